@@ -1,0 +1,52 @@
+"""Records what a release promises: its public names, and pickles of its classes and functions.
+
+    python tests/released.py
+
+Run it when public names are added. It adds to the fixtures, and changes nothing that is in them.
+"""
+
+import importlib
+import inspect
+import json
+import pickle
+from pathlib import Path
+
+import reference
+
+FIXTURES = Path(__file__).parent / "fixtures"
+NAMES = FIXTURES / "released_names.json"
+
+
+def public_items():
+    """Every public name, and every public method and property of omnidist's own classes."""
+    for module in map(importlib.import_module, reference.MODULES):
+        for name in module.__all__:
+            item = getattr(module, name)
+            yield f"{module.__name__}:{name}", item
+            if inspect.isclass(item) and item.__module__.startswith("omnidist"):
+                for key, member in vars(item).items():
+                    if key[0] != "_" or key in ("__enter__", "__exit__", "__iter__", "__len__"):
+                        yield f"{module.__name__}:{name}.{key}", member
+
+
+def promise_of(item):
+    """A callable's arguments, an exception's bases, or else nothing but that the name exists."""
+    if not getattr(item, "__module__", "").startswith("omnidist") or not callable(item):
+        return {}
+    if inspect.isclass(item) and issubclass(item, Exception):
+        return {"bases": " ".join(base.__name__ for base in item.__mro__[1:-3])}
+    promise = {"arguments": reference.signature(item)}
+    if "<" not in item.__qualname__ and "." not in item.__qualname__:
+        promise["pickle"] = pickle.dumps(item, 0).decode()  # by the name of its module
+    return promise
+
+
+def main():
+    known = json.loads(NAMES.read_text()) if NAMES.exists() else {}
+    names = {name: promise_of(item) for name, item in public_items()} | known
+    lines = [f" {json.dumps(name)}: {json.dumps(names[name])}" for name in sorted(names)]
+    NAMES.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+if __name__ == "__main__":
+    main()
