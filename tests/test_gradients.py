@@ -96,6 +96,9 @@ def test_unusual_modules(pair):
             *scripted(0),
             nn.Sequential(mlp(1), *scripted(0)),
             nn.ModuleDict({"some": mlp(0), "none": None}),
+            nn.ModuleDict(
+                {f"script{index}": each for index, each in enumerate([mlp(1), *scripted(0)])}
+            ),
             nn.DataParallel(mlp(0)),
             nn.Sequential(layer, nn.Sequential(layer), nn.LSTM(2, 2)),
             nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)),
