@@ -19,6 +19,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+os.environ.update(with_site({}))  # for every Python that a test starts
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -56,7 +57,7 @@ def pools():
     def get(size, transport):
         if (size, transport) not in started:
             env = {"OMNIDIST_TRANSPORT": "gloo" if transport == "gloo" else "shm"}
-            started[size, transport] = RankPool(size, env=with_site(env))
+            started[size, transport] = RankPool(size, env=env)
         pool = started[size, transport]
         assert set(pool.run(use_transport, transport)) == {transport if size > 1 else "lone"}
         return pool

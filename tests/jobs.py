@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 
 REPOSITORY = Path(__file__).parent.parent
+SITE = REPOSITORY / "tests" / "site"
 
 # Every script starts with this. `report` prints one line that `Result.reports` reads back.
 PRELUDE = """\
@@ -135,8 +136,8 @@ class Jobs:
 
 def with_site(env):
     """The variables, with our sitecustomize.py last on the path."""
-    path = env.get("PYTHONPATH", os.environ.get("PYTHONPATH")), str(REPOSITORY / "tests" / "site")
-    return env | {"PYTHONPATH": os.pathsep.join(filter(None, path))}
+    path = env.get("PYTHONPATH", os.environ.get("PYTHONPATH", "")).split(os.pathsep)
+    return env | {"PYTHONPATH": os.pathsep.join(dict.fromkeys(filter(None, [*path, str(SITE)])))}
 
 
 def wait_until(condition, seconds):

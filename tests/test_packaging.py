@@ -12,7 +12,7 @@ import zipfile
 
 import pytest
 
-from jobs import REPOSITORY
+from jobs import REPOSITORY, SITE
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the kernel is built on Linux")
 
@@ -51,6 +51,8 @@ def install(folder, what, **variables):
     packages = sysconfig.get_path("purelib", vars={"base": folder})
     with open(os.path.join(packages, "borrowed.pth"), "w") as file:
         file.write("\n".join(site.getsitepackages()))
+    if not str(what).endswith(".whl"):  # One job of the suite starts just as a user's does.
+        shutil.copy(SITE / "sitecustomize.py", packages)
     python = folder / "bin" / "python"
     flags = ["--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir", "-I"]
     run(python, "-m", "pip", "install", *flags, what, cwd=folder, env=os.environ | variables)
@@ -84,8 +86,11 @@ def test_the_sdist_holds_what_its_tests_need(release):
 
 @pytest.mark.parametrize("way", ["wheel", "sdist", "git"])
 def test_an_installed_package_runs_on_shared_memory(release, jobs, way):
-    compiler = {"CC": "no-such-compiler"} if way == "wheel" else {}
-    python = install(jobs.folder / "venv", release[way], **compiler)
+    hasty = jobs.folder / "cc"  # The wheel has been through the optimiser, which is slow.
+    hasty.write_text('#!/bin/sh\nexec cc "$@" -O0\n')
+    hasty.chmod(0o755)
+    compiler = "no-such-compiler" if way == "wheel" else str(hasty)
+    python = install(jobs.folder / "venv", release[way], CC=compiler)
     assert quickstart(jobs, python, "shm") == ""
 
 

@@ -1,12 +1,44 @@
-"""Runs first in the processes that the tests start. There are hundreds, and each would spend a
-third of its time having the garbage collector go through torch's modules, at import and at exit.
+"""Runs first in the processes that the tests start. There are hundreds, and nearly all their time
+would go to importing torch: into its tracing and export, which few use, and into the garbage
+collector's passes over its modules, at import and at exit.
 
-The installed quickstarts and `make chaos` run without it.
+The quickstart from the wheel, and `make chaos`, run without it.
 """
 
 import atexit
 import gc
+import importlib
 import sys
+import types
+
+# torch imports these for their own sake, and works without them until something traces a program.
+POSTPONED = ["torch.export", "torch._meta_registrations", "torch.distributed._meta_registrations"]
+
+
+class Postponed(types.ModuleType):
+    def __getattr__(self, name):
+        if name in ("__file__", "__wrapped__"):  # `inspect` asks every module
+            raise AttributeError(name)
+        finish_importing_torch()
+        return getattr(sys.modules[self.__name__], name)
+
+
+class Postponer:
+    """A finder that finds nothing, but sees which modules are about to be imported."""
+
+    def find_spec(self, name, path, target=None):
+        if name == "torch":
+            sys.modules.update({each: Postponed(each) for each in POSTPONED})
+        elif name == "torch._dynamo":
+            finish_importing_torch()
+
+
+def finish_importing_torch():
+    waiting = [name for name in POSTPONED if type(sys.modules.get(name)) is Postponed]
+    for name in waiting:
+        del sys.modules[name]
+    for name in waiting:
+        importlib.import_module(name)
 
 
 def skip_the_last_collections(main=sys.modules["__main__"]):
@@ -15,5 +47,6 @@ def skip_the_last_collections(main=sys.modules["__main__"]):
         gc.freeze()
 
 
+sys.meta_path.insert(0, Postponer())
 gc.set_threshold(200_000)
 atexit.register(skip_the_last_collections)
