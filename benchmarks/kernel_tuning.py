@@ -12,7 +12,7 @@ import time
 import numpy as np
 
 import omnidist
-from omnidist import cpus
+from omnidist.system import cpus
 from omnidist.transport import _kernel, shm
 from omnidist.transport.base import Op, Wire
 

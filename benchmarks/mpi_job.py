@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import omnidist
-from omnidist import network
+from omnidist.world import network
 from report import Row, cores
 
 _PREFIXES = {"mpich": "PMI", "openmpi": "OMPI_COMM_WORLD"}  # of the variables that give the rank

@@ -11,7 +11,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from omnidist import cpus
+from omnidist.system import cpus
 
 FOLDER = Path(__file__).resolve().parent.parent / "runs" / "benchmarks"
 PACKAGES = ("omnidist-rl", "torch", "numpy", "gymnasium", "mpi4py", "mpich")

@@ -4,9 +4,21 @@ The names below, `omnidist.testing` and `omnidist.compat` are public.
 All other modules are private.
 """
 
+import sys as _sys
+
 from torch.distributed import ReduceOp
 
-from omnidist.collectives import (
+from omnidist.errors import (
+    CollectiveTimeout,
+    DesyncError,
+    LaunchError,
+    MismatchError,
+    OmnidistError,
+    PeerLostError,
+)
+from omnidist.launcher.forking import fork
+from omnidist.launcher.launching import launch
+from omnidist.ops.collectives import (
     all_gather_object,
     avg_tensor,
     barrier,
@@ -20,28 +32,10 @@ from omnidist.collectives import (
     dist_op,
     dist_sum,
 )
-from omnidist.errors import (
-    CollectiveTimeout,
-    DesyncError,
-    LaunchError,
-    MismatchError,
-    OmnidistError,
-    PeerLostError,
-)
-from omnidist.gradients import avg_grads
-from omnidist.launcher.forking import fork
-from omnidist.launcher.launching import launch
-from omnidist.replicas import avg_params, check_synced, sync_optimizer, sync_params
-from omnidist.rl.checkpoint import load_checkpoint, save_checkpoint
-from omnidist.rl.metrics import Summary, reduce_metrics
-from omnidist.rl.normalizer import RunningMeanStd
-from omnidist.rl.profiling import profile
-from omnidist.rl.ranks import local_share, print_once, seed_all
-from omnidist.rl.stopping import should_stop
-from omnidist.rl.stragglers import Rollout
-from omnidist.rl.wrappers import sync_normalizers
-from omnidist.stats import dist_statistics_scalar
-from omnidist.torch_style import (
+from omnidist.ops.gradients import avg_grads
+from omnidist.ops.replicas import avg_params, check_synced, sync_optimizer, sync_params
+from omnidist.ops.statistics import dist_statistics_scalar
+from omnidist.ops.torch_style import (
     all_gather,
     all_reduce,
     allgather,
@@ -51,6 +45,14 @@ from omnidist.torch_style import (
     reduce,
     scatter,
 )
+from omnidist.rl.checkpoint import load_checkpoint, save_checkpoint
+from omnidist.rl.metrics import Summary, reduce_metrics
+from omnidist.rl.normalizer import RunningMeanStd
+from omnidist.rl.profiling import profile
+from omnidist.rl.ranks import local_share, print_once, seed_all
+from omnidist.rl.stopping import should_stop
+from omnidist.rl.stragglers import Rollout
+from omnidist.rl.wrappers import sync_normalizers
 from omnidist.world import (
     get_device,
     get_rank,
@@ -123,3 +125,16 @@ __all__ = [
     "sync_params",
     "world_size",
 ]
+
+# A pickle names the module of each function and class in it, so released modules keep their names.
+_MOVED = {
+    "cluster": "world.cluster",
+    "collectives": "ops.collectives",
+    "gradients": "ops.gradients",
+    "replicas": "ops.replicas",
+    "stats": "ops.statistics",
+    "torch_style": "ops.torch_style",
+}
+_sys.modules.update(
+    {f"omnidist.{old}": _sys.modules[f"omnidist.{new}"] for old, new in _MOVED.items()}
+)

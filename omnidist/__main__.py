@@ -13,8 +13,9 @@ import torch
 from torch import nn
 
 import omnidist
-from omnidist import cpus, world
+from omnidist import world
 from omnidist.errors import name_ranks
+from omnidist.system import cpus
 
 _DEFAULT_RANKS = 2
 _LARGE = 1_000_003  # elements: several chunks and a ragged end, and enough for NCCL to be used

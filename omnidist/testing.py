@@ -10,13 +10,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from omnidist import world
-from omnidist.arguments import check_int
-from omnidist.cluster import MAX_RANKS
-from omnidist.devices import check_device
 from omnidist.errors import CollectiveTimeout, LaunchError, PeerLostError, name_ranks
 from omnidist.launcher import tasks
 from omnidist.launcher.crew import Crew, Job
-from omnidist.settings import read_settings
+from omnidist.system.arguments import MAX_RANKS, check_int
+from omnidist.system.devices import check_device
+from omnidist.system.settings import read_settings
 
 __all__ = ["RankPool"]
 

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omnidist import cluster
-from omnidist.cluster import LONE
-from omnidist.slurm import Task, inspect_task
+from omnidist.world import cluster
+from omnidist.world.cluster import LONE
+from omnidist.world.slurm import Task, inspect_task
 
 
 def variables(text):

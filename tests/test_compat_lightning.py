@@ -11,8 +11,9 @@ import pytest
 
 import omnidist
 from jobs import free_port
-from omnidist import cluster, world
-from omnidist.lineage import Role
+from omnidist import world
+from omnidist.world import cluster
+from omnidist.world.lineage import Role
 
 # Two ranks hold 1 and 2, so that the mean gradient of `weight * x` is 1.5.
 FABRIC = """

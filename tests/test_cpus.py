@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import omnidist
-from omnidist import cpus
+from omnidist.system import cpus
 
 
 @pytest.fixture

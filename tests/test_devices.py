@@ -5,10 +5,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from omnidist import devices, world
-from omnidist.arguments import count_ranks
-from omnidist.cluster import Placement
-from omnidist.group import use_device
+from omnidist import world
+from omnidist.system import devices
+from omnidist.system.arguments import count_ranks
+from omnidist.world.cluster import Placement
+from omnidist.world.group import use_device
 
 
 @pytest.fixture

@@ -12,16 +12,13 @@ LAYERS = [
     "__main__ compat",
     "__init__ testing",
     "rl",
-    "launcher gradients replicas stats torch_style",
-    "collectives moments targets",
+    "launcher",
+    "ops",
     "exchange",
     "world",
-    "group",
-    "rendezvous",
-    "arguments lineage network",
-    "transport cluster",
-    "cpus signals slurm",
-    "devices errors host settings",
+    "transport",
+    "system",
+    "errors",
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}
 MODULES = {

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from omnidist import moments
+from omnidist.ops import moments
 from omnidist.transport import _kernel
 
 INF, NAN = math.inf, math.nan

@@ -67,7 +67,7 @@ def test_a_python_built_for_an_old_c_library_has_shared_memory_too(jobs):
         "    for name in [n for n in names if 'memfd' in n or 'MFD_' in n or 'SEAL' in n]:\n"
         "        del names[name]\n"
     )
-    script = jobs.write(TRAIN + "    assert omnidist.host.expose_process(os.getpid())")
+    script = jobs.write(TRAIN + "    assert omnidist.system.host.expose_process(os.getpid())")
     job = jobs.start([MPICH, "-n", 2, sys.executable, script], {"PYTHONPATH": str(jobs.folder)})
     assert job.finish().succeeded() == [["shm", 1.5]] * 2
 

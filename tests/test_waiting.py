@@ -17,7 +17,7 @@ import torch
 import omnidist
 from jobs import free_port
 from omnidist import world
-from omnidist.settings import Settings, read_settings
+from omnidist.system.settings import Settings, read_settings
 
 
 @contextlib.contextmanager

@@ -12,11 +12,13 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 import omnidist
-from omnidist import host, network, rendezvous, world
-from omnidist.cluster import Placement
+from omnidist import world
 from omnidist.exchange.operands import Value
-from omnidist.lineage import Role
-from omnidist.settings import read_settings, read_switch
+from omnidist.system import host
+from omnidist.system.settings import read_settings, read_switch
+from omnidist.world import network, stores
+from omnidist.world.cluster import Placement
+from omnidist.world.lineage import Role
 
 __all__ = [
     "DDPHandler",
@@ -176,7 +178,7 @@ def _has_nccl(device: torch.device) -> bool:
 def _form_group_of_one(backend: str) -> None:
     # Not torch's env://, whose store listens on every interface.
     placement = Placement(local_size=None, address=network.LOOPBACK, port=network.free_port())
-    store = rendezvous.open_store(placement, read_settings(os.environ))
+    store = stores.open_store(placement, read_settings(os.environ))
     dist.init_process_group(backend, store=store, rank=0, world_size=1)
     world.current_group().made_default_group = True  # so that it is destroyed at exit
 

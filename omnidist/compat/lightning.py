@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 import omnidist
-from omnidist import host, network, rendezvous, world
+from omnidist import world
+from omnidist.system import host
+from omnidist.world import network, stores
 
 __all__ = ["SimpleCluster", "auto_configure_nccl", "debug_nccl", "itrace"]
 
@@ -58,13 +60,13 @@ class SimpleCluster(*_BASES):  # type: ignore[misc]
         if self._placement.address:
             return self._placement.address
         if self._placement.local_size != self._placement.size:
-            raise rendezvous.no_address(self._placement)
+            raise stores.no_address(self._placement)
         return network.LOOPBACK
 
     @functools.cached_property
     def main_port(self) -> int:
         if self._placement.size > 1 and not self._placement.port:
-            raise rendezvous.no_address(self._placement)
+            raise stores.no_address(self._placement)
         return self._placement.port or network.free_port()
 
     @staticmethod

@@ -14,7 +14,7 @@ from torch import Tensor
 import omnidist
 from omnidist.exchange.call import Call
 from omnidist.exchange.operands import Value, read_value
-from omnidist.targets import Target
+from omnidist.exchange.targets import Target
 
 __all__ = [
     "broadcast",

@@ -18,8 +18,8 @@ import torch.distributed as dist
 
 from omnidist.launcher.crew import Crew, Job
 from omnidist.launcher.journal import Failure
-from omnidist.network import LOOPBACK
-from omnidist.signals import STOP_SIGNALS, insists
+from omnidist.system.signals import STOP_SIGNALS, insists
+from omnidist.world.network import LOOPBACK
 
 # torch's agent reads LOGLEVEL, which is meant for the script: it would chatter, or fail on "info".
 _level = os.environ.pop("LOGLEVEL", None)

@@ -12,13 +12,14 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from omnidist import cpus, host, network, rendezvous
-from omnidist.cluster import JOB_VARIABLE, LONE, Placement
 from omnidist.errors import LaunchError
 from omnidist.launcher import janitor
 from omnidist.launcher.journal import Failure, Journal
 from omnidist.launcher.relay import Relay
-from omnidist.lineage import OWNER_VARIABLE
+from omnidist.system import cpus, host
+from omnidist.world import network, stores
+from omnidist.world.cluster import JOB_VARIABLE, LONE, Placement
+from omnidist.world.lineage import OWNER_VARIABLE
 
 _CAUSE_SECONDS = 0.5
 _EXIT_SECONDS = 10
@@ -186,7 +187,7 @@ class Crew:
                 self._statuses[rank] = code
                 if code == 0:
                     with contextlib.suppress(OSError):
-                        Path(rendezvous.exit_marker(str(self.folder), rank)).touch()
+                        Path(stores.exit_marker(str(self.folder), rank)).touch()
         self.journal.read()  # second, since a rank writes before it exits
         for relay in self._relays.values():
             relay.pump()

@@ -9,15 +9,17 @@ from typing import Any, Literal
 
 import torch
 
-from omnidist import cpus, rendezvous, world
-from omnidist.arguments import check_int, count_ranks
-from omnidist.cluster import LONE, MAX_RANKS, Placement
-from omnidist.devices import check_device
+from omnidist import world
 from omnidist.errors import LaunchError
 from omnidist.launcher import command
 from omnidist.launcher.crew import Job
-from omnidist.lineage import Role
-from omnidist.settings import read_settings
+from omnidist.system import cpus
+from omnidist.system.arguments import MAX_RANKS, check_int, count_ranks
+from omnidist.system.devices import check_device
+from omnidist.system.settings import read_settings
+from omnidist.world import stores
+from omnidist.world.cluster import LONE, Placement
+from omnidist.world.lineage import Role
 
 # Digests of the commands that this process's ancestors forked, to stop an endless chain.
 _ANCESTRY_VARIABLE = "_OMNIDIST_FORKED"
@@ -114,7 +116,7 @@ def _share_of_node(parallel: object, size: int, placement: Placement) -> int:
     else:
         share = 0
     if share > 1 and not (placement.address and placement.port):
-        raise rendezvous.no_address(placement)
+        raise stores.no_address(placement)
     return share if share > 1 else 0
 
 

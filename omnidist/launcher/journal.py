@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 from omnidist import world
 from omnidist.errors import PeerLostError
-from omnidist.lineage import Role
+from omnidist.world.lineage import Role
 
 _LOST_CONNECTION = ("Connection closed by peer", "Connection reset by peer", "gloo/transport")
 

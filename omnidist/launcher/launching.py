@@ -10,12 +10,12 @@ from typing import Any, Literal, TypeVar
 import torch
 
 from omnidist import world
-from omnidist.arguments import check_int, count_ranks
-from omnidist.devices import check_device
 from omnidist.errors import LaunchError
 from omnidist.launcher import tasks
 from omnidist.launcher.crew import Job
-from omnidist.settings import read_settings
+from omnidist.system.arguments import check_int, count_ranks
+from omnidist.system.devices import check_device
+from omnidist.system.settings import read_settings
 
 T = TypeVar("T")
 

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from omnidist.exchange.call import Call
 from omnidist.exchange.objects import dump
 from omnidist.exchange.operands import Value
-from omnidist.moments import Moments, measure, pool
-from omnidist.stats import as_float64
+from omnidist.ops.moments import Moments, measure, pool
+from omnidist.ops.statistics import as_float64
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from omnidist.arguments import check_int
 from omnidist.exchange.call import Call
 from omnidist.exchange.objects import dump
 from omnidist.exchange.operands import Value, read_value
 from omnidist.rl.spread import NOTHING, Spread
+from omnidist.system.arguments import check_int
 
 _SMALLEST_VAR = 1e-8
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from omnidist import world
-from omnidist.arguments import check_int
+from omnidist.system.arguments import check_int
 
 # Seeds for environments leave room in an int32 for a vector environment's index. Steps of the
 # golden section keep any number of them about as far apart as they can be.

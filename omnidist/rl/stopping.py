@@ -1,8 +1,8 @@
 """A clean stop, at the same point on every rank, when a scheduler or a user asks for one."""
 
-from omnidist import signals
 from omnidist.exchange.call import Call
 from omnidist.launcher import journal
+from omnidist.system import signals
 
 
 def should_stop() -> bool:

@@ -6,9 +6,9 @@ import os
 from collections.abc import Generator
 
 from omnidist import world
-from omnidist.arguments import check_int
 from omnidist.errors import call_site, short_path
 from omnidist.exchange.call import Call
+from omnidist.system.arguments import check_int
 
 
 class Rollout:

@@ -19,8 +19,8 @@ from omnidist.errors import (
     short_path,
     warn,
 )
-from omnidist.host import Process
-from omnidist.settings import Settings
+from omnidist.system.host import Process
+from omnidist.system.settings import Settings
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from functools import partial
 from types import ModuleType
 from typing import NamedTuple
 
-from omnidist import host
+from omnidist.system import host
 from omnidist.transport.base import Tally
 
 # Measured with benchmarks/kernel_tuning.py. Larger chunks fall out of the cache, and smaller ones

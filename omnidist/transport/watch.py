@@ -13,8 +13,8 @@ from omnidist.errors import (
     short_path,
     warn,
 )
-from omnidist.host import Process
-from omnidist.settings import Settings
+from omnidist.system.host import Process
+from omnidist.system.settings import Settings
 from omnidist.transport.board import Board, Departure
 
 FINISHED = "has finished"  # of a rank that left with no fault

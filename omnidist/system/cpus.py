@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from omnidist import host
+from omnidist.system import host
 
 
 def allowed() -> list[int]:

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from omnidist.collectives import weight_of
 from omnidist.exchange.call import Call
 from omnidist.exchange.overlap import find_overlapping
 from omnidist.exchange.plan import Spec
 from omnidist.exchange.sparse import in_layout_of, sparse_mean
-from omnidist.targets import Target, parameters
+from omnidist.exchange.targets import Target, parameters
+from omnidist.ops.collectives import weight_of
 from omnidist.transport.base import Op
 
 

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from omnidist.collectives import weight_of
 from omnidist.errors import (
     DesyncError,
     MismatchError,
@@ -25,7 +24,8 @@ from omnidist.exchange.overlap import check_apart
 from omnidist.exchange.plan import check_count
 from omnidist.exchange.sparse import Entries, overwrite, sparse_broadcast, sparse_mean
 from omnidist.exchange.staging import to_bytes
-from omnidist.targets import Leaf, Target, leaves, names, optimized, state
+from omnidist.exchange.targets import Leaf, Target, leaves, names, optimized, state
+from omnidist.ops.collectives import weight_of
 from omnidist.transport.base import Op
 
 

@@ -6,7 +6,7 @@ import stat
 from enum import Enum
 from pathlib import Path
 
-from omnidist import host
+from omnidist.system import host
 
 
 class Task(Enum):

@@ -6,9 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from omnidist.errors import LaunchError
-from omnidist.slurm import Task, inspect_task
-
-MAX_RANKS = 1024
+from omnidist.system.arguments import MAX_RANKS
+from omnidist.world.slurm import Task, inspect_task
 
 # Set by `fork`: the folder that holds the job's rendezvous and its record of failures.
 JOB_VARIABLE = "_OMNIDIST_JOB"

@@ -15,8 +15,8 @@ from omnidist import world
 from omnidist.errors import OmnidistError
 from omnidist.exchange.call import Call
 from omnidist.exchange.objects import dump
-from omnidist.rl import archive
-from omnidist.rl.encoding import decode, encode, pack, unpack
+from omnidist.rl.checkpoint import archive
+from omnidist.rl.checkpoint.encoding import decode, encode, pack, unpack
 from omnidist.rl.ranks import seed_all
 
 

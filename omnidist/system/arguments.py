@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from omnidist import cpus
-from omnidist.cluster import MAX_RANKS
+from omnidist.system import cpus
+
+MAX_RANKS = 1024
 
 
 def check_int(name: str, value: Any, low: int, high: int | None = None, hint: str = "") -> int:

@@ -12,15 +12,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from omnidist import cluster, cpus, lineage, rendezvous
-from omnidist.cluster import Placement
-from omnidist.devices import check_device
 from omnidist.errors import LaunchError, OmnidistError, PeerLostError
-from omnidist.group import Group, form_group, lone_group, use_device
-from omnidist.lineage import Role
-from omnidist.settings import read_settings
+from omnidist.system import cpus
+from omnidist.system.devices import check_device
+from omnidist.system.settings import read_settings
 from omnidist.transport.gloo import leak
 from omnidist.transport.watch import FINISHED, Watch
+from omnidist.world import cluster, lineage, stores
+from omnidist.world.cluster import Placement
+from omnidist.world.group import Group, form_group, lone_group, use_device
+from omnidist.world.lineage import Role
 
 
 @dataclass
@@ -80,7 +81,7 @@ def init(
             lineage.claim(cluster.detect(os.environ))
         try:
             if not adopting and not state.store:
-                state.store = rendezvous.open_store(placement, settings)
+                state.store = stores.open_store(placement, settings)
             store = dist.distributed_c10d._get_default_store() if adopting else state.store
             assert store
             state.group = form_group(store, placement, settings, wanted, backend)
@@ -90,7 +91,7 @@ def init(
                 f"launcher has exited, or is out of reach. torch reported: {error}"
             ) from None
         state.joined_as, state.device = state.group.placement, state.group.device
-        if isinstance(state.store, dist.TCPStore) and rendezvous.serves(placement):
+        if isinstance(state.store, dist.TCPStore) and stores.serves(placement):
             state.serving = state.group.watch
         setup_distributed()
     elif wanted is not None:

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from omnidist import host
-from omnidist.cluster import Placement
 from omnidist.errors import LaunchError, name_ranks
-from omnidist.network import LOOPBACK, is_loopback
-from omnidist.settings import Settings
+from omnidist.system import host
+from omnidist.system.settings import Settings
 from omnidist.transport.gloo import LONGEST_WAIT
 from omnidist.transport.meeting import Patience, has_formed, in_background
+from omnidist.world.cluster import Placement
+from omnidist.world.network import LOOPBACK, is_loopback
 
 # torch 2.4 takes no descriptor with libuv, and builds for Windows may lack it. From 2.16 on there
 # is no other way, and asking for one draws a warning.

@@ -5,8 +5,8 @@ import multiprocessing
 import os
 from enum import Enum
 
-from omnidist import cluster
-from omnidist.cluster import Placement
+from omnidist.world import cluster
+from omnidist.world.cluster import Placement
 
 # "<pid> <digest of the placement>". A subprocess with another placement was launched afresh.
 OWNER_VARIABLE = "_OMNIDIST_OWNER"

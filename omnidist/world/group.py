@@ -9,16 +9,17 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from omnidist import cpus, devices, host, network, rendezvous
-from omnidist.cluster import Placement
 from omnidist.errors import ranks_by_value
-from omnidist.settings import Settings
+from omnidist.system import cpus, devices, host
+from omnidist.system.settings import Settings
 from omnidist.transport.base import Lone, Transport
 from omnidist.transport.board import Board
 from omnidist.transport.connect import connect
 from omnidist.transport.meeting import Meeting
 from omnidist.transport.nccl import Nccl
 from omnidist.transport.watch import Watch
+from omnidist.world import network, stores
+from omnidist.world.cluster import Placement
 
 
 @dataclass(slots=True)
@@ -50,9 +51,7 @@ def form_group(
 ) -> Group:
     """Collective. Also initialises torch.distributed, unless the user has."""
     rank, size = placement.rank, placement.size
-    meeting = Meeting(
-        store, rank, size, settings, lambda peer: rendezvous.has_exited(placement, peer)
-    )
+    meeting = Meeting(store, rank, size, settings, lambda peer: stores.has_exited(placement, peer))
     cards = meeting.gather(
         {
             "machine": host.identity(),
@@ -82,12 +81,12 @@ def form_group(
     device = use_device(wanted, placement)
     gpus = meeting.gather(devices.gpu_identity(device, cards[rank]["machine"]))
     nccl = (backend or "").lower() != "gloo" and devices.suits_nccl(gpus, dist.is_nccl_available())
-    timeout = rendezvous.torch_timeout(settings)
+    timeout = stores.torch_timeout(settings)
     made_default_group = not dist.is_initialized()
     if len(here) == size:
         interface = host.loopback_interface()
     else:
-        interface = network.choose_interface(meeting, rendezvous.address_of(store, placement))
+        interface = network.choose_interface(meeting, stores.address_of(store, placement))
     with _gloo_on(interface, keep=made_default_group):
         if size > 1:
             wishes = [card["transport"] for card in cards]

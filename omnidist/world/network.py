@@ -11,8 +11,8 @@ import socket
 import struct
 from pathlib import Path
 
-from omnidist import host
 from omnidist.errors import LaunchError, name_ranks
+from omnidist.system import host
 from omnidist.transport.meeting import Meeting
 
 LOOPBACK = "127.0.0.1"

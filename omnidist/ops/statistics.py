@@ -9,10 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from omnidist.collectives import on_device
 from omnidist.exchange.call import Call
 from omnidist.exchange.operands import Value, read_array, read_value
-from omnidist.moments import measure, pool
+from omnidist.ops.collectives import on_device
+from omnidist.ops.moments import measure, pool
 
 # A rank's say in the result's dtype; the highest wins. Python numbers are weakly typed.
 _WEAK, _FLOAT32, _FLOAT64 = range(3)

@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from omnidist import world
-from omnidist.collectives import check_tensor
 from omnidist.exchange.call import Call
 from omnidist.exchange.operands import read_op
 from omnidist.exchange.overlap import check_apart
 from omnidist.exchange.plan import Spec
 from omnidist.exchange.staging import from_bytes, to_bytes
+from omnidist.ops.collectives import check_tensor
 from omnidist.transport.base import Op
 
 

@@ -1,0 +1,1 @@
+"""What a user calls: collectives, gradients, replicas and statistics."""
