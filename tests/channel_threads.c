@@ -51,10 +51,10 @@ static void *run_rank(void *argument) {
             for (size_t i = 0; i < count; i++) CHECK(data[i] == input(chosen, round, i));
         } else if (kind == 3) {
             Span own = {(char *)data, count * 8}, parts[MAX_RANKS];
-            CHECK(channel_gather_sizes(channel, 7, own, parts) == DONE);
+            CHECK(channel_all_gather_sizes(channel, 7, own, parts) == DONE);
             CHECK(parts[rank].size == own.size);
             for (int peer = 0; peer < size; peer++) parts[peer].data = malloc(parts[peer].size);
-            CHECK(channel_gather_data(channel, own, parts) == DONE);
+            CHECK(channel_all_gather_data(channel, own, parts) == DONE);
             for (int peer = 0; peer < size; peer++) {
                 for (size_t i = 0; i < parts[peer].size / 8; i++)
                     CHECK(((double *)parts[peer].data)[i] == input(peer, round, i));

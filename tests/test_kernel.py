@@ -91,7 +91,7 @@ def test_the_segment_is_private_and_cannot_be_resized(segment):
 
 def test_a_segment_with_another_nonce_is_refused(segment):
     with pytest.raises(OSError, match="another job"):
-        shm.SharedMemory(shm.Invitation(os.getpid(), segment, "f" * 32, False), 0, 1, print)
+        shm.SharedMemory(shm.SegmentHandle(os.getpid(), segment, "f" * 32, False), 0, 1, print)
 
 
 def test_short_soak(several, request):

@@ -58,21 +58,21 @@ def job(request, pools):
         pool.run(stand_down)
     else:
         pool = request.getfixturevalue("gpu_pools")[request.param]
-        has_lane = agreed(pool, lambda: world.current_group().nccl is not None)
-        assert has_lane == (request.param == "own-gpus")
+        has_nccl = agreed(pool, lambda: world.current_group().nccl is not None)
+        assert has_nccl == (request.param == "own-gpus")
         yield pool
 
 
 @contextlib.contextmanager
-def on_lane(expected):
+def on_nccl(expected):
     """Check whether the calls inside use NCCL. Ranks that share a GPU never do."""
-    lane = world.current_group().nccl
-    if not lane:
+    nccl = world.current_group().nccl
+    if not nccl:
         yield
         return
     with (
-        mock.patch.object(lane, "reduce", wraps=lane.reduce) as reduce,
-        mock.patch.object(lane, "broadcast", wraps=lane.broadcast) as broadcast,
+        mock.patch.object(nccl, "reduce", wraps=nccl.reduce) as reduce,
+        mock.patch.object(nccl, "broadcast", wraps=nccl.broadcast) as broadcast,
     ):
         yield
     assert (reduce.called or broadcast.called) == expected
@@ -86,15 +86,15 @@ def test_sums_means_and_broadcasts_of_every_dtype(job):
     def check(size):
         scale = 2 * get_rank() + 1
         for dtype in (torch.float32, torch.float64, torch.half, torch.bfloat16, torch.complex64):
-            with on_lane(True):
+            with on_nccl(True):
                 assert_same(od.dist_sum(ramp(scale, dtype=dtype)), ramp(size**2, dtype=dtype))
             x = laid_out(ramp(scale, dtype=dtype).view(4, -1), own("reversed", "plain"))
-            with on_lane(True):
+            with on_nccl(True):
                 od.avg_tensor(x)
             assert_same(x, ramp(size, dtype=dtype).view(4, -1))
         for dtype in (torch.bool, torch.int16, torch.complex64):
             x = ramp(get_rank(), dtype=dtype)
-            with on_lane(True):
+            with on_nccl(True):
                 od.broadcast(x, 1)
             assert_same(x, ramp(1, dtype=dtype))
         assert_same(od.dist_sum(ramp(2**40 + 1, dtype=int)), ramp((2**40 + 1) * size, dtype=int))
@@ -107,11 +107,11 @@ def test_sums_means_and_broadcasts_of_every_dtype(job):
 def test_weights(job):
     @job.run
     def _():
-        with on_lane(True):
+        with on_nccl(True):
             assert_same(od.dist_avg(ramp(own(10, 0, math.nan)), own(1, 9, 0)), ramp(1))
             assert_same(od.dist_avg(ramp(own(math.nan, 2)), own(0, 4)), ramp(2))
         x = ramp(get_rank())
-        with on_lane(False):
+        with on_nccl(False):
             od.avg_tensor(x, 0)
         assert_same(x, ramp(get_rank()))
 
@@ -122,7 +122,7 @@ def test_avg_params_keeps_equal_values_and_nan(job):
         same[:3] = torch.tensor([3e38, -math.inf, 0])
         x = torch.cat([same, torch.tensor([own(1.0, math.nan, 1.0), own(1.0, 2.0)])])
         x = (x if own(*weights) != 0 else x + 1).to(od.get_device())
-        with on_lane(True):
+        with on_nccl(True):
             od.avg_params(x, own(*weights))
         assert_same(x[:LONG].cpu(), same)
         assert x[-2].isnan() and 1 < x[-1] < 2
@@ -144,10 +144,10 @@ def test_a_model_trains_in_step(job):
     def train():
         model = build(get_rank()).to(od.get_device())
         optimizer = torch.optim.Adam(model.parameters(), lr=own(0.1, 0.2))
-        with on_lane(True):
+        with on_nccl(True):
             od.sync_params(model)
         backward(model, [get_rank()])
-        with on_lane(True):
+        with on_nccl(True):
             od.avg_grads(model)
         mean = [grad.cpu().clone() for grad in grads(model)]
         if get_rank() == 0:
@@ -168,25 +168,25 @@ def test_a_model_trains_in_step(job):
 def test_what_goes_through_the_host(job):
     def check(size):
         device = od.get_device()
-        with on_lane(False):
+        with on_nccl(False):
             assert_same(od.dist_sum(1), torch.tensor(size))
             assert_same(od.dist_sum(ramp(1, 3)), ramp(size, 3))
             assert od.dist_max(ramp(own(1, math.nan))).isnan().all()
             assert_same(od.dist_cat(ramp(1)), ramp(1).repeat(size))
             mean, _ = od.dist_statistics_scalar(ramp(1, 3))
             assert_same(mean, torch.tensor(1.0, device=device))
-        with on_lane(device.type == "cpu"):
+        with on_nccl(device.type == "cpu"):
             for x in (ramp(1).cpu(), own(ramp(1).cpu(), ramp(1))):
                 assert_same(od.dist_sum(x), ramp(size).to(x.device))
 
     job.run(check, job.size)
 
 
-def test_one_rank_that_cannot_use_the_lane_takes_all_through_the_host(job):
+def test_one_rank_that_cannot_use_nccl_takes_all_through_the_host(job):
     def check(size):
-        lane = world.current_group().nccl or mock.Mock()
-        elsewhere = own(lane.device, torch.device("meta"), lane.device)
-        with mock.patch.object(lane, "device", elsewhere), on_lane(False):
+        nccl = world.current_group().nccl or mock.Mock()
+        elsewhere = own(nccl.device, torch.device("meta"), nccl.device)
+        with mock.patch.object(nccl, "device", elsewhere), on_nccl(False):
             assert_same(od.dist_sum(ramp(1)), ramp(size))
             od.broadcast(x := ramp(get_rank()), 1)
         assert_same(x, ramp(1))
@@ -199,7 +199,7 @@ def test_a_mismatch_is_found_before_nccl_could_hang(job):
         for count in (3, LONG + 1):
             x = ramp(get_rank(), own(LONG, count))
             for call in (od.avg_tensor, od.dist_sum, od.sync_params):
-                with on_lane(False), pytest.raises(od.MismatchError, match=rf"\({count},\)"):
+                with on_nccl(False), pytest.raises(od.MismatchError, match=rf"\({count},\)"):
                     call(x)
             assert_same(x, ramp(get_rank(), len(x)))
         assert_same(od.dist_sum(own([1] * LONG, ramp(0) + 1)).cpu(), torch.ones(LONG) * size)
@@ -212,7 +212,7 @@ def test_autograd_notices_the_write(job):
     def _():
         w = ramp(1).requires_grad_()
         y = (w * w).sum()
-        with on_lane(True):
+        with on_nccl(True):
             od.sync_params(w)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             y.backward()

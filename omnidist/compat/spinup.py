@@ -67,7 +67,7 @@ def broadcast(array: NDArray[Any] | Tensor, root: int = 0) -> None:
         if call.rank != root and not array.flags.writeable:
             raise ValueError("broadcast writes in place, but the array is read-only")
         call.options += f", {array.dtype} {array.shape}"
-        data = call.gather(array.tobytes() if call.rank == root else b"")[root]
+        data = call.all_gather(array.tobytes() if call.rank == root else b"")[root]
     if call.rank != root:
         array[...] = np.frombuffer(data, array.dtype).reshape(array.shape)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from omnidist import world
 from omnidist.errors import MismatchError, OmnidistError, call_site, short_path
 from omnidist.exchange.familiar import recall, remember
-from omnidist.exchange.mismatch import Statement, describe, mismatch_error
+from omnidist.exchange.mismatch import CallInfo, describe, mismatch_error
 from omnidist.exchange.overlap import are_apart, refuse_overlap
 from omnidist.exchange.plan import Bucket, Plan, Spec, make_plan, signature_of
 from omnidist.exchange.staging import Tensors, stage, survey, unstage
@@ -25,7 +25,7 @@ from omnidist.transport.gloo import ConnectionLost
 T = TypeVar("T")
 
 _BALLOT = struct.Struct("=d?")
-_STATEMENTS = signature_of("statements")
+_CALL_INFOS = signature_of("infos")
 _STEP = 0x9E3779B97F4A7C15  # odd, so that each exchange within a call has its own signature
 _64_BITS = (1 << 64) - 1
 
@@ -36,8 +36,8 @@ class Call:
     Check the arguments inside the block, so that a rejected call is counted. Then set `options`
     to whatever all ranks must agree on besides the name and the tensors.
 
-    The `try_` methods return None if the ranks' signatures differ. The caller must then `confer`,
-    and either settle the difference or raise `mismatch`. The other methods raise at once.
+    The `try_` methods return None if the ranks' signatures differ. The caller must then
+    `compare_calls`, and either settle the difference or raise `mismatch`. The others raise at once.
     """
 
     def __init__(self, name: str):
@@ -110,7 +110,7 @@ class Call:
         ):
             total = sum(poll) if poll else None
             if poll and total:
-                self._on_gpus(plan, tensors, lambda lane, flat: lane.reduce(flat, op, poll))
+                self._on_gpus(plan, tensors, lambda engine, flat: engine.reduce(flat, op, poll))
         else:
             for bucket in plan.buckets:
                 where, lengths, flat = (
@@ -146,7 +146,7 @@ class Call:
     def reduce(self, tensors: Tensors, op: Op, weight: float = 1.0) -> float:
         total = self.try_reduce(tensors, op, weight)
         if total is None:
-            raise self.mismatch(self.confer())
+            raise self.mismatch(self.compare_calls())
         return total
 
     def broadcast(self, tensors: Tensors, source: int) -> None:
@@ -155,35 +155,35 @@ class Call:
             self._exchanges += 1
         elif self.group.nccl and (weights := self._poll_gpus(plan, tensors, 1.0)) != []:
             if weights is None:
-                raise self.mismatch(self.confer())
-            self._on_gpus(plan, tensors, lambda lane, flat: lane.broadcast(flat, source))
+                raise self.mismatch(self.compare_calls())
+            self._on_gpus(plan, tensors, lambda engine, flat: engine.broadcast(flat, source))
         else:
             broadcast = self.group.transport.broadcast
             for bucket in plan.buckets:
                 where, lengths, flat = _locate(bucket, tensors, addresses)
                 if not self._exchange(broadcast, plan.signature, where, lengths, source):
-                    raise self.mismatch(self.confer())
+                    raise self.mismatch(self.compare_calls())
                 if flat is not None and self.rank != source:
                     unstage(bucket, tensors, flat)
         _bump_versions(tensors)
 
-    def try_gather(self, payload: bytes, variant: Hashable = None) -> list[bytearray] | None:
+    def try_all_gather(self, payload: bytes, variant: Hashable = None) -> list[bytearray] | None:
         signature = signature_of(self.name, self.options, variant)
         self.length += len(payload)
-        return self._exchange(self.group.transport.gather, signature, payload)
+        return self._exchange(self.group.transport.all_gather, signature, payload)
 
-    def gather(self, payload: bytes = b"") -> list[bytearray]:
+    def all_gather(self, payload: bytes = b"") -> list[bytearray]:
         """Every rank's payload. The ranks must agree on `specs` too."""
         specs = self.specs and tuple([spec and (spec[0], tuple(spec[1])) for spec in self.specs])
-        parts = self.try_gather(payload, specs)
+        parts = self.try_all_gather(payload, specs)
         if parts is None:
-            raise self.mismatch(self.confer())
+            raise self.mismatch(self.compare_calls())
         return parts
 
-    def confer(self, offer: object = None) -> list[Statement]:
+    def compare_calls(self, offer: object = None) -> list[CallInfo]:
         """After a mismatch, learn what every rank is doing. Raises unless it is this same call."""
         group = self.group
-        own = Statement(
+        own = CallInfo(
             self.name,
             self.options,
             self.specs,
@@ -196,19 +196,19 @@ class Call:
         parts = None
         while parts is None:  # A rank that was interrupted just now comes one exchange later.
             self._exchanges = 0
-            parts = self._exchange(group.transport.gather, _STATEMENTS, pickle.dumps(own))
-        statements: list[Statement] = [pickle.loads(part) for part in parts]
+            parts = self._exchange(group.transport.all_gather, _CALL_INFOS, pickle.dumps(own))
+        infos: list[CallInfo] = [pickle.loads(part) for part in parts]
         strict = group.settings.strict
         firm = {
             (each.name, each.options, each.rejected_calls, each.exchanges, strict and each.site)
-            for each in statements
+            for each in infos
         }
         if len(firm) > 1:
-            raise self.mismatch(statements)
-        return statements
+            raise self.mismatch(infos)
+        return infos
 
-    def mismatch(self, statements: list[Statement]) -> MismatchError:
-        return mismatch_error(statements, self.group.watch.calls)
+    def mismatch(self, infos: list[CallInfo]) -> MismatchError:
+        return mismatch_error(infos, self.group.watch.calls)
 
     def check_rank(self, name: str, rank: Any) -> int:
         """Check an argument such as `src`, and make it one of the call's options."""
@@ -250,7 +250,7 @@ class Call:
         device = self.group.nccl.device
         able = all(tensor is None or tensor.device == device for tensor in tensors)
         ballot = _BALLOT.pack(weight, able)
-        parts = self._exchange(self.group.transport.gather, plan.signature, ballot)
+        parts = self._exchange(self.group.transport.all_gather, plan.signature, ballot)
         if parts is None:
             return None
         weights, ables = zip(*map(_BALLOT.unpack, parts), strict=True)
@@ -259,13 +259,13 @@ class Call:
     def _on_gpus(
         self, plan: Plan, tensors: Tensors, exchange: Callable[[nccl.Nccl, Tensor], None]
     ) -> None:
-        lane = self.group.nccl
-        assert lane
+        engine = self.group.nccl
+        assert engine
         try:
             with torch.inference_mode():
                 for bucket in plan.buckets:
-                    flat = stage(bucket, tensors, lane.device)
-                    exchange(lane, flat)
+                    flat = stage(bucket, tensors, engine.device)
+                    exchange(engine, flat)
                     unstage(bucket, tensors, flat)
         except BaseException as error:
             self.group.watch.interrupt(error)

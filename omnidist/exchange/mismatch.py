@@ -8,7 +8,7 @@ from omnidist.errors import MismatchError, name_ranks, ranks_by_value, short_pat
 from omnidist.exchange.plan import Spec
 
 
-class Statement(NamedTuple):
+class CallInfo(NamedTuple):
     name: str
     options: str
     specs: tuple[Spec, ...]
@@ -29,12 +29,12 @@ def describe(name: str, options: str, specs: Sequence[Spec]) -> str:
     return f"{name}({', '.join(parts)})" if parts else name
 
 
-def mismatch_error(statements: Sequence[Statement], number: int) -> MismatchError:
-    calls = [describe(each.name, each.options, each.specs) for each in statements]
+def mismatch_error(infos: Sequence[CallInfo], number: int) -> MismatchError:
+    calls = [describe(each.name, each.options, each.specs) for each in infos]
     for alike in ranks_by_value(calls):
-        for rank, extra in zip(alike, _detail([statements[rank] for rank in alike]), strict=True):
+        for rank, extra in zip(alike, _detail([infos[rank] for rank in alike]), strict=True):
             calls[rank] += extra
-    places = [f"at {short_path(each.site)}{_aside(each, statements)}" for each in statements]
+    places = [f"at {short_path(each.site)}{_aside(each, infos)}" for each in infos]
     groups = ranks_by_value(zip(calls, places, strict=True))
     labels = [name_ranks(ranks) + ":" for ranks in groups]
     rows = [
@@ -50,19 +50,19 @@ def mismatch_error(statements: Sequence[Statement], number: int) -> MismatchErro
     )
 
 
-def _detail(statements: Sequence[Statement]) -> list[str]:
+def _detail(infos: Sequence[CallInfo]) -> list[str]:
     """Tell calls that read alike apart by the first tensor that differs."""
-    for index, specs in enumerate(zip_longest(*(each.specs for each in statements))):
+    for index, specs in enumerate(zip_longest(*(each.specs for each in infos))):
         if len(set(specs)) > 1:
             return [f", tensor {index} is {_spec(spec)}" for spec in specs]
-    return [""] * len(statements)
+    return [""] * len(infos)
 
 
-def _aside(statement: Statement, statements: Sequence[Statement]) -> str:
-    extra = statement.rejected_calls - min(each.rejected_calls for each in statements)
+def _aside(info: CallInfo, infos: Sequence[CallInfo]) -> str:
+    extra = info.rejected_calls - min(each.rejected_calls for each in infos)
     if extra:
         return f", after {extra} call{'s' * (extra > 1)} that raised there and not on other ranks"
-    if statement.exchanges > min(each.exchanges for each in statements):
+    if info.exchanges > min(each.exchanges for each in infos):
         return ", halfway through"
     return ""
 

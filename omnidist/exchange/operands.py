@@ -102,7 +102,7 @@ def read_op(operation: object) -> tuple[str, Op]:
 
 
 class Typing(NamedTuple):
-    """One rank's say in the dtype."""
+    """One rank's vote on the dtype."""
 
     dtype: torch.dtype
     weak: bool

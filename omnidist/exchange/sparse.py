@@ -45,7 +45,7 @@ def sparse_mean(call: Call, own: Tensor | None, model: Tensor, weight: float) ->
     Returns None if all weights are 0.
     """
     payload = pickle.dumps((weight, Entries.of(own) if own is not None and weight else None))
-    weights, parts = zip(*map(pickle.loads, call.gather(payload)), strict=True)
+    weights, parts = zip(*map(pickle.loads, call.all_gather(payload)), strict=True)
     live = [part for part, weight in zip(parts, weights, strict=True) if weight]
     if not live:
         return None
@@ -58,7 +58,7 @@ def sparse_mean(call: Call, own: Tensor | None, model: Tensor, weight: float) ->
 
 
 def sparse_broadcast(call: Call, tensor: Tensor, source: int) -> None:
-    parts = call.gather(pickle.dumps(Entries.of(tensor)) if call.rank == source else b"")
+    parts = call.all_gather(pickle.dumps(Entries.of(tensor)) if call.rank == source else b"")
     overwrite(tensor, pickle.loads(parts[source]).like(tensor))
 
 

@@ -81,7 +81,7 @@ def fork(
         if bind and "bound" not in _happened:
             _happened.add("bound")
             if None in (placement.local_rank, placement.local_size):
-                world.init(choice)  # Only the meeting tells who shares this host.
+                world.init(choice)  # Only the rendezvous tells who shares this host.
             cpus.bind(world.local_rank(), world.local_world_size(), threads)
     elif size > 1:
         if placement.problem:

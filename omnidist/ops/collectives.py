@@ -107,18 +107,18 @@ def dist_cat(value: Value) -> Tensor:
         if call.size == 1:
             return rows.clone(memory_format=torch.contiguous_format)
         dtype, trailing = rows.dtype, tuple(rows.shape[1:])
-        parts = call.try_gather(to_bytes(rows) + _ROWS.pack(len(rows)), (dtype, trailing))
+        parts = call.try_all_gather(to_bytes(rows) + _ROWS.pack(len(rows)), (dtype, trailing))
         if parts is None:
-            statements = call.confer((Typing.of(rows, weak), len(rows), trailing))
-            offers = [statement.offer for statement in statements]
+            infos = call.compare_calls((Typing.of(rows, weak), len(rows), trailing))
+            offers = [info.offer for info in infos]
             settled = settle_dtype([typing for typing, _, _ in offers])
             shapes = {shape for _, count, shape in offers if count}
             if settled is None or len(shapes) > 1:
-                raise call.mismatch(statements)
+                raise call.mismatch(infos)
             dtype = settled
             trailing = shapes.pop() if shapes else max((offer[2] for offer in offers), key=len)
             call.specs = ((dtype, trailing),)
-            parts = call.gather(to_bytes(rows.cpu().to(dtype)) + _ROWS.pack(len(rows)))
+            parts = call.all_gather(to_bytes(rows.cpu().to(dtype)) + _ROWS.pack(len(rows)))
         count = sum(_ROWS.unpack(part[-_ROWS.size :])[0] for part in parts)
         data = bytearray().join(memoryview(part)[: -_ROWS.size] for part in parts)
         return on_device(from_bytes(data, dtype, (count, *trailing)), tensor.device)
@@ -136,21 +136,21 @@ def avg_tensor(tensor: Tensor, weight: float | None = None) -> None:
 def barrier() -> None:
     """Wait until every rank has called it."""
     with Call("barrier") as call:
-        call.gather()
+        call.all_gather()
 
 
 def broadcast_object(obj: T, src: int = 0) -> T:
     """Return rank `src`'s object, sent by pickle. Every rank must call it; nothing is changed."""
     with Call("broadcast_object") as call:
         src = call.check_rank("src", src)
-        parts = call.gather(dump(obj) if call.rank == src else b"")
+        parts = call.all_gather(dump(obj) if call.rank == src else b"")
     return obj if call.rank == src else pickle.loads(parts[src])
 
 
 def all_gather_object(obj: Any) -> list[Any]:
     """Return every rank's object, copied by pickle, in rank order. Every rank must call it."""
     with Call("all_gather_object") as call:
-        parts = call.gather(dump(obj))
+        parts = call.all_gather(dump(obj))
     return [pickle.loads(part) for part in parts]
 
 
@@ -180,7 +180,7 @@ def _flags(name: str, flag: object) -> list[int]:
         shape = () if type(flag) is bool else getattr(flag, "shape", None)
         if isinstance(flag, Iterable) if shape is None else math.prod(shape) != 1:
             raise ValueError(f"{name} takes one flag, not several; reduce them with any() or all()")
-        return [part[0] for part in call.gather(b"\1" if flag else b"\0")]
+        return [part[0] for part in call.all_gather(b"\1" if flag else b"\0")]
 
 
 def _reduce_value(call: Call, value: Value, op: Op, weight: float) -> Tensor:
@@ -198,10 +198,10 @@ def _reduce_value(call: Call, value: Value, op: Op, weight: float) -> Tensor:
         spec = result.dtype, result.shape
     total = call.try_reduce_copy(result, spec, op, weight, dtype)
     if total is None:
-        statements = call.confer(Typing.of(tensor, weak))
-        settled = settle_dtype([statement.offer for statement in statements])
-        if settled is None or len({each.specs[0] and each.specs[0][1] for each in statements}) > 1:
-            raise call.mismatch(statements)
+        infos = call.compare_calls(Typing.of(tensor, weak))
+        settled = settle_dtype([info.offer for info in infos])
+        if settled is None or len({each.specs[0] and each.specs[0][1] for each in infos}) > 1:
+            raise call.mismatch(infos)
         result = _accumulator(tensor.to(settled), op, copy=True)
         total = call.reduce([result], op, weight)
     if not total:

@@ -41,7 +41,7 @@ def avg_grads(target: Target, weight: float | None = None) -> None:
             total = None
         if total is None:
             with torch.inference_mode(False):  # New gradients must serve later backward passes.
-                if call.has_begun or _try_awkward(call, params, share) is None:
+                if call.has_begun or _try_sparse_or_overlapping(call, params, share) is None:
                     _average_union(call, params, share)
         elif not share:  # The signatures matched ours, so no rank has a gradient.
             for param in params:
@@ -59,7 +59,7 @@ def _can_learn(tensor: Tensor) -> bool:
     )
 
 
-def _try_awkward(call: Call, params: list[Tensor], weight: float) -> float | None:
+def _try_sparse_or_overlapping(call: Call, params: list[Tensor], weight: float) -> float | None:
     """The first round again, for gradients that are sparse or share memory."""
     dense = _dense_grads(params)
     sparse = [i for i, param in enumerate(params) if param.grad is not None and dense[i] is None]
@@ -73,14 +73,14 @@ def _try_awkward(call: Call, params: list[Tensor], weight: float) -> float | Non
 def _average_union(call: Call, params: list[Tensor], weight: float) -> None:
     """The ranks differ. If only in which gradients they have, average all that any rank has."""
     call.specs = tuple(None if is_lazy(param) else (param.dtype, param.shape) for param in params)
-    statements = call.confer([_kind(param.grad if weight else None) for param in params])
-    if len({statement.specs for statement in statements}) > 1:
-        raise call.mismatch(statements)
-    kinds = [set(each) - {None} for each in zip(*(s.offer for s in statements), strict=True)]
+    infos = call.compare_calls([_kind(param.grad if weight else None) for param in params])
+    if len({info.specs for info in infos}) > 1:
+        raise call.mismatch(infos)
+    kinds = [set(each) - {None} for each in zip(*(s.offer for s in infos), strict=True)]
     if any(len({spec for spec, _ in each}) > 1 for each in kinds):
-        as_gradients = [tuple(kind and kind[0] for kind in s.offer) for s in statements]
+        as_gradients = [tuple(kind and kind[0] for kind in s.offer) for s in infos]
         raise call.mismatch(
-            [s._replace(specs=specs) for s, specs in zip(statements, as_gradients, strict=True)]
+            [s._replace(specs=specs) for s, specs in zip(infos, as_gradients, strict=True)]
         )
 
     sparse = []

@@ -86,7 +86,7 @@ def sync_optimizer(optimizer: Optimizer, src: int = 0) -> None:
                 )
             except UNPICKLABLE as error:
                 raise TypeError(f"the optimizer's state cannot be pickled: {error}") from error
-        received = call.gather(dump(outline.getvalue()))[src]
+        received = call.all_gather(dump(outline.getvalue()))[src]
         if call.rank != src:
             filler = _Filler(io.BytesIO(pickle.loads(received)), params, tensors)
             # Later steps write to the state; and pickle heeds torch's default device.
@@ -123,7 +123,7 @@ def check_synced(target: Target) -> None:
             if isinstance(value, Tensor)
         }
         payload = dump(([_digest(tensor) for tensor in tensors], digests))
-        replicas, states = zip(*map(pickle.loads, call.gather(payload)), strict=True)
+        replicas, states = zip(*map(pickle.loads, call.all_gather(payload)), strict=True)
     for index, name in enumerate(names(items)):
         _require_equal(name, [each[index] for each in replicas], "sync_params")
     for key in dict.fromkeys(key for each in states for key in each):
@@ -177,7 +177,7 @@ def _agree_on(call: Call, items: list[Leaf], in_place: bool) -> list[Tensor]:
     # Names may differ, as under a wrapper. But the same names in another order pair up wrongly.
     order = names(items)
     digests = [hashlib.sha256(repr(each).encode()).digest()[:8] for each in (order, sorted(order))]
-    parts = [bytes(part) for part in call.gather(b"".join(digests))]
+    parts = [bytes(part) for part in call.all_gather(b"".join(digests))]
     if len({part[8:] for part in parts}) < len(set(parts)):
         raise MismatchError(
             f"{call.name} at {short_path(call_site())} was given the same tensors in different "

@@ -14,23 +14,23 @@ from omnidist.exchange.operands import Value, read_array, read_value
 from omnidist.ops.collectives import on_device
 from omnidist.ops.moments import measure, pool
 
-# A rank's say in the result's dtype; the highest wins. Python numbers are weakly typed.
+# A rank's vote on the result's dtype; the highest wins. Python numbers are weakly typed.
 _WEAK, _FLOAT32, _FLOAT64 = range(3)
 _HAS_VALUES = 3  # is added to it, so that an empty rank counts only if all are empty
-_SAYS: dict[object, int] = {torch.float32: _FLOAT32, torch.float64: _FLOAT64}
-_SAYS |= {np.dtype(np.float32): _FLOAT32, np.dtype(np.float64): _FLOAT64}
-_MESSAGE = struct.Struct("=6dB")  # the moments, and that say
+_VOTES: dict[object, int] = {torch.float32: _FLOAT32, torch.float64: _FLOAT64}
+_VOTES |= {np.dtype(np.float32): _FLOAT32, np.dtype(np.float64): _FLOAT64}
+_MESSAGE = struct.Struct("=6dB")  # the moments, and that vote
 _MOMENTS = struct.Struct("=6dx")
-_say_of = itemgetter(-1)
+_vote_of = itemgetter(-1)
 
 
 def as_float64(value: object) -> tuple[NDArray[np.float64], int]:
-    """The value as an array that is only to be read, and its say in the dtype of results."""
-    if type(value) is np.ndarray and (say := _SAYS.get(value.dtype)):  # nothing to check
-        return value.astype(np.float64, copy=False), say
-    if type(value) is Tensor and (say := _SAYS.get(value.dtype)) and not value.requires_grad:
+    """The value as an array that is only to be read, and its vote on the dtype of results."""
+    if type(value) is np.ndarray and (vote := _VOTES.get(value.dtype)):  # nothing to check
+        return value.astype(np.float64, copy=False), vote
+    if type(value) is Tensor and (vote := _VOTES.get(value.dtype)) and not value.requires_grad:
         try:
-            return value.numpy().astype(np.float64, copy=False), say
+            return value.numpy().astype(np.float64, copy=False), vote
         except (TypeError, RuntimeError):
             pass  # It is not plain CPU memory.
     if isinstance(value, Tensor):
@@ -43,8 +43,8 @@ def as_float64(value: object) -> tuple[NDArray[np.float64], int]:
     if array.dtype.kind == "c":
         raise TypeError("statistics need real numbers, not complex ones")
     narrow = array.dtype.kind == "f" and array.itemsize <= 4
-    say = _WEAK if weak else _FLOAT32 if narrow else _FLOAT64
-    return array.astype(np.float64, copy=False), say
+    vote = _WEAK if weak else _FLOAT32 if narrow else _FLOAT64
+    return array.astype(np.float64, copy=False), vote
 
 
 @overload
@@ -71,11 +71,11 @@ def dist_statistics_scalar(value: Value, with_min_and_max: bool = False) -> tupl
     with Call("dist_statistics_scalar") as call:
         if with_min_and_max:
             call.options = "with_min_and_max=True"
-        values, say = as_float64(value)
-        say += _HAS_VALUES if values.size else 0
-        parts = call.gather(_MESSAGE.pack(*measure(values), say))
+        values, vote = as_float64(value)
+        vote += _HAS_VALUES if values.size else 0
+        parts = call.all_gather(_MESSAGE.pack(*measure(values), vote))
     numbers = pool(map(_MOMENTS.unpack, parts))[2 : 6 if with_min_and_max else 4]
-    scalar = np.float32 if max(map(_say_of, parts)) % _HAS_VALUES == _FLOAT32 else np.float64
+    scalar = np.float32 if max(map(_vote_of, parts)) % _HAS_VALUES == _FLOAT32 else np.float64
     if not isinstance(value, Tensor):
         return tuple(map(scalar, numbers))
     results = [torch.from_numpy(np.array(number, scalar)) for number in numbers]

@@ -93,7 +93,7 @@ def all_gather(
     with Call("all_gather") as call:
         _check_list(call, "tensor_list", tensor_list, tensor, wanted=True)
         check_apart(tensor_list)
-        _fill(tensor_list, call.gather(to_bytes(tensor)))
+        _fill(tensor_list, call.all_gather(to_bytes(tensor)))
     return None
 
 
@@ -117,7 +117,7 @@ def gather(
         receives = call.rank == _check_root(call, "dst", dst, group_dst)
         destinations = _check_list(call, "gather_list", gather_list, tensor, wanted=receives)
         check_apart(destinations)
-        _fill(destinations, call.gather(to_bytes(tensor)))
+        _fill(destinations, call.all_gather(to_bytes(tensor)))
     return None
 
 
@@ -143,7 +143,7 @@ def scatter(
         src = _check_root(call, "src", src, group_src)
         items = _check_list(call, "scatter_list", scatter_list, tensor, wanted=call.rank == src)
         check_apart([tensor])
-        data = call.gather(b"".join(map(to_bytes, items)))[src]
+        data = call.all_gather(b"".join(map(to_bytes, items)))[src]
         _fill([tensor], [data[call.rank * tensor.nbytes : (call.rank + 1) * tensor.nbytes]])
     return None
 

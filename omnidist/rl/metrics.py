@@ -40,7 +40,9 @@ def reduce_metrics(metrics: Mapping[str, Value]) -> dict[str, Summary]:
     with Call("reduce_metrics") as call:
         if not isinstance(metrics, Mapping):
             raise TypeError(f"metrics must be a mapping, not {type(metrics).__name__}")
-        parts = call.gather(dump([(key, _measure(key, value)) for key, value in metrics.items()]))
+        parts = call.all_gather(
+            dump([(key, _measure(key, value)) for key, value in metrics.items()])
+        )
     moments: dict[str, list[Moments]] = {}
     for part in parts:
         for key, own in pickle.loads(part):

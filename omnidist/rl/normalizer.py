@@ -75,7 +75,7 @@ class RunningMeanStd(nn.Module):
             if call.rank == 0:  # What was pooled before counts once.
                 mean, var = (each.cpu().double().numpy() for each in (self.mean, self.var))
                 own = Spread.of(self.count.item(), mean, var).merge(own)
-            parts = call.gather(dump(own))
+            parts = call.all_gather(dump(own))
         pooled: Spread = functools.reduce(Spread.merge, map(pickle.loads, parts))
         self._pending = NOTHING
         self.mean.copy_(torch.from_numpy(np.array(pooled.mean)))

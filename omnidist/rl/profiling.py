@@ -82,7 +82,7 @@ class _Recorder:
     def __enter__(self) -> Profile:
         with Call("profile") as call:
             call.options = "start"
-            call.gather()
+            call.all_gather()
         self._rank, self._result = call.rank, Profile()
         self._rows: dict[str, Row] = {}
         self._observers = world.state.observers
@@ -99,7 +99,7 @@ class _Recorder:
             return
         with Call("profile") as call:
             call.options = "end"
-            parts: list[Profile] = [pickle.loads(part) for part in call.gather(dump(result))]
+            parts: list[Profile] = [pickle.loads(part) for part in call.all_gather(dump(result))]
         result.rows = [row for part in parts for row in part.rows]
         result._seconds = {rank: part._seconds[rank] for rank, part in enumerate(parts)}
 

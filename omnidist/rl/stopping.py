@@ -15,4 +15,4 @@ def should_stop() -> bool:
     with Call("should_stop") as call:
         if signals.defer(alone=call.size == 1 and not call.group.placement.folder):
             journal.record("defers")
-        return b"\1" in call.gather(b"\1" if signals.stop_requested() else b"\0")
+        return b"\1" in call.all_gather(b"\1" if signals.stop_requested() else b"\0")

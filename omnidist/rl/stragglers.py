@@ -39,7 +39,7 @@ class Rollout:
 
     def __iter__(self) -> Generator[int, None, None]:
         with Call("Rollout") as call:
-            number = max(map(int, call.gather(b"%d" % call.group.watch.calls)))
+            number = max(map(int, call.all_gather(b"%d" % call.group.watch.calls)))
         tally, pid = call.group.transport.tally, os.getpid()
         needed = max(1, min(_round_up(self._quorum * call.size), call.size - 1))
         count, fewest = tally.count, self._fewest

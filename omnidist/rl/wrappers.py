@@ -33,7 +33,7 @@ def sync_normalizers(env: Any, state: Mapping[str, Any] | None = None) -> dict[s
             call.options += ", restoring a state"
             saved = _read_state(state, shapes)
             own = saved if call.rank == 0 else dict.fromkeys(saved, (NOTHING, ""))
-        parts = [pickle.loads(part) for part in call.gather(dump(own))]
+        parts = [pickle.loads(part) for part in call.all_gather(dump(own))]
     pooled = {
         name: (functools.reduce(Spread.merge, [part[name][0] for part in parts]), parts[0][name][1])
         for name in shapes

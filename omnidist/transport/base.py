@@ -67,7 +67,7 @@ class Transport(Protocol):
     ) -> bool:
         """Overwrite the message with the source's."""
 
-    def gather(self, signature: int, payload: bytes, /) -> list[bytearray] | None:
+    def all_gather(self, signature: int, payload: bytes, /) -> list[bytearray] | None:
         """Return every rank's payload. Their lengths may differ."""
 
 
@@ -105,5 +105,5 @@ class Lone:
     ) -> bool:
         return True
 
-    def gather(self, signature: int, payload: bytes) -> list[bytearray]:
+    def all_gather(self, signature: int, payload: bytes) -> list[bytearray]:
         return [bytearray(payload)]

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 T = TypeVar("T")
 
-_PATIENCE_SECONDS = 0.5
+_REQUEST_SECONDS = 0.5
 _COUNT_EVERY_SECONDS = 0.01
 
 
@@ -81,5 +81,5 @@ class Board:
         except RuntimeError:  # Python 3.12 starts no thread at exit.
             run()
         else:
-            self._request.join(_PATIENCE_SECONDS)
+            self._request.join(_REQUEST_SECONDS)
         return answers[0] if answers else None

@@ -126,7 +126,7 @@ class Gloo:
             unpack(self._inboxes[source] if fits else message, addresses, lengths)
         return True
 
-    def gather(self, signature: int, payload: bytes) -> list[bytearray] | None:
+    def all_gather(self, signature: int, payload: bytes) -> list[bytearray] | None:
         if len(payload) <= self._room:
             self._outbox[: len(payload)] = np.frombuffer(payload, np.uint8)
         headers = self._open(signature, len(payload))

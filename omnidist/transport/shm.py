@@ -15,7 +15,7 @@ CHUNK_BYTES = 256 << 10
 SLICED_FROM_BYTES = 4 << 10
 
 
-class Invitation(NamedTuple):
+class SegmentHandle(NamedTuple):
     """What a rank needs to map the segment that its host's first rank made."""
 
     pid: int
@@ -24,7 +24,7 @@ class Invitation(NamedTuple):
     spin: bool  # whether every rank has a core
 
 
-def create_segment(size: int, spin: bool) -> Invitation:
+def create_segment(size: int, spin: bool) -> SegmentHandle:
     """The caller closes the descriptor once the ranks have attached. Raises OSError."""
     fd = host.memory_file("omnidist", load_kernel().segment_bytes(size))
     nonce = os.urandom(16).hex()
@@ -33,7 +33,7 @@ def create_segment(size: int, spin: bool) -> Invitation:
     except OSError:
         os.close(fd)
         raise
-    return Invitation(os.getpid(), fd, nonce, spin)
+    return SegmentHandle(os.getpid(), fd, nonce, spin)
 
 
 class SharedMemory:
@@ -41,19 +41,19 @@ class SharedMemory:
 
     name = "shm"
 
-    def __init__(self, invitation: Invitation, rank: int, size: int, poll: Callable[[], None]):
+    def __init__(self, handle: SegmentHandle, rank: int, size: int, poll: Callable[[], None]):
         """Raises OSError if the segment cannot be had."""
         kernel = load_kernel()
         # Linux lets only the owner's own user open this path.
-        with open(f"/proc/{invitation.pid}/fd/{invitation.fd}", "r+b", buffering=0) as segment:
-            if segment.read(len(invitation.nonce)) != invitation.nonce.encode():
+        with open(f"/proc/{handle.pid}/fd/{handle.fd}", "r+b", buffering=0) as segment:
+            if segment.read(len(handle.nonce)) != handle.nonce.encode():
                 raise OSError("the segment belongs to another job")
             channel = kernel.attach(
-                segment.fileno(), rank, size, invitation.spin, CHUNK_BYTES, SLICED_FROM_BYTES, poll
+                segment.fileno(), rank, size, handle.spin, CHUNK_BYTES, SLICED_FROM_BYTES, poll
             )
         self.reduce = partial(kernel.reduce, channel)
         self.broadcast = partial(kernel.broadcast, channel)
-        self.gather = partial(kernel.gather, channel)
+        self.all_gather = partial(kernel.all_gather, channel)
         self.waited = partial(kernel.waited, channel)
         self.mark = partial(kernel.mark, channel)
         self.count = partial(kernel.count, channel)

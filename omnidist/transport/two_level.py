@@ -9,7 +9,7 @@ import numpy as np
 from omnidist.transport.base import Op, Tally, Transport, Wire
 from omnidist.transport.gloo import Bytes, pack, unpack
 
-_DISCORD = 0  # the signature of a host whose own ranks differ
+_MISMATCH = 0  # the signature of a host whose own ranks differ
 _SHRINK = 2.0**-10  # keeps the sum of a host's weights finite, and rounds nothing
 
 
@@ -54,7 +54,7 @@ class TwoLevel:
         shrunk = weight and max(weight * _SHRINK, math.ulp(0))
         total = self._local.reduce(signature, *copy, wire, op, shrunk)
         if total is None:
-            self._report_discord()
+            self._report_mismatch()
             return None
         if self._leaders:
             total = self._leaders.reduce(signature, *copy, wire, op, total)
@@ -72,9 +72,9 @@ class TwoLevel:
         if source in self._neighbours:
             agreed = self._local.broadcast(signature, *copy, self._neighbours.index(source))
         else:
-            agreed = self._local.gather(signature, b"") is not None
+            agreed = self._local.all_gather(signature, b"") is not None
         if not agreed:
-            self._report_discord()
+            self._report_mismatch()
             return False
         if self._leaders:
             host = next(index for index, ranks in enumerate(self._hosts) if source in ranks)
@@ -85,13 +85,13 @@ class TwoLevel:
             unpack(self._buffer, addresses, lengths)
         return True
 
-    def gather(self, signature: int, payload: bytes) -> list[bytearray] | None:
-        ours = self._local.gather(signature, payload)
+    def all_gather(self, signature: int, payload: bytes) -> list[bytearray] | None:
+        ours = self._local.all_gather(signature, payload)
         if ours is None:
-            self._report_discord()
+            self._report_mismatch()
             return None
-        bundles = self._leaders and self._leaders.gather(signature, pickle.dumps(ours))
-        handed = self._local.gather(signature, pickle.dumps(bundles))
+        bundles = self._leaders and self._leaders.all_gather(signature, pickle.dumps(ours))
+        handed = self._local.all_gather(signature, pickle.dumps(bundles))
         if not handed or not (bundles := pickle.loads(handed[0])):
             return None
         parts = {
@@ -101,10 +101,10 @@ class TwoLevel:
         }
         return [parts[rank] for rank in range(len(parts))]
 
-    def _report_discord(self) -> None:
+    def _report_mismatch(self) -> None:
         """This host's ranks know of the mismatch already; the other hosts wait to hear of it."""
         if self._leaders:
-            self._leaders.gather(_DISCORD, b"")
+            self._leaders.all_gather(_MISMATCH, b"")
 
     def _hand_down(
         self, signature: int, total: float | None, copy: tuple[list[int], tuple[int]]

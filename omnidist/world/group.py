@@ -15,8 +15,8 @@ from omnidist.system.settings import Settings
 from omnidist.transport.base import Lone, Transport
 from omnidist.transport.board import Board
 from omnidist.transport.connect import connect
-from omnidist.transport.meeting import Meeting
 from omnidist.transport.nccl import Nccl
+from omnidist.transport.rendezvous import Rendezvous
 from omnidist.transport.watch import Watch
 from omnidist.world import network, stores
 from omnidist.world.cluster import Placement
@@ -51,8 +51,10 @@ def form_group(
 ) -> Group:
     """Collective. Also initialises torch.distributed, unless the user has."""
     rank, size = placement.rank, placement.size
-    meeting = Meeting(store, rank, size, settings, lambda peer: stores.has_exited(placement, peer))
-    cards = meeting.gather(
+    rendezvous = Rendezvous(
+        store, rank, size, settings, lambda peer: stores.has_exited(placement, peer)
+    )
+    peers = rendezvous.all_gather(
         {
             "machine": host.identity(),
             "node": placement.node_rank,
@@ -62,52 +64,54 @@ def form_group(
             "strict": settings.strict,
         }
     )
-    settings = replace(settings, strict=any(card["strict"] for card in cards))
+    settings = replace(settings, strict=any(facts["strict"] for facts in peers))
     # Two agents on one machine are two hosts, as the launcher says, but they share its CPUs.
-    hosts = ranks_by_value((card["machine"], card["node"]) for card in cards)
+    hosts = ranks_by_value((facts["machine"], facts["node"]) for facts in peers)
     placement = _complete(placement, hosts)
-    here = {r: card for r, card in enumerate(cards) if card["machine"] == cards[rank]["machine"]}
-    masks = [set(card["cpus"]) for card in here.values()]
+    here = {r: facts for r, facts in enumerate(peers) if facts["machine"] == peers[rank]["machine"]}
+    masks = [set(facts["cpus"]) for facts in here.values()]
     threads = cpus.thread_share(len(here), sum(not m.isdisjoint(cpus.allowed()) for m in masks))
     spin = len(here) <= min(len(set().union(*masks)), cpus.quota())
-    meeting.neighbours = {
-        peer: host.Process(*card["process"])
-        for peer, card in here.items()
-        if peer != rank and card["process"]
+    rendezvous.neighbours = {
+        peer: host.Process(*facts["process"])
+        for peer, facts in here.items()
+        if peer != rank and facts["process"]
     }
-    board = Board(meeting.store)
-    watch = Watch(rank, size, settings, board, meeting.neighbours)
+    board = Board(rendezvous.store)
+    watch = Watch(rank, size, settings, board, rendezvous.neighbours)
 
     device = use_device(wanted, placement)
-    gpus = meeting.gather(devices.gpu_identity(device, cards[rank]["machine"]))
+    gpus = rendezvous.all_gather(devices.gpu_identity(device, peers[rank]["machine"]))
     nccl = (backend or "").lower() != "gloo" and devices.suits_nccl(gpus, dist.is_nccl_available())
     timeout = stores.torch_timeout(settings)
     made_default_group = not dist.is_initialized()
     if len(here) == size:
         interface = host.loopback_interface()
     else:
-        interface = network.choose_interface(meeting, stores.address_of(store, placement))
+        interface = network.choose_interface(rendezvous, stores.address_of(store, placement))
     with _gloo_on(interface, keep=made_default_group):
         if size > 1:
-            wishes = [card["transport"] for card in cards]
-            transport, why = connect(meeting, hosts, wishes, spin, watch.poll, board)
+            requests = [facts["transport"] for facts in peers]
+            transport, why = connect(rendezvous, hosts, requests, spin, watch.poll, board)
         else:
             transport, why = Lone(), "there is one process"
         if made_default_group:
             initialise = partial(
                 dist.init_process_group,
                 backend or ("cpu:gloo,cuda:nccl" if nccl else "gloo"),
-                store=dist.PrefixStore("default", meeting.store),
+                store=dist.PrefixStore("default", rendezvous.store),
                 rank=rank,
                 world_size=size,
                 timeout=timeout,
             )
-            meeting.connect(initialise)
+            rendezvous.connect(initialise)
     group = Group(placement, settings, transport, why, watch, device, threads, made_default_group)
     if nccl and size > 1:
         group.nccl = Nccl(dist.new_group(backend="nccl", timeout=timeout), device)
-    meeting.gather(None)  # No rank may leave, and close its sockets, while others still connect.
-    meeting.close()
+    rendezvous.all_gather(
+        None
+    )  # No rank may leave, and close its sockets, while others still connect.
+    rendezvous.close()
     return group
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from omnidist.errors import LaunchError, name_ranks
 from omnidist.system import host
-from omnidist.transport.meeting import Meeting
+from omnidist.transport.rendezvous import Rendezvous
 
 LOOPBACK = "127.0.0.1"
 INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
@@ -21,10 +21,10 @@ INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 _SIOCGIFADDR = 0x8915
 
 
-def choose_interface(meeting: Meeting, store_address: str | None) -> str | None:
+def choose_interface(rendezvous: Rendezvous, store_address: str | None) -> str | None:
     """Collective, for ranks on several hosts. None leaves the choice to gloo, or to the user."""
     source = store_address and _source_towards(store_address)
-    sources = meeting.gather(source)
+    sources = rendezvous.all_gather(source)
     outward = [each for each in sources if each and not is_loopback(each)]
     if all(sources) and not outward:
         return host.loopback_interface()  # containers that share the network of one machine
@@ -32,8 +32,8 @@ def choose_interface(meeting: Meeting, store_address: str | None) -> str | None:
         source = _source_towards(outward[0])
     interface = _interface_with(source) if source and host.LINUX else None
     reachable = bool(interface or os.environ.get(INTERFACE_VARIABLE)) or _name_is_reachable()
-    if stuck := [rank for rank, fine in enumerate(meeting.gather(reachable)) if not fine]:
-        meeting.close()
+    if stuck := [rank for rank, fine in enumerate(rendezvous.all_gather(reachable)) if not fine]:
+        rendezvous.close()
         raise LaunchError(
             f"The ranks are on several hosts, but for {name_ranks(stuck)} the host's name resolves "
             f"to no address that the others could reach. There, set {INTERFACE_VARIABLE} to the "

@@ -16,7 +16,7 @@ from omnidist.errors import LaunchError, name_ranks
 from omnidist.system import host
 from omnidist.system.settings import Settings
 from omnidist.transport.gloo import LONGEST_WAIT
-from omnidist.transport.meeting import Patience, has_formed, in_background
+from omnidist.transport.rendezvous import JoinDeadline, has_formed, in_background
 from omnidist.world.cluster import Placement
 from omnidist.world.network import LOOPBACK, is_loopback
 
@@ -39,18 +39,18 @@ def open_store(placement: Placement, settings: Settings) -> dist.Store:
         raise no_address(placement)
     if serves(placement):
         return _serve_store(address, port, timeout)
-    patience = Patience(settings, placement.rank)
+    deadline = JoinDeadline(settings, placement.rank)
     server = f"{'the launcher' if placement.agent_store else 'rank 0'} at {address}:{port}"
     while True:
         try:
             probe = _knock(address, port)
         except (OSError, UnicodeError) as error:
-            patience.wait_for(f"{server} ({getattr(error, 'strerror', None) or error})")
+            deadline.wait_for(f"{server} ({getattr(error, 'strerror', None) or error})")
             continue
         with probe:
             client = _connect(probe.getpeername()[0], port, timeout)
             while not client.done() and not _hung_up(probe):
-                patience.wait_for(f"{server} (what listens there does not answer as a store)")
+                deadline.wait_for(f"{server} (what listens there does not answer as a store)")
             with contextlib.suppress(RuntimeError):  # The store has just gone.
                 if client.done():
                     store, spent = client.result()
@@ -58,11 +58,11 @@ def open_store(placement: Placement, settings: Settings) -> dist.Store:
                         return store
             # After a restart, one host's new ranks may be up before another's old ones are gone.
             while not _hung_up(probe):
-                patience.wait_for(
+                deadline.wait_for(
                     f"{server} (the group there is complete: is it another job, or do two "
                     f"processes both have rank {placement.rank}?)"
                 )
-        patience.wait_for(f"{server} (it closed the connection)")
+        deadline.wait_for(f"{server} (it closed the connection)")
 
 
 def serves(placement: Placement) -> bool:
@@ -137,7 +137,7 @@ def _share_file(placement: Placement, settings: Settings) -> int:
     They find it at an abstract socket. Those have no permissions, so both ends check the user.
     """
     name = f"\0omnidist-{os.getuid()}-{placement.launcher}-{placement.job or _launcher(placement)}"
-    patience = Patience(settings, placement.rank)
+    deadline = JoinDeadline(settings, placement.rank)
     if placement.rank:
         while True:
             with socket.socket(socket.AF_UNIX) as link, contextlib.suppress(OSError):
@@ -148,7 +148,7 @@ def _share_file(placement: Placement, settings: Settings) -> int:
                     if fds := socket.recv_fds(link, 1, 1)[1]:
                         os.set_inheritable(fds[0], False)
                         return fds[0]
-            patience.wait_for("rank 0")
+            deadline.wait_for("rank 0")
     fd = host.memory_file("omnidist-store")
     missing = set(range(1, placement.size))
     with socket.socket(socket.AF_UNIX) as server:
@@ -167,7 +167,7 @@ def _share_file(placement: Placement, settings: Settings) -> int:
                         socket.send_fds(link, [b"."], [fd])
                         missing.discard(rank)
             except (OSError, ValueError):
-                patience.wait_for(name_ranks(missing))
+                deadline.wait_for(name_ranks(missing))
     return fd
 
 

@@ -106,7 +106,7 @@ class _Together:
         if error and not isinstance(error, Exception):
             return
         own = self._describe(error) if error else None
-        reports = [pickle.loads(part) for part in self._call.gather(dump((own, self._notes)))]
+        reports = [pickle.loads(part) for part in self._call.all_gather(dump((own, self._notes)))]
         for rank, (problem, _) in enumerate(reports):
             if problem:
                 raise problem from (error if rank == self._call.rank else None)
@@ -120,7 +120,7 @@ class _Together:
 
 
 def _send(call: Call, data: Tensor | None, length: int, source: int) -> Tensor:
-    """One message at a time, since a gather would leave every rank holding all ranks' data."""
+    """One message at a time, since an all-gather would leave every rank holding all ranks' data."""
     if data is None:
         data = torch.empty(length, dtype=torch.uint8, device="cpu")
     call.broadcast([data], source)

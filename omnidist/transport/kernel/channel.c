@@ -293,7 +293,7 @@ Status channel_reduce(Channel *channel, uint64_t signature, const Span *spans, s
     return status;
 }
 
-/* ---- Broadcast and gather ---- */
+/* ---- Broadcast and all-gather ---- */
 
 Status channel_broadcast(Channel *channel, uint64_t signature, const Span *spans, size_t bytes,
                          int source) {
@@ -315,7 +315,7 @@ static void offer(Channel *channel, Span own, size_t at) {
     if (length) memcpy(outbox(channel)->data, own.data + at, length);
 }
 
-Status channel_gather_sizes(Channel *channel, uint64_t signature, Span own, Span *parts) {
+Status channel_all_gather_sizes(Channel *channel, uint64_t signature, Span own, Span *parts) {
     offer(channel, own, 0);
     Status status = first_step(channel, signature, own.size, false);
     for (int rank = 0; status == DONE && rank < channel->size; rank++)
@@ -323,7 +323,7 @@ Status channel_gather_sizes(Channel *channel, uint64_t signature, Span own, Span
     return status;
 }
 
-Status channel_gather_data(Channel *channel, Span own, const Span *parts) {
+Status channel_all_gather_data(Channel *channel, Span own, const Span *parts) {
     for (size_t at = 0;;) {
         bool more = false;
         for (int rank = 0; rank < channel->size; rank++) {

@@ -44,10 +44,10 @@ Status channel_reduce(Channel *channel, uint64_t signature, const Span *spans, s
 Status channel_broadcast(Channel *channel, uint64_t signature, const Span *spans, size_t bytes,
                          int source);
 
-/* A gather has two halves, so that the caller can allocate in between: the first sets each
+/* An all-gather has two halves, so that the caller can allocate in between: the first sets each
  * rank's parts[rank].size, the second fills parts[rank].data. */
-Status channel_gather_sizes(Channel *channel, uint64_t signature, Span own, Span *parts);
-Status channel_gather_data(Channel *channel, Span own, const Span *parts);
+Status channel_all_gather_sizes(Channel *channel, uint64_t signature, Span own, Span *parts);
+Status channel_all_gather_data(Channel *channel, Span own, const Span *parts);
 
 /* A tally outside the collectives: a rank marks a round, and anyone counts the ranks that have. */
 void channel_mark(const Channel *channel, uint32_t round);

@@ -164,7 +164,7 @@ static PyObject *allocate_parts(Span *parts, int count) {
     return list;
 }
 
-static PyObject *py_gather(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *py_all_gather(PyObject *Py_UNUSED(module), PyObject *args) {
     Handle *handle;
     unsigned long long signature;
     PyObject *payload;
@@ -172,13 +172,13 @@ static PyObject *py_gather(PyObject *Py_UNUSED(module), PyObject *args) {
     Status status;
     if (!PyArg_ParseTuple(args, "O&KS", usable_handle, &handle, &signature, &payload)) return NULL;
     Span own = {PyBytes_AsString(payload), (size_t)PyBytes_Size(payload)};
-    WITHOUT_GIL(handle, status, channel_gather_sizes(&handle->channel, signature, own, parts));
+    WITHOUT_GIL(handle, status, channel_all_gather_sizes(&handle->channel, signature, own, parts));
     if (status != DONE) return status == ABORTED ? NULL : Py_NewRef(Py_None);
 
     handle->unusable = true; /* for good, if there is no memory for the second half */
     PyObject *list = allocate_parts(parts, handle->channel.size);
     if (!list) return NULL;
-    WITHOUT_GIL(handle, status, channel_gather_data(&handle->channel, own, parts));
+    WITHOUT_GIL(handle, status, channel_all_gather_data(&handle->channel, own, parts));
     if (status == ABORTED) Py_CLEAR(list);
     return list;
 }
@@ -217,7 +217,7 @@ static PyMethodDef methods[] = {
     {"attach", py_attach, METH_VARARGS, NULL},
     {"reduce", py_reduce, METH_VARARGS, NULL},
     {"broadcast", py_broadcast, METH_VARARGS, NULL},
-    {"gather", py_gather, METH_VARARGS, NULL},
+    {"all_gather", py_all_gather, METH_VARARGS, NULL},
     {"waited", py_waited, METH_O, NULL},
     {"mark", py_mark, METH_VARARGS, NULL},
     {"count", py_count, METH_VARARGS, NULL},

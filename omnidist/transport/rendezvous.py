@@ -46,7 +46,7 @@ def has_formed(store: dist.Store) -> bool:
     return bool(dist.PrefixStore("omnidist", store).check(["formed"]))
 
 
-class Patience:
+class JoinDeadline:
     """One wait for the group to form. Unlike torch's own waits, it warns and answers Ctrl-C."""
 
     def __init__(self, settings: Settings, rank: int):
@@ -70,7 +70,7 @@ class Patience:
         time.sleep(min(0.001 + waited / 20, 0.1))
 
 
-class Meeting:
+class Rendezvous:
     """A fresh corner of a store, which may still hold the keys of earlier attempts."""
 
     def __init__(
@@ -89,7 +89,7 @@ class Meeting:
         nonce = self._hand_out_nonce(shared) if rank == 0 else self._ask_for_nonce(shared)
         self.store = dist.PrefixStore(nonce, shared)
 
-    def gather(self, value: object) -> list[Any]:
+    def all_gather(self, value: object) -> list[Any]:
         """Every rank's `value`, which must be JSON."""
         self._rounds += 1
         keys = [f"round/{self._rounds}/{rank}" for rank in range(self.size)]
@@ -100,11 +100,11 @@ class Meeting:
     def connect(self, constructor: Callable[[], T]) -> T:
         """Make one of torch's groups, which waits until its ranks have connected to each other."""
         future = in_background(constructor)
-        patience = Patience(self._settings, self.rank)
+        deadline = JoinDeadline(self._settings, self.rank)
         while not future.done():
             self._raise_if_gone(range(self.size), lambda _: False)
             stopped = [r for r, each in self.neighbours.items() if each.state() == "stopped"]
-            patience.wait_for(name_ranks(stopped) if stopped else f"its peers ({_PORTS})")
+            deadline.wait_for(name_ranks(stopped) if stopped else f"its peers ({_PORTS})")
         try:
             return future.result()
         except RuntimeError as error:
@@ -162,11 +162,11 @@ class Meeting:
         return nonce
 
     def _wait(self, ranks: Iterable[int], arrived: Callable[[int], bool]) -> None:
-        patience = Patience(self._settings, self.rank)
+        deadline = JoinDeadline(self._settings, self.rank)
         missing = list(ranks)
         while missing := [rank for rank in missing if not arrived(rank)]:
             self._raise_if_gone(missing, arrived)
-            patience.wait_for(name_ranks(missing), speak=self.rank == 0 or 0 in missing)
+            deadline.wait_for(name_ranks(missing), speak=self.rank == 0 or 0 in missing)
 
     def _raise_if_gone(self, ranks: Iterable[int], arrived: Callable[[int], bool]) -> None:
         def is_gone(rank: int) -> bool:
