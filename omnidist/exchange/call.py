@@ -15,14 +15,16 @@ from omnidist import world
 from omnidist.errors import MismatchError, OmnidistError, call_site, short_path
 from omnidist.exchange.familiar import recall, remember
 from omnidist.exchange.mismatch import CallInfo, describe, mismatch_error
-from omnidist.exchange.overlap import are_apart, refuse_overlap
+from omnidist.exchange.overlap import are_apart, find_overlapping, refuse
 from omnidist.exchange.plan import Bucket, Plan, Spec, make_plan, signature_of
-from omnidist.exchange.staging import Tensors, stage, survey, unstage
+from omnidist.exchange.staging import Tensors, is_dense, stage, survey, unstage
 from omnidist.transport import nccl
 from omnidist.transport.base import Op
 from omnidist.transport.gloo import ConnectionLost
 
 T = TypeVar("T")
+# The tensors, their plan, their addresses, and whether those are the whole message as they stand.
+Message = tuple[Tensors, Plan, list[int], bool]
 
 _BALLOT = struct.Struct("=d?")
 _CALL_INFOS = signature_of("infos")
@@ -88,19 +90,33 @@ class Call:
         if self._start:
             self._report(error)
 
-    @property
-    def has_begun(self) -> bool:
-        """Whether the other ranks have seen this call."""
-        return self._exchanges > 0
-
-    def try_reduce(
-        self, tensors: Tensors, op: Op, weight: float = 1.0, variant: Hashable = None
-    ) -> float | None:
-        """Reduce in place, and return the sum of the weights. If that is 0, nothing was written.
+    def prepare(self, tensors: Tensors, op: Op | None, variant: Hashable = None) -> Message | None:
+        """Plan a reduction, or with `op` None a broadcast. None if the tensors cannot be written
+        in place as they are, since some are sparse or overlap; `refuse` then says which.
 
         `variant` is a part of the signature that ranks may settle.
         """
-        plan, addresses, direct = self._prepare(tensors, op, variant)
+        key = self.name, self.options, variant, op, len(tensors)
+        if familiar := recall(key, tensors):
+            (plan, addresses), direct = familiar, True
+        else:
+            specs, addresses, direct = survey(tensors)
+            if not direct and not all(map(is_dense, tensors)):
+                return None
+            plan = make_plan(key[:3], specs, op)
+            if direct:
+                remember(key, tensors, plan)
+        if not (direct and are_apart(addresses, plan.sizes)):
+            if find_overlapping(tensors):
+                return None
+            direct = direct and all(addresses)
+        self.specs = self.specs or plan.specs
+        self.length += plan.length
+        return tensors, plan, addresses, direct and plan.whole
+
+    def try_reduce(self, message: Message, op: Op, weight: float) -> float | None:
+        """Reduce in place, and return the sum of the weights. If that is 0, nothing was written."""
+        tensors, plan, addresses, direct = message
         group = self.group
         total: float | None = weight
         if self.size == 1:
@@ -135,7 +151,7 @@ class Call:
         """The same for one new, contiguous tensor, which can overlap nothing and is in no graph."""
         plan = make_plan((self.name, self.options, variant), (spec,), op)
         if self.group.nccl or not (plan.whole and copy.is_cpu and (address := copy.data_ptr())):
-            return self.try_reduce([copy], op, weight, variant)
+            return self.try_reduce(self.prepare([copy], op, variant) or refuse([copy]), op, weight)
         self.specs = self.specs or plan.specs
         self.length += plan.length
         if self.size == 1:
@@ -144,13 +160,13 @@ class Call:
         return self._exchange(reduce, plan.signature, [address], plan.sizes, wire, op, weight)
 
     def reduce(self, tensors: Tensors, op: Op, weight: float = 1.0) -> float:
-        total = self.try_reduce(tensors, op, weight)
+        total = self.try_reduce(self.prepare(tensors, op) or refuse(tensors), op, weight)
         if total is None:
             raise self.mismatch(self.compare_calls())
         return total
 
     def broadcast(self, tensors: Tensors, source: int) -> None:
-        plan, addresses, _ = self._prepare(tensors, None, source)
+        _, plan, addresses, _ = self.prepare(tensors, None, source) or refuse(tensors)
         if self.size == 1:
             self._exchanges += 1
         elif self.group.nccl and (weights := self._poll_gpus(plan, tensors, 1.0)) != []:
@@ -222,25 +238,6 @@ class Call:
             raise ValueError(f"{name} must be a rank from 0 to {self.size - 1}, not {rank}")
         self.options += f"{', ' if self.options else ''}{name}={index}"
         return index
-
-    def _prepare(
-        self, tensors: Tensors, op: Op | None, variant: Hashable
-    ) -> tuple[Plan, list[int], bool]:
-        """The plan, the addresses, and whether those are the whole message as they stand."""
-        key = self.name, self.options, variant, op, len(tensors)
-        if familiar := recall(key, tensors):
-            (plan, addresses), direct = familiar, True
-        else:
-            specs, addresses, direct = survey(tensors)
-            plan = make_plan(key[:3], specs, op)
-            if direct:
-                remember(key, tensors, plan)
-        if not (direct and are_apart(addresses, plan.sizes)):
-            refuse_overlap(tensors)
-            direct = direct and all(addresses)
-        self.specs = self.specs or plan.specs
-        self.length += plan.length
-        return plan, addresses, direct and plan.whole
 
     def _poll_gpus(self, plan: Plan, tensors: Tensors, weight: float) -> list[float] | None:
         """The ranks' weights if all can use NCCL, [] if not, and None if the signatures differ."""

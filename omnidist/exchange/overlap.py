@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from omnidist.exchange.staging import Tensors, survey
+from omnidist.exchange.staging import Tensors, check_dense, survey
 
 
 def are_apart(addresses: Sequence[int], sizes: Sequence[int]) -> bool:
@@ -26,19 +26,22 @@ def are_apart(addresses: Sequence[int], sizes: Sequence[int]) -> bool:
 
 
 def check_apart(tensors: Tensors) -> None:
-    """The quick test where it applies, and else the exact one. Raises `ValueError`."""
+    """The quick test where it applies, and else the exact one. Raises as `refuse` does."""
     _, addresses, direct = survey(tensors)
     if not (direct and are_apart(addresses, [0 if t is None else t.nbytes for t in tensors])):
-        refuse_overlap(tensors)
+        check_dense(tensors)
+        if find_overlapping(tensors):
+            refuse(tensors)
 
 
-def refuse_overlap(tensors: Tensors) -> None:
-    if indices := find_overlapping(tensors):
-        which = ", ".join(map(str, indices))
-        raise ValueError(
-            f"cannot write in place: tensors overlap in memory (at index {which}), as an expanded "
-            "view or two views of the same elements do. Pass each element once, or a clone."
-        )
+def refuse(tensors: Tensors) -> NoReturn:
+    """Say why these tensors cannot be written in place: some are sparse, or overlap."""
+    check_dense(tensors)
+    which = ", ".join(map(str, find_overlapping(tensors)))
+    raise ValueError(
+        f"cannot write in place: tensors overlap in memory (at index {which}), as an expanded "
+        "view or two views of the same elements do. Pass each element once, or a clone."
+    )
 
 
 def find_overlapping(tensors: Tensors) -> list[int]:

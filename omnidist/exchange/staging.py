@@ -17,7 +17,7 @@ _STRIDED = torch.strided
 def survey(tensors: Tensors) -> tuple[tuple[Spec, ...], list[int], bool]:
     """Each tensor's spec and address, and whether all of them can go by that address.
 
-    The address of a tensor that must be staged is 0.
+    The address of a tensor that must be staged, or is sparse, is 0.
     """
     specs: list[Spec] = []
     addresses = []
@@ -27,10 +27,13 @@ def survey(tensors: Tensors) -> tuple[tuple[Spec, ...], list[int], bool]:
             specs.append(None)
             addresses.append(0)
             continue
-        if tensor.layout is not _STRIDED:
-            raise TypeError(f"this needs a dense tensor, not {tensor.layout}; use .to_dense()")
         specs.append((tensor.dtype, tensor.shape))
-        if tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg():
+        if (
+            tensor.layout is _STRIDED
+            and tensor.is_cpu
+            and tensor.is_contiguous()
+            and not tensor.is_neg()
+        ):
             address = tensor.data_ptr()  # 0 if it is empty, or a subclass that only wraps tensors
         elif tensor.is_meta:
             raise TypeError("a tensor on the meta device has no values to exchange")
@@ -40,6 +43,16 @@ def survey(tensors: Tensors) -> tuple[tuple[Spec, ...], list[int], bool]:
         if not address:
             direct = False
     return tuple(specs), addresses, direct
+
+
+def is_dense(tensor: Tensor | None) -> bool:
+    return tensor is None or tensor.layout is _STRIDED
+
+
+def check_dense(tensors: Tensors) -> None:
+    for tensor in tensors:
+        if tensor is not None and not is_dense(tensor):
+            raise TypeError(f"this needs a dense tensor, not {tensor.layout}; use .to_dense()")
 
 
 @torch.inference_mode()
@@ -70,6 +83,7 @@ def to_bytes(tensor: Tensor) -> bytes:
     """The elements in logical order."""
     address = 0 if tensor.is_conj() else survey([tensor])[1][0]
     if not address:
+        check_dense([tensor])
         tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
         address = tensor.data_ptr()
     return bytes((ctypes.c_char * tensor.nbytes).from_address(address))

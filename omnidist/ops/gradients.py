@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from omnidist.exchange.call import Call
-from omnidist.exchange.overlap import find_overlapping
+from omnidist.exchange.overlap import find_overlapping, refuse
 from omnidist.exchange.plan import Spec
 from omnidist.exchange.sparse import in_layout_of, sparse_mean
 from omnidist.exchange.targets import Target, parameters
@@ -33,15 +33,11 @@ def avg_grads(target: Target, weight: float | None = None) -> None:
         params = parameters(target)
         share = weight_of(call, weight)
         grads = [param.grad for param in params] if share else [None] * len(params)
-        try:
-            total = call.try_reduce(grads, Op.MEAN, share)
-        except (TypeError, ValueError):
-            if call.has_begun:
-                raise
-            total = None
+        message = call.prepare(grads, Op.MEAN)
+        total = call.try_reduce(message, Op.MEAN, share) if message else None
         if total is None:
             with torch.inference_mode(False):  # New gradients must serve later backward passes.
-                if call.has_begun or _try_sparse_or_overlapping(call, params, share) is None:
+                if message or _try_sparse_or_overlapping(call, params, share) is None:
                     _average_union(call, params, share)
         elif not share:  # The signatures matched ours, so no rank has a gradient.
             for param in params:
@@ -60,11 +56,12 @@ def _can_learn(tensor: Tensor) -> bool:
 
 
 def _try_sparse_or_overlapping(call: Call, params: list[Tensor], weight: float) -> float | None:
-    """The first round again, for gradients that are sparse or share memory."""
+    """The first round, for gradients that are sparse or share memory."""
     dense = _dense_grads(params)
     sparse = [i for i, param in enumerate(params) if param.grad is not None and dense[i] is None]
     variant = tuple((i, params[i].dtype, tuple(params[i].shape)) for i in sparse)
-    total = call.try_reduce(dense, Op.MEAN, weight, variant or None)
+    message = call.prepare(dense, Op.MEAN, variant or None) or refuse(dense)
+    total = call.try_reduce(message, Op.MEAN, weight)
     if total is not None:
         _average_sparse(call, [params[i] for i in sparse], weight)
     return total

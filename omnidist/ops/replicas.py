@@ -23,7 +23,7 @@ from omnidist.exchange.objects import UNPICKLABLE, dump
 from omnidist.exchange.overlap import check_apart
 from omnidist.exchange.plan import check_count
 from omnidist.exchange.sparse import Entries, overwrite, sparse_broadcast, sparse_mean
-from omnidist.exchange.staging import to_bytes
+from omnidist.exchange.staging import is_dense, to_bytes
 from omnidist.exchange.targets import Leaf, Target, leaves, names, optimized, state
 from omnidist.ops.collectives import weight_of
 from omnidist.transport.base import Op
@@ -48,7 +48,7 @@ def avg_params(target: Target, weight: float | None = None) -> None:
     with Call("avg_params") as call:
         share = weight_of(call, weight)
         real, others = _split(_agree_on(call, leaves(target), in_place=True), _has_mean)
-        dense, sparse = _split(real, _is_dense)
+        dense, sparse = _split(real, is_dense)
         if not call.reduce(dense, Op.STEADY_MEAN, share):
             return
         for tensor in sparse:
@@ -142,16 +142,12 @@ def _require_equal(name: str, digests: list[bytes | None], remedy: str) -> None:
 
 
 def _digest(tensor: Tensor) -> bytes:
-    data = to_bytes(tensor) if _is_dense(tensor) else pickle.dumps(tuple(Entries.of(tensor)))
+    data = to_bytes(tensor) if is_dense(tensor) else pickle.dumps(tuple(Entries.of(tensor)))
     return hashlib.sha256(data).digest()[:16]
 
 
 def _has_mean(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided
 
 
 def _split(
@@ -173,7 +169,7 @@ def _agree_on(call: Call, items: list[Leaf], in_place: bool) -> list[Tensor]:
         return tensors
     call.specs = tuple((tensor.dtype, tensor.shape) for tensor in tensors)
     if in_place:
-        check_apart([tensor for tensor in tensors if _is_dense(tensor)])
+        check_apart([tensor for tensor in tensors if is_dense(tensor)])
     # Names may differ, as under a wrapper. But the same names in another order pair up wrongly.
     order = names(items)
     digests = [hashlib.sha256(repr(each).encode()).digest()[:8] for each in (order, sorted(order))]
@@ -188,7 +184,7 @@ def _agree_on(call: Call, items: list[Leaf], in_place: bool) -> list[Tensor]:
 
 
 def _copy(call: Call, tensors: list[Tensor], src: int) -> None:
-    dense, sparse = _split(tensors, _is_dense)
+    dense, sparse = _split(tensors, is_dense)
     call.broadcast(dense, src)
     for tensor in sparse:
         sparse_broadcast(call, tensor, src)
