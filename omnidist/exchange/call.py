@@ -5,8 +5,8 @@ import pickle
 import struct
 import sys
 import time
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,10 +26,15 @@ T = TypeVar("T")
 # The tensors, their plan, their addresses, and whether those are the whole message as they stand.
 Message = tuple[Tensors, Plan, list[int], bool]
 
-_BALLOT = struct.Struct("=d?")
+_VOTE = struct.Struct("=d?")
 _CALL_INFOS = signature_of("infos")
 _STEP = 0x9E3779B97F4A7C15  # odd, so that each exchange within a call has its own signature
 _64_BITS = (1 << 64) - 1
+
+
+class _Votes(NamedTuple):
+    weights: Sequence[float]
+    all_able: bool  # every rank has all of the call's tensors on its own GPU
 
 
 class Call:
@@ -121,13 +126,12 @@ class Call:
         total: float | None = weight
         if self.size == 1:
             self._exchanges += 1
-        elif (
-            group.nccl and op in nccl.OPS and (poll := self._poll_gpus(plan, tensors, weight)) != []
-        ):
-            total = sum(poll) if poll else None
-            if poll and total:
-                self._on_gpus(plan, tensors, lambda engine, flat: engine.reduce(flat, op, poll))
         else:
+            if group.nccl and op in nccl.OPS and plan.length >= nccl.SHORTEST_BYTES:
+                if not (votes := self._vote_on_nccl(plan, tensors, weight)):
+                    return None
+                if votes.all_able:
+                    return self._reduce_on_gpus(plan, tensors, op, votes.weights)
             for bucket in plan.buckets:
                 where, lengths, flat = (
                     (addresses, bucket.lengths, None)
@@ -167,11 +171,14 @@ class Call:
 
     def broadcast(self, tensors: Tensors, source: int) -> None:
         _, plan, addresses, _ = self.prepare(tensors, None, source) or refuse(tensors)
+        votes = None
+        if self.group.nccl and plan.length >= nccl.SHORTEST_BYTES:
+            votes = self._vote_on_nccl(plan, tensors, 1.0)
+            if not votes:
+                raise self.mismatch(self.compare_calls())
         if self.size == 1:
             self._exchanges += 1
-        elif self.group.nccl and (weights := self._poll_gpus(plan, tensors, 1.0)) != []:
-            if weights is None:
-                raise self.mismatch(self.compare_calls())
+        elif votes and votes.all_able:
             self._on_gpus(plan, tensors, lambda engine, flat: engine.broadcast(flat, source))
         else:
             broadcast = self.group.transport.broadcast
@@ -239,19 +246,26 @@ class Call:
         self.options += f"{', ' if self.options else ''}{name}={index}"
         return index
 
-    def _poll_gpus(self, plan: Plan, tensors: Tensors, weight: float) -> list[float] | None:
-        """The ranks' weights if all can use NCCL, [] if not, and None if the signatures differ."""
+    def _vote_on_nccl(self, plan: Plan, tensors: Tensors, weight: float) -> _Votes | None:
+        """None if the signatures differ, as from any exchange."""
         assert self.group.nccl
-        if plan.length < nccl.SHORTEST_BYTES:
-            return []
         device = self.group.nccl.device
-        able = all(tensor is None or tensor.device == device for tensor in tensors)
-        ballot = _BALLOT.pack(weight, able)
-        parts = self._exchange(self.group.transport.all_gather, plan.signature, ballot)
+        own = _VOTE.pack(
+            weight, all(tensor is None or tensor.device == device for tensor in tensors)
+        )
+        parts = self._exchange(self.group.transport.all_gather, plan.signature, own)
         if parts is None:
             return None
-        weights, ables = zip(*map(_BALLOT.unpack, parts), strict=True)
-        return list(weights) if all(ables) else []
+        weights, able = zip(*map(_VOTE.unpack, parts), strict=True)
+        return _Votes(weights, all(able))
+
+    def _reduce_on_gpus(
+        self, plan: Plan, tensors: Tensors, op: Op, weights: Sequence[float]
+    ) -> float:
+        if total := sum(weights):
+            self._on_gpus(plan, tensors, lambda engine, flat: engine.reduce(flat, op, weights))
+            _bump_versions([tensor for tensor in tensors if tensor is not None])
+        return total
 
     def _on_gpus(
         self, plan: Plan, tensors: Tensors, exchange: Callable[[nccl.Nccl, Tensor], None]
