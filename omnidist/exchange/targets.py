@@ -1,7 +1,7 @@
 """A `target` as a list of tensors: a module, an optimizer, a tensor, or an iterable of those."""
 
 from collections.abc import Iterable, Iterator, Mapping, MappingView, Set
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor
 from torch.nn import Module, Parameter
@@ -37,40 +37,13 @@ def leaves(target: object) -> list[Leaf]:
 
 def parameters(target: object) -> list[Tensor]:
     """Each parameter once, in the order of `Module.parameters()`."""
-    found: dict[int, Tensor] = {}
-    for leaf in (target,) if isinstance(target, Module) else leaves(target):
-        kind: Any = type(leaf)
-        if kind in _PLAIN:
-            found[id(leaf)] = cast(Tensor, leaf)
-        elif not isinstance(leaf, Module):
-            _add(optimized(leaf) if isinstance(leaf, Optimizer) else [leaf], found)
-        elif not (
-            kind.parameters is _PARAMETERS
-            and kind.named_parameters is _NAMED_PARAMETERS
-            and _walk((leaf,), "_parameters", found, set())
-        ):
-            _add(leaf.parameters(), found)
-    if not found:
-        raise _nothing_found()
-    return [*found.values()]
+    return _collect((target,) if isinstance(target, Module) else leaves(target), False)
 
 
 def state(items: list[Leaf]) -> list[Tensor]:
     """Each parameter and buffer once. Raises if one of them has no values to exchange."""
-    found: dict[int, Tensor] = {}
-    for leaf in items:
-        kind: Any = type(leaf)
-        if not (
-            isinstance(leaf, Module)
-            and kind.named_parameters is _NAMED_PARAMETERS
-            and kind.named_buffers is _NAMED_BUFFERS
-            and _walk((leaf,), "_parameters", found, set())
-            and _walk((leaf,), "_buffers", found, set())
-        ):
-            _add((tensor for _, tensor in _members(leaf)), found)
-    if not found:
-        raise _nothing_found()
-    for index, tensor in enumerate(found.values()):
+    tensors = _collect(items, True)
+    for index, tensor in enumerate(tensors):
         if is_lazy(tensor):
             name = names(items)[index]
             raise ValueError(f"{name} is uninitialised; run the lazy module once first")
@@ -78,7 +51,7 @@ def state(items: list[Leaf]) -> list[Tensor]:
             raise TypeError(f"{names(items)[index]} is on the meta device, and has no values")
         if tensor.is_quantized:
             raise TypeError(f"{names(items)[index]} is quantized, and cannot be exchanged")
-    return [*found.values()]
+    return tensors
 
 
 def names(items: list[Leaf]) -> list[str]:
@@ -105,37 +78,49 @@ def _members(leaf: Leaf) -> Iterator[tuple[str, Tensor]]:
         yield "the tensor", leaf
 
 
-def _add(tensors: Iterable[Tensor], found: dict[int, Tensor]) -> None:
-    for tensor in tensors:
-        found[id(tensor)] = tensor
+def _collect(items: Iterable[Any], with_buffers: bool) -> list[Tensor]:
+    found: dict[int, Tensor] = {}
+    for leaf in items:
+        kind = type(leaf)
+        if kind in _PLAIN:
+            found[id(leaf)] = leaf
+        elif (
+            isinstance(leaf, Module)
+            and kind.parameters is _PARAMETERS
+            and kind.named_parameters is _NAMED_PARAMETERS
+            and (not with_buffers or kind.named_buffers is _NAMED_BUFFERS)
+        ):
+            _walk((leaf,), "_parameters", found, set())
+            if with_buffers:
+                _walk((leaf,), "_buffers", found, set())
+        elif isinstance(leaf, Optimizer):
+            found.update(zip(map(id, params := optimized(leaf)), params, strict=True))
+        elif isinstance(leaf, Module) and not with_buffers:  # It has a list of its own.
+            found.update((id(tensor), tensor) for tensor in leaf.parameters())
+        else:
+            found.update((id(tensor), tensor) for _, tensor in _members(leaf))
+    if not found:
+        raise ValueError(
+            "target holds no tensors. A generator such as model.parameters() can be read only "
+            "once; pass the module itself."
+        )
+    return [*found.values()]
 
 
-def _walk(modules: Iterable[Any], table: str, found: dict[int, Tensor], seen: set[int]) -> bool:
-    """As torch's own walk, which builds a name for everything and costs more than the exchange.
-
-    Gives up, with False, at a traced module, which keeps its tensors elsewhere.
-    """
+def _walk(modules: Iterable[Any], table: str, found: dict[int, Tensor], seen: set[int]) -> None:
+    """As torch's own walk, which builds a name for everything and costs more than the exchange."""
     for module in modules:
         if module is None:
             continue
         attributes = module.__dict__  # Module.__getattr__ slows down every plain look-up.
-        try:
+        if table in attributes:
             own, children = attributes[table], attributes["_modules"]
-        except KeyError:
-            return False
+        else:  # A traced module keeps them elsewhere.
+            own, children = getattr(module, table), module._modules
         if own:
             for tensor in own.values():
                 if tensor is not None:
                     found[id(tensor)] = tensor
         if children and id(module) not in seen:
             seen.add(id(module))
-            if not _walk(children.values(), table, found, seen):
-                return False
-    return True
-
-
-def _nothing_found() -> ValueError:
-    return ValueError(
-        "target holds no tensors. A generator such as model.parameters() can be read only once; "
-        "pass the module itself."
-    )
+            _walk(children.values(), table, found, seen)
