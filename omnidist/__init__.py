@@ -132,6 +132,7 @@ _MOVED = {
     "collectives": "ops.collectives",
     "gradients": "ops.gradients",
     "replicas": "ops.replicas",
+    "rl.spread": "ops.moments",
     "stats": "ops.statistics",
     "torch_style": "ops.torch_style",
 }

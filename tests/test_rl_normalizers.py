@@ -298,6 +298,6 @@ def test_the_names_in_users_pickles_stay_where_they_are():
     text = pickle.dumps((RunningMeanStd(), env.env.obs_rms), protocol=0).decode("latin-1")
     assert set(re.findall(r"(omnidist[\w.]*)\n(\w+)", text)) == {
         ("omnidist.rl.normalizer", "RunningMeanStd"),
-        ("omnidist.rl.spread", "Spread"),
+        ("omnidist.ops.moments", "Spread"),
         ("omnidist.rl.trackers", "SharedTracker"),
     }

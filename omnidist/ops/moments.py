@@ -2,15 +2,36 @@
 
 import math
 from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from omnidist.transport.shm import load_kernel
 
-# The values' count, sum, mean, sum of squared distances from the mean, min and max.
+# The values' count, sum, mean, variance, min and max.
 Moments = tuple[float, float, float, float, float, float]
 _NO_VALUES = (0, 0.0, math.nan, math.nan, math.nan, math.nan)
+
+
+class Spread(NamedTuple):
+    """The mean and variance of each feature. The arrays are float64, and are never written to."""
+
+    samples: float
+    mean: NDArray[np.float64]
+    var: NDArray[np.float64]
+
+    @staticmethod
+    def of(samples: float, mean: Any, var: Any) -> "Spread":
+        return Spread(float(samples), np.array(mean, np.float64), np.array(var, np.float64))
+
+    def merge(self, other: "Spread") -> "Spread":
+        if not (self.samples and other.samples):
+            return other if other.samples else self
+        return Spread(*_merge(*self, *other))
+
+
+NOTHING = Spread.of(0, 0, 1)
 
 
 def measure(values: NDArray[np.float64]) -> Moments:
@@ -19,26 +40,32 @@ def measure(values: NDArray[np.float64]) -> Moments:
     total, squares, low, high = _scan(values.tobytes())
     if low == high and math.isfinite(low):
         return count, total, low, 0.0, low, high
-    return count, total, total / count, squares, low, high
+    return count, total, total / count, squares / count, low, high
 
 
 def pool(moments: Iterable[Moments]) -> Moments:
-    """Of the union, with the std in place of the squares. The same list gives the same bits."""
+    """Of the union, with the std in place of the variance. The same list gives the same bits."""
     parts = [part for part in moments if part[0]]
     if not parts:
         return _NO_VALUES
-    samples, total, mean, squares, low, high = parts[0]
-    if len(parts) > 1:
-        for count, own_total, _, _, least, most in parts[1:]:
-            samples += count
-            total += own_total
-            # Python's min and max would keep or lose a NaN by its position.
-            low = low if low <= least or low != low else least
-            high = high if high >= most or high != high else most
-        mean, squares = low if low == high else total / samples, 0.0
-        for count, _, centre, own_squares, _, _ in parts:
-            squares += own_squares + count * (centre - mean) * (centre - mean)
-    return samples, total, mean, math.sqrt(squares / samples), low, high
+    samples, total, mean, var, low, high = parts[0]
+    for count, own_total, own_mean, own_var, least, most in parts[1:]:
+        samples, mean, var = _merge(samples, mean, var, count, own_mean, own_var)
+        total += own_total
+        # Python's min and max would keep or lose a NaN by its position.
+        low = low if low <= least or low != low else least
+        high = high if high >= most or high != high else most
+    # Unlike the running mean, this one is exact for whole numbers, and keeps an infinity.
+    return samples, total, low if low == high else total / samples, math.sqrt(var), low, high
+
+
+def _merge(
+    samples: float, mean: Any, var: Any, more: float, their_mean: Any, their_var: Any
+) -> tuple[float, Any, Any]:
+    """The count, mean and variance of two sets together, for numbers and for arrays."""
+    total = samples + more
+    ours, theirs, gap = samples / total, more / total, their_mean - mean
+    return total, mean + theirs * gap, ours * var + theirs * their_var + ours * theirs * gap * gap
 
 
 @np.errstate(all="ignore")

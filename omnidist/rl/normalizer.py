@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from omnidist.exchange.call import Call
 from omnidist.exchange.objects import dump
 from omnidist.exchange.operands import Value, read_value
-from omnidist.rl.spread import NOTHING, Spread
+from omnidist.ops.moments import NOTHING, Spread
 from omnidist.system.arguments import check_int
 
 _SMALLEST_VAR = 1e-8

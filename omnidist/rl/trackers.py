@@ -10,7 +10,7 @@ import gymnasium
 import numpy as np
 from gymnasium.wrappers.utils import RunningMeanStd
 
-from omnidist.rl.spread import NOTHING, Spread
+from omnidist.ops.moments import NOTHING, Spread
 
 _KINDS = {"obs_rms": "observation", "return_rms": "reward"}  # by the wrapper's attribute
 

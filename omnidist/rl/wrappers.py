@@ -9,7 +9,7 @@ import numpy as np
 
 from omnidist.exchange.call import Call
 from omnidist.exchange.objects import dump
-from omnidist.rl.spread import NOTHING, Spread
+from omnidist.ops.moments import NOTHING, Spread
 
 
 def sync_normalizers(env: Any, state: Mapping[str, Any] | None = None) -> dict[str, Any]:
