@@ -4,10 +4,11 @@ import sys
 
 import pytest
 
+from jobs import SITE
 from test_launchers import MPICH, needs_mpich
 
 # Runs before anything else in each process, the parent and the ranks.
-SITE = """
+ELSEWHERE = """
 import os, signal, socket, sys
 
 def forbid(module, name):
@@ -24,12 +25,17 @@ del signal.SIGRTMAX, socket.SO_PEERCRED
 """
 
 
+def customize(jobs, code):
+    """Returns the variable that has every Python run `code` first, beside the tests' own."""
+    (jobs.folder / "sitecustomize.py").write_text((SITE / "sitecustomize.py").read_text() + code)
+    return {"PYTHONPATH": str(jobs.folder)}
+
+
 @pytest.fixture
 def elsewhere(jobs):
     if sys.platform != "linux":
         return {}
-    (jobs.folder / "sitecustomize.py").write_text(SITE)
-    return {"_OMNIDIST_NOT_LINUX": "1", "PYTHONPATH": str(jobs.folder)}
+    return {"_OMNIDIST_NOT_LINUX": "1", **customize(jobs, ELSEWHERE)}
 
 
 TRAIN = """
@@ -61,14 +67,15 @@ def test_mpirun_needs_no_address(jobs, elsewhere):
 @needs_mpich
 def test_a_python_built_for_an_old_c_library_has_shared_memory_too(jobs):
     """conda's is. Under mpirun the store, the segment and the stack dumps are all memfds."""
-    (jobs.folder / "sitecustomize.py").write_text(
+    env = customize(
+        jobs,
         "import fcntl, os\n"
         "for names in vars(os), vars(fcntl):\n"
         "    for name in [n for n in names if 'memfd' in n or 'MFD_' in n or 'SEAL' in n]:\n"
-        "        del names[name]\n"
+        "        del names[name]\n",
     )
     script = jobs.write(TRAIN + "    assert omnidist.system.host.expose_process(os.getpid())")
-    job = jobs.start([MPICH, "-n", 2, sys.executable, script], {"PYTHONPATH": str(jobs.folder)})
+    job = jobs.start([MPICH, "-n", 2, sys.executable, script], env)
     assert job.finish().succeeded() == [["shm", 1.5]] * 2
 
 

@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Collection, Mapping, Sequence
@@ -58,7 +57,7 @@ class Crew:
         }
         arguments = [str(os.getpid()), str(self.folder), *filter(None, [self._marker])]
         self._janitor = subprocess.Popen(
-            [sys.executable, "-I", "-S", janitor.__file__, *arguments],
+            janitor.command(*arguments),
             stdin=subprocess.PIPE,
             bufsize=0,
             start_new_session=True,

@@ -1,7 +1,7 @@
 """Ends a job's processes. Also a script of its own, which does so if the parent is killed.
 
 torchrun's agent leaves its workers running when it dies, and a failed worker's children always.
-This file imports only the standard library, so that the script starts at once and stays small.
+This file imports nothing of omnidist, and so no torch: the script starts at once and stays small.
 """
 
 import contextlib
@@ -13,25 +13,40 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterable
 
+import psutil
+
 GRACE_SECONDS = 1  # from the first signal to SIGKILL; all must be gone within 2 s
+
+# Nothing of the user's runs in the script, not even `site`; so it is told where psutil is.
+_BOOTSTRAP = (
+    "import runpy, sys; sys.path.append(sys.argv.pop(1)); "
+    "runpy.run_path(sys.argv.pop(1), run_name='__main__')"
+)
+
+
+def command(*arguments: str) -> list[str]:
+    """Runs `main` with these arguments."""
+    packages = os.path.dirname(os.path.dirname(psutil.__file__))
+    return [sys.executable, "-I", "-S", "-c", _BOOTSTRAP, packages, __file__, *arguments]
 
 
 def survivors(leaders: Collection[int], marker: str | None) -> list[int]:
     """The live processes in the ranks' sessions, and those with `marker` in their environment.
 
     The marker finds subprocesses that made a session of their own; "" finds none. None means that
-    there is no /proc, and process groups, as negative ids, stand for their members.
+    this is not Linux, and process groups, as negative ids, stand for their members.
     """
     if marker is None:
         return [-pid for pid in leaders if os.name == "posix" and send([-pid], 0)]
-    entry = b"\0" + os.fsencode(marker) + b"\0"
+    name, _, value = marker.partition("=")
     found = []
-    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-        state, _, _, session = (_proc(pid, "stat").rpartition(b")")[2].split() or [b"X"] * 4)[:4]
-        if state not in b"ZX" and (
-            int(session) in leaders or (marker and entry in b"\0" + _proc(pid, "environ"))
-        ):
-            found.append(pid)
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError, psutil.Error):
+            process = psutil.Process(pid)
+            if process.status() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD) and (
+                os.getsid(pid) in leaders or (marker and process.environ().get(name) == value)
+            ):
+                found.append(pid)
     return found
 
 
@@ -52,7 +67,7 @@ def finish(find: Callable[[], list[int]], grace: float = GRACE_SECONDS) -> list[
     send(find(), signal.SIGCONT)
     stubborn = _wait(find, grace)
     # multiprocessing's tracker goes last: it removes the others' semaphores once they are gone.
-    send([pid for pid in stubborn if b"resource_tracker" not in _proc(pid, "cmdline")], 9)
+    send([pid for pid in stubborn if not _is_tracker(pid)], 9)
     for _ in range(10):  # A process may fork while we kill it.
         if not send(_wait(find, 0.2), signal.SIGKILL):
             break
@@ -66,12 +81,11 @@ def _wait(find: Callable[[], list[int]], seconds: float) -> list[int]:
     return found
 
 
-def _proc(pid: int, name: str) -> bytes:
+def _is_tracker(pid: int) -> bool:
     try:
-        with open(f"/proc/{pid}/{name}", "rb") as file:
-            return file.read()
-    except OSError:
-        return b""
+        return pid > 0 and "resource_tracker" in " ".join(psutil.Process(pid).cmdline())
+    except (OSError, psutil.Error):
+        return False
 
 
 def main(parent: str, folder: str, marker: str | None = None) -> None:

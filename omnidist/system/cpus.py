@@ -6,6 +6,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+import psutil
+
 from omnidist.system import host
 
 
@@ -76,9 +78,9 @@ def bind(index: int, count: int, hardware_threads: bool) -> None:
     if hardware_threads:
         units = [[cpu] for core in units for cpu in core]
     mine = portion(units, index, count)
-    for thread in os.listdir("/proc/self/task"):
+    for thread in psutil.Process().threads():
         with contextlib.suppress(ProcessLookupError):
-            os.sched_setaffinity(int(thread), mine)
+            os.sched_setaffinity(thread.id, mine)
 
 
 def _read(path: Path) -> str:

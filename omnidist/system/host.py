@@ -1,5 +1,6 @@
 """This machine and its processes. Every Linux-only call in the package is behind `LINUX`."""
 
+import contextlib
 import ctypes
 import faulthandler
 import functools
@@ -9,12 +10,19 @@ import socket
 import sys
 import time
 from pathlib import Path
-from typing import NamedTuple
+
+import psutil
 
 # The variable lets the tests walk, on Linux, the path that macOS and Windows take.
 LINUX = sys.platform == "linux" and "_OMNIDIST_NOT_LINUX" not in os.environ
 
 _STACK_FILE = "omnidist-stack"
+_STATES = {
+    psutil.STATUS_ZOMBIE: "gone",
+    psutil.STATUS_DEAD: "gone",
+    psutil.STATUS_STOPPED: "stopped",
+    psutil.STATUS_TRACING_STOP: "stopped",
+}
 
 # Linux's own numbers. Python lacks them if it was built for an old C library, as conda's is.
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
@@ -58,28 +66,29 @@ def memory_file(name: str, fixed_length: int | None = None) -> int:
     return fd
 
 
-class Process(NamedTuple):
-    """A process of this host, as other processes of the same user can see it."""
+class Neighbour:
+    """Another rank's process on this host, from what its `expose_process` returned."""
 
-    pid: int
-    started: str  # tells it from a later process with the same id
-    stack_fd: int
+    def __init__(self, pid: int, stack_fd: int):
+        self.pid, self._stack_fd = pid, stack_fd
+        self._process = None  # It tells this process from a later one with the same id.
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._process = psutil.Process(pid)
 
     def state(self) -> str:
         """One of "running", "stopped" and "gone"."""
         try:
-            state, started = _stat(self.pid)
-        except (FileNotFoundError, ProcessLookupError):
+            if not (self._process and self._process.is_running()):
+                return "gone"
+            return _STATES.get(self._process.status(), "running")
+        except psutil.NoSuchProcess:
             return "gone"
-        except OSError:
+        except (OSError, psutil.Error):
             return "running"  # Out of descriptors, say: no evidence against it.
-        if state in "ZX" or started != self.started:
-            return "gone"
-        return "stopped" if state in "Tt" else "running"
 
     def stack(self) -> str:
         """Ask for the Python stack of its threads, innermost frame first; "" if it gives none."""
-        path = f"/proc/{self.pid}/fd/{self.stack_fd}"
+        path = f"/proc/{self.pid}/fd/{self._stack_fd}"
         try:
             if _STACK_FILE not in os.readlink(path):
                 return ""  # It has become another program, which the signal would kill.
@@ -99,25 +108,18 @@ class Process(NamedTuple):
 
 
 @functools.cache
-def expose_process(pid: int) -> Process | None:
+def expose_process(pid: int) -> tuple[int, int] | None:
     """Let peers watch this process, whose id is `pid`. None where the system has no means."""
     if not LINUX:
         return None
     try:
-        started = _stat(pid)[1]
         fd = memory_file(_STACK_FILE)
     except OSError:
         return None
     # faulthandler answers even while native code holds the GIL.
     faulthandler.register(_stack_signal(), fd, all_threads=False)
-    return Process(pid, started, fd)
+    return pid, fd
 
 
 def _stack_signal() -> int:
     return signal.SIGRTMAX - 5  # far from the real-time signals that libraries pick
-
-
-def _stat(pid: int) -> tuple[str, str]:
-    with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
-        fields = file.read(2048).rpartition(b")")[2].decode().split()
-    return fields[0], fields[19]

@@ -19,7 +19,7 @@ from omnidist.errors import (
     short_path,
     warn,
 )
-from omnidist.system.host import Process
+from omnidist.system.host import Neighbour
 from omnidist.system.settings import Settings
 
 T = TypeVar("T")
@@ -83,7 +83,7 @@ class Rendezvous:
     ):
         self.rank, self.size = rank, size
         self._settings, self._has_exited = settings, has_exited
-        self.neighbours: dict[int, Process] = {}  # once the ranks have introduced themselves
+        self.neighbours: dict[int, Neighbour] = {}  # once the ranks have introduced themselves
         self._rounds = 0
         shared = dist.PrefixStore("omnidist", store)
         nonce = self._hand_out_nonce(shared) if rank == 0 else self._ask_for_nonce(shared)

@@ -13,7 +13,7 @@ from omnidist.errors import (
     short_path,
     warn,
 )
-from omnidist.system.host import Process
+from omnidist.system.host import Neighbour
 from omnidist.system.settings import Settings
 from omnidist.transport.board import Board, Departure
 
@@ -37,7 +37,7 @@ class Watch:
         size: int,
         settings: Settings,
         board: Board | None = None,
-        neighbours: Mapping[int, Process] | None = None,
+        neighbours: Mapping[int, Neighbour] | None = None,
     ):
         self.call = ""
         self.calls = 0

@@ -73,7 +73,7 @@ def form_group(
     threads = cpus.thread_share(len(here), sum(not m.isdisjoint(cpus.allowed()) for m in masks))
     spin = len(here) <= min(len(set().union(*masks)), cpus.quota())
     rendezvous.neighbours = {
-        peer: host.Process(*facts["process"])
+        peer: host.Neighbour(*facts["process"])
         for peer, facts in here.items()
         if peer != rank and facts["process"]
     }

@@ -8,8 +8,8 @@ import contextlib
 import ipaddress
 import os
 import socket
-import struct
-from pathlib import Path
+
+import psutil
 
 from omnidist.errors import LaunchError, name_ranks
 from omnidist.system import host
@@ -17,8 +17,6 @@ from omnidist.transport.rendezvous import Rendezvous
 
 LOOPBACK = "127.0.0.1"
 INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
-
-_SIOCGIFADDR = 0x8915
 
 
 def choose_interface(rendezvous: Rendezvous, store_address: str | None) -> str | None:
@@ -61,18 +59,9 @@ def _source_towards(address: str) -> str | None:
 
 
 def _interface_with(address: str) -> str | None:
-    import fcntl  # not on Windows
-
-    packed = ipaddress.ip_address(address).packed
-    with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
-        if ":" in address:
-            rows = map(str.split, Path("/proc/net/if_inet6").read_text().splitlines())
-            return next((row[-1] for row in rows if row[0] == packed.hex()), None)
-        for _, name in socket.if_nameindex():
-            with contextlib.suppress(OSError):  # It has no address.
-                answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("40s", os.fsencode(name)))
-                if answer[20:24] == packed:
-                    return name
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address.partition("%")[0] == address.partition("%")[0] for entry in entries):
+            return str(name)
     return None
 
 

@@ -4,7 +4,8 @@ import functools
 import os
 import stat
 from enum import Enum
-from pathlib import Path
+
+import psutil
 
 from omnidist.system import host
 
@@ -22,14 +23,13 @@ def inspect_task(pid: int) -> Task:
     if not host.LINUX:
         return Task.UNKNOWN
     try:
-        parent = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
-        title = Path(f"/proc/{parent}/cmdline").read_bytes()  # "slurmstepd: [7.batch]"
-        if not title.startswith(b"slurmstepd"):
+        title = " ".join(psutil.Process(psutil.Process(pid).ppid()).cmdline())
+        if not title.startswith("slurmstepd"):  # as in "slurmstepd: [7.batch]"
             return Task.UNKNOWN
-        if b".batch" in title:
+        if ".batch" in title:
             return Task.BATCH
         # With --pty, the first task reads from a terminal and the others from /dev/null.
         is_device = stat.S_ISCHR(os.stat(f"/proc/{pid}/fd/0").st_mode)
-    except OSError:
+    except (OSError, OverflowError, psutil.Error):
         return Task.UNKNOWN
     return Task.TERMINAL if is_device else Task.PIPED
