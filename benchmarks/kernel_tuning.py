@@ -25,7 +25,7 @@ ALGORITHMS = {"whole": 1 << 40, "sliced": 0}
 def attach(chunk: int, sliced_from: int) -> "_kernel.Channel":
     rank, size = omnidist.get_rank(), omnidist.world_size()
     spin = size <= cpus.usable(hardware_threads=True)
-    segment = omnidist.broadcast_object(shm.create_segment(size, spin) if rank == 0 else None)
+    segment = omnidist.broadcast_object(shm.create_segment(size) if rank == 0 else None)
     assert segment
     fd = os.open(f"/proc/{segment.pid}/fd/{segment.fd}", os.O_RDWR)
     return _kernel.attach(fd, rank, size, spin, chunk, sliced_from, lambda: None)

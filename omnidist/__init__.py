@@ -10,12 +10,14 @@ from torch.distributed import ReduceOp
 
 from omnidist.errors import (
     CollectiveTimeout,
+    DeadlockError,
     DesyncError,
     LaunchError,
     MismatchError,
     OmnidistError,
     PeerLostError,
 )
+from omnidist.launcher.enlisting import enlist as _enlist
 from omnidist.launcher.forking import fork
 from omnidist.launcher.launching import launch
 from omnidist.ops.collectives import (
@@ -33,6 +35,7 @@ from omnidist.ops.collectives import (
     dist_sum,
 )
 from omnidist.ops.gradients import avg_grads
+from omnidist.ops.groups import split
 from omnidist.ops.replicas import avg_params, check_synced, sync_optimizer, sync_params
 from omnidist.ops.statistics import dist_statistics_scalar
 from omnidist.ops.torch_style import (
@@ -65,10 +68,13 @@ from omnidist.world import (
     shutdown,
     world_size,
 )
+from omnidist.world.group import Group, alone, everyone, get_group
 
 __all__ = [
     "CollectiveTimeout",
+    "DeadlockError",
     "DesyncError",
+    "Group",
     "LaunchError",
     "MismatchError",
     "OmnidistError",
@@ -82,6 +88,7 @@ __all__ = [
     "all_reduce",
     "allgather",
     "allreduce",
+    "alone",
     "avg_grads",
     "avg_params",
     "avg_tensor",
@@ -98,9 +105,11 @@ __all__ = [
     "dist_op",
     "dist_statistics_scalar",
     "dist_sum",
+    "everyone",
     "fork",
     "gather",
     "get_device",
+    "get_group",
     "get_rank",
     "init",
     "is_master",
@@ -120,6 +129,7 @@ __all__ = [
     "setup_distributed",
     "should_stop",
     "shutdown",
+    "split",
     "sync_normalizers",
     "sync_optimizer",
     "sync_params",
@@ -139,3 +149,5 @@ _MOVED = {
 _sys.modules.update(
     {f"omnidist.{old}": _sys.modules[f"omnidist.{new}"] for old, new in _MOVED.items()}
 )
+
+_enlist()

@@ -13,9 +13,9 @@ import torch
 from torch import nn
 
 import omnidist
-from omnidist import world
 from omnidist.errors import name_ranks
 from omnidist.system import cpus
+from omnidist.world.lifecycle import joined_world
 
 _DEFAULT_RANKS = 2
 _LARGE = 1_000_003  # elements: several chunks and a ragged end, and enough for NCCL to be used
@@ -76,8 +76,8 @@ def _say(text: str) -> None:
 
 
 def _show_group() -> None:
-    group = world.current_group()
-    place = group.placement
+    world = joined_world()
+    place, group = world.placement, world.communicator
     own = {
         "rank": place.rank,
         "host": socket.gethostname(),
@@ -94,7 +94,7 @@ def _show_group() -> None:
     for row in rows:
         _say("  ".join(map(str.ljust, row, widths)).rstrip())
     _say(f"\nlauncher:  {place.launcher}")
-    _say(f"transport: {group.transport.name}, because {group.why_transport}")
+    _say(f"transport: {group.transport.name}, because {world.why_transport}")
     if omnidist.get_device().type != "cpu" and place.size > 1:
         _say(f"devices:   {'large tensors go by NCCL' if group.nccl else 'through host memory'}")
 

@@ -19,11 +19,15 @@ class MismatchError(OmnidistError):
 
 
 class PeerLostError(OmnidistError):
-    """A rank that a collective needs has finished or died. Every later collective raises."""
+    """A rank that a collective needs has left or died. Every later call in the group raises."""
 
 
 class CollectiveTimeout(OmnidistError):
-    """A rank did not arrive before the deadline. Every later collective raises."""
+    """A rank did not arrive before the deadline. Every later call in the group raises."""
+
+
+class DeadlockError(CollectiveTimeout):
+    """Ranks wait for each other in different groups. Every later call in those groups raises."""
 
 
 class DesyncError(OmnidistError):

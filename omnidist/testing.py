@@ -16,6 +16,8 @@ from omnidist.launcher.crew import Crew, Job
 from omnidist.system.arguments import MAX_RANKS, check_int
 from omnidist.system.devices import check_device
 from omnidist.system.settings import read_settings
+from omnidist.world.lifecycle import close_groups, finished
+from omnidist.world.process import process
 
 __all__ = ["RankPool"]
 
@@ -36,7 +38,8 @@ class RankPool:
     """`size` ranks in one group, which run the functions that they are given.
 
     A test that fails leaves nothing broken for the next: the pool forms a new group, or if it
-    must, starts new processes. Other state in the ranks, such as globals and seeds, carries over.
+    must, starts new processes. Groups from `split` are closed after each run. Other state in the
+    ranks, such as globals and seeds, carries over.
 
     Args:
         size: The number of ranks.
@@ -110,10 +113,10 @@ class RankPool:
             self._crew = Crew(job)
             self._crew.start()
         tasks.publish(self._crew.folder / "task", task)
-        for process in self._crew.processes.values():
-            assert process.stdin
+        for child in self._crew.processes.values():
+            assert child.stdin
             with contextlib.suppress(BrokenPipeError):  # The poll reports a rank that is gone.
-                os.write(process.stdin.fileno(), b"\n")
+                os.write(child.stdin.fileno(), b"\n")
         return self._crew
 
     def _collect(self, crew: Crew, timeout: float) -> dict[int, _Outcome]:
@@ -151,7 +154,7 @@ def _form_group(device: Any) -> None:
 def _serve() -> None:
     """A rank's life: run the task each time that the pool writes a line."""
     folder, rank = tasks.job_folder(), world.get_rank()
-    world.state.tell_parent = None  # Here leaving a group does not mean that the rank will exit.
+    process.tell_parent = None  # Here leaving a group does not mean that the rank will exit.
     while sys.stdin.buffer.readline():
         try:
             data, failed, knock_on = tasks.run_task((folder / "task").read_bytes()), False, False
@@ -159,7 +162,11 @@ def _serve() -> None:
             data, failed = tasks.pack_error(error), True
             knock_on = isinstance(error, PeerLostError)
             world.shutdown()  # releases the ranks that wait for this one
-        group = world.state.group
-        fresh = bool(group and not group.watch.failure and not group.rejected_calls)
+        process.local.thread.entries.clear()
+        close_groups(finished(rank), "was closed when the pool's earlier task ended")
+        if process.world and process.world.peers:
+            process.world.peers.claims_round += 1
+        group = process.world and process.world.communicator
+        fresh = bool(group and not group.failure and not group.rejected_calls)
         outcome = _Outcome(data, failed, knock_on, fresh)
         tasks.publish(folder / f"outcome-{rank}", pickle.dumps(outcome))

@@ -3,12 +3,14 @@
 import os
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 import omnidist
 from jobs import Jobs, with_site
-from omnidist import world
 from omnidist.testing import RankPool
+from omnidist.world.group import current_communicator
+from omnidist.world.process import process
 
 settings.register_profile(
     "quick",
@@ -20,6 +22,9 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 os.environ.update(with_site({}))  # for every Python that a test starts
+# This ends what sitecustomize.py postpones, in pytest's workers and the pools' ranks: they run many
+# tests, and none may depend on what an earlier one happened to import.
+assert torch.export.export
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -40,13 +45,13 @@ class ThisProcess:
 
 
 def use_transport(name):
-    """In a pool's rank. For two levels, rank 1 gets a host of its own, between those of 0 and 2."""
-    if name == "shm+gloo" and world.current_group().transport.name != name:
+    """In a pool's rank. For two levels, the even ranks get one host and the odd ones another."""
+    if name == "shm+gloo" and current_communicator().transport.name != name:
         os.environ["GROUP_RANK"] = str(omnidist.get_rank() % 2)
         omnidist.shutdown()
-        world.state.joined_as = None
+        process.joined_as = None
     omnidist.init()
-    return world.current_group().transport.name
+    return current_communicator().transport.name
 
 
 @pytest.fixture(scope="session")
@@ -80,8 +85,17 @@ TRIOS = [(3, "shm"), (3, "gloo"), (3, "shm+gloo")]
 
 pair = pool_fixture(*PAIRS)
 trio = pool_fixture(*TRIOS)
+four = pool_fixture((4, "shm"), (4, "gloo"), (4, "shm+gloo"))
 several = pool_fixture(*PAIRS, *TRIOS)
 pool = pool_fixture((1, "lone"), (1, "shm"), (1, "gloo"), *PAIRS, *TRIOS)
+
+
+@pytest.fixture(autouse=True)
+def no_groups_are_left():
+    """In this process, where a `split` would change what later tests' threads may do."""
+    yield
+    if process.splits:
+        omnidist.shutdown()
 
 
 @pytest.fixture

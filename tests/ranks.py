@@ -7,6 +7,12 @@ import torch
 from torch import nn
 
 from omnidist import get_rank
+from omnidist.world.process import process
+
+
+def this_process():
+    """A function for the ranks cannot name it directly: that would pickle the test's own."""
+    return process
 
 
 def own(*values):

@@ -54,10 +54,14 @@ def entry(name, item, first_name):
     if issubclass(item, Exception):
         return f"### `{name}`\n\nBase: `{item.__base__.__name__}`. {prose(item)}"
     arguments = signature(item.__init__) if "__init__" in vars(item) else "()"
+    if inspect.isabstract(item):  # Users do not make one themselves.
+        arguments = ""
     parts = [f"### `{name}{arguments}`", prose(item)]
     for key, method in vars(item).items():
         if inspect.isfunction(method) and method.__doc__ and not key.startswith("_"):
             parts += [f"#### `.{key}{signature(method)}`", prose(method)]
+        elif isinstance(method, property) and method.__doc__:
+            parts += [f"#### `.{key}`", prose(method)]
     return "\n\n".join(parts)
 
 

@@ -2,25 +2,25 @@
 
     python tests/soak.py --parallel 2 3 8 --calls 1000000
 
-Memory and open descriptors must stay flat. The suite runs a short version.
+They are made in the whole job, and in overlapping groups that come and go. Memory, descriptors,
+threads, segments and the store must stay flat. The suite runs a short version.
 """
 
 import argparse
-import ctypes
 import functools
-import itertools
 import random
 import time
 
 import numpy as np
-import psutil
 import torch
 
 import omnidist
 from omnidist.testing import RankPool
+from usage import Usage, usage
 
 LONGEST = 1_200_000  # elements: more than a bucket
 RSS_SLACK = 8 << 20
+TEAMS = 3  # that each rank is in at a time
 
 
 class WrongValue(Exception):
@@ -116,27 +116,53 @@ CASES = {
 }
 
 
+def regroup(dice):
+    """A new team. Every rank throws every rank's dice."""
+    size = omnidist.world_size()
+    colors, keys = dice.choices(range(dice.randint(1, 3)), k=size), dice.choices(range(4), k=size)
+    color, key = colors[omnidist.get_rank()], keys[omnidist.get_rank()]
+    team = omnidist.split(color, key)
+    require(
+        team.ranks, sorted((r for r in range(size) if colors[r] == color), key=keys.__getitem__)
+    )
+    return team
+
+
+def mixed_call(table, dice):
+    """In the current group, whose members have equal dice."""
+    longest = dice.choices((40, 4000, 100_000, LONGEST), (700, 290, 9, 0.5))[0]
+    length = dice.randint(1, longest)
+    starts = [dice.randrange(LONGEST) for _ in range(omnidist.world_size())]
+    case = dice.choices(list(CASES), list(CASES.values()))[0]
+    if len(starts) > 1 or case not in (mismatch, gradients):  # Those need ranks that differ.
+        case([table[at : at + length] for at in starts], omnidist.get_rank(), dice)
+
+
 def soak(seed, calls):
-    """On every rank. Returns memory and descriptors after a fifth of the calls, and at the end."""
-    rank, size = omnidist.get_rank(), omnidist.world_size()
-    dice, own_dice = random.Random(seed), random.Random(f"{seed} {rank}")
+    """On every rank. Returns its usage after a fifth of the calls, and at the end."""
+    dice, own_dice = random.Random(seed), random.Random(f"{seed} {omnidist.get_rank()}")
     # Small whole numbers add up exactly in any order. Every rank can look up every rank's input.
     table = np.random.default_rng(seed).integers(-1000, 1000, 2 * LONGEST).astype(np.float32)
-    cases, odds = list(CASES), list(itertools.accumulate(CASES.values()))
-    process, usage = psutil.Process(), []
+    teams, usages = [], []
     for call in range(calls):
-        longest = dice.choices((40, 4000, 100_000, LONGEST), (700, 290, 9, 0.5))[0]
-        length = dice.randint(1, longest)
-        rows = [table[at : at + length] for at in (dice.randrange(LONGEST) for _ in range(size))]
+        if len(teams) < TEAMS or dice.random() < 0.01:
+            if len(teams) == TEAMS:  # Some members close the oldest, and some only drop it.
+                teams.pop(0)[0].close() if own_dice.random() < 0.5 else teams.pop(0)
+            teams.append((regroup(dice), random.Random(dice.random())))
         if own_dice.random() < 0.005:  # long enough for the others to spin, yield or sleep
             time.sleep(own_dice.choice((1e-5, 3e-4, 2e-3)))
-        dice.choices(cases, cum_weights=odds)[0](rows, rank, dice)
+        if dice.random() < 0.5:
+            mixed_call(table, dice)
+        else:
+            with (team := dice.choice(teams))[0]:
+                mixed_call(table, team[1])
         if call in (calls // 5, calls - 1):
-            ctypes.CDLL(None).malloc_trim(0)  # Else freed messages of many MiB would count.
-            # Not the segment: its size is fixed, but a rank touches its peers' pages only slowly.
-            memory = process.memory_info()
-            usage.append((memory.rss - memory.shared, process.num_fds()))
-    return usage
+            teams = team = []
+            omnidist.split(0).close()
+            omnidist.barrier()
+            usages.append(usage())
+            omnidist.barrier()
+    return usages
 
 
 def main():
@@ -147,15 +173,16 @@ def main():
     options = parser.parse_args()
     for size in options.parallel:
         with RankPool(size, timeout=60 + options.calls / 100) as pool:
-            usage = pool.run(soak, options.seed, options.calls)
-        memory = max(after[0] - before[0] for before, after in usage)
-        descriptors = max(after[1] - before[1] for before, after in usage)
+            usages = pool.run(soak, options.seed, options.calls)
+        growth = np.max([np.subtract(after, before) for before, after in usages], axis=0)
+        memory, *counts = growth
         print(
-            f"{size} ranks: {options.calls:,} collectives, all right; memory {memory / 2**20:+.1f} "
-            f"MiB, descriptors {descriptors:+} on the rank that grew most",
+            f"{size} ranks: {options.calls:,} collectives, all right; on the rank that grew most, "
+            f"memory {memory / 2**20:+.1f} MiB, "
+            + ", ".join(map("{} {:+}".format, Usage._fields[1:], counts)),
             flush=True,
         )
-        assert memory < RSS_SLACK and descriptors <= 0
+        assert memory < RSS_SLACK and all(after.is_within(before) for before, after in usages)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from torch import tensor
 import omnidist as od
 from omnidist import ReduceOp, get_rank
 from omnidist.exchange import objects
+from omnidist.world.group import current_communicator
 from ranks import Wrapper, agreed, assert_same, defaults, noise, own
 
 F64, I64 = torch.float64, torch.int64
@@ -127,10 +128,10 @@ def test_python_numbers_are_weakly_typed(several):
 
 def test_only_a_disagreement_costs_a_second_round(pair):
     def exchanges(value):
-        watch = od.world.current_group().watch
-        before = watch.exchanges
+        group = current_communicator()
+        before = group.exchanges
         od.dist_sum(value)
-        return watch.exchanges - before
+        return group.exchanges - before
 
     counts = agreed(pair, lambda: [exchanges(own(1.0, b)) for b in (2.0, np.float64(2), 2)])
     assert counts[:2] == [1, 1] and counts[2] > 1

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -10,8 +11,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import omnidist
-from omnidist import world
 from omnidist.compat import ddp
+from omnidist.world.group import current_communicator
 
 
 @pytest.fixture(autouse=True)
@@ -41,14 +42,14 @@ def test_wrap_model_trains_as_stock_ddp_does(pair, options):
         initial = nn.utils.parameters_to_vector(model.parameters()).detach()
         batches, calls = torch.randn(4, 8, 5), []
         for each in stock, hooked:
-            before = world.current_group().watch.calls
+            before = current_communicator().calls
             for batch in batches:
                 each.zero_grad(set_to_none=False)
                 (each(batch) - 1).square().mean().backward()
                 with torch.no_grad():
                     for param in each.parameters():
                         param -= 0.1 * param.grad
-            calls.append(world.current_group().watch.calls - before)
+            calls.append(current_communicator().calls - before)
         assert calls[0] == 0 and calls[1] >= len(batches), "the hook did not carry the gradients"
         # Halving is exact, so with two ranks the order of adding and dividing changes no bit.
         torch.testing.assert_close(hooked.state_dict(), stock.state_dict(), rtol=0, atol=0)
@@ -154,7 +155,7 @@ def test_alone_nothing_is_wrapped_or_formed():
 def test_choice_of_device(monkeypatch, cuda, mps, ranks, chosen, wanted):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
-    monkeypatch.setattr(omnidist, "world_size", lambda: ranks)
+    monkeypatch.setattr(omnidist, "everyone", lambda: mock.Mock(size=ranks))
     monkeypatch.setattr(omnidist, "get_device", lambda: torch.device(chosen))
     monkeypatch.setattr(omnidist, "init", lambda device, backend: device)
     assert ddp.init_distributed() == wanted

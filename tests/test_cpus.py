@@ -5,6 +5,7 @@ import torch
 
 import omnidist
 from omnidist.system import cpus
+from omnidist.world.lifecycle import joined_world
 
 
 @pytest.fixture
@@ -72,14 +73,14 @@ def test_portions_are_whole_cores_and_wrap_round_when_cores_are_few():
 
 def test_setup_distributed_lowers_the_thread_count_and_never_raises_it(pools):
     def threads():
-        group = omnidist.world.current_group()
-        share, group.threads = group.threads, 2
+        world = joined_world()
+        share, world.threads = world.threads, 2
         counts = []
         for start in 4, 1:
             torch.set_num_threads(start)
             omnidist.setup_distributed()
             counts.append(torch.get_num_threads())
-        group.threads = share
+        world.threads = share
         return counts
 
     assert pools(2, "shm").run(threads) == [[2, 1]] * 2

@@ -8,8 +8,10 @@ import torch
 from omnidist import world
 from omnidist.system import devices
 from omnidist.system.arguments import count_ranks
+from omnidist.world import lifecycle
 from omnidist.world.cluster import Placement
-from omnidist.world.group import use_device
+from omnidist.world.joining import use_device
+from omnidist.world.process import process
 
 
 @pytest.fixture
@@ -42,10 +44,11 @@ def test_other_devices_have_no_index_and_select_no_gpu(four_gpus, name):
 
 
 def test_a_new_group_counts_from_the_gpu_first_asked_for(four_gpus, monkeypatch):
-    monkeypatch.setattr(world, "state", world._State())
+    for name in ("device", "wanted_device"):  # put back afterwards
+        monkeypatch.setattr(process, name, torch.device("cpu"))
     world.init("cuda:2")
     world.shutdown()
-    assert world._implied_device(None) == torch.device("cuda:2")
+    assert lifecycle._implied_device(None) == torch.device("cuda:2")
 
 
 def test_auto_counts_the_gpus_from_the_first_one_asked_for(four_gpus):

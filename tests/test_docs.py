@@ -76,6 +76,18 @@ def test_the_rl_pages_code_runs(tmp_path):
         assert pool.run(run, code_in("docs/rl.md")) == [(0.5, 0.5, 0), (0.5, 0.5, 1)]
 
 
+def test_the_groups_pages_code_runs(pools):
+    def run(blocks):
+        names = vars(omnidist) | {"evaluate": lambda: omnidist.dist_sum(-1).item()}
+        names["train"] = lambda seed: omnidist.dist_sum(seed + 1).item()
+        for block in blocks:
+            exec(block, names)
+        return names["scores"], names["score"]
+
+    results = pools(3, "shm").run(run, code_in("docs/groups.md"))
+    assert results == [([2, 2, 2], score) for score in (-1, 2, 2)]
+
+
 def failures_in_docstrings(module_name):
     names = {**vars(omnidist), "torch": torch}
     with contextlib.redirect_stdout(io.StringIO()) as output:
@@ -99,16 +111,13 @@ def test_the_reference_is_up_to_date():
     assert read(reference.PAGE) == reference.render(), "run `make docs`"
 
 
-def test_signatures_in_the_overview_are_the_real_ones():
-    rows = [line.split(" | ")[0] for line in read("docs/api.md").splitlines() if line[:3] == "| `"]
-    shown = re.findall(r"`(\w+)(\(.*?\))`", "\n".join(rows))
-    assert len(shown) > 25
-    for name, arguments in shown:
-        assert arguments.replace('"', "'") == reference.signature(getattr(omnidist, name)), name
+def test_no_page_but_the_reference_lists_signatures():
+    for page in ("docs/api.md", "docs/rl.md", "docs/groups.md"):
+        assert re.findall(r"^\| `\w+\(\w.*", read(page), re.MULTILINE) == [], page
 
 
 def test_every_public_name_and_setting_is_explained():
-    text = read("docs/api.md") + read("docs/rl.md")
+    text = "".join(read(f"docs/{page}.md") for page in ("api", "rl", "groups"))
     assert [name for name in omnidist.__all__ if not re.search(rf"`{name}\b", text)] == []
     settings = set(re.findall(r"\bOMNIDIST_[A-Z_]+", "".join(map(read, SOURCES))))
     assert settings == set(re.findall(r"^\| `(OMNIDIST_\w+)`", read("docs/api.md"), re.MULTILINE))

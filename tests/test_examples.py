@@ -12,6 +12,7 @@ import torch
 
 import omnidist
 from jobs import REPOSITORY, wait_until
+from ranks import bits
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -207,3 +208,23 @@ def test_the_learning_benchmark_reports_kept_runs_without_repeating_them(jobs):
         "",
     ]
     assert (jobs.folder / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_each_team_of_seeds_ends_with_the_bits_of_a_job_of_its_own(jobs):
+    flags, env = "--steps 3000 --batch 1000 --epochs 2", {"OMP_NUM_THREADS": "1"}
+    teams = start(jobs, "seeds", f"--parallel 4 --seeds 2 --checkpoint t.pt {flags}", env=env)
+    *_, first, second, summary = finish(teams).stdout.splitlines()
+    finish(start(jobs, "ppo", f"--parallel 2 --seed 2 --checkpoint job.pt {flags}", env=env))
+
+    with pytest.warns(UserWarning, match="saved at world size 2"):
+        one, two, job = [
+            omnidist.load_checkpoint(jobs.folder / f"{name}.pt")[0]
+            for name in ("t-seed1", "t-seed2", "job")
+        ]
+    for part in ("agent", "optimizer", "recent"):
+        assert bits(two[part]) == bits(job[part]) != bits(one[part])
+    returns = [np.mean(team["recent"]) for team in (one, two)]
+    assert [first, second] == [f"seed {n}: return {x:.1f}" for n, x in enumerate(returns, 1)]
+    assert summary.startswith(
+        f"mean {np.mean(returns):.1f}, standard deviation {np.std(returns):.1f}"
+    )

@@ -14,6 +14,7 @@ from torch import nn, tensor
 import omnidist as od
 from omnidist import avg_grads, get_rank
 from omnidist.exchange import plan
+from omnidist.world.group import current_communicator
 from ranks import agreed, assert_same, defaults, grads, mlp, noise, own, scripted
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -167,10 +168,10 @@ def test_dense_gradients_take_one_exchange_even_if_some_are_missing_on_all_ranks
         model = mlp(0)
         model[2].requires_grad_(False)
         fill_grads(model)
-        watch = od.world.current_group().watch
-        before = watch.exchanges
+        group = current_communicator()
+        before = group.exchanges
         avg_grads(model)
-        return watch.exchanges - before
+        return group.exchanges - before
 
     assert agreed(pair, exchanges) == 1
 

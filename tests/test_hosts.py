@@ -87,7 +87,7 @@ def test_uneven_hosts_need_only_the_address_of_rank_0(jobs, hosts):
     body = """
         import torch.distributed as dist
         fork(3)
-        transport = omnidist.world.current_group().transport.name
+        transport = omnidist.world.group.current_communicator().transport.name
         large = dist_sum(torch.arange(300_000.0) * (get_rank() + 1))
         assert torch.equal(large, torch.arange(300_000.0) * 6)
         own = torch.ones(1)
@@ -218,3 +218,25 @@ def test_a_host_that_loses_power_is_named_and_the_wait_can_be_interrupted(jobs, 
     wait_until(lambda: "for rank 0" in second.so_far().stderr, 60)
     second.process.send_signal(signal.SIGINT)
     assert "KeyboardInterrupt" in second.finish(30).stderr
+
+
+def test_teams_span_the_hosts_and_rank_0_outlives_them_but_not_a_silent_rank(jobs, hosts):
+    body = """
+        open(f"up-{get_rank()}", "w").close()  # The deadline also covers joining.
+        while not all(os.path.exists(f"up-{rank}") for rank in range(3)):
+            time.sleep(0.01)
+        rank = get_rank()
+        across, far = split(rank < 2, key=-rank), split(rank > 0)
+        with across:
+            report(dist_cat([rank]).tolist())
+        if rank:
+            time.sleep(5)  # longer than rank 0 waits for a rank that gives no sign of life
+            with far, split(0):
+                report(dist_sum(torch.ones(300_000)).unique().tolist())
+                barrier()
+        if rank == 2:
+            os._exit(0)
+    """
+    first, *others = start_ranks(jobs, hosts, [0, 1, 1], body, OMNIDIST_TIMEOUT="4")
+    assert [reports_of(rank) for rank in others] == [[[1, 0], [2]], [[2], [2]]]
+    assert reports_of(first) == [[1, 0]]

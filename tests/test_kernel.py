@@ -10,6 +10,7 @@ import pytest
 
 import soak
 from jobs import REPOSITORY
+from omnidist.system.host import SharedFile
 from omnidist.transport import _kernel, shm
 from omnidist.transport.base import Op, Wire
 
@@ -38,7 +39,7 @@ def test_protocol_with_threads_as_ranks(sanitizer, tmp_path):
 
 @pytest.fixture
 def segment():
-    fd = shm.create_segment(1, spin=False).fd
+    fd = shm.create_segment(1).fd
     yield fd
     os.close(fd)
 
@@ -83,6 +84,27 @@ def test_bad_messages_are_refused_and_leave_the_channel_usable(segment):
     assert data.tolist() == [0, 1, 2, 3]
 
 
+def test_a_closed_channel_touches_no_memory(segment):
+    channel = _kernel.attach(segment, 0, 1, False, 4096, 0, print)
+    _kernel.mark(channel, 1)
+    assert _kernel.count(channel, 1) == 1
+    for _ in range(2):
+        _kernel.close(channel)
+    _kernel.mark(channel, 1)
+    assert (_kernel.count(channel, 1), _kernel.waited(channel)) == (0, 0)
+    with pytest.raises(ValueError, match="closed"):
+        _kernel.all_gather(channel, 0, b"")
+
+
+def test_a_channel_cannot_be_closed_under_a_wait():
+    segment = shm.create_segment(2)
+    channel = _kernel.attach(segment.fd, 0, 2, False, 4096, 0, lambda: _kernel.close(channel))
+    os.close(segment.fd)
+    with pytest.raises(ValueError, match="busy"):
+        _kernel.all_gather(channel, 0, b"")
+    _kernel.close(channel)
+
+
 def test_the_segment_is_private_and_cannot_be_resized(segment):
     assert os.fstat(segment).st_mode & 0o777 == 0o600
     with pytest.raises(PermissionError):
@@ -91,11 +113,12 @@ def test_the_segment_is_private_and_cannot_be_resized(segment):
 
 def test_a_segment_with_another_nonce_is_refused(segment):
     with pytest.raises(OSError, match="another job"):
-        shm.SharedMemory(shm.SegmentHandle(os.getpid(), segment, "f" * 32, False), 0, 1, print)
+        shm.SharedMemory(SharedFile(os.getpid(), segment, "f" * 32), 0, 1, False, print)
 
 
 def test_short_soak(several, request):
     calls = 500 if "gloo" in request.node.name else 5000
     for before, after in several.run(soak.soak, 1, calls):
-        assert after[0] - before[0] < 8 * soak.RSS_SLACK  # A short run is still filling the slots.
-        assert after[1] <= before[1] + 1  # The watch may be reading the store just now.
+        assert after.memory - before.memory < 8 * soak.RSS_SLACK  # A short run still fills slots.
+        assert after.descriptors <= before.descriptors + 1  # The store may be in use just now.
+        assert after.segments == before.segments

@@ -11,7 +11,8 @@ import torch
 from torch import nn, ones, zeros
 
 import omnidist as od
-from omnidist import MismatchError, get_rank, world
+from omnidist import MismatchError, get_rank
+from omnidist.world.group import current_communicator
 from ranks import agreed, assert_same, grads, mlp, noise, own
 
 
@@ -34,7 +35,7 @@ def test_the_message_groups_the_ranks_and_gives_their_lines(trio):
             else:
                 od.avg_grads(model)
         except MismatchError as error:
-            return str(error), line, world.current_group().watch.calls
+            return str(error), line, current_communicator().calls
 
     message, line, number = agreed(trio, stop_early)
     assert re.sub(r"at \S*test_mismatch", "at test_mismatch", message) == (
@@ -169,11 +170,11 @@ def test_a_second_thread_cannot_enter(pair, tmp_path):
     @pair.run
     def _():
         if get_rank() == 0:
-            sums, watch = [], world.current_group().watch
-            calls = watch.calls
+            sums, group = [], current_communicator()
+            calls = group.calls
             thread = threading.Thread(target=lambda: sums.append(od.dist_sum(1).item()))
             thread.start()
-            wait_for(lambda: watch.calls > calls and "_exchange" in stack_of(thread))
+            wait_for(lambda: group.calls > calls and "_exchange" in stack_of(thread))
             with pytest.raises(od.OmnidistError, match="another collective runs"):
                 od.barrier()
             refused.touch()
@@ -201,7 +202,7 @@ def test_strict_mode_tells_equal_calls_apart_by_their_lines(pair):
             lambda: od.avg_grads(mlp(1)),
         ]
         own(*calls)()
-        group = world.current_group()
+        group = current_communicator()
         usual, group.settings = group.settings, replace(group.settings, strict=True)
         try:
             assert len(mismatch(*calls)) == 2

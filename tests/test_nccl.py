@@ -10,24 +10,30 @@ import torch.distributed as dist
 from torch import nn
 
 import omnidist as od
-from omnidist import get_rank, world
+from jobs import wait_until
+from omnidist import get_rank
 from omnidist.exchange import plan
 from omnidist.testing import RankPool
+from omnidist.transport import nccl as nccl_module
+from omnidist.transport.gloo import connect_gloo
 from omnidist.transport.nccl import SHORTEST_BYTES, Nccl
-from ranks import agreed, assert_same, grads, laid_out, noise, own
+from omnidist.world.group import current_communicator
+from ranks import agreed, assert_same, grads, laid_out, noise, own, this_process
 
 GPUS = torch.cuda.device_count()
 LONG = SHORTEST_BYTES  # in elements, so long enough in any dtype
 
 
 def stand_in():
-    world.current_group().nccl = Nccl(dist.new_group(backend="gloo"), torch.device("cpu"))
+    engine = dist.new_group(backend="gloo")
+    nccl = Nccl(torch.device("cpu"), lambda: engine, dist.destroy_process_group)
+    current_communicator().nccl = nccl
 
 
 def stand_down():
-    group = world.current_group()
+    group = current_communicator()
     if group.nccl:
-        dist.destroy_process_group(group.nccl.group)
+        group.nccl.close(clean=True)
     group.nccl = None
 
 
@@ -58,7 +64,7 @@ def job(request, pools):
         pool.run(stand_down)
     else:
         pool = request.getfixturevalue("gpu_pools")[request.param]
-        has_nccl = agreed(pool, lambda: world.current_group().nccl is not None)
+        has_nccl = agreed(pool, lambda: current_communicator().nccl is not None)
         assert has_nccl == (request.param == "own-gpus")
         yield pool
 
@@ -66,7 +72,7 @@ def job(request, pools):
 @contextlib.contextmanager
 def on_nccl(expected):
     """Check whether the calls inside use NCCL. Ranks that share a GPU never do."""
-    nccl = world.current_group().nccl
+    nccl = current_communicator().nccl
     if not nccl:
         yield
         return
@@ -184,7 +190,7 @@ def test_what_goes_through_the_host(job):
 
 def test_one_rank_that_cannot_use_nccl_takes_all_through_the_host(job):
     def check(size):
-        nccl = world.current_group().nccl or mock.Mock()
+        nccl = current_communicator().nccl or mock.Mock()
         elsewhere = own(nccl.device, torch.device("meta"), nccl.device)
         with mock.patch.object(nccl, "device", elsewhere), on_nccl(False):
             assert_same(od.dist_sum(ramp(1)), ramp(size))
@@ -205,6 +211,50 @@ def test_a_mismatch_is_found_before_nccl_could_hang(job):
         assert_same(od.dist_sum(own([1] * LONG, ramp(0) + 1)).cpu(), torch.ones(LONG) * size)
 
     job.run(check, job.size)
+
+
+@contextlib.contextmanager
+def gloo_for_the_teams_nccl():
+    """In the stand-in's job. Yields the names of the groups that connect, and that disconnect."""
+    connected, disconnected = [], []
+
+    def connect(store, name, rank, ranks, timeout):
+        connected.append(name)
+        return connect_gloo(store, rank, len(ranks), "lo")
+
+    with (
+        mock.patch.object(this_process().world.peers, "gpus", ["a", "b", "b"]),
+        mock.patch.object(dist, "is_nccl_available", lambda: True),
+        mock.patch.object(nccl_module, "connect", connect),
+        mock.patch.object(nccl_module, "disconnect", disconnected.append),
+    ):
+        yield connected, disconnected
+
+
+def use_a_team(team, has_nccl):
+    with team:
+        with on_nccl(has_nccl):
+            mean = od.dist_avg(ramp(4 * get_rank()), weight=own(3, 1))
+        with on_nccl(has_nccl):
+            od.broadcast(x := ramp(od.everyone().rank), 0)
+        assert (current_communicator().nccl is not None) == has_nccl
+    assert_same([mean, x], [ramp(team.size - 1), ramp(team.ranks[0])])
+
+
+def test_a_team_has_its_own_nccl(job):
+    @job.run
+    def _():
+        if od.get_device().type == "cuda":
+            team = od.split(0, key=-get_rank())
+            return use_a_team(team, current_communicator().nccl is not None)
+        with gloo_for_the_teams_nccl() as (connected, disconnected):
+            rank = get_rank()
+            team, sharing = od.split(rank < 2, key=-rank), od.split(rank > 0)
+            assert connected == []  # until it is needed
+            use_a_team(team, rank < 2)
+            use_a_team(sharing, False)
+            team.close()
+            wait_until(lambda: len(connected) == len(disconnected) == (rank < 2), 30)
 
 
 def test_autograd_notices_the_write(job):

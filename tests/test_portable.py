@@ -44,7 +44,7 @@ TRAIN = """
     model = torch.nn.Linear(1, 1)
     model(torch.tensor([get_rank() + 1.0])).backward()
     avg_grads(model)
-    report([omnidist.world.current_group().transport.name, model.weight.grad.item()])
+    report([omnidist.world.group.current_communicator().transport.name, model.weight.grad.item()])
 """
 
 

@@ -9,7 +9,7 @@ from torch import nn, tensor
 
 import omnidist as od
 from omnidist import DesyncError, get_rank
-from ranks import agreed, assert_same, defaults, mlp, noise, own, scripted
+from ranks import agreed, assert_same, defaults, mlp, noise, own, scripted, this_process
 
 
 def trained(seed):
@@ -211,11 +211,11 @@ def test_check_synced_compares_an_optimizers_state(pair):
 def test_check_synced_sends_digests_not_weights(pair):
     def sent():
         calls = []
-        od.world.state.observers.append(calls.append)
+        this_process().observers.append(calls.append)
         try:
             od.check_synced(torch.ones(1 << 20))
         finally:
-            od.world.state.observers.pop()
+            this_process().observers.pop()
         return calls[0].length
 
     assert 0 < agreed(pair, sent) < 200

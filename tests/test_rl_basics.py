@@ -24,6 +24,8 @@ from omnidist import (
     seed_all,
     world,
 )
+from omnidist.world.group import current_communicator
+from ranks import this_process
 
 
 def test_seeds_repeat_and_differ_by_rank_and_by_seed(pool):
@@ -106,10 +108,10 @@ def test_empty_and_odd_metrics(pool):
 
 def test_metrics_take_one_exchange_however_many_keys(pool):
     def exchanges(keys):
-        watch = world.current_group().watch
-        before = watch.exchanges
+        group = current_communicator()
+        before = group.exchanges
         result = reduce_metrics({f"{get_rank()}/{key}": [key, 1] for key in range(keys)})
-        return watch.exchanges - before, len(result)
+        return group.exchanges - before, len(result)
 
     for keys in (1, 50, 1000):
         assert set(pool.run(exchanges, keys)) == {(1, keys * pool.size)}
@@ -142,7 +144,7 @@ def test_profile_counts_the_calls_in_its_block_only(pool):
                 omnidist.dist_sum(torch.zeros(1000))
             omnidist.barrier()
         omnidist.barrier()
-        assert world.state.observers == []
+        assert this_process().observers == []
         return result.rows, str(result)
 
     results = pool.run(run)
@@ -175,9 +177,9 @@ def test_an_exception_ends_the_profile_without_waiting_for_other_ranks(pair):
     def run():
         with pytest.raises(KeyError), profile() as result:
             omnidist.barrier()
-            before = world.current_group().watch.exchanges
+            before = current_communicator().exchanges
             raise KeyError
-        assert world.state.observers == [] and world.current_group().watch.exchanges == before
+        assert this_process().observers == [] and current_communicator().exchanges == before
         return [(row.rank, row.calls) for row in result.rows]
 
     assert pair.run(run) == [[(0, 1)], [(1, 1)]]

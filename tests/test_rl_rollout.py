@@ -9,12 +9,13 @@ import torch
 
 import omnidist
 from jobs import wait_until
-from omnidist import MismatchError, OmnidistError, Rollout, get_rank, world
+from omnidist import MismatchError, OmnidistError, Rollout, get_rank
+from omnidist.world.group import current_communicator
 
 
 def wait_for_finishers(count):
-    group = world.current_group()
-    wait_until(lambda: group.transport.tally.count(group.watch.calls) >= count, 30)
+    group = current_communicator()
+    wait_until(lambda: group.transport.tally.count(group.calls) >= count, 30)
 
 
 def straggle(rollout, slow, finishers):
@@ -122,7 +123,7 @@ def test_a_loop_that_one_rank_skips_is_a_mismatch(pair):
 
 def test_a_forked_child_that_leaves_the_loop_does_not_finish_for_its_rank(pair):
     def run():
-        group, child = world.current_group(), None
+        group, child = current_communicator(), None
         omnidist.barrier()
         for _ in Rollout(1, min_fraction=1):
             if get_rank() == 1:
@@ -130,7 +131,7 @@ def test_a_forked_child_that_leaves_the_loop_does_not_finish_for_its_rank(pair):
             elif child := os.fork():
                 os.waitpid(child, 0)
                 time.sleep(0.02)  # gloo's count may be this old.
-                assert group.transport.tally.count(group.watch.calls) == 0
+                assert group.transport.tally.count(group.calls) == 0
         if child == 0:
             os._exit(0)
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import omnidist
-from omnidist import world
 from omnidist.__main__ import main
+from omnidist.world.group import current_communicator
 
 
 @pytest.fixture(autouse=True)
@@ -49,7 +49,7 @@ def test_it_takes_the_size_of_the_job_that_it_is_in(trio):
     def work():
         with contextlib.redirect_stdout(io.StringIO()) as output:
             assert main([]) == 0
-        return output.getvalue(), world.current_group().transport.name
+        return output.getvalue(), current_communicator().transport.name
 
     (first, transport), *others = trio.run(work)
     check_report(first, 3, "omnidist", transport)

@@ -8,7 +8,8 @@ import pytest
 import torch
 from torch import tensor
 
-from omnidist import dist_statistics_scalar, get_rank, world
+from omnidist import dist_statistics_scalar, get_rank
+from omnidist.world.group import current_communicator
 from ranks import agreed, noise, own
 
 NAN = math.nan
@@ -111,10 +112,10 @@ def test_results_normalise_their_input_and_leave_it_alone(pool):
 
 def test_it_takes_one_exchange(several):
     def exchanges():
-        watch = world.current_group().watch
-        before = watch.exchanges
+        group = current_communicator()
+        before = group.exchanges
         dist_statistics_scalar(own([], torch.ones(100_000), 3), with_min_and_max=True)
-        return watch.exchanges - before
+        return group.exchanges - before
 
     assert agreed(several, exchanges) == 1
 

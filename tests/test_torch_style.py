@@ -10,6 +10,7 @@ from torch import tensor
 
 import omnidist as od
 from omnidist import ReduceOp, get_rank
+from omnidist.world.group import current_communicator
 from ranks import assert_same, own
 
 NAMES = ("all_reduce", "reduce", "broadcast", "all_gather", "gather", "scatter")
@@ -57,11 +58,11 @@ def test_with_a_group_or_async_op_they_are_torchs_own(pair):
     @pair.run
     def _():
         expected = outcomes(dist, torch.float32, 1)
-        watch = od.world.current_group().watch
-        calls = watch.calls
+        group = current_communicator()
+        calls = group.calls
         assert_same(outcomes(od, torch.float32, 1, group=dist.group.WORLD), expected)
         assert_same(outcomes(od, torch.float32, 1, async_op=True), expected)
-        assert watch.calls == calls
+        assert group.calls == calls
 
 
 def test_a_config_is_handed_to_torch(pair):

@@ -16,8 +16,8 @@ import torch
 
 import omnidist
 from jobs import free_port
-from omnidist import world
 from omnidist.system.settings import Settings, read_settings
+from omnidist.world.group import current_communicator
 
 
 @contextlib.contextmanager
@@ -37,8 +37,8 @@ def regrouped(**env):
 @contextlib.contextmanager
 def impatient(**settings):
     """Short deadlines from now on. From the start they would also bound forming the group."""
-    watch = world.current_group().watch
-    watch._settings = replace(watch._settings, **settings)
+    group = current_communicator()
+    group.settings = replace(group.settings, **settings)
     try:
         with contextlib.redirect_stderr(io.StringIO()) as stderr:
             yield stderr

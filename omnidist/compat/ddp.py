@@ -12,13 +12,15 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 import omnidist
-from omnidist import world
 from omnidist.exchange.operands import Value
+from omnidist.ops.torch_style import require_everyone
 from omnidist.system import host
 from omnidist.system.settings import read_settings, read_switch
 from omnidist.world import network, stores
 from omnidist.world.cluster import Placement
+from omnidist.world.lifecycle import joined_world
 from omnidist.world.lineage import Role
+from omnidist.world.process import process
 
 __all__ = [
     "DDPHandler",
@@ -54,6 +56,7 @@ class DDPHandler:
 
     def __init__(self) -> None:
         device = init_distributed()
+        require_everyone("DDPHandler")
         self.world_size = omnidist.world_size()
         self.local_rank = omnidist.local_rank()
         self.is_avail = self.world_size > 1
@@ -68,6 +71,7 @@ class DDPHandler:
         overwritten with rank 0's. CPU gradients then travel over omnidist's transport, unless
         `options` name a group of their own.
         """
+        require_everyone("wrap_model")
         if not self.is_avail:
             return model
         devices = {param.device for param in model.parameters()}
@@ -99,7 +103,7 @@ def init_distributed(backend: str | None = None) -> torch.device:
     the CPU. A GPU that `fork` or `omnidist.init` chose is kept.
     """
     debug = is_distributed_local_debug()
-    joined = world.state.group
+    joined = process.world
     device = omnidist.init(_best_device(), backend=backend)
     if joined and joined.made_default_group and joined.device.type == "cpu" != device.type:
         warnings.warn(
@@ -114,8 +118,8 @@ def init_distributed(backend: str | None = None) -> torch.device:
 
 def cleanup() -> None:
     """Leave the group, and destroy torch's default group, whoever made it. Safe to repeat."""
-    group = world.state.group
-    is_users = world.identify()[0] is Role.RANK and not (group and group.made_default_group)
+    world = process.world
+    is_users = process.identify()[0] is Role.RANK and not (world and world.made_default_group)
     omnidist.shutdown()
     if is_users and dist.is_initialized():
         dist.destroy_process_group()
@@ -136,7 +140,7 @@ is_distributed_available_and_initialized = is_dist_avail_and_initialized
 
 def should_distribute() -> bool:
     """Whether there are several ranks, or `is_distributed_local_debug()`. Joins nothing."""
-    return is_distributed_local_debug() or omnidist.world_size() > 1
+    return is_distributed_local_debug() or omnidist.everyone().size > 1
 
 
 def get_distributed_backend(use_cuda: bool) -> str | None:
@@ -152,7 +156,7 @@ def is_distributed_local_debug() -> bool:
     If so, it describes that group in `os.environ`. `init_distributed` forms it, and so does the
     script's own `init_process_group`. A job of several ranks ignores the variable.
     """
-    if not read_switch(os.environ, "DISTRIBUTED_LOCAL_DEBUG") or omnidist.world_size() > 1:
+    if not read_switch(os.environ, "DISTRIBUTED_LOCAL_DEBUG") or omnidist.everyone().size > 1:
         return False
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR=network.LOOPBACK)
     if not os.environ.get("MASTER_PORT"):
@@ -180,15 +184,16 @@ def _form_group_of_one(backend: str) -> None:
     placement = Placement(local_size=None, address=network.LOOPBACK, port=network.free_port())
     store = stores.open_store(placement, read_settings(os.environ))
     dist.init_process_group(backend, store=store, rank=0, world_size=1)
-    world.current_group().made_default_group = True  # so that it is destroyed at exit
+    joined_world().made_default_group = True  # so that it is destroyed at exit
 
 
 def _average_bucket(state: object, bucket: dist.GradBucket) -> Future[Tensor]:
-    """A communication hook. It blocks, since a process makes one collective at a time."""
+    """A communication hook. It blocks, since a group makes one collective at a time."""
     gradients = bucket.buffer()
     if gradients.is_sparse:
         return allreduce_hook(dist.group.WORLD, bucket)  # type: ignore[arg-type]
-    omnidist.avg_tensor(gradients)
+    with omnidist.everyone():
+        omnidist.avg_tensor(gradients)
     done: Future[Tensor] = Future()
     done.set_result(gradients)
     return done

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 import omnidist
-from omnidist import world
 from omnidist.system import host
 from omnidist.world import network, stores
+from omnidist.world.process import process
 
 __all__ = ["SimpleCluster", "auto_configure_nccl", "debug_nccl", "itrace"]
 
@@ -46,7 +46,7 @@ class SimpleCluster(*_BASES):  # type: ignore[misc]
         if not _BASES:
             raise ImportError("SimpleCluster needs `lightning` or `lightning-fabric`; install one")
         # Kept, so that Lightning's answers do not change when omnidist joins and learns more.
-        self._placement = world.identify()[1]
+        self._placement = process.identify()[1]
         if self._placement.problem:
             raise omnidist.LaunchError(self._placement.problem)
         self._ranks_per_node = self._placement.local_size or 1
@@ -71,7 +71,7 @@ class SimpleCluster(*_BASES):  # type: ignore[misc]
 
     @staticmethod
     def detect() -> bool:
-        return omnidist.world_size() > 1
+        return omnidist.everyone().size > 1
 
     def world_size(self) -> int:
         return self._placement.size
@@ -129,7 +129,7 @@ def itrace(f: Callable[P, T]) -> Callable[P, T]:
     def traced(*args: P.args, **kwargs: P.kwargs) -> T:
         # Described first, since the call may change its arguments.
         arguments = [*map(repr, args), *(f"{key}={item!r}" for key, item in kwargs.items())]
-        call = f"rank {omnidist.get_rank()}: {name}({', '.join(arguments)})"
+        call = f"rank {omnidist.everyone().rank}: {name}({', '.join(arguments)})"
         try:
             result = f(*args, **kwargs)
         except BaseException as error:

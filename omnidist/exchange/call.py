@@ -11,16 +11,16 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from omnidist import world
 from omnidist.errors import MismatchError, OmnidistError, call_site, short_path
 from omnidist.exchange.familiar import recall, remember
 from omnidist.exchange.mismatch import CallInfo, describe, mismatch_error
 from omnidist.exchange.overlap import are_apart, find_overlapping, refuse
-from omnidist.exchange.plan import Bucket, Plan, Spec, make_plan, signature_of
+from omnidist.exchange.plan import BUCKET_BYTES, Bucket, Plan, Spec, make_plan, signature_of
 from omnidist.exchange.staging import Tensors, is_dense, stage, survey, unstage
 from omnidist.transport import nccl
 from omnidist.transport.base import Op
-from omnidist.transport.gloo import ConnectionLost
+from omnidist.world.group import current_communicator
+from omnidist.world.process import process
 
 T = TypeVar("T")
 # The tensors, their plan, their addresses, and whether those are the whole message as they stand.
@@ -56,31 +56,20 @@ class Call:
         self._start = 0.0  # with `seconds` and `waited`, measured only for observers
 
     def __enter__(self) -> "Call":
-        state = world.state
-        if not state.busy.acquire(False):
-            if state.group:
-                state.group.rejected_calls += 1
-            raise OmnidistError(
-                f"{self.name} was called while another collective runs in this process. Make all "
-                "collectives from one thread, and none from a signal handler."
-            )
+        group = self.group = current_communicator()  # The code below is handed its group.
         try:
-            group = self.group = state.group or world.current_group()
-            watch = group.watch
-            if watch.failure:
-                raise type(watch.failure)(f"the group is unusable since this: {watch.failure}")
-            if state.no_collectives:
-                group.rejected_calls += 1
-                raise OmnidistError(f"{self.name} was called {state.no_collectives}")
-        except BaseException:
-            state.busy.release()
-            raise
-        self.rank, self.size = group.placement.rank, group.placement.size
-        watch.call = self.name
-        watch.calls += 1
-        if group.rejected_calls or group.settings.strict:
-            self._salt = signature_of(group.rejected_calls, group.settings.strict and call_site())
-        if state.observers or group.settings.trace:
+            group.baton.pop()
+        except IndexError:
+            raise self._second_call_error() from None
+        if group.failure or process.bans:
+            self._check_allowed()
+        self.rank, self.size = group.rank, group.size
+        group.call = self.name
+        group.calls += 1
+        settings = group.settings
+        if group.rejected_calls or settings.strict:
+            self._salt = signature_of(group.rejected_calls, settings.strict and call_site())
+        if process.observers or settings.trace:
             self.waited = group.transport.waited()
             self._start = time.perf_counter()
         return self
@@ -90,10 +79,12 @@ class Call:
         if kind and not self._exchanges:
             # The peers did not see this call. Their next signature must not match ours.
             group.rejected_calls += 1
-            group.watch.calls -= 1
-        world.state.busy.release()
+            group.calls -= 1
+        group.baton.append(True)
         if self._start:
             self._report(error)
+        if group.failure:
+            group.free()
 
     def prepare(self, tensors: Tensors, op: Op | None, variant: Hashable = None) -> Message | None:
         """Plan a reduction, or with `op` None a broadcast. None if the tensors cannot be written
@@ -136,7 +127,7 @@ class Call:
                 where, lengths, flat = (
                     (addresses, bucket.lengths, None)
                     if direct
-                    else _locate(bucket, tensors, addresses)
+                    else self._locate(bucket, tensors, addresses)
                 )
                 total = self._exchange(
                     group.transport.reduce, plan.signature, where, lengths, bucket.wire, op, weight
@@ -183,7 +174,7 @@ class Call:
         else:
             broadcast = self.group.transport.broadcast
             for bucket in plan.buckets:
-                where, lengths, flat = _locate(bucket, tensors, addresses)
+                where, lengths, flat = self._locate(bucket, tensors, addresses)
                 if not self._exchange(broadcast, plan.signature, where, lengths, source):
                     raise self.mismatch(self.compare_calls())
                 if flat is not None and self.rank != source:
@@ -231,7 +222,7 @@ class Call:
         return infos
 
     def mismatch(self, infos: list[CallInfo]) -> MismatchError:
-        return mismatch_error(infos, self.group.watch.calls)
+        return mismatch_error(infos, self.group)
 
     def check_rank(self, name: str, rank: Any) -> int:
         """Check an argument such as `src`, and make it one of the call's options."""
@@ -242,9 +233,35 @@ class Call:
         if index is None or isinstance(rank, bool):
             raise TypeError(f"{name} must be a rank, an int, not {rank!r}")
         if not 0 <= index < self.size:
-            raise ValueError(f"{name} must be a rank from 0 to {self.size - 1}, not {rank}")
+            raise ValueError(
+                f"{name} must be a rank from 0 to {self.size - 1}{self.group.in_group}, not {rank}"
+            )
         self.options += f"{', ' if self.options else ''}{name}={index}"
         return index
+
+    def _second_call_error(self) -> OmnidistError:
+        if failure := self.group.failure:
+            return failure[0](failure[1])
+        self.group.rejected_calls += 1
+        return OmnidistError(
+            f"{self.name} was called while another collective runs{self.group.in_group}. "
+            "Make a group's collectives from one thread at a time, and none from a signal handler."
+        )
+
+    def _check_allowed(self) -> None:
+        group = self.group
+        try:
+            group.raise_if_failed()
+            for ban in process.bans[:]:
+                with_others = group.size > 1 and ban.group.size > 1
+                if ban.group is group or (with_others and ban.thread is process.local.thread):
+                    group.rejected_calls += 1
+                    raise OmnidistError(f"{self.name} was called {ban.where}")
+        except BaseException:
+            group.baton.append(True)
+            if group.failure:
+                group.free()
+            raise
 
     def _vote_on_nccl(self, plan: Plan, tensors: Tensors, weight: float) -> _Votes | None:
         """None if the signatures differ, as from any exchange."""
@@ -275,55 +292,57 @@ class Call:
         try:
             with torch.inference_mode():
                 for bucket in plan.buckets:
-                    flat = stage(bucket, tensors, engine.device)
+                    flat = stage(bucket, tensors, self._buffer(), engine.device)
                     exchange(engine, flat)
                     unstage(bucket, tensors, flat)
         except BaseException as error:
-            self.group.watch.interrupt(error)
+            self.group.abandon(error)
             raise
 
     def _exchange(self, method: Callable[..., T], signature: int, *arguments: object) -> T:
         if self._salt or self._exchanges:
             signature = (signature + self._salt + self._exchanges * _STEP) & _64_BITS
         self._exchanges += 1
-        watch = self.group.watch
         try:
-            try:
-                result = method(signature, *arguments)
-            except ConnectionLost as error:
-                watch.explain_lost_connection(str(error))
-            watch.exchanges += 1
+            result = method(signature, *arguments)
+            self.group.exchanges += 1
         except BaseException as error:
             error.__suppress_context__ = True
-            watch.interrupt(error)
+            self.group.abandon(error)
             raise
         return result
 
+    def _locate(
+        self, bucket: Bucket, tensors: Tensors, addresses: list[int]
+    ) -> tuple[list[int], tuple[int, ...], Tensor | None]:
+        """The bucket as a message, and the staging tensor behind it if it needs one."""
+        if not bucket.converted:
+            where = [addresses[i] + offset for i, offset in bucket.offsets if addresses[i]]
+            if len(where) == len(bucket.lengths):
+                return where, bucket.lengths, None
+        flat = stage(bucket, tensors, self._buffer())
+        return [flat.data_ptr()], (flat.nbytes,), flat
+
+    def _buffer(self) -> Tensor:
+        """One for all of a group's buckets: fresh aligned blocks fragment the heap."""
+        if self.group.buffer is None:
+            self.group.buffer = torch.empty(BUCKET_BYTES, dtype=torch.uint8, device="cpu")
+        return self.group.buffer
+
     def _report(self, error: object) -> None:
+        group = self.group
         self.seconds = time.perf_counter() - self._start
-        self.waited = self.group.transport.waited() - self.waited
-        for observer in world.state.observers:
+        self.waited = group.transport.waited() - self.waited
+        for observer in process.observers[:]:
             observer(self)
-        if not self.group.settings.trace:
+        if not group.settings.trace:
             return
         outcome = f"raised {type(error).__name__} after" if error else "took"
         sys.stderr.write(
-            f"omnidist: rank {self.rank} #{self.group.watch.calls} "
-            f"{describe(self.name, self.options, self.specs)} at {short_path(call_site())} "
-            f"{outcome} {self.seconds * 1e6:.0f} us\n"
+            f"omnidist: rank {group.job_rank} #{group.calls} "
+            f"{describe(self.name, self.options, self.specs)} at {short_path(call_site())}"
+            f"{group.in_group} {outcome} {self.seconds * 1e6:.0f} us\n"
         )
-
-
-def _locate(
-    bucket: Bucket, tensors: Tensors, addresses: list[int]
-) -> tuple[list[int], tuple[int, ...], Tensor | None]:
-    """The bucket as a message, and the staging tensor behind it if it needs one."""
-    if not bucket.converted:
-        where = [addresses[i] + offset for i, offset in bucket.offsets if addresses[i]]
-        if len(where) == len(bucket.lengths):
-            return where, bucket.lengths, None
-    flat = stage(bucket, tensors)
-    return [flat.data_ptr()], (flat.nbytes,), flat
 
 
 def _bump_each_version(tensors: Any) -> None:

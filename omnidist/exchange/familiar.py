@@ -6,7 +6,6 @@ fresh gradients pass, and a model that has changed does not. But they are privat
 they do not behave as expected, nothing is ever familiar.
 """
 
-from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from operator import attrgetter
 from typing import Any
@@ -21,7 +20,8 @@ _MOST_PLANS = 8  # for one key, such as an actor's and several critics'
 
 _address_of: Callable[[Any], int] = Tensor.data_ptr
 _is_nested = attrgetter("is_nested")
-_known: dict[Hashable, deque[tuple[Callable[..., bool], Plan]]] = {}
+# The values are never changed, only replaced, since another thread may be reading one.
+_known: dict[Hashable, tuple[tuple[Callable[..., bool], Plan], ...]] = {}
 
 
 def recall(key: Hashable, tensors: Sequence[Tensor | None]) -> tuple[Plan, list[int]] | None:
@@ -45,7 +45,7 @@ def remember(key: Hashable, tensors: Sequence[Tensor | None], plan: Plan) -> Non
     if _GUARDS_WORK and set(map(type, tensors)) <= {Tensor, torch.nn.Parameter}:
         if len(_known) >= _MOST_KEYS:
             _known.clear()
-        _known.setdefault(key, deque(maxlen=_MOST_PLANS)).appendleft((_guard(tensors), plan))
+        _known[key] = ((_guard(tensors), plan), *_known.get(key, ()))[:_MOST_PLANS]
 
 
 def _guard(tensors: Sequence[Tensor | None]) -> Callable[..., bool]:

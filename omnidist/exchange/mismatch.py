@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from omnidist.errors import MismatchError, name_ranks, ranks_by_value, short_path
+from omnidist.errors import MismatchError, ranks_by_value, short_path
 from omnidist.exchange.plan import Spec
+from omnidist.world.membership import Membership
 
 
 class CallInfo(NamedTuple):
@@ -29,21 +30,21 @@ def describe(name: str, options: str, specs: Sequence[Spec]) -> str:
     return f"{name}({', '.join(parts)})" if parts else name
 
 
-def mismatch_error(infos: Sequence[CallInfo], number: int) -> MismatchError:
+def mismatch_error(infos: Sequence[CallInfo], group: Membership) -> MismatchError:
     calls = [describe(each.name, each.options, each.specs) for each in infos]
     for alike in ranks_by_value(calls):
         for rank, extra in zip(alike, _detail([infos[rank] for rank in alike]), strict=True):
             calls[rank] += extra
     places = [f"at {short_path(each.site)}{_aside(each, infos)}" for each in infos]
     groups = ranks_by_value(zip(calls, places, strict=True))
-    labels = [name_ranks(ranks) + ":" for ranks in groups]
+    labels = [group.name_members(ranks) + ":" for ranks in groups]
     rows = [
         f"  {label:{max(map(len, labels))}} {calls[ranks[0]]:{max(map(len, calls))}}   "
         + places[ranks[0]]
         for label, ranks in zip(labels, groups, strict=True)
     ]
     return MismatchError(
-        f"the ranks made different calls (collective number {number}):\n"
+        f"the ranks made different calls{group.in_group} (collective number {group.calls}):\n"
         + "\n".join(rows)
         + "\nEvery rank must make the same calls in the same order. If a branch depends on\n"
         "local data, decide it with dist_any() or dist_avg()."

@@ -1,13 +1,12 @@
 """Tensors that cannot go by pointer are copied, a bucket at a time, in logical order."""
 
 import ctypes
-import functools
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from omnidist.exchange.plan import BUCKET_BYTES, Bucket, Spec
+from omnidist.exchange.plan import Bucket, Spec
 
 Tensors = Sequence[Tensor | None]
 
@@ -56,14 +55,16 @@ def check_dense(tensors: Tensors) -> None:
 
 
 @torch.inference_mode()
-def stage(bucket: Bucket, tensors: Tensors, device: torch.device | None = None) -> Tensor:
+def stage(
+    bucket: Bucket, tensors: Tensors, buffer: Tensor, device: torch.device | None = None
+) -> Tensor:
     """Copy the bucket's pieces into one flat tensor on `device`.
 
-    By default that is the CPU, and the tensor lasts only until the next bucket is staged.
+    By default that is the CPU, and the tensor is a view of `buffer`.
     """
     first = tensors[bucket.pieces[0][0]]
     assert first is not None
-    flat = host = _host_buffer()[: sum(bucket.lengths)].view(bucket.dtype)
+    flat = host = buffer[: sum(bucket.lengths)].view(bucket.dtype)
     if device or not first.is_cpu:  # Joined on their own device, the pieces cross in one copy.
         flat = torch.empty_like(host, device=device or first.device)
     for part, view in _pairs(bucket, tensors, flat):
@@ -94,12 +95,6 @@ def from_bytes(data: bytearray, dtype: torch.dtype, shape: Sequence[int]) -> Ten
     if not data:
         return torch.empty(shape, dtype=dtype, device="cpu")
     return torch.frombuffer(data, dtype=dtype).view(shape)
-
-
-@functools.cache
-def _host_buffer() -> Tensor:
-    """One for all buckets: fresh aligned blocks fragment the heap, which then grows."""
-    return torch.empty(BUCKET_BYTES, dtype=torch.uint8, device="cpu")
 
 
 def _pairs(bucket: Bucket, tensors: Tensors, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

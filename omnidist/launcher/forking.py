@@ -20,6 +20,7 @@ from omnidist.system.settings import read_settings
 from omnidist.world import stores
 from omnidist.world.cluster import LONE, Placement
 from omnidist.world.lineage import Role
+from omnidist.world.process import process
 
 # Digests of the commands that this process's ancestors forked, to stop an endless chain.
 _ANCESTRY_VARIABLE = "_OMNIDIST_FORKED"
@@ -61,7 +62,7 @@ def fork(
     for name, flag in ("bind_to_core", bind), ("use_number_of_threads", threads):
         if flag not in (True, False, None):
             raise TypeError(f"{name} must be True or False, not {flag!r}")
-    role, placement = world.identify()
+    role, placement = process.identify()
     if role is Role.WORKER:
         return False
     wanted = check_device(device)
@@ -106,7 +107,7 @@ def _check_arguments(arguments: object) -> list[str]:
 
 def _share_of_node(parallel: object, size: int, placement: Placement) -> int:
     """How many ranks to start here, where a launcher started one process per node; else 0."""
-    if not placement.one_per_node or world.state.group:
+    if not placement.one_per_node or process.world:
         return 0
     if parallel != "auto":
         share = 0 if size % placement.size else size // placement.size
@@ -122,7 +123,7 @@ def _share_of_node(parallel: object, size: int, placement: Placement) -> int:
 
 def _check_size(size: int, placement: Placement) -> None:
     """Compare the size that a rank asks for with that of the job that it is in."""
-    if size == placement.size:
+    if size in (placement.size, world.world_size()):  # A team is a job of its own.
         return
     if placement.launcher == "omnidist":
         if size > 1:

@@ -5,25 +5,11 @@ Appends are atomic and ordered, so no clock is needed.
 """
 
 import contextlib
-import faulthandler
-import io
 import json
 import os
 import signal
-import sys
-import threading
-import traceback
 from dataclasses import dataclass
 from pathlib import Path
-from types import TracebackType
-
-import torch.distributed as dist
-
-from omnidist import world
-from omnidist.errors import PeerLostError
-from omnidist.world.lineage import Role
-
-_LOST_CONNECTION = ("Connection closed by peer", "Connection reset by peer", "gloo/transport")
 
 
 @dataclass(frozen=True)
@@ -87,94 +73,19 @@ class Journal:
             kinds[event].setdefault(rank, Failure(rank, status, report))
 
 
-def record(*entry: object) -> bool:
-    """In a rank that omnidist started, add to the journal. Return whether that worked."""
-    if not _rank or _rank[0] != os.getpid():
-        return False
-    _, rank, folder = _rank
-    line = (json.dumps([rank, *entry]) + "\n").encode()
-    try:
-        with open(folder / "journal", "ab", buffering=0) as file:
-            return file.write(line) == len(line)
-    except OSError:
-        return False
+class JournalWriter:
+    """A rank's means to add to the journal."""
 
+    def __init__(self, folder: Path, rank: int):
+        self._path, self._rank, self._pid = folder / "journal", rank, os.getpid()
 
-def _record_move(event: str) -> None:
-    """A `finally` that leaves the group may last longer than the parent waits for its error."""
-    error = sys.exc_info()[1]
-    if event == "leaving" and error and _status(error) and not _is_knock_on(error):
-        record("unwinding", _status(error), "".join(traceback.format_exception(error)))
-    else:
-        record(event)
-
-
-def _status(error: BaseException) -> int:
-    if isinstance(error, SystemExit):
-        return error.code if isinstance(error.code, int) else int(error.code is not None)
-    return 130 if isinstance(error, KeyboardInterrupt) else 1
-
-
-def _is_knock_on(error: BaseException) -> bool:
-    """The script's own torch.distributed calls lose peers too, and gloo says so only in words."""
-    if isinstance(error, PeerLostError | dist.DistError):
-        return True
-    return type(error) is RuntimeError and any(text in str(error) for text in _LOST_CONNECTION)
-
-
-def _divert_tracebacks() -> None:
-    """Hand an uncaught exception to the parent, which shows only the first, and shows it last."""
-    previous = sys.excepthook
-
-    def hook(kind: type[BaseException], error: BaseException, tb: TracebackType | None) -> None:
-        # Consoles and GUI libraries call the hook too, while the program goes on.
-        outermost = list(traceback.walk_stack(sys._getframe()))[-1][0].f_code.co_name
-        main = threading.current_thread() is threading.main_thread()
-        if not main or outermost in ("<module>", "_run_module_as_main") or not record("leaving"):
-            previous(kind, error, tb)
-            return
-        with contextlib.redirect_stderr(io.StringIO()) as shown:
-            previous(kind, error, tb)
-        text = shown.getvalue() or "".join(traceback.format_exception(error))
-        if not record("lost a peer" if _is_knock_on(error) else "raised", _status(error), text):
-            sys.stderr.write(text)
-
-    sys.excepthook = hook
-
-
-def _show_crashes(folder: Path | None, rank: int) -> None:
-    """Print the Python stack if native code crashes: to the parent, if it is omnidist."""
-
-    def to_stderr() -> None:
-        with contextlib.suppress(OSError):
-            faulthandler.enable(2)
-
-    if faulthandler.is_enabled():
-        return
-    to_stderr()
-    if folder:
-        with contextlib.suppress(OSError):
-            faulthandler.enable(os.open(folder / f"crash-{rank}", os.O_WRONLY | os.O_CREAT, 0o600))
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=to_stderr)
-
-
-def _enlist() -> tuple[int, int, Path] | None:
-    role, placement = world.identify()
-    if role is not Role.RANK:
-        return None
-    folder = Path(placement.folder) if placement.folder else None
-    _show_crashes(folder, placement.rank)
-    if not folder:
-        return None
-    _divert_tracebacks()
-    world.state.tell_parent = _record_move
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # Whole lines: those of different ranks do not mix, and none is lost when a rank is killed.
-        sys.stdout.reconfigure(line_buffering=True, write_through=False)
-    return os.getpid(), placement.rank, folder
-
-
-# At import, since a rank may fail before it reaches `fork`.
-_rank = _enlist()
-record("ready")
+    def record(self, *entry: object) -> bool:
+        """Return whether that worked. A forked child does not speak for the rank."""
+        if self._pid != os.getpid():
+            return False
+        line = (json.dumps([self._rank, *entry]) + "\n").encode()
+        try:
+            with open(self._path, "ab", buffering=0) as file:
+                return file.write(line) == len(line)
+        except OSError:
+            return False

@@ -15,9 +15,9 @@ from typing import Any
 
 import cloudpickle
 
-from omnidist import world
 from omnidist.errors import LaunchError
 from omnidist.launcher import command
+from omnidist.world.process import process
 
 # The path comes first: it may be all that makes omnidist, or the function's module, importable.
 _BOOTSTRAP = (
@@ -98,7 +98,7 @@ def unpack_error(packed: bytes, rank: int) -> BaseException:
 
 def job_folder() -> Path:
     """In a rank that omnidist started."""
-    folder = world.identify()[1].folder
+    folder = process.identify()[1].folder
     assert folder
     return Path(folder)
 

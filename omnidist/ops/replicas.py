@@ -3,7 +3,7 @@
 import hashlib
 import io
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from omnidist.errors import (
     DesyncError,
     MismatchError,
     call_site,
-    name_ranks,
     ranks_by_value,
     short_path,
 )
@@ -125,20 +124,24 @@ def check_synced(target: Target) -> None:
         payload = dump(([_digest(tensor) for tensor in tensors], digests))
         replicas, states = zip(*map(pickle.loads, call.all_gather(payload)), strict=True)
     for index, name in enumerate(names(items)):
-        _require_equal(name, [each[index] for each in replicas], "sync_params")
+        _require_equal(call, name, [each[index] for each in replicas], "sync_params")
     for key in dict.fromkeys(key for each in states for key in each):
         name = f"the optimizer's {key[2]!r} of parameter {key[1]}"
-        _require_equal(name, [each.get(key) for each in states], "sync_optimizer")
+        _require_equal(call, name, [each.get(key) for each in states], "sync_optimizer")
 
 
-def _require_equal(name: str, digests: list[bytes | None], remedy: str) -> None:
-    groups = ranks_by_value(digests)
-    if len(groups) > 1:
+def _require_equal(call: Call, name: str, digests: list[bytes | None], remedy: str) -> None:
+    if len(set(digests)) > 1:
         raise DesyncError(
-            f"{name} differs between {' and '.join(map(name_ranks, groups))}.\n"
+            f"{name} differs between {_name_sides(call, digests)}.\n"
             f"Call {remedy}() at the start, and avg_grads() before every optimizer step. Buffers "
             "that follow local data, as in BatchNorm, need avg_params()."
         )
+
+
+def _name_sides(call: Call, values: Iterable[object]) -> str:
+    """Such as "ranks 0-1 and rank 2", given each rank's value."""
+    return " and ".join(map(call.group.name_members, ranks_by_value(values))) + call.group.in_group
 
 
 def _digest(tensor: Tensor) -> bytes:
@@ -177,8 +180,8 @@ def _agree_on(call: Call, items: list[Leaf], in_place: bool) -> list[Tensor]:
     if len({part[8:] for part in parts}) < len(set(parts)):
         raise MismatchError(
             f"{call.name} at {short_path(call_site())} was given the same tensors in different "
-            f"orders on {' and '.join(map(name_ranks, ranks_by_value(parts)))}. Build the model in "
-            "one order everywhere; the order of a set of strings differs between processes."
+            f"orders on {_name_sides(call, parts)}. Build the model in one order everywhere; the "
+            "order of a set of strings differs between processes."
         )
     return tensors
 

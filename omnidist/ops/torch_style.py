@@ -1,6 +1,7 @@
 """torch.distributed's collectives, with its signatures, over omnidist's checked transports.
 
-With `group=`, `async_op=True` or `config=` each is torch.distributed's own, and nothing is checked.
+With an omnidist `Group`, `group=g` means `with g:`. With one of torch's groups, `async_op=True` or
+`config=`, each is torch.distributed's own, and nothing is checked.
 """
 
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from omnidist import world
+from omnidist.errors import OmnidistError
 from omnidist.exchange.call import Call
 from omnidist.exchange.operands import read_op
 from omnidist.exchange.overlap import check_apart
@@ -19,6 +20,8 @@ from omnidist.exchange.plan import Spec
 from omnidist.exchange.staging import from_bytes, to_bytes
 from omnidist.ops.collectives import check_tensor
 from omnidist.transport.base import Op
+from omnidist.world.group import Group, current_communicator, everyone, get_group
+from omnidist.world.lifecycle import joined_world
 
 
 def all_reduce(
@@ -29,9 +32,12 @@ def all_reduce(
     *,
     config: Any = None,
 ) -> Any:
-    """Reduce `tensor` over the ranks, in place on all of them. Every rank must call it."""
+    """Reduce `tensor` over the ranks, in place on all of them. Every rank must call it.
+
+    Here and in the other torch-style calls, `group=g` with a `Group` means `with g:`.
+    """
     if group is not None or async_op or config is not None:
-        return _torchs(dist.all_reduce, tensor, op, group, async_op, config=config)
+        return _reroute(all_reduce, (tensor, op), group, async_op, config=config)
     with Call("all_reduce") as call:
         call.reduce([check_tensor("tensor", tensor)], _check_op(call, op))
     return None
@@ -49,8 +55,8 @@ def reduce(
 ) -> Any:
     """Reduce `tensor` over the ranks, in place on rank `dst` alone. Every rank must call it."""
     if group is not None or async_op or config is not None:
-        return _torchs(
-            dist.reduce, tensor, dst, op, group, async_op, group_dst=group_dst, config=config
+        return _reroute(
+            reduce, (tensor, dst, op), group, async_op, group_dst=group_dst, config=config
         )
     with Call("reduce") as call:
         check_tensor("tensor", tensor)
@@ -71,8 +77,8 @@ def broadcast(
 ) -> Any:
     """Overwrite `tensor`, in place, with rank `src`'s. Every rank must call it."""
     if group is not None or async_op or config is not None:
-        return _torchs(
-            dist.broadcast, tensor, src, group, async_op, group_src=group_src, config=config
+        return _reroute(
+            broadcast, (tensor, src), group, async_op, group_src=group_src, config=config
         )
     with Call("broadcast") as call:
         call.broadcast([check_tensor("tensor", tensor)], _check_root(call, "src", src, group_src))
@@ -89,7 +95,7 @@ def all_gather(
 ) -> Any:
     """Fill `tensor_list`, in place, with every rank's `tensor`. Every rank must call it."""
     if group is not None or async_op or config is not None:
-        return _torchs(dist.all_gather, tensor_list, tensor, group, async_op, config=config)
+        return _reroute(all_gather, (tensor_list, tensor), group, async_op, config=config)
     with Call("all_gather") as call:
         _check_list(call, "tensor_list", tensor_list, tensor, wanted=True)
         check_apart(tensor_list)
@@ -112,7 +118,7 @@ def gather(
     if dst is None and group_dst is None:
         dst = 0
     if group is not None or async_op:
-        return _torchs(dist.gather, tensor, gather_list, dst, group, async_op, group_dst=group_dst)
+        return _reroute(gather, (tensor, gather_list, dst), group, async_op, group_dst=group_dst)
     with Call("gather") as call:
         receives = call.rank == _check_root(call, "dst", dst, group_dst)
         destinations = _check_list(call, "gather_list", gather_list, tensor, wanted=receives)
@@ -136,9 +142,7 @@ def scatter(
     if src is None and group_src is None:
         src = 0
     if group is not None or async_op:
-        return _torchs(
-            dist.scatter, tensor, scatter_list, src, group, async_op, group_src=group_src
-        )
+        return _reroute(scatter, (tensor, scatter_list, src), group, async_op, group_src=group_src)
     with Call("scatter") as call:
         src = _check_root(call, "src", src, group_src)
         items = _check_list(call, "scatter_list", scatter_list, tensor, wanted=call.rank == src)
@@ -152,10 +156,29 @@ allreduce = all_reduce
 allgather = all_gather
 
 
-def _torchs(function: Any, *arguments: object, **newer: object) -> Any:
-    """Call torch's own function. Older releases lack the keywords in `newer`."""
-    world.current_group()
-    return function(*arguments, **{key: item for key, item in newer.items() if item is not None})
+def require_everyone(name: str) -> None:
+    """For what runs on torch's default group, and so would pool the teams."""
+    group = current_communicator()
+    if get_group() is not everyone():
+        group.rejected_calls += 1
+        raise OmnidistError(
+            f"{name} works on torch.distributed's default group, which has all of the job's ranks, "
+            f"but was used{group.in_group}. Use it outside that group, or under `with everyone():`."
+        )
+
+
+def _reroute(
+    function: Any, arguments: tuple[object, ...], group: object, async_op: bool, **newer: object
+) -> Any:
+    """Call it in the `Group`, or call torch's own. Older releases lack the keywords in `newer`."""
+    if isinstance(group, Group):
+        with group:
+            return function(*arguments, None, async_op, **newer)
+    if group is None:
+        require_everyone("async_op" if async_op else "config")
+    joined_world()
+    given = {key: item for key, item in newer.items() if item is not None}
+    return getattr(dist, function.__name__)(*arguments, group, async_op, **given)
 
 
 def _check_op(call: Call, operation: object) -> Op:

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
-from omnidist import world
 from omnidist.exchange.call import Call
 from omnidist.exchange.objects import dump
+from omnidist.world.group import get_group
+from omnidist.world.process import process
 
 
 @dataclass
@@ -67,7 +68,7 @@ class Profile:
 
 
 def profile() -> AbstractContextManager[Profile]:
-    """Measure the collectives in a block: `with profile() as result: ...`, then print `result`.
+    """Measure the current group's collectives: `with profile() as result: ...`, then print it.
 
     Every rank must enter and leave the block. Afterwards `result.rows` is the same on all, with a
     row per rank and collective: `rank`, `name`, `calls`, `bytes`, and the seconds spent `moving`
@@ -85,7 +86,8 @@ class _Recorder:
             call.all_gather()
         self._rank, self._result = call.rank, Profile()
         self._rows: dict[str, Row] = {}
-        self._observers = world.state.observers
+        self._group, self._id = get_group(), call.group.id
+        self._observers = process.observers
         self._observers.append(self._observe)
         self._start = time.perf_counter()
         return self._result
@@ -97,13 +99,15 @@ class _Recorder:
         result._seconds = {self._rank: time.perf_counter() - self._start}
         if kind:
             return
-        with Call("profile") as call:
+        with self._group, Call("profile") as call:
             call.options = "end"
             parts: list[Profile] = [pickle.loads(part) for part in call.all_gather(dump(result))]
         result.rows = [row for part in parts for row in part.rows]
         result._seconds = {rank: part._seconds[rank] for rank, part in enumerate(parts)}
 
     def _observe(self, call: Call) -> None:
+        if call.group.id != self._id:
+            return
         if call.name not in self._rows:
             self._rows[call.name] = Row(self._rank, call.name)
         row = self._rows[call.name]

@@ -1,8 +1,7 @@
 """A clean stop, at the same point on every rank, when a scheduler or a user asks for one."""
 
 from omnidist.exchange.call import Call
-from omnidist.launcher import journal
-from omnidist.system import signals
+from omnidist.world.process import process
 
 
 def should_stop() -> bool:
@@ -13,6 +12,8 @@ def should_stop() -> bool:
     to the parent, or to a lone process, ends the job.
     """
     with Call("should_stop") as call:
-        if signals.defer(alone=call.size == 1 and not call.group.placement.folder):
-            journal.record("defers")
-        return b"\1" in call.all_gather(b"\1" if signals.stop_requested() else b"\0")
+        placement, signals = process.identify()[1], process.signals
+        is_new = signals.defer(alone=placement.size == 1 and not placement.folder)
+        if is_new and process.tell_parent:
+            process.tell_parent("defers")
+        return b"\1" in call.all_gather(b"\1" if signals.received else b"\0")

@@ -5,10 +5,11 @@ import numbers
 import os
 from collections.abc import Generator
 
-from omnidist import world
 from omnidist.errors import call_site, short_path
 from omnidist.exchange.call import Call
 from omnidist.system.arguments import check_int
+from omnidist.world.group import get_group
+from omnidist.world.process import Ban, process
 
 
 class Rollout:
@@ -18,8 +19,8 @@ class Rollout:
     ranks (rounded up, at most all but one) have finished theirs. Leaving the loop in any way
     counts as finishing. Lengths depend on timing, so such runs are not repeatable.
 
-    Every rank must start the loop, and no collective may be called inside it. One object serves
-    for any number of loops.
+    Every rank must start the loop, and no collective may be called inside it, except under
+    `alone()`. One object serves for any number of loops.
 
     Attributes:
         steps_done: How many steps the latest loop has begun; the `weight=` for its gradients.
@@ -39,17 +40,20 @@ class Rollout:
 
     def __iter__(self) -> Generator[int, None, None]:
         with Call("Rollout") as call:
-            number = max(map(int, call.all_gather(b"%d" % call.group.watch.calls)))
+            number = max(map(int, call.all_gather(b"%d" % call.group.calls)))
         tally, pid = call.group.transport.tally, os.getpid()
         needed = max(1, min(_round_up(self._quorum * call.size), call.size - 1))
         count, fewest = tally.count, self._fewest
         self.steps_done = 0
+        where = (
+            f"inside the Rollout loop at {short_path(call_site())}, whose length differs by rank. "
+            "Call it after the loop. If you have left the loop but keep its iterator in a "
+            "variable, delete that first."
+        )
+        ban = Ban(call.group, process.local.thread, where)
+        _kept = get_group()  # so that the group does not count as dropped
+        process.bans.append(ban)
         try:
-            world.state.no_collectives = (
-                f"inside the Rollout loop at {short_path(call_site())}, whose length differs by "
-                "rank. Call it after the loop. If you have left the loop but keep its iterator in "
-                "a variable, delete that first."
-            )
             for step in range(self._steps):
                 if step >= fewest and count(number) >= needed:
                     break
@@ -57,7 +61,7 @@ class Rollout:
                 yield step
         finally:  # After a `break` or an exception too: Python then closes this generator.
             if os.getpid() == pid:  # A forked child does not speak for the rank.
-                world.state.no_collectives = None
+                process.bans.remove(ban)
                 tally.mark(number)
 
 

@@ -4,12 +4,14 @@ import contextlib
 import ctypes
 import faulthandler
 import functools
+import io
 import os
 import signal
 import socket
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -47,7 +49,7 @@ def loopback_interface() -> str | None:
 
 def memory_file(name: str, fixed_length: int | None = None) -> int:
     """The descriptor of a new memfd that only this user may open. Raises OSError."""
-    libc = ctypes.CDLL(None, use_errno=True) if LINUX else None
+    libc = _libc() if LINUX else None
     if not libc or not hasattr(libc, "memfd_create"):
         raise OSError("it needs Linux, with glibc 2.27 or later")
     import fcntl  # not on Windows
@@ -64,6 +66,33 @@ def memory_file(name: str, fixed_length: int | None = None) -> int:
         os.close(fd)
         raise
     return fd
+
+
+class SharedFile(NamedTuple):
+    """A memfd that this user's other processes can open, until its maker closes `fd`."""
+
+    pid: int
+    fd: int
+    nonce: str  # its first bytes
+
+    @classmethod
+    def create(cls, name: str, length: int) -> "SharedFile":
+        """Raises OSError."""
+        file = cls(os.getpid(), memory_file(name, length), os.urandom(16).hex())
+        try:
+            os.pwrite(file.fd, file.nonce.encode(), 0)
+        except OSError:
+            os.close(file.fd)
+            raise
+        return file
+
+    def open(self) -> io.FileIO:
+        """Raises OSError."""
+        file = io.FileIO(f"/proc/{self.pid}/fd/{self.fd}", "r+")
+        if file.read(len(self.nonce)) != self.nonce.encode():
+            file.close()
+            raise OSError("the shared memory belongs to another job")
+        return file
 
 
 class Neighbour:
@@ -119,6 +148,11 @@ def expose_process(pid: int) -> tuple[int, int] | None:
     # faulthandler answers even while native code holds the GIL.
     faulthandler.register(_stack_signal(), fd, all_threads=False)
     return pid, fd
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)
 
 
 def _stack_signal() -> int:

@@ -17,7 +17,10 @@ def attach(
     poll: Callable[[], object],
     /,
 ) -> Channel:
-    """Map the segment until the result is freed. A long wait calls `poll`, which may raise."""
+    """Map the segment. A long wait calls `poll`, which may raise."""
+
+def close(channel: Channel, /) -> None:
+    """Unmap the segment. From then on a mark is ignored, and a count is 0."""
 
 def reduce(
     channel: Channel,

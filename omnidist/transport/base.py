@@ -1,7 +1,7 @@
 """The interface of every transport, and the transport of a lone process."""
 
 from enum import IntEnum
-from typing import Protocol
+from typing import NoReturn, Protocol
 
 
 class Wire(IntEnum):
@@ -34,6 +34,16 @@ class Tally(Protocol):
 
     def count(self, round: int, /) -> int:
         """How many ranks have marked this round and no later one. It may lag a little."""
+
+
+class Waiter(Protocol):
+    """Whoever decides when a transport must stop waiting."""
+
+    def poll(self) -> None:
+        """Called about ten times a second during a wait. Raises to end it."""
+
+    def lose_connection(self, detail: str, /) -> NoReturn:
+        """The transport has lost a peer, and does not know which."""
 
 
 class Transport(Protocol):
@@ -69,6 +79,9 @@ class Transport(Protocol):
 
     def all_gather(self, signature: int, payload: bytes, /) -> list[bytearray] | None:
         """Return every rank's payload. Their lengths may differ."""
+
+    def close(self) -> None:
+        """Free memory, sockets and threads, also after a wait that failed. Waits for no peer."""
 
 
 class Lone:
@@ -107,3 +120,6 @@ class Lone:
 
     def all_gather(self, signature: int, payload: bytes) -> list[bytearray]:
         return [bytearray(payload)]
+
+    def close(self) -> None:
+        pass

@@ -1,85 +1,144 @@
-"""What ranks tell each other outside the collectives: that they wait, or that they have left."""
+"""The notice board: what ranks tell each other outside the collectives.
+
+Each rank has one notice on each topic, which it rewrites. So the board does not grow with the
+life of the job, and a notice outlives the rank that wrote it.
+"""
 
 import json
+import os
+import struct
 import threading
-import time
-from collections.abc import Callable, Iterable
-from typing import NamedTuple, TypeVar
+import weakref
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from enum import IntEnum
+from typing import Any
 
 import torch.distributed as dist
 
-T = TypeVar("T")
+from omnidist.system.host import SharedFile
+from omnidist.transport.store_client import StoreClient
 
-_REQUEST_SECONDS = 0.5
-_COUNT_EVERY_SECONDS = 0.01
+Notice = dict[str, Any]
 
-
-class Departure(NamedTuple):
-    rank: int
-    exchanges: int  # that it had completed
-    reason: str  # a clause, such as "rank 1 has finished"
-    overdue: list[int]  # if it timed out: the ranks that it waited for
+_SLOT_BYTES = 256 << 20  # far more than any notice. Only what is written takes memory.
+_HEADER = struct.Struct("=II")  # the notice's length and checksum
 
 
-class Board:
-    """Notices in the store. They decide no result, so a store that fails is no error.
+class Topic(IntEnum):
+    GROUPS = 0  # which groups the rank has open, and how it left the others
+    WAITS = 1  # what it waits for
+    FORMING = 2  # what it tells the members of a new group
+    ALIVE = 3  # its heartbeat
 
-    The store's server may be stopped or cut off, and torch's client then blocks and ignores
-    Ctrl-C. So each request runs in a thread, and is given up on if it takes long.
-    """
 
-    def __init__(self, store: dist.Store):
-        self.store = store
-        self._request: threading.Thread | None = None
-        self._failed = False
-        self._counted = (0, 0, 0.0)  # the round, its count, and until when that will do
+class Board(ABC):
+    def __init__(self, rank: int):
+        self._rank = rank
+        self._own: dict[Topic, Notice] = {topic: {} for topic in Topic}
+        self._lock = threading.RLock()  # A signal handler may come in between.
 
-    def announce(self, departure: Departure) -> None:
-        line = json.dumps(departure) + "\n"
-        self._ask(lambda: self.store.append("departures", line))  # type: ignore[attr-defined]
+    def post(self, topic: Topic, changes: Mapping[str, object]) -> None:
+        """Change entries of this rank's notice, all at once. Values are JSON; None removes one."""
+        with self._lock:
+            merged = {**self._own[topic], **changes}
+            notice = {key: value for key, value in merged.items() if value is not None}
+            if notice != self._own[topic]:
+                self._own[topic] = notice
+                self._write(topic, json.dumps(notice, separators=(",", ":")))
 
-    def departures(self) -> list[Departure]:
-        """In the order of leaving."""
-        text = self._ask(lambda: self._read("departures")) or ""
-        return [Departure(*json.loads(line)) for line in text.splitlines()]
+    @abstractmethod
+    def read(self, topic: Topic, ranks: Iterable[int]) -> dict[int, Notice] | None:
+        """These ranks' notices, not to be changed. None if the board does not answer."""
 
-    def mark_waiting(self, rank: int, exchange: int) -> None:
-        self._ask(lambda: self.store.set(f"waiting/{rank}", str(exchange)))
+    def is_lost(self) -> bool:
+        """Whether it will never answer again."""
+        return False
 
-    def absent(self, ranks: Iterable[int], exchange: int) -> list[int] | None:
-        """Those of `ranks` that are not waiting in this exchange; None if the store is silent."""
-        return self._ask(lambda: [r for r in ranks if self._read(f"waiting/{r}") != str(exchange)])
+    @abstractmethod
+    def _write(self, topic: Topic, text: str) -> None: ...
 
-    def mark(self, round: int) -> None:
-        """With `count`, the `Tally` of ranks that share no memory."""
-        self._ask(lambda: self.store.add(f"tally/{round}", 1))
 
-    def count(self, round: int) -> int:
-        counted, count, until = self._counted
-        if counted != round or time.monotonic() > until:
-            count = int(self._ask(lambda: self._read(f"tally/{round}")) or 0)
-            self._counted = (round, count, time.monotonic() + _COUNT_EVERY_SECONDS)
-        return count
+class SharedBoard(Board):
+    """For a job on one host: a sparse file in memory, which needs no server."""
 
-    def _read(self, key: str) -> str:
-        return self.store.get(key).decode() if self.store.check([key]) else ""
+    def __init__(self, rank: int, file: SharedFile):
+        """Raises OSError."""
+        super().__init__(rank)
+        with file.open() as opened:
+            self._fd = os.dup(opened.fileno())
+        weakref.finalize(self, os.close, self._fd).atexit = False
+        self._seen: dict[int, tuple[bytes, Notice]] = {}  # by offset: the header, and its notice
 
-    def _ask(self, request: Callable[[], T]) -> T | None:
-        if self._failed or (self._request and self._request.is_alive()):
-            return None
-        answers: list[T] = []
+    @staticmethod
+    def create(size: int) -> SharedFile:
+        """The caller closes the descriptor once the ranks have opened it. Raises OSError."""
+        return SharedFile.create("omnidist-board", _offset(Topic(0), size))
 
-        def run() -> None:
-            try:
-                answers.append(request())
-            except RuntimeError:
-                self._failed = True  # torch would log each further failure at length
+    def read(self, topic: Topic, ranks: Iterable[int]) -> dict[int, Notice]:
+        return {rank: self._read(_offset(topic, rank)) for rank in ranks}
 
-        self._request = threading.Thread(target=run, name="omnidist-board", daemon=True)
-        try:
-            self._request.start()
-        except RuntimeError:  # Python 3.12 starts no thread at exit.
-            run()
-        else:
-            self._request.join(_REQUEST_SECONDS)
-        return answers[0] if answers else None
+    def _read(self, offset: int) -> Notice:
+        known, notice = self._seen.get(offset, (bytes(_HEADER.size), {}))
+        header = os.pread(self._fd, _HEADER.size, offset)
+        if header != known:
+            length, checksum = _HEADER.unpack(header)
+            data = os.pread(self._fd, length, offset + _HEADER.size)
+            if data and zlib.crc32(data) == checksum:  # If not, it is being written just now.
+                notice = json.loads(data)
+                self._seen[offset] = header, notice
+        return notice
+
+    def _write(self, topic: Topic, text: str) -> None:
+        data = text.encode()
+        header = _HEADER.pack(len(data), zlib.crc32(data))
+        os.pwrite(self._fd, header + data, _offset(topic, self._rank))
+
+
+class StoreBoard(Board):
+    """For any job. Every write also changes its topic's version, so that a look at notices that
+    have not changed costs one request, however many ranks there are."""
+
+    def __init__(self, rank: int, client: StoreClient):
+        """Every rank must have made its own before any reads."""
+        super().__init__(rank)
+        self._client = client
+        self._seen: dict[Topic, tuple[bytes, dict[int, Notice]]] = {}  # a version, and its notices
+        keys = [key for topic in Topic for key in _keys(topic, rank)]
+        _set(client.store, dict.fromkeys(keys, "{}"))  # Reading a missing key would block.
+
+    def read(self, topic: Topic, ranks: Iterable[int]) -> dict[int, Notice] | None:
+        def request(store: dist.Store) -> dict[int, Notice]:
+            version = store.get(_keys(topic, self._rank)[1])
+            if topic not in self._seen or self._seen[topic][0] != version:
+                self._seen[topic] = version, {}
+            notices = self._seen[topic][1]
+            if unread := [rank for rank in wanted if rank not in notices]:
+                texts = store.multi_get([_keys(topic, rank)[0] for rank in unread])
+                notices.update(zip(unread, map(json.loads, texts), strict=True))
+            return {rank: notices[rank] for rank in wanted}
+
+        wanted = list(ranks)
+        return self._client.read(request)
+
+    def is_lost(self) -> bool:
+        return self._client.lost
+
+    def _write(self, topic: Topic, text: str) -> None:
+        # One request that needs no answer, so that it also works while the interpreter exits.
+        notice, version = _keys(topic, self._rank)
+        self._client.write(lambda store: _set(store, {notice: text, version: os.urandom(8).hex()}))
+
+
+def _offset(topic: Topic, rank: int) -> int:
+    return (1 + rank * len(Topic) + topic) * _SLOT_BYTES  # The first slot holds the nonce.
+
+
+def _keys(topic: Topic, rank: int) -> list[str]:
+    """Those of the rank's notice, and of the topic's version."""
+    return [f"board/{topic.name}/{rank}", f"board/{topic.name}"]
+
+
+def _set(store: Any, values: Mapping[str, str]) -> None:
+    store.multi_set(list(values), list(values.values()))

@@ -1,85 +1,87 @@
 """Choosing a transport, so that all ranks choose the same."""
 
+import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch.distributed as dist
 
-from omnidist.errors import LaunchError, name_ranks, warn
+from omnidist.errors import LaunchError, warn
+from omnidist.system.host import SharedFile
 from omnidist.transport import shm
-from omnidist.transport.base import Tally, Transport
-from omnidist.transport.gloo import Gloo
+from omnidist.transport.base import Tally, Transport, Waiter
+from omnidist.transport.gloo import Gloo, connect_gloo
 from omnidist.transport.rendezvous import Rendezvous
 from omnidist.transport.two_level import TwoLevel
+
+
+@dataclass(frozen=True)
+class Options:
+    spin: bool  # every rank of this machine has a core
+    interface: str | None  # for gloo
+    why_gloo: str = ""  # if shared memory is not to be tried
+    shm_required: bool = False
 
 
 def connect(
     rendezvous: Rendezvous,
     hosts: Sequence[Sequence[int]],
-    requests: Sequence[str],
-    spin: bool,
-    poll: Callable[[], None],
+    options: Options,
+    waiter: Waiter,
     tally: Tally,
 ) -> tuple[Transport, str]:
     """Return the transport, and why it was chosen.
 
-    `hosts` lists the ranks of each host, and `requests` each rank's OMNIDIST_TRANSPORT.
+    `hosts` lists the ranks of each host. `tally` serves those that share no memory.
     """
-    rank, store = rendezvous.rank, dist.PrefixStore("gloo", rendezvous.store)
+    rank, size = rendezvous.rank, len(rendezvous.ranks)
     neighbours = next(ranks for ranks in hosts if rank in ranks)
 
-    def gloo(index: int, size: int) -> Gloo:
-        return rendezvous.connect(lambda: Gloo(store, index, size, poll, tally))
+    def gloo(index: int, count: int) -> Gloo:
+        store = dist.PrefixStore("gloo", rendezvous.store)
+        group = rendezvous.connect(lambda: connect_gloo(store, index, count, options.interface))
+        return Gloo(group, waiter, tally)
 
-    if "gloo" in requests:
-        obstacle = "OMNIDIST_TRANSPORT is gloo on " + name_ranks(
-            peer for peer, name in enumerate(requests) if name == "gloo"
-        )
-    elif len(hosts) == rendezvous.size:
+    if options.why_gloo:
+        obstacle = options.why_gloo
+    elif len(hosts) == size:
         obstacle = "each rank is alone on its host"
     else:
-        local, obstacle = _share_memory(rendezvous, neighbours, spin, poll)
+        local, obstacle = _share_memory(rendezvous, neighbours, options.spin, waiter)
         if local and len(hosts) == 1:
             return local, "all ranks are on one host"
         if local:
-            leaders = None
-            if rank == neighbours[0]:
-                leaders = gloo(hosts.index(neighbours), len(hosts))
+            leaders = gloo(hosts.index(neighbours), len(hosts)) if rank == neighbours[0] else None
             why = f"the ranks are on {len(hosts)} hosts"
             return TwoLevel(rank, hosts, local, leaders, tally), why
-        if rank == 0 and "shm" not in requests:
+        if rank == 0 and not options.shm_required:
             warn(f"using gloo, which is slower than shared memory: {obstacle}.")
-    if "shm" in requests:
+    if options.shm_required:
         raise LaunchError(f"OMNIDIST_TRANSPORT=shm, but shared memory cannot be had: {obstacle}.")
-    return gloo(rank, rendezvous.size), obstacle
+    return gloo(rank, size), obstacle
 
 
 def _share_memory(
-    rendezvous: Rendezvous, neighbours: Sequence[int], spin: bool, poll: Callable[[], None]
+    rendezvous: Rendezvous, neighbours: Sequence[int], spin: bool, waiter: Waiter
 ) -> tuple[Transport | None, str]:
     """Map one segment per host. If that fails on any rank, all get None and the reason."""
-    handle = transport = problem = None
-    try:
-        if rendezvous.rank == neighbours[0]:
-            handle = shm.create_segment(len(neighbours), spin)
-    except OSError as error:
-        problem = str(error)
-    try:
-        if received := rendezvous.all_gather(handle)[neighbours[0]]:
+    index, size = neighbours.index(rendezvous.rank), len(neighbours)
+    segment = transport = problem = None
+    with contextlib.ExitStack() as stack:
+        try:
+            if index == 0:
+                segment = shm.create_segment(size)
+                stack.callback(os.close, segment.fd)
+        except OSError as error:
+            problem = str(error)
+        if received := rendezvous.all_gather(segment)[neighbours[0]]:
             try:
-                transport = shm.SharedMemory(
-                    shm.SegmentHandle(*received),
-                    neighbours.index(rendezvous.rank),
-                    len(neighbours),
-                    poll,
-                )
+                transport = shm.SharedMemory(SharedFile(*received), index, size, spin, waiter.poll)
             except OSError as error:
                 problem = str(error)
         problems = rendezvous.all_gather(problem)
-    finally:
-        if handle:
-            os.close(handle.fd)
-    for rank, problem in enumerate(problems):
+    for rank, problem in zip(rendezvous.ranks, problems, strict=True):
         if problem:
             return None, f"on rank {rank}, {problem}"
     return transport, ""

@@ -1,9 +1,10 @@
 """torch.distributed's gloo as a `Transport`. It only moves bytes; `fold` does the arithmetic."""
 
+import contextlib
 import ctypes
+import os
 import struct
 import time
-from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -12,28 +13,37 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 
-from omnidist.transport.base import Op, Tally, Wire
+from omnidist.transport.base import Op, Tally, Waiter, Wire
 from omnidist.transport.fold import DTYPES, fold
 
 Bytes = NDArray[np.uint8]
 
+INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 POLL = timedelta(seconds=0.1)
 # The watch keeps the deadline. gloo's own must never come first, and overflows beyond 24 days.
 LONGEST_WAIT = timedelta(days=24)
 
+_MOMENT = timedelta(milliseconds=1)
 _HEADER = struct.Struct("=QQd8x")  # signature, length, weight
 _FRAMES_BYTES = 64 << 10  # all ranks' frames together
 _GATHER_STEP_BYTES = 16 << 20
-
-
-class ConnectionLost(Exception):
-    """gloo gave up on a peer. The watch finds out which one, and why."""
 
 
 def leak(*objects: object) -> None:
     """Never run these objects' destructors: they would wait for threads or peers that are gone."""
     for item in objects:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(item))
+
+
+def connect_gloo(store: dist.Store, rank: int, size: int, interface: str | None) -> Any:
+    """Blocks until all ranks have connected. The user's own choice of interface wins."""
+    engine: Any = dist.ProcessGroupGloo
+    if not interface or os.environ.get(INTERFACE_VARIABLE):
+        return engine(store, rank, size, LONGEST_WAIT)
+    options = engine._Options()
+    options._devices = [engine.create_device(interface=interface)]
+    options._timeout = LONGEST_WAIT
+    return engine(store, rank, size, options)
 
 
 def pack(addresses: list[int], lengths: tuple[int, ...], into: Bytes) -> None:
@@ -59,13 +69,14 @@ class Gloo:
 
     name = "gloo"
 
-    def __init__(
-        self, store: dist.Store, rank: int, size: int, poll: Callable[[], None], tally: Tally
-    ):
+    def __init__(self, group: Any, waiter: Waiter, tally: Tally):
+        """`group` is from `connect_gloo`."""
         self.tally = tally
+        self._group, self._waiter = group, waiter
+        self._rank = group.rank()
+        self._size = size = group.size()
         self._waited = 0.0
-        self._rank, self._size, self._poll = rank, size, poll
-        self._group: Any = dist.ProcessGroupGloo(store, rank, size, LONGEST_WAIT)
+        self._abandoned: Any = None  # the work of a wait that failed
         frame = max(256, _FRAMES_BYTES // size // 64 * 64)
         self._room = frame - _HEADER.size
         self._sent, self._received = np.zeros((2, size, frame), np.uint8)
@@ -143,6 +154,22 @@ class Gloo:
                 self._spread(part[at : at + _GATHER_STEP_BYTES], rank)
         return parts
 
+    def close(self) -> None:
+        group, work = self._group, self._abandoned
+        self._group = self._abandoned = None
+        if work is None:
+            return
+        # The destructor would wait for that work, and gloo cannot cancel it. But a receive that
+        # times out closes every connection, which makes the work fail.
+        for peer in range(self._size):
+            if peer != self._rank and not work.is_completed():
+                with contextlib.suppress(RuntimeError):
+                    group.recv([torch.empty(1, device="cpu")], peer, 0).wait(_MOMENT)
+        with contextlib.suppress(RuntimeError):
+            work.wait(10 * POLL)
+        if not work.is_completed():
+            leak(self, group, work)
+
     def _borrow(self, length: int) -> Bytes:
         """Kept between calls, since fresh pages cost more than the copies into them."""
         if length > len(self._scratch):
@@ -177,9 +204,9 @@ class Gloo:
                     return
                 except RuntimeError as error:
                     if completed:
-                        raise ConnectionLost(str(error)) from None
+                        self._waiter.lose_connection(str(error))
                 if not work.is_completed():
-                    self._poll()
+                    self._waiter.poll()
         except BaseException:
-            leak(self, work)
+            self._abandoned = work
             raise

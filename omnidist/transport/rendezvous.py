@@ -4,9 +4,9 @@ import json
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch.distributed as dist
 
@@ -37,8 +37,19 @@ def in_background(function: Callable[[], T]) -> "Future[T]":
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="omnidist-connect", daemon=True).start()
+    try:
+        threading.Thread(target=run, name="omnidist", daemon=True).start()
+    except RuntimeError:  # Python 3.12 starts no thread at exit.
+        run()
     return future
+
+
+def connected(future: "Future[T]", rank: int) -> T:
+    """The result of a constructor that has ended."""
+    try:
+        return future.result()
+    except RuntimeError as error:
+        raise LaunchError(f"rank {rank} cannot connect ({_PORTS}): {error}") from None
 
 
 def has_formed(store: dist.Store) -> bool:
@@ -70,7 +81,21 @@ class JoinDeadline:
         time.sleep(min(0.001 + waited / 20, 0.1))
 
 
-class Rendezvous:
+class Rendezvous(Protocol):
+    """What ranks need in order to connect a transport."""
+
+    rank: int
+    ranks: Sequence[int]  # in the job, for messages
+    store: dist.Store  # at which gloo's ranks meet
+
+    def all_gather(self, value: object) -> list[Any]:
+        """Every rank's `value`, which must be JSON."""
+
+    def connect(self, constructor: Callable[[], T]) -> T:
+        """Make one of torch's groups, which waits until its ranks have connected to each other."""
+
+
+class StoreRendezvous:
     """A fresh corner of a store, which may still hold the keys of earlier attempts."""
 
     def __init__(
@@ -82,15 +107,15 @@ class Rendezvous:
         has_exited: Callable[[int], bool],
     ):
         self.rank, self.size = rank, size
+        self.ranks: Sequence[int] = range(size)
         self._settings, self._has_exited = settings, has_exited
         self.neighbours: dict[int, Neighbour] = {}  # once the ranks have introduced themselves
         self._rounds = 0
         shared = dist.PrefixStore("omnidist", store)
         nonce = self._hand_out_nonce(shared) if rank == 0 else self._ask_for_nonce(shared)
-        self.store = dist.PrefixStore(nonce, shared)
+        self.store: dist.Store = dist.PrefixStore(nonce, shared)
 
     def all_gather(self, value: object) -> list[Any]:
-        """Every rank's `value`, which must be JSON."""
         self._rounds += 1
         keys = [f"round/{self._rounds}/{rank}" for rank in range(self.size)]
         self.store.set(keys[self.rank], json.dumps(value))
@@ -98,17 +123,13 @@ class Rendezvous:
         return [json.loads(self.store.get(key)) for key in keys]
 
     def connect(self, constructor: Callable[[], T]) -> T:
-        """Make one of torch's groups, which waits until its ranks have connected to each other."""
         future = in_background(constructor)
         deadline = JoinDeadline(self._settings, self.rank)
         while not future.done():
             self._raise_if_gone(range(self.size), lambda _: False)
             stopped = [r for r, each in self.neighbours.items() if each.state() == "stopped"]
             deadline.wait_for(name_ranks(stopped) if stopped else f"its peers ({_PORTS})")
-        try:
-            return future.result()
-        except RuntimeError as error:
-            raise LaunchError(f"rank {self.rank} cannot connect ({_PORTS}): {error}") from None
+        return connected(future, self.rank)
 
     def close(self) -> None:
         """Hold rank 0, which may be serving the store, until the others have done with it."""

@@ -1,10 +1,8 @@
 """Shared memory among the ranks of one Linux host: the segment, and the C kernel over it."""
 
-import os
 from collections.abc import Callable
 from functools import partial
-from types import ModuleType
-from typing import NamedTuple
+from types import ModuleType, SimpleNamespace
 
 from omnidist.system import host
 from omnidist.transport.base import Tally
@@ -15,25 +13,9 @@ CHUNK_BYTES = 256 << 10
 SLICED_FROM_BYTES = 4 << 10
 
 
-class SegmentHandle(NamedTuple):
-    """What a rank needs to map the segment that its host's first rank made."""
-
-    pid: int
-    fd: int
-    nonce: str
-    spin: bool  # whether every rank has a core
-
-
-def create_segment(size: int, spin: bool) -> SegmentHandle:
+def create_segment(size: int) -> host.SharedFile:
     """The caller closes the descriptor once the ranks have attached. Raises OSError."""
-    fd = host.memory_file("omnidist", load_kernel().segment_bytes(size))
-    nonce = os.urandom(16).hex()
-    try:
-        os.pwrite(fd, nonce.encode(), 0)
-    except OSError:
-        os.close(fd)
-        raise
-    return SegmentHandle(os.getpid(), fd, nonce, spin)
+    return host.SharedFile.create("omnidist", load_kernel().segment_bytes(size))
 
 
 class SharedMemory:
@@ -41,23 +23,23 @@ class SharedMemory:
 
     name = "shm"
 
-    def __init__(self, handle: SegmentHandle, rank: int, size: int, poll: Callable[[], None]):
-        """Raises OSError if the segment cannot be had."""
+    def __init__(
+        self, segment: host.SharedFile, rank: int, size: int, spin: bool, poll: Callable[[], None]
+    ):
+        """`spin` says that every rank has a core. Raises OSError if the segment cannot be had."""
         kernel = load_kernel()
-        # Linux lets only the owner's own user open this path.
-        with open(f"/proc/{handle.pid}/fd/{handle.fd}", "r+b", buffering=0) as segment:
-            if segment.read(len(handle.nonce)) != handle.nonce.encode():
-                raise OSError("the segment belongs to another job")
+        with segment.open() as file:
             channel = kernel.attach(
-                segment.fileno(), rank, size, handle.spin, CHUNK_BYTES, SLICED_FROM_BYTES, poll
+                file.fileno(), rank, size, spin, CHUNK_BYTES, SLICED_FROM_BYTES, poll
             )
         self.reduce = partial(kernel.reduce, channel)
         self.broadcast = partial(kernel.broadcast, channel)
         self.all_gather = partial(kernel.all_gather, channel)
         self.waited = partial(kernel.waited, channel)
-        self.mark = partial(kernel.mark, channel)
-        self.count = partial(kernel.count, channel)
-        self.tally: Tally = self
+        self.close = partial(kernel.close, channel)
+        self.tally: Tally = SimpleNamespace(
+            mark=partial(kernel.mark, channel), count=partial(kernel.count, channel)
+        )
 
 
 def load_kernel() -> ModuleType:

@@ -101,6 +101,11 @@ class TwoLevel:
         }
         return [parts[rank] for rank in range(len(parts))]
 
+    def close(self) -> None:
+        self._local.close()
+        if self._leaders:
+            self._leaders.close()
+
     def _report_mismatch(self) -> None:
         """This host's ranks know of the mismatch already; the other hosts wait to hear of it."""
         if self._leaders:

@@ -1,150 +1,221 @@
-"""Forming a group: the ranks introduce themselves, and agree on hosts, devices and a transport."""
+"""`Group`, and which one is current."""
 
-import contextlib
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import partial
+import sys
+import threading
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NoReturn
 
-import torch
-import torch.distributed as dist
-
-from omnidist.errors import ranks_by_value
-from omnidist.system import cpus, devices, host
-from omnidist.system.settings import Settings
-from omnidist.transport.base import Lone, Transport
-from omnidist.transport.board import Board
-from omnidist.transport.connect import connect
-from omnidist.transport.nccl import Nccl
-from omnidist.transport.rendezvous import Rendezvous
-from omnidist.transport.watch import Watch
-from omnidist.world import network, stores
-from omnidist.world.cluster import Placement
+from omnidist.errors import OmnidistError, call_site, short_path
+from omnidist.system.settings import read_settings
+from omnidist.world.communicator import Communicator
+from omnidist.world.lifecycle import joined_world, refuse_in_worker
+from omnidist.world.process import process
+from omnidist.world.watch import SAME_CALLS, Cause
 
 
-@dataclass(slots=True)
-class Group:
-    """One rank's part in a group."""
+@dataclass(eq=False, slots=True)
+class _Entry:
+    """One open `with group:` block."""
 
-    placement: Placement  # with nothing left unknown
-    settings: Settings
-    transport: Transport
-    why_transport: str
-    watch: Watch
-    device: torch.device
-    threads: int | None = None  # this rank's fair share
-    made_default_group: bool = False
-    nccl: Nccl | None = None
-    rejected_calls: int = 0  # since the last mismatch
+    group: "Group"
+    frame: tuple[int, object]  # Tells it from other blocks of this group, and holds no variables.
+    entries: "list[_Entry]"  # its thread's
 
 
-def lone_group(placement: Placement, settings: Settings, device: torch.device) -> Group:
-    return Group(placement, settings, Lone(), "there is one process", Watch(0, 1, settings), device)
+class Group(ABC):
+    """Some of the job's ranks. It comes from `split`, `alone`, `everyone` or `get_group`.
+
+    Inside `with group:` it is this thread's current group, to which every collective and
+    `get_rank`, `world_size` and `is_master` refer. Entering is local, may be repeated and nested,
+    and leaving does not close the group.
+    """
+
+    _entries: list[_Entry]  # of all threads
+
+    @property
+    @abstractmethod
+    def rank(self) -> int:
+        """This process's rank in the group."""
+
+    @property
+    @abstractmethod
+    def size(self) -> int:
+        """The number of members."""
+
+    @property
+    @abstractmethod
+    def ranks(self) -> tuple[int, ...]:
+        """The members' ranks in the job, in the group's order."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Free the group. Local; members that wait for this rank raise `PeerLostError`.
+
+        Calling it again does nothing. A group that is dropped is closed at the next `split`.
+        """
+
+    @abstractmethod
+    def _communicator(self) -> Communicator: ...
+
+    def _check_process(self) -> None:
+        refuse_in_worker()
+
+    def __enter__(self) -> "Group":
+        self._check_process()
+        entry = _Entry(self, _caller(), process.local.thread.entries)
+        self._entries.append(entry)
+        entry.entries.append(entry)
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        # A generator's block may end out of order, or in another thread. An ExitStack leaves from
+        # another frame than it entered from.
+        frame, here = _caller(), process.local.thread.entries
+        entries = self._entries[::-1]
+        if entries:
+            entry = max(entries, key=lambda each: (each.frame == frame, each.entries is here))
+            self._entries.remove(entry)
+            if entry in entry.entries:  # A pool of ranks clears them after each task.
+                entry.entries.remove(entry)
+
+    def __deepcopy__(self, memo: object) -> "Group":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a Group cannot be pickled: it belongs to one process. Send its .ranks, or call "
+            "split() on the ranks that need it."
+        )
 
 
-def form_group(
-    store: dist.Store,
-    placement: Placement,
-    settings: Settings,
-    wanted: torch.device,
-    backend: str | None,
-) -> Group:
-    """Collective. Also initialises torch.distributed, unless the user has."""
-    rank, size = placement.rank, placement.size
-    rendezvous = Rendezvous(
-        store, rank, size, settings, lambda peer: stores.has_exited(placement, peer)
-    )
-    peers = rendezvous.all_gather(
-        {
-            "machine": host.identity(),
-            "node": placement.node_rank,
-            "process": host.expose_process(os.getpid()),
-            "cpus": cpus.allowed(),
-            "transport": settings.transport,
-            "strict": settings.strict,
-        }
-    )
-    settings = replace(settings, strict=any(facts["strict"] for facts in peers))
-    # Two agents on one machine are two hosts, as the launcher says, but they share its CPUs.
-    hosts = ranks_by_value((facts["machine"], facts["node"]) for facts in peers)
-    placement = _complete(placement, hosts)
-    here = {r: facts for r, facts in enumerate(peers) if facts["machine"] == peers[rank]["machine"]}
-    masks = [set(facts["cpus"]) for facts in here.values()]
-    threads = cpus.thread_share(len(here), sum(not m.isdisjoint(cpus.allowed()) for m in masks))
-    spin = len(here) <= min(len(set().union(*masks)), cpus.quota())
-    rendezvous.neighbours = {
-        peer: host.Neighbour(*facts["process"])
-        for peer, facts in here.items()
-        if peer != rank and facts["process"]
-    }
-    board = Board(rendezvous.store)
-    watch = Watch(rank, size, settings, board, rendezvous.neighbours)
+class Subgroup(Group):
+    """From `split` or `alone`."""
 
-    device = use_device(wanted, placement)
-    gpus = rendezvous.all_gather(devices.gpu_identity(device, peers[rank]["machine"]))
-    nccl = (backend or "").lower() != "gloo" and devices.suits_nccl(gpus, dist.is_nccl_available())
-    timeout = stores.torch_timeout(settings)
-    made_default_group = not dist.is_initialized()
-    if len(here) == size:
-        interface = host.loopback_interface()
-    else:
-        interface = network.choose_interface(rendezvous, stores.address_of(store, placement))
-    with _gloo_on(interface, keep=made_default_group):
-        if size > 1:
-            requests = [facts["transport"] for facts in peers]
-            transport, why = connect(rendezvous, hosts, requests, spin, watch.poll, board)
-        else:
-            transport, why = Lone(), "there is one process"
-        if made_default_group:
-            initialise = partial(
-                dist.init_process_group,
-                backend or ("cpu:gloo,cuda:nccl" if nccl else "gloo"),
-                store=dist.PrefixStore("default", rendezvous.store),
-                rank=rank,
-                world_size=size,
-                timeout=timeout,
-            )
-            rendezvous.connect(initialise)
-    group = Group(placement, settings, transport, why, watch, device, threads, made_default_group)
-    if nccl and size > 1:
-        group.nccl = Nccl(dist.new_group(backend="nccl", timeout=timeout), device)
-    rendezvous.all_gather(
-        None
-    )  # No rank may leave, and close its sockets, while others still connect.
-    rendezvous.close()
+    def __init__(self, communicator: Communicator):
+        self._entries = []
+        self._own, self._pid = communicator, os.getpid()
+
+    @property
+    def rank(self) -> int:
+        return self._own.rank
+
+    @property
+    def size(self) -> int:
+        return self._own.size
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        return self._own.ranks
+
+    def close(self) -> None:
+        if self._pid == os.getpid():  # A forked child does not speak for the rank.
+            _close(self._own, "closed", f"was closed at {short_path(call_site())}")
+
+    def _communicator(self) -> Communicator:
+        return self._own
+
+    def _check_process(self) -> None:
+        super()._check_process()
+        if self._pid != os.getpid():
+            raise OmnidistError(f"{self._own.label} belongs to the process that forked this one.")
+
+    def __repr__(self) -> str:
+        return f"<omnidist.Group: rank {self.rank} in {self._own.label}>"
+
+
+class _Everyone(Group):
+    """It stands for whichever world this process has when it is asked."""
+
+    def __init__(self) -> None:
+        self._entries = []
+
+    @property
+    def rank(self) -> int:
+        return process.identify()[1].rank
+
+    @property
+    def size(self) -> int:
+        return process.identify()[1].size
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        return tuple(range(self.size))
+
+    def close(self) -> None:
+        raise OmnidistError("everyone() cannot be closed. To leave the job, call shutdown().")
+
+    def _communicator(self) -> Communicator:
+        return joined_world().communicator
+
+    def __repr__(self) -> str:
+        return f"<omnidist.Group: rank {self.rank} of all {self.size}>"
+
+
+_EVERYONE = _Everyone()
+
+
+def everyone() -> Group:
+    """The group of the whole job. Local. It stays valid across `fork`, `init` and `shutdown`."""
+    return _EVERYONE
+
+
+def alone() -> Group:
+    """The group of just this rank. Local.
+
+    `with alone():` lets one rank run code that makes collectives, such as an evaluation, while the
+    others go on. On two ranks:
+
+    >>> with alone():
+    ...     dist_sum(1)
+    tensor(1)
+    """
+    thread, rank = process.local.thread, process.identify()[1].rank
+    world = process.world or process.lone
+    settings = world.communicator.settings if world else read_settings(os.environ)
+    known = thread.alone and thread.alone._communicator()
+    if not known or known.failure or (known.job_rank, known.settings) != (rank, settings):
+        name, label = f"alone {threading.get_ident()}", f"the group of rank {rank} alone"
+        thread.alone = Subgroup(Communicator(name, label, (rank,), rank, settings))
+    group: Group = thread.alone
     return group
 
 
-def use_device(wanted: torch.device, placement: Placement) -> torch.device:
-    """Pick this rank's device, and make it the current one."""
-    gpus = torch.cuda.device_count() if wanted.type == "cuda" else 0
-    device = devices.device_of_rank(wanted, placement.local_rank or 0, gpus)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    return device
+def get_group() -> Group:
+    """This thread's current group: that of the innermost `with`, or else `everyone()`. Local."""
+    entries: list[_Entry] = process.local.thread.entries
+    return entries[-1].group if entries else _EVERYONE
 
 
-def _complete(placement: Placement, hosts: list[list[int]]) -> Placement:
-    """Fill in what the launcher left unsaid from where the ranks turned out to be."""
-    node = next(index for index, ranks in enumerate(hosts) if placement.rank in ranks)
-    found = {
-        "node_rank": node,
-        "local_rank": hosts[node].index(placement.rank),
-        "local_size": len(hosts[node]),
-    }
-    unsaid = {name: value for name, value in found.items() if getattr(placement, name) is None}
-    return replace(placement, **unsaid)  # type: ignore[arg-type]
+def current_communicator() -> Communicator:
+    """That of the current group, for a collective. Joins the job if need be."""
+    thread = process.local.thread
+    if thread.entries:
+        entry: _Entry = thread.entries[-1]
+        return entry.group._communicator()
+    if process.splits and not thread.is_main:
+        raise OmnidistError(
+            f"A collective was called from the thread {threading.current_thread().name!r}, which "
+            "has entered no group. This process has called split(), and a thread does not inherit "
+            "the current group. In the thread, write `with team:` or `with everyone():`."
+        )
+    return (process.world or joined_world()).communicator
 
 
-@contextlib.contextmanager
-def _gloo_on(interface: str | None, keep: bool) -> Iterator[None]:
-    """The user's own choice wins. Ours is kept for the subgroups of a default group of ours."""
-    if not interface or os.environ.get(network.INTERFACE_VARIABLE):
-        yield
-        return
-    os.environ[network.INTERFACE_VARIABLE] = interface
-    try:
-        yield
-    finally:
-        if not keep:
-            del os.environ[network.INTERFACE_VARIABLE]
+def close_dropped_groups() -> None:
+    """Not in a finaliser: destroying an engine inside the garbage collector can hang."""
+    for communicator, group in list(process.groups.items()):
+        if not group():
+            _close(communicator, "dropped", "was dropped")
+
+
+def _close(group: Communicator, verb: str, how: str) -> None:
+    process.groups.pop(group, None)
+    advice = f"{SAME_CALLS}, and keep the group until its last one."
+    group.close(Cause(f"rank {group.job_rank} has {verb} the group", advice), how)
+
+
+def _caller() -> tuple[int, object]:
+    frame = sys._getframe(2)
+    return id(frame), frame.f_code

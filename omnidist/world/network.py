@@ -13,13 +13,13 @@ import psutil
 
 from omnidist.errors import LaunchError, name_ranks
 from omnidist.system import host
-from omnidist.transport.rendezvous import Rendezvous
+from omnidist.transport.gloo import INTERFACE_VARIABLE
+from omnidist.transport.rendezvous import StoreRendezvous
 
 LOOPBACK = "127.0.0.1"
-INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 
 
-def choose_interface(rendezvous: Rendezvous, store_address: str | None) -> str | None:
+def choose_interface(rendezvous: StoreRendezvous, store_address: str | None) -> str | None:
     """Collective, for ranks on several hosts. None leaves the choice to gloo, or to the user."""
     source = store_address and _source_towards(store_address)
     sources = rendezvous.all_gather(source)

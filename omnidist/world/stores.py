@@ -70,11 +70,21 @@ def serves(placement: Placement) -> bool:
     return placement.rank == 0 and not placement.agent_store
 
 
+def lives_here(store: dist.Store, placement: Placement) -> bool:
+    """Whether the store ends with this process. It may be the user's own."""
+    return isinstance(_innermost(store), dist.TCPStore) and serves(placement)
+
+
 def address_of(store: dist.Store, placement: Placement) -> str | None:
-    """An address on the network that joins the hosts. The store may be the user's own."""
+    """An address on the network that joins the hosts."""
+    store = _innermost(store)
+    return store.host if isinstance(store, dist.TCPStore) else placement.address
+
+
+def _innermost(store: dist.Store) -> dist.Store:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
-    return store.host if isinstance(store, dist.TCPStore) else placement.address
+    return store
 
 
 def no_address(placement: Placement) -> LaunchError:

@@ -1,4 +1,4 @@
-"""One checkpoint for the whole job. Only rank 0 touches the file."""
+"""One checkpoint for a whole group. Only its rank 0 touches the file."""
 
 import hashlib
 import os
@@ -18,6 +18,8 @@ from omnidist.exchange.objects import dump
 from omnidist.rl.checkpoint import archive
 from omnidist.rl.checkpoint.encoding import decode, encode, pack, unpack
 from omnidist.rl.ranks import seed_all
+from omnidist.system import host
+from omnidist.world.process import process
 
 
 def save_checkpoint(path: str | os.PathLike[str], shared: Any, local: Any = None) -> None:
@@ -25,11 +27,12 @@ def save_checkpoint(path: str | os.PathLike[str], shared: Any, local: Any = None
 
     Every rank must call it. Rank 0 writes, makes missing folders, and replaces an earlier file in
     one step. If a value cannot be saved or the file cannot be written, every rank raises the same
-    error and the earlier file stays.
+    error and the earlier file stays. So they do if another rank of this job and host has written
+    that file: each team needs a path of its own.
     """
     with Call("save_checkpoint") as call:
         path = _check_path(path)
-        failure = f"cannot save the checkpoint {path}"
+        failure = f"cannot save the checkpoint {path}{call.group.in_group}"
         with _Together(call, failure, (TypeError, ValueError)) as lengths:
             tree = encode(shared, "shared") if call.rank == 0 else None
             own = pack({"local": encode(local, "local"), "random": encode(_streams(), "random")})
@@ -41,6 +44,7 @@ def save_checkpoint(path: str | os.PathLike[str], shared: Any, local: Any = None
                 ranks.append(data)
         with _Together(call, failure):
             if call.rank == 0:
+                _claim(path)
                 archive.write(path, {"shared": tree, "ranks": ranks})
 
 
@@ -53,7 +57,7 @@ def load_checkpoint(path: str | os.PathLike[str]) -> tuple[Any, Any] | None:
     """
     with Call("load_checkpoint") as call:
         path = _check_path(path)
-        failure = f"cannot load the checkpoint {path}"
+        failure = f"cannot load the checkpoint {path}{call.group.in_group}"
         tree, ranks, messages = None, [], []
         with _Together(call, failure) as notes:
             if call.rank == 0 and (content := archive.read(path)):
@@ -81,8 +85,9 @@ def load_checkpoint(path: str | os.PathLike[str]) -> tuple[Any, Any] | None:
                 seed_all(seed)
     if seed is not None and call.rank == 0:
         warnings.warn(
-            f"{path} was saved at world size {saved_size}, and is loaded at {call.size}: `shared` "
-            "is whole, but `local` is None and the random streams start afresh.",
+            f"{path} was saved at world size {saved_size}, and is loaded at {call.size}"
+            f"{call.group.in_group}: `shared` is whole, but `local` is None and the random streams "
+            "start afresh.",
             stacklevel=2,
         )
     return shared, local
@@ -115,7 +120,7 @@ class _Together:
     def _describe(self, error: BaseException) -> Exception:
         kind = next((kind for kind in self._kept if isinstance(error, kind)), OmnidistError)
         speaks_for_itself = isinstance(error, (OmnidistError, OSError, *self._kept))
-        where = f"on rank {self._call.rank}, " if self._call.rank else ""
+        where = f"on rank {rank}, " if (rank := self._call.group.job_rank) else ""
         return kind(f"{self._failure}: {where}{error if speaks_for_itself else repr(error)}")
 
 
@@ -125,6 +130,21 @@ def _send(call: Call, data: Tensor | None, length: int, source: int) -> Tensor:
         data = torch.empty(length, dtype=torch.uint8, device="cpu")
     call.broadcast([data], source)
     return data
+
+
+def _claim(path: str) -> None:
+    peers = process.world and process.world.peers
+    if not peers:
+        return
+    rank = peers.watch.rank
+    file = os.fsencode(f"{host.identity()} {peers.claims_round} {os.path.realpath(path)}")
+    key = f"checkpoint/{hashlib.sha256(file).hexdigest()[:32]}"
+    writer = peers.client.write(lambda store: store.compare_set(key, "", str(rank)))
+    if writer and int(writer) != rank:
+        raise OmnidistError(
+            f"rank {int(writer)} writes the same file as rank {rank}, and one would overwrite the "
+            "other's. Give each team a path of its own."
+        )
 
 
 def _check_path(path: Any) -> str:

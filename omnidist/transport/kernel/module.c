@@ -11,11 +11,13 @@
 
 #define CAPSULE "omnidist.channel"
 
+typedef enum { READY, BUSY, BROKEN } State; /* BROKEN: closed, or abandoned halfway */
+
 typedef struct {
-    Channel channel;
+    Channel channel; /* its segment is NULL once closed */
     PyObject *poll;
     PyThreadState *thread;
-    bool unusable; /* inside a collective, or one was abandoned halfway */
+    State state;
 } Handle;
 
 static PyObject *refuse(const char *why) {
@@ -32,13 +34,13 @@ static bool keep_waiting(void *context) {
     return answer != NULL;
 }
 
-#define WITHOUT_GIL(handle, status, call)     \
-    do {                                      \
-        handle->unusable = true;              \
-        handle->thread = PyEval_SaveThread(); \
-        status = call;                        \
-        PyEval_RestoreThread(handle->thread); \
-        handle->unusable = status == ABORTED; \
+#define WITHOUT_GIL(handle, status, call)                   \
+    do {                                                    \
+        handle->state = BUSY;                               \
+        handle->thread = PyEval_SaveThread();               \
+        status = call;                                      \
+        PyEval_RestoreThread(handle->thread);               \
+        handle->state = status == ABORTED ? BROKEN : READY; \
     } while (0)
 
 static int any_handle(PyObject *capsule, void *out) {
@@ -47,14 +49,20 @@ static int any_handle(PyObject *capsule, void *out) {
 
 static int usable_handle(PyObject *capsule, void *out) {
     if (!any_handle(capsule, out)) return 0;
-    if ((*(Handle **)out)->unusable) return refuse("the channel is busy or was interrupted"), 0;
-    return 1;
+    if ((*(Handle **)out)->state == READY) return 1;
+    return refuse("the channel is busy, closed or was interrupted"), 0;
 }
 
-static void close_channel(PyObject *capsule) {
+static void unmap(Handle *handle) {
+    if (handle->channel.segment) munmap(handle->channel.segment, segment_bytes(handle->channel.size));
+    handle->channel.segment = NULL;
+    handle->state = BROKEN;
+    Py_CLEAR(handle->poll);
+}
+
+static void free_handle(PyObject *capsule) {
     Handle *handle = PyCapsule_GetPointer(capsule, CAPSULE);
-    munmap(handle->channel.segment, segment_bytes(handle->channel.size));
-    Py_DECREF(handle->poll);
+    unmap(handle);
     PyMem_Free(handle);
 }
 
@@ -90,7 +98,15 @@ static PyObject *py_attach(PyObject *Py_UNUSED(module), PyObject *args) {
                                 .chunk_bytes = (size_t)chunk, .sliced_from = (size_t)sliced_from,
                                 .keep_waiting = keep_waiting, .context = handle};
     handle->poll = Py_NewRef(poll);
-    return PyCapsule_New(handle, CAPSULE, close_channel);
+    return PyCapsule_New(handle, CAPSULE, free_handle);
+}
+
+static PyObject *py_close(PyObject *Py_UNUSED(module), PyObject *capsule) {
+    Handle *handle = PyCapsule_GetPointer(capsule, CAPSULE);
+    if (!handle) return NULL;
+    if (handle->state == BUSY) return refuse("the channel is busy");
+    unmap(handle);
+    return Py_NewRef(Py_None);
 }
 
 /* Pairs a list of addresses with a tuple of lengths. The caller frees the result. */
@@ -175,9 +191,9 @@ static PyObject *py_all_gather(PyObject *Py_UNUSED(module), PyObject *args) {
     WITHOUT_GIL(handle, status, channel_all_gather_sizes(&handle->channel, signature, own, parts));
     if (status != DONE) return status == ABORTED ? NULL : Py_NewRef(Py_None);
 
-    handle->unusable = true; /* for good, if there is no memory for the second half */
+    handle->state = BUSY; /* allocating may run the collector, and so any code */
     PyObject *list = allocate_parts(parts, handle->channel.size);
-    if (!list) return NULL;
+    if (!list) return handle->state = BROKEN, NULL;
     WITHOUT_GIL(handle, status, channel_all_gather_data(&handle->channel, own, parts));
     if (status == ABORTED) Py_CLEAR(list);
     return list;
@@ -192,7 +208,7 @@ static PyObject *py_mark(PyObject *Py_UNUSED(module), PyObject *args) {
     Handle *handle;
     unsigned round;
     if (!PyArg_ParseTuple(args, "O&I", any_handle, &handle, &round)) return NULL;
-    channel_mark(&handle->channel, round);
+    if (handle->channel.segment) channel_mark(&handle->channel, round);
     return Py_NewRef(Py_None);
 }
 
@@ -200,7 +216,7 @@ static PyObject *py_count(PyObject *Py_UNUSED(module), PyObject *args) {
     Handle *handle;
     unsigned round;
     if (!PyArg_ParseTuple(args, "O&I", any_handle, &handle, &round)) return NULL;
-    return PyLong_FromLong(channel_count(&handle->channel, round));
+    return PyLong_FromLong(handle->channel.segment ? channel_count(&handle->channel, round) : 0);
 }
 
 static PyObject *py_scan(PyObject *Py_UNUSED(module), PyObject *doubles) {
@@ -215,6 +231,7 @@ static PyObject *py_scan(PyObject *Py_UNUSED(module), PyObject *doubles) {
 static PyMethodDef methods[] = {
     {"segment_bytes", py_segment_bytes, METH_VARARGS, NULL},
     {"attach", py_attach, METH_VARARGS, NULL},
+    {"close", py_close, METH_O, NULL},
     {"reduce", py_reduce, METH_VARARGS, NULL},
     {"broadcast", py_broadcast, METH_VARARGS, NULL},
     {"all_gather", py_all_gather, METH_VARARGS, NULL},

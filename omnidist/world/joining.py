@@ -1,0 +1,186 @@
+"""Forming the world: the ranks meet, and agree on hosts, devices and a transport."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from omnidist.errors import name_ranks, ranks_by_value
+from omnidist.system import cpus, devices, host
+from omnidist.system.settings import Settings
+from omnidist.transport.board import Board, SharedBoard, StoreBoard
+from omnidist.transport.connect import Options, connect
+from omnidist.transport.gloo import INTERFACE_VARIABLE
+from omnidist.transport.nccl import Nccl
+from omnidist.transport.rendezvous import StoreRendezvous
+from omnidist.transport.store_client import StoreClient, StoreTally
+from omnidist.world import network, stores
+from omnidist.world.cluster import Placement
+from omnidist.world.communicator import Communicator
+from omnidist.world.membership import WORLD
+from omnidist.world.watch import Watch
+
+
+@dataclass
+class Peers:
+    """What the ranks of a job of several know of each other. Lists are by rank."""
+
+    watch: Watch
+    client: StoreClient
+    hosts: list[int]
+    gpus: list[str | None]  # None where NCCL is not to be used
+    options: Options  # for connecting a group
+    rank_0_serves: bool  # The store lives in its process.
+    claims_round: int = 0  # Claims to checkpoint files hold until it changes.
+    disconnecting: list[Future[Any]] = field(default_factory=list)  # groups of NCCL's
+
+
+@dataclass
+class World:
+    """This process in its job."""
+
+    placement: Placement  # with nothing left unknown
+    communicator: Communicator
+    device: torch.device
+    why_transport: str = "there is one process"
+    threads: int | None = None  # this rank's fair share
+    made_default_group: bool = False
+    peers: Peers | None = None
+
+
+def lone_world(placement: Placement, settings: Settings, device: torch.device) -> World:
+    return World(placement, Communicator(WORLD, "", (0,), 0, settings), device)
+
+
+def form_world(
+    store: dist.Store,
+    placement: Placement,
+    settings: Settings,
+    wanted: torch.device,
+    backend: str | None,
+    count_threads: Callable[[], int],
+) -> World:
+    """Collective. Also initialises torch.distributed, unless the user has."""
+    rank, size = placement.rank, placement.size
+    rendezvous = StoreRendezvous(store, rank, size, settings, partial(stores.has_exited, placement))
+    facts = rendezvous.all_gather(
+        {
+            "machine": host.identity(),
+            "node": placement.node_rank,
+            "process": host.expose_process(os.getpid()),
+            "cpus": cpus.allowed(),
+            "transport": settings.transport,
+            "strict": settings.strict,
+            "serves": stores.lives_here(store, placement),
+        }
+    )
+    settings = replace(settings, strict=any(each["strict"] for each in facts))
+    # Two agents on one machine are two hosts, as the launcher says, but they share its CPUs.
+    hosts = ranks_by_value((each["machine"], each["node"]) for each in facts)
+    placement = _complete(placement, hosts)
+    here = {r: each for r, each in enumerate(facts) if each["machine"] == facts[rank]["machine"]}
+    masks = [set(each["cpus"]) for each in here.values()]
+    threads = cpus.thread_share(len(here), sum(not m.isdisjoint(cpus.allowed()) for m in masks))
+    spin = len(here) <= min(len(set().union(*masks)), cpus.quota())
+    rendezvous.neighbours = {
+        peer: host.Neighbour(*each["process"])
+        for peer, each in here.items()
+        if peer != rank and each["process"]
+    }
+    client = StoreClient(rendezvous.store)
+    board = (len(hosts) == 1 and _share_board(rendezvous)) or StoreBoard(rank, client)
+    watch = Watch(rank, size, board, rendezvous.neighbours, count_threads)
+
+    device = use_device(wanted, placement)
+    gpu = devices.gpu_identity(device, facts[rank]["machine"])
+    gpus = rendezvous.all_gather(None if (backend or "").lower() == "gloo" else gpu)
+    nccl = devices.suits_nccl(gpus, dist.is_nccl_available())
+    if len(here) == size:
+        interface = host.loopback_interface()
+    else:
+        interface = network.choose_interface(rendezvous, stores.address_of(store, placement))
+
+    group = Communicator(WORLD, "", tuple(range(size)), rank, settings, watch)
+    world = World(placement, group, device, threads=threads)
+    if size > 1:
+        options = _options([each["transport"] for each in facts], spin, interface)
+        tally = StoreTally(client, WORLD, size)
+        group.transport, world.why_transport = connect(rendezvous, hosts, options, group, tally)
+        why_gloo = world.why_transport if group.transport.name == "gloo" else ""
+        host_of = {peer: index for index, ranks in enumerate(hosts) for peer in ranks}
+        options = Options(spin, interface, why_gloo)
+        by_rank = [host_of[peer] for peer in range(size)]
+        world.peers = Peers(watch, client, by_rank, gpus, options, facts[0]["serves"])
+    timeout = stores.torch_timeout(settings)
+    if not dist.is_initialized():
+        world.made_default_group = True
+        if interface and not os.environ.get(INTERFACE_VARIABLE):  # also for its subgroups
+            os.environ[INTERFACE_VARIABLE] = interface
+        initialise = partial(
+            dist.init_process_group,
+            backend or ("cpu:gloo,cuda:nccl" if nccl else "gloo"),
+            store=dist.PrefixStore("default", rendezvous.store),
+            rank=rank,
+            world_size=size,
+            timeout=timeout,
+        )
+        rendezvous.connect(initialise)
+    if nccl and size > 1:
+        engine = dist.new_group(backend="nccl", timeout=timeout)  # It connects at first use.
+        group.nccl = Nccl(device, lambda: engine, _destroy)
+    rendezvous.all_gather(None)  # No rank may leave, and close its sockets, while others connect.
+    rendezvous.close()
+    return world
+
+
+def use_device(wanted: torch.device, placement: Placement) -> torch.device:
+    """Pick this rank's device, and make it the current one."""
+    gpus = torch.cuda.device_count() if wanted.type == "cuda" else 0
+    device = devices.device_of_rank(wanted, placement.local_rank or 0, gpus)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+def _complete(placement: Placement, hosts: list[list[int]]) -> Placement:
+    """Fill in what the launcher left unsaid from where the ranks turned out to be."""
+    node = next(index for index, ranks in enumerate(hosts) if placement.rank in ranks)
+    found = {
+        "node_rank": node,
+        "local_rank": hosts[node].index(placement.rank),
+        "local_size": len(hosts[node]),
+    }
+    unsaid = {name: value for name, value in found.items() if getattr(placement, name) is None}
+    return replace(placement, **unsaid)  # type: ignore[arg-type]
+
+
+def _options(requests: list[str], spin: bool, interface: str | None) -> Options:
+    """From each rank's OMNIDIST_TRANSPORT."""
+    for_gloo = [rank for rank, name in enumerate(requests) if name == "gloo"]
+    why_gloo = f"OMNIDIST_TRANSPORT is gloo on {name_ranks(for_gloo)}" if for_gloo else ""
+    return Options(spin, interface, why_gloo, shm_required="shm" in requests)
+
+
+def _share_board(rendezvous: StoreRendezvous) -> Board | None:
+    """Collective. None on all ranks if any cannot have it."""
+    file = board = None
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            if rendezvous.rank == 0:
+                file = SharedBoard.create(rendezvous.size)
+                stack.callback(os.close, file.fd)
+        if received := rendezvous.all_gather(file)[0]:
+            with contextlib.suppress(OSError):
+                board = SharedBoard(rendezvous.rank, host.SharedFile(*received))
+        return board if all(rendezvous.all_gather(bool(board))) else None
+
+
+def _destroy(group: dist.ProcessGroup) -> None:
+    if dist.is_initialized():  # If not, the user has destroyed all groups.
+        dist.destroy_process_group(group)

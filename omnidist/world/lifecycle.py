@@ -1,0 +1,196 @@
+"""Joining the job, and leaving it."""
+
+import os
+import sys
+from concurrent.futures import wait
+from dataclasses import replace
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from omnidist.errors import LaunchError, OmnidistError, PeerLostError
+from omnidist.system import cpus
+from omnidist.system.devices import check_device
+from omnidist.system.settings import Settings, read_settings
+from omnidist.transport.gloo import leak
+from omnidist.world import cluster, lineage, serving, stores
+from omnidist.world.cluster import Placement
+from omnidist.world.identity import local_world_size
+from omnidist.world.joining import World, form_world, lone_world, use_device
+from omnidist.world.lineage import Role
+from omnidist.world.process import process
+from omnidist.world.watch import SAME_CALLS, SEE_ITS_ERROR, Cause
+
+_DISCONNECT_SECONDS = 10
+
+
+def init(
+    device: str | torch.device | None = None,
+    *,
+    backend: str | None = None,
+    timeout: float | timedelta | None = None,
+) -> torch.device:
+    """Join the group that a launcher described, or adopt the one that torch.distributed has.
+
+    Every rank must call it, though `fork` and the first collective do so themselves. A later call
+    changes nothing but the `device`, if one is given. Returns this rank's device.
+
+    `backend` is for torch.distributed's default group. `timeout`, in seconds, takes the place of
+    OMNIDIST_TIMEOUT.
+    """
+    if backend is not None and not isinstance(backend, str):
+        raise TypeError(f"backend must be a string such as 'gloo', not {backend!r}")
+    if backend and "nccl" in backend.lower() and not dist.is_nccl_available():
+        raise ValueError(f"backend={backend!r}, but this build of torch has no NCCL; use 'gloo'")
+    wanted = None if device is None else check_device(device)
+    settings = read_settings(os.environ)
+    if timeout is not None:
+        settings = replace(settings, timeout=_seconds(timeout))
+
+    process.lone = None  # Look again: a script may have set a launcher's variables itself.
+    role, placement = process.identify()
+    if placement.problem:
+        raise LaunchError(placement.problem)
+    if role is Role.RANK and not process.world:
+        if wanted is None:
+            wanted = _implied_device(dist.get_backend() if process.has_users_group() else backend)
+        _join(placement, settings, wanted, backend)
+    elif wanted is not None:
+        process.device = use_device(wanted, placement)
+    process.wanted_device = wanted or process.wanted_device
+    if role is Role.LONE:
+        process.lone = lone_world(placement, settings, process.device)
+    return process.device
+
+
+def shutdown() -> None:
+    """Leave the job and close all groups, without waiting for the other ranks. Also runs at exit.
+
+    Destroys torch.distributed's default group only if omnidist made it. Calling it again does
+    nothing. `init`, on every rank, forms the job's group anew.
+    """
+    _leave("leaving")
+
+
+def setup_distributed() -> None:
+    """Lower torch's thread count to this rank's fair share of the CPUs; never raise it.
+
+    Local: any rank may call it alone. In a rank, `init` already does.
+    """
+    share = (process.world and process.world.threads) or cpus.thread_share(local_world_size())
+    if share < torch.get_num_threads():
+        torch.set_num_threads(share)
+
+
+def joined_world() -> World:
+    """The world, joined now if need be."""
+    if process.world:
+        return process.world
+    if process.lone and not process.has_users_group():
+        return process.lone
+    refuse_in_worker()
+    if process.identify()[0] is Role.RANK and process.joined_as and not process.has_users_group():
+        raise OmnidistError("This rank has called shutdown(). Call init() on every rank to go on.")
+    if not process.joining.acquire(False):
+        raise OmnidistError(
+            "A collective was called while another joins the job. Call fork() or init() first."
+        )
+    try:
+        init()
+    finally:
+        process.joining.release()
+    return joined_world()
+
+
+def refuse_in_worker() -> None:
+    role, placement = process.identify()
+    if role is Role.WORKER:
+        raise OmnidistError(
+            f"This process is a multiprocessing child of rank {placement.rank}, not a rank, and "
+            "cannot take part in collectives or groups. Send the value to the rank, and make the "
+            "call there. If the child is importing your script, put the training under "
+            "`if __name__ == '__main__':`."
+        )
+
+
+def close_groups(cause: Cause, how: str, clean: bool = True) -> None:
+    """Those from `split`. Afterwards any thread may use the world again."""
+    groups, process.groups, process.splits = process.groups, {}, 0
+    for group in list(groups):
+        group.close(cause, how, clean)
+
+
+def finished(rank: int) -> Cause:
+    return Cause(f"rank {rank} has finished", f"{SAME_CALLS}; decide when to stop with dist_any().")
+
+
+def at_exit() -> None:
+    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    _leave("exiting", error)
+    if process.serving:
+        serving.stay(process.serving, clean=not error)
+
+
+def _join(
+    placement: Placement, settings: Settings, wanted: torch.device, backend: str | None
+) -> None:
+    if process.tell_parent:
+        process.tell_parent("joining")
+    if adopting := process.has_users_group():
+        lineage.claim(cluster.detect(os.environ))
+    try:
+        if not adopting and not process.store:
+            process.store = stores.open_store(placement, settings)
+        store = dist.distributed_c10d._get_default_store() if adopting else process.store
+        assert store
+        world = form_world(store, placement, settings, wanted, backend, process.users.__len__)
+    except (dist.DistNetworkError, dist.DistStoreError) as error:
+        raise PeerLostError(
+            f"rank {placement.rank} lost the store while the group was forming. Rank 0 or its "
+            f"launcher has exited, or is out of reach. torch reported: {error}"
+        ) from None
+    process.world, process.joined_as, process.device = world, world.placement, world.device
+    process.serving = world if stores.lives_here(store, placement) else None
+    setup_distributed()
+
+
+def _implied_device(backend: str | None) -> torch.device:
+    if process.device.type == "cpu" and backend and "nccl" in backend.lower():
+        return check_device("cuda")
+    return process.wanted_device
+
+
+def _seconds(timeout: object) -> float:
+    if isinstance(timeout, timedelta):
+        timeout = timeout.total_seconds()
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float):
+        raise TypeError(f"timeout must be seconds or a timedelta, not {timeout!r}")
+    if not timeout > 0:
+        raise ValueError(f"timeout must be above 0, not {timeout!r}")
+    return timeout
+
+
+def _leave(event: str, error: BaseException | None = None) -> None:
+    if process.tell_parent:
+        process.tell_parent(event)
+    world, process.world, process.lone = process.world, None, None
+    rank = world.placement.rank if world else 0
+    cause, how = finished(rank), "was closed by shutdown()"
+    if error:
+        cause = Cause(f"rank {rank} has failed with {type(error).__name__}", SEE_ITS_ERROR)
+    if world and world.peers:  # in one notice, and before anything that might take long
+        world.peers.watch.leave(list(world.peers.watch.groups.values()), cause, for_good=True)
+    close_groups(cause, how, clean=not error)
+    if not world:
+        return
+    group = world.communicator
+    group.close(cause, how, clean=not error)
+    if world.peers:  # A thread that is still inside torch when the interpreter ends aborts it.
+        wait(world.peers.disconnecting, _DISCONNECT_SECONDS)
+    if not dist.is_initialized():
+        return
+    if error or (group.nccl and group.is_broken):
+        leak(dist.group.WORLD)  # Destroying waits for pending work; NCCL's, for peers.
+    elif world.made_default_group:
+        dist.destroy_process_group()

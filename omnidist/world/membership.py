@@ -1,0 +1,50 @@
+"""One rank's place in one group, and how far it has come there."""
+
+from collections.abc import Iterable
+
+from omnidist.errors import OmnidistError, name_ranks
+from omnidist.system.settings import Settings
+
+WORLD = "world"
+
+
+class Membership:
+    """Whoever runs the exchanges keeps `call`, `calls` and `exchanges` up to date."""
+
+    def __init__(
+        self, id: str, label: str, ranks: tuple[int, ...], job_rank: int, settings: Settings
+    ):
+        self.id = id  # the same on all members, and on no other group of the job
+        self.label = label  # for messages; the world has none
+        self.ranks = ranks  # the members' ranks in the job
+        self.job_rank, self.rank, self.size = job_rank, ranks.index(job_rank), len(ranks)
+        self.settings = settings
+        self.call = ""
+        self.calls = 0
+        self.exchanges = 0
+        # What every later collective raises. Not the error itself, which would hold its frames.
+        self.failure: tuple[type[OmnidistError], str] | None = None
+        self.is_broken = False  # It has failed, as opposed to being closed.
+
+    @property
+    def others(self) -> list[int]:
+        """In the job."""
+        return [rank for rank in self.ranks if rank != self.job_rank]
+
+    @property
+    def in_group(self) -> str:
+        """To follow a phrase in a message."""
+        return f" in {self.label}" if self.label else ""
+
+    def name_members(self, members: Iterable[int]) -> str:
+        """Messages give the job's ranks, by which the user finds the processes."""
+        return name_ranks(self.ranks[member] for member in members)
+
+    def fail(self, kind: type[OmnidistError], cause: str) -> None:
+        text = f"{self.label or 'the group'} is unusable since this: {cause}"
+        self.failure = self.failure or (kind, text)
+        self.is_broken = True
+
+    def raise_if_failed(self) -> None:
+        if self.failure:
+            raise self.failure[0](self.failure[1])

@@ -1,0 +1,107 @@
+"""What exists once in a process. `process` is the package's global state."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from omnidist.system.signals import StopSignals
+from omnidist.transport.gloo import leak
+from omnidist.world import cluster, lineage
+from omnidist.world.cluster import Placement
+from omnidist.world.communicator import Communicator
+from omnidist.world.joining import World
+from omnidist.world.lineage import Role
+
+
+@dataclass(eq=False)
+class ThreadState:
+    is_main: bool
+    entries: list[Any] = field(default_factory=list)  # of its open `with group:` blocks, in order
+    alone: Any = None  # its group of one
+
+
+class _Local(threading.local):
+    def __init__(self, users: "weakref.WeakSet[ThreadState]"):
+        """Runs in each thread when it first uses omnidist. The state ends with the thread."""
+        self.thread = ThreadState(threading.current_thread() is threading.main_thread())
+        users.add(self.thread)
+
+
+class Ban(NamedTuple):
+    """A stretch of code that differs by rank, so that it may make no collective with others."""
+
+    group: Communicator
+    thread: ThreadState
+    where: str
+
+
+class Process:
+    def __init__(self) -> None:
+        self.device = torch.device("cpu")
+        self.wanted_device = torch.device("cpu")  # as asked for
+        self.signals = StopSignals()
+        self.parents_group: object = None  # in a forked child, torch still reports the parent's
+        self.parents_placement: Placement | None = None
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self.world: World | None = None  # once joined
+        self.lone: World | None = None  # stands in while there is nothing to join
+        self.joining = threading.Lock()
+        self.joined_as: Placement | None = None  # outlives the world
+        self.store: dist.Store | None = None  # outlives it too: rank 0 may be serving it
+        self.serving: World | None = None  # the latest, if its store lives in this process
+        self.tell_parent: Callable[[str], object] | None = None  # of an event in its journal
+        # Those from `split` that are open, each with a weak reference to the user's `Group`.
+        self.groups: dict[Communicator, Callable[[], object]] = {}
+        self.splits = 0  # the number of the latest
+        self.users: weakref.WeakSet[ThreadState] = weakref.WeakSet()
+        self.local = _Local(self.users)
+        self.bans: list[Ban] = []
+        self.observers: list[Callable[[Any], None]] = []  # of each finished Call
+
+    def identify(self) -> tuple[Role, Placement]:
+        """What this process is, and where in the job. Never joins, waits or raises."""
+        if self.world:
+            return Role.RANK, self.world.placement
+        if self.has_users_group():
+            return Role.RANK, _adopted_placement()
+        if self.lone:
+            return Role.LONE, self.lone.placement
+        role, placement = lineage.identify()
+        if role is Role.WORKER:
+            return role, self.parents_placement or placement
+        if role is Role.RANK:
+            return role, self.joined_as or placement
+        return role, placement
+
+    def has_users_group(self) -> bool:
+        """Whether torch.distributed has a default group that is not a forked parent's."""
+        return dist.is_initialized() and dist.group.WORLD is not self.parents_group
+
+    def after_fork_in_child(self) -> None:
+        # The threads behind these did not come along, and their destructors would wait for them.
+        leak(self.world, self.groups, self.store, self.serving, self.parents_group)
+        if dist.is_initialized():
+            leak(*dist.distributed_c10d._world.pg_map)
+            self.parents_group = dist.group.WORLD
+        self.parents_placement = self.joined_as or self.parents_placement
+        self._start_afresh()
+        self.signals.restore_in_child()
+
+
+def _adopted_placement() -> Placement:
+    rank, size = dist.get_rank(), dist.get_world_size()
+    described = cluster.detect(os.environ)
+    if (described.rank, described.size) == (rank, size) and not described.problem:
+        return described
+    return Placement("torch.distributed", rank, size, None, None, None)
+
+
+process = Process()

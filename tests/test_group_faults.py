@@ -1,0 +1,399 @@
+"""Groups whose members leave, fail or wait for each other; and what groups leave behind."""
+
+import contextlib
+import gc
+import io
+import re
+import signal
+import sys
+import threading
+import time
+import weakref
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import omnidist as od
+from jobs import free_port, wait_until
+from omnidist import DeadlockError, PeerLostError, everyone, get_rank, split
+from omnidist.transport import shm
+from omnidist.world import deadlock
+from omnidist.world.group import current_communicator
+from omnidist.world.watch import Status, Waiting
+from ranks import own
+from usage import usage
+
+
+def wait_in(group):
+    with group:
+        od.barrier()
+
+
+def sum_in(group):
+    with group:
+        return od.dist_sum(1).item()
+
+
+def error_of(kind, call, *arguments):
+    with pytest.raises(kind) as caught:
+        call(*arguments)
+    return str(caught.value)
+
+
+def place_of(function):
+    return f"test_group_faults.py:{function.__code__.co_firstlineno + 2}"
+
+
+def pairs_in_a_circle():
+    """Of three ranks: this rank's group with the next one, and that with the one before."""
+    pairs = [split(get_rank() != (first + 2) % 3) for first in range(3)]
+    return pairs[get_rank()], pairs[get_rank() - 1]
+
+
+@pytest.mark.parametrize("how", ["closed", "dropped"])
+def test_a_member_that_leaves_disturbs_only_that_group(trio, how):
+    def run():
+        rank, group, error = get_rank(), split("a"), None
+        if rank != 1:
+            error = error_of(PeerLostError, wait_in, group)
+            assert "unusable" in error_of(PeerLostError, wait_in, group)
+        elif how == "closed":
+            group.close()
+        else:
+            del group
+        return error, sum_in(split("b"))
+
+    (first, total), _, (last, _) = trio.run(run)
+    for rank, error in ((0, first), (2, last)):
+        assert error.startswith(f"rank 1 has {how} the group, while rank {rank} waits in barrier")
+        assert place_of(wait_in) in error and "in group 'a' of split 1 (ranks 0-2)" in error
+    assert total == 3
+
+
+def test_a_member_that_comes_much_later_still_hears_of_the_close(pair):
+    @pair.run
+    def _():
+        group = split(0)
+        if get_rank() == 0:
+            group.close()
+        for _ in range(5):
+            split(0).close()
+        if get_rank() == 1:
+            assert "rank 0 has closed" in error_of(PeerLostError, wait_in, group)
+
+
+def test_closing_right_after_a_call_troubles_nobody(trio):
+    @trio.run
+    def _():
+        for delay in (0, 0, 0.35):
+            with split(0) as group:
+                time.sleep(delay * (get_rank() == 1))
+                total = od.dist_sum(torch.ones(2_000_000))
+            group.close()
+            assert total.unique().tolist() == [3]
+
+
+def test_closing_ends_another_threads_wait(pair):
+    @pair.run
+    def _():
+        group = split(0)
+        if get_rank() == 0:
+            baton = group._communicator().baton
+            threading.Thread(
+                target=lambda: wait_until(lambda: not baton, 30) or group.close()
+            ).start()
+            assert "was closed" in error_of(od.OmnidistError, wait_in, group)
+        od.barrier()
+
+
+def test_a_member_that_fails_while_the_group_forms_is_named(pair):
+    def fail(*_):
+        raise KeyboardInterrupt
+
+    @pair.run
+    def _():
+        with contextlib.ExitStack() as stack:
+            if get_rank() == 1:
+                stack.enter_context(pytest.MonkeyPatch.context()).setattr(
+                    "omnidist.world.forming.connect", fail
+                )
+            error = error_of(own(PeerLostError, KeyboardInterrupt), split, 0)
+        assert get_rank() or "rank 1 was interrupted by KeyboardInterrupt in split" in error
+        assert sum_in(split(0)) == 2
+
+
+def test_a_group_without_shared_memory_goes_over_gloo(pools):
+    def refuse(size):
+        raise OSError("no room")
+
+    def run():
+        with (
+            pytest.MonkeyPatch.context() as patch,
+            contextlib.redirect_stderr(io.StringIO()) as err,
+        ):
+            patch.setattr(shm, "create_segment", refuse)
+            with split(0, key=-get_rank()):
+                return current_communicator().transport.name, od.dist_sum(1).item(), err.getvalue()
+
+    first, (*second, warning) = pools(2, "shm").run(run)
+    assert first == ("gloo", 2, "") and second == ["gloo", 2] and "on rank 1, no room" in warning
+
+
+def test_a_stall_and_a_time_out_name_the_jobs_rank_and_break_only_that_group(pools):
+    def run():
+        rank, error = get_rank(), None
+        with split(rank > 0), contextlib.redirect_stderr(io.StringIO()) as stderr:
+            group = current_communicator()
+            group.settings = replace(group.settings, stall_warning=0.3, timeout=1)
+            if rank == 1:
+                error = error_of(od.CollectiveTimeout, od.barrier)
+        time.sleep(2.5 * (rank == 2))  # Were it to wait elsewhere, that would be a deadlock.
+        od.barrier()
+        return error, stderr.getvalue()
+
+    for text in pools(3, "shm").run(run)[1]:
+        assert re.search(
+            r"rank 1 has waited .* in group 1 of split 1 \(ranks 1-2\) for rank 2", text
+        )
+
+
+def test_a_wait_that_fails_frees_the_transport_and_holds_no_frames(trio):
+    class Batch:
+        pass
+
+    def fail(group, batch):
+        with contextlib.suppress(PeerLostError):
+            wait_in(group)
+
+    @trio.run
+    def _():
+        before, group = usage(), split(0)
+        if get_rank() == 1:
+            time.sleep(0.3)
+            group.close()
+        else:
+            gc.disable()
+            try:
+                batch = weakref.ref(kept := Batch())
+                fail(group, kept)
+                del kept
+                assert batch() is None
+            finally:
+                gc.enable()
+        wait_until(lambda: usage().is_within(before), 10)
+
+
+def test_groups_come_and_go_and_leave_nothing(trio):
+    def rounds(count):
+        for round in range(count):
+            with split(round % 2 and get_rank() % 2) as group:
+                od.avg_tensor(torch.ones(3, dtype=torch.half))
+                list(od.Rollout(1))
+            if round % 3:
+                group.close()
+        split(0).close()
+        od.barrier()
+
+    @trio.run
+    def _():
+        rounds(6)
+        before = usage()
+        rounds(30)
+        wait_until(lambda: usage().is_within(before), 10)
+        od.barrier()
+
+
+def test_two_ranks_that_wait_in_different_groups_are_named(pair):
+    def run():
+        from tqdm import tqdm
+
+        a, b = split("A"), split("B")
+        with tqdm(total=1, file=io.StringIO()):  # Its monitor is a thread.
+            assert threading.active_count() > 1
+            error = error_of(DeadlockError, *own((wait_in, a), (sum_in, b)))
+        for group in (a, b):
+            assert "unusable" in error_of(DeadlockError, wait_in, group)
+        return error, od.dist_sum(1).item()
+
+    (error, total), second = pair.run(run)
+    assert second == (error, 2) and total == 2 and issubclass(DeadlockError, od.CollectiveTimeout)
+    head, *rows, _ = error.splitlines()
+    assert head == "ranks 0-1 wait for each other, in different groups:"
+    assert re.fullmatch(rf"  rank 0: barrier at \S*{place_of(wait_in)} .* group 'A' .*", rows[0])
+    assert re.fullmatch(rf"  rank 1: dist_sum at \S*{place_of(sum_in)} .* group 'B' .*", rows[1])
+
+
+def test_a_circle_of_three_pairs_is_named(trio):
+    errors = trio.run(lambda: error_of(DeadlockError, wait_in, pairs_in_a_circle()[0]))
+    assert len(set(errors)) == 1 and errors[0].startswith("ranks 0-2 wait for each other")
+    assert re.findall(r"rank (\d): barrier .*\(ranks (.*)\)", errors[0]) == [
+        ("0", "0-1"),
+        ("1", "1-2"),
+        ("2", "0, 2"),
+    ]
+
+
+def test_a_rank_that_skips_its_teams_call_and_waits_for_everyone_is_named(pools):
+    def run():
+        team = split(get_rank() // 2)
+        return error_of(DeadlockError, wait_in, team if get_rank() == 3 else everyone())
+
+    for error in pools(4, "shm").run(run):
+        assert re.search(r"\n  ranks 0-2: barrier [^\n]*\d\)\n  rank 3: barrier .* group 1", error)
+
+
+def test_a_rank_of_the_circle_that_is_only_slow_is_no_deadlock(pools):
+    def run():
+        rank = get_rank()
+        ahead, behind = pairs_in_a_circle()
+        # Rank 2 waits long enough to say so. That is still on the board while it is slow.
+        time.sleep(0.7 * (rank == 0))
+        if rank != 1:
+            wait_in(own(behind, None, ahead))
+        time.sleep(2.5 * (rank == 2))
+        return [sum_in(group) for group in ([behind, ahead] if rank == 2 else [ahead, behind])]
+
+    assert pools(3, "shm").run(run) == [[2, 2]] * 3
+
+
+@pytest.mark.parametrize("rescues", [True, False])
+def test_while_another_thread_might_break_the_circle_the_ranks_only_warn(pools, rescues):
+    def run():
+        a, b = split("A"), split("B")
+
+        def helper():
+            get_rank()
+            started.set()
+            wait_until(stderr.getvalue, 30)
+            time.sleep(0.7)  # for the other rank to warn too
+            if rescues:
+                wait_in(b)
+
+        with contextlib.redirect_stderr(io.StringIO()) as stderr:
+            started = threading.Event()
+            if get_rank() == 0:
+                (thread := threading.Thread(target=helper)).start()
+                started.wait(30)
+            if rescues:
+                for group in own([a], [b, a]):
+                    wait_in(group)
+            else:  # Once the thread has ended, nobody can.
+                error_of(DeadlockError, wait_in, own(a, b))
+            if get_rank() == 0:
+                thread.join()
+        return stderr.getvalue()
+
+    warning = pools(2, "shm").run(run)[0]
+    assert warning.count("ranks 0-1 wait for each other") == 1
+    assert "Another thread on rank 0 has used omnidist" in warning
+
+
+@given(st.data())
+def test_a_circle_is_found_exactly_if_the_ranks_are_stuck(data):
+    """Against a simulation of four ranks, whose statuses may be from any earlier wait."""
+    groups = data.draw(st.lists(st.sets(st.integers(0, 3), min_size=2), min_size=2, max_size=4))
+    calls = data.draw(st.lists(st.sampled_from(range(len(groups))), max_size=8))
+    todo = [[g for g in calls if rank in groups[g]] for rank in range(4)]
+    shuffled = data.draw(st.sets(st.integers(0, 3)))
+    todo = [
+        data.draw(st.permutations(each)) if r in shuffled else each for r, each in enumerate(todo)
+    ]
+    done, statuses = [0] * len(groups), {}
+
+    def announce(rank):
+        progress = {str(g): done[g] for g, ranks in enumerate(groups) if rank in ranks}
+        group = todo[rank][0]
+        statuses[rank] = Status([Waiting(str(group), done[group], "")], progress, False)
+
+    def on_a_circle():
+        waits = [wait for status in statuses.values() for wait in status.waits]
+        return {wait[:2] for wait in waits if deadlock.find_circle(wait[:2], statuses)}
+
+    suspected = set()
+    while ready := [g for g, ranks in enumerate(groups) if all(todo[r][:1] == [g] for r in ranks)]:
+        for rank in data.draw(st.sets(st.sampled_from([r for r in range(4) if todo[r]]))):
+            announce(rank)
+        suspected |= on_a_circle()
+        for rank in groups[ready[0]]:
+            todo[rank] = todo[rank][1:]
+        done[ready[0]] += 1
+    assert all(done[int(group)] == number for group, number in suspected)  # None of them ended.
+    for rank in filter(todo.__getitem__, range(4)):
+        announce(rank)
+    assert bool(on_a_circle()) == any(todo)
+
+
+def test_a_deadlock_ends_a_job_with_both_lines(jobs):
+    result = jobs.run(
+        """
+        if fork(2):
+            sys.exit()
+        with split("team"):
+            if is_master():
+                dist_avg(1.0)
+        barrier()
+        """
+    )
+    assert result.status == 1 and result.stderr.count("DeadlockError: ranks 0-1 wait") == 1
+    assert jobs.line_of("dist_avg") in result.stderr and jobs.line_of("barrier") in result.stderr
+
+
+FIRST_TEAM_ENDS_FIRST = """
+    if fork(3):
+        sys.exit()
+    pids = all_gather_object(os.getpid())
+    with split(get_rank() > 0):
+        if everyone().rank:
+            import psutil
+            while not os.path.exists("exiting"):
+                time.sleep(0.01)
+            time.sleep(1)
+            alive = psutil.pid_exists(pids[0]) and psutil.Process(pids[0]).status() != "zombie"
+            with split("later"):
+                report([dist_sum(len(list(Rollout(1)))).item(), alive])
+        else:
+            open("exiting", "w").close()
+"""
+
+
+def test_a_team_finishes_and_exits_while_the_other_trains(jobs):
+    result = jobs.run(FIRST_TEAM_ENDS_FIRST, env={"OMNIDIST_TRANSPORT": "gloo"})
+    assert [total for total, _ in result.succeeded()] == [2, 2]
+
+
+def start_by_hand(jobs, body, hosts, **env):
+    """With no launcher, so that the store lives in rank 0."""
+    env |= {"WORLD_SIZE": str(len(hosts)), "MASTER_ADDR": "127.0.0.1"}
+    env["MASTER_PORT"] = str(free_port())
+    command = [sys.executable, jobs.write(body)]
+    return [
+        jobs.start(command, env | {"RANK": str(rank), "GROUP_RANK": str(host)})
+        for rank, host in enumerate(hosts)
+    ]
+
+
+def test_the_rank_that_serves_the_store_stays_for_the_other_teams(jobs):
+    ranks = start_by_hand(jobs, FIRST_TEAM_ENDS_FIRST, [0, 0, 1])
+    assert [rank.finish().succeeded() for rank in ranks] == [[], [[2, True]], [[2, True]]]
+
+
+def test_a_killed_rank_disturbs_only_the_groups_that_wait_for_it(jobs):
+    body = """
+        team, other = split(get_rank() > 0), split(get_rank() < 2)
+        if get_rank() == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+        try:
+            with team:
+                barrier()
+        except PeerLostError as error:
+            report(str(error))
+        with other:
+            report(dist_sum(1).item())
+    """
+    first, second, killed = (rank.finish() for rank in start_by_hand(jobs, body, [0, 0, 0]))
+    error, total = sorted(second.succeeded(), key=lambda each: isinstance(each, int))
+    assert error.startswith("rank 2 has exited or died, while rank 1 waits in barrier")
+    assert (first.succeeded(), total, killed.status) == ([2], 2, -signal.SIGKILL)
