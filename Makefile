@@ -23,6 +23,7 @@ pytest: .venv/test.installed .venv/omnisafe.installed
 
 bench: .venv/bench.installed .venv/omnisafe.installed
 	$(BIN)/python benchmarks/collectives.py
+	$(BIN)/python benchmarks/groups.py
 	$(BIN)/python benchmarks/lone.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/omnisafe_speed.py

@@ -1,8 +1,9 @@
 """Timing contenders in turns, so that all meet the same conditions. Every rank must take part."""
 
+import contextlib
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -15,20 +16,27 @@ BURST_SECONDS = 0.05
 FEWEST_ROUNDS = 3
 
 
-def burst(step: Step, calls: int) -> list[float]:
+def burst(step: Step, calls: int, group: omnidist.Group | None = None) -> list[float]:
     """The seconds that each call took on the slowest rank."""
-    step()  # Ranks fall into step, and the caches fill.
-    stamps = [time.perf_counter()]
-    for _ in range(calls):
-        step()
-        stamps.append(time.perf_counter())
+    with group or contextlib.nullcontext():
+        step()  # Ranks fall into step, and the caches fill.
+        stamps = [time.perf_counter()]
+        for _ in range(calls):
+            step()
+            stamps.append(time.perf_counter())
     return omnidist.dist_max(np.diff(stamps)).tolist()
 
 
-def race(steps: dict[str, Step], seconds: float) -> list[Row]:
-    """A row for each contender, after about `seconds` in all. The first is the others' measure."""
+def race(
+    steps: dict[str, Step], seconds: float, within: Mapping[str, omnidist.Group] | None = None
+) -> list[Row]:
+    """A row for each contender, after about `seconds` in all. The first is the others' measure.
+
+    `within` names the contenders that run in a group.
+    """
+    groups = within or {}
     calls = {
-        name: max(1, int(BURST_SECONDS / statistics.median(burst(step, 3))))
+        name: max(1, int(BURST_SECONDS / statistics.median(burst(step, 3, groups.get(name)))))
         for name, step in steps.items()
     }
     times: dict[str, list[float]] = {name: [] for name in steps}
@@ -36,7 +44,7 @@ def race(steps: dict[str, Step], seconds: float) -> list[Row]:
     while rounds < FEWEST_ROUNDS or omnidist.dist_all(time.monotonic() < end):
         rounds += 1
         for name, step in steps.items():
-            times[name] += burst(step, calls[name])
+            times[name] += burst(step, calls[name], groups.get(name))
     first = statistics.median(next(iter(times.values())))
     return [
         {

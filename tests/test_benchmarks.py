@@ -48,3 +48,9 @@ def test_scaling(jobs):
 def test_lone(jobs):
     rows = results_of(jobs, "lone", "--seconds 0")
     assert "avg_grads(module)" in [row["call"] for row in rows]
+
+
+@needs_mpich
+def test_groups(jobs):
+    rows = results_of(jobs, "groups", "--only split --parallel 2 --seconds 0")["split"]
+    assert [row["by"] for row in rows] == ["omnidist", "MPI", "torch's new_group"]
