@@ -222,14 +222,19 @@ def test_a_host_that_loses_power_is_named_and_the_wait_can_be_interrupted(jobs, 
 
 def test_teams_span_the_hosts_and_rank_0_outlives_them_but_not_a_silent_rank(jobs, hosts):
     body = """
-        open(f"up-{get_rank()}", "w").close()  # The deadline also covers joining.
-        while not all(os.path.exists(f"up-{rank}") for rank in range(3)):
-            time.sleep(0.01)
+        from dataclasses import replace
+        world = omnidist.world.group.current_communicator()
+        usual, world.settings = world.settings, replace(world.settings, timeout=4)
+        with alone():
+            split(0)  # starts the heartbeat, at a pace that suits that deadline
+        world.settings = usual
         rank = get_rank()
         across, far = split(rank < 2, key=-rank), split(rank > 0)
         with across:
             report(dist_cat([rank]).tolist())
-        if rank:
+        if rank == 0:
+            world.settings = replace(usual, timeout=4)
+        else:
             time.sleep(5)  # longer than rank 0 waits for a rank that gives no sign of life
             with far, split(0):
                 report(dist_sum(torch.ones(300_000)).unique().tolist())
@@ -237,6 +242,6 @@ def test_teams_span_the_hosts_and_rank_0_outlives_them_but_not_a_silent_rank(job
         if rank == 2:
             os._exit(0)
     """
-    first, *others = start_ranks(jobs, hosts, [0, 1, 1], body, OMNIDIST_TIMEOUT="4")
+    first, *others = start_ranks(jobs, hosts, [0, 1, 1], body)
     assert [reports_of(rank) for rank in others] == [[[1, 0], [2]], [[2], [2]]]
     assert reports_of(first) == [[1, 0]]

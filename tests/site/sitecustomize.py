@@ -1,5 +1,5 @@
 """Runs first in the processes that the tests start. There are hundreds, and nearly all their time
-would go to importing torch: into its tracing and export, which few use, and into the garbage
+would go to importing torch: into its compiler and export, which few use, and into the garbage
 collector's passes over its modules, at import and at exit.
 
 The quickstart from the wheel, and `make chaos`, run without it.
@@ -7,7 +7,7 @@ The quickstart from the wheel, and `make chaos`, run without it.
 
 import atexit
 import gc
-import importlib
+import importlib.machinery
 import sys
 import types
 
@@ -23,14 +23,43 @@ class Postponed(types.ModuleType):
         return getattr(sys.modules[self.__name__], name)
 
 
+class PostponedDynamo(types.ModuleType):
+    """Every optimizer imports the compiler, for two seconds, only to tell it to keep out."""
+
+    def disable(self, function=None, *args, **kwargs):
+        return function or self.disable
+
+    def graph_break(self):
+        pass
+
+    def __getattr__(self, name):
+        if name[:2] == "__" and name != "__path__":
+            raise AttributeError(name)
+        if sys.modules[self.__name__] is self:
+            del sys.modules[self.__name__]
+        return getattr(importlib.import_module(self.__name__), name)
+
+
 class Postponer:
-    """A finder that finds nothing, but sees which modules are about to be imported."""
+    """A finder, to see which modules are about to be imported; and the stand-in's loader."""
+
+    has_stood_in = False
 
     def find_spec(self, name, path, target=None):
         if name == "torch":
             sys.modules.update({each: Postponed(each) for each in POSTPONED})
         elif name == "torch._dynamo":
+            if not self.has_stood_in:
+                self.has_stood_in = True
+                return importlib.machinery.ModuleSpec(name, self)
             finish_importing_torch()
+        return None
+
+    def create_module(self, spec):
+        return None
+
+    def exec_module(self, module):
+        module.__class__ = PostponedDynamo
 
 
 def finish_importing_torch():
