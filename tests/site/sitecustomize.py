@@ -8,6 +8,7 @@ The quickstart from the wheel, and `make chaos`, run without it.
 import atexit
 import gc
 import importlib.machinery
+import importlib.util
 import sys
 import types
 
@@ -66,7 +67,7 @@ def finish_importing_torch():
     waiting = [name for name in POSTPONED if type(sys.modules.get(name)) is Postponed]
     for name in waiting:
         del sys.modules[name]
-    for name in waiting:
+    for name in filter(importlib.util.find_spec, waiting):  # Older releases lack some.
         importlib.import_module(name)
 
 
