@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import io
+import os
 import re
 import signal
 import sys
@@ -11,6 +12,7 @@ import time
 import weakref
 from dataclasses import replace
 
+import psutil
 import pytest
 import torch
 from hypothesis import given
@@ -19,11 +21,13 @@ from hypothesis import strategies as st
 import omnidist as od
 from jobs import free_port, wait_until
 from omnidist import DeadlockError, PeerLostError, everyone, get_rank, split
-from omnidist.transport import shm
+from omnidist.transport import board, shm
+from omnidist.transport.board import SharedBoard, Topic
+from omnidist.transport.store_client import StoreClient
 from omnidist.world import deadlock
 from omnidist.world.group import current_communicator
 from omnidist.world.watch import Status, Waiting
-from ranks import own
+from ranks import own, this_process
 from usage import usage
 
 
@@ -76,13 +80,41 @@ def test_a_member_that_leaves_disturbs_only_that_group(trio, how):
 def test_a_member_that_comes_much_later_still_hears_of_the_close(pair):
     @pair.run
     def _():
-        group = split(0)
-        if get_rank() == 0:
-            group.close()
-        for _ in range(5):
-            split(0).close()
+        groups = []
+        for _ in range(30):  # Each split lets rank 0 forget the groups that all have left.
+            groups.append(split(0))
+            if get_rank() == 0:
+                groups[-1].close()
+        od.barrier()
         if get_rank() == 1:
-            assert "rank 0 has closed" in error_of(PeerLostError, wait_in, group)
+            watch = this_process().world.peers.watch
+            assert all(watch.departures(group._communicator()) for group in groups)
+            assert "rank 0 has closed" in error_of(PeerLostError, wait_in, groups[0])
+        od.barrier()
+
+
+def test_a_notice_that_is_half_written_is_not_taken_for_the_one_before():
+    file = SharedBoard.create(2)
+    writer, reader = SharedBoard(0, file), SharedBoard(1, file)
+    writer.post(Topic.GROUPS, {"a": 1})
+    assert reader.read(Topic.GROUPS, [0, 1]) == {0: {"a": 1}, 1: {}}
+    writer.post(Topic.GROUPS, {"b": 2})
+    os.pwrite(file.fd, b"?", board._offset(Topic.GROUPS, 0) + 10)
+    os.close(file.fd)
+    assert reader.read(Topic.GROUPS, [0, 1]) is None
+    writer.post(Topic.GROUPS, {"a": None})
+    assert reader.read(Topic.GROUPS, [0]) == {0: {"b": 2}}
+
+
+def test_a_store_that_falls_silent_loses_no_write():
+    store, stuck = torch.distributed.HashStore(), threading.Event()
+    client = StoreClient(store)
+    assert client.read(lambda _: stuck.wait(30)) is None
+    for number in range(3):
+        client.write(lambda store, number=number: store.append("log", str(number)))
+    assert client.read(lambda _: "an answer") is None
+    stuck.set()
+    wait_until(lambda: client.read(lambda store: store.get("log")) == b"012", 30)
 
 
 def test_closing_right_after_a_call_troubles_nobody(trio):
@@ -125,7 +157,7 @@ def test_a_member_that_fails_while_the_group_forms_is_named(pair):
         assert sum_in(split(0)) == 2
 
 
-def test_a_group_without_shared_memory_goes_over_gloo(pools):
+def test_a_group_without_shared_memory_goes_over_gloo_unless_that_is_ruled_out(pools):
     def refuse(size):
         raise OSError("no room")
 
@@ -135,6 +167,9 @@ def test_a_group_without_shared_memory_goes_over_gloo(pools):
             contextlib.redirect_stderr(io.StringIO()) as err,
         ):
             patch.setattr(shm, "create_segment", refuse)
+            assert "OMNIDIST_TRANSPORT=shm" in error_of(od.LaunchError, split, 0)
+            peers = this_process().world.peers
+            patch.setattr(peers, "options", replace(peers.options, shm_required=False))
             with split(0, key=-get_rank()):
                 return current_communicator().transport.name, od.dist_sum(1).item(), err.getvalue()
 
@@ -158,6 +193,25 @@ def test_a_stall_and_a_time_out_name_the_jobs_rank_and_break_only_that_group(poo
         assert re.search(
             r"rank 1 has waited .* in group 1 of split 1 \(ranks 1-2\) for rank 2", text
         )
+
+
+def test_a_time_out_names_a_stopped_rank_that_holds_up_the_missing_one(pools):
+    def run():
+        rank, pids = get_rank(), od.all_gather_object(os.getpid())
+        first, second = split(rank < 2), split(rank > 0)
+        if rank == 2:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        if rank:
+            return wait_in(second)
+        wait_until(lambda: psutil.Process(pids[2]).status() == "stopped", 30)
+        group = first._communicator()
+        group.settings = replace(group.settings, timeout=0.5)
+        try:
+            return error_of(od.CollectiveTimeout, wait_in, first)
+        finally:
+            os.kill(pids[2], signal.SIGCONT)
+
+    assert re.search(r"for rank 1.\n  rank 2 \(pid \d+\) is stopped", pools(3, "shm").run(run)[0])
 
 
 def test_a_wait_that_fails_frees_the_transport_and_holds_no_frames(trio):
@@ -210,10 +264,12 @@ def test_two_ranks_that_wait_in_different_groups_are_named(pair):
     def run():
         from tqdm import tqdm
 
+        segments = usage().segments
         a, b = split("A"), split("B")
         with tqdm(total=1, file=io.StringIO()):  # Its monitor is a thread.
             assert threading.active_count() > 1
             error = error_of(DeadlockError, *own((wait_in, a), (sum_in, b)))
+        assert usage().segments == segments
         for group in (a, b):
             assert "unusable" in error_of(DeadlockError, wait_in, group)
         return error, od.dist_sum(1).item()
@@ -378,6 +434,40 @@ def start_by_hand(jobs, body, hosts, **env):
 def test_the_rank_that_serves_the_store_stays_for_the_other_teams(jobs):
     ranks = start_by_hand(jobs, FIRST_TEAM_ENDS_FIRST, [0, 0, 1])
     assert [rank.finish().succeeded() for rank in ranks] == [[], [[2, True]], [[2, True]]]
+
+
+def test_while_rank_0_stays_a_peer_in_torchs_own_call_sees_it_go(jobs):
+    body = """
+        split(0)
+        kept = torch.distributed.group.WORLD  # as by a model
+        if get_rank() == 1:
+            try:
+                torch.distributed.all_reduce(torch.ones(1))
+            except RuntimeError:
+                report("raised")
+    """
+    ranks = start_by_hand(jobs, body, [0, 0])
+    assert [rank.finish(60).succeeded() for rank in ranks] == [[], ["raised"]]
+
+
+def test_a_daemon_thread_that_waits_at_exit_ends_in_silence(jobs):
+    body = """
+        import threading
+        if fork(2):
+            sys.exit()
+        def wait(group):
+            with group:
+                barrier()
+        mine = split(0)
+        if get_rank() == 0:
+            threading.Thread(target=wait, args=[mine], daemon=True).start()
+            time.sleep(0.2)
+        else:
+            watch = omnidist.world.process.process.world.peers.watch
+            while 0 not in watch.ended():
+                time.sleep(0.01)
+    """
+    assert jobs.run(body, env={"OMNIDIST_TRANSPORT": "gloo"}).succeeded() == []
 
 
 def test_a_killed_rank_disturbs_only_the_groups_that_wait_for_it(jobs):

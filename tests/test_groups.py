@@ -117,7 +117,7 @@ def test_it_is_the_same_in_a_job_of_any_size(pool):
         with split("all") as group:
             assert members() == group.ranks == everyone().ranks == tuple(range(size))
         with alone() as one:
-            assert members() == one.ranks == (rank,) and get_group() is one is alone()
+            assert members() == one.ranks == (rank,) and get_group() is one
             assert (get_rank(), world_size(), one.rank, one.size) == (0, 1, 0, 1)
             assert split(0).ranks == (rank,)
         assert get_group() is everyone() and (everyone().rank, everyone().size) == (rank, size)
@@ -361,8 +361,8 @@ def test_a_closed_group_raises_at_once(pool):
             group.close()
             with pytest.raises(OmnidistError, match=r"'a' .* was closed at .*test_groups.py:\d+"):
                 od.barrier()
-        alone().close()
         with alone():
+            alone().close()
             od.barrier()
         with pytest.raises(OmnidistError, match="shutdown"):
             everyone().close()
@@ -443,6 +443,7 @@ def test_an_environments_worker_has_the_jobs_rank_and_no_group(pair):
             assert in_forked_worker(lambda: (get_rank(), od.is_master())) == (rank, False)
             for use in (team.__enter__, alone().__enter__, od.barrier):
                 assert f"child of rank {rank}" in in_forked_worker(use)
+            assert in_forked_worker(lambda: ddp.DDPHandler().world_size) == 2
             in_forked_worker(team.close)
             assert members() == (1, 0)
 
@@ -484,7 +485,7 @@ def test_inside_a_rollout_only_other_threads_and_a_rank_alone_may_make_calls(pai
                     call()
         with alone():
             for _ in od.Rollout(1):
-                assert call_in(other) == (0, 1)
+                assert call_in(other) == (0, 1) and call_in(alone()) == (everyone().rank,)
 
 
 def test_a_profile_keeps_the_group_that_it_began_in(trio):

@@ -1,6 +1,7 @@
 """What a rank holds on to, for checks that it stays flat."""
 
 import ctypes
+import gc
 import os
 from typing import NamedTuple
 
@@ -30,6 +31,7 @@ class Usage(NamedTuple):
 
 
 def usage() -> Usage:
+    gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # Else freed messages of many MiB would count.
     own, store = psutil.Process(), process.store
     # Not the segments: their size is fixed, but a rank touches its peers' pages only slowly.

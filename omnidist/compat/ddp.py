@@ -45,7 +45,7 @@ is_main_process = omnidist.is_master
 
 
 class DDPHandler:
-    """A rank's place in the job. Constructing it joins the group, so every rank must do so.
+    """A rank's place in the job. Constructing it joins the job, so every rank must do so.
 
     Attributes:
         is_avail: Whether there are several ranks, on GPUs or not.
@@ -97,7 +97,7 @@ class DDPHandler:
 
 
 def init_distributed(backend: str | None = None) -> torch.device:
-    """Join the job's group, if there is one, and return this rank's device.
+    """Join the job, if there is one, and return this rank's device.
 
     Every rank must call it. The device is a GPU by local rank; else MPS, in a lone process; else
     the CPU. A GPU that `fork` or `omnidist.init` chose is kept.
@@ -117,7 +117,7 @@ def init_distributed(backend: str | None = None) -> torch.device:
 
 
 def cleanup() -> None:
-    """Leave the group, and destroy torch's default group, whoever made it. Safe to repeat."""
+    """Leave the job, and destroy torch's default group, whoever made it. Safe to repeat."""
     world = process.world
     is_users = process.identify()[0] is Role.RANK and not (world and world.made_default_group)
     omnidist.shutdown()

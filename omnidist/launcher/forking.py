@@ -41,7 +41,7 @@ def fork(
 
     Returns True in the parent once all ranks have succeeded. If one fails, the parent prints why
     and raises `SystemExit` with that rank's status, after starting all ranks afresh up to
-    `max_restarts` times. Returns False in a rank, with the group ready: every rank must call it.
+    `max_restarts` times. Returns False in a rank, once all have joined: every rank must call it.
     Under another launcher it joins that launcher's ranks. `fork(1)` starts nothing.
 
     Args:

@@ -158,8 +158,8 @@ allgather = all_gather
 
 def require_everyone(name: str) -> None:
     """For what runs on torch's default group, and so would pool the teams."""
-    group = current_communicator()
     if get_group() is not everyone():
+        group = current_communicator()
         group.rejected_calls += 1
         raise OmnidistError(
             f"{name} works on torch.distributed's default group, which has all of the job's ranks, "
@@ -176,6 +176,7 @@ def _reroute(
             return function(*arguments, None, async_op, **newer)
     if group is None:
         require_everyone("async_op" if async_op else "config")
+        current_communicator()  # A thread that has entered no group may be refused too.
     joined_world()
     given = {key: item for key, item in newer.items() if item is not None}
     return getattr(dist, function.__name__)(*arguments, group, async_op, **given)

@@ -8,6 +8,7 @@ import json
 import os
 import struct
 import threading
+import time
 import weakref
 import zlib
 from abc import ABC, abstractmethod
@@ -24,6 +25,7 @@ Notice = dict[str, Any]
 
 _SLOT_BYTES = 256 << 20  # far more than any notice. Only what is written takes memory.
 _HEADER = struct.Struct("=II")  # the notice's length and checksum
+_READ_ATTEMPTS = 100  # The writer may have died halfway.
 
 
 class Topic(IntEnum):
@@ -76,19 +78,28 @@ class SharedBoard(Board):
         """The caller closes the descriptor once the ranks have opened it. Raises OSError."""
         return SharedFile.create("omnidist-board", _offset(Topic(0), size))
 
-    def read(self, topic: Topic, ranks: Iterable[int]) -> dict[int, Notice]:
-        return {rank: self._read(_offset(topic, rank)) for rank in ranks}
+    def read(self, topic: Topic, ranks: Iterable[int]) -> dict[int, Notice] | None:
+        notices = {}
+        for rank in ranks:
+            if (notice := self._read(_offset(topic, rank))) is None:
+                return None  # An older notice will not do: what it lacks would count as gone.
+            notices[rank] = notice
+        return notices
 
-    def _read(self, offset: int) -> Notice:
+    def _read(self, offset: int) -> Notice | None:
         known, notice = self._seen.get(offset, (bytes(_HEADER.size), {}))
-        header = os.pread(self._fd, _HEADER.size, offset)
-        if header != known:
+        for _ in range(_READ_ATTEMPTS):
+            header = os.pread(self._fd, _HEADER.size, offset)
+            if header == known:
+                return notice
             length, checksum = _HEADER.unpack(header)
             data = os.pread(self._fd, length, offset + _HEADER.size)
-            if data and zlib.crc32(data) == checksum:  # If not, it is being written just now.
-                notice = json.loads(data)
-                self._seen[offset] = header, notice
-        return notice
+            if data and zlib.crc32(data) == checksum:
+                fresh: Notice = json.loads(data)
+                self._seen[offset] = header, fresh
+                return fresh
+            time.sleep(0.0001)  # It is being written just now.
+        return None
 
     def _write(self, topic: Topic, text: str) -> None:
         data = text.encode()

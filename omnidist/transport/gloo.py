@@ -24,6 +24,7 @@ POLL = timedelta(seconds=0.1)
 LONGEST_WAIT = timedelta(days=24)
 
 _MOMENT = timedelta(milliseconds=1)
+_UNUSED_TAG = 0x6F6D6E00
 _HEADER = struct.Struct("=QQd8x")  # signature, length, weight
 _FRAMES_BYTES = 64 << 10  # all ranks' frames together
 _GATHER_STEP_BYTES = 16 << 20
@@ -44,6 +45,16 @@ def connect_gloo(store: dist.Store, rank: int, size: int, interface: str | None)
     options._devices = [engine.create_device(interface=interface)]
     options._timeout = LONGEST_WAIT
     return engine(store, rank, size, options)
+
+
+def sever(group: Any) -> None:
+    """Close the connections of a group of gloo's, so that all work on them fails, the peers' too.
+
+    gloo has no call for that, but does it when a receive times out.
+    """
+    for peer in set(range(group.size())) - {group.rank()}:
+        with contextlib.suppress(RuntimeError):
+            group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(_MOMENT)
 
 
 def pack(addresses: list[int], lengths: tuple[int, ...], into: Bytes) -> None:
@@ -159,12 +170,7 @@ class Gloo:
         self._group = self._abandoned = None
         if work is None:
             return
-        # The destructor would wait for that work, and gloo cannot cancel it. But a receive that
-        # times out closes every connection, which makes the work fail.
-        for peer in range(self._size):
-            if peer != self._rank and not work.is_completed():
-                with contextlib.suppress(RuntimeError):
-                    group.recv([torch.empty(1, device="cpu")], peer, 0).wait(_MOMENT)
+        sever(group)  # The destructor would wait for that work.
         with contextlib.suppress(RuntimeError):
             work.wait(10 * POLL)
         if not work.is_completed():

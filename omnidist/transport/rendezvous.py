@@ -44,14 +44,6 @@ def in_background(function: Callable[[], T]) -> "Future[T]":
     return future
 
 
-def connected(future: "Future[T]", rank: int) -> T:
-    """The result of a constructor that has ended."""
-    try:
-        return future.result()
-    except RuntimeError as error:
-        raise LaunchError(f"rank {rank} cannot connect ({_PORTS}): {error}") from None
-
-
 def has_formed(store: dist.Store) -> bool:
     """Whether a group has met at this store. One that rank 0 serves then takes no new process."""
     return bool(dist.PrefixStore("omnidist", store).check(["formed"]))
@@ -129,7 +121,10 @@ class StoreRendezvous:
             self._raise_if_gone(range(self.size), lambda _: False)
             stopped = [r for r, each in self.neighbours.items() if each.state() == "stopped"]
             deadline.wait_for(name_ranks(stopped) if stopped else f"its peers ({_PORTS})")
-        return connected(future, self.rank)
+        try:
+            return future.result()
+        except RuntimeError as error:
+            raise LaunchError(f"rank {self.rank} cannot connect ({_PORTS}): {error}") from None
 
     def close(self) -> None:
         """Hold rank 0, which may be serving the store, until the others have done with it."""

@@ -33,12 +33,15 @@ class Communicator(Membership):
         self.baton = [True]
         self.buffer: Tensor | None = None  # for staging, once that has been needed
         self.rejected_calls = 0  # since the last mismatch
+        self.is_exiting = False
         self._watch = watch if self.size > 1 else None
         self._wait: Wait | None = None
         if self._watch:
             self._watch.open(self)
 
     def poll(self) -> None:
+        if self.is_exiting:
+            raise SystemExit  # This is a daemon thread, which ends without a word.
         self.raise_if_failed()  # Another thread may have closed the group.
         self.wait().poll()
 
@@ -51,6 +54,10 @@ class Communicator(Membership):
         if not self._wait or self._wait.exchange != self.exchanges:
             self._wait = Wait(self, self._watch)
         return self._wait
+
+    def fail(self, kind: type[OmnidistError], cause: str) -> None:
+        super().fail(kind, cause)
+        self.free()
 
     def abandon(self, error: BaseException) -> None:
         """An exchange was left halfway, so this rank can take part in no other."""
@@ -83,3 +90,6 @@ class Communicator(Membership):
                 self.nccl.close(clean=not self.is_broken)
         finally:
             self.baton.append(True)
+
+    def is_free(self) -> bool:
+        return isinstance(self.transport, Lone) and bool(self.baton)

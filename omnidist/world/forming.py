@@ -2,19 +2,20 @@
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from omnidist.errors import ranks_by_value
+from omnidist.errors import LaunchError, ranks_by_value
 from omnidist.system import devices
 from omnidist.transport import nccl
 from omnidist.transport.board import Board, Topic
 from omnidist.transport.connect import connect
 from omnidist.transport.gloo import POLL
-from omnidist.transport.rendezvous import connected, in_background
+from omnidist.transport.rendezvous import in_background
 from omnidist.transport.store_client import StoreTally
 from omnidist.world import serving, stores
 from omnidist.world.communicator import Communicator
@@ -42,7 +43,9 @@ def form_group(
     try:
         hosts = ranks_by_value(peers.hosts[rank] for rank in ranks)
         tally = StoreTally(peers.client, id, group.size)
-        group.transport, _ = connect(rendezvous, hosts, peers.options, group, tally)
+        could_share = len(hosts) < group.size
+        options = replace(peers.options, shm_required=peers.options.shm_required and could_share)
+        group.transport, _ = connect(rendezvous, hosts, options, group, tally)
         group.transport.all_gather(0, b"")  # Now no member needs the rendezvous any more.
         group.exchanges += 1
     except BaseException as error:
@@ -91,10 +94,19 @@ class _BoardRendezvous:
     def connect(self, constructor: Callable[[], T]) -> T:
         future = in_background(constructor)
         self._wait_for(future.done)
-        return connected(future, self._group.job_rank)
+        try:
+            return future.result()
+        except RuntimeError as error:
+            raise LaunchError(
+                f"rank {self._group.job_rank} cannot connect {self._group.label}. On gloo each "
+                "open group holds descriptors, so close those that are done with. "
+                f"gloo reported: {error}"
+            ) from None
 
     def close(self) -> None:
-        self._notes.close()
+        self._notes.is_closed = True
+        if not self._group.failure:  # Otherwise a member may have yet to read what went wrong.
+            self._notes.board.post(Topic.FORMING, {self._group.id: None})
 
     def _wait_for(self, look: Callable[[], T]) -> T:
         start = polled = time.monotonic()
@@ -116,11 +128,11 @@ class _Notes(dist.Store):
         super().__init__()
         self.board, self._id, self._ranks = board, id, ranks
         self._own: dict[str, object] = {}
-        self._is_closed = False
+        self.is_closed = False
 
     def post(self, key: str, value: object) -> None:
         self._own = {**self._own, key: value}
-        if not self._is_closed:
+        if not self.is_closed:
             self.board.post(Topic.FORMING, {self._id: self._own})
 
     def find(self, key: str, count: int) -> list[Any]:
@@ -130,17 +142,13 @@ class _Notes(dist.Store):
         values = [each[key] for each in notes if key in each]
         return values if len(values) >= count else []
 
-    def close(self) -> None:
-        self._is_closed = True
-        self.board.post(Topic.FORMING, {self._id: None})
-
     def set(self, key: str, value: Any) -> None:
         self.post(key, bytes(value).hex())
 
     def get(self, key: str) -> bytes:
         start = time.monotonic()
         while not (values := self.find(key, 1)):
-            if self._is_closed:
+            if self.is_closed:
                 raise RuntimeError("the group has stopped forming")
             _pause(start)
         return bytes.fromhex(values[0])

@@ -1,5 +1,6 @@
 """`Group`, and which one is current."""
 
+import itertools
 import os
 import sys
 import threading
@@ -154,6 +155,7 @@ class _Everyone(Group):
 
 
 _EVERYONE = _Everyone()
+_numbers = itertools.count()
 
 
 def everyone() -> Group:
@@ -162,7 +164,7 @@ def everyone() -> Group:
 
 
 def alone() -> Group:
-    """The group of just this rank. Local.
+    """A new group of just this rank. Local.
 
     `with alone():` lets one rank run code that makes collectives, such as an evaluation, while the
     others go on. On two ranks:
@@ -171,15 +173,10 @@ def alone() -> Group:
     ...     dist_sum(1)
     tensor(1)
     """
-    thread, rank = process.local.thread, process.identify()[1].rank
-    world = process.world or process.lone
+    rank, world = process.identify()[1].rank, process.world or process.lone
     settings = world.communicator.settings if world else read_settings(os.environ)
-    known = thread.alone and thread.alone._communicator()
-    if not known or known.failure or (known.job_rank, known.settings) != (rank, settings):
-        name, label = f"alone {threading.get_ident()}", f"the group of rank {rank} alone"
-        thread.alone = Subgroup(Communicator(name, label, (rank,), rank, settings))
-    group: Group = thread.alone
-    return group
+    id, label = f"alone {next(_numbers)}", f"the group of rank {rank} alone"
+    return Subgroup(Communicator(id, label, (rank,), rank, settings))
 
 
 def get_group() -> Group:

@@ -114,7 +114,7 @@ def form_world(
         group.transport, world.why_transport = connect(rendezvous, hosts, options, group, tally)
         why_gloo = world.why_transport if group.transport.name == "gloo" else ""
         host_of = {peer: index for index, ranks in enumerate(hosts) for peer in ranks}
-        options = Options(spin, interface, why_gloo)
+        options = replace(options, why_gloo=why_gloo)
         by_rank = [host_of[peer] for peer in range(size)]
         world.peers = Peers(watch, client, by_rank, gpus, options, facts[0]["serves"])
     timeout = stores.torch_timeout(settings)

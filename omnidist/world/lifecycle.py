@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from concurrent.futures import wait
 from dataclasses import replace
 from datetime import timedelta
@@ -23,6 +24,7 @@ from omnidist.world.process import process
 from omnidist.world.watch import SAME_CALLS, SEE_ITS_ERROR, Cause
 
 _DISCONNECT_SECONDS = 10
+_UNWIND_SECONDS = 1
 
 
 def init(
@@ -31,7 +33,7 @@ def init(
     backend: str | None = None,
     timeout: float | timedelta | None = None,
 ) -> torch.device:
-    """Join the group that a launcher described, or adopt the one that torch.distributed has.
+    """Join the job that a launcher described, or adopt torch.distributed's default group.
 
     Every rank must call it, though `fork` and the first collective do so themselves. A later call
     changes nothing but the `device`, if one is given. Returns this rank's device.
@@ -127,9 +129,16 @@ def finished(rank: int) -> Cause:
 
 def at_exit() -> None:
     error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    groups = [*process.groups, *([process.world.communicator] if process.world else [])]
+    for group in groups:
+        group.is_exiting = True
     _leave("exiting", error)
+    # A daemon thread that is still inside gloo when the interpreter ends aborts it.
+    deadline = time.monotonic() + _UNWIND_SECONDS
+    while not all(group.is_free() for group in groups) and time.monotonic() < deadline:
+        time.sleep(0.01)
     if process.serving:
-        serving.stay(process.serving, clean=not error)
+        serving.stay(process.serving, list(process.torch_groups), clean=not error)
 
 
 def _join(
@@ -152,6 +161,7 @@ def _join(
         ) from None
     process.world, process.joined_as, process.device = world, world.placement, world.device
     process.serving = world if stores.lives_here(store, placement) else None
+    process.note_torch_groups()
     setup_distributed()
 
 
@@ -174,9 +184,13 @@ def _seconds(timeout: object) -> float:
 def _leave(event: str, error: BaseException | None = None) -> None:
     if process.tell_parent:
         process.tell_parent(event)
+    process.note_torch_groups()
     world, process.world, process.lone = process.world, None, None
     rank = world.placement.rank if world else 0
-    cause, how = finished(rank), "was closed by shutdown()"
+    cause, how = (
+        finished(rank),
+        f"was closed {'at exit' if event == 'exiting' else 'by shutdown()'}",
+    )
     if error:
         cause = Cause(f"rank {rank} has failed with {type(error).__name__}", SEE_ITS_ERROR)
     if world and world.peers:  # in one notice, and before anything that might take long

@@ -23,7 +23,6 @@ from omnidist.world.lineage import Role
 class ThreadState:
     is_main: bool
     entries: list[Any] = field(default_factory=list)  # of its open `with group:` blocks, in order
-    alone: Any = None  # its group of one
 
 
 class _Local(threading.local):
@@ -57,6 +56,7 @@ class Process:
         self.joined_as: Placement | None = None  # outlives the world
         self.store: dist.Store | None = None  # outlives it too: rank 0 may be serving it
         self.serving: World | None = None  # the latest, if its store lives in this process
+        self.torch_groups: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()  # seen so far
         self.tell_parent: Callable[[str], object] | None = None  # of an event in its journal
         # Those from `split` that are open, each with a weak reference to the user's `Group`.
         self.groups: dict[Communicator, Callable[[], object]] = {}
@@ -84,6 +84,11 @@ class Process:
     def has_users_group(self) -> bool:
         """Whether torch.distributed has a default group that is not a forked parent's."""
         return dist.is_initialized() and dist.group.WORLD is not self.parents_group
+
+    def note_torch_groups(self) -> None:
+        """A model may keep one connected even after it has been destroyed."""
+        if self.has_users_group():
+            self.torch_groups.update(dist.distributed_c10d._world.pg_map)
 
     def after_fork_in_child(self) -> None:
         # The threads behind these did not come along, and their destructors would wait for them.

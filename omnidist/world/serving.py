@@ -1,12 +1,19 @@
 """A store that lives in rank 0's process ends with it. So that rank may have to stay a while."""
 
+import contextlib
 import itertools
 import threading
 import time
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
 
 from omnidist.errors import name_ranks, warn
 from omnidist.system.settings import Settings
 from omnidist.transport.board import Topic
+from omnidist.transport.gloo import sever
 from omnidist.world.joining import Peers, World
 from omnidist.world.waiting import LONGEST_GAP_SECONDS
 from omnidist.world.watch import Watch
@@ -15,12 +22,18 @@ _SILENCE_SECONDS = 60  # after which a rank that gives no sign of life counts as
 _BEAT_SECONDS = 2
 
 
-def stay(world: World, clean: bool) -> None:
+def stay(world: World, torch_groups: Iterable[Any], clean: bool) -> None:
     """At the exit of the rank that serves the store."""
     if not world.peers:
         return
     watch = world.peers.watch
     if clean and watch.has_split:
+        # A peer that waits for this rank in one of torch's own calls must see it go.
+        for group in torch_groups:
+            with contextlib.suppress(RuntimeError):  # It has nothing for the CPU.
+                backend = group._get_backend(torch.device("cpu"))
+                if isinstance(backend, dist.ProcessGroupGloo):
+                    sever(backend)
         _outlive_the_others(watch, world.communicator.settings)
     elif watch.size > 2 and watch.has_lost_a_peer:
         # The rest need time to read the cause, or they would blame this rank.

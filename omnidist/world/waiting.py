@@ -169,7 +169,10 @@ class Wait:
         if not missing:
             return f"{text}. All ranks have arrived, but no data moves: check the network."
         lines = [f"{text} for {name_ranks(missing)}."]
-        for rank in [rank for rank in missing if rank in self._watch.neighbours][:_SHOWN_STACKS]:
+        # One that is stopped may be holding up the missing ranks, in another group.
+        stopped = self._watch.in_state(self._watch.neighbours, "stopped")
+        shown = [r for r in dict.fromkeys(stopped + missing) if r in self._watch.neighbours]
+        for rank in shown[:_SHOWN_STACKS]:
             process = self._watch.neighbours[rank]
             state = process.state()
             if state != "running":
