@@ -11,11 +11,12 @@ import threading
 import time
 from dataclasses import replace
 
+import psutil
 import pytest
 import torch
 
 import omnidist
-from jobs import free_port
+from jobs import free_port, wait_until
 from omnidist.system.settings import Settings, read_settings
 from omnidist.world.group import current_communicator
 
@@ -119,29 +120,33 @@ def test_leaving_right_after_a_collective_troubles_nobody(trio):
         assert total == [3] and "has called shutdown()" in error
 
 
-def test_a_waiting_rank_sleeps_lets_threads_run_and_answers_ctrl_c(pair):
+def test_a_waiting_rank_sleeps_lets_threads_run_and_answers_ctrl_c(pair, tmp_path):
     def wait():
         omnidist.barrier()
         if omnidist.get_rank() == 1:
-            time.sleep(3.5)
+            wait_until((tmp_path / "interrupted").exists, 50)
             return error_of(omnidist.barrier), error_of(omnidist.barrier)
-        clock = []
+        states = []
 
-        def measure_then_interrupt():
-            for seconds in 0.5, 2:
-                time.sleep(seconds)
-                clock.append(time.process_time())
+        def has_slept_a_while():  # A thread that spins or yields is always "running".
+            states.append(psutil.Process().status())
+            return states[-4:] == ["sleeping"] * 4
+
+        def watch_then_interrupt():
+            with contextlib.suppress(AssertionError):
+                wait_until(lambda: not group.baton and has_slept_a_while(), 30)
             os.kill(os.getpid(), signal.SIGINT)
 
+        group = current_communicator()
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        threading.Thread(target=measure_then_interrupt).start()
+        threading.Thread(target=watch_then_interrupt).start()
         with pytest.raises(KeyboardInterrupt):
             omnidist.barrier()
-        return (clock[1] - clock[0]) / 2, error_of(omnidist.barrier)
+        (tmp_path / "interrupted").touch()
+        return states[-4:], error_of(omnidist.barrier)
 
-    pair.close()  # Fresh ranks: each group that an earlier test broke left a thread of gloo's.
-    (share_of_a_core, later), (_, peers) = pair.run(wait)
-    assert share_of_a_core < 0.02
+    (states, later), (_, peers) = pair.run(wait)
+    assert states == ["sleeping"] * 4
     assert "unusable" in later and "interrupted by KeyboardInterrupt" in later
     assert peers.startswith("PeerLostError") and "rank 0 was interrupted" in peers
 
