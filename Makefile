@@ -5,7 +5,7 @@ KERNEL := $(wildcard omnidist/transport/kernel/*)
 TORCH ?= torch==2.13.0
 INSTALL := $(BIN)/python -m pip install --quiet "$(TORCH)"
 
-.PHONY: demo test lint pytest bench docs dist soak chaos sanitize
+.PHONY: demo test lint pytest bench mpi docs dist soak chaos sanitize
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/ppo.py --parallel 2
@@ -21,7 +21,7 @@ lint: .venv/test.installed
 pytest: .venv/test.installed .venv/omnisafe.installed
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
-bench: .venv/bench.installed .venv/omnisafe.installed
+bench: mpi .venv/bench.installed .venv/omnisafe.installed
 	$(BIN)/python benchmarks/collectives.py
 	$(BIN)/python benchmarks/groups.py
 	$(BIN)/python benchmarks/lone.py
@@ -29,6 +29,9 @@ bench: .venv/bench.installed .venv/omnisafe.installed
 	$(BIN)/python benchmarks/omnisafe_speed.py
 	$(BIN)/python benchmarks/ddp_hook.py
 	$(BIN)/python benchmarks/rollout.py
+
+# MPICH is in the environment itself. The other two have files of the same names.
+mpi: .venv/mpi/openmpi .venv/mpi/impi-rt
 
 docs: .venv/test.installed
 	$(BIN)/python tests/reference.py
@@ -56,6 +59,9 @@ sanitize: .venv/test.installed
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+.venv/mpi/%: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --ignore-installed --prefix $@ $*
 
 # A test runs OmniSafe itself. Its own requirements would bring a simulator, and old pins.
 .venv/omnisafe.installed: | $(BIN)/python

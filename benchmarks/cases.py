@@ -27,20 +27,25 @@ def mlp(widths: tuple[int, ...]) -> nn.Module:
     return nn.Sequential(*list(itertools.chain(*layers))[:-1])
 
 
-def gradients(with_mpi: bool) -> Iterator[Case]:
+def gradients(with_mpi: bool, with_gloo: bool) -> Iterator[Case]:
     for widths in NETWORKS:
         model = mlp(widths)
+        grads = _give_gradients(model)
         steps: dict[str, Step] = {"omnidist": partial(omnidist.avg_grads, model)}
         if with_mpi:
             steps["fused MPI"] = peers.fused(model, "mpi")
             steps["MPI per parameter"] = peers.mpi_per_parameter(model)
-        steps["fused gloo"] = peers.fused(model, "gloo")
-        steps["gloo per parameter"] = peers.gloo_per_parameter(model)
-        _check_means(steps, _give_gradients(model))
+        if with_gloo:
+            steps["fused gloo"] = peers.fused(model, "gloo")
+            steps["gloo per parameter"] = peers.gloo_per_parameter(model)
+        _check_means(steps, grads)
+        if with_mpi:  # Where each .grad is a view of one buffer, that buffer is all there is to do.
+            flat = torch.empty(sum(grad.numel() for grad in grads))
+            steps |= _mpi_means("zero-copy MPI", flat)
         yield {"call": "avg_grads, " + "-".join(map(str, widths))}, steps
 
 
-def scalars(with_mpi: bool) -> Iterator[Case]:
+def scalars(with_mpi: bool, with_gloo: bool) -> Iterator[Case]:
     rank, size = omnidist.get_rank(), omnidist.world_size()
     number = rank + 0.5
     pooled = np.random.default_rng(0).standard_normal((size, 1000), np.float32)
@@ -50,8 +55,9 @@ def scalars(with_mpi: bool) -> Iterator[Case]:
     if with_mpi:
         means["MPI"] = partial(peers.mpi_mean, number)
         moments["MPI"] = partial(peers.mpi_statistics, values)
-    means["gloo"] = partial(peers.gloo_mean, number)
-    moments["gloo"] = partial(peers.gloo_statistics, values)
+    if with_gloo:
+        means["gloo"] = partial(peers.gloo_mean, number)
+        moments["gloo"] = partial(peers.gloo_statistics, values)
     expected = [pooled.mean(), pooled.std(), pooled.min(), pooled.max()]
     for name, steps, right in (
         ("dist_avg, a number", means, size / 2),
@@ -60,21 +66,43 @@ def scalars(with_mpi: bool) -> Iterator[Case]:
         for step in steps.values():
             result: Any = step()
             np.testing.assert_allclose(np.asarray(result), right, atol=1e-5)
+        if with_mpi and steps is means:
+            total = np.zeros(1)
+            steps["bare MPI"] = partial(peers.mpi().COMM_WORLD.Allreduce, np.array([number]), total)
+            steps["bare MPI"]()
+            assert total == size**2 / 2
         yield {"call": name}, steps
 
 
-def sweep() -> Iterator[Case]:
+def objects() -> Iterator[Case]:
+    from mpi4py.util import pkl5  # which sends an array from where it lies, not inside the pickle
+
+    rank, size = omnidist.get_rank(), omnidist.world_size()
+    array = np.full(10**6, rank, np.float32)
+    world = peers.mpi().COMM_WORLD
+    worlds = {"MPI": world, "MPI with pkl5": pkl5.Intracomm(world)}
+    for ours, theirs, right in (
+        (omnidist.broadcast_object, "bcast", 0),
+        (omnidist.all_gather_object, "allgather", np.arange(size)[:, None]),
+    ):
+        steps: dict[str, Step] = {"omnidist": partial(ours, array)}
+        steps |= {name: partial(getattr(each, theirs), array) for name, each in worlds.items()}
+        for step in steps.values():
+            assert (np.asarray(step()) == right).all()
+        yield {"call": f"{ours.__name__}, a 4 MB array"}, steps
+
+
+def sweep(with_gloo: bool) -> Iterator[Case]:
     for length in SWEEP_BYTES:
         tensor = torch.empty(length // 4)
-        steps: dict[str, Step] = {
-            "omnidist": partial(omnidist.avg_tensor, tensor),
-            "MPI": peers.in_place_mean(tensor, "mpi"),
-            "gloo": peers.in_place_mean(tensor, "gloo"),
-        }
+        steps: dict[str, Step] = {"omnidist": partial(omnidist.avg_tensor, tensor)}
+        if with_gloo:
+            steps["gloo"] = peers.in_place_mean(tensor, "gloo")
         _check_means(steps, [tensor])
-        # On one rank alone, which then has all of the memory's bandwidth.
-        copy = partial(np.copyto, np.ones_like(tensor.numpy()), tensor.numpy())
-        steps["memcpy"] = copy if omnidist.is_master() else lambda: None
+        steps |= _mpi_means("MPI", tensor)
+        if with_gloo:  # On one rank alone, which then has all of the memory's bandwidth.
+            copy = partial(np.copyto, np.ones_like(tensor.numpy()), tensor.numpy())
+            steps["memcpy"] = copy if omnidist.is_master() else lambda: None
         yield {"bytes": length}, steps
 
 
@@ -87,7 +115,17 @@ def growth() -> Iterator[Case]:
         about["omnidist's extra memory, KiB"] = _peak_growth(steps["omnidist"])
         steps["fused MPI"] = peers.fused(model, "mpi")
         _check_means(steps, grads)
-        yield about, steps
+        yield about, steps | _mpi_means("zero-copy MPI", torch.empty(tensors * elements))
+
+
+def _mpi_means(name: str, flat: torch.Tensor) -> dict[str, Step]:
+    """Which way is quicker depends on the library and the size."""
+    steps = {
+        f"{name}, in place": peers.in_place_mean(flat, "mpi"),
+        f"{name}, two buffers": peers.mpi_mean_by_second_buffer(flat),
+    }
+    _check_means(steps, [flat])
+    return steps
 
 
 def _give_gradients(model: nn.Module) -> list[torch.Tensor]:

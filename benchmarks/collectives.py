@@ -3,8 +3,9 @@
     python benchmarks/collectives.py                          # everything
     python benchmarks/collectives.py --only calls --parallel 2
 
-It writes a table, JSON and a plot. A ratio is a contender's time over omnidist's. Use an otherwise
-idle machine.
+It writes a table, JSON and a plot. A ratio is a contender's time over omnidist's in the same job.
+Each MPI library gets a job of its own, and the first table of a part has each row's lowest ratio
+to any use of any of them. Use an otherwise idle machine.
 """
 
 import argparse
@@ -25,6 +26,7 @@ from report import Row
 
 PARTS = {
     "calls": "avg_grads and scalars, at each number of ranks",
+    "objects": "broadcast_object and all_gather_object",
     "sweep": "avg_tensor from 4 B to 256 MiB",
     "growth": "avg_grads on more tensors, and on larger ones",
     "gloo": "omnidist on its gloo transport",
@@ -33,25 +35,26 @@ PARTS = {
 }
 FORMATS = dict.fromkeys(["bytes", "tensors", "parameters", "calls"], ",")
 COLOURS = {"omnidist": "C0", "MPI": "C1", "gloo": "C2", "memcpy": "0.5"}
+WITHOUT_MPI = ("gloo", "hosts")  # It would go on using shared memory.
 
 
-def cases_of(part: str) -> Iterable[cases.Case]:
+def cases_of(part: str, with_gloo: bool) -> Iterable[cases.Case]:
     if part == "sweep":
-        return cases.sweep()
-    if part == "growth":
-        return cases.growth()
-    with_mpi = part == "calls"  # Elsewhere MPI would go on using shared memory.
-    return itertools.chain(cases.gradients(with_mpi), cases.scalars(with_mpi))
+        return cases.sweep(with_gloo)
+    if part in ("growth", "objects"):
+        return cases.growth() if part == "growth" else cases.objects()
+    with_peers = part not in WITHOUT_MPI, with_gloo
+    return itertools.chain(cases.gradients(*with_peers), cases.scalars(*with_peers))
 
 
 def run_rank(job: Row, seconds: float) -> None:
     mpi_job.join(job, hosts=2 if job["part"] == "hosts" else 1)
     rows = []
-    for about, steps in cases_of(job["part"]):
+    for about, steps in cases_of(job["part"], job["with_gloo"]):
         if omnidist.is_master():
             report.progress("  " + ", ".join(f"{key}: {value}" for key, value in about.items()))
         where = {"ranks": job["size"]}
-        if any("MPI" in name for name in steps):
+        if job["part"] not in WITHOUT_MPI:
             where["MPI"] = job["mpi"]
         rows += [where | about | row for row in race(steps, seconds)]
     mpi_job.hand_in(job, rows)
@@ -64,19 +67,45 @@ def measure(part: str, options: argparse.Namespace) -> list[Row]:
         report.progress(f"{PARTS[part]}: {size} ranks")
         if part == "launch":
             rows += launch_time.measure(size, rounds=max(1, round(2 * options.seconds)))
-        else:
-            transport = {"OMNIDIST_TRANSPORT": "gloo" if part == "gloo" else "shm"}
-            rows += mpi_job.run(size, options.mpi, transport, part=part)
+            continue
+        transport = {"OMNIDIST_TRANSPORT": "gloo" if part == "gloo" else "shm"}
+        for mpi in options.mpi[: 1 if part in WITHOUT_MPI else None]:
+            rows += mpi_job.run(size, mpi, transport, part=part, with_gloo=mpi == options.mpi[0])
     return rows
 
 
+def against_the_best(rows: list[Row]) -> list[Row]:
+    """For each case, the MPI contender that comes closest to omnidist, or beats it by most."""
+    best: dict[tuple[object, ...], Row] = {}
+    for row in rows:
+        about = {
+            key: row[key]
+            for key in ("ranks", "call", "bytes", "tensors", "parameters")
+            if key in row
+        }
+        case = tuple(about.values())
+        if "MPI" in row["by"] and (case not in best or row["ratio"] < best[case]["ratio"]):
+            best[case] = about | {
+                "omnidist, µs": row["median, µs"] / row["ratio"],
+                "best MPI, µs": row["median, µs"],
+                "ratio": row["ratio"],
+                "by": f"{row['by']}, on {row['MPI']}",
+            }
+    return list(best.values())
+
+
 def draw(axes: Axes, rows: list[Row], x: str) -> None:
-    for name in dict.fromkeys(row["by"] for row in rows):
-        own = [row for row in rows if row["by"] == name]
+    best = against_the_best(rows)
+    lines = {
+        name: [(row[x], row[f"{name}, µs"]) for row in best] for name in ("omnidist", "best MPI")
+    }
+    for row in rows:
+        if row["by"] != "omnidist" and "MPI" not in row["by"]:
+            lines.setdefault(row["by"], []).append((row[x], row["median, µs"]))
+    for name, points in lines.items():
         colour = next(colour for word, colour in COLOURS.items() if word in name)
         style = "o--" if "per parameter" in name else "o-"
-        points = [row[x] for row in own], [row["median, µs"] for row in own]
-        axes.loglog(*points, style, color=colour, label=name, markersize=4)
+        axes.loglog(*zip(*points, strict=True), style, color=colour, label=name, markersize=4)
     axes.set(xlabel=x, ylabel="median, µs")
     axes.grid(alpha=0.3)
     axes.legend(fontsize="small")
@@ -115,7 +144,7 @@ def main() -> None:
     add = parser.add_argument
     add("--only", nargs="+", choices=list(PARTS), default=list(PARTS), metavar="PART")
     add("--parallel", type=int, nargs="+", default=[2, 4, 8, 32], help="most parts take the first")
-    add("--seconds", type=float, default=5, help="for each case, or 3 rounds if they take longer")
+    add("--seconds", type=float, default=3, help="for each case, or 3 rounds if they take longer")
     add("--out", type=Path, default=report.FOLDER / "collectives", help="without a suffix")
     mpi_job.add_arguments(parser)
     options = parser.parse_args()
@@ -125,9 +154,10 @@ def main() -> None:
     if min(options.parallel) < 2:
         parser.error("--parallel must be at least 2; benchmarks/lone.py times a lone process")
     results = {part: measure(part, options) for part in options.only}
-    tables = [
-        f"## {PARTS[part]}\n\n{report.table(rows, FORMATS)}" for part, rows in results.items()
-    ]
+    tables = []
+    for part, rows in results.items():
+        both = [against_the_best(rows), rows] if "MPI" in rows[0] else [rows]
+        tables += [f"## {PARTS[part]}", *(report.table(each, FORMATS) for each in both)]
     report.write(options.out, "\n\n".join(tables), results, plot(results))
 
 

@@ -100,8 +100,10 @@ def count_rounds(total: int) -> list[Row]:
 
 def measure(part: str, options: argparse.Namespace) -> list[Row]:
     if part != "rounds":
-        sizes = options.parallel if part == "calls" else options.parallel[-1:]
-        return [row for size in sizes for row in mpi_job.run(size, options.mpi, part=part)]
+        jobs = [(options.parallel[-1], mpi) for mpi in options.mpi]
+        if part == "calls":  # MPI only starts the ranks.
+            jobs = [(size, options.mpi[0]) for size in options.parallel]
+        return [row for job in jobs for row in mpi_job.run(*job, part=part)]
     rows = []
     for transport in ("shm", "gloo"):
         with RankPool(
@@ -126,7 +128,7 @@ def main() -> None:
     if job := options.job:
         mpi_job.join(job)
         rows = (time_calls if job["part"] == "calls" else time_split)(options.seconds)
-        mpi_job.hand_in(job, [{"ranks": job["size"]} | row for row in rows])
+        mpi_job.hand_in(job, [{"ranks": job["size"], "MPI": job["mpi"]} | row for row in rows])
         return
     results = {part: measure(part, options) for part in options.only}
     tables = [f"## {PARTS[part]}\n\n{report.table(rows)}" for part, rows in results.items()]

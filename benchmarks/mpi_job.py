@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -12,28 +11,19 @@ from pathlib import Path
 
 import omnidist
 from omnidist.world import network
-from report import Row, cores
-
-_PREFIXES = {"mpich": "PMI", "openmpi": "OMPI_COMM_WORLD"}  # of the variables that give the rank
+from report import LIBRARIES, Row, cores
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--mpi",
-        choices=["auto", *_PREFIXES],
-        default="auto",
-        help="auto: MPICH, but Open MPI, if it is installed, for more ranks than cores",
-    )
+    names = list(LIBRARIES)
+    parser.add_argument("--mpi", nargs="+", choices=names, default=names, help="a job for each")
     parser.add_argument("--job", type=json.loads, help=argparse.SUPPRESS)
 
 
 def run(size: int, mpi: str, env: Mapping[str, str] | None = None, **job: object) -> list[Row]:
     """Start the ranks with this script's arguments, and `job` in `--job`. Return their rows."""
-    if mpi == "auto":
-        # When ranks share cores, Open MPI is the stronger peer.
-        mpi = "openmpi" if size > cores() and _open_mpi() else "mpich"
     store = {"MASTER_ADDR": network.LOOPBACK, "MASTER_PORT": str(network.free_port())}
-    command, variables = _launcher(mpi)
+    command, variables = _launcher(mpi, size)
     variables |= {**store, "OMP_NUM_THREADS": "1", **(env or {})}
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "rows.json")
@@ -47,7 +37,7 @@ def run(size: int, mpi: str, env: Mapping[str, str] | None = None, **job: object
 def join(job: Row, hosts: int = 1) -> None:
     """In a rank. Ranks that are told different node ranks share no memory."""
     if hosts > 1:
-        prefix = _PREFIXES[job["mpi"]]
+        prefix = "OMPI_COMM_WORLD" if job["mpi"] == "openmpi" else "PMI"
         rank, size = int(os.environ.pop(f"{prefix}_RANK")), int(os.environ.pop(f"{prefix}_SIZE"))
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), NODE_RANK=str(rank * hosts // size))
     omnidist.init()
@@ -58,16 +48,19 @@ def hand_in(job: Row, rows: list[Row]) -> None:
         Path(job["result"]).write_text(json.dumps(rows))
 
 
-def _open_mpi() -> str | None:
-    return shutil.which("mpiexec.openmpi") or shutil.which("orterun")
-
-
-def _launcher(mpi: str) -> tuple[list[str], dict[str, str]]:
-    if mpi == "mpich":
-        if program := shutil.which("mpiexec", path=os.path.dirname(sys.executable)):
-            return [program], {}
-        sys.exit('MPICH is missing from this environment: pip install ".[bench]"')
-    if program := _open_mpi():
-        flags = ["--oversubscribe", "--bind-to", "none", "--allow-run-as-root"]
-        return [program, *flags], {"MPI4PY_LIBMPI": "libmpi.so.40"}
-    sys.exit("Open MPI is not installed. Debian's package is openmpi-bin.")
+def _launcher(mpi: str, size: int) -> tuple[list[str], dict[str, str]]:
+    """No rank is bound to a core. Ranks that share cores are told to yield instead of spinning."""
+    home, crowded = LIBRARIES[mpi], size > cores()
+    command = [str(home / "bin" / "mpiexec")]
+    if not os.path.exists(command[0]):
+        sys.exit(f"{command[0]} is missing. `make mpi` installs it, and --mpi can leave it out.")
+    variables = {"MPI4PY_LIBMPI": str(home / "lib" / f"libmpi.so.{40 if mpi == 'openmpi' else 12}")}
+    if mpi == "openmpi":
+        command += ["--oversubscribe", "--bind-to", "none", "--allow-run-as-root"]
+        variables["OMPI_MCA_mpi_yield_when_idle"] = str(int(crowded))
+    elif mpi == "impi-rt":
+        variables |= {"I_MPI_PIN": "0", "I_MPI_FABRICS": "shm"}
+        variables |= {"I_MPI_THREAD_YIELD": "2", "I_MPI_SPIN_COUNT": "1"} if crowded else {}
+    elif crowded:
+        variables["MPIR_CVAR_POLLS_BEFORE_YIELD"] = "1"
+    return command, variables

@@ -49,16 +49,29 @@ def mpi_per_parameter(model: nn.Module) -> Step:
 
 
 def in_place_mean(tensor: Tensor, library: str) -> Step:
-    """One call of "gloo" or "mpi", and a division."""
-    array, size = tensor.numpy(), np.float32(dist.get_world_size())
+    """One call of "gloo" or "mpi", and a division. That is a multiplication, which is quicker."""
+    array, share = tensor.numpy(), np.array(1 / dist.get_world_size(), np.float32)
     if library == "mpi":
         add_up = functools.partial(mpi().COMM_WORLD.Allreduce, mpi().IN_PLACE, array)
     else:
         add_up = functools.partial(dist.all_reduce, tensor)
+    multiply = np.multiply
 
     def step() -> None:
         add_up()
-        np.divide(array, size, out=array)
+        multiply(array, share, array)
+
+    return step
+
+
+def mpi_mean_by_second_buffer(tensor: Tensor) -> Step:
+    """The sum goes to a buffer that is kept, and the division brings it back."""
+    array, share = tensor.numpy(), np.array(1 / dist.get_world_size(), np.float32)
+    total, add_up, multiply = np.zeros_like(array), mpi().COMM_WORLD.Allreduce, np.multiply
+
+    def step() -> None:
+        add_up(array, total)
+        multiply(total, share, array)
 
     return step
 

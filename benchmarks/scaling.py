@@ -4,7 +4,8 @@
     python benchmarks/scaling.py --parallel 2 --envs cheap --seconds 30
 
 The contenders take turns in the same processes. The ceiling is as many independent processes,
-which never communicate. It writes a table, JSON and a plot. Use an otherwise idle machine.
+which never communicate. Each MPI library gets a job, and that in which MPI did best is kept.
+It writes a table, JSON and a plot. Use an otherwise idle machine.
 """
 
 import argparse
@@ -76,6 +77,10 @@ def run_rank(options: argparse.Namespace) -> None:
     mpi_job.hand_in(options.job, rows)
 
 
+def mpi_efficiency(rows: list[Row]) -> float:
+    return sum(row["efficiency"] for row in rows if row["over"] == "MPI")  # type: ignore[no-any-return]
+
+
 def plot(rows: list[Row], sizes: list[int]) -> Figure:
     panels = list(dict.fromkeys((row["environment"], row["work fixed"]) for row in rows))
     figure = Figure(figsize=(max(9, 3.2 * len(panels)), 6.2), layout="constrained")
@@ -108,7 +113,7 @@ def main() -> None:
     add("--parallel", type=int, nargs="+", default=[1, 2, 4, 8], help="numbers of ranks")
     add("--envs", nargs="+", choices=list(ENVIRONMENTS), default=list(ENVIRONMENTS))
     add("--work", nargs="+", choices=WORK, default=WORK, help="what is fixed as ranks are added")
-    add("--seconds", type=float, default=30, help="for each case, or 3 rounds if they take longer")
+    add("--seconds", type=float, default=10, help="for each case, or 3 rounds if they take longer")
     add("--out", type=Path, default=report.FOLDER / "scaling", help="without a suffix")
     mpi_job.add_arguments(parser)
     options = parser.parse_args()
@@ -119,9 +124,10 @@ def main() -> None:
     if sizes[0] < 1:
         parser.error("--parallel must be at least 1")
     rows = []
-    for index, size in enumerate(sizes, 1):
-        report.progress(f"{size} rank{'s' * (size > 1)} (job {index} of {len(sizes)})")
-        rows += mpi_job.run(size, options.mpi)
+    for size in sizes:
+        report.progress(f"{size} rank{'s' * (size > 1)}")
+        jobs = [mpi_job.run(size, mpi) for mpi in options.mpi[: 1 if size == 1 else None]]
+        rows += max(jobs, key=mpi_efficiency)
     rows.sort(key=lambda row: (row["environment"], WORK.index(row["work fixed"])))
     report.write(options.out, report.table(rows, FORMATS), rows, plot(rows, sizes))
 

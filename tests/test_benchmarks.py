@@ -8,6 +8,8 @@ import pytest
 from jobs import REPOSITORY
 from test_launchers import needs_mpich
 
+QUICKLY = "--seconds 0 --mpi mpich"
+
 
 def results_of(jobs, name, flags):
     script = REPOSITORY / "benchmarks" / f"{name}.py"
@@ -21,8 +23,12 @@ def results_of(jobs, name, flags):
 
 @needs_mpich
 def test_collectives(jobs):
-    rows = results_of(jobs, "collectives", "--only calls --parallel 2 --seconds 0")["calls"]
-    assert len(rows) == 3 * 5 + 2 * 3
+    rows = results_of(jobs, "collectives", f"--only calls --parallel 2 {QUICKLY}")["calls"]
+    assert len(rows) == 3 * 7 + 4 + 3
+    headlines = (jobs.folder / "out.md").read_text("utf-8").split("\n\n")[1].splitlines()[2:]
+    for call, line in zip(dict.fromkeys(row["call"] for row in rows), headlines, strict=True):
+        ratios = {r["by"]: r["ratio"] for r in rows if r["call"] == call and "MPI" in r["by"]}
+        assert call in line and f"| {min(ratios, key=ratios.get)}, on mpich |" in line
     for row in rows:
         ours = next(each for each in rows if each["call"] == row["call"])
         assert ours["by"] == "omnidist"
@@ -32,7 +38,7 @@ def test_collectives(jobs):
 
 @needs_mpich
 def test_scaling(jobs):
-    rows = results_of(jobs, "scaling", "--parallel 2 --envs cheap --work total --seconds 0")
+    rows = results_of(jobs, "scaling", f"--parallel 2 --envs cheap --work total {QUICKLY}")
     assert [row["over"] for row in rows] == [
         "omnidist",
         "MPI",
@@ -52,5 +58,5 @@ def test_lone(jobs):
 
 @needs_mpich
 def test_groups(jobs):
-    rows = results_of(jobs, "groups", "--only split --parallel 2 --seconds 0")["split"]
+    rows = results_of(jobs, "groups", f"--only split --parallel 2 {QUICKLY}")["split"]
     assert [row["by"] for row in rows] == ["omnidist", "MPI", "torch's new_group"]
