@@ -14,7 +14,8 @@ import numpy as np
 import omnidist
 from omnidist.system import cpus
 from omnidist.transport import _kernel, shm
-from omnidist.transport.base import Op, Wire
+from omnidist.transport.base import EVERYONE, Op, Wire
+from omnidist.transport.spans import span_of
 
 KIB = 1024
 MESSAGES = [4 * KIB, 22 * KIB, 64 * KIB, 256 * KIB, 654 * KIB, 4096 * KIB]
@@ -43,11 +44,11 @@ def main() -> None:
     rows = ["median µs".rjust(9) + "".join(f"{name:>13}" for name in channels)]
     for length in MESSAGES:
         data = np.ones(length // 4, np.float32)
-        message = [data.ctypes.data], (length,)
+        message = [span_of(data)]
         times: dict[str, list[float]] = {name: [] for name in channels}
         for _, (name, channel), _ in itertools.product(range(10), channels.items(), range(20)):
             start = time.perf_counter()
-            _kernel.reduce(channel, 1, *message, Wire.FLOAT32, Op.MEAN, 1.0)
+            _kernel.reduce(channel, 1, message, Wire.FLOAT32, Op.MEAN, 1.0, EVERYONE)
             times[name].append(time.perf_counter() - start)
         medians = "".join(f"{statistics.median(each) * 1e6:13.1f}" for each in times.values())
         rows.append(f"{length // KIB:8}K{medians}")

@@ -8,6 +8,7 @@ from itertools import groupby
 from types import FrameType
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
+_COMPILER = os.path.join(os.sep, "torch", "_dynamo", "")  # comes between two frames of the package
 
 
 class OmnidistError(RuntimeError):
@@ -69,7 +70,7 @@ def ranks_by_value(values: Iterable[object]) -> list[list[int]]:
 def call_site() -> str:
     """The file and line from which the user's code entered omnidist."""
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame and ((file := frame.f_code.co_filename).startswith(_PACKAGE) or _COMPILER in file):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown line"
 

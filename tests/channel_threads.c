@@ -18,6 +18,24 @@ static char *segment;
 static bool always(void *context) { return context == NULL; }
 static double input(int rank, int round, size_t i) { return (double)((rank * 31 + round + i) % 97); }
 
+static void check_route(Channel *channel, int round, size_t count, int root, bool inward) {
+    const bool is_root = channel->rank == root, sends = is_root != inward;
+    size_t lengths[MAX_RANKS], bytes = 0;
+    for (int peer = 0; peer < size; peer++) {
+        lengths[peer] = peer == root ? 0 : count * (size_t)((peer + round) % 3) * 8;
+        if (is_root || peer == channel->rank) bytes += lengths[peer];
+    }
+    double *data = malloc(bytes), *right = malloc(bytes), *next = right;
+    for (int peer = 0; peer < size; peer++)
+        for (size_t i = 0; (is_root || peer == channel->rank) && i < lengths[peer] / 8; i++)
+            *next++ = input(peer, round, i);
+    if (sends) memcpy(data, right, bytes);
+    CHECK(channel_route(channel, 7, &(Span){(char *)data, bytes}, lengths, root, inward) == DONE);
+    CHECK(!memcmp(data, right, bytes));
+    free(data);
+    free(right);
+}
+
 static void *run_rank(void *argument) {
     const int rank = (int)(intptr_t)argument;
     Channel *channel = malloc(sizeof *channel);
@@ -26,7 +44,8 @@ static void *run_rank(void *argument) {
     unsigned dice = 1, own_dice = (unsigned)rank + 2;
     for (int round = 1; round <= rounds; round++) {
         size_t count = (size_t)rand_r(&dice) % (round % 3 ? 200 : LONGEST);
-        int kind = rand_r(&dice) % 5, chosen = rand_r(&dice) % size;
+        int kind = rand_r(&dice) % 6, chosen = rand_r(&dice) % size;
+        int root = rand_r(&dice) % 3 ? EVERYONE : rand_r(&dice) % size;
         if (kind == 3) count = count * (size_t)rank / (size_t)size;
         /* Exactly as long as the message, so that AddressSanitizer sees any overrun. */
         double *data = malloc(count * 8), total;
@@ -39,12 +58,13 @@ static void *run_rank(void *argument) {
 
         if (kind <= 1) { /* a sum, or a mean without the chosen rank */
             double weight = kind == 1 && rank == chosen ? 0 : 1;
-            CHECK(channel_reduce(channel, 7, spans, count * 8, FLOAT64, kind ? MEAN : SUM, weight, &total) == DONE);
+            CHECK(channel_reduce(channel, 7, spans, count * 8, FLOAT64, kind ? MEAN : SUM, weight, root, &total) == DONE);
             CHECK(total == size - kind);
             for (size_t i = 0; i < count; i++) {
                 double sum = 0;
                 for (int peer = 0; peer < size; peer++) sum += kind && peer == chosen ? 0 : input(peer, round, i);
-                CHECK(data[i] == (kind ? sum / total : sum));
+                bool wanted = root == EVERYONE || root == rank;
+                CHECK(data[i] == (!wanted ? input(rank, round, i) : kind ? sum / total : sum));
             }
         } else if (kind == 2) {
             CHECK(channel_broadcast(channel, 7, spans, count * 8, chosen) == DONE);
@@ -60,9 +80,13 @@ static void *run_rank(void *argument) {
                     CHECK(((double *)parts[peer].data)[i] == input(peer, round, i));
                 free(parts[peer].data);
             }
+        } else if (kind == 4) {
+            check_route(channel, round, count, chosen, root == EVERYONE);
         } else { /* a mismatch, which must write nothing */
-            CHECK((rank == chosen ? channel_broadcast(channel, 8, spans, count * 8, 0)
-                                  : channel_reduce(channel, 7, spans, count * 8, FLOAT64, SUM, 1, &total)) == MISMATCH);
+            size_t lengths[MAX_RANKS] = {0};
+            lengths[(rank + 1) % size] = count * 8;
+            CHECK((rank == chosen ? channel_route(channel, 8, spans, lengths, rank, false)
+                                  : channel_reduce(channel, 7, spans, count * 8, FLOAT64, SUM, 1, root, &total)) == MISMATCH);
             for (size_t i = 0; i < count; i++) CHECK(data[i] == input(rank, round, i));
         }
         free(data);

@@ -1,18 +1,43 @@
 """What the tests of the collectives share, in the ranks and outside."""
 
 import contextlib
+import ctypes
+import re
+import sys
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
 from omnidist import get_rank
+from omnidist.exchange import native
 from omnidist.world.process import process
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
 def this_process():
     """A function for the ranks cannot name it directly: that would pickle the test's own."""
     return process
+
+
+def plain_path():
+    """Inside this, a rank is as one without the kernel's native path."""
+    return mock.patch.object(native, "attempt", None)
+
+
+def peak_growth_mib(call):
+    def peak():
+        return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # Freed memory could hide new.
+    Path("/proc/self/clear_refs").write_text("5")
+    before = peak()
+    call()
+    return peak() - before
 
 
 def own(*values):

@@ -70,6 +70,15 @@ def broadcast(rows, rank, dice):
     require(tensor, rows[source])
 
 
+def to_the_root_and_back(rows, rank, dice):
+    root, tensor = dice.randrange(len(rows)), torch.tensor(rows[rank])
+    items = [torch.empty_like(tensor) for _ in rows] if rank == root else None
+    omnidist.gather(tensor, items, root)
+    omnidist.scatter(tensor, items and items[::-1], root)
+    omnidist.reduce(tensor, root, "max")
+    require(tensor, np.max(rows, axis=0) if rank == root else rows[-1 - rank])
+
+
 def concatenation(rows, rank, dice):
     rows = [row[: dice.randint(0, len(row))] for row in rows]
     require(omnidist.dist_cat(rows[rank]), np.concatenate(rows))
@@ -107,6 +116,7 @@ CASES = {
     reduction(omnidist.dist_max, np.maximum): 5,
     broadcast: 20,
     concatenation: 10,
+    to_the_root_and_back: 4,
     weighted_mean: 6,
     gradients: 4,
     objects: 8,

@@ -330,7 +330,27 @@ def test_bad_arguments_raise_plain_errors_that_name_the_cause(pool):
             od.all_gather_object(bytes(900))
             with pytest.raises(ValueError, match="at most 1000 bytes"):
                 od.all_gather_object(bytes(1000))
+            with pytest.raises(ValueError, match="at most 1000 bytes"):
+                od.all_gather_object(np.zeros(10**5))
         assert od.dist_all(True)
+
+
+def test_large_arrays_in_objects_arrive_as_copies_like_the_originals(pool):
+    def parcel(rank):
+        wide = np.arange(300_000.0 + 1000 * rank).reshape(-1, 1000) + rank
+        frozen = np.arange(20_000) + rank
+        frozen.flags.writeable = False
+        return [wide, wide.T, wide[:, ::2], frozen, np.arange(3)][: 5 - 5 * (rank == 1)]
+
+    @pool.run
+    def _():
+        mine, last = parcel(get_rank()), od.world_size() - 1
+        gathered = od.all_gather_object(mine)
+        for rank, got in *enumerate(gathered), (last, od.broadcast_object(mine, last)):
+            for array, original in zip(got, parcel(rank), strict=True):
+                np.testing.assert_array_equal(array, original, strict=True)
+                assert array.flags.writeable == original.flags.writeable and array.flags.aligned
+        assert not any(map(np.shares_memory, gathered[get_rank()], mine))
 
 
 def test_a_number_too_large_for_the_tensors_dtype_does_not_overflow(pair):

@@ -1,9 +1,7 @@
 """`avg_grads`."""
 
-import ctypes
 import math
 import re
-import sys
 from pathlib import Path
 from unittest import mock
 
@@ -15,9 +13,19 @@ import omnidist as od
 from omnidist import avg_grads, get_rank
 from omnidist.exchange import plan
 from omnidist.world.group import current_communicator
-from ranks import agreed, assert_same, defaults, grads, mlp, noise, own, scripted
-
-linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+from ranks import (
+    agreed,
+    assert_same,
+    defaults,
+    grads,
+    linux,
+    mlp,
+    noise,
+    own,
+    peak_growth_mib,
+    plain_path,
+    scripted,
+)
 
 
 def leaf(grad, like=None):
@@ -305,7 +313,7 @@ def test_the_limit_on_tensors(pool):
     @pool.run
     def _():
         params = [leaf(tensor(1.0)) for _ in range(42)]
-        with mock.patch.object(plan, "MAX_TENSORS", 41):
+        with mock.patch.object(plan, "MAX_TENSORS", 41), plain_path():
             for call in (avg_grads, od.sync_params, od.avg_params):
                 call(params[:41])
                 with pytest.raises(ValueError, match="at most 41 tensors, not 42"):
@@ -314,18 +322,11 @@ def test_the_limit_on_tensors(pool):
 
 @linux
 def test_memory_does_not_grow_with_the_model(trio):
-    def peak_mib():
-        return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
     def growth(layout):
         grad = torch.empty(1024, 1024, 4, 6, memory_format=layout).fill_(2 * get_rank())  # 96 MiB
         param = torch.empty_like(grad).requires_grad_()  # never touched, so it takes no memory
         param.grad = grad
-        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # Freed memory could hide new.
-        Path("/proc/self/clear_refs").write_text("5")
-        before = peak_mib()
-        avg_grads(param)
-        grown = peak_mib() - before
+        grown = peak_growth_mib(lambda: avg_grads(param))
         assert grad.min() == grad.max() == 2
         return grown
 

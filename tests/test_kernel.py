@@ -12,7 +12,7 @@ import soak
 from jobs import REPOSITORY
 from omnidist.system.host import SharedFile
 from omnidist.transport import _kernel, shm
-from omnidist.transport.base import Op, Wire
+from omnidist.transport.base import EVERYONE, Op, Wire
 
 KERNEL = REPOSITORY / "omnidist/transport/kernel"
 COMPILE = ["cc", "-std=gnu11", "-Wall", "-Wextra", "-Werror", f"-I{KERNEL}"]
@@ -65,22 +65,26 @@ def test_bad_messages_are_refused_and_leave_the_channel_usable(segment):
     channel = _kernel.attach(segment, 0, 1, False, 4096, 0, print)
     data = np.arange(4, dtype=np.float32)
     at = data.ctypes.data
-    for addresses, lengths, wire, op, weight in [
-        ([at], (16, 16), Wire.FLOAT32, Op.SUM, 1),
-        ([at], (6,), Wire.FLOAT32, Op.SUM, 1),
-        ([0], (16,), Wire.FLOAT32, Op.SUM, 1),
-        ([at], (-4,), Wire.FLOAT32, Op.SUM, 1),
-        ([at, at], (1 << 62, 1 << 62), Wire.FLOAT32, Op.SUM, 1),
-        ([at], (16,), 3, Op.SUM, 1),
-        ([at], (16,), Wire.FLOAT32, Op.BAND, 1),
-        ([at], (16,), Wire.INT64, Op.MEAN, 1),
-        ([at], (16,), Wire.FLOAT32, Op.MEAN, float("nan")),
+    for spans, wire, op, weight in [
+        ([(at, 16, 16)], Wire.FLOAT32, Op.SUM, 1),
+        ([at], Wire.FLOAT32, Op.SUM, 1),
+        ([(at, 6)], Wire.FLOAT32, Op.SUM, 1),
+        ([(0, 16)], Wire.FLOAT32, Op.SUM, 1),
+        ([(at, -4)], Wire.FLOAT32, Op.SUM, 1),
+        ([(at, 1 << 62)] * 2, Wire.FLOAT32, Op.SUM, 1),
+        ([(at, 16)], 3, Op.SUM, 1),
+        ([(at, 16)], Wire.FLOAT32, Op.BAND, 1),
+        ([(at, 16)], Wire.INT64, Op.MEAN, 1),
+        ([(at, 16)], Wire.FLOAT32, Op.MEAN, float("nan")),
     ]:
         with pytest.raises((ValueError, OverflowError)):
-            _kernel.reduce(channel, 0, addresses, lengths, wire, op, weight)
+            _kernel.reduce(channel, 0, spans, wire, op, weight, EVERYONE)
     with pytest.raises(ValueError, match="source"):
-        _kernel.broadcast(channel, 0, [at], (16,), 1)
-    assert _kernel.reduce(channel, 0, [at], (16,), Wire.FLOAT32, Op.MEAN, 3) == 3
+        _kernel.broadcast(channel, 0, [(at, 16)], 1)
+    for lengths, root in ([16], 0), ([0], 0), ([0, 16], 0), ([-1], 0), ([0], 1):
+        with pytest.raises(ValueError, match="lengths"):
+            _kernel.route(channel, 0, [(at, 16)], lengths, root, True)
+    assert _kernel.reduce(channel, 0, [(at, 16)], Wire.FLOAT32, Op.MEAN, 3, EVERYONE) == 3
     assert data.tolist() == [0, 1, 2, 3]
 
 

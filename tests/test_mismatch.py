@@ -174,7 +174,7 @@ def test_a_second_thread_cannot_enter(pair, tmp_path):
             calls = group.calls
             thread = threading.Thread(target=lambda: sums.append(od.dist_sum(1).item()))
             thread.start()
-            wait_for(lambda: group.calls > calls and "_exchange" in stack_of(thread))
+            wait_for(lambda: group.calls > calls)
             with pytest.raises(od.OmnidistError, match="another collective runs"):
                 od.barrier()
             refused.touch()
@@ -184,14 +184,6 @@ def test_a_second_thread_cannot_enter(pair, tmp_path):
             wait_for(refused.exists)
             assert od.dist_sum(1).item() == 2
         assert "after 1 call that raised" in mismatch(od.barrier)[0]
-
-
-def stack_of(thread):
-    frame, names = sys._current_frames().get(thread.ident), []
-    while frame:
-        names.append(frame.f_code.co_name)
-        frame = frame.f_back
-    return names
 
 
 def test_strict_mode_tells_equal_calls_apart_by_their_lines(pair):

@@ -8,17 +8,17 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import omnidist as od
 from jobs import wait_until
 from omnidist import get_rank
-from omnidist.exchange import plan
 from omnidist.testing import RankPool
 from omnidist.transport import nccl as nccl_module
 from omnidist.transport.gloo import connect_gloo
 from omnidist.transport.nccl import SHORTEST_BYTES, Nccl
 from omnidist.world.group import current_communicator
-from ranks import agreed, assert_same, grads, laid_out, noise, own, this_process
+from ranks import agreed, assert_same, grads, laid_out, noise, own, plain_path, this_process
 
 GPUS = torch.cuda.device_count()
 LONG = SHORTEST_BYTES  # in elements, so long enough in any dtype
@@ -28,6 +28,7 @@ def stand_in():
     engine = dist.new_group(backend="gloo")
     nccl = Nccl(torch.device("cpu"), lambda: engine, dist.destroy_process_group)
     current_communicator().nccl = nccl
+    plain_path().start()  # The native path leaves a GPU's tensors alone, but would take these.
 
 
 def stand_down():
@@ -35,6 +36,7 @@ def stand_down():
     if group.nccl:
         group.nccl.close(clean=True)
     group.nccl = None
+    mock.patch.stopall()
 
 
 @pytest.fixture(scope="module")
@@ -76,12 +78,9 @@ def on_nccl(expected):
     if not nccl:
         yield
         return
-    with (
-        mock.patch.object(nccl, "reduce", wraps=nccl.reduce) as reduce,
-        mock.patch.object(nccl, "broadcast", wraps=nccl.broadcast) as broadcast,
-    ):
+    with mock.patch.object(nccl, "_connected", wraps=nccl._connected) as connected:
         yield
-    assert (reduce.called or broadcast.called) == expected
+    assert connected.called == expected
 
 
 def ramp(scale, count=LONG, dtype=torch.float32):
@@ -104,7 +103,7 @@ def test_sums_means_and_broadcasts_of_every_dtype(job):
                 od.broadcast(x, 1)
             assert_same(x, ramp(1, dtype=dtype))
         assert_same(od.dist_sum(ramp(2**40 + 1, dtype=int)), ramp((2**40 + 1) * size, dtype=int))
-        count = plan.BUCKET_BYTES // 4 + 1
+        count = nccl_module.BUCKET_BYTES // 4 + 1
         assert_same(od.dist_avg(ramp(scale, count)), ramp(size, count))
 
     job.run(check, job.size)
@@ -171,6 +170,63 @@ def test_a_model_trains_in_step(job):
     torch.testing.assert_close(agreed(job, train), grads(whole))
 
 
+def test_gathers_stay_on_the_gpus(job):
+    def check(size):
+        rank, ranks = get_rank(), range(size)
+        for dtype in torch.float32, torch.bool, torch.complex64:
+            every = [ramp(each, dtype=dtype).view(4, -1) for each in ranks]
+            mine = laid_out(every[rank], own("reversed", "plain"))
+            items = [torch.empty_like(mine) for _ in ranks]
+            with on_nccl(True):
+                od.all_gather(items, mine)
+            assert_same(items, every)
+            with on_nccl(True):
+                joined = od.dist_cat(mine[: own(4, 0, 1)])
+            assert_same(
+                joined, torch.cat([each[:n] for each, n in zip(every, (4, 0, 1), strict=False)])
+            )
+            items = [torch.zeros_like(mine) for _ in ranks] if rank == 1 else None
+            with on_nccl(True):
+                od.gather(mine, items, 1)
+            assert_same(items or every, every)
+            with on_nccl(True):
+                od.scatter(mine, items and items[::-1], 1)
+            assert_same(mine, every[-1 - rank])
+        with on_nccl(True):
+            od.reduce(x := ramp(2 * rank + 1), 1, "avg")
+        assert_same(x, ramp(size if rank == 1 else 2 * rank + 1))
+
+    job.run(check, job.size)
+
+
+class Counting(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.names.append(func.overloadpacket.__name__)
+        return func(*args, **(kwargs or {}))
+
+
+def test_a_bucket_takes_a_handful_of_operations_and_none_waits_for_the_gpu(job):
+    def operations(count, length):
+        params = [ramp(0, length).requires_grad_() for _ in range(count)]
+        for _ in range(2):  # The first call also makes the buffer and its views.
+            for param in params:
+                param.grad = ramp(get_rank(), length)
+            with Counting() as counting:
+                od.avg_grads(params)
+        return [name for name in counting.names if name != "allreduce_"]
+
+    @job.run
+    def _():
+        if current_communicator().nccl:
+            handful = ["_foreach_copy_", "new_full", "div_", "_foreach_copy_"]
+            assert operations(16, LONG) == operations(200, LONG) == handful
+            assert operations(50, (1 << 20) // 4) == 2 * handful  # 50 MiB
+
+
 def test_what_goes_through_the_host(job):
     def check(size):
         device = od.get_device()
@@ -178,7 +234,7 @@ def test_what_goes_through_the_host(job):
             assert_same(od.dist_sum(1), torch.tensor(size))
             assert_same(od.dist_sum(ramp(1, 3)), ramp(size, 3))
             assert od.dist_max(ramp(own(1, math.nan))).isnan().all()
-            assert_same(od.dist_cat(ramp(1)), ramp(1).repeat(size))
+            assert_same(od.dist_cat(ramp(1, 3)), ramp(1, 3).repeat(size))
             mean, _ = od.dist_statistics_scalar(ramp(1, 3))
             assert_same(mean, torch.tensor(1.0, device=device))
         with on_nccl(device.type == "cpu"):

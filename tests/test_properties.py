@@ -1,8 +1,12 @@
 """Random inputs against NumPy, and sizes round every edge at which the code changes course."""
 
+import hashlib
 import math
+import pickle
+from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -10,8 +14,10 @@ from hypothesis import strategies as st
 import omnidist as od
 from omnidist import get_rank
 from omnidist.exchange import overlap, plan, staging
+from omnidist.system import host
 from omnidist.transport import gloo, shm
-from ranks import agreed, assert_same, laid_out, noise
+from omnidist.world.group import current_communicator
+from ranks import agreed, bits, laid_out, noise
 
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 INTEGERS = [torch.int64, torch.int32, torch.uint8, torch.bool]
@@ -125,8 +131,13 @@ def test_statistics_and_cat(several, lists, offset):
 
 def test_sizes_round_every_edge(several):
     size = several.size
-    frames = [gloo._FRAMES_BYTES // n // 64 * 64 - gloo._HEADER.size for n in {2, size}]
-    edges = [128, 2048, 4096, shm.SLICED_FROM_BYTES, *frames, shm.CHUNK_BYTES, plan.BUCKET_BYTES]
+    hops = [
+        gloo._HOP_BYTES,
+        gloo.PIECE_BYTES,
+        gloo.PIECE_BYTES // 2,
+        gloo.PIECE_BYTES // size // 64 * 64 + 64,
+    ]
+    edges = [128, 2048, 4096, shm.SLICED_FROM_BYTES, *hops, shm.CHUNK_BYTES, plan.BUCKET_BYTES]
 
     @several.run
     def _():
@@ -143,8 +154,7 @@ def test_sizes_round_every_edge(several):
                 copied = data + get_rank()
                 od.broadcast(copied, size - 1)
                 assert torch.equal(copied, data + size - 1)
-                # The payload of dist_cat is 8 bytes longer than its rows.
-                assert torch.equal(od.dist_cat(data[8:]), data[8:].repeat(size))
+                assert torch.equal(od.dist_cat(data), data.repeat(size))
 
 
 def test_a_strided_tensor_that_spans_buckets(several):
@@ -159,17 +169,41 @@ def test_a_strided_tensor_that_spans_buckets(several):
     several.run(check, several.size)
 
 
-def test_bits_repeat_and_are_the_same_on_shared_memory_and_gloo(pools):
+@pytest.mark.parametrize("size", [2, 3])
+def test_bits_repeat_and_are_the_same_on_shared_memory_and_gloo(pools, size):
     def means():
         results = []
-        for count in (100, 30_000):
+        for count in (100, 30_000, 600_000):
             x = noise(get_rank(), count)
+            x[:3] = torch.tensor([1e-45, 3e38, -0.0])
             results += [od.dist_sum(x), od.dist_avg(x), od.dist_avg(x.double())]
-        return results
+            results += [od.dist_avg(x, 1 + get_rank()), od.dist_sum((x[3:] * 2**60).long())]
+        return hashlib.sha256(pickle.dumps(bits(results))).digest()
 
-    first = agreed(pools(3, "shm"), means)
-    assert_same(agreed(pools(3, "shm"), means), first)
-    assert_same(agreed(pools(3, "gloo"), means), first)
+    first = agreed(pools(size, "shm"), means)
+    assert agreed(pools(size, "shm"), means) == agreed(pools(size, "gloo"), means) == first
+
+
+def test_gloo_with_the_padded_frames_of_other_systems(pools):
+    def check():
+        group = current_communicator()
+        with mock.patch.object(host, "LINUX", False):
+            padded = gloo.Gloo(group.transport._group, group, group.transport.tally)
+        with mock.patch.object(group, "transport", padded):
+            for count in 1, padded._room // 4, padded._room // 4 + 1, 100_000:
+                base = torch.arange(float(count))
+                mine = base + get_rank()
+                assert torch.equal(od.dist_sum(mine), 3 * base + 3)
+                assert torch.equal(od.dist_cat(mine), torch.cat([base, base + 1, base + 2]))
+                od.scatter(mine, [base, -base, 2 * base] if get_rank() == 0 else None)
+                od.broadcast(mine, 1)
+                assert torch.equal(mine, -base)
+        with mock.patch.object(padded, "_group", mock.Mock(wraps=padded._group)) as engine:
+            padded.all_gather(0, bytes(get_rank()))
+            frames = engine.alltoall_base.call_args.args[2:]
+        assert frames[0] == frames[1]  # exactly as much is sent as is expected
+
+    pools(3, "gloo").run(check)
 
 
 @given(shapes.filter(math.prod), layouts, st.data())
@@ -184,14 +218,38 @@ def test_any_run_of_elements_is_staged_in_logical_order(shape, layout, data):
 axes = st.lists(st.tuples(st.integers(1, 3), st.integers(0, 7)), max_size=3)
 
 
-@settings(max_examples=200)
-@given(st.lists(st.tuples(axes, st.integers(0, 30)), min_size=1, max_size=3))
+@settings(max_examples=500)
+@given(st.lists(st.tuples(axes, st.integers(0, 30), st.booleans()), min_size=1, max_size=6))
 def test_overlap_is_found_exactly(descriptions):
-    cells = torch.arange(100)
-    views = [
-        cells.as_strided([n for n, _ in axes], [step for _, step in axes], offset)
-        for axes, offset in descriptions
+    cells = torch.arange(200)
+    views = [  # Half of them run down the rows of one matrix.
+        cells.as_strided([3, 2][: 1 + offset % 2], [12, 1][: 1 + offset % 2], offset)
+        if is_column
+        else cells.as_strided([n for n, _ in axes], [step for _, step in axes], offset)
+        for axes, offset, is_column in descriptions
     ]
     uses = np.bincount([cell for view in views for cell in view.flatten().tolist()])
     expected = [i for i, view in enumerate(views) if (uses[view.flatten().tolist()] > 1).any()]
     assert overlap.find_overlapping(views) == expected
+
+
+def test_overlap_takes_a_few_comparisons_for_each_view_and_no_memory():
+    matrix, cube = torch.empty(50, 1000), torch.empty(10, 30, 40)
+    columns = list(matrix.unbind(1))
+    tiles = [tile for band in matrix.split(10) for tile in band.split(5, dim=1)]
+    fibres = [fibre for plane in cube.unbind(2) for fibre in plane.split(3, dim=1)]
+    for views, expected in (
+        (columns, []),
+        (tiles, []),
+        (fibres, []),
+        ([*columns, matrix[3, 7:9]], [7, 8, 1000]),
+        ([*columns, matrix], list(range(1001))),
+        ([matrix] * 1000, list(range(1000))),
+    ):
+        with mock.patch.object(np, "shares_memory", wraps=np.shares_memory) as compare:
+            assert overlap.find_overlapping(views) == expected
+        assert compare.call_count <= 4 * len(views)
+    long = torch.empty(10**7)  # never touched
+    assert overlap.find_overlapping([long.unfold(0, 10**6, 1)]) == [0]
+    assert overlap.find_overlapping([long.as_strided((10**6, 3), (3, 4))]) == []
+    assert overlap.find_overlapping([long.as_strided((10**6, 3), (4, 6))]) == [0]

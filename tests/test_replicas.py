@@ -1,7 +1,9 @@
 """`sync_params`, `avg_params`, `sync_optimizer` and `check_synced`."""
 
+import contextlib
 import copy
 import math
+from itertools import product
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ from torch import nn, tensor
 
 import omnidist as od
 from omnidist import DesyncError, get_rank
-from ranks import agreed, assert_same, defaults, mlp, noise, own, scripted, this_process
+from ranks import agreed, assert_same, defaults, mlp, noise, own, plain_path, scripted
 
 
 def trained(seed):
@@ -210,27 +212,36 @@ def test_check_synced_compares_an_optimizers_state(pair):
 
 def test_check_synced_sends_digests_not_weights(pair):
     def sent():
-        calls = []
-        this_process().observers.append(calls.append)
-        try:
+        with od.profile() as result:
             od.check_synced(torch.ones(1 << 20))
-        finally:
-            this_process().observers.pop()
-        return calls[0].length
+        return result.rows[0].bytes
 
     assert 0 < agreed(pair, sent) < 200
 
 
-def test_modules_in_another_order_are_not_mixed_up(pair):
+@pytest.mark.parametrize("path", [contextlib.nullcontext, plain_path])
+def test_modules_in_another_order_are_not_mixed_up(pair, path):
     def run():
         agents = nn.ModuleDict({name: mlp(ord(name)) for name in own("ab", "ba")})
-        for call in od.sync_params, od.avg_params, od.check_synced:
-            with pytest.raises(od.MismatchError, match="different orders on rank 0 and rank 1"):
-                call(agents)
-        od.sync_params(own(mlp(0), nn.Sequential(mlp(1))))  # Other names are no fault.
-        return agents["a"][0].weight.detach()
+        for name, param in agents.named_parameters():
+            param.grad = torch.full_like(param, {"a": 1, "b": 100}[name[0]])
+        optimizer = torch.optim.SGD(agents.parameters())
+        optimizer.param_groups[0]["param_names"] = [name for name, _ in agents.named_parameters()]
+        calls = od.avg_grads, od.sync_params, od.avg_params, od.check_synced
+        wrapped = own(agents["a"], nn.Sequential(agents["a"]))
+        complaint = "the same names in another order, .* different orders on rank 0 and rank 1"
+        with path():
+            for call, target in (
+                *product(calls, (agents, optimizer)),
+                (od.sync_optimizer, optimizer),
+            ):
+                with pytest.raises(od.MismatchError, match=complaint):
+                    call(target)
+            for call in calls:
+                call(wrapped)  # Other names are no fault.
+        return agents["a"][0].weight.detach(), agents["a"][0].bias.grad
 
-    assert_same(agreed(pair, run), mlp(ord("a"))[0].weight.detach())
+    assert_same(agreed(pair, run), (mlp(ord("a"))[0].weight.detach(), torch.ones(8)))
 
 
 def test_groups_added_after_sync_optimizer_get_the_same_defaults(pair):

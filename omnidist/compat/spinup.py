@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import omnidist
-from omnidist.exchange.call import Call
+from omnidist.exchange.call import Call, eager
 from omnidist.exchange.operands import Value, read_value
 from omnidist.exchange.targets import Target
 
@@ -52,6 +52,7 @@ def msg(m: object, string: str = "") -> None:
     print(f"Message from {proc_id()}: {string} \t {m!s}\n", end="", flush=True)
 
 
+@eager
 def broadcast(array: NDArray[Any] | Tensor, root: int = 0) -> None:
     """Overwrite `array`, in place, with rank `root`'s. Every rank must call it."""
     if isinstance(array, Tensor):

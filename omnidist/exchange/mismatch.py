@@ -1,10 +1,10 @@
 """What ranks tell each other once their signatures have differed, and the error made of it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from omnidist.errors import MismatchError, ranks_by_value, short_path
+from omnidist.errors import MismatchError, call_site, ranks_by_value, short_path
 from omnidist.exchange.plan import Spec
 from omnidist.world.membership import Membership
 
@@ -49,6 +49,21 @@ def mismatch_error(infos: Sequence[CallInfo], group: Membership) -> MismatchErro
         + "\nEvery rank must make the same calls in the same order. If a branch depends on\n"
         "local data, decide it with dist_any() or dist_avg()."
     )
+
+
+def check_order(orders: Sequence[bytes], group: Membership) -> None:
+    """Given each rank's `order_of`. Names may differ, as under a wrapper, but not just in order."""
+    if len({order[8:] for order in orders}) < len(set(orders)):
+        raise MismatchError(
+            f"{group.call} at {short_path(call_site())} was given the same names in another order, "
+            f"so its tensors come in different orders on {name_sides(orders, group)}. Build the "
+            "model in one order everywhere; that of a set of strings differs between processes."
+        )
+
+
+def name_sides(values: Iterable[object], group: Membership) -> str:
+    """Such as "ranks 0-1 and rank 2", given each rank's value."""
+    return " and ".join(map(group.name_members, ranks_by_value(values))) + group.in_group
 
 
 def _detail(infos: Sequence[CallInfo]) -> list[str]:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.distributed import ReduceOp
 
+from omnidist.exchange.memory import start_of
 from omnidist.transport.base import Op
 
 Value = Tensor | NDArray[Any] | np.generic | float | Sequence[Any]
@@ -25,6 +26,7 @@ _OPS = {
     "bor": Op.BOR,
     "bxor": Op.BXOR,
 }
+OP_NAMES = {op: name for name, op in _OPS.items()}
 _NUMPY = (np.ndarray, np.generic)
 _OUT_OF_RANGE = "integers must fit in int64; convert the value to float"
 
@@ -39,6 +41,7 @@ def read_value(value: object) -> tuple[Tensor, bool]:
     tensor = value.detach()
     if tensor.layout is not torch.strided:
         tensor = tensor.to_dense()
+    start_of(tensor)  # torch itself would crash on freed storage.
     if tensor.dtype is torch.uint64:
         tensor = tensor.to(torch.int64)
         if (tensor < 0).any():
@@ -86,10 +89,9 @@ def read_weight(weight: object) -> float:
     return number
 
 
-def read_op(operation: object) -> tuple[str, Op]:
-    """The operation's lower-case name, and its number."""
+def read_op(operation: object) -> Op:
     if operation is ReduceOp.SUM:  # Asking torch for an operation's name takes microseconds.
-        return "sum", Op.SUM
+        return _OPS["sum"]
     if isinstance(operation, ReduceOp):
         operation = getattr(operation, "op", operation)
     if isinstance(operation, ReduceOp.RedOpType):
@@ -98,7 +100,7 @@ def read_op(operation: object) -> tuple[str, Op]:
         raise TypeError(f"the operation must be a ReduceOp or its name, not {operation!r}")
     if operation not in _OPS:
         raise ValueError(f"the operation must be one of {', '.join(_OPS)}, not {operation!r}")
-    return operation, _OPS[operation]
+    return _OPS[operation]
 
 
 class Typing(NamedTuple):

@@ -1,47 +1,52 @@
-"""Finding tensors that share memory, which an in-place collective would write twice."""
+"""Finding tensors that share memory, which an in-place collective would write twice.
 
-from collections.abc import Sequence
+It reads layouts alone. Sorting sets apart what cannot meet; NumPy then decides the rest exactly.
+"""
+
+from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from omnidist.exchange.staging import Tensors, check_dense, survey
+from omnidist.exchange.memory import Tensors, extent_of, start_of
 
 
-def are_apart(addresses: Sequence[int], sizes: Sequence[int]) -> bool:
-    """The quick test, for contiguous CPU tensors. One without an address fails it."""
-    if len(sizes) == 1:
-        return addresses[0] > 0
-    end = 1
-    for start, size in sorted(zip(addresses, sizes)):  # noqa: B905 (`strict` costs 0.3 us)
-        if size:
-            if start < end:
-                return False
-            end = start + size
-    return True
+class _Region(NamedTuple):
+    start: int
+    end: int
+    position: int  # in the list
+    tensor: Tensor
+
+    def axes(self) -> list[tuple[int, int]]:
+        """The step in bytes and the length of each axis that has several elements, by step."""
+        tensor = self.tensor
+        steps = (step * tensor.itemsize for step in tensor.stride())
+        return sorted((step, n) for step, n in zip(steps, tensor.shape, strict=True) if n > 1)
+
+    def footprint(self) -> NDArray[Any]:
+        """An array at the same addresses, to be compared and never read: it may be on a GPU."""
+        axes = self.axes()[::-1]
+        interface = {
+            "version": 3,
+            "data": (self.start, True),
+            "typestr": f"|V{self.tensor.itemsize}",
+            "shape": tuple(n for _, n in axes),
+            "strides": tuple(step for step, _ in axes),
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 def check_apart(tensors: Tensors) -> None:
-    """The quick test where it applies, and else the exact one. Raises as `refuse` does."""
-    _, addresses, direct = survey(tensors)
-    if not (direct and are_apart(addresses, [0 if t is None else t.nbytes for t in tensors])):
-        check_dense(tensors)
-        if find_overlapping(tensors):
-            refuse(tensors)
-
-
-def refuse(tensors: Tensors) -> NoReturn:
-    """Say why these tensors cannot be written in place: some are sparse, or overlap."""
-    check_dense(tensors)
-    which = ", ".join(map(str, find_overlapping(tensors)))
-    raise ValueError(
-        f"cannot write in place: tensors overlap in memory (at index {which}), as an expanded "
-        "view or two views of the same elements do. Pass each element once, or a clone."
-    )
+    """Raise unless the tensors can be written in place."""
+    if found := find_overlapping(tensors):
+        raise ValueError(
+            "cannot write in place: tensors overlap in memory (at index "
+            f"{', '.join(map(str, found))}), as an expanded view or two views of the same elements "
+            "do. Pass each element once, or a clone."
+        )
 
 
 def find_overlapping(tensors: Tensors) -> list[int]:
@@ -49,47 +54,78 @@ def find_overlapping(tensors: Tensors) -> list[int]:
 
     Exact: the columns of one matrix interleave, but do not overlap.
     """
-    found = set()
-    extents = []
+    found: set[int] = set()
+    by_device: dict[object, list[_Region]] = {}
     for index, tensor in enumerate(tensors):
-        if tensor is None or not tensor.numel() or not tensor.data_ptr():
+        if tensor is None:
             continue
-        if _overlaps_itself(tensor):
+        if start := start_of(tensor):
+            region = _Region(start, start + extent_of(tensor), index, tensor)
+            by_device.setdefault(tensor.device, []).append(region)
+            if not tensor.is_contiguous() and _overlaps_itself(region):
+                found.add(index)
+        elif tensor._is_zerotensor():  # All its elements are one zero.
             found.add(index)
-        last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-        start = tensor.data_ptr()
-        extents.append((str(tensor.device), start, start + (last + 1) * tensor.itemsize, index))
-    reaching: list[tuple[str, int, int]] = []
-    for device, start, end, index in sorted(extents):
-        reaching = [other for other in reaching if other[0] == device and other[1] > start]
-        for _, _, other in reaching:
-            if np.shares_memory(_footprint(tensors[index]), _footprint(tensors[other])):
-                found |= {index, other}
-        reaching.append((device, end, index))
+    crowds = list(by_device.values())
+    while crowds:
+        if len(crowd := crowds.pop()) > 1:
+            if parts := next((parts for parts in _partitions(crowd) if len(parts) > 1), None):
+                crowds += parts
+            else:
+                found |= _clashes(crowd)
     return sorted(found)
 
 
-def _overlaps_itself(tensor: Tensor) -> bool:
-    axes = sorted((step, n) for step, n in zip(tensor.stride(), tensor.shape, strict=True) if n > 1)
-    reach = 0
-    for step, n in axes:
-        if step == 0:
+def _partitions(crowd: list[_Region]) -> Iterator[list[list[_Region]]]:
+    """Ways to sort regions into parts that cannot meet: by address, and by place within a row."""
+    yield _runs([(region.start, region.end) for region in crowd], crowd)
+    origin = min(region.start for region in crowd)
+    for row in sorted({step for region in crowd[:2] for step, _ in region.axes() if step}):
+        places = []
+        for region in crowd:
+            start = (region.start - origin) % row
+            reach = sum(step % row * (n - 1) for step, n in region.axes())
+            places.append((start, start + reach + region.tensor.itemsize))
+        parts = _runs(places, crowd)
+        # One that runs over the row's end may meet the first ones of the next row.
+        spill = max(end for _, end in places) - row
+        while len(parts) > 1 and min((each.start - origin) % row for each in parts[0]) < spill:
+            parts[-1] += parts.pop(0)
+        yield parts
+
+
+def _runs(intervals: list[tuple[int, int]], regions: list[_Region]) -> list[list[_Region]]:
+    """The regions in order of their intervals, cut wherever no interval spans the gap."""
+    runs: list[list[_Region]] = []
+    reach = -1
+    for (start, end), region in sorted(zip(intervals, regions, strict=True)):
+        if start >= reach:
+            runs.append([])
+        runs[-1].append(region)
+        reach = max(reach, end)
+    return runs
+
+
+def _clashes(crowd: list[_Region]) -> set[int]:
+    """The largest go first. One that is known to clash is compared only with those that are not."""
+    clear: dict[int, NDArray[Any]] = {}
+    clashing: dict[int, NDArray[Any]] = {}
+    for region in sorted(crowd, key=lambda region: -region.tensor.numel()):
+        own = region.footprint()
+        met = [index for index, other in clear.items() if np.shares_memory(own, other)]
+        clashing |= {index: clear.pop(index) for index in met}
+        clashes = met or any(np.shares_memory(own, other) for other in clashing.values())
+        (clashing if clashes else clear)[region.position] = own
+    return set(clashing)
+
+
+def _overlaps_itself(region: _Region) -> bool:
+    if region.tensor.nbytes > region.end - region.start:
+        return True
+    # Two elements that coincide differ first on some axis. Shifting both makes one index 0 there.
+    array = region.footprint()
+    while array.ndim:
+        if np.shares_memory(array[:1], array[1:]):
             return True
-        if step <= reach:  # Axes interleave, which only `as_strided` and `unfold` bring about.
-            offsets = sum(np.ix_(*(np.arange(n) * step for step, n in axes)), np.zeros((), int))
-            return len(np.unique(offsets)) < tensor.numel()
-        reach += (n - 1) * step
+        array = array[0, ...]
     return False
-
-
-def _footprint(tensor: Tensor | None) -> NDArray[Any]:
-    """An array at the tensor's addresses, to be compared and never read: it may be on a GPU."""
-    assert isinstance(tensor, torch.Tensor)
-    interface = {
-        "version": 3,
-        "data": (tensor.data_ptr(), True),
-        "typestr": f"|V{tensor.itemsize}",
-        "shape": tuple(tensor.shape),
-        "strides": tuple(step * tensor.itemsize for step in tensor.stride()),
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface))

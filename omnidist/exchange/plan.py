@@ -3,7 +3,7 @@ strides or devices, so ranks whose signatures agree also make the same exchanges
 
 import functools
 import hashlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +11,7 @@ import torch
 from omnidist.transport.base import Op, Wire
 
 MAX_TENSORS = 100_000
-BUCKET_BYTES = 4 << 20  # bounds what staging and gloo allocate
+BUCKET_BYTES = 4 << 20  # on the host; bounds what staging allocates
 
 # A tensor's dtype and shape. None is a tensor that takes no part, such as a missing gradient.
 Spec = tuple[torch.dtype, tuple[int, ...]] | None
@@ -27,28 +27,28 @@ _INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torc
 _MEANS = (Op.MEAN, Op.STEADY_MEAN)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Bucket:
     """One exchange: pieces of tensors that travel in the same dtype."""
 
     dtype: torch.dtype
     wire: Wire
-    pieces: tuple[
-        tuple[int, int, int], ...
-    ]  # which tensor; first and end element, in logical order
-    offsets: tuple[tuple[int, int], ...]  # which tensor; bytes from its start
-    lengths: tuple[int, ...]  # in bytes
-    converted: bool  # whether some piece must be staged, whatever its layout
+    pieces: list[tuple[int, int, int]]  # which tensor; first and end element, in logical order
+    length: int  # in bytes
+    converted: bool  # whether some piece has another dtype
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
     signature: int
     specs: tuple[Spec, ...]
-    buckets: tuple[Bucket, ...]  # at least one, so that the signature is always compared
-    sizes: tuple[int, ...]  # of each tensor, in bytes
-    length: int  # of all together
-    whole: bool  # one bucket holds every tensor, uncut and unconverted
+    op: Op | None
+    buckets: list[Bucket]  # at least one, so that the signature is always compared
+    length: int  # of all tensors, in bytes
+
+
+def specs_of(tensors: Iterable[torch.Tensor | None]) -> tuple[Spec, ...]:
+    return tuple([None if each is None else (each.dtype, tuple(each.shape)) for each in tensors])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -58,32 +58,20 @@ def signature_of(*terms: Hashable) -> int:
 
 
 @functools.lru_cache(maxsize=256)
-def make_plan(terms: Hashable, specs: tuple[Spec, ...], op: Op | None) -> Plan:
+def make_plan(terms: Hashable, specs: tuple[Spec, ...], op: Op | None, bucket_bytes: int) -> Plan:
     """Plan a reduction, or with `op` None a broadcast. `terms` only go into the signature."""
     check_count(len(specs))
-    sizes = []
+    length = 0
     by_dtype: dict[torch.dtype, list[tuple[int, torch.dtype, int]]] = {}
     for index, spec in enumerate(specs):
-        count = torch.Size(spec[1]).numel() if spec else 0
-        sizes.append(count * spec[0].itemsize if spec else 0)
         if spec:
             dtype = spec[0] if op is None else wire_dtype(spec[0], op)
-            if count:
+            if count := torch.Size(spec[1]).numel():
                 by_dtype.setdefault(dtype, []).append((index, spec[0], count))
-    buckets = [bucket for item in by_dtype.items() for bucket in _cut(*item)]
-    empty = Bucket(torch.float32, Wire.FLOAT32, (), (), (), False)
-    if op is not None and op >= Op.BAND:
-        empty = Bucket(torch.int64, Wire.INT64, (), (), (), False)
-    whole = len(buckets) == 1 and all(sizes) and not buckets[0].converted
-    shapes = tuple(spec and (spec[0], tuple(spec[1])) for spec in specs)
-    return Plan(
-        signature_of.__wrapped__(terms, shapes, op),
-        specs,
-        tuple(buckets or [empty]),
-        tuple(sizes),
-        sum(sizes),
-        whole,
-    )
+                length += count * spec[0].itemsize
+    buckets = [bucket for item in by_dtype.items() for bucket in _cut(*item, bucket_bytes)]
+    empty = Bucket(torch.int64, Wire.FLOAT32 if op in _MEANS else Wire.INT64, [], 0, False)
+    return Plan(signature_of.__wrapped__(terms, specs, op), specs, op, buckets or [empty], length)
 
 
 def check_count(tensors: int) -> None:
@@ -107,10 +95,11 @@ def wire_dtype(dtype: torch.dtype, op: Op) -> torch.dtype:
     raise TypeError(f"the operation {name!r} is not defined for {dtype}")
 
 
-def _cut(dtype: torch.dtype, tensors: list[tuple[int, torch.dtype, int]]) -> list[Bucket]:
-    capacity = BUCKET_BYTES // dtype.itemsize
-    # Complex tensors may be lazily conjugated. Staging them all spares each call that check.
-    converted = {index for index, own, _ in tensors if own is not dtype or own.is_complex}
+def _cut(
+    dtype: torch.dtype, tensors: list[tuple[int, torch.dtype, int]], bucket_bytes: int
+) -> list[Bucket]:
+    capacity = bucket_bytes // dtype.itemsize
+    converted = {index for index, own, _ in tensors if own is not dtype}
     groups: list[list[tuple[int, int, int]]] = []
     room = 0
     for index, _, count in tensors:
@@ -127,9 +116,8 @@ def _cut(dtype: torch.dtype, tensors: list[tuple[int, torch.dtype, int]]) -> lis
         Bucket(
             dtype,
             _WIRES.get(dtype, Wire.INT64),  # A broadcast has no use for it.
-            tuple(pieces),
-            tuple((index, start * dtype.itemsize) for index, start, _ in pieces),
-            tuple((stop - start) * dtype.itemsize for _, start, stop in pieces),
+            pieces,
+            sum(stop - start for _, start, stop in pieces) * dtype.itemsize,
             any(index in converted for index, _, _ in pieces),
         )
         for pieces in groups

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from omnidist.exchange.call import Call
+from omnidist.exchange.memory import from_bytes, to_bytes
 from omnidist.exchange.plan import wire_dtype
-from omnidist.exchange.staging import from_bytes, to_bytes
 from omnidist.transport.base import Op
 from omnidist.transport.fold import scale_weights
 

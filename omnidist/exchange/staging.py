@@ -1,110 +1,79 @@
 """Tensors that cannot go by pointer are copied, a bucket at a time, in logical order."""
 
-import ctypes
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from omnidist.exchange.plan import Bucket, Spec
+from omnidist.exchange.memory import Tensors, start_of
+from omnidist.exchange.plan import BUCKET_BYTES, Bucket
 
-Tensors = Sequence[Tensor | None]
+_MOST_BUCKETS = 256  # whose views of a buffer are kept
+_BATCHED = {torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64}
 
-_STRIDED = torch.strided
 
+class Stage:
+    """A bucket's pieces side by side, in a buffer on `device` that the group keeps.
 
-def survey(tensors: Tensors) -> tuple[tuple[Spec, ...], list[int], bool]:
-    """Each tensor's spec and address, and whether all of them can go by that address.
-
-    The address of a tensor that must be staged, or is sparse, is 0.
+    Fresh aligned blocks would fragment the heap, and fresh views take an operation for each piece.
     """
-    specs: list[Spec] = []
-    addresses = []
-    direct = True
-    for tensor in tensors:
-        if tensor is None:
-            specs.append(None)
-            addresses.append(0)
-            continue
-        specs.append((tensor.dtype, tensor.shape))
-        if (
-            tensor.layout is _STRIDED
-            and tensor.is_cpu
-            and tensor.is_contiguous()
-            and not tensor.is_neg()
-        ):
-            address = tensor.data_ptr()  # 0 if it is empty, or a subclass that only wraps tensors
-        elif tensor.is_meta:
-            raise TypeError("a tensor on the meta device has no values to exchange")
+
+    def __init__(
+        self, kept: dict[Hashable, Any], bucket: Bucket, tensors: Tensors, device: torch.device
+    ):
+        self._pieces = [
+            view
+            for index, start, stop in bucket.pieces
+            if (tensor := tensors[index]) is not None
+            for view in _views(tensor, start, stop)
+        ]
+        # Work on another stream may still be using that stream's buffer.
+        place = device, device.type == "cuda" and torch.cuda.current_stream(device)
+        buffer, views = kept.get(place, (None, {}))
+        if buffer is None or len(buffer) < bucket.length or len(views) > _MOST_BUCKETS:
+            length = max(bucket.length, BUCKET_BYTES)
+            buffer, views = torch.empty(length, dtype=torch.uint8, device=device), {}
+            start_of(buffer)  # Under a transform of torch.func it is no buffer to keep.
+            kept[place] = buffer, views
+        if bucket not in views:
+            flat = buffer[: bucket.length].view(bucket.dtype)
+            parts = flat.split([piece.numel() for piece in self._pieces])
+            shaped = zip(parts, self._pieces, strict=True)
+            views[bucket] = flat, [part.view(piece.shape) for part, piece in shaped]
+        self.flat: Tensor = views[bucket][0]
+        self._parts: list[Tensor] = views[bucket][1]
+
+    def fill(self) -> Tensor:
+        copy_all(self._parts, self._pieces)
+        return self.flat
+
+    def drain(self) -> None:
+        copy_all(self._pieces, self._parts)
+
+
+@torch.inference_mode()  # the only mode in which inference tensors can be written too
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """In one operation for all ordinary tensors of a dtype, which on a GPU is one kernel."""
+    batches: dict[Hashable, tuple[list[Tensor], list[Tensor]]] = {}
+    for target, source in zip(targets, sources, strict=True):
+        if _is_ordinary(target) and _is_ordinary(source) and target.device == source.device:
+            batch = batches.setdefault((target.dtype, source.dtype, target.device), ([], []))
+            batch[0].append(target)
+            batch[1].append(source)
         else:
-            address = 0
-        addresses.append(address)
-        if not address:
-            direct = False
-    return tuple(specs), addresses, direct
+            target.copy_(source)
+    for batch in batches.values():
+        torch._foreach_copy_(*batch)
 
 
-def is_dense(tensor: Tensor | None) -> bool:
-    return tensor is None or tensor.layout is _STRIDED
-
-
-def check_dense(tensors: Tensors) -> None:
-    for tensor in tensors:
-        if tensor is not None and not is_dense(tensor):
-            raise TypeError(f"this needs a dense tensor, not {tensor.layout}; use .to_dense()")
-
-
-@torch.inference_mode()
-def stage(
-    bucket: Bucket, tensors: Tensors, buffer: Tensor, device: torch.device | None = None
-) -> Tensor:
-    """Copy the bucket's pieces into one flat tensor on `device`.
-
-    By default that is the CPU, and the tensor is a view of `buffer`.
-    """
-    first = tensors[bucket.pieces[0][0]]
-    assert first is not None
-    flat = host = buffer[: sum(bucket.lengths)].view(bucket.dtype)
-    if device or not first.is_cpu:  # Joined on their own device, the pieces cross in one copy.
-        flat = torch.empty_like(host, device=device or first.device)
-    for part, view in _pairs(bucket, tensors, flat):
-        part.copy_(view)
-    return flat if device or flat is host else host.copy_(flat)
-
-
-@torch.inference_mode()  # also the only mode in which inference tensors can be written
-def unstage(bucket: Bucket, tensors: Tensors, flat: Tensor) -> None:
-    first = tensors[bucket.pieces[0][0]]
-    assert first is not None
-    for part, view in _pairs(bucket, tensors, flat.to(first.device)):
-        view.copy_(part)
-
-
-def to_bytes(tensor: Tensor) -> bytes:
-    """The elements in logical order."""
-    address = 0 if tensor.is_conj() else survey([tensor])[1][0]
-    if not address:
-        check_dense([tensor])
-        tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
-        address = tensor.data_ptr()
-    return bytes((ctypes.c_char * tensor.nbytes).from_address(address))
-
-
-def from_bytes(data: bytearray, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
-    """A CPU tensor over `data`."""
-    if not data:
-        return torch.empty(shape, dtype=dtype, device="cpu")
-    return torch.frombuffer(data, dtype=dtype).view(shape)
-
-
-def _pairs(bucket: Bucket, tensors: Tensors, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    at = 0
-    for index, start, stop in bucket.pieces:
-        tensor = tensors[index]
-        assert tensor is not None
-        for view in _views(tensor, start, stop):
-            yield flat[at : at + view.numel()].view(view.shape), view
-            at += view.numel()
+def _is_ordinary(tensor: Tensor) -> bool:
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.dtype in _BATCHED
+        and tensor.is_contiguous()
+        and not (tensor.is_neg() or tensor._is_zerotensor())
+    )
 
 
 def _views(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:

@@ -1,19 +1,17 @@
 """A `target` as a list of tensors: a module, an optimizer, a tensor, or an iterable of those."""
 
-from collections.abc import Iterable, Iterator, Mapping, MappingView, Set
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, MappingView, Sequence, Set
 from typing import Any
 
 from torch import Tensor
-from torch.nn import Module, Parameter
+from torch.nn import Module
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 Leaf = Module | Optimizer | Tensor
 Target = Module | Optimizer | Tensor | Iterable[Any]
-
-_PARAMETERS, _NAMED_PARAMETERS = Module.parameters, Module.named_parameters
-_NAMED_BUFFERS = Module.named_buffers
-_PLAIN = {Parameter, Tensor}
+Named = tuple[list[str], list[Tensor]]
 
 
 def leaves(target: object) -> list[Leaf]:
@@ -29,98 +27,67 @@ def leaves(target: object) -> list[Leaf]:
             "target must be a module, an optimizer, a tensor or an iterable of those, "
             f"but it is or holds a {type(target).__name__}"
         )
-    items = list(target)
-    if set(map(type, items)) <= _PLAIN:  # as from `parameters()`; spares each item the checks above
-        return items
-    return [leaf for item in items for leaf in leaves(item)]
+    return [leaf for item in target for leaf in leaves(item)]
 
 
-def parameters(target: object) -> list[Tensor]:
+def parameters(items: list[Leaf]) -> Named:
     """Each parameter once, in the order of `Module.parameters()`."""
-    return _collect((target,) if isinstance(target, Module) else leaves(target), False)
+    return _collect(items, with_buffers=False)
 
 
-def state(items: list[Leaf]) -> list[Tensor]:
+def state(items: list[Leaf]) -> Named:
     """Each parameter and buffer once. Raises if one of them has no values to exchange."""
-    tensors = _collect(items, True)
-    for index, tensor in enumerate(tensors):
+    names, tensors = _collect(items, with_buffers=True)
+    for name, tensor in zip(names, tensors, strict=True):
         if is_lazy(tensor):
-            name = names(items)[index]
             raise ValueError(f"{name} is uninitialised; run the lazy module once first")
         if tensor.is_meta:
-            raise TypeError(f"{names(items)[index]} is on the meta device, and has no values")
+            raise TypeError(f"{name} is on the meta device, and has no values")
         if tensor.is_quantized:
-            raise TypeError(f"{names(items)[index]} is quantized, and cannot be exchanged")
-    return tensors
-
-
-def names(items: list[Leaf]) -> list[str]:
-    """Of the tensors in `state(items)`."""
-    found: dict[int, tuple[str, Tensor]] = {}  # An id is unique only while its tensor lives.
-    for index, leaf in enumerate(items):
-        place = f" of item {index}" if len(items) > 1 else ""
-        for name, tensor in _members(leaf):
-            found.setdefault(id(tensor), (name + place, tensor))
-    return [name for name, _ in found.values()]
+            raise TypeError(f"{name} is quantized, and cannot be exchanged")
+    return names, tensors
 
 
 def optimized(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _members(leaf: Leaf) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(leaf, Module):
-        yield from ((repr(name), tensor) for name, tensor in leaf.named_parameters())
-        yield from ((repr(name), tensor) for name, tensor in leaf.named_buffers())
-    elif isinstance(leaf, Optimizer):
-        yield from ((f"parameter {i}", tensor) for i, tensor in enumerate(optimized(leaf)))
-    else:
+def optimized_names(optimizer: Optimizer) -> list[str]:
+    """An optimizer knows them if it was given `named_parameters()`."""
+    names = [repr(name) for g in optimizer.param_groups for name in g.get("param_names", ())]
+    count = len(optimized(optimizer))
+    return names if len(names) == count else [f"parameter {index}" for index in range(count)]
+
+
+def order_of(names: Sequence[str]) -> bytes:
+    """A digest of the names in their order, followed by one of the names in any order."""
+    texts = ("\n".join(each).encode() for each in (names, sorted(names)))
+    return b"".join([hashlib.blake2b(text, digest_size=8).digest() for text in texts])
+
+
+def _members(leaf: Leaf, with_buffers: bool) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(leaf, Optimizer):
+        yield from zip(optimized_names(leaf), optimized(leaf), strict=True)
+    elif isinstance(leaf, Tensor):
         yield "the tensor", leaf
+    elif with_buffers or type(leaf).parameters is Module.parameters:
+        yield from ((repr(name), tensor) for name, tensor in leaf.named_parameters())
+        if with_buffers:
+            yield from ((repr(name), tensor) for name, tensor in leaf.named_buffers())
+    else:  # It has a list of its own.
+        known = {id(tensor): repr(name) for name, tensor in leaf.named_parameters()}
+        yield from ((known.get(id(tensor), "a parameter"), tensor) for tensor in leaf.parameters())
 
 
-def _collect(items: Iterable[Any], with_buffers: bool) -> list[Tensor]:
-    found: dict[int, Tensor] = {}
-    for leaf in items:
-        kind = type(leaf)
-        if kind in _PLAIN:
-            found[id(leaf)] = leaf
-        elif (
-            isinstance(leaf, Module)
-            and kind.parameters is _PARAMETERS
-            and kind.named_parameters is _NAMED_PARAMETERS
-            and (not with_buffers or kind.named_buffers is _NAMED_BUFFERS)
-        ):
-            _walk((leaf,), "_parameters", found, set())
-            if with_buffers:
-                _walk((leaf,), "_buffers", found, set())
-        elif isinstance(leaf, Optimizer):
-            found.update(zip(map(id, params := optimized(leaf)), params, strict=True))
-        elif isinstance(leaf, Module) and not with_buffers:  # It has a list of its own.
-            found.update((id(tensor), tensor) for tensor in leaf.parameters())
-        else:
-            found.update((id(tensor), tensor) for _, tensor in _members(leaf))
+def _collect(items: list[Leaf], with_buffers: bool) -> Named:
+    found: dict[int, tuple[str, Tensor]] = {}  # An id is unique only while its tensor lives.
+    for index, leaf in enumerate(items):
+        place = f" of item {index}" if len(items) > 1 else ""
+        for name, tensor in _members(leaf, with_buffers):
+            found.setdefault(id(tensor), (name + place, tensor))
     if not found:
         raise ValueError(
             "target holds no tensors. A generator such as model.parameters() can be read only "
             "once; pass the module itself."
         )
-    return [*found.values()]
-
-
-def _walk(modules: Iterable[Any], table: str, found: dict[int, Tensor], seen: set[int]) -> None:
-    """As torch's own walk, which builds a name for everything and costs more than the exchange."""
-    for module in modules:
-        if module is None:
-            continue
-        attributes = module.__dict__  # Module.__getattr__ slows down every plain look-up.
-        if table in attributes:
-            own, children = attributes[table], attributes["_modules"]
-        else:  # A traced module keeps them elsewhere.
-            own, children = getattr(module, table), module._modules
-        if own:
-            for tensor in own.values():
-                if tensor is not None:
-                    found[id(tensor)] = tensor
-        if children and id(module) not in seen:
-            seen.add(id(module))
-            _walk(children.values(), table, found, seen)
+    return [name for name, _ in found.values()], [tensor for _, tensor in found.values()]

@@ -4,19 +4,18 @@ Every rank must make the same calls in the same order.
 """
 
 import math
-import pickle
-import struct
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from omnidist.exchange.call import Call
-from omnidist.exchange.objects import dump
+from omnidist.exchange.call import Call, counting_errors, eager
+from omnidist.exchange.native import Collective, Kind
+from omnidist.exchange.objects import share
 from omnidist.exchange.operands import (
+    OP_NAMES,
     Typing,
     Value,
     read_op,
@@ -24,14 +23,12 @@ from omnidist.exchange.operands import (
     read_weight,
     settle_dtype,
 )
-from omnidist.exchange.plan import Spec
-from omnidist.exchange.staging import from_bytes, to_bytes
+from omnidist.exchange.plan import specs_of
+from omnidist.exchange.transfers import reduce, try_gather_rows, try_reduce
 from omnidist.transport.base import Op
 
 T = TypeVar("T")
 
-_ROWS = struct.Struct("=Q")
-_FLOAT: Spec = (torch.float64, ())
 _WIDENED = {Op.MEAN: torch.float64, Op.SUM: torch.int64, Op.PRODUCT: torch.int64}  # of integers
 
 
@@ -43,20 +40,17 @@ def dist_sum(value: Value) -> Tensor:
     >>> dist_sum([get_rank(), 10])
     tensor([ 1, 20])
     """
-    with Call("dist_sum") as call:
-        return _reduce_value(call, value, Op.SUM, 1.0)
+    return _DIST_SUM.run(value, None)
 
 
 def dist_min(value: Value) -> Tensor:
     """The minimum over the ranks, element by element, as a new tensor. Every rank must call it."""
-    with Call("dist_min") as call:
-        return _reduce_value(call, value, Op.MIN, 1.0)
+    return _DIST_MIN.run(value, None)
 
 
 def dist_max(value: Value) -> Tensor:
     """The maximum over the ranks, element by element, as a new tensor. Every rank must call it."""
-    with Call("dist_max") as call:
-        return _reduce_value(call, value, Op.MAX, 1.0)
+    return _DIST_MAX.run(value, None)
 
 
 def dist_avg(value: Value, weight: float | None = None) -> Tensor:
@@ -69,16 +63,12 @@ def dist_avg(value: Value, weight: float | None = None) -> Tensor:
     >>> dist_avg([2.0, 6.0][get_rank()], weight=[3, 1][get_rank()])
     tensor(3., dtype=torch.float64)
     """
-    with Call("dist_avg") as call:
-        return _reduce_value(call, value, Op.MEAN, weight_of(call, weight))
+    return _DIST_AVG.run(value, weight)
 
 
 def dist_op(value: Value, operation: ReduceOp | ReduceOp.RedOpType | str) -> Tensor:
     """Reduce with a `ReduceOp` or its lower-case name, as a new tensor. Every rank must call it."""
-    with Call("dist_op") as call:
-        name, op = read_op(operation)
-        call.name = f"dist_{name}"
-        return _reduce_value(call, value, op, 1.0)
+    return _DIST[counting_errors(read_op, operation)].run(value, None)
 
 
 def dist_any(flag: object) -> bool:
@@ -91,6 +81,7 @@ def dist_all(flag: object) -> bool:
     return all(_flags("dist_all", flag))
 
 
+@eager
 def dist_cat(value: Value) -> Tensor:
     """Every rank's rows, in rank order, as a new tensor. Every rank must call it.
 
@@ -102,26 +93,22 @@ def dist_cat(value: Value) -> Tensor:
     """
     with Call("dist_cat") as call:
         tensor, weak = read_value(value)
-        call.specs = ((tensor.dtype, tensor.shape),)
+        call.specs = specs_of([tensor])
         rows = tensor if tensor.ndim else tensor[None]
         if call.size == 1:
             return rows.clone(memory_format=torch.contiguous_format)
-        dtype, trailing = rows.dtype, tuple(rows.shape[1:])
-        parts = call.try_all_gather(to_bytes(rows) + _ROWS.pack(len(rows)), (dtype, trailing))
-        if parts is None:
-            infos = call.compare_calls((Typing.of(rows, weak), len(rows), trailing))
+        if (parts := try_gather_rows(call, rows)) is None:
+            infos = call.compare_calls((Typing.of(rows, weak), len(rows), tuple(rows.shape[1:])))
             offers = [info.offer for info in infos]
-            settled = settle_dtype([typing for typing, _, _ in offers])
+            dtype = settle_dtype([typing for typing, _, _ in offers])
             shapes = {shape for _, count, shape in offers if count}
-            if settled is None or len(shapes) > 1:
+            if dtype is None or len(shapes) > 1:
                 raise call.mismatch(infos)
-            dtype = settled
             trailing = shapes.pop() if shapes else max((offer[2] for offer in offers), key=len)
-            call.specs = ((dtype, trailing),)
-            parts = call.all_gather(to_bytes(rows.cpu().to(dtype)) + _ROWS.pack(len(rows)))
-        count = sum(_ROWS.unpack(part[-_ROWS.size :])[0] for part in parts)
-        data = bytearray().join(memoryview(part)[: -_ROWS.size] for part in parts)
-        return on_device(from_bytes(data, dtype, (count, *trailing)), tensor.device)
+            rows = (rows.cpu() if rows.is_mps else rows).to(dtype).reshape(len(rows), *trailing)
+            parts = call.agreed(try_gather_rows(call, rows))
+        joined = torch.cat(parts, out=parts[0].new_empty(0))  # With `out`, autocast keeps off.
+        return on_device(joined, tensor.device)
 
 
 def avg_tensor(tensor: Tensor, weight: float | None = None) -> None:
@@ -129,29 +116,31 @@ def avg_tensor(tensor: Tensor, weight: float | None = None) -> None:
 
     Every rank must call it. `weight` is as in `dist_avg`, but nothing changes if all are 0.
     """
-    with Call("avg_tensor") as call:
-        call.reduce([check_tensor("tensor", tensor)], Op.MEAN, weight_of(call, weight))
+    _AVG_TENSOR.run(tensor, weight)
 
 
+@eager
 def barrier() -> None:
     """Wait until every rank has called it."""
     with Call("barrier") as call:
         call.all_gather()
 
 
+@eager
 def broadcast_object(obj: T, src: int = 0) -> T:
     """Return rank `src`'s object, sent by pickle. Every rank must call it; nothing is changed."""
     with Call("broadcast_object") as call:
         src = call.check_rank("src", src)
-        parts = call.all_gather(dump(obj) if call.rank == src else b"")
-    return obj if call.rank == src else pickle.loads(parts[src])
+        parcels = share(call, obj if call.rank == src else None, keeps_copy=False)
+    return obj if call.rank == src else parcels[src].open()
 
 
+@eager
 def all_gather_object(obj: Any) -> list[Any]:
     """Return every rank's object, copied by pickle, in rank order. Every rank must call it."""
     with Call("all_gather_object") as call:
-        parts = call.all_gather(dump(obj))
-    return [pickle.loads(part) for part in parts]
+        parcels = share(call, obj, keeps_copy=True)
+    return [parcel.open() for parcel in parcels]
 
 
 def weight_of(call: Call, weight: object) -> float:
@@ -175,6 +164,7 @@ def on_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
+@eager
 def _flags(name: str, flag: object) -> list[int]:
     with Call(name) as call:
         shape = () if type(flag) is bool else getattr(flag, "shape", None)
@@ -183,30 +173,27 @@ def _flags(name: str, flag: object) -> list[int]:
         return [part[0] for part in call.all_gather(b"\1" if flag else b"\0")]
 
 
-def _reduce_value(call: Call, value: Value, op: Op, weight: float) -> Tensor:
-    device = None  # of the result, if that is not the CPU
-    if type(value) is float:  # the commonest value, and ready as it is
-        result = tensor = torch.from_numpy(np.array(value))
-        weak, dtype, spec = True, torch.float64, _FLOAT
-    else:
-        tensor, weak = read_value(value)
-        if not tensor.is_cpu:
-            device, tensor = tensor.device, tensor.cpu() if tensor.is_mps else tensor
-        dtype = tensor.dtype
-        call.specs = ((dtype, tensor.shape),)
-        result = _accumulator(tensor, op, copy=isinstance(value, Tensor))
-        spec = result.dtype, result.shape
-    total = call.try_reduce_copy(result, spec, op, weight, dtype)
+def _avg_tensor(call: Call, tensor: object, op: Op, weight: object) -> None:
+    reduce(call, [check_tensor("tensor", tensor)], op, weight_of(call, weight))
+
+
+def _reduce_value(call: Call, value: Value, op: Op, weight: object) -> Tensor:
+    weight = weight_of(call, weight)
+    given, weak = read_value(value)
+    tensor = given.cpu() if given.is_mps else given
+    call.specs = specs_of([tensor])
+    result = _accumulator(tensor, op, copy=isinstance(value, Tensor))
+    total = try_reduce(call, [result], op, weight, tensor.dtype)
     if total is None:
         infos = call.compare_calls(Typing.of(tensor, weak))
         settled = settle_dtype([info.offer for info in infos])
         if settled is None or len({each.specs[0] and each.specs[0][1] for each in infos}) > 1:
             raise call.mismatch(infos)
         result = _accumulator(tensor.to(settled), op, copy=True)
-        total = call.reduce([result], op, weight)
+        total = reduce(call, [result], op, weight)
     if not total:
         result.fill_(math.nan)
-    return on_device(result, device) if device else result
+    return on_device(result, given.device) if given.is_mps else result
 
 
 def _accumulator(tensor: Tensor, op: Op, copy: bool) -> Tensor:
@@ -217,3 +204,10 @@ def _accumulator(tensor: Tensor, op: Op, copy: bool) -> Tensor:
     if dtype is not tensor.dtype:
         return tensor.to(dtype, memory_format=torch.contiguous_format)
     return tensor.clone(memory_format=torch.contiguous_format) if copy else tensor
+
+
+_DIST: dict[Op, Collective[Tensor]] = {
+    op: Collective(f"dist_{name}", Kind.VALUE, op, _reduce_value) for op, name in OP_NAMES.items()
+}
+_DIST_SUM, _DIST_MIN, _DIST_MAX, _DIST_AVG = (_DIST[op] for op in (Op.SUM, Op.MIN, Op.MAX, Op.MEAN))
+_AVG_TENSOR = Collective("avg_tensor", Kind.TENSOR, Op.MEAN, _avg_tensor)

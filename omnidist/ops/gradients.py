@@ -5,10 +5,14 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from omnidist.exchange.call import Call
-from omnidist.exchange.overlap import find_overlapping, refuse
+from omnidist.exchange.memory import is_dense
+from omnidist.exchange.mismatch import check_order
+from omnidist.exchange.native import Collective, Kind
+from omnidist.exchange.overlap import find_overlapping
 from omnidist.exchange.plan import Spec
 from omnidist.exchange.sparse import in_layout_of, sparse_mean
-from omnidist.exchange.targets import Target, parameters
+from omnidist.exchange.targets import Target, leaves, order_of, parameters
+from omnidist.exchange.transfers import reduce, try_reduce
 from omnidist.ops.collectives import weight_of
 from omnidist.transport.base import Op
 
@@ -29,24 +33,31 @@ def avg_grads(target: Target, weight: float | None = None) -> None:
     >>> layer.weight.grad
     tensor([[1.5000]])
     """
-    with Call("avg_grads") as call:
-        params = parameters(target)
-        share = weight_of(call, weight)
-        grads = [param.grad for param in params] if share else [None] * len(params)
-        message = call.prepare(grads, Op.MEAN)
-        total = call.try_reduce(message, Op.MEAN, share) if message else None
-        if total is None:
-            with torch.inference_mode(False):  # New gradients must serve later backward passes.
-                if message or _try_sparse_or_overlapping(call, params, share) is None:
-                    _average_union(call, params, share)
-        elif not share:  # The signatures matched ours, so no rank has a gradient.
-            for param in params:
-                param.grad = None
-        elif not call.length and not any(map(_can_learn, params)):
-            raise TypeError(
-                "avg_grads averages the .grad of parameters, but these tensors neither have one "
-                "nor could get one. If they are gradients themselves, use avg_tensor() on each."
-            )
+    _AVG_GRADS.run(target, weight)
+
+
+def _avg_grads(call: Call, target: Target, op: Op, weight: object) -> None:
+    names, params = parameters(leaves(target))
+    with torch.inference_mode(False):  # New gradients must serve later backward passes.
+        _average(call, params, weight_of(call, weight), order_of(names))
+
+
+def _average(call: Call, params: list[Tensor], share: float, order: bytes) -> None:
+    dense = _dense_grads(params) if share else [None] * len(params)
+    sparse = [i for i, param in enumerate(params) if share and not is_dense(param.grad)]
+    variant = order, tuple((i, params[i].dtype, tuple(params[i].shape)) for i in sparse)
+    if try_reduce(call, dense, Op.MEAN, share, variant) is None:
+        _average_union(call, params, share, order)
+    elif not share:  # The signatures matched ours, so no rank has a gradient.
+        for param in params:
+            param.grad = None
+    elif not call.length and not any(map(_can_learn, params)):
+        raise TypeError(
+            "avg_grads averages the .grad of parameters, but these tensors neither have one "
+            "nor could get one. If they are gradients themselves, use avg_tensor() on each."
+        )
+    else:
+        _average_sparse(call, [params[i] for i in sparse], share)
 
 
 def _can_learn(tensor: Tensor) -> bool:
@@ -55,27 +66,17 @@ def _can_learn(tensor: Tensor) -> bool:
     )
 
 
-def _try_sparse_or_overlapping(call: Call, params: list[Tensor], weight: float) -> float | None:
-    """The first round, for gradients that are sparse or share memory."""
-    dense = _dense_grads(params)
-    sparse = [i for i, param in enumerate(params) if param.grad is not None and dense[i] is None]
-    variant = tuple((i, params[i].dtype, tuple(params[i].shape)) for i in sparse)
-    message = call.prepare(dense, Op.MEAN, variant or None) or refuse(dense)
-    total = call.try_reduce(message, Op.MEAN, weight)
-    if total is not None:
-        _average_sparse(call, [params[i] for i in sparse], weight)
-    return total
-
-
-def _average_union(call: Call, params: list[Tensor], weight: float) -> None:
+def _average_union(call: Call, params: list[Tensor], weight: float, order: bytes) -> None:
     """The ranks differ. If only in which gradients they have, average all that any rank has."""
     call.specs = tuple(None if is_lazy(param) else (param.dtype, param.shape) for param in params)
-    infos = call.compare_calls([_kind(param.grad if weight else None) for param in params])
+    infos = call.compare_calls((order, [_kind(param.grad if weight else None) for param in params]))
+    orders, offers = zip(*(info.offer for info in infos), strict=True)
+    check_order(orders, call.group)
     if len({info.specs for info in infos}) > 1:
         raise call.mismatch(infos)
-    kinds = [set(each) - {None} for each in zip(*(s.offer for s in infos), strict=True)]
+    kinds = [set(each) - {None} for each in zip(*offers, strict=True)]
     if any(len({spec for spec, _ in each}) > 1 for each in kinds):
-        as_gradients = [tuple(kind and kind[0] for kind in s.offer) for s in infos]
+        as_gradients = [tuple(kind and kind[0] for kind in offer) for offer in offers]
         raise call.mismatch(
             [s._replace(specs=specs) for s, specs in zip(infos, as_gradients, strict=True)]
         )
@@ -94,7 +95,7 @@ def _average_union(call: Call, params: list[Tensor], weight: float) -> None:
         elif grad.layout is not torch.strided:
             param.grad = grad.detach().to_dense()  # It is dense on another rank.
     skipped = set(map(id, sparse))
-    call.reduce(_dense_grads([p for p in params if id(p) not in skipped]), Op.MEAN, weight)
+    reduce(call, _dense_grads([p for p in params if id(p) not in skipped]), Op.MEAN, weight)
     _average_sparse(call, sparse, weight)
 
 
@@ -104,8 +105,7 @@ def _kind(grad: Tensor | None) -> tuple[Spec, bool] | None:
 
 def _dense_grads(params: list[Tensor]) -> list[Tensor | None]:
     """The dense gradients, after replacing those that share memory by copies."""
-    grads = [param.grad for param in params]
-    dense = [g if g is not None and g.layout is torch.strided else None for g in grads]
+    dense = [grad if is_dense(grad := param.grad) else None for param in params]
     for index in find_overlapping(dense):
         grad = dense[index]
         assert grad is not None
@@ -118,3 +118,6 @@ def _average_sparse(call: Call, params: list[Tensor], weight: float) -> None:
         call.specs = ((param.dtype, param.shape),)
         mean = sparse_mean(call, param.grad, param, weight)
         param.grad = None if mean is None else in_layout_of(param, mean)
+
+
+_AVG_GRADS = Collective("avg_grads", Kind.GRADIENTS, Op.MEAN, _avg_grads)

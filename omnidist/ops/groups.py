@@ -9,7 +9,7 @@ import weakref
 import numpy as np
 
 from omnidist.errors import OmnidistError, name_ranks
-from omnidist.exchange.call import Call
+from omnidist.exchange.call import Call, eager
 from omnidist.world.forming import form_group
 from omnidist.world.group import Group, Subgroup, close_dropped_groups
 from omnidist.world.lifecycle import joined_world
@@ -18,6 +18,7 @@ from omnidist.world.process import process
 MAX_OPEN_GROUPS = 4096
 
 
+@eager
 def split(color: int | str, key: float | None = None) -> Group:
     """Part the current group: ranks of equal `color` form a new one. Every rank must call it.
 

@@ -3,27 +3,31 @@
 import hashlib
 import io
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from omnidist.errors import (
-    DesyncError,
-    MismatchError,
-    call_site,
-    ranks_by_value,
-    short_path,
-)
-from omnidist.exchange.call import Call
+from omnidist.errors import DesyncError
+from omnidist.exchange.call import Call, eager
+from omnidist.exchange.memory import is_dense, to_bytes
+from omnidist.exchange.mismatch import check_order, name_sides
+from omnidist.exchange.native import Collective, Kind
 from omnidist.exchange.objects import UNPICKLABLE, dump
 from omnidist.exchange.overlap import check_apart
-from omnidist.exchange.plan import check_count
+from omnidist.exchange.plan import check_count, specs_of
 from omnidist.exchange.sparse import Entries, overwrite, sparse_broadcast, sparse_mean
-from omnidist.exchange.staging import is_dense, to_bytes
-from omnidist.exchange.targets import Leaf, Target, leaves, names, optimized, state
+from omnidist.exchange.targets import (
+    Target,
+    leaves,
+    optimized,
+    optimized_names,
+    order_of,
+    state,
+)
+from omnidist.exchange.transfers import broadcast, reduce
 from omnidist.ops.collectives import weight_of
 from omnidist.transport.base import Op
 
@@ -33,9 +37,7 @@ def sync_params(target: Target, src: int = 0) -> None:
 
     Every rank must call it.
     """
-    with Call("sync_params") as call:
-        src = call.check_rank("src", src)
-        _copy(call, _agree_on(call, leaves(target), in_place=True), src)
+    _SYNC_PARAMS.run(target, src)
 
 
 def avg_params(target: Target, weight: float | None = None) -> None:
@@ -44,19 +46,10 @@ def avg_params(target: Target, weight: float | None = None) -> None:
     Every rank must call it. Other buffers, such as counters, are copied from rank 0. A value that
     is already equal on all ranks stays exactly as it is. `weight` is as in `avg_tensor`.
     """
-    with Call("avg_params") as call:
-        share = weight_of(call, weight)
-        real, others = _split(_agree_on(call, leaves(target), in_place=True), _has_mean)
-        dense, sparse = _split(real, is_dense)
-        if not call.reduce(dense, Op.STEADY_MEAN, share):
-            return
-        for tensor in sparse:
-            if (mean := sparse_mean(call, tensor, tensor, share)) is not None:
-                overwrite(tensor, mean)
-        if others:
-            _copy(call, others, 0)
+    _AVG_PARAMS.run(target, weight)
 
 
+@eager
 def sync_optimizer(optimizer: Optimizer, src: int = 0) -> None:
     """Replace the optimizer's state and hyper-parameters, in place, with rank `src`'s.
 
@@ -71,7 +64,7 @@ def sync_optimizer(optimizer: Optimizer, src: int = 0) -> None:
         if call.size == 1:
             return
         params = optimized(optimizer)
-        call.specs = tuple((param.dtype, param.shape) for param in params)
+        call.specs = specs_of(params)
 
         # Not through load_state_dict, which would round the state to the parameters' dtype.
         # The outline goes by pickle, and the tensors in it, which may be large, by broadcast.
@@ -85,13 +78,15 @@ def sync_optimizer(optimizer: Optimizer, src: int = 0) -> None:
                 )
             except UNPICKLABLE as error:
                 raise TypeError(f"the optimizer's state cannot be pickled: {error}") from error
-        received = call.all_gather(dump(outline.getvalue()))[src]
+        parts = call.all_gather(dump((order_of(optimized_names(optimizer)), outline.getvalue())))
+        orders, outlines = zip(*map(pickle.loads, parts), strict=True)
+        check_order(orders, call.group)
         if call.rank != src:
-            filler = _Filler(io.BytesIO(pickle.loads(received)), params, tensors)
+            filler = _Filler(io.BytesIO(outlines[src]), params, tensors)
             # Later steps write to the state; and pickle heeds torch's default device.
             with torch.inference_mode(False), torch.device("cpu"):
                 settings, defaults, states = filler.load()
-        call.broadcast(tensors, src)
+        broadcast(call, tensors, src)
         if call.rank != src:
             optimizer.defaults.update(defaults)  # for groups that are added later
             optimizer.state.clear()
@@ -102,6 +97,7 @@ def sync_optimizer(optimizer: Optimizer, src: int = 0) -> None:
                 group.update(values)
 
 
+@eager
 def check_synced(target: Target) -> None:
     """Raise `DesyncError`, on every rank, unless `target` is the same on all of them, bit for bit.
 
@@ -110,7 +106,8 @@ def check_synced(target: Target) -> None:
     """
     with Call("check_synced") as call:
         items = leaves(target)
-        tensors = _agree_on(call, items, in_place=False)
+        names, tensors = state(items)
+        _agree_on(call, names, tensors)
         if call.size == 1:
             return
         digests = {
@@ -123,25 +120,38 @@ def check_synced(target: Target) -> None:
         }
         payload = dump(([_digest(tensor) for tensor in tensors], digests))
         replicas, states = zip(*map(pickle.loads, call.all_gather(payload)), strict=True)
-    for index, name in enumerate(names(items)):
+    for index, name in enumerate(names):
         _require_equal(call, name, [each[index] for each in replicas], "sync_params")
     for key in dict.fromkeys(key for each in states for key in each):
         name = f"the optimizer's {key[2]!r} of parameter {key[1]}"
         _require_equal(call, name, [each.get(key) for each in states], "sync_optimizer")
 
 
+def _sync_params(call: Call, target: Target, op: None, src: object) -> None:
+    source = call.check_rank("src", src)
+    _copy(call, _writable_state(call, target), source)
+
+
+def _avg_params(call: Call, target: Target, op: Op, weight: object) -> None:
+    share = weight_of(call, weight)
+    real, others = _split(_writable_state(call, target), _has_mean)
+    dense, sparse = _split(real, is_dense)
+    if not reduce(call, dense, op, share):
+        return
+    for tensor in sparse:
+        if (mean := sparse_mean(call, tensor, tensor, share)) is not None:
+            overwrite(tensor, mean)
+    if others:
+        _copy(call, others, 0)
+
+
 def _require_equal(call: Call, name: str, digests: list[bytes | None], remedy: str) -> None:
     if len(set(digests)) > 1:
         raise DesyncError(
-            f"{name} differs between {_name_sides(call, digests)}.\n"
+            f"{name} differs between {name_sides(digests, call.group)}.\n"
             f"Call {remedy}() at the start, and avg_grads() before every optimizer step. Buffers "
             "that follow local data, as in BatchNorm, need avg_params()."
         )
-
-
-def _name_sides(call: Call, values: Iterable[object]) -> str:
-    """Such as "ranks 0-1 and rank 2", given each rank's value."""
-    return " and ".join(map(call.group.name_members, ranks_by_value(values))) + call.group.in_group
 
 
 def _digest(tensor: Tensor) -> bytes:
@@ -164,31 +174,23 @@ def _split(
     return passed, rest
 
 
-def _agree_on(call: Call, items: list[Leaf], in_place: bool) -> list[Tensor]:
-    """Check that the ranks' tensors pair up, before anything is written to any. Return them."""
-    tensors = state(items)
-    check_count(len(tensors))
-    if call.size == 1:  # The writing looks for overlap too, and here no rank waits on the outcome.
-        return tensors
-    call.specs = tuple((tensor.dtype, tensor.shape) for tensor in tensors)
-    if in_place:
-        check_apart([tensor for tensor in tensors if is_dense(tensor)])
-    # Names may differ, as under a wrapper. But the same names in another order pair up wrongly.
-    order = names(items)
-    digests = [hashlib.sha256(repr(each).encode()).digest()[:8] for each in (order, sorted(order))]
-    parts = [bytes(part) for part in call.all_gather(b"".join(digests))]
-    if len({part[8:] for part in parts}) < len(set(parts)):
-        raise MismatchError(
-            f"{call.name} at {short_path(call_site())} was given the same tensors in different "
-            f"orders on {_name_sides(call, parts)}. Build the model in one order everywhere; the "
-            "order of a set of strings differs between processes."
-        )
+def _writable_state(call: Call, target: Target) -> list[Tensor]:
+    names, tensors = state(leaves(target))
+    check_apart([tensor for tensor in tensors if is_dense(tensor)])
+    _agree_on(call, names, tensors)
     return tensors
+
+
+def _agree_on(call: Call, names: list[str], tensors: list[Tensor]) -> None:
+    """Check that the ranks' tensors pair up, before anything is written to any."""
+    check_count(len(tensors))
+    call.specs = specs_of(tensors)
+    check_order(list(map(bytes, call.all_gather(order_of(names)))), call.group)
 
 
 def _copy(call: Call, tensors: list[Tensor], src: int) -> None:
     dense, sparse = _split(tensors, is_dense)
-    call.broadcast(dense, src)
+    broadcast(call, dense, src)
     for tensor in sparse:
         sparse_broadcast(call, tensor, src)
 
@@ -233,3 +235,7 @@ class _Filler(pickle.Unpickler):
             tensor = torch.empty(shape, dtype=dtype, device=device)
         self._tensors.append(tensor)
         return tensor
+
+
+_SYNC_PARAMS = Collective("sync_params", Kind.STATE, None, _sync_params)
+_AVG_PARAMS = Collective("avg_params", Kind.STATE, Op.STEADY_MEAN, _avg_params)

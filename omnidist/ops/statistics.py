@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from omnidist.exchange.call import Call
+from omnidist.exchange.call import Call, eager
 from omnidist.exchange.operands import Value, read_array, read_value
 from omnidist.ops.collectives import on_device
 from omnidist.ops.moments import measure, pool
@@ -17,8 +17,7 @@ from omnidist.ops.moments import measure, pool
 # A rank's vote on the result's dtype; the highest wins. Python numbers are weakly typed.
 _WEAK, _FLOAT32, _FLOAT64 = range(3)
 _HAS_VALUES = 3  # is added to it, so that an empty rank counts only if all are empty
-_VOTES: dict[object, int] = {torch.float32: _FLOAT32, torch.float64: _FLOAT64}
-_VOTES |= {np.dtype(np.float32): _FLOAT32, np.dtype(np.float64): _FLOAT64}
+_VOTES: dict[object, int] = {np.dtype(np.float32): _FLOAT32, np.dtype(np.float64): _FLOAT64}
 _MESSAGE = struct.Struct("=6dB")  # the moments, and that vote
 _MOMENTS = struct.Struct("=6dx")
 _vote_of = itemgetter(-1)
@@ -28,11 +27,6 @@ def as_float64(value: object) -> tuple[NDArray[np.float64], int]:
     """The value as an array that is only to be read, and its vote on the dtype of results."""
     if type(value) is np.ndarray and (vote := _VOTES.get(value.dtype)):  # nothing to check
         return value.astype(np.float64, copy=False), vote
-    if type(value) is Tensor and (vote := _VOTES.get(value.dtype)) and not value.requires_grad:
-        try:
-            return value.numpy().astype(np.float64, copy=False), vote
-        except (TypeError, RuntimeError):
-            pass  # It is not plain CPU memory.
     if isinstance(value, Tensor):
         tensor = read_value(value)[0]
         if tensor.dtype is torch.bfloat16 or (tensor.is_floating_point() and tensor.itemsize == 1):
@@ -57,6 +51,7 @@ def dist_statistics_scalar(
 ) -> tuple[Any, Any, Any, Any]: ...
 @overload
 def dist_statistics_scalar(value: Value, with_min_and_max: bool) -> tuple[Any, ...]: ...
+@eager
 def dist_statistics_scalar(value: Value, with_min_and_max: bool = False) -> tuple[Any, ...]:
     """`(mean, std)` or `(mean, std, min, max)` of all ranks' elements pooled.
 

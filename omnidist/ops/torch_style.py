@@ -7,17 +7,19 @@ With an omnidist `Group`, `group=g` means `with g:`. With one of torch's groups,
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ReduceOp
 
 from omnidist.errors import OmnidistError
-from omnidist.exchange.call import Call
-from omnidist.exchange.operands import read_op
+from omnidist.exchange import transfers
+from omnidist.exchange.call import Call, counting_errors, eager
+from omnidist.exchange.memory import note_written, start_of
+from omnidist.exchange.native import Collective, Kind
+from omnidist.exchange.operands import OP_NAMES, read_op
 from omnidist.exchange.overlap import check_apart
 from omnidist.exchange.plan import Spec
-from omnidist.exchange.staging import from_bytes, to_bytes
+from omnidist.exchange.staging import copy_all
 from omnidist.ops.collectives import check_tensor
 from omnidist.transport.base import Op
 from omnidist.world.group import Group, current_communicator, everyone, get_group
@@ -38,11 +40,11 @@ def all_reduce(
     """
     if group is not None or async_op or config is not None:
         return _reroute(all_reduce, (tensor, op), group, async_op, config=config)
-    with Call("all_reduce") as call:
-        call.reduce([check_tensor("tensor", tensor)], _check_op(call, op))
+    _ALL_REDUCE[counting_errors(read_op, op)].run(tensor, None)
     return None
 
 
+@eager
 def reduce(
     tensor: Tensor,
     dst: int | None = None,
@@ -60,9 +62,9 @@ def reduce(
         )
     with Call("reduce") as call:
         check_tensor("tensor", tensor)
-        operation = _check_op(call, op)
-        receives = call.rank == _check_root(call, "dst", dst, group_dst)
-        call.reduce([tensor if receives else tensor.detach().clone()], operation)
+        operation = _note_op(call, read_op(op))
+        root = call.check_rank("dst", _either("dst", dst, group_dst))
+        transfers.reduce(call, [tensor], operation, root=root)
     return None
 
 
@@ -80,11 +82,13 @@ def broadcast(
         return _reroute(
             broadcast, (tensor, src), group, async_op, group_src=group_src, config=config
         )
-    with Call("broadcast") as call:
-        call.broadcast([check_tensor("tensor", tensor)], _check_root(call, "src", src, group_src))
+    if group_src is not None:
+        src = counting_errors(lambda given: _either("src", given, group_src), src)
+    _BROADCAST.run(tensor, src)
     return None
 
 
+@eager
 def all_gather(
     tensor_list: list[Tensor],
     tensor: Tensor,
@@ -99,10 +103,12 @@ def all_gather(
     with Call("all_gather") as call:
         _check_list(call, "tensor_list", tensor_list, tensor, wanted=True)
         check_apart(tensor_list)
-        _fill(tensor_list, call.all_gather(to_bytes(tensor)))
+        parts = call.agreed(transfers.try_gather_rows(call, tensor.detach()[None]))
+        _fill(tensor_list, [part[0] for part in parts])
     return None
 
 
+@eager
 def gather(
     tensor: Tensor,
     gather_list: list[Tensor] | None = None,
@@ -120,13 +126,14 @@ def gather(
     if group is not None or async_op:
         return _reroute(gather, (tensor, gather_list, dst), group, async_op, group_dst=group_dst)
     with Call("gather") as call:
-        receives = call.rank == _check_root(call, "dst", dst, group_dst)
-        destinations = _check_list(call, "gather_list", gather_list, tensor, wanted=receives)
-        check_apart(destinations)
-        _fill(destinations, call.all_gather(to_bytes(tensor)))
+        dst = call.check_rank("dst", _either("dst", dst, group_dst))
+        items = _check_list(call, "gather_list", gather_list, tensor, wanted=call.rank == dst)
+        check_apart(items)
+        _route(call, tensor, items, dst, inward=True)
     return None
 
 
+@eager
 def scatter(
     tensor: Tensor,
     scatter_list: list[Tensor] | None = None,
@@ -144,11 +151,10 @@ def scatter(
     if group is not None or async_op:
         return _reroute(scatter, (tensor, scatter_list, src), group, async_op, group_src=group_src)
     with Call("scatter") as call:
-        src = _check_root(call, "src", src, group_src)
+        src = call.check_rank("src", _either("src", src, group_src))
         items = _check_list(call, "scatter_list", scatter_list, tensor, wanted=call.rank == src)
         check_apart([tensor])
-        data = call.all_gather(b"".join(map(to_bytes, items)))[src]
-        _fill([tensor], [data[call.rank * tensor.nbytes : (call.rank + 1) * tensor.nbytes]])
+        _route(call, tensor, items, src, inward=False)
     return None
 
 
@@ -182,16 +188,34 @@ def _reroute(
     return getattr(dist, function.__name__)(*arguments, group, async_op, **given)
 
 
-def _check_op(call: Call, operation: object) -> Op:
-    name, op = read_op(operation)
-    call.options = f"op={name}"
+def _all_reduce(call: Call, tensor: object, op: Op, weight: None) -> None:
+    transfers.reduce(call, [check_tensor("tensor", tensor)], _note_op(call, op))
+
+
+def _broadcast(call: Call, tensor: object, op: None, src: object) -> None:
+    transfers.broadcast(call, [check_tensor("tensor", tensor)], call.check_rank("src", src))
+
+
+def _route(call: Call, tensor: Tensor, items: Sequence[Tensor], root: int, inward: bool) -> None:
+    lengths = [tensor.nbytes] * call.size
+    if call.rank != root:
+        transfers.route(call, [tensor], lengths, root, inward)
+        return
+    source, target = (tensor, items[root]) if inward else (items[root], tensor)
+    own = source.detach().clone()  # It may be a view of what is written.
+    transfers.route(call, [*items[:root], *items[root + 1 :]], lengths, root, inward)
+    _fill([target], [own])
+
+
+def _note_op(call: Call, op: Op) -> Op:
+    call.options = f"op={OP_NAMES[op]}"
     return op
 
 
-def _check_root(call: Call, name: str, rank: int | None, group_rank: int | None) -> int:
+def _either(name: str, rank: int | None, group_rank: int | None) -> int | None:
     if rank is not None and group_rank is not None:
         raise ValueError(f"give {name} or group_{name}, not both")
-    return call.check_rank(name, group_rank if rank is None else rank)
+    return group_rank if rank is None else rank
 
 
 def _check_list(
@@ -213,11 +237,14 @@ def _check_list(
 
 
 def _spec(name: str, value: object) -> Spec:
-    tensor = check_tensor(name, value)
-    return tensor.dtype, tensor.shape
+    start_of(tensor := check_tensor(name, value))
+    return tensor.dtype, tuple(tensor.shape)
 
 
-@torch.inference_mode()  # the only mode in which inference tensors can be written too
-def _fill(destinations: Sequence[Tensor], parts: Sequence[bytearray]) -> None:
-    for destination, part in zip(destinations, parts, strict=False):
-        destination.copy_(from_bytes(part, destination.dtype, destination.shape))
+def _fill(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    copy_all(targets, sources)
+    note_written(targets)
+
+
+_ALL_REDUCE = {op: Collective("all_reduce", Kind.TENSOR, op, _all_reduce) for op in OP_NAMES}
+_BROADCAST = Collective("broadcast", Kind.TENSOR, None, _broadcast)

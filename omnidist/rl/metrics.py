@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from omnidist.exchange.call import Call
+from omnidist.exchange.call import Call, eager
 from omnidist.exchange.objects import dump
 from omnidist.exchange.operands import Value
 from omnidist.ops.moments import Moments, measure, pool
@@ -27,6 +27,7 @@ class Summary:
     count: int
 
 
+@eager
 def reduce_metrics(metrics: Mapping[str, Value]) -> dict[str, Summary]:
     """Pool each key's value, or list of values, over the ranks that have the key.
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from omnidist.exchange.call import Call
+from omnidist.exchange.call import Call, eager
 from omnidist.exchange.objects import dump
 from omnidist.exchange.operands import Value, read_value
 from omnidist.ops.moments import NOTHING, Spread
@@ -67,6 +67,7 @@ class RunningMeanStd(nn.Module):
             )
         self._pending = self._pending.merge(spread)
 
+    @eager
     def sync(self) -> None:
         """Pool all ranks' new samples into the buffers, in place. Every rank must call it."""
         with Call("RunningMeanStd.sync") as call:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from omnidist.exchange.call import Call
 from omnidist.exchange.objects import dump
 from omnidist.world.group import get_group
+from omnidist.world.membership import Membership
 from omnidist.world.process import process
 
 
@@ -105,13 +106,15 @@ class _Recorder:
         result.rows = [row for part in parts for row in part.rows]
         result._seconds = {rank: part._seconds[rank] for rank, part in enumerate(parts)}
 
-    def _observe(self, call: Call) -> None:
-        if call.group.id != self._id:
+    def _observe(
+        self, group: Membership, name: str, length: int, seconds: float, waited: float
+    ) -> None:
+        if group.id != self._id:
             return
-        if call.name not in self._rows:
-            self._rows[call.name] = Row(self._rank, call.name)
-        row = self._rows[call.name]
+        if name not in self._rows:
+            self._rows[name] = Row(self._rank, name)
+        row = self._rows[name]
         row.calls += 1
-        row.bytes += call.length
-        row.moving += max(call.seconds - call.waited, 0.0)
-        row.waiting += call.waited
+        row.bytes += length
+        row.moving += max(seconds - waited, 0.0)
+        row.waiting += waited

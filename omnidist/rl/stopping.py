@@ -1,9 +1,10 @@
 """A clean stop, at the same point on every rank, when a scheduler or a user asks for one."""
 
-from omnidist.exchange.call import Call
+from omnidist.exchange.call import Call, eager
 from omnidist.world.process import process
 
 
+@eager
 def should_stop() -> bool:
     """Whether SIGTERM or SIGUSR1 has reached any rank, or the parent. Every rank must call it.
 

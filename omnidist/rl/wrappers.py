@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from omnidist.exchange.call import Call
+from omnidist.exchange.call import Call, eager
 from omnidist.exchange.objects import dump
 from omnidist.ops.moments import NOTHING, Spread
 
 
+@eager
 def sync_normalizers(env: Any, state: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Pool, in place, the statistics of `env`'s NormalizeObservation and NormalizeReward wrappers.
 

@@ -1,6 +1,9 @@
-"""The shared-memory kernel, built from kernel/*.c. The collectives are those of `Transport`."""
+"""The kernel, built from kernel/*.c. The exchanges are those of `Transport`."""
 
 from collections.abc import Callable
+from typing import Any
+
+from omnidist.transport.spans import Spans
 
 class Channel: ...
 
@@ -23,17 +26,11 @@ def close(channel: Channel, /) -> None:
     """Unmap the segment. From then on a mark is ignored, and a count is 0."""
 
 def reduce(
-    channel: Channel,
-    signature: int,
-    addresses: list[int],
-    lengths: tuple[int, ...],
-    wire: int,
-    op: int,
-    weight: float,
-    /,
+    channel: Channel, signature: int, spans: Spans, wire: int, op: int, weight: float, root: int, /
 ) -> float | None: ...
-def broadcast(
-    channel: Channel, signature: int, addresses: list[int], lengths: tuple[int, ...], source: int, /
+def broadcast(channel: Channel, signature: int, spans: Spans, source: int, /) -> bool: ...
+def route(
+    channel: Channel, signature: int, spans: Spans, lengths: list[int], root: int, inward: bool, /
 ) -> bool: ...
 def all_gather(channel: Channel, signature: int, payload: bytes, /) -> list[bytearray] | None: ...
 def waited(channel: Channel, /) -> float: ...
@@ -41,3 +38,33 @@ def mark(channel: Channel, round: int, /) -> None: ...
 def count(channel: Channel, round: int, /) -> int: ...
 def scan(doubles: bytes, /) -> tuple[float, float, float, float]:
     """Their sum, the sum of their squared distances from the mean, their min and their max."""
+
+def know_torch(
+    exchange_table: object,
+    tensor: type,
+    parameter: type,
+    module: type,
+    optimizer: type,
+    empty_like: Callable[..., object],
+    increment_version: Callable[..., object],
+    /,
+) -> bool:
+    """Whether `attempt` can be used: the table is DLPack's, in a version that the kernel knows."""
+
+def attempt(
+    transport: object,
+    size: int,
+    rejected_calls: int,
+    name: str,
+    kind: int,
+    op: int | None,
+    target: object,
+    argument: object,
+    /,
+) -> Any:
+    """A whole collective, as one exchange on a `Channel` or any `Transport`.
+
+    With `op` None it is a broadcast from the rank `argument`, which otherwise is a weight or None.
+    Returns the new tensor for a value, and else the number of bytes. Returns NotImplemented if it
+    has made no exchange, and None if the signatures differed; then nothing has been written.
+    """

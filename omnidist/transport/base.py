@@ -3,6 +3,10 @@
 from enum import IntEnum
 from typing import NoReturn, Protocol
 
+from omnidist.transport.spans import Spans
+
+EVERYONE = -1  # in place of a root; as in kernel/channel.h
+
 
 class Wire(IntEnum):
     """The types in which reductions are computed. Numbered as in kernel/fold.h."""
@@ -47,35 +51,34 @@ class Waiter(Protocol):
 
 
 class Transport(Protocol):
-    """Three exchanges. Every rank enters each, with a 64-bit signature of what it is doing.
+    """Four exchanges. Every rank enters each, with a 64-bit signature of what it is doing.
 
     If the signatures differ, every rank gets None (or False), nothing has been written, and the
-    transport is still usable. A message is a list of addresses with their lengths in bytes, read
-    as one stream; ranks may cut the same stream differently.
+    transport is still usable.
     """
 
     name: str
     tally: Tally
+    channel: object  # the kernel's, if that is all there is to this transport; or else None
 
     def waited(self) -> float:
         """The seconds spent so far in waiting for other ranks, as opposed to moving data."""
 
     def reduce(
-        self,
-        signature: int,
-        addresses: list[int],
-        lengths: tuple[int, ...],
-        wire: Wire,
-        op: Op,
-        weight: float,
-        /,
+        self, signature: int, spans: Spans, wire: Wire, op: Op, weight: float, root: int, /
     ) -> float | None:
-        """Combine in place, leaving out ranks of weight 0. Return the sum of the weights."""
+        """Combine in place on the root, leaving out ranks of weight 0. Return the weights' sum."""
 
-    def broadcast(
-        self, signature: int, addresses: list[int], lengths: tuple[int, ...], source: int, /
-    ) -> bool:
+    def broadcast(self, signature: int, spans: Spans, source: int, /) -> bool:
         """Overwrite the message with the source's."""
+
+    def route(
+        self, signature: int, spans: Spans, lengths: list[int], root: int, inward: bool, /
+    ) -> bool:
+        """Move each rank's message to the root, or else from it.
+
+        The root's message is all the others' in rank order, and its own entry in `lengths` is 0.
+        """
 
     def all_gather(self, signature: int, payload: bytes, /) -> list[bytearray] | None:
         """Return every rank's payload. Their lengths may differ."""
@@ -88,6 +91,7 @@ class Lone:
     """A group of one: every message is its own result."""
 
     name = "lone"
+    channel: object = None
 
     def __init__(self) -> None:
         self.tally: Tally = self
@@ -103,18 +107,15 @@ class Lone:
         return 0.0
 
     def reduce(
-        self,
-        signature: int,
-        addresses: list[int],
-        lengths: tuple[int, ...],
-        wire: Wire,
-        op: Op,
-        weight: float,
+        self, signature: int, spans: Spans, wire: Wire, op: Op, weight: float, root: int
     ) -> float:
         return weight
 
-    def broadcast(
-        self, signature: int, addresses: list[int], lengths: tuple[int, ...], source: int
+    def broadcast(self, signature: int, spans: Spans, source: int) -> bool:
+        return True
+
+    def route(
+        self, signature: int, spans: Spans, lengths: list[int], root: int, inward: bool
     ) -> bool:
         return True
 

@@ -37,7 +37,7 @@ def scale_weights(weights: Sequence[float]) -> tuple[list[float], float]:
 
 
 @np.errstate(all="ignore")
-def fold(rows: NDArray[Any], op: Op, weights: Sequence[float], out: NDArray[Any]) -> None:
+def fold(rows: Sequence[NDArray[Any]], op: Op, weights: Sequence[float], out: NDArray[Any]) -> None:
     """Combine one row per rank into `out`, which is none of them. A weight must be above 0."""
     live = [rows[rank] for rank, weight in enumerate(weights) if weight > 0]
     if op in _UFUNCS:

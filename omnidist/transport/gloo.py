@@ -1,33 +1,46 @@
-"""torch.distributed's gloo as a `Transport`. It only moves bytes; `fold` does the arithmetic."""
+"""torch.distributed's gloo as a `Transport`."""
 
 import contextlib
 import ctypes
 import os
 import struct
 import time
+from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from itertools import accumulate, chain, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from numpy.typing import NDArray
 
-from omnidist.transport.base import Op, Tally, Waiter, Wire
+from omnidist.system import host
+from omnidist.transport.base import EVERYONE, Op, Tally, Waiter, Wire
 from omnidist.transport.fold import DTYPES, fold
-
-Bytes = NDArray[np.uint8]
+from omnidist.transport.spans import (
+    Bytes,
+    Scratch,
+    Spans,
+    array_at,
+    cut,
+    length_of,
+    pack,
+    portions,
+    span_of,
+    split,
+    unpack,
+)
 
 INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 POLL = timedelta(seconds=0.1)
 # The watch keeps the deadline. gloo's own must never come first, and overflows beyond 24 days.
 LONGEST_WAIT = timedelta(days=24)
+PIECE_BYTES = 4 << 20  # A longer message goes in pieces, which bounds what is allocated.
 
 _MOMENT = timedelta(milliseconds=1)
 _UNUSED_TAG = 0x6F6D6E00
-_HEADER = struct.Struct("=QQd8x")  # signature, length, weight
-_FRAMES_BYTES = 64 << 10  # all ranks' frames together
-_GATHER_STEP_BYTES = 16 << 20
+_HEADER = struct.Struct("=QQQd")  # signature, length, the longest that the sender has, weight
+_HOP_BYTES = 128 << 10  # Sending about so many takes as long as one more hop.
 
 
 def leak(*objects: object) -> None:
@@ -57,112 +70,101 @@ def sever(group: Any) -> None:
             group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(_MOMENT)
 
 
-def pack(addresses: list[int], lengths: tuple[int, ...], into: Bytes) -> None:
-    at = into.ctypes.data
-    for address, length in zip(addresses, lengths, strict=True):
-        ctypes.memmove(at, address, length)
-        at += length
-
-
-def unpack(source: NDArray[Any], addresses: list[int], lengths: tuple[int, ...]) -> None:
-    at = source.ctypes.data
-    for address, length in zip(addresses, lengths, strict=True):
-        ctypes.memmove(address, at, length)
-        at += length
+class _Opened(NamedTuple):
+    weights: Sequence[float]
+    lengths: Sequence[int]
+    rows: list[Bytes] | None  # what each rank has sent here; None if some message was too long
 
 
 class Gloo:
-    """Every exchange opens with a frame of fixed size, since gloo aborts the process when sizes
-    differ. The frame holds the signature and, if it fits, the whole message.
+    """Every exchange opens with a frame, which holds the signature and, if it fits, the message.
+
+    gloo aborts the process when more arrives than was expected, so all ranks expect a full frame.
+    On Linux less may arrive, and frames are roomy. Elsewhere they are small, and are padded.
 
     All-to-all does nearly all the work: it is gloo's quickest collective, a single hop.
     """
 
     name = "gloo"
+    channel: object = None
 
     def __init__(self, group: Any, waiter: Waiter, tally: Tally):
         """`group` is from `connect_gloo`."""
         self.tally = tally
         self._group, self._waiter = group, waiter
-        self._rank = group.rank()
-        self._size = size = group.size()
+        self._rank, self._size = group.rank(), group.size()
         self._waited = 0.0
         self._abandoned: Any = None  # the work of a wait that failed
-        frame = max(256, _FRAMES_BYTES // size // 64 * 64)
-        self._room = frame - _HEADER.size
-        self._sent, self._received = np.zeros((2, size, frame), np.uint8)
-        self._frames = torch.from_numpy(self._received), torch.from_numpy(self._sent)
-        self._outbox = self._sent[0, _HEADER.size :]
-        self._inboxes = self._received[:, _HEADER.size :]
-        self._scratch = np.zeros(0, np.uint8)  # for two buckets at most
+        frames = PIECE_BYTES if host.LINUX else _HOP_BYTES // 2
+        self._room = max(256, -(-frames // (64 * self._size)) * 64)
+        self._padding = np.zeros(0 if host.LINUX else self._room, np.uint8)
+        self._headers = np.zeros((self._size, _HEADER.size), np.uint8)
+        self._header_spans = [span_of(header) for header in self._headers]
+        self._sent, self._received, self._result = Scratch(), Scratch(), Scratch()
 
     def waited(self) -> float:
         return self._waited  # It includes the frame's own way, which cannot be told apart.
 
     def reduce(
-        self,
-        signature: int,
-        addresses: list[int],
-        lengths: tuple[int, ...],
-        wire: Wire,
-        op: Op,
-        weight: float,
+        self, signature: int, spans: Spans, wire: Wire, op: Op, weight: float, root: int
     ) -> float | None:
-        length = sum(lengths)
-        if length <= self._room:
-            pack(addresses, lengths, self._outbox)
-        headers = self._open(signature, length, weight)
-        if headers is None:
-            return None
-        weights = [weight for _, _, weight in headers]
-        if not any(weights):
-            return 0.0
-        dtype = DTYPES[wire]
-        if length <= self._room:
-            result = self._outbox[:length]
-            fold(self._inboxes[:, :length].view(dtype), op, weights, result.view(dtype))
-        else:  # Each rank folds one slice, and sends that to all.
-            width = -(-length // (self._size * 8)) * 8
-            ours, result = self._borrow(2 * self._size * width).reshape(2, self._size, width)
-            pack(addresses, lengths, ours)
-            self._swap(result, ours)
-            fold(result.view(dtype), op, weights, ours[0].view(dtype))
-            ours[1:] = ours[0]
-            self._swap(result, ours)
-        unpack(result, addresses, lengths)
-        return sum(weights)
+        is_pairs_sum = self._size == 2 and root == EVERYONE and op in (Op.SUM, Op.MEAN)
+        if is_pairs_sum and length_of(spans) > PIECE_BYTES // 2:
+            if not (opened := self._open(signature, [[], []], weight)):
+                return None
+            if opened.weights[0] == opened.weights[1] > 0:
+                for piece in cut(spans, PIECE_BYTES):
+                    self._let_gloo_add(piece, wire, 0.5 if op is Op.MEAN else 1)
+                return 2 * weight
+        total = None
+        for piece in cut(spans, PIECE_BYTES):
+            if not (total := self._reduce_piece(signature, piece, wire, op, weight, root)):
+                break
+        return total
 
-    def broadcast(
-        self, signature: int, addresses: list[int], lengths: tuple[int, ...], source: int
-    ) -> bool:
-        length = sum(lengths)
-        fits = length <= self._room
-        message = self._outbox if fits else np.empty(length, np.uint8)
-        if self._rank == source:
-            pack(addresses, lengths, message)
-        if self._open(signature, length) is None:
+    def broadcast(self, signature: int, spans: Spans, source: int) -> bool:
+        length, receives = length_of(spans), self._rank != source
+        fits = length <= self._room and length * (self._size - 2) <= _HOP_BYTES
+        opened = self._open(signature, [spans if fits and not receives else []] * self._size)
+        if not opened:
             return False
         if not fits:
-            self._spread(message, source)
-        if self._rank != source:
-            unpack(self._inboxes[source] if fits else message, addresses, lengths)
+            self._spread(spans, source)
+        elif receives and opened.rows:
+            unpack(opened.rows[source], spans)
+        return True
+
+    def route(
+        self, signature: int, spans: Spans, lengths: list[int], root: int, inward: bool
+    ) -> bool:
+        nothing: list[Spans] = [[]] * self._size
+        if self._rank == root:
+            wholes = split(spans, lengths)
+        else:
+            wholes = [spans if rank == root else [] for rank in range(self._size)]
+        most = max(_HOP_BYTES, PIECE_BYTES // self._size)
+        rounds = len(portions(max(lengths), most))
+        pieces = [split(whole, portions(length_of(whole), most, rounds)) for whole in wholes]
+        receives = (self._rank == root) == inward
+        for messages in zip(*pieces, strict=True):
+            sent = nothing if receives else messages
+            if not (opened := self._open(signature, sent)):
+                return False
+            rows = opened.rows or self._swap(sent, opened.lengths)
+            for row, message in zip(rows, messages if receives else nothing, strict=True):
+                unpack(row, message)
         return True
 
     def all_gather(self, signature: int, payload: bytes) -> list[bytearray] | None:
-        if len(payload) <= self._room:
-            self._outbox[: len(payload)] = np.frombuffer(payload, np.uint8)
-        headers = self._open(signature, len(payload))
-        if headers is None:
+        own = np.frombuffer(payload, np.uint8)
+        if not (opened := self._open(signature, [[span_of(own)]] * self._size)):
             return None
+        if opened.rows:
+            return [bytearray(row.data) for row in opened.rows]
         parts = []
-        for rank, (_, length, _) in enumerate(headers):
-            if length <= self._room:
-                parts.append(bytearray(self._inboxes[rank, :length].data))
-                continue
+        for rank, length in enumerate(opened.lengths):
             parts.append(bytearray(payload) if rank == self._rank else bytearray(length))
-            part = np.frombuffer(parts[rank], np.uint8)
-            for at in range(0, length, _GATHER_STEP_BYTES):
-                self._spread(part[at : at + _GATHER_STEP_BYTES], rank)
+            self._spread([span_of(np.frombuffer(parts[rank], np.uint8))], rank)
         return parts
 
     def close(self) -> None:
@@ -176,29 +178,89 @@ class Gloo:
         if not work.is_completed():
             leak(self, group, work)
 
-    def _borrow(self, length: int) -> Bytes:
-        """Kept between calls, since fresh pages cost more than the copies into them."""
-        if length > len(self._scratch):
-            self._scratch = np.zeros(length, np.uint8)
-        return self._scratch[:length]
+    def _reduce_piece(
+        self, signature: int, spans: Spans, wire: Wire, op: Op, weight: float, root: int
+    ) -> float | None:
+        """Whoever wants the result folds all of it, or else each rank folds a slice for them."""
+        size, length = self._size, length_of(spans)
+        wants = [root in (rank, EVERYONE) for rank in range(size)]
+        is_whole = length * (size - 2) <= _HOP_BYTES
+        if is_whole:
+            messages = [spans if wanted else [] for wanted in wants]
+        else:
+            widths = portions(length, -(-length // (8 * size)) * 8, size)
+            messages = split(spans, widths)
+        if not (opened := self._open(signature, messages, weight)):
+            return None
+        if not any(opened.weights):
+            return 0.0
+        rows = opened.rows or self._swap(messages, opened.lengths)
+        result, dtype = self._result.borrow(len(rows[0])), DTYPES[wire]
+        fold([row.view(dtype) for row in rows], op, opened.weights, result.view(dtype))
+        if is_whole:
+            unpack(result, messages[self._rank])
+        else:
+            sent = [[span_of(result)] if wanted else [] for wanted in wants]
+            rows = self._swap(sent, widths if wants[self._rank] else [0] * size)
+            for row, message in zip(rows, messages if wants[self._rank] else (), strict=False):
+                unpack(row, message)
+        return sum(opened.weights)
 
-    def _open(self, signature: int, length: int, weight: float = 0) -> list[Any] | None:
-        """Swap frames, and return every rank's header if the signatures agree."""
-        _HEADER.pack_into(self._sent.data, 0, signature, length, weight)
-        used = _HEADER.size + (length if length <= self._room else 0)
-        self._sent[1:, :used] = self._sent[0, :used]
+    def _let_gloo_add(self, spans: Spans, wire: Wire, factor: float) -> None:
+        """It adds while it receives. Its order is its own, but two terms have only one sum."""
+        total = self._sent.borrow(length_of(spans))
+        pack(spans, total)
+        self._wait(self._group.allreduce(torch.from_numpy(total.view(DTYPES[wire]))))
+        starts = accumulate((length for _, length in spans), initial=0)
+        with np.errstate(all="ignore"):
+            for span, start in zip(spans, starts, strict=False):
+                out = array_at(span).view(DTYPES[wire])
+                np.multiply(total[start : start + span[1]].view(out.dtype), factor, out=out)
+
+    def _open(self, signature: int, messages: Sequence[Spans], weight: float = 0) -> _Opened | None:
+        """Send each rank a frame with its message. None if the signatures differ."""
+        lengths = [length_of(message) for message in messages]
+        longest, frames = max(lengths), []
+        for rank, length in enumerate(lengths):
+            _HEADER.pack_into(self._headers[rank].data, 0, signature, length, longest, weight)
+            content = messages[rank] if longest <= self._room else []
+            padding = span_of(self._padding[length_of(content) :])
+            frames.append([self._header_spans[rank], *content, padding])
         start = time.perf_counter()
-        self._wait(self._group.alltoall_base(*self._frames, [], []))
+        received = self._swap(frames, [_HEADER.size + self._room] * self._size)
         self._waited += time.perf_counter() - start
-        headers = [_HEADER.unpack_from(frame.data) for frame in self._received]
-        return headers if all(header[0] == signature for header in headers) else None
+        headers = [_HEADER.unpack_from(frame.data) for frame in received]
+        signatures, arrived, longests, weights = zip(*headers, strict=True)
+        if set(signatures) != {signature}:
+            return None
+        rows = [frame[_HEADER.size :][:n] for frame, n in zip(received, arrived, strict=True)]
+        return _Opened(weights, arrived, rows if max(longests) <= self._room else None)
 
-    def _swap(self, received: Bytes, sent: Bytes) -> None:
-        tensors = torch.from_numpy(received), torch.from_numpy(sent)
-        self._wait(self._group.alltoall_base(*tensors, [], []))
+    def _swap(self, messages: Sequence[Spans], expected: Sequence[int]) -> list[Bytes]:
+        """Send each rank its message, and return theirs. This rank's own does not go by gloo."""
+        rank, own = self._rank, messages[self._rank]
+        outgoing, incoming = [length_of(message) for message in messages], list(expected)
+        outgoing[rank] = incoming[rank] = 0
+        starts = [0, *accumulate(incoming)]
+        sent = self._sent.borrow(sum(outgoing))
+        received = self._received.borrow(starts[-1] + length_of(own))
+        pack(chain(*messages[:rank], *messages[rank + 1 :]), sent)
+        tensors = torch.from_numpy(received[: starts[-1]]), torch.from_numpy(sent)
+        work = self._group.alltoall_base(*tensors, incoming, outgoing)
+        rows = [received[start:end] for start, end in pairwise(starts)]
+        rows[rank] = received[starts[-1] :]
+        pack(own, rows[rank])
+        self._wait(work)
+        return rows
 
-    def _spread(self, message: Bytes, source: int) -> None:
-        self._wait(self._group.broadcast(torch.from_numpy(message), source))
+    def _spread(self, spans: Spans, source: int) -> None:
+        for piece in cut(spans, PIECE_BYTES):
+            message = self._sent.borrow(length_of(piece))
+            if self._rank == source:
+                pack(piece, message)
+            self._wait(self._group.broadcast(torch.from_numpy(message), source))
+            if self._rank != source:
+                unpack(message, piece)
 
     def _wait(self, work: Any) -> None:
         # In short spells, because Python handles no signal while gloo blocks.

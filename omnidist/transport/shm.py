@@ -32,8 +32,10 @@ class SharedMemory:
             channel = kernel.attach(
                 file.fileno(), rank, size, spin, CHUNK_BYTES, SLICED_FROM_BYTES, poll
             )
+        self.channel: object = channel
         self.reduce = partial(kernel.reduce, channel)
         self.broadcast = partial(kernel.broadcast, channel)
+        self.route = partial(kernel.route, channel)
         self.all_gather = partial(kernel.all_gather, channel)
         self.waited = partial(kernel.waited, channel)
         self.close = partial(kernel.close, channel)

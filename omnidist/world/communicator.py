@@ -1,8 +1,7 @@
-"""What a group needs for its calls: its own transport, lock and buffer."""
+"""What a group needs for its calls: its own transport, lock and buffers."""
 
-from typing import NoReturn
-
-from torch import Tensor
+from collections.abc import Hashable
+from typing import Any, NoReturn
 
 from omnidist.errors import OmnidistError, call_site, short_path
 from omnidist.system.settings import Settings
@@ -31,7 +30,7 @@ class Communicator(Membership):
         self.nccl: Nccl | None = None
         # A call takes this, and puts it back: a lock that never waits, at a third of the cost.
         self.baton = [True]
-        self.buffer: Tensor | None = None  # for staging, once that has been needed
+        self.staging: dict[Hashable, Any] = {}  # its buffers, once they have been needed
         self.rejected_calls = 0  # since the last mismatch
         self.is_exiting = False
         self._watch = watch if self.size > 1 else None
@@ -61,6 +60,7 @@ class Communicator(Membership):
 
     def abandon(self, error: BaseException) -> None:
         """An exchange was left halfway, so this rank can take part in no other."""
+        error.__suppress_context__ = True
         if self._watch:
             reason = (
                 f"rank {self.job_rank} was interrupted by {type(error).__name__} in {self.call}"
@@ -84,7 +84,7 @@ class Communicator(Membership):
             return
         try:
             transport, self.transport = self.transport, Lone()
-            self.buffer = self._wait = None
+            self.staging, self._wait = {}, None
             transport.close()
             if self.nccl:
                 self.nccl.close(clean=not self.is_broken)

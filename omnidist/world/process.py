@@ -64,7 +64,7 @@ class Process:
         self.users: weakref.WeakSet[ThreadState] = weakref.WeakSet()
         self.local = _Local(self.users)
         self.bans: list[Ban] = []
-        self.observers: list[Callable[[Any], None]] = []  # of each finished Call
+        self.observers: list[Callable[..., None]] = []  # of each finished call
 
     def identify(self) -> tuple[Role, Placement]:
         """What this process is, and where in the job. Never joins, waits or raises."""

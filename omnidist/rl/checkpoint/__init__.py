@@ -13,8 +13,9 @@ from torch import Tensor
 
 from omnidist import world
 from omnidist.errors import OmnidistError
-from omnidist.exchange.call import Call
+from omnidist.exchange.call import Call, eager
 from omnidist.exchange.objects import dump
+from omnidist.exchange.transfers import broadcast, route
 from omnidist.rl.checkpoint import archive
 from omnidist.rl.checkpoint.encoding import decode, encode, pack, unpack
 from omnidist.rl.ranks import seed_all
@@ -22,6 +23,7 @@ from omnidist.system import host
 from omnidist.world.process import process
 
 
+@eager
 def save_checkpoint(path: str | os.PathLike[str], shared: Any, local: Any = None) -> None:
     """Save rank 0's `shared`, and every rank's `local` and global random states, in one file.
 
@@ -37,17 +39,15 @@ def save_checkpoint(path: str | os.PathLike[str], shared: Any, local: Any = None
             tree = encode(shared, "shared") if call.rank == 0 else None
             own = pack({"local": encode(local, "local"), "random": encode(_streams(), "random")})
             lengths.append(len(own))
-        ranks = [own]
-        for rank in range(1, call.size):
-            data = _send(call, own if call.rank == rank else None, lengths[rank], rank)
-            if call.rank == 0:
-                ranks.append(data)
+        ranks = [own, *map(_blank, lengths[1:] if call.rank == 0 else ())]
+        route(call, ranks[1:] if call.rank == 0 else ranks, lengths, 0, inward=True)
         with _Together(call, failure):
             if call.rank == 0:
                 _claim(path)
                 archive.write(path, {"shared": tree, "ranks": ranks})
 
 
+@eager
 def load_checkpoint(path: str | os.PathLike[str]) -> tuple[Any, Any] | None:
     """Return `(shared, local)` and restore the global random states; None if there is no file.
 
@@ -70,15 +70,15 @@ def load_checkpoint(path: str | os.PathLike[str]) -> tuple[Any, Any] | None:
         if not notes:
             return None
         saved_size, seed, lengths = notes[0]
-        received = {}
-        for index, length in enumerate(lengths):
-            data = _send(call, messages[index] if call.rank == 0 else None, length, 0)
-            if index in (0, call.rank):
-                received[index] = data
+        if call.rank != 0:
+            messages = [_blank(lengths[index]) for index in (0, call.rank) if index < len(lengths)]
+        broadcast(call, messages[:1], 0)
+        if len(lengths) > 1:
+            route(call, messages[1:], lengths, 0, inward=False)
         with _Together(call, failure):
-            shared, local = decode(tree if call.rank == 0 else unpack(received[0])), None
+            shared, local = decode(tree if call.rank == 0 else unpack(messages[0])), None
             if seed is None:
-                own = decode(unpack(ranks[0] if call.rank == 0 else received[call.rank]))
+                own = decode(unpack(ranks[0] if call.rank == 0 else messages[1]))
                 local = own["local"]
                 _restore_streams(own["random"])
             else:
@@ -88,7 +88,7 @@ def load_checkpoint(path: str | os.PathLike[str]) -> tuple[Any, Any] | None:
             f"{path} was saved at world size {saved_size}, and is loaded at {call.size}"
             f"{call.group.in_group}: `shared` is whole, but `local` is None and the random streams "
             "start afresh.",
-            stacklevel=2,
+            stacklevel=3,
         )
     return shared, local
 
@@ -124,12 +124,8 @@ class _Together:
         return kind(f"{self._failure}: {where}{error if speaks_for_itself else repr(error)}")
 
 
-def _send(call: Call, data: Tensor | None, length: int, source: int) -> Tensor:
-    """One message at a time, since an all-gather would leave every rank holding all ranks' data."""
-    if data is None:
-        data = torch.empty(length, dtype=torch.uint8, device="cpu")
-    call.broadcast([data], source)
-    return data
+def _blank(length: int) -> Tensor:
+    return torch.empty(length, dtype=torch.uint8, device="cpu")
 
 
 def _claim(path: str) -> None:

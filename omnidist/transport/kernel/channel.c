@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 #define LINE 64
-#define STRIDE 2048 /* bytes worked on while the next as many come over from another core */
+#define POLL_NANOSECONDS 100000000
 #define SPIN_NANOSECONDS 100000
 #define YIELD_NANOSECONDS 500000
 
@@ -155,6 +155,7 @@ static void unpack(Cursor *cursor, const char *from, size_t bytes) {
 typedef struct {
     uint64_t signature;
     size_t bytes;
+    bool wanted; /* by this rank */
     double total_weight;
     int ranks[MAX_RANKS]; /* of the fold's sources */
 } Reduction;
@@ -177,9 +178,10 @@ static Status reduction_step(Channel *channel, Reduction *reduction, bool first)
     return DONE;
 }
 
-/* Folds the peers' inboxes, from offset `at`, into the caller's memory at the cursor. */
+/* Folds the peers' inboxes, from offset `at`, with the caller's memory at the cursor. The result
+ * goes there if it is wanted, and to the same offset in `shared` if that is given. */
 static void fold_inboxes(Channel *channel, const Reduction *reduction, Cursor *cursor, size_t at,
-                         size_t bytes) {
+                         size_t bytes, char *shared) {
     Fold *fold = &channel->fold;
     for (Span piece; bytes; at += piece.size, bytes -= piece.size) {
         piece = take(cursor, bytes);
@@ -187,7 +189,8 @@ static void fold_inboxes(Channel *channel, const Reduction *reduction, Cursor *c
             int rank = reduction->ranks[source];
             fold->sources[source] = rank == channel->rank ? piece.data : inbox(channel, rank)->data + at;
         }
-        fold_into(fold, piece.data, piece.size);
+        if (reduction->wanted) fold_into(fold, piece.data, shared ? shared + at : NULL, piece.size);
+        else if (shared) fold_into(fold, shared + at, NULL, piece.size);
     }
 }
 
@@ -200,7 +203,7 @@ static Status reduce_whole(Channel *channel, Reduction *reduction, const Span *s
         pack(&in, outbox(channel)->data, chunk);
         Status status = reduction_step(channel, reduction, done == 0);
         if (status != DONE || channel->fold.count == 0) return status;
-        fold_inboxes(channel, reduction, &out, 0, chunk);
+        fold_inboxes(channel, reduction, &out, 0, chunk, NULL);
         done += chunk;
     } while (done < reduction->bytes);
     return DONE;
@@ -211,44 +214,23 @@ static size_t slice_length(size_t bytes, size_t at, size_t slice) {
     return at < bytes ? least(slice, bytes - at) : 0;
 }
 
-/* Asks for the next stride's cache lines as their writer, so that each crosses between cores once,
- * not once to be read and again to be written. */
-static void claim_ahead(const char *data, size_t done, size_t bytes) {
-    for (size_t at = done ? done + STRIDE : 0; at < least(done + 2 * STRIDE, bytes); at += LINE) {
-#ifdef __x86_64__
-        __asm__ volatile("prefetchw %0" : : "m"(data[at])); /* a no-op where it is unknown */
-#else
-        __builtin_prefetch(data + at, 1);
-#endif
-    }
+/* Where a rank leaves the result of the slice that it folds after this step: in its own next slot.
+ * But one of a pair writes over the input, whose cache lines it has just fetched. */
+static char *results_of(const Channel *channel, int rank, uint32_t step) {
+    return (channel->size == 2 ? slot(channel, 1 - rank, step) : slot(channel, rank, step + 1))->data;
 }
 
-/* Folds a slice of the inboxes into the caller's memory, and writes the result back over it. */
-static void fold_slice(Channel *channel, const Reduction *reduction, Cursor cursor, size_t at,
-                       size_t bytes) {
-    for (size_t done = 0; done < bytes; done += STRIDE) {
-        size_t length = least(STRIDE, bytes - done);
-        for (int rank = 0; rank < channel->size; rank++)
-            if (rank != channel->rank) claim_ahead(inbox(channel, rank)->data + at, done, bytes);
-        Cursor result = cursor;
-        fold_inboxes(channel, reduction, &cursor, at + done, length);
-        for (int rank = 0; rank < channel->size; rank++) {
-            Cursor copy = result;
-            if (rank != channel->rank) pack(&copy, inbox(channel, rank)->data + at + done, length);
-        }
+/* One of a pair finds the results in its own slot, which it is about to fill again. */
+static void collect(const Channel *channel, Cursor *cursor, const char *from, size_t bytes) {
+    for (; channel->size == 2 && bytes > STRIDE; from += STRIDE, bytes -= STRIDE) {
+        claim_ahead(from, least(STRIDE, bytes - STRIDE));
+        unpack(cursor, from, STRIDE);
     }
+    unpack(cursor, from, bytes);
 }
 
-/* Unpacks results from this rank's own slot, which it is about to fill again. */
-static void collect(Cursor *cursor, const char *from, size_t bytes) {
-    for (size_t done = 0; done < bytes; done += STRIDE) {
-        claim_ahead(from, done, bytes);
-        unpack(cursor, from + done, least(STRIDE, bytes - done));
-    }
-}
-
-/* Every rank folds one slice of each chunk, and returns the result in the slots that brought the
- * input. A step thus publishes both the input of one chunk and the result of the one before. */
+/* Every rank folds one slice of each chunk. A step publishes both the input of one chunk and the
+ * results of the one before. */
 static Status reduce_sliced(Channel *channel, Reduction *reduction, const Span *spans) {
     const size_t bytes = reduction->bytes, size = (size_t)channel->size, me = (size_t)channel->rank;
     const size_t chunks = divide_up(bytes, channel->chunk_bytes / size / LINE * LINE * size);
@@ -266,22 +248,23 @@ static Status reduce_sliced(Channel *channel, Reduction *reduction, const Span *
         }
         Status status = reduction_step(channel, reduction, start == 0);
         if (status != DONE || channel->fold.count == 0) return status;
-        for (size_t rank = 0; start > 0 && rank < size; rank++) {
+        for (size_t rank = 0; reduction->wanted && start > 0 && rank < size; rank++) {
             size_t length = slice_length(bytes, start - chunk + rank * slice, slice);
             if (rank == me) skip(&out, length);
-            else collect(&out, outbox(channel)->data + rank * slice, length);
+            else collect(channel, &out, results_of(channel, (int)rank, channel->step - 1) + rank * slice, length);
         }
-        size_t length = slice_length(bytes, start + me * slice, slice);
-        fold_slice(channel, reduction, mine, me * slice, length);
+        fold_inboxes(channel, reduction, &mine, me * slice, slice_length(bytes, start + me * slice, slice),
+                     results_of(channel, channel->rank, channel->step));
     }
     return DONE;
 }
 
 Status channel_reduce(Channel *channel, uint64_t signature, const Span *spans, size_t bytes,
-                      Type type, Op op, double weight, double *total_weight) {
+                      Type type, Op op, double weight, int root, double *total_weight) {
     Reduction reduction; /* no initialiser: that would clear the whole table of ranks */
     reduction.signature = signature;
     reduction.bytes = bytes;
+    reduction.wanted = root == EVERYONE || root == channel->rank;
     reduction.total_weight = 0;
     channel->fold.type = type;
     channel->fold.op = op;
@@ -293,7 +276,7 @@ Status channel_reduce(Channel *channel, uint64_t signature, const Span *spans, s
     return status;
 }
 
-/* ---- Broadcast and all-gather ---- */
+/* ---- Broadcast, route and all-gather ---- */
 
 Status channel_broadcast(Channel *channel, uint64_t signature, const Span *spans, size_t bytes,
                          int source) {
@@ -308,6 +291,34 @@ Status channel_broadcast(Channel *channel, uint64_t signature, const Span *spans
         done += chunk;
     } while (done < bytes);
     return DONE;
+}
+
+/* Each rank's message passes through that rank's own slots, whichever way it goes. So the first
+ * step carries no data: the root may write there only once it knows that their owners will not. */
+Status channel_route(Channel *channel, uint64_t signature, const Span *spans, const size_t *lengths,
+                     int root, bool inward) {
+    const bool is_root = channel->rank == root, sends = is_root != inward;
+    const int first = is_root ? 0 : channel->rank, end = is_root ? channel->size : first + 1;
+    Cursor cursors[MAX_RANKS], next = {spans, 0};
+    for (int rank = first; rank < end; rank++) {
+        cursors[rank] = next;
+        skip(&next, lengths[rank]);
+    }
+    size_t longest = 0;
+    for (int rank = 0; rank < channel->size; rank++)
+        if (lengths[rank] > longest) longest = lengths[rank];
+
+    Status status = first_step(channel, signature, longest, true);
+    for (size_t at = 0; status == DONE && at < longest; at += channel->chunk_bytes) {
+        for (int rank = first; sends && rank < end; rank++)
+            pack(&cursors[rank], slot(channel, rank, channel->step + 1)->data,
+                 slice_length(lengths[rank], at, channel->chunk_bytes));
+        status = step(channel);
+        for (int rank = first; !sends && status == DONE && rank < end; rank++)
+            unpack(&cursors[rank], inbox(channel, rank)->data,
+                   slice_length(lengths[rank], at, channel->chunk_bytes));
+    }
+    return status;
 }
 
 static void offer(Channel *channel, Span own, size_t at) {

@@ -7,7 +7,7 @@
 #include "fold.h"
 
 #define SLOT_BYTES ((size_t)1 << 20)
-#define POLL_NANOSECONDS 100000000
+#define EVERYONE (-1) /* in place of a root */
 
 typedef enum { DONE, MISMATCH, ABORTED } Status;
 
@@ -37,12 +37,17 @@ size_t segment_bytes(int size);
 /* Every collective starts by comparing signatures. On MISMATCH, which all ranks see alike,
  * nothing has been written and the channel stays usable. After ABORTED it is not. */
 
-/* Ranks of weight 0 are left out; if all are, nothing is written. */
+/* Writes on the root alone. Ranks of weight 0 are left out; if all are, nothing is written. */
 Status channel_reduce(Channel *channel, uint64_t signature, const Span *spans, size_t bytes,
-                      Type type, Op op, double weight, double *total_weight);
+                      Type type, Op op, double weight, int root, double *total_weight);
 
 Status channel_broadcast(Channel *channel, uint64_t signature, const Span *spans, size_t bytes,
                          int source);
+
+/* Moves lengths[rank] bytes from each rank to the root, or else back. The root's message is all of
+ * those in rank order, and its own length is 0. */
+Status channel_route(Channel *channel, uint64_t signature, const Span *spans, const size_t *lengths,
+                     int root, bool inward);
 
 /* An all-gather has two halves, so that the caller can allocate in between: the first sets each
  * rank's parts[rank].size, the second fills parts[rank].data. */

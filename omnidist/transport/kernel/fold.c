@@ -2,6 +2,7 @@
 
 #include <math.h>
 #include <stdint.h>
+#include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
 #define EACH for (size_t i = 0; i < n; i++)
@@ -12,8 +13,8 @@ typedef float f32 __attribute__((aligned(1)));
 typedef double f64 __attribute__((aligned(1)));
 typedef int64_t i64 __attribute__((aligned(1)));
 
-/* Defines name(fold, out, bytes). From x, the current source, and w, its weight, FIRST starts the
- * accumulator acc[i] and NEXT continues it; LAST is the result. */
+/* Defines name(fold, out, at, bytes), which starts at `at`. From x, the current source, and w, its
+ * weight, FIRST starts the accumulator acc[i] and NEXT continues it; LAST is the result. */
 #define DEFINE_FOLD(name, T, FIRST, NEXT, LAST)                                   \
     INLINE void name##_block(const Fold *fold, char *out, size_t at, size_t n) {  \
         T acc[BLOCK_BYTES / sizeof(T)];                                           \
@@ -30,8 +31,7 @@ typedef int64_t i64 __attribute__((aligned(1)));
         T *result = (T *)(out + at);                                              \
         EACH result[i] = LAST;                                                    \
     }                                                                             \
-    INLINE void name(const Fold *fold, char *out, size_t bytes) {                 \
-        size_t at = 0;                                                            \
+    INLINE void name(const Fold *fold, char *out, size_t at, size_t bytes) {      \
         for (; at + BLOCK_BYTES <= bytes; at += BLOCK_BYTES)                      \
             name##_block(fold, out, at, BLOCK_BYTES / sizeof(T));                 \
         name##_block(fold, out, at, (bytes - at) / sizeof(T));                    \
@@ -61,36 +61,66 @@ DEFINE_PLAIN_FOLD(or_i64, i64, acc[i] | x[i])
 DEFINE_PLAIN_FOLD(xor_i64, i64, acc[i] ^ x[i])
 
 #define CASE(TYPE, OP, function) \
-    case TYPE * 16 + OP: function(fold, out, bytes); break;
+    case TYPE * 16 + OP: function(fold, out, at, bytes); break;
 #define COMMON_CASES(TYPE, T) \
     CASE(TYPE, SUM, sum_##T) CASE(TYPE, PRODUCT, product_##T) \
     CASE(TYPE, MIN, min_##T) CASE(TYPE, MAX, max_##T)
 #define FLOAT_CASES(TYPE, T) \
     COMMON_CASES(TYPE, T) CASE(TYPE, MEAN, mean_##T) CASE(TYPE, STEADY_MEAN, steady_mean_##T)
 
-INLINE void dispatch(const Fold *fold, char *out, size_t bytes) {
+/* The mean of gradients, written out: it fills both places from registers, and multiplies. That is
+ * exact for a power of two of sources. Returns how far it has come. */
+INLINE size_t even_mean_f32(const Fold *fold, char *out, char *echo, size_t bytes) {
+    typedef float Vector __attribute__((vector_size(BLOCK_BYTES / 4), aligned(1), may_alias));
+    const int count = fold->count;
+    const float share = 1.0f / (float)count;
+    size_t at = 0;
+    for (; at + BLOCK_BYTES <= bytes; at += BLOCK_BYTES) {
+        const Vector *x = (const Vector *)(fold->sources[0] + at);
+        Vector a = x[0], b = x[1], c = x[2], d = x[3];
+        for (int source = 1; source < count; source++) {
+            x = (const Vector *)(fold->sources[source] + at);
+            a += x[0], b += x[1], c += x[2], d += x[3];
+        }
+        a *= share, b *= share, c *= share, d *= share;
+        Vector *result = (Vector *)(out + at);
+        result[0] = a, result[1] = b, result[2] = c, result[3] = d;
+        if (!echo) continue;
+        if (at + STRIDE < bytes) claim_ahead(echo + at, BLOCK_BYTES);
+        result = (Vector *)(echo + at);
+        result[0] = a, result[1] = b, result[2] = c, result[3] = d;
+    }
+    return at;
+}
+
+INLINE void dispatch(const Fold *fold, char *out, char *echo, size_t bytes) {
+    size_t at = 0;
+    if (fold->type == FLOAT32 && fold->op == MEAN && fold->even && !(fold->count & (fold->count - 1)))
+        at = even_mean_f32(fold, out, echo, bytes);
     switch (fold->type * 16 + fold->op) {
         FLOAT_CASES(FLOAT32, f32)
         FLOAT_CASES(FLOAT64, f64)
         COMMON_CASES(INT64, i64)
         CASE(INT64, BAND, and_i64) CASE(INT64, BOR, or_i64) CASE(INT64, BXOR, xor_i64)
     }
+    if (echo) memcpy(echo + at, out + at, bytes - at);
 }
 
 #ifdef __x86_64__
-__attribute__((target("avx2"))) static void dispatch_avx2(const Fold *fold, char *out, size_t bytes) {
-    dispatch(fold, out, bytes);
+__attribute__((target("avx2")))
+static void dispatch_avx2(const Fold *fold, char *out, char *echo, size_t bytes) {
+    dispatch(fold, out, echo, bytes);
 }
 #endif
 
-void fold_into(const Fold *fold, char *out, size_t bytes) {
+void fold_into(const Fold *fold, char *out, char *echo, size_t bytes) {
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx2")) {
-        dispatch_avx2(fold, out, bytes);
+        dispatch_avx2(fold, out, echo, bytes);
         return;
     }
 #endif
-    dispatch(fold, out, bytes);
+    dispatch(fold, out, echo, bytes);
 }
 
 size_t type_size(Type type) { return type == FLOAT32 ? 4 : 8; }
@@ -106,11 +136,12 @@ void fold_scale_weights(Fold *fold) {
         least = fmin(least, fold->weights[source]);
         most = fmax(most, fold->weights[source]);
     }
+    fold->even = least == most;
     fold->divisor = 0;
     for (int source = 0; source < fold->count; source++) {
         double *weight = &fold->weights[source];
         /* A power of two rounds nothing; equal weights give exactly the plain mean. */
-        *weight = least == most ? 1 : ldexp(*weight, -ilogb(most));
+        *weight = fold->even ? 1 : ldexp(*weight, -ilogb(most));
         fold->divisor += *weight;
     }
 }

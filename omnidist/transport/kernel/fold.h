@@ -5,6 +5,7 @@
 #include <stddef.h>
 
 #define MAX_RANKS 1024
+#define STRIDE 2048 /* bytes worked on while the next as many come over from another core */
 
 /* Numbered as in transport/base.py. */
 typedef enum { FLOAT32, FLOAT64, INT64 } Type;
@@ -17,7 +18,20 @@ typedef struct {
     const char *sources[MAX_RANKS];
     double weights[MAX_RANKS];
     double divisor;
+    bool even; /* whether all weights are equal, and so are 1 */
 } Fold;
+
+/* Asks for the cache lines a stride ahead as their writer. So each crosses between cores once,
+ * not once to be read and again to be written. */
+static inline void claim_ahead(const char *data, size_t bytes) {
+    for (const char *line = data + STRIDE; line < data + STRIDE + bytes; line += 64) {
+#ifdef __x86_64__
+        __asm__ volatile("prefetchw (%0)" : : "r"(line)); /* a no-op where it is unknown */
+#else
+        __builtin_prefetch(line, 1);
+#endif
+    }
+}
 
 size_t type_size(Type type);
 bool fold_supports(int type, int op);
@@ -25,5 +39,5 @@ bool fold_supports(int type, int op);
 /* Rescales the weights so that products stay in range, and sets the divisor. */
 void fold_scale_weights(Fold *fold);
 
-/* `out` may be one of the sources. */
-void fold_into(const Fold *fold, char *out, size_t bytes);
+/* `out` may be one of the sources. So may `echo`, which gets the result too, unless it is NULL. */
+void fold_into(const Fold *fold, char *out, char *echo, size_t bytes);

@@ -1,0 +1,106 @@
+"""The native path: the kernel makes the whole call, or else hands it on to the plain path."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from types import GeneratorType
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from omnidist.exchange.call import Call, Stopwatch, counting_errors
+from omnidist.transport.base import Op
+from omnidist.transport.shm import load_kernel
+from omnidist.world.group import current_communicator
+from omnidist.world.process import process
+
+T = TypeVar("T")
+
+
+class Kind(IntEnum):
+    """What a collective exchanges of its target. Numbered as in kernel/message.h."""
+
+    GRADIENTS = 0
+    STATE = 1  # parameters and buffers
+    TENSOR = 2
+    VALUE = 3  # a copy, which it returns
+
+
+@dataclass(frozen=True, slots=True)
+class Collective(Generic[T]):
+    """One that has both paths. They give the same bits, and each rank takes whichever it can."""
+
+    name: str
+    kind: Kind
+    op: Op | None  # None for a broadcast
+    plain: Callable[[Call, Any, Any, Any], T]  # is given the target, `op` and the argument
+
+    def run(self, target: object, argument: object) -> T:
+        """The argument is a broadcast's source, or else a weight.
+
+        This is `Call`'s frame over again, for the usual case: that one costs more than the kernel.
+        """
+        if is_dynamo_compiling():
+            return torch.compiler.disable(self.run)(target, argument)  # type: ignore[no-untyped-call,no-any-return]
+        group, outcome = current_communicator(), NotImplemented
+        settings = group.settings
+        if attempt and not (process.bans or group.failure or settings.strict or settings.trace):
+            try:
+                group.baton.pop()
+            except IndexError:
+                return self._hand_on(target, argument, has_tried=False)  # `Call` says why.
+            group.call = self.name
+            group.calls += 1
+            stopwatch = Stopwatch(group) if process.observers else None
+            try:
+                outcome = attempt(
+                    group.transport.channel or group.transport,
+                    group.size,
+                    group.rejected_calls,
+                    self.name,
+                    self.kind,
+                    self.op,
+                    target,
+                    argument,
+                )
+                if outcome is not NotImplemented:
+                    group.exchanges += 1
+            except BaseException as error:
+                group.abandon(error)
+                raise
+            finally:
+                group.baton.append(True)
+                if group.failure:
+                    group.free()
+            if outcome is not None and outcome is not NotImplemented:
+                if stopwatch:
+                    stopwatch.report(self.name, getattr(outcome, "nbytes", outcome))
+                return outcome  # type: ignore[no-any-return]
+            group.calls -= 1
+        return self._hand_on(target, argument, has_tried=outcome is None)
+
+    def _hand_on(self, target: object, argument: object, has_tried: bool) -> T:
+        # The kernel leaves a generator unread, since the plain path might need it afterwards.
+        if isinstance(target, GeneratorType) and self.kind in (Kind.GRADIENTS, Kind.STATE):
+            return self.run(counting_errors(list, target), argument)
+        with Call(self.name, has_tried) as call:
+            return self.plain(call, target, self.op, argument)
+
+
+def _load() -> Callable[..., Any] | None:
+    """None without the kernel, and with a torch that does not offer it DLPack's table."""
+    try:
+        kernel = load_kernel()
+    except OSError:
+        return None
+    table = getattr(Tensor, "__dlpack_c_exchange_api__", None)
+    classes = Tensor, torch.nn.Parameter, torch.nn.Module, torch.optim.Optimizer
+    # The public function only wraps the private one, and takes three times as long.
+    bump = getattr(torch._C, "_increment_version", torch.autograd.graph.increment_version)
+    functions = torch.empty_like, bump
+    return kernel.attempt if kernel.know_torch(table, *classes, *functions) else None
+
+
+attempt = _load()

@@ -1,0 +1,223 @@
+"""The plain path: tensors of any kind through a call's exchanges, on the host or over NCCL.
+
+The `try_` functions return None if the signatures differ, as `Call`'s methods do.
+"""
+
+import math
+import struct
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from omnidist.exchange.call import Call
+from omnidist.exchange.memory import (
+    Tensors,
+    address_of,
+    from_bytes,
+    host_span,
+    in_host_memory,
+    note_written,
+    to_bytes,
+)
+from omnidist.exchange.overlap import check_apart
+from omnidist.exchange.plan import BUCKET_BYTES, Bucket, Plan, make_plan, specs_of
+from omnidist.exchange.staging import Stage, copy_all
+from omnidist.transport import nccl
+from omnidist.transport.base import EVERYONE, Op
+from omnidist.transport.spans import Spans
+
+T = TypeVar("T")
+
+_VOTE = struct.Struct("=d?")
+
+
+class _Votes(NamedTuple):
+    amounts: Sequence[float]
+    engine: nccl.Nccl | None  # if every rank has all of the call's tensors on its own GPU
+
+
+def reduce(
+    call: Call, tensors: Tensors, op: Op, weight: float = 1.0, root: int = EVERYONE
+) -> float:
+    """In place on the root. Returns the sum of the weights; if that is 0, nothing was written."""
+    if root in (call.rank, EVERYONE):
+        check_apart(tensors)
+    return call.agreed(try_reduce(call, tensors, op, weight, root=root))
+
+
+def try_reduce(
+    call: Call,
+    tensors: Tensors,
+    op: Op,
+    weight: float,
+    variant: Hashable = None,
+    root: int = EVERYONE,
+) -> float | None:
+    """The tensors must not overlap. `variant` is a part of the signature that ranks may settle."""
+    plan, addresses = _plan(call, tensors, op, variant)
+    writes, transport = root in (call.rank, EVERYONE), call.group.transport
+    total: float | None
+    if not (votes := _vote(call, plan.signature, tensors, weight, op in nccl.OPS and plan.length)):
+        return None
+    if engine := votes.engine:
+        weights = votes.amounts
+        if total := sum(weights):
+            _on_gpus(call, plan, tensors, writes, lambda x: engine.reduce(x, op, weights, root))
+    else:
+
+        def exchange(bucket: Bucket, spans: Spans) -> float | None:
+            arguments = spans, bucket.wire, op, weight, root
+            return call.exchange(transport.reduce, plan.signature, *arguments)
+
+        total = _on_host(call, plan, tensors, addresses, writes, exchange)
+    if total and writes:
+        note_written(tensors)
+    return total
+
+
+def broadcast(call: Call, tensors: Tensors, source: int) -> None:
+    check_apart(tensors)
+    plan, addresses = _plan(call, tensors, None, source)
+    writes, transport = call.rank != source, call.group.transport
+    if engine := call.agreed(_vote(call, plan.signature, tensors, 1, plan.length)).engine:
+        _on_gpus(call, plan, tensors, writes, lambda flat: engine.broadcast(flat, source))
+    else:
+
+        def exchange(bucket: Bucket, spans: Spans) -> bool:
+            return call.exchange(transport.broadcast, plan.signature, spans, source)
+
+        call.agreed(_on_host(call, plan, tensors, addresses, writes, exchange))
+    note_written(tensors)
+
+
+def route(
+    call: Call, tensors: Sequence[Tensor], lengths: list[int], root: int, inward: bool
+) -> None:
+    """Move a tensor from each rank to the root, or else back, and past nobody else.
+
+    The root gives one for each other rank that takes part; `lengths` has every rank's in bytes.
+    """
+    receives = (call.rank == root) == inward
+    lengths = [0 if rank == root else length for rank, length in enumerate(lengths)]
+    signature = call.signature((call.specs, tuple(lengths), root, inward))
+    call.length += 0 if receives else sum(tensor.nbytes for tensor in tensors)
+    for tensor in tensors:
+        address_of(tensor)  # raises before the peers are involved
+    if engine := call.agreed(_vote(call, signature, tensors, 1, max(lengths))).engine:
+        with call.guarded():
+            arrived = engine.route(tensors, lengths, root, inward)
+    else:
+        arrived = [in_host_memory(tensor, with_values=not receives) for tensor in tensors]
+        arguments = list(map(host_span, arrived)), lengths, root, inward
+        call.agreed(call.exchange(call.group.transport.route, signature, *arguments))
+    if receives:
+        apart = [pair for pair in zip(tensors, arrived, strict=True) if pair[0] is not pair[1]]
+        copy_all([target for target, _ in apart], [source for _, source in apart])
+        note_written(tensors)
+
+
+def try_gather_rows(call: Call, rows: Tensor) -> list[Tensor] | None:
+    """Every rank's rows, on the CPU or on their GPU. Only their number may differ."""
+    dtype, trailing = variant = rows.dtype, tuple(rows.shape[1:])
+    row_length = math.prod(trailing) * dtype.itemsize
+    address_of(rows)
+    # The others' lengths are not known yet, so there is always a vote.
+    if not (votes := _vote(call, call.signature(variant), [rows], len(rows), nccl.SHORTEST_BYTES)):
+        return None
+    if votes.engine and sum(votes.amounts) * row_length >= nccl.SHORTEST_BYTES:
+        call.length += rows.nbytes
+        with call.guarded():
+            return votes.engine.all_gather(rows, list(map(int, votes.amounts)))
+    # Rows without elements are sent as their number.
+    parts = call.try_all_gather(to_bytes(rows) if row_length else b"%d" % len(rows), variant)
+    if parts is None:
+        return None
+    return [
+        from_bytes(part, dtype, (len(part) // row_length, *trailing))
+        if row_length
+        else from_bytes(bytearray(), dtype, (int(part), *trailing))
+        for part in parts
+    ]
+
+
+def _plan(call: Call, tensors: Tensors, op: Op | None, variant: Hashable) -> tuple[Plan, list[int]]:
+    addresses = [0 if tensor is None else address_of(tensor) for tensor in tensors]
+    plan = make_plan((call.name, call.options, variant), specs_of(tensors), op, BUCKET_BYTES)
+    call.specs = call.specs or plan.specs
+    call.length += plan.length
+    return plan, addresses
+
+
+def _vote(
+    call: Call, signature: int, tensors: Tensors, amount: float, length: int
+) -> _Votes | None:
+    """Whether to use NCCL for a message of this length. If it may be, that takes an exchange."""
+    engine = call.group.nccl
+    if not engine or length < nccl.SHORTEST_BYTES:
+        return _Votes((), None)
+    is_able = all(tensor is None or tensor.device == engine.device for tensor in tensors)
+    parts = call.exchange(call.group.transport.all_gather, signature, _VOTE.pack(amount, is_able))
+    if parts is None:
+        return None
+    amounts, able = zip(*map(_VOTE.unpack, parts), strict=True)
+    return _Votes(amounts, engine if all(able) else None)
+
+
+def _on_host(
+    call: Call,
+    plan: Plan,
+    tensors: Tensors,
+    addresses: list[int],
+    writes: bool,
+    exchange: Callable[[Bucket, Spans], T],
+) -> T:
+    """Exchange each bucket, until one fails. Returns the last outcome."""
+    for bucket in plan.buckets:
+        size = bucket.dtype.itemsize
+        if call.size == 1 or not (
+            bucket.converted or any(not addresses[index] for index, _, _ in bucket.pieces)
+        ):
+            spans = [(addresses[i] + a * size, (b - a) * size) for i, a, b in bucket.pieces]
+            outcome = exchange(bucket, spans)
+        else:
+            with torch.inference_mode():
+                outcome = _staged(call, bucket, tensors, writes, exchange)
+        if not outcome:
+            break
+    return outcome
+
+
+def _staged(
+    call: Call,
+    bucket: Bucket,
+    tensors: Tensors,
+    writes: bool,
+    exchange: Callable[[Bucket, Spans], T],
+) -> T:
+    first = tensors[bucket.pieces[0][0]]
+    assert first is not None
+    stage = host = Stage(call.group.staging, bucket, tensors, first.device)
+    stage.fill()
+    if not first.is_cpu:  # Joined on their own device, the pieces cross in one copy.
+        host = Stage(call.group.staging, bucket, tensors, torch.device("cpu"))
+        host.flat.copy_(stage.flat)
+    outcome = exchange(bucket, [host_span(host.flat)])
+    if outcome and writes:
+        if host is not stage:
+            stage.flat.copy_(host.flat)
+        stage.drain()
+    return outcome
+
+
+def _on_gpus(
+    call: Call, plan: Plan, tensors: Tensors, writes: bool, exchange: Callable[[Tensor], None]
+) -> None:
+    assert call.group.nccl
+    with call.guarded(), torch.inference_mode():
+        for bucket in make_plan(None, plan.specs, plan.op, nccl.BUCKET_BYTES).buckets:
+            stage = Stage(call.group.staging, bucket, tensors, call.group.nccl.device)
+            exchange(stage.fill())
+            if writes:
+                stage.drain()

@@ -1,0 +1,41 @@
+/* As much of DLPack's binary interface, version 1, as it takes to read and make torch's tensors
+ * without torch's headers. Sizes and order are the standard's. */
+#pragma once
+
+#include <stdint.h>
+
+#define DLPACK_CAPSULE "dlpack_exchange_api"
+#define DLPACK_MAJOR 1
+#define DLPACK_CPU 1
+
+enum { DLPACK_INT = 0, DLPACK_FLOAT = 2, DLPACK_COMPLEX = 5, DLPACK_BOOL = 6 };
+
+typedef struct {
+    uint8_t kind, bits;
+    uint16_t lanes;
+} Dtype;
+
+typedef struct {
+    char *data;
+    int32_t device, device_index;
+    int32_t ndim;
+    Dtype dtype;
+    int64_t *shape, *strides; /* in elements */
+    uint64_t offset;          /* from `data`, in bytes */
+} Layout;
+
+typedef struct Managed {
+    uint32_t major, minor;
+    void *context;
+    void (*release)(struct Managed *);
+    uint64_t flags;
+    Layout layout;
+} Managed;
+
+/* Its functions return 0, or else have raised a Python exception. */
+typedef struct {
+    uint32_t major, minor;
+    void *older_table, *allocate, *export_managed;
+    int (*adopt)(Managed *managed, void **tensor);
+    int (*describe)(void *tensor, Layout *layout); /* valid until Python code runs */
+} ExchangeTable;

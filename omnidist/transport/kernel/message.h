@@ -1,0 +1,41 @@
+/* torch's modules, optimizers and tensors, read as one message. Nothing here is written to, and
+ * whatever is not plainly understood makes a function return false, with or without an exception. */
+#pragma once
+
+#include "dlpack.h"
+#include "handle.h"
+
+/* What a call exchanges of its target. Numbered as in exchange/native.py. */
+typedef enum { GRADIENTS, STATE, TENSOR, VALUE } Kind;
+
+/* The lists keep its memory alive, whatever other threads do to the target meanwhile. */
+typedef struct {
+    uint64_t signature; /* the caller's seed; then also of the names, dtypes and shapes */
+    PyObject *members;  /* the target's tensors, one for each span */
+    PyObject *tensors;  /* those that the spans point into: the members, or their gradients */
+    PyObject *storages;
+    Span *spans;
+    size_t count, bytes;
+    Dtype dtype; /* of the first tensor */
+    bool mixed;  /* whether another has a different one */
+    int visits;
+} Message;
+
+typedef struct {
+    const ExchangeTable *table;
+    PyObject *tensor, *parameter, *module, *optimizer; /* classes */
+    PyObject *empty_like, *increment_version;
+} Torch;
+
+extern Torch torch;
+
+/* Once, when `torch` has been filled in. */
+bool message_prepare(void);
+
+void message_mix(Message *message, uint64_t term);
+void message_mix_name(Message *message, PyObject *name);
+void message_mix_layout(Message *message, const Layout *layout);
+
+/* The message must be zero but for its signature, and be released whatever the outcome. */
+bool message_read(Message *message, PyObject *target, Kind kind);
+void message_release(Message *message);

@@ -1,0 +1,177 @@
+/* A whole collective in C, from the user's target to the result. */
+#include "native.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "message.h"
+
+#define BROADCAST (-1) /* in place of an operation */
+
+typedef struct {
+    PyObject *transport; /* a channel's capsule, or else an object with the methods of `Transport` */
+    PyObject *given_op;
+    int op, source;
+    Type type;
+    double weight;
+} Exchange;
+
+static PyObject *declined(void) {
+    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return NULL;
+    PyErr_Clear(); /* The plain path meets the same obstacle, and has the words for it. */
+    return Py_NewRef(Py_NotImplemented);
+}
+
+static PyObject *unfinished(Status status) { return status == MISMATCH ? Py_NewRef(Py_None) : NULL; }
+
+/* The source of a broadcast, or the weight of a reduction. */
+static bool read_argument(Exchange *exchange, Message *message, PyObject *argument, long size) {
+    if (exchange->op == BROADCAST) {
+        long source = PyLong_CheckExact(argument) ? PyLong_AsLong(argument) : -1;
+        message_mix(message, (uint64_t)(exchange->source = (int)source));
+        return source >= 0 && source < size;
+    }
+    message_mix(message, argument == Py_None);
+    if (argument == Py_None) exchange->weight = 1;
+    else if (PyLong_CheckExact(argument)) exchange->weight = PyLong_AsDouble(argument);
+    else if (PyFloat_Check(argument)) exchange->weight = PyFloat_AsDouble(argument);
+    return exchange->weight > 0 && isfinite(exchange->weight);
+}
+
+/* Whether the message can be exchanged as it lies. */
+static bool choose_type(Exchange *exchange, const Message *message) {
+    Dtype dtype = message->dtype;
+    if (exchange->op == BROADCAST) return true;
+    if (dtype.kind == DLPACK_FLOAT && dtype.bits >= 32) exchange->type = dtype.bits == 32 ? FLOAT32 : FLOAT64;
+    else if (dtype.kind == DLPACK_INT && dtype.bits == 64) exchange->type = INT64;
+    else return false;
+    return !message->mixed && fold_supports(exchange->type, exchange->op);
+}
+
+static Status exchange_in_python(const Exchange *exchange, const Message *message) {
+    unsigned long long signature = message->signature;
+    PyObject *spans = PyList_New((Py_ssize_t)message->count), *answer = NULL;
+    for (size_t at = 0; spans && at < message->count; at++) {
+        Span span = message->spans[at];
+        PyObject *pair = Py_BuildValue("Kn", (unsigned long long)(size_t)span.data, (Py_ssize_t)span.size);
+        if (!pair || PyList_SetItem(spans, (Py_ssize_t)at, pair)) Py_CLEAR(spans);
+    }
+    if (spans && exchange->op == BROADCAST)
+        answer = PyObject_CallMethod(exchange->transport, "broadcast", "KOi", signature, spans, exchange->source);
+    else if (spans)
+        answer = PyObject_CallMethod(exchange->transport, "reduce", "KOiOdi", signature, spans,
+                                     exchange->type, exchange->given_op, exchange->weight, EVERYONE);
+    Status status = !answer ? ABORTED : answer == Py_None || answer == Py_False ? MISMATCH : DONE;
+    Py_XDECREF(answer);
+    Py_XDECREF(spans);
+    return status;
+}
+
+static Status run(const Exchange *exchange, const Message *message) {
+    Handle *handle;
+    Status status;
+    double total_weight;
+    if (!PyCapsule_CheckExact(exchange->transport)) return exchange_in_python(exchange, message);
+    if (!usable_handle(exchange->transport, &handle)) return ABORTED;
+    Channel *channel = &handle->channel;
+    WITHOUT_GIL(handle, status,
+                exchange->op == BROADCAST
+                    ? channel_broadcast(channel, message->signature, message->spans, message->bytes, exchange->source)
+                    : channel_reduce(channel, message->signature, message->spans, message->bytes, exchange->type,
+                                     exchange->op, exchange->weight, EVERYONE, &total_weight));
+    return status;
+}
+
+static PyObject *in_place(Exchange *exchange, Message *message, PyObject *target, Kind kind) {
+    if (!message_read(message, target, kind) || !choose_type(exchange, message)) return declined();
+    Status status = run(exchange, message);
+    if (status != DONE) return unfinished(status);
+    /* Writing by pointer goes unseen by autograd, which could then use a stale saved tensor. */
+    PyObject *bumped = PyObject_CallFunctionObjArgs(torch.increment_version, message->tensors, NULL);
+    Py_XDECREF(bumped);
+    return bumped ? PyLong_FromSize_t(message->bytes) : NULL;
+}
+
+static PyObject *of_tensor(Exchange *exchange, Message *message, PyObject *tensor) {
+    if (!message_read(message, tensor, VALUE) || !choose_type(exchange, message)) return declined();
+    Message copy = {.signature = message->signature};
+    PyObject *result = PyObject_CallFunctionObjArgs(torch.empty_like, tensor, NULL), *answer;
+    if (result && message_read(&copy, result, VALUE) && copy.bytes == message->bytes) {
+        memcpy(copy.spans->data, message->spans->data, copy.bytes);
+        copy.signature = message->signature;
+        Status status = run(exchange, &copy);
+        answer = status == DONE ? Py_NewRef(result) : unfinished(status);
+    } else {
+        answer = declined();
+    }
+    message_release(&copy);
+    Py_XDECREF(result);
+    return answer;
+}
+
+typedef struct {
+    Managed managed;
+    union { double real; int64_t whole; };
+} Scalar;
+
+static void free_scalar(Managed *managed) { free(managed); }
+
+static PyObject *of_number(Exchange *exchange, const Message *seed, PyObject *number) {
+    Scalar scalar = {.managed = {.major = DLPACK_MAJOR, .release = free_scalar}};
+    bool is_real = PyFloat_Check(number);
+    if (is_real) scalar.real = PyFloat_AsDouble(number);
+    else if ((scalar.whole = PyLong_AsLongLong(number)) == -1 && PyErr_Occurred()) return declined();
+    else if ((is_real = exchange->op == MEAN)) scalar.real = (double)scalar.whole;
+
+    Span span = {(char *)&scalar.real, sizeof scalar.real};
+    Message message = {.signature = seed->signature, .spans = &span, .count = 1, .bytes = span.size,
+                       .dtype = {is_real ? DLPACK_FLOAT : DLPACK_INT, 64, 1}};
+    static int64_t no_axes;
+    Layout layout = {.device = DLPACK_CPU, .dtype = message.dtype, .shape = &no_axes, .strides = &no_axes};
+    message_mix_layout(&message, &layout);
+    message_mix(&message, span.size);
+    if (!choose_type(exchange, &message)) return declined();
+    Status status = run(exchange, &message);
+    if (status != DONE) return unfinished(status);
+
+    Scalar *kept = malloc(sizeof *kept);
+    if (!kept) return PyErr_NoMemory();
+    *kept = scalar;
+    layout.data = (char *)&kept->real;
+    kept->managed.layout = layout;
+    void *result;
+    return torch.table->adopt(&kept->managed, &result) ? NULL : result;
+}
+
+PyObject *py_attempt(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    if (count != 8 || !torch.table) return PyErr_SetString(PyExc_TypeError, "see _kernel.pyi"), NULL;
+    long size = PyLong_AsLong(args[1]), rejected_calls = PyLong_AsLong(args[2]), kind = PyLong_AsLong(args[4]);
+    Exchange exchange = {args[0], args[5], .op = args[5] == Py_None ? BROADCAST : (int)PyLong_AsLong(args[5])};
+    if (PyErr_Occurred()) return NULL;
+    PyObject *target = args[6], *answer;
+    Message message = {.signature = (uint64_t)rejected_calls};
+    message_mix_name(&message, args[3]);
+    message_mix(&message, (uint64_t)exchange.op);
+
+    if (!read_argument(&exchange, &message, args[7], size)) answer = declined();
+    else if (kind != VALUE) answer = in_place(&exchange, &message, target, (Kind)kind);
+    else if (PyFloat_Check(target) || PyLong_CheckExact(target)) answer = of_number(&exchange, &message, target);
+    else answer = of_tensor(&exchange, &message, target);
+    message_release(&message);
+    return answer;
+}
+
+PyObject *py_know_torch(PyObject *Py_UNUSED(module), PyObject *args) {
+    Torch known;
+    PyObject *capsule;
+    if (!PyArg_ParseTuple(args, "OO!O!O!O!OO", &capsule, &PyType_Type, &known.tensor, &PyType_Type,
+                          &known.parameter, &PyType_Type, &known.module, &PyType_Type, &known.optimizer,
+                          &known.empty_like, &known.increment_version))
+        return NULL;
+    known.table = PyCapsule_IsValid(capsule, DLPACK_CAPSULE) ? PyCapsule_GetPointer(capsule, DLPACK_CAPSULE) : NULL;
+    if (!known.table || known.table->major != DLPACK_MAJOR || !known.table->describe) return Py_NewRef(Py_False);
+    Py_INCREF(args); /* for good */
+    torch = known;
+    if (!message_prepare()) return torch.table = NULL, NULL;
+    return Py_NewRef(Py_True);
+}

@@ -1,0 +1,369 @@
+"""The native path gives the plain path's bits, and hands on whatever it does not understand."""
+
+import contextlib
+import gc
+import sys
+import threading
+import weakref
+from collections import OrderedDict
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.overrides import TorchFunctionMode
+
+import omnidist as od
+from omnidist import MismatchError, get_rank, world_size
+from omnidist.exchange import native, plan
+from ranks import Wrapper, agreed, assert_same, bits, grads, laid_out, mlp, noise, own, plain_path
+
+needs_native = pytest.mark.skipif(not native.attempt, reason="needs the kernel and a newer torch")
+
+
+@contextlib.contextmanager
+def takes(path):
+    """Check which path the calls inside end on."""
+    with mock.patch.object(native, "Call", wraps=native.Call) as frame:
+        yield
+    assert ("plain" if frame.called else "native") == (path if native.attempt else "plain")
+
+
+def with_grads(model, seed=0):
+    for index, param in enumerate(model.parameters()):
+        param.grad = noise(seed + 100 * get_rank() + index, *param.shape, dtype=param.dtype)
+    return model
+
+
+# A tensor is its shape and whether it has a gradient, or a number: the index of an earlier one.
+shapes = st.lists(st.sampled_from([1, 2, 3, 37, 0]), max_size=3).map(tuple)
+members = st.tuples(shapes, st.booleans()) | st.integers(0, 5)
+trees = st.recursive(members, lambda children: st.lists(children, max_size=4), max_leaves=8)
+
+
+def build(tree, dtype, made):
+    module = nn.Module()
+    for index, item in enumerate(tree):
+        if isinstance(item, list):
+            module.add_module(f"m{index}", build(item, dtype, made))
+            continue
+        if isinstance(item, tuple):
+            seed = 1000 * get_rank() + len(made)
+            made.append(nn.Parameter(noise(seed, *item[0], dtype=dtype)))
+            made[-1].grad = noise(seed + 500, *item[0], dtype=dtype) if item[1] else None
+        setattr(module, f"p{index}", made[item % len(made) if isinstance(item, int) else -1])
+    return module
+
+
+@needs_native
+@settings(max_examples=15)
+@given(
+    st.lists(trees, max_size=4),
+    st.sampled_from([torch.float32, torch.float64]),
+    st.sampled_from(["module", "optimizer", "list", "generator"]),
+    st.sampled_from([(None,), (1, 3, 0.1), (2.5,)]),
+    st.sampled_from([2, 1500, 70_001]),
+)
+def test_both_paths_give_the_same_bits(several, tree, dtype, form, weights, length):
+    def outcome():
+        made = []
+        model = build([((length,), True), *tree], dtype, made)
+        model.register_buffer("buffer", noise(get_rank(), 3, dtype=dtype))
+        optimizer, weight = (
+            torch.optim.SGD([{"params": made[:1]}, {"params": made[1:]}]),
+            own(*weights),
+        )
+        target = {
+            "module": lambda: model,
+            "optimizer": lambda: optimizer,
+            "list": lambda: [made[-1], (model, made[0])],
+            "generator": model.parameters,
+        }[form]
+        x, whole = made[0].detach().clone(), (1000 * made[0]).long()
+        results = [od.dist_avg(x, weight), od.dist_avg(x[0].item(), weight), od.dist_min(x)]
+        results += [od.dist_avg(whole[0].item(), weight), od.dist_op(whole, "bxor")]
+        results += [od.dist_sum(whole[0].item()), od.dist_op(x[1], "product")]
+        od.avg_tensor(x, weight)
+        od.all_reduce(whole, "max")
+        od.avg_grads(target(), weight)
+        od.avg_params(target(), weight)
+        results += [x, whole, grads(model), [param.detach().clone() for param in made]]
+        made[0].data += get_rank()
+        od.sync_params(target(), world_size() - 1)
+        od.broadcast(half := noise(get_rank(), length).half(), 1)
+        return [results, half, made, model.buffer if form in ("module", "list") else None]
+
+    def on_each():
+        with takes("native"):
+            first = outcome()
+        with plain_path(), takes("plain"):
+            assert bits(outcome()) == bits(first)
+        with own(contextlib.nullcontext(), plain_path(), contextlib.nullcontext()):
+            assert bits(outcome()) == bits(first)
+        return bits(first)
+
+    agreed(several, on_each)
+
+
+def test_odd_tensors_are_handed_on_by_the_ranks_that_have_them(several):
+    class Subclass(torch.Tensor):
+        pass
+
+    @several.run
+    def _():
+        # Whole numbers add up exactly in any order.
+        values = [(100 * noise(rank, 4, 4)).round() for rank in range(world_size())]
+        for change in (
+            lambda x: x.as_subclass(own(Subclass, torch.Tensor)),
+            lambda x: laid_out(x, own("reversed", "plain")),
+            lambda x: laid_out(x, own("plain", "stepped")),
+            lambda x: own((-x)._neg_view(), x),
+            lambda x: torch.complex(x[0, 0], -x[0, 0]).conj().imag,
+            lambda x: own(torch.complex(x, -x).conj(), torch.complex(x, x)),
+        ):
+            tensor = change(values[get_rank()].clone())
+            expected = sum(change(each.clone()) for each in values)
+            with takes("plain"):
+                assert (od.dist_sum(tensor) == expected).all()
+            with takes("plain"):
+                od.all_reduce(tensor)
+            assert (tensor == expected).all()
+            with takes("plain"):
+                od.broadcast(tensor := change(values[get_rank()].clone()), 1)
+            assert (tensor == change(values[1].clone())).all()
+        wrapped = Wrapper(values[get_rank()].clone())
+        od.all_reduce(own(wrapped, wrapped.inner))
+        assert_same(wrapped.inner, sum(values))
+
+
+def shrunk(tensor, length):
+    tensor.untyped_storage().resize_(length)
+    return tensor
+
+
+def as_gradient(tensor):
+    param = torch.zeros(4, requires_grad=True)
+    param.grad = torch.zeros(4)
+    with mock.patch.object(torch.Tensor, "grad", property(lambda _: tensor), create=True):
+        od.avg_grads(param)
+
+
+def test_tensors_without_values_are_refused(pool):
+    @pool.run
+    def _():
+        with FakeTensorMode():
+            fake = torch.ones(4)
+        calls = [od.avg_tensor, od.dist_sum, od.dist_cat, od.sync_params, od.avg_params]
+        calls += [as_gradient, od.dist_statistics_scalar, lambda x: od.broadcast(x, 0)]
+        calls += [lambda x: od.all_gather([x] * world_size(), x), lambda x: od.reduce(x, 0)]
+        for call in calls:
+            for tensor in (
+                fake,
+                shrunk(torch.ones(4), 0),
+                shrunk(torch.ones(8)[4:], 0),
+                shrunk(torch.ones(8)[4:], 16),
+                torch._to_functional_tensor(torch.ones(4)),
+            ):
+                with pytest.raises(TypeError, match="no values in memory"):
+                    call(tensor)
+            with pytest.raises(TypeError, match="meta"):
+                call(torch.ones(4, device="meta"))
+            for transform, shape in (torch.func.functionalize, 4), (torch.vmap, (2, 4)):
+                with pytest.raises(TypeError, match="vmap or functionalize"):
+                    transform(call)(torch.ones(shape))
+        assert od.dist_sum(1) == world_size()
+
+
+def test_tensors_without_strides_are_refused(pair):
+    @pair.run
+    def _():
+        for odd in torch.ones(2, 2).to_sparse(), torch.ones(2, 2).to_sparse_csr():
+            with pytest.raises(TypeError, match="dense"):
+                od.avg_tensor(odd)
+        nested = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], requires_grad=True)
+        torch.nested.to_padded_tensor(nested, 0).sum().backward()
+        with pytest.raises(TypeError, match="nested"):
+            od.avg_grads(nested)
+
+
+def test_a_gradient_that_autograd_knows_to_be_zero(pair):
+    def run():
+        x = torch.ones(3, requires_grad=True)
+        own(x.sgn(), 2 * x).sum().backward()
+        total = od.dist_sum(x.grad)
+        od.avg_grads(x)
+        return total, x.grad
+
+    assert_same(agreed(pair, run), (torch.full([3], 2.0), torch.ones(3)))
+
+
+def test_shapes_dtypes_and_options_are_compared(pair):
+    @pair.run
+    def _():
+        for call, *arguments in (
+            (od.avg_tensor, torch.ones(own((2, 3), (3, 2)))),
+            (od.avg_tensor, torch.ones(2), own(None, 1)),
+            (own(od.dist_min, od.dist_max), 1.0),
+            (od.all_reduce, torch.ones(2), own("sum", "max")),
+            (od.all_reduce, torch.ones(2, dtype=own(torch.int64, torch.float64))),
+            (od.broadcast, torch.ones(2, dtype=own(torch.half, torch.bfloat16)), 0),
+            (od.broadcast, torch.ones(2), own(0, 1)),
+            (od.sync_params, own([x := torch.ones(2), x], [x, x.clone()])),
+        ):
+            with pytest.raises(MismatchError):
+                call(*arguments)
+
+
+def test_gradients_that_overlap_are_averaged_once(pair):
+    @pair.run
+    def _():
+        params = [torch.zeros(4, requires_grad=True) for _ in range(2)]
+        for second, path in (slice(4, 8), "native"), (slice(2, 6), "plain"), (slice(4), "plain"):
+            flat = torch.arange(8.0) * (1 + 2 * get_rank())
+            params[0].grad, params[1].grad = flat[:4], flat[second]
+            with takes(path):
+                od.avg_grads(params)
+            assert_same(params[0].grad, 2 * torch.arange(4.0))
+            assert_same(params[1].grad, 2 * torch.arange(8.0)[second])
+        assert params[0].grad.untyped_storage() is not params[1].grad.untyped_storage()
+
+
+def test_a_modules_own_idea_of_its_parameters_holds(pair):
+    class Hidden(nn.Linear):
+        def named_modules(self, *args, **kwargs):
+            return iter(())
+
+    @pair.run
+    def _():
+        hidden = with_grads(Hidden(1, 1).requires_grad_(False))
+        hidden.weight.grad = torch.full((1, 1), own(1.0, 3.0))
+        od.avg_grads(nn.Sequential(with_grads(mlp(0)), hidden))
+        assert hidden.weight.grad == own(1, 3)
+
+        looped = with_grads(mlp(0))
+        looped.add_module("itself", looped)
+        od.avg_grads(looped)
+        od.check_synced(grads(looped))
+
+        moved = with_grads(nn.Linear(1, 1))
+        moved._parameters = OrderedDict(moved._parameters)
+        moved._parameters.move_to_end(own("weight", "bias"))
+        with pytest.raises(MismatchError, match="the same names in another order"):
+            od.avg_grads(moved)
+
+
+@needs_native
+def test_a_module_that_is_emptied_while_it_is_read_stays_in_memory(pair):
+    class Emptying(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is torch.Tensor.untyped_storage:
+                seen.append(args[0])
+            if len(seen) == 2 and len(model):
+                seen[0].data = torch.empty(0)  # Its storage would go, if nobody held it.
+                model._modules.clear()
+                gc.collect()
+            return func(*args, **(kwargs or {}))
+
+    seen, model = [], nn.Sequential()
+
+    @pair.run
+    def _():
+        model.extend(with_grads(nn.Linear(512, 512)) for _ in range(2))
+        last = model[1].bias.grad.fill_(own(1, 3))
+        with takes("native"), Emptying():
+            od.avg_grads(model)
+        assert not len(model) and (last == 2).all()
+
+
+def test_a_module_that_another_thread_changes_crashes_nothing():
+    model, done = nn.ModuleDict({"kept": with_grads(mlp(0))}), threading.Event()
+
+    def meddle():
+        while not done.is_set():
+            model["other"] = with_grads(nn.Linear(64, 64))
+            model["other"].weight.grad.data = torch.ones(64, 64)
+            model["other"].bias.grad = None
+            del model["other"]
+
+    before, interval = [grad.clone() for grad in grads(model)], sys.getswitchinterval()
+    thread = threading.Thread(target=meddle)
+    sys.setswitchinterval(1e-6)
+    thread.start()
+    try:
+        for _ in range(3000):
+            with contextlib.suppress(RuntimeError):  # Python's own, on a dict that has changed
+                od.avg_grads(model)
+    finally:
+        done.set()
+        thread.join()
+        sys.setswitchinterval(interval)
+    assert_same(grads(model), before)
+
+
+def test_nothing_is_kept(pair):
+    @pair.run
+    def _():
+        model, number = with_grads(mlp(0)), float(np.float32(0.1))
+        model[0].bias.grad = laid_out(model[0].bias.grad, own("plain", "stepped"))
+        watched = [model, model[0]._parameters, model[0].weight.grad.untyped_storage(), number]
+        watched += [*model.parameters(), *grads(model)]
+        counts = list(map(sys.getrefcount, watched))
+        for call in od.avg_grads, od.avg_params, od.sync_params:
+            call(model)
+        results = [weakref.ref(od.dist_sum(each)) for each in (number, model[0].weight)]
+        gc.collect()
+        assert list(map(sys.getrefcount, watched)) == counts
+        assert [result() for result in results] == [None, None]
+
+
+def test_the_limit_on_tensors_is_the_same_on_both_paths():
+    tensors = torch.zeros(plan.MAX_TENSORS + 1).unbind()
+    with takes("native"):
+        od.sync_params(tensors[1:])
+    with pytest.raises(ValueError, match="at most 100000 tensors"):
+        od.sync_params(tensors)
+
+
+def test_a_profile_measures_the_native_path(pair):
+    @pair.run
+    def _():
+        with od.profile() as result, takes("native"):
+            od.avg_tensor(torch.ones(5))
+            od.dist_avg(1.0)
+        rows = [(row.name, row.calls, row.bytes) for row in result.rows]
+        assert rows == [("avg_tensor", 1, 20), ("dist_avg", 1, 8)] * 2
+
+
+def test_every_call_is_a_graph_break_under_compile(pools):
+    def step(x, model):
+        y = 2 * x
+        od.avg_tensor(first := y[:1].clone())
+        od.all_reduce(first)
+        od.broadcast(first, 1)
+        od.barrier()
+        for call in od.avg_grads, od.avg_params, od.sync_params, od.check_synced:
+            call(model)
+        od.all_gather(parts := [torch.empty(1), torch.empty(1)], y[:1])
+        values = [od.dist_sum(y[0]), od.dist_avg(1.0), od.dist_min(y[0]), od.dist_max(y[0])]
+        values += [od.dist_op(y[0], "product"), od.dist_statistics_scalar(y)[0], *parts]
+        flags = od.dist_any(True), od.broadcast_object(1), od.all_gather_object(2)
+        return od.dist_cat(y) + first, values, flags
+
+    def clash(x):
+        return own(od.dist_sum, od.dist_cat)(x + 1)
+
+    @pools(2, "shm").run
+    def _():
+        compiled, model = torch.compile(step, backend="eager"), with_grads(mlp(0))
+        with mock.patch.object(torch._dynamo.convert_frame.log, "warning") as complain:
+            for length in 2, 3, 5:
+                x = torch.arange(1.0, length + get_rank()) + get_rank()
+                assert bits(compiled(x, model)) == bits(step(x, model))
+        assert not complain.called, complain.call_args
+        with pytest.raises(MismatchError, match=r"at \S*test_native.py"):
+            torch.compile(clash, backend="eager")(torch.ones(1))
+        torch._dynamo.reset()
