@@ -6,6 +6,7 @@ A ratio is the working tree's time over the commit's. Use an otherwise idle mach
 """
 
 import argparse
+import copy
 import importlib
 import io
 import subprocess
@@ -44,9 +45,14 @@ def build(commit: str, folder: Path) -> None:
 
 def calls(package: Any, models: list[torch.nn.Module]) -> dict[str, Step]:
     values, tensor = np.arange(1000, dtype=np.float32), torch.ones(1000)
+    half = copy.deepcopy(models[0]).half()
+    half(torch.ones(NETWORKS[0][0]).half()).sum().backward()
     steps: dict[str, Step] = {
         "barrier": package.barrier,
         "dist_avg of a number": partial(package.dist_avg, 0.5),
+        "dist_avg of an array": partial(package.dist_avg, values),
+        "dist_cat": partial(package.dist_cat, tensor),
+        "avg_grads, in half precision": partial(package.avg_grads, half),
         "dist_statistics_scalar": partial(package.dist_statistics_scalar, values, True),
         "avg_tensor of 4 KB": partial(package.avg_tensor, tensor),
         "all_gather_object": partial(package.all_gather_object, {"return": 1.0}),
