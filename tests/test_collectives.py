@@ -1,6 +1,7 @@
 """`dist_*`, `avg_tensor`, `barrier` and the object collectives."""
 
 import math
+import pickle
 import time
 import warnings
 from unittest import mock
@@ -351,6 +352,19 @@ def test_large_arrays_in_objects_arrive_as_copies_like_the_originals(pool):
                 np.testing.assert_array_equal(array, original, strict=True)
                 assert array.flags.writeable == original.flags.writeable and array.flags.aligned
         assert not any(map(np.shares_memory, gathered[get_rank()], mine))
+
+
+def test_an_objects_own_buffers_arrive_in_the_types_that_pickle_gives(pair):
+    class Blob:
+        def __init__(self, data):
+            self.data = data
+
+        def __reduce_ex__(self, protocol):
+            return type, (pickle.PickleBuffer(self.data),)
+
+    kinds = [(kind, length) for length in (100, 70_000) for kind in (bytes, bytearray)]
+    gathered = pair.run(lambda: od.all_gather_object([Blob(kind(n)) for kind, n in kinds]))
+    assert gathered == [[[bytes, bytearray] * 2] * 2] * 2
 
 
 def test_a_number_too_large_for_the_tensors_dtype_does_not_overflow(pair):

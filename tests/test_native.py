@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import sys
 import threading
 import weakref
@@ -18,8 +19,10 @@ from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
 import omnidist as od
+from jobs import wait_until
 from omnidist import MismatchError, get_rank, world_size
 from omnidist.exchange import native, plan
+from omnidist.world.group import current_communicator
 from ranks import Wrapper, agreed, assert_same, bits, grads, laid_out, mlp, noise, own, plain_path
 
 needs_native = pytest.mark.skipif(not native.attempt, reason="needs the kernel and a newer torch")
@@ -81,12 +84,13 @@ def test_both_paths_give_the_same_bits(several, tree, dtype, form, weights, leng
             "module": lambda: model,
             "optimizer": lambda: optimizer,
             "list": lambda: [made[-1], (model, made[0])],
-            "generator": model.parameters,
+            "generator": lambda: [itertools.chain(model.parameters())],
         }[form]
         x, whole = made[0].detach().clone(), (1000 * made[0]).long()
         results = [od.dist_avg(x, weight), od.dist_avg(x[0].item(), weight), od.dist_min(x)]
         results += [od.dist_avg(whole[0].item(), weight), od.dist_op(whole, "bxor")]
         results += [od.dist_sum(whole[0].item()), od.dist_op(x[1], "product")]
+        results += [od.dist_avg(x.numpy()[0], weight), od.dist_max(x[:2].tolist())]
         od.avg_tensor(x, weight)
         od.all_reduce(whole, "max")
         od.avg_grads(target(), weight)
@@ -302,6 +306,35 @@ def test_a_module_that_another_thread_changes_crashes_nothing():
         thread.join()
         sys.setswitchinterval(interval)
     assert_same(grads(model), before)
+
+
+@pytest.mark.parametrize("path", [contextlib.nullcontext, plain_path])
+def test_a_module_that_is_converted_during_the_wait_crashes_nothing(pair, path, tmp_path):
+    @pair.run
+    def _():
+        model, group = nn.Linear(3000, 3000, bias=False), current_communicator()
+        model.weight.grad = torch.ones_like(model.weight)  # so large that freeing unmaps it
+        if get_rank() == 0:
+            wait_until((tmp_path / "converted").exists, 30)
+
+        def convert():
+            model.half()
+            (tmp_path / "converted").touch()
+
+        with path(), mock.patch.object(type(group.wait()), "poll", lambda _: convert()):
+            od.avg_grads(model)
+        assert model.weight.grad.eq(1).all()
+
+
+def test_a_refused_call_under_a_transform_spoils_no_later_one(pair):
+    @pair.run
+    def _():
+        od.avg_tensor(torch.ones(5).half())
+        x = torch.full([7], own(1.0, 3.0)).half()
+        with contextlib.suppress(TypeError):
+            torch.func.grad(lambda y: od.avg_tensor(x) or y)(torch.tensor(1.0))
+        od.avg_tensor(x)
+        assert x.eq(2).all()
 
 
 def test_nothing_is_kept(pair):

@@ -217,7 +217,8 @@ def test_a_bucket_takes_a_handful_of_operations_and_none_waits_for_the_gpu(job):
                 param.grad = ramp(get_rank(), length)
             with Counting() as counting:
                 od.avg_grads(params)
-        return [name for name in counting.names if name != "allreduce_"]
+        aside = "allreduce_", "detach"  # The latter is only of the stand-in's CPU tensors.
+        return [name for name in counting.names if name not in aside[: 1 + params[0].is_cpu]]
 
     @job.run
     def _():

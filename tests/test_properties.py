@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import omnidist as od
 from omnidist import get_rank
-from omnidist.exchange import overlap, plan, staging
+from omnidist.exchange import memory, overlap, plan, staging
 from omnidist.system import host
 from omnidist.transport import gloo, shm
 from omnidist.world.group import current_communicator
@@ -215,6 +215,10 @@ def test_any_run_of_elements_is_staged_in_logical_order(shape, layout, data):
     assert [item for view in views for item in view.flatten().tolist()] == list(range(start, stop))
 
 
+def overlapping(views):
+    return overlap.find_overlapping(memory.locate_all(views))
+
+
 axes = st.lists(st.tuples(st.integers(1, 3), st.integers(0, 7)), max_size=3)
 
 
@@ -230,26 +234,28 @@ def test_overlap_is_found_exactly(descriptions):
     ]
     uses = np.bincount([cell for view in views for cell in view.flatten().tolist()])
     expected = [i for i, view in enumerate(views) if (uses[view.flatten().tolist()] > 1).any()]
-    assert overlap.find_overlapping(views) == expected
+    assert overlapping(views) == expected
 
 
 def test_overlap_takes_a_few_comparisons_for_each_view_and_no_memory():
-    matrix, cube = torch.empty(50, 1000), torch.empty(10, 30, 40)
+    matrix, square, cube = torch.empty(50, 1000), torch.empty(500, 500), torch.empty(10, 30, 40)
     columns = list(matrix.unbind(1))
     tiles = [tile for band in matrix.split(10) for tile in band.split(5, dim=1)]
     fibres = [fibre for plane in cube.unbind(2) for fibre in plane.split(3, dim=1)]
     for views, expected in (
         (columns, []),
         (tiles, []),
+        ([square.diagonal(), *(square[i + 1 :, i] for i in range(499))], []),
+        ([matrix[::7, 0], matrix[::7, 1], *columns[2:]], []),
         (fibres, []),
         ([*columns, matrix[3, 7:9]], [7, 8, 1000]),
         ([*columns, matrix], list(range(1001))),
         ([matrix] * 1000, list(range(1000))),
     ):
         with mock.patch.object(np, "shares_memory", wraps=np.shares_memory) as compare:
-            assert overlap.find_overlapping(views) == expected
+            assert overlapping(views) == expected
         assert compare.call_count <= 4 * len(views)
     long = torch.empty(10**7)  # never touched
-    assert overlap.find_overlapping([long.unfold(0, 10**6, 1)]) == [0]
-    assert overlap.find_overlapping([long.as_strided((10**6, 3), (3, 4))]) == []
-    assert overlap.find_overlapping([long.as_strided((10**6, 3), (4, 6))]) == [0]
+    assert overlapping([long.unfold(0, 10**6, 1)]) == [0]
+    assert overlapping([long.as_strided((10**6, 3), (3, 4))]) == []
+    assert overlapping([long.as_strided((10**6, 3), (4, 6))]) == [0]

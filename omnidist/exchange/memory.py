@@ -1,6 +1,7 @@
 """Where a tensor's elements lie, and copies of them for when that will not do."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from omnidist.transport.spans import Span, array_at
 
 Tensors = Sequence[Tensor | None]
 
+_OWN_DISPATCH = Tensor.__torch_dispatch__
 _NO_VALUES = (
     "the tensor has no values in memory: it is fake, its storage has been freed, or it is inside a "
     "torch.func transform such as vmap or functionalize. Make the call outside, on a real tensor."
@@ -19,67 +21,74 @@ def is_dense(tensor: Tensor | None) -> bool:
     return tensor is None or tensor.layout is torch.strided
 
 
-def extent_of(tensor: Tensor) -> int:
-    """In bytes, from a dense tensor's first element to the end of its last."""
-    if tensor.is_contiguous():
-        return tensor.nbytes
-    axes = zip(tensor.shape, tensor.stride(), strict=True)
-    return (1 + sum((n - 1) * step for n, step in axes)) * tensor.itemsize
+class Place(NamedTuple):
+    """Where a dense tensor's elements are, on its device."""
+
+    tensor: Tensor  # On the CPU an alias, which keeps its memory whatever other threads assign.
+    start: int = 0  # stays 0 if there is no element, or if only torch knows how to get at them
+    end: int = 0
+    is_direct: bool = False  # The values lie there in logical order, on the CPU.
+
+    @property
+    def span(self) -> Span:
+        return self.start, self.end - self.start
 
 
-def start_of(tensor: Tensor) -> int:
-    """The first element's address on its device. Raises unless the tensor is dense and has values.
+Places = Sequence[Place | None]
 
-    It is 0 if there is no element, or if only torch knows how to get at them.
-    """
-    if not is_dense(tensor):
+
+def locate(tensor: Tensor) -> Place:
+    """Raises unless the tensor is dense and has values."""
+    if tensor.layout is not torch.strided:
         raise TypeError(f"this needs a dense tensor, not {tensor.layout}; use .to_dense()")
     if tensor.is_meta:
         raise TypeError("a tensor on the meta device has no values to exchange")
     if tensor.is_nested or tensor.is_quantized:
         raise TypeError("quantized and nested tensors cannot be exchanged")
-    if not (tensor.numel() and (tensor.is_cpu or tensor.is_cuda or tensor.is_mps)):
-        return 0
+    is_cpu, is_wrapper = tensor.is_cpu, type(tensor).__torch_dispatch__ is not _OWN_DISPATCH
+    if not (tensor.numel() and (is_cpu or tensor.is_cuda or tensor.is_mps)):
+        return Place(tensor)
+    if is_cpu and not is_wrapper:
+        tensor = tensor.detach()
     try:
         storage = tensor.untyped_storage()
     except RuntimeError:
         raise TypeError(_NO_VALUES) from None
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:  # as of a DTensor
-        if storage.device.type == "meta":
-            raise TypeError(_NO_VALUES)
-        return 0
-    offset = int(tensor.storage_offset()) * tensor.itemsize
-    start = tensor.data_ptr()
-    if start > offset and offset + extent_of(tensor) <= storage.nbytes():
-        return start
+    if is_wrapper and storage.device.type != "meta":  # such as a DTensor, but not a fake one
+        return Place(tensor)
+    start, offset = (
+        0 if is_wrapper else tensor.data_ptr(),
+        tensor.storage_offset() * tensor.itemsize,
+    )
+    if is_contiguous := tensor.is_contiguous():
+        extent = tensor.nbytes
+    else:
+        axes = zip(tensor.shape, tensor.stride(), strict=True)
+        extent = (1 + sum((n - 1) * step for n, step in axes)) * tensor.itemsize
+    if start > offset and offset + extent <= storage.nbytes():
+        is_direct = is_cpu and is_contiguous and not (tensor.is_neg() or tensor.is_conj())
+        return Place(tensor, start, start + extent, is_direct)
     if tensor._is_zerotensor():
-        return 0
+        return Place(tensor)
     raise TypeError(_NO_VALUES)
 
 
-def address_of(tensor: Tensor) -> int:
-    """As `start_of`, but 0 unless the values lie there in logical order, on the CPU."""
-    start = start_of(tensor)
-    is_plain = start and tensor.is_cpu and tensor.is_contiguous()
-    return start if is_plain and not (tensor.is_neg() or tensor.is_conj()) else 0
+def locate_all(tensors: Tensors) -> Places:
+    return [None if tensor is None else locate(tensor) for tensor in tensors]
 
 
-def in_host_memory(tensor: Tensor, with_values: bool = True) -> Tensor:
-    """The tensor itself if it has an address, and else one like it that has."""
-    if address_of(tensor):
-        return tensor
-    like = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-    return like.copy_(tensor.detach()) if with_values else like
-
-
-def host_span(tensor: Tensor) -> Span:
-    """Of a tensor from `in_host_memory`."""
-    return start_of(tensor), tensor.nbytes
+def in_host_memory(place: Place, with_values: bool = True) -> Place:
+    """The same place if it is direct, and else that of a new tensor like it."""
+    if place.is_direct:
+        return place
+    like = torch.empty(place.tensor.shape, dtype=place.tensor.dtype, device="cpu")
+    return locate(like.copy_(place.tensor.detach()) if with_values else like)
 
 
 def to_bytes(tensor: Tensor) -> bytes:
     """The elements in logical order."""
-    return array_at(host_span(tensor := in_host_memory(tensor))).tobytes()
+    place = in_host_memory(locate(tensor))
+    return array_at(place.span).tobytes()
 
 
 def from_bytes(data: bytearray, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
-from types import GeneratorType
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from omnidist.exchange.call import Call, Stopwatch, counting_errors
+from omnidist.exchange.operands import read_value
+from omnidist.exchange.targets import Leaf, leaves
 from omnidist.transport.base import Op
 from omnidist.transport.shm import load_kernel
 from omnidist.world.group import current_communicator
@@ -37,8 +39,8 @@ class Collective(Generic[T]):
     op: Op | None  # None for a broadcast
     plain: Callable[[Call, Any, Any, Any], T]  # is given the target, `op` and the argument
 
-    def run(self, target: object, argument: object) -> T:
-        """The argument is a broadcast's source, or else a weight.
+    def run(self, target: object, argument: object, given: object = None) -> T:
+        """The argument is a broadcast's source, or else a weight. `given` is for `_hand_on`.
 
         This is `Call`'s frame over again, for the usual case: that one costs more than the kernel.
         """
@@ -50,7 +52,7 @@ class Collective(Generic[T]):
             try:
                 group.baton.pop()
             except IndexError:
-                return self._hand_on(target, argument, has_tried=False)  # `Call` says why.
+                return self._hand_on(target, argument, given, has_tried=False)  # `Call` says why.
             group.call = self.name
             group.calls += 1
             stopwatch = Stopwatch(group) if process.observers else None
@@ -79,14 +81,18 @@ class Collective(Generic[T]):
                     stopwatch.report(self.name, getattr(outcome, "nbytes", outcome))
                 return outcome  # type: ignore[no-any-return]
             group.calls -= 1
-        return self._hand_on(target, argument, has_tried=outcome is None)
+        return self._hand_on(target, argument, given, has_tried=outcome is None)
 
-    def _hand_on(self, target: object, argument: object, has_tried: bool) -> T:
-        # The kernel leaves a generator unread, since the plain path might need it afterwards.
-        if isinstance(target, GeneratorType) and self.kind in (Kind.GRADIENTS, Kind.STATE):
-            return self.run(counting_errors(list, target), argument)
+    def _hand_on(self, target: object, argument: object, given: object, has_tried: bool) -> T:
+        # The kernel reads neither arrays nor iterators. It gets one more look, at what they hold.
+        if attempt and given is None and not has_tried and not isinstance(target, Leaf):
+            if self.kind is Kind.VALUE:
+                return self.run(counting_errors(read_value, target)[0], argument, given=target)
+            if self.kind is not Kind.TENSOR:
+                items = counting_errors(leaves, target)
+                return self.run(items, argument, given=items)
         with Call(self.name, has_tried) as call:
-            return self.plain(call, target, self.op, argument)
+            return self.plain(call, target if given is None else given, self.op, argument)
 
 
 def _load() -> Callable[..., Any] | None:
@@ -99,7 +105,7 @@ def _load() -> Callable[..., Any] | None:
     classes = Tensor, torch.nn.Parameter, torch.nn.Module, torch.optim.Optimizer
     # The public function only wraps the private one, and takes three times as long.
     bump = getattr(torch._C, "_increment_version", torch.autograd.graph.increment_version)
-    functions = torch.empty_like, bump
+    functions = Tensor.detach, partial(torch.clone, memory_format=torch.contiguous_format), bump
     return kernel.attempt if kernel.know_torch(table, *classes, *functions) else None
 
 

@@ -20,7 +20,8 @@ def dump(obj: object, large: list[memoryview] | None = None) -> bytes:
     """Given a list, it leaves the object's large buffers out, and puts them there."""
 
     def is_kept_inside(buffer: pickle.PickleBuffer) -> bool:
-        if large is None or (view := buffer.raw()).nbytes < _LARGE_BYTES:
+        # One that is read-only must arrive as bytes, which cannot be written into.
+        if large is None or (view := buffer.raw()).nbytes < _LARGE_BYTES or view.readonly:
             return True
         large.append(view)
         return False
@@ -40,10 +41,10 @@ def dump(obj: object, large: list[memoryview] | None = None) -> bytes:
 class Parcel:
     """A rank's object as it has arrived. Open it after the call: unpickling may run any code."""
 
-    def __init__(self, part: bytearray):
+    def __init__(self, part: bytearray, is_own: bool):
         (count,) = _COUNT.unpack_from(part)
         lengths = struct.unpack_from(f"={count}Q", part, _COUNT.size)
-        self.buffers = [np.empty(length, np.uint8) for length in lengths]
+        self.buffers = [] if is_own else list(map(bytearray, lengths))
         self._pickle = memoryview(part)[(1 + count) * _COUNT.size :]
 
     def open(self) -> Any:
@@ -55,16 +56,14 @@ def share(call: Call, obj: object, keeps_copy: bool) -> list[Parcel]:
     large: list[memoryview] = []
     payload = dump(obj, large)
     lengths = struct.pack(f"={1 + len(large)}Q", len(large), *map(len, large))
-    parcels = [Parcel(part) for part in call.all_gather(lengths + payload)]
-    own = [np.frombuffer(view, np.uint8) for view in large]
-    call.length += sum(map(len, own))
+    parts = call.all_gather(lengths + payload)
+    parcels = [Parcel(part, rank == call.rank) for rank, part in enumerate(parts)]
+    call.length += sum(map(len, large))
+    broadcast = call.group.transport.broadcast
     for rank, parcel in enumerate(parcels):
-        if parcel.buffers:
-            spans = list(map(span_of, own if rank == call.rank else parcel.buffers))
-            call.agreed(
-                call.exchange(call.group.transport.broadcast, call.signature(), spans, rank)
-            )
+        if buffers := large if rank == call.rank else parcel.buffers:
+            spans = [span_of(np.frombuffer(buffer, np.uint8)) for buffer in buffers]
+            call.agreed(call.exchange(broadcast, call.signature(), spans, rank))
     if keeps_copy:
-        for copy, original in zip(parcels[call.rank].buffers, own, strict=True):
-            copy[:] = original
+        parcels[call.rank].buffers = list(map(bytearray, large))
     return parcels

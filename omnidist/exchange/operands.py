@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from omnidist.exchange.memory import start_of
+from omnidist.exchange.memory import locate
 from omnidist.transport.base import Op
 
 Value = Tensor | NDArray[Any] | np.generic | float | Sequence[Any]
@@ -41,7 +41,7 @@ def read_value(value: object) -> tuple[Tensor, bool]:
     tensor = value.detach()
     if tensor.layout is not torch.strided:
         tensor = tensor.to_dense()
-    start_of(tensor)  # torch itself would crash on freed storage.
+    locate(tensor)  # torch itself would crash on freed storage.
     if tensor.dtype is torch.uint64:
         tensor = tensor.to(torch.int64)
         if (tensor < 0).any():

@@ -3,7 +3,9 @@
 It reads layouts alone. Sorting sets apart what cannot meet; NumPy then decides the rest exactly.
 """
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import product
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -11,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from omnidist.exchange.memory import Tensors, extent_of, start_of
+from omnidist.exchange.memory import Places
 
 
 class _Region(NamedTuple):
@@ -39,9 +41,9 @@ class _Region(NamedTuple):
         return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
-def check_apart(tensors: Tensors) -> None:
+def check_apart(places: Places) -> None:
     """Raise unless the tensors can be written in place."""
-    if found := find_overlapping(tensors):
+    if found := find_overlapping(places):
         raise ValueError(
             "cannot write in place: tensors overlap in memory (at index "
             f"{', '.join(map(str, found))}), as an expanded view or two views of the same elements "
@@ -49,38 +51,52 @@ def check_apart(tensors: Tensors) -> None:
         )
 
 
-def find_overlapping(tensors: Tensors) -> list[int]:
+def find_overlapping(places: Places) -> list[int]:
     """The indices of the tensors that share an element with another, or with themselves.
 
     Exact: the columns of one matrix interleave, but do not overlap.
     """
     found: set[int] = set()
     by_device: dict[object, list[_Region]] = {}
-    for index, tensor in enumerate(tensors):
-        if tensor is None:
-            continue
-        if start := start_of(tensor):
-            region = _Region(start, start + extent_of(tensor), index, tensor)
-            by_device.setdefault(tensor.device, []).append(region)
-            if not tensor.is_contiguous() and _overlaps_itself(region):
+    for index, place in enumerate(places):
+        if place and place.start:
+            region = _Region(place.start, place.end, index, place.tensor)
+            device = None if place.tensor.is_cpu else place.tensor.device
+            by_device.setdefault(device, []).append(region)
+            if not place.tensor.is_contiguous() and _overlaps_itself(region):
                 found.add(index)
-        elif tensor._is_zerotensor():  # All its elements are one zero.
+        elif place and place.tensor._is_zerotensor():  # All its elements are one zero.
             found.add(index)
     crowds = list(by_device.values())
     while crowds:
-        if len(crowd := crowds.pop()) > 1:
-            if parts := next((parts for parts in _partitions(crowd) if len(parts) > 1), None):
-                crowds += parts
-            else:
-                found |= _clashes(crowd)
+        if len(crowd := crowds.pop()) < 2:
+            continue
+        if parts := next((parts for parts in _partitions(crowd) if len(parts) > 1), None):
+            crowds += parts
+            continue
+        # A few odd ones, such as a diagonal, may be all that holds the columns together.
+        rows = set(_commonest_steps(crowd)[:1])
+        usual = [region for region in crowd if rows & dict(region.axes()).keys()]
+        odd = [region for region in crowd if not rows & dict(region.axes()).keys()]
+        if usual and odd:
+            crowds += [usual, odd]
+            for pair in product(usual, odd):
+                found |= _clashes(pair)
+        else:
+            found |= _clashes(crowd)
     return sorted(found)
+
+
+def _commonest_steps(crowd: list[_Region]) -> list[int]:
+    steps = Counter(step for region in crowd for step, _ in region.axes() if step)
+    return [step for step, _ in steps.most_common(4)]
 
 
 def _partitions(crowd: list[_Region]) -> Iterator[list[list[_Region]]]:
     """Ways to sort regions into parts that cannot meet: by address, and by place within a row."""
     yield _runs([(region.start, region.end) for region in crowd], crowd)
     origin = min(region.start for region in crowd)
-    for row in sorted({step for region in crowd[:2] for step, _ in region.axes() if step}):
+    for row in _commonest_steps(crowd):
         places = []
         for region in crowd:
             start = (region.start - origin) % row
@@ -106,7 +122,7 @@ def _runs(intervals: list[tuple[int, int]], regions: list[_Region]) -> list[list
     return runs
 
 
-def _clashes(crowd: list[_Region]) -> set[int]:
+def _clashes(crowd: Sequence[_Region]) -> set[int]:
     """The largest go first. One that is known to clash is compared only with those that are not."""
     clear: dict[int, NDArray[Any]] = {}
     clashing: dict[int, NDArray[Any]] = {}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omnidist.exchange.memory import Tensors, start_of
+from omnidist.exchange.memory import Places, locate
 from omnidist.exchange.plan import BUCKET_BYTES, Bucket
 
 _MOST_BUCKETS = 256  # whose views of a buffer are kept
@@ -20,27 +20,27 @@ class Stage:
     """
 
     def __init__(
-        self, kept: dict[Hashable, Any], bucket: Bucket, tensors: Tensors, device: torch.device
+        self, kept: dict[Hashable, Any], bucket: Bucket, places: Places, device: torch.device
     ):
         self._pieces = [
             view
             for index, start, stop in bucket.pieces
-            if (tensor := tensors[index]) is not None
-            for view in _views(tensor, start, stop)
+            if (place := places[index])
+            for view in _views(place.tensor, start, stop)
         ]
         # Work on another stream may still be using that stream's buffer.
-        place = device, device.type == "cuda" and torch.cuda.current_stream(device)
-        buffer, views = kept.get(place, (None, {}))
+        key = device, device.type == "cuda" and torch.cuda.current_stream(device)
+        buffer, views = kept.get(key, (None, {}))
         if buffer is None or len(buffer) < bucket.length or len(views) > _MOST_BUCKETS:
             length = max(bucket.length, BUCKET_BYTES)
             buffer, views = torch.empty(length, dtype=torch.uint8, device=device), {}
-            start_of(buffer)  # Under a transform of torch.func it is no buffer to keep.
-            kept[place] = buffer, views
         if bucket not in views:
             flat = buffer[: bucket.length].view(bucket.dtype)
+            locate(flat)  # What is made under a transform of torch.func must not be kept.
             parts = flat.split([piece.numel() for piece in self._pieces])
             shaped = zip(parts, self._pieces, strict=True)
             views[bucket] = flat, [part.view(piece.shape) for part, piece in shaped]
+            kept[key] = buffer, views
         self.flat: Tensor = views[bucket][0]
         self._parts: list[Tensor] = views[bucket][1]
 

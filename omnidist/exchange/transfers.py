@@ -13,11 +13,12 @@ from torch import Tensor
 
 from omnidist.exchange.call import Call
 from omnidist.exchange.memory import (
+    Places,
     Tensors,
-    address_of,
     from_bytes,
-    host_span,
     in_host_memory,
+    locate,
+    locate_all,
     note_written,
     to_bytes,
 )
@@ -42,21 +43,22 @@ def reduce(
     call: Call, tensors: Tensors, op: Op, weight: float = 1.0, root: int = EVERYONE
 ) -> float:
     """In place on the root. Returns the sum of the weights; if that is 0, nothing was written."""
+    places = locate_all(tensors)
     if root in (call.rank, EVERYONE):
-        check_apart(tensors)
-    return call.agreed(try_reduce(call, tensors, op, weight, root=root))
+        check_apart(places)
+    return call.agreed(try_reduce(call, places, op, weight, root=root))
 
 
 def try_reduce(
     call: Call,
-    tensors: Tensors,
+    places: Places,
     op: Op,
     weight: float,
     variant: Hashable = None,
     root: int = EVERYONE,
 ) -> float | None:
     """The tensors must not overlap. `variant` is a part of the signature that ranks may settle."""
-    plan, addresses = _plan(call, tensors, op, variant)
+    plan, tensors = _plan(call, places, op, variant)
     writes, transport = root in (call.rank, EVERYONE), call.group.transport
     total: float | None
     if not (votes := _vote(call, plan.signature, tensors, weight, op in nccl.OPS and plan.length)):
@@ -64,31 +66,31 @@ def try_reduce(
     if engine := votes.engine:
         weights = votes.amounts
         if total := sum(weights):
-            _on_gpus(call, plan, tensors, writes, lambda x: engine.reduce(x, op, weights, root))
+            _on_gpus(call, plan, places, writes, lambda x: engine.reduce(x, op, weights, root))
     else:
 
         def exchange(bucket: Bucket, spans: Spans) -> float | None:
             arguments = spans, bucket.wire, op, weight, root
             return call.exchange(transport.reduce, plan.signature, *arguments)
 
-        total = _on_host(call, plan, tensors, addresses, writes, exchange)
+        total = _on_host(call, plan, places, writes, exchange)
     if total and writes:
         note_written(tensors)
     return total
 
 
 def broadcast(call: Call, tensors: Tensors, source: int) -> None:
-    check_apart(tensors)
-    plan, addresses = _plan(call, tensors, None, source)
+    check_apart(places := locate_all(tensors))
+    plan, tensors = _plan(call, places, None, source)
     writes, transport = call.rank != source, call.group.transport
     if engine := call.agreed(_vote(call, plan.signature, tensors, 1, plan.length)).engine:
-        _on_gpus(call, plan, tensors, writes, lambda flat: engine.broadcast(flat, source))
+        _on_gpus(call, plan, places, writes, lambda flat: engine.broadcast(flat, source))
     else:
 
         def exchange(bucket: Bucket, spans: Spans) -> bool:
             return call.exchange(transport.broadcast, plan.signature, spans, source)
 
-        call.agreed(_on_host(call, plan, tensors, addresses, writes, exchange))
+        call.agreed(_on_host(call, plan, places, writes, exchange))
     note_written(tensors)
 
 
@@ -103,26 +105,28 @@ def route(
     lengths = [0 if rank == root else length for rank, length in enumerate(lengths)]
     signature = call.signature((call.specs, tuple(lengths), root, inward))
     call.length += 0 if receives else sum(tensor.nbytes for tensor in tensors)
-    for tensor in tensors:
-        address_of(tensor)  # raises before the peers are involved
+    places = list(map(locate, tensors))
     if engine := call.agreed(_vote(call, signature, tensors, 1, max(lengths))).engine:
         with call.guarded():
             arrived = engine.route(tensors, lengths, root, inward)
+        copies = list(zip(tensors, arrived, strict=False))
     else:
-        arrived = [in_host_memory(tensor, with_values=not receives) for tensor in tensors]
-        arguments = list(map(host_span, arrived)), lengths, root, inward
+        way = [in_host_memory(place, with_values=not receives) for place in places]
+        arguments = [place.span for place in way], lengths, root, inward
         call.agreed(call.exchange(call.group.transport.route, signature, *arguments))
+        copies = [(a.tensor, b.tensor) for a, b in zip(places, way, strict=True) if a is not b]
     if receives:
-        apart = [pair for pair in zip(tensors, arrived, strict=True) if pair[0] is not pair[1]]
-        copy_all([target for target, _ in apart], [source for _, source in apart])
+        copy_all([target for target, _ in copies], [source for _, source in copies])
         note_written(tensors)
 
 
 def try_gather_rows(call: Call, rows: Tensor) -> list[Tensor] | None:
-    """Every rank's rows, on the CPU or on their GPU. Only their number may differ."""
+    """Every rank's rows, on the CPU or on their GPU. Only their number may differ.
+
+    They must have values: see `locate`.
+    """
     dtype, trailing = variant = rows.dtype, tuple(rows.shape[1:])
     row_length = math.prod(trailing) * dtype.itemsize
-    address_of(rows)
     # The others' lengths are not known yet, so there is always a vote.
     if not (votes := _vote(call, call.signature(variant), [rows], len(rows), nccl.SHORTEST_BYTES)):
         return None
@@ -142,12 +146,12 @@ def try_gather_rows(call: Call, rows: Tensor) -> list[Tensor] | None:
     ]
 
 
-def _plan(call: Call, tensors: Tensors, op: Op | None, variant: Hashable) -> tuple[Plan, list[int]]:
-    addresses = [0 if tensor is None else address_of(tensor) for tensor in tensors]
+def _plan(call: Call, places: Places, op: Op | None, variant: Hashable) -> tuple[Plan, Tensors]:
+    tensors = [place.tensor if place else None for place in places]
     plan = make_plan((call.name, call.options, variant), specs_of(tensors), op, BUCKET_BYTES)
     call.specs = call.specs or plan.specs
     call.length += plan.length
-    return plan, addresses
+    return plan, tensors
 
 
 def _vote(
@@ -166,44 +170,37 @@ def _vote(
 
 
 def _on_host(
-    call: Call,
-    plan: Plan,
-    tensors: Tensors,
-    addresses: list[int],
-    writes: bool,
-    exchange: Callable[[Bucket, Spans], T],
+    call: Call, plan: Plan, places: Places, writes: bool, exchange: Callable[[Bucket, Spans], T]
 ) -> T:
     """Exchange each bucket, until one fails. Returns the last outcome."""
     for bucket in plan.buckets:
         size = bucket.dtype.itemsize
-        if call.size == 1 or not (
-            bucket.converted or any(not addresses[index] for index, _, _ in bucket.pieces)
-        ):
-            spans = [(addresses[i] + a * size, (b - a) * size) for i, a, b in bucket.pieces]
+        spans = [
+            (place.start + start * size, (stop - start) * size)
+            for index, start, stop in bucket.pieces
+            if (place := places[index]) and place.is_direct
+        ]
+        if call.size == 1 or (len(spans) == len(bucket.pieces) and not bucket.converted):
             outcome = exchange(bucket, spans)
         else:
             with torch.inference_mode():
-                outcome = _staged(call, bucket, tensors, writes, exchange)
+                outcome = _staged(call, bucket, places, writes, exchange)
         if not outcome:
             break
     return outcome
 
 
 def _staged(
-    call: Call,
-    bucket: Bucket,
-    tensors: Tensors,
-    writes: bool,
-    exchange: Callable[[Bucket, Spans], T],
+    call: Call, bucket: Bucket, places: Places, writes: bool, exchange: Callable[[Bucket, Spans], T]
 ) -> T:
-    first = tensors[bucket.pieces[0][0]]
-    assert first is not None
-    stage = host = Stage(call.group.staging, bucket, tensors, first.device)
+    first = places[bucket.pieces[0][0]]
+    assert first
+    stage = host = Stage(call.group.staging, bucket, places, first.tensor.device)
     stage.fill()
-    if not first.is_cpu:  # Joined on their own device, the pieces cross in one copy.
-        host = Stage(call.group.staging, bucket, tensors, torch.device("cpu"))
+    if not first.tensor.is_cpu:  # Joined on their own device, the pieces cross in one copy.
+        host = Stage(call.group.staging, bucket, places, torch.device("cpu"))
         host.flat.copy_(stage.flat)
-    outcome = exchange(bucket, [host_span(host.flat)])
+    outcome = exchange(bucket, [(host.flat.data_ptr(), bucket.length)])
     if outcome and writes:
         if host is not stage:
             stage.flat.copy_(host.flat)
@@ -212,12 +209,12 @@ def _staged(
 
 
 def _on_gpus(
-    call: Call, plan: Plan, tensors: Tensors, writes: bool, exchange: Callable[[Tensor], None]
+    call: Call, plan: Plan, places: Places, writes: bool, exchange: Callable[[Tensor], None]
 ) -> None:
     assert call.group.nccl
     with call.guarded(), torch.inference_mode():
         for bucket in make_plan(None, plan.specs, plan.op, nccl.BUCKET_BYTES).buckets:
-            stage = Stage(call.group.staging, bucket, tensors, call.group.nccl.device)
+            stage = Stage(call.group.staging, bucket, places, call.group.nccl.device)
             exchange(stage.fill())
             if writes:
                 stage.drain()

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from omnidist.exchange.call import Call, counting_errors, eager
+from omnidist.exchange.memory import locate
 from omnidist.exchange.native import Collective, Kind
 from omnidist.exchange.objects import share
 from omnidist.exchange.operands import (
@@ -183,7 +184,7 @@ def _reduce_value(call: Call, value: Value, op: Op, weight: object) -> Tensor:
     tensor = given.cpu() if given.is_mps else given
     call.specs = specs_of([tensor])
     result = _accumulator(tensor, op, copy=isinstance(value, Tensor))
-    total = try_reduce(call, [result], op, weight, tensor.dtype)
+    total = try_reduce(call, [locate(result)], op, weight, tensor.dtype)
     if total is None:
         infos = call.compare_calls(Typing.of(tensor, weak))
         settled = settle_dtype([info.offer for info in infos])

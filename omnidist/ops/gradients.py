@@ -5,14 +5,14 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from omnidist.exchange.call import Call
-from omnidist.exchange.memory import is_dense
+from omnidist.exchange.memory import Places, is_dense, locate, locate_all
 from omnidist.exchange.mismatch import check_order
 from omnidist.exchange.native import Collective, Kind
 from omnidist.exchange.overlap import find_overlapping
 from omnidist.exchange.plan import Spec
 from omnidist.exchange.sparse import in_layout_of, sparse_mean
 from omnidist.exchange.targets import Target, leaves, order_of, parameters
-from omnidist.exchange.transfers import reduce, try_reduce
+from omnidist.exchange.transfers import try_reduce
 from omnidist.ops.collectives import weight_of
 from omnidist.transport.base import Op
 
@@ -95,7 +95,8 @@ def _average_union(call: Call, params: list[Tensor], weight: float, order: bytes
         elif grad.layout is not torch.strided:
             param.grad = grad.detach().to_dense()  # It is dense on another rank.
     skipped = set(map(id, sparse))
-    reduce(call, _dense_grads([p for p in params if id(p) not in skipped]), Op.MEAN, weight)
+    dense = _dense_grads([param for param in params if id(param) not in skipped])
+    call.agreed(try_reduce(call, dense, Op.MEAN, weight))
     _average_sparse(call, sparse, weight)
 
 
@@ -103,14 +104,15 @@ def _kind(grad: Tensor | None) -> tuple[Spec, bool] | None:
     return None if grad is None else ((grad.dtype, grad.shape), grad.layout is not torch.strided)
 
 
-def _dense_grads(params: list[Tensor]) -> list[Tensor | None]:
+def _dense_grads(params: list[Tensor]) -> Places:
     """The dense gradients, after replacing those that share memory by copies."""
-    dense = [grad if is_dense(grad := param.grad) else None for param in params]
-    for index in find_overlapping(dense):
-        grad = dense[index]
-        assert grad is not None
-        params[index].grad = dense[index] = grad.detach().clone()
-    return dense
+    places = list(locate_all([grad if is_dense(grad := p.grad) else None for p in params]))
+    for index in find_overlapping(places):
+        place = places[index]
+        assert place
+        params[index].grad = copy = place.tensor.detach().clone()
+        places[index] = locate(copy)
+    return places
 
 
 def _average_sparse(call: Call, params: list[Tensor], weight: float) -> None:

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from omnidist.errors import DesyncError
 from omnidist.exchange.call import Call, eager
-from omnidist.exchange.memory import is_dense, to_bytes
+from omnidist.exchange.memory import is_dense, locate, to_bytes
 from omnidist.exchange.mismatch import check_order, name_sides
 from omnidist.exchange.native import Collective, Kind
 from omnidist.exchange.objects import UNPICKLABLE, dump
@@ -176,7 +176,7 @@ def _split(
 
 def _writable_state(call: Call, target: Target) -> list[Tensor]:
     names, tensors = state(leaves(target))
-    check_apart([tensor for tensor in tensors if is_dense(tensor)])
+    check_apart([locate(tensor) for tensor in tensors if is_dense(tensor)])
     _agree_on(call, names, tensors)
     return tensors
 

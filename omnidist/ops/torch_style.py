@@ -14,7 +14,7 @@ from torch.distributed import ReduceOp
 from omnidist.errors import OmnidistError
 from omnidist.exchange import transfers
 from omnidist.exchange.call import Call, counting_errors, eager
-from omnidist.exchange.memory import note_written, start_of
+from omnidist.exchange.memory import locate, locate_all, note_written
 from omnidist.exchange.native import Collective, Kind
 from omnidist.exchange.operands import OP_NAMES, read_op
 from omnidist.exchange.overlap import check_apart
@@ -102,7 +102,7 @@ def all_gather(
         return _reroute(all_gather, (tensor_list, tensor), group, async_op, config=config)
     with Call("all_gather") as call:
         _check_list(call, "tensor_list", tensor_list, tensor, wanted=True)
-        check_apart(tensor_list)
+        check_apart(locate_all(tensor_list))
         parts = call.agreed(transfers.try_gather_rows(call, tensor.detach()[None]))
         _fill(tensor_list, [part[0] for part in parts])
     return None
@@ -128,7 +128,7 @@ def gather(
     with Call("gather") as call:
         dst = call.check_rank("dst", _either("dst", dst, group_dst))
         items = _check_list(call, "gather_list", gather_list, tensor, wanted=call.rank == dst)
-        check_apart(items)
+        check_apart(locate_all(items))
         _route(call, tensor, items, dst, inward=True)
     return None
 
@@ -153,7 +153,7 @@ def scatter(
     with Call("scatter") as call:
         src = call.check_rank("src", _either("src", src, group_src))
         items = _check_list(call, "scatter_list", scatter_list, tensor, wanted=call.rank == src)
-        check_apart([tensor])
+        check_apart(locate_all([tensor]))
         _route(call, tensor, items, src, inward=False)
     return None
 
@@ -237,7 +237,7 @@ def _check_list(
 
 
 def _spec(name: str, value: object) -> Spec:
-    start_of(tensor := check_tensor(name, value))
+    locate(tensor := check_tensor(name, value))
     return tensor.dtype, tuple(tensor.shape)
 
 

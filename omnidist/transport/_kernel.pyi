@@ -45,7 +45,8 @@ def know_torch(
     parameter: type,
     module: type,
     optimizer: type,
-    empty_like: Callable[..., object],
+    detach: Callable[..., object],
+    clone: Callable[..., object],
     increment_version: Callable[..., object],
     /,
 ) -> bool:

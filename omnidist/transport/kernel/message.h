@@ -24,7 +24,7 @@ typedef struct {
 typedef struct {
     const ExchangeTable *table;
     PyObject *tensor, *parameter, *module, *optimizer; /* classes */
-    PyObject *empty_like, *increment_version;
+    PyObject *detach, *clone, *increment_version;
 } Torch;
 
 extern Torch torch;

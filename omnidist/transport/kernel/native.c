@@ -2,7 +2,6 @@
 #include "native.h"
 
 #include <math.h>
-#include <string.h>
 
 #include "message.h"
 
@@ -93,19 +92,19 @@ static PyObject *in_place(Exchange *exchange, Message *message, PyObject *target
 }
 
 static PyObject *of_tensor(Exchange *exchange, Message *message, PyObject *tensor) {
-    if (!message_read(message, tensor, VALUE) || !choose_type(exchange, message)) return declined();
-    Message copy = {.signature = message->signature};
-    PyObject *result = PyObject_CallFunctionObjArgs(torch.empty_like, tensor, NULL), *answer;
-    if (result && message_read(&copy, result, VALUE) && copy.bytes == message->bytes) {
-        memcpy(copy.spans->data, message->spans->data, copy.bytes);
-        copy.signature = message->signature;
-        Status status = run(exchange, &copy);
-        answer = status == DONE ? Py_NewRef(result) : unfinished(status);
+    Message original = {0}; /* read first, since torch itself would crash on freed storage */
+    bool understood = message_read(&original, tensor, VALUE) && choose_type(exchange, &original);
+    PyObject *detached = understood ? PyObject_CallFunctionObjArgs(torch.detach, tensor, NULL) : NULL;
+    PyObject *copy = detached ? PyObject_CallFunctionObjArgs(torch.clone, detached, NULL) : NULL, *answer;
+    if (copy && message_read(message, copy, VALUE) && choose_type(exchange, message)) {
+        Status status = run(exchange, message);
+        answer = status == DONE ? Py_NewRef(copy) : unfinished(status);
     } else {
         answer = declined();
     }
-    message_release(&copy);
-    Py_XDECREF(result);
+    Py_XDECREF(copy);
+    Py_XDECREF(detached);
+    message_release(&original);
     return answer;
 }
 
@@ -164,9 +163,9 @@ PyObject *py_attempt(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssiz
 PyObject *py_know_torch(PyObject *Py_UNUSED(module), PyObject *args) {
     Torch known;
     PyObject *capsule;
-    if (!PyArg_ParseTuple(args, "OO!O!O!O!OO", &capsule, &PyType_Type, &known.tensor, &PyType_Type,
+    if (!PyArg_ParseTuple(args, "OO!O!O!O!OOO", &capsule, &PyType_Type, &known.tensor, &PyType_Type,
                           &known.parameter, &PyType_Type, &known.module, &PyType_Type, &known.optimizer,
-                          &known.empty_like, &known.increment_version))
+                          &known.detach, &known.clone, &known.increment_version))
         return NULL;
     known.table = PyCapsule_IsValid(capsule, DLPACK_CAPSULE) ? PyCapsule_GetPointer(capsule, DLPACK_CAPSULE) : NULL;
     if (!known.table || known.table->major != DLPACK_MAJOR || !known.table->describe) return Py_NewRef(Py_False);
