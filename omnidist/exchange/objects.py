@@ -1,7 +1,8 @@
 """Python objects as payloads."""
 
+import ctypes
 import pickle
-import struct
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,13 @@ MAX_OBJECT_BYTES = 1 << 30
 UNPICKLABLE = (pickle.PicklingError, AttributeError, TypeError)
 
 _LARGE_BYTES = 64 << 10  # From here on an array is sent from where it lies, not inside the pickle.
-_COUNT = struct.Struct("=Q")
+_LENGTH = np.dtype("<i8")  # Its last byte is 0, unlike a pickle's.
+# `bytearray(length)` would fill it with zeros first, which takes as long as half the exchange.
+_new_bytearray = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
+    ("PyByteArray_FromStringAndSize", ctypes.pythonapi)
+)
+
+Parcel = tuple[bytearray, list[bytearray]]  # a pickle, and the large buffers that it left out
 
 
 def dump(obj: object, large: list[memoryview] | None = None) -> bytes:
@@ -38,32 +45,31 @@ def dump(obj: object, large: list[memoryview] | None = None) -> bytes:
     return payload
 
 
-class Parcel:
-    """A rank's object as it has arrived. Open it after the call: unpickling may run any code."""
-
-    def __init__(self, part: bytearray, is_own: bool):
-        (count,) = _COUNT.unpack_from(part)
-        lengths = struct.unpack_from(f"={count}Q", part, _COUNT.size)
-        self.buffers = [] if is_own else list(map(bytearray, lengths))
-        self._pickle = memoryview(part)[(1 + count) * _COUNT.size :]
-
-    def open(self) -> Any:
-        return pickle.loads(self._pickle, buffers=self.buffers)
-
-
 def share(call: Call, obj: object, keeps_copy: bool) -> list[Parcel]:
     """Every rank's object. This rank's own can be opened only if it keeps a copy."""
     large: list[memoryview] = []
     payload = dump(obj, large)
-    lengths = struct.pack(f"={1 + len(large)}Q", len(large), *map(len, large))
-    parts = call.all_gather(lengths + payload)
-    parcels = [Parcel(part, rank == call.rank) for rank, part in enumerate(parts)]
-    call.length += sum(map(len, large))
-    broadcast = call.group.transport.broadcast
-    for rank, parcel in enumerate(parcels):
-        if buffers := large if rank == call.rank else parcel.buffers:
-            spans = [span_of(np.frombuffer(buffer, np.uint8)) for buffer in buffers]
-            call.agreed(call.exchange(broadcast, call.signature(), spans, rank))
+    if large:  # Their lengths and their number follow the pickle, where no reader of it looks.
+        payload += np.array([*map(len, large), len(large)], _LENGTH).tobytes()
+    parcels: list[Parcel] = [(part, []) for part in call.all_gather(payload)]
+    for rank, (part, buffers) in enumerate(parcels):
+        if rank == call.rank and large:
+            call.length += sum(map(len, large))
+            _broadcast(call, large, rank)
+        elif not part.endswith(pickle.STOP):
+            tail = np.frombuffer(part, _LENGTH, offset=len(part) % _LENGTH.itemsize)
+            buffers += [_new_bytearray(None, n) for n in tail[-1 - tail[-1] : -1].tolist()]
+            _broadcast(call, buffers, rank)
     if keeps_copy:
-        parcels[call.rank].buffers = list(map(bytearray, large))
+        parcels[call.rank][1].extend(map(bytearray, large))
     return parcels
+
+
+def open_parcel(parcel: Parcel) -> Any:
+    """Do it after the call: unpickling may run any code."""
+    return pickle.loads(parcel[0], buffers=parcel[1])
+
+
+def _broadcast(call: Call, buffers: Sequence[bytearray | memoryview], source: int) -> None:
+    spans = [span_of(np.frombuffer(buffer, np.uint8)) for buffer in buffers]
+    call.agreed(call.exchange(call.group.transport.broadcast, call.signature(), spans, source))

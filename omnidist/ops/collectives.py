@@ -14,7 +14,7 @@ from torch.distributed import ReduceOp
 from omnidist.exchange.call import Call, counting_errors, eager
 from omnidist.exchange.memory import locate
 from omnidist.exchange.native import Collective, Kind
-from omnidist.exchange.objects import share
+from omnidist.exchange.objects import open_parcel, share
 from omnidist.exchange.operands import (
     OP_NAMES,
     Typing,
@@ -133,7 +133,7 @@ def broadcast_object(obj: T, src: int = 0) -> T:
     with Call("broadcast_object") as call:
         src = call.check_rank("src", src)
         parcels = share(call, obj if call.rank == src else None, keeps_copy=False)
-    return obj if call.rank == src else parcels[src].open()
+    return obj if call.rank == src else open_parcel(parcels[src])
 
 
 @eager
@@ -141,7 +141,7 @@ def all_gather_object(obj: Any) -> list[Any]:
     """Return every rank's object, copied by pickle, in rank order. Every rank must call it."""
     with Call("all_gather_object") as call:
         parcels = share(call, obj, keeps_copy=True)
-    return [parcel.open() for parcel in parcels]
+    return list(map(open_parcel, parcels))
 
 
 def weight_of(call: Call, weight: object) -> float:
