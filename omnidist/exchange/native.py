@@ -30,7 +30,7 @@ class Kind(IntEnum):
     VALUE = 3  # a copy, which it returns
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)  # Without slots: under torch 2.4, dynamo takes a weak reference.
 class Collective(Generic[T]):
     """One that has both paths. They give the same bits, and each rank takes whichever it can."""
 
