@@ -8,10 +8,8 @@ A ratio is the working tree's time over the commit's. Use an otherwise idle mach
 import argparse
 import copy
 import importlib
-import io
 import subprocess
 import sys
-import tarfile
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -35,8 +33,7 @@ def build(commit: str, folder: Path) -> None:
     """That commit's package under another name, so that one process can import both."""
     command = ["git", "archive", "--end-of-options", commit]
     archive = subprocess.run(command, cwd=REPOSITORY, stdout=subprocess.PIPE, check=True).stdout
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(folder, filter="data")
+    subprocess.run(["tar", "-xf", "-"], cwd=folder, input=archive, check=True)
     command = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"]
     subprocess.run(command, cwd=folder, check=True)
     for path in (folder / "omnidist").rename(folder / EARLIER).rglob("*.py"):
@@ -45,6 +42,7 @@ def build(commit: str, folder: Path) -> None:
 
 def calls(package: Any, models: list[torch.nn.Module]) -> dict[str, Step]:
     values, tensor = np.arange(1000, dtype=np.float32), torch.ones(1000)
+    parts = [torch.empty(1000) for _ in range(package.world_size())]
     half = copy.deepcopy(models[0]).half()
     half(torch.ones(NETWORKS[0][0]).half()).sum().backward()
     steps: dict[str, Step] = {
@@ -52,6 +50,9 @@ def calls(package: Any, models: list[torch.nn.Module]) -> dict[str, Step]:
         "dist_avg of a number": partial(package.dist_avg, 0.5),
         "dist_avg of an array": partial(package.dist_avg, values),
         "dist_cat": partial(package.dist_cat, tensor),
+        "all_gather": partial(package.all_gather, parts, tensor),
+        "gather": partial(package.gather, tensor, parts if package.is_master() else None),
+        "check_synced": partial(package.check_synced, models[0]),
         "avg_grads, in half precision": partial(package.avg_grads, half),
         "dist_statistics_scalar": partial(package.dist_statistics_scalar, values, True),
         "avg_tensor of 4 KB": partial(package.avg_tensor, tensor),
@@ -67,6 +68,7 @@ def calls(package: Any, models: list[torch.nn.Module]) -> dict[str, Step]:
 def compare(folder: str, seconds: float) -> list[Row]:
     """In a rank. The earlier package adopts the group that this one has formed."""
     sys.path.append(folder)
+    torch.manual_seed(0)
     models = [mlp(widths) for widths in NETWORKS]
     for widths, model in zip(NETWORKS, models, strict=True):
         model(torch.ones(1, widths[0])).sum().backward()
