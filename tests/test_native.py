@@ -290,8 +290,10 @@ def test_a_module_that_another_thread_changes_crashes_nothing():
         while not done.is_set():
             model["other"] = with_grads(nn.Linear(64, 64))
             model["other"].weight.grad.data = torch.ones(64, 64)
-            model["other"].bias.grad = None
-            del model["other"]
+            # torch frees a gradient before it clears `.grad`, and lets other threads run between.
+            # Any reader of `.grad` could crash then, so the last reference goes afterwards.
+            removed, model["other"].bias.grad = model["other"].bias.grad, None
+            del removed, model["other"]
 
     before, interval = [grad.clone() for grad in grads(model)], sys.getswitchinterval()
     thread = threading.Thread(target=meddle)
