@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import omnidist
-from omnidist.exchange.call import Call, eager
+from omnidist.exchange.call import Call
 from omnidist.exchange.operands import Value, read_value
 from omnidist.exchange.targets import Target
+from omnidist.exchange.tracing import eager
 
 __all__ = [
     "broadcast",

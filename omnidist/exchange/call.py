@@ -1,16 +1,12 @@
 """One call of a collective, on one rank."""
 
 import contextlib
-import functools
 import operator
 import pickle
 import sys
 import time
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, Literal, ParamSpec, TypeVar
-
-import torch
-from torch.compiler import is_dynamo_compiling
+from typing import Any, Literal, TypeVar
 
 from omnidist.errors import MismatchError, OmnidistError, call_site, short_path
 from omnidist.exchange.mismatch import CallInfo, describe, mismatch_error
@@ -20,23 +16,10 @@ from omnidist.world.group import current_communicator
 from omnidist.world.process import process
 
 T = TypeVar("T")
-P = ParamSpec("P")
 
 _CALL_INFOS = signature_of("infos")
 _STEP = 0x9E3779B97F4A7C15  # odd, so that each exchange within a call has its own signature
 _64_BITS = (1 << 64) - 1
-
-
-def eager(collective: Callable[P, T]) -> Callable[P, T]:
-    """Make it a graph break under `torch.compile`. Disabling it outright would import dynamo."""
-
-    @functools.wraps(collective)
-    def uncompiled(*args: P.args, **kwargs: P.kwargs) -> T:
-        if is_dynamo_compiling():
-            return torch.compiler.disable(collective)(*args, **kwargs)  # type: ignore[no-untyped-call,no-any-return]
-        return collective(*args, **kwargs)
-
-    return uncompiled
 
 
 def counting_errors(read: Callable[[Any], T], argument: object) -> T:

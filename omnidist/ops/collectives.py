@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from omnidist.exchange.call import Call, counting_errors, eager
+from omnidist.exchange.call import Call, counting_errors
 from omnidist.exchange.memory import locate
 from omnidist.exchange.native import Collective, Kind
 from omnidist.exchange.objects import open_parcel, share
@@ -25,6 +25,7 @@ from omnidist.exchange.operands import (
     settle_dtype,
 )
 from omnidist.exchange.plan import specs_of
+from omnidist.exchange.tracing import eager
 from omnidist.exchange.transfers import reduce, try_gather_rows, try_reduce
 from omnidist.transport.base import Op
 

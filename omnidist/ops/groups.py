@@ -9,7 +9,8 @@ import weakref
 import numpy as np
 
 from omnidist.errors import OmnidistError, name_ranks
-from omnidist.exchange.call import Call, eager
+from omnidist.exchange.call import Call
+from omnidist.exchange.tracing import eager
 from omnidist.world.forming import form_group
 from omnidist.world.group import Group, Subgroup, close_dropped_groups
 from omnidist.world.lifecycle import joined_world

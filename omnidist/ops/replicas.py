@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from omnidist.errors import DesyncError
-from omnidist.exchange.call import Call, eager
+from omnidist.exchange.call import Call
 from omnidist.exchange.memory import is_dense, locate, to_bytes
 from omnidist.exchange.mismatch import check_order, name_sides
 from omnidist.exchange.native import Collective, Kind
@@ -27,6 +27,7 @@ from omnidist.exchange.targets import (
     order_of,
     state,
 )
+from omnidist.exchange.tracing import eager
 from omnidist.exchange.transfers import broadcast, reduce
 from omnidist.ops.collectives import weight_of
 from omnidist.transport.base import Op

@@ -9,8 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from omnidist.exchange.call import Call, eager
+from omnidist.exchange.call import Call
 from omnidist.exchange.operands import Value, read_array, read_value
+from omnidist.exchange.tracing import eager
 from omnidist.ops.collectives import on_device
 from omnidist.ops.moments import measure, pool
 

@@ -13,13 +13,14 @@ from torch.distributed import ReduceOp
 
 from omnidist.errors import OmnidistError
 from omnidist.exchange import transfers
-from omnidist.exchange.call import Call, counting_errors, eager
+from omnidist.exchange.call import Call, counting_errors
 from omnidist.exchange.memory import locate, locate_all, note_written
 from omnidist.exchange.native import Collective, Kind
 from omnidist.exchange.operands import OP_NAMES, read_op
 from omnidist.exchange.overlap import check_apart
 from omnidist.exchange.plan import Spec
 from omnidist.exchange.staging import copy_all
+from omnidist.exchange.tracing import eager
 from omnidist.ops.collectives import check_tensor
 from omnidist.transport.base import Op
 from omnidist.world.group import Group, current_communicator, everyone, get_group

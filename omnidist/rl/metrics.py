@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from omnidist.exchange.call import Call, eager
+from omnidist.exchange.call import Call
 from omnidist.exchange.objects import dump
 from omnidist.exchange.operands import Value
+from omnidist.exchange.tracing import eager
 from omnidist.ops.moments import Moments, measure, pool
 from omnidist.ops.statistics import as_float64
 

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from omnidist.exchange.call import Call, eager
+from omnidist.exchange.call import Call
 from omnidist.exchange.objects import dump
 from omnidist.exchange.operands import Value, read_value
+from omnidist.exchange.tracing import eager
 from omnidist.ops.moments import NOTHING, Spread
 from omnidist.system.arguments import check_int
 

@@ -1,6 +1,7 @@
 """A clean stop, at the same point on every rank, when a scheduler or a user asks for one."""
 
-from omnidist.exchange.call import Call, eager
+from omnidist.exchange.call import Call
+from omnidist.exchange.tracing import eager
 from omnidist.world.process import process
 
 

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from omnidist.exchange.call import Call, eager
+from omnidist.exchange.call import Call
 from omnidist.exchange.objects import dump
+from omnidist.exchange.tracing import eager
 from omnidist.ops.moments import NOTHING, Spread
 
 

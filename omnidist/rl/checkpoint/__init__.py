@@ -13,8 +13,9 @@ from torch import Tensor
 
 from omnidist import world
 from omnidist.errors import OmnidistError
-from omnidist.exchange.call import Call, eager
+from omnidist.exchange.call import Call
 from omnidist.exchange.objects import dump
+from omnidist.exchange.tracing import eager
 from omnidist.exchange.transfers import broadcast, route
 from omnidist.rl.checkpoint import archive
 from omnidist.rl.checkpoint.encoding import decode, encode, pack, unpack
