@@ -10,6 +10,7 @@ import sys
 import warnings
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -90,22 +91,43 @@ def the_same(results):
     return results[0]
 
 
+def warnings_of(function, *arguments):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        result = function(*arguments)
+    assert all(each.filename == __file__ for each in caught)
+    return result, [str(each.message) for each in caught]
+
+
 def test_everything_comes_back_though_only_rank_0_sees_the_file(pool, tmp_path):
     def run():
         rank = get_rank()
         path = tmp_path / "new" / f"folder of {rank}" / "[c].pt"
-        assert load_checkpoint(path) is None
+        nothing, said = warnings_of(load_checkpoint, path)
+        assert nothing is None
         seed_all(5)
         draws()  # leaves a spare Gaussian in each generator
         local = {"rank": rank, "replay": np.full(1_500_000 * rank, rank, np.uint8)}
-        save_checkpoint(path, every_kind() if rank == 0 else lambda: "unused", local)
+        shared = every_kind() if rank == 0 else lambda: "unused"
+        said += warnings_of(save_checkpoint, path, shared, local)[1]
         expected = draws()
         seed_all(6)
-        assert_same(load_checkpoint(str(path)), (every_kind(), local))
+        loaded, more = warnings_of(load_checkpoint, str(path))
+        assert_same(loaded, (every_kind(), local))
         assert draws() == expected
+        said = ["`local=`" in text and "folder of 1" in text for text in said + more]
+        assert said == [True] * 3 * (rank == 0 and omnidist.world_size() > 1)
 
     pool.run(run)
     assert [path.name for path in tmp_path.rglob("*")] == ["new", "folder of 0", "[c].pt"]
+
+
+def test_one_path_spelt_in_two_ways_gives_no_warning(pair, tmp_path):
+    def run():
+        path = f"{tmp_path}/./c.pt" if get_rank() else tmp_path / "c.pt"
+        return warnings_of(save_checkpoint, path, 1)[1], warnings_of(load_checkpoint, path)
+
+    assert pair.run(run) == [([], ((1, None), []))] * 2
 
 
 def test_a_file_of_format_version_1_still_loads(pair):
@@ -161,6 +183,24 @@ def test_another_world_size_gets_shared_fresh_streams_and_a_warning(pools, tmp_p
     assert len(set(numbers)) == len(numbers)
 
 
+def test_views_of_one_storage_come_back_whatever_their_dtypes(tmp_path):
+    floats, array, pairs = torch.arange(4.0), np.arange(4), torch.tensor([1 + 2j])
+    views = [floats, floats.view(torch.int32), floats.view(torch.cfloat), floats.view(2, 2)]
+    views += [torch.from_numpy(array), torch.from_numpy(array.view(np.float64))]
+    views += [pairs, torch.view_as_real(pairs), pairs.conj(), floats[4:], floats[1].expand(9)]
+    sparse = torch.eye(2).to_sparse()
+    views += [sparse, sparse.values().view(torch.int32)]
+    save_checkpoint(tmp_path / "c.pt", views, local=views)
+    shared, local = load_checkpoint(tmp_path / "c.pt")
+    assert_same([shared, local], [views, views])
+    assert shared[0].data_ptr() == shared[3].data_ptr()  # Tied weights stay tied.
+
+
+def with_storage_of(length, tensor):
+    tensor.untyped_storage().resize_(length)
+    return tensor
+
+
 def test_what_would_not_load_is_refused_when_saving(tmp_path):
     loop = []
     loop.append(loop)
@@ -174,6 +214,14 @@ def test_what_would_not_load_is_refused_when_saving(tmp_path):
         (collections.namedtuple("Point", "x")(1), "Point"),
         (collections.defaultdict(list), "defaultdict"),
         (torch.ones(1, device="meta"), "would not load"),
+        (with_storage_of(0, torch.ones(3)), "freed"),
+        (with_storage_of(0, torch.nn.Parameter(torch.ones(3))), "freed"),
+        (with_storage_of(20, torch.ones(6)[1::2]), "shrunk"),
+        (np.ones(2, ml_dtypes.bfloat16), "bfloat16"),
+        (np.ones(2, ml_dtypes.float8_e5m2), "float8_e5m2"),
+        (np.ones(2, [("value", ml_dtypes.bfloat16)]), "bfloat16"),
+        (ml_dtypes.bfloat16(1), "bfloat16"),
+        (np.ones(2, "i4, f4")[["f1", "f0"]], "dtype"),
         ({print: 1}, "a key of"),
         (loop, "contains itself"),
     ]:
@@ -221,7 +269,7 @@ def test_a_failed_write_raises_on_all_and_keeps_the_earlier_file(pool, tmp_path)
         assert not load_checkpoint(path)[0].any()
         return errors
 
-    causes = ["File too large", "File too large", "File exists", "a folder", "not a regular file"]
+    causes = ["File too large", "File too large", "Not a directory", "a folder", "not a regular"]
     for (kind, message), cause in zip(the_same(pool.run(run)), causes, strict=True):
         assert kind is OmnidistError and cause in message and str(tmp_path) in message
     assert sorted(os.listdir(tmp_path)) == ["c.pt", "pipe"]
@@ -247,6 +295,9 @@ def test_a_file_that_cannot_be_used_raises_on_all(pool, tmp_path):
     (tmp_path / "nearly").write_bytes(good[:-1])
     (tmp_path / "flipped").write_bytes(good[:middle] + b"\x55" + good[middle + 1 :])
     (tmp_path / "link").symlink_to("unmounted/c.pt")
+    (tmp_path / "scratch").symlink_to("unmounted")
+    at = good.rindex(b"archive/data/0") - 8  # the member's attributes, in the zip's directory
+    (tmp_path / "marked").write_bytes(good[:at] + bytes([good[at] ^ 0x10]) + good[at + 1 :])
     content = torch.load(tmp_path / "good", weights_only=True)
     torch.save(content | {"version": 2}, tmp_path / "newer")
     torch.save(content | {"shared": Boom(str(tmp_path / "boom"))}, tmp_path / "code")
@@ -254,7 +305,8 @@ def test_a_file_that_cannot_be_used_raises_on_all(pool, tmp_path):
     causes = dict.fromkeys(["empty", "text", "half", "nearly", "flipped"], "truncated or damaged")
     causes |= dict.fromkeys(["foreign", "code"], "not written by save_checkpoint")
     causes |= {"newer": "version 2", "link": "does not exist", ".": "a folder"}
-    causes |= {"good/c.pt": "Not a directory"}
+    causes |= {"good/c.pt": "Not a directory", "marked": "marked as a folder"}
+    causes |= dict.fromkeys(["scratch/c.pt", "scratch/run/c.pt"], "scratch is a link to unmounted")
 
     errors = pool.run(lambda: [error_of(load_checkpoint, tmp_path / name) for name in causes])
     for (kind, message), (name, cause) in zip(the_same(errors), causes.items(), strict=True):
@@ -272,14 +324,58 @@ def test_a_link_stays_a_link_and_a_private_file_stays_private(tmp_path):
     assert load_checkpoint(tmp_path / ("c" * 255)) == (2, None)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.6", reason="older releases always write checksums")
-def test_a_file_written_without_checksums_loads(tmp_path):
-    torch.serialization.set_crc32_options(False)
-    try:
-        save_checkpoint(tmp_path / "c.pt", every_kind())
-    finally:
-        torch.serialization.set_crc32_options(True)
-    assert_same(load_checkpoint(tmp_path / "c.pt")[0], every_kind())
+def test_a_path_means_the_same_to_a_load_as_to_a_save(tmp_path):
+    (tmp_path / "here").symlink_to(".")
+    assert load_checkpoint(tmp_path / "here" / "new" / "c.pt") is None
+    save_checkpoint(tmp_path / "missing" / ".." / "c.pt", 1)
+    assert load_checkpoint(tmp_path / "missing" / ".." / "c.pt") == (1, None)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="older releases lack these settings")
+def test_torchs_own_settings_change_nothing(tmp_path):
+    from torch.utils.serialization import config
+
+    path = tmp_path / "c.pt"
+    with config.patch({"save.compute_crc32": False, "load.mmap": True}):
+        save_checkpoint(path, every_kind())
+        assert not torch.serialization.get_crc32_options()
+        # The first release wrote such files, with no checksums.
+        torch.save(torch.load(path, weights_only=True, mmap=False), tmp_path / "unchecked.pt")
+        assert_same(load_checkpoint(tmp_path / "unchecked.pt")[0], every_kind())
+    with torch.serialization.skip_data():
+        assert error_of(save_checkpoint, path, torch.ones(3))[0] is OmnidistError
+    assert_same(load_checkpoint(path)[0], every_kind())
+    path.write_bytes(path.read_bytes().replace(b"milestones", b"millstones"))
+    assert "damaged" in error_of(load_checkpoint, path)[1]
+
+
+def test_cudas_state_is_restored_though_a_seed_waits_for_cuda_to_start(tmp_path, monkeypatch):
+    """torch's own queue of calls, with a CPU generator in the place of the GPU's."""
+    generator = torch.Generator()
+    for name, value in {
+        "default_generators": (generator,),
+        "is_available": lambda: True,
+        "device_count": lambda: 1,
+        "current_device": lambda: 0,
+        "_cudart": object(),
+        "_initialized": True,
+        "_queued_calls": [],
+        "_lazy_seed_tracker": type(torch.cuda._lazy_seed_tracker)(),
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, value)
+        monkeypatch.setattr(torch.cuda.random, name, value, raising=False)
+    for name in ("_cuda_init", "_cuda_getDeviceCount"):
+        monkeypatch.setattr(torch._C, name, lambda: 1, raising=False)
+    seed_all(1)
+    torch.rand(5, generator=generator)
+    save_checkpoint(tmp_path / "c.pt", None)
+    expected = torch.rand(5, generator=generator)
+
+    torch.cuda._initialized = False
+    seed_all(1)
+    load_checkpoint(tmp_path / "c.pt")
+    torch.cuda.init()
+    assert torch.equal(torch.rand(5, generator=generator), expected)
 
 
 def test_the_writer_is_killed_100_times(jobs):

@@ -4,6 +4,7 @@ import hashlib
 import os
 import pickle
 import random
+import re
 import warnings
 from typing import Any
 
@@ -23,6 +24,9 @@ from omnidist.rl.ranks import seed_all
 from omnidist.system import host
 from omnidist.world.process import process
 
+# Where torch's C++ finds no memory, it raises a plain RuntimeError.
+_NO_MEMORY = re.compile("DefaultCPUAllocator|Could not allocate|allocation failed|bad_alloc")
+
 
 @eager
 def save_checkpoint(path: str | os.PathLike[str], shared: Any, local: Any = None) -> None:
@@ -31,21 +35,24 @@ def save_checkpoint(path: str | os.PathLike[str], shared: Any, local: Any = None
     Every rank must call it. Rank 0 writes, makes missing folders, and replaces an earlier file in
     one step. If a value cannot be saved or the file cannot be written, every rank raises the same
     error and the earlier file stays. So they do if another rank of this job and host has written
-    that file: each team needs a path of its own.
+    that file: each team needs a path of its own. If the ranks' paths differ, rank 0 warns.
     """
     with Call("save_checkpoint") as call:
         path = _check_path(path)
         failure = f"cannot save the checkpoint {path}{call.group.in_group}"
-        with _Together(call, failure, (TypeError, ValueError)) as lengths:
+        with _Together(call, failure, (TypeError, ValueError)) as notes:
             tree = encode(shared, "shared") if call.rank == 0 else None
             own = pack({"local": encode(local, "local"), "random": encode(_streams(), "random")})
-            lengths.append(len(own))
-        ranks = [own, *map(_blank, lengths[1:] if call.rank == 0 else ())]
+            notes.append((len(own), path))
+        lengths = [length for length, _ in notes]
+        with _Together(call, failure):
+            ranks = [own, *map(_blank, lengths[1:] if call.rank == 0 else ())]
         route(call, ranks[1:] if call.rank == 0 else ranks, lengths, 0, inward=True)
         with _Together(call, failure):
             if call.rank == 0:
                 _claim(path)
                 archive.write(path, {"shared": tree, "ranks": ranks})
+    _warn_of_other_paths(call, [path for _, path in notes])
 
 
 @eager
@@ -60,6 +67,7 @@ def load_checkpoint(path: str | os.PathLike[str]) -> tuple[Any, Any] | None:
         path = _check_path(path)
         failure = f"cannot load the checkpoint {path}{call.group.in_group}"
         tree, ranks, messages = None, [], []
+        paths = [os.fsdecode(bytes(each)) for each in call.all_gather(os.fsencode(path))]
         with _Together(call, failure) as notes:
             if call.rank == 0 and (content := archive.read(path)):
                 tree, ranks = content["shared"], content["ranks"]
@@ -69,10 +77,12 @@ def load_checkpoint(path: str | os.PathLike[str]) -> tuple[Any, Any] | None:
                 seed = None if same_size else _fresh_seed(ranks[0], call.size)
                 notes.append((len(ranks), seed, [len(message) for message in messages]))
         if not notes:
+            _warn_of_other_paths(call, paths)
             return None
         saved_size, seed, lengths = notes[0]
-        if call.rank != 0:
-            messages = [_blank(lengths[index]) for index in (0, call.rank) if index < len(lengths)]
+        with _Together(call, failure):
+            if call.rank != 0:
+                messages = [_blank(lengths[at]) for at in (0, call.rank) if at < len(lengths)]
         broadcast(call, messages[:1], 0)
         if len(lengths) > 1:
             route(call, messages[1:], lengths, 0, inward=False)
@@ -84,6 +94,7 @@ def load_checkpoint(path: str | os.PathLike[str]) -> tuple[Any, Any] | None:
                 _restore_streams(own["random"])
             else:
                 seed_all(seed)
+    _warn_of_other_paths(call, paths)
     if seed is not None and call.rank == 0:
         warnings.warn(
             f"{path} was saved at world size {saved_size}, and is loaded at {call.size}"
@@ -119,10 +130,30 @@ class _Together:
         self._notes[:] = [note for _, notes in reports for note in notes]
 
     def _describe(self, error: BaseException) -> Exception:
+        where = f"on rank {rank}, " if (rank := self._call.group.job_rank) else ""
+        if _is_lack_of_memory(error):
+            return OmnidistError(f"{self._failure}: {where}memory ran out")
         kind = next((kind for kind in self._kept if isinstance(error, kind)), OmnidistError)
         speaks_for_itself = isinstance(error, (OmnidistError, OSError, *self._kept))
-        where = f"on rank {rank}, " if (rank := self._call.group.job_rank) else ""
         return kind(f"{self._failure}: {where}{error if speaks_for_itself else repr(error)}")
+
+
+def _is_lack_of_memory(error: BaseException) -> bool:
+    if error.__cause__:
+        return _is_lack_of_memory(error.__cause__)
+    from_torch = type(error) is RuntimeError and _NO_MEMORY.search(str(error))
+    return bool(from_torch) or isinstance(error, MemoryError)
+
+
+def _warn_of_other_paths(call: Call, paths: list[str]) -> None:
+    others = [path for path in paths if os.path.normpath(path) != os.path.normpath(paths[0])]
+    if others and call.rank == 0:
+        warnings.warn(
+            f"{call.name} was given different paths{call.group.in_group}, and uses only "
+            f"{paths[0]}, not {others[0]}. One file serves all ranks: save what each has of its "
+            "own as `local=`.",
+            stacklevel=4,
+        )
 
 
 def _blank(length: int) -> Tensor:
@@ -171,6 +202,9 @@ def _restore_streams(states: dict[str, Any]) -> None:
     np.random.set_state(states["numpy"])
     torch.set_rng_state(states["torch"])
     if "cuda" in states and torch.cuda.is_available():
+        # Until CUDA starts, torch queues both seeds and states, and then applies the seeds last.
+        if not torch.cuda._is_in_bad_fork():
+            torch.cuda.init()
         torch.cuda.set_rng_state(states["cuda"])
     if "mps" in states and world.get_device().type == "mps":
         torch.mps.set_rng_state(states["mps"])

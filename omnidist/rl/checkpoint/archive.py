@@ -1,93 +1,69 @@
-"""The checkpoint's file: replaced in one step, and checked when it is read."""
+"""The checkpoint's file, which is checked when it is written and when it is read."""
 
 import contextlib
-import glob
-import hashlib
+import errno
 import os
+import pickle
 import stat
 import zipfile
+from collections.abc import Iterator
+from pathlib import Path
 from typing import IO, Any
 
 import torch
 
 from omnidist.errors import OmnidistError
+from omnidist.rl.checkpoint import drafts
+from omnidist.rl.checkpoint.encoding import read_tree, write_tree
 
 _FORMAT = "omnidist checkpoint"
 _VERSION = 1
+_FOLDER_BIT = 0x10  # among a zip member's attributes
+_FOREIGN = "was not written by save_checkpoint"
+_DAMAGED = f"it is truncated or damaged, or {_FOREIGN}"
+_CHANGED = (
+    "what was written does not read back. If another thread or process changes a tensor during "
+    "the save, save a clone of it"
+)
 
 
 def write(path: str, content: dict[str, Any]) -> None:
     """Whatever happens, `path` holds either what it held before or all of `content`."""
+
+    def fill(file: IO[bytes]) -> None:
+        with _checksums():
+            write_tree({"format": _FORMAT, "version": _VERSION, **content}, file)
+        with _blaming(_CHANGED):  # torch reads a tensor once for its checksum, and again to write.
+            _verify(file)
+
     path = os.path.realpath(path)  # A link stays a link.
-    folder, name = os.path.split(path)
-    os.makedirs(folder, exist_ok=True)
-    mode = _mode_of(path)
-    # Drafts have unique names, so that two jobs cannot write into one. Those of killed writers go.
-    stem = os.path.join(folder, f".omnidist-{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}")
-    for stale in glob.glob(f"{glob.escape(stem)}-*.partial"):
-        with contextlib.suppress(OSError):
-            os.unlink(stale)
-    draft = f"{stem}-{os.urandom(8).hex()}.partial"
-    try:
-        with open(draft, "xb") as file:
-            if mode is not None:
-                with contextlib.suppress(OSError):  # Not every file system has permissions.
-                    os.chmod(draft, mode)
-            sink: Any = _Sink(file)
-            torch.save({"format": _FORMAT, "version": _VERSION, **content}, sink)
-            if sink.error:
-                raise sink.error
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, path)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            os.unlink(draft)
-        raise
-    _flush_folder(folder)
+    drafts.replace(path, _mode_of(path), fill)
 
 
 def read(path: str) -> dict[str, Any] | None:
     """What `write` was given, or None if there is no file."""
-    if _mode_of(path) is None:
-        if os.path.islink(path):
-            raise OmnidistError(f"it is a link to {os.readlink(path)}, which does not exist")
+    if _mode_of(real := os.path.realpath(path)) is None:
+        for part in (Path(path), *Path(path).parents):
+            if part.is_symlink() and not part.exists():
+                raise OmnidistError(f"{part} is a link to {part.readlink()}, which does not exist")
         return None
-    with open(path, "rb") as file:
+    with open(real, "rb") as file, _blaming(_DAMAGED):
         _verify(file)
         file.seek(0)
         try:
-            content = torch.load(file, map_location="cpu", weights_only=True)
-        except (OSError, MemoryError):
-            raise
-        except Exception as error:
-            raise OmnidistError("it was not written by save_checkpoint") from error
+            content = read_tree(file)
+        except pickle.UnpicklingError as error:
+            raise OmnidistError(
+                f"it {_FOREIGN}, or needs a newer torch than {torch.__version__}"
+            ) from error
     if not (isinstance(content, dict) and content.get("format") == _FORMAT):
-        raise OmnidistError("it was not written by save_checkpoint")
+        raise OmnidistError(f"it {_FOREIGN}")
     if content["version"] != _VERSION:
         raise OmnidistError(
             f"it has format version {content['version']}, and this omnidist reads version "
             f"{_VERSION}; upgrade omnidist"
         )
     return content
-
-
-class _Sink:
-    """Holds back a failed write's error, which torch would replace by one that names no cause."""
-
-    def __init__(self, file: IO[bytes]):
-        self._file = file
-        self.error: BaseException | None = None
-
-    def write(self, data: Any) -> None:
-        try:
-            if not self.error:
-                self._file.write(data)
-        except BaseException as error:
-            self.error = error
-
-    def flush(self) -> None:
-        """The file is flushed once, when it is complete."""
 
 
 def _mode_of(path: str) -> int | None:
@@ -100,26 +76,44 @@ def _mode_of(path: str) -> int | None:
     return stat.S_IMODE(mode)
 
 
+@contextlib.contextmanager
+def _checksums() -> Iterator[None]:
+    """From 2.6 on, torch can be told to write none."""
+    were_off = not getattr(torch.serialization, "get_crc32_options", lambda: True)()
+    try:
+        if were_off:
+            torch.serialization.set_crc32_options(True)
+        yield
+    finally:
+        if were_off:
+            torch.serialization.set_crc32_options(False)
+
+
+@contextlib.contextmanager
+def _blaming(reason: str) -> Iterator[None]:
+    """Give `reason` for whatever goes wrong, unless the disk is at fault."""
+    try:
+        yield
+    except OmnidistError:
+        raise
+    except Exception as error:
+        # A damaged offset makes a seek fail with EINVAL.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise
+        raise OmnidistError(f"{reason} ({error})") from error
+
+
 def _verify(file: IO[bytes]) -> None:
     """torch writes a zip file with checksums, but does not look at them when it loads."""
-    try:
-        with zipfile.ZipFile(file) as archive:
-            for member in archive.infolist():
-                if member.CRC:  # torch can be told to write none
-                    with archive.open(member) as data:
-                        while data.read(1 << 20):
-                            pass
-    except Exception as error:
-        raise OmnidistError(
-            f"it is truncated or damaged, or was not written by save_checkpoint ({error})"
-        ) from error
-
-
-def _flush_folder(folder: str) -> None:
-    """Make the new name survive a power cut, where the system has a way."""
-    with contextlib.suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    file.seek(max(0, file.seek(0, os.SEEK_END) - 1))
+    file.read()  # If the disk fails here, where zipfile begins, it would say "not a zip file".
+    with zipfile.ZipFile(file) as archive:
+        members = archive.infolist()
+        has_checksums = any(member.CRC for member in members)  # The first release's may have none.
+        for member in members:
+            if member.file_size and member.external_attr & _FOLDER_BIT:
+                # torch would read nothing, and return the memory as it found it.
+                raise zipfile.BadZipFile(f"{member.filename} is marked as a folder")
+            with archive.open(member) as data:
+                while has_checksums and data.read(1 << 20):
+                    pass

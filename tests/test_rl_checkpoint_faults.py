@@ -1,0 +1,189 @@
+"""Checkpoints among other writers, interrupts, damage and a lack of memory."""
+
+import contextlib
+import json
+import os
+import resource
+import sys
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import torch
+
+import fuzz_checkpoint
+from omnidist import OmnidistError, get_rank, load_checkpoint, save_checkpoint
+from omnidist.rl.checkpoint import archive
+
+
+def test_truncations_and_flipped_bits_give_the_values_or_an_error(jobs):
+    job = jobs.start([sys.executable, fuzz_checkpoint.__file__, "--sample", 150])
+    (result := job.finish()).succeeded()
+    counts = json.loads(result.stdout)
+    assert counts["truncations"] == {"an error that says damaged": 150}
+    assert sum(counts["flipped bits"].values()) == 300
+    assert set(counts["flipped bits"]) == set(fuzz_checkpoint.RIGHT)
+
+
+def test_the_drafts_of_dead_writers_go_and_those_of_live_ones_stay(jobs):
+    script = """
+        import socket
+        torch.set_num_threads(1)
+        def writer(value, hostname=socket.gethostname(), path="run/c.pt"):
+            "Another job, stopped with its draft written. Returns its id and the draft."
+            before = set(os.listdir("run"))
+            if not (child := os.fork()):
+                socket.gethostname = lambda: hostname
+                signals = iter([signal.SIGSTOP])
+                os.fsync = lambda file: os.kill(os.getpid(), next(signals, 0))
+                save_checkpoint(path, value)
+                os._exit(0)
+            assert os.WIFSTOPPED(os.waitpid(child, os.WUNTRACED)[1])
+            [draft] = set(os.listdir("run")) - before
+            return child, draft
+
+        os.mkdir("run")
+        writers = {
+            "live": writer("live"),
+            "live, stopped for long": writer("live, stopped for long"),
+            "live elsewhere": writer("live elsewhere", "node7"),
+            "dead": writer("dead"),
+            "dead, of another file": writer("dead", path="run/epoch-5.pt"),
+            "just dead elsewhere": writer("dead", "node7"),
+            "dead elsewhere for long": writer("dead", "node7"),
+        }
+        for name, (child, _) in writers.items():
+            if "dead" in name:
+                os.kill(child, signal.SIGKILL)
+                os.waitpid(child, 0)
+        drafts = {name: draft for name, (_, draft) in writers.items()}
+        drafts["the first release's, for long"] = f".omnidist-{'a' * 16}-{'b' * 16}.partial"
+        drafts["the user's, for long"] = ".omnidist-notes.partial"
+        for name, draft in drafts.items():
+            open(f"run/{draft}", "a").close()
+            if "for long" in name:
+                os.utime(f"run/{draft}", (time.time() - 4000,) * 2)
+        save_checkpoint("run/c.pt", "ours")
+        report([name for name, draft in drafts.items() if draft in os.listdir("run")])
+        for name, (child, _) in writers.items():
+            if "live" in name:
+                os.kill(child, signal.SIGCONT)
+                report([os.waitpid(child, 0)[1], load_checkpoint("run/c.pt")[0]])
+    """
+    kept, *ends = jobs.run(script).succeeded()
+    live = ["live", "live, stopped for long", "live elsewhere"]
+    assert kept == [*live, "just dead elsewhere", "the user's, for long"]
+    assert ends == [[0, name] for name in live]
+
+
+def test_two_jobs_save_to_one_path_at_once(pools, tmp_path):
+    def run(number):
+        for _ in range(15):
+            save_checkpoint(tmp_path / "c.pt", torch.full((200_000,), number), local=number)
+            shared, local = load_checkpoint(tmp_path / "c.pt")
+            assert (shared == local).all()
+
+    both = pools(2, "shm"), pools(2, "gloo")
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(lambda pool, number: pool.run(run, number), both, (1, 2)))
+    assert os.listdir(tmp_path) == ["c.pt"]
+
+
+def at_each_moment_of_writing(action):
+    """A profile function. Python runs signal handlers as a function begins, and after a C call."""
+    is_writing = False
+
+    def profile(frame, event, argument):
+        nonlocal is_writing
+        if frame.f_code is archive.write.__code__ and event in ("call", "return"):
+            is_writing = event == "call"
+        is_closing = frame.f_code.co_name == "<genexpr>"  # Its finaliser looks like a call.
+        if is_writing and event in ("call", "c_return") and not is_closing:
+            action(frame, event)
+
+    return profile
+
+
+def test_an_interrupt_at_any_moment_of_writing_stays_one_and_leaves_a_whole_file(pools, tmp_path):
+    def save(number, action):
+        sys.setprofile(at_each_moment_of_writing(action))
+        try:
+            save_checkpoint(tmp_path / "c.pt", torch.full((3,), number), local=number)
+        finally:
+            sys.setprofile(None)
+
+    def run():
+        moments, outcomes, on_disk = [], set(), 0
+
+        def note(frame, event):
+            """Each line of code is tried once, but each of torch's writes to the file."""
+            caller = frame.f_back
+            place = frame.f_code, frame.f_lasti, event, caller.f_code, caller.f_lasti
+            moments.append((place, seen[place] if frame.f_code.co_name == "write" else 0))
+            seen[place] += 1
+            if moments[-1] == target:
+                raise KeyboardInterrupt
+
+        for _ in range(2):  # The first save also imports, and finds no earlier file.
+            moments, seen, target = [], Counter(), None
+            save(0, note)
+        ours = ("omnidist", "serialization.py")
+        chosen = [each for each in moments if any(name in each[0][0].co_filename for name in ours)]
+        for number, target in enumerate(dict.fromkeys(chosen), 1):  # noqa: B007
+            seen.clear()
+            with pytest.raises(KeyboardInterrupt):
+                save(number, note)
+            shared, local = load_checkpoint(tmp_path / "c.pt")
+            assert local in (on_disk, number) and shared.tolist() == [local] * 3
+            assert os.listdir(tmp_path) == ["c.pt"]
+            outcomes.add(local == number)
+            on_disk = local
+        return outcomes
+
+    assert pools(1, "shm").run(run) == [{False, True}]
+
+
+def test_a_tensor_that_changes_while_it_is_written_does_not_spoil_the_file(tmp_path):
+    path, weights = tmp_path / "c.pt", torch.zeros(100_000)
+    save_checkpoint(path, "earlier")
+    sys.setprofile(at_each_moment_of_writing(lambda *_: weights[0].add_(1)))  # as a learner might
+    try:
+        with pytest.raises(OmnidistError, match="changes a tensor during the save"):
+            save_checkpoint(path, weights)
+    finally:
+        sys.setprofile(None)
+    assert load_checkpoint(path) == ("earlier", None) and os.listdir(tmp_path) == ["c.pt"]
+
+
+@contextlib.contextmanager
+def spare_memory(length):
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + length, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+
+
+def test_a_lack_of_memory_is_named_on_all_ranks_and_loses_nothing(pools, tmp_path):
+    def short_of_memory(rank, function, *arguments):
+        with (
+            spare_memory(20 << 20) if get_rank() == rank else contextlib.nullcontext(),
+            pytest.raises(OmnidistError) as caught,
+        ):
+            function(tmp_path / "c.pt", *arguments)
+        return str(caught.value).partition("c.pt: ")[2]
+
+    def run():
+        large = torch.ones(70 << 20, dtype=torch.uint8)  # more than malloc keeps in reserve
+        save_checkpoint(tmp_path / "c.pt", large)
+        said = [short_of_memory(rank, load_checkpoint) for rank in (0, 1)]
+        said.append(short_of_memory(0, save_checkpoint, large[1:]))
+        said.append(short_of_memory(1, save_checkpoint, None, large))
+        said.append(short_of_memory(0, save_checkpoint, None, large if get_rank() else None))
+        assert torch.equal(load_checkpoint(tmp_path / "c.pt")[0], large)
+        return said
+
+    first, second = "memory ran out", "on rank 1, memory ran out"
+    assert pools(2, "shm").run(run) == [[first, second, first, second, first]] * 2
