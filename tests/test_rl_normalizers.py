@@ -250,6 +250,16 @@ def test_a_state_rolls_back():
         assert env.env.obs_rms.count == state["observation"]["count"]
 
 
+def test_an_evaluation_environment_takes_the_part_of_a_state_that_it_has_wrappers_for():
+    training, evaluation = vector(), wrappers.NormalizeObservation(Noise())
+    training.reset(seed=1)
+    play(training, 5)
+    assert list(sync_normalizers(evaluation, sync_normalizers(training))) == ["observation"]
+    seen = np.concatenate(held(training, "observations"))
+    np.testing.assert_allclose(evaluation.obs_rms.mean, seen.mean(0), atol=1e-3)
+    np.testing.assert_allclose(evaluation.obs_rms.var, seen.var(0), rtol=1e-3)
+
+
 def test_wrong_environments_and_states_are_refused():
     foreign = single()
     foreign.return_rms = RunningMeanStd()
@@ -258,7 +268,8 @@ def test_wrong_environments_and_states_are_refused():
         (([single()],), TypeError, "Gymnasium Env"),
         ((foreign,), TypeError, "Gymnasium's own"),
         ((single(), {"observation": 1}), TypeError, "what sync_normalizers returned"),
-        ((single().env, sync_normalizers(single())), ValueError, "reward"),
+        ((single(), sync_normalizers(single().env)), ValueError, "reward"),
+        ((single(), sync_normalizers(wrappers.NormalizeReward(single()))), ValueError, "reward 2"),
     ]:
         with pytest.raises(error, match=text):
             sync_normalizers(*arguments)

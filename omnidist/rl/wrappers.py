@@ -22,6 +22,7 @@ def sync_normalizers(env: Any, state: Mapping[str, Any] | None = None) -> dict[s
 
     Returns the pooled statistics, for a checkpoint. Passing them as `state` restores them, and
     drops what the wrappers have seen since. So pass `state` on resuming, not in every call.
+    An `env` for evaluation may lack one kind of wrapper; that part of `state` is then ignored.
     """
     with Call("sync_normalizers") as call:
         from omnidist.rl.trackers import Trackers  # Gymnasium is optional.
@@ -55,7 +56,9 @@ def _read_state(state: Any, shapes: dict[str, tuple[int, ...]]) -> dict[str, tup
             saved[name] = spread, np.dtype(each["dtype"]).name
     except (AttributeError, LookupError, TypeError, ValueError):
         raise TypeError("state must be what sync_normalizers returned") from None
-    saved_shapes = {name: spread.mean.shape for name, (spread, _) in saved.items()}
-    if saved_shapes != shapes:
+    # A kind's wrappers are named "reward", "reward 2" and so on.
+    wanted = {name: each for name, each in saved.items() if str(name).split(" ")[0] in shapes}
+    if {name: spread.mean.shape for name, (spread, _) in wanted.items()} != shapes:
+        saved_shapes = {name: spread.mean.shape for name, (spread, _) in saved.items()}
         raise ValueError(f"state has statistics of the shapes {saved_shapes}, but env of {shapes}")
-    return saved
+    return wanted
