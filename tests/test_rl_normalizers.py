@@ -303,12 +303,41 @@ def test_a_cast_to_half_precision_keeps_the_statistics(dtype):
 
 
 def test_the_names_in_users_pickles_stay_where_they_are():
-    """Moving one of these classes would make pickled models and wrappers unloadable."""
-    env = single()
-    sync_normalizers(env)
-    text = pickle.dumps((RunningMeanStd(), env.env.obs_rms), protocol=0).decode("latin-1")
+    """Moving one of these classes would make pickled models unloadable."""
+    text = pickle.dumps(RunningMeanStd(), protocol=0).decode("latin-1")
     assert set(re.findall(r"(omnidist[\w.]*)\n(\w+)", text)) == {
         ("omnidist.rl.normalizer", "RunningMeanStd"),
         ("omnidist.ops.moments", "Spread"),
-        ("omnidist.rl.trackers", "SharedTracker"),
     }
+
+
+@pytest.mark.parametrize("make", [single, vector, inside_async])
+def test_a_synced_wrappers_statistics_pickle_as_gymnasiums_own(make):
+    env = make()
+    env.reset(seed=1)
+    sync_normalizers(env)
+    play(env, 3)
+    for tracker in (*held(env, "obs_rms"), *held(env, "return_rms")):
+        loaded = pickle.loads(data := pickle.dumps(tracker))
+        assert b"omnidist" not in data and type(loaded) is wrappers.utils.RunningMeanStd
+        for name in ("mean", "var", "count"):
+            np.testing.assert_array_equal(getattr(loaded, name), getattr(tracker, name))
+    env.close()
+
+
+def test_an_environment_that_was_pickled_between_syncs_counts_each_sample_once(pair):
+    def run():
+        env = single()
+        env.reset(seed=3 * get_rank())
+        play(env, 20)
+        sync_normalizers(env)
+        for _ in range(2):
+            play(env, 3)
+            env = pickle.loads(pickle.dumps(env))
+        play(env, 4 * get_rank())
+        return sync_normalizers(env)["observation"], env.unwrapped.observations
+
+    (state, first), (_, second) = pair.run(run)
+    data = np.array(first + second, np.float64)
+    assert state["count"] == pytest.approx(len(data), abs=1e-3)
+    np.testing.assert_allclose([state["mean"], state["var"]], [data.mean(0), data.var(0)], 1e-4)

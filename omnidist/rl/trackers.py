@@ -4,6 +4,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import gymnasium
@@ -30,6 +31,26 @@ class SharedTracker(RunningMeanStd):
     def update_from_moments(self, batch_mean: Any, batch_var: Any, batch_count: Any) -> None:
         super().update_from_moments(batch_mean, batch_var, batch_count)
         self.pending = self.pending.merge(Spread.of(batch_count, batch_mean, batch_var))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle or a copy is Gymnasium's own class, and loads without omnidist."""
+        plain = {"pooled": tuple(self.pooled), "pending": tuple(self.pending)}
+        return RunningMeanStd, (), vars(self) | plain
+
+
+# To and from an AsyncVectorEnv's workers, it travels as itself.
+ForkingPickler.register(SharedTracker, lambda tracker: (SharedTracker, (), vars(tracker)))
+
+
+def _revive(tracker: Any) -> None:
+    """A copy of a synced tracker has kept nothing apart since, so here subtracting must do."""
+    tracker.__class__ = SharedTracker
+    tracker.pooled, tracker.pending = Spread(*tracker.pooled), Spread(*tracker.pending)
+    then = tracker.pooled.merge(tracker.pending)
+    if tracker.count > then.samples + 0.5:  # Counts differ by whole samples, or by rounding.
+        now = Spread.of(tracker.count, tracker.mean, tracker.var)
+        more, mean, var = now.merge(then._replace(samples=-then.samples))
+        tracker.pending = tracker.pending.merge(Spread.of(more, mean, np.maximum(var, 0)))
 
 
 class Trackers:
@@ -103,5 +124,7 @@ class Trackers:
                 )
             if known and np.shape(each.mean) != np.shape(known[0].mean):
                 raise ValueError(f"the environments' {kind} statistics differ in shape")
+            if type(each) is RunningMeanStd and hasattr(each, "pooled"):
+                _revive(each)
             if each not in known:
                 known.append(each)
