@@ -5,7 +5,7 @@ KERNEL := $(wildcard omnidist/transport/kernel/*)
 TORCH ?= torch==2.13.0
 INSTALL := $(BIN)/python -m pip install --quiet "$(TORCH)"
 
-.PHONY: demo test lint pytest bench mpi docs dist soak chaos sanitize
+.PHONY: demo test lint pytest bench mpi docs dist soak chaos fuzz sanitize
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/ppo.py --parallel 2
@@ -44,6 +44,9 @@ soak: .venv/test.installed
 
 chaos: .venv/test.installed
 	$(BIN)/python tests/chaos.py
+
+fuzz: .venv/test.installed
+	$(BIN)/python tests/fuzz_checkpoint.py
 
 # In a copy, so that the kernel in this tree stays as it is. Python itself leaks, by design;
 # and the sanitizer holds on to freed memory, which a test of memory use would count.
