@@ -67,10 +67,14 @@ def ranks_by_value(values: Iterable[object]) -> list[list[int]]:
     return list(groups.values())
 
 
+def is_ours(file: str) -> bool:
+    return file.startswith(_PACKAGE) or _COMPILER in file
+
+
 def call_site() -> str:
     """The file and line from which the user's code entered omnidist."""
     frame: FrameType | None = sys._getframe()
-    while frame and ((file := frame.f_code.co_filename).startswith(_PACKAGE) or _COMPILER in file):
+    while frame and is_ours(frame.f_code.co_filename):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown line"
 

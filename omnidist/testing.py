@@ -10,14 +10,17 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from omnidist import world
-from omnidist.errors import CollectiveTimeout, LaunchError, PeerLostError, name_ranks
+from omnidist.errors import CollectiveTimeout, LaunchError, name_ranks
 from omnidist.launcher import tasks
+from omnidist.launcher.causes import find_cause
 from omnidist.launcher.crew import Crew, Job
 from omnidist.system.arguments import MAX_RANKS, check_int
 from omnidist.system.devices import check_device
 from omnidist.system.settings import read_settings
 from omnidist.world.lifecycle import close_groups, finished
+from omnidist.world.parent import Parent
 from omnidist.world.process import process
+from omnidist.world.unwinding import first_failure, is_knock_on
 
 __all__ = ["RankPool"]
 
@@ -29,8 +32,7 @@ _SECONDS_AFTER_FAILURE = 3
 
 class _Outcome(NamedTuple):
     data: bytes  # the result or the error
-    failed: bool
-    knock_on: bool  # it failed because another rank had left
+    failed: tuple[bool, float] | None  # whether another rank may be to blame, and when
     group_is_fresh: bool  # nothing in its group would show in the next test
 
 
@@ -102,7 +104,7 @@ class RankPool:
         self._regroup = not all(outcome.group_is_fresh for outcome in outcomes.values())
         if len(outcomes) < self.size:
             self.close()
-        if failed := [(each.knock_on, rank) for rank, each in outcomes.items() if each.failed]:
+        if failed := [(each.failed, rank) for rank, each in outcomes.items() if each.failed]:
             rank = min(failed)[1]
             raise tasks.unpack_error(outcomes[rank].data, rank)
         return [pickle.loads(outcomes[rank].data) for rank in range(self.size)]
@@ -115,7 +117,7 @@ class RankPool:
         tasks.publish(self._crew.folder / "task", task)
         for child in self._crew.processes.values():
             assert child.stdin
-            with contextlib.suppress(BrokenPipeError):  # The poll reports a rank that is gone.
+            with contextlib.suppress(BrokenPipeError):  # `_collect` reports a rank that is gone.
                 os.write(child.stdin.fileno(), b"\n")
         return self._crew
 
@@ -125,9 +127,10 @@ class RankPool:
         deadline = start + timeout
         outcomes: dict[int, _Outcome] = {}
         while missing := [rank for rank in range(self.size) if rank not in outcomes]:
-            if failure := crew.poll():
+            crew.update()
+            if failure := find_cause(crew):
                 raise LaunchError(failure.report.removeprefix("omnidist: "))
-            if exited := crew.exited():
+            if exited := crew.statuses:
                 raise LaunchError(f"{name_ranks(exited)} exited in the middle of a task")
             if time.monotonic() > deadline:
                 if any(outcome.failed for outcome in outcomes.values()):
@@ -154,19 +157,22 @@ def _form_group(device: Any) -> None:
 def _serve() -> None:
     """A rank's life: run the task each time that the pool writes a line."""
     folder, rank = tasks.job_folder(), world.get_rank()
-    process.tell_parent = None  # Here leaving a group does not mean that the rank will exit.
+    process.parent = Parent()  # Here leaving a group does not mean that the rank will exit.
     while sys.stdin.buffer.readline():
         try:
-            data, failed, knock_on = tasks.run_task((folder / "task").read_bytes()), False, False
+            data, failed = tasks.run_task((folder / "task").read_bytes()), None
         except BaseException as error:
-            data, failed = tasks.pack_error(error), True
-            knock_on = isinstance(error, PeerLostError)
+            first = first_failure(error)
+            failed = is_knock_on(first), time.monotonic()
+            data = tasks.pack_error(first)
+        if failed:
             world.shutdown()  # releases the ranks that wait for this one
+        process.signals.forget()
         process.local.thread.entries.clear()
         close_groups(finished(rank), "was closed when the pool's earlier task ended")
         if process.world and process.world.peers:
             process.world.peers.claims_round += 1
         group = process.world and process.world.communicator
         fresh = bool(group and not group.failure and not group.rejected_calls)
-        outcome = _Outcome(data, failed, knock_on, fresh)
+        outcome = _Outcome(data, failed, fresh)
         tasks.publish(folder / f"outcome-{rank}", pickle.dumps(outcome))

@@ -1,13 +1,16 @@
-"""Kills or stops a random rank at a random moment: no hang, no wrong value, no leftover.
+"""Ends jobs at random moments: no hang, no wrong value, no lost checkpoint, no leftover.
 
-    python tests/chaos.py --faults 200 --clean 200
+    python tests/chaos.py --faults 200 --endings 200 --clean 200
 
-Clean runs end on a collective, and must exit with status 0 and in silence.
+A fault kills or stops a random rank. An ending is Ctrl-C, SIGTERM to the parent, or SIGTERM to
+every process, in a job that saves checkpoints and has vector environments. Clean runs end on a
+collective, and must exit with status 0 and in silence.
 """
 
 import argparse
 import collections
 import contextlib
+import functools
 import os
 import random
 import signal
@@ -20,6 +23,8 @@ import psutil
 
 import omnidist
 from jobs import Jobs, wait_until
+from omnidist.rl.checkpoint import archive
+from omnidist.rl.checkpoint.encoding import decode, unpack
 
 TIMEOUT = 5
 
@@ -32,8 +37,33 @@ soak(int(sys.argv[2]), int(sys.argv[3]))
 all_gather_object(torch.ones(3))
 """
 
+# Every element of a checkpoint is its step, so a mixture of two would show.
+TRAINING = """
+import gymnasium
+folder, asks = sys.argv[1], sys.argv[2] == "True"
+fork(world_size())
+envs = gymnasium.make_vec("CartPole-v1", 2, vectorization_mode="async")
+envs.reset(seed=get_rank())
+policy, step = torch.nn.Linear(4, 512), 0
+def save(name):
+    save_checkpoint(f"{folder}/{name}", torch.full([50_000], step), torch.full([999], get_rank()))
+try:
+    while not (asks and should_stop()):
+        for _ in range(5):
+            observations = envs.step(envs.action_space.sample())[0]
+        policy(torch.tensor(observations)).sum().backward()
+        avg_grads(policy)
+        step += 1
+        if step % 3 == 1:
+            save("regular.pt")
+            with open(f"{folder}/ready-{get_rank()}", "ab", buffering=0) as file:
+                file.write(b"%d " % step)
+finally:
+    save("last.pt")
+"""
 
-def start_parent(jobs, size, arguments, env):
+
+def start_parent(jobs, size, script, arguments, env):
     """The parent is a fork of this process, which saves importing torch once more."""
     pid = os.fork()
     if pid:
@@ -43,8 +73,10 @@ def start_parent(jobs, size, arguments, env):
         os.dup2(os.open(jobs.folder / "output", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 1)
         os.dup2(1, 2)
         os.environ.update(env, TEST_JOB=str(jobs.folder))
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         tempfile.tempdir = str(jobs.temporary)
-        omnidist.fork(size, manual_args=[jobs.folder / jobs.write(RANK), *map(str, arguments)])
+        omnidist.fork(size, manual_args=[jobs.folder / jobs.write(script), *map(str, arguments)])
         status = 0
     except SystemExit as end:
         status = end.code
@@ -66,7 +98,7 @@ def find_rank(parent, rank):
     return found[0]
 
 
-def trial(folder, seed, faulty):
+def trial(folder, seed, faulty=True):
     """Run one job, check how it ends, and return what kind of trial it was."""
     dice = random.Random(seed)
     size, transport = dice.choice((2, 2, 2, 3)), dice.choice(("shm", "gloo"))
@@ -76,7 +108,7 @@ def trial(folder, seed, faulty):
     if fault == signal.SIGSTOP:
         env["OMNIDIST_TIMEOUT"] = str(TIMEOUT)
     jobs = Jobs(folder)
-    parent = start_parent(jobs, size, [folder, seed, 10**9 if fault else 20], env)
+    parent = start_parent(jobs, size, RANK, [folder, seed, 10**9 if fault else 20], env)
     try:
         if fault:
             process = find_rank(parent, victim)
@@ -102,17 +134,68 @@ def trial(folder, seed, faulty):
     return f"{fault.name if fault else 'clean'} on {transport}"
 
 
+def ending(folder, seed):
+    """Likewise, for a signal to the job."""
+    dice = random.Random(seed)
+    size, transport = dice.choice((2, 2, 2, 3)), dice.choice(("shm", "gloo"))
+    how = dice.choice(("Ctrl-C", "SIGTERM to the parent", "SIGTERM to all"))
+    number = signal.SIGINT if how == "Ctrl-C" else signal.SIGTERM
+    early, asks = dice.random() < 0.15, dice.random() < 0.75
+    jobs = Jobs(folder)
+    parent = start_parent(jobs, size, TRAINING, [folder, asks], {"OMNIDIST_TRANSPORT": transport})
+    try:
+        find_rank(parent, size - 1)
+        if not early:
+            wait_until(lambda: len(list(folder.glob("ready-*"))) == size, 120)
+        time.sleep(dice.uniform(0, 4 if early else 0.4))
+        had_begun = len(list(folder.glob("ready-*"))) == size
+        victims = [parent, *(parent.children(recursive=True) if how.endswith("all") else [])]
+        for victim in dice.sample(victims, len(victims)):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                victim.send_signal(number)
+        status = parent.wait(120)
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            parent.kill()
+        jobs.check_nothing_is_left()
+    output = (folder / "output").read_text()
+    told = f"seed {seed}, {how}, status {status}:\n{output}"
+
+    confirmed = [int(step) for path in folder.glob("ready-*") for step in path.read_text().split()]
+    for name in "regular.pt", "last.pt":
+        is_due = confirmed if name == "regular.pt" else had_begun and (asks or how == "Ctrl-C")
+        assert (folder / name).exists() or not is_due, f"{name} is lost; {told}"
+        if content := archive.read(str(folder / name)):
+            (step,) = content["shared"].unique()
+            assert step >= max(confirmed, default=0), f"{name} is stale; {told}"
+            own = [decode(unpack(each))["local"].unique().item() for each in content["ranks"]]
+            assert own == list(range(size)), f"{name} is torn; {told}"
+
+    last = output.splitlines()[-1] if output else ""
+    if status == 0:
+        right = asks and number == signal.SIGTERM and (folder / "last.pt").exists()
+    elif status == 128 + number:
+        right = last == f"omnidist: got {number.name}; all ranks have been stopped."
+    else:
+        right = how.endswith("all") and last.startswith("omnidist: this came after SIGTERM")
+    assert right and not (had_begun and "killed" in output), told
+    return f"{how}, status {status}"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--endings", type=int, default=200)
     parser.add_argument("--clean", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0, help="of the first trial")
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the current job is ended too
     passed = collections.Counter()
-    for number in range(options.faults + options.clean):
+    clean = functools.partial(trial, faulty=False)
+    kinds = [trial] * options.faults + [ending] * options.endings + [clean] * options.clean
+    for seed, kind in enumerate(kinds, options.seed):
         with tempfile.TemporaryDirectory() as folder:
-            passed[trial(Path(folder), options.seed + number, number < options.faults)] += 1
+            passed[kind(Path(folder), seed)] += 1
         print(f"\r{passed.total()} passed", end="", file=sys.stderr, flush=True)
     print("\n" + "\n".join(f"{kind}: {count}" for kind, count in sorted(passed.items())))
 

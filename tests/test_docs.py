@@ -65,7 +65,7 @@ train_one_epoch = barrier
 """
 
 
-def test_the_rl_pages_code_runs(tmp_path):
+def test_the_rl_and_stopping_pages_code_runs(tmp_path):
     def run(blocks):
         names = {"folder": tmp_path}
         for block in [RL_CONTEXT, *blocks, next(b for b in blocks if "load_checkpoint" in b)]:
@@ -73,7 +73,8 @@ def test_the_rl_pages_code_runs(tmp_path):
         return names["summaries"]["return"].mean, names["normalizer"].mean[0].item(), names["local"]
 
     with RankPool(2) as pool:  # of its own, since the code changes the folder and signal handlers
-        assert pool.run(run, code_in("docs/rl.md")) == [(0.5, 0.5, 0), (0.5, 0.5, 1)]
+        blocks = code_in("docs/rl.md") + code_in("docs/stopping.md")
+        assert pool.run(run, blocks) == [(0.5, 0.5, 0), (0.5, 0.5, 1)]
 
 
 def test_the_groups_pages_code_runs(pools):
@@ -117,7 +118,7 @@ def test_no_page_but_the_reference_lists_signatures():
 
 
 def test_every_public_name_and_setting_is_explained():
-    text = "".join(read(f"docs/{page}.md") for page in ("api", "rl", "groups"))
+    text = "".join(read(f"docs/{page}.md") for page in ("api", "rl", "groups", "stopping"))
     assert [name for name in omnidist.__all__ if not re.search(rf"`{name}\b", text)] == []
     settings = set(re.findall(r"\bOMNIDIST_[A-Z_]+", "".join(map(read, SOURCES))))
     assert settings == set(re.findall(r"^\| `(OMNIDIST_\w+)`", read("docs/api.md"), re.MULTILINE))

@@ -89,7 +89,9 @@ def test_the_cause_is_found_though_a_finally_lets_the_victim_raise_first(jobs, c
             {clean_up}
         """
     )
-    assert result.status == 1 and result.stderr.startswith("omnidist: rank 1 failed:\n")
+    killed = "omnidist: killed rank 1 after 1.5 s, with the clean-up unfinished.\n"
+    start = (killed if "sleep" in clean_up else "") + "omnidist: rank 1 failed:\n"
+    assert result.status == 1 and result.stderr.startswith(start)
     assert result.stderr.endswith("ValueError: boom\n") and result.stderr.count("Traceback") == 1
 
 
@@ -257,6 +259,7 @@ def test_the_parent_passes_on_suspension_and_requests_to_stop(jobs):
 
 
 def test_short_chaos(jobs):
-    command = [sys.executable, REPOSITORY / "tests/chaos.py", "--faults", "2", "--clean", "1"]
+    command = [sys.executable, REPOSITORY / "tests/chaos.py", "--faults=1", "--clean=1"]
+    command.append("--endings=1")
     result = jobs.start(command).finish(170)
     assert result.status == 0 and "3 passed" in result.stderr, result

@@ -38,7 +38,7 @@ def test_ranks_get_the_same_flags_arguments_and_directory(jobs):
         report({
             "before": before,
             "after": [get_rank(), world_size(), local_rank(), local_world_size(), node_rank()],
-            "shared": [sys.argv[1:], started_in, sys.executable, total.item(), fork(2), fork(1)],
+            "shared": [sys.argv[1:], started_in, sys.executable, total.item(), fork(2)],
             "flags": [sys.flags.optimize, sys.flags.dev_mode, sys.warnoptions],
             "torchrun": [os.environ[name] for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")],
         })
@@ -56,7 +56,7 @@ def test_ranks_get_the_same_flags_arguments_and_directory(jobs):
         {
             "before": [rank, 2, rank == 0],
             "after": [rank, 2, rank, 2, 0],
-            "shared": [AWKWARD, str(jobs.folder), sys.executable, 2, False, False],
+            "shared": [AWKWARD, str(jobs.folder), sys.executable, 2, False],
             "flags": [1, True, ["default", "error::RuntimeWarning"]],
             "torchrun": [str(rank), str(rank), "2"],
         }
@@ -115,13 +115,10 @@ def test_auto_binds_each_rank_to_its_own_cpu(jobs):
             sys.exit()
         masks = {{tuple(os.sched_getaffinity(int(t))) for t in os.listdir("/proc/self/task")}}
         maps = open("/proc/self/maps").read()
-        try:
-            fork(3)
-        except LaunchError as error:
-            report([*masks, torch.get_num_threads(), "/dev/shm" in maps, "launch(" in str(error)])
+        report([*masks, torch.get_num_threads(), "/dev/shm" in maps])
         """
     ).succeeded()
-    assert reports == [[[cpu], 1, False, True] for cpu in cpus]
+    assert reports == [[[cpu], 1, False] for cpu in cpus]
 
 
 def test_newer_omnisafes_arguments_and_a_fork_after_fork_1(jobs):
@@ -222,6 +219,90 @@ def test_a_module_that_extends_its_path_still_starts_where_it_did(tmp_path, monk
     assert command._start_directory() == str(tmp_path)
 
 
-def test_a_job_of_one_cannot_change_its_size_either(pools):
-    with pytest.raises(omnidist.LaunchError, match="cannot change its size"):
-        pools(1, "shm").run(omnidist.fork, 2)
+@pytest.mark.parametrize(("size", "wanted"), [(1, 2), (2, 1), (2, 3)])
+def test_a_job_cannot_change_its_size(pools, size, wanted):
+    with pytest.raises(omnidist.LaunchError, match=r"cannot change its size.*launch\("):
+        pools(size, "shm").run(omnidist.fork, wanted)
+
+
+def test_a_loop_trains_each_configuration_once(jobs):
+    result = jobs.run(
+        """
+        for size, config in (1, "lone"), (2, "a"), (2, "b"), (2, "c"):
+            if fork(size):
+                assert is_master()  # It goes on.
+                continue
+            report([config, world_size()])
+        """
+    )
+    on_each = [[config, 2] for config in ("lone", "a", "b", "c")]
+    assert (result.status, result.reports) == (0, [["lone", 1], *on_each, *on_each])
+    assert result.stderr.count("Warning") == 1 and "since fork(1)" in result.stderr
+
+
+def test_under_hydra_the_cause_comes_last(jobs):
+    result = jobs.run(
+        """
+        import hydra
+        @hydra.main(version_base=None)
+        def main(config):
+            if fork(2):
+                return
+            if get_rank() == 1:
+                raise ValueError("boom")
+            barrier()
+        main()
+        """
+    )
+    assert result.status == 1
+    last = result.stderr.partition("omnidist: rank 1 failed:\n")[2]
+    assert last.endswith("ValueError: boom\n") and "PeerLostError" not in last
+
+
+def test_hydras_multirun_trains_each_configuration_once(jobs):
+    result = jobs.run(
+        """
+        import hydra
+        @hydra.main(version_base=None)
+        def main(config):
+            if not fork(2):
+                report(config.seed)
+        main()
+        """,
+        *("--multirun", "+seed=1,2,3"),
+    )
+    assert result.succeeded() == [1, 2, 3] * 2
+
+
+@pytest.mark.parametrize("argument", ["/dev/fd/63", "--cfg=/proc/self/fd/11"])
+def test_a_pipe_among_the_arguments_is_refused(argument):
+    with pytest.raises(omnidist.LaunchError, match=f"{argument} is a pipe.*cannot be read again"):
+        omnidist.fork(2, manual_args=["train.py", "--in", "/dev/fd/0", argument])
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "advice"),
+    [("cProfile -o p", "inside the script"), ("coverage run", "coverage run -p")],
+)
+def test_wrappers_that_hide_a_status_or_share_a_file_are_refused(jobs, wrapper, advice):
+    script = jobs.write("fork(2)\nreport('ran')")
+    result = jobs.start([sys.executable, "-m", *wrapper.split(), script]).finish()
+    assert (result.status, result.reports) == (1, []) and advice in result.stderr
+
+
+def test_an_unbuffered_rank_prints_at_once_and_a_restart_names_what_was_edited(jobs):
+    script = jobs.write(
+        """
+        if fork(2, max_restarts=1):
+            sys.exit()
+        if is_master() and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            print("x", end="")
+            with open(__file__, "a") as file:
+                file.write("\\nprint_once('new')")
+            os.kill(os.getpid(), signal.SIGKILL)
+        barrier()
+        """
+    )
+    result = jobs.start([sys.executable, "-u", script]).finish()
+    assert (result.status, result.stdout) == (0, "xnew\n")
+    assert f"omnidist: {jobs.folder / script} changed while the job ran" in result.stderr

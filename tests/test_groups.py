@@ -527,20 +527,3 @@ def test_two_teams_cannot_write_one_checkpoint(four, tmp_path):
     assert errors[:2] == (None, None) and saved == (0,) * 4
     assert all("rank 0 writes the same file as rank 2" in error for error in errors[2:])
     four.run(save_on, 2)  # A pool's next task is a job of its own.
-
-
-def test_should_stop_asks_the_current_group(jobs):
-    result = jobs.run(
-        """
-        all_of_us = everyone()
-        if fork(3):
-            sys.exit()
-        with split(get_rank() > 0):
-            assert not should_stop()
-            if all_of_us.rank == 2:
-                os.kill(os.getpid(), signal.SIGUSR1)
-            in_team = should_stop()
-        report([in_team, should_stop(), all_of_us.ranks])
-        """
-    )
-    assert result.succeeded() == [[asked, True, [0, 1, 2]] for asked in (False, True, True)]

@@ -32,11 +32,12 @@ def leaves_no_trace(tmp_path_factory, monkeypatch):
 
 
 def test_a_closure_runs_at_several_sizes_and_results_come_by_rank(capsys):
-    model = torch.nn.Linear(2, 1)
+    model, arguments = torch.nn.Linear(2, 1), list(sys.argv)
 
     def work(scale, *, shift):
         rank = omnidist.get_rank()
         print(f"rank {rank} says ±")
+        assert sys.argv == arguments
         return rank, omnidist.dist_sum(model.weight * scale) + shift, lambda: rank
 
     for size in (3, 1):
@@ -53,16 +54,20 @@ def test_the_first_failure_is_raised_with_its_traceback(capfd):
         pass
 
     def work():
-        if omnidist.get_rank() == 1:
-            raise Diverged("loss is nan", 17)
-        omnidist.barrier()
+        try:
+            if omnidist.get_rank() == 1:
+                raise Diverged("loss is nan", 17)
+            omnidist.dist_sum(1)
+        finally:
+            omnidist.barrier()
 
     with pytest.raises(Diverged) as caught:
         launch(work, 2)
     assert caught.value.args == ("loss is nan", 17)
     assert str(caught.value.__cause__).startswith("on rank 1:")
     assert 'raise Diverged("loss is nan", 17)' in str(caught.value.__cause__)
-    assert capfd.readouterr().err == ""
+    shown = capfd.readouterr().err
+    assert shown.startswith("omnidist: the clean-up failed on rank 1:") and "Mismatch" in shown
 
 
 def test_restarts_begin_afresh(capsys):

@@ -27,6 +27,27 @@ def test_an_error_comes_back_with_its_traceback_and_the_ranks_stay(pair):
     assert pair.run(total) == [3, 3] and pair.run(os.getpid) == pids
 
 
+def test_the_earliest_error_comes_back_whatever_follows_it(pair):
+    def fail_in_turn():
+        if omnidist.get_rank() == 1:
+            raise KeyError("first")
+        with pytest.raises(omnidist.PeerLostError):
+            omnidist.barrier()
+        raise ValueError("later")
+
+    with pytest.raises(KeyError, match="first"):
+        pair.run(fail_in_turn)
+
+    def fail_with_a_call_in_finally():
+        try:
+            {0: omnidist.barrier}[omnidist.get_rank()]()
+        finally:
+            total()
+
+    with pytest.raises(KeyError, match="1"):
+        pair.run(fail_with_a_call_in_finally)
+
+
 def test_a_call_that_one_rank_rejected_does_not_reach_the_next_test(pair):
     def reject():
         if omnidist.get_rank() == 0:

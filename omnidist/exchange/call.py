@@ -87,12 +87,16 @@ class Call:
             self._stopwatch = Stopwatch(group)
         return self
 
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         group = self.group
         if kind and not self._exchanges:
             # The peers did not see this call. Their next signature must not match ours.
             group.rejected_calls += 1
             group.calls -= 1
+        elif isinstance(error, MismatchError):
+            process.parent.tell_call_failed(error)
+        elif error and not isinstance(error, Exception):
+            group.abandon(error)  # An interrupt came between two exchanges.
         group.baton.append(True)
         if self._stopwatch:
             self._report(self._stopwatch.report(self.name, self.length), error)

@@ -173,21 +173,28 @@ def _on_host(
     call: Call, plan: Plan, places: Places, writes: bool, exchange: Callable[[Bucket, Spans], T]
 ) -> T:
     """Exchange each bucket, until one fails. Returns the last outcome."""
-    for bucket in plan.buckets:
-        size = bucket.dtype.itemsize
-        spans = [
-            (place.start + start * size, (stop - start) * size)
-            for index, start, stop in bucket.pieces
-            if (place := places[index]) and place.is_direct
-        ]
-        if call.size == 1 or (len(spans) == len(bucket.pieces) and not bucket.converted):
-            outcome = exchange(bucket, spans)
-        else:
-            with torch.inference_mode():
-                outcome = _staged(call, bucket, places, writes, exchange)
-        if not outcome:
-            break
+    if len(plan.buckets) == 1:
+        return _exchange_bucket(call, plan.buckets[0], places, writes, exchange)
+    with call.guarded():
+        for bucket in plan.buckets:
+            if not (outcome := _exchange_bucket(call, bucket, places, writes, exchange)):
+                break
     return outcome
+
+
+def _exchange_bucket(
+    call: Call, bucket: Bucket, places: Places, writes: bool, exchange: Callable[[Bucket, Spans], T]
+) -> T:
+    size = bucket.dtype.itemsize
+    spans = [
+        (place.start + start * size, (stop - start) * size)
+        for index, start, stop in bucket.pieces
+        if (place := places[index]) and place.is_direct
+    ]
+    if call.size == 1 or (len(spans) == len(bucket.pieces) and not bucket.converted):
+        return exchange(bucket, spans)
+    with torch.inference_mode():
+        return _staged(call, bucket, places, writes, exchange)
 
 
 def _staged(

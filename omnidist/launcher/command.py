@@ -1,6 +1,7 @@
 """The command that started this process, and the directory in which it did."""
 
 import os
+import re
 import sys
 import traceback
 from collections.abc import Sequence
@@ -15,6 +16,9 @@ _HOSTS = {
     "unittest": "under unittest",
     "multiprocessing": "in a multiprocessing child",
 }
+# These turn every exit into status 0, and would have all ranks write one file.
+_WRAPPERS = ("cProfile", "profile", "profiling.tracing", "trace", "pdb")
+_DESCRIPTOR = r"(?:^|[=,@])/(?:dev|proc/self)/fd/(\d{1,9})$"
 
 
 def split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -51,9 +55,27 @@ def interpreter() -> list[str]:
     return command
 
 
+def own_arguments() -> list[str]:
+    return split(sys.orig_argv[1:])[1]
+
+
+def is_unbuffered() -> bool:
+    return any(re.fullmatch(r"-\w*u\w*", flag) for flag in split(sys.orig_argv[1:])[0])
+
+
+def check_repeatable(arguments: Sequence[str]) -> None:
+    """Raises `LaunchError` if an argument names a descriptor of this process, as `<(...)` does."""
+    for argument in arguments:
+        if (found := re.search(_DESCRIPTOR, argument)) and int(found[1]) > 2:
+            raise LaunchError(
+                f"fork() runs the command again, but {argument} is a pipe or descriptor of this "
+                "process, as from <(...), which cannot be read again. Write it to a file."
+            )
+
+
 def program() -> list[str]:
     """The script and its arguments. Raises `LaunchError` if running them again makes no sense."""
-    arguments = split(sys.orig_argv[1:])[1]
+    arguments = own_arguments()
     packages = {
         str(frame.f_globals.get("__name__")).partition(".")[0]
         for frame, _ in traceback.walk_stack(None)
@@ -65,8 +87,24 @@ def program() -> list[str]:
     elif not arguments or not (arguments[0] in ("-c", "-m", "--") or _is_script(arguments[0])):
         where = "in a script that was piped in, or is no longer on disk"
     else:
+        _refuse_wrappers(arguments, packages)
         return arguments
     raise LaunchError(f"fork() runs the command again, which cannot work {where}. {_USE_LAUNCH}")
+
+
+def _refuse_wrappers(arguments: list[str], packages: set[str]) -> None:
+    if arguments[0] == "-m" and arguments[1] in _WRAPPERS:
+        raise LaunchError(
+            f"fork() runs the command again, which cannot work under -m {arguments[1]}: it hides "
+            "a failure's status, and all ranks would share its output. Use it from inside the "
+            "script, after fork(), with a file for each rank; or run a single process."
+        )
+    measuring = "coverage" in packages and sys.modules["coverage"].Coverage.current()
+    if measuring and not measuring.get_option("run:parallel"):
+        raise LaunchError(
+            "fork() runs the command again, so under `coverage run` all ranks would write one "
+            "file. Use `coverage run -p`, and then `coverage combine`."
+        )
 
 
 def _is_script(path: str) -> bool:
@@ -81,7 +119,7 @@ def _start_directory() -> str | None:
         current = os.getcwd()
     except FileNotFoundError:
         current = None
-    arguments = split(sys.orig_argv[1:])[1]
+    arguments = own_arguments()
     main = sys.modules.get("__main__")
     file = getattr(main, "__file__", None) or ""
     if arguments[:1] == ["-m"]:

@@ -1,4 +1,4 @@
-"""The processes of one attempt at a job: their start, their end, and the cause of a failure."""
+"""The processes of one attempt at a job: their start, their statuses, and signals to them."""
 
 import contextlib
 import os
@@ -7,21 +7,25 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from omnidist.errors import LaunchError
 from omnidist.launcher import janitor
-from omnidist.launcher.journal import Failure, Journal
+from omnidist.launcher.journal import Journal
 from omnidist.launcher.relay import Relay
 from omnidist.system import cpus, host
+from omnidist.system.limits import explain_lack_of_threads
+from omnidist.system.signals import catches
 from omnidist.world import network, stores
 from omnidist.world.cluster import JOB_VARIABLE, LONE, Placement
 from omnidist.world.lineage import OWNER_VARIABLE
+from omnidist.world.parent import signal_log, sockets_folder
 
-_CAUSE_SECONDS = 0.5
-_EXIT_SECONDS = 10
+_ROOM_BYTES = 64 << 10  # for each rank, in the job's folder: far more than joining takes
+_SAME_SIGNAL_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -38,41 +42,44 @@ class Job:
 
 
 class Crew:
-    """Call `stop` to end the processes, and `close` to remove their folder as well."""
+    """Call `close` to end whatever still runs, and to remove the folder."""
 
     def __init__(self, job: Job, attempt: int = 0):
         self.job = job
-        self.folder = Path(tempfile.mkdtemp(prefix=f"{job.run_id}-")).absolute()  # mode 0700
+        self.folder = _make_folder(job)
         self.journal = Journal(self.folder)
         self.processes: dict[int, subprocess.Popen[bytes]] = {}
+        self.statuses: dict[int, int] = {}  # as of the last `update`; negative for a signal
+        self.signalled: set[int] = set()  # ranks that we have told to end
         self._attempt = attempt
-        self._statuses: dict[int, int] = {}
+        self._is_swept = False
         self._marker = f"{JOB_VARIABLE}={self.folder}" if host.LINUX else None
-        self._stopped = False
-        self._first_loss = 0.0
-        self._relays = {
-            stream: Relay(self.folder, stream)
-            for stream in ("stdout", "stderr")
-            if job.relay_output and Relay.is_needed(stream)
-        }
-        arguments = [str(os.getpid()), str(self.folder), *filter(None, [self._marker])]
-        self._janitor = subprocess.Popen(
-            janitor.command(*arguments),
-            stdin=subprocess.PIPE,
-            bufsize=0,
-            start_new_session=True,
-            # If we are a rank's subprocess, that job's janitor must leave ours to do its work.
-            env={name: value for name, value in os.environ.items() if name != JOB_VARIABLE},
-        )
+        self._janitor: subprocess.Popen[bytes] | None = None
+        self._relays: dict[str, Relay] = {}
+        self._logged: Counter[int] = Counter()  # the bytes read of each rank's log of signals
+        self._sent: Counter[tuple[int, int]] = Counter()  # by rank and signal, and not yet logged
+        self._from_outside: dict[tuple[int, int], float] = {}  # when one came that we did not send
 
     def start(self) -> None:
-        assert self._janitor.stdin
-        shared = self._environment()
+        for stream in "stdout", "stderr":
+            if self.job.relay_output and Relay.is_needed(stream):
+                self._relays[stream] = Relay(self.folder, stream)
         files = {stream: relay.file for stream, relay in self._relays.items()}
+        shared, folders = self._environment(), map(str, [self.folder, sockets_folder(self.folder)])
+        with self._explaining("the job cannot start"):
+            self._janitor = subprocess.Popen(
+                janitor.command(str(os.getpid()), *folders, *filter(None, [self._marker])),
+                stdin=subprocess.PIPE,
+                bufsize=0,
+                start_new_session=True,
+                # If we are a rank's subprocess, that job's janitor must leave ours to do its work.
+                env={name: value for name, value in os.environ.items() if name != JOB_VARIABLE},
+            )
+        assert self._janitor.stdin
         for local_rank in range(self.job.size):
             rank = self.job.node.rank * self.job.size + local_rank
             own = {"RANK": str(rank), "ROLE_RANK": str(rank), "LOCAL_RANK": str(local_rank)}
-            try:
+            with self._explaining(f"rank {rank} cannot start"):
                 self.processes[rank] = subprocess.Popen(
                     self.job.command,
                     stdin=self.job.stdin,
@@ -82,130 +89,113 @@ class Crew:
                     env=shared | own,
                     start_new_session=True,  # Ctrl-C reaches the parent alone.
                 )
-            except OSError as error:
-                raise LaunchError(f"rank {rank} cannot start: {error}") from None
-            self._janitor.stdin.write(b"%d\n" % self.processes[rank].pid)
+            with contextlib.suppress(BrokenPipeError):  # A signal to every process came early.
+                self._janitor.stdin.write(b"%d\n" % self.processes[rank].pid)
 
-    def poll(self) -> Failure | None:
-        """If a rank has failed, stop the others and return the failure that came first."""
-        self._update()
-        # A rank that died without a word gave no warning, so what others recorded is its effect.
-        silent = [r for r, code in self._statuses.items() if code and r not in self.journal.leaving]
-        suspects = silent + self.journal.leaving
-        if cause := self._first_cause(suspects):
-            self.stop()
-            return cause
-        if not self.journal.victims:
-            return None
-        # Some rank has lost a peer. If that peer failed, its error may still be on its way.
-        self._first_loss = self._first_loss or time.monotonic()
-        if time.monotonic() < self._first_loss + _CAUSE_SECONDS:
-            return None
-        victim = next(iter(self.journal.victims.values()))
-        killed = self.stop(spared=self.journal.exiting)
-        return self._first_cause(suspects, killed) or victim
+    def update(self) -> None:
+        for rank, process in self.processes.items():
+            if rank not in self.statuses and (code := _peek(process)) is not None:
+                self.statuses[rank] = code
+                if code == 0:
+                    with contextlib.suppress(OSError):
+                        Path(stores.exit_marker(str(self.folder), rank)).touch()
+            self._read_signals(rank)
+        self.journal.read()  # second, since a rank writes before it exits
+        for relay in self._relays.values():
+            relay.pump()
 
-    def exited(self) -> list[int]:
-        """As of the last `poll`."""
-        return sorted(self._statuses)
+    def running(self) -> list[int]:
+        """As of the last `update`."""
+        return [rank for rank in self.processes if rank not in self.statuses]
 
-    def succeeded(self) -> bool:
-        """As of the last `poll`."""
-        return len(self._statuses) == len(self.processes) and not any(self._statuses.values())
+    def have_just_got(self, number: int) -> set[int]:
+        """The ranks that have handled this signal, from someone else, within the last second."""
+        since = time.monotonic() - _SAME_SIGNAL_SECONDS
+        return {r for r in self.processes if self._from_outside.get((r, number), since) > since}
 
-    def ask_to_stop(self, number: int) -> bool:
-        """Pass a signal on to the ranks alone, if they will answer it in `should_stop`."""
-        self._update()
-        # One rank that hears is enough. The others would die of it until they reach that call.
-        listening = self.journal.deferring - set(self._statuses)
-        janitor.send([self.processes[rank].pid for rank in listening], number)
-        return bool(self.journal.deferring)
+    def catches(self, rank: int, number: int) -> bool | None:
+        return catches(self.processes[rank].pid, number) if host.LINUX else None
+
+    def pass_on(self, number: int, ranks: Sequence[int]) -> list[int]:
+        """Signal these ranks, and return those that may have a handler for it.
+
+        A scheduler signals every process, and a second signal would interrupt the first's handler.
+        """
+        informed = self.have_just_got(number)
+        handling = [r for r in ranks if r in informed or self.catches(r, number) is not False]
+        for rank in ranks:
+            self._from_outside.pop((rank, number), None)
+            # On Windows, Ctrl-C reaches every process of the console, and os.kill is final.
+            if rank not in informed and (os.name == "posix" or number != signal.SIGINT):
+                self.journal.records[rank].only_noted.discard(number)
+                self._sent[rank, number] += rank in handling
+                janitor.send([self.processes[rank].pid], number)
+        return handling
+
+    def kill(self, ranks: Sequence[int]) -> None:
+        self.signalled.update(ranks)
+        janitor.send([self.processes[rank].pid for rank in ranks], 9)
+        while set(ranks).intersection(self.running()):
+            time.sleep(0.005)
+            self.update()
+
+    def session_of(self, rank: int) -> list[int]:
+        return janitor.survivors([self.processes[rank].pid], self._marker and "")
 
     def signal_all(self, number: int) -> None:
         """Signal the ranks and their subprocesses."""
         janitor.send(self._survivors(), number)
 
-    def stop(self, number: int = signal.SIGTERM, spared: Collection[int] = ()) -> set[int]:
-        """End the ranks, by this signal at first, and their subprocesses.
-
-        The `spared` ranks are exiting already, and get longer: their statuses may be the cause.
-        Returns the ranks that had to be killed.
-        """
-        if self._stopped:
-            return set()
-        self._update()
-        # After a success, a process that made its own session is meant to stay, as a server might.
-        if self.succeeded() and self._marker:
-            self._marker = ""
-        running = {r: p.pid for r, p in self.processes.items() if r not in self._statuses}
-        for rank, pid in running.items():
-            if first := self._first_signal(rank, number):
-                janitor.send([pid], first)
-        others = [pid for pid in self._survivors() if abs(pid) not in running.values()]
-        janitor.send(others, signal.SIGTERM)
-        slow = {pid for rank, pid in running.items() if rank in spared}
-        stubborn = janitor.finish(lambda: [p for p in self._survivors() if abs(p) not in slow])
-        if slow:
-            stubborn += janitor.finish(self._survivors, _EXIT_SECONDS)
-        killed = set()
-        for rank, process in self.processes.items():
-            if process.poll() is None:
-                process.kill()
-            self._statuses[rank] = process.wait()
-            if process.pid in map(abs, stubborn) and self._statuses[rank] == -9:
-                killed.add(rank)
-            if process.stdin:
-                with contextlib.suppress(OSError):
-                    process.stdin.close()
-        self._update()
-        self._stopped = True
-        return killed
+    def sweep(self) -> None:
+        """End all of its processes, within a second."""
+        if self._is_swept:
+            return
+        self.update()
+        # After a success, a process that made its own session is meant to stay, as a server is.
+        if not (self.running() or self.signalled or any(self.statuses.values())):
+            self._marker = self._marker and ""
+        self.signal_all(signal.SIGTERM)
+        janitor.finish(self._survivors)
+        self._is_swept = True
 
     def close(self) -> None:
-        self.stop()
-        for relay in self._relays.values():
-            relay.close()
-        shutil.rmtree(self.folder, ignore_errors=True)
-        self._janitor.kill()
-        self._janitor.wait()
-        assert self._janitor.stdin
-        self._janitor.stdin.close()
+        try:
+            self.sweep()
+        finally:
+            self._release()
 
-    def _first_signal(self, rank: int, wanted: int) -> int | None:
-        if rank not in self.journal.ready or os.name != "posix":
-            return signal.SIGTERM  # While it imports, it would answer Ctrl-C with a traceback.
-        if wanted != signal.SIGTERM:
-            return wanted
-        if rank in self.journal.leaving:
-            return None  # It may run its exit handlers, and its status may be the cause.
-        return signal.SIGKILL if rank in self.journal.deferring else signal.SIGTERM
-
-    def _update(self) -> None:
-        for rank, process in self.processes.items():
-            if rank not in self._statuses and (code := _peek(process)) is not None:
-                self._statuses[rank] = code
-                if code == 0:
-                    with contextlib.suppress(OSError):
-                        Path(stores.exit_marker(str(self.folder), rank)).touch()
-        self.journal.read()  # second, since a rank writes before it exits
+    def _release(self) -> None:
+        for process in self.processes.values():
+            _reap(process)
         for relay in self._relays.values():
             relay.pump()
+            relay.close()
+        self._relays = {}
+        _remove(self.folder)
+        if self._janitor:  # last, in case we are killed meanwhile
+            _reap(self._janitor)
+
+    @contextlib.contextmanager
+    def _explaining(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise LaunchError(f"{what}: {error}{explain_lack_of_threads(self.job.size)}") from None
+
+    def _read_signals(self, rank: int) -> None:
+        with contextlib.suppress(OSError), open(signal_log(self.folder, rank), "rb") as log:
+            log.seek(self._logged[rank])
+            for number in log.read():
+                self._logged[rank] += 1
+                if self._sent[rank, number]:
+                    self._sent[rank, number] -= 1
+                else:
+                    self._from_outside[rank, number] = time.monotonic()
 
     def _survivors(self) -> list[int]:
         if self._marker is None:
-            self._update()  # A group with a zombie in it would count as alive.
+            self.update()  # A group with a zombie in it would count as alive.
         return janitor.survivors([process.pid for process in self.processes.values()], self._marker)
-
-    def _first_cause(self, suspects: list[int], killed: Collection[int] = ()) -> Failure | None:
-        for rank in suspects:
-            if rank in self.journal.raised:
-                return self.journal.raised[rank]
-            if rank in killed:
-                if rank in self.journal.unwinding:
-                    return self.journal.unwinding[rank]
-            elif rank not in self.journal.victims and (code := self._statuses.get(rank)):
-                return self.journal.describe_exit(rank, code)
-        return None
 
     def _environment(self) -> dict[str, str]:
         """The variables that torchrun gives its workers, so that other libraries find them."""
@@ -245,3 +235,34 @@ def _peek(process: "subprocess.Popen[bytes]") -> int | None:
     if result is None:
         return None
     return result.si_status if result.si_code == os.CLD_EXITED else -result.si_status
+
+
+def _reap(process: "subprocess.Popen[bytes]") -> None:
+    process.kill()
+    process.wait()
+    if process.stdin:
+        with contextlib.suppress(OSError):
+            process.stdin.close()
+
+
+def _make_folder(job: Job) -> Path:
+    """Of mode 0700. A disk that fills up while the ranks join gives errors that name no cause."""
+    folder = None
+    try:
+        folder = Path(tempfile.mkdtemp(prefix=f"{job.run_id}-")).absolute()
+        sockets_folder(folder).mkdir(0o700)
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            probe.write(bytes(_ROOM_BYTES * job.size))
+        return folder
+    except OSError as error:
+        if folder:
+            _remove(folder)
+        raise LaunchError(
+            f"The job needs a temporary folder, and cannot write in {tempfile.tempdir or 'any'} "
+            f"({error.strerror}). Make room there, or set TMPDIR to another folder."
+        ) from None
+
+
+def _remove(folder: Path) -> None:
+    for path in folder, sockets_folder(folder):
+        shutil.rmtree(path, ignore_errors=True)

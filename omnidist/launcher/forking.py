@@ -1,31 +1,40 @@
 """`fork`: run the current command again as several ranks, or join them."""
 
+import functools
 import hashlib
+import operator
 import os
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
 
 from omnidist import world
-from omnidist.errors import LaunchError
+from omnidist.errors import LaunchError, call_site
 from omnidist.launcher import command
 from omnidist.launcher.crew import Job
+from omnidist.launcher.ending import say
+from omnidist.launcher.supervisor import run_job
 from omnidist.system import cpus
 from omnidist.system.arguments import MAX_RANKS, check_int, count_ranks
 from omnidist.system.devices import check_device
 from omnidist.system.settings import read_settings
+from omnidist.system.signals import name_signal
 from omnidist.world import stores
 from omnidist.world.cluster import LONE, Placement
+from omnidist.world.forks import Forks
 from omnidist.world.lineage import Role
 from omnidist.world.process import process
 
 # Digests of the commands that this process's ancestors forked, to stop an endless chain.
 _ANCESTRY_VARIABLE = "_OMNIDIST_FORKED"
+# How often the parent called fork(1) first. Its ranks repeat those calls.
+_REPEATS_VARIABLE = "_OMNIDIST_REPEATS"
 
-_happened: set[str] = set()
+_happened: Counter[str] = Counter()
 
 
 def fork(
@@ -43,6 +52,9 @@ def fork(
     and raises `SystemExit` with that rank's status, after starting all ranks afresh up to
     `max_restarts` times. Returns False in a rank, once all have joined: every rank must call it.
     Under another launcher it joins that launcher's ranks. `fork(1)` starts nothing.
+
+    In a loop, the ranks of the first call run all rounds, and the parent's later calls return True
+    at once. While the parent exits, `is_master()` is False and `save_checkpoint` writes nothing.
 
     Args:
         parallel: The total number of ranks, or "auto" for one per usable core or visible GPU.
@@ -79,8 +91,10 @@ def fork(
     if role is Role.RANK and (placement.size > 1 or size == 1 or placement.launcher == "omnidist"):
         if parallel != "auto":
             _check_size(size, placement)
+        if size > 1 or parallel == "auto":
+            process.parent.tell("forks", call_site())
         if bind and "bound" not in _happened:
-            _happened.add("bound")
+            _happened["bound"] += 1
             if None in (placement.local_rank, placement.local_size):
                 world.init(choice)  # Only the rendezvous tells who shares this host.
             cpus.bind(world.local_rank(), world.local_world_size(), threads)
@@ -90,7 +104,7 @@ def fork(
         _start(arguments or command.program(), size, max_restarts, LONE)
         return True
     if size == 1:
-        _happened.add("fork(1)")
+        _happened["fork(1)"] += 1
     world.init(choice)
     return False
 
@@ -126,13 +140,13 @@ def _check_size(size: int, placement: Placement) -> None:
     if size in (placement.size, world.world_size()):  # A team is a job of its own.
         return
     if placement.launcher == "omnidist":
-        if size > 1:
+        if size > 1 or _happened["fork(1)"] >= int(os.environ.get(_REPEATS_VARIABLE, 0)):
             raise LaunchError(
                 f"fork({size}) was called in a job of {placement.size} ranks, which cannot change "
                 "its size. For jobs of several sizes, use omnidist.launch(fn, parallel)."
             )
     elif placement.rank == 0 and "warned" not in _happened:
-        _happened.add("warned")
+        _happened["warned"] += 1
         warnings.warn(
             f"fork({size}) was called, but {placement.launcher} started {placement.size} ranks; "
             f"the job runs on those {placement.size}.",
@@ -141,9 +155,7 @@ def _check_size(size: int, placement: Placement) -> None:
 
 
 def _start(arguments: list[str], size: int, max_restarts: int, node: Placement) -> None:
-    # Only the parent needs the agent, which takes a while to import.
-    from omnidist.launcher.agent import Signalled, run_job
-
+    command.check_repeatable(arguments)
     ancestry = os.environ.get(_ANCESTRY_VARIABLE, "").split()
     digest = hashlib.blake2b(repr(arguments).encode(), digest_size=8).hexdigest()
     if digest in ancestry:
@@ -151,31 +163,35 @@ def _start(arguments: list[str], size: int, max_restarts: int, node: Placement) 
             "A subprocess of a rank would fork the very command that started that rank, and so on "
             "without end. Give the subprocess other arguments, or have it call fork(1)."
         )
-    if "fork(1)" in _happened:
+    forks = process.forks = process.forks or Forks()
+    call = digest, call_site()
+    forks.calls[call] += 1
+    passed = forks.passed.get(digest)
+    if passed is not None and (
+        forks.calls[call] <= passed[call[1]] or process.signals.request_to_stop()
+    ):
+        forks.note_callers()
+        return
+    repeats = _happened["fork(1)"]
+    if repeats or (passed is not None and arguments == command.own_arguments()):
         warnings.warn(
             f"fork({size}) runs the script again from its start, so every rank will repeat the "
-            "work that was done since fork(1).",
+            f"work that was done since {'fork(1)' if repeats else 'the first fork'}.",
             stacklevel=3,
         )
-    job = Job(
-        [*command.interpreter(), *arguments],
-        size,
-        command.START_DIRECTORY,
-        {_ANCESTRY_VARIABLE: " ".join([*ancestry, digest])},
-        max_restarts,
-        node=node,
-    )
+    env = {_ANCESTRY_VARIABLE: " ".join([*ancestry, digest]), _REPEATS_VARIABLE: str(repeats)}
+    program = [*command.interpreter(), *arguments]
+    job = Job(program, size, command.START_DIRECTORY, env, max_restarts, node=node)
     if sys.stdout:
         sys.stdout.flush()  # What the parent printed comes first.
-    try:
-        with run_job(job) as (_, failure):
-            if not failure:
-                return
-            report, status = failure.report, failure.status
-    except Signalled as signalled:
-        report = f"omnidist: got {signalled}; all ranks have been stopped."
-        status = 128 + signalled.number
-    try:
-        print(report, file=sys.stderr, flush=True)
-    finally:  # After SIGHUP there may be no terminal to print to.
-        raise SystemExit(status)
+    with run_job(job) as outcome:
+        forks.note_callers()
+        crew = outcome.crew
+        counts = (crew.journal.records[rank].forks for rank in crew.processes)
+        forks.passed[digest] = functools.reduce(operator.and_, counts)  # the least of each
+    if outcome.signal:
+        say(f"omnidist: got {name_signal(outcome.signal)}; all ranks have been stopped.")
+        raise SystemExit(128 + outcome.signal)
+    if outcome.failure:
+        say(outcome.failure.report)
+        raise SystemExit(outcome.failure.status)

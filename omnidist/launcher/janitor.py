@@ -1,6 +1,5 @@
 """Ends a job's processes. Also a script of its own, which does so if the parent is killed.
 
-torchrun's agent leaves its workers running when it dies, and a failed worker's children always.
 This file imports nothing of omnidist, and so no torch: the script starts at once and stays small.
 """
 
@@ -88,9 +87,9 @@ def _is_tracker(pid: int) -> bool:
         return False
 
 
-def main(parent: str, folder: str, marker: str | None = None) -> None:
+def main(parent: str, folder: str, sockets: str, marker: str | None = None) -> None:
     """Read the ranks' process ids until the parent dies, then clean up after it."""
-    for name in "SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2":
+    for name in "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2":
         if hasattr(signal, name):  # A scheduler sends these to every process of a job.
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     leaders: list[int] = []
@@ -103,7 +102,8 @@ def main(parent: str, folder: str, marker: str | None = None) -> None:
     reader.join(0.1)
     send(survivors(leaders, marker) or leaders, signal.SIGTERM)
     finish(lambda: survivors(leaders, marker))
-    shutil.rmtree(folder, ignore_errors=True)
+    for path in folder, sockets:
+        shutil.rmtree(path, ignore_errors=True)
 
 
 if __name__ == "__main__":

@@ -1,40 +1,56 @@
-"""The file in which ranks record how they leave, so that the parent knows who failed first.
+"""The file in which ranks record how they fare, so that the parent knows who failed first.
 
 Exit statuses cannot tell: the rank that raised is often still exiting when its victims are gone.
-Appends are atomic and ordered, so no clock is needed.
+Appends are atomic and ordered, so no clock is needed. `world/parent.py` is the ranks' end.
 """
 
 import contextlib
 import json
-import os
-import signal
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
+
+from omnidist.world.parent import JOURNAL_FILE
 
 
-@dataclass(frozen=True)
-class Failure:
-    rank: int
-    status: int  # as a shell reports it: 128 + the signal for a signal
-    report: str
+class Raised(NamedTuple):
+    """A rank's first failure."""
+
+    status: int
+    text: str
+    is_knock_on: bool
+    sequel: str = ""  # the error that its clean-up then raised
+
+
+@dataclass
+class Record:
+    """What one rank has said."""
+
+    is_ready: bool = False  # It has imported omnidist, so that its exceptions come here.
+    defers: bool = False  # It has called should_stop.
+    only_noted: set[int] = field(default_factory=set)  # signals that no handler but that one saw
+    unwinding: Raised | None = None  # the latest that was seen in flight
+    failed: Raised | None = None  # the one that ended its script
+    is_cleaning_up: bool = False  # after a call that failed, or in a save that cannot wait
+    is_winding_down: bool = False  # Its script has ended, and no thread holds it back.
+    is_exiting: bool = False  # The script's exit handlers have run too.
+    unsaved: dict[str, str] = field(default_factory=dict)  # by path: why not
+    forks: Counter[str] = field(default_factory=Counter)  # its calls, by site
+
+    @property
+    def is_on_its_way(self) -> bool:
+        return bool(self.failed or self.unwinding or self.is_winding_down)
 
 
 class Journal:
-    """The parent's view."""
-
     def __init__(self, folder: Path):
-        self.ready: set[int] = set()  # ranks whose uncaught exceptions now come here
-        self.deferring: set[int] = set()  # ranks that have called should_stop
-        self.leaving: list[int] = []  # in order
-        self.exiting: set[int] = set()  # those of them whose interpreter is shutting down
-        self.raised: dict[int, Failure] = {}
-        self.victims: dict[int, Failure] = {}  # ranks that raised because a peer was lost
-        self.unwinding: dict[int, Failure] = {}  # ranks that left with an exception in flight
-        self._folder = folder
-        self._offset = 0
+        self.records: defaultdict[int, Record] = defaultdict(Record)
+        self.leaving: list[int] = []  # ranks that seem to be on their way out, in order
+        self._path, self._offset = folder / JOURNAL_FILE, 0
 
     def read(self) -> None:
-        with contextlib.suppress(FileNotFoundError), open(self._folder / "journal", "rb") as file:
+        with contextlib.suppress(FileNotFoundError), open(self._path, "rb") as file:
             file.seek(self._offset)
             whole, newline, _ = file.read().rpartition(b"\n")
             self._offset += len(whole) + len(newline)
@@ -42,50 +58,33 @@ class Journal:
                 with contextlib.suppress(ValueError):  # cut short by a full disk
                     self._note(*json.loads(line))
 
-    def describe_exit(self, rank: int, code: int) -> Failure:
-        """`code` is as in subprocess: negative for a signal."""
-        if code > 0:
-            return Failure(rank, code, f"omnidist: rank {rank} exited with status {code}.")
-        stack = ""  # at which native code crashed
-        with contextlib.suppress(OSError):
-            stack = (self._folder / f"crash-{rank}").read_text(errors="replace")
-        name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
-        hint = " If nobody sent that, the system ran out of memory." if name == "SIGKILL" else ""
-        return Failure(
-            rank, 128 - code, f"{stack}omnidist: rank {rank} was killed by {name}.{hint}"
-        )
-
-    def _note(self, rank: int, event: str, status: int = 0, text: str = "") -> None:
-        if event == "ready":
-            self.ready.add(rank)
-        elif event == "defers":
-            self.deferring.add(rank)
-        elif event == "joining":  # After shutdown() and init() it is no longer on its way out.
-            self.leaving = [other for other in self.leaving if other != rank]
-            self.unwinding.pop(rank, None)
-        elif rank not in self.leaving:
+    def _note(self, rank: int, event: str, *details: Any) -> None:
+        record = self.records[rank]
+        match event:
+            case "ready":
+                record.is_ready = True
+            case "forks":
+                record.forks[details[0]] += 1
+            case "defers":
+                record.defers = True
+            case "only notes":
+                record.only_noted.add(details[0])
+            case "unsaved":
+                record.unsaved[details[0]] = details[1]
+            case "saved":
+                record.unsaved.pop(details[0], None)
+            case "unwinding":
+                record.unwinding = Raised(*details)
+            case "cleaning up":
+                record.is_cleaning_up = True
+            case "failed":
+                record.failed = record.failed or Raised(*details)
+            case "ended":
+                record.is_winding_down = details[0]
+            case "exiting":
+                record.is_winding_down = record.is_exiting = True
+            case "joining":  # After shutdown() and init() it is no longer on its way out.
+                self.leaving = [other for other in self.leaving if other != rank]
+                record.unwinding, record.is_cleaning_up = None, False
+        if event in ("leaving", "failed", "ended", "exiting") and rank not in self.leaving:
             self.leaving.append(rank)
-        if event == "exiting":
-            self.exiting.add(rank)
-        kinds = {"raised": self.raised, "lost a peer": self.victims, "unwinding": self.unwinding}
-        if event in kinds:
-            report = f"omnidist: rank {rank} failed:\n{text.rstrip()}"
-            kinds[event].setdefault(rank, Failure(rank, status, report))
-
-
-class JournalWriter:
-    """A rank's means to add to the journal."""
-
-    def __init__(self, folder: Path, rank: int):
-        self._path, self._rank, self._pid = folder / "journal", rank, os.getpid()
-
-    def record(self, *entry: object) -> bool:
-        """Return whether that worked. A forked child does not speak for the rank."""
-        if self._pid != os.getpid():
-            return False
-        line = (json.dumps([self._rank, *entry]) + "\n").encode()
-        try:
-            with open(self._path, "ab", buffering=0) as file:
-                return file.write(line) == len(line)
-        except OSError:
-            return False

@@ -4,6 +4,7 @@ import contextlib
 import os
 import pickle
 import signal
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
@@ -13,9 +14,12 @@ from omnidist import world
 from omnidist.errors import LaunchError
 from omnidist.launcher import tasks
 from omnidist.launcher.crew import Job
+from omnidist.launcher.supervisor import run_job
 from omnidist.system.arguments import check_int, count_ranks
 from omnidist.system.devices import check_device
 from omnidist.system.settings import read_settings
+from omnidist.system.signals import name_signal
+from omnidist.world.unwinding import first_failure
 
 T = TypeVar("T")
 
@@ -37,41 +41,36 @@ def launch(
     The first failure is raised again here, with the rank's traceback as its cause; a rank that
     died gives `LaunchError`. The other arguments are as for `fork`.
     """
-    from omnidist.launcher.agent import Signalled, run_job  # slow to import, and not for ranks
-
     wanted = check_device(device)
     size = count_ranks(parallel, wanted)
     max_restarts = check_int("max_restarts", max_restarts, 0)
     read_settings(os.environ)
-    task = pickle.dumps((wanted, tasks.pack_task(fn, args, {} if kwargs is None else kwargs)))
+    packed = tasks.pack_task(fn, args, {} if kwargs is None else kwargs)
+    task = pickle.dumps((wanted, list(map(str, sys.argv)), packed))
     job = Job(tasks.command_for(_run_rank), size, max_restarts=max_restarts, relay_output=True)
-    try:
-        with run_job(job, lambda crew: tasks.publish(crew.folder / "task", task)) as (
-            crew,
-            failure,
-        ):
-            if failure and (error := crew.folder / f"error-{failure.rank}").exists():
+    with run_job(job, lambda crew: tasks.publish(crew.folder / "task", task)) as outcome:
+        folder, failure = outcome.crew.folder, outcome.failure
+        if not outcome.signal:
+            if failure and (error := folder / f"error-{failure.rank}").exists():
                 raise tasks.unpack_error(error.read_bytes(), failure.rank)
             if failure:
                 raise LaunchError(failure.report.replace("omnidist: ", ""))
-            results = [crew.folder / f"result-{rank}" for rank in range(size)]
+            results = [folder / f"result-{rank}" for rank in range(size)]
             if missing := [rank for rank, path in enumerate(results) if not path.exists()]:
                 raise LaunchError(f"rank {missing[0]} exited without returning from the function")
             return [pickle.loads(path.read_bytes()) for path in results]
-    except Signalled as signalled:
-        number = signalled.number
     # The ranks are gone; now the signal does what it would have done, such as KeyboardInterrupt.
-    signal.raise_signal(number)
-    raise LaunchError(f"the ranks were stopped by {signal.Signals(number).name}")
+    signal.raise_signal(outcome.signal)
+    raise LaunchError(f"the ranks were stopped by {name_signal(outcome.signal)}")
 
 
 def _run_rank() -> None:
     folder, rank = tasks.job_folder(), world.get_rank()
-    device, task = pickle.loads((folder / "task").read_bytes())
+    device, sys.argv[:], task = pickle.loads((folder / "task").read_bytes())
     try:
         world.init(device)
         tasks.publish(folder / f"result-{rank}", tasks.run_task(task))
     except Exception as error:
         with contextlib.suppress(OSError):
-            tasks.publish(folder / f"error-{rank}", tasks.pack_error(error))
+            tasks.publish(folder / f"error-{rank}", tasks.pack_error(first_failure(error)))
         raise

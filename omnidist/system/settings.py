@@ -10,6 +10,7 @@ class Settings:
     transport: str = "auto"
     timeout: float = 10800
     stall_warning: float = 60
+    grace: float = 30
     strict: bool = False
     trace: bool = False
 
@@ -24,6 +25,7 @@ def read_settings(env: Mapping[str, str]) -> Settings:
         transport=transport,
         timeout=_duration(env, "OMNIDIST_TIMEOUT", minutes * 60),
         stall_warning=_duration(env, "OMNIDIST_STALL_WARNING", Settings.stall_warning),
+        grace=_duration(env, "OMNIDIST_GRACE", Settings.grace),
         strict=read_switch(env, "OMNIDIST_STRICT"),
         trace=read_switch(env, "OMNIDIST_TRACE"),
     )

@@ -1,64 +1,147 @@
-"""Turning SIGTERM and SIGUSR1 into a request to stop, which the training loop answers."""
+"""Which signals this process has got, and turning two of them into a request to stop."""
 
+import _signal  # type: ignore[import-not-found]
+import contextlib
+import os
 import signal
 import threading
 import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from tempfile import TemporaryFile
 from types import FrameType
 
 from omnidist.errors import OmnidistError
 
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+Handler = Callable[[int, FrameType | None], object]
+
+
+def _named(*names: str) -> list[int]:
+    return [getattr(signal, name) for name in names if hasattr(signal, name)]
+
+
+STOP_SIGNALS = _named("SIGTERM", "SIGUSR1")
+USER_SIGNALS = _named("SIGUSR1", "SIGUSR2")  # They mean what the script makes of them.
+JOB_SIGNALS = _named("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT") + USER_SIGNALS
+SUSPEND_SIGNALS = _named("SIGTSTP")
 
 _ECHO_SECONDS = 1
 
 
-def insists(number: int, earlier: dict[int, float]) -> bool:
+def name_signal(number: int) -> str:
+    return next((each.name for each in signal.Signals if each == number), f"signal {number}")
+
+
+def insists(number: int, earlier: Mapping[int, float]) -> bool:
     """Whether this is a second SIGTERM, and no mere echo: GNU timeout sends each signal twice."""
     now = time.monotonic()
     return number == signal.SIGTERM and now - earlier.get(number, now) > _ECHO_SECONDS
 
 
-class StopSignals:
+def catches(pid: int, number: int) -> bool | None:
+    """Whether that process has a handler for the signal. None if the system does not say."""
+    with contextlib.suppress(OSError, IndexError):
+        mask = Path(f"/proc/{pid}/status").read_bytes().split(b"SigCgt:")[1].split()[0]
+        return bool(int(mask, 16) >> (number - 1) & 1)
+    return None
+
+
+@contextlib.contextmanager
+def handling(numbers: Iterable[int], handler: Handler) -> Iterator[None]:
+    """In place of the present handlers. What is ignored, as under nohup, stays ignored."""
+    with contextlib.ExitStack() as stack:
+        for number in numbers if _is_main_thread() else ():
+            if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                stack.callback(signal.signal, number, signal.signal(number, handler))
+        yield
+
+
+class Signals:
     def __init__(self) -> None:
-        self.received: dict[int, float] = {}  # when each first came
-        self._deferred: list[int] = []
+        self._heard: dict[int, float] = {}  # when each first came
+        self._handlers: dict[int, Handler] = {}  # our latest
+        self._log: int | None = None  # a descriptor
+        self._read = 0  # bytes of it
         self._forking = threading.local()
 
-    def defer(self, alone: bool) -> bool:
-        """From now on, only take note of these signals. Return whether that is new.
+    def listen(self, path: Path | None = None) -> None:
+        """Have Python log, in a file, each signal that has a handler: whoever's that is."""
+        if self._log or os.name != "posix" or not _is_main_thread():
+            return
+        # Without a file we know only what our own handlers see.
+        with contextlib.suppress(OSError), open(path, "a+b") if path else TemporaryFile() as file:
+            self._log = os.dup(file.fileno())
+            os.set_blocking(self._log, False)
+            if (others := signal.set_wakeup_fd(self._log)) != -1:
+                signal.set_wakeup_fd(others)  # An event loop depends on it.
 
-        A process that is `alone` still ends on a second SIGTERM. A rank leaves that to its
-        launcher, since it may get one signal from both the scheduler and the launcher.
-        """
-        if self._deferred:
-            return False
-        if threading.current_thread() is not threading.main_thread():
-            raise OmnidistError("The first should_stop() must come from the main thread.")
+    def heard(self) -> Mapping[int, float]:
+        """The job's signals that have come, each with the time at which that was first seen."""
+        while self._log and (numbers := os.pread(self._log, 4096, self._read)):
+            self._read += len(numbers)
+            for number in set(numbers).intersection(JOB_SIGNALS):
+                self.note(number)
+        return self._heard
+
+    def note(self, number: int) -> None:
+        self._heard.setdefault(number, time.monotonic())
+
+    def forget(self) -> None:
+        self.heard()
+        self._heard.clear()
+
+    def request_to_stop(self) -> int:
+        """The signal that made one, or 0."""
+        heard = self.heard()
+        return next((number for number in STOP_SIGNALS if number in heard), 0) if heard else 0
+
+    def are_deferred(self) -> bool:
+        """Whether our handlers are in place. The script may have set its own since."""
+        # The public function takes ten times as long, to make an enum.
+        return all(_signal.getsignal(n) is self._handlers.get(n, self) for n in STOP_SIGNALS)
+
+    def defer(self, then: Callable[[int, bool], None]) -> None:
+        """From now on these signals end nothing. `then` is told of each, and whether the script
+        has a handler for it too."""
+        if not _is_main_thread():
+            if not self._handlers:
+                raise OmnidistError("The first should_stop() must come from the main thread.")
+            return
+        self.listen()
         for number in STOP_SIGNALS:
-            signal.signal(number, self._note_or_end if alone else self._note)
-            self._deferred.append(number)
-        return True
+            if (theirs := signal.getsignal(number)) is not self._handlers.get(number, self):
+                self._handlers[number] = self._handler(theirs if callable(theirs) else None, then)
+                signal.signal(number, self._handlers[number])
 
     def hold(self) -> None:
         """Across a fork. Otherwise our handler would swallow a signal meant to end the child."""
-        self._forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._deferred)
+        self._forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, list(self._handlers))
 
     def release(self) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, self._forking.mask)
 
     def restore_in_child(self) -> None:
         """An environment worker must still end when its rank terminates it."""
-        for number in self._deferred:
+        for number in self._handlers:
             signal.signal(number, signal.SIG_DFL)
-        self._deferred.clear()
-        self.received.clear()
+        if self._log and (others := signal.set_wakeup_fd(-1)) != self._log:
+            signal.set_wakeup_fd(others)
+        self._heard, self._handlers, self._log, self._read = {}, {}, None, 0
         self.release()
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
-        self.received.setdefault(number, time.monotonic())
+    def _handler(self, theirs: Handler | None, then: Callable[[int, bool], None]) -> Handler:
+        def handler(number: int, frame: FrameType | None) -> None:
+            # A later handler of the script's may be calling this one.
+            then(number, bool(theirs) or signal.getsignal(number) is not handler)
+            self.note(number)
+            if theirs:
+                with contextlib.suppress(
+                    SystemExit
+                ):  # The loop ends the script, once it has saved.
+                    theirs(number, frame)
 
-    def _note_or_end(self, number: int, frame: FrameType | None) -> None:
-        if insists(number, self.received):
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
-        self._note(number, frame)
+        return handler
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()

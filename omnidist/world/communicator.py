@@ -1,5 +1,6 @@
 """What a group needs for its calls: its own transport, lock and buffers."""
 
+import signal
 from collections.abc import Hashable
 from typing import Any, NoReturn
 
@@ -8,6 +9,7 @@ from omnidist.system.settings import Settings
 from omnidist.transport.base import Lone, Transport
 from omnidist.transport.nccl import Nccl
 from omnidist.world.membership import Membership
+from omnidist.world.unwinding import hide_our_context
 from omnidist.world.waiting import Wait
 from omnidist.world.watch import SEE_ITS_ERROR, Cause, Watch
 
@@ -60,13 +62,15 @@ class Communicator(Membership):
 
     def abandon(self, error: BaseException) -> None:
         """An exchange was left halfway, so this rank can take part in no other."""
-        error.__suppress_context__ = True
+        hide_our_context(error)
         if self._watch:
             reason = (
                 f"rank {self.job_rank} was interrupted by {type(error).__name__} in {self.call}"
             )
             self.fail(OmnidistError, f"{reason} at {short_path(call_site())}")
-            self._watch.leave([self], Cause(reason, SEE_ITS_ERROR))
+            number = int(signal.SIGINT) if isinstance(error, KeyboardInterrupt) else 0
+            self._watch.leave([self], Cause(reason, SEE_ITS_ERROR, signal=number))
+            self._watch.on_failure(error)
 
     def close(self, cause: Cause, how: str, clean: bool = True) -> None:
         """Leave the group. The members hear the `cause`, and later calls here say `how`."""

@@ -19,8 +19,12 @@ def world_size() -> int:
 
 
 def is_master() -> bool:
-    """Whether this is rank 0 of the current group. False in a rank's environment workers."""
-    return get_rank() == 0 and process.identify()[0] is not Role.WORKER
+    """Whether this is rank 0 of the current group.
+
+    False in a rank's environment workers, and in the parent of `fork` while it is exiting.
+    """
+    is_first = get_rank() == 0 and process.identify()[0] is not Role.WORKER
+    return is_first and not process.is_exiting_parent()
 
 
 def local_rank() -> int:

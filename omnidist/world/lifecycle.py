@@ -21,10 +21,13 @@ from omnidist.world.identity import local_world_size
 from omnidist.world.joining import World, form_world, lone_world, use_device
 from omnidist.world.lineage import Role
 from omnidist.world.process import process
-from omnidist.world.watch import SAME_CALLS, SEE_ITS_ERROR, Cause
+from omnidist.world.unwinding import status_of, uncaught_error
+from omnidist.world.watch import FINISHED, SAME_CALLS, SEE_ITS_ERROR, Cause, Watch
 
 _DISCONNECT_SECONDS = 10
 _UNWIND_SECONDS = 1
+_TOGETHER_SECONDS = 2
+_RELEASE_SECONDS = 0.05  # for gloo's threads to drop a tensor, which would abort a later exit
 
 
 def init(
@@ -72,6 +75,7 @@ def shutdown() -> None:
     Destroys torch.distributed's default group only if omnidist made it. Calling it again does
     nothing. `init`, on every rank, forms the job's group anew.
     """
+    process.parent.tell_unwinding(sys.exc_info()[1])  # It may be killed before it shows that.
     _leave("leaving")
 
 
@@ -127,8 +131,16 @@ def finished(rank: int) -> Cause:
     return Cause(f"rank {rank} has finished", f"{SAME_CALLS}; decide when to stop with dist_any().")
 
 
+def at_script_end() -> None:
+    """Threads and exit handlers may keep the process for long, and its peers must not wait."""
+    process.script_has_ended = True
+    if peers := process.world and process.world.peers:
+        peers.watch.script_has_ended = True
+        peers.watch.excuse(FINISHED, _why_leaving(peers.watch.rank, uncaught_error()))
+
+
 def at_exit() -> None:
-    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    error = uncaught_error()
     groups = [*process.groups, *([process.world.communicator] if process.world else [])]
     for group in groups:
         group.is_exiting = True
@@ -144,8 +156,7 @@ def at_exit() -> None:
 def _join(
     placement: Placement, settings: Settings, wanted: torch.device, backend: str | None
 ) -> None:
-    if process.tell_parent:
-        process.tell_parent("joining")
+    process.parent.tell("joining")
     if adopting := process.has_users_group():
         lineage.claim(cluster.detect(os.environ))
     try:
@@ -160,6 +171,8 @@ def _join(
             f"launcher has exited, or is out of reach. torch reported: {error}"
         ) from None
     process.world, process.joined_as, process.device = world, world.placement, world.device
+    if world.peers:
+        world.peers.watch.on_failure = process.parent.tell_call_failed
     process.serving = world if stores.lives_here(store, placement) else None
     process.note_torch_groups()
     setup_distributed()
@@ -181,30 +194,55 @@ def _seconds(timeout: object) -> float:
     return timeout
 
 
+def _why_leaving(rank: int, error: BaseException | None) -> Cause:
+    if not error:
+        return finished(rank)
+    return Cause(f"rank {rank} has failed with {type(error).__name__}", SEE_ITS_ERROR)
+
+
 def _leave(event: str, error: BaseException | None = None) -> None:
-    if process.tell_parent:
-        process.tell_parent(event)
+    process.parent.tell(event)
     process.note_torch_groups()
     world, process.world, process.lone = process.world, None, None
-    rank = world.placement.rank if world else 0
-    cause, how = (
-        finished(rank),
-        f"was closed {'at exit' if event == 'exiting' else 'by shutdown()'}",
-    )
-    if error:
-        cause = Cause(f"rank {rank} has failed with {type(error).__name__}", SEE_ITS_ERROR)
+    cause = _why_leaving(world.placement.rank if world else 0, error)
+    how = f"was closed {'at exit' if event == 'exiting' else 'by shutdown()'}"
+    clean = not error
     if world and world.peers:  # in one notice, and before anything that might take long
         world.peers.watch.leave(list(world.peers.watch.groups.values()), cause, for_good=True)
-    close_groups(cause, how, clean=not error)
+        if clean and _uses_nccl(world):
+            clean = _all_will_disconnect(world.peers.watch, is_exiting=event == "exiting")
+    close_groups(cause, how, clean)
     if not world:
         return
     group = world.communicator
-    group.close(cause, how, clean=not error)
+    group.close(cause, how, clean)
     if world.peers:  # A thread that is still inside torch when the interpreter ends aborts it.
         wait(world.peers.disconnecting, _DISCONNECT_SECONDS)
     if not dist.is_initialized():
         return
-    if error or (group.nccl and group.is_broken):
+    if not clean or (group.nccl and group.is_broken):
         leak(dist.group.WORLD)  # Destroying waits for pending work; NCCL's, for peers.
+        time.sleep(_RELEASE_SECONDS)
     elif world.made_default_group:
         dist.destroy_process_group()
+
+
+def _uses_nccl(world: World) -> bool:
+    in_default = world.made_default_group and dist.is_initialized() and "nccl" in dist.get_backend()
+    return in_default or any(group.nccl for group in (world.communicator, *process.groups))
+
+
+def _all_will_disconnect(watch: Watch, is_exiting: bool) -> bool:
+    """Destroying NCCL's groups is collective, and hangs if a peer is still in one of their calls.
+
+    To an exit handler `sys.exit(1)` looks clean. So there, all ranks must leave at about one time.
+    """
+    if not is_exiting:
+        handled = sys.exc_info()[1]
+        return not (handled and status_of(handled))
+    deadline = time.monotonic() + _TOGETHER_SECONDS + 1  # One that came in time has been seen.
+    while len(times := watch.ended().values()) < watch.size:
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.01)
+    return max(times) - min(times) < _TOGETHER_SECONDS

@@ -6,6 +6,7 @@ from omnidist.errors import OmnidistError, name_ranks
 from omnidist.system.settings import Settings
 
 WORLD = "world"
+RESCUE = "rescue"  # starts the id of a group that forms only for a save
 
 
 class Membership:
@@ -22,6 +23,7 @@ class Membership:
         self.call = ""
         self.calls = 0
         self.exchanges = 0
+        self.rescues = 0
         # What every later collective raises. Not the error itself, which would hold its frames.
         self.failure: tuple[type[OmnidistError], str] | None = None
         self.is_broken = False  # It has failed, as opposed to being closed.

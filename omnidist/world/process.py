@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from omnidist.system.signals import StopSignals
+from omnidist.system.signals import Signals
 from omnidist.transport.gloo import leak
 from omnidist.world import cluster, lineage
 from omnidist.world.cluster import Placement
 from omnidist.world.communicator import Communicator
+from omnidist.world.forks import Forks
 from omnidist.world.joining import World
 from omnidist.world.lineage import Role
+from omnidist.world.parent import Parent
 
 
 @dataclass(eq=False)
@@ -44,7 +46,7 @@ class Process:
     def __init__(self) -> None:
         self.device = torch.device("cpu")
         self.wanted_device = torch.device("cpu")  # as asked for
-        self.signals = StopSignals()
+        self.signals = Signals()
         self.parents_group: object = None  # in a forked child, torch still reports the parent's
         self.parents_placement: Placement | None = None
         self._start_afresh()
@@ -57,7 +59,9 @@ class Process:
         self.store: dist.Store | None = None  # outlives it too: rank 0 may be serving it
         self.serving: World | None = None  # the latest, if its store lives in this process
         self.torch_groups: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()  # seen so far
-        self.tell_parent: Callable[[str], object] | None = None  # of an event in its journal
+        self.parent = Parent()  # A forked child does not speak for the rank.
+        self.forks: Forks | None = None  # once it has been the parent of ranks
+        self.script_has_ended = False
         # Those from `split` that are open, each with a weak reference to the user's `Group`.
         self.groups: dict[Communicator, Callable[[], object]] = {}
         self.splits = 0  # the number of the latest
@@ -80,6 +84,11 @@ class Process:
         if role is Role.RANK:
             return role, self.joined_as or placement
         return role, placement
+
+    def is_exiting_parent(self) -> bool:
+        """Whether it runs the clean-up that was meant for its ranks, with nothing trained."""
+        forks = self.forks
+        return bool(forks and forks.passed and (self.script_has_ended or forks.is_cleaning_up()))
 
     def has_users_group(self) -> bool:
         """Whether torch.distributed has a default group that is not a forked parent's."""

@@ -15,11 +15,11 @@ from omnidist.system.settings import Settings
 from omnidist.transport.board import Topic
 from omnidist.transport.gloo import sever
 from omnidist.world.joining import Peers, World
-from omnidist.world.waiting import LONGEST_GAP_SECONDS
 from omnidist.world.watch import Watch
 
 _SILENCE_SECONDS = 60  # after which a rank that gives no sign of life counts as gone
 _BEAT_SECONDS = 2
+_READING_SECONDS = 1.5
 
 
 def stay(world: World, torch_groups: Iterable[Any], clean: bool) -> None:
@@ -37,7 +37,7 @@ def stay(world: World, torch_groups: Iterable[Any], clean: bool) -> None:
         _outlive_the_others(watch, world.communicator.settings)
     elif watch.size > 2 and watch.has_lost_a_peer:
         # The rest need time to read the cause, or they would blame this rank.
-        time.sleep(3 * LONGEST_GAP_SECONDS)
+        time.sleep(_READING_SECONDS)
 
 
 def show_signs_of_life(peers: Peers, settings: Settings) -> None:
@@ -67,11 +67,11 @@ def _outlive_the_others(watch: Watch, settings: Settings) -> None:
         earlier, beats = beats, dict(watch.board.read(Topic.ALIVE, heard) or beats)
         beating = [rank for rank in beats if beats[rank] != earlier.get(rank)]
         heard |= {r: now for r in beating + watch.in_state(heard, "running") if r in heard}
-        over = watch.ended().union(watch.in_state(heard, "gone"))
+        over = {*watch.ended(), *watch.in_state(heard, "gone")}
         heard = {r: at for r, at in heard.items() if r not in over and now - at < silence}
         if not heard:
             return
         if not warned and now - start >= settings.stall_warning:
             warned = True
             warn(f"rank 0 has finished, but stays to serve the store for {name_ranks(heard)}.")
-        time.sleep(min(0.005 + (now - start) / 10, LONGEST_GAP_SECONDS))
+        time.sleep(min(0.005 + (now - start) / 10, 0.5))

@@ -1,6 +1,9 @@
 """Why a wait must end: a peer that left, a deadlock, the deadline. The same for every transport."""
 
+import math
+import signal
 import textwrap
+import threading
 import time
 from typing import NoReturn
 
@@ -14,12 +17,23 @@ from omnidist.errors import (
     short_path,
     warn,
 )
+from omnidist.system.clock import RunningTime
 from omnidist.world import deadlock
-from omnidist.world.membership import Membership
-from omnidist.world.watch import SAME_CALLS, SEE_ITS_ERROR, Cause, Departure, Watch
+from omnidist.world.membership import RESCUE, Membership
+from omnidist.world.watch import (
+    FINISHED,
+    SAME_CALLS,
+    SAVING,
+    SEE_ITS_ERROR,
+    Cause,
+    Departure,
+    Watch,
+)
 
-LONGEST_GAP_SECONDS = 0.5  # between looks at the peers
-
+_LONGEST_GAP_SECONDS = (
+    0.25  # between looks at the peers: well within the time that the parent gives
+)
+_CIRCLE_SECONDS = 0.5  # into a wait, and between looks for a deadlock
 _SHOWN_STACKS = 3
 _SHOWN_FRAMES = 8
 _ROLL_CALL_SECONDS = 1.0
@@ -33,8 +47,11 @@ class Wait:
     def __init__(self, group: Membership, watch: Watch):
         self.exchange = group.exchanges
         self._group, self._watch, self._rank = group, watch, group.job_rank
-        self._since = time.monotonic() - 0.1  # The transport waited that long before it asked.
+        self._time = RunningTime(0.1)  # The transport waited that long before it asked.
         self._next_look = 0.0
+        # A save's group forms whatever its members were waiting for elsewhere.
+        self._is_rescue = group.id.startswith(RESCUE)
+        self._next_circle = math.inf if self._is_rescue else _CIRCLE_SECONDS
         self._suspected = self._announced = self._warned = self._warned_of_circle = False
         self._past: set[int] = set()  # ranks that left after completing this exchange
         self._circle: deadlock.Circle = {}  # as of the latest look
@@ -45,7 +62,7 @@ class Wait:
 
     def poll(self) -> None:
         """Raises to end the wait."""
-        waited, settings = time.monotonic() - self._since, self._group.settings
+        waited, settings = self._time.seconds(), self._group.settings
         # A peer may finish this exchange and leave just before we see it end. So a loss counts
         # only if the transport has looked once more, and is still waiting.
         if self._suspected:
@@ -54,10 +71,11 @@ class Wait:
         if not self._announced and waited >= answer_at:
             self._announce()
         if waited >= self._next_look:  # ever more rarely: looks are most of what waiting costs
-            self._next_look = waited + min(waited, LONGEST_GAP_SECONDS)
-            self._suspected = bool(self._departures() or self._in_state("gone"))
-            if self._watch.has_split and waited >= LONGEST_GAP_SECONDS:
-                self._look_for_circle()
+            self._next_look = waited + min(waited, _LONGEST_GAP_SECONDS)
+            self._suspected = bool(self._departures() or self._in_state("gone") or self._excuses())
+        if self._watch.has_split and waited >= self._next_circle and not self._suspected:
+            self._next_circle = waited + _CIRCLE_SECONDS
+            self._look_for_circle()
         if waited >= settings.timeout:
             self._time_out(self._missing(), waited)
         if not self._warned and waited >= settings.stall_warning:
@@ -80,17 +98,27 @@ class Wait:
         self.lose(f"the connection to {who} was lost", f"gloo reported: {detail}")
 
     def lose(self, reason: str, advice: str) -> NoReturn:
-        text = f"{reason}, while rank {self._rank} waits in {self._where}.\n{advice}"
-        self._end(PeerLostError, text, Cause(reason, advice))
+        self._lose(Cause(reason, advice))
 
-    def _end(self, kind: type[OmnidistError], text: str, cause: Cause) -> NoReturn:
+    def _lose(self, cause: Cause, raised: type[BaseException] = PeerLostError) -> NoReturn:
+        self._watch.signal = self._watch.signal or cause.signal
+        text = f"{cause.reason}, while rank {self._rank} waits in {self._where}.\n{cause.advice}"
+        self._end(PeerLostError, text, cause._replace(overdue=()), raised)
+
+    def _end(
+        self,
+        kind: type[OmnidistError],
+        text: str,
+        cause: Cause,
+        raised: type[BaseException] | None = None,
+    ) -> NoReturn:
         others = map(self._watch.groups.get, cause.circle)  # Ranks that wait there must hear of it.
         groups = [self._group, *filter(None, others)]
         self._watch.has_lost_a_peer = True
         self._watch.leave(groups, cause)
         for group in groups:
             group.fail(kind, text)
-        raise kind(text)
+        raise (raised or kind)(text)
 
     def _announce(self) -> None:
         self._watch.announce_wait(self._group, self._where)
@@ -101,6 +129,19 @@ class Wait:
         departures = self._watch.departures(self._group)
         self._past |= {each.rank for each in departures if each.exchanges > self.exchange}
         return [each for each in departures if each.rank not in self._past]
+
+    def _excuses(self, *kinds: str) -> list[Cause]:
+        """Threads and exit handlers may go on making calls, so these end only the script's own."""
+        if threading.current_thread() is not threading.main_thread():
+            return []
+        waived = {SAVING: self._is_rescue, FINISHED: self._watch.script_has_ended}
+        return [
+            cause
+            for kind in kinds or waived
+            if not waived[kind]
+            for rank, cause in self._watch.excuses(kind, self._group).items()
+            if rank not in self._past
+        ]
 
     def _in_state(self, state: str) -> list[int]:
         return self._watch.in_state(sorted(set(self._group.others) - self._past), state)
@@ -113,13 +154,17 @@ class Wait:
                 f"{name_ranks(silent)} {'has' if len(silent) == 1 else 'have'} exited or died",
                 "Look for its error above, or for a kill by the system, such as for memory.",
             )
+        for cause in self._excuses(SAVING):
+            self._lose(cause, KeyboardInterrupt if cause.signal == signal.SIGINT else PeerLostError)
         if departures:
             cause = departures[0].cause
             if cause.circle:
                 self._end_deadlock(cause)
             if cause.overdue and self._rank not in cause.overdue:
                 self._time_out(list(cause.overdue), self._group.settings.timeout)
-            self.lose(cause.reason, cause.advice)
+            self._lose(cause)
+        for cause in self._excuses(FINISHED):
+            self._lose(cause)
 
     def _look_for_circle(self) -> None:
         self._announce()  # again: this process's other threads may have come, gone or moved on

@@ -12,7 +12,11 @@ SAME_CALLS = "Every rank must make the same calls in the same order"
 SEE_ITS_ERROR = "Look for that rank's own error, above or in its log."
 
 _OPEN = "open"  # in a notice on groups, in place of a departure
-_END = "end"  # there too, in place of a group: the rank has left the job
+# There too, in place of a group:
+_END = "end"  # the rank has left the job
+_STOP = "stop"  # it has been asked to stop, by this signal
+SAVING = "saving"  # an `Excuse`: it waits for the others to save with it
+FINISHED = "finished"  # an `Excuse`: its script has ended, though its process may live on
 
 
 class Cause(NamedTuple):
@@ -22,6 +26,7 @@ class Cause(NamedTuple):
     advice: str
     overdue: Sequence[int] = ()  # if it timed out: the ranks that it waited for
     circle: Sequence[str] = ()  # if it was deadlocked: the groups in which ranks waited
+    signal: int = 0  # if one led to it
 
 
 class Departure(NamedTuple):
@@ -29,6 +34,14 @@ class Departure(NamedTuple):
     rank: int
     exchanges: int  # that it had completed
     cause: Cause
+
+
+class Excuse(NamedTuple):
+    """Why a rank will enter no further exchange for now. It has not left its groups."""
+
+    cause: Cause
+    progress: dict[str, int]  # the exchanges that it has completed in each of them
+    whom: Sequence[int]  # the ranks that should not wait for it
 
 
 class Waiting(NamedTuple):
@@ -61,6 +74,9 @@ class Watch:
         self.has_split = False
         self.has_lost_a_peer = False
         self.has_ended = False
+        self.script_has_ended = False
+        self.signal = 0  # that which led another rank to end a wait of this one's
+        self.on_failure: Callable[[BaseException], None] = lambda error: None  # of an exchange
         self._count_threads = count_threads
         self._left: dict[str, list[int]] = {}  # the other members of groups that may still be open
         self._waits: dict[str, Waiting] = {}
@@ -88,15 +104,37 @@ class Watch:
         entries = [notice.get(group.id) or notice.get(_END) for notice in notices.values()]
         return sorted(_departure(*entry) for entry in entries if entry and entry != _OPEN)
 
-    def ended(self) -> set[int]:
-        """The ranks that have left the job."""
+    def excuse(self, kind: str, cause: Cause | None, whom: Sequence[int] = ()) -> None:
+        """None takes it back."""
+        self.board.post(Topic.GROUPS, {kind: cause and Excuse(cause, self._progress(), whom)})
+
+    def excuses(self, kind: str, group: Membership) -> dict[int, Cause]:
+        """Of the members that will not come to its present exchange."""
+        found = {}
+        for rank, notice in (self.board.read(Topic.GROUPS, group.others) or {}).items():
+            if kind in notice:
+                cause, progress, whom = notice[kind]
+                if progress.get(group.id, 0) <= group.exchanges and (self.rank in whom or not whom):
+                    found[rank] = Cause(*cause)
+        return found
+
+    def ask_to_stop(self, signal: int) -> None:
+        self.board.post(Topic.GROUPS, {_STOP: int(signal)})
+
+    def request_to_stop(self) -> int:
+        """The signal by which any rank was asked, or 0."""
         notices = self.board.read(Topic.GROUPS, range(self.size)) or {}
-        return {rank for rank, notice in notices.items() if _END in notice}
+        return max((notice.get(_STOP, 0) for notice in notices.values()), default=0)
+
+    def ended(self) -> dict[int, float]:
+        """The ranks that have left the job, and when."""
+        notices = self.board.read(Topic.GROUPS, range(self.size)) or {}
+        return {rank: notice[_END][0] for rank, notice in notices.items() if _END in notice}
 
     def announce_wait(self, group: Membership, where: str) -> None:
         """Nothing takes it back, which would cost every call some time."""
         self._waits[group.id] = Waiting(group.id, group.exchanges, where)
-        progress = {each.id: each.exchanges for each in list(self.groups.values())}
+        progress = self._progress()
         waits = [w for w in list(self._waits.values()) if progress.get(w.group) == w.exchange]
         self.board.post(Topic.WAITS, Status(waits, progress, self._count_threads() > 1)._asdict())
 
@@ -132,6 +170,9 @@ class Watch:
     def in_state(self, ranks: Iterable[int], state: str) -> list[int]:
         """Those of them that are on this host, and in that state."""
         return [r for r in ranks if r in self.neighbours and self.neighbours[r].state() == state]
+
+    def _progress(self) -> dict[str, int]:
+        return {each.id: each.exchanges for each in list(self.groups.values())}
 
     def _forgotten(self) -> list[str]:
         """The groups that all members have left, so that nobody needs our departure any more."""

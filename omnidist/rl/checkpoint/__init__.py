@@ -5,6 +5,7 @@ import os
 import pickle
 import random
 import re
+import traceback
 import warnings
 from typing import Any
 
@@ -20,6 +21,7 @@ from omnidist.exchange.tracing import eager
 from omnidist.exchange.transfers import broadcast, route
 from omnidist.rl.checkpoint import archive
 from omnidist.rl.checkpoint.encoding import decode, encode, pack, unpack
+from omnidist.rl.checkpoint.rescue import save_anyhow
 from omnidist.rl.ranks import seed_all
 from omnidist.system import host
 from omnidist.world.process import process
@@ -36,7 +38,24 @@ def save_checkpoint(path: str | os.PathLike[str], shared: Any, local: Any = None
     one step. If a value cannot be saved or the file cannot be written, every rank raises the same
     error and the earlier file stays. So they do if another rank of this job and host has written
     that file: each team needs a path of its own. If the ranks' paths differ, rank 0 warns.
+
+    After Ctrl-C or SIGTERM it also works in `finally`, whatever state the group is in. In the
+    parent of `fork`, while that is exiting, it does nothing.
     """
+    if process.is_exiting_parent():
+        return
+    tell, name = process.parent.tell, str(path)
+    tell("unsaved", name, "it was cut short")  # The parent reports that, if the job ends badly.
+    try:
+        call, paths = save_anyhow(lambda: _save(path, shared, local), name)
+    except BaseException as error:
+        tell("unsaved", name, traceback.format_exception_only(error)[-1].strip())
+        raise
+    tell("saved", name)
+    _warn_of_other_paths(call, paths)
+
+
+def _save(path: Any, shared: Any, local: Any) -> tuple[Call, list[str]]:
     with Call("save_checkpoint") as call:
         path = _check_path(path)
         failure = f"cannot save the checkpoint {path}{call.group.in_group}"
@@ -52,7 +71,7 @@ def save_checkpoint(path: str | os.PathLike[str], shared: Any, local: Any = None
             if call.rank == 0:
                 _claim(path)
                 archive.write(path, {"shared": tree, "ranks": ranks})
-    _warn_of_other_paths(call, [path for _, path in notes])
+    return call, [path for _, path in notes]
 
 
 @eager

@@ -1,0 +1,77 @@
+"""In a rank: handing its first failure to the parent, which shows only the job's first, last."""
+
+import contextlib
+import functools
+import io
+import os
+import sys
+import threading
+import traceback
+from types import ModuleType, TracebackType
+from typing import Any
+
+from omnidist.errors import OmnidistError
+from omnidist.world.process import process
+from omnidist.world.unwinding import first_failure, is_knock_on, status_of, uncaught_error
+
+
+def watch_for_failures() -> None:
+    """The script may replace any of these hooks. Then `tell_of_end` still finds its exception."""
+    show, show_threads = sys.excepthook, threading.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, tb: TracebackType | None) -> None:
+        if error is not uncaught_error():  # Consoles and wrappers call it while they go on.
+            process.parent.tell_unwinding(error)
+        elif _tell_of(error) and show is sys.__excepthook__:
+            return
+        show(kind, error, tb)
+
+    def threads_hook(details: threading.ExceptHookArgs) -> None:
+        error, thread = details.exc_value, details.thread
+        if error and not isinstance(error, SystemExit) and thread and not thread.daemon:
+            if is_knock_on(error):  # A thread that trains was left waiting.
+                _tell_of(error)
+            process.parent.tell_unwinding(error)
+        show_threads(details)
+
+    sys.excepthook, threading.excepthook = hook, threads_hook
+    _watch_exit(sys, "exit")
+    _watch_exit(os, "_exit")
+
+
+def tell_of_end() -> None:
+    if process.parent.folder:
+        if error := uncaught_error():
+            _tell_of(error)
+        others = set(threading.enumerate()) - {threading.main_thread()}
+        process.parent.tell("ended", all(thread.daemon for thread in others))
+
+
+def _watch_exit(module: ModuleType, name: str) -> None:
+    """Hydra, like many scripts, catches an exception and exits. No hook of Python's sees that."""
+    leave = getattr(module, name)
+
+    @functools.wraps(leave, assigned=("__name__", "__qualname__", "__doc__"))
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        if threading.current_thread() is threading.main_thread():
+            process.parent.tell_unwinding(sys.exc_info()[1])
+        return leave(*args, **kwargs)
+
+    watched.__module__ = module.__name__  # so that it still pickles
+    setattr(module, name, watched)
+
+
+def _tell_of(error: BaseException) -> bool:
+    first = first_failure(error)
+    # If the script handles an error of its own all along, what ended it must not be lost either.
+    is_news = error is not first and not (isinstance(error, OmnidistError) and is_knock_on(first))
+    sequel = "".join(traceback.format_exception(error, chain=False)) if is_news else ""
+    text = "" if type(first) is SystemExit else _format(first)
+    return process.parent.tell("failed", status_of(first), text, is_knock_on(first), sequel)
+
+
+def _format(error: BaseException) -> str:
+    """As Python would show it, which before 3.12 is more than `traceback` does."""
+    with contextlib.redirect_stderr(io.StringIO()) as shown:
+        sys.__excepthook__(type(error), error, error.__traceback__)
+    return shown.getvalue()

@@ -1,0 +1,28 @@
+"""A limit that the system enforces without naming it."""
+
+import contextlib
+import os
+
+import psutil
+
+from omnidist.system import cpus, host
+
+_THREADS_PER_RANK = 8  # Python's, gloo's and omnidist's, besides those that compute
+
+
+def explain_lack_of_threads(ranks: int) -> str:
+    """A line to follow an error, if `ulimit -u` leaves too little for that many ranks; else ""."""
+    if not host.LINUX or os.getuid() == 0:  # The limit does not bind root.
+        return ""
+    limit = psutil.Process().rlimit(psutil.RLIMIT_NPROC)[0]
+    used = 0
+    for each in psutil.process_iter() if limit > 0 else ():
+        with contextlib.suppress(psutil.Error):
+            used += each.num_threads() if each.uids().real == os.getuid() else 0
+    needed = ranks * _THREADS_PER_RANK + len(cpus.allowed())
+    if not 0 < limit < used + needed:
+        return ""
+    return (
+        f"\nomnidist: the likely cause is `ulimit -u`, which allows {limit} processes and threads. "
+        f"This user has {used}, and the ranks need about {needed} more."
+    )

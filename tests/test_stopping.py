@@ -1,0 +1,417 @@
+"""Stopping loses nothing: clean-up gets its time, and saving works while the job ends."""
+
+import os
+import signal
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+
+import omnidist
+from jobs import wait_until
+from omnidist.exchange import transfers
+from omnidist.exchange.plan import BUCKET_BYTES
+from omnidist.system.clock import RunningTime
+from omnidist.world.group import current_communicator
+from omnidist.world.process import process
+
+FORK = """
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+        if fork(2):
+            sys.exit()
+"""
+# Longer than a rank gets that has no claim to the grace. Its subprocess must live as long.
+SLOW_SAVE = """
+        import subprocess
+        worker = subprocess.Popen(["sleep", "300"])
+        def save(*_):
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)  # as careful handlers do
+            time.sleep(2.2)
+            report(["saved", worker.poll()])
+            sys.exit()
+"""
+SAVED = ["saved", None]
+
+
+def signal_all(jobs, job, number):
+    """As Slurm does: the parent first, and then every other process."""
+    job.process.send_signal(number)
+    for each in jobs.processes():
+        if each.pid != job.process.pid:
+            each.send_signal(number)
+
+
+def shared(jobs, name):
+    return torch.load(jobs.folder / name, weights_only=True)["shared"]
+
+
+@pytest.mark.parametrize("leave", ["sys.exit()", "return"])
+def test_the_exiting_parent_saves_nothing_and_one_that_goes_on_does(jobs, leave):
+    result = jobs.run(
+        f"""
+        import atexit, contextlib
+        def save(name):
+            save_checkpoint(name, world_size())
+            if is_master():
+                torch.save({{"shared": world_size()}}, f"own-{{name}}")
+        @contextlib.contextmanager
+        def saving():
+            try:
+                yield
+            finally:
+                save("with")
+        def main():
+            try:
+                with saving():
+                    if fork(2):
+                        save("goes-on")
+                        {leave}
+            finally:
+                save("finally")
+        atexit.register(save, "atexit")
+        main()
+        """
+    )
+    result.succeeded()
+    sizes = {"goes-on": 1, "with": 2, "finally": 2, "atexit": 2}
+    for prefix in "", "own-":
+        assert {name: shared(jobs, prefix + name) for name in sizes} == sizes
+
+
+def test_after_ctrl_c_a_rank_gets_the_grace_and_no_more(jobs):
+    job = jobs.start_script(
+        FORK
+        + SLOW_SAVE
+        + """
+        try:
+            report("training")
+            time.sleep(300)
+        except KeyboardInterrupt:
+            save() if is_master() else time.sleep(300)
+        """,
+        env={"OMNIDIST_GRACE": "4"},
+    )
+    job.wait_for_reports(2)
+    job.process.send_signal(signal.SIGINT)
+    result = job.finish()
+    assert (result.status, result.reports) == (130, ["training", SAVED, "training"])
+    waiting, *last = result.stderr.splitlines()
+    assert waiting.startswith("omnidist: waiting up to 4 s (OMNIDIST_GRACE) for rank")
+    assert last == [
+        "omnidist: killed rank 1 after 4 s (OMNIDIST_GRACE), with the clean-up unfinished.",
+        "omnidist: got SIGINT; all ranks have been stopped.",
+    ]
+
+
+def test_a_second_ctrl_c_ends_all_and_failed_clean_ups_are_reported(jobs):
+    job = jobs.start_script(
+        FORK
+        + """
+        try:
+            report("training")
+            time.sleep(300)
+        finally:
+            if get_rank() == 1:
+                open("no/such/folder", "w")
+            try:
+                save_checkpoint("c.pt", 1)
+            except PeerLostError:
+                report("stuck")
+                time.sleep(300)
+        """,
+        env={"OMNIDIST_GRACE": "300"},
+    )
+    job.wait_for_reports(2)
+    job.process.send_signal(signal.SIGINT)
+    job.wait_for_reports(3)
+    job.process.send_signal(signal.SIGINT)
+    result = job.finish(60)
+    assert result.status == 130
+    for part in (
+        "at the second signal",
+        "the clean-up failed on rank 1:",
+        "No such file or directory: 'no/such/folder'",
+        "save_checkpoint('c.pt') did not finish on rank 0: omnidist.errors.PeerLostError: rank 1",
+    ):
+        assert part in result.stderr
+
+
+def test_sigusr1_arrives_as_itself_and_a_sigterm_handler_runs_once_and_to_its_end(jobs):
+    job = jobs.start_script(
+        """
+        signal.signal(signal.SIGUSR1, lambda number, _: report(signal.Signals(number).name))
+        """
+        + FORK
+        + SLOW_SAVE
+        + """
+        signal.signal(signal.SIGTERM, save)
+        report("training")
+        time.sleep(300)
+        """
+    )
+    job.wait_for_reports(2)
+    for count in 4, 6:
+        job.process.send_signal(signal.SIGUSR1)
+        job.wait_for_reports(count)
+    for each in jobs.processes():  # at once, as a scheduler would, but for the subprocesses
+        if each.pid != job.process.pid and "train.py" in each.cmdline():
+            each.terminate()
+    job.process.terminate()
+    result = job.finish()
+    assert (result.status, result.reports) == (143, ["training", "SIGUSR1", "SIGUSR1", SAVED] * 2)
+    assert result.stderr.endswith("omnidist: got SIGTERM; all ranks have been stopped.\n")
+
+
+def test_after_a_failure_those_that_clean_up_get_their_time_and_no_others(jobs):
+    result = jobs.run(
+        """
+        if fork(4):
+            sys.exit()
+        """
+        + SLOW_SAVE
+        + """
+        should_stop()  # Its handler gives no claim.
+        if get_rank() == 2:
+            signal.signal(signal.SIGTERM, save)
+        barrier()
+        if get_rank() == 3:
+            time.sleep(1)  # Rank 0 has waited long, and looks up less often.
+            raise ValueError("boom")
+        try:
+            barrier() if is_master() else time.sleep(300)
+        except PeerLostError:
+            save()
+        """,
+        env={"OMNIDIST_GRACE": "300"},
+    )
+    assert (result.status, result.reports) == (1, [SAVED, SAVED])
+    assert result.stderr.endswith("ValueError: boom\n") and "killed" not in result.stderr
+
+
+def test_should_stop_and_the_scripts_handlers_both_work(jobs):
+    result = jobs.run(
+        """
+        def handler(number, frame):
+            report(number)
+            sys.exit(1)  # as submitit's does
+        signal.signal(signal.SIGUSR1, handler)
+        report(should_stop())
+        signal.raise_signal(signal.SIGUSR1)
+        report(should_stop())
+
+        omnidist.world.process.process.signals.forget()
+        signal.signal(signal.SIGTERM, lambda number, _: report(number))
+        signal.raise_signal(signal.SIGTERM)  # before should_stop can know of that handler
+        report(should_stop())
+        signal.signal(signal.SIGUSR1, handler)
+        should_stop()
+        signal.raise_signal(signal.SIGUSR1)
+        """
+    )
+    assert result.succeeded() == [False, signal.SIGUSR1, True, signal.SIGTERM, True, signal.SIGUSR1]
+
+
+def test_a_request_reaches_every_group_a_late_rank_and_the_next_job(jobs):
+    job = jobs.start_script(
+        """
+        def first():
+            with alone():
+                if everyone().rank == 0:
+                    report(should_stop())
+                    while not should_stop():
+                        time.sleep(0.01)
+            barrier()
+            with alone():
+                return should_stop()
+        report([launch(first, 2), launch(should_stop, 1), should_stop()])
+        """
+    )
+    job.wait_for_reports(1)
+    job.process.terminate()
+    assert job.finish().succeeded() == [False, [[True, True], [True], True]]
+
+
+def test_a_request_to_one_rank_reaches_the_other_teams(jobs):
+    result = jobs.run(
+        FORK
+        + """
+        first = should_stop()
+        barrier()
+        if get_rank() == 1:
+            signal.raise_signal(signal.SIGUSR1)
+        barrier()
+        with split(get_rank()):
+            report([first, should_stop()])
+        """
+    )
+    assert result.succeeded() == [[False, True]] * 2
+
+
+@pytest.mark.parametrize("transport", ["shm", "gloo"])
+def test_a_save_in_finally_after_sigterm_has_killed_the_environments(jobs, transport):
+    job = jobs.start_script(
+        FORK
+        + """
+        import gymnasium
+        envs = gymnasium.make_vec("CartPole-v1", 2, vectorization_mode="async")
+        envs.reset()
+        should_stop()
+        try:
+            report("training")
+            while is_master():  # Its peer waits for it, and notices nothing.
+                envs.step(envs.action_space.sample())
+            barrier()
+        finally:
+            save_checkpoint("last.pt", "whole", get_rank())
+        """,
+        env={"OMNIDIST_TRANSPORT": transport},
+    )
+    job.wait_for_reports(2)
+    signal_all(jobs, job, signal.SIGTERM)
+    result = job.finish()
+    assert shared(jobs, "last.pt") == "whole" and result.status == 1
+    assert "did not finish" not in result.stderr
+    assert result.stderr.endswith("this came after SIGTERM asked the job to stop.\n")
+
+
+def test_ctrl_z_uses_up_no_deadline(jobs):
+    job = jobs.start_script(
+        FORK
+        + """
+        report(os.getpid())
+        while get_rank() and not os.path.exists("go"):
+            time.sleep(0.01)
+        barrier()
+        """,
+        env={"OMNIDIST_TIMEOUT": "3"},
+    )
+    first = psutil.Process(job.wait_for_reports(2)[0])
+    time.sleep(0.2)
+    job.process.send_signal(signal.SIGTSTP)
+    wait_until(lambda: first.status() == "stopped", 10)
+    time.sleep(3.2)
+    job.process.send_signal(signal.SIGCONT)
+    time.sleep(0.3)
+    (jobs.folder / "go").touch()
+    job.finish().succeeded()
+
+
+def test_running_time_counts_short_steps_whole(monkeypatch):
+    times = iter([0, 0.5, 1.25, 1000, 1000.5])
+    monkeypatch.setattr(time, "monotonic", lambda: next(times))
+    clock = RunningTime()
+    seconds = [clock.seconds() for _ in range(4)]
+    monkeypatch.undo()
+    assert seconds == pytest.approx([0.5, 1.25, 1.35, 1.85])
+
+
+# The rest runs in pools. An alarm stands for the signal, so that each rank gets it where it should.
+
+
+def hear(number):
+    process.signals.note(number)
+
+
+def after(seconds, handler):
+    def ring(number, frame):
+        hear(signal.SIGINT if handler is signal.default_int_handler else signal.SIGTERM)
+        handler(number, frame)
+
+    signal.signal(signal.SIGALRM, ring)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+
+
+def assert_loads(pool, path):
+    assert pool.run(omnidist.load_checkpoint, path) == [("whole", r) for r in range(pool.size)]
+
+
+@pytest.mark.parametrize("where", ["except", "after it"])
+def test_a_save_after_ctrl_c_has_caught_one_rank_inside_a_collective(several, tmp_path, where):
+    def train():
+        save = lambda: omnidist.save_checkpoint(tmp_path / "c.pt", "whole", rank)  # noqa: E731
+        rank = omnidist.get_rank()
+        after(0.1, signal.default_int_handler)
+        try:
+            omnidist.dist_sum(1) if rank == 0 else time.sleep(50)
+        except KeyboardInterrupt:
+            if where == "except":
+                return save()
+        save()
+
+    several.run(train)
+    assert_loads(several, tmp_path / "c.pt")
+
+
+def test_peers_that_wait_elsewhere_are_interrupted_and_reach_the_save(trio, tmp_path):
+    def train(peers_call):
+        try:
+            if omnidist.get_rank() == 1:
+                raise KeyboardInterrupt
+            peers_call()
+        except (KeyboardInterrupt, omnidist.PeerLostError) as error:
+            omnidist.save_checkpoint(tmp_path / "c.pt", "whole", omnidist.get_rank())
+            return type(error)
+
+    assert trio.run(train, omnidist.barrier) == [KeyboardInterrupt] * 3
+    assert_loads(trio, tmp_path / "c.pt")
+    (tmp_path / "c.pt").unlink()
+    trio.run(train, lambda: omnidist.save_checkpoint(tmp_path / "every-epoch.pt", "early"))
+    assert_loads(trio, tmp_path / "c.pt")
+    assert os.listdir(tmp_path) == ["c.pt"]
+
+
+def test_a_save_in_a_handler_while_rank_0_is_inside_a_collective(pair, tmp_path):
+    def train():
+        def save(*_):
+            omnidist.save_checkpoint(tmp_path / "c.pt", "whole", omnidist.get_rank())
+            sys.exit()
+
+        after(0.1, save)
+        with pytest.raises(SystemExit):
+            omnidist.dist_sum(1) if omnidist.is_master() else time.sleep(50)
+
+    pair.run(train)
+    assert_loads(pair, tmp_path / "c.pt")
+
+
+def test_such_a_save_leaves_a_sound_group_sound(pair, tmp_path):
+    def train():
+        hear(signal.SIGUSR1)
+        for _ in range(2):
+            try:
+                raise StopIteration
+            except StopIteration:
+                omnidist.save_checkpoint(tmp_path / "c.pt", "whole", omnidist.get_rank())
+            time.sleep(0.3 * omnidist.get_rank())
+        return omnidist.dist_sum(1).item(), current_communicator().rescues
+
+    assert pair.run(train) == [(2, 2)] * 2
+    assert_loads(pair, tmp_path / "c.pt")
+
+
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, TimeoutError])
+def test_an_interrupt_between_two_buckets_makes_the_peer_raise(pair, kind):
+    def average():
+        # Half precision is staged, so that the buckets go one by one.
+        weight = torch.zeros(BUCKET_BYTES // 2, dtype=torch.float16, requires_grad=True)
+        weight.grad = torch.ones_like(weight)
+        staged, buckets = transfers._staged, []
+
+        def interrupted(*arguments):
+            buckets.append(1)
+            if len(buckets) == 2 and omnidist.get_rank() == 1:
+                raise kind
+            return staged(*arguments)
+
+        transfers._staged = interrupted
+        try:
+            with pytest.raises(kind if omnidist.get_rank() else omnidist.PeerLostError):
+                omnidist.avg_grads([weight])
+        finally:
+            transfers._staged = staged
+        with pytest.raises(omnidist.OmnidistError, match=f"interrupted by {kind.__name__}"):
+            omnidist.avg_grads([weight])
+
+    pair.run(average)
