@@ -125,7 +125,7 @@ def test_metrics_take_one_exchange_however_many_keys(pool):
         ({"info": {"a": 1}}, TypeError, "'info'"),
         ({"names": np.array(["a"])}, TypeError, "'names'"),
         ({"wave": 1j}, TypeError, "'wave'"),
-        ({"ragged": [[1], [1, 2]]}, ValueError, "'ragged'"),
+        ({"huge": [[1], [1, 2**64]]}, ValueError, "'huge'"),
         ({3: 1.0}, TypeError, "strings, not 3"),
         ([1.0], TypeError, "mapping"),
     ],

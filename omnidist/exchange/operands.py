@@ -152,14 +152,16 @@ def _plain(value: object) -> object:
     """Python numbers, in nested lists."""
     if isinstance(value, Tensor | np.ndarray | np.generic):
         return _plain(value.tolist()) if not isinstance(value, np.longdouble) else float(value)
+    if isinstance(value, int) and value >= 1 << 63:
+        raise ValueError(_OUT_OF_RANGE)  # Beside a smaller one, NumPy would round it to a float.
     if isinstance(value, float | int | complex):
         return value
     if isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray):
-        if (kinds := set(map(type, value))) <= {float, int, bool}:
-            if kinds and float not in kinds and max(value) >= 1 << 63:
-                raise ValueError(_OUT_OF_RANGE)  # NumPy might round them all to floats.
-            return list(value)
-        return [_plain(item) for item in value]
+        if not (kinds := set(map(type, value))) <= {float, int, bool}:
+            return [_plain(item) for item in value]
+        if kinds and float not in kinds:
+            _plain(max(value))
+        return list(value)
     raise TypeError(
         "the value must be a tensor, a NumPy array, a number or a list of numbers, "
         f"but it is or holds a {type(value).__name__}"

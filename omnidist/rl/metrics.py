@@ -2,8 +2,9 @@
 
 import math
 import pickle
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,8 @@ from omnidist.exchange.operands import Value
 from omnidist.exchange.tracing import eager
 from omnidist.ops.moments import Moments, measure, pool
 from omnidist.ops.statistics import as_float64
+
+_NUMBERS = {float, int, bool, np.float32, np.float64}
 
 
 @dataclass(frozen=True)
@@ -67,9 +70,18 @@ def _measure(key: object, value: object) -> Moments:
 
 
 def _flatten(value: object) -> NDArray[np.float64]:
-    if isinstance(value, list | tuple) and value and getattr(value[0], "ndim", 0) > 0:
-        return np.concatenate([_flatten(item) for item in value])  # Their lengths may differ.
+    # Its items may differ in length. Asking for their types first spares lists of numbers a loop.
+    if _is_list(value) and not set(map(type, value)) <= _NUMBERS and any(map(_has_length, value)):
+        return np.concatenate([_flatten(item) for item in value])
     return as_float64(value)[0].ravel()
+
+
+def _is_list(value: object) -> TypeGuard[Sequence[object]]:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray)
+
+
+def _has_length(item: object) -> bool:
+    return getattr(item, "ndim", 0) > 0 or _is_list(item)
 
 
 def _summarise(parts: list[Moments]) -> Summary:
