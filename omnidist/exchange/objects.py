@@ -1,11 +1,14 @@
 """Python objects as payloads."""
 
+import copyreg
 import ctypes
 import pickle
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 
 from omnidist.exchange.call import Call
 from omnidist.transport.spans import span_of
@@ -14,6 +17,7 @@ MAX_OBJECT_BYTES = 1 << 30
 UNPICKLABLE = (pickle.PicklingError, AttributeError, TypeError)
 
 _LARGE_BYTES = 64 << 10  # From here on an array is sent from where it lies, not inside the pickle.
+_TINY = {type(None), bool, int, float}
 _LENGTH = np.dtype("<i8")  # Its last byte is 0, unlike a pickle's.
 # `bytearray(length)` would fill it with zeros first, which takes as long as half the exchange.
 _new_bytearray = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
@@ -25,24 +29,16 @@ Parcel = tuple[bytearray, list[bytearray]]  # a pickle, and the large buffers th
 
 def dump(obj: object, large: list[memoryview] | None = None) -> bytes:
     """Given a list, it leaves the object's large buffers out, and puts them there."""
-
-    def is_kept_inside(buffer: pickle.PickleBuffer) -> bool:
-        # One that is read-only must arrive as bytes, which cannot be written into.
-        if large is None or (view := buffer.raw()).nbytes < _LARGE_BYTES or view.readonly:
-            return True
-        large.append(view)
-        return False
-
+    if type(obj) in _TINY:
+        return pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
+    file = _LimitedFile(large)
+    pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL, buffer_callback=file.is_kept_inside)
+    pickler.dispatch_table = _SELF_COPYING | copyreg.dispatch_table
     try:
-        payload = pickle.dumps(obj, pickle.HIGHEST_PROTOCOL, buffer_callback=is_kept_inside)
+        pickler.dump(obj)
     except UNPICKLABLE as error:
         raise TypeError(f"the object cannot be pickled: {error}") from error
-    if (length := len(payload) + sum(map(len, large or ()))) > MAX_OBJECT_BYTES:
-        raise ValueError(
-            f"a pickled object may have at most {MAX_OBJECT_BYTES} bytes, not {length}. "
-            "Send large tensors with broadcast() or dist_cat()."
-        )
-    return payload
+    return b"".join(file.pieces)
 
 
 def share(call: Call, obj: object, keeps_copy: bool) -> list[Parcel]:
@@ -73,3 +69,57 @@ def open_parcel(parcel: Parcel) -> Any:
 def _broadcast(call: Call, buffers: Sequence[bytearray | memoryview], source: int) -> None:
     spans = [span_of(np.frombuffer(buffer, np.uint8)) for buffer in buffers]
     call.agreed(call.exchange(call.group.transport.broadcast, call.signature(), spans, source))
+
+
+class _LimitedFile:
+    """Takes a pickle as it is made, and stops that as soon as the limit is passed."""
+
+    __slots__ = ("_large", "_length", "pieces")
+
+    def __init__(self, large: list[memoryview] | None):
+        self.pieces: list[bytes | memoryview] = []
+        self._large, self._length = large, 0
+
+    def write(self, piece: Any) -> None:
+        """A long string of bytes, or a buffer, comes as it is: uncopied."""
+        self._keep(piece.raw() if type(piece) is pickle.PickleBuffer else piece, self.pieces)
+
+    def is_kept_inside(self, buffer: pickle.PickleBuffer) -> bool:
+        # One that is read-only must arrive as bytes, which cannot be written into.
+        if self._large is None or (view := buffer.raw()).nbytes < _LARGE_BYTES or view.readonly:
+            return True
+        self._keep(view, self._large)
+        return False
+
+    def _keep(self, piece: bytes | memoryview, place: list[Any]) -> None:
+        self._length += len(piece)
+        if self._length > MAX_OBJECT_BYTES:
+            raise _too_long(self._length)
+        place.append(piece)
+
+
+def _reduce_array(array: NDArray[Any]) -> Any:
+    if array.nbytes > MAX_OBJECT_BYTES and not array.dtype.hasobject:
+        raise _too_long(array.nbytes)
+    return array.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+
+
+def _reduce_storage(storage: Any) -> Any:
+    if (length := getattr(storage, "_untyped_storage", storage).nbytes()) > MAX_OBJECT_BYTES:
+        raise _too_long(length)
+    return storage.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+
+
+def _too_long(length: int) -> ValueError:
+    return ValueError(
+        f"a pickled object may have at most {MAX_OBJECT_BYTES} bytes, but this one has {length} "
+        "or more. Send large tensors with broadcast() or dist_cat()."
+    )
+
+
+# These may copy themselves whole before the file sees any of it.
+_SELF_COPYING: dict[type, Any] = {
+    np.ndarray: _reduce_array,
+    torch.TypedStorage: _reduce_storage,
+    torch.UntypedStorage: _reduce_storage,
+}
