@@ -385,6 +385,7 @@ def test_every_call_is_a_graph_break_under_compile(pools):
         od.all_gather(parts := [torch.empty(1), torch.empty(1)], y[:1])
         values = [od.dist_sum(y[0]), od.dist_avg(1.0), od.dist_min(y[0]), od.dist_max(y[0])]
         values += [od.dist_op(y[0], "product"), od.dist_statistics_scalar(y)[0], *parts]
+        values += [od.reduce_metrics({"y": y})["y"].sum, od.reduce(first.clone(), 0)]
         flags = od.dist_any(True), od.broadcast_object(1), od.all_gather_object(2)
         return od.dist_cat(y) + first, values, flags
 

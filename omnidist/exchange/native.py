@@ -8,11 +8,11 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from omnidist.exchange.call import Call, Stopwatch, counting_errors
 from omnidist.exchange.operands import read_value
 from omnidist.exchange.targets import Leaf, leaves
+from omnidist.exchange.tracing import detour
 from omnidist.transport.base import Op
 from omnidist.transport.shm import load_kernel
 from omnidist.world.group import current_communicator
@@ -39,13 +39,15 @@ class Collective(Generic[T]):
     op: Op | None  # None for a broadcast
     plain: Callable[[Call, Any, Any, Any], T]  # is given the target, `op` and the argument
 
-    def run(self, target: object, argument: object, given: object = None) -> T:
+    def run(
+        self, target: object, argument: object, given: object = None, is_safe: bool = False
+    ) -> T:
         """The argument is a broadcast's source, or else a weight. `given` is for `_hand_on`.
 
         This is `Call`'s frame over again, for the usual case: that one costs more than the kernel.
         """
-        if is_dynamo_compiling():
-            return torch.compiler.disable(self.run)(target, argument)  # type: ignore[no-untyped-call,no-any-return]
+        if not is_safe and (through := detour()):
+            return through(self.run, target, argument, given, is_safe=True)  # type: ignore[no-any-return]
         group, outcome = current_communicator(), NotImplemented
         settings = group.settings
         if attempt and not (process.bans or group.failure or settings.strict or settings.trace):
@@ -102,7 +104,7 @@ def _load() -> Callable[..., Any] | None:
     except OSError:
         return None
     table = getattr(Tensor, "__dlpack_c_exchange_api__", None)
-    classes = Tensor, torch.nn.Parameter, torch.nn.Module, torch.optim.Optimizer
+    classes = Tensor, torch.nn.Parameter, torch.nn.Module, torch.optim.Optimizer, torch.ScriptObject
     # The public function only wraps the private one, and takes three times as long.
     bump = getattr(torch._C, "_increment_version", torch.autograd.graph.increment_version)
     functions = Tensor.detach, partial(torch.clone, memory_format=torch.contiguous_format), bump

@@ -1,16 +1,16 @@
-"""Sparse tensors, whose lengths differ between ranks, are gathered whole and combined locally."""
+"""Sparse tensors, whose entries differ between ranks in number and in place."""
 
 import pickle
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from omnidist.exchange.call import Call
 from omnidist.exchange.memory import from_bytes, to_bytes
-from omnidist.exchange.plan import wire_dtype
+from omnidist.exchange.transfers import reduce
 from omnidist.transport.base import Op
-from omnidist.transport.fold import scale_weights
 
 
 class Entries(NamedTuple):
@@ -39,22 +39,30 @@ class Entries(NamedTuple):
         )
 
 
-def sparse_mean(call: Call, own: Tensor | None, model: Tensor, weight: float) -> Tensor | None:
+def sparse_mean(
+    call: Call, own: Tensor | None, model: Tensor, op: Op, weight: float
+) -> Tensor | None:
     """The weighted mean, as a COO tensor on the CPU. None counts as zero.
 
+    The ranks learn where any of them has an entry, and reduce the values there as dense ones.
     Returns None if all weights are 0.
     """
-    payload = pickle.dumps((weight, Entries.of(own) if own is not None and weight else None))
-    weights, parts = zip(*map(pickle.loads, call.all_gather(payload)), strict=True)
-    live = [part for part, weight in zip(parts, weights, strict=True) if weight]
-    if not live:
+    coo = own.detach().to_sparse().coalesce().cpu() if own is not None and weight else None
+    parts = call.all_gather(pickle.dumps(None if coo is None else coo.indices().numpy()))
+    parts.append(parts.pop(call.rank))  # This rank's own entries come last.
+    listed = [indices for indices in map(pickle.loads, parts) if indices is not None]
+    if not listed:
         return None
-    if all(part == live[0] for part in live):
-        return live[0].like(model)  # type: ignore[no-any-return]
-    scaled, divisor = scale_weights(weights)
-    dtype = wire_dtype(model.dtype, Op.MEAN)
-    terms = [part.like(model).to(dtype) * w for part, w in zip(parts, scaled, strict=True) if part]
-    return (sum(terms[1:], terms[0]).coalesce() / divisor).to(model.dtype)  # type: ignore[no-any-return]
+    indices = torch.from_numpy(np.concatenate(listed, axis=1))
+    shape = indices.shape[1], *model.shape[len(indices) :]
+    values = torch.zeros(shape, dtype=model.dtype, device="cpu")
+    if coo is not None:
+        values[len(values) - len(coo.values()) :] = coo.values()
+    mean = torch.sparse_coo_tensor(
+        indices, values, model.shape, device="cpu", check_invariants=False
+    ).coalesce()
+    reduce(call, [mean.values()], op, weight)
+    return mean
 
 
 def sparse_broadcast(call: Call, tensor: Tensor, source: int) -> None:

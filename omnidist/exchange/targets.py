@@ -4,7 +4,9 @@ import hashlib
 from collections.abc import Iterable, Iterator, Mapping, MappingView, Sequence, Set
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import ScriptObject, Tensor
+from torch.jit import ScriptModule
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
@@ -37,6 +39,12 @@ def parameters(items: list[Leaf]) -> Named:
 
 def state(items: list[Leaf]) -> Named:
     """Each parameter and buffer once. Raises if one of them has no values to exchange."""
+    for leaf in items:
+        if isinstance(leaf, Module) and (name := next(_packed_weights(leaf), None)):
+            raise TypeError(
+                f"{name!r} holds quantized weights, which cannot be exchanged. Make the call on "
+                "the model before it is quantized; to leave them out, pass its .parameters()."
+            )
     names, tensors = _collect(items, with_buffers=True)
     for name, tensor in zip(names, tensors, strict=True):
         if is_lazy(tensor):
@@ -46,6 +54,19 @@ def state(items: list[Leaf]) -> Named:
         if tensor.is_quantized:
             raise TypeError(f"{name} is quantized, and cannot be exchanged")
     return names, tensors
+
+
+def extra_state(root: Module) -> dict[str, object]:
+    """What modules save besides parameters and buffers, as through `get_extra_state`."""
+    found: dict[str, object] = {}
+    for name, module in root.named_modules():
+        if not isinstance(module, ScriptModule):
+            saved: dict[str, object] = {}
+            module._save_to_state_dict(saved, "", keep_vars=True)  # type: ignore[no-untyped-call]
+            for key, value in saved.items():
+                if key not in module._parameters and key not in module._buffers:
+                    found[f"{name}.{key}" if name else key] = value
+    return found
 
 
 def optimized(optimizer: Optimizer) -> list[Tensor]:
@@ -63,6 +84,17 @@ def order_of(names: Sequence[str]) -> bytes:
     """A digest of the names in their order, followed by one of the names in any order."""
     texts = ("\n".join(each).encode() for each in (names, sorted(names)))
     return b"".join([hashlib.blake2b(text, digest_size=8).digest() for text in texts])
+
+
+def _packed_weights(root: Module) -> Iterator[str]:
+    """Quantized layers keep them in objects of torch's, which are neither parameter nor buffer."""
+    for name, module in root.named_modules():
+        held: Iterable[tuple[str, Any]] = vars(module).items()
+        if isinstance(module, ScriptModule):
+            held = torch._C._jit_debug_module_iterators(module._c)["named_attributes"]  # type: ignore[attr-defined]
+        for key, value in held:
+            if type(value) is ScriptObject and "ParamsBase" in value._type().qualified_name():
+                yield f"{name}.{key}" if name else key
 
 
 def _members(leaf: Leaf, with_buffers: bool) -> Iterator[tuple[str, Tensor]]:

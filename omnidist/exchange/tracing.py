@@ -1,23 +1,77 @@
-"""Collectives inside torch's compilers and tracers."""
+"""Collectives in a thread that torch has put into a mode: compiling, tracing or flushing."""
 
 import functools
+import struct
+import sys
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from types import FrameType
+from typing import Any, ParamSpec, TypeVar
 
 import torch
+from torch._C import _is_tracing as is_jit_tracing
 from torch.compiler import is_dynamo_compiling
+from torch.fx import _symbolic_trace as fx
+
+from omnidist.errors import OmnidistError
+from omnidist.world.group import current_communicator
 
 T = TypeVar("T")
 P = ParamSpec("P")
 
+(_DENORMAL,) = struct.unpack("<d", b"\1".ljust(8, b"\0"))  # Arithmetic might flush it.
+
+
+def detour() -> Callable[..., Any] | None:
+    """In such a mode, a function through which to make the call. Every call asks: keep it quick."""
+    if is_dynamo_compiling():  # A graph break. Disabling it outright would import dynamo.
+        return torch.compiler.disable(_outside_modes)  # type: ignore[no-untyped-call,no-any-return]
+    return _outside_modes if is_jit_tracing() or fx._is_fx_tracing_flag or not _DENORMAL else None
+
 
 def eager(collective: Callable[P, T]) -> Callable[P, T]:
-    """Make it a graph break under `torch.compile`. Disabling it outright would import dynamo."""
+    """Make it take the `detour`."""
 
-    @functools.wraps(collective)
-    def uncompiled(*args: P.args, **kwargs: P.kwargs) -> T:
-        if is_dynamo_compiling():
-            return torch.compiler.disable(collective)(*args, **kwargs)  # type: ignore[no-untyped-call,no-any-return]
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
+        if through := detour():
+            return through(collective, *args, **kwargs)  # type: ignore[no-any-return]
         return collective(*args, **kwargs)
 
-    return uncompiled
+    # dynamo warns if it meets one code object with many kinds of arguments.
+    guarded.__code__ = guarded.__code__.replace(co_name=collective.__name__)
+    return functools.wraps(collective)(guarded)
+
+
+def _outside_modes(collective: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Call it with the arithmetic that the other ranks have, unless a trace would lose it."""
+    _refuse_tracing()
+    if _DENORMAL:
+        return collective(*args, **kwargs)
+    torch.set_flush_denormal(False)
+    try:
+        return collective(*args, **kwargs)
+    finally:
+        torch.set_flush_denormal(True)
+
+
+def _refuse_tracing() -> None:
+    """Also in a lone process, whose trace may later run in a job."""
+    if is_jit_tracing() or (fx._is_fx_tracing_flag and _is_fx_recording()):
+        current_communicator().rejected_calls += 1
+        raise OmnidistError(
+            "A collective was called while torch traces the code, as torch.jit.trace, torch.fx, "
+            "make_fx and torch.export do. The trace would leave it out, or keep today's result as "
+            "a constant. Call it outside the traced code, or use torch.compile."
+        )
+
+
+def _is_fx_recording() -> bool:
+    """fx's flag may be another thread's. And make_fx keeps a custom operator's call whole."""
+    from torch.fx.experimental import proxy_tensor  # slow in older releases, unless it is in use
+
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code is not fx.Tracer.trace.__code__:
+        frame = frame.f_back
+    if frame and not isinstance(frame.f_locals["self"], proxy_tensor.PythonKeyTracer):
+        return True  # A symbolic trace has no mode to ask for.
+    key = torch._C._TorchDispatchModeKey.PROXY
+    return bool(torch._C._get_dispatch_mode(key) or torch._ops._get_dispatch_mode_pre_dispatch(key))  # type: ignore[no-untyped-call]

@@ -118,7 +118,7 @@ def _dense_grads(params: list[Tensor]) -> Places:
 def _average_sparse(call: Call, params: list[Tensor], weight: float) -> None:
     for param in params:
         call.specs = ((param.dtype, param.shape),)
-        mean = sparse_mean(call, param.grad, param, weight)
+        mean = sparse_mean(call, param.grad, param, Op.MEAN, weight)
         param.grad = None if mean is None else in_layout_of(param, mean)
 
 

@@ -1,26 +1,29 @@
 """Keeping the ranks' copies of a model and its optimizer equal."""
 
-import hashlib
 import io
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 from torch.optim import Optimizer
 
 from omnidist.errors import DesyncError
 from omnidist.exchange.call import Call
-from omnidist.exchange.memory import is_dense, locate, to_bytes
+from omnidist.exchange.digests import digest, digest_tensor
+from omnidist.exchange.memory import is_dense, locate
 from omnidist.exchange.mismatch import check_order, name_sides
 from omnidist.exchange.native import Collective, Kind
 from omnidist.exchange.objects import UNPICKLABLE, dump
 from omnidist.exchange.overlap import check_apart
 from omnidist.exchange.plan import check_count, specs_of
-from omnidist.exchange.sparse import Entries, overwrite, sparse_broadcast, sparse_mean
+from omnidist.exchange.sparse import overwrite, sparse_broadcast, sparse_mean
 from omnidist.exchange.targets import (
+    Leaf,
     Target,
+    extra_state,
     leaves,
     optimized,
     optimized_names,
@@ -32,11 +35,20 @@ from omnidist.exchange.transfers import broadcast, reduce
 from omnidist.ops.collectives import weight_of
 from omnidist.transport.base import Op
 
+_KEEP_EQUAL = (
+    "Call %s() at the start, and avg_grads() before every optimizer step. Buffers that follow "
+    "local data, as in BatchNorm, need avg_params()."
+)
+_COPY_EXTRA = (
+    "It is neither a parameter nor a buffer, so sync_params() leaves it alone. Copy it with "
+    "model.load_state_dict(broadcast_object(model.state_dict()))."
+)
+
 
 def sync_params(target: Target, src: int = 0) -> None:
     """Overwrite the parameters and buffers in `target`, in place, with rank `src`'s.
 
-    Every rank must call it.
+    Every rank must call it. A module's extra state is not copied, and quantized layers are refused.
     """
     _SYNC_PARAMS.run(target, src)
 
@@ -102,8 +114,8 @@ def sync_optimizer(optimizer: Optimizer, src: int = 0) -> None:
 def check_synced(target: Target) -> None:
     """Raise `DesyncError`, on every rank, unless `target` is the same on all of them, bit for bit.
 
-    Every rank must call it; nothing is changed. It compares digests of parameters and buffers,
-    and of the tensors in an optimizer's state.
+    Every rank must call it; nothing is changed. It compares digests of parameters, buffers and a
+    module's extra state, and of an optimizer's class, hyper-parameters and state.
     """
     with Call("check_synced") as call:
         items = leaves(target)
@@ -111,21 +123,41 @@ def check_synced(target: Target) -> None:
         _agree_on(call, names, tensors)
         if call.size == 1:
             return
-        digests = {
-            (item, index, key): _digest(value)
-            for item, leaf in enumerate(items)
-            if isinstance(leaf, Optimizer)
-            for index, param in enumerate(optimized(leaf))
-            for key, value in leaf.state.get(param, {}).items()
-            if isinstance(value, Tensor)
-        }
-        payload = dump(([_digest(tensor) for tensor in tensors], digests))
+        others = _other_state(items)
+        payload = dump(([digest_tensor(tensor) for tensor in tensors], others))
         replicas, states = zip(*map(pickle.loads, call.all_gather(payload)), strict=True)
     for index, name in enumerate(names):
-        _require_equal(call, name, [each[index] for each in replicas], "sync_params")
-    for key in dict.fromkeys(key for each in states for key in each):
-        name = f"the optimizer's {key[2]!r} of parameter {key[1]}"
-        _require_equal(call, name, [each.get(key) for each in states], "sync_optimizer")
+        _require_equal(call, name, [each[index] for each in replicas], _KEEP_EQUAL % "sync_params")
+    for key, (name, _) in {key: entry for each in states for key, entry in each.items()}.items():
+        advice = _COPY_EXTRA if key[0] == "module" else _KEEP_EQUAL % "sync_optimizer"
+        _require_equal(call, name, [each.get(key, ("", b""))[1] for each in states], advice)
+
+
+def _other_state(items: list[Leaf]) -> dict[tuple[str, int, object], tuple[str, bytes | None]]:
+    """The name and digest of all that is neither parameter nor buffer, by keys that ranks share."""
+    found: dict[tuple[str, int, object], tuple[str, bytes | None]] = {}
+    for item, leaf in enumerate(items):
+        if isinstance(leaf, Module):
+            for index, (name, value) in enumerate(extra_state(leaf).items()):
+                if (own := digest(value)) is None:
+                    raise TypeError(f"{name!r} cannot be compared: it does not pickle as a tree")
+                found["module", item, index] = repr(name), own  # Under a wrapper, names differ.
+        elif isinstance(leaf, Optimizer):
+            for name, value in _optimizer_entries(leaf):
+                found["optimizer", item, name] = f"the optimizer's {name}", digest(value)
+    return found
+
+
+def _optimizer_entries(optimizer: Optimizer) -> Iterator[tuple[str, object]]:
+    yield "class", type(optimizer).__name__
+    for index, group in enumerate(optimizer.param_groups):
+        yield f"size of group {index}", len(group["params"])
+        for key, value in group.items():
+            if key not in ("params", "param_names"):
+                yield f"{key!r} of group {index}", value
+    for index, param in enumerate(optimized(optimizer)):
+        for key, value in optimizer.state.get(param, {}).items():
+            yield f"{key!r} of parameter {index}", value
 
 
 def _sync_params(call: Call, target: Target, op: None, src: object) -> None:
@@ -140,24 +172,15 @@ def _avg_params(call: Call, target: Target, op: Op, weight: object) -> None:
     if not reduce(call, dense, op, share):
         return
     for tensor in sparse:
-        if (mean := sparse_mean(call, tensor, tensor, share)) is not None:
+        if (mean := sparse_mean(call, tensor, tensor, op, share)) is not None:
             overwrite(tensor, mean)
     if others:
         _copy(call, others, 0)
 
 
-def _require_equal(call: Call, name: str, digests: list[bytes | None], remedy: str) -> None:
+def _require_equal(call: Call, name: str, digests: list[bytes | None], advice: str) -> None:
     if len(set(digests)) > 1:
-        raise DesyncError(
-            f"{name} differs between {name_sides(digests, call.group)}.\n"
-            f"Call {remedy}() at the start, and avg_grads() before every optimizer step. Buffers "
-            "that follow local data, as in BatchNorm, need avg_params()."
-        )
-
-
-def _digest(tensor: Tensor) -> bytes:
-    data = to_bytes(tensor) if is_dense(tensor) else pickle.dumps(tuple(Entries.of(tensor)))
-    return hashlib.sha256(data).digest()[:16]
+        raise DesyncError(f"{name} differs between {name_sides(digests, call.group)}.\n{advice}")
 
 
 def _has_mean(tensor: Tensor) -> bool:

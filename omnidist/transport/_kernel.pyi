@@ -45,6 +45,7 @@ def know_torch(
     parameter: type,
     module: type,
     optimizer: type,
+    script_object: type,
     detach: Callable[..., object],
     clone: Callable[..., object],
     increment_version: Callable[..., object],

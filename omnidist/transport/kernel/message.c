@@ -109,7 +109,18 @@ static bool visit_tensor(Walk walk, PyObject *tensor) {
     return is_plain(tensor) && !PyList_Append(walk.message->members, tensor);
 }
 
+/* A quantized layer keeps its weights in such an object, and in neither of its tables. */
+static bool has_script_object(PyObject *module) {
+    PyObject *attributes = PyObject_GenericGetDict(module, NULL), *value;
+    bool found = !attributes;
+    for (Py_ssize_t at = 0; !found && PyDict_Next(attributes, &at, NULL, &value);)
+        found = (PyObject *)Py_TYPE(value) == torch.script_object;
+    Py_XDECREF(attributes);
+    return found;
+}
+
 static bool visit_module(Walk walk, PyObject *module) {
+    if (walk.table == BUFFER_TABLE && has_script_object(module)) return false;
     return keeps_method(module, NAMED_MODULES) && visit_table(walk, module, walk.table, visit_tensor) &&
            visit_table(walk, module, MODULE_TABLE, visit_module);
 }

@@ -23,7 +23,7 @@ typedef struct {
 
 typedef struct {
     const ExchangeTable *table;
-    PyObject *tensor, *parameter, *module, *optimizer; /* classes */
+    PyObject *tensor, *parameter, *module, *optimizer, *script_object; /* classes */
     PyObject *detach, *clone, *increment_version;
 } Torch;
 

@@ -163,9 +163,10 @@ PyObject *py_attempt(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssiz
 PyObject *py_know_torch(PyObject *Py_UNUSED(module), PyObject *args) {
     Torch known;
     PyObject *capsule;
-    if (!PyArg_ParseTuple(args, "OO!O!O!O!OOO", &capsule, &PyType_Type, &known.tensor, &PyType_Type,
+    if (!PyArg_ParseTuple(args, "OO!O!O!O!O!OOO", &capsule, &PyType_Type, &known.tensor, &PyType_Type,
                           &known.parameter, &PyType_Type, &known.module, &PyType_Type, &known.optimizer,
-                          &known.detach, &known.clone, &known.increment_version))
+                          &PyType_Type, &known.script_object, &known.detach, &known.clone,
+                          &known.increment_version))
         return NULL;
     known.table = PyCapsule_IsValid(capsule, DLPACK_CAPSULE) ? PyCapsule_GetPointer(capsule, DLPACK_CAPSULE) : NULL;
     if (!known.table || known.table->major != DLPACK_MAJOR || !known.table->describe) return Py_NewRef(Py_False);
