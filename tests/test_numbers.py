@@ -17,7 +17,18 @@ from torch import nn, tensor
 import omnidist as od
 from omnidist import DesyncError, OmnidistError, get_rank, world_size
 from omnidist.exchange import objects
-from ranks import agreed, assert_same, bits, linux, mlp, noise, own, peak_growth_mib, plain_path
+from ranks import (
+    agreed,
+    assert_same,
+    bits,
+    laid_out,
+    linux,
+    mlp,
+    noise,
+    own,
+    peak_growth_mib,
+    plain_path,
+)
 
 INF, NAN = math.inf, math.nan
 FLOATS = torch.float32, torch.float64
@@ -183,12 +194,12 @@ def test_nans_and_zeros_of_either_sign_give_the_same_bits_everywhere(pools):
     def reduced():
         odd = struct.unpack("<d", struct.pack("<Q", 0xFFFC_0000_0000_0000))[0]
         results = []
-        for dtype in FLOATS:
+        for dtype in (*FLOATS, torch.half, torch.bfloat16):
             values = own([NAN, odd, 1, INF, 0.0, -0.0], [-NAN, NAN, odd, -INF, -0.0, 0.0])
             for repeats in 1, 13, 1001:
                 x = tensor(values, dtype=dtype).repeat(repeats)
                 results += [od.dist_op(x, operation) for operation in OPERATIONS]
-                od.avg_params(x)
+                od.avg_params(x := laid_out(x, own("stepped", "plain")))
                 results.append(x)
         return results, od.dist_statistics_scalar([own(NAN, odd)], True)
 

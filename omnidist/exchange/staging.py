@@ -1,5 +1,6 @@
 """Tensors that cannot go by pointer are copied, a bucket at a time, in logical order."""
 
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from omnidist.exchange.plan import BUCKET_BYTES, Bucket
 
 _MOST_BUCKETS = 256  # whose views of a buffer are kept
 _BATCHED = {torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64}
+_HALVES = {torch.float16, torch.bfloat16}
 
 
 class Stage:
@@ -28,6 +30,7 @@ class Stage:
             if (place := places[index])
             for view in _views(place.tensor, start, stop)
         ]
+        self._rounds = bucket.converted and any(p.dtype in _HALVES for p in self._pieces)
         # Work on another stream may still be using that stream's buffer.
         key = device, device.type == "cuda" and torch.cuda.current_stream(device)
         buffer, views = kept.get(key, (None, {}))
@@ -50,6 +53,10 @@ class Stage:
 
     def drain(self) -> None:
         copy_all(self._pieces, self._parts)
+        # On the CPU, the bits of a NaN that torch rounds to 16 bits depend on the strides.
+        if self._rounds and self.flat.is_cpu and math.isnan(self.flat.sum()):
+            for piece, part in zip(self._pieces, self._parts, strict=True):
+                piece.masked_fill_(part.isnan().to(piece.device), math.nan)
 
 
 @torch.inference_mode()  # the only mode in which inference tensors can be written too
