@@ -32,7 +32,7 @@ class DeadlockError(CollectiveTimeout):
 
 
 class DesyncError(OmnidistError):
-    """`check_synced` found a tensor that differs between the ranks."""
+    """`check_synced` found state that differs between the ranks."""
 
 
 class LaunchError(OmnidistError):

@@ -109,6 +109,14 @@ def test_sums_means_and_broadcasts_of_every_dtype(job):
     job.run(check, job.size)
 
 
+def test_a_mean_of_masked_logits_stays_finite(job):
+    @job.run
+    def _():
+        masked = torch.full([LONG], torch.finfo(torch.float32).min, device=od.get_device())
+        with on_nccl(True):
+            assert_same(od.dist_avg(masked), masked)
+
+
 def test_weights(job):
     @job.run
     def _():
@@ -223,7 +231,7 @@ def test_a_bucket_takes_a_handful_of_operations_and_none_waits_for_the_gpu(job):
     @job.run
     def _():
         if current_communicator().nccl:
-            handful = ["_foreach_copy_", "new_full", "div_", "_foreach_copy_"]
+            handful = ["_foreach_copy_", "mul_", "new_full", "div_", "_foreach_copy_"]
             assert operations(16, LONG) == operations(200, LONG) == handful
             assert operations(50, (1 << 20) // 4) == 2 * handful  # 50 MiB
 

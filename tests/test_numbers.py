@@ -85,6 +85,7 @@ def refuses_every_call(tracer):
     untraced += [(od.broadcast_object, 1), (od.all_gather_object, 1), (od.reduce_metrics, {})]
     untraced += [(od.avg_grads, model), (od.avg_params, model), (od.sync_params, model)]
     untraced += [(od.check_synced, model), (od.sync_optimizer, optimizer), (rms.sync,)]
+    untraced += [(iter, od.Rollout(1)), (od.profile().__enter__,), (od.should_stop,)]
     calls += [lambda _, each=each: each[0](*each[1:]) for each in untraced]
 
     def try_all(y):

@@ -175,7 +175,7 @@ def test_bits_repeat_and_are_the_same_on_shared_memory_and_gloo(pools, size):
         results = []
         for count in (100, 30_000, 600_000):
             x = noise(get_rank(), count)
-            x[:3] = torch.tensor([1e-45, 3e38 if count < 600_000 else 1e38, -0.0])
+            x[:3] = torch.tensor([1e-45, 3e38, -0.0])
             results += [od.dist_sum(x), od.dist_avg(x), od.dist_avg(x.double())]
             results += [od.dist_avg(x, 1 + get_rank()), od.dist_sum((x[3:] * 2**60).long())]
         return hashlib.sha256(pickle.dumps(bits(results))).digest()

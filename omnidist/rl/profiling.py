@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from omnidist.exchange.call import Call
 from omnidist.exchange.objects import dump
+from omnidist.exchange.tracing import eager
 from omnidist.world.group import get_group
 from omnidist.world.membership import Membership
 from omnidist.world.process import process
@@ -81,6 +82,7 @@ def profile() -> AbstractContextManager[Profile]:
 class _Recorder:
     # Not a contextlib generator, whose line messages would show in place of the user's.
 
+    @eager
     def __enter__(self) -> Profile:
         with Call("profile") as call:
             call.options = "start"

@@ -7,6 +7,7 @@ from collections.abc import Generator
 
 from omnidist.errors import call_site, short_path
 from omnidist.exchange.call import Call
+from omnidist.exchange.tracing import eager
 from omnidist.system.arguments import check_int
 from omnidist.world.group import get_group
 from omnidist.world.process import Ban, process
@@ -38,6 +39,7 @@ class Rollout:
         """The most steps that a loop can take."""
         return self._steps
 
+    @eager
     def __iter__(self) -> Generator[int, None, None]:
         with Call("Rollout") as call:
             number = max(map(int, call.all_gather(b"%d" % call.group.calls)))

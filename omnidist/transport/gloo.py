@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from omnidist.system import host
 from omnidist.transport.base import EVERYONE, Op, Tally, Waiter, Wire
-from omnidist.transport.fold import DTYPES, fold
+from omnidist.transport.fold import DTYPES, fold, is_finite
 from omnidist.transport.spans import (
     Bytes,
     Scratch,
@@ -114,7 +114,8 @@ class Gloo:
                 return None
             if opened.weights[0] == opened.weights[1] > 0:
                 for piece in cut(spans, PIECE_BYTES):
-                    self._let_gloo_add(piece, wire, 0.5 if op is Op.MEAN else 1)
+                    if not self._let_gloo_add(piece, wire, 0.5 if op is Op.MEAN else 1):
+                        self._reduce_piece(signature, piece, wire, op, weight, root)
                 return 2 * weight
         total = None
         for piece in cut(spans, PIECE_BYTES):
@@ -206,16 +207,22 @@ class Gloo:
                 unpack(row, message)
         return sum(opened.weights)
 
-    def _let_gloo_add(self, spans: Spans, wire: Wire, factor: float) -> None:
-        """It adds while it receives. Its order is its own, but two terms have only one sum."""
+    def _let_gloo_add(self, spans: Spans, wire: Wire, factor: float) -> bool:
+        """It adds while it receives. Its order is its own, but two terms have only one sum.
+
+        A sum that is not finite is for `fold`: then both ranks return False, and write nothing.
+        """
         total = self._sent.borrow(length_of(spans))
         pack(spans, total)
         self._wait(self._group.allreduce(torch.from_numpy(total.view(DTYPES[wire]))))
+        if not is_finite(total.view(DTYPES[wire])):
+            return False
         starts = accumulate((length for _, length in spans), initial=0)
         with np.errstate(all="ignore"):
             for span, start in zip(spans, starts, strict=False):
                 out = array_at(span).view(DTYPES[wire])
                 np.multiply(total[start : start + span[1]].view(out.dtype), factor, out=out)
+        return True
 
     def _open(self, signature: int, messages: Sequence[Spans], weight: float = 0) -> _Opened | None:
         """Send each rank a frame with its message. None if the signatures differ."""

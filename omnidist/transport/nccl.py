@@ -60,7 +60,8 @@ class Nccl:
             add_up(values).wait()
             return
         scaled, divisor = scale_weights(weights)
-        own = scaled[group.rank()]
+        unit = 2.0 ** -math.ceil(math.log2(divisor))  # so that the sum cannot overflow
+        own, divisor = scaled[group.rank()] * unit, divisor * unit
         if op is Op.STEADY_MEAN:
             bounds = torch.stack([values, -values])
             if not own:
