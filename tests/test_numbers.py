@@ -5,6 +5,7 @@ import math
 import statistics
 import struct
 import threading
+import warnings
 from collections import deque
 from fractions import Fraction
 from unittest import mock
@@ -375,12 +376,18 @@ def test_check_synced_tells_optimizers_apart(pair):
         counting.state[params[1]]["step"] = get_rank()
         for optimizer, name in (
             (own(torch.optim.SGD, torch.optim.Adam)(params), "class"),
-            (torch.optim.Adam(params, own(0.1, 0.2)), "'lr' of group 0"),
-            (torch.optim.SGD([{"params": params[:split]}, {"params": params[split:]}]), "size"),
             (counting, "'step' of parameter 1"),
         ):
             with pytest.raises(DesyncError, match=f"the optimizer's {name}"):
                 od.check_synced(optimizer)
+        for optimizer, name in (
+            (torch.optim.Adam(params, own(0.1, 0.2)), "'lr' of group 0"),
+            (torch.optim.SGD([{"params": params[:split]}, {"params": params[split:]}]), "size"),
+        ):
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                od.check_synced(optimizer)
+            assert [name in str(each.message) for each in caught] == own([True], [])
         od.check_synced(torch.optim.SGD([{"params": params, "schedule": lambda: 1}]))
 
 

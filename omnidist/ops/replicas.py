@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -115,7 +116,8 @@ def check_synced(target: Target) -> None:
     """Raise `DesyncError`, on every rank, unless `target` is the same on all of them, bit for bit.
 
     Every rank must call it; nothing is changed. It compares digests of parameters, buffers and a
-    module's extra state, and of an optimizer's class, hyper-parameters and state.
+    module's extra state, and of an optimizer's class and state. If only an optimizer's
+    hyper-parameters differ, rank 0 warns.
     """
     with Call("check_synced") as call:
         items = leaves(target)
@@ -128,9 +130,16 @@ def check_synced(target: Target) -> None:
         replicas, states = zip(*map(pickle.loads, call.all_gather(payload)), strict=True)
     for index, name in enumerate(names):
         _require_equal(call, name, [each[index] for each in replicas], _KEEP_EQUAL % "sync_params")
+    settings = []
     for key, (name, _) in {key: entry for each in states for key, entry in each.items()}.items():
         advice = _COPY_EXTRA if key[0] == "module" else _KEEP_EQUAL % "sync_optimizer"
-        _require_equal(call, name, [each.get(key, ("", b""))[1] for each in states], advice)
+        digests = [each.get(key, ("", b""))[1] for each in states]
+        if key[0] != "setting":
+            _require_equal(call, name, digests, advice)
+        elif len(set(digests)) > 1:
+            settings.append(f"{name} differs between {name_sides(digests, call.group)}.")
+    if settings and call.rank == 0:
+        warnings.warn(f"{settings[0]} The ranks will drift apart.", stacklevel=3)
 
 
 def _other_state(items: list[Leaf]) -> dict[tuple[str, int, object], tuple[str, bytes | None]]:
@@ -143,21 +152,21 @@ def _other_state(items: list[Leaf]) -> dict[tuple[str, int, object], tuple[str, 
                     raise TypeError(f"{name!r} cannot be compared: it does not pickle as a tree")
                 found["module", item, index] = repr(name), own  # Under a wrapper, names differ.
         elif isinstance(leaf, Optimizer):
-            for name, value in _optimizer_entries(leaf):
-                found["optimizer", item, name] = f"the optimizer's {name}", digest(value)
+            for kind, name, value in _optimizer_entries(leaf):
+                found[kind, item, name] = f"the optimizer's {name}", digest(value)
     return found
 
 
-def _optimizer_entries(optimizer: Optimizer) -> Iterator[tuple[str, object]]:
-    yield "class", type(optimizer).__name__
+def _optimizer_entries(optimizer: Optimizer) -> Iterator[tuple[str, str, object]]:
+    yield "state", "class", type(optimizer).__name__
     for index, group in enumerate(optimizer.param_groups):
-        yield f"size of group {index}", len(group["params"])
+        yield "setting", f"size of group {index}", len(group["params"])
         for key, value in group.items():
             if key not in ("params", "param_names"):
-                yield f"{key!r} of group {index}", value
+                yield "setting", f"{key!r} of group {index}", value
     for index, param in enumerate(optimized(optimizer)):
         for key, value in optimizer.state.get(param, {}).items():
-            yield f"{key!r} of parameter {index}", value
+            yield "state", f"{key!r} of parameter {index}", value
 
 
 def _sync_params(call: Call, target: Target, op: None, src: object) -> None:
