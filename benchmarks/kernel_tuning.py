@@ -26,9 +26,10 @@ ALGORITHMS = {"whole": 1 << 40, "sliced": 0}
 def attach(chunk: int, sliced_from: int) -> "_kernel.Channel":
     rank, size = omnidist.get_rank(), omnidist.world_size()
     spin = size <= cpus.usable(hardware_threads=True)
-    segment = omnidist.broadcast_object(shm.create_segment(size) if rank == 0 else None)
-    assert segment
-    fd = os.open(f"/proc/{segment.pid}/fd/{segment.fd}", os.O_RDWR)
+    own = shm.create_segment(size)
+    path = omnidist.broadcast_object(f"/proc/{os.getpid()}/fd/{own.fd}")
+    fd = os.open(path, os.O_RDWR)
+    omnidist.barrier()
     return _kernel.attach(fd, rank, size, spin, chunk, sliced_from, lambda: None)
 
 

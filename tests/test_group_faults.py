@@ -100,7 +100,6 @@ def test_a_notice_that_is_half_written_is_not_taken_for_the_one_before():
     assert reader.read(Topic.GROUPS, [0, 1]) == {0: {"a": 1}, 1: {}}
     writer.post(Topic.GROUPS, {"b": 2})
     os.pwrite(file.fd, b"?", board._offset(Topic.GROUPS, 0) + 10)
-    os.close(file.fd)
     assert reader.read(Topic.GROUPS, [0, 1]) is None
     writer.post(Topic.GROUPS, {"a": None})
     assert reader.read(Topic.GROUPS, [0]) == {0: {"b": 2}}

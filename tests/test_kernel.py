@@ -10,7 +10,6 @@ import pytest
 
 import soak
 from jobs import REPOSITORY
-from omnidist.system.host import SharedFile
 from omnidist.transport import _kernel, shm
 from omnidist.transport.base import EVERYONE, Op, Wire
 
@@ -39,9 +38,8 @@ def test_protocol_with_threads_as_ranks(sanitizer, tmp_path):
 
 @pytest.fixture
 def segment():
-    fd = shm.create_segment(1).fd
-    yield fd
-    os.close(fd)
+    file = shm.create_segment(1)
+    yield file.fd
 
 
 @pytest.mark.parametrize(
@@ -103,7 +101,6 @@ def test_a_closed_channel_touches_no_memory(segment):
 def test_a_channel_cannot_be_closed_under_a_wait():
     segment = shm.create_segment(2)
     channel = _kernel.attach(segment.fd, 0, 2, False, 4096, 0, lambda: _kernel.close(channel))
-    os.close(segment.fd)
     with pytest.raises(ValueError, match="busy"):
         _kernel.all_gather(channel, 0, b"")
     _kernel.close(channel)
@@ -113,11 +110,6 @@ def test_the_segment_is_private_and_cannot_be_resized(segment):
     assert os.fstat(segment).st_mode & 0o777 == 0o600
     with pytest.raises(PermissionError):
         os.ftruncate(segment, 0)
-
-
-def test_a_segment_with_another_nonce_is_refused(segment):
-    with pytest.raises(OSError, match="another job"):
-        shm.SharedMemory(SharedFile(os.getpid(), segment, "f" * 32), 0, 1, False, print)
 
 
 def test_short_soak(several, request):

@@ -2,6 +2,7 @@
 
 import csv
 import importlib.util
+import os
 from pathlib import Path
 
 import numpy as np
@@ -45,7 +46,8 @@ TRAINING = """
 
 
 def test_omnisafe_trains_on_two_ranks(jobs):
-    result = jobs.run(TRAINING, env={"PYTHONPATH": str(Path(__file__).parent)})
+    path = os.pathsep.join([str(Path(__file__).parent), os.environ["PYTHONPATH"]])
+    result = jobs.run(TRAINING, env={"PYTHONPATH": path})
     assert result.status == 0, result.stderr
     reports = result.reports
     assert len(reports) == 4

@@ -1,11 +1,12 @@
 """The paths that other systems and other builds of Python take, with calls taken away here."""
 
+import os
 import sys
 
 import pytest
 
-from jobs import SITE
-from test_launchers import MPICH, needs_mpich
+from jobs import SITE, free_port
+from test_launchers import MPICH, needs_mpich, plain
 
 # Runs before anything else in each process, the parent and the ranks.
 ELSEWHERE = """
@@ -28,7 +29,7 @@ del signal.SIGRTMAX, socket.SO_PEERCRED
 def customize(jobs, code):
     """Returns the variable that has every Python run `code` first, beside the tests' own."""
     (jobs.folder / "sitecustomize.py").write_text((SITE / "sitecustomize.py").read_text() + code)
-    return {"PYTHONPATH": str(jobs.folder)}
+    return {"PYTHONPATH": os.pathsep.join([str(jobs.folder), os.environ["PYTHONPATH"]])}
 
 
 @pytest.fixture
@@ -74,7 +75,7 @@ def test_a_python_built_for_an_old_c_library_has_shared_memory_too(jobs):
         "    for name in [n for n in names if 'memfd' in n or 'MFD_' in n or 'SEAL' in n]:\n"
         "        del names[name]\n",
     )
-    script = jobs.write(TRAIN + "    assert omnidist.system.host.expose_process(os.getpid())")
+    script = jobs.write(TRAIN + "    assert omnidist.system.host.expose_process(os.getpid())[2]")
     job = jobs.start([MPICH, "-n", 2, sys.executable, script], env)
     assert job.finish().succeeded() == [["shm", 1.5]] * 2
 
@@ -94,3 +95,25 @@ def test_a_failing_job_leaves_nothing(jobs, elsewhere):
     assert result.status == 1
     assert "rank 1 failed" in result.stderr and "PeerLostError" not in result.stderr
     assert result.stderr.rstrip().endswith("ValueError: a bad reward")
+
+
+def test_a_killed_peer_is_noticed_though_gloo_says_nothing(jobs, elsewhere):
+    """gloo's transport on macOS and Windows never does. Here a child keeps the sockets open."""
+    script = jobs.write(
+        """
+        init()
+        if get_rank() == 1:
+            if not os.fork():
+                while not os.path.exists("over"):
+                    time.sleep(0.05)
+                os._exit(0)
+            os.kill(os.getpid(), signal.SIGKILL)
+        barrier()
+        """
+    )
+    port, env = free_port(), elsewhere | {"OMNIDIST_TIMEOUT": "30"}
+    ranks = [jobs.start([sys.executable, script], env | plain(rank, port)) for rank in range(2)]
+    results = [rank.finish() for rank in ranks]
+    (jobs.folder / "over").touch()
+    assert [result.status for result in results] == [1, -9]
+    assert "PeerLostError: rank 1 has exited or died" in results[0].stderr

@@ -4,14 +4,13 @@ import contextlib
 import ctypes
 import faulthandler
 import functools
-import io
 import os
 import signal
 import socket
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
 
@@ -32,15 +31,19 @@ _F_ADD_SEALS, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 2, 4
 
 
 def identity() -> str:
-    """Equal in processes that share memory, process ids and a loopback interface."""
+    """Equal in processes that can share memory, and share a loopback interface."""
     parts = [socket.gethostname()]
     if LINUX:
-        try:
+        with contextlib.suppress(OSError):  # A sandbox without these; sharing still proves it.
             parts.append(Path("/proc/sys/kernel/random/boot_id").read_text().strip())
-            parts += [os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "net")]
-        except OSError:
-            pass  # A sandbox without these; mapping the segment still proves the host.
-    return " ".join(parts)
+    return " ".join([*parts, namespace("net")])
+
+
+def namespace(kind: str) -> str:
+    try:
+        return os.readlink(f"/proc/self/ns/{kind}") if LINUX else ""
+    except OSError:
+        return ""
 
 
 def loopback_interface() -> str | None:
@@ -68,44 +71,32 @@ def memory_file(name: str, fixed_length: int | None = None) -> int:
     return fd
 
 
-class SharedFile(NamedTuple):
-    """A memfd that this user's other processes can open, until its maker closes `fd`."""
-
-    pid: int
-    fd: int
-    nonce: str  # its first bytes
-
-    @classmethod
-    def create(cls, name: str, length: int) -> "SharedFile":
-        """Raises OSError."""
-        file = cls(os.getpid(), memory_file(name, length), os.urandom(16).hex())
-        try:
-            os.pwrite(file.fd, file.nonce.encode(), 0)
-        except OSError:
-            os.close(file.fd)
-            raise
-        return file
-
-    def open(self) -> io.FileIO:
-        """Raises OSError."""
-        file = io.FileIO(f"/proc/{self.pid}/fd/{self.fd}", "r+")
-        if file.read(len(self.nonce)) != self.nonce.encode():
-            file.close()
-            raise OSError("the shared memory belongs to another job")
-        return file
-
-
 class Neighbour:
-    """Another rank's process on this host, from what its `expose_process` returned."""
+    """Another rank's process on this machine, from what its `expose_process` returned."""
 
-    def __init__(self, pid: int, stack_fd: int):
-        self.pid, self._stack_fd = pid, stack_fd
+    def __init__(
+        self,
+        pid: int,
+        pid_namespace: str,
+        stack_fd: int | None,
+        lives: Callable[[], bool] | None = None,
+    ):
+        """`lives` is surer than a look at the process, which a container or hidepid may hide."""
+        self.pid, self._stack_fd, self._lives = pid, stack_fd, lives
         self._process = None  # It tells this process from a later one with the same id.
-        with contextlib.suppress(psutil.NoSuchProcess):
-            self._process = psutil.Process(pid)
+        if pid_namespace == namespace("pid"):
+            with contextlib.suppress(psutil.Error):
+                self._process = psutil.Process(pid)
+        self.can_be_watched = bool(lives or self._process)
 
     def state(self) -> str:
         """One of "running", "stopped" and "gone"."""
+        if self._lives and not self._lives():
+            return "gone"
+        seen = self._look()
+        return "running" if self._lives and seen == "gone" else seen
+
+    def _look(self) -> str:
         try:
             if not (self._process and self._process.is_running()):
                 return "gone"
@@ -117,6 +108,8 @@ class Neighbour:
 
     def stack(self) -> str:
         """Ask for the Python stack of its threads, innermost frame first; "" if it gives none."""
+        if not self._process or self._stack_fd is None:
+            return ""
         path = f"/proc/{self.pid}/fd/{self._stack_fd}"
         try:
             if _STACK_FILE not in os.readlink(path):
@@ -137,17 +130,15 @@ class Neighbour:
 
 
 @functools.cache
-def expose_process(pid: int) -> tuple[int, int] | None:
-    """Let peers watch this process, whose id is `pid`. None where the system has no means."""
-    if not LINUX:
-        return None
+def expose_process(pid: int) -> tuple[int, str, int | None]:
+    """Let peers watch this process, whose id is `pid`."""
     try:
         fd = memory_file(_STACK_FILE)
     except OSError:
-        return None
+        return pid, namespace("pid"), None
     # faulthandler answers even while native code holds the GIL.
     faulthandler.register(_stack_signal(), fd, all_threads=False)
-    return pid, fd
+    return pid, namespace("pid"), fd
 
 
 @functools.cache

@@ -9,7 +9,6 @@ import os
 import struct
 import threading
 import time
-import weakref
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
@@ -18,7 +17,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from omnidist.system.host import SharedFile
+from omnidist.system.sharing import SharedFile
 from omnidist.transport.store_client import StoreClient
 
 Notice = dict[str, Any]
@@ -66,16 +65,13 @@ class SharedBoard(Board):
     """For a job on one host: a sparse file in memory, which needs no server."""
 
     def __init__(self, rank: int, file: SharedFile):
-        """Raises OSError."""
         super().__init__(rank)
-        with file.open() as opened:
-            self._fd = os.dup(opened.fileno())
-        weakref.finalize(self, os.close, self._fd).atexit = False
+        self._file = file
         self._seen: dict[int, tuple[bytes, Notice]] = {}  # by offset: the header, and its notice
 
     @staticmethod
     def create(size: int) -> SharedFile:
-        """The caller closes the descriptor once the ranks have opened it. Raises OSError."""
+        """Raises OSError."""
         return SharedFile.create("omnidist-board", _offset(Topic(0), size))
 
     def read(self, topic: Topic, ranks: Iterable[int]) -> dict[int, Notice] | None:
@@ -89,11 +85,11 @@ class SharedBoard(Board):
     def _read(self, offset: int) -> Notice | None:
         known, notice = self._seen.get(offset, (bytes(_HEADER.size), {}))
         for _ in range(_READ_ATTEMPTS):
-            header = os.pread(self._fd, _HEADER.size, offset)
+            header = os.pread(self._file.fd, _HEADER.size, offset)
             if header == known:
                 return notice
             length, checksum = _HEADER.unpack(header)
-            data = os.pread(self._fd, length, offset + _HEADER.size)
+            data = os.pread(self._file.fd, length, offset + _HEADER.size)
             if data and zlib.crc32(data) == checksum:
                 fresh: Notice = json.loads(data)
                 self._seen[offset] = header, fresh
@@ -104,7 +100,7 @@ class SharedBoard(Board):
     def _write(self, topic: Topic, text: str) -> None:
         data = text.encode()
         header = _HEADER.pack(len(data), zlib.crc32(data))
-        os.pwrite(self._fd, header + data, _offset(topic, self._rank))
+        os.pwrite(self._file.fd, header + data, _offset(topic, self._rank))
 
 
 class StoreBoard(Board):
@@ -143,7 +139,7 @@ class StoreBoard(Board):
 
 
 def _offset(topic: Topic, rank: int) -> int:
-    return (1 + rank * len(Topic) + topic) * _SLOT_BYTES  # The first slot holds the nonce.
+    return (rank * len(Topic) + topic) * _SLOT_BYTES
 
 
 def _keys(topic: Topic, rank: int) -> list[str]:

@@ -1,18 +1,16 @@
 """Choosing a transport, so that all ranks choose the same."""
 
-import contextlib
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch.distributed as dist
 
 from omnidist.errors import LaunchError, warn
-from omnidist.system.host import SharedFile
 from omnidist.transport import shm
 from omnidist.transport.base import Tally, Transport, Waiter
 from omnidist.transport.gloo import Gloo, connect_gloo
-from omnidist.transport.rendezvous import Rendezvous
+from omnidist.transport.rendezvous import Rendezvous, share_file
 from omnidist.transport.two_level import TwoLevel
 
 
@@ -48,7 +46,13 @@ def connect(
     elif len(hosts) == size:
         obstacle = "each rank is alone on its host"
     else:
-        local, obstacle = _share_memory(rendezvous, neighbours, options.spin, waiter)
+        index, count = neighbours.index(rank), len(neighbours)
+        local, obstacle = share_file(
+            rendezvous,
+            neighbours[0],
+            partial(shm.create_segment, count),
+            lambda segment: shm.SharedMemory(segment, index, count, options.spin, waiter.poll),
+        )
         if local and len(hosts) == 1:
             return local, "all ranks are on one host"
         if local:
@@ -60,28 +64,3 @@ def connect(
     if options.shm_required:
         raise LaunchError(f"OMNIDIST_TRANSPORT=shm, but shared memory cannot be had: {obstacle}.")
     return gloo(rank, size), obstacle
-
-
-def _share_memory(
-    rendezvous: Rendezvous, neighbours: Sequence[int], spin: bool, waiter: Waiter
-) -> tuple[Transport | None, str]:
-    """Map one segment per host. If that fails on any rank, all get None and the reason."""
-    index, size = neighbours.index(rendezvous.rank), len(neighbours)
-    segment = transport = problem = None
-    with contextlib.ExitStack() as stack:
-        try:
-            if index == 0:
-                segment = shm.create_segment(size)
-                stack.callback(os.close, segment.fd)
-        except OSError as error:
-            problem = str(error)
-        if received := rendezvous.all_gather(segment)[neighbours[0]]:
-            try:
-                transport = shm.SharedMemory(SharedFile(*received), index, size, spin, waiter.poll)
-            except OSError as error:
-                problem = str(error)
-        problems = rendezvous.all_gather(problem)
-    for rank, problem in zip(rendezvous.ranks, problems, strict=True):
-        if problem:
-            return None, f"on rank {rank}, {problem}"
-    return transport, ""

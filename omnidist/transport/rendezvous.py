@@ -1,5 +1,6 @@
 """How ranks talk before they have a transport: through the launcher's key-value store."""
 
+import contextlib
 import json
 import os
 import threading
@@ -21,6 +22,7 @@ from omnidist.errors import (
 )
 from omnidist.system.host import Neighbour
 from omnidist.system.settings import Settings
+from omnidist.system.sharing import Offer, Request, SharedFile
 
 T = TypeVar("T")
 
@@ -80,11 +82,54 @@ class Rendezvous(Protocol):
     ranks: Sequence[int]  # in the job, for messages
     store: dist.Store  # at which gloo's ranks meet
 
-    def all_gather(self, value: object) -> list[Any]:
-        """Every rank's `value`, which must be JSON."""
+    def all_gather(self, value: object, meanwhile: Callable[[], object] = bool) -> list[Any]:
+        """Every rank's `value`, which must be JSON. It calls `meanwhile` as it waits."""
+
+    def wait_for(self, rank: int, look: Callable[[], T | None]) -> T:
+        """Look until there is something, which that rank is to bring about."""
 
     def connect(self, constructor: Callable[[], T]) -> T:
         """Make one of torch's groups, which waits until its ranks have connected to each other."""
+
+
+def share_file(
+    rendezvous: Rendezvous,
+    maker: int,
+    create: Callable[[], SharedFile],
+    use: Callable[[SharedFile], T],
+) -> tuple[T | None, str]:
+    """Collective. Each rank uses the file of the `maker` that it names, which is on its machine.
+
+    If that raises OSError on any rank, all get None and the reason.
+    """
+    result = offer = name = problem = None
+    with contextlib.ExitStack() as stack:
+        try:
+            if rendezvous.rank == maker:
+                file, fresh = create(), os.urandom(16).hex()
+                offer = stack.enter_context(Offer(fresh, file))
+                result, name = use(file), fresh
+        except OSError as error:
+            problem = str(error)
+        if (name := rendezvous.all_gather(name)[maker]) and not offer:
+            try:
+                with Request(name, rendezvous.rank) as request:
+                    result = use(rendezvous.wait_for(maker, request.answer))
+            except OSError as error:
+                problem = str(error)
+
+        def serve() -> None:
+            try:
+                if offer:
+                    offer.serve()
+            except OSError:
+                stack.close()  # Those that still wait for it then report a problem.
+
+        problems = rendezvous.all_gather(problem, serve)
+    for rank, problem in zip(rendezvous.ranks, problems, strict=True):
+        if problem:
+            return None, f"on rank {rank}, {problem}"
+    return result, ""
 
 
 class StoreRendezvous:
@@ -107,12 +152,19 @@ class StoreRendezvous:
         nonce = self._hand_out_nonce(shared) if rank == 0 else self._ask_for_nonce(shared)
         self.store: dist.Store = dist.PrefixStore(nonce, shared)
 
-    def all_gather(self, value: object) -> list[Any]:
+    def all_gather(self, value: object, meanwhile: Callable[[], object] = bool) -> list[Any]:
         self._rounds += 1
         keys = [f"round/{self._rounds}/{rank}" for rank in range(self.size)]
         self.store.set(keys[self.rank], json.dumps(value))
-        self._wait(range(self.size), lambda rank: self.store.check([keys[rank]]))
+        self._wait(range(self.size), lambda rank: self.store.check([keys[rank]]), meanwhile)
         return [json.loads(self.store.get(key)) for key in keys]
+
+    def wait_for(self, rank: int, look: Callable[[], T | None]) -> T:
+        deadline = JoinDeadline(self._settings, self.rank)
+        while (found := look()) is None:
+            self._raise_if_gone([rank], lambda _: False)
+            deadline.wait_for(name_ranks([rank]))
+        return found
 
     def connect(self, constructor: Callable[[], T]) -> T:
         future = in_background(constructor)
@@ -177,10 +229,16 @@ class StoreRendezvous:
         store.set("formed", "")
         return nonce
 
-    def _wait(self, ranks: Iterable[int], arrived: Callable[[int], bool]) -> None:
+    def _wait(
+        self,
+        ranks: Iterable[int],
+        arrived: Callable[[int], bool],
+        meanwhile: Callable[[], object] = bool,
+    ) -> None:
         deadline = JoinDeadline(self._settings, self.rank)
         missing = list(ranks)
         while missing := [rank for rank in missing if not arrived(rank)]:
+            meanwhile()
             self._raise_if_gone(missing, arrived)
             deadline.wait_for(name_ranks(missing), speak=self.rank == 0 or 0 in missing)
 

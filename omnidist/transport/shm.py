@@ -5,6 +5,7 @@ from functools import partial
 from types import ModuleType, SimpleNamespace
 
 from omnidist.system import host
+from omnidist.system.sharing import SharedFile
 from omnidist.transport.base import Tally
 
 # Measured with benchmarks/kernel_tuning.py. Larger chunks fall out of the cache, and smaller ones
@@ -13,9 +14,9 @@ CHUNK_BYTES = 256 << 10
 SLICED_FROM_BYTES = 4 << 10
 
 
-def create_segment(size: int) -> host.SharedFile:
-    """The caller closes the descriptor once the ranks have attached. Raises OSError."""
-    return host.SharedFile.create("omnidist", load_kernel().segment_bytes(size))
+def create_segment(size: int) -> SharedFile:
+    """Raises OSError."""
+    return SharedFile.create("omnidist", load_kernel().segment_bytes(size))
 
 
 class SharedMemory:
@@ -24,14 +25,11 @@ class SharedMemory:
     name = "shm"
 
     def __init__(
-        self, segment: host.SharedFile, rank: int, size: int, spin: bool, poll: Callable[[], None]
+        self, segment: SharedFile, rank: int, size: int, spin: bool, poll: Callable[[], None]
     ):
         """`spin` says that every rank has a core. Raises OSError if the segment cannot be had."""
         kernel = load_kernel()
-        with segment.open() as file:
-            channel = kernel.attach(
-                file.fileno(), rank, size, spin, CHUNK_BYTES, SLICED_FROM_BYTES, poll
-            )
+        channel = kernel.attach(segment.fd, rank, size, spin, CHUNK_BYTES, SLICED_FROM_BYTES, poll)
         self.channel: object = channel
         self.reduce = partial(kernel.reduce, channel)
         self.broadcast = partial(kernel.broadcast, channel)

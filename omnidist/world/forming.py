@@ -85,11 +85,18 @@ class _BoardRendezvous:
         self.store: dist.Store = self._notes
         self._rounds = 0
 
-    def all_gather(self, value: object) -> list[Any]:
+    def all_gather(self, value: object, meanwhile: Callable[[], object] = bool) -> list[Any]:
+        def look() -> list[Any]:
+            meanwhile()
+            return self._notes.find(key, len(self.ranks))
+
         self._rounds += 1
         key = f"round {self._rounds}"
         self._notes.post(key, value)
-        return self._wait_for(lambda: self._notes.find(key, len(self.ranks)))
+        return self._wait_for(look)
+
+    def wait_for(self, rank: int, look: Callable[[], T | None]) -> T:
+        return self._wait_for(look)
 
     def connect(self, constructor: Callable[[], T]) -> T:
         future = in_background(constructor)
@@ -108,7 +115,7 @@ class _BoardRendezvous:
         if not self._group.failure:  # Otherwise a member may have yet to read what went wrong.
             self._notes.board.post(Topic.FORMING, {self._group.id: None})
 
-    def _wait_for(self, look: Callable[[], T]) -> T:
+    def _wait_for(self, look: Callable[[], T | None]) -> T:
         start = polled = time.monotonic()
         while not (found := look()):
             if self._notes.board.is_lost():

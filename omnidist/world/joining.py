@@ -1,6 +1,5 @@
 """Forming the world: the ranks meet, and agree on hosts, devices and a transport."""
 
-import contextlib
 import os
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -14,11 +13,12 @@ import torch.distributed as dist
 from omnidist.errors import name_ranks, ranks_by_value
 from omnidist.system import cpus, devices, host
 from omnidist.system.settings import Settings
-from omnidist.transport.board import Board, SharedBoard, StoreBoard
+from omnidist.system.sharing import SharedFile
+from omnidist.transport.board import SharedBoard, StoreBoard
 from omnidist.transport.connect import Options, connect
 from omnidist.transport.gloo import INTERFACE_VARIABLE
 from omnidist.transport.nccl import Nccl
-from omnidist.transport.rendezvous import StoreRendezvous
+from omnidist.transport.rendezvous import StoreRendezvous, share_file
 from omnidist.transport.store_client import StoreClient, StoreTally
 from omnidist.world import network, stores
 from omnidist.world.cluster import Placement
@@ -88,13 +88,13 @@ def form_world(
     masks = [set(each["cpus"]) for each in here.values()]
     threads = cpus.thread_share(len(here), sum(not m.isdisjoint(cpus.allowed()) for m in masks))
     spin = len(here) <= min(len(set().union(*masks)), cpus.quota())
-    rendezvous.neighbours = {
-        peer: host.Neighbour(*each["process"])
-        for peer, each in here.items()
-        if peer != rank and each["process"]
-    }
+    rendezvous.neighbours = _neighbours(rendezvous, {r: e["process"] for r, e in here.items()})
     client = StoreClient(rendezvous.store)
-    board = (len(hosts) == 1 and _share_board(rendezvous)) or StoreBoard(rank, client)
+    shared = None
+    if len(hosts) == 1:
+        create = partial(SharedBoard.create, size)
+        shared, _ = share_file(rendezvous, 0, create, partial(SharedBoard, rank))
+    board = shared or StoreBoard(rank, client)
     watch = Watch(rank, size, board, rendezvous.neighbours, count_threads)
 
     device = use_device(wanted, placement)
@@ -167,18 +167,18 @@ def _options(requests: list[str], spin: bool, interface: str | None) -> Options:
     return Options(spin, interface, why_gloo, shm_required="shm" in requests)
 
 
-def _share_board(rendezvous: StoreRendezvous) -> Board | None:
-    """Collective. None on all ranks if any cannot have it."""
-    file = board = None
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
-            if rendezvous.rank == 0:
-                file = SharedBoard.create(rendezvous.size)
-                stack.callback(os.close, file.fd)
-        if received := rendezvous.all_gather(file)[0]:
-            with contextlib.suppress(OSError):
-                board = SharedBoard(rendezvous.rank, host.SharedFile(*received))
-        return board if all(rendezvous.all_gather(bool(board))) else None
+def _neighbours(
+    rendezvous: StoreRendezvous, processes: dict[int, tuple[int, str, Any]]
+) -> dict[int, host.Neighbour]:
+    """Collective. The other ranks of this machine. Each holds a lock for as long as it lives."""
+    rank, create = rendezvous.rank, partial(SharedFile.create, "omnidist-locks", 0)
+    locks, _ = share_file(rendezvous, min(processes), create, lambda file: file.hold(rank))
+    found = {
+        peer: host.Neighbour(*process, partial(locks.is_held, peer) if locks else None)
+        for peer, process in processes.items()
+        if peer != rank
+    }
+    return {peer: each for peer, each in found.items() if each.can_be_watched}
 
 
 def _destroy(group: dist.ProcessGroup) -> None:

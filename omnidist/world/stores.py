@@ -3,7 +3,6 @@
 import contextlib
 import os
 import socket
-import struct
 import sys
 from concurrent.futures import Future
 from datetime import timedelta
@@ -15,8 +14,10 @@ import torch.distributed as dist
 from omnidist.errors import LaunchError, name_ranks
 from omnidist.system import host
 from omnidist.system.settings import Settings
+from omnidist.system.sharing import Offer, Request, SharedFile
 from omnidist.transport.gloo import LONGEST_WAIT
 from omnidist.transport.rendezvous import JoinDeadline, has_formed, in_background
+from omnidist.world import relatives
 from omnidist.world.cluster import Placement
 from omnidist.world.network import LOOPBACK, is_loopback
 
@@ -33,7 +34,8 @@ def open_store(placement: Placement, settings: Settings) -> dist.Store:
             return _file_store(os.path.join(placement.folder, "store"), timeout)
         if placement.launcher in ("mpirun", "srun"):
             if host.LINUX:
-                return _file_store(f"/proc/self/fd/{_share_file(placement, settings)}", timeout)
+                file = _hand_round(placement, settings)
+                return _file_store(f"/proc/self/fd/{os.dup(file.fd)}", timeout)
             address = LOOPBACK
     if not address or not port:
         raise no_address(placement)
@@ -141,59 +143,38 @@ def _file_store(path: str, timeout: timedelta) -> dist.Store:
     return store
 
 
-def _share_file(placement: Placement, settings: Settings) -> int:
-    """Rank 0 hands a memfd to the job's other ranks: there is no port to pick, no file to leak.
-
-    They find it at an abstract socket. Those have no permissions, so both ends check the user.
-    """
-    name = f"\0omnidist-{os.getuid()}-{placement.launcher}-{placement.job or _launcher(placement)}"
+def _hand_round(placement: Placement, settings: Settings) -> SharedFile:
+    """Rank 0 hands a memfd to the job's other ranks: there is no port to pick, no file to leak."""
+    name = f"{os.geteuid()} {placement.launcher} {_launch(placement)}"
     deadline = JoinDeadline(settings, placement.rank)
-    if placement.rank:
-        while True:
-            with socket.socket(socket.AF_UNIX) as link, contextlib.suppress(OSError):
-                link.settimeout(5)
-                link.connect(name)
-                if _credentials(link)[1] == os.getuid():
-                    link.sendall(b"%d" % placement.rank)
-                    if fds := socket.recv_fds(link, 1, 1)[1]:
-                        os.set_inheritable(fds[0], False)
-                        return fds[0]
-            deadline.wait_for("rank 0")
-    fd = host.memory_file("omnidist-store")
-    missing = set(range(1, placement.size))
-    with socket.socket(socket.AF_UNIX) as server:
+    while placement.rank:
         try:
-            server.bind(name)
+            with Request(name, placement.rank) as request:
+                while not (file := request.answer()):
+                    deadline.wait_for("rank 0")
+                return file
         except OSError as error:
-            raise LaunchError(f"Another process is already rank 0 of this job ({error}).") from None
-        server.listen(placement.size)
-        server.setblocking(False)
-        while missing:
-            try:
-                with server.accept()[0] as link:
-                    link.settimeout(5)
-                    if _credentials(link)[1] == os.getuid():
-                        rank = int(link.recv(8))
-                        socket.send_fds(link, [b"."], [fd])
-                        missing.discard(rank)
-            except (OSError, ValueError):
-                deadline.wait_for(name_ranks(missing))
-    return fd
+            deadline.wait_for(f"rank 0 ({error.strerror or error})")
+    file, missing = SharedFile.create("omnidist-store"), set(range(1, placement.size))
+    try:
+        offer = Offer(name, file)
+    except OSError as error:
+        raise LaunchError(f"Another process is already rank 0 of this job ({error}).") from None
+    with offer:
+        while missing := missing - offer.serve():
+            deadline.wait_for(name_ranks(missing))
+    return file
 
 
-def _launcher(placement: Placement) -> int:
-    """The id of the process that started this host's ranks, even if through a shell script."""
-    if placement.launcher_fd is not None:
-        with contextlib.suppress(OSError):
-            link = socket.fromfd(placement.launcher_fd, socket.AF_UNIX, socket.SOCK_STREAM)
-            with link:
-                return _credentials(link)[0]
-    return os.getppid()
-
-
-def _credentials(link: socket.socket) -> tuple[int, ...]:
-    """The process, user and group at the other end."""
-    return struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+def _launch(placement: Placement) -> str:
+    """Tells this launch from the host's others, even through a shell script or a container."""
+    if placement.job:
+        return placement.job
+    if pid := relatives.launcher_at(placement.launcher_fd):
+        return str(pid)
+    with contextlib.suppress(OSError, KeyError, ValueError):  # All of MPICH's ranks inherit it.
+        return f"socket {os.fstat(int(os.environ['HYDI_CONTROL_FD'])).st_ino}"
+    return str(os.getppid())
 
 
 def _knock(address: str, port: int) -> socket.socket:

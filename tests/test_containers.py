@@ -1,0 +1,91 @@
+"""Ranks of one host that cannot see each other in /proc, and the socket that still joins them."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from omnidist.system import sharing
+from omnidist.system.sharing import Offer, Request, SharedFile
+from test_launchers import MPICH, needs_mpich
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+
+OWN_USERS = ["unshare", "--user", "--map-root-user"]
+OWN_PIDS = [*OWN_USERS, "--pid", "--fork", "--mount-proc"]
+# Root's group would be exempt. The mount is private, and ends with the job.
+HIDE = 'mount -t proc -o hidepid=2,gid=54321 proc /proc && exec "$@"'
+HIDEPID = ["unshare", "--mount", "sh", "-c", HIDE, "sh"]
+
+
+def require(*command):
+    if not shutil.which("unshare") or subprocess.run([*command, "true"], timeout=30).returncode:
+        pytest.skip("no right to make these namespaces")
+
+
+HIDDEN = """
+    def transport():
+        return omnidist.world.group.current_communicator().transport.name
+    fork(2)
+    places = all_gather_object([os.getpid(), os.readlink("/proc/self/ns/user"), sys.argv])
+    pid, users, arguments = places[1 - get_rank()]
+    assert users != os.readlink("/proc/self/ns/user") and arguments == sys.argv
+    assert pid == os.getpid() or not os.path.exists(f"/proc/{pid}")
+    time.sleep(0.7 * get_rank())  # The other looks several times whether this one lives.
+    with split(0):
+        report([transport(), dist_sum(torch.ones(100_000)).unique().tolist()])
+    report([transport(), local_world_size()])
+    if get_rank() == 1:
+        os._exit(0)
+    try:
+        barrier()
+    except PeerLostError as error:
+        report(str(error).partition(",")[0])
+"""
+EXPECTED = [["shm", [2]], ["shm", 2], "rank 1 has exited or died", ["shm", [2]], ["shm", 2]]
+
+
+@needs_mpich
+@pytest.mark.parametrize(
+    ("around_job", "around_rank"), [([], OWN_PIDS), (HIDEPID, OWN_USERS)], ids=["pids", "hidepid"]
+)
+def test_a_container_each_shares_memory_and_tells_the_slow_from_the_dead(
+    jobs, around_job, around_rank
+):
+    require(*around_job, *around_rank)
+    command = [*around_job, MPICH, "-n", 2, *around_rank, sys.executable, jobs.write(HIDDEN)]
+    assert jobs.start(command, {"OMNIDIST_TIMEOUT": "60"}).finish().succeeded() == EXPECTED
+
+
+@pytest.fixture
+def name():
+    return os.urandom(8).hex()
+
+
+def test_a_file_goes_to_those_that_ask_and_its_name_to_nobody_else(name):
+    file = SharedFile.create("test", 4)
+    with pytest.raises(ConnectionRefusedError):
+        Request(name, 1)
+    with Offer(name, file) as offer, Request(name, 1) as first, Request(name, 7) as second:
+        with pytest.raises(OSError, match="in use"):
+            Offer(name, file)
+        with Request(name, 3):
+            pass  # It gives up.
+        assert first.answer() is None
+        assert (offer.serve(), offer.serve()) == ({1, 7}, set())
+        copies = first.answer(), second.answer()
+    os.pwrite(copies[0].fd, b"same", 0)
+    assert os.pread(copies[1].fd, 4, 0) == os.pread(file.fd, 4, 0) == b"same"
+    assert not os.get_inheritable(copies[0].fd)
+
+
+def test_neither_end_deals_with_another_user(name, monkeypatch):
+    with Offer(name, SharedFile.create("test")) as offer, Request(name, 1) as request:
+        monkeypatch.setattr(sharing, "credentials", lambda link: (1, os.geteuid() + 1, 0))
+        assert offer.serve() == set()
+        with pytest.raises(OSError, match="withheld"):
+            request.answer()
+        with pytest.raises(PermissionError, match="another user"):
+            Request(name, 2)
