@@ -1,6 +1,7 @@
 """What a rank does while it waits for another that is slow, stopped or gone."""
 
 import contextlib
+import ctypes
 import io
 import logging.config
 import os
@@ -75,6 +76,39 @@ def test_a_stall_gives_one_warning_that_shows_where_the_rank_is(trio):
         r"rank 0 has waited \d s in dist_sum at .*test_waiting.py:\d+ .* for rank 1\.", warning
     )
     assert "in busy_with_a_rollout" in warning
+
+
+@pytest.mark.parametrize("library", ["CDLL", "PyDLL"])  # The latter keeps the GIL.
+def test_a_late_rank_in_a_native_call_is_shown_and_not_disturbed(pools, library):
+    def in_the_simulator():
+        return getattr(ctypes, library)(None).poll(None, 0, 1500)
+
+    def stall():
+        omnidist.barrier()
+        with impatient(stall_warning=0.3) as stderr:
+            result = in_the_simulator() if omnidist.get_rank() else None
+            omnidist.barrier()
+            return result, stderr.getvalue()
+
+    (_, warning), (result, _) = pools(2, "shm").run(stall)
+    assert result == 0  # It would be -1, for EINTR.
+    assert re.search(r"innermost call first:\n.* in in_the_simulator\n.* in stall\n", warning)
+
+
+def test_time_spent_stopped_while_joining_is_no_waiting(pools):
+    def join():
+        rank, pids = omnidist.get_rank(), omnidist.all_gather_object(os.getpid())
+        omnidist.shutdown()
+        if rank == 1:
+            time.sleep(0.2)
+            os.kill(pids[0], signal.SIGSTOP)
+            time.sleep(2.5)
+            os.kill(pids[0], signal.SIGCONT)
+            time.sleep(0.2)
+        with regrouped(OMNIDIST_TIMEOUT="2"):
+            return omnidist.dist_sum(1).item()
+
+    assert pools(2, "shm").run(join) == [2, 2]
 
 
 def test_a_stopped_rank_is_named_at_the_deadline_and_the_group_stays_broken(trio):

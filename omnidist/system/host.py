@@ -1,16 +1,21 @@
 """This machine and its processes. Every Linux-only call in the package is behind `LINUX`."""
 
+import _thread
 import contextlib
 import ctypes
 import faulthandler
 import functools
 import os
+import queue
+import re
 import signal
 import socket
 import sys
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TextIO
 
 import psutil
 
@@ -18,6 +23,7 @@ import psutil
 LINUX = sys.platform == "linux" and "_OMNIDIST_NOT_LINUX" not in os.environ
 
 _STACK_FILE = "omnidist-stack"
+_ASK, _INSIST = 59, 60  # far from the real-time signals that libraries pick
 _STATES = {
     psutil.STATUS_ZOMBIE: "gone",
     psutil.STATUS_DEAD: "gone",
@@ -78,11 +84,11 @@ class Neighbour:
         self,
         pid: int,
         pid_namespace: str,
-        stack_fd: int | None,
+        stacks: Sequence[int] | None,
         lives: Callable[[], bool] | None = None,
     ):
         """`lives` is surer than a look at the process, which a container or hidepid may hide."""
-        self.pid, self._stack_fd, self._lives = pid, stack_fd, lives
+        self.pid, self._stacks, self._lives = pid, stacks, lives
         self._process = None  # It tells this process from a later one with the same id.
         if pid_namespace == namespace("pid"):
             with contextlib.suppress(psutil.Error):
@@ -107,44 +113,61 @@ class Neighbour:
             return "running"  # Out of descriptors, say: no evidence against it.
 
     def stack(self) -> str:
-        """Ask for the Python stack of its threads, innermost frame first; "" if it gives none."""
-        if not self._process or self._stack_fd is None:
+        """A heading and its main thread's Python stack, innermost frame first; or else ""."""
+        if not self._process or not self._stacks:
             return ""
-        path = f"/proc/{self.pid}/fd/{self._stack_fd}"
-        try:
+        fd, answerer, main = self._stacks
+        path = f"/proc/{self.pid}/fd/{fd}"
+        with contextlib.suppress(OSError):
             if _STACK_FILE not in os.readlink(path):
                 return ""  # It has become another program, which the signal would kill.
             with open(path, errors="replace") as dump:
                 dump.seek(0, os.SEEK_END)
-                os.kill(self.pid, _stack_signal())
                 text = ""
-                for _ in range(20):
-                    time.sleep(0.02)
-                    more = dump.read()
-                    if text and not more:
-                        break
-                    text += more
-                return text
-        except OSError:
-            return ""
+                for number in _ASK, _INSIST:
+                    if not text and not _libc().tgkill(self.pid, answerer, number):
+                        text = _read_answer(dump)
+            found = re.search(rf"0x0*{main:x} .*\n(  .*\n)*", text)
+            return found[0] if found else ""
+        return ""
 
 
 @functools.cache
-def expose_process(pid: int) -> tuple[int, str, int | None]:
+def expose_process(pid: int) -> tuple[int, str, Sequence[int] | None]:
     """Let peers watch this process, whose id is `pid`."""
-    try:
-        fd = memory_file(_STACK_FILE)
-    except OSError:
-        return pid, namespace("pid"), None
-    # faulthandler answers even while native code holds the GIL.
-    faulthandler.register(_stack_signal(), fd, all_threads=False)
-    return pid, namespace("pid"), fd
+    stacks = None
+    if LINUX and hasattr(_libc(), "tgkill"):  # glibc 2.30
+        with contextlib.suppress(OSError, RuntimeError):  # out of descriptors, or of threads
+            fd, started = memory_file(_STACK_FILE), queue.SimpleQueue[int]()
+            faulthandler.register(_INSIST, fd)
+            _thread.start_new_thread(_answer, (fd, started))  # one that `threading` does not list
+            stacks = fd, started.get(), threading.main_thread().ident or 0
+    return pid, namespace("pid"), stacks
+
+
+def _answer(fd: int, started: "queue.SimpleQueue[int]") -> None:
+    """The signals go to this thread alone: they would end another's native call with EINTR.
+
+    Stacks are safe to read with the GIL, or else while native code keeps it. Only then does a peer
+    insist, and faulthandler answer without it.
+    """
+    signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {_INSIST})
+    started.put(threading.get_native_id())
+    while signal.sigwait([_ASK]):
+        faulthandler.dump_traceback(fd)
+
+
+def _read_answer(dump: TextIO) -> str:
+    text = ""
+    for _ in range(20):
+        time.sleep(0.02)
+        more = dump.read()
+        if text and not more:
+            break
+        text += more
+    return text
 
 
 @functools.cache
 def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None, use_errno=True)
-
-
-def _stack_signal() -> int:
-    return signal.SIGRTMAX - 5  # far from the real-time signals that libraries pick

@@ -27,6 +27,7 @@ from omnidist.system.sharing import Offer, Request, SharedFile
 T = TypeVar("T")
 
 _PORTS = "gloo picks its own ports, so a firewall must pass all between the hosts"
+_LONGEST_GAP_SECONDS = 0.5  # Any more between two looks was spent stopped, as by Ctrl-Z.
 
 
 def in_background(function: Callable[[], T]) -> "Future[T]":
@@ -56,12 +57,13 @@ class JoinDeadline:
 
     def __init__(self, settings: Settings, rank: int):
         self._settings, self._rank = settings, rank
-        self._start = time.monotonic()
+        self._looked, self._waited = time.monotonic(), 0.0
         self._warned = False
 
     def wait_for(self, missing: str, speak: bool = True) -> None:
-        """Sleep a little. Call it again for as long as somebody is `missing`."""
-        waited = time.monotonic() - self._start
+        """Sleep a little. Call it again, at once, for as long as somebody is `missing`."""
+        earlier, self._looked = self._looked, time.monotonic()
+        waited = self._waited = self._waited + min(self._looked - earlier, _LONGEST_GAP_SECONDS)
         overdue = waited >= self._settings.timeout
         if overdue or (speak and waited >= self._settings.stall_warning and not self._warned):
             text = (

@@ -6,6 +6,7 @@ import socket
 import sys
 from concurrent.futures import Future
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,11 +44,16 @@ def open_store(placement: Placement, settings: Settings) -> dist.Store:
         return _serve_store(address, port, timeout)
     deadline = JoinDeadline(settings, placement.rank)
     server = f"{'the launcher' if placement.agent_store else 'rank 0'} at {address}:{port}"
+    why = "no answer yet"
     while True:
+        knocking = in_background(partial(_knock, address, port))
+        while not knocking.done():
+            deadline.wait_for(f"{server} ({why})")
         try:
-            probe = _knock(address, port)
+            probe = knocking.result()
         except (OSError, UnicodeError) as error:
-            deadline.wait_for(f"{server} ({getattr(error, 'strerror', None) or error})")
+            why = getattr(error, "strerror", None) or str(error)
+            deadline.wait_for(f"{server} ({why})")
             continue
         with probe:
             client = _connect(probe.getpeername()[0], port, timeout)
