@@ -79,7 +79,8 @@ class Crew:
         for local_rank in range(self.job.size):
             rank = self.job.node.rank * self.job.size + local_rank
             own = {"RANK": str(rank), "ROLE_RANK": str(rank), "LOCAL_RANK": str(local_rank)}
-            with self._explaining(f"rank {rank} cannot start"):
+            cores = cpus.starting_rank(local_rank, self.job.size)
+            with self._explaining(f"rank {rank} cannot start"), cores:
                 self.processes[rank] = subprocess.Popen(
                     self.job.command,
                     stdin=self.job.stdin,

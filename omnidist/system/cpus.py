@@ -1,19 +1,26 @@
 """How many CPUs a process may use, and how ranks share them."""
 
 import contextlib
+import ctypes
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import psutil
+import torch
 
 from omnidist.system import host
 
+_OPENMP_BINDERS = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"
+
 
 def allowed() -> list[int]:
-    """The hardware threads in this process's affinity mask."""
-    return sorted(os.sched_getaffinity(0) if host.LINUX else range(os.cpu_count() or 1))
+    """The hardware threads in this process's affinity mask, as it was before OpenMP pinned it."""
+    if not host.LINUX:
+        return list(range(os.cpu_count() or 1))
+    mask, places = os.sched_getaffinity(0), _openmp_places()
+    return sorted(set().union(*places) if places and mask == places[0] else mask)
 
 
 def cores(cpus: Sequence[int], root: Path = Path("/")) -> list[list[int]]:
@@ -81,6 +88,51 @@ def bind(index: int, count: int, hardware_threads: bool) -> None:
     for thread in psutil.Process().threads():
         with contextlib.suppress(ProcessLookupError):
             os.sched_setaffinity(thread.id, mine)
+
+
+@contextlib.contextmanager
+def starting_rank(index: int, count: int) -> Iterator[None]:
+    """A process started inside gets its portion of the CPUs, if OpenMP has pinned this one.
+
+    It would inherit a single core; and given all, it would pin itself to the first.
+    """
+    mask = os.sched_getaffinity(0) if _openmp_places() else None
+    if mask:
+        os.sched_setaffinity(0, portion(cores(allowed()), index, count))  # of this thread alone
+    try:
+        yield
+    finally:
+        if mask:
+            os.sched_setaffinity(0, mask)
+
+
+def pinned_by_openmp() -> str:
+    """If it holds this thread to one core of several: a phrase that names both core and cause."""
+    if not (binder := _openmp_binder()):
+        return ""
+    mask = sorted(os.sched_getaffinity(0))
+    if len(cores(mask)) > 1 or len(mask) == os.cpu_count():
+        return ""
+    return f"CPU {mask[0]}, where {binder}={os.environ[binder]} has pinned them"
+
+
+def _openmp_binder() -> str | None:
+    if not host.LINUX or os.environ.get("OMP_PROC_BIND", "").strip().lower() == "false":
+        return None
+    return next((name for name in _OPENMP_BINDERS if os.environ.get(name)), None)
+
+
+def _openmp_places() -> list[set[int]]:
+    """The CPUs to which torch's OpenMP binds threads. Importing torch binds one to the first."""
+    places = []
+    if _openmp_binder():
+        with contextlib.suppress(OSError, AttributeError):  # a build without OpenMP
+            openmp = ctypes.CDLL(torch._C.__file__)
+            for place in range(openmp.omp_get_num_places()):
+                ids = (ctypes.c_int * openmp.omp_get_place_num_procs(place))()
+                openmp.omp_get_place_proc_ids(place, ids)
+                places.append(set(ids))
+    return places
 
 
 def _read(path: Path) -> str:
