@@ -1,4 +1,4 @@
-# Eight ranks on two pods, for Kubeflow's training operator: kubectl apply -f pytorchjob.yaml
+# Eight ranks on two pods, for Kubeflow's training operator 1.x: kubectl apply -f pytorchjob.yaml
 # Each pod runs the script once, and fork(8) starts that pod's four ranks.
 apiVersion: kubeflow.org/v1
 kind: PyTorchJob
