@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omnidist.world import cluster
+from omnidist.world import cluster, relatives, stores
 from omnidist.world.cluster import LONE
 from omnidist.world.slurm import Task, inspect_task
 
@@ -19,8 +19,8 @@ def recorded(name):
     return variables((Path(__file__).parent / "fixtures/slurm" / f"{name}.env").read_text())
 
 
-def detect(env, task=Task.UNKNOWN):
-    return cluster.detect(env, lambda pid: task)
+def detect(env, task=Task.UNKNOWN, innermost=("", {})):
+    return cluster.detect(env, lambda pid: task, lambda pid: innermost)
 
 
 def where(placement):
@@ -38,6 +38,8 @@ OPEN_MPI = variables(
     "OMPI_COMM_WORLD_LOCAL_SIZE=3 OMPI_COMM_WORLD_NODE_RANK=1 PMIX_NAMESPACE=17"
 )
 MPICH = variables("PMI_RANK=2 PMI_SIZE=4 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=2 PMI_FD=9")
+PALS = variables("PMI_RANK=3 PMI_SIZE=4 PMI_LOCAL_RANK=1 PMI_LOCAL_SIZE=2 PALS_APID=a-b")
+PALS_ON_PMIX = variables("PALS_RANKID=3 PALS_LOCAL_RANKID=1 PALS_LOCAL_SIZE=2 PALS_APID=a-b")
 TRAINER = variables(
     "PET_NNODES=2 PET_NODE_RANK=1 PET_NPROC_PER_NODE=4 PET_MASTER_ADDR=pod-0 PET_MASTER_PORT=29500"
 )
@@ -60,6 +62,16 @@ SRUN_ON_NODES = SRUN | variables(
         (TORCHRUN, ("torchrun", 3, 4, 1, 2, 1)),
         (OPEN_MPI, ("mpirun", 1, 3, 1, 3, 0)),
         (MPICH, ("mpirun", 2, 4, 0, 2, None)),
+        (PALS, ("mpirun", 3, 4, 1, 2, None)),
+        (PALS_ON_PMIX | {"WORLD_SIZE": "4"}, ("mpirun", 3, 4, 1, 2, None)),
+        (PALS_ON_PMIX | PLAIN, ("RANK and WORLD_SIZE", 1, 4, None, None, None)),
+        (SRUN | PALS, ("srun", 1, 2, 1, 2, 0)),
+        # `srun -w node3 -n1 : -w node[1-2] -n3`
+        (recorded("srun-het-job-task0"), ("srun", 0, 4, 0, 1, 0)),
+        (recorded("srun-het-job-task1"), ("srun", 1, 4, 0, 2, 1)),
+        (recorded("srun-het-job-task3"), ("srun", 3, 4, 0, 1, 2)),
+        (recorded("srun-het-step-task0") | {"MASTER_ADDR": "node3"}, ("srun", 0, 4, 0, 1, 0)),
+        (recorded("srun-arbitrary-task1") | {"MASTER_ADDR": "node3"}, ("srun", 1, 3, 0, 1, 0)),
         (POD, ("Kubeflow", 1, 2, 0, 1, 1)),
         (TRAINER, ("Kubeflow", 1, 2, 0, 1, 1)),
         (SRUN_ON_NODES, ("srun", 4, 5, 0, 1, 2)),
@@ -95,6 +107,9 @@ def test_placements(env, expected):
         SRUN | {"SLURM_STEP_ID": str(0xFFFFFFFA)},
         SRUN | {"SLURM_STEP_ID": "-6"},
         *(env | {"OMNIDIST_LAUNCHER": "none"} for env in (PLAIN, TORCHRUN, SRUN, MPICH, POD)),
+        variables("OMNIDIST_LAUNCHER=none TORCHELASTIC_RUN_ID=old RANK=0 WORLD_SIZE=2"),
+        variables("OMNIDIST_LAUNCHER=none TORCHELASTIC_RUN_ID=old RANK=7 WORLD_SIZE=x"),
+        recorded("srun-pty") | PALS,
     ],
 )
 def test_lone_processes(env):
@@ -113,7 +128,10 @@ def test_lone_processes(env):
         (PLAIN | {"LOCAL_RANK": "4"}, "LOCAL_RANK=4 does not fit WORLD_SIZE=4"),
         (PLAIN | {"LOCAL_WORLD_SIZE": "5"}, "LOCAL_WORLD_SIZE=5 does not fit WORLD_SIZE=4"),
         (PLAIN | variables("LOCAL_RANK=2 LOCAL_WORLD_SIZE=2"), "LOCAL_RANK=2 does not fit"),
-        (TORCHRUN | {"LOCAL_RANK": ""}, "LOCAL_RANK=(unset) does not fit"),
+        (TORCHRUN | {"LOCAL_RANK": "2"}, "LOCAL_RANK=2 does not fit LOCAL_WORLD_SIZE=2"),
+        (PALS_ON_PMIX, "PALS_RANKID=3, but PALS does not say how many ranks there are"),
+        (recorded("srun-het-step-task0"), "Set MASTER_ADDR to node3"),
+        (recorded("srun-arbitrary-task1"), "Rank 0 of this step is not on node1"),
         ({"OMPI_COMM_WORLD_SIZE": "2"}, "OMPI_COMM_WORLD_RANK=(unset)"),
         (TRAINER | {"PET_NNODES": "1:4"}, "Start the script with torchrun"),
         ({"PET_NNODES": "2"}, "PET_NODE_RANK"),
@@ -192,22 +210,72 @@ def test_ranks_of_fork_stay_ranks_whatever_surrounds_them():
     assert (nested.launcher, nested.folder) == ("torchrun", None)
 
 
+def test_a_heterogeneous_job_meets_on_its_first_component_that_is_in_the_step():
+    tasks = [recorded(f"srun-het-job-task{rank}") for rank in (0, 1, 3)]
+    assert [detect(env).address for env in tasks] == ["node3"] * 3
+    assert detect(tasks[2] | {"SLURM_STEP_NODELIST": "node[1-2]"}).address == "node1"
+
+
+def test_a_rank_and_size_alone_are_enough_and_are_named_if_there_is_no_address():
+    placement = detect(variables("OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2"))
+    assert where(placement) == ("mpirun", 1, 2, None, None, None)
+    assert "OMPI_COMM_WORLD_RANK=1 and OMPI_COMM_WORLD_SIZE=2" in str(stores.no_address(placement))
+
+
+def test_the_master_pod_of_an_old_operator_is_reached_by_its_name():
+    env = PLAIN | variables("RANK=0 MASTER_ADDR=localhost KUBERNETES_SERVICE_HOST=cluster")
+    assert detect(env | {"HOSTNAME": "ppo-master-0"}).address == "ppo-master-0"
+    assert detect(env | {"HOSTNAME": "notebook-0"}).address == "localhost"
+
+
+FORK = TORCHRUN | {"TORCHELASTIC_RUN_ID": "omnidist-1", cluster.JOB_VARIABLE: "/omnidist-1-x"}
+PASS_ON = [
+    (relatives.SRUN, SRUN_ON_NODES),
+    (relatives.OPEN_MPI, OPEN_MPI),
+    (relatives.HYDRA, MPICH),
+]
+
+
+@pytest.mark.parametrize(("launcher", "inner"), PASS_ON)
+@pytest.mark.parametrize("outer", [TORCHRUN, FORK, SRUN, OPEN_MPI, MPICH])
+def test_the_inner_launcher_counts_though_it_passes_the_outer_ones_variables_on(
+    outer, launcher, inner
+):
+    task = outer | inner
+    found, expected = detect(task, innermost=(launcher, task)), detect(inner)
+    assert (where(found), found.port, found.folder) == (where(expected), expected.port, None)
+    assert launcher != relatives.SRUN or found.address == "gpu07"
+    below = task | TORCHRUN | {"MASTER_PORT": "99"}  # Both torchruns have the same run id.
+    assert detect(below, innermost=(launcher, task)).launcher == "torchrun"
+
+
+def test_what_was_exported_does_not_mislead_the_next_job_nor_replace_the_users():
+    env = dict(SRUN)
+    cluster.export(env, {"MASTER_ADDR": "node1", "LOCAL_RANK": "1"})
+    assert (env["MASTER_ADDR"], env["LOCAL_RANK"]) == ("node1", "1")
+    assert detect(env | SRUN_ON_NODES).address == "gpu07"
+    env["MASTER_ADDR"] = "head"
+    cluster.export(env, {"MASTER_ADDR": "gpu07", "LOCAL_RANK": "0"})
+    assert (detect(env).address, env["LOCAL_RANK"]) == ("head", "0")
+
+
 @pytest.mark.parametrize(
-    ("nodes", "first"),
+    ("nodes", "names"),
     [
-        ("a", "a"),
-        ("a,b[1-2]", "a"),
-        ("lx[15,18,32-33]", "lx15"),
-        ("linux[0000-1023]", "linux0000"),
-        ("rack[0-63]_blade[07,09],login", "rack0_blade07"),
-        ("gpu-[3-4].example.org", "gpu-3.example.org"),
+        ("", ""),
+        ("a,b[1-2]", "a b1 b2"),
+        ("lx[9,18,32-33]", "lx9 lx18 lx32 lx33"),
+        ("linux[0099-0100]", "linux0099 linux0100"),
+        ("r[0-1]_b[07,09],login", "r0_b07 r0_b09 r1_b07 r1_b09 login"),
+        ("gpu-[3-4].example.org", "gpu-3.example.org gpu-4.example.org"),
     ],
 )
-def test_first_host(nodes, first):
-    assert cluster.first_host(nodes) == first
+def test_host_names(nodes, names):
+    assert list(cluster.host_names(nodes)) == names.split()
 
 
-WHOLE = [PLAIN, TORCHRUN, OPEN_MPI, MPICH, POD, SRUN, SRUN_ON_NODES]
+WHOLE = [PLAIN, TORCHRUN, OPEN_MPI, MPICH, POD, SRUN, SRUN_ON_NODES, PALS, PALS_ON_PMIX]
+WHOLE.append(recorded("srun-het-job-task1"))
 ODD = ["", " ", "0", "1", "2", "-1", "1:2", "2(x2)", "x", "²", "9" * 5000]
 
 

@@ -120,10 +120,37 @@ def test_a_dead_peer_is_noticed_under_mpich(jobs):
     assert "PeerLostError: rank 1 has exited or died" in result.stderr
 
 
+@needs_mpich
+def test_a_rank_that_fails_before_its_first_import_ends_the_job_but_a_slow_one_does_not(jobs):
+    script = jobs.write("fork(2)\nreport(dist_sum(1).item())")
+
+    def start(before):
+        late = ["sh", "-c", before + ' && exec "$@"', "sh", sys.executable, script]
+        command = [MPICH, "-n", 1, sys.executable, script, ":", "-n", 1, *late]
+        return jobs.start(command, {"OMNIDIST_TIMEOUT": "60"})
+
+    slow, failing = start("until [ -e go ]; do sleep 0.1; done"), start("false")
+    result = failing.finish()
+    (jobs.folder / "go").touch()
+    assert result.status and "PeerLostError: rank 1 ended without joining" in result.stderr
+    assert slow.finish().succeeded() == [2, 2]
+
+
+@needs_mpich
+def test_mpich_within_torchrun(jobs):
+    outer = plain(2, free_port(), 3) | {"TORCHELASTIC_RUN_ID": "none"}
+    script = jobs.write(DESCRIBE.format(parallel=2))
+    job = jobs.start([MPICH, "-n", 2, sys.executable, script], outer | {"OMNIDIST_TIMEOUT": "60"})
+    assert job.finish().succeeded() == ONE_HOST
+
+
 @pytest.mark.skipif(not OPEN_MPI, reason="needs Open MPI")
 def test_open_mpi(jobs):
     options = ["--allow-run-as-root", "--oversubscribe", "--mca", "oob_tcp_if_include", "lo"]
-    script = jobs.write(DESCRIBE.format(parallel=2))
+    script = jobs.write(
+        DESCRIBE.format(parallel=2)
+        + '    assert os.environ["MASTER_ADDR"] and os.environ["LOCAL_RANK"] == str(local_rank())'
+    )  # OmniSafe reads both.
     assert reports_of(jobs.start([OPEN_MPI, *options, "-n", 2, sys.executable, script])) == ONE_HOST
 
 
@@ -305,3 +332,10 @@ def test_the_example_manifest_asks_for_as_many_ranks_as_its_pods_start():
         _, script, *arguments = container["command"]
         assert container["name"] == "pytorch"  # The operator insists.
         assert (REPOSITORY / script).exists() and arguments == ["--parallel", str(size)]
+
+
+def test_so_does_the_one_for_kubeflow_trainer():
+    trainer = yaml.safe_load((REPOSITORY / "examples/trainjob.yaml").read_text())["spec"]["trainer"]
+    _, script, *arguments = trainer["command"]
+    assert (REPOSITORY / script).exists()
+    assert arguments == ["--parallel", str(trainer["numNodes"] * trainer["numProcPerNode"])]

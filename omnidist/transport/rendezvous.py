@@ -52,6 +52,13 @@ def has_formed(store: dist.Store) -> bool:
     return bool(dist.PrefixStore("omnidist", store).check(["formed"]))
 
 
+def never_joined(gone: Iterable[int], rank: int) -> PeerLostError:
+    return PeerLostError(
+        f"{name_ranks(gone)} ended without joining the group, while rank {rank} "
+        f"waits at {short_path(call_site())}. Every rank must reach fork() or init()."
+    )
+
+
 class JoinDeadline:
     """One wait for the group to form. Unlike torch's own waits, it warns and answers Ctrl-C."""
 
@@ -250,7 +257,4 @@ class StoreRendezvous:
             return self._has_exited(rank) or bool(process and process.state() == "gone")
 
         if gone := [rank for rank in ranks if is_gone(rank) and not arrived(rank)]:
-            raise PeerLostError(
-                f"{name_ranks(gone)} ended without joining the group, while rank {self.rank} "
-                f"waits at {short_path(call_site())}. Every rank must reach fork() or init()."
-            )
+            raise never_joined(gone, self.rank)

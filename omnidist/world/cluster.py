@@ -1,16 +1,23 @@
-"""Environment variables -> a frozen Placement. Pure, but for the `inspect` it is given."""
+"""Environment variables -> a frozen Placement. Pure, but for the functions that it is given."""
 
+import itertools
 import re
 import zlib
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass, replace
 
 from omnidist.errors import LaunchError
 from omnidist.system.arguments import MAX_RANKS
+from omnidist.world.relatives import HYDRA, OPEN_MPI, SRUN, innermost_task
 from omnidist.world.slurm import Task, inspect_task
 
 # Set by `fork`: the folder that holds the job's rendezvous and its record of failures.
 JOB_VARIABLE = "_OMNIDIST_JOB"
+# What `export` has set, as "NAME=value" for each.
+_EXPORTED_VARIABLE = "_OMNIDIST_EXPORTED"
+_COUNTS = "SLURM_STEP_TASKS_PER_NODE"
+_TORCHRUN = "TORCHELASTIC_RUN_ID"
+_TORCHRUNS = _TORCHRUN, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_PORT"
 
 
 @dataclass(frozen=True)
@@ -32,39 +39,82 @@ class Placement:
     agent_store: bool = False  # the launcher serves the store; otherwise rank 0 does
     folder: str | None = None  # the job's, if omnidist started this process
     problem: str | None = None  # why the variables describe no group that could form
+    variables: str = ""  # those that gave the rank and size, for messages
 
 
 LONE = Placement()
 
 
-def detect(env: Mapping[str, str], inspect: Callable[[int], Task] = inspect_task) -> Placement:
+def detect(
+    env: Mapping[str, str],
+    inspect: Callable[[int], Task] = inspect_task,
+    innermost: Callable[[str], tuple[str, Mapping[str, str]]] = innermost_task,
+) -> Placement:
     """Never raises, since asking for the rank is always safe: joining reports a `problem`."""
+    if stale := _exported(env) + _inherited(env, innermost):
+        env = {name: value for name, value in env.items() if name not in stale}
     try:
-        torchrun = _torchrun(env)
-        if torchrun and torchrun.folder:
-            return torchrun
+        if _job_folder(env) and (ours := _torchrun(env)):
+            return ours
         choice = env.get("OMNIDIST_LAUNCHER") or "auto"
         if choice not in ("auto", "slurm", "none"):
             raise LaunchError(f"OMNIDIST_LAUNCHER must be auto, slurm or none, not {choice!r}.")
         if choice == "none":
             return LONE
-        placement = torchrun or _outer_launcher(env, inspect, trust_terminal=choice == "slurm")
+        placement = _torchrun(env) or _outer_launcher(env, inspect, choice == "slurm")
     except LaunchError as error:
         return Placement(problem=str(error))
     return placement if placement and placement.size > 1 else LONE
 
 
-def first_host(node_list: str) -> str:
-    """The first name in one of Slurm's lists, such as "rack[0-3]_blade[07,09],login"."""
-    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", node_list).partition(",")[0]
+def export(env: MutableMapping[str, str], values: Mapping[str, str]) -> None:
+    """Set those that the launcher or the user has not, for other libraries. `detect` passes over
+    them, so they cannot mislead a job that this one starts or submits."""
+    ours = _exported(env)
+    if new := {name: text for name, text in values.items() if name in ours or not env.get(name)}:
+        env.update(new)
+        env[_EXPORTED_VARIABLE] = " ".join(f"{name}={text}" for name, text in new.items())
+
+
+def host_names(node_list: str) -> Iterator[str]:
+    """Expand one of Slurm's lists, such as "rack[0-3]_blade[07,09],login"."""
+
+    def numbers(ranges: str) -> Iterator[str]:
+        for low, high in re.findall(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", ranges):
+            yield from (str(n).zfill(len(low)) for n in range(int(low), int(high or low) + 1))
+
+    for entry in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", node_list):
+        parts = enumerate(re.split(r"[\[\]]", entry))
+        choices = [numbers(part) if index % 2 else [part] for index, part in parts]
+        yield from map("".join, itertools.product(*choices))
 
 
 def tasks_per_node(counts: str) -> list[int]:
     """Expand Slurm's "2(x3),1"."""
     runs = [re.fullmatch(r"(\d{1,4})(?:\(x(\d{1,4})\))?", run) for run in counts.split(",")]
     if not all(runs):
-        raise LaunchError(f"SLURM_STEP_TASKS_PER_NODE={counts!r} is no list of task counts.")
+        raise LaunchError(f"{_COUNTS}={counts!r} is no list of task counts.")
     return [int(run[1]) for run in runs if run for _ in range(int(run[2] or 1))]
+
+
+def _exported(env: Mapping[str, str]) -> list[str]:
+    pairs = (pair.partition("=") for pair in env.get(_EXPORTED_VARIABLE, "").split())
+    # A launcher that sets RANK has set them anew, perhaps to the same values.
+    return [name for name, _, text in pairs if env.get(name) == text and "RANK" not in env]
+
+
+def _inherited(
+    env: Mapping[str, str], innermost: Callable[[str], tuple[str, Mapping[str, str]]]
+) -> list[str]:
+    """The variables of outer launchers, which srun and mpirun pass on to their own tasks."""
+    if sum(name in env for name in (_TORCHRUN, OPEN_MPI, HYDRA, SRUN)) < 2:
+        return []
+    launcher, at_birth = innermost(env.get(SRUN, ""))
+    stale = [name for name in (OPEN_MPI, HYDRA) if name != launcher and name in at_birth]
+    if _TORCHRUN in at_birth and all(env.get(name) == at_birth.get(name) for name in _TORCHRUNS):
+        stale += _TORCHRUNS
+        stale += ["MASTER_ADDR"] if launcher == SRUN else []  # mpirun's tasks have no other.
+    return stale
 
 
 def _outer_launcher(
@@ -74,30 +124,32 @@ def _outer_launcher(
     outer = _mpi(env) or _kubeflow(env) or _slurm(env, inspect, trust_terminal)
     # A single pod has WORLD_SIZE too, which counts ranks that nobody has started yet.
     if not outer or (outer.size == 1 and outer.launcher != "Kubeflow"):
-        return _plain(env)
+        return _plain(env) or (None if outer else _pals(env))
     # Some tool between the launcher and us has started several ranks for each of its tasks.
     if env.get("LOCAL_RANK") and (plain := _plain(env)) and plain.size > outer.size:
         return plain
     return outer
 
 
+def _job_folder(env: Mapping[str, str]) -> str | None:
+    """A torchrun that one of our ranks started inherits the folder, but has its own run id."""
+    job, folder = env.get(_TORCHRUN, ""), env.get(JOB_VARIABLE, "")
+    return folder if job.startswith("omnidist-") and job in folder else None
+
+
 def _torchrun(env: Mapping[str, str]) -> Placement | None:
-    job = env.get("TORCHELASTIC_RUN_ID")
+    job, folder = env.get(_TORCHRUN), _job_folder(env)
     if not job or not env.get("RANK") or not env.get("WORLD_SIZE"):
         return None
-    # A torchrun that one of our ranks started inherits the folder, but has its own run id.
-    folder = env.get(JOB_VARIABLE, "")
-    ours = job.startswith("omnidist-") and job in folder
-    return Placement(
-        "omnidist" if ours else "torchrun",
-        *_index(env, "RANK", "WORLD_SIZE"),
-        *_local_index(env, "LOCAL_RANK", "LOCAL_WORLD_SIZE", "WORLD_SIZE"),
+    return replace(
+        _place(env, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+        launcher="omnidist" if folder else "torchrun",
         node_rank=_number(env, "GROUP_RANK"),
         address=env.get("MASTER_ADDR"),
         port=_port(env, "MASTER_PORT"),
         job=job,
         agent_store=env.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
-        folder=folder if ours else None,
+        folder=folder,
     )
 
 
@@ -121,30 +173,48 @@ def _kubeflow(env: Mapping[str, str]) -> Placement | None:
         rank,
         size,
         node_rank=rank,
-        address=env.get("PET_MASTER_ADDR") or env.get("MASTER_ADDR") or None,
+        address=_address(env, "PET_MASTER_ADDR") or _address(env, "MASTER_ADDR"),
         port=_port(env, "PET_MASTER_PORT") or _port(env, "MASTER_PORT"),
         one_per_node=True,
         wanted_per_node=env.get("PET_NPROC_PER_NODE") or "auto",
+        variables=_show(env, node_rank, "PET_NNODES"),
     )
 
 
 def _mpi(env: Mapping[str, str]) -> Placement | None:
-    if env.get("OMPI_COMM_WORLD_SIZE"):
+    if env.get(OPEN_MPI):
         names = [f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")]
-    elif env.get("PMI_SIZE") and env.get("MPI_LOCALNRANKS"):  # srun sets PMI_SIZE too
-        names = ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"]
-    else:
+        job = env.get("PMIX_NAMESPACE") or env.get("OMPI_MCA_ess_base_jobid") or ""
+        return _mpi_task(env, names, job)
+    if env.get("PMI_SIZE") and env.get(HYDRA):  # srun sets PMI_SIZE too
+        return _mpi_task(env, ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", HYDRA], "")
+    return None
+
+
+def _pals(env: Mapping[str, str]) -> Placement | None:
+    """The mpiexec of HPE Cray machines. Slurm imitates it there, also in a step that is no job."""
+    if env.get("SLURM_STEP_NUM_TASKS"):
         return None
-    rank, size = _index(env, *names[:2])
-    local_rank, local_size = _local_index(env, names[2], names[3], names[1])
-    job = env.get("PMIX_NAMESPACE") or env.get("OMPI_MCA_ess_base_jobid") or ""
-    return Placement(
-        "mpirun",
-        rank,
-        size,
-        local_rank,
-        local_size,
-        node_rank=0 if local_size == size else None,
+    if env.get("PMI_SIZE") and env.get("PMI_LOCAL_RANK"):
+        names = ["PMI_RANK", "PMI_SIZE", "PMI_LOCAL_RANK", "PMI_LOCAL_SIZE"]
+        return _mpi_task(env, names, env.get("PALS_APID", ""))
+    if env.get("PALS_RANKID") and env.get("WORLD_SIZE"):
+        names = ["PALS_RANKID", "WORLD_SIZE", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"]
+        return _mpi_task(env, names, env.get("PALS_APID", ""))
+    if _number(env, "PALS_RANKID") or (_number(env, "PALS_LOCAL_SIZE") or 0) > 1:
+        raise LaunchError(
+            f"{_show(env, 'PALS_RANKID')}, but PALS does not say how many ranks there are. Set "
+            "WORLD_SIZE to that number; or, for independent runs, OMNIDIST_LAUNCHER=none."
+        )
+    return None
+
+
+def _mpi_task(env: Mapping[str, str], names: list[str], job: str) -> Placement:
+    place = _place(env, *names)
+    return replace(
+        place,
+        launcher="mpirun",
+        node_rank=0 if place.local_size == place.size else None,
         address=env.get("MASTER_ADDR") or None,
         port=_port(env, "MASTER_PORT") or _derive_port(job),
         job=job,
@@ -166,31 +236,56 @@ def _slurm(
     if env.get("SLURM_PTY_PORT") and task is not Task.PIPED and not trust_terminal:
         return None  # `srun -n8 --pty bash` is a step of eight tasks, but only one has a shell.
     rank, size = _index(env, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
-    counts = tasks_per_node(env.get("SLURM_STEP_TASKS_PER_NODE") or str(size))
+    counts = tasks_per_node(env.get(_COUNTS) or str(size))
     node = _number(env, "SLURM_NODEID") or 0
     if sum(counts) != size or node >= len(counts):
         raise LaunchError(
-            f"SLURM_STEP_TASKS_PER_NODE={env.get('SLURM_STEP_TASKS_PER_NODE')} does not fit "
+            f"{_show(env, _COUNTS)} does not fit "
             f"SLURM_STEP_NUM_TASKS={size} and SLURM_NODEID={node}. Are they left over?"
         )
-    if env.get("SLURM_GTIDS") == "0" and counts[node] > 1:
+    # In a heterogeneous step the nodes' ids do not follow the order of the counts.
+    here = env["SLURM_GTIDS"].split(",") if env.get("SLURM_GTIDS") else []
+    is_step = 1 in counts and env.get("SLURM_TASKS_PER_NODE") == env.get(_COUNTS)
+    if here == ["0"] and counts[node] > 1 and not is_step:
         return None  # Such a batch script again: it is the only task of its node.
-    local_rank = _number(env, "SLURM_LOCALID")
-    if (local_rank or 0) >= counts[node]:
-        raise _misfit(env, "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE")
+    local_rank, local_size = _number(env, "SLURM_LOCALID"), len(here) or counts[node]
+    if (local_rank or 0) >= local_size or local_size > size:
+        raise _misfit(env, "SLURM_LOCALID", "SLURM_GTIDS" if here else _COUNTS)
     job = f"{env.get('SLURM_JOB_ID')}.{step}.{env.get('SLURM_RESTART_COUNT', 0)}"
     return Placement(
         "srun",
         rank,
         size,
         local_rank,
-        counts[node],
+        local_size,
         node,
-        address=env.get("MASTER_ADDR") or first_host(env.get("SLURM_STEP_NODELIST", "")) or None,
+        address=env.get("MASTER_ADDR") or _node_of_rank_0(env, here),
         port=_port(env, "MASTER_PORT") or _derive_port(job),
         job=job,
         one_per_node=len(counts) == size,
+        variables=_show(env, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
     )
+
+
+def _node_of_rank_0(env: Mapping[str, str], here: list[str]) -> str | None:
+    """The step's first; but its list is sorted, while a heterogeneous job goes by components."""
+    nodes = list(host_names(env.get("SLURM_STEP_NODELIST", "")))
+    parts = [
+        env.get(f"SLURM_JOB_NODELIST_{kind}_GROUP_{index}", "")
+        for index in range(min(_number(env, "SLURM_HET_SIZE") or 0, MAX_RANKS))
+        for kind in ("HET", "PACK")
+    ]
+    ordered = itertools.chain(*map(host_names, parts), nodes)
+    first, own = next(filter(set(nodes).__contains__, ordered), None), env.get("SLURMD_NODENAME")
+    # Two components may share a node, and each knows only of its own tasks there.
+    is_wrong = own != first if "0" in here else own == first and not parts
+    if here and own in nodes and is_wrong:
+        raise LaunchError(
+            f"Rank 0 of this step is not on {first}, where the ranks would meet "
+            f"({_show(env, 'SLURM_GTIDS', 'SLURMD_NODENAME')}). Set MASTER_ADDR to "
+            f"{own if '0' in here else 'the node of rank 0'} for all tasks."
+        )
+    return first
 
 
 def _derive_port(job: str) -> int:
@@ -201,22 +296,33 @@ def _derive_port(job: str) -> int:
 def _plain(env: Mapping[str, str]) -> Placement | None:
     if not env.get("RANK") or not env.get("WORLD_SIZE"):
         return None
-    rank, size = _index(env, "RANK", "WORLD_SIZE")
-    local_rank, local_size = _number(env, "LOCAL_RANK"), _number(env, "LOCAL_WORLD_SIZE")
-    if local_rank is not None:
-        _index(env, "LOCAL_RANK", "WORLD_SIZE" if local_size is None else "LOCAL_WORLD_SIZE")
-    if local_size is not None and not 0 < local_size <= size:
-        raise _misfit(env, "LOCAL_WORLD_SIZE", "WORLD_SIZE")
-    return Placement(
-        "RANK and WORLD_SIZE",
-        rank,
-        size,
-        local_rank,
-        local_size,
+    return replace(
+        _place(env, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+        launcher="RANK and WORLD_SIZE",
         node_rank=_number(env, "NODE_RANK"),
-        address=env.get("MASTER_ADDR") or None,
+        address=_address(env, "MASTER_ADDR"),
         port=_port(env, "MASTER_PORT"),
     )
+
+
+def _address(env: Mapping[str, str], name: str) -> str | None:
+    """Older Kubeflow operators give the master pod localhost, and the others that pod's name."""
+    pod = env.get("HOSTNAME", "") if env.get("KUBERNETES_SERVICE_HOST") else ""
+    is_master_pod = env.get(name) == "localhost" and pod.endswith("-master-0")
+    return pod if is_master_pod else env.get(name) or None
+
+
+def _place(
+    env: Mapping[str, str], rank: str, size: str, local_rank: str, local_size: str
+) -> Placement:
+    """From the variables of these names. The local ones may be unset."""
+    index, total = _index(env, rank, size)
+    local, here = _number(env, local_rank), _number(env, local_size)
+    if local is not None:
+        _index(env, local_rank, size if here is None else local_size)
+    if here is not None and not 0 < here <= total:
+        raise _misfit(env, local_size, size)
+    return Placement("", index, total, local, here, variables=_show(env, rank, size))
 
 
 def _number(env: Mapping[str, str], name: str) -> int | None:
@@ -246,18 +352,12 @@ def _index(env: Mapping[str, str], index_name: str, size_name: str) -> tuple[int
     return index, size
 
 
-def _local_index(
-    env: Mapping[str, str], index_name: str, size_name: str, total_name: str
-) -> tuple[int, int]:
-    index, size = _index(env, index_name, size_name)
-    if size > (_number(env, total_name) or 0):
-        raise _misfit(env, size_name, total_name)
-    return index, size
-
-
-def _misfit(env: Mapping[str, str], *names: str) -> LaunchError:
-    first, second = (f"{name}={env.get(name) or '(unset)'}" for name in names)
+def _misfit(env: Mapping[str, str], first: str, second: str) -> LaunchError:
     return LaunchError(
-        f"{first} does not fit {second}. "
+        f"{_show(env, first)} does not fit {_show(env, second)}. "
         "Correct them, or unset them if they are left over from another job."
     )
+
+
+def _show(env: Mapping[str, str], *names: str) -> str:
+    return " and ".join(f"{name}={env.get(name) or '(unset)'}" for name in names)

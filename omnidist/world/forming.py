@@ -69,7 +69,7 @@ def _nccl(group: Communicator, peers: Peers, device: torch.device) -> nccl.Nccl:
         peers.disconnecting.append(in_background(partial(nccl.disconnect, engine)))
 
     store = dist.PrefixStore(f"nccl/{group.id}", peers.client.store)
-    timeout = stores.torch_timeout(group.settings)
+    timeout = stores.nccl_timeout(group.settings)
     connect = partial(nccl.connect, store, group.id, group.rank, group.ranks, timeout)
     return nccl.Nccl(device, connect, disconnect)
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from omnidist.errors import name_ranks, ranks_by_value
+from omnidist.errors import name_ranks, ranks_by_value, warn
 from omnidist.system import cpus, devices, host
 from omnidist.system.settings import Settings
 from omnidist.system.sharing import SharedFile
@@ -20,7 +20,7 @@ from omnidist.transport.gloo import INTERFACE_VARIABLE
 from omnidist.transport.nccl import Nccl
 from omnidist.transport.rendezvous import StoreRendezvous, share_file
 from omnidist.transport.store_client import StoreClient, StoreTally
-from omnidist.world import network, stores
+from omnidist.world import cluster, network, stores
 from omnidist.world.cluster import Placement
 from omnidist.world.communicator import Communicator
 from omnidist.world.membership import WORLD
@@ -68,13 +68,16 @@ def form_world(
 ) -> World:
     """Collective. Also initialises torch.distributed, unless the user has."""
     rank, size = placement.rank, placement.size
-    rendezvous = StoreRendezvous(store, rank, size, settings, partial(stores.has_exited, placement))
+    rendezvous = StoreRendezvous(store, rank, size, settings, stores.watch_exits(placement))
     facts = rendezvous.all_gather(
         {
             "machine": host.identity(),
             "node": placement.node_rank,
             "process": host.expose_process(os.getpid()),
             "cpus": cpus.allowed(),
+            "pinned": cpus.pinned_by_openmp(),
+            "own_gpu": _users_gpu(wanted),
+            "visible_gpus": torch.cuda.device_count() if wanted.type == "cuda" else 0,
             "transport": settings.transport,
             "strict": settings.strict,
             "serves": stores.lives_here(store, placement),
@@ -97,10 +100,16 @@ def form_world(
     board = shared or StoreBoard(rank, client)
     watch = Watch(rank, size, board, rendezvous.neighbours, count_threads)
 
-    device = use_device(wanted, placement)
+    # A script that has chosen no GPU is on GPU 0, in all of its ranks.
+    if facts[rank]["own_gpu"] is not None and any(each["own_gpu"] for each in here.values()):
+        device = torch.device("cuda", facts[rank]["own_gpu"])
+    else:
+        device = use_device(wanted, placement)
     gpu = devices.gpu_identity(device, facts[rank]["machine"])
     gpus = rendezvous.all_gather(None if (backend or "").lower() == "gloo" else gpu)
     nccl = devices.suits_nccl(gpus, dist.is_nccl_available())
+    if len(here) > 1 and rank == min(here):
+        _warn_of_bindings(list(here.values()), nccl and placement.launcher == "srun")
     if len(here) == size:
         interface = host.loopback_interface()
     else:
@@ -117,25 +126,30 @@ def form_world(
         options = replace(options, why_gloo=why_gloo)
         by_rank = [host_of[peer] for peer in range(size)]
         world.peers = Peers(watch, client, by_rank, gpus, options, facts[0]["serves"])
-    timeout = stores.torch_timeout(settings)
     if not dist.is_initialized():
+        backend = backend or ("cpu:gloo,cuda:nccl" if nccl else "gloo")
+        # Only torch's own deadline ends the script's call on NCCL when a peer has died.
+        leave_to_torch = "nccl" in backend.lower() and settings.timeout == Settings().timeout
         world.made_default_group = True
         if interface and not os.environ.get(INTERFACE_VARIABLE):  # also for its subgroups
             os.environ[INTERFACE_VARIABLE] = interface
         initialise = partial(
             dist.init_process_group,
-            backend or ("cpu:gloo,cuda:nccl" if nccl else "gloo"),
+            backend,
             store=dist.PrefixStore("default", rendezvous.store),
             rank=rank,
             world_size=size,
-            timeout=timeout,
+            timeout=None if leave_to_torch else stores.torch_timeout(settings),
         )
         rendezvous.connect(initialise)
     if nccl and size > 1:
-        engine = dist.new_group(backend="nccl", timeout=timeout)  # It connects at first use.
+        # It connects at first use.
+        engine = dist.new_group(backend="nccl", timeout=stores.nccl_timeout(settings))
         group.nccl = Nccl(device, lambda: engine, _destroy)
     rendezvous.all_gather(None)  # No rank may leave, and close its sockets, while others connect.
     rendezvous.close()
+    if size > 1:
+        _export(placement, facts[rank]["visible_gpus"])
     return world
 
 
@@ -146,6 +160,40 @@ def use_device(wanted: torch.device, placement: Placement) -> torch.device:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     return device
+
+
+def _users_gpu(wanted: torch.device) -> int | None:
+    """That of the script's own group of NCCL's, if there is one and no index was asked for."""
+    if wanted != torch.device("cuda") or not dist.is_initialized():
+        return None
+    if "nccl" not in dist.get_backend_config().lower():
+        return None
+    bound = getattr(dist.group.WORLD, "bound_device_id", None)
+    return int(bound.index) if bound else torch.cuda.current_device()
+
+
+def _warn_of_bindings(here: list[dict[str, Any]], on_slurms_gpus: bool) -> None:
+    """Given the facts of this machine's ranks."""
+    if (pinned := here[0]["pinned"]) and all(each["pinned"] == pinned for each in here):
+        warn(
+            f"all {len(here)} ranks of this host run on {pinned}. Unset that variable, or have the "
+            "launcher give each rank its own cores."
+        )
+    if on_slurms_gpus and any(each["visible_gpus"] < len(here) for each in here):
+        warn(
+            "the ranks of this node cannot see each other's GPUs, as under srun --gpus-per-task. "
+            "If NCCL fails with 'invalid device ordinal', ask for them with --gpus-per-node, or "
+            "add --gpu-bind=none."
+        )
+
+
+def _export(placement: Placement, gpus: int) -> None:
+    """What torchrun would have set. OmniSafe needs both, and takes the GPU of that number."""
+    local_rank = placement.local_rank or 0
+    values = {"LOCAL_RANK": str(local_rank % gpus if gpus else local_rank)}
+    if placement.address or placement.local_size == placement.size:
+        values["MASTER_ADDR"] = placement.address or network.LOOPBACK
+    cluster.export(os.environ, values)
 
 
 def _complete(placement: Placement, hosts: list[list[int]]) -> Placement:

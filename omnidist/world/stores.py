@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import sys
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from datetime import timedelta
 from functools import partial
@@ -17,7 +18,7 @@ from omnidist.system import host
 from omnidist.system.settings import Settings
 from omnidist.system.sharing import Offer, Request, SharedFile
 from omnidist.transport.gloo import LONGEST_WAIT
-from omnidist.transport.rendezvous import JoinDeadline, has_formed, in_background
+from omnidist.transport.rendezvous import JoinDeadline, has_formed, in_background, never_joined
 from omnidist.world import relatives
 from omnidist.world.cluster import Placement
 from omnidist.world.network import LOOPBACK, is_loopback
@@ -98,9 +99,9 @@ def _innermost(store: dist.Store) -> dist.Store:
 def no_address(placement: Placement) -> LaunchError:
     return LaunchError(
         f"This process is rank {placement.rank} of {placement.size} (from "
-        f"{placement.launcher}), but nothing says where the ranks meet. Set MASTER_ADDR to "
-        "rank 0's host and MASTER_PORT to a free port there, on every rank. If it is not meant "
-        "to be a rank, unset the launcher's variables, or set OMNIDIST_LAUNCHER=none."
+        f"{placement.variables or placement.launcher}), but nothing says where the ranks meet. "
+        "Set MASTER_ADDR to rank 0's host and MASTER_PORT to a free port there, on every rank. "
+        "If it is not meant to be a rank, unset those variables, or set OMNIDIST_LAUNCHER=none."
     )
 
 
@@ -134,13 +135,24 @@ def torch_timeout(settings: Settings) -> timedelta:
     return timedelta(seconds=min(max(settings.timeout, 10), LONGEST_WAIT.total_seconds()))
 
 
+def nccl_timeout(settings: Settings) -> timedelta:
+    """For our own calls on NCCL. All ranks have arrived by then, so a long wait means a death."""
+    return min(torch_timeout(settings), timedelta(minutes=10))  # torch's default
+
+
 def exit_marker(folder: str, rank: int) -> str:
     """The file by which the launcher tells waiting ranks that this rank has exited."""
     return os.path.join(folder, f"exited-{rank}")
 
 
-def has_exited(placement: Placement, rank: int) -> bool:
-    return bool(placement.folder and os.path.exists(exit_marker(placement.folder, rank)))
+def watch_exits(placement: Placement) -> Callable[[int], bool]:
+    """Tells, as far as can be known, whether a rank that has yet to join has exited."""
+    if folder := placement.folder:
+        return lambda rank: os.path.exists(exit_marker(folder, rank))
+    is_kept_going = placement.launcher == "srun" or placement.launcher_fd is not None
+    if is_kept_going and placement.local_size == placement.size:
+        return relatives.Siblings(placement.rank, placement.launcher_fd).has_exited
+    return lambda rank: False
 
 
 def _file_store(path: str, timeout: timedelta) -> dist.Store:
@@ -152,15 +164,21 @@ def _file_store(path: str, timeout: timedelta) -> dist.Store:
 def _hand_round(placement: Placement, settings: Settings) -> SharedFile:
     """Rank 0 hands a memfd to the job's other ranks: there is no port to pick, no file to leak."""
     name = f"{os.geteuid()} {placement.launcher} {_launch(placement)}"
-    deadline = JoinDeadline(settings, placement.rank)
+    deadline, has_exited = JoinDeadline(settings, placement.rank), watch_exits(placement)
+
+    def wait_for(ranks: Iterable[int], detail: str = "") -> None:
+        if gone := list(filter(has_exited, ranks)):
+            raise never_joined(gone, placement.rank)
+        deadline.wait_for(name_ranks(ranks) + detail)
+
     while placement.rank:
         try:
             with Request(name, placement.rank) as request:
                 while not (file := request.answer()):
-                    deadline.wait_for("rank 0")
+                    wait_for([0])
                 return file
         except OSError as error:
-            deadline.wait_for(f"rank 0 ({error.strerror or error})")
+            wait_for([0], f" ({error.strerror or error})")
     file, missing = SharedFile.create("omnidist-store"), set(range(1, placement.size))
     try:
         offer = Offer(name, file)
@@ -168,7 +186,7 @@ def _hand_round(placement: Placement, settings: Settings) -> SharedFile:
         raise LaunchError(f"Another process is already rank 0 of this job ({error}).") from None
     with offer:
         while missing := missing - offer.serve():
-            deadline.wait_for(name_ranks(missing))
+            wait_for(missing)
     return file
 
 
