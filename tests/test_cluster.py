@@ -245,7 +245,7 @@ def test_the_inner_launcher_counts_though_it_passes_the_outer_ones_variables_on(
     found, expected = detect(task, innermost=(launcher, task)), detect(inner)
     assert (where(found), found.port, found.folder) == (where(expected), expected.port, None)
     assert launcher != relatives.SRUN or found.address == "gpu07"
-    below = task | TORCHRUN | {"MASTER_PORT": "99"}  # Both torchruns have the same run id.
+    below = task | TORCHRUN | {"TORCHELASTIC_ERROR_FILE": "/new"}  # with the same run id
     assert detect(below, innermost=(launcher, task)).launcher == "torchrun"
 
 
@@ -255,6 +255,7 @@ def test_what_was_exported_does_not_mislead_the_next_job_nor_replace_the_users()
     assert (env["MASTER_ADDR"], env["LOCAL_RANK"]) == ("node1", "1")
     assert detect(env | SRUN_ON_NODES).address == "gpu07"
     env["MASTER_ADDR"] = "head"
+    cluster.withdraw(env)
     cluster.export(env, {"MASTER_ADDR": "gpu07", "LOCAL_RANK": "0"})
     assert (detect(env).address, env["LOCAL_RANK"]) == ("head", "0")
 

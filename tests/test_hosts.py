@@ -12,6 +12,7 @@ import sys
 import pytest
 
 from jobs import wait_until
+from omnidist.world import cluster
 
 NAMES = ["alpha", "beta"]
 ADDRESSES = ["10.99.0.1", "10.99.0.2"]
@@ -245,3 +246,19 @@ def test_teams_span_the_hosts_and_rank_0_outlives_them_but_not_a_silent_rank(job
     first, *others = start_ranks(jobs, hosts, [0, 1, 1], body)
     assert [reports_of(rank) for rank in others] == [[[1, 0], [2]], [[2], [2]]]
     assert reports_of(first) == [[1, 0]]
+
+
+def test_pods_of_an_old_kubeflow_operator_in_a_job_submitted_by_a_rank(jobs, hosts):
+    """The master pod is told localhost. The rank was on one host, and so had chosen loopback."""
+    env = {"KUBERNETES_SERVICE_HOST": "unused", "WORLD_SIZE": "2", "MASTER_PORT": "29500"}
+    cluster.export(env, {"GLOO_SOCKET_IFNAME": "lo"})
+    for name in NAMES:
+        with (jobs.folder / name).open("a") as names:
+            names.write(f"{ADDRESSES[0]} ppo-master-0\n")
+    script = jobs.write("init(timeout=60)\nreport(dist_sum(1).item())")
+    pods = [
+        {"RANK": "0", "HOSTNAME": "ppo-master-0", "MASTER_ADDR": "localhost"},
+        {"RANK": "1", "HOSTNAME": "ppo-worker-0", "MASTER_ADDR": "ppo-master-0"},
+    ]
+    ranks = [host.start(script, env | pod) for host, pod in zip(hosts, pods, strict=True)]
+    assert [reports_of(rank) for rank in ranks] == [[2], [2]]

@@ -138,8 +138,10 @@ def test_a_rank_that_fails_before_its_first_import_ends_the_job_but_a_slow_one_d
 
 @needs_mpich
 def test_mpich_within_torchrun(jobs):
-    outer = plain(2, free_port(), 3) | {"TORCHELASTIC_RUN_ID": "none"}
-    script = jobs.write(DESCRIBE.format(parallel=2))
+    outer = plain(2, free_port(), 3) | {"TORCHELASTIC_RUN_ID": "none", "LOCAL_RANK": "2"}
+    script = jobs.write(
+        DESCRIBE.format(parallel=2) + '    assert os.environ["LOCAL_RANK"] == str(local_rank())'
+    )
     job = jobs.start([MPICH, "-n", 2, sys.executable, script], outer | {"OMNIDIST_TIMEOUT": "60"})
     assert job.finish().succeeded() == ONE_HOST
 

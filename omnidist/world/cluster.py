@@ -17,7 +17,7 @@ JOB_VARIABLE = "_OMNIDIST_JOB"
 _EXPORTED_VARIABLE = "_OMNIDIST_EXPORTED"
 _COUNTS = "SLURM_STEP_TASKS_PER_NODE"
 _TORCHRUN = "TORCHELASTIC_RUN_ID"
-_TORCHRUNS = _TORCHRUN, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_PORT"
+_WORKER = _TORCHRUN, "TORCHELASTIC_ERROR_FILE", "RANK", "WORLD_SIZE"  # tell its workers apart
 
 
 @dataclass(frozen=True)
@@ -68,12 +68,18 @@ def detect(
 
 
 def export(env: MutableMapping[str, str], values: Mapping[str, str]) -> None:
-    """Set those that the launcher or the user has not, for other libraries. `detect` passes over
-    them, so they cannot mislead a job that this one starts or submits."""
-    ours = _exported(env)
-    if new := {name: text for name, text in values.items() if name in ours or not env.get(name)}:
-        env.update(new)
-        env[_EXPORTED_VARIABLE] = " ".join(f"{name}={text}" for name, text in new.items())
+    """Set those that are unset, for other libraries. They are marked as ours, so that they cannot
+    mislead a job that this one starts or submits."""
+    for name, text in values.items():
+        if not env.get(name):
+            env[name] = text
+            env[_EXPORTED_VARIABLE] = f"{env.get(_EXPORTED_VARIABLE, '')} {name}={text}"
+
+
+def withdraw(env: MutableMapping[str, str]) -> None:
+    """Unset what `detect` passes over: an outer launcher's variables, and what was exported."""
+    for name in *_exported(env), *_inherited(env, innermost_task), _EXPORTED_VARIABLE:
+        env.pop(name, None)
 
 
 def host_names(node_list: str) -> Iterator[str]:
@@ -99,8 +105,8 @@ def tasks_per_node(counts: str) -> list[int]:
 
 def _exported(env: Mapping[str, str]) -> list[str]:
     pairs = (pair.partition("=") for pair in env.get(_EXPORTED_VARIABLE, "").split())
-    # A launcher that sets RANK has set them anew, perhaps to the same values.
-    return [name for name, _, text in pairs if env.get(name) == text and "RANK" not in env]
+    anew = ("MASTER_ADDR", "LOCAL_RANK") if "RANK" in env else ()  # perhaps to the same values
+    return [name for name, _, text in pairs if env.get(name) == text and name not in anew]
 
 
 def _inherited(
@@ -111,9 +117,10 @@ def _inherited(
         return []
     launcher, at_birth = innermost(env.get(SRUN, ""))
     stale = [name for name in (OPEN_MPI, HYDRA) if name != launcher and name in at_birth]
-    if _TORCHRUN in at_birth and all(env.get(name) == at_birth.get(name) for name in _TORCHRUNS):
-        stale += _TORCHRUNS
-        stale += ["MASTER_ADDR"] if launcher == SRUN else []  # mpirun's tasks have no other.
+    if _TORCHRUN in at_birth and all(env.get(name) == at_birth.get(name) for name in _WORKER):
+        names = [*_WORKER, "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_PORT"]
+        names += ["MASTER_ADDR"] if launcher == SRUN else []  # mpirun's tasks have no other.
+        stale += [name for name in names if env.get(name) == at_birth.get(name)]
     return stale
 
 

@@ -68,6 +68,8 @@ def form_world(
 ) -> World:
     """Collective. Also initialises torch.distributed, unless the user has."""
     rank, size = placement.rank, placement.size
+    if not dist.is_initialized():
+        cluster.withdraw(os.environ)
     rendezvous = StoreRendezvous(store, rank, size, settings, stores.watch_exits(placement))
     facts = rendezvous.all_gather(
         {
@@ -131,8 +133,8 @@ def form_world(
         # Only torch's own deadline ends the script's call on NCCL when a peer has died.
         leave_to_torch = "nccl" in backend.lower() and settings.timeout == Settings().timeout
         world.made_default_group = True
-        if interface and not os.environ.get(INTERFACE_VARIABLE):  # also for its subgroups
-            os.environ[INTERFACE_VARIABLE] = interface
+        if interface:  # also for its subgroups
+            cluster.export(os.environ, {INTERFACE_VARIABLE: interface})
         initialise = partial(
             dist.init_process_group,
             backend,
