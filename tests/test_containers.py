@@ -1,5 +1,6 @@
 """Ranks of one host that cannot see each other in /proc, and the socket that still joins them."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -64,28 +65,31 @@ def name():
     return os.urandom(8).hex()
 
 
-def test_a_file_goes_to_those_that_ask_and_its_name_to_nobody_else(name):
+def test_a_file_goes_to_more_ranks_than_the_sockets_queue_holds(name):
     file = SharedFile.create("test", 4)
-    with pytest.raises(ConnectionRefusedError):
-        Request(name, 1)
-    with Offer(name, file) as offer, Request(name, 1) as first, Request(name, 7) as second:
+    with Request(name, 1) as early, pytest.raises(ConnectionRefusedError):
+        early.answer()
+    with Offer(name, file) as offer, contextlib.ExitStack() as stack:
         with pytest.raises(OSError, match="in use"):
             Offer(name, file)
-        with Request(name, 3):
-            pass  # It gives up.
-        assert first.answer() is None
-        assert (offer.serve(), offer.serve()) == ({1, 7}, set())
-        copies = first.answer(), second.answer()
-    os.pwrite(copies[0].fd, b"same", 0)
-    assert os.pread(copies[1].fd, 4, 0) == os.pread(file.fd, 4, 0) == b"same"
-    assert not os.get_inheritable(copies[0].fd)
+        with Request(name, 999) as impatient:
+            assert impatient.answer() is None
+        requests = [stack.enter_context(Request(name, rank)) for rank in range(150)]
+        assert [request.answer() for request in requests] == [None] * 150
+        served = offer.serve()
+        copies = [request.answer() for request in requests]
+        assert served < set(range(150)) == served | offer.serve()
+        copies = [copy or request.answer() for copy, request in zip(copies, requests, strict=True)]
+    os.pwrite(file.fd, b"same", 0)
+    assert {(os.pread(c.fd, 4, 0), os.get_inheritable(c.fd)) for c in copies} == {(b"same", False)}
 
 
 def test_neither_end_deals_with_another_user(name, monkeypatch):
     with Offer(name, SharedFile.create("test")) as offer, Request(name, 1) as request:
+        assert request.answer() is None
         monkeypatch.setattr(sharing, "credentials", lambda link: (1, os.geteuid() + 1, 0))
         assert offer.serve() == set()
         with pytest.raises(OSError, match="withheld"):
             request.answer()
-        with pytest.raises(PermissionError, match="another user"):
-            Request(name, 2)
+        with Request(name, 2) as late, pytest.raises(PermissionError, match="another user"):
+            late.answer()

@@ -14,7 +14,6 @@ import weakref
 from pathlib import Path
 
 from omnidist.system import host
-from omnidist.system.arguments import MAX_RANKS
 
 _NOBODY = 65534  # also stands for every user whom this user namespace does not know
 
@@ -55,11 +54,12 @@ class Offer(contextlib.AbstractContextManager["Offer"]):
     def __init__(self, name: str, file: SharedFile):
         """Raises OSError if the name is taken."""
         self._file, self._listener = file, _bind(name)
-        self._listener.listen(MAX_RANKS)
+        self._listener.listen()
 
     def serve(self) -> set[int]:
         """Answer the requests that have come, and return their ranks. Raises OSError."""
         served: set[int] = set()
+        rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", self._file.fd)
         while True:
             try:
                 link, address = self._listener.accept()
@@ -67,7 +67,7 @@ class Offer(contextlib.AbstractContextManager["Offer"]):
                 return served
             with link, contextlib.suppress(ConnectionError):  # It has given up.
                 if _is_ours(link):
-                    socket.send_fds(link, [b"."], [self._file.fd], socket.MSG_NOSIGNAL)
+                    link.sendmsg([b"."], [rights], socket.MSG_NOSIGNAL)
                     served.add(int(address.rpartition(b"/")[2]))
 
     def __exit__(self, *_: object) -> None:
@@ -78,17 +78,17 @@ class Request(contextlib.AbstractContextManager["Request"]):
     """The end that wants it. It never waits either."""
 
     def __init__(self, name: str, rank: int):
-        """Raises OSError if nothing is on offer."""
-        with contextlib.ExitStack() as stack:
-            self._link = stack.enter_context(_bind(name, f"/{rank}"))
-            self._link.connect(_address(name))
-            if not _is_ours(self._link):
-                raise PermissionError("the shared memory may be another user's")
-            stack.pop_all()
+        """Raises OSError."""
+        self._name, self._link, self._has_asked = name, _bind(name, f"/{rank}"), False
 
     def answer(self) -> SharedFile | None:
-        """None until it has come. Raises OSError if none will."""
+        """Ask for it, and give None until it has come. Raises OSError if it will not."""
         try:
+            if not self._has_asked:
+                self._link.connect(_address(self._name))  # The queue there may be full just now.
+                if not _is_ours(self._link):
+                    raise PermissionError("the shared memory may be another user's")
+                self._has_asked = True
             fds = socket.recv_fds(self._link, 1, 1)[1]
         except BlockingIOError:
             return None
