@@ -162,7 +162,8 @@ def test_a_thread_that_outlives_the_script_keeps_nobody_waiting(jobs, end, trans
 
 def test_a_killed_rank_leaves_no_folder_of_multiprocessings(jobs, tmp_path_factory):
     """A fork server, as SB3's SubprocVecEnv starts, has a socket in that folder."""
-    temporary = tmp_path_factory.mktemp("é ü")
+    temporary = tmp_path_factory.mktemp("t") / os.fsdecode("é ".encode() + b"\xe9")  # not UTF-8
+    temporary.mkdir()
     result = jobs.run(
         FORK
         + """

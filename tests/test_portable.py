@@ -40,6 +40,7 @@ def elsewhere(jobs):
 
 
 TRAIN = """
+    del torch.distributed.HashStore  # Windows has none.
     if fork(2, bind_to_core=True):
         sys.exit()
     model = torch.nn.Linear(1, 1)

@@ -1,6 +1,7 @@
 """How ranks talk before they have a transport: through the launcher's key-value store."""
 
 import contextlib
+import errno
 import json
 import os
 import threading
@@ -20,6 +21,7 @@ from omnidist.errors import (
     short_path,
     warn,
 )
+from omnidist.system.clock import RunningTime
 from omnidist.system.host import Neighbour
 from omnidist.system.settings import Settings
 from omnidist.system.sharing import Offer, Request, SharedFile
@@ -27,7 +29,7 @@ from omnidist.system.sharing import Offer, Request, SharedFile
 T = TypeVar("T")
 
 _PORTS = "gloo picks its own ports, so a firewall must pass all between the hosts"
-_LONGEST_GAP_SECONDS = 0.5  # Any more between two looks was spent stopped, as by Ctrl-Z.
+_THREADS = "gloo cannot start a thread: look at `ulimit -u`, or the container's limit on processes"
 
 
 def in_background(function: Callable[[], T]) -> "Future[T]":
@@ -64,13 +66,12 @@ class JoinDeadline:
 
     def __init__(self, settings: Settings, rank: int):
         self._settings, self._rank = settings, rank
-        self._looked, self._waited = time.monotonic(), 0.0
+        self._time = RunningTime()
         self._warned = False
 
     def wait_for(self, missing: str, speak: bool = True) -> None:
         """Sleep a little. Call it again, at once, for as long as somebody is `missing`."""
-        earlier, self._looked = self._looked, time.monotonic()
-        waited = self._waited = self._waited + min(self._looked - earlier, _LONGEST_GAP_SECONDS)
+        waited = self._time.seconds()
         overdue = waited >= self._settings.timeout
         if overdue or (speak and waited >= self._settings.stall_warning and not self._warned):
             text = (
@@ -185,7 +186,8 @@ class StoreRendezvous:
         try:
             return future.result()
         except RuntimeError as error:
-            raise LaunchError(f"rank {self.rank} cannot connect ({_PORTS}): {error}") from None
+            why = _THREADS if os.strerror(errno.EAGAIN) in str(error) else _PORTS
+            raise LaunchError(f"rank {self.rank} cannot connect ({why}): {error}") from None
 
     def close(self) -> None:
         """Hold rank 0, which may be serving the store, until the others have done with it."""

@@ -49,7 +49,6 @@ def form_group(
         group.transport.all_gather(0, b"")  # Now no member needs the rendezvous any more.
         group.exchanges += 1
     except BaseException as error:
-        error.__suppress_context__ = True
         group.abandon(error)
         raise
     finally:

@@ -61,7 +61,7 @@ def init(
         if wanted is None:
             wanted = _implied_device(dist.get_backend() if process.has_users_group() else backend)
         _join(placement, settings, wanted, backend)
-    elif wanted is not None:
+    elif wanted and wanted != process.wanted_device:  # The script may have chosen its own GPU.
         process.device = use_device(wanted, placement)
     process.wanted_device = wanted or process.wanted_device
     if role is Role.LONE:

@@ -156,7 +156,8 @@ def watch_exits(placement: Placement) -> Callable[[int], bool]:
 
 
 def _file_store(path: str, timeout: timedelta) -> dist.Store:
-    store = dist.FileStore(path, -1)  # -1: it never removes the file
+    name: Any = os.fsencode(path)  # torch takes a str only if it is valid UTF-8.
+    store = dist.FileStore(name, -1)  # -1: it never removes the file
     store.set_timeout(timeout)
     return store
 

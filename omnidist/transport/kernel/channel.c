@@ -28,7 +28,6 @@ typedef struct {
 } Slot;
 
 typedef struct {
-    char nonce[LINE]; /* the caller's, to recognise the segment by */
     Gate gate;
     _Atomic uint32_t marks[MAX_RANKS];
     Slot slots[][2];
