@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omnidist.world import cluster, relatives, stores
-from omnidist.world.cluster import LONE
+from omnidist.system.arguments import MAX_RANKS
+from omnidist.world import cluster, relatives, slurm, stores
+from omnidist.world.placement import LONE
 from omnidist.world.slurm import Task, inspect_task
 
 
@@ -272,7 +273,7 @@ def test_what_was_exported_does_not_mislead_the_next_job_nor_replace_the_users()
     ],
 )
 def test_host_names(nodes, names):
-    assert list(cluster.host_names(nodes)) == names.split()
+    assert list(slurm.host_names(nodes)) == names.split()
 
 
 WHOLE = [PLAIN, TORCHRUN, OPEN_MPI, MPICH, POD, SRUN, SRUN_ON_NODES, PALS, PALS_ON_PMIX]
@@ -294,5 +295,5 @@ def test_no_mixture_of_launchers_raises_or_gives_an_impossible_place(layers, ran
 
 
 def check_is_possible(placement):
-    assert 0 <= placement.rank < placement.size <= cluster.MAX_RANKS
+    assert 0 <= placement.rank < placement.size <= MAX_RANKS
     assert (placement.local_rank or 0) < (placement.local_size or placement.size) <= placement.size

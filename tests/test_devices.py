@@ -17,8 +17,8 @@ from omnidist.system import devices
 from omnidist.system.arguments import count_ranks
 from omnidist.system.settings import Settings
 from omnidist.world import lifecycle
-from omnidist.world.cluster import Placement
 from omnidist.world.joining import form_world, use_device
+from omnidist.world.placement import Placement
 from omnidist.world.process import process
 
 

@@ -17,9 +17,9 @@ from omnidist.ops.torch_style import require_everyone
 from omnidist.system import host
 from omnidist.system.settings import read_settings, read_switch
 from omnidist.world import network, stores
-from omnidist.world.cluster import Placement
 from omnidist.world.lifecycle import joined_world
 from omnidist.world.lineage import Role
+from omnidist.world.placement import Placement
 from omnidist.world.process import process
 
 __all__ = [

@@ -20,9 +20,10 @@ from omnidist.system import cpus, host
 from omnidist.system.limits import explain_lack_of_threads
 from omnidist.system.signals import catches
 from omnidist.world import network, stores
-from omnidist.world.cluster import JOB_VARIABLE, LONE, Placement
+from omnidist.world.cluster import JOB_VARIABLE
 from omnidist.world.lineage import OWNER_VARIABLE
 from omnidist.world.parent import signal_log, sockets_folder
+from omnidist.world.placement import LONE, Placement
 
 _ROOM_BYTES = 64 << 10  # for each rank, in the job's folder: far more than joining takes
 _SAME_SIGNAL_SECONDS = 1

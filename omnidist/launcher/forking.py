@@ -24,9 +24,9 @@ from omnidist.system.devices import check_device
 from omnidist.system.settings import read_settings
 from omnidist.system.signals import name_signal
 from omnidist.world import stores
-from omnidist.world.cluster import LONE, Placement
 from omnidist.world.forks import Forks
 from omnidist.world.lineage import Role
+from omnidist.world.placement import LONE, Placement
 from omnidist.world.process import process
 
 # Digests of the commands that this process's ancestors forked, to stop an endless chain.

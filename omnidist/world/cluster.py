@@ -1,48 +1,28 @@
 """Environment variables -> a frozen Placement. Pure, but for the functions that it is given."""
 
-import itertools
-import re
-import zlib
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import replace
 
 from omnidist.errors import LaunchError
-from omnidist.system.arguments import MAX_RANKS
+from omnidist.world.placement import (
+    LONE,
+    Placement,
+    derive_port,
+    read_index,
+    read_number,
+    read_place,
+    read_port,
+    show,
+)
 from omnidist.world.relatives import HYDRA, OPEN_MPI, SRUN, innermost_task
-from omnidist.world.slurm import Task, inspect_task
+from omnidist.world.slurm import Task, inspect_task, place_task
 
 # Set by `fork`: the folder that holds the job's rendezvous and its record of failures.
 JOB_VARIABLE = "_OMNIDIST_JOB"
 # What `export` has set, as "NAME=value" for each.
 _EXPORTED_VARIABLE = "_OMNIDIST_EXPORTED"
-_COUNTS = "SLURM_STEP_TASKS_PER_NODE"
 _TORCHRUN = "TORCHELASTIC_RUN_ID"
 _WORKER = _TORCHRUN, "TORCHELASTIC_ERROR_FILE", "RANK", "WORLD_SIZE"  # tell its workers apart
-
-
-@dataclass(frozen=True)
-class Placement:
-    """Where a launcher put this process. What the launcher did not say is None."""
-
-    launcher: str = "none"
-    rank: int = 0
-    size: int = 1
-    local_rank: int | None = 0
-    local_size: int | None = 1
-    node_rank: int | None = 0
-    address: str | None = None  # of the store at which the ranks meet
-    port: int | None = None
-    job: str = ""  # tells this launch from others
-    launcher_fd: int | None = None  # a socket to the launcher, which does so where `job` cannot
-    one_per_node: bool = False  # so `fork` may start each node's share of the ranks
-    wanted_per_node: str | None = None  # Kubeflow's wish for that share
-    agent_store: bool = False  # the launcher serves the store; otherwise rank 0 does
-    folder: str | None = None  # the job's, if omnidist started this process
-    problem: str | None = None  # why the variables describe no group that could form
-    variables: str = ""  # those that gave the rank and size, for messages
-
-
-LONE = Placement()
 
 
 def detect(
@@ -82,27 +62,6 @@ def withdraw(env: MutableMapping[str, str]) -> None:
         env.pop(name, None)
 
 
-def host_names(node_list: str) -> Iterator[str]:
-    """Expand one of Slurm's lists, such as "rack[0-3]_blade[07,09],login"."""
-
-    def numbers(ranges: str) -> Iterator[str]:
-        for low, high in re.findall(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", ranges):
-            yield from (str(n).zfill(len(low)) for n in range(int(low), int(high or low) + 1))
-
-    for entry in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", node_list):
-        parts = enumerate(re.split(r"[\[\]]", entry))
-        choices = [numbers(part) if index % 2 else [part] for index, part in parts]
-        yield from map("".join, itertools.product(*choices))
-
-
-def tasks_per_node(counts: str) -> list[int]:
-    """Expand Slurm's "2(x3),1"."""
-    runs = [re.fullmatch(r"(\d{1,4})(?:\(x(\d{1,4})\))?", run) for run in counts.split(",")]
-    if not all(runs):
-        raise LaunchError(f"{_COUNTS}={counts!r} is no list of task counts.")
-    return [int(run[1]) for run in runs if run for _ in range(int(run[2] or 1))]
-
-
 def _exported(env: Mapping[str, str]) -> list[str]:
     pairs = (pair.partition("=") for pair in env.get(_EXPORTED_VARIABLE, "").split())
     anew = ("MASTER_ADDR", "LOCAL_RANK") if "RANK" in env else ()  # perhaps to the same values
@@ -128,7 +87,7 @@ def _outer_launcher(
     env: Mapping[str, str], inspect: Callable[[int], Task], trust_terminal: bool
 ) -> Placement | None:
     """Launchers nest, as mpirun does within sbatch, and the innermost counts."""
-    outer = _mpi(env) or _kubeflow(env) or _slurm(env, inspect, trust_terminal)
+    outer = _mpi(env) or _kubeflow(env) or place_task(env, inspect, trust_terminal)
     # A single pod has WORLD_SIZE too, which counts ranks that nobody has started yet.
     if not outer or (outer.size == 1 and outer.launcher != "Kubeflow"):
         return _plain(env) or (None if outer else _pals(env))
@@ -149,11 +108,11 @@ def _torchrun(env: Mapping[str, str]) -> Placement | None:
     if not job or not env.get("RANK") or not env.get("WORLD_SIZE"):
         return None
     return replace(
-        _place(env, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+        read_place(env, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
         launcher="omnidist" if folder else "torchrun",
-        node_rank=_number(env, "GROUP_RANK"),
+        node_rank=read_number(env, "GROUP_RANK"),
         address=env.get("MASTER_ADDR"),
-        port=_port(env, "MASTER_PORT"),
+        port=read_port(env, "MASTER_PORT"),
         job=job,
         agent_store=env.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
         folder=folder,
@@ -174,17 +133,17 @@ def _kubeflow(env: Mapping[str, str]) -> Placement | None:
             "with torchrun, which reads the PET_* variables, or give each node a PET_NODE_RANK "
             "and a single number of nodes."
         )
-    rank, size = _index(env, node_rank, "PET_NNODES")
+    rank, size = read_index(env, node_rank, "PET_NNODES")
     return Placement(
         "Kubeflow",
         rank,
         size,
         node_rank=rank,
         address=_address(env, "PET_MASTER_ADDR") or _address(env, "MASTER_ADDR"),
-        port=_port(env, "PET_MASTER_PORT") or _port(env, "MASTER_PORT"),
+        port=read_port(env, "PET_MASTER_PORT") or read_port(env, "MASTER_PORT"),
         one_per_node=True,
         wanted_per_node=env.get("PET_NPROC_PER_NODE") or "auto",
-        variables=_show(env, node_rank, "PET_NNODES"),
+        variables=show(env, node_rank, "PET_NNODES"),
     )
 
 
@@ -208,107 +167,36 @@ def _pals(env: Mapping[str, str]) -> Placement | None:
     if env.get("PALS_RANKID") and env.get("WORLD_SIZE"):
         names = ["PALS_RANKID", "WORLD_SIZE", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"]
         return _mpi_task(env, names, env.get("PALS_APID", ""))
-    if _number(env, "PALS_RANKID") or (_number(env, "PALS_LOCAL_SIZE") or 0) > 1:
+    if read_number(env, "PALS_RANKID") or (read_number(env, "PALS_LOCAL_SIZE") or 0) > 1:
         raise LaunchError(
-            f"{_show(env, 'PALS_RANKID')}, but PALS does not say how many ranks there are. Set "
+            f"{show(env, 'PALS_RANKID')}, but PALS does not say how many ranks there are. Set "
             "WORLD_SIZE to that number; or, for independent runs, OMNIDIST_LAUNCHER=none."
         )
     return None
 
 
 def _mpi_task(env: Mapping[str, str], names: list[str], job: str) -> Placement:
-    place = _place(env, *names)
+    place = read_place(env, *names)
     return replace(
         place,
         launcher="mpirun",
         node_rank=0 if place.local_size == place.size else None,
         address=env.get("MASTER_ADDR") or None,
-        port=_port(env, "MASTER_PORT") or _derive_port(job),
+        port=read_port(env, "MASTER_PORT") or derive_port(job),
         job=job,
-        launcher_fd=None if job else _number(env, "PMI_FD"),
+        launcher_fd=None if job else read_number(env, "PMI_FD"),
     )
-
-
-def _slurm(
-    env: Mapping[str, str], inspect: Callable[[int], Task], trust_terminal: bool
-) -> Placement | None:
-    """A task of srun. A batch script and an allocation's shell have SLURM_PROCID too."""
-    step = env.get("SLURM_STEP_ID", "")
-    if not (env.get("SLURM_STEP_NUM_TASKS") and _is_number(step) and int(step) < 0xFFFFFFF0):
-        return None
-    pid = _number(env, "SLURM_TASK_PID")
-    task = inspect(pid) if pid else Task.UNKNOWN
-    if task is Task.BATCH:
-        return None  # It has the variables of the step from which it was submitted.
-    if env.get("SLURM_PTY_PORT") and task is not Task.PIPED and not trust_terminal:
-        return None  # `srun -n8 --pty bash` is a step of eight tasks, but only one has a shell.
-    rank, size = _index(env, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
-    counts = tasks_per_node(env.get(_COUNTS) or str(size))
-    node = _number(env, "SLURM_NODEID") or 0
-    if sum(counts) != size or node >= len(counts):
-        raise LaunchError(
-            f"{_show(env, _COUNTS)} does not fit "
-            f"SLURM_STEP_NUM_TASKS={size} and SLURM_NODEID={node}. Are they left over?"
-        )
-    # In a heterogeneous step the nodes' ids do not follow the order of the counts.
-    here = env["SLURM_GTIDS"].split(",") if env.get("SLURM_GTIDS") else []
-    is_step = 1 in counts and env.get("SLURM_TASKS_PER_NODE") == env.get(_COUNTS)
-    if here == ["0"] and counts[node] > 1 and not is_step:
-        return None  # Such a batch script again: it is the only task of its node.
-    local_rank, local_size = _number(env, "SLURM_LOCALID"), len(here) or counts[node]
-    if (local_rank or 0) >= local_size or local_size > size:
-        raise _misfit(env, "SLURM_LOCALID", "SLURM_GTIDS" if here else _COUNTS)
-    job = f"{env.get('SLURM_JOB_ID')}.{step}.{env.get('SLURM_RESTART_COUNT', 0)}"
-    return Placement(
-        "srun",
-        rank,
-        size,
-        local_rank,
-        local_size,
-        node,
-        address=env.get("MASTER_ADDR") or _node_of_rank_0(env, here),
-        port=_port(env, "MASTER_PORT") or _derive_port(job),
-        job=job,
-        one_per_node=len(counts) == size,
-        variables=_show(env, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-    )
-
-
-def _node_of_rank_0(env: Mapping[str, str], here: list[str]) -> str | None:
-    """The step's first; but its list is sorted, while a heterogeneous job goes by components."""
-    nodes = list(host_names(env.get("SLURM_STEP_NODELIST", "")))
-    parts = [
-        env.get(f"SLURM_JOB_NODELIST_{kind}_GROUP_{index}", "")
-        for index in range(min(_number(env, "SLURM_HET_SIZE") or 0, MAX_RANKS))
-        for kind in ("HET", "PACK")
-    ]
-    ordered = itertools.chain(*map(host_names, parts), nodes)
-    first, own = next(filter(set(nodes).__contains__, ordered), None), env.get("SLURMD_NODENAME")
-    # Two components may share a node, and each knows only of its own tasks there.
-    is_wrong = own != first if "0" in here else own == first and not parts
-    if here and own in nodes and is_wrong:
-        raise LaunchError(
-            f"Rank 0 of this step is not on {first}, where the ranks would meet "
-            f"({_show(env, 'SLURM_GTIDS', 'SLURMD_NODENAME')}). Set MASTER_ADDR to "
-            f"{own if '0' in here else 'the node of rank 0'} for all tasks."
-        )
-    return first
-
-
-def _derive_port(job: str) -> int:
-    """The same on every rank of a job, and below the ports that Linux hands out by itself."""
-    return 20000 + zlib.crc32(job.encode()) % 9000
 
 
 def _plain(env: Mapping[str, str]) -> Placement | None:
     if not env.get("RANK") or not env.get("WORLD_SIZE"):
         return None
     return replace(
-        _place(env, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+        read_place(env, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
         launcher="RANK and WORLD_SIZE",
-        node_rank=_number(env, "NODE_RANK"),
+        node_rank=read_number(env, "NODE_RANK"),
         address=_address(env, "MASTER_ADDR"),
-        port=_port(env, "MASTER_PORT"),
+        port=read_port(env, "MASTER_PORT"),
     )
 
 
@@ -317,54 +205,3 @@ def _address(env: Mapping[str, str], name: str) -> str | None:
     pod = env.get("HOSTNAME", "") if env.get("KUBERNETES_SERVICE_HOST") else ""
     is_master_pod = env.get(name) == "localhost" and pod.endswith("-master-0")
     return pod if is_master_pod else env.get(name) or None
-
-
-def _place(
-    env: Mapping[str, str], rank: str, size: str, local_rank: str, local_size: str
-) -> Placement:
-    """From the variables of these names. The local ones may be unset."""
-    index, total = _index(env, rank, size)
-    local, here = _number(env, local_rank), _number(env, local_size)
-    if local is not None:
-        _index(env, local_rank, size if here is None else local_size)
-    if here is not None and not 0 < here <= total:
-        raise _misfit(env, local_size, size)
-    return Placement("", index, total, local, here, variables=_show(env, rank, size))
-
-
-def _number(env: Mapping[str, str], name: str) -> int | None:
-    text = env.get(name, "").strip()
-    if text and not _is_number(text):
-        raise LaunchError(f"{name} must be a whole number, not {text!r}. Correct it or unset it.")
-    return int(text) if text else None
-
-
-def _is_number(text: str) -> bool:
-    return text.isdecimal() and len(text) < 20  # `int` refuses very long ones.
-
-
-def _port(env: Mapping[str, str], name: str) -> int | None:
-    port = _number(env, name)
-    if port is not None and not 0 < port < 65536:
-        raise LaunchError(f"{name} must be a port from 1 to 65535, not {port}.")
-    return port
-
-
-def _index(env: Mapping[str, str], index_name: str, size_name: str) -> tuple[int, int]:
-    index, size = _number(env, index_name), _number(env, size_name)
-    if index is None or size is None or index >= size:
-        raise _misfit(env, index_name, size_name)
-    if size > MAX_RANKS:
-        raise LaunchError(f"{size_name}={size}, but omnidist runs at most {MAX_RANKS} ranks.")
-    return index, size
-
-
-def _misfit(env: Mapping[str, str], first: str, second: str) -> LaunchError:
-    return LaunchError(
-        f"{_show(env, first)} does not fit {_show(env, second)}. "
-        "Correct them, or unset them if they are left over from another job."
-    )
-
-
-def _show(env: Mapping[str, str], *names: str) -> str:
-    return " and ".join(f"{name}={env.get(name) or '(unset)'}" for name in names)

@@ -21,9 +21,9 @@ from omnidist.transport.nccl import Nccl
 from omnidist.transport.rendezvous import StoreRendezvous, share_file
 from omnidist.transport.store_client import StoreClient, StoreTally
 from omnidist.world import cluster, network, stores
-from omnidist.world.cluster import Placement
 from omnidist.world.communicator import Communicator
 from omnidist.world.membership import WORLD
+from omnidist.world.placement import Placement
 from omnidist.world.watch import Watch
 
 

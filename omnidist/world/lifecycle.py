@@ -16,10 +16,10 @@ from omnidist.system.devices import check_device
 from omnidist.system.settings import Settings, read_settings
 from omnidist.transport.gloo import leak
 from omnidist.world import cluster, lineage, serving, stores
-from omnidist.world.cluster import Placement
 from omnidist.world.identity import local_world_size
 from omnidist.world.joining import World, form_world, lone_world, use_device
 from omnidist.world.lineage import Role
+from omnidist.world.placement import Placement
 from omnidist.world.process import process
 from omnidist.world.unwinding import status_of, uncaught_error
 from omnidist.world.watch import FINISHED, SAME_CALLS, SEE_ITS_ERROR, Cause, Watch

@@ -6,7 +6,7 @@ import os
 from enum import Enum
 
 from omnidist.world import cluster
-from omnidist.world.cluster import Placement
+from omnidist.world.placement import LONE, Placement
 
 # "<pid> <digest of the placement>". A subprocess with another placement was launched afresh.
 OWNER_VARIABLE = "_OMNIDIST_OWNER"
@@ -28,8 +28,8 @@ def identify() -> tuple[Role, Placement]:
     placement = cluster.detect(os.environ)
     owner, _, digest = os.environ.get(OWNER_VARIABLE, "").partition(" ")
     if digest == _digest(placement) and owner != str(os.getpid()):
-        return (Role.WORKER, placement) if _from_multiprocessing() else (Role.LONE, cluster.LONE)
-    if placement.launcher == cluster.LONE.launcher:
+        return (Role.WORKER, placement) if _from_multiprocessing() else (Role.LONE, LONE)
+    if placement.launcher == LONE.launcher:
         return Role.LONE, placement
     claim(placement)
     return Role.RANK, placement

@@ -13,12 +13,12 @@ import torch.distributed as dist
 from omnidist.system.signals import Signals
 from omnidist.transport.gloo import leak
 from omnidist.world import cluster, lineage
-from omnidist.world.cluster import Placement
 from omnidist.world.communicator import Communicator
 from omnidist.world.forks import Forks
 from omnidist.world.joining import World
 from omnidist.world.lineage import Role
 from omnidist.world.parent import Parent
+from omnidist.world.placement import Placement
 
 
 @dataclass(eq=False)

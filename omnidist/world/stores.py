@@ -20,8 +20,8 @@ from omnidist.system.sharing import Offer, Request, SharedFile
 from omnidist.transport.gloo import LONGEST_WAIT
 from omnidist.transport.rendezvous import JoinDeadline, has_formed, in_background, never_joined
 from omnidist.world import relatives
-from omnidist.world.cluster import Placement
 from omnidist.world.network import LOOPBACK, is_loopback
+from omnidist.world.placement import Placement
 
 # torch 2.4 takes no descriptor with libuv, and builds for Windows may lack it. From 2.16 on there
 # is no other way, and asking for one draws a warning.

@@ -1,0 +1,89 @@
+"""Where a launcher put this process, and how to read that from variables."""
+
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from omnidist.errors import LaunchError
+from omnidist.system.arguments import MAX_RANKS
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a launcher put this process. What the launcher did not say is None."""
+
+    launcher: str = "none"
+    rank: int = 0
+    size: int = 1
+    local_rank: int | None = 0
+    local_size: int | None = 1
+    node_rank: int | None = 0
+    address: str | None = None  # of the store at which the ranks meet
+    port: int | None = None
+    job: str = ""  # tells this launch from others
+    launcher_fd: int | None = None  # a socket to the launcher, which does so where `job` cannot
+    one_per_node: bool = False  # so `fork` may start each node's share of the ranks
+    wanted_per_node: str | None = None  # Kubeflow's wish for that share
+    agent_store: bool = False  # the launcher serves the store; otherwise rank 0 does
+    folder: str | None = None  # the job's, if omnidist started this process
+    problem: str | None = None  # why the variables describe no group that could form
+    variables: str = ""  # those that gave the rank and size, for messages
+
+
+LONE = Placement()
+
+
+def read_place(
+    env: Mapping[str, str], rank: str, size: str, local_rank: str, local_size: str
+) -> Placement:
+    """From the variables of these names. The local ones may be unset."""
+    index, total = read_index(env, rank, size)
+    local, here = read_number(env, local_rank), read_number(env, local_size)
+    if local is not None:
+        read_index(env, local_rank, size if here is None else local_size)
+    if here is not None and not 0 < here <= total:
+        raise misfit(env, local_size, size)
+    return Placement("", index, total, local, here, variables=show(env, rank, size))
+
+
+def read_index(env: Mapping[str, str], index_name: str, size_name: str) -> tuple[int, int]:
+    index, size = read_number(env, index_name), read_number(env, size_name)
+    if index is None or size is None or index >= size:
+        raise misfit(env, index_name, size_name)
+    if size > MAX_RANKS:
+        raise LaunchError(f"{size_name}={size}, but omnidist runs at most {MAX_RANKS} ranks.")
+    return index, size
+
+
+def read_port(env: Mapping[str, str], name: str) -> int | None:
+    port = read_number(env, name)
+    if port is not None and not 0 < port < 65536:
+        raise LaunchError(f"{name} must be a port from 1 to 65535, not {port}.")
+    return port
+
+
+def derive_port(job: str) -> int:
+    """The same on every rank of a job, and below the ports that Linux hands out by itself."""
+    return 20000 + zlib.crc32(job.encode()) % 9000
+
+
+def read_number(env: Mapping[str, str], name: str) -> int | None:
+    text = env.get(name, "").strip()
+    if text and not is_number(text):
+        raise LaunchError(f"{name} must be a whole number, not {text!r}. Correct it or unset it.")
+    return int(text) if text else None
+
+
+def is_number(text: str) -> bool:
+    return text.isdecimal() and len(text) < 20  # `int` refuses very long ones.
+
+
+def misfit(env: Mapping[str, str], first: str, second: str) -> LaunchError:
+    return LaunchError(
+        f"{show(env, first)} does not fit {show(env, second)}. "
+        "Correct them, or unset them if they are left over from another job."
+    )
+
+
+def show(env: Mapping[str, str], *names: str) -> str:
+    return " and ".join(f"{name}={env.get(name) or '(unset)'}" for name in names)
