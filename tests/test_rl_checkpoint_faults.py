@@ -30,13 +30,17 @@ def test_the_drafts_of_dead_writers_go_and_those_of_live_ones_stay(jobs):
     script = """
         import socket
         torch.set_num_threads(1)
-        def writer(value, hostname=socket.gethostname(), path="run/c.pt"):
+        def writer(value, hostname=socket.gethostname(), path="run/c.pt", contained=False):
             "Another job, stopped with its draft written. Returns its id and the draft."
             before = set(os.listdir("run"))
             if not (child := os.fork()):
                 socket.gethostname = lambda: hostname
+                if contained:  # Its id there is of no process here.
+                    readlink, pid = os.readlink, os.getpid()
+                    os.readlink = lambda link: "pid:[1]" if "ns/pid" in link else readlink(link)
+                    os.getpid = lambda: pid + 2**22
                 signals = iter([signal.SIGSTOP])
-                os.fsync = lambda file: os.kill(os.getpid(), next(signals, 0))
+                os.fsync = lambda file: signal.raise_signal(next(signals, 0))
                 save_checkpoint(path, value)
                 os._exit(0)
             assert os.WIFSTOPPED(os.waitpid(child, os.WUNTRACED)[1])
@@ -48,6 +52,7 @@ def test_the_drafts_of_dead_writers_go_and_those_of_live_ones_stay(jobs):
             "live": writer("live"),
             "live, stopped for long": writer("live, stopped for long"),
             "live elsewhere": writer("live elsewhere", "node7"),
+            "live in a container": writer("live in a container", contained=True),
             "dead": writer("dead"),
             "dead, of another file": writer("dead", path="run/epoch-5.pt"),
             "just dead elsewhere": writer("dead", "node7"),
@@ -72,7 +77,7 @@ def test_the_drafts_of_dead_writers_go_and_those_of_live_ones_stay(jobs):
                 report([os.waitpid(child, 0)[1], load_checkpoint("run/c.pt")[0]])
     """
     kept, *ends = jobs.run(script).succeeded()
-    live = ["live", "live, stopped for long", "live elsewhere"]
+    live = ["live", "live, stopped for long", "live elsewhere", "live in a container"]
     assert kept == [*live, "just dead elsewhere", "the user's, for long"]
     assert ends == [[0, name] for name in live]
 

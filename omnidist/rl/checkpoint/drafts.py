@@ -21,7 +21,8 @@ def replace(path: str, mode: int | None, fill: Callable[[IO[bytes]], None]) -> N
     """Whatever happens, `path` holds either what it held before or all that `fill` wrote."""
     folder = os.path.dirname(path)
     os.makedirs(folder, exist_ok=True)
-    here = hashlib.sha256(os.fsencode(host.identity())).hexdigest()[:16]
+    # A process id means nothing in another container, even one on the host's network.
+    here = hashlib.sha256(os.fsencode(host.identity() + host.namespace("pid"))).hexdigest()[:16]
     with contextlib.suppress(OSError):  # A folder may be writable and not readable.
         _sweep(folder, here)
     draft = os.path.join(folder, f".omnidist-{here}-{os.getpid()}-{os.urandom(8).hex()}.partial")
