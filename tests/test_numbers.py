@@ -139,6 +139,7 @@ def test_a_trace_keeps_a_collective_inside_a_custom_operator(pools):
         library = torch.library.Library("omnidist_test", "DEF")
         library.define("total(Tensor x) -> Tensor")
         library.impl("total", od.dist_sum, "CPU")
+        torch.compile(torch.neg, backend="eager")(torch.ones(1))  # This patches fx for good.
         traced = make_fx(lambda x: torch.ops.omnidist_test.total(x))(torch.ones(1))
         assert traced(tensor([own(3.0, 4.0)])) == 7
 

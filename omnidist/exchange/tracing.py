@@ -1,6 +1,7 @@
 """Collectives in a thread that torch has put into a mode: compiling, tracing or flushing."""
 
 import functools
+import inspect
 import struct
 import sys
 from collections.abc import Callable
@@ -68,8 +69,9 @@ def _is_fx_recording() -> bool:
     """fx's flag may be another thread's. And make_fx keeps a custom operator's call whole."""
     from torch.fx.experimental import proxy_tensor  # slow in older releases, unless it is in use
 
+    trace = inspect.unwrap(fx.Tracer.trace).__code__  # The first torch.compile wraps it.
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code is not fx.Tracer.trace.__code__:
+    while frame and frame.f_code is not trace:
         frame = frame.f_back
     if frame and not isinstance(frame.f_locals["self"], proxy_tensor.PythonKeyTracer):
         return True  # A symbolic trace has no mode to ask for.
