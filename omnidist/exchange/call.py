@@ -60,6 +60,8 @@ class Call:
     native path, whose signatures are its own.
     """
 
+    has_exchanged_all = False  # If set, an interrupt leaves the group usable.
+
     def __init__(self, name: str, has_tried: bool = False):
         self.name = name
         self.options = ""
@@ -95,7 +97,7 @@ class Call:
             group.calls -= 1
         elif isinstance(error, MismatchError):
             process.parent.tell_call_failed(error)
-        elif error and not isinstance(error, Exception):
+        elif error and not (isinstance(error, Exception) or self.has_exchanged_all):
             group.abandon(error)  # An interrupt came between two exchanges.
         group.baton.append(True)
         if self._stopwatch:

@@ -36,6 +36,7 @@ def split(color: int | str, key: float | None = None) -> Group:
         parent, world = call.group, joined_world()
         own = pickle.dumps((color, key, process.splits, len(process.groups)))
         colors, keys, splits, counts = zip(*map(pickle.loads, call.all_gather(own)), strict=True)
+        call.has_exchanged_all = True
         if full := [rank for rank, count in enumerate(counts) if count >= MAX_OPEN_GROUPS]:
             raise OmnidistError(
                 f"A rank may have {MAX_OPEN_GROUPS} groups open, and split() would pass that on "
