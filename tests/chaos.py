@@ -63,11 +63,20 @@ finally:
 """
 
 
-def start_parent(jobs, size, script, arguments, env):
-    """The parent is a fork of this process, which saves importing torch once more."""
-    pid = os.fork()
-    if pid:
-        return psutil.Process(pid)
+@contextlib.contextmanager
+def running(folder, size, script, arguments, env):
+    """Yields the job's parent: a fork of this process, which saves importing torch once more."""
+    jobs = Jobs(folder)
+    parent = psutil.Process(os.fork() or be_parent(jobs, size, script, arguments, env))
+    try:
+        yield parent
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            parent.kill()
+        jobs.check_nothing_is_left()
+
+
+def be_parent(jobs, size, script, arguments, env):
     status = 70
     try:
         os.dup2(os.open(jobs.folder / "output", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 1)
@@ -107,9 +116,7 @@ def trial(folder, seed, faulty=True):
     env = {"OMNIDIST_TRANSPORT": transport}
     if fault == signal.SIGSTOP:
         env["OMNIDIST_TIMEOUT"] = str(TIMEOUT)
-    jobs = Jobs(folder)
-    parent = start_parent(jobs, size, RANK, [folder, seed, 10**9 if fault else 20], env)
-    try:
+    with running(folder, size, RANK, [folder, seed, 10**9 if fault else 20], env) as parent:
         if fault:
             process = find_rank(parent, victim)
             if not early:
@@ -117,10 +124,6 @@ def trial(folder, seed, faulty=True):
             time.sleep(dice.uniform(0, 3 if early else 0.4))  # Early: while it imports, or joins.
             process.send_signal(fault)
         status = parent.wait(120)
-    finally:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            parent.kill()
-        jobs.check_nothing_is_left()
     output = (folder / "output").read_text()
     if fault == signal.SIGKILL:
         right = status == 137 and output.startswith(f"omnidist: rank {victim} was killed")
@@ -141,9 +144,8 @@ def ending(folder, seed):
     how = dice.choice(("Ctrl-C", "SIGTERM to the parent", "SIGTERM to all"))
     number = signal.SIGINT if how == "Ctrl-C" else signal.SIGTERM
     early, asks = dice.random() < 0.15, dice.random() < 0.75
-    jobs = Jobs(folder)
-    parent = start_parent(jobs, size, TRAINING, [folder, asks], {"OMNIDIST_TRANSPORT": transport})
-    try:
+    env = {"OMNIDIST_TRANSPORT": transport}
+    with running(folder, size, TRAINING, [folder, asks], env) as parent:
         find_rank(parent, size - 1)
         if not early:
             wait_until(lambda: len(list(folder.glob("ready-*"))) == size, 120)
@@ -154,10 +156,6 @@ def ending(folder, seed):
             with contextlib.suppress(psutil.NoSuchProcess):
                 victim.send_signal(number)
         status = parent.wait(120)
-    finally:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            parent.kill()
-        jobs.check_nothing_is_left()
     output = (folder / "output").read_text()
     told = f"seed {seed}, {how}, status {status}:\n{output}"
 
