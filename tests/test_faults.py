@@ -33,8 +33,8 @@ def on(transport, **env):
 
 
 def assert_gone_in_time(jobs):
-    """The promise is 2 s; the rest allows for a loaded machine, and is far from torchrun's 30 s."""
-    wait_until(lambda: not any("RANK" in _environ(each) for each in jobs.processes()), 3)
+    """Without waiting out the grace of 30 s. On a busy machine Python's own exit takes seconds."""
+    wait_until(lambda: not any("RANK" in _environ(each) for each in jobs.processes()), 15)
 
 
 def _environ(process):

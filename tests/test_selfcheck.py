@@ -5,6 +5,7 @@ import importlib.metadata
 import io
 import re
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,7 @@ from omnidist.world.group import current_communicator
 
 @pytest.fixture(autouse=True)
 def forget_forks(monkeypatch):
-    monkeypatch.setattr("omnidist.launcher.forking._happened", set())
+    monkeypatch.setattr("omnidist.launcher.forking._happened", Counter())
 
 
 def check_report(text, size, launcher, transport):

@@ -255,7 +255,7 @@ def test_trace_logs_every_collective(pair):
 
 
 def test_settings():
-    assert read_settings({"OMNIDIST_TIMEOUT": ""}) == Settings("auto", 10800, 60, False, False)
+    assert read_settings({"OMNIDIST_TIMEOUT": ""}) == Settings("auto", 10800, 60, 30, False, False)
     assert read_settings({"DIST_TIMEOUT_MINUTES": "2"}).timeout == 120
     assert read_settings({"DIST_TIMEOUT_MINUTES": "2", "OMNIDIST_TIMEOUT": "0.5"}).timeout == 0.5
 
