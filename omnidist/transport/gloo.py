@@ -5,9 +5,9 @@ import ctypes
 import os
 import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, chain, pairwise, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -94,7 +94,7 @@ class Gloo:
         self._group, self._waiter = group, waiter
         self._rank, self._size = group.rank(), group.size()
         self._waited = 0.0
-        self._abandoned: Any = None  # the work of a wait that failed
+        self._pending: list[Any] = []  # the work that was started, until it has succeeded
         frames = PIECE_BYTES if host.LINUX else _HOP_BYTES // 2
         self._room = max(256, -(-frames // (64 * self._size)) * 64)
         self._padding = np.zeros(0 if host.LINUX else self._room, np.uint8)
@@ -169,15 +169,15 @@ class Gloo:
         return parts
 
     def close(self) -> None:
-        group, work = self._group, self._abandoned
-        self._group = self._abandoned = None
-        if work is None:
-            return
-        sever(group)  # The destructor would wait for that work.
-        with contextlib.suppress(RuntimeError):
-            work.wait(10 * POLL)
-        if not work.is_completed():
-            leak(self, group, work)
+        for work in self._pending:
+            sever(self._group)  # The destructor would wait for that work.
+            with contextlib.suppress(RuntimeError):
+                work.wait(10 * POLL)
+            if not work.is_completed():
+                leak(self, self._group, work)
+        self._pending, self._group = [], None
+
+    __del__ = close  # in case Ctrl-C has cut that short
 
     def _reduce_piece(
         self, signature: int, spans: Spans, wire: Wire, op: Op, weight: float, root: int
@@ -214,7 +214,8 @@ class Gloo:
         """
         total = self._sent.borrow(length_of(spans))
         pack(spans, total)
-        self._wait(self._group.allreduce(torch.from_numpy(total.view(DTYPES[wire]))))
+        self._start(self._group.allreduce, torch.from_numpy(total.view(DTYPES[wire])))
+        self._wait()
         if not is_finite(total.view(DTYPES[wire])):
             return False
         starts = accumulate((length for _, length in spans), initial=0)
@@ -253,11 +254,11 @@ class Gloo:
         received = self._received.borrow(starts[-1] + length_of(own))
         pack(chain(*messages[:rank], *messages[rank + 1 :]), sent)
         tensors = torch.from_numpy(received[: starts[-1]]), torch.from_numpy(sent)
-        work = self._group.alltoall_base(*tensors, incoming, outgoing)
+        self._start(self._group.alltoall_base, *tensors, incoming, outgoing)
         rows = [received[start:end] for start, end in pairwise(starts)]
         rows[rank] = received[starts[-1] :]
         pack(own, rows[rank])
-        self._wait(work)
+        self._wait()
         return rows
 
     def _spread(self, spans: Spans, source: int) -> None:
@@ -265,23 +266,25 @@ class Gloo:
             message = self._sent.borrow(length_of(piece))
             if self._rank == source:
                 pack(piece, message)
-            self._wait(self._group.broadcast(torch.from_numpy(message), source))
+            self._start(self._group.broadcast, torch.from_numpy(message), source)
+            self._wait()
             if self._rank != source:
                 unpack(message, piece)
 
-    def _wait(self, work: Any) -> None:
+    def _start(self, operation: Callable[..., Any], *arguments: object) -> None:
+        # All in C, so that no Ctrl-C can come between starting the work and noting it.
+        self._pending.extend(starmap(operation, [arguments]))
+
+    def _wait(self) -> None:
         # In short spells, because Python handles no signal while gloo blocks.
-        try:
-            while True:
-                completed = work.is_completed()
-                try:
-                    work.wait(POLL)
-                    return
-                except RuntimeError as error:
-                    if completed:
-                        self._waiter.lose_connection(str(error))
-                if not work.is_completed():
-                    self._waiter.poll()
-        except BaseException:
-            self._abandoned = work
-            raise
+        (work,) = self._pending
+        while self._pending:
+            completed = work.is_completed()
+            try:
+                work.wait(POLL)
+                self._pending.clear()
+            except RuntimeError as error:
+                if completed:
+                    self._waiter.lose_connection(str(error))
+            if not work.is_completed():
+                self._waiter.poll()
