@@ -1,5 +1,6 @@
 """The errors that omnidist raises, and the phrases that its messages share."""
 
+import contextlib
 import logging
 import os
 import sys
@@ -74,7 +75,7 @@ def is_ours(file: str) -> bool:
 def call_site() -> str:
     """The file and line from which the user's code entered omnidist."""
     frame: FrameType | None = sys._getframe()
-    while frame and is_ours(frame.f_code.co_filename):
+    while frame and (is_ours(file := frame.f_code.co_filename) or file == contextlib.__file__):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown line"
 

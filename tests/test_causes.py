@@ -142,6 +142,31 @@ def test_nor_does_training_in_a_thread(jobs):
     assert_boom_is_last(result)
 
 
+def test_an_old_error_of_a_helper_thread_is_not_the_cause(jobs):
+    result = jobs.run(
+        FORK
+        + """
+        import threading
+        helper = threading.Thread(target=lambda: 1 / 0)
+        helper.start(), helper.join()
+        barrier()
+        barrier() if is_master() else sys.exit("the loss is NaN")
+        """
+    )
+    assert result.stderr.endswith("omnidist: rank 1 exited with status 1.\n")
+
+
+def test_a_rank_may_go_on_after_losing_a_peer_and_end_with_os_exit(jobs):
+    script = """
+        try:
+            is_master() and barrier()
+        except PeerLostError:
+            report("alone")
+        os._exit(0)
+    """
+    assert jobs.run(FORK + script).succeeded() == ["alone"]
+
+
 @pytest.mark.parametrize(("end", "transport"), [("sys.exit(1)", "shm"), ("pass", "gloo")])
 def test_a_thread_that_outlives_the_script_keeps_nobody_waiting(jobs, end, transport):
     result = jobs.run(

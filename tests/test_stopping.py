@@ -1,9 +1,11 @@
 """Stopping loses nothing: clean-up gets its time, and saving works while the job ends."""
 
+import itertools
 import os
 import signal
 import sys
 import time
+import traceback
 
 import psutil
 import pytest
@@ -14,6 +16,7 @@ from jobs import wait_until
 from omnidist.exchange import transfers
 from omnidist.exchange.plan import BUCKET_BYTES
 from omnidist.system.clock import RunningTime
+from omnidist.transport.gloo import Gloo
 from omnidist.world.group import current_communicator
 from omnidist.world.process import process
 
@@ -80,6 +83,24 @@ def test_the_exiting_parent_saves_nothing_and_one_that_goes_on_does(jobs, leave)
         assert {name: shared(jobs, prefix + name) for name in sizes} == sizes
 
 
+@pytest.mark.parametrize("how", ["edited meanwhile", "-c"])
+def test_the_exiting_parent_knows_its_clean_up_without_the_file(jobs, how):
+    trainer = """import omnidist, pathlib
+def main():
+    try:
+        if omnidist.fork(2):
+            return
+        omnidist.barrier()
+        pathlib.Path("trainer.py").write_text("# all new")
+    finally:
+        omnidist.save_checkpoint("c.pt", omnidist.world_size())
+"""
+    (jobs.folder / "trainer.py").write_text(trainer)
+    code = trainer + "main()" if how == "-c" else "import trainer; trainer.main()"
+    jobs.start([sys.executable, "-c", code]).finish().succeeded()
+    assert shared(jobs, "c.pt") == 2
+
+
 def test_after_ctrl_c_a_rank_gets_the_grace_and_no_more(jobs):
     job = jobs.start_script(
         FORK
@@ -103,6 +124,31 @@ def test_after_ctrl_c_a_rank_gets_the_grace_and_no_more(jobs):
         "omnidist: killed rank 1 after 4 s (OMNIDIST_GRACE), with the clean-up unfinished.",
         "omnidist: got SIGINT; all ranks have been stopped.",
     ]
+
+
+def test_a_rank_that_waits_for_its_subprocess_saves_last_and_other_signals_let_it(jobs):
+    job = jobs.start_script(
+        FORK
+        + """
+        import atexit, subprocess
+        atexit.register(save_checkpoint, "c.pt", "whole")
+        worker = subprocess.Popen(["sleep", "300"])
+        try:
+            report("training")
+            time.sleep(300)
+        finally:
+            report("waiting")
+            worker.wait()
+        """,
+        env={"OMNIDIST_GRACE": "1.5"},
+    )
+    job.wait_for_reports(2)
+    job.process.send_signal(signal.SIGINT)
+    job.wait_for_reports(4)
+    for number in signal.SIGHUP, signal.SIGTERM:
+        job.process.send_signal(number)
+    result = job.finish()
+    assert shared(jobs, "c.pt") == "whole" and result.status == 130
 
 
 def test_a_second_ctrl_c_ends_all_and_failed_clean_ups_are_reported(jobs):
@@ -164,6 +210,45 @@ def test_sigusr1_arrives_as_itself_and_a_sigterm_handler_runs_once_and_to_its_en
     assert result.stderr.endswith("omnidist: got SIGTERM; all ranks have been stopped.\n")
 
 
+def test_a_rank_that_went_on_after_losing_a_peer_still_gets_its_signal(jobs):
+    job = jobs.start_script(
+        """
+        signal.signal(signal.SIGQUIT, lambda number, _: sys.exit(report(number)))
+        """
+        + FORK
+        + """
+        if is_master():
+            try:
+                barrier()
+            except PeerLostError:
+                report("alone")
+            time.sleep(300)
+        """
+    )
+    job.wait_for_reports(1)
+    job.process.send_signal(signal.SIGQUIT)
+    result = job.finish()
+    assert result.status == 131 and result.reports[:2] == ["alone", signal.SIGQUIT]
+
+
+def test_a_second_sigterm_ends_a_later_job_once_its_save_is_done(jobs):
+    job = jobs.start_script(
+        """
+        def train():
+            os.fsync = lambda file: report("saving") or time.sleep(1.2)  # a slow disk
+            assert should_stop()
+            save_checkpoint("c.pt", "whole")
+            time.sleep(300)
+        omnidist.world.process.process.signals.note(signal.SIGTERM)  # as an earlier job does
+        time.sleep(1)
+        launch(train, 2)
+        """
+    )
+    job.wait_for_reports(1)
+    job.process.terminate()
+    assert job.finish().status == -signal.SIGTERM and shared(jobs, "c.pt") == "whole"
+
+
 def test_after_a_failure_those_that_clean_up_get_their_time_and_no_others(jobs):
     result = jobs.run(
         """
@@ -172,11 +257,16 @@ def test_after_a_failure_those_that_clean_up_get_their_time_and_no_others(jobs):
         """
         + SLOW_SAVE
         + """
-        should_stop()  # Its handler gives no claim.
-        if get_rank() == 2:
+        import atexit, threading
+        if get_rank() < 2:
+            with alone():
+                should_stop()  # Its handler gives no claim.
+        else:
             signal.signal(signal.SIGTERM, save)
+            threading.Thread(target=lambda: 1 / 0).start()  # A helper's error takes none away.
         barrier()
         if get_rank() == 3:
+            atexit.register(lambda: time.sleep(2.2) or report(["saved", worker.poll()]))
             time.sleep(1)  # Rank 0 has waited long, and looks up less often.
             raise ValueError("boom")
         try:
@@ -186,7 +276,7 @@ def test_after_a_failure_those_that_clean_up_get_their_time_and_no_others(jobs):
         """,
         env={"OMNIDIST_GRACE": "300"},
     )
-    assert (result.status, result.reports) == (1, [SAVED, SAVED])
+    assert (result.status, result.reports) == (1, [SAVED] * 3)
     assert result.stderr.endswith("ValueError: boom\n") and "killed" not in result.stderr
 
 
@@ -276,6 +366,26 @@ def test_a_save_in_finally_after_sigterm_has_killed_the_environments(jobs, trans
     assert result.stderr.endswith("this came after SIGTERM asked the job to stop.\n")
 
 
+def test_a_data_loader_whose_workers_die_does_not_interrupt_the_save(jobs):
+    script = """
+        import multiprocessing
+        loader = iter(torch.utils.data.DataLoader(range(99), num_workers=1))
+        (worker,) = multiprocessing.active_children()
+        should_stop()
+        signal.raise_signal(signal.SIGTERM)
+        worker.kill()
+        os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
+        save_checkpoint("c.pt", "whole")
+        try:
+            torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 0.1
+            list(loader)
+        except RuntimeError as error:
+            report(str(error))
+    """
+    (error,) = jobs.run(script).succeeded()
+    assert shared(jobs, "c.pt") == "whole" and "DataLoader worker" in error
+
+
 def test_ctrl_z_uses_up_no_deadline(jobs):
     job = jobs.start_script(
         FORK
@@ -352,6 +462,7 @@ def test_peers_that_wait_elsewhere_are_interrupted_and_reach_the_save(trio, tmp_
             peers_call()
         except (KeyboardInterrupt, omnidist.PeerLostError) as error:
             omnidist.save_checkpoint(tmp_path / "c.pt", "whole", omnidist.get_rank())
+            assert omnidist.get_rank() == 1 or "contextlib" not in str(error)
             return type(error)
 
     assert trio.run(train, omnidist.barrier) == [KeyboardInterrupt] * 3
@@ -376,18 +487,20 @@ def test_a_save_in_a_handler_while_rank_0_is_inside_a_collective(pair, tmp_path)
     assert_loads(pair, tmp_path / "c.pt")
 
 
-def test_such_a_save_leaves_a_sound_group_sound(pair, tmp_path):
+@pytest.mark.parametrize(("number", "rescues"), [(signal.SIGTERM, 2), (signal.SIGUSR2, 0)])
+def test_such_a_save_leaves_a_sound_group_sound(pair, tmp_path, number, rescues):
     def train():
-        hear(signal.SIGUSR1)
+        hear(number)
+        before = current_communicator().rescues
         for _ in range(2):
             try:
                 raise StopIteration
             except StopIteration:
                 omnidist.save_checkpoint(tmp_path / "c.pt", "whole", omnidist.get_rank())
             time.sleep(0.3 * omnidist.get_rank())
-        return omnidist.dist_sum(1).item(), current_communicator().rescues
+        return omnidist.dist_sum(1).item(), current_communicator().rescues - before
 
-    assert pair.run(train) == [(2, 2)] * 2
+    assert pair.run(train) == [(2, rescues)] * 2
     assert_loads(pair, tmp_path / "c.pt")
 
 
@@ -415,3 +528,36 @@ def test_an_interrupt_between_two_buckets_makes_the_peer_raise(pair, kind):
             omnidist.avg_grads([weight])
 
     pair.run(average)
+
+
+def interrupt_at(point, function):
+    """Python answers a signal as a function starts, or as one in C returns. Here it is at the n-th
+    of those within `function`."""
+    points = itertools.count()
+
+    def hook(frame, event, argument):
+        callers = frame.f_code, frame.f_back and frame.f_back.f_code
+        if event in ("call", "c_return") and function.__code__ in callers and next(points) == point:
+            raise KeyboardInterrupt  # This also removes the hook.
+
+    sys.setprofile(hook)
+
+
+def test_a_save_works_wherever_ctrl_c_has_come_while_gloo_starts_its_work(pools, tmp_path):
+    @pools(2, "gloo").run
+    def _():
+        for point in itertools.count():
+            with omnidist.split(0) as group:
+                try:
+                    if group.rank == 0:
+                        interrupt_at(point, Gloo._swap)
+                        omnidist.barrier()
+                    raise KeyboardInterrupt
+                except KeyboardInterrupt:
+                    sys.setprofile(None)
+                    has_waited = "is_completed" in traceback.format_exc()
+                    omnidist.save_checkpoint(tmp_path / "c.pt", point)
+            group.close()
+            assert omnidist.load_checkpoint(tmp_path / "c.pt")[0] == point
+            if omnidist.dist_any(has_waited):
+                break

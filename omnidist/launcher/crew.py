@@ -141,8 +141,10 @@ class Crew:
             time.sleep(0.005)
             self.update()
 
-    def session_of(self, rank: int) -> list[int]:
-        return janitor.survivors([self.processes[rank].pid], self._marker and "")
+    def subprocesses_of(self, rank: int) -> list[int]:
+        """Where the system is not Linux, its process group stands for them, and for the rank."""
+        own = self.processes[rank].pid
+        return [pid for pid in janitor.survivors([own], self._marker and "") if pid != own]
 
     def signal_all(self, number: int) -> None:
         """Signal the ranks and their subprocesses."""

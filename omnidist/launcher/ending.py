@@ -3,7 +3,7 @@
 import contextlib
 import signal
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from omnidist.errors import name_ranks
 from omnidist.launcher import janitor
@@ -29,26 +29,26 @@ class Ending:
         self._crew, self._grace, self._patient = crew, grace, set(patient)
         self._time = RunningTime()
         self._handled: dict[int, int] = {}  # by rank: the signal for which it has a handler
-        self._swept: set[int] = set()
+        self._swept: dict[int, bool] = {}  # by rank: whether it had subprocesses then
         self._has_spoken = False
 
-    def interrupt(self, number: int) -> None:
-        """Pass a signal on. After an earlier one, it ends all."""
+    def interrupt(self, number: int, insists: bool) -> None:
+        """Pass the first signal on. A later one ends all if it `insists`, and else does nothing."""
         crew, records = self._crew, self._crew.journal.records
         if self.number:
-            self._kill(crew.running(), "at the second signal")
+            self._kill(crew.running() if insists else [], "at the second signal")
             return
         self.number, self._time, self._has_spoken = number, RunningTime(), False
         ready = [rank for rank in crew.running() if records[rank].is_ready]
         self._patient = set(ready if number == signal.SIGINT else ())
-        self._ask([r for r in ready if r in self._patient or not records[r].is_cleaning_up], number)
+        # One that is busy would die of the signal, unless it has a handler.
+        spared = [r for r in ready if records[r].is_busy and not crew.catches(r, number)]
+        self._ask([rank for rank in ready if rank in self._patient or rank not in spared], number)
 
     def step(self, cause_is_known: bool) -> None:
         crew, records, waited = self._crew, self._crew.journal.records, self._time.seconds()
         running = crew.running()
-        for rank in crew.statuses.keys() - self._swept:
-            self._swept.add(rank)
-            janitor.send(crew.session_of(rank), signal.SIGTERM)
+        self._end_subprocesses(crew.statuses)
         owed = [rank for rank in running if self._is_owed_time(rank, cause_is_known)]
         # A rank that is on its way out may run its exit handlers, and its status may be the cause.
         leaving = [rank for rank in running if rank not in owed and records[rank].is_on_its_way]
@@ -60,9 +60,17 @@ class Ending:
         if waited >= _SHORT_SECONDS:
             self._kill(leaving, f"after {_SHORT_SECONDS:g} s")
         if waited >= self._grace:
-            self._kill(owed, f"after {self._grace:g} s (OMNIDIST_GRACE)")
+            # A rank may only be waiting for them, as at the end of a pool's `with` block.
+            self._end_subprocesses(owed)
+            is_last = waited >= self._grace + _SHORT_SECONDS
+            late = [rank for rank in owed if is_last or not self._swept[rank]]
+            self._kill(late, f"after {self._grace:g} s (OMNIDIST_GRACE)")
         elif waited >= min(_QUIET_SECONDS, self._grace / 2):
             self._say_whom([rank for rank in owed if not records[rank].is_exiting])
+
+    def _end_subprocesses(self, ranks: Iterable[int]) -> None:
+        for rank in set(ranks) - self._swept.keys():
+            self._swept[rank] = janitor.send(self._crew.subprocesses_of(rank), signal.SIGTERM)
 
     def _ask(self, ranks: list[int], number: int) -> None:
         self._crew.signalled.update(ranks)
@@ -70,10 +78,12 @@ class Ending:
 
     def _is_owed_time(self, rank: int, cause_is_known: bool) -> bool:
         record, number = self._crew.journal.records[rank], self._handled.get(rank)
-        if rank in self._patient or record.is_cleaning_up:
+        if rank in self._patient or record.is_busy:
             return True
         if number and record.is_ready and number not in record.only_noted:
             return True
+        if record.failed and not record.defers and self._crew.catches(rank, signal.SIGTERM):
+            return True  # It gets no signal, which would cut its exit handlers short.
         return record.is_winding_down and not cause_is_known
 
     def _say_whom(self, ranks: list[int]) -> None:

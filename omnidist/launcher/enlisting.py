@@ -23,9 +23,7 @@ _LONGEST_SOCKETS_FOLDER = 85  # bytes: with the socket's own name, a path has at
 
 def enlist() -> None:
     """At import, since a rank may start subprocesses, or fail, before it reaches `fork`."""
-    role, placement = (
-        process.identify()
-    )  # From now on, a rank's subprocesses know that they aren't.
+    role, placement = process.identify()  # From now on, its subprocesses know they aren't ranks.
     atexit.register(lifecycle.at_exit)  # The user's handlers run earlier, and have their groups.
     with contextlib.suppress(RuntimeError):  # It has ended already.
         threading._register_atexit(_at_script_end)  # type: ignore[attr-defined]

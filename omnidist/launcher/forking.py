@@ -53,8 +53,9 @@ def fork(
     `max_restarts` times. Returns False in a rank, once all have joined: every rank must call it.
     Under another launcher it joins that launcher's ranks. `fork(1)` starts nothing.
 
-    In a loop, the ranks of the first call run all rounds, and the parent's later calls return True
-    at once. While the parent exits, `is_master()` is False and `save_checkpoint` writes nothing.
+    In a loop, the ranks of the first call run all rounds, so a failure in any round is raised
+    there. The parent's calls for the rounds that they began return True at once. While the parent
+    exits, `is_master()` is False and `save_checkpoint` writes nothing.
 
     Args:
         parallel: The total number of ranks, or "auto" for one per usable core or visible GPU.
@@ -164,6 +165,7 @@ def _start(arguments: list[str], size: int, max_restarts: int, node: Placement) 
             "without end. Give the subprocess other arguments, or have it call fork(1)."
         )
     forks = process.forks = process.forks or Forks()
+    forks.read_sources(command.own_arguments())
     call = digest, call_site()
     forks.calls[call] += 1
     passed = forks.passed.get(digest)

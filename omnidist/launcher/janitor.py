@@ -59,18 +59,17 @@ def send(pids: Iterable[int], number: int) -> bool:
     return reached
 
 
-def finish(find: Callable[[], list[int]], grace: float = GRACE_SECONDS) -> list[int]:
-    """Wait for signalled processes to end. Kill those that do not, and return them."""
+def finish(find: Callable[[], list[int]]) -> None:
+    """Wait for signalled processes to end, and kill those that do not."""
     if os.name != "posix":
-        return []  # There the first signal is final.
+        return  # There the first signal is final.
     send(find(), signal.SIGCONT)
-    stubborn = _wait(find, grace)
+    stubborn = _wait(find, GRACE_SECONDS)
     # multiprocessing's tracker goes last: it removes the others' semaphores once they are gone.
     send([pid for pid in stubborn if not _is_tracker(pid)], 9)
     for _ in range(10):  # A process may fork while we kill it.
         if not send(_wait(find, 0.2), signal.SIGKILL):
             break
-    return stubborn
 
 
 def _wait(find: Callable[[], list[int]], seconds: float) -> list[int]:

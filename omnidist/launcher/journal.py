@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 from omnidist.world.parent import JOURNAL_FILE
 
+_UNDER_WAY = "it was cut short"  # if the rank says no more of that save
+
 
 class Raised(NamedTuple):
     """A rank's first failure."""
@@ -37,6 +39,11 @@ class Record:
     is_exiting: bool = False  # The script's exit handlers have run too.
     unsaved: dict[str, str] = field(default_factory=dict)  # by path: why not
     forks: Counter[str] = field(default_factory=Counter)  # its calls, by site
+
+    @property
+    def is_busy(self) -> bool:
+        """With something that the end of the job must wait for."""
+        return self.is_cleaning_up or _UNDER_WAY in self.unsaved.values()
 
     @property
     def is_on_its_way(self) -> bool:
@@ -69,6 +76,8 @@ class Journal:
                 record.defers = True
             case "only notes":
                 record.only_noted.add(details[0])
+            case "saving":
+                record.unsaved[details[0]] = _UNDER_WAY
             case "unsaved":
                 record.unsaved[details[0]] = details[1]
             case "saved":

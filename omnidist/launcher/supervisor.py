@@ -17,7 +17,13 @@ from omnidist.launcher.tasks import publish
 from omnidist.system import signals
 from omnidist.system.limits import explain_lack_of_threads
 from omnidist.system.settings import read_settings
-from omnidist.system.signals import STOP_SIGNALS, USER_SIGNALS, insists, name_signal
+from omnidist.system.signals import (
+    KEYBOARD_SIGNALS,
+    STOP_SIGNALS,
+    USER_SIGNALS,
+    insists,
+    name_signal,
+)
 from omnidist.world.parent import STOP_FILE
 from omnidist.world.process import process
 
@@ -54,8 +60,9 @@ class _Supervisor:
         self._job, self._prepare = job, prepare
         self._grace = read_settings(os.environ).grace
         self._pending: list[int] = []
-        self._seen: dict[int, float] = {}  # when each signal first came
         self._request = process.signals.request_to_stop()  # An earlier job's still holds.
+        heard = process.signals.heard()
+        self._seen = {self._request: heard[self._request]} if self._request else {}  # first, when
         self._warned: set[int] = set()  # ranks that a scheduler has told of the end itself
 
     def note(self, number: int, frame: FrameType | None) -> None:
@@ -94,9 +101,11 @@ class _Supervisor:
             arrived = self._take_signals()
             crew.update()
             for number in arrived:
+                # A terminal that closes sends SIGHUP twice, and systemd sends it after SIGTERM.
+                is_urgent = number in KEYBOARD_SIGNALS or insists(number, self._seen)
                 if self._ends_job(number, crew, is_failing=bool(failure)):
                     ending = ending or Ending(crew, self._grace)
-                    ending.interrupt(number)
+                    ending.interrupt(number, is_urgent)
             is_signalled = bool(ending and ending.number)
             if not (is_signalled or (failure and not failure.is_knock_on)):
                 failure = find_cause(crew)

@@ -1,5 +1,6 @@
 """In a rank: handing its first failure to the parent, which shows only the job's first, last."""
 
+import atexit
 import contextlib
 import functools
 import io
@@ -11,8 +12,12 @@ from types import ModuleType, TracebackType
 from typing import Any
 
 from omnidist.errors import OmnidistError
+from omnidist.world.parent import summarise
 from omnidist.world.process import process
 from omnidist.world.unwinding import first_failure, is_knock_on, status_of, uncaught_error
+
+# The latest error that ended a thread, with how far this rank had come by then.
+_threads_error: list[tuple[tuple[int, str, bool], dict[str, int]]] = []
 
 
 def watch_for_failures() -> None:
@@ -31,10 +36,11 @@ def watch_for_failures() -> None:
         if error and not isinstance(error, SystemExit) and thread and not thread.daemon:
             if is_knock_on(error):  # A thread that trains was left waiting.
                 _tell_of(error)
-            process.parent.tell_unwinding(error)
+            _threads_error[:] = [(summarise(error), _progress())]
         show_threads(details)
 
     sys.excepthook, threading.excepthook = hook, threads_hook
+    atexit.register(_tell_of_thread)
     _watch_exit(sys, "exit")
     _watch_exit(os, "_exit")
 
@@ -54,11 +60,27 @@ def _watch_exit(module: ModuleType, name: str) -> None:
     @functools.wraps(leave, assigned=("__name__", "__qualname__", "__doc__"))
     def watched(*args: Any, **kwargs: Any) -> Any:
         if threading.current_thread() is threading.main_thread():
-            process.parent.tell_unwinding(sys.exc_info()[1])
+            _tell_of_thread()
+            process.parent.tell_unwinding(error := sys.exc_info()[1])
+            if module is os and not error:
+                process.parent.tell("exiting")  # No exit handler will say so.
         return leave(*args, **kwargs)
 
     watched.__module__ = module.__name__  # so that it still pickles
     setattr(module, name, watched)
+
+
+def _tell_of_thread() -> None:
+    """A thread that trained may be why the rank ends. If calls were made since, it was a helper."""
+    while _threads_error:
+        summary, before = _threads_error.pop()
+        if all(count <= before.get(group, 0) for group, count in _progress().items()):
+            process.parent.tell("unwinding", *summary)
+
+
+def _progress() -> dict[str, int]:
+    peers = process.world and process.world.peers
+    return peers.watch.progress() if peers else {}
 
 
 def _tell_of(error: BaseException) -> bool:

@@ -23,9 +23,11 @@ def _named(*names: str) -> list[int]:
 STOP_SIGNALS = _named("SIGTERM", "SIGUSR1")
 USER_SIGNALS = _named("SIGUSR1", "SIGUSR2")  # They mean what the script makes of them.
 JOB_SIGNALS = _named("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT") + USER_SIGNALS
+KEYBOARD_SIGNALS = _named("SIGINT", "SIGQUIT")
 SUSPEND_SIGNALS = _named("SIGTSTP")
 
 _ECHO_SECONDS = 1
+_LOADERS_MODULE = "torch.utils.data._utils.signal_handling"
 
 
 def name_signal(number: int) -> str:
@@ -54,6 +56,23 @@ def handling(numbers: Iterable[int], handler: Handler) -> Iterator[None]:
             if signal.getsignal(number) not in (signal.SIG_IGN, None):
                 stack.callback(signal.signal, number, signal.signal(number, handler))
         yield
+
+
+def hush_data_loaders() -> None:
+    """torch's raise wherever the script is when a signal kills a worker, even in its last save.
+    From now on they do so only when asked for a batch."""
+    for number in _named("SIGCHLD") if _is_main_thread() else ():
+        theirs = signal.getsignal(number)
+        if callable(theirs) and getattr(theirs, "__module__", None) == _LOADERS_MODULE:
+            signal.signal(number, _hushed(theirs))
+
+
+def _hushed(theirs: Handler) -> Handler:
+    def handler(number: int, frame: FrameType | None) -> None:
+        with contextlib.suppress(RuntimeError):
+            theirs(number, frame)
+
+    return handler
 
 
 class Signals:
@@ -134,10 +153,9 @@ class Signals:
             # A later handler of the script's may be calling this one.
             then(number, bool(theirs) or signal.getsignal(number) is not handler)
             self.note(number)
+            hush_data_loaders()
             if theirs:
-                with contextlib.suppress(
-                    SystemExit
-                ):  # The loop ends the script, once it has saved.
+                with contextlib.suppress(SystemExit):  # The loop ends the script, after its save.
                     theirs(number, frame)
 
         return handler

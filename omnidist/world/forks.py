@@ -7,7 +7,7 @@ import sys
 import traceback
 import warnings
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import CodeType
 
 from omnidist.world.unwinding import chain
@@ -19,6 +19,15 @@ class Forks:
         self.calls: Counter[tuple[str, str]] = Counter()
         self.passed: dict[str, Counter[str]] = {}
         self._lines: dict[CodeType, set[int]] = {}  # at which each caller stood
+        self._sources: dict[str, str] = {}  # by file
+
+    def read_sources(self, arguments: Sequence[str]) -> None:
+        """Before a job, since its user may edit them while it runs. `arguments` are Python's."""
+        if arguments[:1] == ["-c"]:
+            self._sources["<string>"] = arguments[1]
+        for frame, _ in traceback.walk_stack(sys._getframe(1)):
+            file = frame.f_code.co_filename
+            self._sources.setdefault(file, "".join(linecache.getlines(file, frame.f_globals)))
 
     def note_callers(self) -> None:
         for frame, line in traceback.walk_stack(sys._getframe(1)):
@@ -32,20 +41,20 @@ class Forks:
         if any(isinstance(error, SystemExit) for error in chain(sys.exc_info()[1])):
             return True
         return any(
-            line in _clean_up_lines(frame.f_code.co_filename, forked_at)
+            line in _clean_up_lines(self._sources[frame.f_code.co_filename], forked_at)
             for frame, line in traceback.walk_stack(sys._getframe(1))
             for forked_at in self._lines.get(frame.f_code, ())
         )
 
 
 @functools.cache
-def _clean_up_lines(file: str, line: int) -> set[int]:
+def _clean_up_lines(source: str, line: int) -> set[int]:
     """Those that run as the blocks around `line` are left."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Python gave them when it compiled the file.
-            tree = ast.parse("".join(linecache.getlines(file)))
-    except (SyntaxError, ValueError):  # It has been edited since.
+            tree = ast.parse(source)
+    except (SyntaxError, ValueError):  # It was edited before the fork.
         return set()
     lines: set[int] = set()
     for node in ast.walk(tree):

@@ -21,6 +21,13 @@ def sockets_folder(folder: Path) -> Path:
     return folder.with_name(f"pymp-{folder.name[-8:]}")
 
 
+def summarise(error: BaseException) -> tuple[int, str, bool]:
+    """The status and the text of its first failure, and whether another rank may be to blame."""
+    first = first_failure(error)
+    text = "" if type(first) is SystemExit else "".join(traceback.format_exception(first))
+    return status_of(first), text, is_knock_on(first)
+
+
 class Parent:
     """Without a folder there is none, and nothing is told. `launcher/journal.py` has the events."""
 
@@ -41,9 +48,7 @@ class Parent:
     def tell_unwinding(self, error: BaseException | None) -> None:
         """Of an exception in flight. The script may yet catch it, or end without showing it."""
         if self.folder and error and status_of(error):
-            first = first_failure(error)
-            text = "" if type(first) is SystemExit else "".join(traceback.format_exception(first))
-            self.tell("unwinding", status_of(first), text, is_knock_on(first))
+            self.tell("unwinding", *summarise(error))
 
     def tell_call_failed(self, error: BaseException) -> None:
         """Where that happens, since the parent must know in time that this rank is cleaning up."""

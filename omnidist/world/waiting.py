@@ -30,9 +30,8 @@ from omnidist.world.watch import (
     Watch,
 )
 
-_LONGEST_GAP_SECONDS = (
-    0.25  # between looks at the peers: well within the time that the parent gives
-)
+_LONGEST_GAP_SECONDS = 0.25  # between looks at the peers: well within the parent's patience
+_SKEW_SECONDS = 0.2  # for a launcher to pass one Ctrl-C on to all of its ranks
 _CIRCLE_SECONDS = 0.5  # into a wait, and between looks for a deadlock
 _SHOWN_STACKS = 3
 _SHOWN_FRAMES = 8
@@ -102,6 +101,8 @@ class Wait:
 
     def _lose(self, cause: Cause, raised: type[BaseException] = PeerLostError) -> NoReturn:
         self._watch.signal = self._watch.signal or cause.signal
+        if cause.signal == signal.SIGINT:
+            time.sleep(_SKEW_SECONDS)  # If not here, this rank's own would come in its clean-up.
         text = f"{cause.reason}, while rank {self._rank} waits in {self._where}.\n{cause.advice}"
         self._end(PeerLostError, text, cause._replace(overdue=()), raised)
 

@@ -106,7 +106,7 @@ class Watch:
 
     def excuse(self, kind: str, cause: Cause | None, whom: Sequence[int] = ()) -> None:
         """None takes it back."""
-        self.board.post(Topic.GROUPS, {kind: cause and Excuse(cause, self._progress(), whom)})
+        self.board.post(Topic.GROUPS, {kind: cause and Excuse(cause, self.progress(), whom)})
 
     def excuses(self, kind: str, group: Membership) -> dict[int, Cause]:
         """Of the members that will not come to its present exchange."""
@@ -134,7 +134,7 @@ class Watch:
     def announce_wait(self, group: Membership, where: str) -> None:
         """Nothing takes it back, which would cost every call some time."""
         self._waits[group.id] = Waiting(group.id, group.exchanges, where)
-        progress = self._progress()
+        progress = self.progress()
         waits = [w for w in list(self._waits.values()) if progress.get(w.group) == w.exchange]
         self.board.post(Topic.WAITS, Status(waits, progress, self._count_threads() > 1)._asdict())
 
@@ -171,7 +171,8 @@ class Watch:
         """Those of them that are on this host, and in that state."""
         return [r for r in ranks if r in self.neighbours and self.neighbours[r].state() == state]
 
-    def _progress(self) -> dict[str, int]:
+    def progress(self) -> dict[str, int]:
+        """The exchanges that this rank has completed in each of its open groups."""
         return {each.id: each.exchanges for each in list(self.groups.values())}
 
     def _forgotten(self) -> list[str]:

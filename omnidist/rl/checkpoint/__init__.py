@@ -39,13 +39,13 @@ def save_checkpoint(path: str | os.PathLike[str], shared: Any, local: Any = None
     error and the earlier file stays. So they do if another rank of this job and host has written
     that file: each team needs a path of its own. If the ranks' paths differ, rank 0 warns.
 
-    After Ctrl-C or SIGTERM it also works in `finally`, whatever state the group is in. In the
-    parent of `fork`, while that is exiting, it does nothing.
+    After Ctrl-C, or a SIGTERM that the script handles, it also works in `finally`, whatever state
+    the group is in. In the parent of `fork`, while that is exiting, it does nothing.
     """
     if process.is_exiting_parent():
         return
     tell, name = process.parent.tell, str(path)
-    tell("unsaved", name, "it was cut short")  # The parent reports that, if the job ends badly.
+    tell("saving", name)
     try:
         call, paths = save_anyhow(lambda: _save(path, shared, local), name)
     except BaseException as error:

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from omnidist.errors import PeerLostError, call_site, short_path
 from omnidist.exchange.call import Call
-from omnidist.system.signals import handling, name_signal
+from omnidist.system.signals import USER_SIGNALS, handling, hush_data_loaders, name_signal
 from omnidist.world.communicator import Communicator
 from omnidist.world.forming import form_group
 from omnidist.world.group import Subgroup, current_communicator
@@ -29,7 +29,9 @@ def save_anyhow(save: Callable[[], T], path: str) -> T:
     """Run `save`, a collective, in the current group or else in a second one of its ranks."""
     group, handled = current_communicator(), sys.exc_info()[1] or uncaught_error()
     is_unfit = group.is_broken or not group.baton
-    if not ((is_unfit or (handled and group.size > 1)) and _signal(handled)):
+    if process.signals.heard():
+        hush_data_loaders()
+    if not (_signal(handled) if is_unfit else handled and group.size > 1 and _ends_job(handled)):
         try:
             return save()
         except BaseException as error:
@@ -39,8 +41,10 @@ def save_anyhow(save: Callable[[], T], path: str) -> T:
                 raise
     number = _signal(handled)
     process.parent.tell("cleaning up")
-    # A launcher may pass on a signal that has come already. Its handler would start this anew.
-    with handling(process.signals.heard().keys() - {signal.SIGINT}, lambda *_: None):
+    # The signal may have reached only a peer so far, or a launcher may pass it on once more. Its
+    # handler would start this anew. Only a second Ctrl-C is let through.
+    heard = process.signals.heard().keys()
+    with handling({number, *heard} - (heard & {signal.SIGINT}), lambda *_: None):
         while True:
             with _second_group(group, number):
                 if _all_have_come_for_it((call_site(), path), bool(handled)):
@@ -54,6 +58,12 @@ def _signal(handled: BaseException | None) -> int:
     peers = process.world and process.world.peers
     own = next(reversed(list(process.signals.heard())), 0)
     return own or (peers and (peers.watch.signal or peers.watch.request_to_stop())) or 0
+
+
+def _ends_job(handled: BaseException) -> bool:
+    """Whether that signal does. A script may use SIGUSR1 to have its statistics printed."""
+    number = _signal(handled)
+    return process.signals.are_deferred() if number in USER_SIGNALS else bool(number)
 
 
 @contextlib.contextmanager
