@@ -8,6 +8,7 @@ import time
 import torch.distributed as dist
 
 import omnidist
+from omnidist.transport.gloo import connect_gloo
 
 
 def test_environment_workers_by_every_start_method(jobs):
@@ -89,6 +90,9 @@ def test_a_forked_child_is_lone_and_exits_normally(jobs):
 
 def test_a_forked_child_leaves_the_ranks_group_alone(pair):
     def fork_and_go_on():
+        garbage = [connect_gloo(dist.HashStore(), 0, 1, "lo")]
+        garbage.append(garbage)  # as a traceback or a model may hold a group that is done with
+        del garbage
         if not (child := os.fork()):
             signal.alarm(30)
             omnidist.shutdown()

@@ -92,7 +92,9 @@ def test_the_groups_pages_code_runs(pools):
 def failures_in_docstrings(module_name):
     names = {**vars(omnidist), "torch": torch}
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        outcome = doctest.testmod(importlib.import_module(module_name), extraglobs=names)
+        outcome = doctest.testmod(
+            importlib.import_module(module_name), extraglobs=names, verbose=False
+        )
     assert outcome.attempted
     return output.getvalue()
 

@@ -5,7 +5,6 @@ import os
 import signal
 import sys
 import time
-import traceback
 
 import psutil
 import pytest
@@ -554,10 +553,10 @@ def test_a_save_works_wherever_ctrl_c_has_come_while_gloo_starts_its_work(pools,
                         omnidist.barrier()
                     raise KeyboardInterrupt
                 except KeyboardInterrupt:
+                    is_past_the_last = sys.getprofile() is not None
                     sys.setprofile(None)
-                    has_waited = "is_completed" in traceback.format_exc()
                     omnidist.save_checkpoint(tmp_path / "c.pt", point)
             group.close()
             assert omnidist.load_checkpoint(tmp_path / "c.pt")[0] == point
-            if omnidist.dist_any(has_waited):
+            if omnidist.dist_any(is_past_the_last):
                 break

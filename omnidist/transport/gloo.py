@@ -175,7 +175,8 @@ class Gloo:
                 work.wait(10 * POLL)
             if not work.is_completed():
                 leak(self, self._group, work)
-        self._pending, self._group = [], None
+        self._pending.clear()
+        self._group = None
 
     __del__ = close  # in case Ctrl-C has cut that short
 
@@ -253,7 +254,7 @@ class Gloo:
         sent = self._sent.borrow(sum(outgoing))
         received = self._received.borrow(starts[-1] + length_of(own))
         pack(chain(*messages[:rank], *messages[rank + 1 :]), sent)
-        tensors = torch.from_numpy(received[: starts[-1]]), torch.from_numpy(sent)
+        tensors = map(torch.from_numpy, (received[: starts[-1]], sent))
         self._start(self._group.alltoall_base, *tensors, incoming, outgoing)
         rows = [received[start:end] for start, end in pairwise(starts)]
         rows[rank] = received[starts[-1] :]
@@ -277,14 +278,14 @@ class Gloo:
 
     def _wait(self) -> None:
         # In short spells, because Python handles no signal while gloo blocks.
-        (work,) = self._pending
-        while self._pending:
-            completed = work.is_completed()
+        # No local holds the work or its tensors, since a traceback would keep them past `close`.
+        while pending := self._pending:
+            completed = pending[0].is_completed()
             try:
-                work.wait(POLL)
-                self._pending.clear()
+                pending[0].wait(POLL)
+                pending.clear()
             except RuntimeError as error:
                 if completed:
                     self._waiter.lose_connection(str(error))
-            if not work.is_completed():
+            if pending and not pending[0].is_completed():
                 self._waiter.poll()

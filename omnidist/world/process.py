@@ -1,5 +1,6 @@
 """What exists once in a process. `process` is the package's global state."""
 
+import gc
 import os
 import threading
 import weakref
@@ -105,6 +106,8 @@ class Process:
         if dist.is_initialized():
             leak(*dist.distributed_c10d._world.pg_map)
             self.parents_group = dist.group.WORLD
+        if self.joined_as:
+            gc.freeze()  # Garbage may hold such groups too, as an old traceback or model does.
         self.parents_placement = self.joined_as or self.parents_placement
         self._start_afresh()
         self.signals.restore_in_child()
