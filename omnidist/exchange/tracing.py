@@ -11,7 +11,8 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch._C import _is_tracing as is_jit_tracing
 from torch.compiler import is_dynamo_compiling
-from torch.fx import _symbolic_trace as fx
+from torch.fx import Tracer
+from torch.nn import Module
 
 from omnidist.errors import OmnidistError
 from omnidist.world.group import current_communicator
@@ -20,13 +21,16 @@ T = TypeVar("T")
 P = ParamSpec("P")
 
 (_DENORMAL,) = struct.unpack("<d", b"\1".ljust(8, b"\0"))  # Arithmetic might flush it.
+# fx replaces this while it traces. Its own flag is private, and differs between releases.
+_GETATTR = Module.__getattr__
 
 
 def detour() -> Callable[..., Any] | None:
     """In such a mode, a function through which to make the call. Every call asks: keep it quick."""
     if is_dynamo_compiling():  # A graph break. Disabling it outright would import dynamo.
         return torch.compiler.disable(_outside_modes)  # type: ignore[no-untyped-call,no-any-return]
-    return _outside_modes if is_jit_tracing() or fx._is_fx_tracing_flag or not _DENORMAL else None
+    is_usual = Module.__getattr__ is _GETATTR and _DENORMAL and not is_jit_tracing()
+    return None if is_usual else _outside_modes
 
 
 def eager(collective: Callable[P, T]) -> Callable[P, T]:
@@ -56,7 +60,7 @@ def _outside_modes(collective: Callable[P, T], /, *args: P.args, **kwargs: P.kwa
 
 def _refuse_tracing() -> None:
     """Also in a lone process, whose trace may later run in a job."""
-    if is_jit_tracing() or (fx._is_fx_tracing_flag and _is_fx_recording()):
+    if is_jit_tracing() or (Module.__getattr__ is not _GETATTR and _is_fx_recording()):
         current_communicator().rejected_calls += 1
         raise OmnidistError(
             "A collective was called while torch traces the code, as torch.jit.trace, torch.fx, "
@@ -66,10 +70,10 @@ def _refuse_tracing() -> None:
 
 
 def _is_fx_recording() -> bool:
-    """fx's flag may be another thread's. And make_fx keeps a custom operator's call whole."""
+    """The trace may be another thread's. And make_fx keeps a custom operator's call whole."""
     from torch.fx.experimental import proxy_tensor  # slow in older releases, unless it is in use
 
-    trace = inspect.unwrap(fx.Tracer.trace).__code__  # The first torch.compile wraps it.
+    trace = inspect.unwrap(Tracer.trace).__code__  # The first torch.compile wraps it.
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code is not trace:
         frame = frame.f_back
