@@ -65,14 +65,15 @@ class Calling(nn.Module):
 
 
 TRACERS = {
-    "jit": lambda module, x: torch.jit.trace(module, x),
-    "jit-function": lambda module, x: torch.jit.trace(lambda y: module.call(y) or y, x),
     "fx": lambda module, x: torch.fx.symbolic_trace(module),
     "make_fx": lambda module, x: make_fx(module)(x),
     "make_fx-fake": lambda module, x: make_fx(module, tracing_mode="fake")(x),
     "make_fx-pre_dispatch": lambda module, x: make_fx(module, pre_dispatch=True)(x),
     "export": lambda module, x: torch.export.export(module, (x,), strict=False),
 }
+if hasattr(torch.jit, "trace"):
+    TRACERS["jit"] = torch.jit.trace
+    TRACERS["jit-function"] = lambda module, x: torch.jit.trace(lambda y: module.call(y) or y, x)
 
 
 def refuses_every_call(tracer):
@@ -90,7 +91,7 @@ def refuses_every_call(tracer):
     calls += [lambda _, each=each: each[0](*each[1:]) for each in untraced]
 
     def try_all(y):
-        if tracer == "export" and not torch.fx._symbolic_trace._is_fx_tracing_flag:
+        if tracer == "export" and not torch.fx._symbolic_trace.is_fx_tracing():
             return  # Older releases first run it without recording.
         for call in calls:
             with pytest.raises(OmnidistError, match="while torch traces"):
@@ -323,7 +324,8 @@ def test_quantized_layers_are_refused(pair):
         layers = nn.Linear(2, 2), nn.LSTM(2, 2), nn.GRUCell(2, 2)
         quantize = torch.ao.quantization.quantize_dynamic
         models = [quantize(nn.Sequential(layer, nn.LayerNorm(2))) for layer in layers]
-        models.append(torch.jit.trace(models[0], torch.ones(1, 2)))
+        if "jit" in TRACERS:
+            models.append(torch.jit.trace(models[0], torch.ones(1, 2)))
         for model in models:
             for call in od.sync_params, od.avg_params, od.check_synced:
                 for path in contextlib.nullcontext, plain_path:
