@@ -257,10 +257,10 @@ def test_after_a_failure_those_that_clean_up_get_their_time_and_no_others(jobs):
         + SLOW_SAVE
         + """
         import atexit, threading
-        if get_rank() < 2:
+        if get_rank() < 3:
             with alone():
                 should_stop()  # Its handler gives no claim.
-        else:
+        if get_rank() >= 2:
             signal.signal(signal.SIGTERM, save)
             threading.Thread(target=lambda: 1 / 0).start()  # A helper's error takes none away.
         barrier()

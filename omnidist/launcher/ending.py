@@ -32,18 +32,18 @@ class Ending:
         self._swept: dict[int, bool] = {}  # by rank: whether it had subprocesses then
         self._has_spoken = False
 
-    def interrupt(self, number: int, insists: bool) -> None:
-        """Pass the first signal on. A later one ends all if it `insists`, and else does nothing."""
+    def interrupt(self, number: int) -> None:
+        """Pass a signal on. After an earlier one, it ends all."""
         crew, records = self._crew, self._crew.journal.records
         if self.number:
-            self._kill(crew.running() if insists else [], "at the second signal")
+            self._kill(crew.running(), "at the second signal")
             return
         self.number, self._time, self._has_spoken = number, RunningTime(), False
         ready = [rank for rank in crew.running() if records[rank].is_ready]
         self._patient = set(ready if number == signal.SIGINT else ())
         # One that is busy would die of the signal, unless it has a handler.
-        spared = [r for r in ready if records[r].is_busy and not crew.catches(r, number)]
-        self._ask([rank for rank in ready if rank in self._patient or rank not in spared], number)
+        fit = [r for r in ready if not records[r].is_busy or crew.catches(r, number)]
+        self._ask(ready if number == signal.SIGINT else fit, number)
 
     def step(self, cause_is_known: bool) -> None:
         crew, records, waited = self._crew, self._crew.journal.records, self._time.seconds()

@@ -61,8 +61,9 @@ class _Supervisor:
         self._grace = read_settings(os.environ).grace
         self._pending: list[int] = []
         self._request = process.signals.request_to_stop()  # An earlier job's still holds.
-        heard = process.signals.heard()
-        self._seen = {self._request: heard[self._request]} if self._request else {}  # first, when
+        self._seen: dict[int, float] = {}  # when each signal first came
+        if self._request:
+            self._seen[self._request] = process.signals.heard()[self._request]
         self._warned: set[int] = set()  # ranks that a scheduler has told of the end itself
 
     def note(self, number: int, frame: FrameType | None) -> None:
@@ -105,7 +106,8 @@ class _Supervisor:
                 is_urgent = number in KEYBOARD_SIGNALS or insists(number, self._seen)
                 if self._ends_job(number, crew, is_failing=bool(failure)):
                     ending = ending or Ending(crew, self._grace)
-                    ending.interrupt(number, is_urgent)
+                    if is_urgent or not ending.number:
+                        ending.interrupt(number)
             is_signalled = bool(ending and ending.number)
             if not (is_signalled or (failure and not failure.is_knock_on)):
                 failure = find_cause(crew)

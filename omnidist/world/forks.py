@@ -26,8 +26,8 @@ class Forks:
         if arguments[:1] == ["-c"]:
             self._sources["<string>"] = arguments[1]
         for frame, _ in traceback.walk_stack(sys._getframe(1)):
-            file = frame.f_code.co_filename
-            self._sources.setdefault(file, "".join(linecache.getlines(file, frame.f_globals)))
+            if (file := frame.f_code.co_filename) not in self._sources:
+                self._sources[file] = "".join(linecache.getlines(file, frame.f_globals))
 
     def note_callers(self) -> None:
         for frame, line in traceback.walk_stack(sys._getframe(1)):

@@ -28,10 +28,9 @@ T = TypeVar("T")
 def save_anyhow(save: Callable[[], T], path: str) -> T:
     """Run `save`, a collective, in the current group or else in a second one of its ranks."""
     group, handled = current_communicator(), sys.exc_info()[1] or uncaught_error()
-    is_unfit = group.is_broken or not group.baton
     if process.signals.heard():
         hush_data_loaders()
-    if not (_signal(handled) if is_unfit else handled and group.size > 1 and _ends_job(handled)):
+    if not _needs_second_group(group, handled):
         try:
             return save()
         except BaseException as error:
@@ -60,9 +59,12 @@ def _signal(handled: BaseException | None) -> int:
     return own or (peers and (peers.watch.signal or peers.watch.request_to_stop())) or 0
 
 
-def _ends_job(handled: BaseException) -> bool:
-    """Whether that signal does. A script may use SIGUSR1 to have its statistics printed."""
-    number = _signal(handled)
+def _needs_second_group(group: Communicator, handled: BaseException | None) -> bool:
+    if group.is_broken or not group.baton:
+        return bool(_signal(handled))
+    if not handled or group.size == 1:
+        return False
+    number = _signal(handled)  # SIGUSR1 may only ask the script to print its statistics.
     return process.signals.are_deferred() if number in USER_SIGNALS else bool(number)
 
 
