@@ -36,6 +36,7 @@ from omnidist.ops.collectives import (
 )
 from omnidist.ops.gradients import avg_grads
 from omnidist.ops.groups import split
+from omnidist.ops.messages import Message, recv, send
 from omnidist.ops.replicas import avg_params, check_synced, sync_optimizer, sync_params
 from omnidist.ops.statistics import dist_statistics_scalar
 from omnidist.ops.torch_style import (
@@ -52,6 +53,8 @@ from omnidist.rl.checkpoint import load_checkpoint, save_checkpoint
 from omnidist.rl.metrics import Summary, reduce_metrics
 from omnidist.rl.normalizer import RunningMeanStd
 from omnidist.rl.profiling import profile
+from omnidist.rl.published import PublishedParams
+from omnidist.rl.queue import Queue
 from omnidist.rl.ranks import local_share, print_once, seed_all
 from omnidist.rl.stopping import should_stop
 from omnidist.rl.stragglers import Rollout
@@ -76,9 +79,12 @@ __all__ = [
     "DesyncError",
     "Group",
     "LaunchError",
+    "Message",
     "MismatchError",
     "OmnidistError",
     "PeerLostError",
+    "PublishedParams",
+    "Queue",
     "ReduceOp",
     "Rollout",
     "RunningMeanStd",
@@ -121,11 +127,13 @@ __all__ = [
     "node_rank",
     "print_once",
     "profile",
+    "recv",
     "reduce",
     "reduce_metrics",
     "save_checkpoint",
     "scatter",
     "seed_all",
+    "send",
     "setup_distributed",
     "should_stop",
     "shutdown",

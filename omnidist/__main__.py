@@ -26,7 +26,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="python -m omnidist",
         description="Check that omnidist works here: show the ranks' placement, verify their "
-        "collectives, and measure the latency. Run it alone, or under torchrun, srun or mpirun.",
+        "collectives and messages, and measure the latency. Run it alone, or under torchrun, srun "
+        "or mpirun.",
     )
     parser.add_argument(
         "-n",
@@ -95,6 +96,9 @@ def _show_group() -> None:
         _say("  ".join(map(str.ljust, row, widths)).rstrip())
     _say(f"\nlauncher:  {place.launcher}")
     _say(f"transport: {group.transport.name}, because {world.why_transport}")
+    if post := world.peers and world.peers.watch.post:
+        routes = {"shared memory": post.lanes and len(post.lanes.ranks) > 1, "ZeroMQ": post.courier}
+        _say(f"messages:  by {' and '.join(name for name in routes if routes[name])}")
     if omnidist.get_device().type != "cpu" and place.size > 1:
         _say(f"devices:   {'large tensors go by NCCL' if group.nccl else 'through host memory'}")
 
@@ -113,6 +117,7 @@ def _verify() -> list[str]:
         "dist_cat": omnidist.dist_cat([rank]).tolist() == list(range(size)),
         "avg_grads": torch.allclose(weights.grad, pattern + (size - 1), rtol=1e-4, atol=0),
         "sync_params": torch.equal(weights, pattern + (size - 1)),
+        **_verify_messages(pattern),
     }
     verdicts = omnidist.all_gather_object(right)
     return [
@@ -122,14 +127,38 @@ def _verify() -> list[str]:
     ]
 
 
+def _verify_messages(pattern: torch.Tensor) -> dict[str, bool]:
+    rank, size = omnidist.get_rank(), omnidist.world_size()
+    omnidist.send({"values": pattern + rank}, (rank + 1) % size)
+    message = omnidist.recv()
+    assert message
+    right = {"send": torch.equal(message.value["values"], pattern + (rank - 1) % size)}
+    weights = torch.zeros_like(pattern)
+    with omnidist.Queue() as queue, omnidist.PublishedParams(weights) as params:
+        queue.put(rank)
+        if rank == 0:
+            weights += pattern
+            params.publish()
+        right["Queue"] = rank > 0 or sorted(queue.get() for _ in range(size)) == list(range(size))
+        right["PublishedParams"] = params.refresh(at_least=1) == 1 and torch.equal(weights, pattern)
+    return right
+
+
+def _pass_on_a_number() -> None:
+    omnidist.send(1.0, (omnidist.get_rank() + 1) % omnidist.world_size())
+    omnidist.recv()
+
+
 def _show_latency() -> None:
     model = nn.Sequential(nn.Linear(17, 64), nn.Linear(64, 64), nn.Linear(64, 6))
     for param in model.to(omnidist.get_device()).parameters():
         param.grad = torch.ones_like(param)
     number = _median_seconds(lambda: omnidist.dist_avg(1.0))
     gradients = _median_seconds(lambda: omnidist.avg_grads(model))
+    message = _median_seconds(_pass_on_a_number)
     _say(f"latency:   {number * 1e6:,.1f} us for dist_avg of a number")
     _say(f"           {gradients * 1e6:,.1f} us for avg_grads of a 17-64-64-6 MLP")
+    _say(f"           {message * 1e6:,.1f} us for send and recv of a number")
 
 
 def _median_seconds(step: Callable[[], object]) -> float:

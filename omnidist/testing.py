@@ -40,8 +40,8 @@ class RankPool:
     """`size` ranks in one group, which run the functions that they are given.
 
     A test that fails leaves nothing broken for the next: the pool forms a new group, or if it
-    must, starts new processes. Groups from `split` are closed after each run. Other state in the
-    ranks, such as globals and seeds, carries over.
+    must, starts new processes. Groups from `split`, queues and unread messages end with each run.
+    Other state in the ranks, such as globals and seeds, carries over.
 
     Args:
         size: The number of ranks.
@@ -173,6 +173,9 @@ def _serve() -> None:
         if process.world and process.world.peers:
             process.world.peers.claims_round += 1
         group = process.world and process.world.communicator
-        fresh = bool(group and not group.failure and not group.rejected_calls)
+        watches = [*process.private_watches.values(), group and group.watch]
+        has_letters = any(watch and watch.uses_mail for watch in watches)
+        process.private_watches.clear()
+        fresh = bool(group and not (group.failure or group.rejected_calls or has_letters))
         outcome = _Outcome(data, failed, fresh)
         tasks.publish(folder / f"outcome-{rank}", pickle.dumps(outcome))

@@ -89,6 +89,22 @@ def test_the_groups_pages_code_runs(pools):
     assert results == [([2, 2, 2], score) for score in (-1, 2, 2)]
 
 
+def test_the_messages_pages_code_runs(pool):
+    def run(blocks):
+        versions = []
+        names = vars(omnidist) | {"updates": 6, "evaluate": lambda: -omnidist.get_rank()}
+        names["make_policy"] = lambda: torch.nn.Linear(1, 1)
+        names["collect"] = lambda policy, version: version
+        names["learn"] = lambda policy, version: versions.append(version)
+        for block in blocks:
+            exec(block, names)
+        return versions, names.get("scores")
+
+    versions, scores = pool.run(run, code_in("docs/messages.md"))[0]
+    assert len(versions) == 6 and all(seen <= update for update, seen in enumerate(versions))
+    assert scores == {rank: -rank for rank in range(1, pool.size)}
+
+
 def failures_in_docstrings(module_name):
     names = {**vars(omnidist), "torch": torch}
     with contextlib.redirect_stdout(io.StringIO()) as output:
@@ -115,12 +131,14 @@ def test_the_reference_is_up_to_date():
 
 
 def test_no_page_but_the_reference_lists_signatures():
-    for page in ("docs/api.md", "docs/rl.md", "docs/groups.md"):
+    for page in ("docs/api.md", "docs/rl.md", "docs/groups.md", "docs/messages.md"):
         assert re.findall(r"^\| `\w+\(\w.*", read(page), re.MULTILINE) == [], page
 
 
 def test_every_public_name_and_setting_is_explained():
-    text = "".join(read(f"docs/{page}.md") for page in ("api", "rl", "groups", "stopping"))
+    text = "".join(
+        read(f"docs/{page}.md") for page in ("api", "rl", "groups", "messages", "stopping")
+    )
     assert [name for name in omnidist.__all__ if not re.search(rf"`{name}\b", text)] == []
     settings = set(re.findall(r"\bOMNIDIST_[A-Z_]+", "".join(map(read, SOURCES))))
     assert settings == set(re.findall(r"^\| `(OMNIDIST_\w+)`", read("docs/api.md"), re.MULTILINE))

@@ -27,7 +27,9 @@ def check_report(text, size, launcher, transport):
     assert f"transport: {transport}, because " in text
     assert text.count("right on every rank") == 1
     latencies = [float(each.replace(",", "")) for each in re.findall(r"([\d,.]+) us for", text)]
-    assert len(latencies) == 2 and min(latencies) > 0
+    assert len(latencies) == 3 and min(latencies) > 0
+    routes = {"shm": "shared memory", "gloo": "ZeroMQ", "shm+gloo": "shared memory and ZeroMQ"}
+    assert re.findall(r"messages:  by (.*)", text) == ([routes[transport]] if size > 1 else [])
 
 
 def test_it_starts_two_ranks_by_default(jobs):
@@ -78,6 +80,15 @@ def test_a_wrong_result_fails_the_check(pools):
 
     message = "omnidist: WRONG RESULTS: avg_grads on rank 1\n"
     assert pools(2, "shm").run(work) == [(1, False, message), (1, False, "")]
+
+
+def test_a_wrong_message_fails_the_check(monkeypatch, capsys):
+    right = omnidist.send
+    monkeypatch.setattr(
+        omnidist, "send", lambda value, dst: right({"values": -value["values"]}, dst)
+    )
+    assert main(["-n", "1"]) == 1
+    assert capsys.readouterr().err == "omnidist: WRONG RESULTS: send on rank 0\n"
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """One call of a collective, on one rank."""
 
 import contextlib
-import operator
 import pickle
 import sys
 import time
@@ -180,16 +179,7 @@ class Call:
 
     def check_rank(self, name: str, rank: Any) -> int:
         """Check an argument such as `src`, and make it one of the call's options."""
-        try:
-            index = operator.index(rank)
-        except TypeError:
-            index = None
-        if index is None or isinstance(rank, bool):
-            raise TypeError(f"{name} must be a rank, an int, not {rank!r}")
-        if not 0 <= index < self.size:
-            raise ValueError(
-                f"{name} must be a rank from 0 to {self.size - 1}{self.group.in_group}, not {rank}"
-            )
+        index = self.group.check_rank(name, rank)
         self.options += f"{', ' if self.options else ''}{name}={index}"
         return index
 

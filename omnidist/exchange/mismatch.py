@@ -21,7 +21,7 @@ class CallInfo(NamedTuple):
 
 def describe(name: str, options: str, specs: Sequence[Spec]) -> str:
     """Such as "dist_sum(float32, shape (3,))" or "sync_params(6 tensors, float32, src=0)"."""
-    parts = [_spec(specs[0])] if len(specs) == 1 else []
+    parts = [describe_spec(specs[0])] if len(specs) == 1 else []
     if len(specs) > 1:
         dtypes = dict.fromkeys(_dtype(spec[0]) for spec in specs if spec)
         parts = [f"{len(specs)} tensors", *dtypes]
@@ -70,7 +70,7 @@ def _detail(infos: Sequence[CallInfo]) -> list[str]:
     """Tell calls that read alike apart by the first tensor that differs."""
     for index, specs in enumerate(zip_longest(*(each.specs for each in infos))):
         if len(set(specs)) > 1:
-            return [f", tensor {index} is {_spec(spec)}" for spec in specs]
+            return [f", tensor {index} is {describe_spec(spec)}" for spec in specs]
     return [""] * len(infos)
 
 
@@ -83,7 +83,7 @@ def _aside(info: CallInfo, infos: Sequence[CallInfo]) -> str:
     return ""
 
 
-def _spec(spec: Spec) -> str:
+def describe_spec(spec: Spec) -> str:
     return f"{_dtype(spec[0])}, shape {tuple(spec[1])}" if spec else "None"
 
 

@@ -20,6 +20,9 @@ from omnidist.world.process import process
 
 T = TypeVar("T")
 
+# The public function only wraps the private one, and takes three times as long.
+increment_version = getattr(torch._C, "_increment_version", torch.autograd.graph.increment_version)
+
 
 class Kind(IntEnum):
     """What a collective exchanges of its target. Numbered as in kernel/message.h."""
@@ -105,9 +108,8 @@ def _load() -> Callable[..., Any] | None:
         return None
     table = getattr(Tensor, "__dlpack_c_exchange_api__", None)
     classes = Tensor, torch.nn.Parameter, torch.nn.Module, torch.optim.Optimizer, torch.ScriptObject
-    # The public function only wraps the private one, and takes three times as long.
-    bump = getattr(torch._C, "_increment_version", torch.autograd.graph.increment_version)
-    functions = Tensor.detach, partial(torch.clone, memory_format=torch.contiguous_format), bump
+    clone = partial(torch.clone, memory_format=torch.contiguous_format)
+    functions = Tensor.detach, clone, increment_version
     return kernel.attempt if kernel.know_torch(table, *classes, *functions) else None
 
 

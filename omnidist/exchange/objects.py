@@ -1,7 +1,6 @@
 """Python objects as payloads."""
 
 import copyreg
-import ctypes
 import pickle
 from collections.abc import Sequence
 from typing import Any
@@ -11,18 +10,16 @@ import torch
 from numpy.typing import NDArray
 
 from omnidist.exchange.call import Call
+from omnidist.transport.letters import new_bytearray
 from omnidist.transport.spans import span_of
 
 MAX_OBJECT_BYTES = 1 << 30
 UNPICKLABLE = (pickle.PicklingError, AttributeError, TypeError)
 
 _LARGE_BYTES = 64 << 10  # From here on an array is sent from where it lies, not inside the pickle.
+_USE_TENSORS = "Send large tensors with broadcast() or dist_cat()."
 _TINY = {type(None), bool, int, float}
 _LENGTH = np.dtype("<i8")  # Its last byte is 0, unlike a pickle's.
-# `bytearray(length)` would fill it with zeros first, which takes as long as half the exchange.
-_new_bytearray = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
-    ("PyByteArray_FromStringAndSize", ctypes.pythonapi)
-)
 
 Parcel = tuple[bytearray, list[bytearray]]  # a pickle, and the large buffers that it left out
 
@@ -31,7 +28,7 @@ def dump(obj: object, large: list[memoryview] | None = None) -> bytes:
     """Given a list, it leaves the object's large buffers out, and puts them there."""
     if type(obj) in _TINY:
         return pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
-    file = _LimitedFile(large)
+    file = LimitedFile(large)
     pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL, buffer_callback=file.is_kept_inside)
     pickler.dispatch_table = _SELF_COPYING | copyreg.dispatch_table
     try:
@@ -54,7 +51,7 @@ def share(call: Call, obj: object, keeps_copy: bool) -> list[Parcel]:
             _broadcast(call, large, rank)
         elif not part.endswith(pickle.STOP):
             tail = np.frombuffer(part, _LENGTH, offset=len(part) % _LENGTH.itemsize)
-            buffers += [_new_bytearray(None, n) for n in tail[-1 - tail[-1] : -1].tolist()]
+            buffers += [new_bytearray(None, n) for n in tail[-1 - tail[-1] : -1].tolist()]
             _broadcast(call, buffers, rank)
     if keeps_copy:
         parcels[call.rank][1].extend(map(bytearray, large))
@@ -71,14 +68,14 @@ def _broadcast(call: Call, buffers: Sequence[bytearray | memoryview], source: in
     call.agreed(call.exchange(call.group.transport.broadcast, call.signature(), spans, source))
 
 
-class _LimitedFile:
+class LimitedFile:
     """Takes a pickle as it is made, and stops that as soon as the limit is passed."""
 
-    __slots__ = ("_large", "_length", "pieces")
+    __slots__ = ("_advice", "_large", "_length", "pieces")
 
-    def __init__(self, large: list[memoryview] | None):
+    def __init__(self, large: list[memoryview] | None, advice: str = _USE_TENSORS):
         self.pieces: list[bytes | memoryview] = []
-        self._large, self._length = large, 0
+        self._large, self._length, self._advice = large, 0, advice
 
     def write(self, piece: Any) -> None:
         """A long string of bytes, or a buffer, comes as it is: uncopied."""
@@ -94,7 +91,7 @@ class _LimitedFile:
     def _keep(self, piece: bytes | memoryview, place: list[Any]) -> None:
         self._length += len(piece)
         if self._length > MAX_OBJECT_BYTES:
-            raise _too_long(self._length)
+            raise _too_long(self._length, self._advice)
         place.append(piece)
 
 
@@ -110,10 +107,10 @@ def _reduce_storage(storage: Any) -> Any:
     return storage.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
 
 
-def _too_long(length: int) -> ValueError:
+def _too_long(length: int, advice: str = _USE_TENSORS) -> ValueError:
     return ValueError(
         f"a pickled object may have at most {MAX_OBJECT_BYTES} bytes, but this one has {length} "
-        "or more. Send large tensors with broadcast() or dist_cat()."
+        f"or more. {advice}"
     )
 
 

@@ -25,12 +25,12 @@ P = ParamSpec("P")
 _GETATTR = Module.__getattr__
 
 
-def detour() -> Callable[..., Any] | None:
+def detour(is_collective: bool = True) -> Callable[..., Any] | None:
     """In such a mode, a function through which to make the call. Every call asks: keep it quick."""
     if is_dynamo_compiling():  # A graph break. Disabling it outright would import dynamo.
-        return torch.compiler.disable(_outside_modes)  # type: ignore[no-untyped-call,no-any-return]
+        return torch.compiler.disable(_DETOURS[is_collective])  # type: ignore[no-untyped-call,no-any-return]
     is_usual = Module.__getattr__ is _GETATTR and _DENORMAL and not is_jit_tracing()
-    return None if is_usual else _outside_modes
+    return None if is_usual else _DETOURS[is_collective]
 
 
 def eager(collective: Callable[P, T]) -> Callable[P, T]:
@@ -46,9 +46,20 @@ def eager(collective: Callable[P, T]) -> Callable[P, T]:
     return functools.wraps(collective)(guarded)
 
 
+def _counting_refusals(collective: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    if _is_tracing():  # The peers do not see this call.
+        current_communicator().rejected_calls += 1
+    return _outside_modes(collective, *args, **kwargs)
+
+
 def _outside_modes(collective: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """Call it with the arithmetic that the other ranks have, unless a trace would lose it."""
-    _refuse_tracing()
+    if _is_tracing():  # also in a lone process, whose trace may later run in a job
+        raise OmnidistError(
+            "omnidist was called while torch traces the code, as torch.jit.trace, torch.fx, "
+            "make_fx and torch.export do. The trace would leave it out, or keep today's result as "
+            "a constant. Call it outside the traced code, or use torch.compile."
+        )
     if _DENORMAL:
         return collective(*args, **kwargs)
     torch.set_flush_denormal(False)
@@ -58,15 +69,11 @@ def _outside_modes(collective: Callable[P, T], /, *args: P.args, **kwargs: P.kwa
         torch.set_flush_denormal(True)
 
 
-def _refuse_tracing() -> None:
-    """Also in a lone process, whose trace may later run in a job."""
-    if is_jit_tracing() or (Module.__getattr__ is not _GETATTR and _is_fx_recording()):
-        current_communicator().rejected_calls += 1
-        raise OmnidistError(
-            "A collective was called while torch traces the code, as torch.jit.trace, torch.fx, "
-            "make_fx and torch.export do. The trace would leave it out, or keep today's result as "
-            "a constant. Call it outside the traced code, or use torch.compile."
-        )
+_DETOURS = _outside_modes, _counting_refusals
+
+
+def _is_tracing() -> bool:
+    return is_jit_tracing() or (Module.__getattr__ is not _GETATTR and _is_fx_recording())
 
 
 def _is_fx_recording() -> bool:

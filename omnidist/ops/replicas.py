@@ -170,8 +170,11 @@ def _optimizer_entries(optimizer: Optimizer) -> Iterator[tuple[str, str, object]
 
 
 def _sync_params(call: Call, target: Target, op: None, src: object) -> None:
-    source = call.check_rank("src", src)
-    _copy(call, _writable_state(call, target), source)
+    copy_state(call, target, call.check_rank("src", src))
+
+
+def copy_state(call: Call, target: Target, src: int) -> None:
+    _copy(call, _writable_state(call, target), src)
 
 
 def _avg_params(call: Call, target: Target, op: Op, weight: object) -> None:

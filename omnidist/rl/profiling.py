@@ -1,4 +1,4 @@
-"""Where the time in collectives goes, and which rank the others wait for."""
+"""Where the time in collectives and messages goes, and which rank the others wait for."""
 
 import pickle
 import time
@@ -16,7 +16,7 @@ from omnidist.world.process import process
 
 @dataclass
 class Row:
-    """One rank's calls of one collective. Times are in seconds."""
+    """One rank's calls of one name. Times are in seconds."""
 
     rank: int
     name: str
@@ -70,11 +70,11 @@ class Profile:
 
 
 def profile() -> AbstractContextManager[Profile]:
-    """Measure the current group's collectives: `with profile() as result: ...`, then print it.
+    """Measure the current group's calls: `with profile() as result: ...`, then print it.
 
     Every rank must enter and leave the block. Afterwards `result.rows` is the same on all, with a
-    row per rank and collective: `rank`, `name`, `calls`, `bytes`, and the seconds spent `moving`
-    data and `waiting` for other ranks. After an exception it has only this rank's rows.
+    row per rank and collective or message call: `rank`, `name`, `calls`, `bytes`, and the seconds
+    spent `moving` data and `waiting` for others. After an exception it has only this rank's rows.
     """
     return _Recorder()
 

@@ -10,11 +10,14 @@ from omnidist.system import cpus
 MAX_RANKS = 1024
 
 
-def check_int(name: str, value: Any, low: int, high: int | None = None, hint: str = "") -> int:
-    wanted = f"{name} must be an int from {low}{f' to {high}' if high else ' up'}{hint}"
+def check_int(
+    name: str, value: Any, low: int | None, high: int | None = None, hint: str = ""
+) -> int:
+    bounds = "" if low is None else f" from {low}{f' to {high}' if high else ' up'}"
+    wanted = f"{name} must be an int{bounds}{hint}"
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{wanted}, not {value!r}")
-    if value < low or (high and value > high):
+    if (low is not None and value < low) or (high and value > high):
         raise ValueError(f"{wanted}, not {value}")
     return operator.index(value)
 

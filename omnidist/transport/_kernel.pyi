@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from omnidist.transport.letters import Letter
 from omnidist.transport.spans import Spans
 
 class Channel: ...
@@ -70,3 +71,34 @@ def attempt(
     Returns the new tensor for a value, and else the number of bytes. Returns NotImplemented if it
     has made no exchange, and None if the signatures differed; then nothing has been written.
     """
+
+def lanes_bytes(size: int, /) -> int:
+    """The length of the file for the lanes among `size` ranks."""
+
+def open_lanes(
+    file: object,
+    fd: int,
+    ranks: tuple[int, ...],
+    rank: int,
+    spin: bool,
+    backlog_limit: int,
+    deliver: Callable[[Letter], object],
+    /,
+) -> dict[str, Any]:
+    """The methods of `Lanes`. They hold the `file`, and the mapping ends with the last of them."""
+
+def shelf_bytes(size: int, /) -> int: ...
+def open_shelf(file: object, fd: int, rank: int, size: int, length: int, /) -> dict[str, Any]:
+    """Likewise, the methods of `Shelf`."""
+
+def know_dtypes(dtypes: tuple[object, ...], /) -> None:
+    """After `know_torch`. A tensor's form is int64s: an index into these, and its shape."""
+
+def describe(value: object, /) -> Any:
+    """A plain tensor's form, span and storage; for any other value NotImplemented."""
+
+def adopt(data: bytearray, form: bytes | bytearray, /) -> Any:
+    """A tensor over the data, or over a copy if that is not aligned."""
+
+def read_state(target: object, /) -> Any:
+    """Its signature, spans, tensors and storages; or else NotImplemented."""

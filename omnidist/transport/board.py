@@ -103,6 +103,16 @@ class SharedBoard(Board):
         os.pwrite(self._file.fd, header + data, _offset(topic, self._rank))
 
 
+class PrivateBoard(Board):
+    """For a rank that is alone."""
+
+    def read(self, topic: Topic, ranks: Iterable[int]) -> dict[int, Notice]:
+        return {rank: self._own[topic] if rank == self._rank else {} for rank in ranks}
+
+    def _write(self, topic: Topic, text: str) -> None:
+        pass
+
+
 class StoreBoard(Board):
     """For any job. Every write also changes its topic's version, so that a look at notices that
     have not changed costs one request, however many ranks there are."""

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from omnidist.errors import OmnidistError, call_site, short_path
 from omnidist.system.settings import Settings
 from omnidist.transport.base import Lone, Transport
+from omnidist.transport.boxes import Index, box_number
 from omnidist.transport.nccl import Nccl
 from omnidist.world.membership import Membership
 from omnidist.world.unwinding import hide_our_context
@@ -35,15 +36,21 @@ class Communicator(Membership):
         self.staging: dict[Hashable, Any] = {}  # its buffers, once they have been needed
         self.rejected_calls = 0  # since the last mismatch
         self.is_exiting = False
-        self._watch = watch if self.size > 1 else None
+        self.watch = watch if self.size > 1 else None
         self._wait: Wait | None = None
-        if self._watch:
-            self._watch.open(self)
+        self.box: Index | None = None  # for its messages
+        self.mail: Any = None  # its `Mail`, once that has been needed
+        if self.watch:
+            self.box = self.watch.post.open(Index(box_number(id), self.watch.post.unread))
+            self.watch.open(self)
 
-    def poll(self) -> None:
+    def raise_if_unusable(self) -> None:
         if self.is_exiting:
             raise SystemExit  # This is a daemon thread, which ends without a word.
         self.raise_if_failed()  # Another thread may have closed the group.
+
+    def poll(self) -> None:
+        self.raise_if_unusable()
         self.wait().poll()
 
     def lose_connection(self, detail: str) -> NoReturn:
@@ -51,9 +58,9 @@ class Communicator(Membership):
 
     def wait(self) -> Wait:
         """That of the present exchange."""
-        assert self._watch
+        assert self.watch
         if not self._wait or self._wait.exchange != self.exchanges:
-            self._wait = Wait(self, self._watch)
+            self._wait = Wait(self, self.watch)
         return self._wait
 
     def fail(self, kind: type[OmnidistError], cause: str) -> None:
@@ -63,25 +70,28 @@ class Communicator(Membership):
     def abandon(self, error: BaseException) -> None:
         """An exchange was left halfway, so this rank can take part in no other."""
         hide_our_context(error)
-        if self._watch:
+        if self.watch:
             reason = (
                 f"rank {self.job_rank} was interrupted by {type(error).__name__} in {self.call}"
             )
             self.fail(OmnidistError, f"{reason} at {short_path(call_site())}")
             number = int(signal.SIGINT) if isinstance(error, KeyboardInterrupt) else 0
-            self._watch.leave([self], Cause(reason, SEE_ITS_ERROR, signal=number))
-            self._watch.on_failure(error)
+            self.watch.leave([self], Cause(reason, SEE_ITS_ERROR, signal=number))
+            self.watch.on_failure(error)
 
     def close(self, cause: Cause, how: str, clean: bool = True) -> None:
         """Leave the group. The members hear the `cause`, and later calls here say `how`."""
         self.is_broken |= not clean
         self.failure = self.failure or (OmnidistError, f"{self.label or 'the group'} {how}")
-        if self._watch:
-            self._watch.leave([self], cause)
+        if self.watch:
+            self.watch.leave([self], cause)
         self.free()
 
     def free(self) -> None:
         """Once it has failed or is closed. If a call is running, that does it as it ends."""
+        box, self.box, self.mail = self.box, None, None
+        if box and self.watch:
+            self.watch.post.close_box(box)
         try:
             self.baton.pop()
         except IndexError:

@@ -11,11 +11,12 @@ import torch.distributed as dist
 
 from omnidist.errors import LaunchError, ranks_by_value
 from omnidist.system import devices
+from omnidist.system.sharing import SharedFile
 from omnidist.transport import nccl
 from omnidist.transport.board import Board, Topic
 from omnidist.transport.connect import connect
 from omnidist.transport.gloo import POLL
-from omnidist.transport.rendezvous import in_background
+from omnidist.transport.rendezvous import in_background, share_file
 from omnidist.transport.store_client import StoreTally
 from omnidist.world import serving, stores
 from omnidist.world.communicator import Communicator
@@ -29,7 +30,7 @@ def form_group(
 ) -> Communicator:
     """Collective among `ranks`, which must agree on an `id` that no other group of the job has."""
     peers, settings = world.peers, world.communicator.settings
-    if peers and not peers.watch.has_split:
+    if peers:
         peers.watch.has_split = True
         serving.show_signs_of_life(peers, settings)
     watch = peers.watch if peers else None
@@ -59,6 +60,24 @@ def form_group(
     if devices.suits_nccl([peers.gpus[rank] for rank in ranks], dist.is_nccl_available()):
         group.nccl = _nccl(group, peers, world.device)
     return group
+
+
+def share_in_group(
+    group: Communicator,
+    maker: int,
+    create: Callable[[], SharedFile],
+    use: Callable[[SharedFile], T],
+) -> tuple[T | None, str]:
+    """`share_file`, within a call of the group."""
+    assert group.watch
+    rendezvous = _BoardRendezvous(group, group.watch.board)
+    try:
+        shared = share_file(rendezvous, maker, create, use)
+        group.transport.all_gather(0, b"")  # Now no member needs the rendezvous any more.
+        group.exchanges += 1
+        return shared
+    finally:
+        rendezvous.close()
 
 
 def _nccl(group: Communicator, peers: Peers, device: torch.device) -> nccl.Nccl:

@@ -210,7 +210,7 @@ def close_dropped_groups() -> None:
 def _close(group: Communicator, verb: str, how: str) -> None:
     process.groups.pop(group, None)
     advice = f"{SAME_CALLS}, and keep the group until its last one."
-    group.close(Cause(f"rank {group.job_rank} has {verb} the group", advice), how)
+    group.close(Cause(f"rank {group.job_rank} has {verb} the group", advice, is_clean=True), how)
 
 
 def _caller() -> tuple[int, object]:

@@ -20,7 +20,7 @@ from omnidist.transport.gloo import INTERFACE_VARIABLE
 from omnidist.transport.nccl import Nccl
 from omnidist.transport.rendezvous import StoreRendezvous, share_file
 from omnidist.transport.store_client import StoreClient, StoreTally
-from omnidist.world import cluster, network, stores
+from omnidist.world import cluster, network, postal, stores
 from omnidist.world.communicator import Communicator
 from omnidist.world.membership import WORLD
 from omnidist.world.placement import Placement
@@ -124,6 +124,7 @@ def form_world(
         tally = StoreTally(client, WORLD, size)
         group.transport, world.why_transport = connect(rendezvous, hosts, options, group, tally)
         why_gloo = world.why_transport if group.transport.name == "gloo" else ""
+        postal.open_post(watch.post, rendezvous, hosts, not why_gloo, spin, interface)
         host_of = {peer: index for index, ranks in enumerate(hosts) for peer in ranks}
         options = replace(options, why_gloo=why_gloo)
         by_rank = [host_of[peer] for peer in range(size)]

@@ -15,7 +15,7 @@ from omnidist.system import cpus
 from omnidist.system.devices import check_device
 from omnidist.system.settings import Settings, read_settings
 from omnidist.transport.gloo import leak
-from omnidist.world import cluster, lineage, serving, stores
+from omnidist.world import cluster, lineage, postal, serving, stores
 from omnidist.world.identity import local_world_size
 from omnidist.world.joining import World, form_world, lone_world, use_device
 from omnidist.world.lineage import Role
@@ -128,7 +128,8 @@ def close_groups(cause: Cause, how: str, clean: bool = True) -> None:
 
 
 def finished(rank: int) -> Cause:
-    return Cause(f"rank {rank} has finished", f"{SAME_CALLS}; decide when to stop with dist_any().")
+    advice = f"{SAME_CALLS}; decide when to stop with dist_any()."
+    return Cause(f"rank {rank} has finished", advice, is_clean=True)
 
 
 def at_script_end() -> None:
@@ -212,10 +213,17 @@ def _leave(event: str, error: BaseException | None = None) -> None:
         if clean and _uses_nccl(world):
             clean = _all_will_disconnect(world.peers.watch, is_exiting=event == "exiting")
     close_groups(cause, how, clean)
+    posts = [watch.post for watch in process.private_watches.values() if event == "exiting"]
+    if world:
+        world.communicator.close(cause, how, clean)
+    if world and world.peers:
+        postal.close_post(world.peers.watch, world.communicator.settings, clean=not error)
+        posts.insert(0, world.peers.watch.post)
+    if not error:
+        postal.report_unread(posts)
     if not world:
         return
     group = world.communicator
-    group.close(cause, how, clean)
     if world.peers:  # A thread that is still inside torch when the interpreter ends aborts it.
         wait(world.peers.disconnecting, _DISCONNECT_SECONDS)
     if not dist.is_initialized():

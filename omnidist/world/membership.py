@@ -1,6 +1,8 @@
 """One rank's place in one group, and how far it has come there."""
 
+import operator
 from collections.abc import Iterable
+from typing import Any
 
 from omnidist.errors import OmnidistError, name_ranks
 from omnidist.system.settings import Settings
@@ -41,6 +43,20 @@ class Membership:
     def name_members(self, members: Iterable[int]) -> str:
         """Messages give the job's ranks, by which the user finds the processes."""
         return name_ranks(self.ranks[member] for member in members)
+
+    def check_rank(self, name: str, rank: Any) -> int:
+        """An argument such as `src`."""
+        try:
+            index = operator.index(rank)
+        except TypeError:
+            index = None
+        if index is None or isinstance(rank, bool):
+            raise TypeError(f"{name} must be a rank, an int, not {rank!r}")
+        if not 0 <= index < self.size:
+            raise ValueError(
+                f"{name} must be a rank from 0 to {self.size - 1}{self.in_group}, not {rank}"
+            )
+        return index
 
     def fail(self, kind: type[OmnidistError], cause: str) -> None:
         text = f"{self.label or 'the group'} is unusable since this: {cause}"

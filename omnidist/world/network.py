@@ -1,6 +1,6 @@
-"""Which interface gloo listens on.
+"""Which interface gloo and ZeroMQ listen on.
 
-Left to itself it takes the address that the host's name resolves to. That is too public for a job
+Left to itself gloo takes the address that the host's name resolves to. That is too public for a job
 on one host, and for several it is often 127.0.1.1, which no other host can reach.
 """
 
@@ -38,6 +38,19 @@ def choose_interface(rendezvous: StoreRendezvous, store_address: str | None) -> 
             "network interface that leads to the other hosts, such as eth0."
         )
     return interface
+
+
+def own_address(interface: str | None, on_one_host: bool) -> str | None:
+    """That on which gloo listens; or None where a socket for this user alone will do."""
+    if on_one_host:
+        return None if host.LINUX else LOOPBACK
+    name = os.environ.get(INTERFACE_VARIABLE, "").split(",")[0] or interface
+    entries = psutil.net_if_addrs().get(name, [])
+    for family in socket.AF_INET, socket.AF_INET6:
+        for entry in entries:
+            if entry.family == family:
+                return str(entry.address)
+    return str(socket.getaddrinfo(socket.gethostname(), None)[0][4][0])
 
 
 def is_loopback(address: str) -> bool:

@@ -20,12 +20,15 @@ from omnidist.world.joining import World
 from omnidist.world.lineage import Role
 from omnidist.world.parent import Parent
 from omnidist.world.placement import Placement
+from omnidist.world.watch import Watch
 
 
 @dataclass(eq=False)
 class ThreadState:
     is_main: bool
     entries: list[Any] = field(default_factory=list)  # of its open `with group:` blocks, in order
+    waited: float = 0.0  # for a profile: in its present call that is no collective
+    put_in: int = 0
 
 
 class _Local(threading.local):
@@ -68,6 +71,7 @@ class Process:
         self.splits = 0  # the number of the latest
         self.users: weakref.WeakSet[ThreadState] = weakref.WeakSet()
         self.local = _Local(self.users)
+        self.private_watches: dict[int, Watch] = {}  # for letters in groups of one, by this rank
         self.bans: list[Ban] = []
         self.observers: list[Callable[..., None]] = []  # of each finished call
 

@@ -27,7 +27,7 @@ def stay(world: World, torch_groups: Iterable[Any], clean: bool) -> None:
     if not world.peers:
         return
     watch = world.peers.watch
-    if clean and watch.has_split:
+    if clean and watch.is_out_of_step():
         # A peer that waits for this rank in one of torch's own calls must see it go.
         for group in torch_groups:
             with contextlib.suppress(RuntimeError):  # It has nothing for the CPU.
@@ -51,7 +51,8 @@ def show_signs_of_life(peers: Peers, settings: Settings) -> None:
             watch.board.post(Topic.ALIVE, {"beat": count})
             time.sleep(min(_BEAT_SECONDS, settings.timeout / 4))
 
-    if peers.rank_0_serves and watch.rank and 0 not in watch.neighbours:
+    if peers.rank_0_serves and watch.rank and 0 not in watch.neighbours and not watch.is_beating:
+        watch.is_beating = True
         threading.Thread(target=beat, name="omnidist-heartbeat", daemon=True).start()
 
 

@@ -5,6 +5,7 @@ import signal
 import textwrap
 import threading
 import time
+from collections.abc import Iterator
 from typing import NoReturn
 
 from omnidist.errors import (
@@ -27,17 +28,17 @@ from omnidist.world.watch import (
     SEE_ITS_ERROR,
     Cause,
     Departure,
+    Waiting,
     Watch,
+    died,
 )
 
-_LONGEST_GAP_SECONDS = 0.25  # between looks at the peers: well within the parent's patience
+LONGEST_GAP_SECONDS = 0.25  # between looks at the peers: well within the parent's patience
 _SKEW_SECONDS = 0.2  # for a launcher to pass one Ctrl-C on to all of its ranks
-_CIRCLE_SECONDS = 0.5  # into a wait, and between looks for a deadlock
 _SHOWN_STACKS = 3
 _SHOWN_FRAMES = 8
 _ROLL_CALL_SECONDS = 1.0
 _ANSWER_SECONDS = 0.25  # into a wait, a rank says that it waits: well within a roll call
-_SAME_ORDER = "Ranks that share several groups must make their calls in them in the same order."
 
 
 class Wait:
@@ -50,10 +51,10 @@ class Wait:
         self._next_look = 0.0
         # A save's group forms whatever its members were waiting for elsewhere.
         self._is_rescue = group.id.startswith(RESCUE)
-        self._next_circle = math.inf if self._is_rescue else _CIRCLE_SECONDS
-        self._suspected = self._announced = self._warned = self._warned_of_circle = False
+        self._next_circle = math.inf if self._is_rescue else deadlock.LOOK_SECONDS
+        self._suspected = self._announced = self._warned = False
         self._past: set[int] = set()  # ranks that left after completing this exchange
-        self._circle: deadlock.Circle = {}  # as of the latest look
+        self._lookout = deadlock.Lookout(watch, (group.id, self.exchange))
         self._where = (
             f"{group.call} at {short_path(call_site())} "
             f"(collective number {group.calls}){group.in_group}"
@@ -70,11 +71,12 @@ class Wait:
         if not self._announced and waited >= answer_at:
             self._announce()
         if waited >= self._next_look:  # ever more rarely: looks are most of what waiting costs
-            self._next_look = waited + min(waited, _LONGEST_GAP_SECONDS)
+            self._next_look = waited + min(waited, LONGEST_GAP_SECONDS)
             self._suspected = bool(self._departures() or self._in_state("gone") or self._excuses())
-        if self._watch.has_split and waited >= self._next_circle and not self._suspected:
-            self._next_circle = waited + _CIRCLE_SECONDS
-            self._look_for_circle()
+        if waited >= self._next_circle and not self._suspected:
+            self._next_circle = waited + deadlock.LOOK_SECONDS
+            if self._watch.is_out_of_step():
+                self._look_for_circle()
         if waited >= settings.timeout:
             self._time_out(self._missing(), waited)
         if not self._warned and waited >= settings.stall_warning:
@@ -100,9 +102,7 @@ class Wait:
         self._lose(Cause(reason, advice))
 
     def _lose(self, cause: Cause, raised: type[BaseException] = PeerLostError) -> NoReturn:
-        self._watch.signal = self._watch.signal or cause.signal
-        if cause.signal == signal.SIGINT:
-            time.sleep(_SKEW_SECONDS)  # If not here, this rank's own would come in its clean-up.
+        heed(cause, self._watch)
         text = f"{cause.reason}, while rank {self._rank} waits in {self._where}.\n{cause.advice}"
         self._end(PeerLostError, text, cause._replace(overdue=()), raised)
 
@@ -113,16 +113,12 @@ class Wait:
         cause: Cause,
         raised: type[BaseException] | None = None,
     ) -> NoReturn:
-        others = map(self._watch.groups.get, cause.circle)  # Ranks that wait there must hear of it.
-        groups = [self._group, *filter(None, others)]
-        self._watch.has_lost_a_peer = True
-        self._watch.leave(groups, cause)
-        for group in groups:
-            group.fail(kind, text)
+        others = self._watch.open_groups(cause.circle)  # Ranks that wait there must hear of it.
+        self._watch.fail([self._group, *others], kind, text, cause)
         raise (raised or kind)(text)
 
     def _announce(self) -> None:
-        self._watch.announce_wait(self._group, self._where)
+        self._watch.announce_wait(Waiting(self._group.id, self.exchange, self._where))
         self._announced = True
 
     def _departures(self) -> list[Departure]:
@@ -151,12 +147,9 @@ class Wait:
         gone = self._in_state("gone")  # first: a rank announces its departure before it goes
         departures = self._departures()
         if silent := set(gone) - {each.rank for each in departures} - self._past:
-            self.lose(
-                f"{name_ranks(silent)} {'has' if len(silent) == 1 else 'have'} exited or died",
-                "Look for its error above, or for a kill by the system, such as for memory.",
-            )
+            self._lose(died(sorted(silent)))
         for cause in self._excuses(SAVING):
-            self._lose(cause, KeyboardInterrupt if cause.signal == signal.SIGINT else PeerLostError)
+            self._lose(cause, raised_by(cause))
         if departures:
             cause = departures[0].cause
             if cause.circle:
@@ -169,21 +162,8 @@ class Wait:
 
     def _look_for_circle(self) -> None:
         self._announce()  # again: this process's other threads may have come, gone or moved on
-        statuses = self._watch.statuses()
-        circle = deadlock.find_circle((self._group.id, self.exchange), statuses)
-        earlier, self._circle = self._circle, circle
-        if not circle or circle != earlier:
-            return
-        text = deadlock.describe(circle)
-        threaded = {r for ranks in circle.values() for r in ranks if statuses[r].has_threads}
-        if not threaded:
-            self._end_deadlock(Cause(text, _SAME_ORDER, circle=[wait.group for wait in circle]))
-        if not self._warned_of_circle:
-            self._warned_of_circle = True
-            warn(
-                f"{text}\nAnother thread on {name_ranks(threaded)} has used omnidist, and may yet "
-                f"break this circle, so rank {self._rank} waits on. {_SAME_ORDER}"
-            )
+        if cause := self._lookout.look():
+            self._end_deadlock(cause)
 
     def _end_deadlock(self, cause: Cause) -> NoReturn:
         self._end(DeadlockError, f"{cause.reason}\n{cause.advice}", cause)
@@ -214,16 +194,31 @@ class Wait:
         text = f"rank {self._rank} has waited {waited:.0f} s in {self._where}"
         if not missing:
             return f"{text}. All ranks have arrived, but no data moves: check the network."
-        lines = [f"{text} for {name_ranks(missing)}."]
-        # One that is stopped may be holding up the missing ranks, in another group.
-        stopped = self._watch.in_state(self._watch.neighbours, "stopped")
-        shown = [r for r in dict.fromkeys(stopped + missing) if r in self._watch.neighbours]
-        for rank in shown[:_SHOWN_STACKS]:
-            process = self._watch.neighbours[rank]
-            state = process.state()
-            if state != "running":
-                lines.append(f"  rank {rank} (pid {process.pid}) is {state}.")
-            elif frames := process.stack().splitlines()[1 : _SHOWN_FRAMES + 1]:
-                lines.append(f"  rank {rank} (pid {process.pid}) is here, innermost call first:")
-                lines.append(textwrap.indent("\n".join(frames), "  "))
-        return "\n".join(lines)
+        return "\n".join([f"{text} for {name_ranks(missing)}.", *show_ranks(missing, self._watch)])
+
+
+def heed(cause: Cause, watch: Watch) -> None:
+    """Before a wait ends for it."""
+    watch.signal = watch.signal or cause.signal
+    if cause.signal == signal.SIGINT:
+        time.sleep(_SKEW_SECONDS)  # If not here, this rank's own would come in its clean-up.
+
+
+def raised_by(saving: Cause) -> type[BaseException]:
+    """In a rank that waits for one that has gone to save."""
+    return KeyboardInterrupt if saving.signal == signal.SIGINT else PeerLostError
+
+
+def show_ranks(missing: list[int], watch: Watch) -> Iterator[str]:
+    """Lines on what they are doing, as far as they are on this host."""
+    # One that is stopped may be holding up the missing ranks, in another group.
+    stopped = watch.in_state(watch.neighbours, "stopped")
+    shown = [rank for rank in dict.fromkeys(stopped + missing) if rank in watch.neighbours]
+    for rank in shown[:_SHOWN_STACKS]:
+        process = watch.neighbours[rank]
+        state = process.state()
+        if state != "running":
+            yield f"  rank {rank} (pid {process.pid}) is {state}."
+        elif frames := process.stack().splitlines()[1 : _SHOWN_FRAMES + 1]:
+            yield f"  rank {rank} (pid {process.pid}) is here, innermost call first:"
+            yield textwrap.indent("\n".join(frames), "  ")

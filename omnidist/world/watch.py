@@ -4,19 +4,28 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from omnidist.errors import OmnidistError, name_ranks
 from omnidist.system.host import Neighbour
 from omnidist.transport.board import Board, Notice, Topic
+from omnidist.transport.post import Post
 from omnidist.world.membership import Membership
 
 SAME_CALLS = "Every rank must make the same calls in the same order"
 SEE_ITS_ERROR = "Look for that rank's own error, above or in its log."
+_DIED_OR_BLOCKED = "It has exited or died, or a firewall does not pass all ports between the hosts."
 
 _OPEN = "open"  # in a notice on groups, in place of a departure
 # There too, in place of a group:
 _END = "end"  # the rank has left the job
 _STOP = "stop"  # it has been asked to stop, by this signal
+_MAIL = "mail"  # it uses messages; as it leaves, the last that it has sent over the network
 SAVING = "saving"  # an `Excuse`: it waits for the others to save with it
 FINISHED = "finished"  # an `Excuse`: its script has ended, though its process may live on
+_DEADLOCK = "deadlock"  # in a notice on waits: the latest that the rank has found
+
+Place = tuple[
+    str, int
+]  # of a wait: a group, and the number of an exchange or of a wait for a letter
 
 
 class Cause(NamedTuple):
@@ -27,6 +36,14 @@ class Cause(NamedTuple):
     overdue: Sequence[int] = ()  # if it timed out: the ranks that it waited for
     circle: Sequence[str] = ()  # if it was deadlocked: the groups in which ranks waited
     signal: int = 0  # if one led to it
+    is_clean: bool = False  # It has finished, as opposed to having failed.
+
+
+def died(ranks: Sequence[int]) -> Cause:
+    return Cause(
+        f"{name_ranks(ranks)} {'has' if len(ranks) == 1 else 'have'} exited or died",
+        "Look for its error above, or for a kill by the system, such as for memory.",
+    )
 
 
 class Departure(NamedTuple):
@@ -46,8 +63,14 @@ class Excuse(NamedTuple):
 
 class Waiting(NamedTuple):
     group: str
-    exchange: int
+    exchange: int  # For a letter it is negative.
     where: str  # the call, its line and its group
+    wakers: tuple[int, ...] = ()  # for a letter: the ranks of which any could end the wait
+    looks: int = 0  # for a letter: in vain, since it saw a circle
+
+    @property
+    def place(self) -> Place:
+        return self.group, self.exchange
 
 
 class Status(NamedTuple):
@@ -56,6 +79,7 @@ class Status(NamedTuple):
     waits: list[Waiting]
     progress: dict[str, int]  # the exchanges that it had completed in each of its groups
     has_threads: bool  # others that have used omnidist
+    frames: Mapping[str, Sequence[int]] = {}  # by rank: those that have arrived and been sent
 
 
 class Watch:
@@ -71,7 +95,8 @@ class Watch:
     ):
         self.rank, self.size, self.board, self.neighbours = rank, size, board, neighbours
         self.groups: dict[str, Membership] = {}  # those that are open
-        self.has_split = False
+        self.post = Post(rank)
+        self.has_split = self.uses_mail = self.is_beating = False
         self.has_lost_a_peer = False
         self.has_ended = False
         self.script_has_ended = False
@@ -79,7 +104,7 @@ class Watch:
         self.on_failure: Callable[[BaseException], None] = lambda error: None  # of an exchange
         self._count_threads = count_threads
         self._left: dict[str, list[int]] = {}  # the other members of groups that may still be open
-        self._waits: dict[str, Waiting] = {}
+        self._waits: dict[str | Place, Waiting] = {}  # by group, or for a letter by place
 
     def open(self, group: Membership) -> None:
         self.groups[group.id] = group
@@ -96,7 +121,51 @@ class Watch:
                 self._waits.pop(group.id, None)
                 if group.exchanges:  # If not, a member may have yet to open it.
                     self._left[group.id] = group.others
-        self.board.post(Topic.GROUPS, changes)
+        self._tell(changes)
+
+    def fail(
+        self, groups: Sequence[Membership], kind: type[OmnidistError], text: str, cause: Cause
+    ) -> None:
+        """Leave them for want of a peer. Their later calls raise."""
+        self.has_lost_a_peer = True
+        self.leave(groups, cause._replace(is_clean=False))
+        for group in groups:
+            group.fail(kind, text)
+
+    def open_groups(self, ids: Iterable[str]) -> list[Membership]:
+        return list(filter(None, map(self.groups.get, ids)))
+
+    def use_mail(self) -> None:
+        if not self.uses_mail:
+            self.uses_mail = True
+            self.board.post(Topic.GROUPS, {_MAIL: {}})
+
+    def is_out_of_step(self) -> bool:
+        """Whether the job has used `split` or messages, so that ranks may go their own ways."""
+        if self.has_split or self.uses_mail:
+            return True
+        notices = self.board.read(Topic.GROUPS, range(self.size)) or {}
+        return any(_MAIL in notice for notice in notices.values())
+
+    def absences(self, group: Membership, ranks: Iterable[int]) -> dict[int, Cause]:
+        """Those of its members from which no letter can come any more, and why."""
+        ranks, courier, found = sorted(ranks), self.post.courier, {}
+        gone = self.in_state(ranks, "gone")  # first: a rank announces its departure before it goes
+        remote = [rank for rank in ranks if self.post.routes.get(rank) is courier]
+        cut_off = [rank for rank in remote if courier and courier.is_lost(rank)]
+        notices = self.board.read(Topic.GROUPS, ranks) or {}
+        frames = courier.counts() if courier else {}
+        for rank in ranks:
+            notice = notices.get(rank, {})
+            cause = _last_word(notice, group)
+            has_all = frames.get(rank, (0, 0))[0] >= notice.get(_MAIL, {}).get(str(self.rank), 0)
+            if cause and (has_all or rank in gone or rank in cut_off):
+                found[rank] = cause
+            elif rank in gone:
+                found[rank] = died([rank])
+            elif rank in cut_off:
+                found[rank] = Cause(f"the connection to rank {rank} was lost", _DIED_OR_BLOCKED)
+        return found
 
     def departures(self, group: Membership) -> list[Departure]:
         """In the order of leaving, as far as the hosts' clocks agree."""
@@ -106,7 +175,7 @@ class Watch:
 
     def excuse(self, kind: str, cause: Cause | None, whom: Sequence[int] = ()) -> None:
         """None takes it back."""
-        self.board.post(Topic.GROUPS, {kind: cause and Excuse(cause, self.progress(), whom)})
+        self._tell({kind: cause and Excuse(cause, self.progress(), whom)})
 
     def excuses(self, kind: str, group: Membership) -> dict[int, Cause]:
         """Of the members that will not come to its present exchange."""
@@ -131,12 +200,25 @@ class Watch:
         notices = self.board.read(Topic.GROUPS, range(self.size)) or {}
         return {rank: notice[_END][0] for rank, notice in notices.items() if _END in notice}
 
-    def announce_wait(self, group: Membership, where: str) -> None:
-        """Nothing takes it back, which would cost every call some time."""
-        self._waits[group.id] = Waiting(group.id, group.exchanges, where)
-        progress = self.progress()
-        waits = [w for w in list(self._waits.values()) if progress.get(w.group) == w.exchange]
-        self.board.post(Topic.WAITS, Status(waits, progress, self._count_threads() > 1)._asdict())
+    def announce_wait(self, wait: Waiting) -> None:
+        """Nothing takes back one in an exchange, which would cost every call some time."""
+        self._waits[wait.place if wait.wakers else wait.group] = wait
+        self._post_status()
+
+    def withdraw_wait(self, wait: Waiting) -> None:
+        self._waits.pop(wait.place, None)
+        self._post_status()
+
+    def declare_deadlock(self, cause: Cause, places: Sequence[Place]) -> None:
+        """To the waits for letters. Those in exchanges hear of it as ranks leave their groups."""
+        self.board.post(Topic.WAITS, {_DEADLOCK: [cause, places]})
+
+    def declared_deadlock(self, place: Place) -> Cause | None:
+        for notice in (self.board.read(Topic.WAITS, range(self.size)) or {}).values():
+            cause, places = notice.get(_DEADLOCK, (None, ()))
+            if place in map(tuple, places):
+                return Cause(*cause)
+        return None
 
     def absent(self, group: Membership) -> list[int] | None:
         """The members that do not wait in its present exchange; None if the board is silent."""
@@ -147,11 +229,11 @@ class Watch:
         return [
             rank
             for rank, notice in notices.items()
-            if here not in [wait[:2] for wait in _status(notice).waits]
+            if here not in [wait.place for wait in _status(notice).waits]
         ]
 
     def statuses(self) -> dict[int, Status]:
-        """Of all ranks, less their waits in groups that somebody has left: those end anyway."""
+        """Of all ranks, less their exchanges in groups that somebody has left: those end anyway."""
         waits = self.board.read(Topic.WAITS, range(self.size)) or {}
         groups = self.board.read(Topic.GROUPS, range(self.size)) or {}
         statuses = {}
@@ -161,8 +243,11 @@ class Watch:
                 waits=[
                     wait
                     for wait in status.waits
-                    if wait.group in groups[rank]
-                    and all(notice.get(wait.group, _OPEN) == _OPEN for notice in groups.values())
+                    if wait.wakers
+                    or (
+                        wait.group in groups[rank]
+                        and all(each.get(wait.group, _OPEN) == _OPEN for each in groups.values())
+                    )
                 ]
             )
         return statuses
@@ -174,6 +259,22 @@ class Watch:
     def progress(self) -> dict[str, int]:
         """The exchanges that this rank has completed in each of its open groups."""
         return {each.id: each.exchanges for each in list(self.groups.values())}
+
+    def _tell(self, changes: Mapping[str, object]) -> None:
+        """Of something that ends waits for this rank, once its letters so far have come."""
+        if self.uses_mail and (courier := self.post.courier):
+            courier.ask_for_receipts()
+            changes = {**changes, _MAIL: courier.last_letters()}
+        self.board.post(Topic.GROUPS, changes)
+        self.post.announce()
+
+    def _post_status(self) -> None:
+        progress, courier = self.progress(), self.post.courier
+        waits = list(self._waits.values())
+        waits = [wait for wait in waits if wait.wakers or progress.get(wait.group) == wait.exchange]
+        frames = {str(r): each for r, each in courier.counts().items()} if courier else {}
+        status = Status(waits, progress, self._count_threads() > 1, frames)
+        self.board.post(Topic.WAITS, status._asdict())
 
     def _forgotten(self) -> list[str]:
         """The groups that all members have left, so that nobody needs our departure any more."""
@@ -191,6 +292,16 @@ def _departure(time: float, rank: int, exchanges: int, cause: list[Any]) -> Depa
     return Departure(time, rank, exchanges, Cause(*cause))
 
 
+def _last_word(notice: Notice, group: Membership) -> Cause | None:
+    """A script that has ended well may still send, from its threads and exit handlers."""
+    entry = notice.get(group.id) or notice.get(_END)
+    if entry and entry != _OPEN:
+        return _departure(*entry).cause
+    cause = Cause(*notice[FINISHED][0]) if FINISHED in notice else None
+    return None if cause and cause.is_clean else cause
+
+
 def _status(notice: Notice) -> Status:
-    waits = [Waiting(*wait) for wait in notice.get("waits", [])]
-    return Status(waits, notice.get("progress", {}), notice.get("has_threads", False))
+    waits = [Waiting(*wait)._replace(wakers=tuple(wait[3])) for wait in notice.get("waits", [])]
+    threads, frames = notice.get("has_threads", False), notice.get("frames", {})
+    return Status(waits, notice.get("progress", {}), threads, frames)

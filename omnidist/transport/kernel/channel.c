@@ -1,24 +1,9 @@
 #define _GNU_SOURCE
 #include "channel.h"
 
-#include <limits.h>
-#include <linux/futex.h>
-#include <sched.h>
-#include <stdatomic.h>
-#include <string.h>
-#include <sys/syscall.h>
-#include <time.h>
-#include <unistd.h>
+#include "gate.h"
 
-#define LINE 64
 #define POLL_NANOSECONDS 100000000
-#define SPIN_NANOSECONDS 100000
-#define YIELD_NANOSECONDS 500000
-
-typedef struct {
-    _Alignas(2 * LINE) _Atomic uint32_t arrivals; /* of all ranks, at all steps so far; wraps */
-    _Alignas(2 * LINE) _Atomic uint32_t sleepers;
-} Gate;
 
 typedef struct {
     uint64_t signature;
@@ -28,17 +13,11 @@ typedef struct {
 } Slot;
 
 typedef struct {
-    Gate gate;
+    Gate gate; /* counts the arrivals of all ranks, at all steps so far */
     _Atomic uint32_t marks[MAX_RANKS];
     Slot slots[][2];
 } Segment;
 
-typedef struct {
-    const Span *span;
-    size_t offset;
-} Cursor;
-
-static size_t least(size_t a, size_t b) { return a < b ? a : b; }
 static size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
 
 size_t segment_bytes(int size) { return sizeof(Segment) + 2 * (size_t)size * sizeof(Slot); }
@@ -55,54 +34,16 @@ static Slot *inbox(const Channel *channel, int rank) { return slot(channel, rank
 
 /* ---- Waiting ---- */
 
-static int64_t now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
-}
-
-static void relax(void) {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    __asm__ volatile("yield");
-#endif
-}
-
-static bool reached(uint32_t arrivals, uint32_t goal) { return (int32_t)(arrivals - goal) >= 0; }
-
-static bool is_open(Gate *gate, uint32_t goal) {
-    return reached(atomic_load_explicit(&gate->arrivals, memory_order_acquire), goal);
-}
-
-/* Sequentially consistent, as is the waker: either it sees a sleeper, or we see its arrival. */
-static void sleep_at(Gate *gate, uint32_t goal) {
-    struct timespec limit = {0, POLL_NANOSECONDS};
-    atomic_fetch_add(&gate->sleepers, 1);
-    uint32_t seen = atomic_load(&gate->arrivals);
-    if (!reached(seen, goal)) syscall(SYS_futex, &gate->arrivals, FUTEX_WAIT, seen, &limit, NULL, 0);
-    atomic_fetch_sub(&gate->sleepers, 1);
-}
-
 /* Publishes the outbox and waits until every rank has published its own. */
 static Status step(Channel *channel) {
     Gate *gate = &segment(channel)->gate;
     uint32_t goal = ++channel->step * (uint32_t)channel->size;
-    if (atomic_fetch_add(&gate->arrivals, 1) + 1 == goal) {
-        if (atomic_load(&gate->sleepers))
-            syscall(SYS_futex, &gate->arrivals, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
-        return DONE;
-    }
+    if (atomic_fetch_add(&gate->count, 1) + 1 == goal) return wake(gate), DONE;
     int64_t start = now(), waited = 0;
     for (; !is_open(gate, goal); waited = now() - start) {
-        if (channel->spin && waited < SPIN_NANOSECONDS) {
-            relax();
-        } else if (waited < YIELD_NANOSECONDS) {
-            sched_yield();
-        } else {
-            sleep_at(gate, goal);
-            if (!is_open(gate, goal) && !channel->keep_waiting(channel->context)) return ABORTED;
-        }
+        if (linger(channel->spin, waited)) continue;
+        sleep_at(gate, goal, POLL_NANOSECONDS);
+        if (!is_open(gate, goal) && !channel->keep_waiting(channel->context)) return ABORTED;
     }
     channel->waited_nanoseconds += waited;
     return DONE;
@@ -119,34 +60,6 @@ static Status first_step(Channel *channel, uint64_t signature, size_t bytes, boo
         if (theirs->signature != signature || (same_length && theirs->bytes != bytes)) return MISMATCH;
     }
     return DONE;
-}
-
-/* ---- Reading and writing a list of spans ---- */
-
-/* The next contiguous piece, of at most `most` bytes. There must be bytes left. */
-static Span take(Cursor *cursor, size_t most) {
-    while (cursor->offset == cursor->span->size) *cursor = (Cursor){cursor->span + 1, 0};
-    Span piece = {cursor->span->data + cursor->offset, least(most, cursor->span->size - cursor->offset)};
-    cursor->offset += piece.size;
-    return piece;
-}
-
-static void skip(Cursor *cursor, size_t bytes) {
-    while (bytes) bytes -= take(cursor, bytes).size;
-}
-
-static void pack(Cursor *cursor, char *to, size_t bytes) {
-    for (Span piece; bytes; to += piece.size, bytes -= piece.size) {
-        piece = take(cursor, bytes);
-        memcpy(to, piece.data, piece.size);
-    }
-}
-
-static void unpack(Cursor *cursor, const char *from, size_t bytes) {
-    for (Span piece; bytes; from += piece.size, bytes -= piece.size) {
-        piece = take(cursor, bytes);
-        memcpy(piece.data, from, piece.size);
-    }
 }
 
 /* ---- Reduce ---- */

@@ -5,17 +5,12 @@
 #include <stdint.h>
 
 #include "fold.h"
+#include "span.h"
 
 #define SLOT_BYTES ((size_t)1 << 20)
 #define EVERYONE (-1) /* in place of a root */
 
 typedef enum { DONE, MISMATCH, ABORTED } Status;
-
-/* A piece of the caller's memory. A message is a list of them, read as one stream. */
-typedef struct {
-    char *data;
-    size_t size;
-} Span;
 
 /* One rank's private view of the segment. The first block of fields is the caller's to fill. */
 typedef struct {

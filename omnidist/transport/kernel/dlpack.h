@@ -8,7 +8,7 @@
 #define DLPACK_MAJOR 1
 #define DLPACK_CPU 1
 
-enum { DLPACK_INT = 0, DLPACK_FLOAT = 2, DLPACK_COMPLEX = 5, DLPACK_BOOL = 6 };
+enum { DLPACK_INT = 0, DLPACK_UINT = 1, DLPACK_FLOAT = 2, DLPACK_BFLOAT = 4, DLPACK_COMPLEX = 5, DLPACK_BOOL = 6 };
 
 typedef struct {
     uint8_t kind, bits;

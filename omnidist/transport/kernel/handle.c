@@ -3,14 +3,8 @@
 
 #include <math.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 
 #define CAPSULE "omnidist.channel"
-
-static PyObject *refuse(const char *why) {
-    PyErr_SetString(PyExc_ValueError, why);
-    return NULL;
-}
 
 static bool keep_waiting(void *context) {
     Handle *handle = context;
@@ -46,8 +40,7 @@ static void free_handle(PyObject *capsule) {
 
 static PyObject *py_segment_bytes(PyObject *Py_UNUSED(module), PyObject *args) {
     int size;
-    if (!PyArg_ParseTuple(args, "i", &size)) return NULL;
-    if (size < 1 || size > MAX_RANKS) return refuse("the number of ranks is out of range");
+    if (!PyArg_ParseTuple(args, "O&", number_of_ranks, &size)) return NULL;
     return PyLong_FromSize_t(segment_bytes(size));
 }
 
@@ -55,23 +48,15 @@ static PyObject *py_attach(PyObject *Py_UNUSED(module), PyObject *args) {
     int fd, rank, size, spin;
     Py_ssize_t chunk, sliced_from;
     PyObject *poll;
-    struct stat file;
     if (!PyArg_ParseTuple(args, "iiipnnO", &fd, &rank, &size, &spin, &chunk, &sliced_from, &poll))
         return NULL;
     if (rank < 0 || rank >= size || size > MAX_RANKS) return refuse("the rank is out of range");
     if (chunk < 64 * size || (size_t)chunk > SLOT_BYTES || chunk % 64 || sliced_from < 0)
         return refuse("the chunk does not fit a slot");
-    if (fstat(fd, &file)) return PyErr_SetFromErrno(PyExc_OSError);
-    if ((size_t)file.st_size != segment_bytes(size)) return refuse("the segment has the wrong size");
-
+    char *segment = map_front(fd, segment_bytes(size), segment_bytes(size));
+    if (!segment) return NULL;
     Handle *handle = PyMem_Calloc(1, sizeof *handle);
-    if (!handle) return PyErr_NoMemory();
-    char *segment = mmap(NULL, segment_bytes(size), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    if (segment == MAP_FAILED) {
-        PyErr_SetFromErrno(PyExc_OSError);
-        PyMem_Free(handle);
-        return NULL;
-    }
+    if (!handle) return munmap(segment, segment_bytes(size)), PyErr_NoMemory();
     handle->channel = (Channel){.segment = segment, .rank = rank, .size = size, .spin = spin,
                                 .chunk_bytes = (size_t)chunk, .sliced_from = (size_t)sliced_from,
                                 .keep_waiting = keep_waiting, .context = handle};
@@ -87,26 +72,6 @@ static PyObject *py_close(PyObject *Py_UNUSED(module), PyObject *capsule) {
     return Py_NewRef(Py_None);
 }
 
-/* From a list of addresses, each with its length. The caller frees the result. */
-static Span *read_spans(PyObject *pairs, size_t unit, size_t *bytes) {
-    Py_ssize_t count = PyList_Size(pairs);
-    Span *spans = PyMem_New(Span, (size_t)count);
-    if (!spans) return PyErr_NoMemory(), NULL;
-    *bytes = 0;
-    for (Span *span = spans; span < spans + count; span++) {
-        PyObject *pair = PyList_GetItem(pairs, span - spans);
-        if (!PyTuple_Check(pair) || PyTuple_Size(pair) != 2) refuse("a span is an address and a length");
-        else span->data = PyLong_AsVoidPtr(PyTuple_GetItem(pair, 0));
-        if (!PyErr_Occurred()) span->size = PyLong_AsSize_t(PyTuple_GetItem(pair, 1));
-        if (!PyErr_Occurred() &&
-            (span->size % unit || (span->size && !span->data) || span->size > PY_SSIZE_T_MAX - *bytes))
-            refuse("a span is null, too long, or not a whole number of elements");
-        if (PyErr_Occurred()) return PyMem_Free(spans), NULL;
-        *bytes += span->size;
-    }
-    return spans;
-}
-
 static PyObject *py_reduce(PyObject *Py_UNUSED(module), PyObject *args) {
     Handle *handle;
     unsigned long long signature;
@@ -120,7 +85,7 @@ static PyObject *py_reduce(PyObject *Py_UNUSED(module), PyObject *args) {
         return NULL;
     if (!fold_supports(type, op)) return refuse("no such operation on this type");
     if (!(isfinite(weight) && weight >= 0)) return refuse("the weight is negative or not finite");
-    Span *spans = read_spans(pairs, type_size(type), &bytes);
+    Span *spans = read_spans(pairs, 0, type_size(type), &bytes);
     if (!spans) return NULL;
     WITHOUT_GIL(handle, status,
                 channel_reduce(&handle->channel, signature, spans, bytes, type, op, weight, root, &total_weight));
@@ -139,7 +104,7 @@ static PyObject *py_broadcast(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyArg_ParseTuple(args, "O&KO!i", usable_handle, &handle, &signature, &PyList_Type, &pairs, &source))
         return NULL;
     if (source < 0 || source >= handle->channel.size) return refuse("the source is out of range");
-    Span *spans = read_spans(pairs, 1, &bytes);
+    Span *spans = read_spans(pairs, 0, 1, &bytes);
     if (!spans) return NULL;
     WITHOUT_GIL(handle, status, channel_broadcast(&handle->channel, signature, spans, bytes, source));
     PyMem_Free(spans);
@@ -167,7 +132,7 @@ static PyObject *py_route(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyArg_ParseTuple(args, "O&KO!O!ip", usable_handle, &handle, &signature, &PyList_Type, &pairs,
                           &PyList_Type, &list, &root, &inward))
         return NULL;
-    Span *spans = read_spans(pairs, 1, &bytes);
+    Span *spans = read_spans(pairs, 0, 1, &bytes);
     if (!spans) return NULL;
     if (read_lengths(&handle->channel, list, root, bytes, lengths))
         WITHOUT_GIL(handle, status, channel_route(&handle->channel, signature, spans, lengths, root, inward));

@@ -1,8 +1,7 @@
 /* A channel as Python holds it, and the functions of the module that work on one. */
 #pragma once
 
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+#include "faces.h"
 
 #include "channel.h"
 
@@ -27,5 +26,3 @@ typedef struct {
 
 /* Sets a `Handle *`, or raises and returns 0. */
 int usable_handle(PyObject *capsule, void *out);
-
-extern PyMethodDef channel_functions[];

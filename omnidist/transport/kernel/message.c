@@ -177,29 +177,30 @@ static size_t ask(PyObject *storage, int name) {
     return PyErr_Occurred() ? 0 : number;
 }
 
-/* A storage may have been freed or shrunk under its tensor, or have no memory at all. */
-static bool lies_within(Span span, PyObject *storage) {
+PyObject *locate_tensor(PyObject *tensor, Layout *layout, Span *span) {
+    PyObject *negated = PyObject_CallFunctionObjArgs(is_neg, tensor, NULL);
+    Py_XDECREF(negated);
+    PyObject *storage = negated == Py_False ? PyObject_CallFunctionObjArgs(storage_of, tensor, NULL) : NULL;
+    if (!storage) return NULL;
+    /* It may have been freed or shrunk under its tensor, or have no memory at all. */
     size_t start = ask(storage, STORAGE_ADDRESS), length = start ? ask(storage, STORAGE_LENGTH) : 0;
-    return span.size <= length && (size_t)span.data - start <= length - span.size;
+    if (PyErr_Occurred() || torch.table->describe(tensor, layout) || layout->device != DLPACK_CPU || !find_span(layout, span) ||
+        (span->size && (span->size > length || (size_t)span->data - start > length - span->size)))
+        Py_CLEAR(storage);
+    return storage;
 }
 
 static bool add_tensor(Message *message, PyObject *tensor, Span *span) {
     if (!is_plain(tensor) || PyList_Append(message->tensors, tensor)) return false;
-    PyObject *negated = PyObject_CallFunctionObjArgs(is_neg, tensor, NULL);
-    Py_XDECREF(negated);
-    if (negated != Py_False) return false;
-    PyObject *storage = PyObject_CallFunctionObjArgs(storage_of, tensor, NULL);
-    bool is_held = storage && !PyList_Append(message->storages, storage);
-    Py_XDECREF(storage);
-
     Layout layout;
-    if (!is_held || torch.table->describe(tensor, &layout) || layout.device != DLPACK_CPU ||
-        !is_unambiguous(layout.dtype) || !find_span(&layout, span))
-        return false;
+    PyObject *storage = locate_tensor(tensor, &layout, span);
+    bool understood = storage && is_unambiguous(layout.dtype) && !PyList_Append(message->storages, storage);
+    Py_XDECREF(storage);
+    if (!understood) return false;
     message_mix_layout(message, &layout);
     if (!message->dtype.lanes) message->dtype = layout.dtype;
     message->mixed |= memcmp(&message->dtype, &layout.dtype, sizeof(Dtype)) != 0;
-    return !span->size || lies_within(*span, storage);
+    return true;
 }
 
 static bool add_gradient(Message *message, PyObject *parameter, Span *span) {
@@ -257,6 +258,15 @@ bool message_read(Message *message, PyObject *target, Kind kind) {
         message->bytes += message->spans[at].size;
     }
     return message->bytes > 0;
+}
+
+PyObject *list_of_spans(const Message *message) {
+    PyObject *pairs = PyList_New((Py_ssize_t)message->count);
+    for (size_t at = 0; pairs && at < message->count; at++) {
+        PyObject *pair = pair_of(message->spans[at]);
+        if (!pair || PyList_SetItem(pairs, (Py_ssize_t)at, pair)) Py_CLEAR(pairs);
+    }
+    return pairs;
 }
 
 void message_release(Message *message) {

@@ -39,3 +39,7 @@ void message_mix_layout(Message *message, const Layout *layout);
 /* The message must be zero but for its signature, and be released whatever the outcome. */
 bool message_read(Message *message, PyObject *target, Kind kind);
 void message_release(Message *message);
+PyObject *list_of_spans(const Message *message);
+
+/* For a plain tensor whose elements lie in order on the CPU, a new reference to its storage. */
+PyObject *locate_tensor(PyObject *tensor, Layout *layout, Span *span);

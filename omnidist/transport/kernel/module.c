@@ -14,7 +14,7 @@ static PyObject *py_scan(PyObject *Py_UNUSED(module), PyObject *doubles) {
 
 static PyMethodDef functions[] = {
     {"know_torch", py_know_torch, METH_VARARGS, NULL},
-    {"attempt", (PyCFunction)(void (*)(void))py_attempt, METH_FASTCALL, NULL},
+    {"attempt", FAST(py_attempt)},
     {"scan", py_scan, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };
@@ -23,6 +23,8 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernel", .m_
 
 PyMODINIT_FUNC PyInit__kernel(void) {
     PyObject *module = PyModule_Create(&definition);
-    if (module && PyModule_AddFunctions(module, channel_functions)) Py_CLEAR(module);
+    PyMethodDef *tables[] = {channel_functions, lanes_functions, shelf_functions, tensor_functions, NULL};
+    for (PyMethodDef **table = tables; module && *table; table++)
+        if (PyModule_AddFunctions(module, *table)) Py_CLEAR(module);
     return module;
 }

@@ -15,12 +15,6 @@ typedef struct {
     double weight;
 } Exchange;
 
-static PyObject *declined(void) {
-    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return NULL;
-    PyErr_Clear(); /* The plain path meets the same obstacle, and has the words for it. */
-    return Py_NewRef(Py_NotImplemented);
-}
-
 static PyObject *unfinished(Status status) { return status == MISMATCH ? Py_NewRef(Py_None) : NULL; }
 
 /* The source of a broadcast, or the weight of a reduction. */
@@ -49,12 +43,7 @@ static bool choose_type(Exchange *exchange, const Message *message) {
 
 static Status exchange_in_python(const Exchange *exchange, const Message *message) {
     unsigned long long signature = message->signature;
-    PyObject *spans = PyList_New((Py_ssize_t)message->count), *answer = NULL;
-    for (size_t at = 0; spans && at < message->count; at++) {
-        Span span = message->spans[at];
-        PyObject *pair = Py_BuildValue("Kn", (unsigned long long)(size_t)span.data, (Py_ssize_t)span.size);
-        if (!pair || PyList_SetItem(spans, (Py_ssize_t)at, pair)) Py_CLEAR(spans);
-    }
+    PyObject *spans = list_of_spans(message), *answer = NULL;
     if (spans && exchange->op == BROADCAST)
         answer = PyObject_CallMethod(exchange->transport, "broadcast", "KOi", signature, spans, exchange->source);
     else if (spans)

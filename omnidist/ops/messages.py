@@ -1,0 +1,116 @@
+"""`send` and `recv`: a value from one rank to one other."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+from omnidist.exchange.errand import Errand, check_timeout, count_bytes
+from omnidist.exchange.values import Packed, pack, unpack
+from omnidist.system.arguments import check_int
+from omnidist.transport.letters import Letter
+from omnidist.world.mail import Absences, Mail
+from omnidist.world.process import process
+from omnidist.world.watch import Cause
+
+_MAX_TAG = (1 << 63) - 1
+_NOBODY = Cause(
+    "no other rank is left to send anything",
+    "Count the messages that are to come, or have each sender say that it has done.",
+)
+
+
+class Message(NamedTuple):
+    """What `recv` gives: the `value`, its sender `src` as a rank in the group, and its `tag`."""
+
+    value: Any
+    src: int
+    tag: int
+
+
+def send(value: object, dst: int, tag: int = 0) -> None:
+    """Copy `value`, anything that pickles, for rank `dst` to `recv`. Only the sender calls it.
+
+    It waits only while `dst` has 64 MiB or more from this rank unread, and never for this rank
+    itself. Raises `PeerLostError` if `dst` has left. On two ranks:
+
+    >>> send({"step": 7, "reward": torch.ones(2)}, dst=1 - get_rank())
+    >>> recv().value
+    {'step': 7, 'reward': tensor([1., 1.])}
+    """
+    _SEND.run(None, value, dst, tag)
+
+
+def recv(
+    src: int | None = None, tag: int | None = 0, *, timeout: float | None = None
+) -> Message | None:
+    """Take the oldest `Message` from rank `src` with that `tag`. Only the receiver calls it.
+
+    None as `src` or `tag` matches any. It waits for one, or gives None after `timeout` seconds;
+    0 only looks. Raises `PeerLostError` if none can come any more, or a possible sender has failed.
+    """
+    return _RECV.run(None, src, tag, timeout)
+
+
+def _send(mail: Mail, value: object, dst: Any, tag: Any) -> None:
+    group = mail.group
+    if type(dst) is not int or not 0 <= dst < group.size:
+        dst = group.check_rank("dst", dst)
+    if type(tag) is not int or not 0 <= tag <= _MAX_TAG:
+        tag = check_int("tag", tag, 0, _MAX_TAG)
+    peer = group.ranks[dst]
+    packed = pack(value)
+    if not _try_to_send(mail, peer, tag, packed):
+        mail.wait("send", partial(_try_to_send, mail, peer, tag, packed), peer)
+    if process.observers:
+        count_bytes(*packed[:2])
+
+
+def _try_to_send(mail: Mail, peer: int, tag: int, packed: Packed) -> bool | None:
+    if absent := mail.absent(peer):
+        mail.lose("send", absent[peer])
+    route = mail.post.routes[peer]
+    return route.send(peer, mail.box.number, tag, True, packed[0], packed[1]) or None
+
+
+def _recv(mail: Mail, src: Any, tag: Any, timeout: Any) -> Message | None:
+    group, post, box = mail.group, mail.post, mail.box
+    if src is not None and (type(src) is not int or not 0 <= src < group.size):
+        src = group.check_rank("src", src)
+    if tag is not None and (type(tag) is not int or not 0 <= tag <= _MAX_TAG):
+        tag = check_int("tag", tag, 0, _MAX_TAG, " or None")
+    if timeout is not None:
+        timeout = check_timeout(timeout)
+    peer = None if src is None else group.ranks[src]
+    hand: list[Letter] = []
+    try:
+        if not post.take(box, peer, tag, hand):
+            attempt = partial(post.take, box, peer, tag, hand)
+            if not mail.wait("recv", attempt, peer, partial(_judge, mail, peer, timeout), timeout):
+                return None
+        _, sender, tag, _, parts = hand[0]
+        try:
+            value = unpack(parts)
+        except Exception:
+            hand.clear()  # It would never unpickle, and would hold up all the rest.
+            raise
+        return _new(Message, (value, mail.members[sender], tag))
+    except BaseException:
+        if hand:
+            post.put_back(box, hand[0])
+        raise
+
+
+def _judge(mail: Mail, peer: int | None, timeout: float | None, absent: Absences) -> None:
+    if peer is not None:
+        if absent:
+            mail.lose("recv", absent[peer])
+        return
+    mail.raise_for_failures("recv", absent)
+    # A rank may yet write to itself: from another thread, or after a look that finds nothing.
+    is_last = len(absent) == mail.group.size - 1 and len(process.users) == 1
+    if is_last and (absent or timeout is None):
+        mail.lose("recv", _NOBODY)
+
+
+_new = tuple.__new__  # A named tuple's own is Python.
+_SEND = Errand("send", _send, ("dst", "tag"))
+_RECV = Errand("recv", _recv, ("src", "tag", "timeout"))

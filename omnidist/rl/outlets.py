@@ -1,0 +1,60 @@
+"""What a queue and published parameters share: one rank at the hub, a tray, and closing."""
+
+from typing import NoReturn, TypeVar
+
+from omnidist.exchange.call import Call
+from omnidist.transport.boxes import Tray, box_number
+from omnidist.world.group import get_group
+from omnidist.world.mail import Mail
+from omnidist.world.process import process
+
+Self = TypeVar("Self", bound="Outlet")
+
+CLOSED = -1  # a note from the hub to all, or from another rank to the hub
+
+
+class Outlet:
+    """All ranks here are the job's."""
+
+    def _open(self, call: Call, hub: int) -> None:
+        """Before the call's last exchange, after which the others may write."""
+        group = call.group
+        self._kept = get_group()  # so that the group does not count as dropped
+        self._mail: Mail = group.mail or Mail(group)
+        self._hub, self._is_hub = group.ranks[hub], hub == group.rank
+        self._tray = self._mail.post.open(Tray(box_number(group.id, group.exchanges)))
+        self._is_closed = False
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        name = type(self).__name__
+        raise TypeError(f"a {name} cannot be pickled or copied: every rank makes its own.")
+
+    def _sort(self) -> None:
+        post = self._mail.post
+        with post.lock:
+            post.sort()
+
+    def _send_note(self, rank: int, tag: int, text: bytes = b"") -> None:
+        self._mail.post.routes[rank].send(rank, self._tray.number, tag, False, text, [])
+
+    def _closers(self) -> set[int]:
+        return {rank for rank, tag in list(self._tray.notes) if tag == CLOSED}
+
+    def _close(self) -> None:
+        mail = self._mail
+        if self._is_closed or mail.local is not process.local:  # A forked child is not the rank.
+            return
+        if not mail.group.failure:  # If it has, the others know.
+            for rank in mail.group.others if self._is_hub else [self._hub]:
+                self._send_note(rank, CLOSED)
+        self._is_closed = True
+        mail.post.close_box(self._tray)

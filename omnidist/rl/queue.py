@@ -1,0 +1,170 @@
+"""A queue from any number of actors to one learner."""
+
+import queue
+import threading
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from omnidist.errors import OmnidistError
+from omnidist.exchange.call import Call
+from omnidist.exchange.errand import Errand, check_timeout, count_bytes
+from omnidist.exchange.tracing import eager
+from omnidist.exchange.values import Packed, pack, unpack
+from omnidist.rl.outlets import CLOSED, Outlet
+from omnidist.system.arguments import check_int
+from omnidist.transport.letters import Letter
+from omnidist.world.mail import Absences, Mail
+from omnidist.world.process import process
+
+_RECEIPT = -2  # a note that holds the number of the latest item that has been taken
+_EMPTY, _ENDED = object(), object()
+
+
+class Queue(Outlet):
+    """Values from any rank to rank `dst`. Every rank must make it; all its calls are local.
+
+    A rank may have `depth` items unread, so an item waits for at most about `depth` times the
+    number of senders `get`s. `dst` may iterate over the queue, until every other rank has closed it
+    or finished. Leaving `with queue:` closes it. It keeps the group that it was made in.
+    On two ranks:
+
+    >>> with Queue(dst=0) as rollouts:
+    ...     if get_rank() == 0:
+    ...         assert list(rollouts) == ["first", "second"]
+    ...     else:
+    ...         assert rollouts.put("first") and rollouts.put("second")
+    """
+
+    @eager
+    def __init__(self, dst: int = 0, depth: int = 2):
+        with Call("Queue") as call:
+            self._depth = check_int("depth", depth, 1)
+            call.options = f"depth={self._depth}"
+            self._open(call, call.check_rank("dst", dst))
+            call.all_gather()
+        self._put_count = 0
+        self._putting = threading.RLock()
+
+    def put(self, value: object) -> bool:
+        """Copy `value`, anything that pickles, into the queue. Any rank may call it.
+
+        It waits while `depth` of this rank's items are unread, but never on `dst`. Gives False, and
+        takes nothing, once `dst` or this rank has closed the queue, or `dst` has finished.
+        """
+        return _PUT.run(self._mail, self, value)
+
+    def get(self, timeout: float | None = None) -> Any:
+        """Take the next item, serving the senders in turn. Only `dst` may call it.
+
+        Raises `queue.Empty` after `timeout` seconds, and `EOFError` once none can come any more.
+        If it would have to wait, and a sender has failed, it raises `PeerLostError`.
+        """
+        value = _GET.run(self._mail, self, timeout)
+        if value is _EMPTY:
+            raise queue.Empty(f"no item has come in {timeout} s")
+        if value is _ENDED:
+            why = "is closed" if self._is_closed else "is empty, and no other rank is left to put"
+            raise EOFError(f"the queue {why}")
+        return value
+
+    def __iter__(self) -> Iterator[Any]:
+        while (value := _GET.run(self._mail, self, None)) is not _ENDED:
+            yield value
+
+    def close(self) -> None:
+        """Local. On `dst` it drops what is unread, and every `put` gives False from then on.
+
+        On another rank it says that no more will come; what that has put is still delivered.
+        Calling it again does nothing.
+        """
+        with self._putting:  # No item may follow the note.
+            self._close()
+
+    def _try_to_put(self, packed: Packed) -> bool | None:
+        mail, hub, notes = self._mail, self._hub, self._tray.notes
+        absent = mail.absent(hub)
+        with self._putting:
+            self._sort()
+            if self._is_closed or (hub, CLOSED) in notes:
+                return False
+            if absent:
+                mail.raise_for_failures("put", absent)
+                return False
+            receipt = notes.get((hub, _RECEIPT))
+            taken = int(bytes(receipt[4][0])) if receipt else 0
+            if self._put_count - taken >= self._depth and not self._is_hub:
+                return None
+            number = self._put_count + 1
+            mail.post.routes[hub].send(hub, self._tray.number, number, False, *packed[:2])
+            self._put_count = number
+            return True
+
+    def _try_to_get(self, hand: list[Letter]) -> bool | None:
+        post, lines = self._mail.post, self._tray.lines
+        with post.lock:
+            post.sort()
+            while lines:
+                sender, line = next(iter(lines.items()))
+                if line:
+                    hand += (line[0],)
+                    del line[0]
+                    lines.move_to_end(sender)
+                    return True
+                del lines[sender]
+        return None
+
+    def _judge_senders(self, absent: Absences) -> bool | None:
+        """False if no item can come any more."""
+        if self._is_closed:
+            return False
+        if not (absent or self._tray.notes or self._mail.group.size == 1):
+            return None
+        closed = self._closers()
+        self._mail.raise_for_failures("get", absent, closed)
+        # Another thread may have filed an item and a note since the attempt.
+        is_over = len({*closed, *absent}) == self._mail.group.size - 1 and not self._tray.lines
+        return False if is_over else None
+
+
+def _put(mail: Mail, self: Queue, value: object) -> bool:
+    packed = pack(value)
+    taken = self._try_to_put(packed)
+    if taken is None:
+        taken = mail.wait("put", partial(self._try_to_put, packed), self._hub)
+    if taken and process.observers:
+        count_bytes(*packed[:2])
+    return bool(taken)
+
+
+def _get(mail: Mail, self: Queue, timeout: Any) -> Any:
+    if not self._is_hub:
+        raise OmnidistError(
+            f"Only rank {self._hub} can take items from this Queue{mail.group.in_group}, not rank "
+            f"{mail.group.job_rank}. Give each learner a queue of its own."
+        )
+    timeout = check_timeout(timeout)
+    hand: list[Letter] = []
+    try:
+        if not self._try_to_get(hand):
+            attempt = partial(self._try_to_get, hand)
+            found = mail.wait("get", attempt, None, self._judge_senders, timeout, self._closers)
+            if not found:
+                return _EMPTY if found is None else _ENDED
+        _, sender, number, _, parts = hand[0]
+        if sender != self._hub:
+            self._send_note(sender, _RECEIPT, b"%d" % number)
+        try:
+            return unpack(parts)
+        except Exception:
+            hand.clear()  # It would never unpickle, and would hold up all the rest.
+            raise
+    except BaseException:
+        if hand:
+            with mail.post.lock:
+                self._tray.put_back(hand[0])
+        raise
+
+
+_PUT = Errand("put", _put)
+_GET = Errand("get", _get, ("timeout",))

@@ -1,0 +1,34 @@
+/* What the kernel's Python faces share. Those that return NULL or 0 have raised. */
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "span.h"
+
+#define FAST(function) (PyCFunction)(void (*)(void))function, METH_FASTCALL, NULL
+#define ALIGNMENT 64 /* of torch's own tensors. The bits of a product may depend on it. */
+
+PyObject *refuse(const char *why);
+PyObject *raise_errno(int error);
+
+/* NotImplemented, in place of any ordinary exception that has been raised. */
+PyObject *declined(void);
+
+/* Sets an int; for PyArg_ParseTuple's "O&". */
+int number_of_ranks(PyObject *number, void *out);
+
+/* From a list of addresses, each with its length, behind `room` unset spans. The caller frees them. */
+Span *read_spans(PyObject *pairs, size_t room, size_t unit, size_t *bytes);
+PyObject *pair_of(Span span);
+
+/* Maps the start of a file, which must have the given length. */
+char *map_front(int fd, uint64_t file_bytes, size_t bytes);
+
+/* A dict of the methods, bound to the capsule, whose reference it takes over. NULL without methods. */
+PyObject *bind_methods(PyObject *capsule, PyMethodDef *methods);
+
+/* An unset bytearray. Unless it is short, its data is aligned. */
+PyObject *new_aligned(size_t bytes);
+
+extern PyMethodDef channel_functions[], lanes_functions[], shelf_functions[], tensor_functions[];

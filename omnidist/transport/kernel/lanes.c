@@ -1,0 +1,212 @@
+#define _GNU_SOURCE
+#include "lanes.h"
+
+#include "gate.h"
+#include "region.h"
+
+#define PIECE_BYTES ((32 << 10) - LINE)
+#define COLD_STEP (256 << 10) /* read so much of a region between punches */
+
+/* Stands in for a stretch of one of its writer's streams. */
+typedef struct {
+    uint64_t start, length;
+    _Alignas(LINE) char data[PIECE_BYTES];
+} Piece;
+
+typedef struct {
+    _Alignas(2 * LINE) _Atomic uint64_t written; /* bytes */
+    _Atomic uint32_t pieces_written;
+    uint8_t pieces[PIECES]; /* which of the writer's, by their number in this lane */
+    _Alignas(2 * LINE) _Atomic int64_t credit;
+    _Atomic uint32_t pieces_read;
+    _Atomic bool wants_credit;
+} Lane;
+
+typedef struct {
+    Gate bell;
+    _Atomic uint64_t writers[MAX_RANKS / 64]; /* so that lanes which nobody uses are never touched */
+    _Atomic bool is_closed;
+    _Alignas(4096) Piece warm[PIECES];
+} Desk;
+
+/* Behind the desks come the lanes, by reader and writer. */
+typedef struct {
+    _Atomic uint32_t news;
+    Desk desks[];
+} Front;
+
+size_t lanes_front_bytes(int size) {
+    return sizeof(Front) + (size_t)size * (sizeof(Desk) + (size_t)size * sizeof(Lane));
+}
+
+uint64_t lanes_file_bytes(int size) { return (1 + (uint64_t)size * (uint64_t)size) * REGION_BYTES; }
+
+static Front *front(const Lanes *lanes) { return (Front *)lanes->front; }
+static Desk *desk(const Lanes *lanes, int rank) { return &front(lanes)->desks[rank]; }
+
+static Lane *lane(const Lanes *lanes, int writer, int reader) {
+    return (Lane *)desk(lanes, lanes->size) + reader * lanes->size + writer;
+}
+
+static uint64_t region(const Lanes *lanes, int writer, int reader) {
+    return (uint64_t)(1 + reader * lanes->size + writer);
+}
+
+/* ---- Writing ---- */
+
+/* Takes back the pieces that have been read, and returns how many are free. */
+static size_t reclaim(Lanes *lanes) {
+    size_t free = PIECES;
+    for (int word = 0; word < PIECES / 64; word++) {
+        for (uint64_t bits = lanes->lent[word]; bits; bits &= bits - 1) {
+            int bit = __builtin_ctzll(bits), index = 64 * word + bit, reader = lanes->loans[index].reader;
+            uint32_t read = atomic_load(&lane(lanes, lanes->rank, reader)->pieces_read);
+            if (reached(read, lanes->loans[index].number + 1) || atomic_load(&desk(lanes, reader)->is_closed))
+                lanes->lent[word] &= ~((uint64_t)1 << bit);
+            else
+                free--;
+        }
+    }
+    return free;
+}
+
+/* The lowest, so that light traffic touches little memory. */
+static int lend(Lanes *lanes, int reader, uint32_t number) {
+    int word = 0;
+    while (!~lanes->lent[word]) word++;
+    int bit = __builtin_ctzll(~lanes->lent[word]), index = 64 * word + bit;
+    lanes->lent[word] |= (uint64_t)1 << bit;
+    lanes->loans[index].reader = reader;
+    lanes->loans[index].number = number;
+    return index;
+}
+
+static int write_cold(const Lanes *lanes, int reader, Cursor cursor, uint64_t from, uint64_t to) {
+    uint64_t own = region(lanes, lanes->rank, reader);
+    for (uint64_t at = from; at < to;) {
+        Span piece = take(&cursor, to - at);
+        int error = access_region(lanes->fd, own, at, piece, WRITE);
+        if (error) return punch(lanes->fd, own, from, to), error;
+        at += piece.size;
+    }
+    return 0;
+}
+
+static void publish(const Lanes *lanes, int reader, uint64_t written) {
+    atomic_store_explicit(&lane(lanes, lanes->rank, reader)->written, written, memory_order_release);
+    lanes_ring(lanes, reader);
+}
+
+int lanes_write(Lanes *lanes, int reader, const Span *spans, size_t bytes) {
+    if (atomic_load(&desk(lanes, reader)->is_closed)) return 0;
+    Lane *own = lane(lanes, lanes->rank, reader);
+    uint64_t at = atomic_load_explicit(&own->written, memory_order_relaxed);
+    const uint64_t end = at + bytes, warm_end = at + least(bytes, reclaim(lanes) * PIECE_BYTES);
+    if (!at) atomic_fetch_or(&desk(lanes, reader)->writers[lanes->rank / 64], (uint64_t)1 << lanes->rank % 64);
+
+    /* Only this can fail, so it comes before anything is published. */
+    Cursor cursor = {spans, 0}, rest = cursor;
+    if (warm_end < end) {
+        skip(&rest, warm_end - at);
+        int error = write_cold(lanes, reader, rest, warm_end, end);
+        if (error) return error;
+    }
+    /* Piece by piece, so that a reader that waits copies one while the next is written. */
+    for (uint32_t number = atomic_load_explicit(&own->pieces_written, memory_order_relaxed); at < warm_end;) {
+        int index = lend(lanes, reader, number);
+        Piece *piece = &desk(lanes, lanes->rank)->warm[index];
+        size_t length = least(PIECE_BYTES, warm_end - at);
+        piece->start = at;
+        piece->length = length;
+        pack(&cursor, piece->data, length);
+        own->pieces[number % PIECES] = (uint8_t)index;
+        atomic_store_explicit(&own->pieces_written, ++number, memory_order_release);
+        publish(lanes, reader, at += length);
+    }
+    if (warm_end < end) publish(lanes, reader, end);
+    return 0;
+}
+
+/* ---- Reading ---- */
+
+int lanes_read(Lanes *lanes, int writer, Span *span) {
+    Lane *own = lane(lanes, writer, lanes->rank);
+    __auto_type state = &lanes->reading[writer];
+    const uint64_t cold = region(lanes, writer, lanes->rank);
+    for (uint64_t written; span->size && state->at < (written = atomic_load(&own->written));) {
+        uint32_t number = atomic_load_explicit(&own->pieces_read, memory_order_relaxed);
+        const Piece *piece = NULL;
+        if (number != atomic_load(&own->pieces_written)) piece = &desk(lanes, writer)->warm[own->pieces[number % PIECES]];
+        size_t length;
+        if (piece && piece->start <= state->at) {
+            size_t offset = state->at - piece->start, left = piece->length - offset;
+            memcpy(span->data, piece->data + offset, length = least(span->size, left));
+            if (length == left) atomic_store_explicit(&own->pieces_read, number + 1, memory_order_release);
+        } else {
+            length = least(least(span->size, COLD_STEP), (piece ? least(piece->start, written) : written) - state->at);
+            int error = access_region(lanes->fd, cold, state->at, (Span){span->data, length}, READ);
+            if (error) return error;
+            if (state->cold_end <= state->punched) state->punched = page_floor(state->at);
+            state->cold_end = state->at + length;
+        }
+        state->at += length;
+        *span = (Span){span->data + length, span->size - length};
+        if (state->cold_end > state->punched && (state->at == written || state->at - state->punched >= COLD_STEP)) {
+            punch(lanes->fd, cold, state->punched, page_floor(state->at));
+            state->punched = page_floor(state->at);
+        }
+    }
+    return 0;
+}
+
+int lanes_next_writer(const Lanes *lanes, int from) {
+    for (; from < lanes->size; from = from / 64 * 64 + 64) {
+        uint64_t bits = atomic_load(&desk(lanes, lanes->rank)->writers[from / 64]) >> from % 64;
+        if (bits) return from + __builtin_ctzll(bits);
+    }
+    return -1;
+}
+
+void lanes_close(Lanes *lanes) {
+    atomic_store(&desk(lanes, lanes->rank)->is_closed, true);
+    for (int writer = -1; (writer = lanes_next_writer(lanes, writer + 1)) >= 0;)
+        punch(lanes->fd, region(lanes, writer, lanes->rank), 0, REGION_BYTES);
+}
+
+/* ---- Credit, bells and news ---- */
+
+void lanes_credit(const Lanes *lanes, int writer, int64_t amount) {
+    Lane *own = lane(lanes, writer, lanes->rank);
+    atomic_fetch_add(&own->credit, amount);
+    if (atomic_load(&own->wants_credit) && atomic_exchange(&own->wants_credit, false)) lanes_ring(lanes, writer);
+}
+
+bool lanes_has_credit(const Lanes *lanes, int reader, int64_t goal) {
+    Lane *own = lane(lanes, lanes->rank, reader);
+    if (atomic_load(&own->credit) >= goal) return true;
+    atomic_store(&own->wants_credit, true);
+    return atomic_load(&own->credit) >= goal;
+}
+
+uint32_t lanes_rung(const Lanes *lanes) { return atomic_load(&desk(lanes, lanes->rank)->bell.count); }
+
+void lanes_ring(const Lanes *lanes, int rank) {
+    atomic_fetch_add(&desk(lanes, rank)->bell.count, 1);
+    wake(&desk(lanes, rank)->bell);
+}
+
+void lanes_sleep(const Lanes *lanes, uint32_t rung, long nanoseconds, bool linger_first) {
+    Gate *bell = &desk(lanes, lanes->rank)->bell;
+    for (int64_t start = now(), waited = 0; !is_open(bell, rung + 1) && waited < nanoseconds; waited = now() - start) {
+        if (linger_first && linger(lanes->spin, waited)) continue;
+        sleep_at(bell, rung + 1, nanoseconds - waited);
+        return;
+    }
+}
+
+void lanes_announce(const Lanes *lanes) {
+    atomic_fetch_add(&front(lanes)->news, 1);
+    for (int rank = 0; rank < lanes->size; rank++) lanes_ring(lanes, rank);
+}
+
+uint32_t lanes_news(const Lanes *lanes) { return atomic_load(&front(lanes)->news); }

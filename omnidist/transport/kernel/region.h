@@ -1,0 +1,35 @@
+/* Regions of a sparse file in memory. Each is a ring, far longer than any machine's memory, of
+ * which only what has been written and not punched out takes any. Needs _GNU_SOURCE. */
+#pragma once
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdint.h>
+#include <unistd.h>
+
+#include "span.h"
+
+#define REGION_BYTES ((uint64_t)1 << 40)
+
+typedef enum { READ, WRITE, PUNCH } Access;
+
+static inline uint64_t page_floor(uint64_t at) { return at - at % (uint64_t)getpagesize(); }
+
+/* Returns 0 or an errno. For PUNCH the span has only a size. */
+static inline int access_region(int fd, uint64_t region, uint64_t at, Span span, Access access) {
+    for (size_t done = 0; done < span.size;) {
+        uint64_t within = (at + done) % REGION_BYTES;
+        off_t offset = (off_t)(region * REGION_BYTES + within);
+        ssize_t count = (ssize_t)least(span.size - done, REGION_BYTES - within);
+        if (access == READ) count = pread(fd, span.data + done, (size_t)count, offset);
+        else if (access == WRITE) count = pwrite(fd, span.data + done, (size_t)count, offset);
+        else if (fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, count)) count = -1;
+        if (count > 0) done += (size_t)count;
+        else if (!count || errno != EINTR) return count ? errno : EIO;
+    }
+    return 0;
+}
+
+static inline void punch(int fd, uint64_t region, uint64_t from, uint64_t to) {
+    access_region(fd, region, from, (Span){NULL, to - from}, PUNCH); /* Failing only wastes memory. */
+}

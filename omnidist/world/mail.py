@@ -1,0 +1,115 @@
+"""A group's letters: who can still write one, and waiting for that. Ranks here are the job's."""
+
+import math
+from collections.abc import Callable, Collection
+from time import monotonic
+from typing import NoReturn, TypeVar
+
+from omnidist.errors import PeerLostError
+from omnidist.transport.board import PrivateBoard
+from omnidist.transport.boxes import Index, box_number
+from omnidist.world import serving
+from omnidist.world.communicator import Communicator
+from omnidist.world.mail_wait import MailWait, lose_peer
+from omnidist.world.process import process
+from omnidist.world.waiting import LONGEST_GAP_SECONDS
+from omnidist.world.watch import Cause, Watch
+
+T = TypeVar("T")
+Absences = dict[int, Cause]
+
+_POLL_SECONDS = 0.1
+
+
+class Mail:
+    """Made at the group's first use of messages, and kept as its `mail`."""
+
+    def __init__(self, group: Communicator):
+        group.raise_if_failed()
+        self.group, self.local = group, process.local  # A forked child has another.
+        self.members = {rank: member for member, rank in enumerate(group.ranks)}
+        self.watch = group.watch or _private_watch(group.job_rank)
+        self.post = self.watch.post
+        self.box = group.box or self.post.open(Index(box_number(group.id), self.post.unread))
+        self._absences: dict[int | None, tuple[int, float, Absences]] = {}  # news, and until when
+        self.watch.use_mail()
+        if group.watch and process.world and process.world.peers:
+            serving.show_signs_of_life(process.world.peers, group.settings)
+        group.mail = self
+
+    def absent(self, rank: int | None) -> Absences:
+        """That rank, or with None any other, if it has left and all its letters have come."""
+        news, now = self.post.bell.news(), monotonic()
+        known = self._absences.get(rank)
+        if not known or known[0] != news or known[1] < now:
+            ranks = {*(self.group.ranks if rank is None else [rank])} - {self.watch.rank}
+            found = self.watch.absences(self.group, ranks)
+            # What was once seen stays, since the board may fall silent.
+            known = news, now + LONGEST_GAP_SECONDS, found | (known[2] if known else {})
+            self._absences[rank] = known
+        return known[2]
+
+    def wait(
+        self,
+        call: str,
+        attempt: Callable[[], T | None],
+        whom: int | None,
+        judge: Callable[[Absences], T | None] | None = None,
+        timeout: float | None = None,
+        excused: Callable[[], Collection[int]] = tuple,
+    ) -> T | None:
+        """Until the `attempt` gives something; or None, after `timeout` seconds.
+
+        It waits for the rank `whom`, or with None for any that is not `excused`. After each attempt
+        in vain, `judge` is told who of those is absent. It may raise, or give a result itself.
+        Without one the attempt is a send, which sees to that, and cannot be undone.
+        """
+        group, post, long_wait = self.group, self.post, None
+        polled, rung = monotonic(), -1
+        deadline = math.inf if timeout is None else polled + timeout
+        try:
+            while True:
+                bell = post.bell
+                earlier, rung = rung, bell.rung()
+                absent = self.absent(whom)  # first: they sent before they left
+                if long_wait and not judge and (rung != earlier or absent):
+                    long_wait.raise_if_deadlocked()
+                if group.failure or group.is_exiting:
+                    group.raise_if_unusable()
+                found = attempt()
+                if long_wait and judge and (found is not None or absent or rung != earlier):
+                    long_wait.raise_if_deadlocked()
+                if found is not None or (judge and (found := judge(absent)) is not None):
+                    return found
+                if (now := monotonic()) >= deadline:
+                    return None
+                if now - polled >= _POLL_SECONDS:
+                    polled, has_timeout = now, timeout is not None
+                    long_wait = long_wait or MailWait(call, group, self.watch, has_timeout)
+                    ranks = group.others if whom is None else [whom]
+                    gone = {*absent, *excused()}
+                    long_wait.poll([r for r in ranks if r not in gone] or [self.watch.rank])
+                bell.sleep(rung, min(_POLL_SECONDS, deadline - now), not long_wait)
+                if process.observers:
+                    process.local.thread.waited += monotonic() - now
+        finally:
+            if long_wait:
+                long_wait.end()
+
+    def lose(self, call: str, cause: Cause) -> NoReturn:
+        lose_peer(cause, call, self.group, self.watch, PeerLostError)
+
+    def raise_for_failures(
+        self, call: str, absent: Absences, excused: Collection[int] = ()
+    ) -> None:
+        for rank, cause in absent.items():
+            if not cause.is_clean and rank not in excused:
+                self.lose(call, cause)
+
+
+def _private_watch(rank: int) -> Watch:
+    """For the groups of this rank alone, which need no job."""
+    if rank not in process.private_watches:
+        watch = Watch(rank, rank + 1, PrivateBoard(rank), {}, process.users.__len__)
+        process.private_watches.setdefault(rank, watch)
+    return process.private_watches[rank]

@@ -1,0 +1,88 @@
+"""Opening this process's post as the job forms, and closing it so that no letter is lost."""
+
+import os
+from collections.abc import Sequence
+from functools import partial
+
+from omnidist.errors import LaunchError, name_ranks, warn
+from omnidist.system.clock import RunningTime
+from omnidist.system.settings import Settings
+from omnidist.transport.lanes import Lanes
+from omnidist.transport.post import Post
+from omnidist.transport.rendezvous import StoreRendezvous, share_file
+from omnidist.world import network
+from omnidist.world.waiting import show_ranks
+from omnidist.world.watch import Watch
+
+_FAILING_SECONDS = 1  # for the letters of a rank that fails
+
+
+def open_post(
+    post: Post,
+    rendezvous: StoreRendezvous,
+    hosts: Sequence[Sequence[int]],
+    may_share: bool,
+    spin: bool,
+    interface: str | None,
+) -> None:
+    """Collective."""
+    here = next(tuple(ranks) for ranks in hosts if post.rank in ranks)
+    if may_share:
+        lanes, _ = share_file(
+            rendezvous,
+            here[0],
+            partial(Lanes.create, len(here)),
+            lambda file: Lanes(file, here, post.rank, spin, post.arrivals.append),
+        )
+        if lanes:
+            post.use_lanes(lanes)
+    if len(post.routes) == rendezvous.size:
+        return
+
+    from omnidist.transport.courier import Courier  # Most jobs are spared importing ZeroMQ.
+
+    token = rendezvous.all_gather(os.urandom(16).hex())[0]
+    try:
+        courier = Courier(post.rank, token, network.own_address(interface, len(hosts) == 1))
+    except OSError as error:
+        raise LaunchError(f"rank {post.rank} cannot listen for messages: {error}") from None
+    post.use_courier(courier, rendezvous.all_gather(courier.address))
+
+
+def close_post(watch: Watch, settings: Settings, clean: bool) -> None:
+    """After this rank has said that it leaves."""
+    try:
+        _see_letters_off(watch, settings, settings.timeout if clean else _FAILING_SECONDS)
+    finally:
+        watch.post.close()
+
+
+def report_unread(posts: Sequence[Post]) -> None:
+    if senders := [rank for post in posts for rank in +post.unread]:
+        count = sum((+post.unread).total() for post in posts)
+        warn(
+            f"rank {posts[0].rank} leaves {count} message{'s' * (count > 1)} unread, from "
+            f"{name_ranks(set(senders))}."
+        )
+
+
+def _see_letters_off(watch: Watch, settings: Settings, limit: float) -> None:
+    """Those in shared memory outlive their sender. Those on the network would not."""
+    courier, bell = watch.post.courier, watch.post.bell
+    time, warned = RunningTime(), False
+    while courier:
+        rung, waited = bell.rung(), time.seconds()
+        ranks = set(courier.unconfirmed())
+        if ranks and waited > 0.05:
+            ranks -= {*watch.ended(), *watch.in_state(ranks, "gone")}
+        if not ranks:
+            return
+        if waited >= limit:
+            warn(f"rank {watch.rank} leaves before its messages have reached {name_ranks(ranks)}.")
+            return
+        if not warned and waited >= settings.stall_warning:
+            warned = True
+            head = f"rank {watch.rank} has finished, but has waited {waited:.0f} s for its messages"
+            lines = [f"{head} to reach {name_ranks(ranks)}.", *show_ranks(sorted(ranks), watch)]
+            warn("\n".join(lines))
+        bell.sleep(rung, 0.1, False)
