@@ -24,9 +24,12 @@ def test_builds_without_warnings(tmp_path):
 
 
 @pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])
-def test_protocol_with_threads_as_ranks(sanitizer, tmp_path):
-    program = tmp_path / "channel_threads"
-    sources = [REPOSITORY / "tests/channel_threads.c", KERNEL / "channel.c", KERNEL / "fold.c"]
+@pytest.mark.parametrize(
+    ("name", "parts"), [("channel_threads", "channel fold"), ("letter_threads", "lanes shelf")]
+)
+def test_protocol_with_threads_as_ranks(name, parts, sanitizer, tmp_path):
+    program = tmp_path / name
+    sources = [REPOSITORY / f"tests/{name}.c", *(KERNEL / f"{part}.c" for part in parts.split())]
     flags = [f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-g", "-pthread"]
     subprocess.run([*COMPILE, *flags, *sources, "-lm", "-o", program], check=True, timeout=120)
     for ranks in "2", "3", "8":

@@ -12,10 +12,7 @@ from omnidist.world.process import process
 from omnidist.world.watch import Cause
 
 _MAX_TAG = (1 << 63) - 1
-_NOBODY = Cause(
-    "no other rank is left to send anything",
-    "Count the messages that are to come, or have each sender say that it has done.",
-)
+_NOBODY = Cause("no other rank is left to send anything", "", is_clean=True)
 
 
 class Message(NamedTuple):

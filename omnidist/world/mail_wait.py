@@ -19,6 +19,7 @@ from omnidist.world.membership import Membership
 from omnidist.world.waiting import LONGEST_GAP_SECONDS, heed, raised_by, show_ranks
 from omnidist.world.watch import SAVING, Cause, Waiting, Watch
 
+_COUNT_THEM = "Count the messages that are to come, or end with one that says so."
 _numbers = itertools.count(1)
 
 
@@ -32,7 +33,8 @@ def lose_peer(
     heed(cause, watch)
     watch.has_lost_a_peer = True
     where = where_now(call, group)
-    error = kind(f"{cause.reason}, while rank {watch.rank} is in {where}.\n{cause.advice}")
+    advice = _COUNT_THEM if cause.is_clean else cause.advice
+    error = kind(f"{cause.reason}, while rank {watch.rank} is in {where}.\n{advice}")
     watch.on_failure(error)
     raise error
 

@@ -1,0 +1,431 @@
+"""Messages when ranks leave, fail, wait for each other or are interrupted; and strays."""
+
+import contextlib
+import io
+import itertools
+import logging
+import os
+import pickle
+import re
+import signal
+import socket
+import sys
+import threading
+import time
+from dataclasses import replace
+
+import pytest
+import torch
+import zmq
+
+import omnidist as od
+from omnidist import DeadlockError, PeerLostError, PublishedParams, Queue, get_rank, recv, send
+from omnidist.transport.courier import Courier
+from omnidist.world import deadlock
+from omnidist.world.group import current_communicator
+from omnidist.world.watch import Status, Waiting
+from ranks import linux, own
+from test_group_faults import error_of, wait_in
+from test_hosts import hosts, reports_of, start_ranks  # noqa: F401 (a fixture)
+
+
+@contextlib.contextmanager
+def warnings_and(**settings):
+    """The pool forms a new group after a run with messages, so the settings go with it."""
+    group, logger = current_communicator(), logging.getLogger("omnidist")
+    group.settings = replace(group.settings, **settings)
+    logger.addHandler(handler := logging.StreamHandler(io.StringIO()))
+    try:
+        yield handler.stream
+    finally:
+        logger.removeHandler(handler)
+
+
+def receive_from(src):
+    return recv(src)
+
+
+@pytest.mark.parametrize("how", ["closed the group", "finished"])
+def test_what_a_rank_sent_outlives_it_and_then_waits_for_it_end(trio, how):
+    def run():
+        rank, team, weights = get_rank(), od.split(0), torch.zeros(300_000)
+        with team:
+            inward, outward, params = Queue(0), Queue(1, depth=1), PublishedParams(weights, src=1)
+            if rank:
+                send(torch.ones(2_000_000), 0)
+                inward.put(rank)
+                for _ in range(3 * (rank == 1)):
+                    weights += 1
+                    params.publish()
+                return od.shutdown() if how == "finished" else team.close()
+            assert (params.refresh(at_least=99), weights.unique().tolist()) == (3, [3])
+            assert recv(1).value.sum() == 2_000_000
+            assert f"rank 1 has {how}, while rank 0 is in recv at" in error_of(
+                PeerLostError, recv, 1
+            )
+            assert f"rank 1 has {how}" in error_of(PeerLostError, send, "late", 1)
+            assert outward.put(1) is False and sorted(inward) == [1, 2] and recv().src == 2
+            assert "no other rank is left" in error_of(PeerLostError, recv)
+            assert "no other rank is left" in error_of(PeerLostError, lambda: recv(timeout=0))
+            send("still usable", 0)
+            return recv().value
+
+    assert trio.run(run)[0] == "still usable"
+
+
+def test_a_finished_rank_is_skipped_and_releases_those_that_wait_to_send(trio):
+    def run():
+        rank, queue = get_rank(), Queue(dst=1, depth=1)
+        if rank == 1:
+            while queue.get() != "sent":
+                pass
+            time.sleep(0.1)
+            with warnings_and() as said:
+                od.shutdown()
+                od.shutdown()
+            return said.getvalue()
+        if rank == 0:
+            while queue.put("never reported"):
+                pass
+            return recv()
+        send(torch.zeros(64 << 20, dtype=torch.uint8), 1)
+        queue.put("sent")
+        assert "rank 1 has finished" in error_of(PeerLostError, send, "waits", 1)
+        time.sleep(0.3)
+        return send("last", 0)
+
+    message, said, _ = trio.run(run)
+    assert message == ("last", 2, 0)
+    assert said == "omnidist: rank 1 leaves 1 message unread, from rank 2.\n"
+
+
+def test_a_lone_process_never_waits_for_others():
+    assert "no other rank is left" in error_of(PeerLostError, recv)
+    error_of(EOFError, Queue().get, 10_000)
+    assert error_of(DeadlockError, recv, 0).startswith(
+        "rank 0 waits for itself:\n  rank 0: recv at"
+    )
+
+
+def test_two_ranks_that_both_receive_first_are_named_and_go_on(pair):
+    def run():
+        peer = 1 - get_rank()
+        error = error_of(DeadlockError, receive_from, own(peer, None))
+        send("now", peer)  # The other must raise all the same.
+        return error, recv().value, od.dist_sum(1).item()
+
+    first, second = pair.run(run)
+    assert first == second and first[1:] == ("now", 2)
+    line = rf"recv at \S*test_message_faults.py:{receive_from.__code__.co_firstlineno + 1}"
+    assert re.match(
+        rf"ranks 0-1 wait for each other:\n  rank 0: {line}\n  rank 1: {line}", first[0]
+    )
+
+
+def test_a_circle_through_a_collective_and_every_kind_of_wait_is_named(pools):
+    def run():
+        rank, team = get_rank(), od.split(get_rank() // 2)
+        queue, params = Queue(dst=2, depth=1), PublishedParams(torch.zeros(1), src=3)
+        if rank == 1:
+            queue.put("fills it")
+        if rank == 3:
+            send(torch.zeros(64 << 20, dtype=torch.uint8), 0)
+        waits = (wait_in, team), (queue.put, 2), (params.refresh, 1), (send, "too much", 0)
+        return error_of(DeadlockError, *waits[rank]), od.dist_sum(1).item()
+
+    [(error, total)] = set(pools(4, "shm+gloo").run(run))
+    calls = re.findall(r"rank (\d): (\w+) at", error)
+    assert total == 4 and calls == [("0", "barrier"), ("1", "put"), ("2", "refresh"), ("3", "send")]
+
+
+def test_a_learner_that_goes_to_a_barrier_with_its_queue_open_is_named(pools):
+    def run():
+        queue = Queue(depth=1)
+        return error_of(DeadlockError, own(od.barrier, lambda: [queue.put(n) for n in (1, 2)]))
+
+    for error in pools(3, "shm").run(run):
+        assert re.findall(r"rank \d: (\w+)", error) == ["barrier", "put", "put"]
+
+
+@pytest.mark.parametrize("cause", ["a slow third rank", "a timeout", "a thread"])
+def test_what_may_yet_end_is_no_deadlock(pools, cause):
+    def run():
+        rank = get_rank()
+        with warnings_and() as said:
+            if rank == 0:
+                send(recv().value, 1)
+                send(None, 2)
+            elif rank == 1:
+                return recv(0).value
+            elif cause == "a thread":
+
+                def rescue():
+                    get_rank()
+                    while not said.getvalue():
+                        time.sleep(0.05)
+                    send("rescued", 0)
+
+                (thread := threading.Thread(target=rescue)).start()
+                recv(0)
+                thread.join()
+            else:
+                time.sleep(1.5) if cause == "a slow third rank" else recv(0, timeout=1.5)
+                send("rescued", 0)
+                recv(0)
+        return said.getvalue()
+
+    _, value, said = pools(3, "shm").run(run)
+    assert value == "rescued"
+    assert ("Another thread on rank 2 has used omnidist" in said) == (cause == "a thread")
+
+
+def test_a_frame_on_the_network_or_a_waker_outside_the_circle_makes_none():
+    def status(rank, wakers, **frames):
+        frames = {name[1:]: counts for name, counts in frames.items()}
+        return Status([Waiting("world", -1 - rank, "", wakers)], {}, False, frames)
+
+    def circle(*statuses):
+        return sorted(deadlock.find_circle(("world", -1), dict(enumerate(statuses))).values())
+
+    assert circle(status(0, (1,), _1=(4, 2)), status(1, (0,), _0=(2, 4))) == [[0], [1]]
+    assert circle(status(0, (1,), _1=(3, 2)), status(1, (0,), _0=(2, 4))) == []
+    assert circle(status(0, (1,), _1=(4, 3)), status(1, (0,), _0=(2, 4))) == []
+    assert circle(status(0, (1, 2)), status(1, (0,)), status(2, (3,)), status(3, (2,))) == []
+    assert circle(status(0, (1, 2)), status(1, (0,)), status(2, (1,))) == [[0], [1], [2]]
+
+
+def test_a_long_wait_warns_once_and_ends_at_the_deadline(pools):
+    def run():
+        queue = Queue(depth=1)
+        with warnings_and(stall_warning=0.9, timeout=1.6) as said:
+            if get_rank() == 0:
+                errors = [recv(rank, timeout=60).value for rank in (1, 2)]  # longer than both
+                return errors, said.getvalue(), od.dist_sum(1).item()
+            queue.put(1)
+            send(error_of(od.CollectiveTimeout, queue.put, 2), 0)
+            return said.getvalue(), od.dist_sum(1).item()
+
+    (errors, quiet, total), (warning, _), (second, _) = pools(3, "shm").run(run)
+    assert (quiet, second, total) == ("", "", 3)
+    assert re.match(r"omnidist: rank 1 has waited \d s in put at \S+py:\d+ for rank 0.\n", warning)
+    assert "innermost call first" in warning and warning.count("has waited") == 1
+    assert all("for rank 0" in error and "raise OMNIDIST_TIMEOUT" in error for error in errors)
+
+
+@contextlib.contextmanager
+def interrupt_at(number):
+    """Where Python looks for signals inside the package: as a call begins, or one in C returns."""
+    count = itertools.count()
+
+    def look(frame, event, _):
+        is_ours = "omnidist" + os.sep in frame.f_code.co_filename
+        if is_ours and event in ("call", "c_return") and next(count) == number:
+            raise KeyboardInterrupt
+
+    sys.setprofile(look)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+
+
+@pytest.mark.parametrize("way", ["recv", "filed recv", "get"])
+def test_an_interrupt_anywhere_loses_nothing_and_doubles_nothing(pair, way):
+    def run():
+        queue, count = Queue(depth=1), 70
+        if get_rank():
+            for index in range(count):
+                value = [index, torch.ones(3)]
+                queue.put(value) if way == "get" else send(value, 0)
+            return od.barrier()
+        if way == "filed recv":
+            recv(tag=1, timeout=0.2)
+        take = queue.get if way == "get" else lambda: recv(1).value
+        got, interrupts = [], 0
+        for index in range(count):
+            try:
+                with interrupt_at(index):
+                    got.append(take()[0])
+            except KeyboardInterrupt:
+                interrupts += 1
+                got.append(take()[0])
+        od.barrier()
+        return got == list(range(count)), interrupts > 10, recv(timeout=0)
+
+    assert pair.run(run)[0] == (True, True, None)
+
+
+def test_an_interrupted_send_put_or_publish_is_whole_or_absent(pair):
+    def run():
+        weights = torch.zeros(3)
+        queue, params = Queue(depth=1), PublishedParams(weights)
+        if get_rank():
+            with queue:
+                for index, call in itertools.product(range(60), (queue.put, lambda x: send(x, 0))):
+                    with contextlib.suppress(KeyboardInterrupt), interrupt_at(index):
+                        call([torch.full((3,), index)])
+                    call([torch.full((3,), index)])
+            send(None, 0)
+            return params.refresh(at_least=10**6), weights.tolist()
+        with params:
+            for items in list(queue), iter(lambda: recv(1).value, None):
+                numbers = [item[0].tolist() for item in items]
+                assert [key for key, _ in itertools.groupby(numbers)] == [
+                    [n] * 3 for n in range(60)
+                ]
+            for index in range(40):
+                weights.fill_(index)
+                with contextlib.suppress(KeyboardInterrupt), interrupt_at(index):
+                    params.publish()
+            return params.publish(), weights.tolist()
+
+    first, second = pair.run(run)
+    assert first == second
+
+
+@linux
+def test_ctrl_c_ends_a_wait_and_a_forked_child_is_no_rank(pair):
+    def run():
+        queue = Queue()
+        handler = signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
+        error_of(KeyboardInterrupt, lambda: recv(timeout=60))
+        signal.signal(signal.SIGALRM, handler)
+        if not (child := os.fork()):
+            try:
+                with queue:
+                    assert "forked child" in error_of(od.OmnidistError, queue.put, 1)
+                os._exit(0)
+            finally:
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+        od.barrier()
+        assert queue.put(get_rank())
+        return None if get_rank() else sorted([queue.get(), queue.get()])
+
+    assert pair.run(run)[0] == [0, 1]
+
+
+@pytest.mark.parametrize("transport", ["shm", "gloo"])
+def test_a_send_as_the_last_statement_or_in_an_exit_handler_arrives(jobs, transport):
+    body = """
+        import atexit
+        if fork(2):
+            sys.exit()
+        if get_rank() == 0:
+            pid = recv().value
+            while os.path.exists(f"/proc/{pid}/fd/0"):
+                time.sleep(0.05)
+            report([recv().value.sum().item(), recv(tag=2).value])
+            send("to itself", 0)
+        else:
+            atexit.register(send, "from the handler", 0, 2)
+            send(os.getpid(), 0)
+            send("unwanted", 0, 1)
+            send(torch.ones(10_000_000), 0)
+    """
+    result = jobs.run(body, env={"OMNIDIST_TRANSPORT": transport})
+    assert (result.status, result.reports) == (0, [[10_000_000, "from the handler"]])
+    assert result.stderr == "omnidist: rank 0 leaves 2 messages unread, from ranks 0-1.\n"
+
+
+@linux
+def test_an_actor_that_dies_in_mid_put_tears_nothing_and_is_named(jobs):
+    body = """
+        import mmap
+        if fork(2):
+            sys.exit()
+        queue = Queue()
+        if get_rank() == 0:
+            try:
+                for item in queue:
+                    report(item.sum().item())
+            except PeerLostError as error:
+                report(str(error))
+                raise
+        with open("data", "w+b") as file:
+            file.truncate(2 << 20)
+            item = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8).fill_(1)
+            queue.put(item)
+            file.truncate(1 << 20)  # The copy dies halfway through.
+            queue.put(item)
+    """
+    result = jobs.run(body)
+    total, error = result.reports
+    assert total == 2 << 20 and error.startswith(
+        "rank 1 has exited or died, while rank 0 is in get"
+    )
+    assert result.status == 128 + signal.SIGBUS and "rank 1 was killed by SIGBUS" in result.stderr
+
+
+def test_between_hosts_rank_0_stays_and_failures_are_told_from_finishing(jobs, hosts):  # noqa: F811
+    body = """
+        init()
+        rank, weights = get_rank(), torch.zeros(3)
+        with split(rank > 0):
+            queue, params = Queue(), PublishedParams(weights, src=world_size() - 1)
+        if rank == 2:
+            queue.put(torch.ones(3_000_000))
+            recv(1)
+            os.kill(os.getpid(), signal.SIGKILL)
+        if rank == 3:
+            params.publish("last words")
+            recv(1)
+            send("before it fails", 1)
+            raise ZeroDivisionError
+        if rank == 1:
+            def error_of(call, *arguments):
+                try:
+                    call(*arguments)
+                except PeerLostError as error:
+                    return str(error).partition(",")[0]
+            report([error_of(recv, 0), recv(timeout=0.3), queue.get().sum().item()])
+            send(None, 2)
+            report(error_of(queue.get))
+            send(None, 3)
+            report([error_of(params.refresh, 2), params.refresh(), params.extra, recv(3).value])
+    """
+    ranks = start_ranks(jobs, hosts, [0, 0, 1, 1], body, OMNIDIST_TIMEOUT="30")
+    assert reports_of(ranks[1]) == [
+        ["rank 0 has finished", None, 3_000_000],
+        "the connection to rank 2 was lost",
+        ["rank 3 has failed with ZeroDivisionError", 1, "last words", "before it fails"],
+    ]
+    assert [ranks[rank].finish().status for rank in (2, 3)] == [-signal.SIGKILL, 1]
+    ranks[0].process.terminate()  # It would give the dead rank time to show a sign of life.
+    ranks[0].finish()
+
+
+class Bomb:
+    def __reduce__(self):
+        return os._exit, (9,)
+
+
+def test_strays_without_the_token_get_nothing_in_and_disturb_nobody(pools):
+    def run():
+        if get_rank() == 0:
+            post = current_communicator().watch.post
+            address, number = post.courier.address, current_communicator().box.number
+            stray = Courier(1, "a wrong token", "127.0.0.1")
+            stray.start([address], print, print, print)
+            stray.send(0, number, 0, True, pickle.dumps(Bomb()), [])
+            host, port = address.removeprefix("tcp://").split(":")
+            with zmq.Context() as context, context.socket(zmq.PUSH) as plain:
+                plain.linger = 0
+                plain.connect(address)
+                plain.send(pickle.dumps(Bomb()))
+                for junk in b"", b"GET / HTTP/1.0\r\n\r\n", b"\x01\x00\x05\x00junk", b"\xff" * 999:
+                    with socket.create_connection((host, int(port)), timeout=10) as raw:
+                        raw.sendall(junk)
+                while not stray.is_lost(0):
+                    time.sleep(0.01)
+                assert (
+                    recv(None, None, timeout=0.2) is None
+                    and not post.courier.counts().get(1, (0,))[0]
+                )
+            stray.close()
+        od.barrier()
+        send(get_rank(), (get_rank() + 1) % 3)
+        return recv().value
+
+    assert pools(3, "shm+gloo").run(run) == [2, 0, 1]

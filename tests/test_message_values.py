@@ -1,0 +1,236 @@
+"""What a value is like when it arrives. NumPy, and the sender's own value, are the oracles."""
+
+import collections
+import contextlib
+import dataclasses
+import gc
+import pickle
+import threading
+import weakref
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+from torch import nn
+
+import omnidist as od
+from omnidist import get_rank, recv, send
+from omnidist.exchange import objects, values
+from ranks import Wrapper, bits, defaults, laid_out, mlp, noise, plain_path
+
+PATHS = [contextlib.nullcontext, plain_path]
+DTYPES = [
+    *(torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.float8_e4m3fn),
+    *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.bool),
+    *(torch.complex64, torch.complex128),
+]
+Pair = collections.namedtuple("Pair", "left right")
+
+
+@dataclasses.dataclass
+class Step:
+    observation: torch.Tensor
+    reward: np.ndarray
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def through(value, sending=contextlib.nullcontext, receiving=contextlib.nullcontext):
+    with sending():
+        send(value, get_rank())
+    with receiving():
+        return recv().value
+
+
+def awkward_values():
+    x = noise(1, 6, 5)
+    return [
+        *(noise(2, 3, 40).abs().mul(3).to(dtype) for dtype in DTYPES),
+        *(x[:, 0], x.T, x[2:4], x[0, 0], x[:0], x[:, :0], x[0].expand(3, 5), x._neg_view()),
+        *(torch.complex(x, x + 1).conj(), x.clone().requires_grad_() * 2, torch.zeros(1).expand(0)),
+        *(x.relu().to_sparse(), x.relu().to_sparse_csr(), noise(3, 70_000)),
+        *(x.numpy()[::2, ::-1], np.asfortranarray(x.numpy()), np.array(3), np.zeros((0, 2))),
+        *(np.broadcast_to(np.float32(2), (2, 3)), np.arange(4, dtype=">i2"), np.array(["a", "bc"])),
+        *(np.arange(3).astype("M8[s]"), np.ones(2, [("a", "i1"), ("b", "f8")]), np.float32(1.5)),
+        *(None, True, 2**100, -0.0, "text", b"\x00bytes", bytearray(b"x"), (), {"a": [x, (x,)]}),
+    ]
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_awkward_values_arrive_as_they_were_on_every_route_and_path(pool):
+    def run():
+        rank, size = get_rank(), od.world_size()
+        for sending in PATHS:
+            for receiving in PATHS:
+                for value in awkward_values():
+                    with sending():
+                        send(value, (rank + 1) % size)
+                        send([value], (rank + 1) % size)
+                    with receiving():
+                        alone, [inside] = recv().value, recv().value
+                    assert bits(alone) == bits(inside) == bits(value), value
+                    assert type(alone) is type(inside) is type(value)
+                    assert not getattr(alone, "requires_grad", False)
+
+    pool.run(run)
+
+
+@given(
+    arrays.arrays(arrays.scalar_dtypes() | arrays.array_dtypes(), arrays.array_shapes(min_dims=0)),
+    st.data(),
+)
+def test_any_view_of_any_array_arrives_equal_and_writable(array, data):
+    view = np.asarray(array[data.draw(arrays.basic_indices(array.shape))])
+    view.flags.writeable = False
+    arrived = through({"a": view})["a"]
+    assert (arrived.dtype, arrived.shape) == (view.dtype, view.shape)
+    for name in view.dtype.names or [...]:  # The padding between fields has no value.
+        assert arrived[name].tobytes() == view[name].tobytes()
+    assert arrived.flags.writeable and not np.shares_memory(arrived, array)
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("layout", ["plain", "reversed", "stepped", "offset"])
+def test_a_tensor_is_the_receivers_own_and_aligned(path, layout):
+    for length in 1, 7, 100, 100_000:
+        tensor = laid_out(noise(0, length, 2), layout)
+        arrived = through([tensor], path, path)[0]
+        assert arrived.is_contiguous() and arrived.data_ptr() % 64 == 0 and arrived._base is None
+        arrived += 1
+        assert torch.equal(arrived, tensor + 1)
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_only_a_views_own_bytes_travel_and_none_in_the_pickle(path):
+    table = torch.zeros(1000, 1000)
+    for view in table[:, 0], table[5], table.numpy()[:, 0], table[5].as_subclass(Tagged):
+        with path():
+            outline, spans, _ = values.pack(Step(view, None))
+        assert len(outline) < 400 and [length for _, length in spans] == [4000]
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_structure_classes_and_identity_are_kept(path):
+    x, parameter, array = noise(0, 3), nn.Parameter(noise(1, 2)), np.arange(3)
+    parameter.grad = torch.ones(2)
+    tagged, noted = x.as_subclass(Tagged), x.clone()
+    tagged.me, noted.note = tagged, "hello"
+    boxed = np.array([None, x], object)
+    loop = [Step(x, array), Pair(x, array), parameter, parameter, tagged, noted, boxed]
+    loop += [nn.Parameter(x, requires_grad=False), Wrapper(x), array.view(np.recarray), loop]
+    step, pair, first, second, tagged, noted, boxed, frozen, wrapper, record, same = arrived = (
+        through(loop, path, path)
+    )
+    assert same is arrived and (type(step), type(pair), type(record)) == (Step, Pair, np.recarray)
+    assert step.observation is pair.left is boxed[1] and step.reward is pair.right
+    assert first is second and type(first) is type(frozen) is nn.Parameter
+    assert (first.requires_grad, first.grad, frozen.requires_grad) == (True, None, False)
+    assert type(tagged) is Tagged and tagged.me is tagged and noted.note == "hello"
+    for each in step.observation, tagged, noted, frozen, wrapper.inner:
+        assert each.tolist() == x.tolist()
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_a_model_and_its_optimizer_train_on_to_the_same_bits(path):
+    def step(model, optimizer):
+        optimizer.zero_grad()
+        model(noise(5, 3, 4)).square().sum().backward()
+        optimizer.step()
+        return bits(list(model.parameters()))
+
+    model = mlp(0)
+    step(model, optimizer := torch.optim.Adam(model.parameters()))
+    copies = through((model, optimizer), path, path)
+    assert step(*copies) == step(model, optimizer)
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_torchs_defaults_and_modes_do_not_matter(path):
+    tensors = [noise(0, 2, 3).T, noise(1, 100), torch.ones(0)]
+    with defaults(torch.float64, "meta"):
+        assert bits([each.shape for each in through(tensors, path, path)]) == bits(
+            [each.shape for each in tensors]
+        )
+        arrived = through(tensors, path, path)
+    assert bits(arrived) == bits(tensors)
+    with torch.inference_mode():
+        send(noise(0, 3) * 2, 0)
+    assert not recv().value.is_inference()
+    assert through(torch.empty(2, device="meta")).is_meta
+
+
+def test_a_tensor_without_values_is_refused():
+    freed = torch.ones(5)
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(TypeError, match="no values in memory"):
+        send(freed, 0)
+    assert recv(timeout=0) is None
+
+
+def test_the_sender_keeps_nothing_and_any_thread_may_drop_a_tensor():
+    tensor = torch.ones(100_000)
+    gone = weakref.ref(tensor)
+    held = [through({"a": tensor})["a"]]
+    del tensor
+    gc.collect()
+    assert gone() is None and held[0].sum() == 100_000
+    (thread := threading.Thread(target=held.clear)).start()
+    thread.join()
+    assert not held
+
+
+def test_the_limit_counts_only_the_pickled_part():
+    with mock.patch.object(objects, "MAX_OBJECT_BYTES", 1000):
+        assert through([torch.ones(1000), np.ones(1000)])[1].sum() == 1000
+        with pytest.raises(ValueError, match=r"at most 1000 bytes.*Tensors and arrays"):
+            send([bytes(2000)], 0)
+    assert recv(timeout=0) is None
+
+
+class Unloadable:
+    def __reduce__(self):
+        return pickle.loads, (b"",)
+
+
+def test_values_that_do_not_pickle_or_unpickle_disturb_nothing_else(pair):
+    def run():
+        queue = od.Queue(depth=1)
+        if get_rank():
+            for hand_in in (lambda value: send(value, 0)), queue.put:
+                with pytest.raises(TypeError, match="cannot be pickled"):
+                    hand_in([torch.ones(3), threading.Lock()])
+                hand_in(Unloadable())
+                hand_in("next")
+            return None
+        results = []
+        for take in (lambda: recv().value), lambda: next(iter(queue)):
+            with pytest.raises(EOFError, match="Ran out of input"):  # not the end of the queue
+                take()
+            results.append(take())
+        return results
+
+    assert pair.run(run)[0] == ["next", "next"]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_gpu_tensors_arrive_on_the_receivers_device_and_are_published():
+    def run():
+        device = od.get_device()
+        send([torch.arange(3.0, device=device), torch.ones(1)], 1 - get_rank())
+        moved, stayed = recv().value
+        model = mlp(get_rank()).to(device)
+        with od.PublishedParams(model) as params:
+            if get_rank() == 0:
+                model.load_state_dict(mlp(7).state_dict())
+                params.publish()
+            params.refresh(1)
+        return moved.device == device, moved.tolist(), stayed.is_cpu, bits(list(model.parameters()))
+
+    with od.testing.RankPool(2, device="cuda") as pool:
+        assert pool.run(run) == [(True, [0, 1, 2], True, bits(list(mlp(7).parameters())))] * 2

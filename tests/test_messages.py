@@ -1,0 +1,310 @@
+"""`send` and `recv`: matching, order, the backlog, threads, memory, and the tools that see them."""
+
+import contextlib
+import io
+import math
+import os
+import re
+import threading
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import omnidist as od
+from omnidist import Message, OmnidistError, get_rank, recv, send, split
+from omnidist.world.group import current_communicator
+from ranks import linux, mlp, noise
+
+MIB = 1 << 20
+
+
+def shared_mib(name="omnidist-mail"):
+    """What that file really takes."""
+    total = 0
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            total += link.stat().st_blocks * 512 if name in os.readlink(link) else 0
+    return total / MIB
+
+
+def test_a_ring_and_the_caller_may_change_the_value_at_once(pool):
+    def run():
+        rank, size = get_rank(), od.world_size()
+        x = torch.full((50_000,), float(rank))
+        assert send(x, (rank + 1) % size, tag=3) is None
+        x.zero_()
+        od.barrier()
+        message = recv(tag=None)
+        assert type(message) is Message and recv(tag=None, timeout=0) is None
+        return message.value.unique().tolist(), message.src, message.tag
+
+    senders = [(rank - 1) % pool.size for rank in range(pool.size)]
+    assert pool.run(run) == [([src], src, 3) for src in senders]
+
+
+SENDS = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 2)), max_size=12)
+ANY = st.none() | st.integers(0, 2)
+
+
+@given(sends=SENDS, asks=st.lists(st.tuples(ANY, ANY), max_size=12))
+def test_the_oldest_message_that_matches_comes_first(pools, sends, asks):
+    def run():
+        with split(0):
+            for index, (src, tag) in enumerate(sends):
+                if get_rank() == src:
+                    send(index, 0, tag)
+                od.barrier()
+            everything = asks + [(None, None)] * len(sends)
+            found = [recv(*ask, timeout=0) for ask in everything] if get_rank() == 0 else None
+            od.barrier()
+        return found
+
+    waiting, expected = [Message(index, *each) for index, each in enumerate(sends)], []
+    for src, tag in asks + [(None, None)] * len(sends):
+        match = next((m for m in waiting if src in (None, m.src) and tag in (None, m.tag)), None)
+        expected.append(match)
+        waiting = [each for each in waiting if each != match]
+    assert pools(3, "shm").run(run)[0] == expected
+
+
+def test_many_messages_keep_their_order_whichever_way_they_are_taken(trio):
+    def run():
+        if get_rank():
+            for index in range(3000):  # far more than the warm pieces
+                send(np.full(index % 7 * (300 if index % 50 else 9000) + 1, index), 0, index % 1000)
+            return od.barrier()
+        od.barrier()
+        backwards = [recv(1, tag).value[-1] for tag in reversed(range(1000)) for _ in range(3)]
+        assert backwards == [tag + n for tag in reversed(range(1000)) for n in (0, 1000, 2000)]
+        assert [set(recv(None, None).value) for _ in range(3000)] == [{n} for n in range(3000)]
+
+    trio.run(run)
+
+
+def test_both_ranks_send_200_mb_before_they_receive(pair):
+    def run():
+        pattern = torch.arange(50_000_000, dtype=torch.int32)
+        send(pattern + get_rank(), 1 - get_rank())
+        return torch.equal(recv().value.sub_(1 - get_rank()), pattern)
+
+    assert pair.run(run) == [True, True]
+
+
+def test_a_send_waits_exactly_while_64_mib_are_unread(pair):
+    def run():
+        sent = od.Queue(depth=9)
+        if get_rank():
+            for _ in range(5):
+                send(torch.zeros(16 * MIB, dtype=torch.uint8), 0)
+                sent.put(time.monotonic())
+            return None
+        for _ in range(4):
+            sent.get()
+        recv(tag=1, timeout=0.3)  # Looking at a message is not reading it.
+        read_at = time.monotonic()
+        recv()
+        last = sent.get()  # with three unread
+        for _ in range(4):
+            recv()
+        for _ in range(6):
+            send(torch.zeros(16 * MIB, dtype=torch.uint8), 0)  # never to oneself
+        return last > read_at, len([recv() for _ in range(6)])
+
+    assert pair.run(run)[0] == (True, 6)
+
+
+def test_messages_pair_with_nothing_else(four):
+    def run():
+        rank = get_rank()
+        team, twin = (split(rank % 2, key=-rank) for _ in range(2))
+        with team:
+            queue = od.Queue(dst=1)
+            queue.put("item")
+            send("team", 1 - get_rank())
+        send("world", (rank + 2) % 4)
+        assert od.dist_sum(1).item() == 4
+        with twin:
+            assert recv(None, None, timeout=0.02) is None
+        with od.alone():
+            send("alone", 0)
+            results = [recv()]
+        results.append(recv())
+        with team:
+            results.append(recv())
+            assert recv(None, None, timeout=0) is None
+        od.barrier()
+        return results
+
+    for rank, results in enumerate(four.run(run)):
+        assert results == [("alone", 0, 0), ("world", (rank + 2) % 4, 0), ("team", rank // 2, 0)]
+
+
+def test_threads_send_and_receive_beside_collectives_and_inside_a_rollout(pair):
+    def run():
+        peer, got = 1 - get_rank(), {}
+
+        def talk(tag):
+            for index in range(150):
+                send(np.full(1 + index % 3 * 20_000, index), peer, tag)
+                got.setdefault(tag, []).append(set(recv(peer, tag).value[::999]))
+
+        threads = [threading.Thread(target=talk, args=(tag,)) for tag in (1, 2, 3)]
+        for thread in threads:
+            thread.start()
+        for _ in range(50):
+            od.barrier()
+        for _ in od.Rollout(1, min_fraction=1):
+            talk(0)
+        for thread in threads:
+            thread.join()
+        return got
+
+    assert pair.run(run) == [{tag: [{index} for index in range(150)] for tag in range(4)}] * 2
+
+
+def test_a_timeout_gives_none_no_sooner_than_asked(pair):
+    def run():
+        start = time.monotonic()
+        assert recv(timeout=0.15) is None and time.monotonic() - start >= 0.15
+        od.barrier()
+        send("late", 1 - get_rank(), np.int64(2**63 - 1))
+        return recv(torch.tensor(1 - get_rank()), None, timeout=math.inf)
+
+    assert pair.run(run) == [("late", 1, 2**63 - 1), ("late", 0, 2**63 - 1)]
+
+
+def test_wrong_arguments_are_refused_and_shift_no_collective(pools):
+    def run():
+        for kind, text, call in [
+            (ValueError, "dst must be a rank from 0 to 1, not -1", lambda: send(1, -1)),
+            (ValueError, "dst must be a rank from 0 to 1, not 2", lambda: send(1, 2)),
+            (TypeError, "dst must be a rank", lambda: send(1, True)),
+            (TypeError, "dst must be a rank", lambda: send(1, None)),
+            (ValueError, "tag must be an int from 0", lambda: send(1, 0, -1)),
+            (ValueError, "tag must be an int from 0", lambda: send(1, 0, 2**63)),
+            (TypeError, "tag must be an int", lambda: send(1, 0, "loss")),
+            (ValueError, "src must be a rank", lambda: recv(-1)),
+            (ValueError, "or None, not -1", lambda: recv(0, -1)),
+            (ValueError, "timeout must be 0 or more", lambda: recv(timeout=-1)),
+            (ValueError, "timeout must be 0 or more", lambda: recv(timeout=math.nan)),
+            (TypeError, "timeout must be a number", lambda: recv(timeout="1")),
+        ][:: 1 + get_rank()]:
+            with pytest.raises(kind, match=text):
+                call()
+        return od.dist_sum(1).item(), recv(None, None, timeout=0)
+
+    assert pools(2, "shm").run(run) == [(2, None)] * 2
+
+
+@linux
+def test_shared_memory_follows_what_is_unread(pools):
+    def run():
+        rank, kept = get_rank(), None
+        peers = [peer for peer in range(4) if peer != rank]
+        for peer in peers:
+            send("never read until the end", peer, tag=1)
+            send(torch.full((5 * MIB,), rank, dtype=torch.int32), peer)
+        od.barrier()
+        full = shared_mib()
+        od.barrier()
+        for peer in peers:
+            assert (kept := recv(peer).value).unique().tolist() == [peer]
+        descriptors = len(os.listdir("/proc/self/fd"))
+        for _ in range(2000):
+            send(noise(0, 3000), (rank + 1) % 4)
+            recv((rank - 1) % 4)
+        od.barrier()
+        assert kept.unique().tolist() == [peers[-1]]
+        assert len(os.listdir("/proc/self/fd")) == descriptors
+        drained = shared_mib()
+        return full, drained, len([recv(tag=1) for _ in peers])
+
+    for full, drained, _ in pools(4, "shm").run(run):
+        assert 240 <= full < 241 and drained < 4 * 4 + 0.2
+
+
+@linux
+def test_a_send_that_finds_no_memory_sends_nothing(pools):
+    def run():
+        import resource
+
+        if get_rank() == 0:
+            return [recv().value for _ in range(2)]
+        send("before", 0)
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 30, limits[1]))  # fails as full memory does
+        try:
+            with pytest.raises(OSError):
+                send(torch.ones(2 * MIB), 0)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        return send("after", 0)
+
+    assert pools(2, "shm").run(run)[0] == ["before", "after"]
+
+
+def use_every_call():
+    model, queue = mlp(0), od.Queue()
+    params = od.PublishedParams(model)
+    if get_rank():
+        time.sleep(0.2)
+        send(torch.zeros(1000), 0, tag=5)
+        queue.put(np.zeros(1000))
+        params.refresh(1)
+    else:
+        recv(1, 5)
+        queue.get()
+        params.publish()
+
+
+def test_the_profile_has_rows_for_them(pair):
+    def run():
+        with od.profile() as result:
+            use_every_call()
+        return {(row.rank, row.name): row for row in result.rows}
+
+    rows = pair.run(run)[0]
+    sizes = {(1, "send"): 4000, (1, "put"): 8000, (0, "publish"): 58 * 4}
+    for key in *sizes, (0, "recv"), (0, "get"), (1, "refresh"):
+        assert rows[key].calls == 1 and 0 <= rows[key].bytes - sizes.get(key, 0) < 200
+    assert rows[0, "recv"].waiting > 0 and rows[1, "send"].waiting == 0
+
+
+def test_the_trace_has_lines_for_them(pools):
+    def run():
+        group = current_communicator()
+        group.settings = replace(group.settings, trace=True)  # The pool then forms a new group.
+        with contextlib.redirect_stderr(io.StringIO()) as trace, pytest.raises(ValueError):
+            use_every_call()
+            send(1, 9)
+        return re.findall(r"rank \d (\w+\(.*\)) at \S*test_messages.py:\d+ (\w+)", trace.getvalue())
+
+    failed = ("send(dst=9, tag=0)", "raised")
+    first = ["recv(src=1, tag=5, timeout=None)", "get(timeout=None)", "publish()"]
+    second = ["send(dst=0, tag=5)", "put()", "refresh(at_least=1)"]
+    expected = [[*((call, "took") for call in calls), failed] for calls in (first, second)]
+    assert pools(2, "shm").run(run) == expected
+
+
+def test_under_compile_they_are_graph_breaks_and_under_a_trace_errors():
+    def echo(x):
+        send(x * 2, 0)
+        return recv().value + 1
+
+    compiled = torch.compile(echo, backend="eager")
+    assert [compiled(torch.tensor(n)).item() for n in (1.0, 2.0)] == [3, 5]
+    with pytest.raises(OmnidistError, match="while torch traces"):
+        torch.fx.symbolic_trace(echo)
+    assert current_communicator().rejected_calls == 0
+
+
+def test_a_pool_leaves_no_message_for_the_next_test(pools):
+    for pool in pools(1, "shm"), pools(2, "shm"):
+        pool.run(lambda: send("stale", 0))
+        assert pool.run(lambda: recv(timeout=0)) == [None] * pool.size
