@@ -335,11 +335,11 @@ def test_memory_does_not_grow_with_the_model(trio):
 
 
 @linux
-def test_shared_memory_is_at_most_4_mib_a_rank(pools):
+def test_a_groups_segment_is_at_most_4_mib_a_rank(pools):
     def mapped():
         avg_grads(leaf(torch.ones(5 << 20)))
         maps = Path("/proc/self/maps").read_text()
-        spans = re.findall(r"^(\w+)-(\w+) .*memfd:omnidist", maps, re.MULTILINE)
+        spans = re.findall(r"^(\w+)-(\w+) .*memfd:omnidist ", maps, re.MULTILINE)
         return max(int(end, 16) - int(start, 16) for start, end in spans)
 
     for size in (2, 3):

@@ -12,7 +12,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from torch import nn
@@ -93,6 +93,34 @@ def test_any_view_of_any_array_arrives_equal_and_writable(array, data):
     for name in view.dtype.names or [...]:  # The padding between fields has no value.
         assert arrived[name].tobytes() == view[name].tobytes()
     assert arrived.flags.writeable and not np.shares_memory(arrived, array)
+
+
+LEAVES = st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters())
+TENSORS = st.builds(lambda shape: noise(0, *shape), st.lists(st.integers(0, 2), max_size=17))
+TREES = st.recursive(
+    LEAVES | TENSORS,
+    lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(st.text(), inner),
+)
+
+
+@given(TREES)
+@example([-(2**63), 2**63 - 1, 2**63, "\ud800", {(1, 2.5): {None: ()}}])
+@example(["x" * 4080, ["y" * 20], list(range(500))])
+@example([torch.ones((1,) * 16) for _ in range(127)])
+@example([torch.ones(1) for _ in range(200)])
+def test_the_kernels_outlines_open_on_both_paths(tree):
+    for receiving in PATHS:
+        arrived = through(tree, receiving=receiving)
+        assert bits(arrived) == bits(tree) and repr(arrived) == repr(tree)
+
+
+def test_what_occurs_twice_in_a_plain_tree_is_one():
+    x, inner = torch.ones(2), []
+    first, second = through([x, x])
+    assert first is second
+    inner.append(inner)
+    arrived = through({"a": inner, "b": inner})
+    assert arrived["a"] is arrived["b"] is arrived["a"][0]
 
 
 @pytest.mark.parametrize("path", PATHS)

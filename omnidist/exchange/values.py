@@ -1,12 +1,11 @@
-"""A value as a letter's parts: an outline, which is a pickle, and each tensor's and array's bytes.
+"""A value as a letter's parts: an outline, and each tensor's and array's bytes.
 
-A plain tensor that travels alone has only its form for an outline.
+An outline is a pickle. Those that the kernel writes have the tensors' forms in front of it.
 """
 
-import array
 import copyreg
 import pickle
-from collections.abc import Callable
+import struct
 from functools import partial
 from operator import is_not
 from typing import Any
@@ -29,7 +28,7 @@ _DTYPES = (
     *(torch.float32, torch.int64, torch.uint8, torch.bool, torch.float64),
     *(torch.float16, torch.bfloat16, torch.int32, torch.int16, torch.int8),
 )
-_ATOMS = {type(None), bool, int, float}
+_FORM = struct.Struct("=qq")  # the dtype and the number of axes; the shape follows
 _PICKLE = pickle.PROTO[0]  # Every pickle starts with it, and no form does.
 # Stands in the outline for the next part, whose own memory may be read-only, or no buffer at all.
 _PART = pickle.PickleBuffer(bytearray())
@@ -40,11 +39,8 @@ Packed = tuple[bytes, Spans, object]  # the outline, the other parts, and what h
 
 def pack(value: object) -> Packed:
     """The spans point into the value itself, where they can."""
-    if native.attempt and (described := _describe(value)) is not NotImplemented:
-        form, span, storage = described
-        return form, [span], storage
-    if type(value) in _ATOMS:
-        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL), [], None
+    if native.attempt and (packed := _kernel.pack(value)) is not NotImplemented:
+        return packed  # type: ignore[no-any-return]
     file = LimitedFile(None, "Tensors and arrays in a message do not count.")
     outliner = _Outliner(file, pickle.HIGHEST_PROTOCOL, buffer_callback=_IS_KEPT_INSIDE)
     outliner.spans, outliner.held = [], []
@@ -57,12 +53,16 @@ def pack(value: object) -> Packed:
 
 def unpack(parts: list[Any]) -> Any:
     """It may run any code. The result takes over the parts, unless they are views."""
-    outline, *data = parts
-    if data and type(outline) is memoryview:
-        outline, *data = map(own_copy, parts)
-    if outline[0] != _PICKLE:
-        return _tensor(data[0], outline)
-    return pickle.loads(outline, buffers=data)
+    if type(parts[0]) is memoryview:
+        parts = [own_copy(part) for part in parts]
+    if native.attempt:
+        return _kernel.unpack(parts)
+    outline, buffers = memoryview(parts[0]), parts[1:]
+    for index, data in enumerate(buffers):
+        if outline[0] != _PICKLE:
+            buffers[index] = _tensor(data, outline)
+            outline = outline[_FORM.size + 8 * buffers[index].ndim :]
+    return pickle.loads(outline, buffers=buffers)
 
 
 class _Outliner(pickle.Pickler):
@@ -73,7 +73,7 @@ class _Outliner(pickle.Pickler):
     held: list[object]
 
     def reducer_override(self, obj: Any) -> Any:
-        if native.attempt and (described := _describe(obj)) is not NotImplemented:
+        if native.attempt and (described := _kernel.describe(obj)) is not NotImplemented:
             form, span, storage = described
             self.spans.append(span)
             self.held.append(storage)
@@ -130,11 +130,11 @@ def _or_none(state: object) -> object:
 # Outlines name the functions below. They are never stored, so the names may change.
 
 
-def _tensor(data: bytearray, form: bytes | bytearray) -> Tensor:
+def _tensor(data: bytearray, form: Any) -> Tensor:
     if native.attempt:
-        return _adopt(data, form)
-    code, *shape = array.array("q", form)
-    return _shaped(data, _DTYPES[code], shape)
+        return _kernel.adopt(data, form)  # type: ignore[no-any-return]
+    code, ndim = _FORM.unpack_from(form)
+    return _shaped(data, _DTYPES[code], struct.unpack_from(f"={ndim}q", form, _FORM.size))
 
 
 def _shaped(data: bytearray, dtype: torch.dtype, shape: Any) -> Tensor:
@@ -161,8 +161,6 @@ def _array(data: bytearray, dtype: Any, shape: tuple[int, ...], kind: type[Any])
     return np.ndarray.__new__(kind, shape, dtype, data)
 
 
-_describe: Callable[[object], Any]
-_adopt: Callable[[bytearray, bytes | bytearray], Tensor]
 if native.attempt:
-    load_kernel().know_dtypes(_DTYPES)
-    _describe, _adopt = load_kernel().describe, load_kernel().adopt
+    _kernel = load_kernel()
+    _kernel.know_dtypes(_DTYPES)

@@ -92,13 +92,17 @@ def open_shelf(file: object, fd: int, rank: int, size: int, length: int, /) -> d
     """Likewise, the methods of `Shelf`."""
 
 def know_dtypes(dtypes: tuple[object, ...], /) -> None:
-    """After `know_torch`. A tensor's form is int64s: an index into these, and its shape."""
+    """After `know_torch`. A tensor's form is int64s: an index into these, ndim and shape."""
 
 def describe(value: object, /) -> Any:
     """A plain tensor's form, span and storage; for any other value NotImplemented."""
 
-def adopt(data: bytearray, form: bytes | bytearray, /) -> Any:
+def adopt(data: bytearray, form: bytes, /) -> Any:
     """A tensor over the data, or over a copy if that is not aligned."""
 
+def pack(value: object, /) -> Any:
+    """Its outline, its spans and their storages; or else NotImplemented."""
+
+def unpack(parts: list[bytearray], /) -> Any: ...
 def read_state(target: object, /) -> Any:
     """Its signature, spans, tensors and storages; or else NotImplemented."""

@@ -48,7 +48,11 @@ Span *read_spans(PyObject *pairs, size_t room, size_t unit, size_t *bytes) {
 }
 
 PyObject *pair_of(Span span) {
-    return Py_BuildValue("Kn", (unsigned long long)(size_t)span.data, (Py_ssize_t)span.size);
+    PyObject *address = PyLong_FromVoidPtr(span.data), *length = PyLong_FromSize_t(span.size);
+    PyObject *pair = address && length ? PyTuple_Pack(2, address, length) : NULL;
+    Py_XDECREF(address);
+    Py_XDECREF(length);
+    return pair;
 }
 
 char *map_front(int fd, uint64_t file_bytes, size_t bytes) {

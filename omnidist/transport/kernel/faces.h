@@ -31,4 +31,4 @@ PyObject *bind_methods(PyObject *capsule, PyMethodDef *methods);
 /* An unset bytearray. Unless it is short, its data is aligned. */
 PyObject *new_aligned(size_t bytes);
 
-extern PyMethodDef channel_functions[], lanes_functions[], shelf_functions[], tensor_functions[];
+extern PyMethodDef channel_functions[], lanes_functions[], shelf_functions[], tensor_functions[], outline_functions[];

@@ -1,8 +1,4 @@
-/* Tensors on their way into and out of letters, and a target's as spans. exchange/values.py and
- * exchange/weights.py have the plain path, which takes whatever these decline. */
-#include "message.h"
-
-#define MAX_AXES 64
+#include "tensors.h"
 
 /* As in exchange/values.py, which gives torch's names for them. */
 static const Dtype dtypes[] = {
@@ -12,10 +8,15 @@ static const Dtype dtypes[] = {
 };
 #define DTYPES ((Py_ssize_t)(sizeof dtypes / sizeof *dtypes))
 static PyObject *torchs_dtypes, *dtype_name;
+PyObject *pickle_loads;
 
 static PyObject *py_know_dtypes(PyObject *Py_UNUSED(module), PyObject *known) {
     if (!torch.table || !PyTuple_Check(known) || PyTuple_Size(known) != DTYPES) return refuse("see _kernel.pyi");
     if (!(dtype_name = PyUnicode_InternFromString("dtype"))) return NULL;
+    PyObject *pickle = PyImport_ImportModule("pickle");
+    pickle_loads = pickle ? PyObject_GetAttrString(pickle, "loads") : NULL;
+    Py_XDECREF(pickle);
+    if (!pickle_loads) return NULL;
     torchs_dtypes = Py_NewRef(known);
     Py_RETURN_NONE;
 }
@@ -36,15 +37,21 @@ static bool has_attributes(PyObject *tensor) {
     return found;
 }
 
-static PyObject *py_describe(PyObject *Py_UNUSED(module), PyObject *tensor) {
-    if (!torchs_dtypes || (PyObject *)Py_TYPE(tensor) != torch.tensor) return declined();
+PyObject *tensor_describe(PyObject *value, Form *form, Span *span) {
+    if (!torchs_dtypes || (PyObject *)Py_TYPE(value) != torch.tensor) return NULL;
+    if ((form->dtype = dtype_of(value)) == DTYPES || has_attributes(value)) return NULL;
     Layout layout;
+    PyObject *storage = locate_tensor(value, &layout, span);
+    if (!storage || layout.ndim > MAX_AXES) return Py_XDECREF(storage), NULL;
+    for (form->ndim = 0; form->ndim < layout.ndim; form->ndim++) form->shape[form->ndim] = layout.shape[form->ndim];
+    return storage;
+}
+
+static PyObject *py_describe(PyObject *Py_UNUSED(module), PyObject *value) {
+    Form form;
     Span span;
-    int64_t form[1 + MAX_AXES] = {dtype_of(tensor)};
-    PyObject *storage = form[0] == DTYPES || has_attributes(tensor) ? NULL : locate_tensor(tensor, &layout, &span);
-    if (!storage || layout.ndim > MAX_AXES) return Py_XDECREF(storage), declined();
-    for (int axis = 0; axis < layout.ndim; axis++) form[1 + axis] = layout.shape[axis];
-    return Py_BuildValue("y#NN", (char *)form, (Py_ssize_t)sizeof *form * (1 + layout.ndim), pair_of(span), storage);
+    PyObject *storage = tensor_describe(value, &form, &span);
+    return storage ? Py_BuildValue("y#NN", (char *)&form, (Py_ssize_t)form_bytes(&form), pair_of(span), storage) : declined();
 }
 
 typedef struct {
@@ -62,36 +69,45 @@ static void release(Managed *managed) {
     free(managed);
 }
 
-static PyObject *py_adopt(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    if (count != 2 || !torchs_dtypes || !PyByteArray_Check(args[0]) || !PyByteArray_Check(args[1]) == !PyBytes_Check(args[1]))
-        return refuse("see _kernel.pyi");
-    Span data = {PyByteArray_AsString(args[0]), (size_t)PyByteArray_Size(args[0])};
-    int64_t form[1 + MAX_AXES];
-    size_t length = (size_t)PyObject_Size(args[1]), ndim = length / sizeof *form - 1;
-    if (ndim > MAX_AXES || length % sizeof *form) return refuse("this is no tensor's form");
-    memcpy(form, PyBytes_Check(args[1]) ? PyBytes_AsString(args[1]) : PyByteArray_AsString(args[1]), length);
-    if (form[0] < 0 || form[0] >= DTYPES) return refuse("this is no tensor's form");
+static bool read_form(Span *forms, Form *form) {
+    memcpy(form, forms->data, least(forms->size, sizeof *form));
+    if (forms->size < 2 * sizeof(int64_t) || (uint64_t)form->dtype >= DTYPES || (uint64_t)form->ndim > MAX_AXES ||
+        forms->size < form_bytes(form))
+        return false;
+    *forms = (Span){forms->data + form_bytes(form), forms->size - form_bytes(form)};
+    return true;
+}
 
+PyObject *tensor_adopt(PyObject *part, Span *forms) {
+    Form form;
+    if (!torchs_dtypes || !PyByteArray_Check(part) || !read_form(forms, &form)) return refuse("this is no tensor's form and data");
+    Span data = {PyByteArray_AsString(part), (size_t)PyByteArray_Size(part)};
+    const size_t ndim = (size_t)form.ndim;
     const bool copies = (size_t)data.data % ALIGNMENT || !data.size;
     Adopted *adopted = malloc(sizeof *adopted + (2 * ndim + 1) * sizeof(int64_t) + (copies ? data.size + ALIGNMENT : 0));
     if (!adopted) return PyErr_NoMemory();
     int64_t *shape = adopted->axes, *strides = shape + ndim, stride = 1;
     bool overflows = false, is_empty = false;
     for (size_t axis = ndim; axis--;) {
-        shape[axis] = form[1 + axis];
+        shape[axis] = form.shape[axis];
         strides[axis] = stride;
         is_empty |= !shape[axis];
         overflows |= shape[axis] < 0 || __builtin_mul_overflow(stride, shape[axis] ? shape[axis] : 1, &stride);
     }
-    const Dtype dtype = dtypes[form[0]];
+    const Dtype dtype = dtypes[form.dtype];
     if (overflows || data.size % (dtype.bits / 8) || data.size / (dtype.bits / 8) != (is_empty ? 0 : (size_t)stride))
         return free(adopted), refuse("the data does not fit the tensor's form");
     char *room = (char *)(strides + ndim);
     if (copies) data.data = memcpy(room + -(size_t)room % ALIGNMENT, data.data, data.size);
-    adopted->managed = (Managed){DLPACK_MAJOR, 0, copies ? NULL : Py_NewRef(args[0]), release, 0,
+    adopted->managed = (Managed){DLPACK_MAJOR, 0, copies ? NULL : Py_NewRef(part), release, 0,
                                  {data.data, DLPACK_CPU, 0, (int32_t)ndim, dtype, shape, strides, 0}};
     void *tensor;
     return torch.table->adopt(&adopted->managed, &tensor) ? NULL : tensor;
+}
+
+static PyObject *py_adopt(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    if (count != 2 || !PyBytes_Check(args[1])) return refuse("see _kernel.pyi");
+    return tensor_adopt(args[0], &(Span){PyBytes_AsString(args[1]), (size_t)PyBytes_Size(args[1])});
 }
 
 static PyObject *py_read_state(PyObject *Py_UNUSED(module), PyObject *target) {
