@@ -21,9 +21,10 @@ lint: .venv/test.installed
 pytest: .venv/test.installed .venv/omnisafe.installed
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
-bench: mpi .venv/bench.installed .venv/omnisafe.installed
+bench: mpi .venv/bench.installed .venv/omnisafe.installed .venv/faster-fifo.installed
 	$(BIN)/python benchmarks/collectives.py
 	$(BIN)/python benchmarks/groups.py
+	$(BIN)/python benchmarks/messages.py
 	$(BIN)/python benchmarks/lone.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/omnisafe_speed.py
@@ -69,6 +70,11 @@ $(BIN)/python:
 # A test runs OmniSafe itself. Its own requirements would bring a simulator, and old pins.
 .venv/omnisafe.installed: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps omnisafe==0.5.0
+	touch $@
+
+# Not among the extras, which the tests install: where it has no wheel, it needs a C++ compiler.
+.venv/faster-fifo.installed: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet "faster-fifo>=1.5.2"
 	touch $@
 
 .venv/%.installed: setup.cfg setup.py $(KERNEL) | $(BIN)/python

@@ -60,3 +60,10 @@ def test_lone(jobs):
 def test_groups(jobs):
     rows = results_of(jobs, "groups", f"--only split --parallel 2 {QUICKLY}")["split"]
     assert [row["by"] for row in rows] == ["omnidist", "MPI", "torch's new_group"]
+
+
+def test_messages(jobs):
+    results = results_of(jobs, "messages", "--only trip actors --sizes 11KB --quick --no-mpi")
+    names = [row["by"] for row in results["links"]]
+    assert names[:2] == ["omnidist send, recv", "omnidist Queue"] and len(names) >= 7
+    assert [row["actors"] for row in results["actors"]] == [2]

@@ -1,0 +1,227 @@
+"""What benchmarks/messages.py measures in its ranks. Rank 0 is the learner."""
+
+import contextlib
+import mmap
+import os
+import statistics
+import time
+import timeit
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import omnidist
+from cases import mlp
+from links import LARGE, Link, Tensors, size_of
+from racing import BURST_SECONDS, FEWEST_ROUNDS, Step, race
+from report import Row
+
+SHAPES = {"11 KB": (128, 17), "1.5 MB": (1024, 376)}  # of the observations
+WARM_BYTES = 4 << 20  # of shared memory, that a sender may keep
+DEPTH = 2  # a Queue's default
+
+
+def make_rollout(size: str, seed: int = 0) -> Tensors:
+    (steps, width), dice = SHAPES[size], np.random.default_rng(seed)
+    arrays = {
+        "observations": dice.random((steps, width), np.float32),
+        "actions": dice.integers(18, size=steps),
+        "log_probs": dice.random(steps, np.float32),
+        "rewards": dice.random(steps, np.float32),
+        "dones": dice.random(steps) < 0.1,
+    }
+    return {name: torch.tensor(array) for name, array in arrays.items()}
+
+
+def make_flat(size: str, seed: int = 0) -> Tensor:
+    length = size_of(make_rollout(size)) // 4
+    return torch.tensor(np.random.default_rng(seed).random(length, np.float32))
+
+
+def check(got: Any, expected: Tensors | Tensor, name: str) -> None:
+    if isinstance(expected, Tensor):
+        assert got.dtype == expected.dtype and torch.equal(got, expected), f"{name} is wrong"
+    else:
+        assert list(got) == list(expected), f"{name} is wrong"
+        for key, tensor in expected.items():
+            check(got[key], tensor, name)
+
+
+def trip(link: Link, values: list[Any]) -> Step:
+    """Rank 1 sends the values, and rank 0 sends back the last. Both give what they got last."""
+    put, get, _ = link
+
+    def act() -> Any:
+        for value in values:
+            put(value)
+        return get()
+
+    def learn() -> Any:
+        for _ in values:
+            value = get()
+        put(value)
+        return value
+
+    return learn if omnidist.is_master() else act
+
+
+def time_links(
+    links: dict[str, Link], make: Callable[[int], Any], is_stream: bool, seconds: float
+) -> list[Row]:
+    """The time of a round trip, or of one item in a stream."""
+    samples = [make(seed) for seed in range(8)]
+    for name, link in links.items():
+        for sample in samples:
+            check(link.get(), sample, name) if omnidist.is_master() else link.put(sample)
+        omnidist.barrier()
+    length = (64 if size_of(samples[0]) >= LARGE else 500) if is_stream else 1
+    lengths = {name: min(length, 12) if link.is_slow else length for name, link in links.items()}
+    # One rollout, in the cache as if it had just been made; and another to show a miscount.
+    steps = {
+        name: trip(link, [samples[0]] * (lengths[name] - 1) + [samples[1]])
+        for name, link in links.items()
+    }
+    rows = []
+    for row in race(steps, seconds):
+        name = row["by"]
+        check(steps[name](), samples[1], name)
+        items = lengths[name] + 1 if is_stream else 1
+        rows.append({"by": name, "µs": row["median, µs"] / items})
+    return rows
+
+
+class Handover(NamedTuple):
+    source: list[Tensor]
+    write: Step  # on rank 0
+    read: Step  # on rank 1
+    target: list[Tensor]
+
+
+def time_params(widths: tuple[int, ...], shared: mmap.mmap, seconds: float) -> list[Row]:
+    """The ranks take turns, so that each refresh finds a new version, and neither is disturbed."""
+    model = mlp(widths)
+    tensors = [param.detach() for param in model.parameters()]
+    length = sum(tensor.numel() for tensor in tensors)
+    source, target = np.ones((2, length), np.float32)
+    between = np.frombuffer(shared, np.float32, length)
+    flat, copy = [torch.from_numpy(source)], partial(np.copyto, target, source)
+    with omnidist.PublishedParams(model) as params:
+        ways = {
+            "omnidist": Handover(tensors, params.publish, params.refresh, tensors),
+            "memcpy": Handover(flat, copy, copy, []),
+            "memcpy between processes": Handover(
+                flat,
+                partial(np.copyto, between, source),
+                partial(np.copyto, target, between),
+                [torch.from_numpy(target)],
+            ),
+        }
+        times: dict[str, list[float]] = {name: [] for name in ways}
+        rounds, end = 0, time.monotonic() + seconds
+        while rounds < FEWEST_ROUNDS or omnidist.dist_all(time.monotonic() < end):
+            rounds += 1
+            for name, way in ways.items():
+                times[name] += _hand_over(way, name, first=len(times[name]))
+        omnidist.barrier()
+    medians = omnidist.all_gather_object({n: statistics.median(t) for n, t in times.items()})
+    return [
+        {"call": call, "by": name, "µs": median * 1e6}
+        for call, of_rank in zip(("publish", "refresh"), medians, strict=True)
+        for name, median in of_rank.items()
+    ]
+
+
+def _hand_over(way: Handover, name: str, first: int) -> list[float]:
+    """This rank's times in one burst."""
+    is_writer, clock = omnidist.is_master(), time.perf_counter
+    times: list[float] = []
+    end = clock() + BURST_SECONDS
+    while len(times) < 5 or omnidist.dist_all(clock() < end):
+        value = first + len(times)
+        if is_writer:
+            for tensor in way.source:  # as an optimizer's step would
+                tensor.fill_(value)
+        else:
+            omnidist.barrier()
+        step, start = way.write if is_writer else way.read, clock()
+        step()
+        times.append(clock() - start)
+        if is_writer:
+            omnidist.barrier()
+        omnidist.barrier()
+    if not is_writer:
+        assert all((tensor == value).all() for tensor in way.target), f"{name} is wrong"
+    return times[1:]  # The first fills the caches.
+
+
+def time_idling(seconds: float) -> list[Row]:
+    with omnidist.PublishedParams(nn.Linear(17, 6), src=1) as params:
+        params.publish() if omnidist.get_rank() == 1 else params.refresh(at_least=1)
+        rows = []
+        with omnidist.Queue() as queue:
+            if omnidist.is_master():
+                refresh = statistics.median(timeit.repeat(params.refresh, number=5000)) / 5000
+                assert params.refresh() == 1
+                omnidist.barrier()
+                wall, cpu = time.perf_counter(), time.process_time()  # of all threads
+                assert queue.get() == "at last"
+                share = (time.process_time() - cpu) / (time.perf_counter() - wall)
+                rows = [
+                    {"measure": "refresh with nothing new, µs", "omnidist": refresh * 1e6},
+                    {"measure": "an idle get, % of a core", "omnidist": share * 100},
+                ]
+            else:
+                omnidist.barrier()
+                time.sleep(seconds)
+                queue.put("at last")
+    return rows
+
+
+def feed_the_learner(size: str, seconds: float) -> list[Row]:
+    """The actors put as fast as they can. The learner checks every item, and so is the slower."""
+    rank, actors = omnidist.get_rank(), omnidist.world_size() - 1
+    with omnidist.Queue() as queue:
+        expected = [make_rollout(size, seed) for seed in ([rank - 1] if rank else range(actors))]
+        start = max(omnidist.all_gather_object(time.monotonic())) + 0.1 + seconds / 10
+        end = start + seconds
+        if rank:
+            count = 0
+            while time.monotonic() < end:
+                assert queue.put((rank - 1, count, expected[0]))
+                count += 1
+            queue.close()
+            omnidist.all_gather_object(count)
+            return []
+        got, served, peak = [0] * actors, [0] * actors, 0
+        mail: list[Path] = []
+        for actor, count, rollout in queue:
+            assert count == got[actor], "an item is lost, doubled or out of order"
+            check(rollout, expected[actor], "an item")
+            got[actor] += 1
+            served[actor] += start <= time.monotonic() < end
+            peak = max(peak, _bytes_in(mail := mail or _find_mail()))
+        assert omnidist.all_gather_object(0)[1:] == got, "the last items are lost"
+        row = {"actors": actors, "rollout": size, "items/s": sum(served) / seconds}
+        row |= {"fewest of an actor": min(served), "most": max(served)}
+        unread = DEPTH * size_of(expected[0])
+        memory = {"peak": peak, "final": _bytes_in(mail), "allowed": actors * (WARM_BYTES + unread)}
+    return [row | {f"{name}, MiB": count / 2**20 for name, count in memory.items()}]
+
+
+def _find_mail() -> list[Path]:
+    found = {}
+    for path in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if "memfd:omnidist-mail" in os.readlink(path):
+                found[path.stat().st_ino] = path
+    assert found, "the messages are not in shared memory"
+    return list(found.values())
+
+
+def _bytes_in(files: list[Path]) -> int:
+    return sum(path.stat().st_blocks for path in files) * 512
