@@ -1,10 +1,12 @@
 """Ends jobs at random moments: no hang, no wrong value, no lost checkpoint, no leftover.
 
-    python tests/chaos.py --faults 200 --endings 200 --clean 200
+    python tests/chaos.py                    # 200 trials of each kind
+    python tests/chaos.py --messages 20      # only the kinds that are named
 
 A fault kills or stops a random rank. An ending is Ctrl-C, SIGTERM to the parent, or SIGTERM to
 every process, in a job that saves checkpoints and has vector environments. Clean runs end on a
-collective, and must exit with status 0 and in silence.
+collective, and must exit with status 0 and in silence. A trial of messages kills a sender or a
+publisher in mid-write, or one of the ranks that read.
 """
 
 import argparse
@@ -22,6 +24,7 @@ from pathlib import Path
 import psutil
 
 import omnidist
+from chaos_messages import WAYS, Tally
 from jobs import Jobs, wait_until
 from omnidist.rl.checkpoint import archive
 from omnidist.rl.checkpoint.encoding import decode, unpack
@@ -35,6 +38,13 @@ fork(world_size())
 open(f"{{sys.argv[1]}}/ready-{{get_rank()}}", "w").close()
 soak(int(sys.argv[2]), int(sys.argv[3]))
 all_gather_object(torch.ones(3))
+"""
+
+MESSAGES = f"""
+sys.path.insert(0, {str(Path(__file__).parent.absolute())!r})
+from chaos_messages import take_part
+fork(world_size())
+take_part(sys.argv[1], sys.argv[2], int(sys.argv[3]))
 """
 
 # Every element of a checkpoint is its step, so a mixture of two would show.
@@ -180,17 +190,52 @@ def ending(folder, seed):
     return f"{how}, status {status}"
 
 
+def messages(folder, seed):
+    """Likewise, for a rank that is killed while large values are under way."""
+    dice = random.Random(seed)
+    size, transport = dice.choice((2, 2, 3)), dice.choice(("shm", "shm", "gloo"))
+    way, kills_a_writer = dice.choice(WAYS), dice.random() < 0.7
+    others = list(range(1, size))
+    writers, readers = ([0], others) if way == "publish" else (others, [0])
+    victim, tally = dice.choice(writers if kills_a_writer else readers), Tally(folder, size, "w+")
+    env = {"OMNIDIST_TRANSPORT": transport}
+    with running(folder, size, MESSAGES, [folder, way, victim], env) as parent:
+        process = find_rank(parent, victim)
+        wait_until(lambda: tally.read[1:].all() or (folder / "output").stat().st_size, 120)
+        time.sleep(dice.uniform(0, 0.3))
+        end = time.monotonic() + 5
+        while kills_a_writer and not tally.is_writing(victim) and time.monotonic() < end:
+            time.sleep(1e-4)
+        time.sleep(dice.uniform(0, 0.001))
+        with contextlib.suppress(psutil.NoSuchProcess):  # The output says why.
+            process.kill()
+        status = parent.wait(120)
+    output = (folder / "output").read_text()
+    told = f"seed {seed}, {way} on {transport}, status {status}, {vars(tally)}:\n{output}"
+    is_named = status == 137 and f"omnidist: rank {victim} was killed" in output
+    assert is_named and "WrongValue" not in output and tally.has_ended.sum() == size - 1, told
+    if not kills_a_writer:
+        return f"a reader of {way} killed, on {transport}"
+    # ZeroMQ sends from the sender's own memory, so what is still there dies with it.
+    least = tally.written[victim] if transport == "shm" else 0
+    for count in tally.read[readers if way == "publish" else [victim]]:
+        assert least <= count <= tally.begun[victim], f"a value is lost, or invented; {told}"
+    return f"killed {'inside' if tally.is_writing(victim) else 'outside'} {way}, on {transport}"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--faults", type=int, default=200)
-    parser.add_argument("--endings", type=int, default=200)
-    parser.add_argument("--clean", type=int, default=200)
+    clean = functools.partial(trial, faulty=False)
+    trials = {"faults": trial, "endings": ending, "clean": clean, "messages": messages}
+    for name in trials:
+        parser.add_argument(f"--{name}", type=int, metavar="TRIALS")
     parser.add_argument("--seed", type=int, default=0, help="of the first trial")
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the current job is ended too
     passed = collections.Counter()
-    clean = functools.partial(trial, faulty=False)
-    kinds = [trial] * options.faults + [ending] * options.endings + [clean] * options.clean
+    counts = {name: count for name in trials if (count := getattr(options, name)) is not None}
+    counts = counts or dict.fromkeys(trials, 200)
+    kinds = [trials[name] for name, count in counts.items() for _ in range(count)]
     for seed, kind in enumerate(kinds, options.seed):
         with tempfile.TemporaryDirectory() as folder:
             passed[kind(Path(folder), seed)] += 1

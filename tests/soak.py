@@ -1,6 +1,8 @@
-"""Mixed collectives of random kinds and sizes, with random delays, and every result checked.
+"""Collectives and messages of random kinds and sizes, with random delays, and all results checked.
 
-    python tests/soak.py --parallel 2 3 8 --calls 1000000
+    python tests/soak.py                       # a million of each, on 2, 3 and 8 ranks
+    python tests/soak.py --calls 100000        # only collectives
+    python tests/soak.py --messages 100000     # only messages, queues and published parameters
 
 They are made in the whole job, and in overlapping groups that come and go. Memory, descriptors,
 threads, segments and the store must stay flat. The suite runs a short version.
@@ -9,27 +11,18 @@ threads, segments and the store must stay flat. The suite runs a short version.
 import argparse
 import functools
 import random
-import time
 
 import numpy as np
 import torch
 
 import omnidist
+import soak_messages
 from omnidist.testing import RankPool
+from soaking import LONGEST, TEAMS, WrongValue, dawdle, regroup, require
 from usage import Usage, usage
 
-LONGEST = 1_200_000  # elements: more than a bucket
 RSS_SLACK = 8 << 20
-TEAMS = 3  # that each rank is in at a time
-
-
-class WrongValue(Exception):
-    pass
-
-
-def require(got, expected):
-    if not np.array_equal(np.asarray(got), expected):
-        raise WrongValue(f"{got} is not {expected}")
+TRANSPORTS = ["shm", "gloo", "shm+gloo"]  # Beside gloo, messages travel by ZeroMQ.
 
 
 def reduction(function, ufunc):
@@ -126,18 +119,6 @@ CASES = {
 }
 
 
-def regroup(dice):
-    """A new team. Every rank throws every rank's dice."""
-    size = omnidist.world_size()
-    colors, keys = dice.choices(range(dice.randint(1, 3)), k=size), dice.choices(range(4), k=size)
-    color, key = colors[omnidist.get_rank()], keys[omnidist.get_rank()]
-    team = omnidist.split(color, key)
-    require(
-        team.ranks, sorted((r for r in range(size) if colors[r] == color), key=keys.__getitem__)
-    )
-    return team
-
-
 def mixed_call(table, dice):
     """In the current group, whose members have equal dice."""
     longest = dice.choices((40, 4000, 100_000, LONGEST), (700, 290, 9, 0.5))[0]
@@ -159,8 +140,7 @@ def soak(seed, calls):
             if len(teams) == TEAMS:  # Some members close the oldest, and some only drop it.
                 teams.pop(0)[0].close() if own_dice.random() < 0.5 else teams.pop(0)
             teams.append((regroup(dice), random.Random(dice.random())))
-        if own_dice.random() < 0.005:  # long enough for the others to spin, yield or sleep
-            time.sleep(own_dice.choice((1e-5, 3e-4, 2e-3)))
+        dawdle(own_dice)
         if dice.random() < 0.5:
             mixed_call(table, dice)
         else:
@@ -175,24 +155,57 @@ def soak(seed, calls):
     return usages
 
 
+def describe_growth(usages):
+    memory, *counts = np.max([np.subtract(after, before) for before, after in usages], axis=0)
+    others = ", ".join(map("{} {:+}".format, Usage._fields[1:], counts))
+    return f"on the rank that grew most, memory {memory / 2**20:+.1f} MiB, {others}"
+
+
+def require_flat(usages):
+    for before, after in usages:
+        assert after.memory - before.memory < RSS_SLACK and after.is_within(before), (before, after)
+
+
+def soak_collectives(size, seed, calls):
+    with RankPool(size, timeout=60 + calls / 100) as pool:
+        usages = pool.run(soak, seed, calls)
+    print(f"{size} ranks: {calls:,} collectives, all right; {describe_growth(usages)}", flush=True)
+    require_flat(usages)
+
+
+def soak_the_post(size, transport, seed, messages):
+    from conftest import use_transport  # Not above: the ranks of chaos.py would import pytest.
+
+    env = {"OMNIDIST_TRANSPORT": transport.partition("+")[0]}
+    with RankPool(size, env=env, timeout=60 + messages / 100) as pool:
+        pool.run(use_transport, transport)
+        usages, shared = zip(*pool.run(soak_messages.soak, seed, messages), strict=True)
+    before, after = np.max(shared, axis=0) / 2**20
+    print(
+        f"{size} ranks on {transport}: {messages:,} messages, all right; "
+        f"{describe_growth(usages)}; shared memory from {before:.1f} to {after:.1f} MiB",
+        flush=True,
+    )
+    require_flat(usages)
+    assert np.max(shared) <= size * soak_messages.WARM + soak_messages.HEADERS
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--parallel", type=int, nargs="+", default=[2, 3, 8])
-    parser.add_argument("--calls", type=int, default=1_000_000, help="at each number of ranks")
-    parser.add_argument("--seed", type=int, default=0)
+    add = parser.add_argument
+    add("--parallel", type=int, nargs="+", default=[2, 3, 8])
+    add("--calls", type=int, help="collectives, at each number of ranks")
+    add("--messages", type=int, help="at each number of ranks, on each transport")
+    add("--transport", nargs="+", choices=TRANSPORTS, default=TRANSPORTS, help="for messages")
+    add("--seed", type=int, default=0)
     options = parser.parse_args()
+    if options.calls is None and options.messages is None:
+        options.calls = options.messages = 1_000_000
     for size in options.parallel:
-        with RankPool(size, timeout=60 + options.calls / 100) as pool:
-            usages = pool.run(soak, options.seed, options.calls)
-        growth = np.max([np.subtract(after, before) for before, after in usages], axis=0)
-        memory, *counts = growth
-        print(
-            f"{size} ranks: {options.calls:,} collectives, all right; on the rank that grew most, "
-            f"memory {memory / 2**20:+.1f} MiB, "
-            + ", ".join(map("{} {:+}".format, Usage._fields[1:], counts)),
-            flush=True,
-        )
-        assert memory < RSS_SLACK and all(after.is_within(before) for before, after in usages)
+        if options.calls:
+            soak_collectives(size, options.seed, options.calls)
+        for transport in options.transport if options.messages else []:
+            soak_the_post(size, transport, options.seed, options.messages)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,110 @@
+"""The ranks in tests/chaos.py's trials of messages, which run until one is killed.
+
+Rank 0 receives from all the others, or publishes to them. Every element of a value says whose it
+is and which, so a mixture of two would show.
+"""
+
+import itertools
+import signal
+import time
+
+import numpy as np
+import torch
+
+import omnidist
+from soaking import WrongValue
+
+WAYS = ("send", "put", "publish")
+LENGTHS = (6_000_000, 700_000, 3_000_000, 3_000, 5_000_000)  # within the warm memory, and beyond
+AHEAD = 2  # With no more unread, a sender that is in its call is writing, not waiting.
+
+
+class Tally:
+    """By rank, in a file that outlives them. For rank 0's publishing, each reader counts `read`."""
+
+    def __init__(self, folder, size, mode="r+"):
+        counts = np.memmap(f"{folder}/tally", np.int64, mode, shape=(4, size)).view(np.ndarray)
+        self.begun, self.written, self.read, self.has_ended = counts
+
+    def is_writing(self, rank):
+        return self.begun[rank] > self.written[rank]
+
+
+def require_all(tensor, value, length):
+    if len(tensor) != length or not all(each == value for each in torch.aminmax(tensor)):
+        raise WrongValue(f"{tensor}, of {len(tensor)}, is not {length} times {value}")
+
+
+def length_of(number):
+    return LENGTHS[number % len(LENGTHS)]
+
+
+def write(put, tally):
+    rank, source = omnidist.get_rank(), torch.empty(max(LENGTHS), dtype=torch.int32)
+    for number in itertools.count(1):
+        tensor = source[: length_of(number)].fill_(10 * number + rank)
+        late = time.monotonic() + 0.3  # Then the receiver may be dead, and the call must say so.
+        while number - tally.read[rank] > AHEAD and time.monotonic() < late:
+            time.sleep(0.001)
+        tally.begun[rank] = number
+        if put({"src": rank, "data": tensor}) is False:
+            return
+        tally.written[rank] = number
+
+
+def read(get, tally):
+    while True:
+        value = get()
+        src, number = value["src"], int(tally.read[value["src"]]) + 1
+        require_all(value["data"], 10 * number + src, length_of(number))
+        tally.read[src] = number
+
+
+def publish(tally, heard):
+    rank, target = omnidist.get_rank(), [torch.zeros(length) for length in LENGTHS[1:4]]
+    params = omnidist.PublishedParams(target)
+
+    def check():
+        for tensor, length in zip(target, LENGTHS[1:4], strict=True):
+            require_all(tensor, params.version, length)
+        if params.version and params.extra != params.version:
+            raise WrongValue(f"version {params.version} came with {params.extra}")
+        tally.read[rank] = params.version
+
+    while rank == 0 and not heard:  # `publish` does not notice a reader's death.
+        number = params.version + 1
+        for tensor in target:
+            tensor.fill_(number)
+        tally.begun[0] = number
+        tally.written[0] = params.publish(number)
+        time.sleep(0.002)
+    while rank:
+        held = params.version
+        try:
+            if params.refresh(at_least=held + 1) == held:  # The publisher has finished.
+                return
+        finally:  # A refresh that fails must also leave a whole version.
+            check()
+
+
+def take_part(folder, way, victim):
+    """On every rank. Those that survive read what is left, and then exit."""
+    tally, rank, heard = Tally(folder, omnidist.world_size()), omnidist.get_rank(), []
+    signal.signal(signal.SIGTERM, lambda *_: heard.append(True))  # A handler earns the grace.
+
+    queue = omnidist.Queue() if way == "put" else None
+    try:
+        if way == "publish":
+            publish(tally, heard)
+        elif rank:
+            write(queue.put if queue else lambda item: omnidist.send(item, 0), tally)
+        elif queue:
+            read(queue.get, tally)
+        else:
+            try:
+                read(lambda: omnidist.recv().value, tally)
+            except omnidist.PeerLostError:
+                read(lambda: omnidist.recv(victim).value, tally)
+    except omnidist.PeerLostError:
+        pass
+    tally.has_ended[rank] = True

@@ -1,0 +1,36 @@
+"""What the soaks of collectives and of messages share."""
+
+import time
+
+import numpy as np
+
+import omnidist
+
+LONGEST = 1_200_000  # elements: more than a bucket, and than a sender's warm memory
+TEAMS = 3  # that each rank is in at a time
+
+
+class WrongValue(Exception):
+    pass
+
+
+def require(got, expected):
+    if not np.array_equal(np.asarray(got), expected):
+        raise WrongValue(f"{got} is not {expected}")
+
+
+def regroup(dice):
+    """A new team. Every rank throws every rank's dice."""
+    size = omnidist.world_size()
+    colors, keys = dice.choices(range(dice.randint(1, 3)), k=size), dice.choices(range(4), k=size)
+    color, key = colors[omnidist.get_rank()], keys[omnidist.get_rank()]
+    team = omnidist.split(color, key)
+    require(
+        team.ranks, sorted((r for r in range(size) if colors[r] == color), key=keys.__getitem__)
+    )
+    return team
+
+
+def dawdle(own_dice):
+    if own_dice.random() < 0.005:  # long enough for the others to spin, yield or sleep
+        time.sleep(own_dice.choice((1e-5, 3e-4, 2e-3)))
