@@ -4,6 +4,7 @@ import contextlib
 import copy
 import itertools
 import queue as standard
+import signal
 import threading
 import time
 
@@ -62,6 +63,54 @@ def test_a_put_waits_exactly_while_depth_items_are_unread(pair):
     pair.run(run)
 
 
+def test_a_receipt_that_a_thread_sends_late_takes_back_no_room(pair):
+    def run():
+        queue = Queue(depth=2)
+        if get_rank():
+            queue.put(0), queue.put(1)
+            recv()
+            queue.put(2), queue.put(3)
+            return send("there was room for two", 0)
+        is_held, may_go, acknowledge = threading.Event(), threading.Event(), queue._acknowledge
+
+        def late_for_the_first(sender, number):
+            if number == 1:
+                is_held.set()
+                may_go.wait(30)
+            acknowledge(sender, number)
+
+        queue._acknowledge = late_for_the_first
+        (thread := threading.Thread(target=queue.get)).start()
+        is_held.wait(30)
+        assert queue.get() == 1
+        may_go.set()
+        thread.join()
+        send("go", 1)
+        return recv().value
+
+    assert pair.run(run)[0] == "there was room for two"
+
+
+def test_a_second_init_keeps_a_lone_processs_messages_and_queues():
+    first = Queue()
+    send("kept", 0)
+    od.init()
+    second = Queue()
+    first.put("item")
+    assert (list(second), list(first), recv().value) == ([], ["item"], "kept")
+
+
+def test_a_container_is_read_anew_at_each_copy(pair):
+    def run():
+        tensors = {"a": torch.zeros(2), "b": torch.zeros(2)}
+        params = PublishedParams(tensors.values())
+        tensors["b"] = torch.full((2,), 5.0 - get_rank())
+        own(params.publish, lambda: params.refresh(1))()
+        return tensors["b"].tolist()
+
+    assert pair.run(run) == [[5, 5]] * 2
+
+
 def test_a_quick_and_a_slow_actor_are_served_in_turn(trio):
     def run():
         rank, queue = get_rank(), Queue(depth=6)
@@ -115,6 +164,24 @@ def test_a_timeout_raises_empty_and_closing_wakes_another_thread(pair):
         return items
 
     assert pair.run(run)[0] == ["end"]
+
+
+def test_the_learner_stops_the_job_when_an_actor_is_asked_to(trio):
+    def run():
+        queue = Queue()
+        assert not od.should_stop()
+        if get_rank() == 0:
+            with queue, od.alone():
+                while not od.should_stop():
+                    queue.get()
+            return "stopped"
+        if get_rank() == 2:
+            signal.raise_signal(signal.SIGTERM)
+        while queue.put(1):
+            pass
+        return "released"
+
+    assert trio.run(run) == ["stopped", "released", "released"]
 
 
 def test_they_keep_their_group_and_several_do_not_mix(four):
@@ -285,9 +352,13 @@ def test_a_reader_that_never_refreshes_costs_the_publisher_no_memory(pair):
             for _ in range(100):  # 400 MiB in all
                 if get_rank() == 0:
                     params.publish()
+                    send("in between", 1)
             od.barrier()
 
-        return peak_growth_mib(publish), params.refresh(100)
+        growth = peak_growth_mib(publish)
+        for _ in range(100 * get_rank()):
+            recv()
+        return growth, params.refresh(100)
 
     for growth, version in pair.run(run):
         assert growth < 80 and version == 100

@@ -12,8 +12,10 @@ import socket
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import zmq
@@ -41,6 +43,11 @@ def warnings_and(**settings):
         logger.removeHandler(handler)
 
 
+def receive_in(group):
+    with group:
+        return recv()
+
+
 def receive_from(src):
     return recv(src)
 
@@ -65,7 +72,9 @@ def test_what_a_rank_sent_outlives_it_and_then_waits_for_it_end(trio, how):
             )
             assert f"rank 1 has {how}" in error_of(PeerLostError, send, "late", 1)
             assert outward.put(1) is False and sorted(inward) == [1, 2] and recv().src == 2
-            assert "no other rank is left" in error_of(PeerLostError, recv)
+            with ThreadPoolExecutor() as threads:
+                listener = threads.submit(error_of, PeerLostError, receive_in, team)
+            assert "no other rank is left" in listener.result()
             assert "no other rank is left" in error_of(PeerLostError, lambda: recv(timeout=0))
             send("still usable", 0)
             return recv().value
@@ -213,14 +222,14 @@ def test_a_long_wait_warns_once_and_ends_at_the_deadline(pools):
 
 
 @contextlib.contextmanager
-def interrupt_at(number):
+def interrupt_at(number, handler=signal.default_int_handler):
     """Where Python looks for signals inside the package: as a call begins, or one in C returns."""
     count = itertools.count()
 
     def look(frame, event, _):
         is_ours = "omnidist" + os.sep in frame.f_code.co_filename
         if is_ours and event in ("call", "c_return") and next(count) == number:
-            raise KeyboardInterrupt
+            handler(signal.SIGINT, frame)
 
     sys.setprofile(look)
     try:
@@ -255,6 +264,43 @@ def test_an_interrupt_anywhere_loses_nothing_and_doubles_nothing(pair, way):
     assert pair.run(run)[0] == (True, True, None)
 
 
+@pytest.mark.parametrize("act", ["raise", "look", "wait", "close"])
+def test_a_signal_handler_may_come_in_anywhere(pair, act):
+    def run():
+        queue, count, got = Queue(depth=1), 90, []
+        others = [Queue() for _ in range(count if act == "close" else 0)]
+        if get_rank():
+            for index in range(count):
+                queue.put([index, np.ones(1)])
+            return od.barrier()
+
+        def handler(*_):
+            if act == "raise":
+                raise TimeoutError
+            send("to itself", 0, tag=9)
+            if act == "close":
+                return others[index].close()
+            return recv(0, 9, timeout=0 if act == "look" else 30)
+
+        for index in range(count):
+            if others:
+                others[index].put("taken or dropped")
+                with interrupt_at(index, handler):
+                    assert list(itertools.islice(others[index], 1)) in ([], ["taken or dropped"])
+            try:
+                with interrupt_at(index, handler):
+                    got.append(queue.get()[0])
+            except (TimeoutError, od.OmnidistError) as error:
+                assert act == "raise" or (act == "wait" and "signal handler" in str(error))
+                got.append(queue.get()[0])
+        while recv(0, 9, timeout=0):
+            pass
+        od.barrier()
+        return got == list(range(count))
+
+    assert pair.run(run)[0]
+
+
 def test_an_interrupted_send_put_or_publish_is_whole_or_absent(pair):
     def run():
         weights = torch.zeros(3)
@@ -266,21 +312,31 @@ def test_an_interrupted_send_put_or_publish_is_whole_or_absent(pair):
                         call([torch.full((3,), index)])
                     call([torch.full((3,), index)])
             send(None, 0)
-            return params.refresh(at_least=10**6), weights.tolist()
+            for index in range(60):
+                od.barrier()
+                params.refresh()
+                od.barrier()
+                params.refresh(recv().value)
+                assert weights.tolist() == [index] * 3
+                od.barrier()
+            return
         with params:
             for items in list(queue), iter(lambda: recv(1).value, None):
                 numbers = [item[0].tolist() for item in items]
                 assert [key for key, _ in itertools.groupby(numbers)] == [
                     [n] * 3 for n in range(60)
                 ]
-            for index in range(40):
-                weights.fill_(index)
+            for index in range(60):
+                weights.fill_(-1)
                 with contextlib.suppress(KeyboardInterrupt), interrupt_at(index):
                     params.publish()
-            return params.publish(), weights.tolist()
+                od.barrier()
+                od.barrier()
+                weights.fill_(index)
+                send(params.publish(), 1)
+                od.barrier()
 
-    first, second = pair.run(run)
-    assert first == second
+    pair.run(run)
 
 
 @linux
@@ -367,6 +423,10 @@ def test_between_hosts_rank_0_stays_and_failures_are_told_from_finishing(jobs, h
         if rank == 2:
             queue.put(torch.ones(3_000_000))
             recv(1)
+            if not os.fork():  # A worker that outlives it must not hide its death.
+                while not os.path.exists("done"):
+                    time.sleep(0.05)
+                os._exit(0)
             os.kill(os.getpid(), signal.SIGKILL)
         if rank == 3:
             params.publish("last words")
@@ -391,6 +451,7 @@ def test_between_hosts_rank_0_stays_and_failures_are_told_from_finishing(jobs, h
         "the connection to rank 2 was lost",
         ["rank 3 has failed with ZeroDivisionError", 1, "last words", "before it fails"],
     ]
+    (jobs.folder / "done").touch()
     assert [ranks[rank].finish().status for rank in (2, 3)] == [-signal.SIGKILL, 1]
     ranks[0].process.terminate()  # It would give the dead rank time to show a sign of life.
     ranks[0].finish()

@@ -10,7 +10,7 @@ from omnidist.errors import OmnidistError, call_site, short_path
 from omnidist.exchange.tracing import detour
 from omnidist.transport.spans import length_of
 from omnidist.world.group import current_communicator
-from omnidist.world.mail import Mail
+from omnidist.world.mail import Mail, mail_of
 from omnidist.world.process import process
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ class Errand(Generic[T]):
             return through(self.run, mail, *arguments, is_safe=True)  # type: ignore[no-any-return]
         if mail is None:
             group = current_communicator()
-            mail = group.mail or Mail(group)
+            mail = group.mail or mail_of(group)
         else:
             group = mail.group
             if mail.local is not process.local:

@@ -18,7 +18,7 @@ from torch import Tensor
 from omnidist.exchange import native
 from omnidist.exchange.memory import from_bytes, in_host_memory, locate
 from omnidist.exchange.objects import UNPICKLABLE, LimitedFile
-from omnidist.transport.letters import ALIGNMENT, address_of, own_copy
+from omnidist.transport.letters import ALIGNMENT, Letter, address_of, own_copy
 from omnidist.transport.shm import load_kernel
 from omnidist.transport.spans import Spans, span_of
 from omnidist.world.process import process
@@ -63,6 +63,18 @@ def unpack(parts: list[Any]) -> Any:
             buffers[index] = _tensor(data, outline)
             outline = outline[_FORM.size + 8 * buffers[index].ndim :]
     return pickle.loads(outline, buffers=buffers)
+
+
+def open_letter(hand: list[Letter]) -> Any:
+    """Unpack the one in it. If that never will unpickle, drop it: it would hold up all the rest."""
+    try:
+        return unpack(hand[0][4])
+    except Exception:
+        try:
+            unpack(hand[0][4])  # The error may have been a signal handler's.
+        except Exception:
+            hand.clear()
+        raise
 
 
 class _Outliner(pickle.Pickler):

@@ -11,7 +11,7 @@ from omnidist.exchange import native
 from omnidist.exchange.memory import in_host_memory, locate, note_written
 from omnidist.exchange.mismatch import describe_spec
 from omnidist.exchange.plan import specs_of
-from omnidist.exchange.targets import Leaf, state
+from omnidist.exchange.targets import Leaf, leaves, state
 from omnidist.transport.shm import load_kernel
 from omnidist.transport.spans import Spans
 
@@ -21,8 +21,10 @@ T = TypeVar("T")
 class Weights:
     """Their dtypes and shapes must stay as they are at the start."""
 
-    def __init__(self, items: list[Leaf]):
-        self._items = items
+    def __init__(self, target: object, items: list[Leaf]):
+        """`items` are the target's leaves. They stand in for it if it cannot be read again."""
+        is_lasting = list(map(id, leaves(target))) == list(map(id, items))
+        self._target = target if is_lasting else items
         tensors = state(items)[1]
         self._specs = specs_of([locate(tensor).tensor for tensor in tensors])
         self.length = sum(tensor.numel() * tensor.itemsize for tensor in tensors)
@@ -52,7 +54,7 @@ class Weights:
         return result
 
     def _find_natively(self) -> Any:
-        found = _read_state(self._items) if native.attempt else NotImplemented
+        found = _read_state(leaves(self._target)) if native.attempt else NotImplemented
         if found is NotImplemented:
             return None
         if found[0] != self._signature:
@@ -61,7 +63,7 @@ class Weights:
         return found
 
     def _checked(self) -> list[torch.Tensor]:
-        names, tensors = state(self._items)
+        names, tensors = state(leaves(self._target))
         for name, now, then in itertools.zip_longest(names, specs_of(tensors), self._specs):
             if now != then:
                 change = f"has {len(tensors)} tensors, but had {len(self._specs)}"

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from omnidist.exchange.errand import Errand, check_timeout, count_bytes
-from omnidist.exchange.values import Packed, pack, unpack
+from omnidist.exchange.values import Packed, open_letter, pack
 from omnidist.system.arguments import check_int
 from omnidist.transport.letters import Letter
 from omnidist.world.mail import Absences, Mail
@@ -83,13 +83,8 @@ def _recv(mail: Mail, src: Any, tag: Any, timeout: Any) -> Message | None:
             attempt = partial(post.take, box, peer, tag, hand)
             if not mail.wait("recv", attempt, peer, partial(_judge, mail, peer, timeout), timeout):
                 return None
-        _, sender, tag, _, parts = hand[0]
-        try:
-            value = unpack(parts)
-        except Exception:
-            hand.clear()  # It would never unpickle, and would hold up all the rest.
-            raise
-        return _new(Message, (value, mail.members[sender], tag))
+        _, sender, tag, _, _ = hand[0]
+        return _new(Message, (open_letter(hand), mail.members[sender], tag))
     except BaseException:
         if hand:
             post.put_back(box, hand[0])
@@ -102,9 +97,9 @@ def _judge(mail: Mail, peer: int | None, timeout: float | None, absent: Absences
             mail.lose("recv", absent[peer])
         return
     mail.raise_for_failures("recv", absent)
-    # A rank may yet write to itself: from another thread, or after a look that finds nothing.
-    is_last = len(absent) == mail.group.size - 1 and len(process.users) == 1
-    if is_last and (absent or timeout is None):
+    # One that was alone all along may yet write to itself, after this look or from another thread.
+    is_last = len(absent) == mail.group.size - 1
+    if is_last and (absent or (timeout is None and process.count_threads() == 1)):
         mail.lose("recv", _NOBODY)
 
 

@@ -5,7 +5,7 @@ from typing import NoReturn, TypeVar
 from omnidist.exchange.call import Call
 from omnidist.transport.boxes import Tray, box_number
 from omnidist.world.group import get_group
-from omnidist.world.mail import Mail
+from omnidist.world.mail import mail_of
 from omnidist.world.process import process
 
 Self = TypeVar("Self", bound="Outlet")
@@ -20,7 +20,7 @@ class Outlet:
         """Before the call's last exchange, after which the others may write."""
         group = call.group
         self._kept = get_group()  # so that the group does not count as dropped
-        self._mail: Mail = group.mail or Mail(group)
+        self._mail = mail_of(group)
         self._hub, self._is_hub = group.ranks[hub], hub == group.rank
         self._tray = self._mail.post.open(Tray(box_number(group.id, group.exchanges)))
         self._is_closed = False
@@ -37,11 +37,6 @@ class Outlet:
     def __reduce__(self) -> NoReturn:
         name = type(self).__name__
         raise TypeError(f"a {name} cannot be pickled or copied: every rank makes its own.")
-
-    def _sort(self) -> None:
-        post = self._mail.post
-        with post.lock:
-            post.sort()
 
     def _send_note(self, rank: int, tag: int, text: bytes = b"") -> None:
         self._mail.post.routes[rank].send(rank, self._tray.number, tag, False, text, [])

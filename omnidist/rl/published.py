@@ -5,6 +5,8 @@ import threading
 from functools import partial
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
+
 from omnidist.errors import OmnidistError
 from omnidist.exchange.call import Call
 from omnidist.exchange.errand import Errand
@@ -46,12 +48,12 @@ class PublishedParams(Outlet):
         with Call("PublishedParams") as call:
             src, version = call.check_rank("src", src), check_int("version", version, 0)
             items = leaves(target)
-            self._weights = Weights(items)
+            self._weights = Weights(target, items)
             self._open(call, src)
             copy_state(call, items, src)
             self._shelf = self._share_shelf(call)
             self._first = int(call.all_gather(b"%d" % version)[src])
-        self._count = 0  # of the version that the target holds, from the first
+        self._count = self._issued = 0  # of the version that the target holds, from the first
         self._flat_extra: bytes | memoryview = b""
         self._extra: Any = None
         self._copying = threading.RLock()
@@ -82,6 +84,9 @@ class PublishedParams(Outlet):
         With `at_least` it first waits for that version, unless `src` has closed this or finished.
         With nothing new, as on `src`, it copies nothing. It must not run beside a forward pass.
         """
+        is_seen = is_dynamo_compiling() or process.observers or self._mail.group.settings.trace
+        if at_least is None and not is_seen and self._newest() == self._count:
+            return self._first + self._count  # Actors may ask at every step.
         return _REFRESH.run(self._mail, self, at_least)
 
     def close(self) -> None:
@@ -124,7 +129,8 @@ class PublishedParams(Outlet):
         self._count = count
 
     def _write(self, spans: Spans, flat_extra: bytes) -> None:
-        post, count = self._mail.post, self._count + 1
+        self._issued += 1  # first: after an interrupt, readers may have had this number
+        post, count = self._mail.post, self._issued
         if self._remote and post.courier:
             gone = self._closers()
             readers = [rank for rank in self._remote if rank not in gone]
@@ -157,7 +163,7 @@ class PublishedParams(Outlet):
     def _has_come(self, version: int) -> bool | None:
         if shelf := self._shelf:
             shelf.ask()
-        self._sort()
+        self._mail.post.sort()
         is_over = self._is_closed or (self._hub, CLOSED) in self._tray.notes
         return is_over or self._first + self._newest() >= version or None
 

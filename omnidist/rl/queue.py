@@ -10,7 +10,7 @@ from omnidist.errors import OmnidistError
 from omnidist.exchange.call import Call
 from omnidist.exchange.errand import Errand, check_timeout, count_bytes
 from omnidist.exchange.tracing import eager
-from omnidist.exchange.values import Packed, pack, unpack
+from omnidist.exchange.values import Packed, open_letter, pack
 from omnidist.rl.outlets import CLOSED, Outlet
 from omnidist.system.arguments import check_int
 from omnidist.transport.letters import Letter
@@ -44,7 +44,8 @@ class Queue(Outlet):
             self._open(call, call.check_rank("dst", dst))
             call.all_gather()
         self._put_count = 0
-        self._putting = threading.RLock()
+        self._taken: dict[int, int] = {}  # by sender
+        self._lock = threading.RLock()
 
     def put(self, value: object) -> bool:
         """Copy `value`, anything that pickles, into the queue. Any rank may call it.
@@ -78,14 +79,14 @@ class Queue(Outlet):
         On another rank it says that no more will come; what that has put is still delivered.
         Calling it again does nothing.
         """
-        with self._putting:  # No item may follow the note.
+        with self._lock:  # No item may follow the note.
             self._close()
 
     def _try_to_put(self, packed: Packed) -> bool | None:
         mail, hub, notes = self._mail, self._hub, self._tray.notes
         absent = mail.absent(hub)
-        with self._putting:
-            self._sort()
+        mail.post.sort()
+        with self._lock:
             if self._is_closed or (hub, CLOSED) in notes:
                 return False
             if absent:
@@ -100,19 +101,10 @@ class Queue(Outlet):
             self._put_count = number
             return True
 
-    def _try_to_get(self, hand: list[Letter]) -> bool | None:
-        post, lines = self._mail.post, self._tray.lines
-        with post.lock:
-            post.sort()
-            while lines:
-                sender, line = next(iter(lines.items()))
-                if line:
-                    hand += (line[0],)
-                    del line[0]
-                    lines.move_to_end(sender)
-                    return True
-                del lines[sender]
-        return None
+    def _acknowledge(self, sender: int, number: int) -> None:
+        with self._lock:  # The latest receipt counts, and threads may come in any order.
+            self._taken[sender] = number = max(number, self._taken.get(sender, 0))
+            self._send_note(sender, _RECEIPT, b"%d" % number)
 
     def _judge_senders(self, absent: Absences) -> bool | None:
         """False if no item can come any more."""
@@ -145,24 +137,20 @@ def _get(mail: Mail, self: Queue, timeout: Any) -> Any:
         )
     timeout = check_timeout(timeout)
     hand: list[Letter] = []
+    post, tray = mail.post, self._tray
     try:
-        if not self._try_to_get(hand):
-            attempt = partial(self._try_to_get, hand)
+        if not post.take_in_turn(tray, hand):
+            attempt = partial(post.take_in_turn, tray, hand)
             found = mail.wait("get", attempt, None, self._judge_senders, timeout, self._closers)
             if not found:
                 return _EMPTY if found is None else _ENDED
-        _, sender, number, _, parts = hand[0]
+        _, sender, number, _, _ = hand[0]
         if sender != self._hub:
-            self._send_note(sender, _RECEIPT, b"%d" % number)
-        try:
-            return unpack(parts)
-        except Exception:
-            hand.clear()  # It would never unpickle, and would hold up all the rest.
-            raise
+            self._acknowledge(sender, number)
+        return open_letter(hand)
     except BaseException:
         if hand:
-            with mail.post.lock:
-                self._tray.put_back(hand[0])
+            post.put_back(tray, hand[0])
         raise
 
 

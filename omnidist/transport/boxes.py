@@ -27,6 +27,10 @@ class Box(ABC):
     def file(self, letter: Letter) -> None: ...
 
     @abstractmethod
+    def put_back(self, letter: Letter) -> None:
+        """At the front, whether or not it has been taken."""
+
+    @abstractmethod
     def empty(self) -> list[Letter]:
         """Take out all, and return those that have a cost."""
 
@@ -50,6 +54,9 @@ class Index(Box):
             line[id(letter)] = letter
             line.move_to_end(id(letter), last=not first)
         self._unread[letter[1]] += is_new
+
+    def put_back(self, letter: Letter) -> None:
+        self.file(letter, first=True)
 
     def find(self, src: int | None, tag: int | None) -> Letter | None:
         line = self.all if src is None and tag is None else self._lines.get((src, tag))

@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+import psutil
 import zmq
 
 from omnidist.errors import OmnidistError
@@ -56,6 +57,7 @@ class Courier:
         self._rank, self._token = rank, token.encode()
         self._links: dict[int, _Link] = {}
         self._lock = threading.RLock()  # for the links. A signal handler may come in between.
+        self.is_nested: Callable[[], bool] = self._lock._is_owned  # type: ignore[attr-defined]
         self._context = context = zmq.Context()
         context.set(zmq.MAX_SOCKETS, 3 * MAX_RANKS + 2)
         # With no deadline for a handshake, which a rank that keeps the GIL would miss.
@@ -102,8 +104,8 @@ class Courier:
         flat = flatten(outline, spans, _HEADER.size)
         cost = len(flat) if is_counted else 0
         with self._lock:
-            for each in list(link.versions):  # No letter overtakes one.
-                self._send_version(dst, each, at_once=True)
+            if box in link.versions:  # The note that no more will follow must not overtake one.
+                self._send_version(dst, box, at_once=True)
             self._transmit(dst, flat, box, tag, cost)
             link.last_letter = link.sent
             link.spent += cost
@@ -174,6 +176,14 @@ class Courier:
                     link.monitor.close()
         self._context.term()  # It ends the thread.
 
+    def disown(self) -> None:
+        """In a forked child, whose copies of the sockets would hide this rank's death."""
+        port = self.address.rpartition(":")[2]
+        with contextlib.suppress(OSError, psutil.Error), open(os.devnull) as nothing:
+            for each in psutil.Process().net_connections("tcp") if port.isdecimal() else ():
+                if each.laddr.port == int(port):
+                    os.dup2(nothing.fileno(), each.fd, inheritable=False)
+
     def _link(self, peer: int) -> _Link:
         return self._links.get(peer) or self._links.setdefault(peer, _Link())
 
@@ -219,10 +229,11 @@ class Courier:
     ) -> None:
         """Every frame is a receipt too. One without a letter is nothing else."""
         link, flat = self._link(peer), flat or bytearray(_HEADER.size)
-        numbers = link.sent + 1, link.arrived, link.read
+        link.sent += 1  # first: a signal handler may send in between
+        numbers = link.sent, link.arrived, link.read
         _HEADER.pack_into(flat, 0, self._rank, *numbers, wish, box, tag, cost)
         self._put(peer, flat)
-        link.sent, _, link.told_read = numbers
+        link.told_read = numbers[2]
 
     def _send_version(self, peer: int, box: int, at_once: bool = False) -> None:
         link = self._link(peer)
@@ -273,7 +284,8 @@ class Courier:
             return False  # A version, which all readers get alike.
         with self._lock:
             link = self._link(src)
-            link.arrived, link.confirmed, link.credited = number, confirmed, credited
+            if number > link.arrived:
+                link.arrived, link.confirmed, link.credited = number, confirmed, credited
             link.received += cost
             try:
                 for each in list(link.versions):

@@ -6,7 +6,7 @@ from collections import Counter, deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
-from omnidist.transport.boxes import Box, Index
+from omnidist.transport.boxes import Box, Index, Tray
 from omnidist.transport.lanes import Lanes
 from omnidist.transport.letters import Letter, flatten, unflatten
 from omnidist.transport.spans import Spans
@@ -74,6 +74,8 @@ class Post:
         self.courier: Courier | None = None
         self.bell: Lanes | _Bell = _Bell()
         self.lock = threading.RLock()  # for the boxes and the arrivals
+        # Whether this is a signal handler that has come in between. It must leave them alone.
+        self.is_nested: Callable[[], bool] = self.lock._is_owned  # type: ignore[attr-defined]
         self.arrivals: deque[Letter] = deque()  # collected, and not yet in their boxes
         self.collect: Callable[[], bool] = bool
         self.unread: Counter[int] = Counter()  # messages by sender, also in boxes that are gone
@@ -96,10 +98,12 @@ class Post:
         return box
 
     def close_box(self, box: Box) -> None:
+        is_nested = self.is_nested()
+        self.sort()
         with self.lock:
-            self.sort()
-            self._boxes.pop(box.number, None)
-            for letter in box.empty():
+            if self._boxes.get(box.number) is box:
+                del self._boxes[box.number]
+            for letter in [] if is_nested else box.empty():
                 self._drop(letter)
         self.ring()
 
@@ -125,19 +129,23 @@ class Post:
 
     def deliver(self, letter: Letter) -> None:
         """One that has not come through the lanes. What is in those was there before it."""
-        with self.lock:
+        if self.lanes:
             self.sort()
-            self.arrivals.append(letter)
-            self._file_arrivals()
+        self.arrivals.append(letter)
+        self.sort()
 
     def sort(self) -> None:
-        """Put every letter that has come into its box. The caller holds the lock."""
-        while self.arrivals or self.collect():
-            self._file_arrivals()
+        """Put every letter that has come into its box."""
+        if not self.is_nested():
+            with self.lock:
+                while self.arrivals or self.collect():
+                    self._file_arrivals()
 
     def take(self, box: Index, src: int | None, tag: int | None, hand: list[Letter]) -> bool | None:
         """Move the oldest letter that matches into `hand`, from which `put_back` can undo that."""
         arrivals = self.arrivals
+        if self.is_nested():
+            return None
         with self.lock:
             while True:
                 if arrivals:
@@ -159,18 +167,35 @@ class Post:
             self.routes[sender].credit(sender, cost)
         return True
 
-    def put_back(self, box: Index, letter: Letter) -> None:
+    def take_in_turn(self, tray: Tray, hand: list[Letter]) -> bool | None:
+        """Likewise the next item."""
+        if self.is_nested():
+            return None
+        self.sort()
+        lines = tray.lines
+        with self.lock:
+            while lines:
+                sender, line = next(iter(lines.items()))
+                if line:
+                    hand += (line[0],)
+                    del line[0]
+                    lines.move_to_end(sender)
+                    return True
+                del lines[sender]
+        return None
+
+    def put_back(self, box: Box, letter: Letter) -> None:
         """Its sender may be credited twice, which only lets that send a little more."""
         with self.lock:
-            box.file(letter, first=True)
+            box.put_back(letter)
 
     def close(self) -> None:
         """Afterwards `unread` is final."""
         if self.courier:
             self.courier.close()
+        self.sort()
+        self.ring()
         with self.lock:
-            self.sort()
-            self.ring()
             if self.lanes:
                 self.lanes.close()
             self.routes, self.lanes, self.courier = {}, None, None

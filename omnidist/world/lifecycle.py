@@ -53,7 +53,8 @@ def init(
     if timeout is not None:
         settings = replace(settings, timeout=_seconds(timeout))
 
-    process.lone = None  # Look again: a script may have set a launcher's variables itself.
+    # Look again: a script may have set a launcher's variables itself.
+    earlier, process.lone = process.lone, None
     role, placement = process.identify()
     if placement.problem:
         raise LaunchError(placement.problem)
@@ -66,6 +67,9 @@ def init(
     process.wanted_device = wanted or process.wanted_device
     if role is Role.LONE:
         process.lone = lone_world(placement, settings, process.device)
+        if earlier:  # with its messages and queues
+            earlier.communicator.settings = settings
+            process.lone.communicator = earlier.communicator
     return process.device
 
 
@@ -165,7 +169,7 @@ def _join(
             process.store = stores.open_store(placement, settings)
         store = dist.distributed_c10d._get_default_store() if adopting else process.store
         assert store
-        world = form_world(store, placement, settings, wanted, backend, process.users.__len__)
+        world = form_world(store, placement, settings, wanted, backend, process.count_threads)
     except (dist.DistNetworkError, dist.DistStoreError) as error:
         raise PeerLostError(
             f"rank {placement.rank} lost the store while the group was forming. Rank 0 or its "

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from time import monotonic
 from typing import NoReturn, TypeVar
 
-from omnidist.errors import PeerLostError
+from omnidist.errors import OmnidistError, PeerLostError
 from omnidist.transport.board import PrivateBoard
 from omnidist.transport.boxes import Index, box_number
 from omnidist.world import serving
@@ -19,23 +19,16 @@ T = TypeVar("T")
 Absences = dict[int, Cause]
 
 _POLL_SECONDS = 0.1
+_NOBODY: Absences = {}
 
 
 class Mail:
-    """Made at the group's first use of messages, and kept as its `mail`."""
-
-    def __init__(self, group: Communicator):
-        group.raise_if_failed()
+    def __init__(self, group: Communicator, watch: Watch):
         self.group, self.local = group, process.local  # A forked child has another.
         self.members = {rank: member for member, rank in enumerate(group.ranks)}
-        self.watch = group.watch or _private_watch(group.job_rank)
-        self.post = self.watch.post
+        self.watch, self.post = watch, watch.post
         self.box = group.box or self.post.open(Index(box_number(group.id), self.post.unread))
         self._absences: dict[int | None, tuple[int, float, Absences]] = {}  # news, and until when
-        self.watch.use_mail()
-        if group.watch and process.world and process.world.peers:
-            serving.show_signs_of_life(process.world.peers, group.settings)
-        group.mail = self
 
     def absent(self, rank: int | None) -> Absences:
         """That rank, or with None any other, if it has left and all its letters have come."""
@@ -65,22 +58,31 @@ class Mail:
         Without one the attempt is a send, which sees to that, and cannot be undone.
         """
         group, post, long_wait = self.group, self.post, None
-        polled, rung = monotonic(), -1
+        if post.is_nested() or (post.courier and post.courier.is_nested()):
+            if timeout == 0:
+                return None
+            raise OmnidistError(
+                f"{call} cannot wait in a signal handler that has interrupted another message "
+                "call. Have the handler set a flag, and make the call from the script."
+            )
+        polled = monotonic()
         deadline = math.inf if timeout is None else polled + timeout
+        bell, absent = post.bell, _NOBODY
         try:
             while True:
-                bell = post.bell
-                earlier, rung = rung, bell.rung()
-                absent = self.absent(whom)  # first: they sent before they left
-                if long_wait and not judge and (rung != earlier or absent):
+                # Whoever is absent now was so before the attempt, which sees all that they sent.
+                rung = bell.rung()
+                if long_wait and not judge:
                     long_wait.raise_if_deadlocked()
                 if group.failure or group.is_exiting:
                     group.raise_if_unusable()
                 found = attempt()
-                if long_wait and judge and (found is not None or absent or rung != earlier):
+                if long_wait and judge:
                     long_wait.raise_if_deadlocked()
                 if found is not None or (judge and (found := judge(absent)) is not None):
                     return found
+                if len(absent) < len(absent := self.absent(whom)):
+                    continue
                 if (now := monotonic()) >= deadline:
                     return None
                 if now - polled >= _POLL_SECONDS:
@@ -89,7 +91,8 @@ class Mail:
                     ranks = group.others if whom is None else [whom]
                     gone = {*absent, *excused()}
                     long_wait.poll([r for r in ranks if r not in gone] or [self.watch.rank])
-                bell.sleep(rung, min(_POLL_SECONDS, deadline - now), not long_wait)
+                nap = LONGEST_GAP_SECONDS if long_wait else _POLL_SECONDS
+                bell.sleep(rung, min(nap, deadline - now), not long_wait)
                 if process.observers:
                     process.local.thread.waited += monotonic() - now
         finally:
@@ -107,9 +110,21 @@ class Mail:
                 self.lose(call, cause)
 
 
+def mail_of(group: Communicator) -> Mail:
+    """Made at the group's first use of messages."""
+    group.raise_if_failed()
+    watch = group.watch or _private_watch(group.job_rank)
+    watch.use_mail()
+    if group.watch and process.world and process.world.peers:
+        serving.show_signs_of_life(process.world.peers, group.settings)
+    with watch.post.lock:
+        mail = group.mail = group.mail or Mail(group, watch)
+    return mail
+
+
 def _private_watch(rank: int) -> Watch:
     """For the groups of this rank alone, which need no job."""
     if rank not in process.private_watches:
-        watch = Watch(rank, rank + 1, PrivateBoard(rank), {}, process.users.__len__)
+        watch = Watch(rank, rank + 1, PrivateBoard(rank), {}, process.count_threads)
         process.private_watches.setdefault(rank, watch)
     return process.private_watches[rank]

@@ -16,7 +16,7 @@ from omnidist.system.arguments import MAX_RANKS
 from omnidist.system.clock import RunningTime
 from omnidist.world import deadlock
 from omnidist.world.membership import Membership
-from omnidist.world.waiting import LONGEST_GAP_SECONDS, heed, raised_by, show_ranks
+from omnidist.world.waiting import heed, raised_by, show_ranks
 from omnidist.world.watch import SAVING, Cause, Waiting, Watch
 
 _COUNT_THEM = "Count the messages that are to come, or end with one that says so."
@@ -48,24 +48,20 @@ class MailWait:
         number = -next(_numbers) * MAX_RANKS - watch.rank  # like no exchange, and no other rank's
         self._waiting = Waiting(group.id, number, where_now(call, group))
         self._lookout = deadlock.Lookout(watch, self._waiting.place)
-        self._next_excuses = 0.0
-        self._next_circle = deadlock.LOOK_SECONDS / 2
+        self._next_look = deadlock.LOOK_SECONDS / 2
         self._warned = False
 
     def poll(self, wakers: list[int]) -> None:
         """After a look in vain, with the ranks that could end the wait. Raises to end it."""
         waited, settings = self._time.seconds(), self._group.settings
-        if waited >= self._next_excuses and threading.current_thread() is threading.main_thread():
-            self._next_excuses = waited + LONGEST_GAP_SECONDS
-            for rank, cause in self._watch.excuses(SAVING, self._group).items():
-                if rank in wakers:
-                    lose_peer(cause, self._call, self._group, self._watch, raised_by(cause))
+        if waited >= self._next_look:
+            self._raise_if_saving(wakers)
+            if not self._has_timeout:
+                self._look_for_circle(wakers)
+            is_near = self._lookout.circle and not self._lookout.has_warned
+            self._next_look = waited + (0 if is_near else deadlock.LOOK_SECONDS)
         if self._has_timeout:
             return
-        if waited >= self._next_circle:
-            self._look_for_circle(wakers)
-            is_near = self._lookout.circle and not self._lookout.has_warned
-            self._next_circle = waited + (0 if is_near else deadlock.LOOK_SECONDS)
         if waited >= settings.timeout:
             advice = "If a rank needs this long, raise OMNIDIST_TIMEOUT."
             raise CollectiveTimeout(f"{self._stall(wakers, waited)}\n{advice}")
@@ -77,12 +73,18 @@ class MailWait:
 
     def raise_if_deadlocked(self) -> None:
         """Another rank may have found that first, and then have sent or left."""
-        if self._waiting.wakers and (cause := self._watch.declared_deadlock(self._waiting.place)):
+        if self._waiting.looks and (cause := self._watch.declared_deadlock(self._waiting.place)):
             self._end_deadlock(cause)
 
     def end(self) -> None:
         if self._waiting.wakers:
             self._watch.withdraw_wait(self._waiting)
+
+    def _raise_if_saving(self, wakers: list[int]) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for rank, cause in self._watch.excuses(SAVING, self._group).items():
+                if rank in wakers:
+                    lose_peer(cause, self._call, self._group, self._watch, raised_by(cause))
 
     def _look_for_circle(self, wakers: list[int]) -> None:
         self.raise_if_deadlocked()

@@ -90,6 +90,12 @@ class Process:
             return role, self.joined_as or placement
         return role, placement
 
+    def count_threads(self) -> int:
+        """Those that have used omnidist, and may again while this one waits."""
+        this = threading.current_thread()
+        is_awaited = self.script_has_ended and not this.daemon and not self.local.thread.is_main
+        return sum(not (is_awaited and user.is_main) for user in list(self.users))
+
     def is_exiting_parent(self) -> bool:
         """Whether it runs the clean-up that was meant for its ranks, with nothing trained."""
         forks = self.forks
@@ -107,6 +113,8 @@ class Process:
     def after_fork_in_child(self) -> None:
         # The threads behind these did not come along, and their destructors would wait for them.
         leak(self.world, self.groups, self.store, self.serving, self.parents_group)
+        if courier := self.world and self.world.peers and self.world.peers.watch.post.courier:
+            courier.disown()
         if dist.is_initialized():
             leak(*dist.distributed_c10d._world.pg_map)
             self.parents_group = dist.group.WORLD
