@@ -1,0 +1,184 @@
+"""Evolution strategies (Salimans et al., 2017): a master hands out work to whichever rank is free.
+
+    python examples/es.py --parallel 3
+
+A job is a seed, from which a worker makes the noise and the episodes; its answer is two returns.
+Episodes differ in length, so equal shares would leave workers idle. Who does a job changes nothing:
+any number of ranks ends with the same bits. A lone process does all jobs itself.
+"""
+
+import argparse
+import csv
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor
+
+import omnidist
+
+HIDDEN, WEIGHT_DECAY = 32, 0.005
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("--parallel", type=int, default=1, help="number of ranks: the master and its workers")
+    add("--seed", type=int, default=1)
+    add("--env", default="Acrobot-v1", help="a Gymnasium id")
+    add("--csv", type=Path, default=Path("runs/es.csv"))
+    add("--generations", type=int, default=30)
+    add("--pairs", type=int, default=24, help="jobs in a generation, of two episodes each")
+    add("--sigma", type=float, default=0.1, help="the noise's standard deviation")
+    add("--lr", type=float, default=0.03)
+    add("--eval-episodes", type=int, default=100, help="for the final policy, without noise")
+    args = parser.parse_args()
+    if min(args.generations, args.pairs, args.sigma, args.eval_episodes) <= 0:
+        parser.error("--generations, --pairs, --sigma and --eval-episodes must be above 0")
+    with gym.make(args.env) as env:
+        if not isinstance(env.action_space, gym.spaces.Discrete | gym.spaces.Box):
+            parser.error(f"needs choices or boxes as actions; {args.env} has {env.action_space}")
+    return args
+
+
+def play(env: gym.Env[Any, Any], weights: Tensor, seed: int) -> tuple[float, int]:
+    """The return and length of one episode. `weights` is a flat network with one hidden layer."""
+    space: Any = env.action_space
+    obs, _ = env.reset(seed=seed)
+    first, second = np.split(weights.numpy(), [(len(obs) + 1) * HIDDEN])
+    first, second = first.reshape(-1, HIDDEN), second.reshape(HIDDEN + 1, -1)  # Last rows: biases.
+    total, steps, ended = 0.0, 0, False
+    while not ended:
+        out = np.tanh(obs @ first[:-1] + first[-1]) @ second[:-1] + second[-1]
+        if isinstance(space, gym.spaces.Discrete):
+            action = space.start + out.argmax()
+        else:
+            action = out.reshape(space.shape).clip(space.low, space.high).astype(space.dtype)
+        obs, reward, terminated, truncated, _ = env.step(action)
+        total, steps, ended = total + float(reward), steps + 1, terminated or truncated
+    return total, steps
+
+
+def noise(seed: int, size: int) -> Tensor:
+    return torch.from_numpy(np.random.default_rng([seed, 1]).standard_normal(size, np.float32))
+
+
+class Job(NamedTuple):
+    version: int  # Of the weights to perturb.
+    seed: int
+
+
+class Result(NamedTuple):
+    returns: tuple[float, float]  # With the noise added, and with it subtracted.
+    steps: int
+
+
+def receive(src: int | None = None) -> omnidist.Message:
+    message = omnidist.recv(src)
+    assert message  # Only a timeout gives None.
+    return message
+
+
+def hand_out(jobs: list[Job], work: Callable[[Job], Result]) -> list[Result]:
+    """The results, in the order of the jobs and not of their arrival."""
+    free = list(range(1, omnidist.world_size()))
+    if not free:
+        return [work(job) for job in jobs]
+    waiting = list(enumerate(jobs))
+    busy: dict[int, int] = {}  # The number of each worker's job.
+    results: dict[int, Result] = {}
+    while waiting or busy:
+        while waiting and free:
+            worker = free.pop()
+            busy[worker], job = waiting.pop()
+            omnidist.send(job, worker)
+        result, worker, _ = receive()
+        results[busy.pop(worker)] = result
+        free.append(worker)
+    return [results[number] for number in range(len(jobs))]
+
+
+def estimate_gradient(jobs: list[Job], returns: Tensor, size: int, sigma: float) -> Tensor:
+    """Of the returns' ranks, which one lucky episode cannot dominate. Equal returns rank equal."""
+    ranks = (returns[..., None] - returns.flatten()).sign().mean(-1) / 2  # From -0.5 to 0.5.
+    gradient = torch.zeros(size)
+    for job, (added, subtracted) in zip(jobs, ranks.tolist(), strict=True):
+        gradient += (added - subtracted) * noise(job.seed, size)
+    return gradient / (returns.numel() * sigma)
+
+
+def evolve(
+    weights: Tensor,
+    params: omnidist.PublishedParams,
+    work: Callable[[Job], Result],
+    args: argparse.Namespace,
+) -> None:
+    optimizer = torch.optim.Adam([weights], args.lr, weight_decay=WEIGHT_DECAY, maximize=True)
+    steps = 0
+    args.csv.parent.mkdir(parents=True, exist_ok=True)
+    with args.csv.open("w", buffering=1, newline="") as file:
+        log = csv.writer(file)
+        log.writerow(["generation", "steps", "return", "best_return"])
+        for generation in range(1, args.generations + 1):
+            seeds = torch.randint(2**62, (args.pairs,)).tolist()
+            jobs = [Job(params.version, seed) for seed in seeds]
+            results = hand_out(jobs, work)
+            returns = torch.tensor([result.returns for result in results], dtype=torch.float64)
+            weights.grad = estimate_gradient(jobs, returns, len(weights), args.sigma)
+            optimizer.step()
+            params.publish()
+
+            steps += sum(result.steps for result in results)
+            mean, best = returns.mean().item(), returns.max().item()
+            log.writerow([generation, steps, mean, best])
+            print(
+                f"generation {generation:3}: {steps:9,} steps, return {mean:.1f}, best {best:.1f}"
+            )
+
+
+def main() -> None:
+    args = parse_arguments()
+    if omnidist.fork(args.parallel):
+        sys.exit()
+
+    torch.manual_seed(args.seed)  # Only the master's draws count.
+    env: gym.Env[Any, Any] = gym.wrappers.FlattenObservation(gym.make(args.env))
+    inputs, outputs = map(gym.spaces.flatdim, (env.observation_space, env.action_space))
+    weights = 0.1 * torch.randn((inputs + 1) * HIDDEN + (HIDDEN + 1) * outputs)
+    params = omnidist.PublishedParams(weights, src=0)
+
+    def work(job: Job) -> Result:
+        # No later version exists yet: the master publishes only when all results are in.
+        params.refresh(at_least=job.version)
+        step = args.sigma * noise(job.seed, len(weights))
+        added, first_steps = play(env, weights + step, job.seed)
+        subtracted, second_steps = play(env, weights - step, job.seed)
+        return Result((added, subtracted), first_steps + second_steps)
+
+    with params:
+        if omnidist.is_master():
+            evolve(weights, params, work, args)
+            for worker in range(1, omnidist.world_size()):
+                omnidist.send(None, worker)
+        else:
+            while job := receive(0).value:
+                omnidist.send(work(job), 0)
+
+    if omnidist.is_master():
+        score = fmean(play(env, weights, seed)[0] for seed in range(args.eval_episodes))
+        print(
+            f"The final policy on {args.env}: mean return {score:.1f} over "
+            f"{args.eval_episodes} episodes. The log is {args.csv}."
+        )
+    env.close()
+
+
+if __name__ == "__main__":
+    main()
