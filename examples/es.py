@@ -80,12 +80,6 @@ class Result(NamedTuple):
     steps: int
 
 
-def receive(src: int | None = None) -> omnidist.Message:
-    message = omnidist.recv(src)
-    assert message  # Only a timeout gives None.
-    return message
-
-
 def hand_out(jobs: list[Job], work: Callable[[Job], Result]) -> list[Result]:
     """The results, in the order of the jobs and not of their arrival."""
     free = list(range(1, omnidist.world_size()))
@@ -99,7 +93,7 @@ def hand_out(jobs: list[Job], work: Callable[[Job], Result]) -> list[Result]:
             worker = free.pop()
             busy[worker], job = waiting.pop()
             omnidist.send(job, worker)
-        result, worker, _ = receive()
+        result, worker, _ = omnidist.recv()
         results[busy.pop(worker)] = result
         free.append(worker)
     return [results[number] for number in range(len(jobs))]
@@ -168,7 +162,7 @@ def main() -> None:
             for worker in range(1, omnidist.world_size()):
                 omnidist.send(None, worker)
         else:
-            while job := receive(0).value:
+            while job := omnidist.recv(0).value:
                 omnidist.send(work(job), 0)
 
     if omnidist.is_master():

@@ -131,7 +131,6 @@ def _verify_messages(pattern: torch.Tensor) -> dict[str, bool]:
     rank, size = omnidist.get_rank(), omnidist.world_size()
     omnidist.send({"values": pattern + rank}, (rank + 1) % size)
     message = omnidist.recv()
-    assert message
     right = {"send": torch.equal(message.value["values"], pattern + (rank - 1) % size)}
     weights = torch.zeros_like(pattern)
     with omnidist.Queue() as queue, omnidist.PublishedParams(weights) as params:

@@ -14,6 +14,7 @@ from torch import nn
 
 from omnidist import get_rank
 from omnidist.exchange import native
+from omnidist.transport import letters
 from omnidist.world.process import process
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -24,9 +25,11 @@ def this_process():
     return process
 
 
+@contextlib.contextmanager
 def plain_path():
     """Inside this, a rank is as one without the kernel's native path."""
-    return mock.patch.object(native, "attempt", None)
+    with mock.patch.object(native, "attempt", None), mock.patch.object(letters, "_kernel", None):
+        yield
 
 
 def peak_growth_mib(call):

@@ -213,6 +213,18 @@ def test_the_sender_keeps_nothing_and_any_thread_may_drop_a_tensor():
     assert not held
 
 
+def test_memory_is_used_again_only_when_nothing_is_left_of_its_value():
+    views = []
+    for index in range(40):
+        length = 100_000 - index % 3 * 20_000
+        tensor, array = through([torch.full((length,), index), np.full(length, index)])
+        assert tensor.data_ptr() % 64 == 0 and (len(tensor), len(array)) == (length, length)
+        if index % 4 == 0:
+            views.append((index, tensor[5:].numpy(), memoryview(array[::2])))
+    for index, first, second in views:
+        assert set(first) == set(second) == {index}
+
+
 def test_the_limit_counts_only_the_pickled_part():
     with mock.patch.object(objects, "MAX_OBJECT_BYTES", 1000):
         assert through([torch.ones(1000), np.ones(1000)])[1].sum() == 1000

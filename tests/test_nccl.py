@@ -13,12 +13,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import omnidist as od
 from jobs import wait_until
 from omnidist import get_rank
+from omnidist.exchange import native
 from omnidist.testing import RankPool
 from omnidist.transport import nccl as nccl_module
 from omnidist.transport.gloo import connect_gloo
 from omnidist.transport.nccl import SHORTEST_BYTES, Nccl
 from omnidist.world.group import current_communicator
-from ranks import agreed, assert_same, grads, laid_out, noise, own, plain_path, this_process
+from ranks import agreed, assert_same, grads, laid_out, noise, own, this_process
 
 GPUS = torch.cuda.device_count()
 LONG = SHORTEST_BYTES  # in elements, so long enough in any dtype
@@ -28,7 +29,8 @@ def stand_in():
     engine = dist.new_group(backend="gloo")
     nccl = Nccl(torch.device("cpu"), lambda: engine, dist.destroy_process_group)
     current_communicator().nccl = nccl
-    plain_path().start()  # The native path leaves a GPU's tensors alone, but would take these.
+    # The native path leaves a GPU's tensors alone, but would take these.
+    mock.patch.object(native, "attempt", None).start()
 
 
 def stand_down():

@@ -46,7 +46,11 @@ TRAIN = """
     model = torch.nn.Linear(1, 1)
     model(torch.tensor([get_rank() + 1.0])).backward()
     avg_grads(model)
-    report([omnidist.world.group.current_communicator().transport.name, model.weight.grad.item()])
+    send({"grad": model.weight.grad}, 1 - get_rank())
+    with PublishedParams(model) as params:
+        assert (params.refresh(1) if get_rank() else params.publish()) == 1
+    transport = omnidist.world.group.current_communicator().transport.name
+    report([transport, recv().value["grad"].item()])
 """
 
 

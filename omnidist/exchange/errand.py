@@ -19,12 +19,13 @@ T = TypeVar("T")
 @dataclass(frozen=True)  # Without slots: under torch 2.4, dynamo takes a weak reference.
 class Errand(Generic[T]):
     name: str
-    work: Callable[..., T]  # is given the group's `Mail`, and the arguments
+    # Python would look for signals after a call with `*`, and an interrupt there loses a message.
+    work: Callable[[Mail, Any], T]  # is given the arguments as a tuple
     shown: tuple[str, ...] = ()  # the names of the last arguments, for the trace
 
     def run(self, mail: Mail | None, *arguments: Any, is_safe: bool = False) -> T:
         """With None, in the current group."""
-        if not is_safe and (through := detour(is_collective=False)):
+        if not is_safe and (through := detour(False)):
             return through(self.run, mail, *arguments, is_safe=True)  # type: ignore[no-any-return]
         if mail is None:
             group = current_communicator()
@@ -41,14 +42,14 @@ class Errand(Generic[T]):
             group.raise_if_unusable()
         if process.observers or group.settings.trace:
             return self._run_timed(mail, arguments)
-        return self.work(mail, *arguments)
+        return self.work(mail, arguments)
 
     def _run_timed(self, mail: Mail, arguments: tuple[Any, ...]) -> T:
         group, thread, outcome = mail.group, process.local.thread, "took"
         thread.waited, thread.put_in = 0.0, 0
         start = time.perf_counter()
         try:
-            return self.work(mail, *arguments)
+            return self.work(mail, arguments)
         except BaseException as error:
             outcome = f"raised {type(error).__name__} after"
             raise
@@ -70,9 +71,7 @@ def count_bytes(outline: bytes, spans: list[tuple[int, int]]) -> None:
     process.local.thread.put_in += len(outline) + length_of(spans)
 
 
-def check_timeout(timeout: Any) -> float | None:
-    if timeout is None:
-        return None
+def check_timeout(timeout: Any) -> float:
     if isinstance(timeout, bool | str | bytes) or not hasattr(timeout, "__float__"):
         raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}")
     if not timeout >= 0:

@@ -1,6 +1,7 @@
 """Python objects as payloads."""
 
 import copyreg
+import ctypes
 import pickle
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,6 @@ import torch
 from numpy.typing import NDArray
 
 from omnidist.exchange.call import Call
-from omnidist.transport.letters import new_bytearray
 from omnidist.transport.spans import span_of
 
 MAX_OBJECT_BYTES = 1 << 30
@@ -20,6 +20,10 @@ _LARGE_BYTES = 64 << 10  # From here on an array is sent from where it lies, not
 _USE_TENSORS = "Send large tensors with broadcast() or dist_cat()."
 _TINY = {type(None), bool, int, float}
 _LENGTH = np.dtype("<i8")  # Its last byte is 0, unlike a pickle's.
+# `bytearray(length)` would fill it with zeros first, which takes as long as half the exchange.
+_new_bytearray = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
+    ("PyByteArray_FromStringAndSize", ctypes.pythonapi)
+)
 
 Parcel = tuple[bytearray, list[bytearray]]  # a pickle, and the large buffers that it left out
 
@@ -51,7 +55,7 @@ def share(call: Call, obj: object, keeps_copy: bool) -> list[Parcel]:
             _broadcast(call, large, rank)
         elif not part.endswith(pickle.STOP):
             tail = np.frombuffer(part, _LENGTH, offset=len(part) % _LENGTH.itemsize)
-            buffers += [new_bytearray(None, n) for n in tail[-1 - tail[-1] : -1].tolist()]
+            buffers += [_new_bytearray(None, n) for n in tail[-1 - tail[-1] : -1].tolist()]
             _broadcast(call, buffers, rank)
     if keeps_copy:
         parcels[call.rank][1].extend(map(bytearray, large))

@@ -18,7 +18,7 @@ from torch import Tensor
 from omnidist.exchange import native
 from omnidist.exchange.memory import from_bytes, in_host_memory, locate
 from omnidist.exchange.objects import UNPICKLABLE, LimitedFile
-from omnidist.transport.letters import ALIGNMENT, Letter, address_of, own_copy
+from omnidist.transport.letters import Letter, address_of
 from omnidist.transport.shm import load_kernel
 from omnidist.transport.spans import Spans, span_of
 from omnidist.world.process import process
@@ -29,6 +29,7 @@ _DTYPES = (
     *(torch.float16, torch.bfloat16, torch.int32, torch.int16, torch.int8),
 )
 _FORM = struct.Struct("=qq")  # the dtype and the number of axes; the shape follows
+_ALIGNMENT = 64  # as in kernel/faces.h
 _PICKLE = pickle.PROTO[0]  # Every pickle starts with it, and no form does.
 # Stands in the outline for the next part, whose own memory may be read-only, or no buffer at all.
 _PART = pickle.PickleBuffer(bytearray())
@@ -52,9 +53,7 @@ def pack(value: object) -> Packed:
 
 
 def unpack(parts: list[Any]) -> Any:
-    """It may run any code. The result takes over the parts, unless they are views."""
-    if type(parts[0]) is memoryview:
-        parts = [own_copy(part) for part in parts]
+    """It may run any code. The result takes over the parts."""
     if native.attempt:
         return _kernel.unpack(parts)
     outline, buffers = memoryview(parts[0]), parts[1:]
@@ -151,7 +150,7 @@ def _tensor(data: bytearray, form: Any) -> Tensor:
 
 def _shaped(data: bytearray, dtype: torch.dtype, shape: Any) -> Tensor:
     tensor = from_bytes(data, dtype, shape)
-    return tensor.clone() if data and address_of(data) % ALIGNMENT else tensor.data
+    return tensor.clone() if data and address_of(data) % _ALIGNMENT else tensor.data
 
 
 def _on_own_device(tensor: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """`send` and `recv`: a value from one rank to one other."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 from omnidist.exchange.errand import Errand, check_timeout, count_bytes
 from omnidist.exchange.values import Packed, open_letter, pack
@@ -36,6 +36,10 @@ def send(value: object, dst: int, tag: int = 0) -> None:
     _SEND.run(None, value, dst, tag)
 
 
+@overload
+def recv(src: int | None = None, tag: int | None = 0, *, timeout: None = None) -> Message: ...
+@overload
+def recv(src: int | None = None, tag: int | None = 0, *, timeout: float) -> Message | None: ...
 def recv(
     src: int | None = None, tag: int | None = 0, *, timeout: float | None = None
 ) -> Message | None:
@@ -47,8 +51,8 @@ def recv(
     return _RECV.run(None, src, tag, timeout)
 
 
-def _send(mail: Mail, value: object, dst: Any, tag: Any) -> None:
-    group = mail.group
+def _send(mail: Mail, arguments: tuple[object, Any, Any]) -> None:
+    group, (value, dst, tag) = mail.group, arguments
     if type(dst) is not int or not 0 <= dst < group.size:
         dst = group.check_rank("dst", dst)
     if type(tag) is not int or not 0 <= tag <= _MAX_TAG:
@@ -68,7 +72,8 @@ def _try_to_send(mail: Mail, peer: int, tag: int, packed: Packed) -> bool | None
     return route.send(peer, mail.box.number, tag, True, packed[0], packed[1]) or None
 
 
-def _recv(mail: Mail, src: Any, tag: Any, timeout: Any) -> Message | None:
+def _recv(mail: Mail, arguments: tuple[Any, Any, Any]) -> Message | None:
+    src, tag, timeout = arguments
     group, post, box = mail.group, mail.post, mail.box
     if src is not None and (type(src) is not int or not 0 <= src < group.size):
         src = group.check_rank("src", src)

@@ -1,10 +1,10 @@
 """A learner's parameters, for actors that copy the newest whenever it suits them."""
 
-import ctypes
 import threading
 from functools import partial
 from typing import Any
 
+import numpy as np
 from torch.compiler import is_dynamo_compiling
 
 from omnidist.errors import OmnidistError
@@ -18,8 +18,9 @@ from omnidist.ops.replicas import copy_state
 from omnidist.rl.outlets import CLOSED, Outlet
 from omnidist.system.arguments import check_int
 from omnidist.transport.lanes import Shelf
-from omnidist.transport.letters import Letter, address_of, flatten, unflatten
+from omnidist.transport.letters import Letter, flatten, unflatten
 from omnidist.transport.spans import Spans
+from omnidist.transport.spans import unpack as unpack_spans
 from omnidist.world.forming import share_in_group
 from omnidist.world.mail import Absences, Mail
 from omnidist.world.process import process
@@ -54,7 +55,7 @@ class PublishedParams(Outlet):
             self._shelf = self._share_shelf(call)
             self._first = int(call.all_gather(b"%d" % version)[src])
         self._count = self._issued = 0  # of the version that the target holds, from the first
-        self._flat_extra: bytes | memoryview = b""
+        self._flat_extra = b""
         self._extra: Any = None
         self._copying = threading.RLock()
         self._remote = [r for r in call.group.others if not self._shares_memory_with(r)]
@@ -68,7 +69,7 @@ class PublishedParams(Outlet):
     def extra(self) -> Any:
         """A copy of the value that was published with that version; None for the first."""
         if self._extra is _UNOPENED:
-            self._extra = unpack(unflatten(memoryview(self._flat_extra)))
+            self._extra = unpack(unflatten(bytearray(self._flat_extra)))
         return self._extra
 
     def publish(self, extra: object = None) -> int:
@@ -124,7 +125,7 @@ class PublishedParams(Outlet):
             raise OmnidistError(f"PublishedParams cannot have shared memory: {problem}.")
         return shelf if shares else None
 
-    def _hold(self, count: int, flat_extra: bytes | memoryview) -> None:
+    def _hold(self, count: int, flat_extra: bytes) -> None:
         self._flat_extra, self._extra = flat_extra, _UNOPENED if flat_extra else None
         self._count = count
 
@@ -152,12 +153,8 @@ class PublishedParams(Outlet):
         if self._shelf:
             return self._shelf.read(spans)
         note = self._tray.notes[self._hub, _VERSION]
-        lead = note[4][0]
-        # The tensors follow it in the frame, and the two sides may have cut them differently.
-        at = address_of(lead) + len(lead)
-        for address, length in spans:
-            ctypes.memmove(address, at, length)
-            at += length
+        lead, tensors = note[4]
+        unpack_spans(np.frombuffer(tensors, np.uint8), spans)
         return _count_of(note), bytes(lead[_COUNT_BYTES:])
 
     def _has_come(self, version: int) -> bool | None:
@@ -172,7 +169,8 @@ class PublishedParams(Outlet):
         return bool(absent) or None
 
 
-def _publish(mail: Mail, self: PublishedParams, extra: object) -> int:
+def _publish(mail: Mail, arguments: tuple[PublishedParams, object]) -> int:
+    self, extra = arguments
     if not self._is_hub:
         raise OmnidistError(
             f"Only rank {self._hub} can publish these parameters{mail.group.in_group}, not rank "
@@ -194,7 +192,8 @@ def _publish(mail: Mail, self: PublishedParams, extra: object) -> int:
     return version
 
 
-def _refresh(mail: Mail, self: PublishedParams, at_least: Any) -> int:
+def _refresh(mail: Mail, arguments: tuple[PublishedParams, Any]) -> int:
+    self, at_least = arguments
     if at_least is not None:
         # An actor that allows itself some lag asks for a negative one at first.
         at_least = check_int("at_least", at_least, None, hint=" or None")

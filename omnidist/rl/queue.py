@@ -93,7 +93,7 @@ class Queue(Outlet):
                 mail.raise_for_failures("put", absent)
                 return False
             receipt = notes.get((hub, _RECEIPT))
-            taken = int(bytes(receipt[4][0])) if receipt else 0
+            taken = int(receipt[4][0]) if receipt else 0
             if self._put_count - taken >= self._depth and not self._is_hub:
                 return None
             number = self._put_count + 1
@@ -119,7 +119,8 @@ class Queue(Outlet):
         return False if is_over else None
 
 
-def _put(mail: Mail, self: Queue, value: object) -> bool:
+def _put(mail: Mail, arguments: tuple[Queue, object]) -> bool:
+    self, value = arguments
     packed = pack(value)
     taken = self._try_to_put(packed)
     if taken is None:
@@ -129,18 +130,20 @@ def _put(mail: Mail, self: Queue, value: object) -> bool:
     return bool(taken)
 
 
-def _get(mail: Mail, self: Queue, timeout: Any) -> Any:
+def _get(mail: Mail, arguments: tuple[Queue, Any]) -> Any:
+    self, timeout = arguments
     if not self._is_hub:
         raise OmnidistError(
             f"Only rank {self._hub} can take items from this Queue{mail.group.in_group}, not rank "
             f"{mail.group.job_rank}. Give each learner a queue of its own."
         )
-    timeout = check_timeout(timeout)
+    if timeout is not None:
+        timeout = check_timeout(timeout)
     hand: list[Letter] = []
-    post, tray = mail.post, self._tray
+    post, tray, others = mail.post, self._tray, mail.group.size - 1
     try:
-        if not post.take_in_turn(tray, hand):
-            attempt = partial(post.take_in_turn, tray, hand)
+        if not post.take_in_turn(tray, others, hand):
+            attempt = partial(post.take_in_turn, tray, others, hand)
             found = mail.wait("get", attempt, None, self._judge_senders, timeout, self._closers)
             if not found:
                 return _EMPTY if found is None else _ENDED

@@ -24,6 +24,8 @@ from omnidist.transport.spans import Spans
 # the costs read there; what it asks for; and the letter's box, tag and cost.
 _HEADER = struct.Struct("=qqqqqQqq")
 _RECEIPT, _LOOK_AT_THE_BOARD = 1, 2
+_BATCH_BYTES = 256 << 10
+_EVENTS, _POLLIN, _DONTWAIT = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.DONTWAIT)  # quicker
 _GUARD = "inproc://zeromq.zap.01"  # where ZeroMQ asks whether to let a connection in
 _LOSSES = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | zmq.EVENT_CONNECT_RETRIED
 
@@ -111,10 +113,15 @@ class Courier:
             link.spent += cost
         return True
 
-    def offer(self, readers: Sequence[int], box: int, tag: int, spans: Spans, extra: bytes) -> None:
-        """A version. While an earlier one is on its way to a reader, only the newest waits."""
-        flat = flatten(extra, spans, _HEADER.size)
-        _HEADER.pack_into(flat, 0, self._rank, 0, 0, 0, 0, box, tag, 0)
+    def offer(self, readers: Sequence[int], box: int, tag: int, spans: Spans, lead: bytes) -> None:
+        """A version. While an earlier one is on its way to a reader, only the newest waits.
+
+        It arrives as two views: of the lead, and of all the spans.
+        """
+        flat = flatten(lead, spans, _HEADER.size)
+        # It has no number. In place of a receipt, it says where the lead starts and ends.
+        start = _HEADER.size + 8 * (2 + len(spans))
+        _HEADER.pack_into(flat, 0, self._rank, 0, start, start + len(lead), 0, box, tag, 0)
         frame = zmq.Frame(flat, copy=True)  # All readers share it.
         with self._lock:
             for reader in readers:
@@ -214,7 +221,7 @@ class Courier:
         if link.socket and not link.is_lost:
             try:
                 # pyzmq lets go of uncopied memory at exit, before the last letters have left.
-                link.socket.send(frame, zmq.DONTWAIT, copy=not isinstance(frame, zmq.Frame))
+                link.socket.send(frame, _DONTWAIT, copy=not isinstance(frame, zmq.Frame))
             except zmq.Again:
                 link.is_lost = True
 
@@ -257,18 +264,21 @@ class Courier:
         ring: Callable[[], object],
         announce: Callable[[], object],
     ) -> None:
-        poller = zmq.Poller()
-        with self._guard, self._inbox, contextlib.suppress(zmq.ContextTerminated):
+        poller, inbox = zmq.Poller(), self._inbox
+        with self._guard, inbox, contextlib.suppress(zmq.ContextTerminated):
             poller.register(self._guard, zmq.POLLIN)
-            poller.register(self._inbox, zmq.POLLIN)
+            poller.register(inbox, zmq.POLLIN)
             while True:
-                for socket, _ in poller.poll():
-                    if socket is self._guard:
-                        self._check_token()
-                    elif self._take_in(self._inbox.recv(copy=False).buffer, deliver):
+                if self._guard in dict(poller.poll()):
+                    self._check_token()
+                # Several at a time: a thread that is woken for each would fight for the GIL.
+                taken = 0
+                while taken < _BATCH_BYTES and int(inbox.get(_EVENTS)) & _POLLIN:
+                    frame = inbox.recv(0, False).buffer
+                    taken += len(frame) + 1024
+                    if self._take_in(frame, deliver):
                         announce()
-                    else:
-                        ring()
+                ring()
 
     def _check_token(self) -> None:
         version, request, *_, password = self._guard.recv_multipart()
@@ -278,10 +288,11 @@ class Courier:
     def _take_in(self, frame: memoryview, deliver: Callable[[Letter], object]) -> bool:
         """Return whether it is an announcement."""
         src, number, confirmed, credited, wish, box, tag, cost = _HEADER.unpack_from(frame)
+        if not number:  # a version, which all readers get alike
+            deliver((box, src, tag, 0, [frame[confirmed:credited], frame[credited:]]))
+            return False
         if len(frame) > _HEADER.size:
-            deliver((box, src, tag, cost, unflatten(frame[_HEADER.size :])))
-        if not number:
-            return False  # A version, which all readers get alike.
+            deliver((box, src, tag, cost, unflatten(frame, _HEADER.size)))
         with self._lock:
             link = self._link(src)
             if number > link.arrived:

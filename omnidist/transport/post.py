@@ -111,7 +111,7 @@ class Post:
         self, dst: int, box: int, tag: int, is_counted: bool, outline: bytes, spans: Spans
     ) -> bool:
         flat = flatten(outline, spans)
-        self.deliver((box, dst, tag, int(is_counted), unflatten(memoryview(flat))))
+        self.deliver((box, dst, tag, int(is_counted), unflatten(flat)))
         self.ring()
         return True
 
@@ -167,19 +167,24 @@ class Post:
             self.routes[sender].credit(sender, cost)
         return True
 
-    def take_in_turn(self, tray: Tray, hand: list[Letter]) -> bool | None:
-        """Likewise the next item."""
+    def take_in_turn(self, tray: Tray, others: int, hand: list[Letter]) -> bool | None:
+        """Likewise the next item, of so many other senders."""
         if self.is_nested():
             return None
-        self.sort()
         lines = tray.lines
         with self.lock:
+            # No more than it takes to know whose turn it is: the sender waits for its receipt.
+            while self.arrivals or (len(lines) - (self.rank in lines) < others and self.collect()):
+                self._file_arrivals()
             while lines:
                 sender, line = next(iter(lines.items()))
                 if line:
                     hand += (line[0],)
                     del line[0]
-                    lines.move_to_end(sender)
+                    if line:
+                        lines.move_to_end(sender)
+                    else:
+                        del lines[sender]
                     return True
                 del lines[sender]
         return None

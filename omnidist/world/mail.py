@@ -12,13 +12,13 @@ from omnidist.world import serving
 from omnidist.world.communicator import Communicator
 from omnidist.world.mail_wait import MailWait, lose_peer
 from omnidist.world.process import process
-from omnidist.world.waiting import LONGEST_GAP_SECONDS
 from omnidist.world.watch import Cause, Watch
 
 T = TypeVar("T")
 Absences = dict[int, Cause]
 
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.1  # until a wait counts as long
+_LOOK_SECONDS = 0.33  # between looks for deaths: well within the parent's patience
 _NOBODY: Absences = {}
 
 
@@ -38,7 +38,7 @@ class Mail:
             ranks = {*(self.group.ranks if rank is None else [rank])} - {self.watch.rank}
             found = self.watch.absences(self.group, ranks)
             # What was once seen stays, since the board may fall silent.
-            known = news, now + LONGEST_GAP_SECONDS, found | (known[2] if known else {})
+            known = news, now + _LOOK_SECONDS, found | (known[2] if known else {})
             self._absences[rank] = known
         return known[2]
 
@@ -91,7 +91,7 @@ class Mail:
                     ranks = group.others if whom is None else [whom]
                     gone = {*absent, *excused()}
                     long_wait.poll([r for r in ranks if r not in gone] or [self.watch.rank])
-                nap = LONGEST_GAP_SECONDS if long_wait else _POLL_SECONDS
+                nap = _LOOK_SECONDS if long_wait else _POLL_SECONDS
                 bell.sleep(rung, min(nap, deadline - now), not long_wait)
                 if process.observers:
                     process.local.thread.waited += monotonic() - now

@@ -19,6 +19,7 @@ from omnidist.world.membership import Membership
 from omnidist.world.waiting import heed, raised_by, show_ranks
 from omnidist.world.watch import SAVING, Cause, Waiting, Watch
 
+_LONGEST_GAP_SECONDS = 1.0  # between looks for a deadlock. They are much of what waiting costs.
 _COUNT_THEM = "Count the messages that are to come, or end with one that says so."
 _numbers = itertools.count(1)
 
@@ -59,7 +60,7 @@ class MailWait:
             if not self._has_timeout:
                 self._look_for_circle(wakers)
             is_near = self._lookout.circle and not self._lookout.has_warned
-            self._next_look = waited + (0 if is_near else deadlock.LOOK_SECONDS)
+            self._next_look = waited + (0 if is_near else min(waited, _LONGEST_GAP_SECONDS))
         if self._has_timeout:
             return
         if waited >= settings.timeout:

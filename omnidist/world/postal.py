@@ -1,5 +1,6 @@
 """Opening this process's post as the job forms, and closing it so that no letter is lost."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 from functools import partial
@@ -38,6 +39,11 @@ def open_post(
             post.use_lanes(lanes)
     if len(post.routes) == rendezvous.size:
         return
+
+    if not post.lanes:
+        with contextlib.suppress(OSError):  # only for their bell, which is the quicker
+            alone = (post.rank,)
+            post.use_lanes(Lanes(Lanes.create(1), alone, post.rank, False, post.arrivals.append))
 
     from omnidist.transport.courier import Courier  # Most jobs are spared importing ZeroMQ.
 

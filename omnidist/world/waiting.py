@@ -33,7 +33,7 @@ from omnidist.world.watch import (
     died,
 )
 
-LONGEST_GAP_SECONDS = 0.25  # between looks at the peers: well within the parent's patience
+_LONGEST_GAP_SECONDS = 0.25  # between looks at the peers: well within the parent's patience
 _SKEW_SECONDS = 0.2  # for a launcher to pass one Ctrl-C on to all of its ranks
 _SHOWN_STACKS = 3
 _SHOWN_FRAMES = 8
@@ -71,7 +71,7 @@ class Wait:
         if not self._announced and waited >= answer_at:
             self._announce()
         if waited >= self._next_look:  # ever more rarely: looks are most of what waiting costs
-            self._next_look = waited + min(waited, LONGEST_GAP_SECONDS)
+            self._next_look = waited + min(waited, _LONGEST_GAP_SECONDS)
             self._suspected = bool(self._departures() or self._in_state("gone") or self._excuses())
         if waited >= self._next_circle and not self._suspected:
             self._next_circle = waited + deadlock.LOOK_SECONDS

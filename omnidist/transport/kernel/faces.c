@@ -74,12 +74,8 @@ PyObject *bind_methods(PyObject *capsule, PyMethodDef *methods) {
     return bound;
 }
 
-/* A bytearray that loses a little at either end stays where it is. */
-PyObject *new_aligned(size_t bytes) {
-    if (bytes < 4 * ALIGNMENT) return PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)bytes);
-    PyObject *array = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)bytes + ALIGNMENT);
-    if (array && (PySequence_DelSlice(array, 0, (Py_ssize_t)(-(size_t)PyByteArray_AsString(array) % ALIGNMENT)) ||
-                  PyByteArray_Resize(array, (Py_ssize_t)bytes)))
-        Py_CLEAR(array);
-    return array;
+bool keep(PyObject *list, PyObject *new) {
+    bool is_kept = new && !PyList_Append(list, new);
+    Py_XDECREF(new);
+    return is_kept;
 }

@@ -4,9 +4,12 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include <stdbool.h>
+
 #include "span.h"
 
 #define FAST(function) (PyCFunction)(void (*)(void))function, METH_FASTCALL, NULL
+#define LONG_COPY (64 << 10) /* worth giving up the GIL for */
 #define ALIGNMENT 64 /* of torch's own tensors. The bits of a product may depend on it. */
 
 PyObject *refuse(const char *why);
@@ -28,7 +31,15 @@ char *map_front(int fd, uint64_t file_bytes, size_t bytes);
 /* A dict of the methods, bound to the capsule, whose reference it takes over. NULL without methods. */
 PyObject *bind_methods(PyObject *capsule, PyMethodDef *methods);
 
-/* An unset bytearray. Unless it is short, its data is aligned. */
-PyObject *new_aligned(size_t bytes);
+/* Appends a new reference, or NULL, and gives it up. */
+bool keep(PyObject *list, PyObject *new);
 
-extern PyMethodDef channel_functions[], lanes_functions[], shelf_functions[], tensor_functions[], outline_functions[];
+/* An unset bytearray. Unless it is short, its data is aligned. */
+PyObject *new_part(size_t bytes);
+
+/* A letter as it travels: `room` unset bytes, the number of its parts, their lengths, and the parts.
+ * The first span holds all but the parts. The caller frees the spans. */
+Span *lay_out(PyObject *outline, PyObject *pairs, size_t room, size_t *bytes);
+
+extern PyMethodDef channel_functions[], lanes_functions[], shelf_functions[], tensor_functions[], part_functions[],
+    outline_functions[];

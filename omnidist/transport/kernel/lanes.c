@@ -1,10 +1,11 @@
 #define _GNU_SOURCE
 #include "lanes.h"
 
-#include "gate.h"
 #include "region.h"
 
 #define PIECE_BYTES ((32 << 10) - LINE)
+#define BYTES_PER_NANOSECOND 6 /* a slow copy */
+#define RETRY_PERIOD 4
 #define COLD_STEP (256 << 10) /* read so much of a region between punches */
 
 /* Stands in for a stretch of one of its writer's streams. */
@@ -70,6 +71,21 @@ static size_t reclaim(Lanes *lanes) {
     return free;
 }
 
+/* How many of the bytes fit. Fresh pages cost many times the copy, so it gives a reader that keeps up
+ * a moment to free some pieces. If that is in vain, it does not try again for a while. */
+static size_t find_warm_room(Lanes *lanes, size_t bytes) {
+    size_t room = reclaim(lanes) * PIECE_BYTES;
+    if (room < bytes && bytes <= PIECES * PIECE_BYTES && lanes->overflows++ % RETRY_PERIOD == 0) {
+        int64_t start = now(), waited = 0;
+        for (; room < bytes && waited < (int64_t)bytes / BYTES_PER_NANOSECOND; waited = now() - start) {
+            linger(lanes->spin, waited);
+            room = reclaim(lanes) * PIECE_BYTES;
+        }
+        if (room >= bytes) lanes->overflows = 0;
+    }
+    return least(room, bytes);
+}
+
 /* The lowest, so that light traffic touches little memory. */
 static int lend(Lanes *lanes, int reader, uint32_t number) {
     int word = 0;
@@ -101,7 +117,7 @@ int lanes_write(Lanes *lanes, int reader, const Span *spans, size_t bytes) {
     if (atomic_load(&desk(lanes, reader)->is_closed)) return 0;
     Lane *own = lane(lanes, lanes->rank, reader);
     uint64_t at = atomic_load_explicit(&own->written, memory_order_relaxed);
-    const uint64_t end = at + bytes, warm_end = at + least(bytes, reclaim(lanes) * PIECE_BYTES);
+    const uint64_t end = at + bytes, warm_end = at + find_warm_room(lanes, bytes);
     if (!at) atomic_fetch_or(&desk(lanes, reader)->writers[lanes->rank / 64], (uint64_t)1 << lanes->rank % 64);
 
     /* Only this can fail, so it comes before anything is published. */
@@ -111,6 +127,9 @@ int lanes_write(Lanes *lanes, int reader, const Span *spans, size_t bytes) {
         int error = write_cold(lanes, reader, rest, warm_end, end);
         if (error) return error;
     }
+    const size_t warm_bytes = warm_end - at;
+    Copier *copier = &lanes->copiers[reader];
+    copier_begin(copier, warm_bytes);
     /* Piece by piece, so that a reader that waits copies one while the next is written. */
     for (uint32_t number = atomic_load_explicit(&own->pieces_written, memory_order_relaxed); at < warm_end;) {
         int index = lend(lanes, reader, number);
@@ -118,11 +137,12 @@ int lanes_write(Lanes *lanes, int reader, const Span *spans, size_t bytes) {
         size_t length = least(PIECE_BYTES, warm_end - at);
         piece->start = at;
         piece->length = length;
-        pack(&cursor, piece->data, length);
+        copier_pack(copier, &cursor, piece->data, length);
         own->pieces[number % PIECES] = (uint8_t)index;
         atomic_store_explicit(&own->pieces_written, ++number, memory_order_release);
         publish(lanes, reader, at += length);
     }
+    copier_end(copier, warm_bytes);
     if (warm_end < end) publish(lanes, reader, end);
     return 0;
 }

@@ -5,8 +5,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "copier.h"
 #include "fold.h"
-#include "span.h"
 
 #define PIECES 128 /* in a rank's warm part */
 
@@ -17,14 +17,16 @@ typedef struct {
     bool spin; /* whether every rank has a core to spin on */
 
     uint64_t lent[PIECES / 64]; /* a bit for each piece that may be unread */
+    unsigned overflows;
     struct { int reader; uint32_t number; } loans[PIECES];
     struct { uint64_t at, cold_end, punched; } reading[MAX_RANKS];
+    Copier copiers[MAX_RANKS];
 } Lanes;
 
 size_t lanes_front_bytes(int size);
 uint64_t lanes_file_bytes(int size);
 
-/* Never waits. Writes all and returns 0, or else nothing and returns an errno. */
+/* Waits for a moment at most. Writes all and returns 0, or else nothing and returns an errno. */
 int lanes_write(Lanes *lanes, int reader, const Span *spans, size_t bytes);
 
 /* Reads what has come, up to the span's size, and moves the span on. Returns 0 or an errno. */

@@ -7,7 +7,6 @@
 #include "lanes.h"
 
 #define CAPSULE "omnidist.lanes"
-#define LONG_COPY (64 << 10) /* worth giving up the GIL for */
 
 /* In a lane it is followed by the parts' lengths, and then by the parts. */
 typedef struct {
@@ -73,19 +72,15 @@ static int write_letter(Office *office, int peer, const Span *spans, size_t byte
 }
 
 static PyObject *py_send(PyObject *capsule, PyObject *const *args, Py_ssize_t count) {
-    if (count != 6 || !PyBytes_Check(args[4]) || !PyList_Check(args[5])) return refuse("see _kernel.pyi");
+    if (count != 6) return refuse("see _kernel.pyi");
     Office *office = office_of(capsule);
-    size_t bytes, parts = 1 + (size_t)PyList_Size(args[5]), lead = sizeof(Header) + parts * sizeof(uint64_t);
+    size_t bytes, room = offsetof(Header, parts);
     int peer = peer_of(office, args[0]), error;
-    Header header = {now(), PyLong_AsUnsignedLongLong(args[1]), PyLong_AsLongLong(args[2]), 0, parts};
-    Span *spans = PyErr_Occurred() ? NULL : read_spans(args[5], 2, 1, &bytes);
+    Header header = {now(), PyLong_AsUnsignedLongLong(args[1]), PyLong_AsLongLong(args[2]), 0, 0};
+    Span *spans = PyErr_Occurred() ? NULL : lay_out(args[4], args[5], room, &bytes);
     if (!spans) return NULL;
-    if (!(spans[0].data = PyMem_Malloc(spans[0].size = lead))) return PyMem_Free(spans), PyErr_NoMemory();
-    spans[1] = (Span){PyBytes_AsString(args[4]), (size_t)PyBytes_Size(args[4])};
-    bytes += lead + spans[1].size;
     header.cost = args[3] == Py_True ? bytes : 0;
-    *(Header *)spans[0].data = header;
-    for (size_t part = 0; part < parts; part++) ((uint64_t *)(spans[0].data + sizeof header))[part] = spans[1 + part].size;
+    memcpy(spans[0].data, &header, room);
 
     PyThreadState *thread = NULL;
     if (bytes >= LONG_COPY || !PyThread_acquire_lock(office->writing, NOWAIT_LOCK)) {
@@ -95,7 +90,6 @@ static PyObject *py_send(PyObject *capsule, PyObject *const *args, Py_ssize_t co
     error = write_letter(office, peer, spans, bytes, header.cost);
     PyThread_release_lock(office->writing);
     if (thread) PyEval_RestoreThread(thread);
-    PyMem_Free(spans[0].data);
     PyMem_Free(spans);
     return error > 0 ? raise_errno(error) : PyBool_FromLong(!error);
 }
@@ -130,11 +124,9 @@ static int read_rest(Office *office, int peer) {
         int filled = fill_gap(office, peer);
         size_t next = (size_t)PyList_Size(arrival->parts);
         if (filled < 1 || next == arrival->header.parts) return filled;
-        PyObject *part = new_aligned(arrival->lengths[next]);
-        bool is_kept = part && !PyList_Append(arrival->parts, part);
-        if (is_kept) arrival->gap = (Span){PyByteArray_AsString(part), arrival->lengths[next]};
-        Py_XDECREF(part);
-        if (!is_kept) return -1;
+        PyObject *part = new_part(arrival->lengths[next]);
+        if (!keep(arrival->parts, part)) return -1;
+        arrival->gap = (Span){PyByteArray_AsString(part), arrival->lengths[next]};
     }
 }
 

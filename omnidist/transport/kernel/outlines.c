@@ -31,12 +31,6 @@ static bool put_number(Outline *outline, uint64_t number, int bytes, bool is_big
     return put(outline, digits, (size_t)bytes);
 }
 
-static bool keep(PyObject *list, PyObject *new) {
-    bool is_kept = new && !PyList_Append(list, new);
-    Py_XDECREF(new);
-    return is_kept;
-}
-
 static bool is_new(Outline *outline, PyObject *value) {
     for (size_t at = 0; at < outline->count; at++)
         if (outline->seen[at] == value) return false;

@@ -59,7 +59,9 @@ int shelf_write(Shelf *shelf, const Span *spans, uint64_t count, Span extra) {
     trim(shelf, slot, shelf->bytes + extra.size);
     int error = map_slot(shelf, slot);
     if (error || (error = access_region(shelf->fd, 1 + (uint64_t)slot, shelf->bytes, extra, WRITE))) return error;
-    pack(&(Cursor){spans, 0}, shelf->slots[slot], shelf->bytes);
+    copier_begin(&shelf->copier, shelf->bytes);
+    copier_pack(&shelf->copier, &(Cursor){spans, 0}, shelf->slots[slot], shelf->bytes);
+    copier_end(&shelf->copier, shelf->bytes);
     front(shelf)->extra_bytes[slot] = extra.size;
     atomic_store(&front(shelf)->newest, count * MAX_SLOTS + (uint64_t)slot);
     return 0;

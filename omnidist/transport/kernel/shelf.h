@@ -5,8 +5,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "copier.h"
 #include "fold.h"
-#include "span.h"
 
 #define MAX_SLOTS (MAX_RANKS + 1) /* one for each reader, the newest, and the next */
 
@@ -17,6 +17,7 @@ typedef struct {
     size_t bytes; /* of a version, without its extra */
 
     int pinned;
+    Copier copier;
     char *slots[MAX_SLOTS]; /* mapped when first needed */
     size_t filled[MAX_SLOTS]; /* by the writer, in bytes */
 } Shelf;

@@ -48,10 +48,7 @@ static PyObject *py_write(PyObject *capsule, PyObject *const *args, Py_ssize_t c
     PyMem_Free(spans);
     PyObject *readers = error ? raise_errno(error) : PyList_New(0);
     for (int reader = 0; readers && reader < holder->shelf.size; reader++) {
-        if (!shelf_take_request(&holder->shelf, reader)) continue;
-        PyObject *number = PyLong_FromLong(reader);
-        if (!number || PyList_Append(readers, number)) Py_CLEAR(readers);
-        Py_XDECREF(number);
+        if (shelf_take_request(&holder->shelf, reader) && !keep(readers, PyLong_FromLong(reader))) Py_CLEAR(readers);
     }
     return readers;
 }
