@@ -53,13 +53,13 @@ fuzz: .venv/test.installed
 # and the sanitizer holds on to freed memory, which a test of memory use would count.
 sanitize: .venv/test.installed
 	rm -rf build/sanitize && mkdir -p build/sanitize
-	cp -r omnidist tests setup.py setup.cfg pyproject.toml README.md build/sanitize
+	cp -r docs omnidist tests setup.py setup.cfg pyproject.toml README.md build/sanitize
 	cd build/sanitize && rm -f omnidist/transport/*.so && \
 	  CFLAGS="-g -fsanitize=address,undefined -fno-sanitize-recover=all" \
 	  ../../$(BIN)/python setup.py --quiet build_ext --inplace && \
 	  LD_PRELOAD="$$(cc -print-file-name=libasan.so) $$(cc -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=32 PYTHONPATH=$$PWD \
-	  ../../$(BIN)/python -m pytest -k "(shm and not test_faults and not test_memory) or (test_kernel and not threads) or test_moments or (test_native and not gloo)"
+	  ../../$(BIN)/python -m pytest -k "(shm and not test_faults and not test_memory) or (test_kernel and not threads) or test_moments or ((test_native or test_message_values) and not gloo)"
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
