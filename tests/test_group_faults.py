@@ -26,7 +26,7 @@ from omnidist.transport.board import SharedBoard, Topic
 from omnidist.transport.store_client import StoreClient
 from omnidist.world import deadlock
 from omnidist.world.group import current_communicator
-from omnidist.world.watch import Status, Waiting
+from omnidist.world.notices import Status, Waiting
 from ranks import own, this_process
 from usage import usage
 

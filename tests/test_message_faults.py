@@ -23,9 +23,10 @@ import zmq
 import omnidist as od
 from omnidist import DeadlockError, PeerLostError, PublishedParams, Queue, get_rank, recv, send
 from omnidist.transport.courier import Courier
+from omnidist.transport.sockets import Sockets
 from omnidist.world import deadlock
 from omnidist.world.group import current_communicator
-from omnidist.world.watch import Status, Waiting
+from omnidist.world.notices import Status, Waiting
 from ranks import linux, own
 from test_group_faults import error_of, wait_in
 from test_hosts import hosts, reports_of, start_ranks  # noqa: F401 (a fixture)
@@ -466,8 +467,8 @@ def test_strays_without_the_token_get_nothing_in_and_disturb_nobody(pools):
     def run():
         if get_rank() == 0:
             post = current_communicator().watch.post
-            address, number = post.courier.address, current_communicator().box.number
-            stray = Courier(1, "a wrong token", "127.0.0.1")
+            address, number = post.courier.sockets.address, current_communicator().box.number
+            stray = Courier(1, Sockets("a wrong token", "127.0.0.1"))
             stray.start([address], print, print, print)
             stray.send(0, number, 0, True, pickle.dumps(Bomb()), [])
             host, port = address.removeprefix("tcp://").split(":")

@@ -8,8 +8,8 @@ from omnidist.exchange.values import Packed, open_letter, pack
 from omnidist.system.arguments import check_int
 from omnidist.transport.letters import Letter
 from omnidist.world.mail import Absences, Mail
+from omnidist.world.notices import Cause
 from omnidist.world.process import process
-from omnidist.world.watch import Cause
 
 _MAX_TAG = (1 << 63) - 1
 _NOBODY = Cause("no other rank is left to send anything", "", is_clean=True)

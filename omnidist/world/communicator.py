@@ -10,9 +10,10 @@ from omnidist.transport.base import Lone, Transport
 from omnidist.transport.boxes import Index, box_number
 from omnidist.transport.nccl import Nccl
 from omnidist.world.membership import Membership
+from omnidist.world.notices import SEE_ITS_ERROR, Cause
 from omnidist.world.unwinding import hide_our_context
 from omnidist.world.waiting import Wait
-from omnidist.world.watch import SEE_ITS_ERROR, Cause, Watch
+from omnidist.world.watch import Watch
 
 
 class Communicator(Membership):

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from omnidist.errors import name_ranks, warn
-from omnidist.world.watch import Cause, Place, Status, Waiting, Watch
+from omnidist.world.notices import Cause, Place, Status, Waiting
+from omnidist.world.watch import Watch
 
 LOOK_SECONDS = 0.5  # into a wait, and between looks
 

@@ -12,8 +12,8 @@ from omnidist.errors import OmnidistError, call_site, short_path
 from omnidist.system.settings import read_settings
 from omnidist.world.communicator import Communicator
 from omnidist.world.lifecycle import joined_world, refuse_in_worker
+from omnidist.world.notices import SAME_CALLS, Cause
 from omnidist.world.process import process
-from omnidist.world.watch import SAME_CALLS, Cause
 
 
 @dataclass(eq=False, slots=True)

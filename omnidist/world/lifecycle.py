@@ -19,10 +19,11 @@ from omnidist.world import cluster, lineage, postal, serving, stores
 from omnidist.world.identity import local_world_size
 from omnidist.world.joining import World, form_world, lone_world, use_device
 from omnidist.world.lineage import Role
+from omnidist.world.notices import FINISHED, SAME_CALLS, SEE_ITS_ERROR, Cause
 from omnidist.world.placement import Placement
 from omnidist.world.process import process
 from omnidist.world.unwinding import status_of, uncaught_error
-from omnidist.world.watch import FINISHED, SAME_CALLS, SEE_ITS_ERROR, Cause, Watch
+from omnidist.world.watch import Watch
 
 _DISCONNECT_SECONDS = 10
 _UNWIND_SECONDS = 1

@@ -11,8 +11,9 @@ from omnidist.transport.boxes import Index, box_number
 from omnidist.world import serving
 from omnidist.world.communicator import Communicator
 from omnidist.world.mail_wait import MailWait, lose_peer
+from omnidist.world.notices import Cause
 from omnidist.world.process import process
-from omnidist.world.watch import Cause, Watch
+from omnidist.world.watch import Watch
 
 T = TypeVar("T")
 Absences = dict[int, Cause]

@@ -16,8 +16,9 @@ from omnidist.system.arguments import MAX_RANKS
 from omnidist.system.clock import RunningTime
 from omnidist.world import deadlock
 from omnidist.world.membership import Membership
+from omnidist.world.notices import SAVING, Cause, Waiting
 from omnidist.world.waiting import heed, raised_by, show_ranks
-from omnidist.world.watch import SAVING, Cause, Waiting, Watch
+from omnidist.world.watch import Watch
 
 _LONGEST_GAP_SECONDS = 1.0  # between looks for a deadlock. They are much of what waiting costs.
 _COUNT_THEM = "Count the messages that are to come, or end with one that says so."

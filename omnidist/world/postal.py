@@ -45,14 +45,16 @@ def open_post(
             alone = (post.rank,)
             post.use_lanes(Lanes(Lanes.create(1), alone, post.rank, False, post.arrivals.append))
 
-    from omnidist.transport.courier import Courier  # Most jobs are spared importing ZeroMQ.
+    # Most jobs are spared importing ZeroMQ.
+    from omnidist.transport.courier import Courier
+    from omnidist.transport.sockets import Sockets
 
     token = rendezvous.all_gather(os.urandom(16).hex())[0]
     try:
-        courier = Courier(post.rank, token, network.own_address(interface, len(hosts) == 1))
+        sockets = Sockets(token, network.own_address(interface, len(hosts) == 1))
     except OSError as error:
         raise LaunchError(f"rank {post.rank} cannot listen for messages: {error}") from None
-    post.use_courier(courier, rendezvous.all_gather(courier.address))
+    post.use_courier(Courier(post.rank, sockets), rendezvous.all_gather(sockets.address))
 
 
 def close_post(watch: Watch, settings: Settings, clean: bool) -> None:

@@ -114,7 +114,7 @@ class Process:
         # The threads behind these did not come along, and their destructors would wait for them.
         leak(self.world, self.groups, self.store, self.serving, self.parents_group)
         if courier := self.world and self.world.peers and self.world.peers.watch.post.courier:
-            courier.disown()
+            courier.sockets.disown()
         if dist.is_initialized():
             leak(*dist.distributed_c10d._world.pg_map)
             self.parents_group = dist.group.WORLD

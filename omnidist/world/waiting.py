@@ -21,7 +21,7 @@ from omnidist.errors import (
 from omnidist.system.clock import RunningTime
 from omnidist.world import deadlock
 from omnidist.world.membership import RESCUE, Membership
-from omnidist.world.watch import (
+from omnidist.world.notices import (
     FINISHED,
     SAME_CALLS,
     SAVING,
@@ -29,9 +29,9 @@ from omnidist.world.watch import (
     Cause,
     Departure,
     Waiting,
-    Watch,
     died,
 )
+from omnidist.world.watch import Watch
 
 _LONGEST_GAP_SECONDS = 0.25  # between looks at the peers: well within the parent's patience
 _SKEW_SECONDS = 0.2  # for a launcher to pass one Ctrl-C on to all of its ranks

@@ -2,84 +2,32 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from omnidist.errors import OmnidistError, name_ranks
+from omnidist.errors import OmnidistError
 from omnidist.system.host import Neighbour
 from omnidist.transport.board import Board, Notice, Topic
 from omnidist.transport.post import Post
 from omnidist.world.membership import Membership
+from omnidist.world.notices import (
+    FINISHED,
+    Cause,
+    Departure,
+    Excuse,
+    Place,
+    Status,
+    Waiting,
+    died,
+)
 
-SAME_CALLS = "Every rank must make the same calls in the same order"
-SEE_ITS_ERROR = "Look for that rank's own error, above or in its log."
 _DIED_OR_BLOCKED = "It has exited or died, or a firewall does not pass all ports between the hosts."
 
 _OPEN = "open"  # in a notice on groups, in place of a departure
-# There too, in place of a group:
+# There too, in place of a group, as are the kinds of `Excuse`:
 _END = "end"  # the rank has left the job
 _STOP = "stop"  # it has been asked to stop, by this signal
 _MAIL = "mail"  # it uses messages; as it leaves, the last that it has sent over the network
-SAVING = "saving"  # an `Excuse`: it waits for the others to save with it
-FINISHED = "finished"  # an `Excuse`: its script has ended, though its process may live on
 _DEADLOCK = "deadlock"  # in a notice on waits: the latest that the rank has found
-
-Place = tuple[
-    str, int
-]  # of a wait: a group, and the number of an exchange or of a wait for a letter
-
-
-class Cause(NamedTuple):
-    """Why a rank leaves a group. Those that leave because of it pass it on."""
-
-    reason: str  # a clause, such as "rank 1 has finished"
-    advice: str
-    overdue: Sequence[int] = ()  # if it timed out: the ranks that it waited for
-    circle: Sequence[str] = ()  # if it was deadlocked: the groups in which ranks waited
-    signal: int = 0  # if one led to it
-    is_clean: bool = False  # It has finished, as opposed to having failed.
-
-
-def died(ranks: Sequence[int]) -> Cause:
-    return Cause(
-        f"{name_ranks(ranks)} {'has' if len(ranks) == 1 else 'have'} exited or died",
-        "Look for its error above, or for a kill by the system, such as for memory.",
-    )
-
-
-class Departure(NamedTuple):
-    time: float
-    rank: int
-    exchanges: int  # that it had completed
-    cause: Cause
-
-
-class Excuse(NamedTuple):
-    """Why a rank will enter no further exchange for now. It has not left its groups."""
-
-    cause: Cause
-    progress: dict[str, int]  # the exchanges that it has completed in each of them
-    whom: Sequence[int]  # the ranks that should not wait for it
-
-
-class Waiting(NamedTuple):
-    group: str
-    exchange: int  # For a letter it is negative.
-    where: str  # the call, its line and its group
-    wakers: tuple[int, ...] = ()  # for a letter: the ranks of which any could end the wait
-    looks: int = 0  # for a letter: in vain, since it saw a circle
-
-    @property
-    def place(self) -> Place:
-        return self.group, self.exchange
-
-
-class Status(NamedTuple):
-    """What a rank said while it waited. It may have gone on since."""
-
-    waits: list[Waiting]
-    progress: dict[str, int]  # the exchanges that it had completed in each of its groups
-    has_threads: bool  # others that have used omnidist
-    frames: Mapping[str, Sequence[int]] = {}  # by rank: those that have arrived and been sent
 
 
 class Watch:

@@ -18,9 +18,9 @@ from omnidist.world.forming import form_group
 from omnidist.world.group import Subgroup, current_communicator
 from omnidist.world.lifecycle import finished, joined_world
 from omnidist.world.membership import RESCUE
+from omnidist.world.notices import SAME_CALLS, SAVING, Cause
 from omnidist.world.process import process
 from omnidist.world.unwinding import chain, is_knock_on, uncaught_error
-from omnidist.world.watch import SAME_CALLS, SAVING, Cause
 
 T = TypeVar("T")
 
