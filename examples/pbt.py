@@ -3,7 +3,7 @@
     python examples/pbt.py --parallel 4
     python examples/pbt.py --parallel 8 --teams 4
 
-The teams begin with learning rates that span four orders of magnitude. After each round the weakest
+The teams begin with learning rates that span a factor of a thousand. After each round the weakest
 take the weights, the optimizer and the settings of one of the strongest, and perturb the settings.
 A lone process is one team, with nobody to copy.
 """

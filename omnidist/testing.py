@@ -41,7 +41,8 @@ class RankPool:
 
     A test that fails leaves nothing broken for the next: the pool forms a new group, or if it
     must, starts new processes. Groups from `split`, queues and unread messages end with each run.
-    Other state in the ranks, such as globals and seeds, carries over.
+    Other state in the ranks, such as globals and seeds, carries over. A rank whose function has
+    returned has not finished, so a queue ends only when its senders close it.
 
     Args:
         size: The number of ranks.

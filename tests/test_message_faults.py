@@ -14,6 +14,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -26,8 +27,8 @@ from omnidist.transport.courier import Courier
 from omnidist.transport.sockets import Sockets
 from omnidist.world import deadlock
 from omnidist.world.group import current_communicator
-from omnidist.world.notices import Status, Waiting
-from ranks import linux, own
+from omnidist.world.notices import Cause, Status, Waiting
+from ranks import linux, own, this_process
 from test_group_faults import error_of, wait_in
 from test_hosts import hosts, reports_of, start_ranks  # noqa: F401 (a fixture)
 
@@ -107,6 +108,47 @@ def test_a_finished_rank_is_skipped_and_releases_those_that_wait_to_send(trio):
     message, said, _ = trio.run(run)
     assert message == ("last", 2, 0)
     assert said == "omnidist: rank 1 leaves 1 message unread, from rank 2.\n"
+
+
+@pytest.mark.parametrize("is_caught", [True, False])
+def test_an_exception_in_an_actors_with_block_is_a_failure_unless_it_is_caught(pair, is_caught):
+    def run():
+        team = od.split(0)
+        with team, contextlib.suppress(ZeroDivisionError), Queue() as queue:
+            if get_rank() == 0:
+                assert queue.get() == "item"
+                return error_of(EOFError if is_caught else PeerLostError, queue.get)
+            queue.put("item")
+            raise ZeroDivisionError
+        if not is_caught:  # as the end of its script would
+            team._own.close(Cause("rank 1 has failed", ""), "has failed")
+
+    assert pair.run(run)[0].startswith("the queue is empty" if is_caught else "rank 1 has failed")
+
+
+def test_a_thread_that_has_only_refreshed_counts_as_a_user():
+    params, counts = PublishedParams(torch.zeros(1)), [this_process().count_threads()]
+    thread = threading.Thread(
+        target=lambda: counts.append(params.refresh() + this_process().count_threads())
+    )
+    thread.start()
+    thread.join()
+    assert counts[1] == counts[0] + 1
+
+
+def test_a_receiving_thread_that_fails_ends_the_waits(pools):
+    def run():
+        if get_rank():
+            od.barrier()
+            return send("too long for its memory", 0)
+        with (
+            mock.patch("omnidist.transport.courier.unflatten", side_effect=MemoryError),
+            mock.patch.object(threading, "excepthook", lambda _: None),
+        ):
+            od.barrier()
+            return error_of(PeerLostError, recv)
+
+    assert pools(2, "gloo").run(run)[0].startswith("the connection to rank 1 was lost")
 
 
 def test_a_lone_process_never_waits_for_others():
@@ -375,6 +417,11 @@ def test_a_send_as_the_last_statement_or_in_an_exit_handler_arrives(jobs, transp
                 time.sleep(0.05)
             report([recv().value.sum().item(), recv(tag=2).value])
             send("to itself", 0)
+            try:
+                recv(1, tag=3)
+            except PeerLostError:
+                pass  # It is handled, so it is not why the rank exits.
+            sys.exit(7)
         else:
             atexit.register(send, "from the handler", 0, 2)
             send(os.getpid(), 0)
@@ -382,8 +429,11 @@ def test_a_send_as_the_last_statement_or_in_an_exit_handler_arrives(jobs, transp
             send(torch.ones(10_000_000), 0)
     """
     result = jobs.run(body, env={"OMNIDIST_TRANSPORT": transport})
-    assert (result.status, result.reports) == (0, [[10_000_000, "from the handler"]])
-    assert result.stderr == "omnidist: rank 0 leaves 2 messages unread, from ranks 0-1.\n"
+    assert (result.status, result.reports) == (7, [[10_000_000, "from the handler"]])
+    assert result.stderr.splitlines() == [
+        "omnidist: rank 0 leaves 2 messages unread, from ranks 0-1.",
+        "omnidist: rank 0 exited with status 7.",
+    ]
 
 
 @linux

@@ -7,6 +7,7 @@ from omnidist.transport.boxes import Tray, box_number
 from omnidist.world.group import get_group
 from omnidist.world.mail import mail_of
 from omnidist.world.process import process
+from omnidist.world.unwinding import status_of
 
 Self = TypeVar("Self", bound="Outlet")
 
@@ -23,7 +24,7 @@ class Outlet:
         self._mail = mail_of(group)
         self._hub, self._is_hub = group.ranks[hub], hub == group.rank
         self._tray = self._mail.post.open(Tray(box_number(group.id, group.exchanges)))
-        self._is_closed = False
+        self._is_closed, self._last_words = False, b""
 
     def close(self) -> None:
         raise NotImplementedError
@@ -31,18 +32,27 @@ class Outlet:
     def __enter__(self: Self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._last_words = b"raised" if error and status_of(error) else b""
         self.close()
 
     def __reduce__(self) -> NoReturn:
         name = type(self).__name__
         raise TypeError(f"a {name} cannot be pickled or copied: every rank makes its own.")
 
-    def _send_note(self, rank: int, tag: int, text: bytes = b"") -> None:
+    def _send_note(self, rank: int, tag: int, text: bytes) -> None:
         self._mail.post.routes[rank].send(rank, self._tray.number, tag, False, text, [])
 
     def _closers(self) -> set[int]:
         return {rank for rank, tag in list(self._tray.notes) if tag == CLOSED}
+
+    def _raisers(self) -> set[int]:
+        """Those of them that an exception took out of their `with` block."""
+        return {
+            rank
+            for (rank, tag), note in list(self._tray.notes.items())
+            if tag == CLOSED and note[4][0]
+        }
 
     def _close(self) -> None:
         mail = self._mail
@@ -50,6 +60,6 @@ class Outlet:
             return
         if not mail.group.failure:  # If it has, the others know.
             for rank in mail.group.others if self._is_hub else [self._hub]:
-                self._send_note(rank, CLOSED)
+                self._send_note(rank, CLOSED, self._last_words)
         self._is_closed = True
         mail.post.close_box(self._tray)

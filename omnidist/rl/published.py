@@ -87,6 +87,7 @@ class PublishedParams(Outlet):
         """
         is_seen = is_dynamo_compiling() or process.observers or self._mail.group.settings.trace
         if at_least is None and not is_seen and self._newest() == self._count:
+            process.local.thread  # noqa: B018 (Now this thread has used omnidist.)
             return self._first + self._count  # Actors may ask at every step.
         return _REFRESH.run(self._mail, self, at_least)
 

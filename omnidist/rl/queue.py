@@ -18,6 +18,7 @@ from omnidist.world.mail import Absences, Mail
 from omnidist.world.process import process
 
 _RECEIPT = -2  # a note that holds the number of the latest item that has been taken
+_UNWINDING_SECONDS = 1.0
 _EMPTY, _ENDED = object(), object()
 
 
@@ -43,7 +44,7 @@ class Queue(Outlet):
             call.options = f"depth={self._depth}"
             self._open(call, call.check_rank("dst", dst))
             call.all_gather()
-        self._put_count = 0
+        self._put_count, self._has_ended = 0, False
         self._taken: dict[int, int] = {}  # by sender
         self._lock = threading.RLock()
 
@@ -113,10 +114,21 @@ class Queue(Outlet):
         if not (absent or self._tray.notes or self._mail.group.size == 1):
             return None
         closed = self._closers()
-        self._mail.raise_for_failures("get", absent, closed)
+        self._mail.raise_for_failures("get", absent, closed - self._raisers())
         # Another thread may have filed an item and a note since the attempt.
         is_over = len({*closed, *absent}) == self._mail.group.size - 1 and not self._tray.lines
         return False if is_over else None
+
+    def _await_failures(self) -> None:
+        """A sender that an exception took out of its `with` block may catch that, or fail of it."""
+
+        def judge(absent: Absences) -> bool | None:
+            self._mail.raise_for_failures("get", absent, self._closers() - raisers)
+            return raisers <= absent.keys() or None
+
+        if (raisers := self._raisers()) and not self._has_ended:
+            self._mail.wait("get", lambda: None, None, judge, _UNWINDING_SECONDS)
+        self._has_ended = True
 
 
 def _put(mail: Mail, arguments: tuple[Queue, object]) -> bool:
@@ -145,8 +157,11 @@ def _get(mail: Mail, arguments: tuple[Queue, Any]) -> Any:
         if not post.take_in_turn(tray, others, hand):
             attempt = partial(post.take_in_turn, tray, others, hand)
             found = mail.wait("get", attempt, None, self._judge_senders, timeout, self._closers)
+            if found is None:
+                return _EMPTY
             if not found:
-                return _EMPTY if found is None else _ENDED
+                self._await_failures()
+                return _ENDED
         _, sender, number, _, _ = hand[0]
         if sender != self._hub:
             self._acknowledge(sender, number)

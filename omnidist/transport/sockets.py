@@ -91,7 +91,7 @@ class Sockets:
 
     def disconnect(self) -> None:
         """For good. Frames that have not left yet are dropped."""
-        self._lost = set(range(len(self._addresses)))
+        self._lost.update(range(len(self._addresses)))
         while self._outgoing:
             socket, monitor = self._outgoing.popitem()[1]
             socket.disable_monitor()
@@ -131,7 +131,14 @@ class Sockets:
 
     def _serve(self, take_in: Callable[[memoryview], object], ring: Callable[[], object]) -> None:
         poller, inbox = zmq.Poller(), self._inbox
-        with self._guard, inbox, contextlib.suppress(zmq.ContextTerminated):
+        with (
+            self._guard,
+            inbox,
+            contextlib.suppress(zmq.ContextTerminated),
+            contextlib.ExitStack() as stack,
+        ):
+            # If this thread fails, as for memory, no wait must go on for frames that cannot come.
+            stack.callback(self._lost.update, range(len(self._addresses)))
             poller.register(self._guard, zmq.POLLIN)
             poller.register(inbox, zmq.POLLIN)
             while True:

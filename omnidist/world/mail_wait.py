@@ -37,7 +37,8 @@ def lose_peer(
     where = where_now(call, group)
     advice = _COUNT_THEM if cause.is_clean else cause.advice
     error = kind(f"{cause.reason}, while rank {watch.rank} is in {where}.\n{advice}")
-    watch.on_failure(error)
+    if not cause.is_clean:  # Else the job is not ending, and the script may well go on.
+        watch.on_failure(error)
     raise error
 
 

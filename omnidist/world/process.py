@@ -93,7 +93,7 @@ class Process:
     def count_threads(self) -> int:
         """Those that have used omnidist, and may again while this one waits."""
         this = threading.current_thread()
-        is_awaited = self.script_has_ended and not this.daemon and not self.local.thread.is_main
+        is_awaited = self.script_has_ended and not (this.daemon or this is threading.main_thread())
         return sum(not (is_awaited and user.is_main) for user in list(self.users))
 
     def is_exiting_parent(self) -> bool:
