@@ -161,9 +161,9 @@ def describe_growth(usages):
     return f"on the rank that grew most, memory {memory / 2**20:+.1f} MiB, {others}"
 
 
-def require_flat(usages):
+def require_flat(usages, slack=RSS_SLACK):
     for before, after in usages:
-        assert after.memory - before.memory < RSS_SLACK and after.is_within(before), (before, after)
+        assert after.memory - before.memory < slack and after.is_within(before), (before, after)
 
 
 def soak_collectives(size, seed, calls):
@@ -179,14 +179,18 @@ def soak_the_post(size, transport, seed, messages):
     env = {"OMNIDIST_TRANSPORT": transport.partition("+")[0]}
     with RankPool(size, env=env, timeout=60 + messages / 100) as pool:
         pool.run(use_transport, transport)
-        usages, shared = zip(*pool.run(soak_messages.soak, seed, messages), strict=True)
+        usages, shared, allocated = zip(*pool.run(soak_messages.soak, seed, messages), strict=True)
+    leaked = max(after - before for before, after in allocated)
     before, after = np.max(shared, axis=0) / 2**20
     print(
         f"{size} ranks on {transport}: {messages:,} messages, all right; "
-        f"{describe_growth(usages)}; shared memory from {before:.1f} to {after:.1f} MiB",
+        f"{describe_growth(usages)}; allocated {leaked / 2**20:+.1f} MiB; "
+        f"shared memory from {before:.1f} to {after:.1f} MiB",
         flush=True,
     )
-    require_flat(usages)
+    # ZeroMQ's backlog lies in its threads' heaps, which malloc keeps at their highest.
+    require_flat(usages, RSS_SLACK * (1 if transport == "shm" else 3))
+    assert leaked < RSS_SLACK / 2
     assert np.max(shared) <= size * soak_messages.WARM + soak_messages.HEADERS
 
 

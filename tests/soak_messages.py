@@ -2,8 +2,11 @@
 
 import collections
 import contextlib
+import ctypes
 import os
 import random
+import sys
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +18,7 @@ from soaking import LONGEST, TEAMS, WrongValue, dawdle, regroup
 from usage import usage
 
 WARM = 4 << 20  # bytes of shared memory that a sender may keep
+KEPT = 16 << 20  # bytes of private memory that a rank may
 HEADERS = 1 << 20
 TAGS = (0, 0, 1, 2, 7, 2**20)
 
@@ -209,14 +213,27 @@ def shared_bytes():
     return sum(sizes.values())
 
 
+def allocated_bytes():
+    """By malloc, and about so many by Python's own allocator."""
+
+    class Info(ctypes.Structure):
+        _fields_ = [("fields", ctypes.c_size_t * 10)]
+
+    ask = ctypes.CDLL(None).mallinfo2
+    ask.restype = Info
+    fields = ask().fields
+    return fields[4] + fields[7] + 64 * sys.getallocatedblocks()  # mapped, and in the heaps
+
+
 def soak(seed, messages):
     """On every rank, until all together have received that many.
 
-    Returns its usage and its shared bytes after a fifth of them, and at the end.
+    Returns its usage, shared bytes and allocated bytes, after a fifth of them and at the end.
     """
     dice, own_dice = random.Random(seed), random.Random(f"{seed} {omnidist.get_rank()}")
     table = np.random.default_rng(seed).integers(-1000, 1000, 2 * LONGEST).astype(np.float32)
     world, teams, usages, shared, total = (omnidist.everyone(), dice), [], [], [], 0
+    allocated = []
     for goal in (messages // 5, messages):
         while total < goal:
             if len(teams) == TEAMS and dice.random() < 0.3:
@@ -227,7 +244,12 @@ def soak(seed, messages):
         teams = []
         omnidist.split(0).close()
         omnidist.barrier()
+        with omnidist.alone():  # This takes the place of whatever buffers are kept for reuse.
+            omnidist.send(np.ones(KEPT, np.uint8), 0)
+            omnidist.recv()
+        time.sleep(0.2)  # A request to the store has a thread of its own.
         usages.append(usage())
+        allocated.append(allocated_bytes())
         shared.append(shared_bytes())
         omnidist.barrier()
-    return usages, shared
+    return usages, shared, allocated

@@ -39,6 +39,7 @@ def usage() -> Usage:
     with open("/proc/self/maps") as maps:
         segments = sum("memfd:omnidist" in line for line in maps)
     assert store and process.world and process.world.peers
+    threads = own.num_threads()  # first: a look at a board in the store starts one
     watch = process.world.peers.watch
     notices = [watch.board.read(topic, [watch.rank]) for topic in Topic]
     is_idle = (
@@ -47,7 +48,7 @@ def usage() -> Usage:
     return Usage(
         memory.rss - memory.shared,
         own.num_fds(),
-        own.num_threads(),
+        threads,
         segments,
         os.path.getsize(store.path) if is_idle else store.num_keys(),
         len(str(notices)),
