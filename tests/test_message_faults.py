@@ -151,12 +151,13 @@ def test_a_receiving_thread_that_fails_ends_the_waits(pools):
     assert pools(2, "gloo").run(run)[0].startswith("the connection to rank 1 was lost")
 
 
-def test_a_lone_process_never_waits_for_others():
-    assert "no other rank is left" in error_of(PeerLostError, recv)
-    error_of(EOFError, Queue().get, 10_000)
-    assert error_of(DeadlockError, recv, 0).startswith(
-        "rank 0 waits for itself:\n  rank 0: recv at"
-    )
+def test_a_job_of_one_never_waits_for_others(pools):
+    def run():
+        assert "no other rank is left" in error_of(PeerLostError, recv)
+        error_of(EOFError, Queue().get, 10_000)
+        return error_of(DeadlockError, recv, 0)
+
+    assert pools(1, "shm").run(run)[0].startswith("rank 0 waits for itself:\n  rank 0: recv at")
 
 
 def test_two_ranks_that_both_receive_first_are_named_and_go_on(pair):

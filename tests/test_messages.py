@@ -299,9 +299,10 @@ def test_under_compile_they_are_graph_breaks_and_under_a_trace_errors():
 
     compiled = torch.compile(echo, backend="eager")
     assert [compiled(torch.tensor(n)).item() for n in (1.0, 2.0)] == [3, 5]
+    rejected = current_communicator().rejected_calls
     with pytest.raises(OmnidistError, match="while torch traces"):
         torch.fx.symbolic_trace(echo)
-    assert current_communicator().rejected_calls == 0
+    assert current_communicator().rejected_calls == rejected
 
 
 def test_a_pool_leaves_no_message_for_the_next_test(pools):
