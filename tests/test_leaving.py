@@ -1,4 +1,4 @@
-"""Destroying NCCL's groups is collective, so a rank does it only if all will."""
+"""Leaving torch's groups. Destroying NCCL's is collective, so a rank does it only if all will."""
 
 import pytest
 import torch
@@ -45,3 +45,33 @@ def test_in_finally(pools):
         return destroyed
 
     assert pools(2, "shm").run(leave) == [[], []]
+
+
+def test_python_outlasts_a_thread_of_gloos_that_drops_a_tensor(jobs):
+    """That takes the GIL, and taking it from an interpreter that ends aborts the process."""
+    result = jobs.run(
+        """
+        import threading
+        if fork(2):
+            sys.exit()
+        kept = torch.distributed.group.WORLD  # as by a model
+        is_dropping = threading.Event()
+        class Slow:
+            def __del__(self):
+                is_dropping.set()
+                time.sleep(0.3)
+                report(threading.current_thread() is threading.main_thread())
+        tensor = torch.ones(1)
+        if get_rank() == 1:
+            tensor.slow = Slow()
+            omnidist.world.lifecycle._RELEASE_SECONDS = 2  # No real tensor is that slow.
+            torch.distributed.all_reduce(tensor, async_op=True)
+            del tensor
+            barrier()
+            is_dropping.wait()
+        else:
+            barrier()
+            torch.distributed.all_reduce(tensor)
+        """
+    )
+    assert result.succeeded() == [False]

@@ -157,6 +157,8 @@ def at_exit() -> None:
         time.sleep(0.01)
     if process.serving:
         serving.stay(process.serving, list(process.torch_groups), clean=not error)
+    if process.torch_groups:  # One that is kept, as by a model, still has its threads.
+        time.sleep(_RELEASE_SECONDS)
 
 
 def _join(
@@ -235,7 +237,6 @@ def _leave(event: str, error: BaseException | None = None) -> None:
         return
     if not clean or (group.nccl and group.is_broken):
         leak(dist.group.WORLD)  # Destroying waits for pending work; NCCL's, for peers.
-        time.sleep(_RELEASE_SECONDS)
     elif world.made_default_group:
         dist.destroy_process_group()
 
