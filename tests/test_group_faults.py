@@ -449,18 +449,24 @@ def test_while_rank_0_stays_a_peer_in_torchs_own_call_sees_it_go(jobs):
     assert [rank.finish(60).succeeded() for rank in ranks] == [[], ["raised"]]
 
 
-def test_a_daemon_thread_that_waits_at_exit_ends_in_silence(jobs):
-    body = """
+@pytest.mark.parametrize("peer_closes_first", [False, True])
+def test_a_daemon_thread_that_waits_at_exit_ends_in_silence(jobs, peer_closes_first):
+    body = f"""
         import threading
         if fork(2):
             sys.exit()
-        def wait(group):
+        def wait(group, call):
             with group:
-                barrier()
+                call()
         mine = split(0)
         if get_rank() == 0:
-            threading.Thread(target=wait, args=[mine], daemon=True).start()
-            time.sleep(0.2)
+            threading.Thread(target=wait, args=[everyone(), recv], daemon=True).start()
+            (thread := threading.Thread(target=wait, args=[mine, barrier], daemon=True)).start()
+            time.sleep(0.22)  # until just after one of its looks
+            if {peer_closes_first}:
+                lifecycle = omnidist.world.lifecycle
+                close = lifecycle.close_groups
+                lifecycle.close_groups = lambda *given: (thread.join(), close(*given))
         else:
             watch = omnidist.world.process.process.world.peers.watch
             while 0 not in watch.ended():

@@ -36,7 +36,6 @@ class Communicator(Membership):
         self.baton = [True]
         self.staging: dict[Hashable, Any] = {}  # its buffers, once they have been needed
         self.rejected_calls = 0  # since the last mismatch
-        self.is_exiting = False
         self.watch = watch if self.size > 1 else None
         self._wait: Wait | None = None
         self.box: Index | None = None  # for its messages
@@ -46,8 +45,7 @@ class Communicator(Membership):
             self.watch.open(self)
 
     def raise_if_unusable(self) -> None:
-        if self.is_exiting:
-            raise SystemExit  # This is a daemon thread, which ends without a word.
+        self.raise_if_exiting()
         self.raise_if_failed()  # Another thread may have closed the group.
 
     def poll(self) -> None:

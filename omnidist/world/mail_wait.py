@@ -32,6 +32,7 @@ def where_now(call: str, group: Membership) -> str:
 def lose_peer(
     cause: Cause, call: str, group: Membership, watch: Watch, kind: type[BaseException]
 ) -> NoReturn:
+    group.raise_if_exiting()
     heed(cause, watch)
     watch.has_lost_a_peer = True
     where = where_now(call, group)

@@ -29,6 +29,7 @@ class Membership:
         # What every later collective raises. Not the error itself, which would hold its frames.
         self.failure: tuple[type[OmnidistError], str] | None = None
         self.is_broken = False  # It has failed, as opposed to being closed.
+        self.is_exiting = False
 
     @property
     def others(self) -> list[int]:
@@ -62,6 +63,10 @@ class Membership:
         text = f"{self.label or 'the group'} is unusable since this: {cause}"
         self.failure = self.failure or (kind, text)
         self.is_broken = True
+
+    def raise_if_exiting(self) -> None:
+        if self.is_exiting:
+            raise SystemExit  # This is a daemon thread, which ends without a word.
 
     def raise_if_failed(self) -> None:
         if self.failure:

@@ -113,6 +113,7 @@ class Wait:
         cause: Cause,
         raised: type[BaseException] | None = None,
     ) -> NoReturn:
+        self._group.raise_if_exiting()  # The peers may have left because this rank has.
         others = self._watch.open_groups(cause.circle)  # Ranks that wait there must hear of it.
         self._watch.fail([self._group, *others], kind, text, cause)
         raise (raised or kind)(text)
