@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -78,8 +79,8 @@ class Running:
 class Jobs:
     def __init__(self, folder):
         self.folder = folder
-        self.temporary = folder / "tmp"
-        self.temporary.mkdir()
+        # Not in pytest's folder, whose path leaves too little room for a socket's name.
+        self.temporary = Path(tempfile.mkdtemp())
         self._tag = str(folder)
 
     def write(self, body, name="train.py"):
@@ -132,6 +133,7 @@ class Jobs:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
             raise AssertionError(f"left behind: {left} {self.litter()}") from None
+        shutil.rmtree(self.temporary)
 
 
 def with_site(env):
