@@ -20,6 +20,7 @@ from omnidist.errors import (
 from omnidist.launcher.enlisting import enlist as _enlist
 from omnidist.launcher.forking import fork
 from omnidist.launcher.launching import launch
+from omnidist.ops.backward import Replica, replicate
 from omnidist.ops.collectives import (
     all_gather_object,
     avg_tensor,
@@ -86,6 +87,7 @@ __all__ = [
     "PublishedParams",
     "Queue",
     "ReduceOp",
+    "Replica",
     "Rollout",
     "RunningMeanStd",
     "Summary",
@@ -130,6 +132,7 @@ __all__ = [
     "recv",
     "reduce",
     "reduce_metrics",
+    "replicate",
     "save_checkpoint",
     "scatter",
     "seed_all",

@@ -4,12 +4,16 @@ import contextlib
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Iterable
 from itertools import groupby
 from types import FrameType
 
+import torch
+
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _COMPILER = os.path.join(os.sep, "torch", "_dynamo", "")  # comes between two frames of the package
+_NOT_THE_USERS = _PACKAGE, os.path.dirname(torch.__file__) + os.sep, contextlib.__file__
 
 
 class OmnidistError(RuntimeError):
@@ -33,7 +37,7 @@ class DeadlockError(CollectiveTimeout):
 
 
 class DesyncError(OmnidistError):
-    """`check_synced` found state that differs between the ranks."""
+    """`check_synced` or a `Replica` found state that differs between the ranks."""
 
 
 class LaunchError(OmnidistError):
@@ -74,10 +78,27 @@ def is_ours(file: str) -> bool:
 
 def call_site() -> str:
     """The file and line from which the user's code entered omnidist."""
-    frame: FrameType | None = sys._getframe()
-    while frame and (is_ours(file := frame.f_code.co_filename) or file == contextlib.__file__):
-        frame = frame.f_back
+    frame = _users_frame(sys._getframe())
+    if not frame:  # A backward on a GPU runs in a thread of torch's, while the user's waits.
+        tops = sys._current_frames().values()
+        frame = _users_frame(next(filter(_is_in_backward, tops), None))
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown line"
+
+
+def warn_at_call_site(text: str) -> None:
+    """A `UserWarning`, however many frames lie between here and the user's line."""
+    file, _, line = call_site().rpartition(":")
+    warnings.warn_explicit(text, UserWarning, file or line, int(line) if file else 0)
+
+
+def _users_frame(frame: FrameType | None) -> FrameType | None:
+    while frame and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+        frame = frame.f_back
+    return frame
+
+
+def _is_in_backward(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "_engine_run_backward"
 
 
 def short_path(site: str) -> str:

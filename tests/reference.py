@@ -11,6 +11,7 @@ MODULES = [
     "omnidist.testing",
     "omnidist.compat.ddp",
     "omnidist.compat.lightning",
+    "omnidist.compat.sb3",
     "omnidist.compat.spinup",
 ]
 HEAD = """\
@@ -54,7 +55,7 @@ def entry(name, item, first_name):
     if issubclass(item, Exception):
         return f"### `{name}`\n\nBase: `{item.__base__.__name__}`. {prose(item)}"
     arguments = signature(item.__init__) if "__init__" in vars(item) else "()"
-    if inspect.isabstract(item):  # Users do not make one themselves.
+    if inspect.isabstract(item) or arguments.startswith("(_"):  # Users do not make one themselves.
         arguments = ""
     parts = [f"### `{name}{arguments}`", prose(item)]
     for key, method in vars(item).items():

@@ -36,6 +36,8 @@ def promise_of(item):
     if inspect.isclass(item) and issubclass(item, Exception):
         return {"bases": " ".join(base.__name__ for base in item.__mro__[1:-3])}
     promise = {"arguments": reference.signature(item)}
+    if promise["arguments"].startswith("(_"):  # Only omnidist makes one.
+        return {}
     if "<" not in item.__qualname__ and "." not in item.__qualname__:
         promise["pickle"] = pickle.dumps(item, 0).decode()  # by the name of its module
     return promise

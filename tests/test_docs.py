@@ -1,12 +1,16 @@
 """The code in the README, the docs and the docstrings runs, and the docs agree with the code."""
 
 import contextlib
+import copy
 import doctest
+import functools
 import importlib
 import inspect
 import io
+import os
 import re
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +19,7 @@ import omnidist
 import reference
 from jobs import REPOSITORY
 from omnidist.testing import RankPool
+from ranks import agreed, mlp, noise
 
 PAGES = sorted([*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")])
 SOURCES = sorted((REPOSITORY / "omnidist").rglob("*.py"))
@@ -43,12 +48,51 @@ loss = lambda actor, x: (actor(x) - x.sum(1, keepdim=True)).square().mean()
 
 
 def test_the_guides_script_learns(jobs):
-    [script] = code_in("docs/guide.md")
+    script = code_in("docs/guide.md")[0]
     (jobs.folder / "guide.py").write_text(script)
     result = jobs.start([sys.executable, "guide.py"]).finish()
     result.succeeded()
     returns = [int(line.split()[-1]) for line in result.stdout.splitlines()]
     assert returns[0] < 40 and returns[-1] >= 150
+
+
+def recipe(marker):
+    [block] = [block for block in code_in("docs/guide.md")[1:] if marker in block]
+    return block
+
+
+def test_the_guides_sb3_recipe_learns(pools, tmp_path):
+    def run(block):
+        with contextlib.redirect_stdout(io.StringIO()) as output, mock.patch.dict(os.environ):
+            os.environ["SB3_LOGDIR"] = str(tmp_path)
+            exec(block, {"od": omnidist, "steps": 6144})
+        return list(map(float, re.findall(r"ep_rew_mean +\| (\S+)", output.getvalue())))
+
+    block = recipe("distribute").replace('"cartpole"', repr(str(tmp_path / "cartpole")))
+    returns, of_rank_1 = pools(2, "shm").run(run, block)
+    assert len(returns) == 6 and returns[-1] > 1.5 * returns[0] and of_rank_1 == []
+    assert os.listdir(tmp_path) == ["cartpole.zip"]
+
+
+@pytest.mark.parametrize("marker", ["lerp_", "GradScaler", "torch.compile"])
+def test_the_guides_recipes_train_as_one_process_on_the_whole_batch(pools, marker):
+    def run(block, ranks=None):
+        ranks = ranks or [omnidist.get_rank()]
+        data = [torch.cat([noise(10 * step + r, 8, 5) for r in ranks]) for step in range(20)]
+        critic = mlp(ranks[0])
+        names = {"od": omnidist, "torch": torch, "copy": copy, "critic": critic}
+        names["batches"] = [(rows[:, :4], rows[:, 4:]) for rows in data]
+        names["optimizer"] = torch.optim.SGD(critic.parameters(), 0.1)
+        # The default back end would take half a minute, in the C++ compiler.
+        with mock.patch("torch.compile", functools.partial(torch.compile, backend="aot_eager")):
+            exec(block, names)
+        return critic.state_dict(), names.get("target", critic).state_dict()
+
+    alone = recipe(marker).replace("od.replicate(critic)", "").replace("torch.compile", "")
+    tolerance = 2e-3 if marker == "GradScaler" else 1e-6
+    found, expected = agreed(pools(2, "shm"), run, recipe(marker)), run(alone, [0, 1])
+    torch.testing.assert_close(found, expected, rtol=0, atol=tolerance)
+    assert not torch.allclose(found[0]["2.weight"], mlp(0)[2].weight, atol=0.02)
 
 
 RL_CONTEXT = """
@@ -137,7 +181,8 @@ def test_no_page_but_the_reference_lists_signatures():
 
 def test_every_public_name_and_setting_is_explained():
     text = "".join(
-        read(f"docs/{page}.md") for page in ("api", "rl", "groups", "messages", "stopping")
+        read(f"docs/{page}.md")
+        for page in ("api", "rl", "groups", "messages", "stopping", "trainers")
     )
     assert [name for name in omnidist.__all__ if not re.search(rf"`{name}\b", text)] == []
     settings = set(re.findall(r"\bOMNIDIST_[A-Z_]+", "".join(map(read, SOURCES))))

@@ -1,1 +1,1 @@
-"""Other libraries' names for what omnidist does: `spinup`, `ddp` and `lightning`."""
+"""Other libraries' names for what omnidist does: `spinup`, `ddp`, `lightning` and `sb3`."""

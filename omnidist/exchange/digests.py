@@ -5,17 +5,35 @@ import pickle
 from types import FunctionType, MethodType, SimpleNamespace
 
 import numpy as np
+import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from omnidist.exchange.memory import is_dense, to_bytes
 from omnidist.exchange.objects import UNPICKLABLE
 from omnidist.exchange.sparse import Entries
+
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+_SUMS = 1021  # a prime, so that no layer's rows or columns line up with them
 
 
 def digest_tensor(tensor: Tensor) -> bytes:
     """Of its elements alone, whatever its device and its strides."""
     data = to_bytes(tensor) if is_dense(tensor) else pickle.dumps(tuple(Entries.of(tensor)))
     return hashlib.sha256(data).digest()[:16]
+
+
+def fingerprint(tensor: Tensor) -> bytes:
+    """Many times quicker for a large tensor, whose bits are first summed, on its own device.
+
+    Differences go unseen only if they cancel exactly in each of the sums.
+    """
+    if not is_dense(tensor) or type(tensor) not in (Tensor, Parameter) or tensor.nbytes < 1 << 16:
+        return digest_tensor(tensor)
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
+    words = flat.view(_WORDS.get(flat.itemsize, torch.int64))
+    rows, rest = words.tensor_split([len(words) // _SUMS * _SUMS])
+    return digest_tensor(torch.cat([rows.view(-1, _SUMS).sum(0, dtype=words.dtype), rest]))
 
 
 def digest(value: object) -> bytes | None:

@@ -122,4 +122,9 @@ def _average_sparse(call: Call, params: list[Tensor], weight: float) -> None:
         param.grad = None if mean is None else in_layout_of(param, mean)
 
 
-_AVG_GRADS = Collective("avg_grads", Kind.GRADIENTS, Op.MEAN, _avg_grads)
+def gradient_average(name: str) -> Collective[None]:
+    """`avg_grads` under a name of its own, so that it pairs only with itself."""
+    return Collective(name, Kind.GRADIENTS, Op.MEAN, _avg_grads)
+
+
+_AVG_GRADS = gradient_average("avg_grads")

@@ -69,6 +69,7 @@ class Process:
         # Those from `split` that are open, each with a weak reference to the user's `Group`.
         self.groups: dict[Communicator, Callable[[], object]] = {}
         self.splits = 0  # the number of the latest
+        self.replicas = 0  # likewise
         self.users: weakref.WeakSet[ThreadState] = weakref.WeakSet()
         self.local = _Local(self.users)
         self.private_watches: dict[int, Watch] = {}  # for letters in groups of one, by this rank

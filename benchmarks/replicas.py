@@ -1,0 +1,106 @@
+"""Times a backward pass under `replicate`, beside `avg_grads` and DistributedDataParallel.
+
+    python benchmarks/replicas.py --parallel 2
+
+A step is the forward and the backward pass, with its averaging. The contenders take turns in the
+same processes, after a check that their gradients agree. Use an otherwise idle machine.
+"""
+
+import argparse
+import copy
+import statistics
+import sys
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+import omnidist
+import report
+from cases import NETWORKS, mlp
+from omnidist.compat.ddp import DDPHandler
+from racing import Step, race
+from report import Row
+
+BATCH = 64
+
+
+def backward(model: nn.Module, batch: Tensor, then: Callable[[nn.Module], None] | None) -> Step:
+    parameters = list(model.parameters())
+
+    def step() -> None:
+        for parameter in parameters:
+            parameter.grad = None
+        (model(batch) - 1).square().mean().backward()
+        if then:
+            then(model)
+
+    return step
+
+
+def extra_seconds(ours: Step, theirs: Step, seconds: float) -> float:
+    """Call by call in turns, since the difference is smaller than a pass's drift in speed.
+
+    The mean of blocks of 100 pairs counts the check of the parameters; their median drops stalls.
+    """
+    blocks: list[float] = []
+    end = time.monotonic() + seconds
+    while not blocks or omnidist.dist_all(time.monotonic() < end):
+        total = 0.0
+        for _ in range(100):
+            start = time.perf_counter()
+            ours()
+            middle = time.perf_counter()
+            theirs()
+            total += (middle - start) - (time.perf_counter() - middle)
+        blocks.append(total / 100)
+    return omnidist.dist_avg(statistics.median(blocks)).item()
+
+
+def compare(handler: DDPHandler, widths: tuple[int, ...], seconds: float) -> list[Row]:
+    model, batch = mlp(widths), torch.randn(BATCH, widths[0])
+    omnidist.replicate(model)
+    models = {
+        "replicate": model,
+        "avg_grads": copy.deepcopy(model),
+        "DistributedDataParallel": DistributedDataParallel(
+            copy.deepcopy(model), gradient_as_bucket_view=True, static_graph=True
+        ),
+        "the same with omnidist's hook": handler.wrap_model(copy.deepcopy(model)),
+    }
+    steps = {
+        name: backward(each, batch, omnidist.avg_grads if name == "avg_grads" else None)
+        for name, each in models.items()
+    }
+    for name, step in steps.items():
+        step()
+        for ours, theirs in zip(model.parameters(), models[name].parameters(), strict=True):
+            torch.testing.assert_close(ours.grad, theirs.grad)
+    extra = extra_seconds(steps["replicate"], steps["avg_grads"], seconds) * 1e6
+    about = {"ranks": handler.world_size, "network": "-".join(map(str, widths))}
+    return [
+        about | row | {"more than avg_grads, µs": extra if row["by"] == "replicate" else None}
+        for row in race(steps, seconds)
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--parallel", type=int, default=2, help="the number of ranks")
+    parser.add_argument("--seconds", type=float, default=5, help="of each timing of a network")
+    options = parser.parse_args()
+    if options.parallel < 2:
+        parser.error("--parallel must be at least 2")
+    if omnidist.fork(options.parallel):
+        sys.exit()
+    handler = DDPHandler()
+    torch.manual_seed(omnidist.get_rank())
+    rows = [row for widths in NETWORKS for row in compare(handler, widths, options.seconds)]
+    if handler.is_main:
+        report.write(report.FOLDER / "replicas", report.table(rows), rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,24 @@
+"""Saving so that a file is whole, also if every rank saves it, or the job is killed meanwhile."""
+
+import functools
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from omnidist.rl.checkpoint import drafts
+
+
+def save_whole(save: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
+    """SB3 is given a path, since it chooses the suffix, and a subclass may put files beside it."""
+    if not isinstance(path, str | os.PathLike) or Path(path).name in ("", ".."):
+        return save(path, *args, **kwargs)
+    with tempfile.TemporaryDirectory(prefix="omnidist-") as folder:
+        staged = Path(folder, Path(path).name)
+        save(str(staged) if isinstance(path, str) else staged, *args, **kwargs)
+        for file in filter(Path.is_file, sorted(Path(folder).rglob("*"))):
+            final = os.path.realpath(Path(path).parent / file.relative_to(folder))
+            with file.open("rb") as source:
+                drafts.replace(final, None, functools.partial(shutil.copyfileobj, source))

@@ -1,0 +1,134 @@
+"""What must hold before ranks train one SB3 model: an algorithm that can, and equal settings."""
+
+import contextlib
+import inspect
+import numbers
+import pickle
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import psutil
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
+
+from omnidist.compat.sb3.pooling import normalizers
+from omnidist.errors import (
+    DesyncError,
+    MismatchError,
+    call_site,
+    ranks_by_value,
+    short_path,
+    warn_at_call_site,
+)
+from omnidist.exchange.call import Call
+from omnidist.exchange.objects import dump
+from omnidist.exchange.targets import Leaf
+from omnidist.ops.replicas import check_synced
+
+_MAY_DIFFER = {"seed", "verbose"}
+_REFUSED = {
+    "TRPO": "its step comes from a search on each rank's own data, not from backward()",
+    "ARS": "it has no gradients to average",
+}
+
+
+def check_model(name: str, model: Any) -> None:
+    """Collective. `name` is the call's, for messages."""
+    with Call(name) as call:
+        if not isinstance(model, BaseAlgorithm):
+            raise TypeError(f"model must be a Stable-Baselines3 model, not {type(model).__name__}")
+        require_equal(call, _settings(model))
+    kinds = {kind.__name__ for kind in type(model).__mro__}
+    reasons = [reason for kind, reason in _REFUSED.items() if kind in kinds]
+    if not isinstance(model, OnPolicyAlgorithm | OffPolicyAlgorithm):
+        reasons.append("it is neither an OnPolicyAlgorithm nor an OffPolicyAlgorithm")
+    if reasons:
+        raise TypeError(f"{type(model).__name__} cannot be distributed: {reasons[0]}")
+    if isinstance(every := getattr(model, "train_freq", None), TrainFreq) and (
+        every.unit is TrainFrequencyUnit.EPISODE
+    ):
+        raise ValueError(
+            "train_freq in episodes cannot be distributed: the ranks' episodes differ in length. "
+            "Give it in steps, such as train_freq=64 with gradient_steps=64."
+        )
+
+
+def check_update(model: BaseAlgorithm, state: list[Leaf]) -> None:
+    """Collective. A `train()` that makes no `backward()` would escape the replica's own check."""
+    try:
+        check_synced(state)
+    except DesyncError as error:
+        what = str(error).partition("\n")[0]
+        raise DesyncError(
+            f"After {type(model).__name__}.train(), {what} Either it learns from something other "
+            "than the gradients of backward(), and cannot be distributed; or a schedule or a "
+            "callback differs between the ranks; or their hosts' CPUs round differently."
+        ) from None
+
+
+def require_equal(call: Call, settings: Mapping[str, object]) -> None:
+    parts = call.all_gather(dump(dict(settings)))
+    ranks = list(map(pickle.loads, parts))
+    lines = []
+    for key in dict.fromkeys(key for each in ranks for key in each):
+        values = [each.get(key) for each in ranks]
+        if len(sides := ranks_by_value(values)) > 1:
+            where = (f"{values[side[0]]} on {call.group.name_members(side)}" for side in sides)
+            lines.append(f"  {key} is {', '.join(where)}\n")
+    if lines:
+        raise MismatchError(
+            f"the ranks' settings differ in {call.name} at {short_path(call_site())}"
+            f"{call.group.in_group}:\n{''.join(lines)}"
+            "Every number that SB3 is given is per rank, and must be equal on all."
+        )
+
+
+def check_monitors() -> None:
+    """Collective. By the open files: a `SubprocVecEnv` cannot send its monitors' writers."""
+    with Call("distribute") as call:
+        paths = set()
+        this = psutil.Process()
+        for each in [this, *this.children(recursive=True)] if call.size > 1 else []:
+            with contextlib.suppress(psutil.Error):
+                paths |= {f.path for f in each.open_files() if f.path.endswith(Monitor.EXT)}
+        ranks = list(map(pickle.loads, call.all_gather(dump(paths))))
+    for path in sorted(set().union(*ranks)) if call.rank == 0 else []:
+        if len(writers := [rank for rank, own in enumerate(ranks) if path in own]) > 1:
+            return warn_at_call_site(
+                f"{call.group.name_members(writers)} all write {short_path(path)}, and overwrite "
+                "each other's episodes. Give each environment a number of its own: "
+                "make_vec_env(..., monitor_dir=folder, start_index=get_rank() * n_envs)."
+            )
+
+
+def _settings(model: BaseAlgorithm) -> dict[str, object]:
+    found = {"the algorithm": type(model).__name__, "n_envs": getattr(model, "n_envs", None)}
+    found |= _given("", model)
+    for depth, wrapper in enumerate(normalizers(model)):
+        found |= _given(f"{'the inner ' * bool(depth)}VecNormalize's ", wrapper)
+    return found
+
+
+def _given(prefix: str, item: object) -> Iterator[tuple[str, Any]]:
+    """The numbers in the attributes that are named after its constructors' arguments."""
+    constructors = [
+        vars(kind)["__init__"] for kind in type(item).__mro__ if "__init__" in vars(kind)
+    ]
+    names = {name for each in constructors for name in inspect.signature(each).parameters}
+    for name in sorted((names - _MAY_DIFFER) & vars(item).keys()):
+        yield from _numbers(prefix + name, vars(item)[name])
+
+
+def _numbers(name: str, value: object) -> Iterator[tuple[str, object]]:
+    for holder in ("value_schedule", "val"):  # SB3 makes a schedule of a constant.
+        value = getattr(value, holder, value)
+    if isinstance(value, TrainFreq):
+        yield name, f"{value.frequency} ({value.unit.value})"
+    elif isinstance(value, numbers.Real):
+        yield name, value if value == value else "NaN"
+    elif isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _numbers(f"{name}[{key!r}]", item)

@@ -1,0 +1,163 @@
+"""`replicate`: gradients that average themselves at the end of each backward pass."""
+
+import contextlib
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from omnidist.exchange.call import Call
+from omnidist.exchange.targets import Target, leaves, parameters
+from omnidist.exchange.tracing import eager
+from omnidist.ops.drift import Checks
+from omnidist.ops.gradients import gradient_average
+from omnidist.ops.replicas import copy_state
+from omnidist.world.group import get_group
+from omnidist.world.process import process
+
+# Both are private. DistributedDataParallel rests on the second; the public hook for several
+# gradients fires before the last of them has been accumulated.
+_current_pass = torch._C._current_graph_task_id
+_at_end_of_pass = torch.autograd.Variable._execution_engine.queue_callback
+
+_replicated: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()  # by id
+# Only autograd holds a pass, so one that fails leaves nothing behind.
+_passes: "weakref.WeakValueDictionary[int, _Pass]" = weakref.WeakValueDictionary()
+_arming = threading.Lock()  # A pass has a thread for each device.
+
+
+@eager
+def replicate(target: Target, src: int = 0, *, check: bool = True) -> "Replica":
+    """`sync_params` now, and `avg_grads` at the end of every `backward()` that reaches `target`.
+
+    Every rank must call it, and from then on must make the same such `backward()` calls. Clipping,
+    a `GradScaler` and the optimizer then see the average. Nothing is wrapped, and copies and
+    pickles of `target` are plain. Parameters that are replaced later need a new `replicate`.
+
+    With `check`, rank 0 warns if several ranks have the same first gradients, and parameters that
+    have drifted apart raise `DesyncError` within 100 averages. On two ranks:
+
+    >>> layer = torch.nn.Linear(1, 1)
+    >>> replica = replicate(layer)
+    >>> layer(torch.tensor([1.0 + get_rank()])).backward()
+    >>> layer.weight.grad
+    tensor([[1.5000]])
+    """
+    with Call("replicate") as call:
+        items = leaves(target)
+        names, params = parameters(items)
+        for name, param in zip(names, params, strict=True):
+            if id(param) in _replicated:
+                raise ValueError(f"{name} is replicated already; first remove() its Replica")
+            if not param.is_leaf:
+                raise TypeError(f"{name} is computed from other tensors, and so gets no .grad")
+        call.options = "" if check else "check=False"
+        copy_state(call, items, call.check_rank("src", src))
+        # Ranks may have made different numbers of replicas, in other groups.
+        number = process.replicas = 1 + max(map(int, call.all_gather(b"%d" % process.replicas)))
+    return Replica(number, params, Checks(items, names, params, _replicated) if check else None)
+
+
+class Replica:
+    """What `replicate` returns. It lasts as long as the parameters, whether or not you keep it.
+
+    It keeps the group in which it was made. In a copy or a pickle it becomes `None`.
+
+    Attributes:
+        weight: Is passed to each average, as in `avg_grads`. At first `None`.
+    """
+
+    def __init__(self, _number: int, _params: list[Tensor], _checks: Checks | None):
+        self.weight: float | None = None
+        self._number, self._checks = _number, _checks
+        self._collective = gradient_average(f"backward of replica {_number}")
+        self._group, self._pid = get_group(), os.getpid()
+        self._params = [weakref.ref(param) for param in _params]  # Their hooks hold this object.
+        self._pauses, self._latest_pass = 0, -1
+        self._handles = [self._hook(param) for param in _params if _can_have_gradient(param)]
+        _replicated.update({id(param): param for param in _params})
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Inside `with replica.paused():`, gradients only accumulate on this rank. Local.
+
+        The next `backward()` outside averages the sums.
+        """
+        self._pauses += 1
+        try:
+            yield
+        finally:
+            self._pauses -= 1
+
+    def remove(self) -> None:
+        """End the averaging. Local, but every rank must do it. Calling it again does nothing."""
+        for handle in self._handles:
+            handle.remove()
+        for reference in self._params:
+            _replicated.pop(id(reference()), None)
+        self._handles, self._params = [], []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+    def _hook(self, param: Tensor) -> Any:
+        was_trainable = param.requires_grad  # A frozen one may thaw, but torch would not hook it.
+        handle = param.requires_grad_().register_post_accumulate_grad_hook(self._on_gradient)
+        param.requires_grad_(was_trainable)
+        return handle
+
+    def _on_gradient(self, param: Tensor) -> None:
+        if is_dynamo_compiling():
+            torch.compiler.disable(Replica._on_gradient)(self, param)  # type: ignore[no-untyped-call]
+        # By the pass's number: a flag would stay set after a pass that fails.
+        elif (number := _current_pass()) != self._latest_pass and not self._pauses:
+            self._latest_pass = number
+            with _arming:
+                fresh = _Pass()
+                if (current := _passes.setdefault(number, fresh)) is fresh:
+                    _at_end_of_pass(fresh.finish)
+                current.reached[self._number] = self
+
+    def _average(self) -> None:
+        params = [param for reference in self._params if (param := reference()) is not None]
+        if not params or self._pid != os.getpid():  # A forked child has a copy, which is plain.
+            return
+        if process.splits or get_group() is not self._group:
+            with self._group:
+                self._average_in_group(params)
+        else:
+            self._average_in_group(params)
+
+    def _average_in_group(self, params: list[Tensor]) -> None:
+        if checks := self._checks:
+            checks.before_average(params, self.weight)
+        self._collective.run(params, self.weight)
+        if checks:
+            checks.after_average(self._collective.name)
+
+
+class _Pass:
+    """One `backward()`, and the replicas that it has reached."""
+
+    __slots__ = ("__weakref__", "reached")
+
+    def __init__(self) -> None:
+        self.reached: dict[int, Replica] = {}
+
+    def finish(self) -> None:
+        if is_dynamo_compiling():
+            return torch.compiler.disable(_Pass.finish)(self)  # type: ignore[no-untyped-call,no-any-return]
+        if not sys._getframe().f_back:  # A GPU's thread only stands in for the caller's.
+            process.users.discard(process.local.thread)
+        for number in sorted(self.reached):  # The order of the graph may differ between ranks.
+            self.reached[number]._average()
+
+
+def _can_have_gradient(param: Tensor) -> bool:
+    return (param.is_floating_point() or param.is_complex()) and not param.is_inference()

@@ -1,0 +1,399 @@
+"""`distribute`, with the real Stable-Baselines3 and sb3-contrib."""
+
+import contextlib
+import copy
+import io
+import os
+import pickle
+import warnings
+import zipfile
+from base64 import b64decode
+from collections import namedtuple
+from json import loads
+from unittest import mock
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from stable_baselines3 import PPO, SAC
+from stable_baselines3.common import callbacks
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.logger import configure
+from stable_baselines3.common.vec_env import VecNormalize
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import omnidist
+from omnidist import DesyncError, MismatchError, get_rank
+from omnidist.compat.sb3 import distribute
+from omnidist.compat.sb3.stand_ins import with_pooled_advantages
+from ranks import agreed, bits, own
+from sb3_parts import (
+    ENVS,
+    Watcher,
+    WithBatchNorm,
+    kind_of,
+    learn_and_record,
+    learn_from_records,
+    make,
+    make_env,
+    state_of,
+)
+
+
+@pytest.fixture
+def two(pools, tmp_path_factory, monkeypatch):
+    """One pool serves nearly all, since each rank takes seconds to import SB3."""
+    folder = str(tmp_path_factory.getbasetemp())  # SB3 would leave a folder for each `learn`.
+    monkeypatch.setenv("SB3_LOGDIR", folder)
+    pools(2, "shm").run(lambda: os.environ.update(SB3_LOGDIR=folder))
+    return pools(2, "shm")
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        *[(name, {}) for name in ("PPO", "A2C", "SAC", "TD3", "DDPG", "DQN")],
+        *[(name, {}) for name in ("MaskablePPO", "TQC", "QRDQN")],
+        ("PPO", {"target_kl": 2e-5, "n_epochs": 8, "learning_rate": 0.1}),
+        ("PPO", {"normalize_advantage": False, "batch_size": 12, "clip_range_vf": 0.1}),
+        ("SAC", {"ent_coef": 0.2, "gradient_steps": -1}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "-".join(value),
+)
+@pytest.mark.filterwarnings("ignore:You have specified a mini-batch size")
+def test_it_learns_what_plain_sb3_does_from_all_ranks_batches(two, name, settings):
+    starts, ends, records = zip(*two.run(learn_and_record, name, 64, **settings), strict=True)
+    start, end = learn_from_records(name, 64, records, **settings)
+    assert bits(starts[0]) == bits(starts[1]) == bits(start) and bits(ends[0]) == bits(ends[1])
+    assert bits(records[0][0]) != bits(records[1][0])
+    torch.testing.assert_close(ends[0], end, rtol=1e-4, atol=1e-5)
+    with pytest.raises(AssertionError):
+        torch.testing.assert_close(start["policy"], end["policy"], rtol=1e-3, atol=1e-3)
+    if "target_kl" in settings:
+        assert 2 <= end["updates"] < 16
+
+
+def test_three_ranks_and_teams(two, pools):
+    def in_teams():
+        with omnidist.split(get_rank() // 2):
+            model = distribute(make("PPO"))
+        return state_of(model.learn(64))  # It keeps its group.
+
+    trio = pools(3, "shm")
+    trio.run(lambda folder=os.environ["SB3_LOGDIR"]: os.environ.update(SB3_LOGDIR=folder))
+    _, ends, records = zip(*trio.run(learn_and_record, "PPO", 64), strict=True)
+    torch.testing.assert_close(ends[2], learn_from_records("PPO", 64, records)[1])
+    of_a_job = agreed(two, lambda: state_of(distribute(make("PPO")).learn(64)))
+    plain = state_of(make("PPO").learn(64))
+    assert bits(trio.run(in_teams)) == bits([of_a_job, of_a_job, plain])
+
+
+@pytest.mark.parametrize("name", ["PPO", "SAC", "DQN"])
+def test_a_lone_process_gives_the_bits_of_plain_sb3(two, name):
+    def run(change):
+        model = change(make(name, make_env(name, normalize=True))).learn(96)
+        return state_of(model), vars(model.env.obs_rms), [e["r"] for e in model.ep_info_buffer]
+
+    assert bits(run(distribute)) == bits(run(lambda model: model))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("RecurrentPPO", {"target_kl": 0.01}),
+        ("CrossQ", {"learning_rate": 1e-3}),
+        ("SAC", {"use_sde": True, "learning_rate": 1e-3}),
+        *[(n, {"policy": {"features_extractor_class": WithBatchNorm}}) for n in ("DQN", "TD3")],
+    ],
+)
+def test_buffers_and_target_networks_stay_equal(two, name, options):
+    def run():
+        model = make(name, **options)
+        for param in model.policy.parameters():  # as with another seed on each rank
+            param.data += 0.01 * get_rank()
+        start = state_of(distribute(model))
+        return start["policy"], state_of(model.learn(64))["policy"]
+
+    start, end = agreed(two, run)
+    assert all(value.isfinite().all() for value in end.values())
+    moved = [key for key in end if not torch.equal(start[key], end[key])]
+    assert moved and {key for key in end if "running_" in key or "ra_" in key[-8:]} <= set(moved)
+
+
+def test_padding_is_left_out_of_the_pooled_advantages(two):
+    def run():
+        values, mask = own(([1.0, 2, 99], [1.0, 1, 0]), ([99.0, 99, 4, 9], [0.0, 0, 1, 1]))
+        given = namedtuple("Samples", "advantages mask")(torch.tensor(values), torch.tensor(mask))
+        [samples] = with_pooled_advantages(2, lambda: [given])
+        real = samples.advantages[samples.mask > 1e-8]
+        assert type(real - 1) is type(samples.advantages[:1]) is torch.Tensor
+        return real.mean().item(), real.std().item()
+
+    assert agreed(two, run) == pytest.approx((4, np.std([1, 2, 4, 9], ddof=1)))
+
+
+def test_the_applied_gradient_is_clipped_after_averaging(two):
+    def run():
+        model, norms = distribute(make("PPO", max_grad_norm=0.5)), []
+        model.policy.optimizer.register_step_pre_hook(
+            lambda *_: norms.append(
+                torch.cat([p.grad.flatten() for p in model.policy.parameters()])
+            )
+        )
+        model.learn(32)
+        return [each.norm().item() for each in norms]
+
+    assert agreed(two, run) == pytest.approx([0.5] * 4, abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["PPO", "SAC"])
+def test_ranks_collect_different_rollouts_and_the_same_ones_each_time(two, tmp_path, name):
+    def run():
+        def rollout(model, **options):
+            model.learn(32, watcher := Watcher(), **options)
+            return bits(watcher.observations[0]), watcher.actions
+
+        model = distribute(make(name))
+        found = [rollout(model)]
+        model.save(tmp_path / "model")
+        for force_reset in (True, False):
+            env = make_env(name)
+            env.reset()
+            loaded = kind_of(name).load(tmp_path / "model", env, force_reset=force_reset)
+            found.append(rollout(distribute(loaded), reset_num_timesteps=False))
+        omnidist.barrier()
+        model.set_env(make_env(name))
+        found.append(rollout(model))
+        model.set_random_seed(5)
+        found.append(rollout(distribute(model) if name == "SAC" else model))
+        np.random.seed(0), torch.manual_seed(0)
+        return [*found, rollout(distribute(make(name, seed=None)))]
+
+    first, second = two.run(run)
+    for ours, theirs in zip(first, second, strict=True):
+        assert ours[0] != theirs[0] and ours[1] != theirs[1]
+    again = two.run(run)
+    assert (again[0][0], again[1][0]) == (first[0], second[0])
+
+
+@pytest.mark.parametrize("stopper", [0, 1])
+@pytest.mark.parametrize("name", ["PPO", "DQN"])
+def test_a_callback_that_stops_one_rank_stops_all(two, name, stopper):
+    class Pooling(Watcher):
+        def _on_rollout_end(self):
+            omnidist.barrier()
+
+    def run():
+        model = distribute(make(name, make_env(name, normalize=True)))
+        model.learn(1000, Pooling(stop_at=34 if get_rank() == stopper else None))
+        stopped = model.num_timesteps, state_of(model), vars(model.env.obs_rms)
+        model.learn(64, reset_num_timesteps=False)
+        return copy.deepcopy(stopped), state_of(model)
+
+    (steps, _, _), _ = agreed(two, run)
+    assert steps == (34 if stopper == 0 else {"PPO": 64, "DQN": 40}[name])
+
+
+@pytest.mark.parametrize("name", ["PPO", "DQN"])
+def test_episodes_and_statistics_are_pooled_and_loaded_ones_count_once(two, tmp_path, name):
+    earlier = np.random.default_rng(0).normal(size=(50, 4))
+    env = make_env(name, normalize=True)
+    env.obs_rms.update(earlier)
+    env.save(tmp_path / "statistics.pkl")
+
+    def run(window):
+        env = VecNormalize.load(tmp_path / "statistics.pkl", make_env(name))
+        model, watcher = distribute(make(name, env, stats_window_size=window)), Watcher()
+        first = []
+        with mock.patch.object(
+            env.venv, "reset", lambda r=env.venv.reset: first.append(r()) or first[0]
+        ):
+            model.learn(160, watcher)
+        assert b"omnidist" not in pickle.dumps(env)
+        pooled = vars(env.obs_rms), vars(env.ret_rms), [each["r"] for each in model.ep_info_buffer]
+        return pooled, np.concatenate(first + watcher.observations), watcher.episodes
+
+    pooled, seen, episodes = zip(*two.run(run, 100), strict=True)
+    assert bits(pooled[0]) == bits(pooled[1])
+    (observations, returns, window), everything = pooled[0], np.concatenate([earlier, *seen])
+    assert observations["count"] == pytest.approx(len(everything), abs=2e-4)
+    assert returns["count"] == pytest.approx(2 * 160, abs=2e-4)
+    np.testing.assert_allclose(observations["mean"], everything.mean(0), atol=1e-6)
+    np.testing.assert_allclose(observations["var"], everything.var(0), atol=1e-5)
+    assert all(episodes) and sorted(window) == sorted(episodes[0] + episodes[1])
+    assert [short[2] for short, _, _ in two.run(run, 3)] == [window[-3:]] * 2
+
+
+def test_dict_observations_and_frozen_statistics(two):
+    def run():
+        def wrap(env):
+            space = gym.spaces.Dict(state=env.observation_space, side=gym.spaces.Discrete(2))
+            return gym.wrappers.TransformObservation(env, lambda x: {"state": x, "side": 0}, space)
+
+        env = make_vec_env("CartPole-v1", wrapper_class=wrap)
+        env = VecNormalize(env, norm_obs_keys=["state"])
+        model = distribute(PPO("MultiInputPolicy", env, n_steps=8, batch_size=8, device="cpu"))
+        model.learn(16)
+        before, env.training = copy.deepcopy(vars(env.obs_rms["state"])), False
+        model.learn(16)
+        assert bits(before) == bits(vars(env.obs_rms["state"]))
+        return before
+
+    assert agreed(two, run)["count"] == pytest.approx(2 * 17, abs=2e-4)
+
+
+def test_only_rank_0_logs_evaluates_and_saves(two, tmp_path):
+    class Collective(callbacks.BaseCallback):
+        def _on_step(self):
+            return omnidist.dist_sum(1).item() == 1  # Under an evaluation, rank 0 is alone.
+
+    def run():
+        folder, watcher = tmp_path / f"rank{get_rank()}", Watcher()
+        evaluation = callbacks.EvalCallback(
+            make_env(count=1),
+            callbacks.StopTrainingOnRewardThreshold(1),
+            Collective(),
+            eval_freq=40,
+            best_model_save_path=folder,
+            log_path=folder,
+        )
+        saving = callbacks.EveryNTimesteps(32, callbacks.CheckpointCallback(1, folder))
+        nested = [callbacks.CallbackList([evaluation, watcher]), saving]
+        keys = set(vars(evaluation))
+        model = distribute(make("PPO", tensorboard_log=tmp_path / "board"))
+        model.verbose = 1
+        with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(out):
+            model.learn(1000, nested, progress_bar=True)
+        model.logger.close()
+        assert set(vars(evaluation)) - keys <= {"model"} and watcher.actions
+        return model.num_timesteps, model.logger.get_dir(), out.getvalue()
+
+    (steps, folder, text), other = two.run(run)
+    assert other == (steps, folder, "") and steps == 40 * ENVS
+    assert "Eval num_timesteps" in text and "ep_rew_mean" in text and "/1,000" in text
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["board", "rank0"]
+    assert {"best_model.zip", "rl_model_64_steps.zip"} <= set(os.listdir(tmp_path / "rank0"))
+    [events] = (tmp_path / "board").glob("*/*")
+    assert EventAccumulator(str(events)).Reload().Scalars("eval/mean_reward")[0].step == steps
+
+
+def test_a_logger_of_the_users_is_written_by_rank_0(two, tmp_path):
+    def run():
+        model = distribute(make("PPO"))
+        model.set_logger(logger := configure(str(tmp_path), ["csv"]))
+        model.learn(96)
+        logger.close()
+
+    two.run(run)
+    assert len((tmp_path / "progress.csv").read_text().splitlines()) == 4
+
+
+def test_saving_is_local_and_whole_and_needs_no_omnidist(two, tmp_path):
+    def run():
+        before = dict(vars(SAC))
+        model = distribute(make("SAC")).learn(32)
+        model.save(tmp_path / "new" / "by_all")
+        model.save_replay_buffer(str(tmp_path / "new" / "buffer"))
+        if get_rank():
+            model.save(file := io.BytesIO(), exclude=["seed"])
+            assert SAC.load(io.BytesIO(file.getvalue())).seed is None
+            with mock.patch("torch.save", side_effect=OSError), pytest.raises(OSError):
+                model.save(tmp_path / "new" / "by_all.zip")
+            twin = copy.deepcopy(model)
+            assert not {"learn", "save"} & vars(twin).keys()
+            twin.learn(32)
+            model.actor(torch.ones(1, 3)).sum().backward()  # Outside `learn`, that is local.
+        assert dict(vars(SAC)) == before and type(model) is SAC
+        return state_of(model)
+
+    state = agreed(two, run)
+    assert sorted(os.listdir(tmp_path / "new")) == ["buffer.pkl", "by_all.zip"]
+    assert bits(state_of(SAC.load(tmp_path / "new" / "by_all"))) == bits(state)
+    with zipfile.ZipFile(tmp_path / "new" / "by_all.zip") as archive:
+        parts = [archive.read(name) for name in archive.namelist() if name != "system_info.txt"]
+        entries = [each for each in loads(archive.read("data")).values() if isinstance(each, dict)]
+    parts += [b64decode(each.get(":serialized:", "")) for each in entries]
+    assert not any(b"omnidist" in part for part in parts)
+
+
+def test_a_subclass_with_a_network_and_a_file_of_its_own(two, tmp_path):
+    class Curious(PPO):
+        def _setup_model(self):
+            super()._setup_model()
+            self.predictor = torch.nn.Linear(4, 1)
+            self.extras = {"optimizer": torch.optim.Adam(self.predictor.parameters())}
+
+        def train(self):
+            super().train()
+            self.predictor(torch.from_numpy(self._last_obs)).square().mean().backward()
+            self.extras["optimizer"].step()
+            self.target_kl *= 0.5
+
+        def save(self, path):
+            super().save(path, exclude=["predictor", "extras"])
+            torch.save(self.predictor.state_dict(), f"{path}.predictor")
+
+    def run():
+        model = distribute(make("PPO", kind=Curious, seed=get_rank(), target_kl=1.0)).learn(64)
+        model.save(str(tmp_path / "model"))
+        return model.predictor.state_dict(), model.target_kl
+
+    predictor, target_kl = agreed(two, run)
+    assert bits(torch.load(tmp_path / "model.predictor", weights_only=True)) == bits(predictor)
+    assert bits(target_kl) == bits(0.25) and (tmp_path / "model.zip").exists()
+
+
+def test_what_cannot_work_is_refused_at_once_on_every_rank(two):
+    class ByHand(PPO):
+        def train(self):
+            self.policy.action_net.bias.data += float(self.rollout_buffer.returns.mean())
+
+    def run():
+        def refused(kind, match, model):
+            with pytest.raises(kind, match=match):
+                distribute(model)
+            assert "learn" not in getattr(model, "__dict__", {})
+
+        refused(TypeError, "must be a Stable-Baselines3 model, not int", 3)
+        refused(TypeError, "TRPO cannot be distributed", make("TRPO"))
+        refused(TypeError, "ARS cannot be", kind_of("ARS")("LinearPolicy", "Pendulum-v1"))
+        single = make_env("SAC", count=1)
+        refused(
+            ValueError, "train_freq in episodes", make("SAC", single, train_freq=(1, "episode"))
+        )
+        for match, model in {
+            "n_envs is 1 on rank 0, 2 on rank 1": make("PPO", make_env(count=own(1, 2))),
+            "learning_rate is 0.1 on rank 0": make("PPO", learning_rate=own(0.1, 0.2)),
+            "clip_range is 0.1 on rank 0": make("PPO", clip_range=own(0.1, 0.2)),
+            "target_kl is None on rank 0": make("PPO", target_kl=own(None, 0.2)),
+            r"train_freq is 1 \(step\)": make("SAC", single, train_freq=own(1, (1, "episode"))),
+            "algorithm is PPO on rank 0, A2C": make(own("PPO", "A2C")),
+            "VecNormalize's gamma is None": make("PPO", make_env(normalize=own(False, True))),
+        }.items():
+            refused(MismatchError, match, model)
+        model = distribute(make("PPO"))
+        with pytest.raises(MismatchError, match="total_timesteps is 32 on rank 0, 64 on rank 1"):
+            model.learn(own(32, 64))
+        model.n_epochs = own(1, 2)
+        with pytest.raises(MismatchError, match="n_epochs is 1 on rank 0"):
+            model.learn(32)
+        model.n_epochs = 1
+        with pytest.raises(DesyncError, match=r"After ByHand\.train\(\), 'action_net\.bias'"):
+            distribute(make("PPO", kind=ByHand)).learn(1000)
+        return state_of(model.learn(32))
+
+    agreed(two, run)
+
+
+def test_ranks_that_write_one_monitor_file_are_told_the_fix(two, tmp_path):
+    def run(apart):
+        env = make_env(monitor_dir=str(tmp_path), start_index=apart * get_rank() * ENVS)
+        with contextlib.closing(env), warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            distribute(make("PPO", env))
+        return [str(each.message) for each in caught if each.category is UserWarning]
+
+    [message], silent = two.run(run, False)
+    assert "0.monitor.csv" in message and "start_index=get_rank() * n_envs" in message
+    assert [silent, *two.run(run, True)] == [[], [], []]
