@@ -40,6 +40,7 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     add("--checkpoint", type=Path, help="save here, and resume from here if the file exists")
     add("--save-every", type=int, default=20, help="updates between checkpoints")
     add("--num-envs", type=int, default=32, help="raised to one a rank")
+    add("--async-envs", action="store_true", help="step each in a process of its own")
     add("--batch", type=int, default=4096, help="environment steps per update")
     add("--minibatches", type=int, default=8)
     add("--epochs", type=int, default=10)
@@ -127,9 +128,10 @@ class Experience(NamedTuple):
 class Collector:
     """This rank's environments. Their episodes carry on from one batch to the next."""
 
-    def __init__(self, name: str, count: int, gamma: float) -> None:
+    def __init__(self, name: str, count: int, gamma: float, in_workers: bool = False) -> None:
+        vector = gym.vector.AsyncVectorEnv if in_workers else gym.vector.SyncVectorEnv
         # In the default mode a reset takes a step of its own, which is no real transition.
-        self.envs = gym.vector.SyncVectorEnv(
+        self.envs: Any = vector(
             [lambda: gym.make(name)] * count, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP
         )
         self.gamma = gamma
@@ -232,7 +234,7 @@ def main() -> None:
     num_envs = max(args.num_envs, omnidist.world_size())
     horizon = args.batch // num_envs
     batch_size = horizon * num_envs
-    collector = Collector(args.env, omnidist.local_share(num_envs), args.gamma)
+    collector = Collector(args.env, omnidist.local_share(num_envs), args.gamma, args.async_envs)
     envs = collector.envs
 
     agent = Agent(gym.spaces.flatdim(envs.single_observation_space), envs.single_action_space)

@@ -1,0 +1,189 @@
+"""Times whole training commands, from their start to a set return, at equal total settings.
+
+    python benchmarks/time_to_result.py
+    python benchmarks/time_to_result.py --tasks cartpole sb3-cheetah --parallel 2 4 8
+
+omnidist's shapes are set beside what a user would pick without it, on the same cores. For each seed
+the contenders take turns of a second, and only their own turns count. It writes a table, JSON and a
+plot. The MuJoCo tasks need `gymnasium[mujoco]`. Use an otherwise idle machine.
+"""
+
+import argparse
+import math
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.figure import Figure
+
+import report
+from report import Row
+from turns import Run, run_in_turns
+
+HERE = Path(__file__).resolve().parent
+PPO, ACTORS = (HERE.parent / "examples" / name for name in ("ppo.py", "ppo_actors.py"))
+SB3 = HERE / "sb3_ppo.py"
+
+# CleanRL's ppo.py; and the sizes that examples/ppo.py has by default, with no early end of updates.
+SMALL = (
+    "--num-envs 4 --batch 512 --minibatches 4 --epochs 4 --lr 2.5e-4 --gae-lambda 0.95 "
+    "--entropy-bonus 0.01 --max-kl inf --no-normalize"
+)
+LARGE = (
+    "--num-envs 32 --batch 4096 --minibatches 8 --epochs 10 --lr 3e-4 --gae-lambda 0.95 "
+    "--entropy-bonus 0 --max-kl inf --normalize"
+)
+
+
+class Task(NamedTuple):
+    script: Path
+    env: str
+    target: float  # the mean return of the last 100 episodes
+    settings: str
+    steps: int = 1_000_000  # the most
+
+    @property
+    def title(self) -> str:
+        return f"{'SB3' if self.script == SB3 else 'ppo.py'}, {self.env} to {self.target:g}"
+
+    @property
+    def num_envs(self) -> int:
+        return int(self.settings.split()[1])
+
+
+TASKS = {
+    "cartpole": Task(PPO, "CartPole-v1", 475, SMALL, 500_000),
+    "hopper": Task(PPO, "Hopper-v5", 1000, LARGE),
+    "sb3-cartpole": Task(SB3, "CartPole-v1", 200, SMALL, 500_000),
+    "sb3-cheetah": Task(SB3, "HalfCheetah-v5", 0, LARGE),
+    "sb3-humanoid": Task(SB3, "Humanoid-v5", 300, LARGE),
+}
+
+
+class Contender(NamedTuple):
+    name: str
+    script: Path
+    flags: str = ""
+    threads: int | None = None  # for a peer; omnidist shares out the cores itself
+
+
+def contenders(task: Task, sizes: list[int]) -> Iterator[Contender]:
+    is_sb3 = task.script == SB3
+    for size in sizes:
+        if task.num_envs % size == 0:
+            yield Contender(f"{size} ranks in lock step", task.script, f"--parallel {size}")
+        if not is_sb3 and size <= task.num_envs:
+            name = f"a learner and {size - 1} actor{'s' * (size > 2)}"
+            yield Contender(name, ACTORS, f"--parallel {size}")
+    here, in_workers = (
+        ("DummyVecEnv", "SubprocVecEnv") if is_sb3 else ("one process", "AsyncVectorEnv")
+    )
+    for threads in sorted({1, report.cores()}):
+        yield Contender(f"{here}, {threads} thread{'s' * (threads > 1)}", task.script, "", threads)
+    yield Contender(in_workers, task.script, "--async-envs", 1)
+
+
+def prepare(task: Task, contender: Contender, seed: int) -> Run:
+    flags = f"--env {task.env} --steps {task.steps} --target-return={task.target} --seed {seed}"
+    flags += f" {task.settings} {contender.flags} --csv /dev/stdout"
+    env = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    if contender.threads:
+        env["OMP_NUM_THREADS"] = str(contender.threads)
+    return Run([sys.executable, str(contender.script), *flags.split()], env)
+
+
+def measure(task: Task, sizes: list[int], seeds: list[int]) -> list[Row]:
+    field = list(contenders(task, sizes))
+    rounds = []
+    for seed in seeds:
+        report.progress(f"{task.title}, seed {seed}")
+        rounds.append([prepare(task, each, seed) for each in field])
+        run_in_turns(rounds[-1])
+    return [
+        {
+            "task": task.title,
+            "target": task.target,
+            "by": contender.name,
+            "is_peer": bool(contender.threads),
+            "curves": [run.curve for run in runs],
+        }
+        for contender, *runs in zip(field, *rounds, strict=True)
+    ]
+
+
+def summarise(results: list[Row]) -> list[Row]:
+    """Of one task. Speeds are compared seed by seed, since the machine drifts between seeds."""
+    rates, seconds = {}, {}
+    for each in results:
+        ends = [(curve[0], curve[-1]) for curve in each["curves"]]
+        rates[each["by"]] = np.array([(b[1] - a[1]) / (b[0] - a[0]) for a, b in ends])
+        seconds[each["by"]] = [b[0] if b[2] >= each["target"] else math.inf for _, b in ends]
+    peers = [each["by"] for each in results if each["is_peer"]]
+    best_rates = max((rates[name] for name in peers), key=np.median)
+    best_seconds = min(median(seconds[name]) for name in peers)
+    return [
+        {
+            "task": each["task"],
+            "by": (name := each["by"]),
+            "seconds": (own := median(seconds[name])),
+            "each seed": ", ".join(f"{one:.0f}" for one in seconds[name]),
+            "sooner": best_seconds / own if math.isfinite(own + best_seconds) else None,
+            "start-up, s": median(curve[0][0] for curve in each["curves"]),
+            "steps/s": float(np.median(rates[name])),
+            "quicker": float(np.median(rates[name] / best_rates)),
+            "thousand steps": ", ".join(f"{curve[-1][1] / 1000:.0f}" for curve in each["curves"]),
+        }
+        for each in results
+    ]
+
+
+def plot(tasks: list[list[Row]]) -> Figure:
+    figure = Figure(figsize=(3.6 * len(tasks), 6.4), layout="constrained")
+    grid = figure.subplots(2, len(tasks), sharey="col", squeeze=False)
+    for (by_time, by_steps), results in zip(grid.T, tasks, strict=True):
+        for index, each in enumerate(results):
+            style = {"color": f"C{index}", "lw": 1, "ls": ":" if each["is_peer"] else "-"}
+            for seed, curve in enumerate(each["curves"]):
+                seconds, steps, returns = np.array(curve).T
+                by_time.plot(seconds, returns, label=None if seed else each["by"], **style)
+                by_steps.plot(steps / 1000, returns, **style)
+        by_time.set(title=results[0]["task"], xlabel="seconds from the command's start", xlim=0)
+        by_steps.set(xlabel="thousands of steps", xlim=0)
+        by_time.legend(loc="lower right", fontsize="x-small")
+        for axes in by_time, by_steps:
+            axes.axhline(results[0]["target"], color="0.4", lw=0.8)
+            axes.grid(alpha=0.3)
+    figure.supylabel("return of the last 100 episodes, a line for each seed", size="medium")
+    return figure
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS))
+    add("--parallel", type=int, nargs="+", default=[max(2, report.cores())], help="ranks")
+    add("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    add("--steps", type=int, help="give up after so many, in place of each task's own limit")
+    add("--out", type=Path, default=report.FOLDER / "time_to_result", help="without a suffix")
+    options = parser.parse_args()
+    if min(options.parallel) < 2:
+        parser.error("--parallel must be at least 2; one process is always among the contenders")
+    if options.steps is not None and options.steps < 3 * 4096:
+        parser.error("--steps must allow three updates: at least 12288")
+    tasks = []
+    for task in map(TASKS.__getitem__, options.tasks):
+        limited = task._replace(steps=options.steps or task.steps)
+        tasks.append(measure(limited, sorted(set(options.parallel)), options.seeds))
+        rows = [row for results in tasks for row in summarise(results)]
+        text = report.table(rows, {"sooner": ".2f", "quicker": ".2f"})
+        report.write(options.out, text, {"rows": rows, "runs": tasks}, plot(tasks))
+
+
+if __name__ == "__main__":
+    main()

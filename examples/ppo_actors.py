@@ -1,0 +1,123 @@
+"""The PPO of ppo.py in another shape: actors collect the next batch while the learner updates.
+
+    python examples/ppo_actors.py --parallel 2 --num-envs 4 --batch 512 --minibatches 4 --epochs 4
+
+Rank 0 learns, and the others share the environments. It takes ppo.py's flags, but for checkpoints.
+This shape pays where a step costs Python's overhead, which ranks in lock step would each pay whole.
+"""
+
+import argparse
+import csv
+import math
+import sys
+from collections import deque
+from collections.abc import Iterator
+from itertools import count, islice
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
+
+import gymnasium as gym
+import ppo
+import torch
+from torch import Tensor
+
+import omnidist
+
+
+class Part(NamedTuple):
+    """One actor's share of a batch."""
+
+    seen: ppo.Experience
+    log_probs: Tensor  # Under the policy that acted.
+    returns: list[float]
+    version: int
+
+
+@torch.no_grad()
+def act(
+    agent: ppo.Agent, params: omnidist.PublishedParams, collector: ppo.Collector, horizon: int
+) -> Iterator[Part]:
+    for number in count():
+        version = params.refresh(at_least=max(number - 1, 0))  # So it is at most one update ahead.
+        seen, returns = collector.collect(agent, horizon)
+        log_probs, _ = agent.log_prob_and_entropy(agent.normalize(seen.obs), seen.actions)
+        yield Part(seen, log_probs, returns, version)
+
+
+def learn(
+    agent: ppo.Agent,
+    params: omnidist.PublishedParams,
+    parts: Iterator[Part],
+    actors: int,
+    args: argparse.Namespace,
+) -> None:
+    optimizer = torch.optim.Adam(agent.parameters(), args.lr, eps=1e-5, fused=True)
+    recent: deque[float] = deque(maxlen=100)
+    steps, outcome = 0, ""
+    args.csv.parent.mkdir(parents=True, exist_ok=True)
+    with args.csv.open("w", buffering=1, newline="") as file:
+        log = csv.writer(file)
+        log.writerow(["steps", "return_100", "staleness"])
+        while not outcome:
+            experiences, log_probs, returns, versions = zip(*islice(parts, actors), strict=True)
+            seen = ppo.Experience(*(torch.cat(each, 1) for each in zip(*experiences, strict=True)))
+            batch = ppo.make_batch(agent, seen, args)
+            batch[2] = torch.cat(log_probs, 1).flatten()  # PPO's ratio then corrects for the lag.
+            optimizer.param_groups[0]["lr"] = args.lr * (1 - steps / args.steps)
+            ppo.update(agent, optimizer, batch, args)
+            if args.normalize:
+                agent.obs_stats.update(seen.obs.flatten(0, 1))
+                agent.obs_stats.sync()
+            staleness = params.version - min(versions)
+            params.publish()
+
+            steps += len(batch[0])
+            recent.extend(each for own in returns for each in own)
+            score = fmean(recent) if recent else math.nan
+            log.writerow([steps, score, staleness])
+            if len(recent) == 100 and score >= args.target_return:
+                outcome = f"Reached {args.target_return:g}"
+            elif steps + args.batch > args.steps:
+                outcome = "Finished"
+            elif omnidist.should_stop():
+                outcome = "Stopped"
+    print(
+        f"{outcome} on {args.env}: mean return {score:.1f} over the last {len(recent)} episodes, "
+        f"after {steps:,} steps. The log is {args.csv}."
+    )
+
+
+def main() -> None:
+    args = ppo.parse_arguments(["--csv", str(Path("runs/ppo_actors.csv")), *sys.argv[1:]])
+    if args.checkpoint:
+        sys.exit("This example saves nothing; ppo.py takes --checkpoint.")
+    if omnidist.fork(args.parallel):
+        sys.exit()
+
+    env_seed = omnidist.seed_all(args.seed)
+    actors = max(omnidist.world_size() - 1, 1)  # A lone process acts and learns in turn.
+    num_envs = max(args.num_envs, actors)
+    is_learner = omnidist.is_master()
+    with omnidist.split(is_learner):
+        share = 1 if is_learner and omnidist.everyone().size > 1 else omnidist.local_share(num_envs)
+    collector = ppo.Collector(args.env, share, args.gamma, args.async_envs)
+    collector.reset(env_seed)
+    envs = collector.envs
+    agent = ppo.Agent(gym.spaces.flatdim(envs.single_observation_space), envs.single_action_space)
+    omnidist.should_stop()  # From here on, SIGTERM ends no rank: the learner decides.
+
+    with omnidist.PublishedParams(agent, src=0) as params, omnidist.Queue(dst=0) as queue:
+        own_parts = act(agent, params, collector, args.batch // num_envs)
+        if is_learner:
+            parts = iter(queue) if omnidist.world_size() > 1 else own_parts
+            with omnidist.alone():  # The collectives in ppo.py now mean this rank.
+                learn(agent, params, parts, actors, args)
+        else:
+            while queue.put(next(own_parts)):  # False once the learner has closed the queue.
+                pass
+    envs.close()
+
+
+if __name__ == "__main__":
+    main()
