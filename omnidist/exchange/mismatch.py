@@ -8,6 +8,8 @@ from omnidist.errors import MismatchError, call_site, ranks_by_value, short_path
 from omnidist.exchange.plan import Spec
 from omnidist.world.membership import Membership
 
+_MOST_KEYS = 5  # that an error lists for a rank
+
 
 class CallInfo(NamedTuple):
     name: str
@@ -17,6 +19,13 @@ class CallInfo(NamedTuple):
     rejected_calls: int
     exchanges: int  # already made within this call
     offer: Any  # for differences that the call knows how to settle
+
+
+class Keyed(NamedTuple):
+    """The offer of a call that was given a mapping."""
+
+    outline: tuple[str, ...]  # its key paths
+    offers: Sequence[Any]  # one for each value
 
 
 def describe(name: str, options: str, specs: Sequence[Spec]) -> str:
@@ -31,10 +40,13 @@ def describe(name: str, options: str, specs: Sequence[Spec]) -> str:
 
 
 def mismatch_error(infos: Sequence[CallInfo], group: Membership) -> MismatchError:
+    # Mappings are told apart by their keys: the position of a tensor would mean nothing.
+    infos = [each._replace(specs=()) if isinstance(each.offer, Keyed) else each for each in infos]
     calls = [describe(each.name, each.options, each.specs) for each in infos]
     for alike in ranks_by_value(calls):
         for rank, extra in zip(alike, _detail([infos[rank] for rank in alike]), strict=True):
             calls[rank] += extra
+    calls = [call + keys for call, keys in zip(calls, _odd_keys(infos), strict=True)]
     places = [f"at {short_path(each.site)}{_aside(each, infos)}" for each in infos]
     groups = ranks_by_value(zip(calls, places, strict=True))
     labels = [group.name_members(ranks) + ":" for ranks in groups]
@@ -72,6 +84,21 @@ def _detail(infos: Sequence[CallInfo]) -> list[str]:
         if len(set(specs)) > 1:
             return [f", tensor {index} is {describe_spec(spec)}" for spec in specs]
     return [""] * len(infos)
+
+
+def _odd_keys(infos: Sequence[CallInfo]) -> list[str]:
+    """For each rank with a mapping, the keys that not all ranks have."""
+    outlines = [set(each.offer.outline if isinstance(each.offer, Keyed) else ()) for each in infos]
+    odd = set.union(*outlines) - set.intersection(*outlines)
+    return [
+        _list_keys("with", odd & own) + _list_keys("without", odd - own) if own else ""
+        for own in outlines
+    ]
+
+
+def _list_keys(word: str, paths: set[str]) -> str:
+    more = f" and {len(paths) - _MOST_KEYS} more" * (len(paths) > _MOST_KEYS)
+    return f" {word} {', '.join(sorted(paths)[:_MOST_KEYS])}{more}" if paths else ""
 
 
 def _aside(info: CallInfo, infos: Sequence[CallInfo]) -> str:

@@ -1,6 +1,6 @@
 """The native path: the kernel makes the whole call, or else hands it on to the plain path."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from omnidist.exchange.call import Call, Stopwatch, counting_errors
-from omnidist.exchange.operands import read_value
+from omnidist.exchange.operands import USUAL_TYPES, read_value
 from omnidist.exchange.targets import Leaf, leaves
 from omnidist.exchange.tracing import detour
 from omnidist.transport.base import Op
@@ -90,10 +90,12 @@ class Collective(Generic[T]):
 
     def _hand_on(self, target: object, argument: object, given: object, has_tried: bool) -> T:
         # The kernel reads neither arrays nor iterators. It gets one more look, at what they hold.
+        # A mapping has only the plain path.
         if attempt and given is None and not has_tried and not isinstance(target, Leaf):
             if self.kind is Kind.VALUE:
-                return self.run(counting_errors(read_value, target)[0], argument, given=target)
-            if self.kind is not Kind.TENSOR:
+                if type(target) in USUAL_TYPES or not isinstance(target, Mapping):
+                    return self.run(counting_errors(read_value, target)[0], argument, given=target)
+            elif self.kind is not Kind.TENSOR:
                 items = counting_errors(leaves, target)
                 return self.run(items, argument, given=items)
         with Call(self.name, has_tried) as call:

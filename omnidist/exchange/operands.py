@@ -15,6 +15,7 @@ from omnidist.exchange.memory import locate
 from omnidist.transport.base import Op
 
 Value = Tensor | NDArray[Any] | np.generic | float | Sequence[Any]
+Shape = tuple[int, ...]
 
 _OPS = {
     "sum": Op.SUM,
@@ -27,6 +28,9 @@ _OPS = {
     "bxor": Op.BXOR,
 }
 OP_NAMES = {op: name for name, op in _OPS.items()}
+# Asking `Mapping` whether a value is one takes longer than looking here first.
+USUAL_TYPES = frozenset({Tensor, np.ndarray, float, int, list})
+_WIDENED = {Op.MEAN: torch.float64, Op.SUM: torch.int64, Op.PRODUCT: torch.int64}  # of integers
 _NUMPY = (np.ndarray, np.generic)
 _OUT_OF_RANGE = "integers must fit in int64; convert the value to float"
 
@@ -103,6 +107,31 @@ def read_op(operation: object) -> Op:
     return _OPS[operation]
 
 
+def accumulator(tensor: Tensor, op: Op, copy: bool, settled: torch.dtype | None = None) -> Tensor:
+    """The tensor in the dtype of the result, ready to be reduced in place."""
+    if tensor.is_mps:
+        tensor = tensor.cpu()
+    if settled:
+        tensor = tensor.to(settled)
+    dtype = tensor.dtype
+    if not (dtype.is_floating_point or dtype.is_complex):
+        dtype = _WIDENED.get(op, dtype)
+    if dtype is not tensor.dtype:
+        return tensor.to(dtype, memory_format=torch.contiguous_format)
+    return tensor.clone(memory_format=torch.contiguous_format) if copy else tensor
+
+
+def fit_rows(rows: Tensor, dtype: torch.dtype, trailing: Shape) -> Tensor:
+    """In the form that `settle_rows` has chosen."""
+    return (rows.cpu() if rows.is_mps else rows).to(dtype).reshape(len(rows), *trailing)
+
+
+def on_device(tensor: Tensor, device: torch.device) -> Tensor:
+    if device.type == "mps" and tensor.dtype is torch.float64:
+        tensor = tensor.float()  # MPS has no float64.
+    return tensor.to(device)
+
+
 class Typing(NamedTuple):
     """One rank's vote on the dtype."""
 
@@ -119,6 +148,33 @@ class Typing(NamedTuple):
             return Typing(tensor.dtype, weak, not tensor.numel())
         whole = not tensor.is_floating_point() or bool((tensor.frac() == 0).all())
         return Typing(tensor.dtype, True, False, whole, tensor.min().item(), tensor.max().item())
+
+
+class Rows(NamedTuple):
+    """One rank's vote on the form of rows that are joined."""
+
+    typing: Typing
+    number: int
+    trailing: Shape
+
+    @staticmethod
+    def of(rows: Tensor, weak: bool) -> "Rows":
+        return Rows(Typing.of(rows, weak), len(rows), tuple(rows.shape[1:]))
+
+
+def settle_rows(offers: Sequence[Rows]) -> tuple[torch.dtype, Shape] | None:
+    """The dtype and the trailing shape that all ranks can take, if there are any."""
+    dtype = settle_dtype([each.typing for each in offers])
+    shapes = {each.trailing for each in offers if each.number}
+    if dtype is None or len(shapes) > 1:
+        return None
+    return dtype, shapes.pop() if shapes else max((each.trailing for each in offers), key=len)
+
+
+def settle_reduction(offers: Sequence[tuple[Typing, Shape]]) -> torch.dtype | None:
+    """The dtype that all ranks can take, if there is one and their shapes are equal."""
+    typings, shapes = zip(*offers, strict=True)
+    return settle_dtype(typings) if len(set(shapes)) == 1 else None
 
 
 def settle_dtype(typings: Sequence[Typing]) -> torch.dtype | None:

@@ -120,12 +120,12 @@ def route(
         note_written(tensors)
 
 
-def try_gather_rows(call: Call, rows: Tensor) -> list[Tensor] | None:
+def try_gather_rows(call: Call, rows: Tensor, terms: Hashable = None) -> list[Tensor] | None:
     """Every rank's rows, on the CPU or on their GPU. Only their number may differ.
 
-    They must have values: see `locate`.
+    They must have values: see `locate`. `terms` only go into the signature.
     """
-    dtype, trailing = variant = rows.dtype, tuple(rows.shape[1:])
+    dtype, trailing, _ = variant = rows.dtype, tuple(rows.shape[1:]), terms
     row_length = math.prod(trailing) * dtype.itemsize
     # The others' lengths are not known yet, so there is always a vote.
     if not (votes := _vote(call, call.signature(variant), [rows], len(rows), nccl.SHORTEST_BYTES)):

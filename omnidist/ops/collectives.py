@@ -4,8 +4,8 @@ Every rank must make the same calls in the same order.
 """
 
 import math
-from collections.abc import Iterable
-from typing import Any, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar, overload
 
 import torch
 from torch import Tensor
@@ -17,50 +17,93 @@ from omnidist.exchange.native import Collective, Kind
 from omnidist.exchange.objects import open_parcel, share
 from omnidist.exchange.operands import (
     OP_NAMES,
+    USUAL_TYPES,
+    Rows,
     Typing,
     Value,
+    accumulator,
+    fit_rows,
+    on_device,
     read_op,
     read_value,
     read_weight,
-    settle_dtype,
+    settle_reduction,
+    settle_rows,
 )
 from omnidist.exchange.plan import specs_of
 from omnidist.exchange.tracing import eager
 from omnidist.exchange.transfers import reduce, try_gather_rows, try_reduce
+from omnidist.ops.mappings import cat_mapping, reduce_mapping
 from omnidist.transport.base import Op
 
 T = TypeVar("T")
+K = TypeVar("K")
 
-_WIDENED = {Op.MEAN: torch.float64, Op.SUM: torch.int64, Op.PRODUCT: torch.int64}  # of integers
+_Given = Value | Mapping[Any, object]
+_Result = Tensor | dict[Any, Any]
+_Operation = ReduceOp | ReduceOp.RedOpType | str
 
 
-def dist_sum(value: Value) -> Tensor:
+@overload
+def dist_sum(value: Value) -> Tensor: ...
+@overload
+def dist_sum(value: Mapping[K, Value]) -> dict[K, Tensor]: ...
+@overload
+def dist_sum(value: Mapping[K, object]) -> dict[K, Any]: ...
+def dist_sum(value: _Given) -> _Result:
     """The sum over the ranks, element by element, as a new tensor. Every rank must call it.
 
-    Integers and bools are summed in int64. On two ranks:
+    Integers and bools are summed in int64. A nested mapping of values gives a dict of the same
+    structure; all ranks need the same keys, in any order. On two ranks:
 
     >>> dist_sum([get_rank(), 10])
     tensor([ 1, 20])
+    >>> dist_sum({"steps": 128, "ends": {"won": get_rank()}})
+    {'steps': tensor(256), 'ends': {'won': tensor(1)}}
     """
     return _DIST_SUM.run(value, None)
 
 
-def dist_min(value: Value) -> Tensor:
-    """The minimum over the ranks, element by element, as a new tensor. Every rank must call it."""
+@overload
+def dist_min(value: Value) -> Tensor: ...
+@overload
+def dist_min(value: Mapping[K, Value]) -> dict[K, Tensor]: ...
+@overload
+def dist_min(value: Mapping[K, object]) -> dict[K, Any]: ...
+def dist_min(value: _Given) -> _Result:
+    """The minimum over the ranks, element by element, as a new tensor. Every rank must call it.
+
+    A mapping gives a dict, as in `dist_sum`.
+    """
     return _DIST_MIN.run(value, None)
 
 
-def dist_max(value: Value) -> Tensor:
-    """The maximum over the ranks, element by element, as a new tensor. Every rank must call it."""
+@overload
+def dist_max(value: Value) -> Tensor: ...
+@overload
+def dist_max(value: Mapping[K, Value]) -> dict[K, Tensor]: ...
+@overload
+def dist_max(value: Mapping[K, object]) -> dict[K, Any]: ...
+def dist_max(value: _Given) -> _Result:
+    """The maximum over the ranks, element by element, as a new tensor. Every rank must call it.
+
+    A mapping gives a dict, as in `dist_sum`.
+    """
     return _DIST_MAX.run(value, None)
 
 
-def dist_avg(value: Value, weight: float | None = None) -> Tensor:
+@overload
+def dist_avg(value: Value, weight: float | None = None) -> Tensor: ...
+@overload
+def dist_avg(value: Mapping[K, Value], weight: float | None = None) -> dict[K, Tensor]: ...
+@overload
+def dist_avg(value: Mapping[K, object], weight: float | None = None) -> dict[K, Any]: ...
+def dist_avg(value: _Given, weight: float | None = None) -> _Result:
     """The mean over the ranks, element by element, as a new tensor. Every rank must call it.
 
     All ranks or none give a `weight`, usually their number of samples. A rank of weight 0 adds
     nothing, not even a NaN; if all weights are 0 the mean is NaN. Integers give float64.
-    On two ranks:
+    A mapping gives a dict, as in `dist_sum`, with the one weight for all its values. On two ranks:
 
     >>> dist_avg([2.0, 6.0][get_rank()], weight=[3, 1][get_rank()])
     tensor(3., dtype=torch.float64)
@@ -68,8 +111,17 @@ def dist_avg(value: Value, weight: float | None = None) -> Tensor:
     return _DIST_AVG.run(value, weight)
 
 
-def dist_op(value: Value, operation: ReduceOp | ReduceOp.RedOpType | str) -> Tensor:
-    """Reduce with a `ReduceOp` or its lower-case name, as a new tensor. Every rank must call it."""
+@overload
+def dist_op(value: Value, operation: _Operation) -> Tensor: ...
+@overload
+def dist_op(value: Mapping[K, Value], operation: _Operation) -> dict[K, Tensor]: ...
+@overload
+def dist_op(value: Mapping[K, object], operation: _Operation) -> dict[K, Any]: ...
+def dist_op(value: _Given, operation: _Operation) -> _Result:
+    """Reduce with a `ReduceOp` or its lower-case name, as a new tensor. Every rank must call it.
+
+    A mapping gives a dict, as in `dist_sum`.
+    """
     return _DIST[counting_errors(read_op, operation)].run(value, None)
 
 
@@ -83,32 +135,38 @@ def dist_all(flag: object) -> bool:
     return all(_flags("dist_all", flag))
 
 
+@overload
+def dist_cat(value: Value) -> Tensor: ...
+@overload
+def dist_cat(value: Mapping[K, Value]) -> dict[K, Tensor]: ...
+@overload
+def dist_cat(value: Mapping[K, object]) -> dict[K, Any]: ...
 @eager
-def dist_cat(value: Value) -> Tensor:
+def dist_cat(value: _Given) -> _Result:
     """Every rank's rows, in rank order, as a new tensor. Every rank must call it.
 
     The first dimension may differ between ranks. A scalar is one row. An input without rows takes
-    the others' dtype and trailing shape. On two ranks:
+    the others' dtype and trailing shape. A mapping gives a dict, as in `dist_sum`; each of its
+    values may have its own number of rows. On two ranks:
 
     >>> dist_cat([[7], [8, 9]][get_rank()])
     tensor([7, 8, 9])
+    >>> dist_cat({"action": [[7], [8, 9]][get_rank()], "rank": get_rank()})
+    {'action': tensor([7, 8, 9]), 'rank': tensor([0, 1])}
     """
     with Call("dist_cat") as call:
+        if type(value) not in USUAL_TYPES and isinstance(value, Mapping):
+            return cat_mapping(call, value)
         tensor, weak = read_value(value)
         call.specs = specs_of([tensor])
         rows = tensor if tensor.ndim else tensor[None]
         if call.size == 1:
             return rows.clone(memory_format=torch.contiguous_format)
         if (parts := try_gather_rows(call, rows)) is None:
-            infos = call.compare_calls((Typing.of(rows, weak), len(rows), tuple(rows.shape[1:])))
-            offers = [info.offer for info in infos]
-            dtype = settle_dtype([typing for typing, _, _ in offers])
-            shapes = {shape for _, count, shape in offers if count}
-            if dtype is None or len(shapes) > 1:
+            infos = call.compare_calls(Rows.of(rows, weak))
+            if (form := settle_rows([info.offer for info in infos])) is None:
                 raise call.mismatch(infos)
-            trailing = shapes.pop() if shapes else max((offer[2] for offer in offers), key=len)
-            rows = (rows.cpu() if rows.is_mps else rows).to(dtype).reshape(len(rows), *trailing)
-            parts = call.agreed(try_gather_rows(call, rows))
+            parts = call.agreed(try_gather_rows(call, fit_rows(rows, *form)))
         joined = torch.cat(parts, out=parts[0].new_empty(0))  # With `out`, autocast keeps off.
         return on_device(joined, tensor.device)
 
@@ -160,12 +218,6 @@ def check_tensor(name: str, tensor: object) -> Tensor:
     return tensor
 
 
-def on_device(tensor: Tensor, device: torch.device) -> Tensor:
-    if device.type == "mps" and tensor.dtype is torch.float64:
-        tensor = tensor.float()  # MPS has no float64.
-    return tensor.to(device)
-
-
 @eager
 def _flags(name: str, flag: object) -> list[int]:
     with Call(name) as call:
@@ -179,36 +231,26 @@ def _avg_tensor(call: Call, tensor: object, op: Op, weight: object) -> None:
     reduce(call, [check_tensor("tensor", tensor)], op, weight_of(call, weight))
 
 
-def _reduce_value(call: Call, value: Value, op: Op, weight: object) -> Tensor:
+def _reduce_value(call: Call, value: _Given, op: Op, weight: object) -> _Result:
     weight = weight_of(call, weight)
-    given, weak = read_value(value)
-    tensor = given.cpu() if given.is_mps else given
+    if type(value) not in USUAL_TYPES and isinstance(value, Mapping):
+        return reduce_mapping(call, value, op, weight)
+    tensor, weak = read_value(value)
     call.specs = specs_of([tensor])
-    result = _accumulator(tensor, op, copy=isinstance(value, Tensor))
+    result = accumulator(tensor, op, copy=isinstance(value, Tensor))
     total = try_reduce(call, [locate(result)], op, weight, tensor.dtype)
     if total is None:
-        infos = call.compare_calls(Typing.of(tensor, weak))
-        settled = settle_dtype([info.offer for info in infos])
-        if settled is None or len({each.specs[0] and each.specs[0][1] for each in infos}) > 1:
+        infos = call.compare_calls((Typing.of(tensor, weak), tuple(tensor.shape)))
+        if (settled := settle_reduction([info.offer for info in infos])) is None:
             raise call.mismatch(infos)
-        result = _accumulator(tensor.to(settled), op, copy=True)
+        result = accumulator(tensor, op, copy=True, settled=settled)
         total = reduce(call, [result], op, weight)
     if not total:
         result.fill_(math.nan)
-    return on_device(result, given.device) if given.is_mps else result
+    return on_device(result, tensor.device) if tensor.is_mps else result
 
 
-def _accumulator(tensor: Tensor, op: Op, copy: bool) -> Tensor:
-    """The tensor in the dtype of the result, ready to be reduced in place."""
-    dtype = tensor.dtype
-    if not (dtype.is_floating_point or dtype.is_complex):
-        dtype = _WIDENED.get(op, dtype)
-    if dtype is not tensor.dtype:
-        return tensor.to(dtype, memory_format=torch.contiguous_format)
-    return tensor.clone(memory_format=torch.contiguous_format) if copy else tensor
-
-
-_DIST: dict[Op, Collective[Tensor]] = {
+_DIST: dict[Op, Collective[_Result]] = {
     op: Collective(f"dist_{name}", Kind.VALUE, op, _reduce_value) for op, name in OP_NAMES.items()
 }
 _DIST_SUM, _DIST_MIN, _DIST_MAX, _DIST_AVG = (_DIST[op] for op in (Op.SUM, Op.MIN, Op.MAX, Op.MEAN))

@@ -1,0 +1,147 @@
+"""Reducing and joining nested mappings: each value as it would be alone, but all at once."""
+
+import math
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from omnidist.exchange.call import Call
+from omnidist.exchange.memory import locate_all, to_bytes
+from omnidist.exchange.mismatch import Keyed
+from omnidist.exchange.nests import Nest
+from omnidist.exchange.operands import (
+    Rows,
+    Typing,
+    accumulator,
+    fit_rows,
+    on_device,
+    read_value,
+    settle_reduction,
+    settle_rows,
+)
+from omnidist.exchange.plan import signature_of, specs_of, wire_dtype
+from omnidist.exchange.transfers import reduce, try_gather_rows, try_reduce
+from omnidist.transport.base import Op
+
+T = TypeVar("T")
+
+_ALIGNMENT = 16  # torch views bytes as a wider dtype only at a multiple of its size.
+_digest = signature_of.__wrapped__  # The cache would keep every key alive.
+
+
+def reduce_mapping(call: Call, mapping: Mapping[Any, Any], op: Op, weight: float) -> dict[Any, Any]:
+    def read(value: object) -> tuple[Tensor, bool, Tensor]:
+        given, weak = read_value(value)
+        result = accumulator(given, op, copy=isinstance(value, Tensor))
+        wire_dtype(result.dtype, op)  # The plan would refuse it too, but knows no keys.
+        return given, weak, result
+
+    nest = _begin(call, mapping)
+    leaves = nest.read(read)
+    tensors, results = [leaf[0] for leaf in leaves], [leaf[2] for leaf in leaves]
+    call.specs = specs_of(tensors)
+    total = try_reduce(call, locate_all(results), op, weight, _digest(nest.outline, call.specs))
+    if total is None:
+        offers = [(Typing.of(given, weak), tuple(given.shape)) for given, weak, _ in leaves]
+        for index, dtype in enumerate(_settle(call, nest, offers, settle_reduction)):
+            if dtype is not tensors[index].dtype:
+                results[index] = accumulator(tensors[index], op, copy=True, settled=dtype)
+        total = reduce(call, results, op, weight)
+    if not total:
+        for result in results:
+            result.fill_(math.nan)
+    return _finish(nest, results, tensors)
+
+
+def cat_mapping(call: Call, mapping: Mapping[Any, Any]) -> dict[Any, Any]:
+    nest = _begin(call, mapping)
+    leaves = nest.read(read_value)
+    tensors = [tensor for tensor, _ in leaves]
+    call.specs = specs_of(tensors)
+    batch = [tensor if tensor.ndim else tensor[None] for tensor in tensors]
+    if call.size == 1:
+        return nest.filled([rows.clone(memory_format=torch.contiguous_format) for rows in batch])
+    if (joined := _try_join(call, nest, batch)) is None:
+        offers = [Rows.of(rows, weak) for rows, (_, weak) in zip(batch, leaves, strict=True)]
+        forms = _settle(call, nest, offers, settle_rows)
+        batch = [fit_rows(rows, *form) for rows, form in zip(batch, forms, strict=True)]
+        joined = call.agreed(_try_join(call, nest, batch))
+    return _finish(nest, joined, tensors)
+
+
+def _begin(call: Call, mapping: Mapping[Any, Any]) -> Nest:
+    # As an option, this stops a rank with a plain value from trying to settle with this one.
+    call.options = f"a mapping, {call.options}" if call.options else "a mapping"
+    return Nest(mapping)
+
+
+def _finish(nest: Nest, results: Sequence[Tensor], given: Sequence[Tensor]) -> dict[Any, Any]:
+    pairs = zip(results, given, strict=True)
+    return nest.filled([on_device(result, tensor.device) for result, tensor in pairs])
+
+
+def _settle(
+    call: Call, nest: Nest, offers: Sequence[Any], settle: Callable[[Sequence[Any]], T | None]
+) -> list[T]:
+    """What `settle` makes of all ranks' offers for each value. Raises if that is ever None."""
+    infos = call.compare_calls(Keyed(nest.outline, offers))
+    if any(info.offer.outline != nest.outline for info in infos):
+        raise call.mismatch(infos)
+    outcomes = []
+    for index, path in enumerate(nest.paths):
+        if (outcome := settle([info.offer.offers[index] for info in infos])) is None:
+            # Other values may differ too, in ways that are allowed: show only this one.
+            raise call.mismatch(
+                [
+                    i._replace(specs=(i.specs[index],), options=f"in {path}", offer=None)
+                    for i in infos
+                ]
+            )
+        outcomes.append(outcome)
+    return outcomes
+
+
+def _try_join(call: Call, nest: Nest, batch: Sequence[Tensor]) -> list[Tensor] | None:
+    """Each rank sends one string of bytes: its numbers of rows, then the rows."""
+    forms = [(rows.dtype, tuple(rows.shape[1:])) for rows in batch]
+    widths = [math.prod(trailing) * dtype.itemsize for dtype, trailing in forms]
+    header = struct.Struct(f"={len(batch)}q")
+
+    def starts_of(counts: Sequence[int]) -> list[int]:
+        lengths = [header.size, *(n * width for n, width in zip(counts, widths, strict=True))]
+        return list(accumulate(length + -length % _ALIGNMENT for length in lengths))
+
+    own = list(map(len, batch))
+    packed = _pack(header.pack(*own), batch, starts_of(own))
+    if (parts := try_gather_rows(call, packed, _digest(nest.outline, forms))) is None:
+        return None
+    counts = [header.unpack(to_bytes(part[: header.size])) for part in parts]
+    ranks = list(zip(parts, map(starts_of, counts), counts, strict=True))
+    results = []
+    for at, ((dtype, trailing), width) in enumerate(zip(forms, widths, strict=True)):
+        result = parts[0].new_empty((sum(n[at] for n in counts), *trailing), dtype=dtype)
+        if result.numel():
+            pieces = [part.narrow(0, starts[at], n[at] * width) for part, starts, n in ranks]
+            torch.cat(pieces, out=result.view(-1).view(torch.uint8))
+        results.append(result)
+    return results
+
+
+def _pack(header: bytes, batch: Sequence[Tensor], starts: Sequence[int]) -> Tensor:
+    """On the rows' GPU if they all have the same, so that NCCL can take it from there."""
+    devices = {rows.device for rows in batch if rows.numel()}
+    on_one_gpu = [device.type for device in devices] == ["cuda"]
+    packed = torch.zeros(
+        starts[-1], dtype=torch.uint8, device=devices.pop() if on_one_gpu else "cpu"
+    )
+    if header:
+        packed[: len(header)] = torch.frombuffer(bytearray(header), dtype=torch.uint8)
+    for rows, start in zip(batch, starts, strict=False):
+        if rows.numel():
+            room = packed.narrow(0, start, rows.numel() * rows.dtype.itemsize)
+            room.view(rows.dtype).view(rows.shape).copy_(rows)
+    return packed
