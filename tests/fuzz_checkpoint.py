@@ -27,7 +27,8 @@ from omnidist import OmnidistError, load_checkpoint, save_checkpoint, seed_all
 SPARE_BYTES = 256 << 20
 SECONDS_PER_LOAD = 20
 SHARED = {"weight": torch.arange(1.0, 7.0), "steps": torch.tensor([3, 5]), "seen": np.arange(3)}
-LOCAL = {"return": torch.tensor(2.5), "name": "é"}
+SHARED["args"] = argparse.Namespace(out=Path("runs"), steps=range(3))  # The range is pickled.
+LOCAL = {"return": torch.tensor(2.5), "name": "é", "counts": collections.defaultdict(int, a=1)}
 RIGHT = ("the saved values", "an error that says damaged")
 
 
@@ -41,7 +42,7 @@ def outcome_of(path, expected):
     random.random(), np.random.normal(), torch.rand(1)  # The load must put these back.
     faulthandler.dump_traceback_later(SECONDS_PER_LOAD, exit=True)  # also out of native code
     try:
-        loaded = load_checkpoint(path)
+        loaded = load_checkpoint(path, allow_pickle=True)
         return RIGHT[0] if loaded and describe(*loaded) == expected else "other values"
     except OmnidistError as error:
         return RIGHT[1] if "damaged" in str(error) else f"the wrong reason: {error}"
@@ -63,7 +64,7 @@ def choose(path, sample, seed):
 
 def fuzz(path, sample, seed):
     seed_all(0)
-    save_checkpoint(path, SHARED, LOCAL)
+    save_checkpoint(path, SHARED, LOCAL, allow_pickle=True)
     good, expected = path.read_bytes(), describe(SHARED, LOCAL)
     assert outcome_of(path, expected) == RIGHT[0]
     lengths, bits = choose(path, sample, seed)

@@ -1,5 +1,6 @@
 """What a checkpoint holds, and that no fault loses one."""
 
+import argparse
 import collections
 import contextlib
 import os
@@ -7,6 +8,7 @@ import random
 import resource
 import signal
 import sys
+import types
 import warnings
 from pathlib import Path
 
@@ -64,7 +66,12 @@ def assert_same(actual, expected):
     elif isinstance(expected, np.ndarray):
         assert actual.flags.writeable
         np.testing.assert_array_equal(actual, expected, strict=True)
+    elif isinstance(expected, np.random.Generator):
+        assert_same(actual.bit_generator.state, expected.bit_generator.state)
+    elif isinstance(expected, argparse.Namespace | types.SimpleNamespace):
+        assert_same(vars(actual), vars(expected))
     elif isinstance(expected, dict):
+        assert getattr(actual, "default_factory", 0) is getattr(expected, "default_factory", 0)
         assert_same(list(actual.items()), list(expected.items()))
         assert_same(getattr(actual, "_metadata", None), getattr(expected, "_metadata", None))
     elif isinstance(expected, list | tuple):
@@ -207,12 +214,12 @@ def test_what_would_not_load_is_refused_when_saving(tmp_path):
     save_checkpoint(tmp_path / "c.pt", "earlier")
     for value, text in [
         (torch.nn.Linear(1, 1), "state_dict"),
-        (np.random.default_rng(), "bit_generator.state"),
+        (np.random.Generator(type("Own", (np.random.PCG64,), {})()), "bit_generator.state"),
         (np.array([None]), "objects"),
         (np.ma.array([1]), "MaskedArray"),
-        (tmp_path, "Path"),
+        (type("OwnPath", (type(tmp_path),), {})(), "OwnPath"),
         (collections.namedtuple("Point", "x")(1), "Point"),
-        (collections.defaultdict(list), "defaultdict"),
+        (collections.defaultdict(lambda: 0), "defaultdict"),
         (torch.ones(1, device="meta"), "would not load"),
         (with_storage_of(0, torch.ones(3)), "freed"),
         (with_storage_of(0, torch.nn.Parameter(torch.ones(3))), "freed"),
@@ -299,12 +306,12 @@ def test_a_file_that_cannot_be_used_raises_on_all(pool, tmp_path):
     at = good.rindex(b"archive/data/0") - 8  # the member's attributes, in the zip's directory
     (tmp_path / "marked").write_bytes(good[:at] + bytes([good[at] ^ 0x10]) + good[at + 1 :])
     content = torch.load(tmp_path / "good", weights_only=True)
-    torch.save(content | {"version": 2}, tmp_path / "newer")
+    torch.save(content | {"version": 3}, tmp_path / "newer")
     torch.save(content | {"shared": Boom(str(tmp_path / "boom"))}, tmp_path / "code")
     torch.save({"weight": torch.ones(1)}, tmp_path / "foreign")
     causes = dict.fromkeys(["empty", "text", "half", "nearly", "flipped"], "truncated or damaged")
     causes |= dict.fromkeys(["foreign", "code"], "not written by save_checkpoint")
-    causes |= {"newer": "version 2", "link": "does not exist", ".": "a folder"}
+    causes |= {"newer": "version 3", "link": "does not exist", ".": "a folder"}
     causes |= {"good/c.pt": "Not a directory", "marked": "marked as a folder"}
     causes |= dict.fromkeys(["scratch/c.pt", "scratch/run/c.pt"], "scratch is a link to unmounted")
 

@@ -20,8 +20,9 @@ from omnidist.exchange.objects import dump
 from omnidist.exchange.tracing import eager
 from omnidist.exchange.transfers import broadcast, route
 from omnidist.rl.checkpoint import archive
-from omnidist.rl.checkpoint.encoding import decode, encode, pack, unpack
+from omnidist.rl.checkpoint.encoding import Encoder, decode
 from omnidist.rl.checkpoint.rescue import save_anyhow
+from omnidist.rl.checkpoint.trees import pack, unpack
 from omnidist.rl.ranks import seed_all
 from omnidist.system import host
 from omnidist.world.process import process
@@ -31,13 +32,17 @@ _NO_MEMORY = re.compile("DefaultCPUAllocator|Could not allocate|allocation faile
 
 
 @eager
-def save_checkpoint(path: str | os.PathLike[str], shared: Any, local: Any = None) -> None:
+def save_checkpoint(
+    path: str | os.PathLike[str], shared: Any, local: Any = None, *, allow_pickle: bool = False
+) -> None:
     """Save rank 0's `shared`, and every rank's `local` and global random states, in one file.
 
     Every rank must call it. Rank 0 writes, makes missing folders, and replaces an earlier file in
     one step. If a value cannot be saved or the file cannot be written, every rank raises the same
     error and the earlier file stays. So they do if another rank of this job and host has written
     that file: each team needs a path of its own. If the ranks' paths differ, rank 0 warns.
+
+    Dataclasses, enums and other classes need `allow_pickle=True`, here and in `load_checkpoint`.
 
     After Ctrl-C, or a SIGTERM that the script handles, it also works in `finally`, whatever state
     the group is in. In the parent of `fork`, while that is exiting, it does nothing.
@@ -47,7 +52,7 @@ def save_checkpoint(path: str | os.PathLike[str], shared: Any, local: Any = None
     tell, name = process.parent.tell, str(path)
     tell("saving", name)
     try:
-        call, paths = save_anyhow(lambda: _save(path, shared, local), name)
+        call, paths = save_anyhow(lambda: _save(path, shared, local, allow_pickle), name)
     except BaseException as error:
         tell("unsaved", name, traceback.format_exception_only(error)[-1].strip())
         raise
@@ -55,44 +60,54 @@ def save_checkpoint(path: str | os.PathLike[str], shared: Any, local: Any = None
     _warn_of_other_paths(call, paths)
 
 
-def _save(path: Any, shared: Any, local: Any) -> tuple[Call, list[str]]:
+def _save(path: Any, shared: Any, local: Any, allow_pickle: bool) -> tuple[Call, list[str]]:
     with Call("save_checkpoint") as call:
         path = _check_path(path)
+        _check_flag(allow_pickle)
         failure = f"cannot save the checkpoint {path}{call.group.in_group}"
         with _Together(call, failure, (TypeError, ValueError)) as notes:
-            tree = encode(shared, "shared") if call.rank == 0 else None
-            own = pack({"local": encode(local, "local"), "random": encode(_streams(), "random")})
-            notes.append((len(own), path))
-        lengths = [length for length, _ in notes]
+            for_all, for_one = Encoder(allow_pickle), Encoder(allow_pickle)
+            trees = for_all.encode(shared=shared) if call.rank == 0 else {}
+            own = pack(for_one.encode(local=local, random=_streams()))
+            notes.append((len(own), path, max(for_all.version, for_one.version)))
+            del for_one  # It holds copies of what it pickled.
+        lengths, paths, versions = map(list, zip(*notes, strict=True))
         with _Together(call, failure):
             ranks = [own, *map(_blank, lengths[1:] if call.rank == 0 else ())]
         route(call, ranks[1:] if call.rank == 0 else ranks, lengths, 0, inward=True)
         with _Together(call, failure):
             if call.rank == 0:
                 _claim(path)
-                archive.write(path, {"shared": tree, "ranks": ranks})
-    return call, [path for _, path in notes]
+                archive.write(path, {**trees, "ranks": ranks}, max(versions))
+    return call, paths
 
 
 @eager
-def load_checkpoint(path: str | os.PathLike[str]) -> tuple[Any, Any] | None:
+def load_checkpoint(
+    path: str | os.PathLike[str], *, allow_pickle: bool = False
+) -> tuple[Any, Any] | None:
     """Return `(shared, local)` and restore the global random states; None if there is no file.
 
     Every rank must call it; only rank 0 needs to see the file. Tensors arrive on the CPU. If the
     file cannot be used, every rank raises the same `OmnidistError`. If another number of ranks
     saved it, `local` is None, the random streams start afresh, and rank 0 warns.
+
+    It runs no code from the file, unless `allow_pickle=True`: pass that only for a file that you
+    trust. Objects that were saved by pickle need it.
     """
     with Call("load_checkpoint") as call:
         path = _check_path(path)
+        _check_flag(allow_pickle)
         failure = f"cannot load the checkpoint {path}{call.group.in_group}"
-        tree, ranks, messages = None, [], []
+        trees, ranks, messages = {}, [], []
         paths = [os.fsdecode(bytes(each)) for each in call.all_gather(os.fsencode(path))]
         with _Together(call, failure) as notes:
             if call.rank == 0 and (content := archive.read(path)):
-                tree, ranks = content["shared"], content["ranks"]
+                trees = {"shared": content["shared"], "objects": content.get("objects")}
+                ranks = content["ranks"]
                 same_size = len(ranks) == call.size
                 if call.size > 1:  # The first message is for all, each other for one rank.
-                    messages = [pack(tree), *(ranks[1:] if same_size else [])]
+                    messages = [pack(trees), *(ranks[1:] if same_size else [])]
                 seed = None if same_size else _fresh_seed(ranks[0], call.size)
                 notes.append((len(ranks), seed, [len(message) for message in messages]))
         if not notes:
@@ -106,10 +121,14 @@ def load_checkpoint(path: str | os.PathLike[str]) -> tuple[Any, Any] | None:
         if len(lengths) > 1:
             route(call, messages[1:], lengths, 0, inward=False)
         with _Together(call, failure):
-            shared, local = decode(tree if call.rank == 0 else unpack(messages[0])), None
+            trees = trees if call.rank == 0 else unpack(messages[0])
+            shared, own = decode(trees["shared"], trees["objects"], allow_pickle), {}
             if seed is None:
-                own = decode(unpack(ranks[0] if call.rank == 0 else messages[1]))
-                local = own["local"]
+                trees = unpack(ranks[0] if call.rank == 0 else messages[1])
+                objects = trees.pop("objects", None)
+                own = decode(trees, objects, allow_pickle)
+        with _Together(call, failure):  # Only now: if one rank refuses, no stream has changed.
+            if seed is None:
                 _restore_streams(own["random"])
             else:
                 seed_all(seed)
@@ -121,7 +140,7 @@ def load_checkpoint(path: str | os.PathLike[str]) -> tuple[Any, Any] | None:
             "start afresh.",
             stacklevel=3,
         )
-    return shared, local
+    return shared, own.get("local")
 
 
 class _Together:
@@ -201,6 +220,11 @@ def _check_path(path: Any) -> str:
     if not os.path.basename(name):
         raise ValueError(f"path must name a file, not {name!r}")
     return name
+
+
+def _check_flag(allow_pickle: object) -> None:
+    if not isinstance(allow_pickle, bool | np.bool_):  # The string "false" would allow it.
+        raise TypeError(f"allow_pickle must be True or False, not {allow_pickle!r}")
 
 
 def _streams() -> dict[str, Any]:

@@ -14,10 +14,10 @@ import torch
 
 from omnidist.errors import OmnidistError
 from omnidist.rl.checkpoint import drafts
-from omnidist.rl.checkpoint.encoding import read_tree, write_tree
+from omnidist.rl.checkpoint.trees import read_tree, write_tree
 
 _FORMAT = "omnidist checkpoint"
-_VERSION = 1
+_VERSIONS = (1, 2)
 _FOLDER_BIT = 0x10  # among a zip member's attributes
 _FOREIGN = "was not written by save_checkpoint"
 _DAMAGED = f"it is truncated or damaged, or {_FOREIGN}"
@@ -27,12 +27,12 @@ _CHANGED = (
 )
 
 
-def write(path: str, content: dict[str, Any]) -> None:
+def write(path: str, content: dict[str, Any], version: int = 1) -> None:
     """Whatever happens, `path` holds either what it held before or all of `content`."""
 
     def fill(file: IO[bytes]) -> None:
         with _checksums():
-            write_tree({"format": _FORMAT, "version": _VERSION, **content}, file)
+            write_tree({"format": _FORMAT, "version": version, **content}, file)
         with _blaming(_CHANGED):  # torch reads a tensor once for its checksum, and again to write.
             _verify(file)
 
@@ -58,10 +58,10 @@ def read(path: str) -> dict[str, Any] | None:
             ) from error
     if not (isinstance(content, dict) and content.get("format") == _FORMAT):
         raise OmnidistError(f"it {_FOREIGN}")
-    if content["version"] != _VERSION:
+    if content["version"] not in _VERSIONS:
         raise OmnidistError(
-            f"it has format version {content['version']}, and this omnidist reads version "
-            f"{_VERSION}; upgrade omnidist"
+            f"it has format version {content['version']}, and this omnidist reads up to "
+            f"version {_VERSIONS[-1]}; upgrade omnidist"
         )
     return content
 

@@ -4,17 +4,26 @@ Tensors, None, bools, floats, strings, 64-bit ints, lists and dicts stand for th
 else is a tuple that starts with a tag. Saved files hold these tags: never change one's meaning.
 """
 
+import dataclasses
 import io
-import pickle
-import sys
-from collections import Counter, OrderedDict, deque
+import json
+from argparse import Namespace
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
-from typing import IO, Any
+from functools import partial
+from pathlib import Path, PosixPath, PurePosixPath, PureWindowsPath, WindowsPath
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
+from numpy.random import SeedSequence
 from torch import Tensor, nn
+from torch.torch_version import TorchVersion
+
+from omnidist.rl.checkpoint.pickles import Pickles, unpickle
+from omnidist.rl.checkpoint.trees import as_tensor, pack, unpack
 
 _DEEPEST = 100
 _LONGEST_TEXT = 1024
@@ -33,126 +42,160 @@ _DECODERS: dict[str, Callable[..., Any]] = {
     "scalar": lambda data: _DECODERS["array"](data)[()],
     "dtype": lambda name: getattr(torch, name),
     "device": torch.device,
-    "deque": lambda items, maxlen: deque(decode(items), maxlen),
-    "counter": lambda counts: Counter(decode(counts)),
+}
+
+# The rest is new in format 2.
+_TEXTS: dict[str, type] = {
+    "path": Path,
+    "posix path": PurePosixPath,
+    "windows path": PureWindowsPath,
+    "torch version": TorchVersion,
+}
+_TEXT_TAGS = {kind: tag for tag, kind in _TEXTS.items()} | {PosixPath: "path", WindowsPath: "path"}
+_NAMESPACES: dict[str, type] = {"namespace": Namespace, "simple namespace": SimpleNamespace}
+_NAMESPACE_TAGS = {kind: tag for tag, kind in _NAMESPACES.items()}
+# A file can name only these, so it cannot make a load call anything else.
+_FACTORIES: dict[str, Any] = {"None": None} | {
+    kind.__name__: kind
+    for kind in (
+        *(bool, int, float, complex, str, bytes, bytearray, list, tuple, dict, set, frozenset),
+        *(object, Counter, OrderedDict, defaultdict, deque),
+    )
+}
+_BIT_GENERATORS = {
+    name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 }
 
 
-def encode(value: Any, where: str) -> Any:
-    """Raises TypeError or ValueError, naming `where` and the keys below it."""
-    return _encode(value, where, 0, {})
+class Encoder:
+    """For values that are stored together."""
 
+    def __init__(self, allow_pickle: bool):
+        self.version = 1  # the oldest format that can hold the trees so far
+        self._dtypes: dict[int, torch.dtype] = {}  # of the trees' storages, by address
+        self._generators: dict[object, int] = {}  # Two copies of one would draw the same numbers.
+        self._pickles = Pickles(partial(_encode_tensor, dtypes=self._dtypes))
+        self._allow_pickle = allow_pickle
 
-def _encode(value: Any, where: str, depth: int, dtypes: dict[int, torch.dtype]) -> Any:
-    """`dtypes` has those of the tree's storages so far, by address."""
-    kind = type(value)  # A subclass would come back as something else.
-    if value is None or kind in (bool, float, str):
-        return value
-    if kind is int:
-        return value if -(1 << 63) <= value < 1 << 63 else ("int", hex(value))
-    if depth > _DEEPEST:
-        raise ValueError(f"{where[:80]}... contains itself, or is over {_DEEPEST} levels deep")
-    if kind in (dict, OrderedDict, Counter):
-        tree: Any = OrderedDict() if kind is OrderedDict else {}
+    def encode(self, **values: Any) -> dict[str, Any]:
+        """A tree for each, and "objects" if any were pickled.
+
+        Raises TypeError or ValueError, naming the keys down to the value.
+        """
+        trees = {name: self._encode(value, name, 0) for name, value in values.items()}
+        if (pickles := self._pickles).keys:
+            data = _encode_bytes(pickles.file.getbuffer())
+            trees["objects"] = pickles.keys, data, pickles.tensors
+        return trees
+
+    def _encode(self, value: Any, where: str, depth: int) -> Any:
+        kind = type(value)  # A subclass would come back as something else.
+        if value is None or kind in (bool, float, str):
+            return value
+        if kind is int:
+            return value if -(1 << 63) <= value < 1 << 63 else ("int", hex(value))
+        if depth > _DEEPEST:
+            raise ValueError(f"{where[:80]}... contains itself, or is over {_DEEPEST} levels deep")
+        if kind in (dict, OrderedDict, Counter):
+            tree = self._items(value, where, depth)
+            if kind is OrderedDict and hasattr(value, "_metadata"):  # a state dict's versions
+                tree._metadata = self._encode(value._metadata, f"{where}._metadata", depth + 1)
+            return ("counter", tree) if kind is Counter else tree
+        if kind in (list, deque) or kind in _TAGS:
+            items = [self._encode(item, f"{where}[{n}]", depth + 1) for n, item in enumerate(value)]
+            if kind is deque:
+                return "deque", items, value.maxlen
+            return items if kind is list else (_TAGS[kind], *items)
+        if kind in (Tensor, nn.Parameter):
+            return _encode_tensor(value, where, self._dtypes)
+        if _is_numpy(value) and _fits_npy(value.dtype):
+            return "scalar" if isinstance(value, np.generic) else "array", _encode_array(value)
+        if kind in (bytes, bytearray):
+            return kind.__name__, _encode_bytes(bytearray(value))
+        if kind is complex:
+            return "complex", value.real, value.imag
+        if kind in (torch.dtype, torch.device):
+            return kind.__name__, str(value).removeprefix("torch.")
+        self.version = 2
+        return self._encode_in_format_2(value, where, depth)
+
+    def _encode_in_format_2(self, value: Any, where: str, depth: int) -> tuple[Any, ...]:
+        kind = type(value)
+        if kind in _TEXT_TAGS:
+            return _TEXT_TAGS[kind], str(value)
+        if kind in _NAMESPACE_TAGS:
+            return _NAMESPACE_TAGS[kind], self._items(vars(value), where, depth, "{}.{}")
+        if kind is defaultdict:
+            for name, factory in _FACTORIES.items():
+                if value.default_factory is factory:
+                    return "defaultdict", name, self._items(value, where, depth)
+        if kind is np.random.Generator and type(value.bit_generator) in _BIT_GENERATORS.values():
+            number = self._generators.setdefault(value.bit_generator, len(self._generators))
+            return "generator", number, _encode_generator(value.bit_generator)
+        if not self._allow_pickle:
+            raise TypeError(
+                f"{where} cannot be saved: {_advice(value)}, or pass allow_pickle=True to both "
+                "save_checkpoint and load_checkpoint."
+            )
+        return "object", self._pickles.add(value, where)
+
+    def _items(self, value: Any, where: str, depth: int, path: str = "{}[{!r}]") -> Any:
+        tree: Any = OrderedDict() if type(value) is OrderedDict else {}
         for key, item in value.items():
-            encoded = _encode(item, f"{where}[{key!r}]", depth + 1, dtypes)
-            tree[_encode(key, f"a key of {where}", depth + 1, dtypes)] = encoded
-        if kind is OrderedDict and hasattr(value, "_metadata"):  # a state dict's module versions
-            tree._metadata = _encode(value._metadata, f"{where}._metadata", depth + 1, dtypes)
-        return ("counter", tree) if kind is Counter else tree
-    if kind in (list, deque) or kind in _TAGS:
-        items = [_encode(item, f"{where}[{n}]", depth + 1, dtypes) for n, item in enumerate(value)]
-        if kind is deque:
-            return "deque", items, value.maxlen
-        return items if kind is list else (_TAGS[kind], *items)
-    if kind in (Tensor, nn.Parameter):
-        return _encode_tensor(value, where, dtypes)
-    if kind in (np.ndarray, np.memmap) or isinstance(value, np.generic):
-        return "scalar" if isinstance(value, np.generic) else "array", _encode_array(value, where)
-    if kind in (bytes, bytearray):
-        return kind.__name__, _encode_bytes(bytearray(value))
-    if kind is complex:
-        return "complex", value.real, value.imag
-    if kind in (torch.dtype, torch.device):
-        return kind.__name__, str(value).removeprefix("torch.")
-    raise TypeError(f"{where} cannot be saved: it is of type {kind.__name__}. {_advice(value)}")
+            encoded = self._encode(item, path.format(where, key), depth + 1)
+            tree[self._encode(key, f"a key of {where}", depth + 1)] = encoded
+        return tree
 
 
-def decode(tree: Any) -> Any:
-    if isinstance(tree, list):
-        return [decode(item) for item in tree]
-    if isinstance(tree, dict):
-        value: Any = type(tree)((decode(key), decode(item)) for key, item in tree.items())
-        if hasattr(tree, "_metadata"):
-            value._metadata = decode(tree._metadata)
-        return value
-    if isinstance(tree, tuple):
-        tag, *fields = tree
-        return _COLLECTIONS[tag](decode(fields)) if tag in _COLLECTIONS else _DECODERS[tag](*fields)
-    return tree
+def decode(tree: Any, objects: Any = None, allow_pickle: bool = False) -> Any:
+    """`objects` is that entry of the trees among which this one was encoded."""
+    if not objects:
+        return _Decoder([]).decode(tree)
+    keys, data, tensors = objects
+    return _Decoder(unpickle(keys, _decode_bytes(data), tensors, allow_pickle)).decode(tree)
 
 
-def pack(tree: Any) -> Tensor:
-    """A tree as bytes."""
-    file = io.BytesIO()
-    write_tree(tree, file)
-    return _as_tensor(file.getbuffer())
+class _Decoder:
+    def __init__(self, objects: list[Any]):
+        self._objects = objects
+        self._generators: dict[int, np.random.Generator] = {}
 
-
-def unpack(data: Tensor) -> Any:
-    return read_tree(io.BytesIO(data.numpy().data))
-
-
-def write_tree(tree: Any, file: IO[bytes]) -> None:
-    """`torch.save`, which alone would replace a failed write's error by one that names no cause."""
-    sink: Any = _Sink(file)
-    handled = sys.exc_info()[1]
-    try:
-        torch.save(tree, sink)
-    except RuntimeError as error:
-        # A signal's handler raises as `_Sink.write` begins, where nothing can hold it back.
-        if error.__context__ is None or error.__context__ is handled:
-            raise
-        sink.error = error.__context__
-    if sink.error:
-        raise sink.error
-
-
-def read_tree(file: IO[bytes]) -> Any:
-    try:  # torch can be told to map files by default, and then refuses an open one.
-        return torch.load(file, map_location="cpu", weights_only=True, mmap=False)
-    except pickle.UnpicklingError as error:
-        # torch 2.4 reports even a lack of memory as a type that it will not load.
-        if isinstance(error.__context__, RuntimeError):
-            raise error.__context__ from None
-        raise
-
-
-class _Sink:
-    """Holds back a failed write's error. Raised in torch's destructor, it would end the process."""
-
-    def __init__(self, file: IO[bytes]):
-        self._file = file
-        self.error: BaseException | None = None
-
-    def write(self, data: Any) -> None:
-        try:
-            if not self.error:
-                self._file.write(data)
-        except BaseException as error:
-            self.error = error
-
-    def flush(self) -> None:
-        """The file is flushed once, when it is complete."""
-
-
-def _as_tensor(data: bytearray | memoryview) -> Tensor:
-    return torch.from_numpy(np.frombuffer(data, np.uint8))
+    def decode(self, tree: Any) -> Any:
+        decode = self.decode
+        if isinstance(tree, list):
+            return [decode(item) for item in tree]
+        if isinstance(tree, dict):
+            value: Any = type(tree)((decode(key), decode(item)) for key, item in tree.items())
+            if hasattr(tree, "_metadata"):
+                value._metadata = decode(tree._metadata)
+            return value
+        if not isinstance(tree, tuple):
+            return tree
+        match tree:
+            case tag, *items if tag in _COLLECTIONS:
+                return _COLLECTIONS[tag](decode(items))
+            case "deque", items, maxlen:
+                return deque(decode(items), maxlen)
+            case "counter", counts:
+                return Counter(decode(counts))
+            case tag, text if tag in _TEXTS:
+                return _TEXTS[tag](text)
+            case tag, attributes if tag in _NAMESPACES:
+                value = _NAMESPACES[tag]()
+                vars(value).update(decode(attributes))
+                return value
+            case "defaultdict", factory, items:
+                return defaultdict(_FACTORIES[factory], decode(items))
+            case "generator", number, states:
+                return self._generators.setdefault(number, _decode_generator(**json.loads(states)))
+            case "object", index:
+                return self._objects[index]
+        return _DECODERS[tree[0]](*tree[1:])
 
 
 def _encode_bytes(data: bytearray | memoryview) -> Tensor | str:
     # Each tensor is a member of the zip file, which is slow for thousands of small values.
-    return str(data, "latin-1") if len(data) <= _LONGEST_TEXT else _as_tensor(data)
+    return str(data, "latin-1") if len(data) <= _LONGEST_TEXT else as_tensor(data)
 
 
 def _decode_bytes(data: Tensor | str) -> bytes | memoryview:
@@ -164,22 +207,34 @@ def _decode_array(data: bytes | memoryview) -> Any:
     return np.load(io.BytesIO(data), allow_pickle=False, max_header_size=len(data))
 
 
-def _encode_array(value: Any, where: str) -> Tensor | str:
-    dtype = value.dtype
-    if dtype.hasobject:
-        raise TypeError(f"{where} cannot be saved: it is a NumPy array of Python objects")
+def _is_numpy(value: object) -> bool:
+    return type(value) in (np.ndarray, np.memmap) or isinstance(value, np.generic)
+
+
+def _fits_npy(dtype: np.dtype[Any]) -> bool:
     try:  # A .npy file cannot name another library's dtype, and calls most of them raw bytes.
-        comes_back = descr_to_dtype(dtype_to_descr(dtype)) == dtype
+        return not dtype.hasobject and bool(descr_to_dtype(dtype_to_descr(dtype)) == dtype)
     except (TypeError, ValueError):
-        comes_back = False
-    if not comes_back:
-        raise TypeError(
-            f"{where} cannot be saved: NumPy would not load its dtype, {dtype}. "
-            "Convert it with .astype(), or to a tensor."
-        )
+        return False
+
+
+def _encode_array(value: Any) -> Tensor | str:
     file = io.BytesIO()
     np.save(file, value, allow_pickle=False)
     return _encode_bytes(file.getbuffer())
+
+
+def _encode_generator(bits: Any) -> str:
+    """As text, which unlike a dict can be part of a key."""
+    seeds = bits._seed_seq  # decides what `spawn` gives; its public name is new in NumPy 1.25
+    states = {"state": bits.state, "seeds": seeds.state if type(seeds) is SeedSequence else None}
+    return json.dumps(states, default=lambda numbers: np.asarray(numbers).tolist())
+
+
+def _decode_generator(state: dict[str, Any], seeds: dict[str, Any] | None) -> np.random.Generator:
+    bits = _BIT_GENERATORS[state["bit_generator"]](seeds and SeedSequence(**seeds))
+    bits.state = state
+    return np.random.Generator(bits)
 
 
 def _encode_tensor(value: Tensor, where: str, dtypes: dict[int, torch.dtype]) -> Tensor:
@@ -210,9 +265,23 @@ def _reach(tensor: Tensor) -> int:
     return (int(tensor.storage_offset()) + last + 1) * tensor.itemsize if tensor.numel() else 0
 
 
-def _advice(value: object) -> str:
-    if hasattr(value, "state_dict"):
-        return "Save its .state_dict()."
-    if isinstance(value, np.random.Generator):
-        return "Save its .bit_generator.state."
-    return "Convert it to tensors, NumPy arrays, numbers and strings, in plain lists and dicts."
+def _advice(value: Any) -> str:
+    """What is wrong with it, and how to do without pickle."""
+    kind = type(value)
+    if _is_numpy(value):
+        if value.dtype.hasobject:
+            return "it is a NumPy array of Python objects. Convert it with .tolist()"
+        return f"NumPy would not load its dtype, {value.dtype}. Convert it with .astype()"
+    if kind is defaultdict:
+        return "it is a defaultdict whose factory is no built-in type. Convert it with dict()"
+    if kind.__module__.startswith("omegaconf."):
+        remedy = "Save OmegaConf.to_container(config, resolve=True)"
+    elif hasattr(value, "state_dict"):
+        remedy = "Save its .state_dict()"
+    elif kind is np.random.Generator:
+        remedy = "Its bit generator is not NumPy's own: save its .bit_generator.state"
+    elif dataclasses.is_dataclass(kind):
+        remedy = "Save dataclasses.asdict() of it"
+    else:
+        remedy = "Convert it to tensors, arrays, numbers and strings, in plain lists and dicts"
+    return f"it is of type {kind.__name__}. {remedy}"
