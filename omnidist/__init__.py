@@ -57,6 +57,7 @@ from omnidist.rl.profiling import profile
 from omnidist.rl.published import PublishedParams
 from omnidist.rl.queue import Queue
 from omnidist.rl.ranks import local_share, print_once, seed_all
+from omnidist.rl.runs import master_only, run_dir
 from omnidist.rl.stopping import should_stop
 from omnidist.rl.stragglers import Rollout
 from omnidist.rl.wrappers import sync_normalizers
@@ -126,6 +127,7 @@ __all__ = [
     "local_rank",
     "local_share",
     "local_world_size",
+    "master_only",
     "node_rank",
     "print_once",
     "profile",
@@ -133,6 +135,7 @@ __all__ = [
     "reduce",
     "reduce_metrics",
     "replicate",
+    "run_dir",
     "save_checkpoint",
     "scatter",
     "seed_all",

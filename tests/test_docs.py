@@ -182,7 +182,7 @@ def test_no_page_but_the_reference_lists_signatures():
 def test_every_public_name_and_setting_is_explained():
     text = "".join(
         read(f"docs/{page}.md")
-        for page in ("api", "rl", "groups", "messages", "stopping", "trainers")
+        for page in ("api", "rl", "groups", "messages", "stopping", "trainers", "logging")
     )
     assert [name for name in omnidist.__all__ if not re.search(rf"`{name}\b", text)] == []
     settings = set(re.findall(r"\bOMNIDIST_[A-Z_]+", "".join(map(read, SOURCES))))

@@ -48,6 +48,21 @@ def what_was_lost(crew: Crew, cause: Failure | None) -> Iterator[str]:
             yield f"omnidist: {what} on {name_ranks(ranks)}{why}"
 
 
+def how_it_ended(crew: Crew, rank: int, cause: Failure | None, number: int) -> Iterator[str]:
+    """For a rank's log, since the rank has told its failure to the parent and not printed it."""
+    record = crew.journal.records[rank]
+    if own := cause if cause and cause.rank == rank else _failure_of(crew, rank):
+        yield own.report
+    if record.failed and record.failed.sequel:
+        yield f"omnidist: the clean-up failed:\n{record.failed.sequel.rstrip()}"
+    for path, why in record.unsaved.items():
+        yield f"omnidist: save_checkpoint({path!r}) did not finish: {why}"
+    if number:
+        yield f"omnidist: the job was stopped by {name_signal(number)}."
+    elif cause and cause.rank != rank:
+        yield f"omnidist: the job ended because rank {cause.rank} failed."
+
+
 def _failure_of(crew: Crew, rank: int) -> Failure | None:
     record, code = crew.journal.records[rank], crew.statuses.get(rank)
     if record.failed:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from omnidist.errors import LaunchError
-from omnidist.launcher import janitor
+from omnidist.launcher import janitor, logs
 from omnidist.launcher.journal import Journal
 from omnidist.launcher.relay import Relay
 from omnidist.system import cpus, host
@@ -24,6 +24,7 @@ from omnidist.world.cluster import JOB_VARIABLE
 from omnidist.world.lineage import OWNER_VARIABLE
 from omnidist.world.parent import signal_log, sockets_folder
 from omnidist.world.placement import LONE, Placement
+from omnidist.world.stamps import STAMP_VARIABLE, new_stamp
 
 _ROOM_BYTES = 64 << 10  # for each rank, in the job's folder: far more than joining takes
 _SAME_SIGNAL_SECONDS = 1
@@ -40,6 +41,13 @@ class Job:
     relay_output: bool = False  # to sys.stdout and sys.stderr, if those have been replaced
     node: Placement = LONE  # of a launcher that started this process as one of several nodes
     run_id: str = field(default_factory=lambda: f"omnidist-{os.urandom(6).hex()}")
+    stamp: str = field(default_factory=new_stamp)
+    log_dir: Path | None = None
+
+    @property
+    def ranks(self) -> range:
+        """Those of this host."""
+        return range(self.node.rank * self.size, (self.node.rank + 1) * self.size)
 
 
 class Crew:
@@ -57,6 +65,7 @@ class Crew:
         self._marker = f"{JOB_VARIABLE}={self.folder}" if host.LINUX else None
         self._janitor: subprocess.Popen[bytes] | None = None
         self._relays: dict[str, Relay] = {}
+        self._scribe: logs.Scribe | None = None
         self._logged: Counter[int] = Counter()  # the bytes read of each rank's log of signals
         self._sent: Counter[tuple[int, int]] = Counter()  # by rank and signal, and not yet logged
         self._from_outside: dict[tuple[int, int], float] = {}  # when one came that we did not send
@@ -65,7 +74,13 @@ class Crew:
         for stream in "stdout", "stderr":
             if self.job.relay_output and Relay.is_needed(stream):
                 self._relays[stream] = Relay(self.folder, stream)
-        files = {stream: relay.file for stream, relay in self._relays.items()}
+        files = {stream: relay.file.fileno() for stream, relay in self._relays.items()}
+        terminals = [files.get("stdout"), files.get("stderr")]
+        if log_dir := self.job.log_dir:
+            paths = {rank: logs.make_log(log_dir, rank) for rank in self.job.ranks}
+            with self._explaining("the logs cannot start"):
+                self._scribe = logs.Scribe(paths, terminals)
+                (self.folder / logs.TOKEN_FILE).write_text(self._scribe.token)
         shared, folders = self._environment(), map(str, [self.folder, sockets_folder(self.folder)])
         with self._explaining("the job cannot start"):
             self._janitor = subprocess.Popen(
@@ -77,22 +92,24 @@ class Crew:
                 env={name: value for name, value in os.environ.items() if name != JOB_VARIABLE},
             )
         assert self._janitor.stdin
-        for local_rank in range(self.job.size):
-            rank = self.job.node.rank * self.job.size + local_rank
+        for local_rank, rank in enumerate(self.job.ranks):
+            streams = self._scribe.pipes[rank] if self._scribe else terminals
             own = {"RANK": str(rank), "ROLE_RANK": str(rank), "LOCAL_RANK": str(local_rank)}
             cores = cpus.starting_rank(local_rank, self.job.size)
             with self._explaining(f"rank {rank} cannot start"), cores:
                 self.processes[rank] = subprocess.Popen(
                     self.job.command,
                     stdin=self.job.stdin,
-                    stdout=files.get("stdout"),
-                    stderr=files.get("stderr"),
+                    stdout=streams[0],
+                    stderr=streams[-1],
                     cwd=self.job.directory,
                     env=shared | own,
                     start_new_session=True,  # Ctrl-C reaches the parent alone.
                 )
             with contextlib.suppress(BrokenPipeError):  # A signal to every process came early.
                 self._janitor.stdin.write(b"%d\n" % self.processes[rank].pid)
+        if self._scribe:
+            self._scribe.close_pipes()
 
     def update(self) -> None:
         for rank, process in self.processes.items():
@@ -103,8 +120,7 @@ class Crew:
                         Path(stores.exit_marker(str(self.folder), rank)).touch()
             self._read_signals(rank)
         self.journal.read()  # second, since a rank writes before it exits
-        for relay in self._relays.values():
-            relay.pump()
+        self._pump()
 
     def running(self) -> list[int]:
         """As of the last `update`."""
@@ -151,16 +167,30 @@ class Crew:
         janitor.send(self._survivors(), number)
 
     def sweep(self) -> None:
-        """End all of its processes, within a second."""
+        """End all of its processes, within a second, and let their last output through."""
         if self._is_swept:
             return
         self.update()
         # After a success, a process that made its own session is meant to stay, as a server is.
-        if not (self.running() or self.signalled or any(self.statuses.values())):
+        is_success = not (self.running() or self.signalled or any(self.statuses.values()))
+        if is_success:
             self._marker = self._marker and ""
         self.signal_all(signal.SIGTERM)
         janitor.finish(self._survivors)
         self._is_swept = True
+        if self._scribe:
+            self._scribe.catch_up()
+        elif not is_success:
+            records = self.journal.records
+            logs.wait_for_ranks_scribes(self.folder, [r for r in self.processes if records[r].log])
+        self._pump()
+
+    def add_to_log(self, rank: int, text: str) -> None:
+        """If that rank has one."""
+        if moved := self.journal.records[rank].log:
+            logs.append(moved, text)
+        elif self.job.log_dir:
+            logs.append(logs.log_path(self.job.log_dir, rank), text)
 
     def close(self) -> None:
         try:
@@ -171,6 +201,8 @@ class Crew:
     def _release(self) -> None:
         for process in self.processes.values():
             _reap(process)
+        if self._scribe:
+            self._scribe.close()
         for relay in self._relays.values():
             relay.pump()
             relay.close()
@@ -185,6 +217,10 @@ class Crew:
             yield
         except OSError as error:
             raise LaunchError(f"{what}: {error}{explain_lack_of_threads(self.job.size)}") from None
+
+    def _pump(self) -> None:
+        for relay in self._relays.values():
+            relay.pump()
 
     def _read_signals(self, rank: int) -> None:
         with contextlib.suppress(OSError), open(signal_log(self.folder, rank), "rb") as log:
@@ -208,6 +244,7 @@ class Crew:
         env.pop(OWNER_VARIABLE, None)
         env["OMP_NUM_THREADS"] = env.get("OMP_NUM_THREADS") or str(cpus.thread_share(job.size))
         return env | {
+            **(logs.UNBUFFERED if job.log_dir else {}),
             **job.env,
             **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), str(job.size * node.size)),
             "LOCAL_WORLD_SIZE": str(job.size),
@@ -221,6 +258,7 @@ class Crew:
             "TORCHELASTIC_MAX_RESTARTS": str(job.max_restarts),
             "TORCHELASTIC_USE_AGENT_STORE": "False",
             JOB_VARIABLE: str(self.folder),
+            STAMP_VARIABLE: job.stamp,
         }
 
 

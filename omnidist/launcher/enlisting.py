@@ -12,7 +12,7 @@ import sys
 import threading
 from pathlib import Path
 
-from omnidist.launcher import command, witness
+from omnidist.launcher import command, logs, witness
 from omnidist.world import lifecycle
 from omnidist.world.lineage import Role
 from omnidist.world.parent import Parent, signal_log, sockets_folder
@@ -24,6 +24,7 @@ _LONGEST_SOCKETS_FOLDER = 85  # bytes: with the socket's own name, a path has at
 def enlist() -> None:
     """At import, since a rank may start subprocesses, or fail, before it reaches `fork`."""
     role, placement = process.identify()  # From now on, its subprocesses know they aren't ranks.
+    atexit.register(logs.at_exit)
     atexit.register(lifecycle.at_exit)  # The user's handlers run earlier, and have their groups.
     with contextlib.suppress(RuntimeError):  # It has ended already.
         threading._register_atexit(_at_script_end)  # type: ignore[attr-defined]
@@ -42,6 +43,7 @@ def enlist() -> None:
         return
     process.parent = Parent(folder, placement.rank)
     witness.watch_for_failures()
+    logs.keep_parents_pipes(folder)
     if len(os.fsencode(sockets := sockets_folder(folder))) <= _LONGEST_SOCKETS_FOLDER:
         multiprocessing.current_process()._config.setdefault("tempdir", str(sockets))  # type: ignore[attr-defined]
     if isinstance(sys.stdout, io.TextIOWrapper) and not command.is_unbuffered():

@@ -8,13 +8,14 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
 from omnidist import world
 from omnidist.errors import LaunchError, call_site
-from omnidist.launcher import command
+from omnidist.launcher import command, logs
 from omnidist.launcher.crew import Job
 from omnidist.launcher.ending import say
 from omnidist.launcher.supervisor import run_job
@@ -28,6 +29,7 @@ from omnidist.world.forks import Forks
 from omnidist.world.lineage import Role
 from omnidist.world.placement import LONE, Placement
 from omnidist.world.process import process
+from omnidist.world.stamps import new_stamp
 
 # Digests of the commands that this process's ancestors forked, to stop an endless chain.
 _ANCESTRY_VARIABLE = "_OMNIDIST_FORKED"
@@ -45,6 +47,7 @@ def fork(
     manual_args: Sequence[str] | None = None,
     *,
     max_restarts: int = 0,
+    log_dir: str | os.PathLike[str] | None = None,
 ) -> bool:
     """Run the current command again as `parallel` ranks: `if fork(4): sys.exit()`.
 
@@ -64,6 +67,8 @@ def fork(
         use_number_of_threads: Count hardware threads, not cores, for "auto" and for pinning.
         device: "cuda" gives each rank a GPU by local rank; "cuda:2" starts counting at GPU 2.
         manual_args: A script and its arguments, to run in place of the current ones.
+        log_dir: Also append each rank's output to `rank<N>.log` in this folder, and label its
+            lines on the terminal. A later call with another folder moves the logs there.
     """
     bind: Any = bind_to_core
     threads: Any = use_number_of_threads
@@ -82,16 +87,19 @@ def fork(
     size = count_ranks(parallel, wanted, threads)
     max_restarts = check_int("max_restarts", max_restarts, 0)
     arguments = None if manual_args is None else _check_arguments(manual_args)
+    log_dir = logs.check_log_dir(log_dir)
     read_settings(os.environ)  # A bad value is reported once, and before anything starts.
 
     if share := _share_of_node(parallel, size, placement):
-        _start(arguments or command.program(), share, max_restarts, placement)
+        _start(arguments or command.program(), share, max_restarts, placement, log_dir)
         return True
     # The default must not undo the device that an earlier call chose.
     choice = None if wanted.type == "cpu" else wanted
     if role is Role.RANK and (placement.size > 1 or size == 1 or placement.launcher == "omnidist"):
         if parallel != "auto":
             _check_size(size, placement)
+        if log_dir:
+            logs.log_this_process(log_dir, placement.rank)
         if size > 1 or parallel == "auto":
             process.parent.tell("forks", call_site())
         if bind and "bound" not in _happened:
@@ -102,8 +110,10 @@ def fork(
     elif size > 1:
         if placement.problem:
             raise LaunchError(placement.problem)
-        _start(arguments or command.program(), size, max_restarts, LONE)
+        _start(arguments or command.program(), size, max_restarts, LONE, log_dir)
         return True
+    elif log_dir:
+        logs.log_this_process(log_dir, placement.rank)
     if size == 1:
         _happened["fork(1)"] += 1
     world.init(choice)
@@ -155,7 +165,9 @@ def _check_size(size: int, placement: Placement) -> None:
         )
 
 
-def _start(arguments: list[str], size: int, max_restarts: int, node: Placement) -> None:
+def _start(
+    arguments: list[str], size: int, max_restarts: int, node: Placement, log_dir: Path | None
+) -> None:
     command.check_repeatable(arguments)
     ancestry = os.environ.get(_ANCESTRY_VARIABLE, "").split()
     digest = hashlib.blake2b(repr(arguments).encode(), digest_size=8).hexdigest()
@@ -183,7 +195,12 @@ def _start(arguments: list[str], size: int, max_restarts: int, node: Placement) 
         )
     env = {_ANCESTRY_VARIABLE: " ".join([*ancestry, digest]), _REPEATS_VARIABLE: str(repeats)}
     program = [*command.interpreter(), *arguments]
-    job = Job(program, size, command.START_DIRECTORY, env, max_restarts, node=node)
+    stamp = new_stamp()
+    if arguments == command.own_arguments():
+        # The ranks repeat our calls of run_dir, and get those folders. Our later ones are new.
+        stamp, process.stamp = process.stamp, stamp
+    directory = command.START_DIRECTORY
+    job = Job(program, size, directory, env, max_restarts, node=node, stamp=stamp, log_dir=log_dir)
     if sys.stdout:
         sys.stdout.flush()  # What the parent printed comes first.
     with run_job(job) as outcome:

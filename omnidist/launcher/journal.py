@@ -39,6 +39,7 @@ class Record:
     is_exiting: bool = False  # The script's exit handlers have run too.
     unsaved: dict[str, str] = field(default_factory=dict)  # by path: why not
     forks: Counter[str] = field(default_factory=Counter)  # its calls, by site
+    log: Path | None = None  # if it has chosen one itself
 
     @property
     def is_busy(self) -> bool:
@@ -72,6 +73,8 @@ class Journal:
                 record.is_ready = True
             case "forks":
                 record.forks[details[0]] += 1
+            case "log":
+                record.log = Path(details[0])
             case "defers":
                 record.defers = True
             case "only notes":

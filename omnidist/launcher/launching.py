@@ -12,7 +12,7 @@ import torch
 
 from omnidist import world
 from omnidist.errors import LaunchError
-from omnidist.launcher import tasks
+from omnidist.launcher import logs, tasks
 from omnidist.launcher.crew import Job
 from omnidist.launcher.supervisor import run_job
 from omnidist.system.arguments import check_int, count_ranks
@@ -32,6 +32,7 @@ def launch(
     kwargs: Mapping[str, Any] | None = None,
     device: str | torch.device = "cpu",
     max_restarts: int = 0,
+    log_dir: str | os.PathLike[str] | None = None,
 ) -> list[T]:
     """Run `fn(*args, **kwargs)` on `parallel` fresh ranks of this host, and return their results.
 
@@ -44,10 +45,12 @@ def launch(
     wanted = check_device(device)
     size = count_ranks(parallel, wanted)
     max_restarts = check_int("max_restarts", max_restarts, 0)
+    log_dir = logs.check_log_dir(log_dir)
     read_settings(os.environ)
     packed = tasks.pack_task(fn, args, {} if kwargs is None else kwargs)
-    task = pickle.dumps((wanted, list(map(str, sys.argv)), packed))
-    job = Job(tasks.command_for(_run_rank), size, max_restarts=max_restarts, relay_output=True)
+    task = pickle.dumps((wanted, log_dir, list(map(str, sys.argv)), packed))
+    program = tasks.command_for(_run_rank)
+    job = Job(program, size, max_restarts=max_restarts, relay_output=True, log_dir=log_dir)
     with run_job(job, lambda crew: tasks.publish(crew.folder / "task", task)) as outcome:
         folder, failure = outcome.crew.folder, outcome.failure
         if not outcome.signal:
@@ -66,7 +69,9 @@ def launch(
 
 def _run_rank() -> None:
     folder, rank = tasks.job_folder(), world.get_rank()
-    device, sys.argv[:], task = pickle.loads((folder / "task").read_bytes())
+    device, log_dir, sys.argv[:], task = pickle.loads((folder / "task").read_bytes())
+    if log_dir:  # so that a call of fork in the function counts as a later one
+        logs.log_this_process(log_dir, rank)
     try:
         world.init(device)
         tasks.publish(folder / f"result-{rank}", tasks.run_task(task))

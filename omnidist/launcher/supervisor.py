@@ -10,7 +10,7 @@ from dataclasses import replace
 from types import FrameType
 from typing import NamedTuple
 
-from omnidist.launcher.causes import Failure, find_cause, what_was_lost
+from omnidist.launcher.causes import Failure, find_cause, how_it_ended, what_was_lost
 from omnidist.launcher.crew import Crew, Job
 from omnidist.launcher.ending import Ending, say
 from omnidist.launcher.tasks import publish
@@ -94,7 +94,10 @@ class _Supervisor:
             say(outcome.failure.report)
             if edited := [path for path, stamp in sources.items() if _stamp(path) != stamp]:
                 say(f"omnidist: {', '.join(edited)} changed while the job ran; the new code runs.")
-            say(f"omnidist: starting all ranks again ({attempt} of {self._job.max_restarts}).")
+            again = f"omnidist: starting all ranks again ({attempt} of {self._job.max_restarts})."
+            say(again)
+            for rank in crew.processes:
+                crew.add_to_log(rank, again)
 
     def _watch(self, crew: Crew) -> Outcome:
         failure = ending = None
@@ -156,6 +159,9 @@ class _Supervisor:
         if failure and (fatal := failure.status - 128) in self._seen:  # A rank had no handler.
             failure, number = None, number or fatal
         if failure or number:
+            for rank in crew.processes:
+                for line in how_it_ended(crew, rank, failure, number):
+                    crew.add_to_log(rank, line)
             for line in what_was_lost(crew, failure):
                 say(line)
         if failure and number:

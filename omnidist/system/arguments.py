@@ -1,6 +1,7 @@
-"""Checks of users' whole numbers, such as the number of ranks."""
+"""Checks of users' arguments: whole numbers, such as the number of ranks, and paths."""
 
 import operator
+import os
 from typing import Any
 
 import torch
@@ -20,6 +21,15 @@ def check_int(
     if (low is not None and value < low) or (high and value > high):
         raise ValueError(f"{wanted}, not {value}")
     return operator.index(value)
+
+
+def check_path(name: str, value: object) -> str:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str):
+        raise TypeError(f"{name} must be a str or a Path, not {value!r}")
+    if not text or "\0" in text:
+        raise ValueError(f"{name} must name a folder, not {value!r}")
+    return text
 
 
 def count_ranks(parallel: object, device: torch.device, hardware_threads: bool = False) -> int:

@@ -4,7 +4,7 @@ import gc
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from omnidist.world.joining import World
 from omnidist.world.lineage import Role
 from omnidist.world.parent import Parent
 from omnidist.world.placement import Placement
+from omnidist.world.stamps import new_stamp
 from omnidist.world.watch import Watch
 
 
@@ -65,6 +66,8 @@ class Process:
         self.torch_groups: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()  # seen so far
         self.parent = Parent()  # A forked child does not speak for the rank.
         self.forks: Forks | None = None  # once it has been the parent of ranks
+        self.stamp = new_stamp()
+        self.run_dirs: dict[object, Iterator[int]] = {}  # their numbers, by stamp and team
         self.script_has_ended = False
         # Those from `split` that are open, each with a weak reference to the user's `Group`.
         self.groups: dict[Communicator, Callable[[], object]] = {}

@@ -1,0 +1,250 @@
+"""`log_dir`: putting a scribe between the ranks and the terminal.
+
+Our parent starts one for all its ranks. Where there is no such parent, each rank starts its own.
+"""
+
+import contextlib
+import ctypes
+import io
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from omnidist.errors import LaunchError
+from omnidist.launcher import command, scribe
+from omnidist.system import host
+from omnidist.system.arguments import check_path
+from omnidist.world.cluster import JOB_VARIABLE
+from omnidist.world.process import process
+
+TOKEN_FILE = "scribe"  # in the job's folder, if the parent has started one
+# To a pipe, Python and C's stdio would hold their output back, and lose it when they are killed.
+UNBUFFERED = {"PYTHONUNBUFFERED": "1"}
+
+_CATCH_UP_SECONDS = 5  # A pager may not be reading. Then the scribe finishes without us.
+_IONBF = 2
+
+
+def check_log_dir(log_dir: object) -> Path | None:
+    if log_dir is None:
+        return None
+    path = Path(check_path("log_dir", log_dir))
+    if os.name != "posix":
+        raise LaunchError("log_dir does not work on Windows. Leave it out there.")
+    return path.absolute()
+
+
+def log_path(log_dir: Path, rank: int) -> Path:
+    return log_dir / f"rank{rank}.log"
+
+
+def make_log(log_dir: Path, rank: int) -> Path:
+    path = log_path(log_dir, rank)
+    try:
+        log_dir.mkdir(parents=True, exist_ok=True)
+        os.close(scribe.open_log(path))
+    except OSError as error:
+        why = "a file is in the way" if isinstance(error, FileExistsError) else error.strerror
+        raise LaunchError(f"log_dir cannot be used: {path} cannot be written ({why}).") from None
+    return path
+
+
+def append(path: Path, text: str) -> None:
+    """Add lines of the parent's to a log. The scribe has reported one that cannot be written."""
+    start = b""
+    with contextlib.suppress(OSError):
+        if path.stat().st_size:
+            with open(path, "rb") as file:
+                file.seek(-1, os.SEEK_END)
+                start = b"" if file.read(1) == b"\n" else b"\n"
+    with contextlib.suppress(OSError), open(scribe.open_log(path), "wb") as log:
+        log.write(start + text.encode(errors="backslashreplace") + b"\n")
+
+
+class Scribe:
+    """The process that runs `scribe.py`."""
+
+    def __init__(
+        self,
+        logs: Mapping[int, Path],
+        terminals: Iterable[int | None] = (None, None),
+        held: Iterable[int] = (),
+    ):
+        """`logs` are by rank. `terminals` take the place of our stdout and stderr. It keeps the
+        `held` descriptors open for as long as it lives."""
+        out, err = (
+            fd if fd is not None else own if own in _standard_streams() else subprocess.DEVNULL
+            for fd, own in zip(terminals, (1, 2), strict=True)
+        )
+        # Where both go to one place anyway, one pipe keeps their order.
+        is_one = min(out, err) >= 0 and os.path.sameopenfile(out, err)
+        self.token = os.urandom(16).hex()
+        self.pipes: dict[int, list[int]] = {}  # by rank: the ends for stdout, and last for stderr
+        self._control, theirs = socket.socketpair()
+        with contextlib.ExitStack() as stack:
+            stack.push(lambda kind, *_: self.close() if kind else None)
+            with theirs:
+                sources = [_not_standard(theirs.detach())]
+            stack.callback(_close, sources)
+            arguments = [self.token, str(sources[0])]
+            for rank, path in logs.items():
+                for target in (1,) if is_one else (1, 2):
+                    source, end = map(_not_standard, os.pipe())
+                    sources.append(source)
+                    self.pipes.setdefault(rank, []).append(end)
+                    arguments.append(f"{rank}:{source}:{target}:{path}")
+            status = subprocess.call(
+                [sys.executable, "-I", "-S", scribe.__file__, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=err,
+                pass_fds=[*sources, *held],
+                start_new_session=True,
+                # No job's janitor may end it: it has the last words to write.
+                env={name: value for name, value in os.environ.items() if name != JOB_VARIABLE},
+            )
+            if status:
+                raise OSError(f"the process that writes them exited with status {status}")
+
+    def catch_up(self) -> None:
+        """Wait until what has been printed so far is in the logs, and on the terminal."""
+        self.close_pipes()
+        with self._control, contextlib.suppress(OSError):
+            self._control.settimeout(_CATCH_UP_SECONDS)
+            self._control.send(b"?", getattr(socket, "MSG_NOSIGNAL", 0))
+            self._control.recv(1)
+
+    def close_pipes(self) -> None:
+        while self.pipes:
+            _close(self.pipes.popitem()[1])
+
+    def close(self) -> None:
+        self.close_pipes()
+        self._control.close()
+
+
+@dataclass
+class _OwnLog:
+    log_dir: Path  # as last asked for
+    token: str
+    fds: list[int]  # that lead to the scribe, whatever the script does to stdout and stderr
+    scribe: Scribe | None = None  # unless it is the parent's
+
+
+_own: dict[int, _OwnLog] = {}  # by process id, since a forked child does not speak for the rank
+_parents_pipes: list[int] = []
+
+
+def log_this_process(log_dir: Path, rank: int) -> None:
+    """From now on. A later call with another folder moves the log, as a sweep's rounds need."""
+    own, folder = _own.get(os.getpid()), process.parent.folder
+    if own and own.log_dir == log_dir:
+        return
+    if not own and folder and (folder / TOKEN_FILE).exists():
+        # This is the call that the parent has served. Its folder holds, as a time may be in it.
+        token = (folder / TOKEN_FILE).read_text()
+        _own[os.getpid()] = _OwnLog(log_dir, token, _parents_pipes[:])
+        return
+    path = make_log(log_dir, rank)
+    _flush()
+    if own:
+        own.log_dir = log_dir
+        for fd in own.fds:
+            scribe.write(fd, scribe.request_to_move(own.token, path))
+    else:
+        _own[os.getpid()] = _start_own_scribe(rank, path)
+    process.parent.tell("log", str(path))
+
+
+def keep_parents_pipes(folder: Path) -> None:
+    """At a rank's start, before its script can redirect them."""
+    if (folder / TOKEN_FILE).exists():
+        with contextlib.suppress(OSError):
+            _parents_pipes.extend(map(os.dup, (1, 2)))
+
+
+def at_exit() -> None:
+    """A launcher may end all that is left once its rank has exited, and a shell shows a prompt."""
+    if (own := _own.get(os.getpid())) and own.scribe:
+        _flush()
+        own.scribe.catch_up()
+
+
+def wait_for_ranks_scribes(folder: Path, ranks: Iterable[int]) -> None:
+    """In the parent, once nothing can print any more. A killed rank has not waited for its own."""
+    deadline = time.monotonic() + _CATCH_UP_SECONDS
+    for rank in ranks:
+        with (
+            contextlib.suppress(OSError),
+            open(os.open(_fifo(folder, rank), os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as fifo,
+        ):
+            while fifo.read(1) is None and time.monotonic() < deadline:
+                time.sleep(0.005)
+
+
+@contextlib.contextmanager
+def _sign_of_life(rank: int) -> Iterator[list[int]]:
+    """A FIFO for a rank's scribe to hold open, by which our parent, if any, sees it end."""
+    held = []
+    if folder := process.parent.folder:
+        with contextlib.suppress(OSError):  # Then its last lines may follow the parent's.
+            os.mkfifo(_fifo(folder, rank))
+            held.append(_not_standard(os.open(_fifo(folder, rank), os.O_RDWR)))
+    try:
+        yield held
+    finally:
+        _close(held)
+
+
+def _fifo(folder: Path, rank: int) -> Path:
+    return folder / f"scribe-{rank}"
+
+
+def _start_own_scribe(rank: int, path: Path) -> _OwnLog:
+    try:
+        with _sign_of_life(rank) as held:
+            started = Scribe({rank: path}, held=held)
+    except OSError as error:
+        raise LaunchError(f"the logs cannot start: {error}") from None
+    pipes = started.pipes.pop(rank)
+    for fd in _standard_streams():
+        os.dup2(pipes[0 if fd == 1 else -1], fd)
+    os.environ.update(UNBUFFERED)
+    if isinstance(sys.__stdout__, io.TextIOWrapper) and not command.is_unbuffered():
+        with contextlib.suppress(OSError, ValueError):
+            sys.__stdout__.reconfigure(line_buffering=True)
+    if host.LINUX:  # It is too late for the variable to do this.
+        libc = ctypes.CDLL(None)
+        libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _IONBF, ctypes.c_size_t(0))
+    return _OwnLog(path.parent, started.token, pipes, started)
+
+
+def _standard_streams() -> list[int]:
+    """If one was closed at the start, its number may be some other file's by now."""
+    return [fd for fd, stream in ((1, sys.__stdout__), (2, sys.__stderr__)) if stream]
+
+
+def _not_standard(fd: int) -> int:
+    """The same file under a number above 2, which a new process does not lose to its streams."""
+    if fd > 2:
+        return fd
+    try:
+        return _not_standard(os.dup(fd))
+    finally:
+        os.close(fd)
+
+
+def _close(fds: Iterable[int]) -> None:
+    for fd in fds:
+        os.close(fd)
+
+
+def _flush() -> None:
+    for stream in sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__:
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stream.flush()  # type: ignore[union-attr]

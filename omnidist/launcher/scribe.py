@@ -1,0 +1,233 @@
+"""A script that copies ranks' output from pipes to their logs, and with labels to the terminal.
+
+It is a process of its own, so that it outlives a killed rank or parent, and needs no GIL of theirs.
+It ends when the last writer has closed its pipe, so a server that a rank leaves can still print.
+This file imports nothing of omnidist, and so no torch: the script starts at once and stays small.
+"""
+
+import contextlib
+import os
+import re
+import select
+import selectors
+import signal
+import sys
+import time
+
+_HOLD_SECONDS = 0.1  # for the rest of a line; after that it is a prompt or a progress bar
+_MOST_BYTES = 1 << 20  # of one read, which so empties a pipe; and of a line that is held
+# What a label follows. As one pattern, with no literal to search for, they are many times slower.
+_BREAKS = {b"\n": re.compile(rb"\n(?=[^\r])"), b"\r": re.compile(rb"\r(?=[^\r\n])")}
+
+
+def open_log(path: str | bytes | os.PathLike[str]) -> int:
+    return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o666)
+
+
+def request_to_move(token: str, path: os.PathLike[str]) -> bytes:
+    """Written to a pipe, this sends what follows to another log."""
+    return b"\0%s%s\0" % (token.encode(), os.fsencode(path))
+
+
+def write(fd: int, data: bytes) -> None:
+    """In pieces of whole lines that a pipe takes at once, since other processes write there too."""
+    start = 0
+    while start < len(data):
+        end = start + select.PIPE_BUF
+        if end < len(data):
+            end = data.rfind(b"\n", start, end) + 1 or end
+        try:
+            start += os.write(fd, data[start:end])
+        except BlockingIOError:  # Some program has left the terminal non-blocking.
+            time.sleep(0.01)
+
+
+class _Terminal:
+    """Our stdout or stderr, which the ranks share."""
+
+    def __init__(self, fd: int):
+        self.fd = fd
+        self.problem: OSError | None = None  # the first
+        self._writer: _Stream | None = None  # whose line is unfinished
+        self._is_redrawn = False  # That line has had a carriage return.
+        self._is_at_start = True
+
+    def show(self, stream: "_Stream", text: bytes) -> None:
+        if self._writer not in (None, stream):
+            if self._is_redrawn and text.startswith(b"\r"):  # Bars take turns on one line.
+                self._writer = None
+            else:
+                self.end_line()
+        if not self._writer and stream.is_mid_line:  # Its line has been ended for it.
+            text = text.removeprefix(b"\n")
+        stream.is_mid_line = bool(text) and not text.endswith(b"\n")
+        if not text:
+            return
+        # One byte in front stands for where the line has got to.
+        labelled = (b"\n" if not self._writer else b"\r" if self._is_at_start else b" ") + text
+        for mark, pattern in _BREAKS.items():
+            labelled = pattern.sub(mark + stream.label, labelled)
+        self._write(labelled[1:])
+        _, newline, last = text.rpartition(b"\n")
+        self._is_redrawn = b"\r" in last or (self._is_redrawn and not newline)
+        self._writer, self._is_at_start = stream if last else None, last.endswith(b"\r")
+
+    def end_line(self) -> None:
+        if self._writer:
+            self._write(b"\n")
+        self._writer, self._is_redrawn = None, False
+
+    def _write(self, data: bytes) -> None:
+        try:
+            write(self.fd, data)
+        except OSError as error:
+            self.problem = self.problem or error
+
+
+class _Stream:
+    """One pipe of one rank."""
+
+    def __init__(self, rank: int, terminal: _Terminal, path: bytes):
+        self.label, self.terminal = b"[rank %d] " % rank, terminal
+        self.path, self.log = path, open_log(path)
+        self.is_mid_line = False
+        self.held, self.due = bytearray(), 0.0  # an unfinished line, and when to show it anyway
+
+    def show(self, data: bytes) -> None:
+        lines, newline, rest = data.rpartition(b"\n")
+        if newline:
+            self.held += lines + newline
+            self.release()
+        if not self.held:
+            self.due = time.monotonic() + _HOLD_SECONDS
+        self.held += rest
+        if len(self.held) >= _MOST_BYTES:
+            self.release()
+
+    def release(self) -> None:
+        if self.held:
+            self.terminal.show(self, bytes(self.held))
+            self.held.clear()
+
+
+class _Scribe:
+    def __init__(self, token: str, control: int, pipes: list[str]):
+        self._terminals = {fd: _Terminal(fd) for fd in (1, 2)}
+        self._moves = re.compile(rb"\x00%s([^\x00]+)\x00" % token.encode())
+        self._control = control
+        self._streams: dict[int, _Stream] = {}
+        self._said: set[object] = set()
+        self._selector = selectors.PollSelector()
+        for pipe in pipes:
+            rank, source, target, path = pipe.split(":", 3)
+            terminal = self._terminals[int(target)]
+            self._streams[int(source)] = _Stream(int(rank), terminal, os.fsencode(path))
+        for fd in *self._streams, control:
+            os.set_blocking(fd, False)
+            self._selector.register(fd, selectors.EVENT_READ)
+
+    def run(self) -> None:
+        while self._streams:
+            dues = [stream.due for stream in self._streams.values() if stream.held]
+            ready = self._selector.select(min(dues) - time.monotonic() if dues else None)
+            now = time.monotonic()  # Before a slow terminal: the rest of a line may be waiting.
+            for key, _ in ready:
+                if key.fd == self._control:
+                    self._answer()
+                elif key.fd in self._streams:
+                    self._copy(key.fd)
+            for stream in self._streams.values():
+                if stream.due <= now:
+                    stream.release()
+            self._report_terminals()
+        self._catch_up()
+
+    def _answer(self) -> None:
+        """Whoever started us sends a byte, and gets it back once all that came before is out."""
+        try:
+            asked = os.read(self._control, 1)
+        except OSError:
+            asked = b""
+        if not asked:
+            self._selector.unregister(self._control)
+            return
+        self._catch_up()
+        if self._streams:  # Otherwise our end is the answer.
+            with contextlib.suppress(OSError):
+                os.write(self._control, asked)
+
+    def _catch_up(self) -> None:
+        for fd, stream in list(self._streams.items()):
+            self._copy(fd)
+            stream.release()
+        self._report_terminals()
+        for terminal in self._terminals.values():
+            terminal.end_line()
+
+    def _copy(self, fd: int) -> None:
+        stream = self._streams[fd]
+        try:
+            data = os.read(fd, _MOST_BYTES)
+        except BlockingIOError:
+            return
+        for index, part in enumerate(self._moves.split(data)):
+            if index % 2:
+                self._move(stream, part)
+            else:
+                self._log(stream, part)
+                stream.show(part)
+        if not data:
+            stream.release()
+            self._report_terminals()
+            self._selector.unregister(fd)
+            del self._streams[fd]
+
+    def _move(self, stream: _Stream, path: bytes) -> None:
+        try:
+            earlier, stream.log, stream.path = stream.log, open_log(path), path
+            os.close(earlier)
+        except OSError as error:
+            self._report_log(path, error)
+
+    def _log(self, stream: _Stream, data: bytes) -> None:
+        try:
+            write(stream.log, data)
+        except OSError as error:  # There may be room again later.
+            self._report_log(stream.path, error)
+
+    def _report_log(self, path: bytes, error: OSError) -> None:
+        text = f"cannot write {os.fsdecode(path)} ({error.strerror}), so it will lack output"
+        self._say_once(path, f"{text}. The job goes on.")
+
+    def _report_terminals(self) -> None:
+        for name, terminal in zip(("stdout", "stderr"), self._terminals.values(), strict=True):
+            if terminal.problem and name not in self._said:
+                text = f"cannot write to {name} ({terminal.problem.strerror})"
+                line = self._say_once(name, f"{text}. The job goes on, and so do its logs.")
+                for stream in {each.path: each for each in self._streams.values()}.values():
+                    self._log(stream, line)
+
+    def _say_once(self, subject: object, text: str) -> bytes:
+        line = os.fsencode(f"omnidist: {text}\n")
+        if subject not in self._said:
+            self._said.add(subject)
+            for terminal in self._terminals.values():
+                terminal.end_line()
+            with contextlib.suppress(OSError):
+                write(2, line)
+        return line
+
+
+def main(token: str, control: str, *pipes: str) -> None:
+    """Each pipe is "rank:its descriptor:that of the terminal:the log's path"."""
+    for name in "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2":
+        signal.signal(getattr(signal, name), signal.SIG_IGN)  # A scheduler signals every process.
+    scribe = _Scribe(token, int(control), list(pipes))
+    os.chdir("/")
+    # Our exit says that all is ready. It also leaves no child for a script to wait for, or to kill.
+    if not os.fork():
+        scribe.run()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,161 @@
+"""Where a run's files go, and who writes them: `run_dir` and `master_only`."""
+
+import functools
+import hashlib
+import itertools
+import os
+import pickle
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn, ParamSpec, TypeVar, cast
+
+from omnidist import world
+from omnidist.exchange.call import Call
+from omnidist.exchange.tracing import eager
+from omnidist.system.arguments import check_path
+from omnidist.world.process import process
+from omnidist.world.stamps import job_stamp
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+
+@eager
+def run_dir(
+    base: str | os.PathLike[str] = "runs", name: str | os.PathLike[str] | None = None
+) -> Path:
+    """Make a folder, and return the same absolute path on every rank. Every rank must call it.
+
+    It is `base/name`, which may exist already. Without a name it is a new folder in `base`, named
+    after the job's start, and distinct for each call, team and job. After a restart under
+    `max_restarts`, each call gets the folder that it got before.
+
+    Each host gets the folder. If any rank cannot make it, all raise that `OSError`.
+    """
+    with Call("run_dir") as call:
+        base = Path(check_path("base", base))
+        name = None if name is None else _check_name(name)
+        call.options = f"base={str(base)!r}, name={name and str(name)!r}"
+        ranks = tuple(sorted(call.group.ranks))
+
+        def on_every_rank(step: Callable[[], T], what: str) -> list[T]:
+            try:
+                own: T | OSError = step()
+            except OSError as error:
+                own = error
+            results = [pickle.loads(part) for part in call.all_gather(pickle.dumps(own))]
+            if failed := [rank for rank, each in enumerate(results) if isinstance(each, OSError)]:
+                first, who = results[failed[0]], call.group.name_members(failed)
+                text = f"run_dir cannot {what} on {who}: {first.strerror}"
+                raise OSError(first.errno, text, first.filename)
+            return results
+
+        offers = on_every_rank(lambda: _offer(base, name, ranks), "find the working directory")
+        if name is None:
+            # The earliest, since a host that has joined at a restart knows only its own start.
+            stamp = min(stamp for _, stamp, _ in offers)
+            # One member counts, the same in any order of them, so that no number comes twice.
+            number = offers[call.group.ranks.index(ranks[0])][2]
+            name = stamp + _name_team(ranks) + (f"_{number}" if number > 1 else "")
+        folder = offers[0][0] / name
+        on_every_rank(lambda: folder.mkdir(parents=True, exist_ok=True), "make the folder")
+        return folder
+
+
+def _check_name(name: object) -> Path:
+    path = Path(check_path("name", name))
+    if path.anchor or not path.parts or ".." in path.parts:
+        raise ValueError(f"name must be that of a folder inside base, not {name!r}")
+    return path
+
+
+def _offer(base: Path, name: object, ranks: tuple[int, ...]) -> tuple[Path, str, int]:
+    """The base, the job's stamp and this call's number. A restart arrives at the same ones."""
+    base = base.absolute()
+    if name:
+        return base, "", 0
+    stamp = job_stamp(process.identify()[1], process.stamp)
+    numbers = process.run_dirs.setdefault((stamp, ranks), itertools.count(1))
+    return base, stamp, next(numbers)
+
+
+def _name_team(ranks: tuple[int, ...]) -> str:
+    if len(ranks) == process.identify()[1].size:
+        return ""
+    if len(ranks) == 1:
+        return f"_rank{ranks[0]}"
+    if ranks[-1] - ranks[0] == len(ranks) - 1:
+        return f"_ranks{ranks[0]}-{ranks[-1]}"
+    listed = "+".join(map(str, ranks[:4]))
+    digest = hashlib.blake2b(repr(ranks).encode(), digest_size=4).hexdigest()
+    return f"_ranks{listed}" if len(ranks) <= 4 else f"_ranks{listed}+more-{digest}"
+
+
+def master_only(factory: Callable[P, T]) -> Callable[P, T]:
+    """Wrap a class or function so that only rank 0 calls it: `master_only(SummaryWriter)(path)`.
+
+    Local: it waits for nobody. `is_master()` decides at each call, so it may also decorate a
+    function that is defined before `fork`. The other ranks get an inert, falsy object. It takes any
+    call, attribute, item or `with`, keeps nothing, and refuses iteration.
+
+    >>> notes = master_only(list)()
+    >>> _ = notes.append("kept on rank 0")
+    >>> all_gather_object(bool(notes))
+    [True, False]
+    """
+    if not callable(factory):
+        raise TypeError(
+            "master_only takes the class or function, as in master_only(SummaryWriter)(path), "
+            f"not {factory!r}"
+        )
+    name = getattr(factory, "__name__", type(factory).__name__)
+
+    @functools.wraps(factory, updated=())  # A class's methods are not the wrapper's.
+    def on_master(*args: P.args, **kwargs: P.kwargs) -> T:
+        return factory(*args, **kwargs) if world.is_master() else cast(T, _Inert(name))
+
+    return on_master
+
+
+class _Inert:
+    """Stands in for what only rank 0 has."""
+
+    __slots__ = ("__name",)
+    __name: str
+
+    def __init__(self, name: str):
+        object.__setattr__(self, "_Inert__name", name)
+
+    def _itself(self, /, *args: object, **kwargs: object) -> "_Inert":
+        return self
+
+    def _nothing(self, /, *args: object) -> None:
+        pass
+
+    __call__ = __getitem__ = __enter__ = _itself
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ior__ = _itself  # as in `writer.step += 1`
+    __setattr__ = __delattr__ = __setitem__ = __delitem__ = __exit__ = _nothing
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") and name.endswith("__"):  # Libraries probe for protocols.
+            raise AttributeError(name)
+        return self
+
+    def __bool__(self) -> bool:
+        return False
+
+    def _refuse(self, /, *args: object) -> NoReturn:
+        # An empty loop would silently skip its body, such as the training under a progress bar.
+        raise TypeError(
+            f"master_only({self.__name}) made nothing on this rank, so there is nothing to iterate "
+            "over. Put the loop under `if is_master():`; or, if every rank must run it, loop over "
+            "the data itself."
+        )
+
+    __iter__ = __next__ = __reversed__ = __contains__ = _refuse
+
+    def __reduce__(self) -> tuple[type["_Inert"], tuple[str]]:
+        return _Inert, (self.__name,)
+
+    def __repr__(self) -> str:
+        return f"<inert stand-in from master_only({self.__name})>"
