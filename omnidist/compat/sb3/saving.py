@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from omnidist.errors import OmnidistError
 from omnidist.rl.checkpoint import drafts
 
 
@@ -19,6 +20,9 @@ def save_whole(save: Callable[..., None], path: Any, *args: Any, **kwargs: Any) 
         staged = Path(folder, Path(path).name)
         save(str(staged) if isinstance(path, str) else staged, *args, **kwargs)
         for file in filter(Path.is_file, sorted(Path(folder).rglob("*"))):
-            final = os.path.realpath(Path(path).parent / file.relative_to(folder))
-            with file.open("rb") as source:
-                drafts.replace(final, None, functools.partial(shutil.copyfileobj, source))
+            final = Path(path).parent / file.relative_to(folder)
+            try:
+                with file.open("rb") as source:
+                    drafts.replace(final, functools.partial(shutil.copyfileobj, source))
+            except OmnidistError as error:
+                raise OmnidistError(f"cannot save to {final}: {error}") from None

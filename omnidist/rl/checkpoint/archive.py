@@ -4,7 +4,6 @@ import contextlib
 import errno
 import os
 import pickle
-import stat
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -36,13 +35,12 @@ def write(path: str, content: dict[str, Any], version: int = 1) -> None:
         with _blaming(_CHANGED):  # torch reads a tensor once for its checksum, and again to write.
             _verify(file)
 
-    path = os.path.realpath(path)  # A link stays a link.
-    drafts.replace(path, _mode_of(path), fill)
+    drafts.replace(path, fill)
 
 
 def read(path: str) -> dict[str, Any] | None:
     """What `write` was given, or None if there is no file."""
-    if _mode_of(real := os.path.realpath(path)) is None:
+    if drafts.mode_of(real := os.path.realpath(path)) is None:
         for part in (Path(path), *Path(path).parents):
             if part.is_symlink() and not part.exists():
                 raise OmnidistError(f"{part} is a link to {part.readlink()}, which does not exist")
@@ -64,16 +62,6 @@ def read(path: str) -> dict[str, Any] | None:
             f"version {_VERSIONS[-1]}; upgrade omnidist"
         )
     return content
-
-
-def _mode_of(path: str) -> int | None:
-    try:
-        mode = os.stat(path).st_mode
-    except FileNotFoundError:
-        return None
-    if not stat.S_ISREG(mode):
-        raise OmnidistError("it is a folder" if stat.S_ISDIR(mode) else "it is not a regular file")
-    return stat.S_IMODE(mode)
 
 
 @contextlib.contextmanager

@@ -4,12 +4,14 @@ import contextlib
 import hashlib
 import os
 import re
+import stat
 import time
 from collections.abc import Callable
 from typing import IO
 
 import psutil
 
+from omnidist.errors import OmnidistError
 from omnidist.system import host
 
 # A draft's name holds its writer's host and process id. The first release's held no id.
@@ -17,9 +19,10 @@ _DRAFT = re.compile(r"\.omnidist-([0-9a-f]{16})(?:-([0-9]{1,9}))?-[0-9a-f]{16}\.
 _ABANDONED_SECONDS = 3600
 
 
-def replace(path: str, mode: int | None, fill: Callable[[IO[bytes]], None]) -> None:
+def replace(path: str | os.PathLike[str], fill: Callable[[IO[bytes]], None]) -> None:
     """Whatever happens, `path` holds either what it held before or all that `fill` wrote."""
-    folder = os.path.dirname(path)
+    path = os.path.realpath(path)  # A link stays a link.
+    mode, folder = mode_of(path), os.path.dirname(path)
     os.makedirs(folder, exist_ok=True)
     # A process id means nothing in another container, even one on the host's network.
     here = hashlib.sha256(os.fsencode(host.identity() + host.namespace("pid"))).hexdigest()[:16]
@@ -40,6 +43,17 @@ def replace(path: str, mode: int | None, fill: Callable[[IO[bytes]], None]) -> N
             os.unlink(draft)
         raise
     _flush_folder(folder)
+
+
+def mode_of(path: str) -> int | None:
+    """Its permissions, or None if there is no such file."""
+    try:
+        mode = os.stat(path).st_mode
+    except FileNotFoundError:
+        return None
+    if not stat.S_ISREG(mode):
+        raise OmnidistError("it is a folder" if stat.S_ISDIR(mode) else "it is not a regular file")
+    return stat.S_IMODE(mode)
 
 
 def _sweep(folder: str, here: str) -> None:
