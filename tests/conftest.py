@@ -22,6 +22,8 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 os.environ.update(with_site({}))  # for every Python that a test starts
+# Or NumPy's idle threads spin for 0.1 s in each of them.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 # This ends what sitecustomize.py postpones, in pytest's workers and the pools' ranks: they run many
 # tests, and none may depend on what an earlier one happened to import.
 assert torch.export.export

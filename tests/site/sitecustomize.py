@@ -1,6 +1,6 @@
 """Runs first in the processes that the tests start. There are hundreds, and nearly all their time
-would go to importing torch: into its compiler and export, which few use, and into the garbage
-collector's passes over its modules, at import and at exit.
+would go to importing torch: into its compiler, export and other parts that few use, and into the
+garbage collector's passes over its modules, at import and at exit.
 
 The quickstart from the wheel, and `make chaos`, run without it.
 """
@@ -13,15 +13,48 @@ import sys
 import types
 
 # torch imports these for their own sake, and works without them until something traces a program.
-POSTPONED = ["torch.export", "torch._meta_registrations", "torch.distributed._meta_registrations"]
+TRACING = ["torch.export", "torch._meta_registrations", "torch.distributed._meta_registrations"]
+
+# The other lists depend on the order of torch's own imports, so they hold for one release only.
+PINNED = "2.13."
+# These import each other in circles, so they come before whatever else of torch is imported later.
+TANGLED = [
+    *(f"torch.nn.{name}" for name in ["intrinsic", "qat", "quantizable", "quantized"]),
+    "torch.quantization",
+    "torch.func",
+    "torch._higher_order_ops",
+    "torch._higher_order_ops.invoke_subgraph",
+    "torch._native",
+]
+# What torch's import takes out of those, and does not use.
+TAKEN = ["cond", "while_loop", "vmap", "NestedCompileRegionOptions"]
+# These need none of the others, and each waits for its own first use.
+SEPARATE = ("torch.distributions", "torch.masked", "torch.profiler", "torch.utils.data")
 
 
 class Postponed(types.ModuleType):
     def __getattr__(self, name):
         if name in ("__file__", "__wrapped__"):  # `inspect` asks every module
             raise AttributeError(name)
-        finish_importing_torch()
+        if self.__name__ in TRACING:
+            finish_importing_torch()
+        elif self.__name__ in SEPARATE:
+            import_postponed([self.__name__])
+        elif TorchLoader.is_done:
+            import_tangled()
+        elif name in TAKEN:
+            return forwarder(self, name)
+        else:
+            raise AttributeError(name)
         return getattr(sys.modules[self.__name__], name)
+
+
+def forwarder(module, name):
+    class Forwarder:  # Unlike a function, a class can be in an annotation such as `X | None`.
+        def __new__(cls, *args, **kwargs):
+            return getattr(module, name)(*args, **kwargs)
+
+    return Forwarder
 
 
 class PostponedDynamo(types.ModuleType):
@@ -41,6 +74,37 @@ class PostponedDynamo(types.ModuleType):
         return getattr(importlib.import_module(self.__name__), name)
 
 
+class TorchLoader(importlib.machinery.SourceFileLoader):
+    is_done = False
+
+    def exec_module(self, torch):
+        is_pinned = importlib.import_module("torch.version").__version__.startswith(PINNED)
+        others = [*TANGLED, *SEPARATE] if is_pinned else []
+        sys.modules.update({name: Postponed(name) for name in TRACING + others})
+        gc.disable()
+        super().exec_module(torch)
+        gc.freeze()
+        gc.enable()
+        TorchLoader.is_done = True
+        for name in others:  # `import a.b` sets `a.b` only if it loads that.
+            parent, _, child = name.rpartition(".")
+            setattr(sys.modules[parent], child, sys.modules[name])
+        if is_pinned:
+            torch._lazy_modules.add("_subclasses")  # torch counts on the tangled to import it.
+
+
+class LateLoader(importlib.machinery.SourceFileLoader):
+    """The importer gets whatever module this leaves in `sys.modules`."""
+
+    def exec_module(self, module):
+        del sys.modules[self.name]
+        if loaded := module.__spec__.loader_state:
+            sys.modules[self.name] = loaded
+        else:
+            import_tangled()
+            importlib.import_module(self.name)
+
+
 class Postponer:
     """A finder, to see which modules are about to be imported; and the stand-in's loader."""
 
@@ -48,12 +112,18 @@ class Postponer:
 
     def find_spec(self, name, path, target=None):
         if name == "torch":
-            sys.modules.update({each: Postponed(each) for each in POSTPONED})
-        elif name == "torch._dynamo":
+            return spec_with(TorchLoader, name, path)
+        if not name.startswith("torch.") or target:
+            return None
+        if name in sys.modules:  # It has just come with its postponed package: not twice.
+            return spec_with(LateLoader, name, path, sys.modules[name])
+        if name == "torch._dynamo":
             if not self.has_stood_in:
                 self.has_stood_in = True
                 return importlib.machinery.ModuleSpec(name, self)
             finish_importing_torch()
+        elif TorchLoader.is_done and is_postponed("torch.func") and not name.startswith(SEPARATE):
+            return spec_with(LateLoader, name, path)
         return None
 
     def create_module(self, spec):
@@ -63,12 +133,36 @@ class Postponer:
         module.__class__ = PostponedDynamo
 
 
-def finish_importing_torch():
-    waiting = [name for name in POSTPONED if type(sys.modules.get(name)) is Postponed]
+def spec_with(loader, name, path, loaded=None):
+    if spec := importlib.machinery.PathFinder.find_spec(name, path):
+        spec.loader, spec.loader_state = loader(name, spec.origin), loaded
+    return spec
+
+
+def is_postponed(name):
+    return type(sys.modules.get(name)) is Postponed
+
+
+def import_postponed(names):
+    waiting = list(filter(is_postponed, names))
     for name in waiting:
         del sys.modules[name]
     for name in filter(importlib.util.find_spec, waiting):  # Older releases lack some.
         importlib.import_module(name)
+
+
+def import_tangled():
+    if is_postponed("torch.func"):
+        import_postponed(TANGLED)
+        torch, operators = sys.modules["torch"], sys.modules["torch._higher_order_ops"]
+        # The compiler knows these by identity.
+        torch.cond, torch.while_loop = operators.cond, operators.while_loop
+        torch.vmap = torch.func.vmap
+
+
+def finish_importing_torch():
+    import_tangled()
+    import_postponed([*SEPARATE, *TRACING])
 
 
 def skip_the_last_collections(main=sys.modules["__main__"]):
