@@ -18,8 +18,9 @@ lint: .venv/test.installed
 	$(BIN)/mypy
 
 # Hundreds of processes import the package, so its bytecode is kept whatever the environment says.
+# With three workers, two cores stay busy while tests wait for deadlines.
 pytest: .venv/test.installed .venv/omnisafe.installed
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadgroup
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 3 --dist loadgroup
 
 bench: mpi .venv/bench.installed .venv/omnisafe.installed .venv/faster-fifo.installed
 	$(BIN)/python benchmarks/collectives.py

@@ -1,6 +1,7 @@
 """Pools of ranks that all tests share, and a way to run whole jobs."""
 
 import os
+from collections import Counter
 
 import pytest
 import torch
@@ -22,19 +23,37 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 os.environ.update(with_site({}))  # for every Python that a test starts
-# Or NumPy's idle threads spin for 0.1 s in each of them.
-os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+# NumPy's and torch's idle threads would spin, on cores that other tests need.
+os.environ.update(OPENBLAS_THREAD_TIMEOUT="4", OMP_WAIT_POLICY="passive")
 # This ends what sitecustomize.py postpones, in pytest's workers and the pools' ranks: they run many
 # tests, and none may depend on what an earlier one happened to import.
 assert torch.export.export
 
+# These take long, though they have few jobs or none.
+FIRST_GROUPS = ["pools", "gloo_pools", "test_benchmarks", "test_examples", "test_packaging"]
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would order the groups by their number of tests.
+
+
+def group_of(item):
+    """Two workers divide the pools, so that few start twice. Other tests go file by file."""
+    if "pools" not in item.fixturenames:
+        return item.path.stem
+    ids = item.callspec.id.split("-") if hasattr(item, "callspec") else []
+    return "gloo_pools" if "gloo" in ids else "pools"
+
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """With several workers, only one starts the pools. Other tests go file by file."""
+def pytest_collection_modifyitems(config, items):
+    """With several workers the long groups go first, so that all workers end together."""
     for item in items:
-        group = "pools" if "pools" in item.fixturenames else item.path.stem
-        item.add_marker(pytest.mark.xdist_group(group))
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
+    if hasattr(config, "workerinput"):
+        job_counts = Counter(group_of(item) for item in items if "jobs" in item.fixturenames)
+        order = [*FIRST_GROUPS, *dict(job_counts.most_common()), *map(group_of, items)]
+        items.sort(key=lambda item: order.index(group_of(item)))
 
 
 class ThisProcess:
