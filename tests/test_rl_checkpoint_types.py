@@ -202,7 +202,9 @@ def test_what_does_not_pickle_or_unpickle_is_named_by_its_key(tmp_path, monkeypa
 
     path = tmp_path / "c.pt"
     saving(path, {"a": [Config()]})
+    twins = [collections.namedtuple("Twin", each, module="__main__") for each in ("a b", "b a")]
     for value, text in [
+        (twins[0](1, 2), "another class named Twin"),
         (Config(extra=threading.Lock()), "lock"),
         (Local(), "Local"),
         (collections.defaultdict(lambda: 0), "lambda"),

@@ -5,6 +5,7 @@ of it, and are saved as all others are. Classes are saved by name: a copy of an 
 but equal nothing.
 """
 
+import functools
 import io
 import pickle
 import sys
@@ -26,6 +27,7 @@ class Pickles(pickle.Pickler):
         self.tensors: list[Tensor] = []
         self._encode_tensor = encode_tensor
         self._seen: dict[int, tuple[int, Tensor]] = {}  # Holding a tensor keeps its id its own.
+        self._class_named = functools.cache(_class_of_the_script)
 
     def add(self, value: object, where: str) -> int:
         """Returns its place in the list that `unpickle` gives."""
@@ -44,6 +46,10 @@ class Pickles(pickle.Pickler):
             self.tensors.append(self._encode_tensor(obj, "a tensor in it"))
             return "tensor", len(self.tensors) - 1, vars(obj)
         if isinstance(obj, type) and _is_the_scripts(obj):
+            if self._class_named(obj.__name__) is not obj:
+                raise pickle.PicklingError(
+                    f"the script has another class named {obj.__name__}, as which it would load"
+                )
             return "class", obj.__name__
         return None
 
@@ -70,13 +76,11 @@ class _Unpickler(pickle.Unpickler):
     def __init__(self, data: bytes | memoryview, tensors: Sequence[Tensor]):
         super().__init__(io.BytesIO(data))
         self._tensors = tensors
-        self._classes: dict[str, type] = {}
+        self._class_named = functools.cache(_class_of_the_script)
 
     def persistent_load(self, pid: Any) -> Any:
         if pid[0] == "class":
-            if pid[1] not in self._classes:
-                self._classes[pid[1]] = _class_of_the_script(pid[1])
-            return self._classes[pid[1]]
+            return self._class_named(pid[1])
         _, index, attributes = pid
         vars(self._tensors[index]).update(attributes)
         return self._tensors[index]
