@@ -234,6 +234,15 @@ def test_a_scripts_classes_come_back_in_ranks_that_have_only_copies_of_them(pool
     pools(2, "gloo").run(load)
 
 
+def test_the_advice_fits_a_class_and_the_other_generators(tmp_path):
+    for value, text in [
+        (torch.nn.Tanh, "the class Tanh. Save its name"),
+        (torch.Generator(), "a torch Generator. Save its .get_state()"),
+        (np.random.RandomState(), "a numpy RandomState. Save its .get_state()"),
+    ]:
+        assert text in error_of(save_checkpoint, tmp_path / "c.pt", value)[1]
+
+
 def test_a_hydra_config_is_refused_with_advice_that_works(tmp_path):
     configs = pytest.importorskip("omegaconf").OmegaConf
     config, path = configs.create({"lr": 0.1, "critic": {"lr": "${lr}"}}), tmp_path / "c.pt"

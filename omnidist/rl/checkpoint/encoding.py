@@ -274,6 +274,10 @@ def _advice(value: Any) -> str:
         return f"NumPy would not load its dtype, {value.dtype}. Convert it with .astype()"
     if kind is defaultdict:
         return "it is a defaultdict whose factory is no built-in type. Convert it with dict()"
+    if isinstance(value, type):  # such as a config's nn.Tanh, which has a `state_dict` too
+        return f"it is the class {value.__name__}. Save its name"
+    if kind in (torch.Generator, np.random.RandomState):
+        return f"it is a {kind.__module__.split('.')[0]} {kind.__name__}. Save its .get_state()"
     if kind.__module__.startswith("omegaconf."):
         remedy = "Save OmegaConf.to_container(config, resolve=True)"
     elif hasattr(value, "state_dict"):
