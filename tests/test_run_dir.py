@@ -14,6 +14,7 @@ import pytest
 
 import omnidist
 from omnidist import alone, barrier, dist_sum, get_rank, master_only, run_dir, split
+from omnidist.launcher.logs import check_log_dir
 from omnidist.world.process import process
 from omnidist.world.stamps import new_stamp
 
@@ -32,6 +33,13 @@ def test_every_rank_gets_the_same_folder_and_each_call_a_new_one(pool, tmp_path)
     assert first[0] != first[1] and first[2] == first[3] == tmp_path / "runs/a/b"
     assert all(re.fullmatch(rf"{STAMP}(_\d+)?", folder.name) for folder in first[:2])
     assert len(os.listdir(tmp_path / "runs")) == 3
+
+
+def test_a_tilde_is_the_home_folder_as_it_is_for_checkpoints(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    with alone():
+        assert run_dir("~/runs", "~") == check_log_dir("~/runs/~") == tmp_path / "home/runs/~"
 
 
 def test_teams_get_folders_of_their_own(four, tmp_path):

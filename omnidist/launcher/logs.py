@@ -33,7 +33,7 @@ _IONBF = 2
 def check_log_dir(log_dir: object) -> Path | None:
     if log_dir is None:
         return None
-    path = Path(check_path("log_dir", log_dir))
+    path = Path(os.path.expanduser(check_path("log_dir", log_dir)))
     if os.name != "posix":
         raise LaunchError("log_dir does not work on Windows. Leave it out there.")
     return path.absolute()

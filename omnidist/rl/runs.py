@@ -71,7 +71,7 @@ def _check_name(name: object) -> Path:
 
 def _offer(base: Path, name: object, ranks: tuple[int, ...]) -> tuple[Path, str, int]:
     """The base, the job's stamp and this call's number. A restart arrives at the same ones."""
-    base = base.absolute()
+    base = Path(os.path.expanduser(base)).absolute()
     if name:
         return base, "", 0
     stamp = job_stamp(process.identify()[1], process.stamp)
