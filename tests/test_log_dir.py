@@ -216,6 +216,15 @@ def test_a_lone_process_logs_too_and_a_server_that_it_leaves_can_still_print(job
         print("early")
         fork(1, log_dir="logs")
         print("late")
+        if not os.fork():  # as a spawned worker imports the script, without the wait for torch
+            import multiprocessing
+            multiprocessing.current_process()._inheriting = True
+            try:
+                fork(1, log_dir="logs")
+                print("worker")
+            finally:
+                os._exit(0)
+        os.wait()
         server = "import sys; open('go').read(); print('from the server')"
         os.mkfifo("go")
         subprocess.Popen([sys.executable, "-c", server], start_new_session=True)
@@ -225,7 +234,8 @@ def test_a_lone_process_logs_too_and_a_server_that_it_leaves_can_still_print(job
     log = jobs.folder / "logs/rank0.log"
     text = log.read_text()
     (jobs.folder / "go").write_text("")
-    assert (result.status, result.stdout) == (1, "early\n[rank 0] late\n")
+    assert (result.status, result.stdout) == (1, "early\n[rank 0] late\n[rank 0] worker\n")
+    assert text.startswith("late\nworker\nTraceback")
     assert result.stderr.endswith("[rank 0] ValueError: boom\n") and "ValueError: boom" in text
     wait_until(lambda: log.read_text() == f"{text}from the server\n" and not jobs.processes(), 60)
 

@@ -6,6 +6,7 @@ Our parent starts one for all its ranks. Where there is no such parent, each ran
 import contextlib
 import ctypes
 import io
+import multiprocessing
 import os
 import socket
 import subprocess
@@ -142,6 +143,8 @@ _parents_pipes: list[int] = []
 
 def log_this_process(log_dir: Path, rank: int) -> None:
     """From now on. A later call with another folder moves the log, as a sweep's rounds need."""
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        return  # A spawned worker is importing the script. It already prints to its parent's log.
     own, folder = _own.get(os.getpid()), process.parent.folder
     if own and own.log_dir == log_dir:
         return
