@@ -11,8 +11,8 @@ import csv
 import math
 import sys
 from collections import deque
-from collections.abc import Iterator
-from itertools import count, islice
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import count
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
@@ -48,8 +48,7 @@ def act(
 def learn(
     agent: ppo.Agent,
     params: omnidist.PublishedParams,
-    parts: Iterator[Part],
-    actors: int,
+    actors: Sequence[Iterable[Part]],
     args: argparse.Namespace,
 ) -> None:
     optimizer = torch.optim.Adam(agent.parameters(), args.lr, eps=1e-5, fused=True)
@@ -59,8 +58,8 @@ def learn(
     with args.csv.open("w", buffering=1, newline="") as file:
         log = csv.writer(file)
         log.writerow(["steps", "return_100", "staleness"])
-        while not outcome:
-            experiences, log_probs, returns, versions = zip(*islice(parts, actors), strict=True)
+        for parts in zip(*actors, strict=True):
+            experiences, log_probs, returns, versions = zip(*parts, strict=True)
             seen = ppo.Experience(*(torch.cat(each, 1) for each in zip(*experiences, strict=True)))
             batch = ppo.make_batch(agent, seen, args)
             batch[2] = torch.cat(log_probs, 1).flatten()  # PPO's ratio then corrects for the lag.
@@ -82,6 +81,8 @@ def learn(
                 outcome = "Finished"
             elif omnidist.should_stop():
                 outcome = "Stopped"
+            if outcome:
+                break
     print(
         f"{outcome} on {args.env}: mean return {score:.1f} over the last {len(recent)} episodes, "
         f"after {steps:,} steps. The log is {args.csv}."
@@ -96,26 +97,29 @@ def main() -> None:
         sys.exit()
 
     env_seed = omnidist.seed_all(args.seed)
-    actors = max(omnidist.world_size() - 1, 1)  # A lone process acts and learns in turn.
+    rank, size = omnidist.get_rank(), omnidist.world_size()
+    actors = max(size - 1, 1)  # A lone process acts and learns in turn.
     num_envs = max(args.num_envs, actors)
-    is_learner = omnidist.is_master()
-    with omnidist.split(is_learner):
-        share = 1 if is_learner and omnidist.everyone().size > 1 else omnidist.local_share(num_envs)
-    collector = ppo.Collector(args.env, share, args.gamma, args.async_envs)
+    share = len(range(max(rank - 1, 0), num_envs, actors))
+    collector = ppo.Collector(
+        args.env, share if rank or size == 1 else 1, args.gamma, args.async_envs
+    )
     collector.reset(env_seed)
     envs = collector.envs
     agent = ppo.Agent(gym.spaces.flatdim(envs.single_observation_space), envs.single_action_space)
+    params = omnidist.PublishedParams(agent, src=0)
+    queues = [omnidist.Queue(dst=0) for _ in range(1, size)]  # So a batch has a part of each actor.
+    own_parts = act(agent, params, collector, args.batch // num_envs)
     omnidist.should_stop()  # From here on, SIGTERM ends no rank: the learner decides.
 
-    with omnidist.PublishedParams(agent, src=0) as params, omnidist.Queue(dst=0) as queue:
-        own_parts = act(agent, params, collector, args.batch // num_envs)
-        if is_learner:
-            parts = iter(queue) if omnidist.world_size() > 1 else own_parts
-            with omnidist.alone():  # The collectives in ppo.py now mean this rank.
-                learn(agent, params, parts, actors, args)
-        else:
-            while queue.put(next(own_parts)):  # False once the learner has closed the queue.
-                pass
+    if rank == 0:
+        with omnidist.alone():  # The collectives in ppo.py now mean this rank.
+            learn(agent, params, queues or [own_parts], args)
+    else:
+        while queues[rank - 1].put(next(own_parts)):  # False once the learner has closed it.
+            pass
+    for each in (params, *queues):
+        each.close()
     envs.close()
 
 

@@ -1,6 +1,5 @@
 """The errors that omnidist raises, and the phrases that its messages share."""
 
-import contextlib
 import logging
 import os
 import sys
@@ -9,11 +8,9 @@ from collections.abc import Iterable
 from itertools import groupby
 from types import FrameType
 
-import torch
-
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _COMPILER = os.path.join(os.sep, "torch", "_dynamo", "")  # comes between two frames of the package
-_NOT_THE_USERS = _PACKAGE, os.path.dirname(torch.__file__) + os.sep, contextlib.__file__
+_libraries = {"omnidist", "torch", "contextlib"}  # whose lines are not the user's
 
 
 class OmnidistError(RuntimeError):
@@ -85,6 +82,11 @@ def call_site() -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown line"
 
 
+def look_through(*packages: str) -> None:
+    """Have `call_site` give the line that called these, where they call omnidist."""
+    _libraries.update(packages)
+
+
 def warn_at_call_site(text: str) -> None:
     """A `UserWarning`, however many frames lie between here and the user's line."""
     file, _, line = call_site().rpartition(":")
@@ -92,7 +94,7 @@ def warn_at_call_site(text: str) -> None:
 
 
 def _users_frame(frame: FrameType | None) -> FrameType | None:
-    while frame and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in _libraries:
         frame = frame.f_back
     return frame
 

@@ -51,6 +51,39 @@ def test_scaling(jobs):
     assert (jobs.folder / "out.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_time_to_result(jobs):
+    """With an easy target, and without the shapes that only cost time here."""
+    script = f"""
+        sys.path.insert(0, {str(REPOSITORY / "benchmarks")!r})
+        import time_to_result as benchmark
+        for name in "cartpole", "sb3-cartpole":
+            benchmark.TASKS[name] = benchmark.TASKS[name]._replace(target=1)
+        everyone = benchmark.contenders
+        benchmark.contenders = lambda task, sizes: [
+            each for each in everyone(task, sizes)
+            if each.script == benchmark.ACTORS or "Async" in each.name
+            or (task.script == benchmark.SB3 and ("lock" in each.name or "Subproc" in each.name))
+        ]
+        benchmark.main()
+    """
+    flags = "--tasks cartpole sb3-cartpole --parallel 2 --seeds 1 --out out"
+    done = jobs.start_script(script, *flags.split(), env={"SB3_LOGDIR": "sb3"}).finish(170)
+    assert done.status == 0, done.stderr
+    results = json.loads((jobs.folder / "out.json").read_text())["results"]
+    names = ["a learner and 1 actor", "AsyncVectorEnv", "2 ranks in lock step", "SubprocVecEnv"]
+    assert [row["by"] for row in results["rows"]] == names
+    runs = [each for task in results["runs"] for each in task]
+    for row, run in zip(results["rows"], runs, strict=True):
+        [curve] = run["curves"]
+        seconds, steps, returns = zip(*curve, strict=True)
+        assert steps == tuple(range(512, steps[-1] + 1, 512)) and 1500 < steps[-1] < 5000
+        assert row["seconds"] == seconds[-1] and 10 < returns[-1] < 60
+    for ours, peer in results["rows"][:2], results["rows"][2:]:
+        assert ours["sooner"] == pytest.approx(peer["seconds"] / ours["seconds"])
+        assert ours["quicker"] == pytest.approx(ours["steps/s"] / peer["steps/s"])
+    assert (jobs.folder / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_lone(jobs):
     rows = results_of(jobs, "lone", "--seconds 0")
     assert "avg_grads(module)" in [row["call"] for row in rows]

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import io
 import os
 import pickle
@@ -19,7 +20,7 @@ import torch
 from stable_baselines3 import PPO, SAC
 from stable_baselines3.common import callbacks
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.logger import configure
+from stable_baselines3.common.logger import Logger, configure
 from stable_baselines3.common.vec_env import VecNormalize
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -278,6 +279,26 @@ def test_only_rank_0_logs_evaluates_and_saves(two, tmp_path):
     assert EventAccumulator(str(events)).Reload().Scalars("eval/mean_reward")[0].step == steps
 
 
+def test_callbacks_that_are_saved_with_the_model_or_load_statistics(two, tmp_path):
+    class Loading(Watcher):
+        def _on_training_start(self):
+            self.training_env.obs_rms = copy.deepcopy(self.training_env.obs_rms)
+            self.training_env.obs_rms.count = 1000
+
+    def run():
+        model = distribute(make("PPO", make_env(normalize=True)))
+        model.learn(64, Loading())
+        count = model.env.obs_rms.count
+        model.set_logger(Logger(None, []))
+        model.saving = callbacks.CheckpointCallback(16, tmp_path)
+        model.learn(32, model.saving)
+        return count
+
+    assert agreed(two, run) == 1000 + 32 + 2 * 32
+    saving = PPO.load(tmp_path / "rl_model_32_steps").saving
+    assert "on_step" not in vars(saving) and "learn" not in vars(saving.model)
+
+
 def test_a_logger_of_the_users_is_written_by_rank_0(two, tmp_path):
     def run():
         model = distribute(make("PPO"))
@@ -291,7 +312,7 @@ def test_a_logger_of_the_users_is_written_by_rank_0(two, tmp_path):
 
 def test_saving_is_local_and_whole_and_needs_no_omnidist(two, tmp_path):
     def run():
-        before = dict(vars(SAC))
+        before = inspect.getmembers(SAC, inspect.isfunction)
         model = distribute(make("SAC")).learn(32)
         model.save(tmp_path / "new" / "by_all")
         model.save_replay_buffer(str(tmp_path / "new" / "buffer"))
@@ -304,7 +325,7 @@ def test_saving_is_local_and_whole_and_needs_no_omnidist(two, tmp_path):
             assert not {"learn", "save"} & vars(twin).keys()
             twin.learn(32)
             model.actor(torch.ones(1, 3)).sum().backward()  # Outside `learn`, that is local.
-        assert dict(vars(SAC)) == before and type(model) is SAC
+        assert inspect.getmembers(SAC, inspect.isfunction) == before and type(model) is SAC
         return state_of(model)
 
     state = agreed(two, run)
@@ -318,16 +339,24 @@ def test_saving_is_local_and_whole_and_needs_no_omnidist(two, tmp_path):
 
 
 def test_a_subclass_with_a_network_and_a_file_of_its_own(two, tmp_path):
+    class Helper:
+        def __init__(self):
+            self.network = torch.nn.Linear(4, 1)
+            self.optimizer = torch.optim.Adam(self.network.parameters())
+
     class Curious(PPO):
-        def _setup_model(self):
-            super()._setup_model()
-            self.predictor = torch.nn.Linear(4, 1)
-            self.extras = {"optimizer": torch.optim.Adam(self.predictor.parameters())}
+        def _setup_learn(self, *args):
+            outcome = super()._setup_learn(*args)
+            self.predictor, self.extras = torch.nn.Linear(4, 1), {"helper": Helper()}
+            self.predictor.register_buffer("seen", torch.zeros(4))
+            return outcome
 
         def train(self):
             super().train()
-            self.predictor(torch.from_numpy(self._last_obs)).square().mean().backward()
-            self.extras["optimizer"].step()
+            observations, helper = torch.from_numpy(self._last_obs), self.extras["helper"]
+            self.predictor.seen = self.predictor.seen + observations[0]
+            (self.predictor(observations) - helper.network(observations)).square().mean().backward()
+            helper.optimizer.step()
             self.target_kl *= 0.5
 
         def save(self, path):
@@ -337,9 +366,9 @@ def test_a_subclass_with_a_network_and_a_file_of_its_own(two, tmp_path):
     def run():
         model = distribute(make("PPO", kind=Curious, seed=get_rank(), target_kl=1.0)).learn(64)
         model.save(str(tmp_path / "model"))
-        return model.predictor.state_dict(), model.target_kl
+        return model.predictor.state_dict(), model.target_kl, model.extras["helper"].network.weight
 
-    predictor, target_kl = agreed(two, run)
+    predictor, target_kl, _ = agreed(two, run)
     assert bits(torch.load(tmp_path / "model.predictor", weights_only=True)) == bits(predictor)
     assert bits(target_kl) == bits(0.25) and (tmp_path / "model.zip").exists()
 
@@ -373,7 +402,8 @@ def test_what_cannot_work_is_refused_at_once_on_every_rank(two):
         }.items():
             refused(MismatchError, match, model)
         model = distribute(make("PPO"))
-        with pytest.raises(MismatchError, match="total_timesteps is 32 on rank 0, 64 on rank 1"):
+        line = r"test_compat_sb3\.py:\d+:\s+total_timesteps is 32 on rank 0, 64 on rank 1"
+        with pytest.raises(MismatchError, match=line):
             model.learn(own(32, 64))
         model.n_epochs = own(1, 2)
         with pytest.raises(MismatchError, match="n_epochs is 1 on rank 0"):
@@ -381,6 +411,15 @@ def test_what_cannot_work_is_refused_at_once_on_every_rank(two):
         model.n_epochs = 1
         with pytest.raises(DesyncError, match=r"After ByHand\.train\(\), 'action_net\.bias'"):
             distribute(make("PPO", kind=ByHand)).learn(1000)
+        drifting = distribute(make("PPO"))
+
+        def slow_down_later(*_):
+            rate = own(0.02, 0.01) if drifting.num_timesteps > 32 else 0.02
+            drifting.lr_schedule = lambda _: rate
+            return True
+
+        with pytest.raises(DesyncError, match=r"After PPO\.learn"):
+            drifting.learn(64, slow_down_later)
         return state_of(model.learn(32))
 
     agreed(two, run)

@@ -171,6 +171,16 @@ def test_ppo_refuses_what_it_cannot_train(ppo, flags, message, monkeypatch, caps
     assert message in capsys.readouterr().err.splitlines()[-1]
 
 
+def test_ppo_with_actors_learns_from_batches_at_most_one_update_old(jobs):
+    flags = "--parallel 3 --num-envs 5 --batch 1000 --minibatches 4 --epochs 4 --lr 2e-3"
+    result = finish(start(jobs, "ppo_actors", f"{flags} --target-return 80 --steps 60000"))
+    log = read_log(jobs, "ppo_actors")
+    assert result.stdout.startswith("Reached 80") and result.stderr == ""
+    assert log["return_100"][0] < 40 and log["return_100"][-1] >= 80
+    assert log["staleness"].max() <= 1
+    assert log["steps"].tolist() == list(range(1000, int(log["steps"][-1]) + 1, 1000))
+
+
 def test_ppo_lagrangian_ends_within_a_limit_that_binds(jobs):
     result = finish(start(jobs, "ppo_lagrangian", "--parallel 2"))
     log = read_log(jobs, "ppo_lagrangian")

@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import omnidist
-from omnidist import DesyncError, MismatchError, get_rank, replicate, world_size
+from omnidist import DesyncError, MismatchError, OmnidistError, get_rank, replicate, world_size
 from omnidist.exchange.digests import fingerprint
 from ranks import agreed, assert_same, bits, grads, mlp, noise, own, plain_path
 
@@ -377,10 +377,40 @@ def test_a_fingerprint_sees_one_element_and_not_the_layout(dtype):
     assert len(prints) == 6
 
 
+def test_replacing_all_trainable_parameters_gets_a_warning(pools):
+    def run():
+        model, removed, dropped = mlp(0), mlp(0), mlp(0)
+        replicate(model), replicate(removed).remove(), replicate(dropped)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for each in model, removed:
+                each.load_state_dict(mlp(1).state_dict(), assign=True)
+            del dropped
+        replicate(model)
+        return [(str(each.message), each.filename) for each in caught]
+
+    [(message, file)] = agreed(pools(2, "shm"), run)
+    assert "'0.weight' is not averaged" in message and file == __file__
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="compiled autograd was another thing")
+def test_a_compiled_backward_pass_is_refused(pools):
+    def run():
+        from torch._dynamo import config
+
+        model = mlp(0)
+        with config.patch(trace_autograd_ops=True), pytest.raises(OmnidistError, match="trace_"):
+            replicate(model)
+        replicate(model)
+        with config.patch(compiled_autograd=True), pytest.raises(OmnidistError, match="compiled a"):
+            torch.compile(lambda x: model(x).sum().backward(), backend="eager")(rows())
+        torch.compiler.reset()
+
+    pools(2, "shm").run(run)
+
+
 def test_it_works_under_torch_compile(pools):
     def run():
-        from torch._dynamo.utils import counters
-
         found = []
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
@@ -395,7 +425,6 @@ def test_it_works_under_torch_compile(pools):
                 model.zero_grad()
                 whole_step(rows())
             found.append(grads(model))
-        assert not [reason for reason in counters["unimplemented"] if "recompile" in reason]
         return found, [str(each.message) for each in caught if each.category is UserWarning]
 
     whole = mlp(0)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from omnidist.errors import OmnidistError
 from omnidist.exchange.call import Call
 from omnidist.exchange.targets import Target, leaves, parameters
 from omnidist.exchange.tracing import eager
@@ -25,6 +26,11 @@ from omnidist.world.process import process
 # gradients fires before the last of them has been accumulated.
 _current_pass = torch._C._current_graph_task_id
 _at_end_of_pass = torch.autograd.Variable._execution_engine.queue_callback
+
+_COMPILED = (
+    "replicate() cannot work with %s, under which nothing marks the end of a backward pass. "
+    "Switch that off, or use sync_params() and avg_grads()."
+)
 
 _replicated: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()  # by id
 # Only autograd holds a pass, so one that fails leaves nothing behind.
@@ -54,9 +60,14 @@ def replicate(target: Target, src: int = 0, *, check: bool = True) -> "Replica":
         names, params = parameters(items)
         for name, param in zip(names, params, strict=True):
             if id(param) in _replicated:
-                raise ValueError(f"{name} is replicated already; first remove() its Replica")
+                raise ValueError(
+                    f"{name} is replicated already. Give networks that share parameters to one "
+                    "call, as in replicate([actor, critic]), or first remove() the earlier Replica."
+                )
             if not param.is_leaf:
                 raise TypeError(f"{name} is computed from other tensors, and so gets no .grad")
+        if getattr(sys.modules.get("torch._dynamo.config"), "trace_autograd_ops", False):
+            raise OmnidistError(_COMPILED % "trace_autograd_ops")
         call.options = "" if check else "check=False"
         copy_state(call, items, call.check_rank("src", src))
         # Ranks may have made different numbers of replicas, in other groups.
@@ -87,7 +98,7 @@ class Replica:
     def paused(self) -> Iterator[None]:
         """Inside `with replica.paused():`, gradients only accumulate on this rank. Local.
 
-        The next `backward()` outside averages the sums.
+        The next `backward()` outside averages the sums. It holds for all threads.
         """
         self._pauses += 1
         try:
@@ -101,7 +112,7 @@ class Replica:
             handle.remove()
         for reference in self._params:
             _replicated.pop(id(reference()), None)
-        self._handles, self._params = [], []
+        self._handles, self._params, self._checks = [], [], None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
@@ -113,10 +124,13 @@ class Replica:
         return handle
 
     def _on_gradient(self, param: Tensor) -> None:
-        if is_dynamo_compiling():
+        if is_dynamo_compiling():  # Compiled code has called backward(): keep dynamo out of here.
             torch.compiler.disable(Replica._on_gradient)(self, param)  # type: ignore[no-untyped-call]
         # By the pass's number: a flag would stay set after a pass that fails.
         elif (number := _current_pass()) != self._latest_pass and not self._pauses:
+            compiler = sys.modules.get("torch._dynamo.compiled_autograd")
+            if getattr(compiler, "in_compiled_autograd_region", False):
+                raise OmnidistError(_COMPILED % "compiled autograd")
             self._latest_pass = number
             with _arming:
                 fresh = _Pass()
@@ -151,7 +165,7 @@ class _Pass:
         self.reached: dict[int, Replica] = {}
 
     def finish(self) -> None:
-        if is_dynamo_compiling():
+        if is_dynamo_compiling():  # as in `_on_gradient`
             return torch.compiler.disable(_Pass.finish)(self)  # type: ignore[no-untyped-call,no-any-return]
         if not sys._getframe().f_back:  # A GPU's thread only stands in for the caller's.
             process.users.discard(process.local.thread)

@@ -1,5 +1,6 @@
 """A replica's watch for the two silent failures: ranks with the same data, and ranks that drift."""
 
+import functools
 import pickle
 import weakref
 from collections.abc import Container, Iterator
@@ -22,7 +23,8 @@ _DRIFTED = (
     "The ranks have taken different steps from the same gradients. Look for a learning rate or a "
     "schedule that follows a local count, for a step that only some ranks take, and for code that "
     "sets parameters; check_synced(optimizer) compares the settings. Hosts with different CPUs may "
-    "round differently: there, call sync_params() after each step."
+    "round differently: there, call sync_params() after each step. If the ranks are meant to "
+    "differ at this point, pass check=False to replicate()."
 )
 _NOT_REPLICATED = "It was added or replaced after replicate(), and needs a new replicate()."
 
@@ -33,7 +35,9 @@ class Checks:
     ):
         """`replicated` has the ids of all replicas' parameters."""
         self._modules = [weakref.ref(item) for item in items if isinstance(item, Module)]
-        self._named = list(zip(names, map(weakref.ref, params), strict=True))
+        # Through a weak reference, so that a removed replica says nothing.
+        gone = functools.partial(_on_parameter_gone, weakref.ref(self))
+        self._named = [(n, weakref.ref(p, gone)) for n, p in zip(names, params, strict=True)]
         self._replicated = replicated
         self._averages = 0
         self._first: bytes = b""
@@ -86,6 +90,18 @@ class Checks:
                     + (_DRIFTED if isinstance(key, int) else _NOT_REPLICATED)
                 )
 
+    def warn_if_cut_off(self) -> None:
+        """With no trainable parameter of its own left, no backward would reach the other checks."""
+        if any((param := weak()) is not None and param.requires_grad for _, weak in self._named):
+            return
+        if self._modules and (first := next(self._trainable(), None)):
+            self._modules = []
+            warn_at_call_site(
+                f"All trainable parameters of a replica have been replaced, as "
+                f"load_state_dict(assign=True) does, so {first[1]} is not averaged. "
+                "Call replicate() again; a remove() before the change avoids this warning."
+            )
+
     def _trainable(self) -> Iterator[tuple[object, str, Tensor]]:
         """Each with a key that the ranks share, and its name."""
         for index, reference in enumerate(self._modules):
@@ -96,6 +112,11 @@ class Checks:
         for index, (name, weak) in enumerate(self._named):
             if (own := weak()) is not None and own.requires_grad:
                 yield index, name, own
+
+
+def _on_parameter_gone(owner: "weakref.ref[Checks]", _: object) -> None:
+    if checks := owner():
+        checks.warn_if_cut_off()
 
 
 def _tell_of_data(grads: list[Tensor], weight: object) -> bool:

@@ -5,8 +5,11 @@ from typing import TypeVar
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from omnidist.compat.sb3.trainer import Trainer
+from omnidist.errors import look_through
 
 __all__ = ["distribute"]
+
+look_through("stable_baselines3", "sb3_contrib")
 
 _Model = TypeVar("_Model", bound=BaseAlgorithm)
 

@@ -11,8 +11,7 @@ from stable_baselines3.common.callbacks import (
     ProgressBarCallback,
 )
 
-from omnidist.compat.sb3.patches import replaced, wrapped
-from omnidist.ops.backward import Replica
+from omnidist.compat.sb3.patches import patch, wrapped
 from omnidist.world import is_master
 from omnidist.world.group import alone
 
@@ -28,19 +27,19 @@ _EVENTS = (
 
 
 @contextlib.contextmanager
-def confined(callbacks: object, replica: Replica) -> Iterator[None]:
+def confined(callbacks: object, paused: Callable[[], Any]) -> Iterator[None]:
     """Inside, other ranks skip those, and their children. Rank 0 runs them as a lone process."""
     group = alone()
 
     def run_alone(event: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with group, replica.paused():
+        with group, paused():
             return event(*args, **kwargs)
 
     wrapper = run_alone if is_master() else lambda *args, **kwargs: True
     with contextlib.ExitStack() as stack:
         for callback in _find(callbacks, set()):
             events = {name: wrapped(callback, name, wrapper) for name in _EVENTS}
-            stack.enter_context(replaced(callback, events))
+            stack.callback(patch(callback, events))
         yield
 
 

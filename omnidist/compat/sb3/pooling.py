@@ -66,29 +66,31 @@ class Statistics:
         self._model = model
         self._assign(broadcast_object({key: _read(each) for key, each in self._trackers()}))
 
-    def take_news(self) -> dict[object, Spread]:
-        """Those that have changed, each with the pooled samples still in it."""
-        return {
-            key: _read(each)
-            for key, each in self._trackers()
-            if key not in self._pooled or each.count != self._pooled[key].samples
-        }
+    def take_news(self) -> dict[object, tuple[Spread, bool]]:
+        """Those that have changed, with the pooled samples still in them; and whether replaced."""
+        news = {}
+        for key, each in self._trackers():
+            before, known = self._pooled.get(key), self._known.get(key)
+            is_replaced = not before or each is not known or each.count < before.samples
+            if not before or is_replaced or each.count != before.samples:
+                news[key] = _read(each), is_replaced
+        return news
 
-    def pool(self, news: Sequence[dict[object, Spread]]) -> None:
+    def pool(self, news: Sequence[dict[object, tuple[Spread, bool]]]) -> None:
         pooled = self._pooled.copy()
         for key in {key for each in news for key in each}:
-            spreads, before = [each[key] for each in news if key in each], pooled.get(key)
-            if not before or any(each.samples < before.samples for each in spreads):
-                pooled[key] = spreads[0]  # A callback has replaced them.
+            spreads, replaced = zip(*(each[key] for each in news if key in each), strict=True)
+            if any(replaced):  # by a callback; they count once
+                pooled[key] = spreads[replaced.index(True)]
             else:
-                repeats = before._replace(samples=(1 - len(spreads)) * before.samples)
+                repeats = pooled[key]._replace(samples=(1 - len(spreads)) * pooled[key].samples)
                 total = functools.reduce(Spread.merge, [*spreads, repeats])
                 pooled[key] = total._replace(var=np.maximum(total.var, 0))
         self._assign(pooled)
 
     def _assign(self, pooled: dict[object, Spread]) -> None:
-        self._pooled = pooled
-        for key, each in self._trackers():
+        self._pooled, self._known = pooled, dict(self._trackers())
+        for key, each in self._known.items():
             if spread := pooled.get(key):
                 each.count, each.mean, each.var = Spread.of(*spread)
 

@@ -14,6 +14,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 
+from omnidist.compat.sb3.networks import learned_state
 from omnidist.compat.sb3.pooling import normalizers
 from omnidist.errors import (
     DesyncError,
@@ -25,7 +26,6 @@ from omnidist.errors import (
 )
 from omnidist.exchange.call import Call
 from omnidist.exchange.objects import dump
-from omnidist.exchange.targets import Leaf
 from omnidist.ops.replicas import check_synced
 
 _MAY_DIFFER = {"seed", "verbose"}
@@ -56,15 +56,15 @@ def check_model(name: str, model: Any) -> None:
         )
 
 
-def check_update(model: BaseAlgorithm, state: list[Leaf]) -> None:
-    """Collective. A `train()` that makes no `backward()` would escape the replica's own check."""
+def check_equal(model: BaseAlgorithm, method: str) -> None:
+    """Collective. What learns without `backward()`, or briefly, escapes the replica's own check."""
     try:
-        check_synced(state)
+        check_synced(learned_state(model))
     except DesyncError as error:
         what = str(error).partition("\n")[0]
         raise DesyncError(
-            f"After {type(model).__name__}.train(), {what} Either it learns from something other "
-            "than the gradients of backward(), and cannot be distributed; or a schedule or a "
+            f"After {type(model).__name__}.{method}(), {what} Either it learns from something "
+            "other than the gradients of backward(), and cannot be distributed; or a schedule or a "
             "callback differs between the ranks; or their hosts' CPUs round differently."
         ) from None
 

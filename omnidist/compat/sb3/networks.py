@@ -1,0 +1,46 @@
+"""What an SB3 model learns. It is found by looking, since a subclass need not declare its own."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.vec_env import VecEnv
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from omnidist.exchange.targets import Leaf
+
+_NOT_PARTS = BaseAlgorithm, BaseCallback, VecEnv, type
+
+
+def learned_state(model: Any) -> list[Leaf]:
+    """Its networks, its optimizers and the other tensors that it saves, in a fixed order."""
+    found: list[Leaf] = [model.policy]
+    for name in model._get_torch_save_params()[1]:
+        if (tensor := functools.reduce(getattr, name.split("."), model)) is not None:
+            found.append(tensor)
+    found += _parts(model)
+    return list({id(item): item for item in found}.values())
+
+
+def _parts(owner: object, depth: int = 1) -> Iterator[Module | Optimizer]:
+    for item in _members(owner):
+        if isinstance(item, Optimizer):
+            yield item
+        elif isinstance(item, Module):
+            yield item
+            for module in item.modules():
+                yield from (each for each in vars(module).values() if isinstance(each, Optimizer))
+        elif depth and hasattr(item, "__dict__") and not isinstance(item, _NOT_PARTS):
+            parts = list(_parts(item, depth - 1))
+            if any(isinstance(part, Optimizer) for part in parts):  # a helper that learns
+                yield from parts
+
+
+def _members(owner: object) -> Iterator[object]:
+    for _, value in sorted(vars(owner).items()):
+        if isinstance(value, dict):
+            value = list(value.values())
+        yield from value if isinstance(value, list | tuple) else [value]
