@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import importlib
 import io
 import multiprocessing
 import pickle
@@ -396,8 +397,7 @@ def test_replacing_all_trainable_parameters_gets_a_warning(pools):
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="compiled autograd was another thing")
 def test_a_compiled_backward_pass_is_refused(pools):
     def run():
-        from torch._dynamo import config
-
+        config = importlib.import_module("torch._dynamo.config")
         model = mlp(0)
         with config.patch(trace_autograd_ops=True), pytest.raises(OmnidistError, match="trace_"):
             replicate(model)

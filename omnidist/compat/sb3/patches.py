@@ -13,22 +13,25 @@ def wrapped(item: object, name: str, wrapper: Callable[..., Any]) -> Callable[..
 
 def patch(item: object, attributes: dict[str, Any]) -> Callable[[], None]:
     """Set them, and return what undoes that. Copies and pickles of `item` do not get them."""
-    own, get_state = vars(item), getattr(item, "__getstate__", lambda: vars(item))
+    change = _Patch(item, attributes)
+    vars(item).update(attributes, __getstate__=change)
+    return functools.partial(change.undo, vars(item))
 
-    def plain_state() -> dict[str, Any]:
-        state = dict(get_state())  # That of an earlier patch has left its own names out.
-        for name in [name for name in added if name in state and state[name] is added[name]]:
-            del state[name]
-            if name in before:
-                state[name] = before[name]
+
+class _Patch:
+    """It stands in the object as its `__getstate__`, over any earlier patch."""
+
+    def __init__(self, item: object, attributes: dict[str, Any]):
+        self._item, self._names = item, [*attributes, "__getstate__"]
+        self._before = {name: vars(item)[name] for name in self._names if name in vars(item)}
+
+    def undo(self, state: dict[str, Any]) -> None:
+        for name in self._names:
+            state.pop(name, None)
+        state.update(self._before)
+
+    def __call__(self) -> dict[str, Any]:
+        state = dict(getattr(type(self._item), "__getstate__", vars)(self._item))
+        while isinstance(latest := state.get("__getstate__"), _Patch):
+            latest.undo(state)
         return state
-
-    def undo() -> None:
-        for name in added:
-            own.pop(name, None)
-        own.update(before)
-
-    added = attributes | {"__getstate__": plain_state}
-    before = {name: own[name] for name in added if name in own}
-    own.update(added)
-    return undo
