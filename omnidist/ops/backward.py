@@ -1,9 +1,7 @@
 """`replicate`: gradients that average themselves at the end of each backward pass."""
 
 import contextlib
-import os
 import sys
-import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -16,7 +14,7 @@ from omnidist.errors import OmnidistError
 from omnidist.exchange.call import Call
 from omnidist.exchange.targets import Target, leaves, parameters
 from omnidist.exchange.tracing import eager
-from omnidist.ops.drift import Checks
+from omnidist.ops.drift import DriftCheck, compare_first_gradients, describe_gradients
 from omnidist.ops.gradients import gradient_average
 from omnidist.ops.replicas import copy_state
 from omnidist.world.group import get_group
@@ -27,15 +25,15 @@ from omnidist.world.process import process
 _current_pass = torch._C._current_graph_task_id
 _at_end_of_pass = torch.autograd.Variable._execution_engine.queue_callback
 
+_CHECK_EVERY = 100  # averages
 _COMPILED = (
     "replicate() cannot work with %s, under which nothing marks the end of a backward pass. "
     "Switch that off, or use sync_params() and avg_grads()."
 )
 
 _replicated: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()  # by id
-# Only autograd holds a pass, so one that fails leaves nothing behind.
-_passes: "weakref.WeakValueDictionary[int, _Pass]" = weakref.WeakValueDictionary()
-_arming = threading.Lock()  # A pass has a thread for each device.
+# By pass, the replicas that it has reached, by their numbers. One that fails leaves its few bytes.
+_reached: "dict[int, dict[int, Replica]]" = {}
 
 
 @eager
@@ -72,7 +70,7 @@ def replicate(target: Target, src: int = 0, *, check: bool = True) -> "Replica":
         copy_state(call, items, call.check_rank("src", src))
         # Ranks may have made different numbers of replicas, in other groups.
         number = process.replicas = 1 + max(map(int, call.all_gather(b"%d" % process.replicas)))
-    return Replica(number, params, Checks(items, names, params, _replicated) if check else None)
+    return Replica(number, params, DriftCheck(items, names, params, _replicated) if check else None)
 
 
 class Replica:
@@ -84,13 +82,13 @@ class Replica:
         weight: Is passed to each average, as in `avg_grads`. At first `None`.
     """
 
-    def __init__(self, _number: int, _params: list[Tensor], _checks: Checks | None):
+    def __init__(self, _number: int, _params: list[Tensor], _checks: DriftCheck | None):
         self.weight: float | None = None
         self._number, self._checks = _number, _checks
         self._collective = gradient_average(f"backward of replica {_number}")
-        self._group, self._pid = get_group(), os.getpid()
+        self._group, self._local = get_group(), process.local  # A fork makes that anew.
         self._params = [weakref.ref(param) for param in _params]  # Their hooks hold this object.
-        self._pauses, self._latest_pass = 0, -1
+        self._averages, self._pauses, self._latest_pass = 0, 0, -1
         self._handles = [self._hook(param) for param in _params if _can_have_gradient(param)]
         _replicated.update({id(param): param for param in _params})
 
@@ -132,45 +130,41 @@ class Replica:
             if getattr(compiler, "in_compiled_autograd_region", False):
                 raise OmnidistError(_COMPILED % "compiled autograd")
             self._latest_pass = number
-            with _arming:
-                fresh = _Pass()
-                if (current := _passes.setdefault(number, fresh)) is fresh:
-                    _at_end_of_pass(fresh.finish)
-                current.reached[self._number] = self
+            _reached.setdefault(number, {})[self._number] = self
+            _at_end_of_pass(_finish_pass)
 
-    def _average(self) -> None:
-        params = [param for reference in self._params if (param := reference()) is not None]
-        if not params or self._pid != os.getpid():  # A forked child has a copy, which is plain.
-            return
-        if process.splits or get_group() is not self._group:
+    def _average(self, is_in_group: bool) -> None:
+        """This runs between passes of a network, with cold caches, where each call costs a µs."""
+        if not is_in_group:
             with self._group:
-                self._average_in_group(params)
-        else:
-            self._average_in_group(params)
-
-    def _average_in_group(self, params: list[Tensor]) -> None:
-        if checks := self._checks:
-            checks.before_average(params, self.weight)
+                return self._average(is_in_group=True)
+        params = [param for reference in self._params if (param := reference()) is not None]
+        if not params:
+            return
+        checks = self._checks
+        first = describe_gradients(params, self.weight) if checks and not self._averages else b""
         self._collective.run(params, self.weight)
-        if checks:
-            checks.after_average(self._collective.name)
+        self._averages = count = self._averages + 1
+        if checks and count == 1:
+            compare_first_gradients(self._collective.name, first)
+        elif checks and not count % _CHECK_EVERY:
+            checks.compare_parameters(self._collective.name, count)
 
 
-class _Pass:
-    """One `backward()`, and the replicas that it has reached."""
-
-    __slots__ = ("__weakref__", "reached")
-
-    def __init__(self) -> None:
-        self.reached: dict[int, Replica] = {}
-
-    def finish(self) -> None:
-        if is_dynamo_compiling():  # as in `_on_gradient`
-            return torch.compiler.disable(_Pass.finish)(self)  # type: ignore[no-untyped-call,no-any-return]
-        if not sys._getframe().f_back:  # A GPU's thread only stands in for the caller's.
-            process.users.discard(process.local.thread)
-        for number in sorted(self.reached):  # The order of the graph may differ between ranks.
-            self.reached[number]._average()
+def _finish_pass() -> None:
+    """Each replica has asked for this. The first call serves them all."""
+    if is_dynamo_compiling():  # as in `_on_gradient`
+        return torch.compiler.disable(_finish_pass)()  # type: ignore[no-untyped-call,no-any-return]
+    local = process.local
+    thread = local.thread
+    if not thread.is_main and not sys._getframe().f_back:
+        process.users.discard(thread)  # A GPU's thread only stands in for the caller's.
+    current = get_group() if thread.is_main else None
+    reached = _reached.pop(_current_pass(), {})
+    for number in sorted(reached):  # The order of the graph may differ between ranks.
+        replica = reached[number]
+        if replica._local is local:  # A forked child has a copy, which is plain.
+            replica._average(replica._group is current)
 
 
 def _can_have_gradient(param: Tensor) -> bool:

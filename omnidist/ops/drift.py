@@ -17,8 +17,6 @@ from omnidist.exchange.objects import dump
 from omnidist.exchange.targets import Leaf
 from omnidist.exchange.tracing import eager
 
-_EVERY = 100  # averages
-
 _DRIFTED = (
     "The ranks have taken different steps from the same gradients. Look for a learning rate or a "
     "schedule that follows a local count, for a step that only some ranks take, and for code that "
@@ -29,7 +27,30 @@ _DRIFTED = (
 _NOT_REPLICATED = "It was added or replaced after replicate(), and needs a new replicate()."
 
 
-class Checks:
+def describe_gradients(params: list[Tensor], weight: object) -> bytes:
+    """Empty if they tell nothing of the data, as zeros do, and what an overflow leaves."""
+    grads = [param.grad for param in params if param.grad is not None]
+    values = [grad if is_dense(grad) else grad.to_sparse().coalesce().values() for grad in grads]
+    is_telling = any(map(Tensor.any, values)) and all(each.isfinite().all() for each in values)
+    return b"".join(map(fingerprint, grads)) if is_telling and (weight is None or weight) else b""
+
+
+@eager
+def compare_first_gradients(name: str, description: bytes) -> None:
+    with Call(name) as call:
+        call.options = "comparing the first gradients"
+        firsts = list(map(bytes, call.all_gather(description)))
+    alike = [ranks for ranks in ranks_by_value(firsts) if len(ranks) > 1 and firsts[ranks[0]]]
+    if alike and call.rank == 0:
+        warn_at_call_site(
+            f"The first gradients of {call.group.name_members(alike[0])}{call.group.in_group} "
+            "have the same bits, so those ranks seem to collect the same data. Seed them with "
+            "seed_all(), and their environments with what it returns. If equal gradients are "
+            "meant, pass check=False to replicate()."
+        )
+
+
+class DriftCheck:
     def __init__(
         self, items: list[Leaf], names: list[str], params: list[Tensor], replicated: Container[int]
     ):
@@ -39,37 +60,9 @@ class Checks:
         gone = functools.partial(_on_parameter_gone, weakref.ref(self))
         self._named = [(n, weakref.ref(p, gone)) for n, p in zip(names, params, strict=True)]
         self._replicated = replicated
-        self._averages = 0
-        self._first: bytes = b""
-
-    def before_average(self, params: list[Tensor], weight: object) -> None:
-        if not self._averages:
-            grads = [param.grad for param in params if param.grad is not None]
-            self._first = b"".join(map(fingerprint, grads)) if _tell_of_data(grads, weight) else b""
-
-    def after_average(self, name: str) -> None:
-        self._averages += 1
-        if self._averages == 1:
-            self._compare_first_gradients(name)
-        elif not self._averages % _EVERY:
-            self._compare_parameters(name)
 
     @eager
-    def _compare_first_gradients(self, name: str) -> None:
-        with Call(name) as call:
-            call.options = "comparing the first gradients"
-            firsts = list(map(bytes, call.all_gather(self._first)))
-        alike = [ranks for ranks in ranks_by_value(firsts) if len(ranks) > 1 and firsts[ranks[0]]]
-        if alike and call.rank == 0:
-            warn_at_call_site(
-                f"The first gradients of {call.group.name_members(alike[0])}{call.group.in_group} "
-                "have the same bits, so those ranks seem to collect the same data. Seed them with "
-                "seed_all(), and their environments with what it returns. If equal gradients are "
-                "meant, pass check=False to replicate()."
-            )
-
-    @eager
-    def _compare_parameters(self, name: str) -> None:
+    def compare_parameters(self, name: str, averages: int) -> None:
         with Call(name) as call:
             call.options = "comparing the parameters"
             if call.size == 1:
@@ -86,7 +79,7 @@ class Checks:
             if None not in prints and len(set(prints)) > 1:
                 raise DesyncError(
                     f"{names[key]} differs between {name_sides(prints, call.group)}, at the "
-                    f"backward at {short_path(call_site())} (average number {self._averages}).\n"
+                    f"backward at {short_path(call_site())} (average number {averages}).\n"
                     + (_DRIFTED if isinstance(key, int) else _NOT_REPLICATED)
                 )
 
@@ -114,13 +107,6 @@ class Checks:
                 yield index, name, own
 
 
-def _on_parameter_gone(owner: "weakref.ref[Checks]", _: object) -> None:
+def _on_parameter_gone(owner: "weakref.ref[DriftCheck]", _: object) -> None:
     if checks := owner():
         checks.warn_if_cut_off()
-
-
-def _tell_of_data(grads: list[Tensor], weight: object) -> bool:
-    """Zeros, and what an overflow leaves, are the same whatever the data."""
-    values = [grad if is_dense(grad) else grad.to_sparse().coalesce().values() for grad in grads]
-    is_counted = weight is None or bool(weight)
-    return is_counted and any(map(Tensor.any, values)) and all(v.isfinite().all() for v in values)
