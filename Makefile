@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+RANKS ?= 2
 KERNEL := $(wildcard omnidist/transport/kernel/*)
 # Development pins torch; the package itself takes any release from 2.4 on.
 TORCH ?= torch==2.13.0
@@ -7,8 +8,8 @@ INSTALL := $(BIN)/python -m pip install --quiet "$(TORCH)"
 
 .PHONY: demo test lint pytest bench time-to-result mpi docs dist soak chaos fuzz sanitize
 
-demo: .venv/examples.installed
-	$(BIN)/python examples/ppo.py --parallel 2
+demo: .venv/examples.installed .venv/mujoco.installed
+	$(BIN)/python examples/ppo.py --env Hopper-v5 --target-return 600 --parallel $(RANKS)
 
 test: lint pytest
 
@@ -33,7 +34,7 @@ bench: mpi .venv/bench.installed .venv/omnisafe.installed .venv/faster-fifo.inst
 	$(BIN)/python benchmarks/replicas.py
 	$(BIN)/python benchmarks/rollout.py
 
-time-to-result: .venv/bench.installed .venv/mujoco.installed
+time-to-result: .venv/bench.installed
 	$(BIN)/python benchmarks/time_to_result.py
 
 # MPICH is in the environment itself. The other two have files of the same names.

@@ -28,39 +28,43 @@ HERE = Path(__file__).resolve().parent
 PPO, ACTORS = (HERE.parent / "examples" / name for name in ("ppo.py", "ppo_actors.py"))
 SB3 = HERE / "sb3_ppo.py"
 
-# CleanRL's ppo.py; and the sizes that examples/ppo.py has by default, with no early end of updates.
-SMALL = (
-    "--num-envs 4 --batch 512 --minibatches 4 --epochs 4 --lr 2.5e-4 --gae-lambda 0.95 "
-    "--entropy-bonus 0.01 --max-kl inf --no-normalize"
-)
-LARGE = (
-    "--num-envs 32 --batch 4096 --minibatches 8 --epochs 10 --lr 3e-4 --gae-lambda 0.95 "
-    "--entropy-bonus 0 --max-kl inf --normalize"
-)
+# Small is CleanRL's ppo.py. Medium has the sizes that examples/ppo.py has by default.
+SETTINGS = {
+    "small": "--num-envs 4 --batch 512 --minibatches 4 --epochs 4 --lr 2.5e-4 "
+    "--entropy-bonus 0.01 --no-normalize",
+    "medium": "--num-envs 32 --batch 4096 --minibatches 8 --epochs 10 --lr 3e-4 "
+    "--entropy-bonus 0 --normalize",
+    "large": "--num-envs 64 --batch 8192 --minibatches 4 --epochs 10 --lr 1e-3 "
+    "--entropy-bonus 0 --normalize",
+}
+SHARED = "--gae-lambda 0.95 --max-kl inf"  # No update ends early, so all do the same work.
 
 
 class Task(NamedTuple):
     script: Path
     env: str
     target: float  # the mean return of the last 100 episodes
-    settings: str
+    size: str
     steps: int = 1_000_000  # the most
 
     @property
     def title(self) -> str:
-        return f"{'SB3' if self.script == SB3 else 'ppo.py'}, {self.env} to {self.target:g}"
+        trainer = "SB3" if self.script == SB3 else "ppo.py"
+        return f"{trainer}, {self.env} to {self.target:g}, {self.size}"
 
     @property
     def num_envs(self) -> int:
-        return int(self.settings.split()[1])
+        return int(SETTINGS[self.size].split()[1])
 
 
 TASKS = {
-    "cartpole": Task(PPO, "CartPole-v1", 475, SMALL, 500_000),
-    "hopper": Task(PPO, "Hopper-v5", 1000, LARGE),
-    "sb3-cartpole": Task(SB3, "CartPole-v1", 200, SMALL, 500_000),
-    "sb3-cheetah": Task(SB3, "HalfCheetah-v5", 0, LARGE),
-    "sb3-humanoid": Task(SB3, "Humanoid-v5", 300, LARGE),
+    "cartpole": Task(PPO, "CartPole-v1", 475, "small", 500_000),
+    "hopper": Task(PPO, "Hopper-v5", 600, "medium"),
+    "humanoid": Task(PPO, "Humanoid-v5", 300, "medium"),
+    "sb3-cartpole": Task(SB3, "CartPole-v1", 200, "small", 500_000),
+    "sb3-cheetah": Task(SB3, "HalfCheetah-v5", 0, "medium"),
+    "sb3-cheetah-large": Task(SB3, "HalfCheetah-v5", 0, "large"),
+    "sb3-humanoid": Task(SB3, "Humanoid-v5", 300, "medium"),
 }
 
 
@@ -89,7 +93,7 @@ def contenders(task: Task, sizes: list[int]) -> Iterator[Contender]:
 
 def prepare(task: Task, contender: Contender, seed: int) -> Run:
     flags = f"--env {task.env} --steps {task.steps} --target-return={task.target} --seed {seed}"
-    flags += f" {task.settings} {contender.flags} --csv /dev/stdout"
+    flags += f" {SETTINGS[task.size]} {SHARED} {contender.flags} --csv /dev/stdout"
     env = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
     if contender.threads:
         env["OMP_NUM_THREADS"] = str(contender.threads)
@@ -142,16 +146,21 @@ def summarise(results: list[Row]) -> list[Row]:
 
 
 def plot(tasks: list[list[Row]]) -> Figure:
-    figure = Figure(figsize=(3.6 * len(tasks), 6.4), layout="constrained")
-    grid = figure.subplots(2, len(tasks), sharey="col", squeeze=False)
-    for (by_time, by_steps), results in zip(grid.T, tasks, strict=True):
+    columns = min(len(tasks), 4)
+    bands = math.ceil(len(tasks) / columns)
+    figure = Figure(figsize=(3.8 * columns, 5.6 * bands), layout="constrained")
+    places = figure.add_gridspec(2 * bands, columns)
+    for number, results in enumerate(tasks):
+        band, column = divmod(number, columns)
+        by_time, by_steps = (figure.add_subplot(places[2 * band + row, column]) for row in (0, 1))
         for index, each in enumerate(results):
-            style = {"color": f"C{index}", "lw": 1, "ls": ":" if each["is_peer"] else "-"}
+            style: Row = {"color": f"C{index}", "lw": 1, "ls": ":" if each["is_peer"] else "-"}
             for seed, curve in enumerate(each["curves"]):
                 seconds, steps, returns = np.array(curve).T
                 by_time.plot(seconds, returns, label=None if seed else each["by"], **style)
                 by_steps.plot(steps / 1000, returns, **style)
-        by_time.set(title=results[0]["task"], xlabel="seconds from the command's start", xlim=0)
+        by_time.set_title(results[0]["task"], size="medium")
+        by_time.set(xlabel="seconds from the command's start", xlim=0)
         by_steps.set(xlabel="thousands of steps", xlim=0)
         by_time.legend(loc="lower right", fontsize="x-small")
         for axes in by_time, by_steps:
@@ -174,8 +183,8 @@ def main() -> None:
     options = parser.parse_args()
     if min(options.parallel) < 2:
         parser.error("--parallel must be at least 2; one process is always among the contenders")
-    if options.steps is not None and options.steps < 3 * 4096:
-        parser.error("--steps must allow three updates: at least 12288")
+    if options.steps is not None and options.steps < 3 * 8192:
+        parser.error("--steps must allow three updates: at least 24576")
     tasks = []
     for task in map(TASKS.__getitem__, options.tasks):
         limited = task._replace(steps=options.steps or task.steps)

@@ -1,7 +1,9 @@
 """The examples, run as a user would on two ranks."""
 
 import importlib.util
+import re
 import signal
+import subprocess
 import sys
 from argparse import Namespace
 
@@ -74,7 +76,7 @@ def test_quickstart_fits_its_model(jobs):
     assert result.stderr == ""
 
 
-def test_the_demo_solves_cartpole_and_keeps_nothing_to_resume_from(jobs):
+def test_ppo_solves_cartpole_and_keeps_nothing_to_resume_from(jobs):
     result = finish(start(jobs, "ppo", "--parallel 2"))
     log = read_log(jobs, "ppo")
     assert log["return_100"][0] < 50
@@ -82,6 +84,15 @@ def test_the_demo_solves_cartpole_and_keeps_nothing_to_resume_from(jobs):
     assert result.stdout.startswith("Reached 475 on CartPole-v1") and result.stdout.count("\n") == 1
     assert result.stderr.count("0.00/500k") == 1  # One progress bar.
     assert [path.name for path in (jobs.folder / "runs").iterdir()] == ["ppo.csv"]
+
+
+def test_the_demo_learns_to_hop(jobs):
+    """Its own command, with a nearer target."""
+    plan = subprocess.check_output(["make", "--dry-run", "demo"], cwd=REPOSITORY, text=True)
+    [flags] = re.findall(r"examples/ppo.py (.*--parallel 2)", plan)
+    result = finish(start(jobs, "ppo", f"{flags} --target-return 100"))
+    assert result.stdout.startswith("Reached 100 on Hopper-v5")
+    assert read_log(jobs, "ppo")["return_100"][0] < 30
 
 
 def test_ppo_stops_on_sigterm_and_resumes(jobs):
