@@ -9,7 +9,7 @@ INSTALL := $(BIN)/python -m pip install --quiet "$(TORCH)"
 .PHONY: demo test lint pytest bench time-to-result mpi docs dist soak chaos fuzz sanitize
 
 demo: .venv/examples.installed .venv/mujoco.installed
-	$(BIN)/python examples/ppo.py --env Hopper-v5 --target-return 600 --parallel $(RANKS)
+	$(BIN)/python examples/ppo.py --env Hopper-v5 --steps 200000 --parallel $(RANKS)
 
 test: lint pytest
 
