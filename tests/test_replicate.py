@@ -285,6 +285,39 @@ def test_a_replica_keeps_its_group(pools):
     assert pools(3, "shm").run(run) == [(0.5, 1), (0.5, 1), (2, 1)]
 
 
+def test_a_pass_that_ends_in_a_thread_of_torchs(jobs):
+    """As on a GPU. On the CPU, torch hands a pass to a thread once they are nested 60 deep."""
+    script = """
+        import threading
+        if fork(2):
+            sys.exit()
+
+        def nested(last):
+            threads, leaf = [], torch.ones(1, requires_grad=True)
+            probe = leaf * 1
+            probe.register_hook(lambda grad: threads.append(threading.current_thread()))
+            probe.backward()
+            if threads != [threading.main_thread()]:
+                return last()
+            def deeper(grad):
+                with torch.enable_grad():
+                    nested(last)
+            leaf.register_hook(deeper)
+            leaf.sum().backward()
+
+        x, team = torch.ones(1, requires_grad=True), split(0)
+        replicate(x)
+        nested(lambda: (x * get_rank()).backward())
+        report(x.grad.item())
+        with team:
+            nested(lambda: x.sum().backward()) if get_rank() else barrier()
+    """
+    result = jobs.run(script)
+    assert result.reports == [0.5, 0.5] and result.status == 1
+    assert "DeadlockError" in result.stderr
+    assert f"backward of replica 1 at {jobs.line_of('x.sum()')}" in result.stderr
+
+
 def test_bad_targets_are_refused_and_change_nothing(pool):
     def run():
         model = mlp(get_rank())
