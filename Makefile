@@ -30,7 +30,6 @@ bench: mpi .venv/bench.installed .venv/omnisafe.installed .venv/faster-fifo.inst
 	$(BIN)/python benchmarks/lone.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/omnisafe_speed.py
-	$(BIN)/python benchmarks/ddp_hook.py
 	$(BIN)/python benchmarks/replicas.py
 	$(BIN)/python benchmarks/rollout.py
 

@@ -136,7 +136,7 @@ def summarise(results: list[Row]) -> list[Row]:
             "seconds": (own := median(seconds[name])),
             "each seed": ", ".join(f"{one:.0f}" for one in seconds[name]),
             "sooner": best_seconds / own if math.isfinite(own + best_seconds) else None,
-            "start-up, s": median(curve[0][0] for curve in each["curves"]),
+            "first update, s": median(curve[0][0] for curve in each["curves"]),
             "steps/s": float(np.median(rates[name])),
             "quicker": float(np.median(rates[name] / best_rates)),
             "thousand steps": ", ".join(f"{curve[-1][1] / 1000:.0f}" for curve in each["curves"]),
