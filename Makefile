@@ -4,7 +4,12 @@ RANKS ?= 2
 KERNEL := $(wildcard omnidist/transport/kernel/*)
 # Development pins torch; the package itself takes any release from 2.4 on.
 TORCH ?= torch==2.13.0
-INSTALL := $(BIN)/python -m pip install --quiet "$(TORCH)"
+# The newest SB3 needs torch 2.8, and an old pip searches for another almost without end.
+ifneq ($(filter torch==2.4.% torch==2.5.% torch==2.6.% torch==2.7.%,$(TORCH)),)
+PINS := stable-baselines3==2.6.0 sb3-contrib==2.6.0 "gymnasium[mujoco]==1.1.1"
+VENV_FLAGS := --upgrade-deps
+endif
+INSTALL := $(BIN)/python -m pip install --quiet "$(TORCH)" $(PINS)
 
 .PHONY: demo test lint pytest bench time-to-result mpi docs dist soak chaos fuzz sanitize
 
@@ -67,7 +72,7 @@ sanitize: .venv/test.installed
 	  ../../$(BIN)/python -m pytest -k "(shm and not test_faults and not test_memory) or (test_kernel and not threads) or test_moments or ((test_native or test_message_values) and not gloo)"
 
 $(BIN)/python:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV_FLAGS) .venv
 
 .venv/mpi/%: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --ignore-installed --prefix $@ $*
