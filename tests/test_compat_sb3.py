@@ -279,6 +279,7 @@ def test_only_rank_0_logs_evaluates_and_saves(two, tmp_path):
     assert EventAccumulator(str(events)).Reload().Scalars("eval/mean_reward")[0].step == steps
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="there plain SB3 cannot save a callback")
 def test_callbacks_that_are_saved_with_the_model_or_load_statistics(two, tmp_path):
     class Loading(Watcher):
         def _on_training_start(self):

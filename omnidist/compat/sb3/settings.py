@@ -29,6 +29,7 @@ from omnidist.exchange.objects import dump
 from omnidist.ops.replicas import check_synced
 
 _MAY_DIFFER = {"seed", "verbose"}
+_SCHEDULES = {"learning_rate", "clip_range", "clip_range_vf"}
 _REFUSED = {
     "TRPO": "its step comes from a search on each rank's own data, not from backward()",
     "ARS": "it has no gradients to average",
@@ -123,8 +124,8 @@ def _given(prefix: str, item: object) -> Iterator[tuple[str, Any]]:
 
 
 def _numbers(name: str, value: object) -> Iterator[tuple[str, object]]:
-    for holder in ("value_schedule", "val"):  # SB3 makes a schedule of a constant.
-        value = getattr(value, holder, value)
+    if name in _SCHEDULES and callable(value):
+        value = value(1.0)  # at the start
     if isinstance(value, TrainFreq):
         yield name, f"{value.frequency} ({value.unit.value})"
     elif isinstance(value, numbers.Real):
