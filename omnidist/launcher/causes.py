@@ -67,6 +67,8 @@ def _failure_of(crew: Crew, rank: int) -> Failure | None:
     record, code = crew.journal.records[rank], crew.statuses.get(rank)
     if record.failed:
         return _raised(rank, record.failed)
+    if aborted := record.aborted:
+        return Failure(rank, aborted.status, aborted.text, aborted.is_knock_on)
     if code is None:
         return None
     if rank in crew.signalled:  # Its status is our doing.

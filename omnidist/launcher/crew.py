@@ -157,6 +157,22 @@ class Crew:
             time.sleep(0.005)
             self.update()
 
+    def answer_abort(self) -> None:
+        """If a rank has asked for it, kill all before any can notice the death of another."""
+        records = self.journal.records
+        if asked := [each for rank in self.running() if (each := records[rank].aborted)]:
+            self.update()  # One that died just before is the cause.
+            # If the abort answers another rank's exit, only that rank's status can tell why.
+            spare = all(each.is_knock_on for each in asked)
+            ranks = [
+                rank
+                for rank in self.running()
+                if records[rank].aborted or not (spare and records[rank].is_on_its_way)
+            ]
+            if os.name == "posix":
+                janitor.send([self.processes[rank].pid for rank in ranks], signal.SIGSTOP)
+            self.kill(ranks)
+
     def subprocesses_of(self, rank: int) -> list[int]:
         """Where the system is not Linux, its process group stands for them, and for the rank."""
         own = self.processes[rank].pid

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from omnidist.world.parent import JOURNAL_FILE
 
 _UNDER_WAY = "it was cut short"  # if the rank says no more of that save
+_LAST_WORDS = "leaving", "failed", "aborted", "ended", "exiting"
 
 
 class Raised(NamedTuple):
@@ -34,6 +35,7 @@ class Record:
     only_noted: set[int] = field(default_factory=set)  # signals that no handler but that one saw
     unwinding: Raised | None = None  # the latest that was seen in flight
     failed: Raised | None = None  # the one that ended its script
+    aborted: Raised | None = None  # with the whole report as its text
     is_cleaning_up: bool = False  # after a call that failed, or in a save that cannot wait
     is_winding_down: bool = False  # Its script has ended, and no thread holds it back.
     is_exiting: bool = False  # The script's exit handlers have run too.
@@ -91,6 +93,8 @@ class Journal:
                 record.is_cleaning_up = True
             case "failed":
                 record.failed = record.failed or Raised(*details)
+            case "aborted":
+                record.aborted = record.aborted or Raised(*details)
             case "ended":
                 record.is_winding_down = details[0]
             case "exiting":
@@ -98,5 +102,5 @@ class Journal:
             case "joining":  # After shutdown() and init() it is no longer on its way out.
                 self.leaving = [other for other in self.leaving if other != rank]
                 record.unwinding, record.is_cleaning_up = None, False
-        if event in ("leaving", "failed", "ended", "exiting") and rank not in self.leaving:
+        if event in _LAST_WORDS and rank not in self.leaving:
             self.leaving.append(rank)

@@ -154,7 +154,7 @@ def log_this_process(log_dir: Path, rank: int) -> None:
         _own[os.getpid()] = _OwnLog(log_dir, token, _parents_pipes[:])
         return
     path = make_log(log_dir, rank)
-    _flush()
+    flush()
     if own:
         own.log_dir = log_dir
         for fd in own.fds:
@@ -174,7 +174,7 @@ def keep_parents_pipes(folder: Path) -> None:
 def at_exit() -> None:
     """A launcher may end all that is left once its rank has exited, and a shell shows a prompt."""
     if (own := _own.get(os.getpid())) and own.scribe:
-        _flush()
+        flush()
         own.scribe.catch_up()
 
 
@@ -247,7 +247,7 @@ def _close(fds: Iterable[int]) -> None:
         os.close(fd)
 
 
-def _flush() -> None:
+def flush() -> None:
     for stream in sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__:
         with contextlib.suppress(OSError, ValueError, AttributeError):
             stream.flush()  # type: ignore[union-attr]

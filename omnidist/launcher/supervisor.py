@@ -104,6 +104,7 @@ class _Supervisor:
         while True:
             arrived = self._take_signals()
             crew.update()
+            crew.answer_abort()
             for number in arrived:
                 # A terminal that closes sends SIGHUP twice, and systemd sends it after SIGTERM.
                 is_urgent = number in KEYBOARD_SIGNALS or insists(number, self._seen)

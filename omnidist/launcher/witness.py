@@ -7,14 +7,18 @@ import io
 import os
 import sys
 import threading
+import time
 import traceback
 from types import ModuleType, TracebackType
-from typing import Any
+from typing import Any, NoReturn
 
 from omnidist.errors import OmnidistError
+from omnidist.launcher import logs
 from omnidist.world.parent import summarise
 from omnidist.world.process import process
 from omnidist.world.unwinding import first_failure, is_knock_on, status_of, uncaught_error
+
+_ABORT_SECONDS = 5  # for the parent to kill this rank, which takes it a few hundredths
 
 # The latest error that ended a thread, with how far this rank had come by then.
 _threads_error: list[tuple[tuple[int, str, bool], dict[str, int]]] = []
@@ -51,6 +55,23 @@ def tell_of_end() -> None:
             _tell_of(error)
         others = set(threading.enumerate()) - {threading.main_thread()}
         process.parent.tell("ended", all(thread.daemon for thread in others))
+
+
+def abort(status: int, text: str) -> NoReturn:
+    """End the job with this status, and run no clean-up on any rank. Any thread may call it."""
+    try:
+        report, knock_on = f"omnidist: {text}", False
+        if error := sys.exc_info()[1] or uncaught_error():
+            report = "".join(traceback.format_exception(error)) + report
+            knock_on = is_knock_on(first_failure(error))
+        logs.flush()
+        if process.parent.tell("aborted", status, report, knock_on):
+            time.sleep(_ABORT_SECONDS)  # If it died first, the others would start to clean up.
+        else:
+            print(report, file=sys.stderr, flush=True)
+            logs.at_exit()
+    finally:
+        os._exit(status)
 
 
 def _watch_exit(module: ModuleType, name: str) -> None:
