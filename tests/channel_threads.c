@@ -36,6 +36,25 @@ static void check_route(Channel *channel, int round, size_t count, int root, boo
     free(right);
 }
 
+/* The rank `odd` expects an element too many, and then nothing may be written. */
+static void check_deal(Channel *channel, int round, size_t count, bool is_one_for_all, int odd) {
+    const int rank = channel->rank;
+    Span out[MAX_RANKS], in[MAX_RANKS];
+    for (int peer = 0; peer < size; peer++) {
+        size_t sent = count * (size_t)((rank + round + !is_one_for_all * peer) % 3);
+        size_t expected = count * (size_t)((peer + round + !is_one_for_all * rank) % 3) + (rank == odd && !peer);
+        out[peer] = (Span){malloc(sent * 8), sent * 8}, in[peer] = (Span){calloc(expected, 8), expected * 8};
+        for (size_t i = 0; i < sent; i++) ((double *)out[peer].data)[i] = input(rank, round + !is_one_for_all * peer, i);
+    }
+    CHECK(channel_deal(channel, 7, out, in, is_one_for_all) == (odd < 0 ? DONE : MISMATCH));
+    for (int peer = 0; peer < size; peer++) {
+        for (size_t i = 0; i < in[peer].size / 8; i++)
+            CHECK(((double *)in[peer].data)[i] == (odd < 0 ? input(peer, round + !is_one_for_all * rank, i) : 0));
+        free(out[peer].data);
+        free(in[peer].data);
+    }
+}
+
 static void *run_rank(void *argument) {
     const int rank = (int)(intptr_t)argument;
     Channel *channel = malloc(sizeof *channel);
@@ -44,7 +63,7 @@ static void *run_rank(void *argument) {
     unsigned dice = 1, own_dice = (unsigned)rank + 2;
     for (int round = 1; round <= rounds; round++) {
         size_t count = (size_t)rand_r(&dice) % (round % 3 ? 200 : LONGEST);
-        int kind = rand_r(&dice) % 6, chosen = rand_r(&dice) % size;
+        int kind = rand_r(&dice) % 7, chosen = rand_r(&dice) % size;
         int root = rand_r(&dice) % 3 ? EVERYONE : rand_r(&dice) % size;
         if (kind == 3) count = count * (size_t)rank / (size_t)size;
         /* Exactly as long as the message, so that AddressSanitizer sees any overrun. */
@@ -58,14 +77,18 @@ static void *run_rank(void *argument) {
 
         if (kind <= 1) { /* a sum, or a mean without the chosen rank */
             double weight = kind == 1 && rank == chosen ? 0 : 1;
-            CHECK(channel_reduce(channel, 7, spans, count * 8, FLOAT64, kind ? MEAN : SUM, weight, root, &total) == DONE);
+            double *result = rand_r(&own_dice) % 2 ? data : malloc(count * 8);
+            Span results[] = {{(char *)result, cut * 8}, {NULL, 0}, {(char *)(result + cut), (count - cut) * 8}};
+            CHECK(channel_reduce(channel, 7, spans, results, count * 8, FLOAT64, kind ? MEAN : SUM, weight, root, &total) == DONE);
             CHECK(total == size - kind);
             for (size_t i = 0; i < count; i++) {
                 double sum = 0;
                 for (int peer = 0; peer < size; peer++) sum += kind && peer == chosen ? 0 : input(peer, round, i);
                 bool wanted = root == EVERYONE || root == rank;
-                CHECK(data[i] == (!wanted ? input(rank, round, i) : kind ? sum / total : sum));
+                if (wanted) CHECK(result[i] == (kind ? sum / total : sum));
+                if (!wanted || result != data) CHECK(data[i] == input(rank, round, i));
             }
+            if (result != data) free(result);
         } else if (kind == 2) {
             CHECK(channel_broadcast(channel, 7, spans, count * 8, chosen) == DONE);
             for (size_t i = 0; i < count; i++) CHECK(data[i] == input(chosen, round, i));
@@ -82,11 +105,13 @@ static void *run_rank(void *argument) {
             }
         } else if (kind == 4) {
             check_route(channel, round, count, chosen, root == EVERYONE);
+        } else if (kind == 5) {
+            check_deal(channel, round, count, root == EVERYONE, round % 5 ? -1 : chosen);
         } else { /* a mismatch, which must write nothing */
             size_t lengths[MAX_RANKS] = {0};
             lengths[(rank + 1) % size] = count * 8;
             CHECK((rank == chosen ? channel_route(channel, 8, spans, lengths, rank, false)
-                                  : channel_reduce(channel, 7, spans, count * 8, FLOAT64, SUM, 1, root, &total)) == MISMATCH);
+                                  : channel_reduce(channel, 7, spans, spans, count * 8, FLOAT64, SUM, 1, root, &total)) == MISMATCH);
             for (size_t i = 0; i < count; i++) CHECK(data[i] == input(rank, round, i));
         }
         free(data);

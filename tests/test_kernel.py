@@ -73,7 +73,7 @@ def test_bad_messages_are_refused_and_leave_the_channel_usable(segment):
         ([(0, 16)], Wire.FLOAT32, Op.SUM, 1),
         ([(at, -4)], Wire.FLOAT32, Op.SUM, 1),
         ([(at, 1 << 62)] * 2, Wire.FLOAT32, Op.SUM, 1),
-        ([(at, 16)], 3, Op.SUM, 1),
+        ([(at, 16)], 4, Op.SUM, 1),
         ([(at, 16)], Wire.FLOAT32, Op.BAND, 1),
         ([(at, 16)], Wire.INT64, Op.MEAN, 1),
         ([(at, 16)], Wire.FLOAT32, Op.MEAN, float("nan")),

@@ -35,6 +35,9 @@ def route(
 ) -> bool: ...
 def all_gather(channel: Channel, signature: int, payload: bytes, /) -> list[bytearray] | None: ...
 def waited(channel: Channel, /) -> float: ...
+def poll_early() -> None:
+    """From now on, every long wait calls `poll` after a quarter of the time that it has taken."""
+
 def mark(channel: Channel, round: int, /) -> None: ...
 def count(channel: Channel, round: int, /) -> int: ...
 def scan(doubles: bytes, /) -> tuple[float, float, float, float]:
@@ -91,6 +94,7 @@ def shelf_bytes(size: int, /) -> int: ...
 def open_shelf(file: object, fd: int, rank: int, size: int, length: int, /) -> dict[str, Any]:
     """Likewise, the methods of `Shelf`."""
 
+def new_part(length: int, /) -> bytearray: ...
 def flatten(outline: bytes, spans: Spans, room: int, /) -> bytearray: ...
 def unflatten(flat: Spans, /) -> list[bytearray]: ...
 def know_dtypes(dtypes: tuple[object, ...], /) -> None:
@@ -108,3 +112,20 @@ def pack(value: object, /) -> Any:
 def unpack(parts: list[bytearray], /) -> Any: ...
 def read_state(target: object, /) -> Any:
     """Its signature, spans, tensors and storages; or else NotImplemented."""
+
+def know_mpi(types: dict[object, int], in_place: object, /) -> None:
+    """For each datatype, typecode and format: 256 times its extent, plus its `Wire` or 255."""
+
+def attempt_on_buffers(
+    channel: Channel, signature: int, call: tuple[int, object, object, int, object], /
+) -> Any:
+    """One of MPI's collectives, given its kind, both buffers, an `Op` and the root.
+
+    Returns True; or else NotImplemented or None, as `attempt` does.
+    """
+
+def span_of_buffer(buffer: object, writable: bool, /) -> Any:
+    """In any of mpi4py's forms; or else NotImplemented."""
+
+def fill_buffer(buffer: object, data: bytearray, /) -> Any:
+    """Copy the data to its start, and return True; or else NotImplemented."""

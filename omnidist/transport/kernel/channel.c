@@ -5,10 +5,13 @@
 
 #define POLL_NANOSECONDS 100000000
 
+_Atomic bool channels_ask_early;
+
 typedef struct {
     uint64_t signature;
     uint64_t bytes;
     double weight;
+    uint64_t balance;
     _Alignas(LINE) char data[SLOT_BYTES];
 } Slot;
 
@@ -42,7 +45,7 @@ static Status step(Channel *channel) {
     int64_t start = now(), waited = 0;
     for (; !is_open(gate, goal); waited = now() - start) {
         if (linger(channel->spin, waited)) continue;
-        sleep_at(gate, goal, POLL_NANOSECONDS);
+        sleep_at(gate, goal, channels_ask_early && waited / 4 < POLL_NANOSECONDS ? waited / 4 : POLL_NANOSECONDS);
         if (!is_open(gate, goal) && !channel->keep_waiting(channel->context)) return ABORTED;
     }
     channel->waited_nanoseconds += waited;
@@ -66,6 +69,7 @@ static Status first_step(Channel *channel, uint64_t signature, size_t bytes, boo
 
 typedef struct {
     uint64_t signature;
+    const Span *spans, *results;
     size_t bytes;
     bool wanted; /* by this rank */
     double total_weight;
@@ -90,8 +94,8 @@ static Status reduction_step(Channel *channel, Reduction *reduction, bool first)
     return DONE;
 }
 
-/* Folds the peers' inboxes, from offset `at`, with the caller's memory at the cursor. The result
- * goes there if it is wanted, and to the same offset in `shared` if that is given. */
+/* Folds the peers' inboxes, from offset `at`, with the caller's memory at the cursor. The result goes
+ * to that place in the results if it is wanted, and to the same offset in `shared` if that is given. */
 static void fold_inboxes(Channel *channel, const Reduction *reduction, Cursor *cursor, size_t at,
                          size_t bytes, char *shared) {
     Fold *fold = &channel->fold;
@@ -101,21 +105,22 @@ static void fold_inboxes(Channel *channel, const Reduction *reduction, Cursor *c
             int rank = reduction->ranks[source];
             fold->sources[source] = rank == channel->rank ? piece.data : inbox(channel, rank)->data + at;
         }
-        if (reduction->wanted) fold_into(fold, piece.data, shared ? shared + at : NULL, piece.size);
+        char *result = reduction->results[cursor->span - reduction->spans].data + cursor->offset - piece.size;
+        if (reduction->wanted) fold_into(fold, result, shared ? shared + at : NULL, piece.size);
         else if (shared) fold_into(fold, shared + at, NULL, piece.size);
     }
 }
 
 /* Every rank folds everything: one step for a small message. */
-static Status reduce_whole(Channel *channel, Reduction *reduction, const Span *spans) {
-    Cursor in = {spans, 0}, out = in;
+static Status reduce_whole(Channel *channel, Reduction *reduction) {
+    Cursor in = {reduction->spans, 0}, mine = in;
     size_t done = 0;
     do {
         size_t chunk = least(channel->chunk_bytes, reduction->bytes - done);
         pack(&in, outbox(channel)->data, chunk);
         Status status = reduction_step(channel, reduction, done == 0);
         if (status != DONE || channel->fold.count == 0) return status;
-        fold_inboxes(channel, reduction, &out, 0, chunk, NULL);
+        fold_inboxes(channel, reduction, &mine, 0, chunk, NULL);
         done += chunk;
     } while (done < reduction->bytes);
     return DONE;
@@ -143,11 +148,11 @@ static void collect(const Channel *channel, Cursor *cursor, const char *from, si
 
 /* Every rank folds one slice of each chunk. A step publishes both the input of one chunk and the
  * results of the one before. */
-static Status reduce_sliced(Channel *channel, Reduction *reduction, const Span *spans) {
+static Status reduce_sliced(Channel *channel, Reduction *reduction) {
     const size_t bytes = reduction->bytes, size = (size_t)channel->size, me = (size_t)channel->rank;
     const size_t chunks = divide_up(bytes, channel->chunk_bytes / size / LINE * LINE * size);
     const size_t slice = divide_up(bytes, chunks * size * LINE) * LINE, chunk = slice * size;
-    Cursor in = {spans, 0}, out = in, mine = in;
+    Cursor in = {reduction->spans, 0}, mine = in, out = {reduction->results, 0};
     for (size_t start = 0; start < bytes + chunk; start += chunk) {
         for (size_t rank = 0; rank < size; rank++) {
             size_t length = slice_length(bytes, start + rank * slice, slice);
@@ -171,10 +176,12 @@ static Status reduce_sliced(Channel *channel, Reduction *reduction, const Span *
     return DONE;
 }
 
-Status channel_reduce(Channel *channel, uint64_t signature, const Span *spans, size_t bytes,
+Status channel_reduce(Channel *channel, uint64_t signature, const Span *spans, const Span *results, size_t bytes,
                       Type type, Op op, double weight, int root, double *total_weight) {
     Reduction reduction; /* no initialiser: that would clear the whole table of ranks */
     reduction.signature = signature;
+    reduction.spans = spans;
+    reduction.results = results;
     reduction.bytes = bytes;
     reduction.wanted = root == EVERYONE || root == channel->rank;
     reduction.total_weight = 0;
@@ -182,13 +189,13 @@ Status channel_reduce(Channel *channel, uint64_t signature, const Span *spans, s
     channel->fold.op = op;
     outbox(channel)->weight = weight;
     Status status = bytes > 0 && bytes >= channel->sliced_from
-                        ? reduce_sliced(channel, &reduction, spans)
-                        : reduce_whole(channel, &reduction, spans);
+                        ? reduce_sliced(channel, &reduction)
+                        : reduce_whole(channel, &reduction);
     *total_weight = reduction.total_weight;
     return status;
 }
 
-/* ---- Broadcast, route and all-gather ---- */
+/* ---- Broadcast, route, deal and all-gather ---- */
 
 Status channel_broadcast(Channel *channel, uint64_t signature, const Span *spans, size_t bytes,
                          int source) {
@@ -231,6 +238,53 @@ Status channel_route(Channel *channel, uint64_t signature, const Span *spans, co
                    slice_length(lengths[rank], at, channel->chunk_bytes));
     }
     return status;
+}
+
+/* A sender adds this to its balance and the receiver takes it off, so the sum is 0 if all agree. */
+static uint64_t entry(int sender, int receiver, size_t bytes) {
+    uint64_t mixed = (bytes * MAX_RANKS * MAX_RANKS + (uint64_t)sender * MAX_RANKS + (uint64_t)receiver) * 0x9E3779B97F4A7C15;
+    mixed = (mixed ^ mixed >> 31) * 0xBF58476D1CE4E5B9;
+    return mixed ^ mixed >> 29;
+}
+
+static void copy_slice(char *to, const char *from, size_t length) {
+    if (length && to != from) memmove(to, from, length);
+}
+
+/* A rank's slot holds one compartment for each receiver, or else one for all. */
+Status channel_deal(Channel *channel, uint64_t signature, const Span *out, const Span *in, bool is_one_for_all) {
+    const int me = channel->rank, size = channel->size;
+    const size_t room = channel->chunk_bytes / (is_one_for_all ? 1 : (size_t)size) / LINE * LINE;
+    const size_t stride = is_one_for_all ? 0 : room;
+    size_t longest = 0;
+    uint64_t balance = 0;
+    for (int rank = 0; rank < size; rank++) {
+        balance += entry(me, rank, out[rank].size) - entry(rank, me, in[rank].size);
+        if (rank != me && out[rank].size > longest) longest = out[rank].size;
+    }
+    outbox(channel)->balance = balance;
+    for (size_t at = 0; at == 0 || at < longest; at += room) {
+        for (int rank = 0; rank < size; rank++) {
+            if (rank == me || at >= out[rank].size) continue;
+            copy_slice(outbox(channel)->data + rank * stride, out[rank].data + at, least(room, out[rank].size - at));
+            if (is_one_for_all) break;
+        }
+        Status status = at == 0 ? first_step(channel, signature, longest, false) : step(channel);
+        if (status != DONE) return status;
+        for (int rank = 0; at == 0 && rank < size; rank++) {
+            if (rank != me) balance += inbox(channel, rank)->balance;
+            if (inbox(channel, rank)->bytes > longest) longest = inbox(channel, rank)->bytes;
+        }
+        if (balance) return MISMATCH;
+        for (int rank = 0; rank < size; rank++) {
+            if (at >= in[rank].size) continue;
+            size_t left = in[rank].size - at;
+            /* This rank's own keeps pace with the others, and is finished in the last step. */
+            if (rank == me) copy_slice(in[me].data + at, out[me].data + at, at + room < longest ? least(room, left) : left);
+            else copy_slice(in[rank].data + at, inbox(channel, rank)->data + me * stride, least(room, left));
+        }
+    }
+    return DONE;
 }
 
 static void offer(Channel *channel, Span own, size_t at) {

@@ -29,11 +29,15 @@ typedef struct {
 
 size_t segment_bytes(int size);
 
+/* Whether `keep_waiting` has work to do that another rank may wait for, and is to be asked early. */
+extern _Atomic bool channels_ask_early;
+
 /* Every collective starts by comparing signatures. On MISMATCH, which all ranks see alike,
  * nothing has been written and the channel stays usable. After ABORTED it is not. */
 
-/* Writes on the root alone. Ranks of weight 0 are left out; if all are, nothing is written. */
-Status channel_reduce(Channel *channel, uint64_t signature, const Span *spans, size_t bytes,
+/* Writes on the root alone, to `results`: the `spans` themselves, or others of the same lengths.
+ * Ranks of weight 0 are left out; if all are, nothing is written. */
+Status channel_reduce(Channel *channel, uint64_t signature, const Span *spans, const Span *results, size_t bytes,
                       Type type, Op op, double weight, int root, double *total_weight);
 
 Status channel_broadcast(Channel *channel, uint64_t signature, const Span *spans, size_t bytes,
@@ -43,6 +47,10 @@ Status channel_broadcast(Channel *channel, uint64_t signature, const Span *spans
  * those in rank order, and its own length is 0. */
 Status channel_route(Channel *channel, uint64_t signature, const Span *spans, const size_t *lengths,
                      int root, bool inward);
+
+/* Copies each rank's out[receiver] to that receiver's in[sender]. Lengths that differ are a MISMATCH.
+ * If `is_one_for_all`, which all must agree on, a rank's spans `out` are the same one, or empty. */
+Status channel_deal(Channel *channel, uint64_t signature, const Span *out, const Span *in, bool is_one_for_all);
 
 /* An all-gather has two halves, so that the caller can allocate in between: the first sets each
  * rank's parts[rank].size, the second fills parts[rank].data. */

@@ -42,4 +42,4 @@ PyObject *new_part(size_t bytes);
 Span *lay_out(PyObject *outline, PyObject *pairs, size_t room, size_t *bytes);
 
 extern PyMethodDef channel_functions[], lanes_functions[], shelf_functions[], tensor_functions[], part_functions[],
-    outline_functions[];
+    outline_functions[], mpi_functions[];

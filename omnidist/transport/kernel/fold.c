@@ -14,6 +14,7 @@
 typedef float f32 __attribute__((aligned(1)));
 typedef double f64 __attribute__((aligned(1)));
 typedef int64_t i64 __attribute__((aligned(1)));
+typedef int32_t i32 __attribute__((aligned(1)));
 
 /* Defines name(fold, out, bytes). NEXT continues the accumulator acc[i] with x, the current source;
  * LAST is the result. */
@@ -43,14 +44,17 @@ typedef int64_t i64 __attribute__((aligned(1)));
     DEFINE_FLOAT_FOLD(product_##T, T, acc[i] * x[i])                                               \
     DEFINE_FLOAT_FOLD(min_##T, T, (x[i] < acc[i]) | (x[i] != x[i]) ? x[i] : acc[i])                \
     DEFINE_FLOAT_FOLD(max_##T, T, (x[i] > acc[i]) | (x[i] != x[i]) ? x[i] : acc[i])
+/* Unsigned, because signed overflow is undefined in C; it wraps, as in NumPy. */
+#define DEFINE_INT_FOLDS(T, UNSIGNED)                                                              \
+    DEFINE_PLAIN_FOLD(sum_##T, T, (T)((UNSIGNED)acc[i] + (UNSIGNED)x[i]))                          \
+    DEFINE_PLAIN_FOLD(product_##T, T, (T)((UNSIGNED)acc[i] * (UNSIGNED)x[i]))                      \
+    DEFINE_PLAIN_FOLD(min_##T, T, x[i] < acc[i] ? x[i] : acc[i])                                   \
+    DEFINE_PLAIN_FOLD(max_##T, T, x[i] > acc[i] ? x[i] : acc[i])
 
 DEFINE_FLOAT_FOLDS(f32)
 DEFINE_FLOAT_FOLDS(f64)
-/* Unsigned, because signed overflow is undefined in C; it wraps, as in NumPy. */
-DEFINE_PLAIN_FOLD(sum_i64, i64, (int64_t)((uint64_t)acc[i] + (uint64_t)x[i]))
-DEFINE_PLAIN_FOLD(product_i64, i64, (int64_t)((uint64_t)acc[i] * (uint64_t)x[i]))
-DEFINE_PLAIN_FOLD(min_i64, i64, x[i] < acc[i] ? x[i] : acc[i])
-DEFINE_PLAIN_FOLD(max_i64, i64, x[i] > acc[i] ? x[i] : acc[i])
+DEFINE_INT_FOLDS(i32, uint32_t)
+DEFINE_INT_FOLDS(i64, uint64_t)
 DEFINE_PLAIN_FOLD(and_i64, i64, acc[i] & x[i])
 DEFINE_PLAIN_FOLD(or_i64, i64, acc[i] | x[i])
 DEFINE_PLAIN_FOLD(xor_i64, i64, acc[i] ^ x[i])
@@ -139,6 +143,7 @@ INLINE void dispatch(const Fold *fold, char *out, char *echo, size_t bytes) {
     switch (fold->type * 16 + fold->op) {
         FLOAT_CASES(FLOAT32, f32)
         FLOAT_CASES(FLOAT64, f64)
+        COMMON_CASES(INT32, i32)
         COMMON_CASES(INT64, i64)
         CASE(INT64, BAND, and_i64) CASE(INT64, BOR, or_i64) CASE(INT64, BXOR, xor_i64)
     }
@@ -162,10 +167,10 @@ void fold_into(const Fold *fold, char *out, char *echo, size_t bytes) {
     dispatch(fold, out, echo, bytes);
 }
 
-size_t type_size(Type type) { return type == FLOAT32 ? 4 : 8; }
+size_t type_size(Type type) { return type == FLOAT32 || type == INT32 ? 4 : 8; }
 
 bool fold_supports(int type, int op) {
-    if (type == INT64) return op == SUM || (op >= MIN && op <= BXOR);
+    if (type == INT64 || type == INT32) return op == SUM || (op >= MIN && op <= (type == INT64 ? BXOR : PRODUCT));
     return (type == FLOAT32 || type == FLOAT64) && op >= SUM && op <= PRODUCT;
 }
 

@@ -7,8 +7,8 @@
 #define MAX_RANKS 1024
 #define STRIDE 2048 /* bytes worked on while the next as many come over from another core */
 
-/* Numbered as in transport/base.py. */
-typedef enum { FLOAT32, FLOAT64, INT64 } Type;
+/* Numbered as in transport/base.py. Only MPI's buffers are reduced as INT32. */
+typedef enum { FLOAT32, FLOAT64, INT64, INT32 } Type;
 typedef enum { SUM, MEAN, STEADY_MEAN, MIN, MAX, PRODUCT, BAND, BOR, BXOR } Op;
 
 typedef struct {

@@ -88,7 +88,7 @@ static PyObject *py_reduce(PyObject *Py_UNUSED(module), PyObject *args) {
     Span *spans = read_spans(pairs, 0, type_size(type), &bytes);
     if (!spans) return NULL;
     WITHOUT_GIL(handle, status,
-                channel_reduce(&handle->channel, signature, spans, bytes, type, op, weight, root, &total_weight));
+                channel_reduce(&handle->channel, signature, spans, spans, bytes, type, op, weight, root, &total_weight));
     PyMem_Free(spans);
     if (status == ABORTED) return NULL;
     return status == MISMATCH ? Py_NewRef(Py_None) : PyFloat_FromDouble(total_weight);
@@ -193,6 +193,11 @@ static PyObject *py_count(PyObject *Py_UNUSED(module), PyObject *args) {
     return PyLong_FromLong(handle->channel.segment ? channel_count(&handle->channel, round) : 0);
 }
 
+static PyObject *py_poll_early(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
+    channels_ask_early = true;
+    Py_RETURN_NONE;
+}
+
 PyMethodDef channel_functions[] = {
     {"segment_bytes", py_segment_bytes, METH_VARARGS, NULL},
     {"attach", py_attach, METH_VARARGS, NULL},
@@ -202,6 +207,7 @@ PyMethodDef channel_functions[] = {
     {"route", py_route, METH_VARARGS, NULL},
     {"all_gather", py_all_gather, METH_VARARGS, NULL},
     {"waited", py_waited, METH_O, NULL},
+    {"poll_early", py_poll_early, METH_NOARGS, NULL},
     {"mark", py_mark, METH_VARARGS, NULL},
     {"count", py_count, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

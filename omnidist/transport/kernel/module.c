@@ -24,7 +24,7 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernel", .m_
 PyMODINIT_FUNC PyInit__kernel(void) {
     PyObject *module = PyModule_Create(&definition);
     PyMethodDef *tables[] = {channel_functions, lanes_functions, shelf_functions, tensor_functions, part_functions,
-                             outline_functions, NULL};
+                             outline_functions, mpi_functions, NULL};
     for (PyMethodDef **table = tables; module && *table; table++)
         if (PyModule_AddFunctions(module, *table)) Py_CLEAR(module);
     return module;

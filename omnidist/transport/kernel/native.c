@@ -65,8 +65,8 @@ static Status run(const Exchange *exchange, const Message *message) {
     WITHOUT_GIL(handle, status,
                 exchange->op == BROADCAST
                     ? channel_broadcast(channel, message->signature, message->spans, message->bytes, exchange->source)
-                    : channel_reduce(channel, message->signature, message->spans, message->bytes, exchange->type,
-                                     exchange->op, exchange->weight, EVERYONE, &total_weight));
+                    : channel_reduce(channel, message->signature, message->spans, message->spans, message->bytes,
+                                     exchange->type, exchange->op, exchange->weight, EVERYONE, &total_weight));
     return status;
 }
 

@@ -103,7 +103,13 @@ static PyObject *py_unflatten(PyObject *Py_UNUSED(module), PyObject *args) {
     return parts;
 }
 
+static PyObject *py_new_part(PyObject *Py_UNUSED(module), PyObject *length) {
+    Py_ssize_t bytes = PyLong_AsSsize_t(length);
+    return bytes < 0 || bytes > PY_SSIZE_T_MAX - ALIGNMENT ? refuse("no such length") : new_part((size_t)bytes);
+}
+
 PyMethodDef part_functions[] = {
+    {"new_part", py_new_part, METH_O, NULL},
     {"flatten", py_flatten, METH_VARARGS, NULL},
     {"unflatten", py_unflatten, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

@@ -1,0 +1,38 @@
+/* A buffer as mpi4py's callers give it: bare, or in a list with counts, displacements and a type.
+ * The native path of compat/mpi/buffers.py. Whatever is not plainly right makes a function return
+ * false, with or without an exception. */
+#pragma once
+
+#include "faces.h"
+
+/* Py_buffer. The stable ABI names it from 3.11 on, and 3.10 has the same. */
+typedef struct {
+    void *data;
+    PyObject *owner;
+    Py_ssize_t bytes, item_bytes;
+    int is_readonly, ndim;
+    char *format;
+    void *shape, *strides, *suboffsets, *internal;
+} View;
+
+#define NO_TYPE 255
+
+typedef struct {
+    View view;
+    PyObject *items, *storage; /* They hold what the rest points to. */
+    PyObject *counts, *displacements; /* NULL if not given */
+    Span whole;
+    size_t unit;
+    int type; /* in which it can be reduced, or NO_TYPE */
+} Buffer;
+
+/* A dict from datatypes, typecodes and formats to 256 * their unit + their type. */
+extern PyObject *buffer_types;
+
+/* The buffer must be zero at first, and be released whatever the outcome. */
+bool buffer_read(Buffer *buffer, PyObject *given, bool writable);
+void buffer_release(Buffer *buffer);
+
+/* Cuts it into blocks: of one count and side by side, or else as for MPI's calls that end in "v". */
+bool buffer_blocks(const Buffer *buffer, int blocks, Span *spans);
+bool buffer_vector(const Buffer *buffer, int blocks, Span *spans);

@@ -1,0 +1,154 @@
+/* The native path of compat/mpi: a whole collective on buffers, and the buffer of a message. */
+#include "buffers.h"
+#include "handle.h"
+
+/* Numbered as in compat/mpi/dealing.py. */
+enum { BARRIER, BROADCAST, GATHER, SCATTER, REDUCE, PATTERN = 7, ALL = 8, VECTOR = 16 };
+
+static PyObject *in_place;
+
+typedef struct {
+    int rank, size, root;
+    long kind;
+    PyObject *sendbuf, *recvbuf;
+    Buffer sent, received;
+    Span out[MAX_RANKS], in[MAX_RANKS];
+} Call;
+
+static bool is_in_place(PyObject *given) { return given == Py_None || given == in_place; }
+static bool is_root(const Call *call, int rank) { return call->root == EVERYONE || call->root == rank; }
+
+static bool read_one(Buffer *buffer, PyObject *given, bool writable, Span *span) {
+    return buffer_read(buffer, given, writable) && buffer_blocks(buffer, 1, span);
+}
+
+static bool read_each(const Call *call, Buffer *buffer, PyObject *given, bool writable, Span *spans) {
+    return buffer_read(buffer, given, writable) &&
+           (call->kind & VECTOR ? buffer_vector : buffer_blocks)(buffer, call->size, spans);
+}
+
+static bool plan_broadcast(Call *call) {
+    if (!read_one(&call->received, call->recvbuf, call->rank != call->root, &call->in[call->root])) return false;
+    for (int rank = 0; call->rank == call->root && rank < call->size; rank++) call->out[rank] = call->in[call->root];
+    return true;
+}
+
+static bool plan_gather(Call *call) {
+    Span own;
+    const bool receives = is_root(call, call->rank);
+    if (receives && !read_each(call, &call->received, call->recvbuf, true, call->in)) return false;
+    if (receives && is_in_place(call->sendbuf)) own = call->in[call->rank];
+    else if (!read_one(&call->sent, call->sendbuf, false, &own)) return false;
+    for (int rank = 0; rank < call->size; rank++)
+        if (is_root(call, rank)) call->out[rank] = own;
+    return true;
+}
+
+static bool plan_scatter(Call *call) {
+    const bool sends = is_root(call, call->rank);
+    if (sends && !read_each(call, &call->sent, call->sendbuf, false, call->out)) return false;
+    if (call->root == EVERYONE) return read_each(call, &call->received, call->recvbuf, true, call->in);
+    if (sends && is_in_place(call->recvbuf)) return call->in[call->root] = call->out[call->root], true;
+    return read_one(&call->received, call->recvbuf, true, &call->in[call->root]);
+}
+
+/* Sets the first span each way, and the type of what is sent. */
+static bool plan_reduce(Call *call) {
+    Span *out = call->out, *in = call->in;
+    const bool receives = is_root(call, call->rank);
+    if (receives && !read_one(&call->received, call->recvbuf, true, in)) return false;
+    if (receives && is_in_place(call->sendbuf)) return *out = *in, call->sent.type = call->received.type, true;
+    if (!read_one(&call->sent, call->sendbuf, false, out)) return false;
+    if (!receives) return *in = *out, true;
+    const size_t gap = (size_t)in->data - (size_t)out->data;
+    return in->size == out->size && call->sent.type == call->received.type && (!gap || least(gap, -gap) >= in->size);
+}
+
+static bool plan(Call *call, long op) {
+    memset(call->out, 0, (size_t)call->size * sizeof(Span));
+    memset(call->in, 0, (size_t)call->size * sizeof(Span));
+    switch (call->kind & PATTERN) {
+    case BROADCAST: return plan_broadcast(call);
+    case GATHER: return plan_gather(call);
+    case SCATTER: return plan_scatter(call);
+    case REDUCE: return plan_reduce(call) && fold_supports(call->sent.type, (int)op);
+    default: return true;
+    }
+}
+
+static Status exchange(Channel *channel, uint64_t signature, const Call *call, long op) {
+    double total_weight;
+    signature += (uint64_t)call->root << 16;
+    if ((call->kind & PATTERN) != REDUCE)
+        return channel_deal(channel, signature, call->out, call->in, (call->kind & PATTERN) != SCATTER);
+    return channel_reduce(channel, signature + (uint64_t)(op << 8 | call->sent.type), call->out, call->in, call->out->size,
+                          call->sent.type, (Op)op, 1, call->root, &total_weight);
+}
+
+static PyObject *py_attempt_on_buffers(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    if (count != 3 || !buffer_types || !PyTuple_Check(args[2]) || PyTuple_Size(args[2]) != 5) return refuse("see _kernel.pyi");
+    Handle *handle;
+    if (!usable_handle(args[0], &handle)) return NULL;
+    uint64_t signature = PyLong_AsUnsignedLongLongMask(args[1]);
+    Call call; /* no initialiser: that would clear the spans of all possible ranks */
+    call.rank = handle->channel.rank, call.size = handle->channel.size;
+    call.kind = PyLong_AsLong(PyTuple_GetItem(args[2], 0));
+    call.sendbuf = PyTuple_GetItem(args[2], 1), call.recvbuf = PyTuple_GetItem(args[2], 2);
+    long op = PyLong_AsLong(PyTuple_GetItem(args[2], 3)), root = PyLong_AsLong(PyTuple_GetItem(args[2], 4));
+    if (PyErr_Occurred() || root < 0 || root >= call.size) return declined();
+    call.root = call.kind & ALL ? EVERYONE : (int)root;
+    call.sent = call.received = (Buffer){0};
+
+    PyObject *answer = NULL;
+    Status status;
+    if (!plan(&call, op)) {
+        answer = declined();
+    } else if (usable_handle(args[0], &handle)) { /* Reading a buffer may have run any code. */
+        WITHOUT_GIL(handle, status, exchange(&handle->channel, signature, &call, op));
+        if (status != ABORTED) answer = Py_NewRef(status == DONE ? Py_True : Py_None);
+    }
+    buffer_release(&call.sent);
+    buffer_release(&call.received);
+    return answer;
+}
+
+static PyObject *py_span_of_buffer(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    if (count != 2 || !buffer_types) return refuse("see _kernel.pyi");
+    Buffer buffer = {0};
+    Span span;
+    PyObject *answer = read_one(&buffer, args[0], args[1] == Py_True, &span) ? pair_of(span) : declined();
+    buffer_release(&buffer);
+    return answer;
+}
+
+static PyObject *py_fill_buffer(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    if (count != 2 || !buffer_types || !PyByteArray_Check(args[1])) return refuse("see _kernel.pyi");
+    Buffer buffer = {0};
+    Span span;
+    bool fits = read_one(&buffer, args[0], true, &span) && (size_t)PyByteArray_Size(args[1]) <= span.size;
+    if (fits) {
+        Span data = {PyByteArray_AsString(args[1]), (size_t)PyByteArray_Size(args[1])};
+        PyThreadState *thread = data.size >= LONG_COPY ? PyEval_SaveThread() : NULL;
+        if (data.size) memcpy(span.data, data.data, data.size);
+        if (thread) PyEval_RestoreThread(thread);
+    }
+    PyObject *answer = fits ? Py_NewRef(Py_True) : declined();
+    buffer_release(&buffer);
+    return answer;
+}
+
+static PyObject *py_know_mpi(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *types, *marker;
+    if (!PyArg_ParseTuple(args, "O!O", &PyDict_Type, &types, &marker)) return NULL;
+    Py_INCREF(args); /* for good */
+    buffer_types = types, in_place = marker;
+    Py_RETURN_NONE;
+}
+
+PyMethodDef mpi_functions[] = {
+    {"know_mpi", py_know_mpi, METH_VARARGS, NULL},
+    {"attempt_on_buffers", FAST(py_attempt_on_buffers)},
+    {"span_of_buffer", FAST(py_span_of_buffer)},
+    {"fill_buffer", FAST(py_fill_buffer)},
+    {NULL, NULL, 0, NULL},
+};
