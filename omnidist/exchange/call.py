@@ -61,8 +61,9 @@ class Call:
 
     has_exchanged_all = False  # If set, an interrupt leaves the group usable.
 
-    def __init__(self, name: str, has_tried: bool = False):
-        self.name = name
+    def __init__(self, name: str, has_tried: bool = False, group: Communicator | None = None):
+        """By default it is made in the current group."""
+        self.name, self._given = name, group
         self.options = ""
         self.specs: tuple[Spec, ...] = ()  # what messages show as the call's tensors
         self.length = 0  # in bytes, of what this rank put in
@@ -71,7 +72,7 @@ class Call:
         self._stopwatch: Stopwatch | None = None
 
     def __enter__(self) -> "Call":
-        group = self.group = current_communicator()  # The code below is handed its group.
+        group = self.group = self._given or current_communicator()
         try:
             group.baton.pop()
         except IndexError:

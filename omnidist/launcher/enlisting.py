@@ -52,6 +52,28 @@ def enlist() -> None:
     process.parent.tell("ready")
 
 
+def leave_last() -> None:
+    """Have even the exit handlers that were registered before the import run in the job."""
+    atexit.unregister(logs.at_exit)
+    atexit.unregister(lifecycle.at_exit)
+    atexit.register(id, _Exit())
+
+
+class _Exit:
+    """Python lets go of the exit handlers' arguments once it has run them all."""
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+
+    def __del__(self) -> None:
+        # A child of multiprocessing's drops the handlers that it has inherited as it starts.
+        if self._pid == os.getpid() or not multiprocessing.parent_process():
+            try:
+                lifecycle.at_exit()
+            finally:
+                logs.at_exit()
+
+
 def _at_script_end() -> None:
     """Before Python waits for threads, and runs the exit handlers."""
     witness.tell_of_end()

@@ -6,6 +6,7 @@ Filing a letter twice in a row is the same as once, so an interrupt neither lose
 import hashlib
 from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Collection
 
 from omnidist.transport.letters import Letter
 
@@ -37,6 +38,8 @@ class Box(ABC):
 
 class Index(Box):
     """Finds the oldest letter by sender, tag, both or neither, in constant time."""
+
+    posted: Collection[object] = ()  # whatever must see a letter before it can be found
 
     def __init__(self, number: int, unread: "Counter[int]"):
         super().__init__(number)
@@ -75,6 +78,28 @@ class Index(Box):
         for letter in letters:
             self.remove(letter)
         return letters
+
+
+class Matcher(Index):
+    """For MPI: a letter goes to the first posted receive that it matches, or else into the index.
+
+    Nobody reports those that stay unread.
+    """
+
+    def __init__(self, number: int):
+        super().__init__(number, Counter())
+        self.posted: OrderedDict[Callable[[Letter], None], Key] = OrderedDict()
+        self._latest: tuple[Letter, Callable[[Letter], None]] | None = None
+
+    def file(self, letter: Letter, first: bool = False) -> None:
+        if not self._latest or self._latest[0] is not letter:
+            keys = [(None, None), *_keys(letter)]
+            receive = next((each for each, key in self.posted.items() if key in keys), None)
+            if not receive:
+                return super().file(letter, first)
+            self._latest = letter, receive
+        self.posted.pop(self._latest[1], None)
+        self._latest[1](letter)
 
 
 class Tray(Box):

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import itertools
 import struct
+from collections.abc import Callable
 from typing import Any
 
 from omnidist.transport.shm import load_kernel
@@ -18,6 +19,9 @@ Letter = tuple[int, int, int, int, list[Any]]
 _kernel: Any = None
 with contextlib.suppress(OSError):
     _kernel = load_kernel()
+
+# Of that length, with any contents. The kernel reuses long ones, which spares fresh pages.
+new_part: Callable[[int], bytearray] = _kernel.new_part if _kernel else bytearray
 
 
 def flatten(outline: bytes, spans: Spans, room: int = 0) -> bytearray:

@@ -6,7 +6,7 @@ from collections import Counter, deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
-from omnidist.transport.boxes import Box, Index, Tray
+from omnidist.transport.boxes import Box, Index, Matcher, Tray, box_number
 from omnidist.transport.lanes import Lanes
 from omnidist.transport.letters import Letter, flatten, unflatten
 from omnidist.transport.spans import Spans
@@ -80,6 +80,9 @@ class Post:
         self.collect: Callable[[], bool] = bool
         self.unread: Counter[int] = Counter()  # messages by sender, also in boxes that are gone
         self._boxes: weakref.WeakValueDictionary[int, Box] = weakref.WeakValueDictionary()
+        # COMM_WORLD's. Its letters may come before this rank has imported the stand-in for MPI.
+        self.mpi_box = self.open(Matcher(box_number("MPI")))
+        self.has_posted = False  # any receive, so that every wait must sort the letters
 
     def use_lanes(self, lanes: Lanes) -> None:
         self.lanes = self.bell = lanes
@@ -152,7 +155,7 @@ class Post:
                     number, sender, its_tag, cost, _ = letter = arrivals[0]
                     # The usual letter is the one that is wanted, and need not be filed.
                     is_wanted = src in (sender, None) and tag in (its_tag, None)
-                    if is_wanted and number == box.number and not box.all:
+                    if is_wanted and number == box.number and not (box.all or box.posted):
                         hand += (letter,)
                         del arrivals[0]
                         break

@@ -50,6 +50,8 @@ class Communicator(Membership):
 
     def poll(self) -> None:
         self.raise_if_unusable()
+        if self.watch and self.watch.post.has_posted:
+            self.watch.post.sort()  # The rank that we wait for may first need its receipt.
         self.wait().poll()
 
     def lose_connection(self, detail: str) -> NoReturn:

@@ -1,0 +1,111 @@
+"""The names of `mpi4py.MPI` that omnidist has. docs/mpi.md lists them, and how they differ."""
+
+# ruff: noqa: F401
+
+import socket as _socket
+import time as _time
+
+from omnidist.compat.mpi import basics as _basics
+from omnidist.compat.mpi import rc as _rc
+from omnidist.compat.mpi import session as _session
+from omnidist.compat.mpi.basics import (
+    ANY_SOURCE,
+    ANY_TAG,
+    COMM_TYPE_SHARED,
+    ERR_ARG,
+    ERR_COMM,
+    ERR_COUNT,
+    ERR_GROUP,
+    ERR_OP,
+    ERR_OTHER,
+    ERR_RANK,
+    ERR_REQUEST,
+    ERR_ROOT,
+    ERR_TAG,
+    ERR_TRUNCATE,
+    ERR_TYPE,
+    IN_PLACE,
+    PROC_NULL,
+    SUCCESS,
+    THREAD_FUNNELED,
+    THREAD_MULTIPLE,
+    THREAD_SERIALIZED,
+    THREAD_SINGLE,
+    UNDEFINED,
+)
+from omnidist.compat.mpi.basics import MPIError as Exception
+from omnidist.compat.mpi.communicators import COMM_NULL, COMM_SELF, COMM_WORLD, Comm, Intracomm
+from omnidist.compat.mpi.datatypes import DATATYPES as _DATATYPES
+from omnidist.compat.mpi.datatypes import Datatype
+from omnidist.compat.mpi.groups import Group
+from omnidist.compat.mpi.operations import (
+    LAND,
+    LOR,
+    MAX,
+    MAXLOC,
+    MIN,
+    MINLOC,
+    NO_OP,
+    OP_NULL,
+    PROD,
+    REPLACE,
+    SUM,
+    Op,
+)
+from omnidist.compat.mpi.pickling import PICKLE as pickle
+from omnidist.compat.mpi.requests import REQUEST_NULL, Request
+from omnidist.compat.mpi.status import Status
+from omnidist.errors import look_through as _look_through
+from omnidist.launcher.enlisting import leave_last as _leave_last
+
+globals().update(_DATATYPES)
+BOTTOM = None  # a buffer of no elements, since there are no datatypes with absolute addresses
+Wtime = _time.perf_counter
+
+
+def Init() -> None:
+    """Join the job now, as the first communication otherwise does. Every rank must call it."""
+    _session.join()
+    _session.state.is_initialized = True
+
+
+def Finalize() -> None:
+    """Local. Later calls of MPI's raise; omnidist's own still work."""
+    if _session.state.is_finalized:
+        raise Exception(ERR_OTHER, "MPI.Finalize() was called twice")
+    _session.finalize()
+
+
+def Is_initialized() -> bool:
+    return _session.state.is_initialized
+
+
+def Is_finalized() -> bool:
+    return _session.state.is_finalized
+
+
+def Get_processor_name() -> str:
+    return _socket.gethostname()
+
+
+def Get_version() -> tuple[int, int]:
+    """That of the standard whose results it gives, for the names that it has."""
+    return 3, 1
+
+
+def get_vendor() -> tuple[str, tuple[int, int, int]]:
+    return "omnidist", (0, 0, 0)
+
+
+def Query_thread() -> int:
+    return THREAD_MULTIPLE
+
+
+def __getattr__(name: str) -> Datatype:
+    """To mypy it also stands for the datatypes, which it cannot see."""
+    _basics.refuse("MPI", name)
+
+
+_session.state.is_initialized = bool(_rc.initialize)
+_look_through("mpi4py")
+_leave_last()

@@ -1,0 +1,28 @@
+"""A stand-in for mpi4py: `from omnidist.compat.mpi import MPI`. docs/mpi.md has its names."""
+
+from dataclasses import dataclass, fields
+
+__all__ = ["MPI", "rc"]  # `MPI` is a module, which reads `rc` when it is imported.
+
+
+@dataclass(slots=True)
+class _Options:
+    """`mpi4py.rc`. Only `initialize` has an effect: the rest tune what does not exist here."""
+
+    initialize: bool = True
+    threads: bool = True
+    thread_level: str = "multiple"
+    finalize: bool | None = None
+    fast_reduce: bool = True
+    recv_mprobe: bool = True
+    irecv_bufsz: int = 32768
+    errors: str = "exception"
+
+    def __call__(self, **options: object) -> None:
+        if unknown := options.keys() - {field.name for field in fields(self)}:
+            raise TypeError(f"mpi4py.rc has no option {min(unknown)!r}")
+        for name, value in options.items():
+            setattr(self, name, value)
+
+
+rc = _Options()

@@ -1,0 +1,89 @@
+"""MPI's constants and its error, with MPICH's numbers; and what all of its classes share."""
+
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from omnidist.errors import OmnidistError
+
+PUBLIC_MODULE = "omnidist.compat.mpi.MPI"
+
+PROC_NULL, ANY_SOURCE, ANY_TAG, UNDEFINED = -1, -2, -1, -32766
+COMM_TYPE_SHARED = 1
+THREAD_SINGLE, THREAD_FUNNELED, THREAD_SERIALIZED, THREAD_MULTIPLE = range(4)
+SUCCESS, ERR_COUNT, ERR_TYPE, ERR_TAG, ERR_COMM, ERR_RANK = 0, 2, 3, 4, 5, 6
+ERR_ROOT, ERR_GROUP, ERR_OP, ERR_ARG, ERR_TRUNCATE, ERR_OTHER, ERR_REQUEST = 7, 8, 9, 12, 14, 15, 19
+
+
+class MPIError(OmnidistError):
+    """`MPI.Exception`: what MPI itself would have refused."""
+
+    def __init__(self, ierr: int = SUCCESS, text: str = ""):
+        super().__init__(ierr, text)
+        self.error_code = self.error_class = ierr
+        self.error_string = text or f"MPI's error number {ierr}"
+
+    def Get_error_code(self) -> int:
+        return self.error_code
+
+    def Get_error_class(self) -> int:
+        return self.error_class
+
+    def Get_error_string(self) -> str:
+        return self.error_string
+
+    def __str__(self) -> str:
+        return self.error_string
+
+
+MPIError.__module__ = PUBLIC_MODULE
+MPIError.__name__ = MPIError.__qualname__ = "Exception"
+
+
+def lacking(name: str) -> str:
+    return (
+        f"omnidist's stand-in for mpi4py has no {name}. It has the usual collectives, messages and "
+        "communicators (see its docs/mpi.md), but no windows, files, spawning, topologies, derived "
+        "datatypes or non-blocking collectives. For those, use mpi4py with an MPI library."
+    )
+
+
+def refuse(owner: str, name: str) -> NoReturn:
+    raise AttributeError(lacking(f"{owner}.{name}"))
+
+
+class _HandleClass(type):
+    if not TYPE_CHECKING:  # mypy would let any name pass.
+
+        def __getattr__(cls, name):
+            refuse(f"MPI.{cls.__name__}", name)
+
+
+class Handle(metaclass=_HandleClass):
+    """It says which names it lacks. A predefined one is pickled and copied by its name."""
+
+    _constant = ""  # its name in `MPI`
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__.startswith(__package__):
+            cls.__module__ = PUBLIC_MODULE  # for pickles, which outlive private modules
+
+    def __reduce__(self) -> Any:
+        if not self._constant:
+            raise ValueError(
+                f"this {type(self).__name__} belongs to one process: it cannot be pickled"
+            )
+        return self._constant
+
+    def __repr__(self) -> str:
+        return f"MPI.{self._constant}" if self._constant else super().__repr__()
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            refuse(f"MPI.{type(self).__name__}", name)
+
+
+class _InPlace(Handle):
+    _constant = "IN_PLACE"
+
+
+IN_PLACE = _InPlace()

@@ -1,0 +1,148 @@
+"""A buffer as mpi4py's callers give it: bare, or in a list with counts, displacements and a type.
+
+The kernel reads the usual ones itself. This reads all, and has the words for what is wrong.
+"""
+
+import contextlib
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from omnidist.compat.mpi.basics import ERR_COUNT, IN_PLACE, MPIError
+from omnidist.compat.mpi.datatypes import BY_CODE, DATATYPES, Datatype, as_datatype
+from omnidist.compat.mpi.memory import find_memory
+from omnidist.transport.base import Wire
+from omnidist.transport.shm import load_kernel
+from omnidist.transport.spans import Span, Spans, span_of
+
+_INT32, _NO_TYPE = 3, 255  # as in kernel/fold.h and kernel/buffers.h
+WIRES = {"f4": Wire.FLOAT32, "f8": Wire.FLOAT64, "i8": Wire.INT64}
+
+
+def is_in_place(given: object) -> bool:
+    return given is None or given is IN_PLACE
+
+
+class Buffer:
+    """Its spans are valid for as long as it lives."""
+
+    def __init__(self, given: Any, writable: bool, is_vector: bool = False):
+        counts = displacements = datatype = None
+        if isinstance(given, list | tuple):
+            if not 2 <= len(given) <= 4:
+                raise ValueError(f"a buffer in a list takes 2 to 4 items, not {len(given)}")
+            given, counts, *rest = given
+            if len(rest) == 2:
+                displacements, datatype = rest
+            elif not rest and isinstance(counts, Datatype | str):
+                counts, datatype = None, counts
+            else:
+                datatype = rest[0] if rest else None
+                if isinstance(counts, tuple if is_vector else (tuple, list)):
+                    counts, displacements = counts
+        elif given is None:
+            raise TypeError("this rank must give a buffer here, not None")
+        self._memory = find_memory(given, writable)
+        self._counts, self._displacements = counts, displacements
+        self.datatype = as_datatype(self._memory.code if datatype is None else datatype)
+
+    def one(self) -> Span:
+        return self.blocks(1)[0]
+
+    def blocks(self, number: int) -> Spans:
+        """Of one count, and side by side."""
+        start = operator.index(0 if self._displacements is None else self._displacements)
+        if self._counts is not None:
+            count = operator.index(self._counts)
+        else:
+            count, rest = divmod(max(0, self._elements() - start), number)
+            if rest:
+                raise ValueError(
+                    f"a buffer of {count * number + rest} elements has no equal share for each of "
+                    f"{number} ranks"
+                )
+        return [self._cut(start + block * count, count) for block in range(number)]
+
+    def vector(self, number: int) -> Spans:
+        """As for the calls that end in "v". By default the first ranks get what is left over."""
+        if self._counts is None:
+            share, rest = divmod(self._elements(), number)
+            counts = [share + (block < rest) for block in range(number)]
+        else:
+            counts = _numbers("counts", self._counts, [1] * number)
+        if min(counts) < 0:
+            raise MPIError(ERR_COUNT, f"the counts must not be negative: {counts}")
+        if self._displacements is None:
+            starts = [0, *itertools.accumulate(counts[:-1])]
+        else:
+            starts = _numbers("displacements", self._displacements, range(number))
+        return list(map(self._cut, starts, counts))
+
+    def room(self) -> Span:
+        """For a message, which need not fill it. So a count may promise more than there is."""
+        if self._counts is not None:
+            left = self._memory.span[1] // self.datatype.extent - (self._displacements or 0)
+            self._counts = min(operator.index(self._counts), max(0, left))
+        return self.one()
+
+    def check_elements(self) -> None:
+        """For a reduction, where MPI would compute on garbage. Raw bytes may hold anything."""
+        own, declared = BY_CODE.get(self._memory.code), self.datatype._dtype
+        if self._memory.code.startswith("T{") or (own and own.extent == 1):
+            return
+        if not own or _component(own._dtype) != _component(declared):
+            holds = own._dtype if own else f"elements of the format {self._memory.code!r}"
+            raise TypeError(
+                f"the buffer holds {holds}, but is declared as {self.datatype}, so a reduction "
+                "would give garbage. Leave the datatype out, or convert the array."
+            )
+
+    def _elements(self) -> int:
+        elements, rest = divmod(length := self._memory.span[1], self.datatype.extent)
+        if rest:
+            raise ValueError(f"a buffer of {length} bytes is no whole number of {self.datatype}")
+        return elements
+
+    def _cut(self, start: int, count: int) -> Span:
+        (address, length), unit = self._memory.span, self.datatype.extent
+        if count < 0 or start < 0 or (count and (start + count) * unit > length):
+            raise ValueError(
+                f"a count of {count} from displacement {start} does not lie in a buffer of "
+                f"{length // unit} {self.datatype}"
+            )
+        return address + start * unit, count * unit
+
+
+def _numbers(name: str, given: Any, factors: Sequence[int]) -> list[int]:
+    """One for each rank. A single number is multiplied by each of the factors."""
+    with contextlib.suppress(TypeError):
+        return [operator.index(given) * factor for factor in factors]
+    if len(given) != len(factors):
+        raise ValueError(f"{len(factors)} ranks need as many {name}, not {len(given)}")
+    return [operator.index(number) for number in given]
+
+
+def _component(dtype: np.dtype[Any]) -> tuple[bool, int]:
+    """Whether its first number is an integer, and that number's size."""
+    dtype = dtype[0] if dtype.names else dtype
+    return dtype.kind in "biu", dtype.itemsize // (2 if dtype.kind == "c" else 1)
+
+
+def span_of_bytes(data: Any) -> Span:
+    """They must outlive it."""
+    return kernel.span_of_buffer(data, False) if kernel else span_of(np.frombuffer(data, np.uint8))
+
+
+def _code_for_kernel(datatype: Datatype) -> int:
+    types = {**WIRES, "i4": _INT32}
+    return 256 * datatype.extent + types.get(datatype._dtype.str[1:], _NO_TYPE)
+
+
+kernel: Any = None
+with contextlib.suppress(OSError):
+    kernel = load_kernel()
+    _known = BY_CODE | {each: each for each in DATATYPES.values() if each}
+    kernel.know_mpi({key: _code_for_kernel(each) for key, each in _known.items()}, IN_PLACE)

@@ -1,0 +1,353 @@
+"""`Comm`: mpi4py's methods, each with its arguments and its result."""
+
+import operator
+import warnings
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+from omnidist.compat.mpi import matching
+from omnidist.compat.mpi.basics import (
+    ANY_SOURCE,
+    ANY_TAG,
+    COMM_TYPE_SHARED,
+    ERR_ARG,
+    ERR_COMM,
+    ERR_GROUP,
+    UNDEFINED,
+    Handle,
+    MPIError,
+)
+from omnidist.compat.mpi.dealing import (
+    ALL,
+    BARRIER,
+    BROADCAST,
+    GATHER,
+    REDUCE,
+    SCATTER,
+    VECTOR,
+    Collective,
+)
+from omnidist.compat.mpi.groups import Group
+from omnidist.compat.mpi.matching import OBJECT, post_receive, receive, send
+from omnidist.compat.mpi.on_buffers import on_buffers
+from omnidist.compat.mpi.on_objects import on_objects, reduce_objects
+from omnidist.compat.mpi.operations import SUM
+from omnidist.compat.mpi.requests import Request, finish, request_for
+from omnidist.compat.mpi.session import Context, check_current, join, place
+from omnidist.compat.mpi.status import Status
+from omnidist.errors import MismatchError, call_site, short_path
+from omnidist.launcher import witness
+from omnidist.world.group import Subgroup
+from omnidist.world.process import process
+
+_KINDS = {
+    "Barrier": BARRIER | ALL,
+    "Bcast": BROADCAST,
+    "Gather": GATHER,
+    "Allgather": GATHER | ALL,
+    "Scatter": SCATTER,
+    "Alltoall": SCATTER | ALL,
+    "Reduce": REDUCE,
+    "Allreduce": REDUCE | ALL,
+    "Gatherv": GATHER | VECTOR,
+    "Allgatherv": GATHER | ALL | VECTOR,
+    "Scatterv": SCATTER | VECTOR,
+}
+_KINDS |= {name.lower(): kind for name, kind in _KINDS.items()}
+_KINDS |= dict.fromkeys(["Split", "Split_type", "Dup", "Create"], GATHER | ALL)
+_CALLS = {name: Collective(name, kind) for name, kind in _KINDS.items()}
+
+_UNBOUND: Any = SimpleNamespace(session=SimpleNamespace(world=object()))
+
+
+class Comm(Handle):
+    """All members must make a communicator's collectives, in the same order."""
+
+    def __init__(self, comm: "Comm | None" = None):
+        self._context: Context = _UNBOUND if comm is None else comm._context
+        self._constant = "" if comm is None else comm._constant
+
+    def Get_rank(self) -> int:
+        context = self._context
+        return context.rank if context.session.world is process.world else self._place()[0]
+
+    def Get_size(self) -> int:
+        context = self._context
+        return context.size if context.session.world is process.world else self._place()[1]
+
+    def Get_group(self) -> Group:
+        group = _ready(self).group
+        return Group(group.ranks, group.job_rank)
+
+    rank, size, group = property(Get_rank), property(Get_size), property(Get_group)
+
+    # ---- Collectives on objects ----
+
+    def bcast(self, obj: Any, root: int = 0) -> Any:
+        return on_objects(_ready(self), _CALLS["bcast"], obj, root)[0]
+
+    def gather(self, sendobj: Any, root: int = 0) -> list[Any] | None:
+        return on_objects(_ready(self), _CALLS["gather"], sendobj, root) or None
+
+    def allgather(self, sendobj: Any) -> list[Any]:
+        return on_objects(_ready(self), _CALLS["allgather"], sendobj, 0)
+
+    def scatter(self, sendobj: Any, root: int = 0) -> Any:
+        return on_objects(_ready(self), _CALLS["scatter"], sendobj, root)[0]
+
+    def alltoall(self, sendobj: Any) -> list[Any]:
+        return on_objects(_ready(self), _CALLS["alltoall"], sendobj, 0)
+
+    def reduce(self, sendobj: Any, op: Any = SUM, root: int = 0) -> Any:
+        return reduce_objects(_ready(self), _CALLS["reduce"], sendobj, op, root)
+
+    def allreduce(self, sendobj: Any, op: Any = SUM) -> Any:
+        return reduce_objects(_ready(self), _CALLS["allreduce"], sendobj, op, 0)
+
+    # ---- Collectives on buffers, which write into `buf` or `recvbuf` ----
+
+    def Barrier(self) -> None:
+        on_buffers(_ready(self), _CALLS["Barrier"], None, None, 0)
+
+    barrier = Barrier
+
+    def Bcast(self, buf: Any, root: int = 0) -> None:
+        on_buffers(_ready(self), _CALLS["Bcast"], None, buf, root)
+
+    def Gather(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
+        on_buffers(_ready(self), _CALLS["Gather"], sendbuf, recvbuf, root)
+
+    def Gatherv(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
+        on_buffers(_ready(self), _CALLS["Gatherv"], sendbuf, recvbuf, root)
+
+    def Allgather(self, sendbuf: Any, recvbuf: Any) -> None:
+        on_buffers(_ready(self), _CALLS["Allgather"], sendbuf, recvbuf, 0)
+
+    def Allgatherv(self, sendbuf: Any, recvbuf: Any) -> None:
+        on_buffers(_ready(self), _CALLS["Allgatherv"], sendbuf, recvbuf, 0)
+
+    def Scatter(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
+        on_buffers(_ready(self), _CALLS["Scatter"], sendbuf, recvbuf, root)
+
+    def Scatterv(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
+        on_buffers(_ready(self), _CALLS["Scatterv"], sendbuf, recvbuf, root)
+
+    def Alltoall(self, sendbuf: Any, recvbuf: Any) -> None:
+        on_buffers(_ready(self), _CALLS["Alltoall"], sendbuf, recvbuf, 0)
+
+    def Reduce(self, sendbuf: Any, recvbuf: Any, op: Any = SUM, root: int = 0) -> None:
+        on_buffers(_ready(self), _CALLS["Reduce"], sendbuf, recvbuf, root, op)
+
+    def Allreduce(self, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> None:
+        on_buffers(_ready(self), _CALLS["Allreduce"], sendbuf, recvbuf, 0, op)
+
+    # ---- Messages ----
+
+    def send(self, obj: Any, dest: int, tag: int = 0) -> None:
+        send(_ready(self), obj, False, dest, tag, False)
+
+    def Send(self, buf: Any, dest: int, tag: int = 0) -> None:
+        send(_ready(self), buf, True, dest, tag, False)
+
+    def ssend(self, obj: Any, dest: int, tag: int = 0) -> None:
+        finish(send(_ready(self), obj, False, dest, tag, True), "ssend")
+
+    def Ssend(self, buf: Any, dest: int, tag: int = 0) -> None:
+        finish(send(_ready(self), buf, True, dest, tag, True), "Ssend")
+
+    def isend(self, obj: Any, dest: int, tag: int = 0) -> Request:
+        return request_for(send(_ready(self), obj, False, dest, tag, False))
+
+    def Isend(self, buf: Any, dest: int, tag: int = 0) -> Request:
+        return request_for(send(_ready(self), buf, True, dest, tag, False))
+
+    def issend(self, obj: Any, dest: int, tag: int = 0) -> Request:
+        return request_for(send(_ready(self), obj, False, dest, tag, True))
+
+    def Issend(self, buf: Any, dest: int, tag: int = 0) -> Request:
+        return request_for(send(_ready(self), buf, True, dest, tag, True))
+
+    def recv(
+        self,
+        buf: Any = None,
+        source: int = ANY_SOURCE,
+        tag: int = ANY_TAG,
+        status: Status | None = None,
+    ) -> Any:
+        if buf is not None:  # as from recv(1), which does not mean the source
+            warnings.warn("recv's first argument, buf, is deprecated and unused", stacklevel=2)
+        return receive(_ready(self), "recv", OBJECT, source, tag, status)
+
+    def Recv(
+        self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
+    ) -> None:
+        receive(_ready(self), "Recv", buf, source, tag, status)
+
+    def irecv(self, buf: Any = None, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
+        """It needs no `buf`, and takes a message of any size."""
+        return request_for(post_receive(_ready(self), OBJECT, source, tag))
+
+    def Irecv(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
+        return request_for(post_receive(_ready(self), buf, source, tag))
+
+    def sendrecv(
+        self,
+        sendobj: Any,
+        dest: int,
+        sendtag: int = 0,
+        recvbuf: Any = None,
+        source: int = ANY_SOURCE,
+        recvtag: int = ANY_TAG,
+        status: Status | None = None,
+    ) -> Any:
+        send(context := _ready(self), sendobj, False, dest, sendtag, False)
+        return receive(context, "sendrecv", OBJECT, source, recvtag, status)
+
+    def Sendrecv(
+        self,
+        sendbuf: Any,
+        dest: int,
+        sendtag: int = 0,
+        recvbuf: Any = None,
+        source: int = ANY_SOURCE,
+        recvtag: int = ANY_TAG,
+        status: Status | None = None,
+    ) -> None:
+        send(context := _ready(self), sendbuf, True, dest, sendtag, False)
+        receive(context, "Sendrecv", recvbuf, source, recvtag, status)
+
+    def Probe(
+        self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
+    ) -> bool:
+        return matching.probe(_ready(self), "Probe", source, tag, status)
+
+    def Iprobe(
+        self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
+    ) -> bool:
+        return matching.probe(_ready(self), None, source, tag, status)
+
+    probe, iprobe = Probe, Iprobe
+
+    # ---- New communicators ----
+
+    def Split(self, color: int = 0, key: int = 0) -> "Comm":
+        if (color := operator.index(color)) < 0 and color != UNDEFINED:
+            raise MPIError(ERR_ARG, f"color must be 0 or more, or MPI.UNDEFINED, not {color}")
+        return self._split("Split", color, key)
+
+    def Split_type(self, split_type: int, key: int = 0, info: object = None) -> "Comm":
+        if split_type not in (COMM_TYPE_SHARED, UNDEFINED):
+            raise MPIError(ERR_ARG, f"split_type must be MPI.COMM_TYPE_SHARED, not {split_type}")
+        session = _ready(self).session
+        peers = session.world.peers
+        host = peers.hosts[session.group.rank] if peers else 0
+        return self._split("Split_type", UNDEFINED if split_type == UNDEFINED else host, key)
+
+    def Dup(self, info: object = None) -> "Comm":
+        return self._split("Dup", 0, 0)
+
+    def Clone(self) -> "Comm":
+        return self.Dup()
+
+    def Create(self, group: Group) -> "Comm":
+        """Members of different groups may call it together, as long as those do not overlap."""
+        ranks = self._ranks_of(group)
+        made = self._split("Create", UNDEFINED if group.rank < 0 else ranks, group.rank)
+        if made and made._context.group.ranks != ranks:
+            raise MismatchError(
+                f"Create at {short_path(call_site())} was given the job's ranks {list(ranks)}, "
+                f"but only {list(made._context.group.ranks)} of them gave that group."
+            )
+        return made
+
+    def Create_group(self, group: Group, tag: int = 0) -> "Comm":
+        """Only the members need call it."""
+        context, ranks = _ready(self), self._ranks_of(group)
+        if group.rank < 0:
+            return Intracomm()
+        context.creations[key := (ranks, operator.index(tag))] += 1
+        return _comm_of(context.form("Create_group", ranks, (key, context.creations[key])))
+
+    def Free(self) -> None:
+        """Receives that have been posted on it are still filled."""
+        if self._constant:
+            raise MPIError(ERR_COMM, f"{self} is predefined, and cannot be freed")
+        Subgroup(_ready(self).group).close()
+        self._context = _UNBOUND
+
+    def free(self) -> None:
+        if self and not self._constant:
+            self.Free()
+
+    def Abort(self, errorcode: int = 0) -> NoReturn:
+        """End the whole job at once. Its status is `errorcode`, or 1 in place of 0."""
+        text = f"rank {place()[0]} called Abort({errorcode}) at {short_path(call_site())}"
+        witness.abort(operator.index(errorcode) % 256 or 1, text)
+
+    def _split(self, call: str, color: object, key: int) -> "Comm":
+        context = _ready(self)
+        group, own = context.group, (color, operator.index(key))
+        wishes = on_objects(context, _CALLS[call], own, 0)
+        if color == UNDEFINED:
+            return Intracomm()
+        members = sorted((k, member) for member, (c, k) in enumerate(wishes) if c == color)
+        ranks = tuple(group.ranks[member] for _, member in members)
+        return _comm_of(context.form(call, ranks, group.exchanges))
+
+    def _ranks_of(self, group: Group) -> tuple[int, ...]:
+        if not isinstance(group, Group):
+            raise TypeError(f"group must be from Get_group(), not {group!r}")
+        if not _ready(self).members.keys() >= set(group._ranks):
+            raise MPIError(ERR_GROUP, "the group has ranks that are not in this communicator")
+        return group._ranks
+
+    def _place(self) -> tuple[int, int]:
+        """Asking does not join the job."""
+        if self._constant in ("COMM_WORLD", "COMM_SELF"):
+            return place() if self._constant == "COMM_WORLD" else (0, 1)
+        return _ready(self).rank, _ready(self).size
+
+    def _identity(self) -> object:
+        return self._constant if self._constant.endswith(("WORLD", "SELF")) else self._context
+
+    def __bool__(self) -> bool:
+        return self._identity() is not _UNBOUND
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Comm) and self._identity() == other._identity()
+
+    __hash__ = None  # type: ignore[assignment]
+
+
+class Intracomm(Comm):
+    """The only kind that there is here."""
+
+
+def _ready(comm: Comm) -> Context:
+    """Every call starts here. A predefined communicator stands for this process's present job."""
+    context = comm._context
+    if context.session.world is process.world:
+        return context
+    if comm._constant == "COMM_WORLD":
+        comm._context = join().everyone
+    elif comm._constant == "COMM_SELF":
+        comm._context = join().alone
+    elif context is _UNBOUND:
+        raise MPIError(ERR_COMM, "the communicator is COMM_NULL, or has been freed")
+    else:
+        check_current(context.session)
+    return comm._context
+
+
+def _comm_of(context: Context) -> Comm:
+    comm = Intracomm()
+    comm._context = context
+    return comm
+
+
+COMM_WORLD, COMM_SELF, COMM_NULL = Intracomm(), Intracomm(), Comm()
+COMM_WORLD._constant, COMM_SELF._constant, COMM_NULL._constant = (
+    "COMM_WORLD",
+    "COMM_SELF",
+    "COMM_NULL",
+)

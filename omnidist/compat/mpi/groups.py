@@ -1,0 +1,40 @@
+"""MPI's `Group`: an ordered set of ranks, from which a communicator can be made."""
+
+import operator
+from collections.abc import Sequence
+
+from omnidist.compat.mpi.basics import ERR_RANK, UNDEFINED, Handle, MPIError
+
+
+class Group(Handle):
+    """`rank` is UNDEFINED in a process that is no member."""
+
+    def __init__(self, ranks: Sequence[int] = (), own: int = 0):
+        """Both are the job's."""
+        self._ranks, self._own = tuple(ranks), own
+        self.size = len(ranks)
+        self.rank = ranks.index(own) if own in ranks else UNDEFINED
+
+    def Get_size(self) -> int:
+        return self.size
+
+    def Get_rank(self) -> int:
+        return self.rank
+
+    def Incl(self, ranks: Sequence[int]) -> "Group":
+        return Group([self._ranks[rank] for rank in self._check(ranks)], self._own)
+
+    def Excl(self, ranks: Sequence[int]) -> "Group":
+        return self.Incl(sorted(set(range(self.size)) - set(self._check(ranks))))
+
+    def Free(self) -> None:
+        """It holds nothing."""
+
+    free = Free
+
+    def _check(self, given: Sequence[int]) -> list[int]:
+        ranks = [operator.index(rank) for rank in given]
+        if len(set(ranks) & set(range(self.size))) < len(ranks):
+            text = f"the ranks must be from 0 to {self.size - 1}, each at most once, not {ranks}"
+            raise MPIError(ERR_RANK, text)
+        return ranks

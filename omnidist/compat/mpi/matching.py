@@ -1,0 +1,225 @@
+"""MPI's messages as letters. The first part is the ticket of a synchronous send, or else empty."""
+
+import operator
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from omnidist.compat.mpi.basics import (
+    ANY_SOURCE,
+    ANY_TAG,
+    ERR_TAG,
+    ERR_TRUNCATE,
+    PROC_NULL,
+    MPIError,
+)
+from omnidist.compat.mpi.buffers import Buffer, kernel, span_of_bytes
+from omnidist.compat.mpi.pickling import Parts, dump, load
+from omnidist.compat.mpi.session import Context, Session
+from omnidist.compat.mpi.status import Status
+from omnidist.transport.boxes import Key
+from omnidist.transport.letters import Letter
+from omnidist.transport.spans import array_at
+from omnidist.world.process import process
+
+_MAX_TAG = (1 << 31) - 1
+OBJECT = object()  # in place of a buffer
+
+
+class Transfer:
+    """What a request waits for. This one was over from the start, as a plain send is."""
+
+    is_done = True
+    is_cancelled = False
+    session: Session | None = None
+    wakers: Sequence[int] = ()  # the ranks of the job that can complete it
+    envelope = ANY_SOURCE, ANY_TAG, 0  # for its status
+
+    def result(self, unpickle: bool) -> Any:
+        """Once it is done."""
+
+    def cancel(self) -> None:
+        """A send has left already."""
+
+
+SENT, FROM_NOBODY = Transfer(), Transfer()
+FROM_NOBODY.envelope = PROC_NULL, ANY_TAG, 0
+
+
+def send(
+    context: Context, given: Any, is_buffer: bool, dest: Any, tag: Any, is_synchronous: bool
+) -> Transfer:
+    """It copies the message, and never waits. If the receiver has left, that is dropped."""
+    if type(tag) is not int or not 0 <= tag <= _MAX_TAG:
+        tag = _check_tag(tag)
+    if type(dest) is not int or not 0 <= dest < context.size:
+        if operator.index(dest) == PROC_NULL:
+            return SENT
+        dest = context.check_rank("dest", dest)
+    if not is_buffer:
+        spans = list(map(span_of_bytes, held := dump(given)))
+    elif kernel and (span := kernel.span_of_buffer(given, False)) is not NotImplemented:
+        spans = [span]
+    else:
+        spans = [(held := Buffer(given, False)).one()]  # type: ignore[assignment]  # noqa: F841
+    process.local.thread  # noqa: B018 (Now this thread has used omnidist.)
+    session, peer, transfer, ticket = context.session, context.group.ranks[dest], SENT, b""
+    if is_synchronous:
+        transfer = session.receipts.awaited[number := next(session.tickets)] = Transfer()
+        transfer.is_done, transfer.session, transfer.wakers = False, session, [peer]
+        ticket = b"%d" % number
+    session.post.routes[peer].send(peer, context.box.number, tag, False, ticket, spans)
+    return transfer
+
+
+def receive(
+    context: Context, call: str, buffer: Any, source: Any, tag: Any, status: Status | None
+) -> Any:
+    """It comes after all receives that have been posted, so it takes only what they leave."""
+    if not (key := _key(context, source, tag, buffer)):
+        return _from_nobody(status)
+    session, box, (peer, wanted), hand = context.session, context.box, key, []  # type: ignore[var-annotated]
+    post = session.post
+    rung = post.bell.rung()
+    if not post.take(box, peer, wanted, hand):
+        post.bell.sleep(rung, 0.001, True)  # A proper wait takes longer to set up than an answer.
+        if not post.take(box, peer, wanted, hand):
+            attempt = partial(post.take, box, peer, wanted, hand)
+            session.wait(call, attempt, context.group.ranks if peer is None else [peer])
+    parts = _accept(session, hand[0])
+    if status is not None:
+        status._set(*_envelope(context, hand[0]))
+    return load(parts) if buffer is OBJECT else _fill(buffer, parts)
+
+
+def probe(context: Context, call: str | None, source: Any, tag: Any, status: Status | None) -> bool:
+    """Without the name of a `call`, it does not wait."""
+    if not (key := _key(context, source, tag, OBJECT)):
+        return not _from_nobody(status)
+    post = context.session.post
+
+    def look() -> Letter | None:
+        post.sort()
+        with post.lock:
+            return context.box.find(*key)
+
+    if not (letter := look()) and call:
+        wakers = context.group.ranks if key[0] is None else [key[0]]
+        letter = context.session.wait(call, look, wakers)
+    if letter and status is not None:
+        status._set(*_envelope(context, letter))
+    return bool(letter)
+
+
+def post_receive(context: Context, buffer: Any, source: Any, tag: Any) -> Transfer:
+    if not (key := _key(context, source, tag, buffer)):
+        return FROM_NOBODY
+    session, box, transfer = context.session, context.box, _Receive(context, buffer, key)
+    if kernel and not session.post.has_posted:
+        kernel.poll_early()
+    session.post.has_posted = True
+    with session.post.lock:
+        if letter := box.find(*key):
+            box.remove(letter)
+            transfer(letter)
+        else:
+            session.posted.add(transfer)
+            box.posted[transfer] = key
+    session.post.sort()
+    return transfer
+
+
+class _Receive(Transfer):
+    def __init__(self, context: Context, buffer: Any, key: Key):
+        self.is_done, self.session = False, context.session
+        self.wakers = context.group.ranks if key[0] is None else [key[0]]
+        self._context = context
+        self._buffer = tuple(buffer) if isinstance(buffer, list) else buffer
+        self._parts: Parts = []
+        self._error: Exception | None = None
+
+    def __call__(self, letter: Letter) -> None:
+        """From whichever wait or thread sorts the letters; after an interrupt, again."""
+        if self.is_done:
+            return
+        parts = _accept(self._context.session, letter)
+        self.envelope = _envelope(self._context, letter)
+        try:
+            if self._buffer is OBJECT:
+                self._parts = parts
+            else:
+                _fill(self._buffer, parts)
+        except Exception as error:
+            self._error = error
+        self._end()
+        letter[4].clear()  # The box remembers the letter.
+
+    def result(self, unpickle: bool) -> Any:
+        parts, self._parts = self._parts, []
+        if self._error:
+            raise self._error
+        return load(parts) if parts and unpickle else None
+
+    def cancel(self) -> None:
+        with self._context.session.post.lock:
+            if self._context.box.posted.pop(self, None):
+                self.is_cancelled = True
+                self._end()
+
+    def _end(self) -> None:
+        self.is_done, self._buffer = True, None
+        self._context.session.posted.discard(self)
+
+
+def _key(context: Context, source: Any, tag: Any, buffer: Any) -> Key | None:
+    """Check a receive's arguments before it takes a message. None for PROC_NULL."""
+    if type(tag) is not int or not ANY_TAG <= tag <= _MAX_TAG:
+        tag = ANY_TAG if operator.index(tag) == ANY_TAG else _check_tag(tag)
+    if type(source) is not int or source not in context.sources:
+        if (source := operator.index(source)) == PROC_NULL:
+            return None
+        if source != ANY_SOURCE:
+            context.check_rank("source", source)
+    if buffer is not OBJECT and (
+        not kernel or kernel.span_of_buffer(buffer, True) is NotImplemented
+    ):
+        Buffer(buffer, True).room()
+    process.local.thread  # noqa: B018
+    return context.sources[source], None if tag == ANY_TAG else tag
+
+
+def _check_tag(given: Any) -> int:
+    if not 0 <= (tag := operator.index(given)) <= _MAX_TAG:
+        raise MPIError(ERR_TAG, f"tag must be from 0 to {_MAX_TAG}, not {tag}")
+    return tag
+
+
+def _from_nobody(status: Status | None) -> Any:
+    if status is not None:
+        status._set(*FROM_NOBODY.envelope)
+
+
+def _accept(session: Session, letter: Letter) -> Parts:
+    _, sender, _, _, (ticket, *parts) = letter
+    if ticket and (route := session.post.routes.get(sender)):
+        route.send(sender, session.receipts.number, int(ticket), False, b"", [])
+    return parts
+
+
+def _envelope(context: Context, letter: Letter) -> tuple[int, int, int]:
+    _, sender, tag, _, parts = letter
+    return context.members[sender], tag, sum(map(len, parts[1:]))
+
+
+def _fill(given: Any, parts: Parts) -> None:
+    data = parts[0] if len(parts) == 1 else bytearray().join(parts)
+    if kernel and kernel.fill_buffer(given, data) is True:
+        return
+    address, room = (buffer := Buffer(given, True)).room()
+    if len(data) > room:
+        raise MPIError(
+            ERR_TRUNCATE,
+            f"message truncated: it has {len(data)} bytes, but the buffer has room for {room} "
+            f"({room // buffer.datatype.extent} {buffer.datatype}). It has been dropped.",
+        )
+    array_at((address, len(data))).data[:] = data

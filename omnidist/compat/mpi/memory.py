@@ -1,0 +1,124 @@
+"""The memory behind a buffer, a DLPack object, or an object with CUDA's array interface."""
+
+import ctypes
+import math
+import os
+import pickle
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from omnidist.transport.spans import Span, span_of
+
+_DLPACK_CPU, _DLPACK_PINNED = 1, 3
+# By kind and lanes. A complex long double has too many bits for one lane.
+_DLPACK_KINDS = {(0, 1): "i", (1, 1): "u", (2, 1): "f", (2, 2): "c", (5, 1): "c", (6, 1): "b"}
+_IN_PIECES = "the buffer's elements do not lie in one piece. Give MPI a contiguous copy."
+_ON_A_DEVICE = "the buffer is on a GPU. Copy it to the CPU, or use omnidist's own collectives."
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class Memory(NamedTuple):
+    span: Span
+    code: str  # of its elements' type, which MPI may not know
+    holder: object
+
+
+class _DLTensor(ctypes.Structure):
+    """NumPy could read one, but not if it holds long doubles or bfloat16."""
+
+    _fields_ = (
+        ("data", ctypes.c_size_t),
+        ("device", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("kind", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("offset", ctypes.c_uint64),
+    )
+
+
+def find_memory(given: Any, writable: bool) -> Memory:
+    if given is None:
+        return Memory((0, 0), "B", None)
+    if isinstance(given, np.ndarray) and given.dtype.kind in "mM":  # They export no buffer.
+        given = given.view(np.int64)
+    try:
+        view = memoryview(given)
+    except TypeError:
+        if hasattr(given, "__dlpack__"):
+            return _from_dlpack(given)
+        if hasattr(given, "__cuda_array_interface__"):
+            return _from_interface(given, writable)
+        raise TypeError(
+            f"a {type(given).__name__} is no buffer. MPI's capitalised calls take arrays and "
+            "tensors; those in lower case take any object."
+        ) from None
+    if not view.contiguous:
+        raise BufferError(_IN_PIECES)
+    _check_access(writable, view.readonly)
+    if "O" in re.sub(":[^:]*:", "", view.format):  # but for the names of fields
+        raise TypeError("an array of objects is no buffer. Use the call's name in lower case.")
+    span = span_of(np.frombuffer(pickle.PickleBuffer(view).raw(), np.uint8))  # in either order
+    return Memory(span, view.format.lstrip("@=<"), view)
+
+
+def _from_dlpack(given: Any) -> Memory:
+    if isinstance(given, torch.Tensor) and given.is_neg():
+        raise BufferError("the tensor is a negated view. Give MPI its resolve_neg().")
+    if given.__dlpack_device__()[0] not in (_DLPACK_CPU, _DLPACK_PINNED):
+        raise BufferError(_ON_A_DEVICE)
+    capsule = given.__dlpack__()  # As long as nobody renames it, it frees what it holds.
+    tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+    shape, unit = tensor.shape[: tensor.ndim], tensor.bits * tensor.lanes // 8
+    length = _length(shape, tensor.strides and tensor.strides[: tensor.ndim], 1) * unit
+    code = f"{_DLPACK_KINDS.get((tensor.kind, tensor.lanes), '?')}{unit}"
+    return Memory((tensor.data + tensor.offset, length), code, (capsule, given))
+
+
+def _from_interface(given: Any, writable: bool) -> Memory:
+    """Managed and pinned memory have that interface too."""
+    interface = given.__cuda_array_interface__
+    (address, is_readonly), dtype = interface["data"], np.dtype(interface["typestr"])
+    _check_access(writable, is_readonly)
+    length = _length(interface["shape"], interface.get("strides"), dtype.itemsize)
+    if length and not _is_readable(address):
+        raise BufferError(_ON_A_DEVICE)
+    return Memory((address or 0, length), dtype.str.lstrip("|<"), given)
+
+
+def _check_access(writable: bool, is_readonly: bool) -> None:
+    if writable and is_readonly:
+        raise BufferError("the buffer is read-only, but this call writes into it")
+
+
+def _length(shape: list[int], strides: list[int] | None, unit: int) -> int:
+    """Raises unless the elements lie in C's order or Fortran's, with no gaps."""
+    axes = [axis for axis in zip(shape, strides or (), strict=False) if axis[0] > 1]
+    if math.prod(shape) and not any(
+        all(
+            stride == unit * math.prod(n for n, _ in order[:at])
+            for at, (_, stride) in enumerate(order)
+        )
+        for order in (axes, axes[::-1])
+    ):
+        raise BufferError(_IN_PIECES)
+    return math.prod(shape) * unit
+
+
+def _is_readable(address: int) -> bool:
+    """Where the process would crash, the system only refuses."""
+    ends = os.pipe()
+    try:
+        return bool(os.write(ends[1], (ctypes.c_char * 1).from_address(address)))
+    except OSError:
+        return False
+    finally:
+        for end in ends:
+            os.close(end)

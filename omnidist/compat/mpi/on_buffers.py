@@ -1,0 +1,190 @@
+"""The capitalised collectives. The kernel makes the whole call, or else hands it on."""
+
+import itertools
+import marshal
+from typing import Any
+
+import numpy as np
+
+from omnidist.compat.mpi.buffers import WIRES, Buffer, is_in_place, kernel
+from omnidist.compat.mpi.dealing import (
+    BARRIER,
+    BROADCAST,
+    GATHER,
+    REDUCE,
+    VECTOR,
+    Collective,
+    Route,
+    move,
+)
+from omnidist.compat.mpi.operations import Array, OnArrays, Op, name_of, on_arrays
+from omnidist.compat.mpi.session import Context
+from omnidist.errors import MismatchError, short_path
+from omnidist.exchange.call import Call
+from omnidist.exchange.plan import BUCKET_BYTES
+from omnidist.exchange.tracing import eager
+from omnidist.transport import base
+from omnidist.transport.spans import Span, Spans, array_at, span_of
+
+_NOTHING = 0, 0
+
+
+def on_buffers(
+    context: Context, collective: Collective, sendbuf: Any, recvbuf: Any, root: Any, op: Any = None
+) -> None:
+    outcome = NotImplemented
+    if channel := context.group.transport.channel:
+        arguments = collective.kind, sendbuf, recvbuf, op._code if type(op) is Op else -1, root
+        exchange = kernel.attempt_on_buffers
+        outcome = context.attempt(
+            collective.name, exchange, channel, collective.signature, arguments
+        )
+    if outcome is not True:
+        _plainly(context, collective, sendbuf, recvbuf, root, op, has_tried=outcome is None)
+
+
+@eager
+def _plainly(
+    context: Context,
+    collective: Collective,
+    sendbuf: Any,
+    recvbuf: Any,
+    root: Any,
+    op: Any,
+    has_tried: bool,
+) -> None:
+    with Call(collective.name, has_tried, context.group) as call:
+        route = Route(collective, context.check_rank("root", root), context.rank, context.size)
+        call.options = f"root={route.root}" * collective.has_root
+        if collective.pattern == BARRIER:
+            call.all_gather()
+        elif collective.pattern == REDUCE:
+            _reduce(call, route, sendbuf, recvbuf, op)
+        else:
+            _deal(call, route, sendbuf, recvbuf)
+    if context.session.posted:
+        context.session.post.sort()
+
+
+def _deal(call: Call, route: Route, sendbuf: Any, recvbuf: Any) -> None:
+    held: list[object] = []
+    sent, received = _plan(route, sendbuf, recvbuf, held)
+    own = [length for _, length in sent], [length for _, length in received]
+    call.length += sum(own[0])
+    lengths, rooms = zip(*map(marshal.loads, call.all_gather(marshal.dumps(own))), strict=True)
+    for receiver in route.receivers:
+        for sender in route.senders:
+            length = lengths[sender][receiver if route.collective.is_personal else 0]
+            if length != rooms[receiver][sender]:
+                raise _misfit(call, sender, length, receiver, rooms[receiver][sender])
+    with call.guarded():
+        messages = ([[span] for span in spans] for spans in (sent, received))
+        move(call.group.transport, call.signature(), route, list(lengths), *messages)
+        call.group.exchanges += 1
+
+
+def _plan(route: Route, sendbuf: Any, recvbuf: Any, held: list[object]) -> tuple[Spans, Spans]:
+    """What this rank sends, to each or to all, and its room for what each rank sends."""
+    collective, root, rank, size = route
+
+    def one(given: Any, writable: bool) -> Span:
+        held.append(buffer := Buffer(given, writable))
+        return buffer.one()
+
+    def each(given: Any, writable: bool) -> Spans:
+        held.append(buffer := Buffer(given, writable, bool(collective.kind & VECTOR)))
+        return buffer.vector(size) if collective.kind & VECTOR else buffer.blocks(size)
+
+    sent, received = [], [_NOTHING] * size
+    if collective.pattern == BROADCAST:
+        received[root] = one(recvbuf, rank != root)
+        sent = [received[root]] if rank == root else []
+    elif collective.pattern == GATHER:
+        if receives := rank in route.receivers:
+            received = each(recvbuf, True)
+        sent = [received[rank] if receives and is_in_place(sendbuf) else one(sendbuf, False)]
+    elif collective.has_root:
+        sent = each(sendbuf, False) if rank == root else []
+        received[root] = sent[root] if sent and is_in_place(recvbuf) else one(recvbuf, True)
+    else:
+        received = each(recvbuf, True)
+        if is_in_place(sendbuf):
+            held += (copies := [array_at(span).copy() for span in received])
+            sent = list(map(span_of, copies))
+        else:
+            sent = each(sendbuf, False)
+    return sent, received
+
+
+def _misfit(call: Call, sender: int, length: int, receiver: int, room: int) -> MismatchError:
+    """All ranks raise it, with each one's line."""
+    infos, name = call.compare_calls(), lambda rank: call.group.name_members([rank])
+    return MismatchError(
+        f"the buffers of {call.name} do not fit{call.group.in_group}:\n"
+        f"  {name(sender)} sends {length} bytes, at {short_path(infos[sender].site)}\n"
+        f"  {name(receiver)} expects {room} from it, at {short_path(infos[receiver].site)}"
+    )
+
+
+def _reduce(call: Call, route: Route, sendbuf: Any, recvbuf: Any, op: Op) -> None:
+    if not isinstance(op, Op):
+        raise TypeError(f"op must be one of MPI's operations, such as MPI.SUM, not {op!r}")
+    receives = route.rank in route.receivers
+    target = Buffer(recvbuf, True) if receives else None
+    source = target if target and is_in_place(sendbuf) else Buffer(sendbuf, False)
+    values, results = _elements(source), _elements(target or source)
+    if (values.dtype, values.size) != (results.dtype, results.size):
+        raise ValueError(
+            f"{call.name} was given {values.size} {values.dtype} to send, but room for "
+            f"{results.size} {results.dtype}"
+        )
+    combine = on_arrays(op, source.datatype)
+    call.options = ", ".join(
+        filter(None, [f"{values.size} {values.dtype}", name_of(op), call.options])
+    )
+    call.length += values.nbytes
+    call.all_gather()  # Nothing is written unless the ranks agree.
+    wire = WIRES.get(values.dtype.str[1:])
+    if wire is not None and op._code >= 0:
+        if receives:
+            results[:] = values
+        root = route.root if route.collective.has_root else base.EVERYONE
+        arguments = [span_of(results)], wire, base.Op(op._code), 1.0, root
+        call.agreed(call.exchange(call.group.transport.reduce, call.signature(), *arguments))
+        return
+    # A user's function may count on seeing all elements at once.
+    step = max(1, values.size if op._function else BUCKET_BYTES // (values.itemsize * route.size))
+    with call.guarded():
+        if np.may_share_memory(values, results) and source is not target:
+            values = values.copy()
+        for start in range(0, values.size, step):
+            _fold(call, route, values[start : start + step], results[start : start + step], combine)
+        call.group.exchanges += 1
+
+
+def _elements(buffer: Buffer) -> Array:
+    buffer.check_elements()
+    return array_at(buffer.one()).view(buffer.datatype._dtype)
+
+
+def _fold(call: Call, route: Route, values: Array, results: Array, combine: OnArrays) -> None:
+    """On the root, in rank order."""
+    transport, signature, (collective, root, rank, size) = (
+        call.group.transport,
+        call.signature(),
+        route,
+    )
+    rows = np.empty((size if rank == root else 0, values.size), values.dtype)
+    gathering = route._replace(collective=_GATHER)
+    places = [[span_of(row)] for row in rows]
+    move(transport, signature, gathering, [[values.nbytes]] * size, [[span_of(values)]], places)
+    if rank == root:
+        with np.errstate(all="ignore"):
+            for earlier, later in itertools.pairwise(rows):
+                combine(earlier, later)
+        results[:] = rows[-1]
+    if not collective.has_root:
+        transport.broadcast(signature, [span_of(results)], root)
+
+
+_GATHER = Collective("Gather", GATHER)

@@ -1,0 +1,126 @@
+"""The collectives in lower case, on anything that pickles."""
+
+import functools
+import marshal
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from omnidist.compat.mpi.buffers import kernel, span_of_bytes
+from omnidist.compat.mpi.dealing import ALL, BROADCAST, GATHER, REDUCE, Collective, Route, move
+from omnidist.compat.mpi.operations import PROD, SUM, Op
+from omnidist.compat.mpi.pickling import Parts, dump, load
+from omnidist.compat.mpi.session import Context
+from omnidist.exchange.call import Call
+from omnidist.exchange.tracing import eager
+from omnidist.transport.letters import new_part
+from omnidist.transport.spans import Spans
+
+_INLINE_BYTES = 32 << 10  # So much may go to all ranks in the first exchange, from all together.
+
+Arguments = tuple[Collective, int, list[Parts]]  # with the root, and what this rank sends
+
+
+def on_objects(
+    context: Context, collective: Collective, given: Any, root: Any, has_tried: bool = False
+) -> list[Any]:
+    """The object from each rank that sends to this one."""
+    try:
+        if type(root) is not int or not 0 <= root < context.size:
+            root = context.check_rank("root", root)
+        if collective.starts_at_root and context.rank != root:
+            parcels = []
+        elif collective.is_personal:
+            parcels = list(map(dump, _one_for_each(given, context.size)))
+        else:
+            parcels = [dump(given)]
+    except BaseException:
+        context.group.rejected_calls += 1  # The peers have not seen this call.
+        raise
+    outcome, signature, arguments = None, collective.signature ^ root, (collective, root, parcels)
+    if not has_tried:
+        outcome = context.attempt(collective.name, _exchange, context, signature, arguments)
+    if outcome is None or outcome is NotImplemented:
+        outcome = _in_a_call(context, signature, arguments, has_tried=outcome is None)
+    return list(map(load, outcome))
+
+
+def reduce_objects(
+    context: Context, collective: Collective, given: Any, op: Callable[[Any, Any], Any], root: Any
+) -> Any:
+    """In rank order. Every rank that wants the result computes it, unless there are many."""
+    outcome, channel = NotImplemented, context.group.transport.channel
+    if type(given) is np.ndarray and (op is SUM or op is PROD) and channel and _is_usual(given):
+        assert isinstance(op, Op)
+        result = np.empty_like(given)
+        arguments = REDUCE | (collective.kind & ALL), given, result, op._code, root
+        exchange, signature = kernel.attempt_on_buffers, collective.signature + hash(given.shape)
+        outcome = context.attempt(collective.name, exchange, channel, signature, arguments)
+        if outcome is True:
+            return None if collective.has_root and context.rank != root else result
+    if collective.has_root or context.size == 2:
+        values = on_objects(context, collective, given, root, has_tried=outcome is None)
+        return functools.reduce(op, values) if values else None
+    values = on_objects(context, _ALLREDUCE_IN, given, 0, has_tried=outcome is None)
+    return on_objects(context, _ALLREDUCE_OUT, values and functools.reduce(op, values), 0)[0]
+
+
+_ALLREDUCE_IN = Collective("allreduce", GATHER)
+_ALLREDUCE_OUT = Collective("allreduce", BROADCAST)
+
+
+def _is_usual(array: Any) -> bool:
+    """Whether Python's operators would give an array just like it."""
+    return bool(array.ndim and array.flags.c_contiguous)
+
+
+def _one_for_each(given: Any, size: int) -> list[Any]:
+    items = [None] * size if given is None else list(given)
+    if len(items) != size:
+        raise ValueError(f"{size} ranks need as many items, not {len(items)}")
+    return items
+
+
+@eager
+def _in_a_call(
+    context: Context, signature: int, arguments: Arguments, has_tried: bool
+) -> list[Parts]:
+    collective, root, parcels = arguments
+    with Call(collective.name, has_tried, context.group) as call:
+        call.options = f"root={root}" * collective.has_root
+        call.length += sum(len(part) for parts in parcels for part in parts)
+        exchange = functools.partial(_exchange, context)
+        received = call.agreed(call.exchange(exchange, signature, arguments))
+    if context.session.posted:
+        context.session.post.sort()
+    return received
+
+
+def _exchange(context: Context, signature: int, arguments: Arguments) -> list[Parts] | None:
+    """All ranks first see a table of each one's parts: the short ones, and the others' lengths."""
+    (collective, root, parcels), transport = arguments, context.group.transport
+    rank, size = context.rank, context.size
+    most = _INLINE_BYTES // (size * (len(parcels) or 1))
+    table = [[len(part) if len(part) > most else part for part in parts] for parts in parcels]
+    has_more = table != parcels
+    rows = transport.all_gather(signature, marshal.dumps(table) + (b"+" if has_more else b"."))
+    if rows is None:
+        return None
+    route, index = Route(collective, root, rank, size), rank if collective.is_personal else 0
+    tables = list(map(marshal.loads, rows))
+    received: list[Parts] = [
+        each[index] if each and rank in route.receivers else [] for each in tables
+    ]
+    if any(row.endswith(b"+") for row in rows):
+        lengths = [[sum(n for n in parts if type(n) is int) for parts in each] for each in tables]
+        sent = [[span_of_bytes(part) for part in parts if len(part) > most] for parts in parcels]
+        rooms: list[Spans] = []
+        for parts in received:
+            rooms.append([])
+            for at, part in enumerate(parts):
+                if type(part) is int:
+                    parts[at] = new_part(part)
+                    rooms[-1].append(span_of_bytes(parts[at]))
+        move(transport, signature, route, lengths, sent, rooms)
+    return [parts for parts in received if parts]

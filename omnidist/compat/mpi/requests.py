@@ -1,0 +1,200 @@
+"""`Request`: waiting for messages that have been begun, and asking after them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from omnidist.compat.mpi.basics import ERR_REQUEST, UNDEFINED, Handle, MPIError
+from omnidist.compat.mpi.matching import SENT, Transfer
+from omnidist.compat.mpi.session import check_current
+from omnidist.compat.mpi.status import Status
+
+Requests = Sequence["Request"]
+Statuses = list[Status] | None
+
+
+class Request(Handle):
+    """Once a wait or a test has completed it, it is falsy and equal to REQUEST_NULL.
+
+    The calls in lower case also give the object that was received, or else None.
+    """
+
+    def __init__(self, request: "Request | None" = None):
+        self._transfer: Transfer | None = None if request is None else request._transfer
+
+    def Wait(self, status: Status | None = None) -> bool:
+        return _one(self, "Wait", status, False)[0]
+
+    def wait(self, status: Status | None = None) -> Any:
+        return _one(self, "wait", status, True)[1]
+
+    def Test(self, status: Status | None = None) -> bool:
+        return _one(self, None, status, False)[0]
+
+    def test(self, status: Status | None = None) -> tuple[bool, Any]:
+        return _one(self, None, status, True)
+
+    def Get_status(self, status: Status | None = None) -> bool:
+        """A test that leaves it active."""
+        if is_done := not self or bool(_done([self], None)):
+            _describe(self._transfer or SENT, status)
+        return is_done
+
+    def Cancel(self) -> None:
+        """A receive that no message has matched yet. It must still be waited for."""
+        self._active().cancel()
+
+    def Free(self) -> None:
+        """What it stood for goes on."""
+        self._active()
+        self._transfer = None
+
+    get_status, cancel = Get_status, Cancel
+
+    @classmethod
+    def Waitany(cls, requests: Requests, status: Status | None = None) -> int:
+        return _any(requests, "Waitany", status, False)[0]
+
+    @classmethod
+    def waitany(cls, requests: Requests, status: Status | None = None) -> tuple[int, Any]:
+        return _any(requests, "waitany", status, True)[::2]
+
+    @classmethod
+    def Testany(cls, requests: Requests, status: Status | None = None) -> tuple[int, bool]:
+        return _any(requests, None, status, False)[:2]
+
+    @classmethod
+    def testany(cls, requests: Requests, status: Status | None = None) -> tuple[int, bool, Any]:
+        return _any(requests, None, status, True)
+
+    @classmethod
+    def Waitall(cls, requests: Requests, statuses: Statuses = None) -> bool:
+        return _all(requests, "Waitall", statuses, False)[0]
+
+    @classmethod
+    def waitall(cls, requests: Requests, statuses: Statuses = None) -> Any:
+        return _all(requests, "waitall", statuses, True)[1]
+
+    @classmethod
+    def Testall(cls, requests: Requests, statuses: Statuses = None) -> bool:
+        return _all(requests, None, statuses, False)[0]
+
+    @classmethod
+    def testall(cls, requests: Requests, statuses: Statuses = None) -> tuple[bool, Any]:
+        return _all(requests, None, statuses, True)
+
+    @classmethod
+    def Waitsome(cls, requests: Requests, statuses: Statuses = None) -> list[int] | None:
+        return _some(requests, "Waitsome", statuses, False)[0]
+
+    @classmethod
+    def waitsome(cls, requests: Requests, statuses: Statuses = None) -> tuple[Any, Any]:
+        return _some(requests, "waitsome", statuses, True)
+
+    @classmethod
+    def Testsome(cls, requests: Requests, statuses: Statuses = None) -> list[int] | None:
+        return _some(requests, None, statuses, False)[0]
+
+    @classmethod
+    def testsome(cls, requests: Requests, statuses: Statuses = None) -> tuple[Any, Any]:
+        return _some(requests, None, statuses, True)
+
+    def _active(self) -> Transfer:
+        if not self._transfer:
+            raise MPIError(ERR_REQUEST, "the request is REQUEST_NULL, or has been completed")
+        return self._transfer
+
+    def __bool__(self) -> bool:
+        return self._transfer is not None
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Request) and not (self or other))
+
+    __hash__ = Handle.__hash__
+
+
+REQUEST_NULL = Request()
+REQUEST_NULL._constant = "REQUEST_NULL"
+
+
+def request_for(transfer: Transfer) -> Request:
+    request = Request()
+    request._transfer = transfer
+    return request
+
+
+def finish(transfer: Transfer, call: str) -> None:
+    _is_over(request_for(transfer), call)
+
+
+# These wait if they are given the name of a call, and else only look.
+
+
+def _done(requests: Requests, call: str | None) -> list[int]:
+    """Of the active requests, those that are done. There must be an active one."""
+    transfers = {at: each for at, request in enumerate(requests) if (each := request._transfer)}
+    session = next((each.session for each in transfers.values() if not each.is_done), None)
+
+    def look() -> list[int] | None:
+        if session:
+            session.post.sort()
+        return [at for at, each in transfers.items() if each.is_done] or None
+
+    if session:
+        check_current(session)
+    if not (done := look()) and call and session:
+        done = session.wait(call, look, {r for each in transfers.values() for r in each.wakers})
+    return done or []
+
+
+def _complete(request: Request, status: Status | None, unpickle: bool) -> Any:
+    transfer, request._transfer = request._transfer or SENT, None
+    _describe(transfer, status)
+    return transfer.result(unpickle)
+
+
+def _describe(transfer: Transfer, status: Status | None) -> None:
+    if status is not None:
+        status._set(*transfer.envelope, transfer.is_cancelled)
+
+
+def _complete_each(requests: Requests, statuses: Statuses, unpickle: bool) -> list[Any]:
+    if statuses is None:
+        return [_complete(request, None, unpickle) for request in requests]
+    statuses += [Status() for _ in requests[len(statuses) :]]
+    return [_complete(*pair, unpickle) for pair in zip(requests, statuses, strict=False)]
+
+
+def _is_over(request: Request, call: str | None) -> bool:
+    transfer = request._transfer
+    return not transfer or transfer.is_done or bool(_done([request], call))
+
+
+def _one(request: Request, call: str | None, status: Any, unpickle: bool) -> tuple[bool, Any]:
+    return (
+        (True, _complete(request, status, unpickle)) if _is_over(request, call) else (False, None)
+    )
+
+
+def _any(
+    requests: Requests, call: str | None, status: Any, unpickle: bool
+) -> tuple[int, bool, Any]:
+    if not any(requests):
+        return UNDEFINED, True, _complete(REQUEST_NULL, status, unpickle)
+    if done := _done(requests, call):
+        return done[0], True, _complete(requests[done[0]], status, unpickle)
+    return UNDEFINED, False, None
+
+
+def _all(requests: Requests, call: str | None, statuses: Any, unpickle: bool) -> tuple[bool, Any]:
+    if all(_is_over(request, call) for request in requests):
+        return True, _complete_each(requests, statuses, unpickle)
+    return False, None
+
+
+def _some(
+    requests: Requests, call: str | None, statuses: Any, unpickle: bool
+) -> tuple[list[int] | None, Any]:
+    if not any(requests):
+        return None, None
+    done = _done(requests, call)
+    return done, _complete_each([requests[at] for at in done], statuses, unpickle)
