@@ -22,6 +22,8 @@ from omnidist.testing import RankPool
 from ranks import agreed, mlp, noise
 
 PAGES = sorted([*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")])
+# These pages list or mention names without explaining them.
+NOT_THE_MANUAL = ("reference", "performance", "transport", "migrating", "platforms", "examples")
 SOURCES = sorted((REPOSITORY / "omnidist").rglob("*.py"))
 
 
@@ -109,7 +111,7 @@ train_one_epoch = barrier
 """
 
 
-def test_the_rl_and_stopping_pages_code_runs(tmp_path):
+def test_the_rl_helpers_code_runs(tmp_path):
     def run(blocks):
         names = {"folder": tmp_path}
         for block in [RL_CONTEXT, *blocks, next(b for b in blocks if "load_checkpoint" in b)]:
@@ -117,7 +119,8 @@ def test_the_rl_and_stopping_pages_code_runs(tmp_path):
         return names["summaries"]["return"].mean, names["normalizer"].mean[0].item(), names["local"]
 
     with RankPool(2) as pool:  # of its own, since the code changes the folder and signal handlers
-        blocks = code_in("docs/rl.md") + code_in("docs/stopping.md")
+        pages = ("rl", "checkpoints", "speedup", "stopping")
+        blocks = [block for page in pages for block in code_in(f"docs/{page}.md")]
         assert pool.run(run, blocks) == [(0.5, 0.5, 0), (0.5, 0.5, 1)]
 
 
@@ -180,10 +183,8 @@ def test_no_page_but_the_reference_lists_signatures():
 
 
 def test_every_public_name_and_setting_is_explained():
-    text = "".join(
-        read(f"docs/{page}.md")
-        for page in ("api", "rl", "groups", "messages", "stopping", "trainers", "logging")
-    )
+    pages = [page for page in PAGES if page.parent.name == "docs"]
+    text = "".join(read(page) for page in pages if page.stem not in NOT_THE_MANUAL)
     assert [name for name in omnidist.__all__ if not re.search(rf"`{name}\b", text)] == []
     settings = set(re.findall(r"\bOMNIDIST_[A-Z_]+", "".join(map(read, SOURCES))))
     assert settings == set(re.findall(r"^\| `(OMNIDIST_\w+)`", read("docs/api.md"), re.MULTILINE))
