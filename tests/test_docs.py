@@ -50,7 +50,7 @@ loss = lambda actor, x: (actor(x) - x.sum(1, keepdim=True)).square().mean()
 
 
 def test_the_guides_script_learns(jobs):
-    script = code_in("docs/guide.md")[0]
+    [script] = code_in("docs/guide.md")
     (jobs.folder / "guide.py").write_text(script)
     result = jobs.start([sys.executable, "guide.py"]).finish()
     result.succeeded()
@@ -59,25 +59,26 @@ def test_the_guides_script_learns(jobs):
 
 
 def recipe(marker):
-    [block] = [block for block in code_in("docs/guide.md")[1:] if marker in block]
+    [block] = [block for block in code_in("docs/recipes.md") if marker in block]
     return block
 
 
-def test_the_guides_sb3_recipe_learns(pools, tmp_path):
+def test_the_sb3_pages_code_learns(pools, tmp_path):
     def run(block):
         with contextlib.redirect_stdout(io.StringIO()) as output, mock.patch.dict(os.environ):
             os.environ["SB3_LOGDIR"] = str(tmp_path)
             exec(block, {"od": omnidist, "steps": 6144})
         return list(map(float, re.findall(r"ep_rew_mean +\| (\S+)", output.getvalue())))
 
-    block = recipe("distribute").replace('"cartpole"', repr(str(tmp_path / "cartpole")))
+    [block] = code_in("docs/sb3.md")
+    block = block.replace('"cartpole"', repr(str(tmp_path / "cartpole")))
     returns, of_rank_1 = pools(2, "shm").run(run, block)
     assert len(returns) == 6 and returns[-1] > 1.5 * returns[0] and of_rank_1 == []
     assert os.listdir(tmp_path) == ["cartpole.zip"]
 
 
 @pytest.mark.parametrize("marker", ["lerp_", "GradScaler", "torch.compile"])
-def test_the_guides_recipes_train_as_one_process_on_the_whole_batch(pools, marker):
+def test_the_recipes_train_as_one_process_on_the_whole_batch(pools, marker):
     def run(block, ranks=None):
         ranks = ranks or [omnidist.get_rank()]
         data = [torch.cat([noise(10 * step + r, 8, 5) for r in ranks]) for step in range(20)]
