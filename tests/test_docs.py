@@ -179,8 +179,8 @@ def test_the_reference_is_up_to_date():
 
 
 def test_no_page_but_the_reference_lists_signatures():
-    for page in ("docs/api.md", "docs/rl.md", "docs/groups.md", "docs/messages.md"):
-        assert re.findall(r"^\| `\w+\(\w.*", read(page), re.MULTILINE) == [], page
+    for page in ("api", "rl", "checkpoints", "launching", "settings", "groups", "messages"):
+        assert re.findall(r"^\| `\w+\(\w.*", read(f"docs/{page}.md"), re.MULTILINE) == [], page
 
 
 def test_every_public_name_and_setting_is_explained():
@@ -188,7 +188,7 @@ def test_every_public_name_and_setting_is_explained():
     text = "".join(read(page) for page in pages if page.stem not in NOT_THE_MANUAL)
     assert [name for name in omnidist.__all__ if not re.search(rf"`{name}\b", text)] == []
     settings = set(re.findall(r"\bOMNIDIST_[A-Z_]+", "".join(map(read, SOURCES))))
-    assert settings == set(re.findall(r"^\| `(OMNIDIST_\w+)`", read("docs/api.md"), re.MULTILINE))
+    assert settings == set(re.findall(r"(?m)^\| `(OMNIDIST_\w+)`", read("docs/settings.md")))
     public = {name for name, item in vars(omnidist).items() if not inspect.ismodule(item)}
     assert {name for name in public if name[0] != "_"} == set(omnidist.__all__)
 
