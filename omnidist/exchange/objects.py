@@ -42,6 +42,11 @@ def dump(obj: object, large: list[memoryview] | None = None) -> bytes:
     return b"".join(file.pieces)
 
 
+def gather_small(call: Call, obj: object) -> list[Any]:
+    """A copy of every rank's, in one exchange. For omnidist's own values; `share` is for users'."""
+    return list(map(pickle.loads, call.all_gather(dump(obj))))
+
+
 def share(call: Call, obj: object, keeps_copy: bool) -> list[Parcel]:
     """Every rank's object. This rank's own can be opened only if it keeps a copy."""
     large: list[memoryview] = []

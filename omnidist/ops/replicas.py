@@ -17,7 +17,7 @@ from omnidist.exchange.digests import digest, digest_tensor
 from omnidist.exchange.memory import is_dense, locate
 from omnidist.exchange.mismatch import check_order, name_sides
 from omnidist.exchange.native import Collective, Kind
-from omnidist.exchange.objects import UNPICKLABLE, dump
+from omnidist.exchange.objects import UNPICKLABLE, gather_small
 from omnidist.exchange.overlap import check_apart
 from omnidist.exchange.plan import check_count, specs_of
 from omnidist.exchange.sparse import overwrite, sparse_broadcast, sparse_mean
@@ -92,8 +92,8 @@ def sync_optimizer(optimizer: Optimizer, src: int = 0) -> None:
                 )
             except UNPICKLABLE as error:
                 raise TypeError(f"the optimizer's state cannot be pickled: {error}") from error
-        parts = call.all_gather(dump((order_of(optimized_names(optimizer)), outline.getvalue())))
-        orders, outlines = zip(*map(pickle.loads, parts), strict=True)
+        parts = gather_small(call, (order_of(optimized_names(optimizer)), outline.getvalue()))
+        orders, outlines = zip(*parts, strict=True)
         check_order(orders, call.group)
         if call.rank != src:
             filler = _Filler(io.BytesIO(outlines[src]), params, tensors)
@@ -126,8 +126,8 @@ def check_synced(target: Target) -> None:
         if call.size == 1:
             return
         others = _other_state(items)
-        payload = dump(([digest_tensor(tensor) for tensor in tensors], others))
-        replicas, states = zip(*map(pickle.loads, call.all_gather(payload)), strict=True)
+        own = [digest_tensor(tensor) for tensor in tensors], others
+        replicas, states = zip(*gather_small(call, own), strict=True)
     for index, name in enumerate(names):
         _require_equal(call, name, [each[index] for each in replicas], _KEEP_EQUAL % "sync_params")
     settings = []

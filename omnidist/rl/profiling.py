@@ -1,13 +1,12 @@
 """Where the time in collectives and messages goes, and which rank the others wait for."""
 
-import pickle
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 from omnidist.exchange.call import Call
-from omnidist.exchange.objects import dump
+from omnidist.exchange.objects import gather_small
 from omnidist.exchange.tracing import eager
 from omnidist.world.group import get_group
 from omnidist.world.membership import Membership
@@ -104,7 +103,7 @@ class _Recorder:
             return
         with self._group, Call("profile") as call:
             call.options = "end"
-            parts: list[Profile] = [pickle.loads(part) for part in call.all_gather(dump(result))]
+            parts: list[Profile] = gather_small(call, result)
         result.rows = [row for part in parts for row in part.rows]
         result._seconds = {rank: part._seconds[rank] for rank, part in enumerate(parts)}
 

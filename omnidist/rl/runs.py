@@ -4,13 +4,13 @@ import functools
 import hashlib
 import itertools
 import os
-import pickle
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn, ParamSpec, TypeVar, cast
 
 from omnidist import world
 from omnidist.exchange.call import Call
+from omnidist.exchange.objects import gather_small
 from omnidist.exchange.tracing import eager
 from omnidist.system.arguments import check_path
 from omnidist.world.process import process
@@ -43,7 +43,7 @@ def run_dir(
                 own: T | OSError = step()
             except OSError as error:
                 own = error
-            results = [pickle.loads(part) for part in call.all_gather(pickle.dumps(own))]
+            results = gather_small(call, own)
             if failed := [rank for rank, each in enumerate(results) if isinstance(each, OSError)]:
                 first, who = results[failed[0]], call.group.name_members(failed)
                 text = f"run_dir cannot {what} on {who}: {first.strerror}"

@@ -1,14 +1,13 @@
 """Pooling the statistics of Gymnasium's normalising wrappers."""
 
 import functools
-import pickle
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from omnidist.exchange.call import Call
-from omnidist.exchange.objects import dump
+from omnidist.exchange.objects import gather_small
 from omnidist.exchange.tracing import eager
 from omnidist.ops.moments import NOTHING, Spread
 
@@ -36,7 +35,7 @@ def sync_normalizers(env: Any, state: Mapping[str, Any] | None = None) -> dict[s
             call.options += ", restoring a state"
             saved = _read_state(state, shapes)
             own = saved if call.rank == 0 else dict.fromkeys(saved, (NOTHING, ""))
-        parts = [pickle.loads(part) for part in call.all_gather(dump(own))]
+        parts = gather_small(call, own)
     pooled = {
         name: (functools.reduce(Spread.merge, [part[name][0] for part in parts]), parts[0][name][1])
         for name in shapes

@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import numbers
-import pickle
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -25,7 +24,7 @@ from omnidist.errors import (
     warn_at_call_site,
 )
 from omnidist.exchange.call import Call
-from omnidist.exchange.objects import dump
+from omnidist.exchange.objects import gather_small
 from omnidist.ops.replicas import check_synced
 
 _MAY_DIFFER = {"seed", "verbose"}
@@ -71,8 +70,7 @@ def check_equal(model: BaseAlgorithm, method: str) -> None:
 
 
 def require_equal(call: Call, settings: Mapping[str, object]) -> None:
-    parts = call.all_gather(dump(dict(settings)))
-    ranks = list(map(pickle.loads, parts))
+    ranks = gather_small(call, dict(settings))
     lines = []
     for key in dict.fromkeys(key for each in ranks for key in each):
         values = [each.get(key) for each in ranks]
@@ -95,7 +93,7 @@ def check_monitors() -> None:
         for each in [this, *this.children(recursive=True)] if call.size > 1 else []:
             with contextlib.suppress(psutil.Error):
                 paths |= {f.path for f in each.open_files() if f.path.endswith(Monitor.EXT)}
-        ranks = list(map(pickle.loads, call.all_gather(dump(paths))))
+        ranks = gather_small(call, paths)
     for path in sorted(set().union(*ranks)) if call.rank == 0 else []:
         if len(writers := [rank for rank, own in enumerate(ranks) if path in own]) > 1:
             return warn_at_call_site(

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import pickle
 import random
 import re
 import traceback
@@ -16,7 +15,7 @@ from torch import Tensor
 from omnidist import world
 from omnidist.errors import OmnidistError
 from omnidist.exchange.call import Call
-from omnidist.exchange.objects import dump
+from omnidist.exchange.objects import gather_small
 from omnidist.exchange.tracing import eager
 from omnidist.exchange.transfers import broadcast, route
 from omnidist.rl.checkpoint import archive
@@ -161,7 +160,7 @@ class _Together:
         if error and not isinstance(error, Exception):
             return
         own = self._describe(error) if error else None
-        reports = [pickle.loads(part) for part in self._call.all_gather(dump((own, self._notes)))]
+        reports = gather_small(self._call, (own, self._notes))
         for rank, (problem, _) in enumerate(reports):
             if problem:
                 raise problem from (error if rank == self._call.rank else None)

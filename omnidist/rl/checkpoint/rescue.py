@@ -4,7 +4,6 @@ After a signal, such a save meets in a group that is formed just for it.
 """
 
 import contextlib
-import pickle
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -12,6 +11,7 @@ from typing import TypeVar
 
 from omnidist.errors import PeerLostError, call_site, short_path
 from omnidist.exchange.call import Call
+from omnidist.exchange.objects import gather_small
 from omnidist.system.signals import USER_SIGNALS, handling, hush_data_loaders, name_signal
 from omnidist.world.communicator import Communicator
 from omnidist.world.forming import form_group
@@ -94,9 +94,7 @@ def _all_have_come_for_it(purpose: tuple[str, str], is_handling: bool) -> bool:
     """A rank may have come from another save, that of its training loop. It then raises, so as to
     reach the one that the others are making; and they try again."""
     with Call("save_checkpoint") as call:
-        reports = [
-            pickle.loads(each) for each in call.all_gather(pickle.dumps((purpose, is_handling)))
-        ]
+        reports = gather_small(call, (purpose, is_handling))
     wanted = [each for each, handles in reports if handles] or [reports[0][0]]
     if purpose not in wanted:
         raise PeerLostError(
