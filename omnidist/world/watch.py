@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
 
 from omnidist.errors import OmnidistError
 from omnidist.system.host import Neighbour
@@ -92,8 +91,7 @@ class Watch:
         """Whether the job has used `split` or messages, so that ranks may go their own ways."""
         if self.has_split or self.uses_mail:
             return True
-        notices = self.board.read(Topic.GROUPS, range(self.size)) or {}
-        return any(_MAIL in notice for notice in notices.values())
+        return any(_MAIL in notice for notice in self._read_all(Topic.GROUPS).values())
 
     def absences(self, group: Membership, ranks: Iterable[int]) -> dict[int, Cause]:
         """Those of its members from which no letter can come any more, and why."""
@@ -118,8 +116,7 @@ class Watch:
     def departures(self, group: Membership) -> list[Departure]:
         """In the order of leaving, as far as the hosts' clocks agree."""
         notices = self.board.read(Topic.GROUPS, group.others) or {}
-        entries = [notice.get(group.id) or notice.get(_END) for notice in notices.values()]
-        return sorted(_departure(*entry) for entry in entries if entry and entry != _OPEN)
+        return sorted(filter(None, (_departure(notice, group) for notice in notices.values())))
 
     def excuse(self, kind: str, cause: Cause | None, whom: Sequence[int] = ()) -> None:
         """None takes it back."""
@@ -140,12 +137,12 @@ class Watch:
 
     def request_to_stop(self) -> int:
         """The signal by which any rank was asked, or 0."""
-        notices = self.board.read(Topic.GROUPS, range(self.size)) or {}
+        notices = self._read_all(Topic.GROUPS)
         return max((notice.get(_STOP, 0) for notice in notices.values()), default=0)
 
     def ended(self) -> dict[int, float]:
         """The ranks that have left the job, and when."""
-        notices = self.board.read(Topic.GROUPS, range(self.size)) or {}
+        notices = self._read_all(Topic.GROUPS)
         return {rank: notice[_END][0] for rank, notice in notices.items() if _END in notice}
 
     def announce_wait(self, wait: Waiting) -> None:
@@ -162,7 +159,7 @@ class Watch:
         self.board.post(Topic.WAITS, {_DEADLOCK: [cause, places]})
 
     def declared_deadlock(self, place: Place) -> Cause | None:
-        for notice in (self.board.read(Topic.WAITS, range(self.size)) or {}).values():
+        for notice in self._read_all(Topic.WAITS).values():
             cause, places = notice.get(_DEADLOCK, (None, ()))
             if place in map(tuple, places):
                 return Cause(*cause)
@@ -182,8 +179,7 @@ class Watch:
 
     def statuses(self) -> dict[int, Status]:
         """Of all ranks, less their exchanges in groups that somebody has left: those end anyway."""
-        waits = self.board.read(Topic.WAITS, range(self.size)) or {}
-        groups = self.board.read(Topic.GROUPS, range(self.size)) or {}
+        waits, groups = self._read_all(Topic.WAITS), self._read_all(Topic.GROUPS)
         statuses = {}
         for rank in waits.keys() & groups.keys():
             status = _status(waits[rank])
@@ -207,6 +203,10 @@ class Watch:
     def progress(self) -> dict[str, int]:
         """The exchanges that this rank has completed in each of its open groups."""
         return {each.id: each.exchanges for each in list(self.groups.values())}
+
+    def _read_all(self, topic: Topic) -> dict[int, Notice]:
+        """Every rank's notice; none if the board is silent."""
+        return self.board.read(topic, range(self.size)) or {}
 
     def _tell(self, changes: Mapping[str, object]) -> None:
         """Of something that ends waits for this rank, once its letters so far have come."""
@@ -236,15 +236,19 @@ class Watch:
         return done
 
 
-def _departure(time: float, rank: int, exchanges: int, cause: list[Any]) -> Departure:
+def _departure(notice: Notice, group: Membership) -> Departure | None:
+    """From the group, or else from the job."""
+    entry = notice.get(group.id) or notice.get(_END)
+    if not entry or entry == _OPEN:
+        return None
+    time, rank, exchanges, cause = entry
     return Departure(time, rank, exchanges, Cause(*cause))
 
 
 def _last_word(notice: Notice, group: Membership) -> Cause | None:
     """A script that has ended well may still send, from its threads and exit handlers."""
-    entry = notice.get(group.id) or notice.get(_END)
-    if entry and entry != _OPEN:
-        return _departure(*entry).cause
+    if departure := _departure(notice, group):
+        return departure.cause
     cause = Cause(*notice[FINISHED][0]) if FINISHED in notice else None
     return None if cause and cause.is_clean else cause
 
