@@ -56,10 +56,8 @@ def locate(tensor: Tensor) -> Place:
         raise TypeError(_NO_VALUES) from None
     if is_wrapper and storage.device.type != "meta":  # such as a DTensor, but not a fake one
         return Place(tensor)
-    start, offset = (
-        0 if is_wrapper else tensor.data_ptr(),
-        tensor.storage_offset() * tensor.itemsize,
-    )
+    start = 0 if is_wrapper else tensor.data_ptr()
+    offset = tensor.storage_offset() * tensor.itemsize
     if is_contiguous := tensor.is_contiguous():
         extent = tensor.nbytes
     else:

@@ -125,7 +125,8 @@ def try_gather_rows(call: Call, rows: Tensor, terms: Hashable = None) -> list[Te
 
     They must have values: see `locate`. `terms` only go into the signature.
     """
-    dtype, trailing, _ = variant = rows.dtype, tuple(rows.shape[1:]), terms
+    dtype, trailing = rows.dtype, tuple(rows.shape[1:])
+    variant = dtype, trailing, terms
     row_length = math.prod(trailing) * dtype.itemsize
     # The others' lengths are not known yet, so there is always a vote.
     if not (votes := _vote(call, call.signature(variant), [rows], len(rows), nccl.SHORTEST_BYTES)):

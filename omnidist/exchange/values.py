@@ -100,9 +100,10 @@ class _Outliner(pickle.Pickler):
             return NotImplemented  # a wrapper, such as a DTensor
         with torch._C.DisableTorchFunctionSubclass():
             bare = tensor.detach()
-        if state := torch._utils._get_obj_state(tensor) or type(tensor) is not Tensor:
+        state = torch._utils._get_obj_state(tensor) or None
+        if state is not None or type(tensor) is not Tensor:
             # Its state follows the tensor itself, to which it may refer.
-            return _as_class, (bare, type(tensor)), _or_none(state), None, None, _set_state
+            return _as_class, (bare, type(tensor)), state, None, None, _set_state
         if not (bare.is_cpu or bare.is_meta):
             return _on_own_device, (bare.cpu(),)
         if bare.layout is not torch.strided or bare.is_meta or bare.is_nested or bare.is_quantized:
@@ -132,10 +133,6 @@ def _pickles_as(obj: object, base: type) -> bool:
             getattr(kind, name) is getattr(base, name) for name in ("__reduce_ex__", "__reduce__")
         )
     )
-
-
-def _or_none(state: object) -> object:
-    return None if state is True else state
 
 
 # Outlines name the functions below. They are never stored, so the names may change.

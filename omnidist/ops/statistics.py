@@ -10,9 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from omnidist.exchange.call import Call
-from omnidist.exchange.operands import Value, read_array, read_value
+from omnidist.exchange.operands import Value, on_device, read_array, read_value
 from omnidist.exchange.tracing import eager
-from omnidist.ops.collectives import on_device
 from omnidist.ops.moments import measure, pool
 
 # A rank's vote on the result's dtype; the highest wins. Python numbers are weakly typed.

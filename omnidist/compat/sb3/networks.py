@@ -1,7 +1,7 @@
 """What an SB3 model learns. It is found by looking, since a subclass need not declare its own."""
 
-import functools
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -19,7 +19,7 @@ def learned_state(model: Any) -> list[Leaf]:
     """Its networks, its optimizers and the other tensors that it saves, in a fixed order."""
     found: list[Leaf] = [model.policy]
     for name in model._get_torch_save_params()[1]:
-        if (tensor := functools.reduce(getattr, name.split("."), model)) is not None:
+        if (tensor := attrgetter(name)(model)) is not None:
             found.append(tensor)
     found += _parts(model)
     return list({id(item): item for item in found}.values())
