@@ -1,19 +1,25 @@
-"""`python -m omnidist`: form a group, show what it found, check its results and time it."""
+"""`python -m omnidist`: form a group, show what it found, check its results and time it.
+
+`python -m omnidist mpirun` is in `launcher/mpirun.py`.
+"""
 
 import argparse
 import importlib.metadata
+import importlib.util
 import platform
 import socket
 import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import torch
 from torch import nn
 
 import omnidist
 from omnidist.errors import name_ranks
+from omnidist.launcher import mpirun
 from omnidist.system import cpus
 from omnidist.world.lifecycle import joined_world
 
@@ -23,11 +29,15 @@ _TIMING_SECONDS = 0.25
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if arguments[:1] == ["mpirun"]:
+        return mpirun.main(arguments[1:])
     parser = argparse.ArgumentParser(
         prog="python -m omnidist",
         description="Check that omnidist works here: show the ranks' placement, verify their "
         "collectives and messages, and measure the latency. Run it alone, or under torchrun, srun "
         "or mpirun.",
+        epilog="To run a program that uses mpi4py, see python -m omnidist mpirun --help.",
     )
     parser.add_argument(
         "-n",
@@ -101,6 +111,15 @@ def _show_group() -> None:
         _say(f"messages:  by {' and '.join(name for name in routes if routes[name])}")
     if omnidist.get_device().type != "cpu" and place.size > 1:
         _say(f"devices:   {'large tensors go by NCCL' if group.nccl else 'through host memory'}")
+    _say(f"mpi4py:    {_which_mpi4py()}")
+
+
+def _which_mpi4py() -> str:
+    spec = importlib.util.find_spec("mpi4py")
+    if spec and spec.origin and Path(spec.origin).is_relative_to(mpirun.SHIM):
+        return "omnidist's stand-in"
+    found = "the real one" if spec else "none"
+    return f"{found}; under `python -m omnidist mpirun`, omnidist's stand-in"
 
 
 def _verify() -> list[str]:

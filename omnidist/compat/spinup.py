@@ -32,6 +32,7 @@ __all__ = [
     "sync_params",
 ]
 
+_MPI_MODULES = "mpi4py.MPI", "omnidist.compat.mpi.MPI"
 _MPI_OPS = {"SUM": "sum", "MIN": "min", "MAX": "max", "PROD": "product"}
 
 proc_id = omnidist.get_rank
@@ -79,9 +80,9 @@ def mpi_op(x: Value, op: Any) -> Any:
 
     `op` is a `ReduceOp`, its lower-case name, or mpi4py's SUM, MIN, MAX or PROD.
     """
-    mpi = sys.modules.get("mpi4py.MPI")  # A caller who has one of its operations has imported it.
-    if mpi and isinstance(op, mpi.Op):
-        op = next((ours for name, ours in _MPI_OPS.items() if op == getattr(mpi, name)), op)
+    for mpi in map(sys.modules.get, _MPI_MODULES):  # Who has one's operations has imported it.
+        if mpi and isinstance(op, mpi.Op):
+            op = next((ours for name, ours in _MPI_OPS.items() if op == getattr(mpi, name)), op)
     result = omnidist.dist_op(_widened(x), op)
     return result.to(torch.complex64 if result.is_complex() else torch.float32).numpy()[()]
 

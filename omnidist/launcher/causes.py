@@ -76,6 +76,8 @@ def _failure_of(crew: Crew, rank: int) -> Failure | None:
         return _raised(rank, record.unwinding) if record.unwinding and is_cut_short else None
     if code < 0:
         return _killed(crew, rank, -code)
+    if code > 128 and _crash_of(crew, rank):  # as a shell script passes it on
+        return _killed(crew, rank, code - 128)
     if record.unwinding and (code or (record.is_cleaning_up and not record.is_exiting)):
         return _raised(rank, record.unwinding, code)  # With status 0, it has used os._exit.
     return _raised(rank, Raised(code, "", False)) if code else None
@@ -91,10 +93,14 @@ def _raised(rank: int, raised: Raised, code: int | None = None) -> Failure:
     return Failure(rank, status, report, raised.is_knock_on)
 
 
-def _killed(crew: Crew, rank: int, number: int) -> Failure:
-    stack = ""  # at which native code crashed
+def _crash_of(crew: Crew, rank: int) -> str:
+    """The stack at which native code crashed, if it did."""
     with contextlib.suppress(OSError):
-        stack = (crew.folder / f"crash-{rank}").read_text(errors="replace")
-    name = name_signal(number)
+        return (crew.folder / f"crash-{rank}").read_text(errors="replace")
+    return ""
+
+
+def _killed(crew: Crew, rank: int, number: int) -> Failure:
+    stack, name = _crash_of(crew, rank), name_signal(number)
     hint = " If nobody sent that, the system ran out of memory." if name == "SIGKILL" else ""
     return Failure(rank, 128 + number, f"{stack}omnidist: rank {rank} was killed by {name}.{hint}")

@@ -8,6 +8,9 @@ from collections.abc import Sequence
 
 from omnidist.errors import LaunchError
 
+# Set by our mpirun, for the scripts `mpirun` and `mpiexec` that it puts on the ranks' PATH.
+PYTHON_VARIABLE = "_OMNIDIST_PYTHON"
+
 _USE_LAUNCH = "Put the work in a function, and run it with omnidist.launch(fn, parallel)."
 _HOSTS = {
     "IPython": "in a notebook or IPython",

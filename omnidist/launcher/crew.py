@@ -43,6 +43,8 @@ class Job:
     run_id: str = field(default_factory=lambda: f"omnidist-{os.urandom(6).hex()}")
     stamp: str = field(default_factory=new_stamp)
     log_dir: Path | None = None
+    is_mpi: bool = False  # Then each rank gets PMI_RANK, and only the first our stdin.
+    pinned: Sequence[Sequence[int]] = ()  # the CPUs of each rank, if they are to be bound
 
     @property
     def ranks(self) -> range:
@@ -95,11 +97,16 @@ class Crew:
         for local_rank, rank in enumerate(self.job.ranks):
             streams = self._scribe.pipes[rank] if self._scribe else terminals
             own = {"RANK": str(rank), "ROLE_RANK": str(rank), "LOCAL_RANK": str(local_rank)}
+            stdin = self.job.stdin
+            if self.job.is_mpi:
+                own["PMI_RANK"], stdin = str(rank), subprocess.DEVNULL if rank else stdin
             cores = cpus.starting_rank(local_rank, self.job.size)
+            if self.job.pinned:
+                cores = _pinned_to(self.job.pinned[local_rank])
             with self._explaining(f"rank {rank} cannot start"), cores:
                 self.processes[rank] = subprocess.Popen(
                     self.job.command,
-                    stdin=self.job.stdin,
+                    stdin=stdin,
                     stdout=streams[0],
                     stderr=streams[-1],
                     cwd=self.job.directory,
@@ -132,7 +139,7 @@ class Crew:
         return {r for r in self.processes if self._from_outside.get((r, number), since) > since}
 
     def catches(self, rank: int, number: int) -> bool | None:
-        return catches(self.processes[rank].pid, number) if host.LINUX else None
+        return catches(self._addressee(rank), number) if host.LINUX else None
 
     def pass_on(self, number: int, ranks: Sequence[int]) -> list[int]:
         """Signal these ranks, and return those that may have a handler for it.
@@ -147,12 +154,17 @@ class Crew:
             if rank not in informed and (os.name == "posix" or number != signal.SIGINT):
                 self.journal.records[rank].only_noted.discard(number)
                 self._sent[rank, number] += rank in handling
-                janitor.send([self.processes[rank].pid], number)
+                pids = {self._addressee(rank)}
+                # A shell must not go on to its next line, nor end while the rank handles it.
+                is_final = number == signal.SIGINT or rank not in handling
+                if is_final and not self.journal.records[rank].inner_launcher:
+                    pids.add(self.processes[rank].pid)
+                janitor.send(pids, number)
         return handling
 
     def kill(self, ranks: Sequence[int]) -> None:
         self.signalled.update(ranks)
-        janitor.send([self.processes[rank].pid for rank in ranks], 9)
+        janitor.send(self._pids(ranks), 9)
         while set(ranks).intersection(self.running()):
             time.sleep(0.005)
             self.update()
@@ -170,13 +182,14 @@ class Crew:
                 if records[rank].aborted or not (spare and records[rank].is_on_its_way)
             ]
             if os.name == "posix":
-                janitor.send([self.processes[rank].pid for rank in ranks], signal.SIGSTOP)
+                janitor.send(self._pids(ranks), signal.SIGSTOP)
             self.kill(ranks)
 
     def subprocesses_of(self, rank: int) -> list[int]:
         """Where the system is not Linux, its process group stands for them, and for the rank."""
-        own = self.processes[rank].pid
-        return [pid for pid in janitor.survivors([own], self._marker and "") if pid != own]
+        found = janitor.survivors([self.processes[rank].pid], self._marker and "")
+        own = self._pids([rank])
+        return [pid for pid in found if pid not in own]
 
     def signal_all(self, number: int) -> None:
         """Signal the ranks and their subprocesses."""
@@ -234,6 +247,21 @@ class Crew:
         except OSError as error:
             raise LaunchError(f"{what}: {error}{explain_lack_of_threads(self.job.size)}") from None
 
+    def _addressee(self, rank: int) -> int:
+        """Whom a signal to the rank is meant for: a shell, or a script that waits for its own
+        mpirun, would not pass it on."""
+        record, leader = self.journal.records[rank], self.processes[rank].pid
+        for pid in filter(None, [record.inner_launcher, record.pid]):
+            with contextlib.suppress(OSError):
+                if os.name == "posix" and os.getsid(pid) == leader:  # else a stranger's by now
+                    return pid
+        return leader
+
+    def _pids(self, ranks: Sequence[int]) -> list[int]:
+        """Those that we started, and then any that speak for them."""
+        leaders = [self.processes[rank].pid for rank in ranks]
+        return list(dict.fromkeys([*leaders, *map(self._addressee, ranks)]))
+
     def _pump(self) -> None:
         for relay in self._relays.values():
             relay.pump()
@@ -276,6 +304,17 @@ class Crew:
             JOB_VARIABLE: str(self.folder),
             STAMP_VARIABLE: job.stamp,
         }
+
+
+@contextlib.contextmanager
+def _pinned_to(mask: Sequence[int]) -> Iterator[None]:
+    """This thread, and so a process that it starts."""
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, mask)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
 
 
 def _peek(process: "subprocess.Popen[bytes]") -> int | None:

@@ -23,7 +23,6 @@ from omnidist.system import cpus
 from omnidist.system.arguments import MAX_RANKS, check_int, count_ranks
 from omnidist.system.devices import check_device
 from omnidist.system.settings import read_settings
-from omnidist.system.signals import name_signal
 from omnidist.world import stores
 from omnidist.world.forks import Forks
 from omnidist.world.lineage import Role
@@ -208,9 +207,7 @@ def _start(
         crew = outcome.crew
         counts = (crew.journal.records[rank].forks for rank in crew.processes)
         forks.passed[digest] = functools.reduce(operator.and_, counts)  # the least of each
-    if outcome.signal:
-        say(f"omnidist: got {name_signal(outcome.signal)}; all ranks have been stopped.")
-        raise SystemExit(128 + outcome.signal)
-    if outcome.failure:
-        say(outcome.failure.report)
-        raise SystemExit(outcome.failure.status)
+    status, report = outcome.verdict()
+    if status:
+        say(report)
+        raise SystemExit(status)

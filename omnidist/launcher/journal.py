@@ -31,6 +31,9 @@ class Record:
     """What one rank has said."""
 
     is_ready: bool = False  # It has imported omnidist, so that its exceptions come here.
+    pid: int = 0  # of the process that speaks for it, which a shell script may have started
+    inner_launcher: int = 0  # the pid of the mpirun that it has started, while that runs
+    inner_status: int = 0  # with which the latest ended, once it had said why
     defers: bool = False  # It has called should_stop.
     only_noted: set[int] = field(default_factory=set)  # signals that no handler but that one saw
     unwinding: Raised | None = None  # the latest that was seen in flight
@@ -73,6 +76,12 @@ class Journal:
         match event:
             case "ready":
                 record.is_ready = True
+            case "pid":
+                record.pid = details[0]
+            case "relaunching":
+                record.is_ready, record.inner_launcher = True, details[0]
+            case "relaunched":
+                record.inner_launcher, record.inner_status = 0, details[0]
             case "forks":
                 record.forks[details[0]] += 1
             case "log":

@@ -36,6 +36,13 @@ class Outcome(NamedTuple):
     failure: Failure | None
     signal: int  # that which ended the job, or 0
 
+    def verdict(self) -> tuple[int, str]:
+        """The status for the parent to exit with, and its last lines."""
+        if self.signal:
+            name = name_signal(self.signal)
+            return 128 + self.signal, f"omnidist: got {name}; all ranks have been stopped."
+        return (self.failure.status, self.failure.report) if self.failure else (0, "")
+
 
 @contextlib.contextmanager
 def run_job(job: Job, prepare: Callable[[Crew], object] = lambda crew: None) -> Iterator[Outcome]:

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import io
 import os
+import subprocess
 import sys
 import threading
 import time
@@ -14,6 +15,7 @@ from typing import Any, NoReturn
 
 from omnidist.errors import OmnidistError
 from omnidist.launcher import logs
+from omnidist.launcher.command import PYTHON_VARIABLE
 from omnidist.world.parent import summarise
 from omnidist.world.process import process
 from omnidist.world.unwinding import first_failure, is_knock_on, status_of, uncaught_error
@@ -43,6 +45,7 @@ def watch_for_failures() -> None:
             _threads_error[:] = [(summarise(error), _progress())]
         show_threads(details)
 
+    process.parent.tell("pid", os.getpid())
     sys.excepthook, threading.excepthook = hook, threads_hook
     atexit.register(_tell_of_thread)
     _watch_exit(sys, "exit")
@@ -106,11 +109,21 @@ def _progress() -> dict[str, int]:
 
 def _tell_of(error: BaseException) -> bool:
     first = first_failure(error)
+    if isinstance(first, subprocess.CalledProcessError) and _is_relaunch(first):
+        return process.parent.tell("failed", first.returncode, "", False)
     # If the script handles an error of its own all along, what ended it must not be lost either.
     is_news = error is not first and not (isinstance(error, OmnidistError) and is_knock_on(first))
     sequel = "".join(traceback.format_exception(error, chain=False)) if is_news else ""
     text = "" if type(first) is SystemExit else _format(first)
     return process.parent.tell("failed", status_of(first), text, is_knock_on(first), sequel)
+
+
+def _is_relaunch(error: subprocess.CalledProcessError) -> bool:
+    """Whether a job's only rank has run our mpirun, as `mpi_fork` does, and that has said why."""
+    words = error.cmd.split() if isinstance(error.cmd, str) else error.cmd
+    is_mpirun = isinstance(words, list | tuple) and words[0] in ("mpirun", "mpiexec")
+    is_ours = PYTHON_VARIABLE in os.environ and process.identify()[1].size == 1
+    return is_mpirun and is_ours and error.returncode > 0 and error.stderr is None
 
 
 def _format(error: BaseException) -> str:

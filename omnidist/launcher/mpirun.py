@@ -1,0 +1,180 @@
+"""`python -m omnidist mpirun`: any command as ranks, in which mpi4py is our stand-in."""
+
+import contextlib
+import os
+import re
+import shutil
+import socket
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from omnidist.errors import LaunchError
+from omnidist.launcher import command
+from omnidist.launcher.crew import Job
+from omnidist.launcher.ending import say
+from omnidist.launcher.supervisor import run_job
+from omnidist.system import cpus, host
+from omnidist.system.arguments import MAX_RANKS
+from omnidist.world import cluster
+from omnidist.world.parent import Parent
+
+# It holds `mpi4py`, `mpirun` and `mpiexec`, and goes first on the ranks' PYTHONPATH and PATH.
+SHIM = Path(__file__).parent.parent / "compat" / "mpi" / "shim"
+
+_HELP = """\
+usage: python -m omnidist mpirun [-n N] [flags] command...
+
+Run a command as N ranks of this host. In them, `import mpi4py` gives omnidist's
+stand-in, and `mpirun` and `mpiexec` are this launcher. Rank 0 gets the standard input.
+
+Each flag takes one dash or two, and its value after a space or an equals sign.
+  -n N, -np N            the number of ranks (default: 1)
+  -x NAME[=value]        set a variable in the ranks, which inherit all others too
+  --bind-to WHAT         core or hwthread pins each rank to its share of those, on
+                         Linux; none, or a larger unit such as socket, pins nothing
+  -H, --host HOST[:N]    accepted if it is this host
+  --oversubscribe, --allow-run-as-root
+                         accepted; both are always allowed"""
+
+_IGNORED = "oversubscribe", "allow-run-as-root"
+_WITH_VALUE = "n", "np", "x", "bind-to", "H", "host", "hosts"
+_UNITS = "none", "core", "hwthread", "socket", "package", "numa", "board", "l2cache", "l3cache"
+# The OMP_NUM_THREADS that we chose, which unlike a user's own is shared out again by an inner job.
+_THREADS_VARIABLE = "_OMNIDIST_THREADS"
+
+
+@dataclass
+class Options:
+    command: list[str] = field(default_factory=list)
+    size: int = 1
+    env: dict[str, str] = field(default_factory=dict)
+    bind_to: str = "none"
+    wants_help: bool = False
+
+
+def main(arguments: Sequence[str]) -> int:
+    outer = _outer_job()
+    outer.tell("relaunching", os.getpid())
+    status, report = _run(arguments)
+    if report:
+        say(report)
+    outer.tell("relaunched", status)
+    return status
+
+
+def parse(arguments: Sequence[str]) -> Options:
+    """Not by argparse, which would take a flag's prefix for it, and look among the command's."""
+    options, rest = Options(), list(arguments)
+    while rest and rest[0].startswith("-") and (word := rest.pop(0)) != "--":
+        flag, equals, value = word.partition("=")
+        name = flag.removeprefix("-").removeprefix("-")
+        if name in ("h", "help"):
+            return Options(wants_help=True)
+        if name in _WITH_VALUE:
+            if not (equals or rest):
+                raise ValueError(f"{flag} needs a value")
+            _apply(options, name, flag, value if equals else rest.pop(0))
+        elif name not in _IGNORED or equals:
+            raise ValueError(f"{word} is not supported")
+    if not rest:
+        raise ValueError("there is no command to run")
+    if ":" in rest:
+        raise ValueError("':', which starts several programs, is not supported")
+    _check_sees_shim(rest)
+    options.command = rest
+    return options
+
+
+def _apply(options: Options, name: str, flag: str, value: str) -> None:
+    if name in ("n", "np"):
+        if not (value.isdecimal() and 1 <= int(value) <= MAX_RANKS):
+            raise ValueError(f"{flag} must be a number from 1 to {MAX_RANKS}, not {value!r}")
+        options.size = int(value)
+    elif name == "x":
+        variable, equals, text = value.partition("=")
+        if not variable:
+            raise ValueError(f"{flag} needs NAME or NAME=value, not {value!r}")
+        if equals:
+            options.env[variable] = text
+    elif name == "bind-to":
+        options.bind_to = value.lower().partition(":")[0]  # as in core:overload-allowed
+        if options.bind_to not in _UNITS:
+            raise ValueError(f"{flag} must be one of {', '.join(_UNITS)}, not {value!r}")
+    else:
+        own = socket.gethostname().lower()
+        for entry in value.split(","):
+            machine = re.sub(r":\d+$", "", entry.lower())
+            if machine not in ("localhost", "127.0.0.1", own, own.partition(".")[0]):
+                raise ValueError(f"{flag} {entry} is not supported: all ranks run on this host")
+
+
+def _check_sees_shim(words: list[str]) -> None:
+    """With the real mpi4py, each rank would believe that it is the only one."""
+    if os.path.basename(words[0]).startswith("python"):
+        with contextlib.suppress(IndexError):  # Python will say which value is missing.
+            for flag in command.split(words[1:])[0]:
+                if re.fullmatch(r"-\w*[IE]\w*", flag):
+                    raise ValueError(
+                        f"python {flag} is not supported: it ignores PYTHONPATH, by which the "
+                        "ranks find the stand-in for mpi4py"
+                    )
+
+
+def _outer_job() -> Parent:
+    """The mpirun whose only rank has started us. It sends us its signals, and lets us report."""
+    placement = cluster.detect(os.environ)
+    if placement.folder and placement.size == 1 and command.PYTHON_VARIABLE in os.environ:
+        return Parent(Path(placement.folder))
+    return Parent()
+
+
+def _run(arguments: Sequence[str]) -> tuple[int, str]:
+    """The status, and the last lines."""
+    try:
+        options = parse(arguments)
+    except ValueError as error:
+        return 2, f"omnidist mpirun: {error}. See python -m omnidist mpirun --help."
+    if options.wants_help:
+        print(_HELP)
+        return 0, ""
+    env, program = _environment(options), options.command[0]
+    if not shutil.which(program, path=env["PATH"]):
+        why = "it is not on PATH" if os.sep not in program else "there is no such file"
+        if os.path.exists(program):
+            why = "start a script with its interpreter, or as an executable file with its folder"
+        return 127, f"omnidist mpirun: cannot run {program!r}: {why}."
+    job = Job(options.command, options.size, env=env, is_mpi=True, pinned=_pinned(options))
+    try:
+        with run_job(job) as outcome:
+            status, report = outcome.verdict()
+    except (ValueError, LaunchError) as error:
+        return 1, f"omnidist: {error}"
+    record = outcome.crew.journal.records[0]
+    is_said = status == record.inner_status and not (record.failed and record.failed.text)
+    return status, "" if is_said and not record.aborted else report
+
+
+def _environment(options: Options) -> dict[str, str]:
+    given = os.environ | options.env
+    env = options.env | {"PMI_SIZE": str(options.size), command.PYTHON_VARIABLE: sys.executable}
+    for name, default in ("PATH", os.defpath), ("PYTHONPATH", ""):
+        others = given.get(name, default)
+        env[name] = os.pathsep.join(filter(None, [str(SHIM), others]))
+    # Until a rank imports mpi4py and prints whole lines, a kill would lose what it has printed.
+    env["PYTHONUNBUFFERED"] = given.get("PYTHONUNBUFFERED", "1")
+    threads = given.get("OMP_NUM_THREADS")
+    if not threads or threads == given.get(_THREADS_VARIABLE):
+        share = max(1, int(threads) // options.size) if threads else cpus.thread_share(options.size)
+        env["OMP_NUM_THREADS"] = env[_THREADS_VARIABLE] = str(share)
+    return env
+
+
+def _pinned(options: Options) -> list[list[int]]:
+    if not host.LINUX or options.bind_to not in ("core", "hwthread"):
+        return []
+    units = cpus.cores(cpus.allowed())
+    if options.bind_to == "hwthread":
+        units = [[cpu] for core in units for cpu in core]
+    return [cpus.portion(units, rank, options.size) for rank in range(options.size)]
