@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from omnidist.errors import name_ranks
 from omnidist.launcher.crew import Crew
-from omnidist.launcher.journal import Raised
+from omnidist.launcher.journal import Raised, Record
 from omnidist.system.signals import name_signal
 
 
@@ -36,31 +36,34 @@ def what_was_lost(crew: Crew, cause: Failure | None) -> Iterator[str]:
     """The lines that go before the cause: what went wrong while the ranks were cleaning up."""
     said: dict[tuple[str, str], list[int]] = defaultdict(list)
     for rank, record in sorted(crew.journal.records.items()):
-        if failed := record.failed:
-            is_new = rank in crew.signalled and not failed.is_knock_on and failed.status != 130
-            if text := failed.sequel or (is_new and failed.text):
-                said["the clean-up failed", f":\n{text.rstrip()}"].append(rank)
-        for path, why in record.unsaved.items():
-            said[f"save_checkpoint({path!r}) did not finish", f": {why}"].append(rank)
+        for loss in _losses(record, was_told_to_end=rank in crew.signalled):
+            said[loss].append(rank)
     shown = cause.report if cause else ""
     for (what, why), ranks in said.items():
-        if why[2:] not in shown:
-            yield f"omnidist: {what} on {name_ranks(ranks)}{why}"
+        if why[1:] not in shown:
+            yield f"omnidist: {what} on {name_ranks(ranks)}:{why}"
 
 
 def how_it_ended(crew: Crew, rank: int, cause: Failure | None, number: int) -> Iterator[str]:
     """For a rank's log, since the rank has told its failure to the parent and not printed it."""
-    record = crew.journal.records[rank]
     if own := cause if cause and cause.rank == rank else _failure_of(crew, rank):
         yield own.report
-    if record.failed and record.failed.sequel:
-        yield f"omnidist: the clean-up failed:\n{record.failed.sequel.rstrip()}"
-    for path, why in record.unsaved.items():
-        yield f"omnidist: save_checkpoint({path!r}) did not finish: {why}"
+    for what, why in _losses(crew.journal.records[rank]):
+        yield f"omnidist: {what}:{why}"
     if number:
         yield f"omnidist: the job was stopped by {name_signal(number)}."
     elif cause and cause.rank != rank:
         yield f"omnidist: the job ended because rank {cause.rank} failed."
+
+
+def _losses(record: Record, was_told_to_end: bool = False) -> Iterator[tuple[str, str]]:
+    """What went wrong in a rank's clean-up, and why, after a space or a line break."""
+    if failed := record.failed:
+        is_new = was_told_to_end and not failed.is_knock_on and failed.status != 130
+        if text := failed.sequel or (is_new and failed.text):
+            yield "the clean-up failed", f"\n{text.rstrip()}"
+    for path, why in record.unsaved.items():
+        yield f"save_checkpoint({path!r}) did not finish", f" {why}"
 
 
 def _failure_of(crew: Crew, rank: int) -> Failure | None:
