@@ -232,8 +232,8 @@ class Crew:
             _reap(process)
         if self._scribe:
             self._scribe.close()
+        self._pump()
         for relay in self._relays.values():
-            relay.pump()
             relay.close()
         self._relays = {}
         _remove(self.folder)

@@ -40,10 +40,12 @@ class Ending:
             return
         self.number, self._time, self._has_spoken = number, RunningTime(), False
         ready = [rank for rank in crew.running() if records[rank].is_ready]
-        self._patient = set(ready if number == signal.SIGINT else ())
-        # One that is busy would die of the signal, unless it has a handler.
-        fit = [r for r in ready if not records[r].is_busy or crew.catches(r, number)]
-        self._ask(ready if number == signal.SIGINT else fit, number)
+        if number == signal.SIGINT:
+            self._patient = set(ready)
+        else:  # One that is busy would die of the signal, unless it has a handler.
+            self._patient = set()
+            ready = [r for r in ready if not records[r].is_busy or crew.catches(r, number)]
+        self._ask(ready, number)
 
     def step(self, cause_is_known: bool) -> None:
         crew, records, waited = self._crew, self._crew.journal.records, self._time.seconds()

@@ -135,7 +135,8 @@ class _Supervisor:
     def _take_signals(self) -> list[int]:
         if self._pending:
             time.sleep(_SETTLE_SECONDS)
-        return list(dict.fromkeys(self._pending.pop(0) for _ in self._pending[:]))
+        arrived, self._pending = self._pending, []
+        return list(dict.fromkeys(arrived))
 
     def _ends_job(self, number: int, crew: Crew, is_failing: bool) -> bool:
         """If not, the signal has been passed on."""
