@@ -33,7 +33,7 @@ class Record:
     is_ready: bool = False  # It has imported omnidist, so that its exceptions come here.
     pid: int = 0  # of the process that speaks for it, which a shell script may have started
     inner_launcher: int = 0  # the pid of the mpirun that it has started, while that runs
-    inner_status: int = 0  # with which the latest ended, once it had said why
+    inner_verdict: tuple[int, str] = 0, ""  # the status and last lines of the latest
     defers: bool = False  # It has called should_stop.
     only_noted: set[int] = field(default_factory=set)  # signals that no handler but that one saw
     unwinding: Raised | None = None  # the latest that was seen in flight
@@ -81,7 +81,7 @@ class Journal:
             case "relaunching":
                 record.is_ready, record.inner_launcher = True, details[0]
             case "relaunched":
-                record.inner_launcher, record.inner_status = 0, details[0]
+                record.inner_launcher, record.inner_verdict = 0, (details[0], details[1])
             case "forks":
                 record.forks[details[0]] += 1
             case "log":

@@ -14,7 +14,7 @@ from omnidist.errors import LaunchError
 from omnidist.launcher import command
 from omnidist.launcher.crew import Job
 from omnidist.launcher.ending import say
-from omnidist.launcher.supervisor import run_job
+from omnidist.launcher.supervisor import Outcome, run_job
 from omnidist.system import cpus, host
 from omnidist.system.arguments import MAX_RANKS
 from omnidist.world import cluster
@@ -60,7 +60,7 @@ def main(arguments: Sequence[str]) -> int:
     status, report = _run(arguments)
     if report:
         say(report)
-    outer.tell("relaunched", status)
+    outer.tell("relaunched", status, report)
     return status
 
 
@@ -148,12 +148,20 @@ def _run(arguments: Sequence[str]) -> tuple[int, str]:
     job = Job(options.command, options.size, env=env, is_mpi=True, pinned=_pinned(options))
     try:
         with run_job(job) as outcome:
-            status, report = outcome.verdict()
+            return _verdict(outcome)
     except (ValueError, LaunchError) as error:
         return 1, f"omnidist: {error}"
-    record = outcome.crew.journal.records[0]
-    is_said = status == record.inner_status and not (record.failed and record.failed.text)
-    return status, "" if is_said and not record.aborted else report
+
+
+def _verdict(outcome: Outcome) -> tuple[int, str]:
+    """If the only rank failed because the job that it relaunched did, that job's is the news."""
+    (status, report), record = outcome.verdict(), outcome.crew.journal.records[0]
+    inner_status, _ = record.inner_verdict
+    if not inner_status or record.aborted or (record.failed and record.failed.text):
+        return status, report
+    if status == 1 and not record.pid:  # Without our hooks, it has printed a CalledProcessError.
+        return record.inner_verdict
+    return status, "" if status == inner_status else report
 
 
 def _environment(options: Options) -> dict[str, str]:
