@@ -75,7 +75,9 @@ def test_the_wheel_is_for_the_stable_abi_and_holds_only_the_package(release):
         names = {name for name in wheel.namelist() if ".dist-info/" not in name}
     modules = {str(path.relative_to(REPOSITORY)) for path in REPOSITORY.glob("omnidist/**/*.py*")}
     expected = {name for name in modules if not name.endswith(".pyc")}
+    expected |= {f"omnidist/compat/mpi/shim/{name}" for name in ("mpiexec", "mpirun")}
     assert names == expected | {"omnidist/py.typed", "omnidist/transport/_kernel.abi3.so"}
+    assert "omnidist/compat/mpi/shim/mpi4py/MPI.py" in names
 
 
 def test_the_sdist_holds_what_its_tests_need(release):
@@ -92,6 +94,9 @@ def test_an_installed_package_runs_on_shared_memory(release, jobs, way):
     compiler = "no-such-compiler" if way == "wheel" else str(hasty)
     python = install(jobs.folder / "venv", release[way], CC=compiler)
     assert quickstart(jobs, python, "shm") == ""
+    assert not list(python.parent.glob("mpi*"))
+    [shim] = python.parent.parent.glob("lib/*/site-packages/omnidist/compat/mpi/shim")
+    assert os.access(shim / "mpirun", os.X_OK) and os.access(shim / "mpiexec", os.X_OK)
 
 
 def test_without_a_compiler_it_runs_on_gloo_and_says_why(release, jobs):

@@ -26,6 +26,7 @@ def check_report(text, size, launcher, transport):
     assert f"launcher:  {launcher}\n" in text
     assert f"transport: {transport}, because " in text
     assert text.count("right on every rank") == 1
+    assert text.count("mpi4py:    the real one; under `python -m omnidist mpirun`") == 1
     latencies = [float(each.replace(",", "")) for each in re.findall(r"([\d,.]+) us for", text)]
     assert len(latencies) == 3 and min(latencies) > 0
     routes = {"shm": "shared memory", "gloo": "ZeroMQ", "shm+gloo": "shared memory and ZeroMQ"}

@@ -1,0 +1,290 @@
+"""`python -m omnidist mpirun`, and programs that import mpi4py under it."""
+
+import os
+import signal
+import socket
+import sys
+import textwrap
+
+import pytest
+
+from jobs import Result, with_site
+from omnidist.__main__ import main
+from omnidist.launcher.mpirun import SHIM, Options, parse
+from omnidist.system import cpus
+
+MPIRUN = [sys.executable, "-m", "omnidist", "mpirun"]
+PYTHON = sys.executable
+
+# Unlike the other tests' scripts, these know nothing of omnidist.
+PRELUDE = """\
+import atexit, json, os, subprocess, sys, threading, time
+def report(value):
+    os.write(1, ("@" + json.dumps([int(os.environ["PMI_RANK"]), value]) + "\\n").encode())
+"""
+
+
+def write(jobs, body, name="train.py"):
+    (jobs.folder / name).write_text(PRELUDE + textwrap.dedent(body))
+    return name
+
+
+@pytest.fixture
+def mpirun(jobs, monkeypatch, capfd):
+    """With this process as the parent, which saves an import of torch."""
+
+    def run(*arguments):
+        with monkeypatch.context() as patch:
+            patch.chdir(jobs.folder)
+            patch.setattr("tempfile.tempdir", str(jobs.temporary))
+            for name in [name for name in os.environ if name.startswith(("OMNIDIST_", "OMP_"))]:
+                patch.delenv(name)
+            own = {"TMPDIR": str(jobs.temporary), "TEST_JOB": str(jobs.folder)}
+            for name, value in with_site(own).items():
+                patch.setenv(name, value)
+            status = main(["mpirun", *map(str, arguments)])
+        return Result(status, *capfd.readouterr())
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("a.out", {}),
+        ("-n 3 a.out", {"size": 3}),
+        ("--np=3 -- a.out", {"size": 3}),
+        ("-oversubscribe --allow-run-as-root -np 2 a.out", {"size": 2}),
+        ("-bind-to core a.out", {"bind_to": "core"}),
+        ("--bind-to=core:overload-allowed --bind-to none a.out", {}),
+        ("-x A=b=c -x=D= --x HOME a.out", {"env": {"A": "b=c", "D": ""}}),
+        (f"-H localhost:4 --host 127.0.0.1,{socket.gethostname()}:2 a.out", {}),
+    ],
+)
+def test_flags(line, expected):
+    own = ["-n", "9", "--help", "--map-by", "--", ""]
+    assert parse([*line.split(), *own]) == Options(["a.out", *own], **expected)
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "text"),
+    [
+        ("--help", 0, "-x NAME[=value]"),
+        ("", 2, "no command"),
+        ("-np", 2, "-np needs a value"),
+        ("-n 0 true", 2, "-n must be a number from 1 to 1024, not '0'"),
+        ("-n true", 2, "not 'true'"),
+        ("--hostfile hosts true", 2, "--hostfile is not supported"),
+        ("--over true", 2, "--over is not supported"),
+        ("-H localhost,other:2 true", 2, "-H other:2 is not supported"),
+        ("-bind-to cor true", 2, "not 'cor'"),
+        ("-x =1 true", 2, "NAME=value"),
+        ("-n 1 true : -n 2 false", 2, "':'"),
+        ("python3 -uI train.py", 2, "python -uI is not supported"),
+        ("no-such-program", 127, "cannot run 'no-such-program': it is not on PATH"),
+        (__file__, 127, "with its interpreter"),
+    ],
+)
+def test_what_starts_nothing(capsys, line, status, text):
+    assert main(["mpirun", *line.split()]) == status
+    assert text in capsys.readouterr()[bool(status)]
+
+
+def test_any_command_runs(mpirun):
+    line = 'echo $PMI_RANK $PMI_SIZE "$A" $PYTHONPATH $(command -v mpiexec)'
+    result = mpirun("-np", 2, "-x", "A=a 'b", "-x", "PYTHONPATH=mine", "sh", "-c", line)
+    result.succeeded()
+    assert sorted(result.stdout.splitlines()) == [
+        f"{rank} 2 a 'b {SHIM}:mine {SHIM}/mpiexec" for rank in (0, 1)
+    ]
+
+
+def test_a_rank_that_fails_before_the_import_ends_the_job(mpirun):
+    code = "import os, time; print('begun'); time.sleep(0.3 / int(os.environ['PMI_RANK']) + 60)"
+    result = mpirun("-n", 2, PYTHON, "-um", "mpi4py", "-c", code)
+    assert result.status == 1 and "begun" in result.stdout
+    assert result.stderr.endswith("by zero\nomnidist: rank 0 exited with status 1.\n")
+
+
+def test_what_the_ranks_see(jobs):
+    """From a shell script, whose Python processes are the ranks."""
+    script = """
+        import multiprocessing
+        atexit.register(lambda: __name__ == "__main__" and report(comm.allreduce(1)))
+        import mpi4py.rc
+        mpi4py.rc(threads=False)
+        from mpi4py import MPI
+        comm = MPI.COMM_WORLD
+
+        def where():
+            return [comm.rank, comm.size, comm.allreduce(5)]
+
+        def error_of(code):
+            try:
+                exec(code)
+            except Exception as error:
+                return type(error).__name__, "omnidist" in str(error)
+
+        if __name__ == "__main__":
+            import omnidist.compat.mpi
+            from omnidist.__main__ import _which_mpi4py
+            from omnidist.world.process import process
+            assert process.world, "the import joins"
+            assert MPI is mpi4py.MPI is sys.modules["mpi4py.MPI"] is omnidist.compat.mpi.MPI
+            assert mpi4py.rc is omnidist.compat.mpi.rc and mpi4py.__version__.startswith("4.")
+            assert _which_mpi4py() == "omnidist's stand-in"
+            for code in "import mpi4py.futures", "from mpi4py.util import pkl5":
+                assert error_of(code) == ("ImportError", True)
+            assert error_of("mpi4py.get_config") == ("AttributeError", True)
+
+            if comm.rank == 1:
+                report(sys.stdin.read())
+            comm.barrier()
+            with multiprocessing.get_context(["fork", "spawn"][comm.rank]).Pool(1) as pool:
+                report(pool.apply(where))
+            if comm.rank == 0:
+                code = "from train import *; print(where())"
+                report(json.loads(subprocess.check_output([sys.executable, "-c", code])))
+                report(sys.stdin.read())
+            report([where(), sys.argv[1:]])
+    """
+    (jobs.folder / "run.sh").write_text(f'"$PYTHON" -m mpi4py {write(jobs, script)} "$@"\nexit $?')
+    (jobs.folder / "input").write_text("for rank 0")
+    with open(jobs.folder / "input") as stdin:
+        command = [*MPIRUN, "-np", 2, "sh", "run.sh", "-n", "3"]
+        result = jobs.start(command, {"PYTHON": PYTHON}, stdin=stdin).finish()
+    alone = [0, 1, 5]
+    assert result.succeeded() == [
+        *[alone, alone, "for rank 0", [[0, 2, 10], ["-n", "3"]], 2],
+        *["", alone, [[1, 2, 10], ["-n", "3"]], 2],
+    ]
+
+
+def test_emcee_on_schwimmbads_pool(jobs, mpirun):
+    script = """
+        import emcee, numpy as np
+        from schwimmbad import MPIPool
+
+        def log_prob(x):
+            return -0.5 * float(x @ x)
+
+        def sample(pool):
+            np.random.seed(0)
+            sampler = emcee.EnsembleSampler(8, 2, log_prob, pool=pool)
+            sampler.run_mcmc(np.random.randn(8, 2), 20)
+            return sampler.get_chain()
+
+        with MPIPool() as pool:
+            chain = sample(pool)
+        time.sleep(0.5)  # The pool's exit handler then sends to a rank that has finished.
+        report([pool.size, np.array_equal(chain, sample(None)), len(np.unique(chain)) > 50])
+    """
+    assert mpirun("-n", 2, PYTHON, write(jobs, script)).succeeded() == [[1, True, True]]
+
+
+ENDINGS = """
+    from mpi4py import MPI
+    comm = MPI.COMM_WORLD
+    atexit.register(print, "exit handler")
+    try:
+        print("begun")
+        comm.barrier()
+        if comm.rank == 0:
+            comm.recv(source=1)
+        {}
+    finally:
+        print("finally")
+"""
+
+
+def test_a_rank_raises_while_the_other_waits(jobs, mpirun):
+    script = write(jobs, ENDINGS.format("raise KeyError('lost')"))
+    result = mpirun("-n", 2, PYTHON, "-m", "mpi4py.run", script)
+    assert result.status == 1
+    assert result.stderr.startswith("omnidist: rank 1 failed:\nTraceback")
+    assert result.stderr.endswith("KeyError: 'lost'\n")
+
+
+def test_abort_from_a_thread_ends_ranks_in_shells_with_no_clean_up(jobs, mpirun):
+    ending = "threading.Thread(target=lambda: comm.Abort(7)).start(); time.sleep(60)"
+    script = write(jobs, ENDINGS.format(ending))
+    result = mpirun("-n", 2, "sh", "-c", '"$@"; echo next line', "sh", PYTHON, script)
+    assert (result.status, result.stdout) == (7, "begun\n" * 2)
+    [line] = result.stderr.splitlines()
+    assert line.startswith("omnidist: rank 1 called Abort(7) at ")
+    assert line.endswith(jobs.line_of("Abort"))
+
+
+def test_an_earlier_failure_stays_the_cause_of_an_abort(jobs, mpirun):
+    script = """
+        from mpi4py import MPI
+        if MPI.COMM_WORLD.rank == 1:
+            sys.exit(3)
+        try:
+            MPI.COMM_WORLD.recv(source=1)
+        except Exception:
+            MPI.COMM_WORLD.Abort(7)
+    """
+    result = mpirun("-n", 2, PYTHON, write(jobs, script))
+    assert (result.status, result.stderr) == (3, "omnidist: rank 1 exited with status 3.\n")
+
+
+def test_abort_without_a_parent(jobs):
+    script = """
+        from omnidist.compat.mpi import MPI
+        from omnidist.compat.spinup import mpi_op
+        print(mpi_op(2, MPI.MAX), "mpi4py" in sys.modules, end="")
+        try:
+            raise KeyError("handled")
+        except KeyError:
+            MPI.COMM_WORLD.Abort()
+        finally:
+            print("finally")
+    """
+    result = jobs.run(script)
+    assert (result.status, result.stdout) == (1, "2.0 False")
+    assert result.stderr.splitlines()[-2] == "KeyError: 'handled'"
+    assert result.stderr.endswith(jobs.line_of("Abort") + "\n")
+
+
+RELAUNCHING = """
+    from mpi4py import MPI
+    if not os.getenv("INSIDE"):
+        command = ["mpirun", "-np", "2", "-bind-to", "core", sys.executable] + sys.argv
+        subprocess.check_call(command, env=os.environ | {"INSIDE": "1"})
+        sys.exit()
+    comm = MPI.COMM_WORLD
+    try:
+        cores = sorted(os.sched_getaffinity(0))
+        report([comm.allreduce(1), cores, int(os.environ["OMP_NUM_THREADS"])])
+        comm.barrier()
+        if sys.argv[1] == "abort" and comm.rank == 1:
+            comm.Abort(7)
+        time.sleep(60)
+    except KeyboardInterrupt:
+        time.sleep(0.5)  # longer than check_call would wait
+        report("cleaned up")
+        raise
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="binds to cores")
+def test_a_script_relaunches_itself(jobs, mpirun):
+    result = mpirun(PYTHON, write(jobs, RELAUNCHING), "abort")
+    cores = cpus.cores(cpus.allowed())
+    threads = max(1, cpus.usable() // 2)
+    assert result.reports == [[2, sorted(cpus.portion(cores, r, 2)), threads] for r in (0, 1)]
+    assert result.status == 7
+    [line] = result.stderr.splitlines()
+    assert "rank 1 called Abort(7)" in line
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="binds to cores")
+def test_ctrl_c_reaches_the_ranks_of_a_relaunch(jobs):
+    job = jobs.start([*MPIRUN, PYTHON, write(jobs, RELAUNCHING), "wait"])
+    job.wait_for_reports(2)
+    job.process.send_signal(signal.SIGINT)
+    result = job.finish()
+    assert result.reports.count("cleaned up") == 2
+    assert result.status == 130
+    assert result.stderr.count("got SIGINT") == 1 and "Traceback" not in result.stderr
