@@ -1,12 +1,13 @@
 """Who sends to whom in a collective, and moving that on any transport."""
 
+import ctypes
 from collections.abc import Sequence
 from itertools import chain
 from typing import NamedTuple
 
 from omnidist.exchange.plan import signature_of
 from omnidist.transport.base import Transport
-from omnidist.transport.spans import Spans, array_at
+from omnidist.transport.spans import Spans
 
 # Numbered as in kernel/mpi.c. With ALL, every rank is a root.
 BARRIER, BROADCAST, GATHER, SCATTER, REDUCE = range(5)
@@ -63,11 +64,10 @@ def move(
         own = _of_others(received, rank) if rank == root else sent[0]
         transport.route(signature, own, _zero_at([each[0] for each in lengths], root), root, True)
     if rank in route.senders and rank in route.receivers:
-        for source, target in zip(
-            sent[rank if collective.is_personal else 0], received[rank], strict=True
-        ):
-            if source != target and source[1]:
-                array_at(target)[:] = array_at(source)
+        own = sent[rank if collective.is_personal else 0]
+        for (source, length), (target, _) in zip(own, received[rank], strict=True):
+            if source != target:
+                ctypes.memmove(target, source, length)
     if not (collective.has_root or collective.is_personal):
         transport.broadcast(signature, list(chain(*received)), root)
 

@@ -10,7 +10,7 @@ import numpy as np
 from omnidist.compat.mpi.buffers import kernel, span_of_bytes
 from omnidist.compat.mpi.dealing import ALL, BROADCAST, GATHER, REDUCE, Collective, Route, move
 from omnidist.compat.mpi.operations import PROD, SUM, Op
-from omnidist.compat.mpi.pickling import Parts, dump, load
+from omnidist.compat.mpi.pickling import Parts, dump, is_usual, load
 from omnidist.compat.mpi.session import Context
 from omnidist.exchange.call import Call
 from omnidist.exchange.tracing import eager
@@ -51,7 +51,7 @@ def reduce_objects(
 ) -> Any:
     """In rank order. Every rank that wants the result computes it, unless there are many."""
     outcome, channel = NotImplemented, context.group.transport.channel
-    if type(given) is np.ndarray and (op is SUM or op is PROD) and channel and _is_usual(given):
+    if type(given) is np.ndarray and (op is SUM or op is PROD) and channel and is_usual(given):
         assert isinstance(op, Op)
         result = np.empty_like(given)
         arguments = REDUCE | (collective.kind & ALL), given, result, op._code, root
@@ -68,11 +68,6 @@ def reduce_objects(
 
 _ALLREDUCE_IN = Collective("allreduce", GATHER)
 _ALLREDUCE_OUT = Collective("allreduce", BROADCAST)
-
-
-def _is_usual(array: Any) -> bool:
-    """Whether Python's operators would give an array just like it."""
-    return bool(array.ndim and array.flags.c_contiguous)
 
 
 def _one_for_each(given: Any, size: int) -> list[Any]:
@@ -98,29 +93,44 @@ def _in_a_call(
 
 
 def _exchange(context: Context, signature: int, arguments: Arguments) -> list[Parts] | None:
-    """All ranks first see a table of each one's parts: the short ones, and the others' lengths."""
-    (collective, root, parcels), transport = arguments, context.group.transport
-    rank, size = context.rank, context.size
-    most = _INLINE_BYTES // (size * (len(parcels) or 1))
-    table = [[len(part) if len(part) > most else part for part in parts] for parts in parcels]
-    has_more = table != parcels
-    rows = transport.all_gather(signature, marshal.dumps(table) + (b"+" if has_more else b"."))
+    """All ranks first see each one's row: a short pickle for all, or none; or else a table with the
+    short parts of its parcels, and the lengths of the long ones. The last byte says which."""
+    collective, root, parcels = arguments
+    most = _INLINE_BYTES // context.size
+    if not parcels:
+        row = b"\0"
+    elif not collective.is_personal and len(parcels[0]) == 1 and len(parcels[0][0]) <= most:
+        row = parcels[0][0] + b"\0"
+    else:
+        most //= len(parcels)
+        table = [[len(part) if len(part) > most else part for part in each] for each in parcels]
+        row = marshal.dumps(table) + (b"\1" if table == parcels else b"\2")
+    rows = context.group.transport.all_gather(signature, row)
     if rows is None:
         return None
-    route, index = Route(collective, root, rank, size), rank if collective.is_personal else 0
-    tables = list(map(marshal.loads, rows))
-    received: list[Parts] = [
-        each[index] if each and rank in route.receivers else [] for each in tables
+    marks = bytes(map(bytearray.pop, rows))
+    receives = not collective.ends_at_root or context.rank == root
+    if not any(marks):
+        return [[row] for row in rows if row] if receives else []
+    tables = [
+        marshal.loads(row) if mark else [[row]] if row else []
+        for row, mark in zip(rows, marks, strict=True)
     ]
-    if any(row.endswith(b"+") for row in rows):
-        lengths = [[sum(n for n in parts if type(n) is int) for parts in each] for each in tables]
-        sent = [[span_of_bytes(part) for part in parts if len(part) > most] for parts in parcels]
-        rooms: list[Spans] = []
-        for parts in received:
-            rooms.append([])
-            for at, part in enumerate(parts):
-                if type(part) is int:
-                    parts[at] = new_part(part)
-                    rooms[-1].append(span_of_bytes(parts[at]))
-        move(transport, signature, route, lengths, sent, rooms)
-    return [parts for parts in received if parts]
+    index = context.rank if collective.is_personal else 0
+    received = [table[index] if table and receives else [] for table in tables]
+    if 2 in marks:
+        lengths = [[sum([n for n in each if type(n) is int]) for each in table] for table in tables]
+        sent = [[span_of_bytes(part) for part in each if len(part) > most] for each in parcels]
+        route = Route(collective, root, context.rank, context.size)
+        move(context.group.transport, signature, route, lengths, sent, list(map(_allot, received)))
+    return list(filter(None, received))
+
+
+def _allot(parts: Parts) -> Spans:
+    """Replace each length with room for that much."""
+    spans = []
+    for at, part in enumerate(parts):
+        if type(part) is int:
+            parts[at] = new_part(part)
+            spans.append(span_of_bytes(parts[at]))
+    return spans

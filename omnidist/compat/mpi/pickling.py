@@ -4,7 +4,7 @@ One after the other the parts are an ordinary pickle, since a receiver may take 
 Every second one is the data of a large array or bytearray, which is never copied into the rest.
 """
 
-import copyreg
+import functools
 import pickle
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -16,6 +16,8 @@ Parts = list[Any]
 
 _SCALARS = {type(None), bool, int, float, str}
 _LARGE_BYTES = 64 << 10  # From here on pickle hands a file the data itself.
+_NUMBERS = "?bBhHiIlLfd"  # typecodes
+_END_OF_ARRAY = pickle.TUPLE + pickle.REDUCE + pickle.STOP
 _DATA_HEADER_BYTES = 9  # BYTEARRAY8, and the length
 
 
@@ -44,14 +46,19 @@ class Pickle:
 PICKLE = Pickle()
 
 
-def dump(obj: object) -> Parts:
+def dump(obj: Any) -> Parts:
     """They may point into the object."""
-    if type(obj) in _SCALARS or PICKLE._dumps is not pickle.dumps or PICKLE.PROTOCOL != 5:
+    if PICKLE._dumps is not pickle.dumps or PICKLE.PROTOCOL != 5:
         return [PICKLE.dumps(obj)]
+    if type(obj) in _SCALARS:
+        return [pickle.dumps(obj, 5)]
+    # NumPy's own pickle spends longer on the dtype than 64 KiB take to travel.
+    if type(obj) is np.ndarray and is_usual(obj):
+        start = _start_of_array(obj.shape, obj.dtype.char, obj.nbytes)
+        array: Parts = [start, obj.data.cast("B"), _END_OF_ARRAY]
+        return array if obj.nbytes >= _LARGE_BYTES else [b"".join(array)]
     pieces: Parts = []
-    pickler = pickle.Pickler(SimpleNamespace(write=pieces.append), 5)
-    pickler.dispatch_table = _QUICKER | copyreg.dispatch_table
-    pickler.dump(obj)
+    pickle.Pickler(SimpleNamespace(write=pieces.append), 5).dump(obj)
     if len(pieces) == 1:
         return pieces
     parts: Parts = []
@@ -75,14 +82,15 @@ def load(parts: Parts) -> Any:
     return pickle.loads(pickle.NEXT_BUFFER.join([*texts, parts[-1]]), buffers=parts[1::2])
 
 
-def _reduce_array(array: Any) -> Any:
-    """NumPy's own way spends longer on the dtype than 64 KiB take to travel."""
-    dtype = array.dtype
-    if array.nbytes < _LARGE_BYTES or dtype.char not in "?bBhHiIlLefdFD" or dtype.isbuiltin != 1:
-        return array.__reduce_ex__(5)
-    if not array.flags.c_contiguous:
-        return array.__reduce_ex__(5)
-    return np.ndarray, (array.shape, dtype.char, pickle.PickleBuffer(array))
+def is_usual(array: Any) -> bool:
+    """Whether it has plain numbers, in order and writable, and an axis."""
+    is_plain = array.dtype.isbuiltin == 1 and array.dtype.char in _NUMBERS
+    return bool(is_plain and array.flags.carray and array.size and array.ndim)
 
 
-_QUICKER: dict[type, Any] = {np.ndarray: _reduce_array}
+@functools.lru_cache(maxsize=256)
+def _start_of_array(shape: tuple[int, ...], typecode: str, length: int) -> bytes:
+    """Of a pickle that calls `numpy.ndarray` with these and the data."""
+    arguments = [pickle.dumps(each, 2)[2:-1] for each in (shape, typecode)]  # less PROTO and STOP
+    call = [pickle.PROTO, b"\5", pickle.GLOBAL, b"numpy\nndarray\n", pickle.MARK, *arguments]
+    return b"".join([*call, pickle.BYTEARRAY8, length.to_bytes(8, "little")])
