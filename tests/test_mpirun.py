@@ -279,6 +279,14 @@ def test_a_script_relaunches_itself(jobs, mpirun):
     assert "rank 1 called Abort(7)" in line
 
 
+@pytest.mark.parametrize("call", ["subprocess.check_call(", "os.execvp('mpiexec', "])
+def test_a_relaunch_before_the_import_has_the_last_word(jobs, mpirun, call):
+    result = mpirun(PYTHON, write(jobs, call + "['mpiexec', 'sh', '-c', 'exit 5'])"))
+    assert result.status == 5
+    assert result.stderr.endswith("omnidist: rank 0 exited with status 5.\n")
+    assert "subprocess" in call or len(result.stderr.splitlines()) == 1
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="binds to cores")
 def test_ctrl_c_reaches_the_ranks_of_a_relaunch(jobs):
     job = jobs.start([*MPIRUN, PYTHON, write(jobs, RELAUNCHING), "wait"])

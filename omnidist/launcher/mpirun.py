@@ -112,7 +112,7 @@ def _apply(options: Options, name: str, flag: str, value: str) -> None:
 
 def _check_sees_shim(words: list[str]) -> None:
     """With the real mpi4py, each rank would believe that it is the only one."""
-    if os.path.basename(words[0]).startswith("python"):
+    if _is_python(words):
         with contextlib.suppress(IndexError):  # Python will say which value is missing.
             for flag in command.split(words[1:])[0]:
                 if re.fullmatch(r"-\w*[IE]\w*", flag):
@@ -120,6 +120,10 @@ def _check_sees_shim(words: list[str]) -> None:
                         f"python {flag} is not supported: it ignores PYTHONPATH, by which the "
                         "ranks find the stand-in for mpi4py"
                     )
+
+
+def _is_python(words: Sequence[str]) -> bool:
+    return os.path.basename(words[0]).startswith("python")
 
 
 def _outer_job() -> Parent:
@@ -155,12 +159,13 @@ def _run(arguments: Sequence[str]) -> tuple[int, str]:
 
 def _verdict(outcome: Outcome) -> tuple[int, str]:
     """If the only rank failed because the job that it relaunched did, that job's is the news."""
-    (status, report), record = outcome.verdict(), outcome.crew.journal.records[0]
+    crew, (status, report) = outcome.crew, outcome.verdict()
+    record = crew.journal.records[0]
     inner_status, _ = record.inner_verdict
     if not inner_status or record.aborted or (record.failed and record.failed.text):
         return status, report
-    if status == 1 and not record.pid:  # Without our hooks, it has printed a CalledProcessError.
-        return record.inner_verdict
+    if status == 1 and _is_python(crew.job.command) and record.pid != crew.processes[0].pid:
+        return record.inner_verdict  # again: without our hooks, it has printed CalledProcessError
     return status, "" if status == inner_status else report
 
 
