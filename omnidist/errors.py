@@ -22,15 +22,15 @@ class MismatchError(OmnidistError):
 
 
 class PeerLostError(OmnidistError):
-    """A rank that a collective needs has left or died. Every later call in the group raises."""
+    """A rank that a call needs has left or died. After a collective, the group is unusable."""
 
 
 class CollectiveTimeout(OmnidistError):
-    """A rank did not arrive before the deadline. Every later call in the group raises."""
+    """A rank did not arrive before the deadline. After a collective, the group is unusable."""
 
 
 class DeadlockError(CollectiveTimeout):
-    """Ranks wait for each other in different groups. Every later call in those groups raises."""
+    """Ranks wait for each other. The groups of the collectives among those waits are unusable."""
 
 
 class DesyncError(OmnidistError):

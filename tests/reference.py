@@ -18,7 +18,8 @@ HEAD = """\
 # API reference
 
 Every public name. `make docs` writes this page from the code, and a test fails if it is out of
-date. The rules that the calls share are in [api.md](api.md), and those for RL in [rl.md](rl.md).
+date. The rules that the calls share are in [api.md](api.md), and the names of
+`omnidist.compat.mpi` in [mpi.md](mpi.md#names).
 """
 
 

@@ -16,6 +16,7 @@ from typing import Any
 import cloudpickle
 
 from omnidist.errors import LaunchError
+from omnidist.exchange.objects import UNPICKLABLE
 from omnidist.launcher import command
 from omnidist.world.process import process
 
@@ -59,7 +60,7 @@ def pack_task(fn: object, args: object, kwargs: object) -> bytes:
         raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}")
     try:
         return _dumps((fn, args, dict(kwargs)))
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
+    except UNPICKLABLE as error:
         raise TypeError(
             f"fn, its arguments or a variable that it uses cannot be pickled: {error}"
         ) from error
@@ -71,7 +72,7 @@ def run_task(task: bytes) -> bytes:
     result = fn(*args, **kwargs)
     try:
         return _dumps(result)
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
+    except UNPICKLABLE as error:
         raise TypeError(f"the function's result cannot be pickled: {error}") from error
 
 

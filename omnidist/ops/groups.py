@@ -3,13 +3,13 @@
 import hashlib
 import math
 import numbers
-import pickle
 import weakref
 
 import numpy as np
 
 from omnidist.errors import OmnidistError, name_ranks
 from omnidist.exchange.call import Call
+from omnidist.exchange.objects import gather_small
 from omnidist.exchange.tracing import eager
 from omnidist.world.forming import form_group
 from omnidist.world.group import Group, Subgroup, close_dropped_groups
@@ -21,7 +21,7 @@ MAX_OPEN_GROUPS = 4096
 
 @eager
 def split(color: int | str, key: float | None = None) -> Group:
-    """Part the current group: ranks of equal `color` form a new one. Every rank must call it.
+    """Divide the current group: ranks of equal `color` form a new one. Every rank must call it.
 
     The members are ordered by `key`, then by their present rank; no key counts as 0. The current
     group does not change until the result is entered. On two ranks:
@@ -34,8 +34,8 @@ def split(color: int | str, key: float | None = None) -> Group:
         color, key = _check_color(color), _check_key(key)
         close_dropped_groups()
         parent, world = call.group, joined_world()
-        own = pickle.dumps((color, key, process.splits, len(process.groups)))
-        colors, keys, splits, counts = zip(*map(pickle.loads, call.all_gather(own)), strict=True)
+        own = color, key, process.splits, len(process.groups)
+        colors, keys, splits, counts = zip(*gather_small(call, own), strict=True)
         call.has_exchanged_all = True
         if full := [rank for rank, count in enumerate(counts) if count >= MAX_OPEN_GROUPS]:
             raise OmnidistError(

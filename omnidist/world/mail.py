@@ -82,7 +82,8 @@ class Mail:
                     long_wait.raise_if_deadlocked()
                 if found is not None or (judge and (found := judge(absent)) is not None):
                     return found
-                if len(absent) < len(absent := self.absent(whom)):
+                judged, absent = absent, self.absent(whom)
+                if len(absent) > len(judged):
                     continue
                 if (now := monotonic()) >= deadline:
                     return None

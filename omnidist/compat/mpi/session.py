@@ -18,7 +18,6 @@ from omnidist.compat.mpi.basics import (
     MPIError,
 )
 from omnidist.errors import OmnidistError, name_ranks
-from omnidist.exchange.plan import signature_of
 from omnidist.exchange.tracing import detour
 from omnidist.ops.groups import MAX_OPEN_GROUPS
 from omnidist.system.settings import read_settings
@@ -149,7 +148,7 @@ class Context:
                 f"a rank may have {MAX_OPEN_GROUPS} communicators. Free those that are done with."
             )
             raise MPIError(ERR_OTHER, text)
-        id = f"{signature_of.__wrapped__(self.group.id, ranks, origin):016x}"
+        id = f"{box_number(self.group.id, ranks, origin):016x}"
         box = self.session.post.open(Matcher(box_number("MPI", id)))  # before any member can send
         label = f"a communicator from {call} ({name_ranks(ranks)})"
         context = Context(self.session, form_group(self.session.world, id, label, ranks, call), box)
