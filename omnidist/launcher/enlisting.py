@@ -54,6 +54,7 @@ def enlist() -> None:
 
 def leave_last() -> None:
     """Have even the exit handlers that were registered before the import run in the job."""
+    process.leaves_last = True
     atexit.unregister(logs.at_exit)
     atexit.unregister(lifecycle.at_exit)
     atexit.register(id, _Exit())

@@ -4,6 +4,7 @@ Filing a letter twice in a row is the same as once, so an interrupt neither lose
 """
 
 import hashlib
+import itertools
 from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Collection
@@ -11,6 +12,7 @@ from collections.abc import Callable, Collection
 from omnidist.transport.letters import Letter
 
 Key = tuple[int | None, int | None]  # a sender and a tag; None is any
+Receive = Callable[[Letter], None]
 
 
 def box_number(*names: object) -> int:
@@ -88,18 +90,38 @@ class Matcher(Index):
 
     def __init__(self, number: int):
         super().__init__(number, Counter())
-        self.posted: OrderedDict[Callable[[Letter], None], Key] = OrderedDict()
-        self._latest: tuple[Letter, Callable[[Letter], None]] | None = None
+        self.posted: dict[Key, OrderedDict[Receive, int]] = {}  # each with its turn
+        self._turns = itertools.count()
+        self._latest: tuple[Letter, Key, Receive] | None = None
+
+    def post(self, key: Key, receive: Receive) -> None:
+        if letter := self.find(*key):
+            self.remove(letter)
+            receive(letter)
+        else:
+            self.posted.setdefault(key, OrderedDict())[receive] = next(self._turns)
+
+    def withdraw(self, key: Key, receive: Receive) -> bool:
+        """Whether it was still waiting."""
+        line = self.posted.get(key, OrderedDict())
+        turn = line.pop(receive, None)
+        if not line:
+            self.posted.pop(key, None)
+        return turn is not None
 
     def file(self, letter: Letter, first: bool = False) -> None:
         if not self._latest or self._latest[0] is not letter:
-            keys = [(None, None), *_keys(letter)]
-            receive = next((each for each, key in self.posted.items() if key in keys), None)
-            if not receive:
+            heads = [
+                (turn, key, receive)
+                for key in [(None, None), *_keys(letter)]
+                for receive, turn in itertools.islice(self.posted.get(key, {}).items(), 1)
+            ]
+            if not heads:
                 return super().file(letter, first)
-            self._latest = letter, receive
-        self.posted.pop(self._latest[1], None)
-        self._latest[1](letter)
+            self._latest = letter, *min(heads)[1:]
+        _, key, receive = self._latest
+        self.withdraw(key, receive)
+        receive(letter)
 
 
 class Tray(Box):

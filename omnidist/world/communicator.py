@@ -2,12 +2,14 @@
 
 import signal
 from collections.abc import Hashable
+from time import monotonic
 from typing import Any, NoReturn
 
 from omnidist.errors import OmnidistError, call_site, short_path
 from omnidist.system.settings import Settings
 from omnidist.transport.base import Lone, Transport
 from omnidist.transport.boxes import Index, box_number
+from omnidist.transport.gloo import POLL
 from omnidist.transport.nccl import Nccl
 from omnidist.world.membership import Membership
 from omnidist.world.notices import SEE_ITS_ERROR, Cause
@@ -38,6 +40,7 @@ class Communicator(Membership):
         self.rejected_calls = 0  # since the last mismatch
         self.watch = watch if self.size > 1 else None
         self._wait: Wait | None = None
+        self._first_poll = -1, 0.0  # in which exchange, and when
         self.box: Index | None = None  # for its messages
         self.mail: Any = None  # its `Mail`, once that has been needed
         if self.watch:
@@ -52,6 +55,11 @@ class Communicator(Membership):
         self.raise_if_unusable()
         if self.watch and self.watch.post.has_posted:
             self.watch.post.sort()  # The rank that we wait for may first need its receipt.
+            # For that we are called early, but the rest can wait as long as it otherwise does.
+            if self._first_poll[0] != self.exchanges:
+                self._first_poll = self.exchanges, monotonic()
+            if monotonic() - self._first_poll[1] < POLL.total_seconds():
+                return
         self.wait().poll()
 
     def lose_connection(self, detail: str) -> NoReturn:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import time
 from concurrent.futures import wait
 from dataclasses import replace
@@ -142,7 +143,9 @@ def at_script_end() -> None:
     process.script_has_ended = True
     if peers := process.world and process.world.peers:
         peers.watch.script_has_ended = True
-        peers.watch.excuse(FINISHED, _why_leaving(peers.watch.rank, uncaught_error()))
+        error, threads = uncaught_error(), threading.enumerate()
+        if error or not process.leaves_last or sum(not each.daemon for each in threads) > 1:
+            peers.watch.excuse(FINISHED, _why_leaving(peers.watch.rank, error))
 
 
 def at_exit() -> None:

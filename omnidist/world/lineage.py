@@ -29,6 +29,8 @@ def identify() -> tuple[Role, Placement]:
     owner, _, digest = os.environ.get(OWNER_VARIABLE, "").partition(" ")
     if digest == _digest(placement) and owner != str(os.getpid()):
         return (Role.WORKER, placement) if _from_multiprocessing() else (Role.LONE, LONE)
+    if placement.folder and _from_multiprocessing():  # Its rank has yet to import omnidist.
+        return Role.WORKER, placement
     if placement.launcher == LONE.launcher:
         return Role.LONE, placement
     claim(placement)

@@ -52,6 +52,7 @@ class Process:
         self.device = torch.device("cpu")
         self.wanted_device = torch.device("cpu")  # as asked for
         self.signals = Signals()
+        self.leaves_last = False  # Then its exit handlers count as a part of the script.
         self.parents_group: object = None  # in a forked child, torch still reports the parent's
         self.parents_placement: Placement | None = None
         self._start_afresh()

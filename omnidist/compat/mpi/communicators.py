@@ -63,9 +63,14 @@ _UNBOUND: Any = SimpleNamespace(session=SimpleNamespace(world=object()))
 class Comm(Handle):
     """All members must make a communicator's collectives, in the same order."""
 
-    def __init__(self, comm: "Comm | None" = None):
-        self._context: Context = _UNBOUND if comm is None else comm._context
-        self._constant = "" if comm is None else comm._constant
+    _context: Context = _UNBOUND
+
+    def __new__(cls, comm: "Comm | None" = None, *_: object, **__: object) -> "Comm":
+        """Not `__init__`, which a subclass in a program for mpi4py has no need to call."""
+        self = super().__new__(cls)
+        if isinstance(comm, Comm):
+            self._context, self._constant = comm._context, comm._constant
+        return self
 
     def Get_rank(self) -> int:
         context = self._context
@@ -264,9 +269,9 @@ class Comm(Handle):
         """Only the members need call it."""
         context, ranks = _ready(self), self._ranks_of(group)
         if group.rank < 0:
-            return Intracomm()
+            return self._like(_UNBOUND)
         context.creations[key := (ranks, operator.index(tag))] += 1
-        return _comm_of(context.form("Create_group", ranks, (key, context.creations[key])))
+        return self._like(context.form("Create_group", ranks, (key, context.creations[key])))
 
     def Free(self) -> None:
         """Receives that have been posted on it are still filled."""
@@ -289,10 +294,15 @@ class Comm(Handle):
         group, own = context.group, (color, operator.index(key))
         wishes = on_objects(context, _CALLS[call], own, 0)
         if color == UNDEFINED:
-            return Intracomm()
+            return self._like(_UNBOUND)
         members = sorted((k, member) for member, (c, k) in enumerate(wishes) if c == color)
         ranks = tuple(group.ranks[member] for _, member in members)
-        return _comm_of(context.form(call, ranks, group.exchanges))
+        return self._like(context.form(call, ranks, group.exchanges))
+
+    def _like(self, context: Context) -> "Comm":
+        comm = Comm.__new__(type(self))
+        comm._context = context
+        return comm
 
     def _ranks_of(self, group: Group) -> tuple[int, ...]:
         if not isinstance(group, Group):
@@ -309,6 +319,9 @@ class Comm(Handle):
 
     def _identity(self) -> object:
         return self._constant if self._constant.endswith(("WORLD", "SELF")) else self._context
+
+    def __reduce__(self) -> Any:
+        return super().__reduce__() if self or self is COMM_NULL else (type(self), ())
 
     def __bool__(self) -> bool:
         return self._identity() is not _UNBOUND
@@ -337,12 +350,6 @@ def _ready(comm: Comm) -> Context:
     else:
         check_current(context.session)
     return comm._context
-
-
-def _comm_of(context: Context) -> Comm:
-    comm = Intracomm()
-    comm._context = context
-    return comm
 
 
 COMM_WORLD, COMM_SELF, COMM_NULL = Intracomm(), Intracomm(), Comm()

@@ -15,9 +15,10 @@ _PATTERN, ALL, VECTOR = 7, 8, 16
 
 
 class Collective:
-    def __init__(self, name: str, kind: int):
-        self.name, self.kind, self.pattern = name, kind, kind & _PATTERN
-        self.signature = signature_of("MPI", name)
+    def __init__(self, name: str, kind: int, options: str = ""):
+        """The ranks must agree on the `options`."""
+        self.name, self.kind, self.pattern, self.options = name, kind, kind & _PATTERN, options
+        self.signature = signature_of("MPI", name, kind, options)
         self.has_root = not kind & ALL
         self.is_personal = self.pattern == SCATTER  # or else a rank sends the same to all
         self.starts_at_root = self.has_root and self.pattern in (BROADCAST, SCATTER)

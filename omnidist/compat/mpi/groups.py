@@ -32,6 +32,11 @@ class Group(Handle):
 
     free = Free
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Group) and self._ranks == other._ranks
+
+    __hash__ = None  # type: ignore[assignment]
+
     def _check(self, given: Sequence[int]) -> list[int]:
         ranks = [operator.index(rank) for rank in given]
         if len(set(ranks) & set(range(self.size))) < len(ranks):

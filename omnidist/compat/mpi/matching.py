@@ -85,7 +85,7 @@ def receive(
         post.bell.sleep(rung, 0.001, True)  # A proper wait takes longer to set up than an answer.
         if not post.take(box, peer, wanted, hand):
             attempt = partial(post.take, box, peer, wanted, hand)
-            session.wait(call, attempt, context.group.ranks if peer is None else [peer])
+            session.wait(call, attempt, _wakers(context, key))
     parts = _accept(session, hand[0])
     if status is not None:
         status._set(*_envelope(context, hand[0]))
@@ -104,8 +104,7 @@ def probe(context: Context, call: str | None, source: Any, tag: Any, status: Sta
             return context.box.find(*key)
 
     if not (letter := look()) and call:
-        wakers = context.group.ranks if key[0] is None else [key[0]]
-        letter = context.session.wait(call, look, wakers)
+        letter = context.session.wait(call, look, _wakers(context, key))
     if letter and status is not None:
         status._set(*_envelope(context, letter))
     return bool(letter)
@@ -114,36 +113,32 @@ def probe(context: Context, call: str | None, source: Any, tag: Any, status: Sta
 def post_receive(context: Context, buffer: Any, source: Any, tag: Any) -> Transfer:
     if not (key := _key(context, source, tag, buffer)):
         return FROM_NOBODY
-    session, box, transfer = context.session, context.box, _Receive(context, buffer, key)
+    session, transfer = context.session, _Receive(context, buffer, key)
     if kernel and not session.post.has_posted:
         kernel.poll_early()
     session.post.has_posted = True
     with session.post.lock:
-        if letter := box.find(*key):
-            box.remove(letter)
-            transfer(letter)
-        else:
-            session.posted.add(transfer)
-            box.posted[transfer] = key
+        session.posted.add(transfer)
+        context.box.post(key, transfer)
     session.post.sort()
     return transfer
 
 
 class _Receive(Transfer):
     def __init__(self, context: Context, buffer: Any, key: Key):
-        self.is_done, self.session = False, context.session
-        self.wakers = context.group.ranks if key[0] is None else [key[0]]
-        self._context = context
+        self.is_done, self.session, self._key = False, context.session, key
+        self.wakers = _wakers(context, key)
+        self._context: Context | None = context  # until it is done
         self._buffer = tuple(buffer) if isinstance(buffer, list) else buffer
         self._parts: Parts = []
         self._error: Exception | None = None
 
     def __call__(self, letter: Letter) -> None:
         """From whichever wait or thread sorts the letters; after an interrupt, again."""
-        if self.is_done:
+        if not (context := self._context):
             return
-        parts = _accept(self._context.session, letter)
-        self.envelope = _envelope(self._context, letter)
+        parts = _accept(context.session, letter)
+        self.envelope = _envelope(context, letter)
         try:
             if self._buffer is OBJECT:
                 self._parts = parts
@@ -151,7 +146,7 @@ class _Receive(Transfer):
                 _fill(self._buffer, parts)
         except Exception as error:
             self._error = error
-        self._end()
+        self._end(context.session)
         letter[4].clear()  # The box remembers the letter.
 
     def result(self, unpickle: bool) -> Any:
@@ -161,14 +156,20 @@ class _Receive(Transfer):
         return load(parts) if parts and unpickle else None
 
     def cancel(self) -> None:
-        with self._context.session.post.lock:
-            if self._context.box.posted.pop(self, None):
-                self.is_cancelled = True
-                self._end()
+        if context := self._context:
+            with context.session.post.lock:
+                if context.box.withdraw(self._key, self):
+                    self.is_cancelled = True
+                    self._end(context.session)
+            context.session.post.ring()  # Another thread may wait for it.
 
-    def _end(self) -> None:
-        self.is_done, self._buffer = True, None
-        self._context.session.posted.discard(self)
+    def _end(self, session: Session) -> None:
+        self.is_done, self._buffer, self._context = True, None, None
+        session.posted.discard(self)
+
+
+def _wakers(context: Context, key: Key) -> Sequence[int]:
+    return context.group.ranks if key[0] is None else [key[0]]
 
 
 def _key(context: Context, source: Any, tag: Any, buffer: Any) -> Key | None:

@@ -1,7 +1,8 @@
 """The capitalised collectives. The kernel makes the whole call, or else hands it on."""
 
 import itertools
-import marshal
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from omnidist.compat.mpi.operations import Array, OnArrays, Op, name_of, on_arra
 from omnidist.compat.mpi.session import Context
 from omnidist.errors import MismatchError, short_path
 from omnidist.exchange.call import Call
+from omnidist.exchange.objects import gather_small
 from omnidist.exchange.plan import BUCKET_BYTES
 from omnidist.exchange.tracing import eager
 from omnidist.transport import base
@@ -53,37 +55,20 @@ def _plainly(
     op: Any,
     has_tried: bool,
 ) -> None:
-    with Call(collective.name, has_tried, context.group) as call:
-        route = Route(collective, context.check_rank("root", root), context.rank, context.size)
-        call.options = f"root={route.root}" * collective.has_root
-        if collective.pattern == BARRIER:
-            call.all_gather()
-        elif collective.pattern == REDUCE:
-            _reduce(call, route, sendbuf, recvbuf, op)
-        else:
-            _deal(call, route, sendbuf, recvbuf)
-    if context.session.posted:
-        context.session.post.sort()
-
-
-def _deal(call: Call, route: Route, sendbuf: Any, recvbuf: Any) -> None:
+    route = Route(collective, context.check_rank("root", root), context.rank, context.size)
     held: list[object] = []
-    sent, received = _plan(route, sendbuf, recvbuf, held)
-    own = [length for _, length in sent], [length for _, length in received]
-    call.length += sum(own[0])
-    lengths, rooms = zip(*map(marshal.loads, call.all_gather(marshal.dumps(own))), strict=True)
-    for receiver in route.receivers:
-        for sender in route.senders:
-            length = lengths[sender][receiver if route.collective.is_personal else 0]
-            if length != rooms[receiver][sender]:
-                raise _misfit(call, sender, length, receiver, rooms[receiver][sender])
-    with call.guarded():
-        messages = ([[span] for span in spans] for spans in (sent, received))
-        move(call.group.transport, call.signature(), route, list(lengths), *messages)
-        call.group.exchanges += 1
+    options = ""
+    exchange: Callable[[Call], Any] = Call.all_gather
+    # Before the call begins: as in MPI, one that is refused does not count.
+    if collective.pattern == REDUCE:
+        options, exchange = _plan_reduction(route, sendbuf, recvbuf, op, held)
+    elif collective.pattern != BARRIER:
+        exchange = partial(_deal, route, *_plan_deal(route, sendbuf, recvbuf, held))
+    with context.call(collective, route.root, options, has_tried) as call:
+        exchange(call)
 
 
-def _plan(route: Route, sendbuf: Any, recvbuf: Any, held: list[object]) -> tuple[Spans, Spans]:
+def _plan_deal(route: Route, sendbuf: Any, recvbuf: Any, held: list[object]) -> tuple[Spans, Spans]:
     """What this rank sends, to each or to all, and its room for what each rank sends."""
     collective, root, rank, size = route
 
@@ -95,25 +80,50 @@ def _plan(route: Route, sendbuf: Any, recvbuf: Any, held: list[object]) -> tuple
         held.append(buffer := Buffer(given, writable, bool(collective.kind & VECTOR)))
         return buffer.vector(size) if collective.kind & VECTOR else buffer.blocks(size)
 
-    sent, received = [], [_NOTHING] * size
+    received = [_NOTHING] * size
     if collective.pattern == BROADCAST:
         received[root] = one(recvbuf, rank != root)
-        sent = [received[root]] if rank == root else []
-    elif collective.pattern == GATHER:
-        if receives := rank in route.receivers:
+        return [received[root]] if rank == root else [], received
+    if collective.pattern == GATHER:
+        if rank in route.receivers:
             received = each(recvbuf, True)
-        sent = [received[rank] if receives and is_in_place(sendbuf) else one(sendbuf, False)]
+            if is_in_place(sendbuf):
+                return [received[rank]], received
+        sent = [one(sendbuf, False)]
     elif collective.has_root:
         sent = each(sendbuf, False) if rank == root else []
-        received[root] = sent[root] if sent and is_in_place(recvbuf) else one(recvbuf, True)
+        if sent and is_in_place(recvbuf):
+            return sent, [sent[root] if peer == root else _NOTHING for peer in range(size)]
+        received[root] = one(recvbuf, True)
     else:
         received = each(recvbuf, True)
-        if is_in_place(sendbuf):
-            held += (copies := [array_at(span).copy() for span in received])
-            sent = list(map(span_of, copies))
-        else:
-            sent = each(sendbuf, False)
-    return sent, received
+        sent = received if is_in_place(sendbuf) else each(sendbuf, False)
+    return _set_apart(sent, received, held), received
+
+
+def _set_apart(sent: Spans, received: Spans, held: list[object]) -> Spans:
+    """Those that may be overwritten before they have left are replaced by copies."""
+    low = min((start for start, length in received if length), default=0)
+    high = max(start + length for start, length in received)
+    if not any(low < start + length and start < high for start, length in sent):
+        return sent
+    held += (copies := [array_at(span).copy() for span in sent])
+    return list(map(span_of, copies))
+
+
+def _deal(route: Route, sent: Spans, received: Spans, call: Call) -> None:
+    own = [length for _, length in sent], [length for _, length in received]
+    lengths, rooms = zip(*gather_small(call, own), strict=True)
+    call.length = sum(own[0])
+    for receiver in route.receivers:
+        for sender in route.senders:
+            length = lengths[sender][receiver if route.collective.is_personal else 0]
+            if length != rooms[receiver][sender]:
+                raise _misfit(call, sender, length, receiver, rooms[receiver][sender])
+    with call.guarded():
+        messages = ([[span] for span in spans] for spans in (sent, received))
+        move(call.group.transport, call.signature(), route, list(lengths), *messages)
+        call.group.exchanges += 1
 
 
 def _misfit(call: Call, sender: int, length: int, receiver: int, room: int) -> MismatchError:
@@ -126,27 +136,34 @@ def _misfit(call: Call, sender: int, length: int, receiver: int, room: int) -> M
     )
 
 
-def _reduce(call: Call, route: Route, sendbuf: Any, recvbuf: Any, op: Op) -> None:
+def _plan_reduction(
+    route: Route, sendbuf: Any, recvbuf: Any, op: Op, held: list[object]
+) -> tuple[str, Callable[[Call], Any]]:
+    """What the ranks must agree on, and the exchanges."""
     if not isinstance(op, Op):
         raise TypeError(f"op must be one of MPI's operations, such as MPI.SUM, not {op!r}")
-    receives = route.rank in route.receivers
-    target = Buffer(recvbuf, True) if receives else None
+    target = Buffer(recvbuf, True) if route.rank in route.receivers else None
     source = target if target and is_in_place(sendbuf) else Buffer(sendbuf, False)
+    held += source, target
     values, results = _elements(source), _elements(target or source)
     if (values.dtype, values.size) != (results.dtype, results.size):
         raise ValueError(
-            f"{call.name} was given {values.size} {values.dtype} to send, but room for "
+            f"{route.collective.name} was given {values.size} {values.dtype} to send, but room for "
             f"{results.size} {results.dtype}"
         )
-    combine = on_arrays(op, source.datatype)
-    call.options = ", ".join(
-        filter(None, [f"{values.size} {values.dtype}", name_of(op), call.options])
-    )
-    call.length += values.nbytes
+    if target and source is not target and np.may_share_memory(values, results):
+        values = values.copy()
+    exchange = partial(_reduce, route, values, results, op, on_arrays(op, source.datatype))
+    return f"{values.size} {values.dtype}, {name_of(op)}", exchange
+
+
+def _reduce(
+    route: Route, values: Array, results: Array, op: Op, combine: OnArrays, call: Call
+) -> None:
     call.all_gather()  # Nothing is written unless the ranks agree.
-    wire = WIRES.get(values.dtype.str[1:])
+    call.length, wire = values.nbytes, WIRES.get(values.dtype.str[1:])
     if wire is not None and op._code >= 0:
-        if receives:
+        if route.rank in route.receivers:
             results[:] = values
         root = route.root if route.collective.has_root else base.EVERYONE
         arguments = [span_of(results)], wire, base.Op(op._code), 1.0, root
@@ -155,8 +172,6 @@ def _reduce(call: Call, route: Route, sendbuf: Any, recvbuf: Any, op: Op) -> Non
     # A user's function may count on seeing all elements at once.
     step = max(1, values.size if op._function else BUCKET_BYTES // (values.itemsize * route.size))
     with call.guarded():
-        if np.may_share_memory(values, results) and source is not target:
-            values = values.copy()
         for start in range(0, values.size, step):
             _fold(call, route, values[start : start + step], results[start : start + step], combine)
         call.group.exchanges += 1

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from omnidist.compat.mpi.buffers import kernel, span_of_bytes
-from omnidist.compat.mpi.dealing import ALL, BROADCAST, GATHER, REDUCE, Collective, Route, move
-from omnidist.compat.mpi.operations import PROD, SUM, Op
+from omnidist.compat.mpi.dealing import BROADCAST, REDUCE, Collective, Route, move
+from omnidist.compat.mpi.operations import PROD, SUM, Op, name_of
 from omnidist.compat.mpi.pickling import Parts, dump, is_usual, load
 from omnidist.compat.mpi.session import Context
-from omnidist.exchange.call import Call
+from omnidist.errors import MismatchError
 from omnidist.exchange.tracing import eager
 from omnidist.transport.letters import new_part
 from omnidist.transport.spans import Spans
@@ -22,28 +22,9 @@ _INLINE_BYTES = 32 << 10  # So much may go to all ranks in the first exchange, f
 Arguments = tuple[Collective, int, list[Parts]]  # with the root, and what this rank sends
 
 
-def on_objects(
-    context: Context, collective: Collective, given: Any, root: Any, has_tried: bool = False
-) -> list[Any]:
+def on_objects(context: Context, collective: Collective, given: Any, root: Any) -> list[Any]:
     """The object from each rank that sends to this one."""
-    try:
-        if type(root) is not int or not 0 <= root < context.size:
-            root = context.check_rank("root", root)
-        if collective.starts_at_root and context.rank != root:
-            parcels = []
-        elif collective.is_personal:
-            parcels = list(map(dump, _one_for_each(given, context.size)))
-        else:
-            parcels = [dump(given)]
-    except BaseException:
-        context.group.rejected_calls += 1  # The peers have not seen this call.
-        raise
-    outcome, signature, arguments = None, collective.signature ^ root, (collective, root, parcels)
-    if not has_tried:
-        outcome = context.attempt(collective.name, _exchange, context, signature, arguments)
-    if outcome is None or outcome is NotImplemented:
-        outcome = _in_a_call(context, signature, arguments, has_tried=outcome is None)
-    return list(map(load, outcome))
+    return list(map(load, _deal(context, collective, given, root, False)))
 
 
 def reduce_objects(
@@ -54,20 +35,48 @@ def reduce_objects(
     if type(given) is np.ndarray and (op is SUM or op is PROD) and channel and is_usual(given):
         assert isinstance(op, Op)
         result = np.empty_like(given)
-        arguments = REDUCE | (collective.kind & ALL), given, result, op._code, root
+        arguments = collective.kind, given, result, op._code, root
         exchange, signature = kernel.attempt_on_buffers, collective.signature + hash(given.shape)
         outcome = context.attempt(collective.name, exchange, channel, signature, arguments)
         if outcome is True:
             return None if collective.has_root and context.rank != root else result
-    if collective.has_root or context.size == 2:
-        values = on_objects(context, collective, given, root, has_tried=outcome is None)
-        return functools.reduce(op, values) if values else None
-    values = on_objects(context, _ALLREDUCE_IN, given, 0, has_tried=outcome is None)
-    return on_objects(context, _ALLREDUCE_OUT, values and functools.reduce(op, values), 0)[0]
+    kind = collective.kind if context.size == 2 else REDUCE
+    gathering = _reducing(collective.name, kind, name_of(op))
+    parcels = _deal(context, gathering, given, root, outcome is None)
+    if kind == collective.kind:
+        return functools.reduce(op, map(load, parcels)) if parcels else None
+    try:
+        answer = "", functools.reduce(op, map(load, parcels)) if parcels else None
+    except Exception as error:  # The other ranks must not go on as if this one had not failed.
+        _deal(context, _HANDING_OUT, (repr(error), None), 0, False)
+        raise
+    [(failure, result)] = on_objects(context, _HANDING_OUT, answer, 0)
+    if failure:
+        raise MismatchError(f"allreduce failed on {context.group.name_members([0])}: {failure}")
+    return result
 
 
-_ALLREDUCE_IN = Collective("allreduce", GATHER)
-_ALLREDUCE_OUT = Collective("allreduce", BROADCAST)
+_reducing = functools.cache(Collective)
+_HANDING_OUT = Collective("allreduce", BROADCAST)
+
+
+def _deal(
+    context: Context, collective: Collective, given: Any, root: Any, has_tried: bool
+) -> list[Parts]:
+    if type(root) is not int or not 0 <= root < context.size:
+        root = context.check_rank("root", root)
+    if collective.starts_at_root and context.rank != root:
+        parcels = []
+    elif collective.is_personal:
+        parcels = list(map(dump, _one_for_each(given, context.size)))
+    else:
+        parcels = [dump(given)]
+    outcome, signature, arguments = None, collective.signature ^ root, (collective, root, parcels)
+    if not has_tried:
+        outcome = context.attempt(collective.name, _exchange, context, signature, arguments)
+    if outcome is None or outcome is NotImplemented:
+        return _in_a_call(context, signature, arguments, has_tried=outcome is None)
+    return outcome
 
 
 def _one_for_each(given: Any, size: int) -> list[Any]:
@@ -82,14 +91,10 @@ def _in_a_call(
     context: Context, signature: int, arguments: Arguments, has_tried: bool
 ) -> list[Parts]:
     collective, root, parcels = arguments
-    with Call(collective.name, has_tried, context.group) as call:
-        call.options = f"root={root}" * collective.has_root
-        call.length += sum(len(part) for parts in parcels for part in parts)
+    with context.call(collective, root, collective.options, has_tried) as call:
+        call.length = sum(len(part) for parts in parcels for part in parts)
         exchange = functools.partial(_exchange, context)
-        received = call.agreed(call.exchange(exchange, signature, arguments))
-    if context.session.posted:
-        context.session.post.sort()
-    return received
+        return call.agreed(call.exchange(exchange, signature, arguments))
 
 
 def _exchange(context: Context, signature: int, arguments: Arguments) -> list[Parts] | None:

@@ -1,11 +1,13 @@
 """This process's MPI: the job that it has joined, and each communicator's share of that."""
 
+import contextlib
 import itertools
 import operator
 import os
+import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -17,7 +19,9 @@ from omnidist.compat.mpi.basics import (
     ERR_ROOT,
     MPIError,
 )
+from omnidist.compat.mpi.dealing import Collective
 from omnidist.errors import OmnidistError, name_ranks
+from omnidist.exchange.call import Call
 from omnidist.exchange.tracing import detour
 from omnidist.ops.groups import MAX_OPEN_GROUPS
 from omnidist.system.settings import read_settings
@@ -115,7 +119,7 @@ class Context:
         ranks' signatures differed.
         """
         group = self.group
-        if process.bans or process.observers or group.failure or group.rejected_calls:
+        if process.bans or process.observers or group.failure:
             return NotImplemented  # type: ignore[no-any-return]
         if self._is_watched or detour() or not group.baton:
             return NotImplemented  # type: ignore[no-any-return]
@@ -124,7 +128,7 @@ class Context:
         group.call = name
         group.calls += 1
         try:
-            outcome = exchange(on, signature, arguments)
+            outcome = exchange(on, signature ^ group.rejected_calls << 32, arguments)
             if outcome is not NotImplemented:
                 group.exchanges += 1
         except BaseException as error:
@@ -139,6 +143,18 @@ class Context:
         elif self.session.posted:
             self.session.post.sort()
         return outcome
+
+    @contextlib.contextmanager
+    def call(
+        self, collective: Collective, root: int, options: str, has_tried: bool
+    ) -> Iterator[Call]:
+        """For whatever `attempt` has not done."""
+        with Call(collective.name, has_tried, self.group) as call:
+            has_root = collective.has_root and collective.name != "allreduce"  # It uses rank 0.
+            call.options = ", ".join(filter(None, [options, f"root={root}" * has_root]))
+            yield call
+        if self.session.posted:
+            self.session.post.sort()
 
     def form(self, call: str, ranks: tuple[int, ...], origin: object) -> "Context":
         """Collective among these ranks of the job, which agree on what tells it from others."""
@@ -157,31 +173,34 @@ class Context:
 
 
 class _State:
-    session: Session | None = None
-    childs_world: World | None = None
     is_initialized = is_finalized = False
+
+    def __init__(self) -> None:
+        """A forked child does this again."""
+        self.session: Session | None = None
+        self.lock = threading.RLock()
 
 
 state = _State()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: vars(state).update(session=None, childs_world=None))
+    os.register_at_fork(after_in_child=state.__init__)  # type: ignore[misc]
 
 
 def join() -> Session:
     """That of this process's present job. A rank's child process is alone."""
     if state.is_finalized:
         raise MPIError(ERR_OTHER, "MPI was called after MPI.Finalize()")
-    if process.world or process.lone or process.identify()[0] is not Role.WORKER:
-        world = joined_world()
-    else:
-        settings = read_settings(os.environ)
-        world = state.childs_world = state.childs_world or lone_world(
-            LONE, settings, process.device
-        )
-    if not state.session or state.session.group is not world.communicator:
-        state.session = Session(world)
-    state.session.world = world
-    return state.session
+    with state.lock:
+        if process.world or process.lone or process.identify()[0] is not Role.WORKER:
+            world = joined_world()
+        elif state.session:
+            world = state.session.world
+        else:
+            world = lone_world(LONE, read_settings(os.environ), process.device)
+        if not state.session or state.session.group is not world.communicator:
+            state.session = Session(world)
+        state.session.world = world
+        return state.session
 
 
 def place() -> tuple[int, int]:

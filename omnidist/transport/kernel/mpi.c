@@ -60,9 +60,10 @@ static bool plan_reduce(Call *call) {
     if (receives && is_in_place(call->sendbuf)) return *out = *in, call->sent.type = call->received.type, true;
     if (!read_one(&call->sent, call->sendbuf, false, out)) return false;
     if (!receives) return *in = *out, true;
-    const size_t gap = (size_t)in->data - (size_t)out->data;
-    return in->size == out->size && call->sent.type == call->received.type && (!gap || least(gap, -gap) >= in->size);
+    return in->size == out->size && call->sent.type == call->received.type;
 }
+
+static bool overlap(Span a, Span b) { return (size_t)a.data - (size_t)b.data < b.size || (size_t)b.data - (size_t)a.data < a.size; }
 
 static bool plan(Call *call, long op) {
     memset(call->out, 0, (size_t)call->size * sizeof(Span));
@@ -101,7 +102,7 @@ static PyObject *py_attempt_on_buffers(PyObject *Py_UNUSED(module), PyObject *co
 
     PyObject *answer = NULL;
     Status status;
-    if (!plan(&call, op)) {
+    if (!plan(&call, op) || overlap(call.sent.whole, call.received.whole)) {
         answer = declined();
     } else if (usable_handle(args[0], &handle)) { /* Reading a buffer may have run any code. */
         WITHOUT_GIL(handle, status, exchange(&handle->channel, signature, &call, op));
