@@ -58,7 +58,7 @@ class Buffer:
         if self._counts is not None:
             count = operator.index(self._counts)
         else:
-            count, rest = divmod(max(0, self._elements() - start), number)
+            count, rest = divmod(self._elements() - start, number)
             if rest:
                 raise ValueError(
                     f"a buffer of {count * number + rest} elements has no equal share for each of "

@@ -4,14 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from omnidist.compat.mpi.basics import ERR_TYPE, Handle, MPIError
+from omnidist.compat.mpi.basics import Handle
 
 
 class Datatype(Handle):
     def __init__(self, constant: str, dtype: Any):
         self._constant = constant
         self._dtype: np.dtype[Any] = np.dtype(dtype, align=True)
-        self.name = f"MPI_{constant}"
+        self.name = "MPI_" + {"LONG_LONG": "LONG_LONG_INT", "INT_INT": "2INT"}.get(
+            constant, constant
+        )
         self.extent: int = self._dtype.itemsize
         fields = self._dtype.names or ()
         self.size: int = sum(self._dtype[name].itemsize for name in fields) or self.extent
@@ -100,5 +102,5 @@ def as_datatype(given: object) -> Datatype:
             raise KeyError(f"{given!r} is no datatype of MPI's, nor the typecode of one")
         return BY_CODE[given]
     if not given:
-        raise MPIError(ERR_TYPE, "the datatype is DATATYPE_NULL")
+        raise ValueError("the datatype is DATATYPE_NULL")
     return given

@@ -17,6 +17,7 @@ from omnidist.compat.mpi.buffers import Buffer, kernel, span_of_bytes
 from omnidist.compat.mpi.pickling import Parts, dump, load
 from omnidist.compat.mpi.session import Context, Session
 from omnidist.compat.mpi.status import Status
+from omnidist.exchange.tracing import detour
 from omnidist.transport.boxes import Key
 from omnidist.transport.letters import Letter
 from omnidist.transport.spans import array_at
@@ -50,6 +51,8 @@ def send(
     context: Context, given: Any, is_buffer: bool, dest: Any, tag: Any, is_synchronous: bool
 ) -> Transfer:
     """It copies the message, and never waits. If the receiver has left, that is dropped."""
+    if through := detour(False):
+        return through(send, context, given, is_buffer, dest, tag, is_synchronous)
     if type(tag) is not int or not 0 <= tag <= _MAX_TAG:
         tag = _check_tag(tag)
     if type(dest) is not int or not 0 <= dest < context.size:
@@ -76,6 +79,8 @@ def receive(
     context: Context, call: str, buffer: Any, source: Any, tag: Any, status: Status | None
 ) -> Any:
     """It comes after all receives that have been posted, so it takes only what they leave."""
+    if through := detour(False):
+        return through(receive, context, call, buffer, source, tag, status)
     if not (key := _key(context, source, tag, buffer)):
         return _from_nobody(status)
     session, box, (peer, wanted), hand = context.session, context.box, key, []  # type: ignore[var-annotated]
@@ -85,7 +90,12 @@ def receive(
         post.bell.sleep(rung, 0.001, True)  # A proper wait takes longer to set up than an answer.
         if not post.take(box, peer, wanted, hand):
             attempt = partial(post.take, box, peer, wanted, hand)
-            session.wait(call, attempt, _wakers(context, key))
+            try:
+                session.wait(call, attempt, _wakers(context, key))
+            except BaseException:
+                if hand:
+                    post.put_back(box, hand[0])
+                raise
     parts = _accept(session, hand[0])
     if status is not None:
         status._set(*_envelope(context, hand[0]))
