@@ -1,0 +1,139 @@
+"""The stand-in for mpi4py against the real one on MPICH: both run mpi_programs.py."""
+
+import fcntl
+import functools
+import importlib.util
+import os
+import pickle
+import sys
+from pathlib import Path
+
+import pytest
+
+import mpi_programs
+from jobs import Running
+from mpi_programs import PROGRAMS, SWEEPS, describe, run_all
+from omnidist.compat.mpi import MPI
+from test_portable import customize
+
+MPIEXEC = Path(sys.prefix, "bin/mpiexec")
+CLASSES = ["Comm", "Intracomm", "Datatype", "Exception", "Group", "Op", "Request", "Status"]
+
+pytestmark = pytest.mark.skipif(
+    not (MPIEXEC.exists() and importlib.util.find_spec("mpi4py")), reason="needs mpi4py and mpich"
+)
+
+
+def public_names():
+    paths = dir(MPI) + [f"{name}.{each}" for name in CLASSES for each in vars(getattr(MPI, name))]
+    paths += ["pickle.dumps", "pickle.loads"]
+    return [path for path in paths if not path.rpartition(".")[2].startswith("_")]
+
+
+def run_under_mpich(size, folder):
+    command = [MPIEXEC, "-n", str(size), sys.executable, mpi_programs.__file__, folder]
+    # Without the first, a waiting rank keeps its core from those that it waits for.
+    env = {"MPIR_CVAR_POLLS_BEFORE_YIELD": "1", "MPIEXEC_TIMEOUT": "90"}
+    result = Running(command + public_names(), folder, env=os.environ | env).finish()
+    assert result.status == 0, result
+
+
+def read_results(folder, size):
+    return [pickle.loads((folder / str(rank)).read_bytes()) for rank in range(size)]
+
+
+@pytest.fixture(scope="session")
+def oracle(tmp_path_factory):
+    """`oracle(size)`: each rank's results under the real mpi4py."""
+
+    base = tmp_path_factory.getbasetemp()
+    base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base  # The workers share them.
+
+    @functools.cache
+    def results(size):
+        folder = base / f"mpich-{size}"
+        with (base / f"mpich-{size}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not folder.exists():
+                folder.mkdir()
+                run_under_mpich(size, folder)
+        return read_results(folder, size)
+
+    return results
+
+
+@pytest.fixture(scope="session")
+def stand_in():
+    """One task runs all programs, since a pool forms a new group after each task with messages."""
+    known = {}
+
+    def results(pool, size, transport):
+        if (size, transport) not in known:
+            known[size, transport] = None
+            known[size, transport] = pool.run(run_all, MPI, with_sweeps=transport == "shm")
+        assert known[size, transport], "the programs did not finish: see the first failure"
+        return known[size, transport]
+
+    return results
+
+
+def assert_agree(name, actual, expected):
+    for rank, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        for seen in theirs[name], ours[name]:
+            assert seen[-1][0] != "failed", seen[-1][1]
+        differences = [
+            f"rank {rank}, at mpi_programs.py:{line}\n  stand-in: {one}\n  mpi4py:   {other}"
+            for (line, one), (_, other) in zip(ours[name], theirs[name], strict=True)
+            if one != other
+        ]
+        if differences:
+            pytest.fail("\n".join(differences), pytrace=False)
+
+
+@pytest.mark.parametrize("name", [name for name in PROGRAMS if name not in SWEEPS])
+def test_a_program_sees_what_it_does_under_mpich(pool, name, stand_in, oracle, request):
+    assert_agree(name, stand_in(pool, *request.node.callspec.params["pool"]), oracle(pool.size))
+
+
+@pytest.mark.parametrize("name", SWEEPS)
+@pytest.mark.parametrize("size", [1, 2, 3], ids="shm-{}".format)
+def test_a_sweep_sees_what_it_does_under_mpich(pools, size, name, stand_in, oracle):
+    """On gloo they run in the job that has no kernel."""
+    assert_agree(name, stand_in(pools(size, "shm"), size, "shm"), oracle(size))
+
+
+def test_arguments_defaults_and_numbers_are_mpi4pys(oracle):
+    ours, theirs = describe(MPI, public_names()), oracle(1)[0]["names"]
+    assert ours["Comm.Split"] and ours["ANY_SOURCE"] and ours["DOUBLE"]
+    assert ours == theirs
+
+
+def test_without_the_kernel_the_programs_see_the_same_and_finalize_ends_mpi(jobs, oracle):
+    script = jobs.write(
+        """
+        import pickle
+        from omnidist.compat import mpi
+        mpi.rc.initialize = False
+        if fork(2):
+            sys.exit()
+        from mpi_programs import outcome, run_all
+        from omnidist.compat.mpi import MPI
+        assert not MPI.Is_initialized()
+        MPI.Init()
+        with open(str(get_rank()), "wb") as file:
+            pickle.dump(run_all(MPI), file)
+        comm, copy = MPI.COMM_WORLD, MPI.COMM_WORLD.Dup()
+        MPI.Finalize()
+        calls = comm.Barrier, copy.Barrier, comm.iprobe, MPI.Finalize
+        errors = {outcome(MPI, call)[:2] for call in calls}
+        report([MPI.Is_initialized(), MPI.Is_finalized(), *errors, dist_sum(1).item()])
+        """
+    )
+    env = customize(jobs, 'sys.modules["omnidist.transport._kernel"] = None')
+    env["PYTHONPATH"] += os.pathsep + str(Path(__file__).parent)
+    result = jobs.start([sys.executable, script], env).finish()
+    assert result.status == 0 and "using gloo" in result.stderr, result
+    assert result.reports == [[True, True, ["MPI.Exception", MPI.ERR_OTHER], 2]] * 2
+    actual = read_results(jobs.folder, 2)
+    for name in PROGRAMS:
+        assert_agree(name, actual, oracle(2))
