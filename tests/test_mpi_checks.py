@@ -1,0 +1,367 @@
+"""Where MPI hangs, crashes or gives garbage; and the stand-in beside omnidist's own calls."""
+
+import copy
+import pickle
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+import omnidist as od
+from mpi_programs import DLPackOnly, blank, ramp, ring
+from omnidist import DeadlockError, MismatchError, PeerLostError, get_rank
+from omnidist.compat import mpi
+from omnidist.compat.mpi import MPI
+from ranks import own
+from test_group_faults import error_of
+
+WORLD = MPI.COMM_WORLD
+
+
+def line_of(function):
+    """Of its first statement."""
+    return f"test_mpi_checks.py:{function.__code__.co_firstlineno + 1}"
+
+
+def here(call, *args):
+    return call(*args)
+
+
+def there(call, *args):
+    return call(*args)
+
+
+def mismatches(room):
+    """The first rank's call differs from the others'. With each, what the error must say."""
+    size, three, data = WORLD.size, room[:3], np.ones(100_000)
+    each, add = room[: 3 * size], MPI.Op.Create(lambda x, y, datatype: None)
+    length, dtype, root = own(3, 5), own("d", "l"), own(0, 1)
+    many = own(40_000, 40_001)
+    return [
+        ("3 float64.*5 float64", WORLD.Allreduce, data[:length], room[:length]),
+        ("0 float64.*3 float64", WORLD.Allreduce, MPI.IN_PLACE, room[: own(0, 3)]),
+        ("40000 float64.*40001 float64", WORLD.Reduce, data[:many], room[:many]),
+        ("float64.*int64", WORLD.Allreduce, MPI.IN_PLACE, three.view(dtype)),
+        ("int32.*uint32", WORLD.Allreduce, MPI.IN_PLACE, three.view(own("i", "I"))),
+        ("float64.*float32", WORLD.Allreduce, MPI.IN_PLACE, three.view(own("d", "f"))),
+        ("SUM.*MAX", WORLD.Allreduce, data[:3], three, own(MPI.SUM, MPI.MAX)),
+        ("user's operation.*SUM", WORLD.Allreduce, data[:3], three, own(add, MPI.SUM)),
+        (
+            "3 float64.*5 float64",
+            WORLD.Allreduce,
+            own(DLPackOnly, np.asarray)(data[:length]),
+            room[:length],
+        ),
+        ("root=0.*root=1", WORLD.Reduce, data[:3], three, MPI.SUM, root),
+        ("root=0.*root=1", WORLD.Bcast, three, root),
+        ("root=0.*root=1", WORLD.Gather, data[:3], each, root),
+        ("root=0.*root=1", WORLD.bcast, "text", root),
+        ("root=0.*root=1", WORLD.reduce, data[:3], MPI.SUM, root),
+        ("sends 24 bytes.*expects 40", WORLD.Bcast, room[:length]),
+        ("sends 320000 bytes.*expects 320008", WORLD.Bcast, room[:many]),
+        ("sends 40 bytes.*expects 24", WORLD.Gather, data[:length], each),
+        ("sends 40 bytes.*expects 24", WORLD.Allgather, data[:length], each),
+        ("sends 40 bytes.*expects 24", WORLD.Gatherv, data[:length], [each, [3] * size]),
+        ("sends 24 bytes.*expects 40", WORLD.Scatter, data[: 3 * size], room[:length]),
+        ("sends 24 bytes.*expects 40", WORLD.Scatterv, [data, [3] * size], room[:length]),
+        (
+            "sends 40 bytes.*expects 24",
+            WORLD.Alltoall,
+            data[: length * size],
+            room[: length * size],
+        ),
+        ("Allreduce.*Reduce", own(WORLD.Allreduce, WORLD.Reduce), data[:3], three),
+        ("bcast.*Bcast", own(WORLD.bcast, WORLD.Bcast), three),
+        ("allgather.*allreduce", own(WORLD.allgather, WORLD.allreduce), 1),
+        ("Barrier.*Dup", own(WORLD.Barrier, WORLD.Dup)),
+        ("Barrier.*barrier", own(WORLD.Barrier, od.barrier)),
+    ]
+
+
+def test_calls_that_differ_raise_on_all_ranks_with_their_lines_and_write_nothing(several):
+    def run():
+        errors, room = [], blank(50_000)
+        for pattern, *call in mismatches(room):
+            errors.append((pattern, error_of(MismatchError, own(here, there), *call)))
+            assert (room == 99).all(), pattern
+            assert WORLD.allreduce(1) == WORLD.size
+        return errors
+
+    for errors in several.run(run):
+        for pattern, error in errors:
+            assert re.search(pattern, error, re.DOTALL), error
+            assert line_of(here) in error and line_of(there) in error, error
+
+
+def test_a_call_that_one_rank_refuses_is_never_paired_with_its_next(pair):
+    def run():
+        for call, good, bad in (
+            (WORLD.Bcast, blank(2), "text"),
+            (WORLD.allgather, 1, threading.Lock()),
+        ):
+            if get_rank() == 0:
+                error_of(TypeError, call, bad)
+            error_of(MismatchError, call, good)
+            assert WORLD.allgather(get_rank()) == [0, 1]
+        return error_of(MismatchError, WORLD.Create, WORLD.group.Incl(own([0, 1], [1, 0])))
+
+    assert all("gave that group" in error for error in pair.run(run))
+
+
+class OnAGpu:
+    def __dlpack__(self, **options):
+        raise AssertionError("its memory must not be asked for")
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_what_would_give_garbage_or_write_past_the_end_is_refused(pools, size):
+    def run():
+        data, room, reduce = ramp(6, 0), blank(6), WORLD.Allreduce
+        for kind, text, *call in [
+            (TypeError, "declared as MPI.FLOAT", reduce, [data, MPI.FLOAT], [room, MPI.FLOAT]),
+            (TypeError, "declared as MPI.LONG", reduce, MPI.IN_PLACE, [room, MPI.LONG]),
+            (BufferError, "contiguous copy", reduce, data[::2], room[:3]),
+            (BufferError, "contiguous copy", reduce, data[:3], torch.from_numpy(room)[::2]),
+            (BufferError, "resolve_neg", WORLD.Bcast, torch.tensor([1j]).conj().imag),
+            (BufferError, "gradient", WORLD.Bcast, torch.ones(2, requires_grad=True)),
+            (BufferError, "on a GPU", WORLD.Bcast, OnAGpu()),
+            (TypeError, "array of objects", WORLD.Bcast, [np.array([None]), MPI.BYTE]),
+            (TypeError, "lower case", WORLD.Send, {"a": 1}, 0),
+            (TypeError, "not None", reduce, data, None),
+            (ValueError, "does not lie in a buffer of 6", WORLD.Bcast, [room, 7]),
+            (ValueError, "does not lie in", WORLD.Send, [data, 6, 1, MPI.DOUBLE], 0),
+            (ValueError, "does not lie in", WORLD.Allgatherv, data, [room, [7] * size]),
+            (MPI.Exception, "negative", WORLD.Allgatherv, data, [room, [-1] * size]),
+            (MPI.Exception, "color must be", WORLD.Split, -1),
+            (MPI.Exception, "COMM_TYPE_SHARED", WORLD.Split_type, 99),
+            (MPI.Exception, "at most once", WORLD.group.Incl, [0, 0]),
+            (MPI.Exception, "tag must be", WORLD.send, 1, 0, 1 << 31),
+        ]:
+            assert text in error_of(kind, *call)
+            assert (room == 99).all(), text
+        WORLD.Send(ramp(3, 0), WORLD.rank)
+        assert "room for 16" in error_of(MPI.Exception, WORLD.Recv, [room[:2], 6], WORLD.rank)
+        return room.tolist(), WORLD.allreduce(1)
+
+    assert pools(size, "shm").run(run) == [([99] * 6, size)] * size
+
+
+def test_deadlocks_are_named(pools):
+    """Each pool has one, and all wait at once."""
+
+    def two_receives():
+        error = error_of(DeadlockError, own(here, there), WORLD.recv, None, own(1, MPI.ANY_SOURCE))
+        peer = 1 - WORLD.rank
+        assert WORLD.sendrecv(WORLD.rank, peer) == peer
+        return error
+
+    def a_circle_of_synchronous_sends():
+        return error_of(DeadlockError, own(here, there), WORLD.ssend, 1, ring(WORLD)[0])
+
+    def a_receive_and_a_barrier():
+        return error_of(DeadlockError, own(here, there), own(WORLD.recv, WORLD.Barrier))
+
+    def requests():
+        other = WORLD.Dup()
+        posted = [other.irecv(source=ring(other)[1]), WORLD.Irecv(blank(1), ring(WORLD)[1])]
+        waits = MPI.Request.waitany, MPI.Request.Waitall, lambda _: None
+        if get_rank() == 2:
+            return error_of(DeadlockError, there, other.Probe, 1)
+        return error_of(DeadlockError, own(here, there), own(*waits), posted)
+
+    cases = [
+        (pools(2, "shm"), two_receives, ["recv", "recv"]),
+        (pools(3, "shm"), a_circle_of_synchronous_sends, ["ssend"] * 3),
+        (pools(2, "gloo"), a_receive_and_a_barrier, ["recv", "Barrier"]),
+        (pools(3, "gloo"), requests, ["waitany", "Waitall", "Probe"]),
+    ]
+    with ThreadPoolExecutor(len(cases)) as threads:
+        results = list(threads.map(lambda case: case[0].run(case[1]), cases))
+    for (*_, calls), errors in zip(cases, results, strict=True):
+        lines = [line_of(here), line_of(there), line_of(there)]
+        for error in errors:
+            found = re.findall(r"rank \d: (\w+) .*(test_mpi_checks.py:\d+)", error)
+            assert found == list(zip(calls, lines, strict=False)), error
+
+
+def test_a_finished_rank_fails_waits_but_neither_sends_nor_polls(pair):
+    def run():
+        if WORLD.Barrier() or WORLD.rank == 1:
+            WORLD.send("last words", 0, 1)
+            return od.shutdown()
+        posted = WORLD.irecv(source=1, tag=2)
+        assert "rank 1 has finished" in error_of(PeerLostError, WORLD.recv, None, 1, 3)
+        assert WORLD.send("dropped", 1) is None and WORLD.Isend(blank(500_000), 1).Wait()
+        assert posted.test() == (False, None) and not MPI.Request.Testall([posted])
+        assert MPI.Request.Testsome([posted]) == [] and not WORLD.iprobe(1, 3)
+        for wait in posted.wait, partial(WORLD.Probe, tag=3), partial(WORLD.ssend, 1, 1):
+            assert "rank 1 has finished" in error_of(PeerLostError, wait)
+        return WORLD.recv()
+
+    assert pair.run(run) == ["last words", None]
+
+
+def no_send_waits_and_irecv_has_no_limit():
+    if WORLD.rank == 0:
+        data = np.ones(1_000_000)
+        sent = [WORLD.Isend(data, 1, 1) for _ in range(10)]
+        WORLD.send("small", 1, 2)
+        WORLD.Barrier()
+        WORLD.send(data, 1, 3)
+        return MPI.Request.Waitall(sent)
+    WORLD.Barrier()
+    assert WORLD.recv(tag=2) == "small"
+    assert WORLD.irecv(tag=3).wait().sum() == 1_000_000
+    room = np.zeros(1_000_000)
+    for _ in range(10):
+        room[-1] = 0
+        WORLD.Recv(room, 0, 1)
+        assert room[-1] == 1
+
+
+def it_ignores_the_current_group():
+    with od.split(get_rank()):
+        assert (od.world_size(), WORLD.size, WORLD.allreduce(1)) == (1, 2, 2)
+        assert WORLD.sendrecv(WORLD.rank, 1 - WORLD.rank) == 1 - WORLD.rank
+        assert WORLD.Dup().allgather(WORLD.rank) == [0, 1]
+
+
+def messages_never_cross():
+    peer = 1 - WORLD.rank
+    od.send("omnidist's", peer)
+    assert WORLD.sendrecv("MPI's", peer) == "MPI's" and not WORLD.iprobe()
+    WORLD.Barrier()
+    WORLD.send("MPI's", peer)
+    WORLD.probe()
+    assert od.recv().value == "omnidist's" and od.recv(timeout=0) is None
+    assert WORLD.recv() == "MPI's"
+
+
+def receives_make_progress_in_omnidists_waits():
+    for wait in (
+        od.barrier,
+        partial(od.dist_sum, torch.ones(3)),
+        own(od.recv, partial(od.send, 1, 0)),
+    ):
+        posted = WORLD.irecv() if WORLD.rank == 0 else WORLD.issend("taken", 0)
+        if WORLD.rank == 1:
+            posted.wait()
+        wait()
+        assert posted.wait() == own("taken", None)
+
+
+def a_profile_counts_its_collectives():
+    with od.profile() as result:
+        WORLD.Allreduce(MPI.IN_PLACE, total := np.ones(4))
+        assert WORLD.bcast(WORLD.rank) == 0 and WORLD.sendrecv(1, 1 - WORLD.rank) == 1
+        WORLD.bcast(None)
+    calls = {(row["rank"], row["name"]): row["calls"] for row in result.rows}
+    assert total.tolist() == [2] * 4 and (calls[0, "Allreduce"], calls[1, "bcast"]) == (1, 2)
+
+
+def threads_have_their_own_tags_and_communicators():
+    peer, comms = 1 - WORLD.rank, [WORLD.Dup() for _ in range(3)]
+
+    def work(tag):
+        for step in range(20):
+            posted = WORLD.irecv(source=peer, tag=tag)
+            WORLD.ssend((tag, step), peer, tag)
+            WORLD.send(-step, peer, tag)
+            assert (WORLD.recv(tag=tag), posted.wait()) == (-step, (tag, step))
+            assert comms[tag].allreduce(tag + step) == 2 * (tag + step)
+
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(work, range(3)))
+
+
+ON_TWO_RANKS = [
+    no_send_waits_and_irecv_has_no_limit,
+    it_ignores_the_current_group,
+    messages_never_cross,
+    receives_make_progress_in_omnidists_waits,
+    a_profile_counts_its_collectives,
+    threads_have_their_own_tags_and_communicators,
+]
+
+
+def test_on_two_ranks(pair):
+    """In one task, since a pool forms a new group after each. The traceback names the case."""
+
+    def run():
+        for case in ON_TWO_RANKS:
+            case()
+            WORLD.Barrier()
+
+    pair.run(run)
+
+
+def test_in_a_compiled_function_its_calls_are_graph_breaks(recwarn):
+    def step(x):
+        total = torch.empty_like(x)
+        WORLD.Allreduce(x * 2, total)
+        return WORLD.sendrecv(total + WORLD.size, 0) + WORLD.allreduce(x)
+
+    compiled = torch.compile(step, backend="eager")
+    assert [compiled(torch.tensor([n])).item() for n in (1.0, 2.0)] == [4, 7]
+    assert not [each for each in recwarn if "omnidist" in str(each.message)]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "full_name"),
+    [
+        (MPI, "Win", "MPI.Win"),
+        (MPI, "File", "MPI.File"),
+        (WORLD, "Spawn", "MPI.Intracomm.Spawn"),
+        (WORLD, "Iallreduce", "MPI.Intracomm.Iallreduce"),
+        (MPI.Comm, "Get_parent", "MPI.Comm.Get_parent"),
+        (MPI.DOUBLE, "Create_vector", "MPI.Datatype.Create_vector"),
+        (MPI.Request(), "Start", "MPI.Request.Start"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_name_that_it_lacks_says_so(owner, name, full_name):
+    assert not hasattr(owner, name)
+    with pytest.raises(AttributeError, match=f"omnidist's stand-in .* has no {full_name}\\."):
+        getattr(owner, name)
+
+
+def test_constants_and_errors_survive_pickling_and_copying():
+    constants = [getattr(MPI, name) for name in dir(MPI) if name.isupper() and name[0] != "_"]
+    assert len(constants) > 80
+    for constant in constants:
+        for twin in pickle.loads(pickle.dumps(constant)), copy.deepcopy(constant):
+            assert twin == constant and (twin is constant or type(twin) is int)
+    assert b"omnidist.compat.mpi.MPI" in pickle.dumps(MPI.SUM)
+    with pytest.raises(MPI.Exception) as caught:
+        WORLD.send(1, 5)
+    twin = pickle.loads(pickle.dumps(caught.value))
+    assert (type(twin), twin.error_class, str(twin)) == (
+        MPI.Exception,
+        MPI.ERR_RANK,
+        str(caught.value),
+    )
+    for handle in WORLD.group, MPI.Op.Create(max), MPI.COMM_SELF.Dup():
+        with pytest.raises(ValueError, match="cannot be pickled"):
+            pickle.dumps(handle)
+
+
+def test_rc_takes_mpi4pys_options_and_no_others(monkeypatch):
+    monkeypatch.setattr(mpi.rc, "threads", True)
+    mpi.rc(threads=False)
+    assert mpi.rc.threads is False
+    with pytest.raises(TypeError, match="no option 'thread'"):
+        mpi.rc(thread=False)
+
+
+def test_the_object_given_to_recv_by_mistake_is_pointed_out():
+    WORLD.send("text", 0)
+    with pytest.warns(UserWarning, match="buf") as said:
+        assert WORLD.recv(0) == "text"
+    assert said[0].filename == __file__
