@@ -621,7 +621,10 @@ def every_form_of_request(MPI):
         yield verb + form, is_poll and call(requests), [each.Get_status() for each in requests]
         for tag in 1, 0:
             comm.Barrier()
-            (comm.ssend if verb.islower() else comm.Ssend)(ramp(2, rank + tag), after, tag)
+            if verb.islower():
+                comm.ssend([rank, tag], after, tag)  # An array's pickle differs in length.
+            else:
+                comm.Ssend(ramp(2, rank + tag), after, tag)
             if form == "all" and tag:
                 poll(posted[tag].Get_status)
                 yield is_poll and call(requests), list(map(bool, requests))

@@ -120,7 +120,7 @@ class OnAGpu:
         return 2, 0
 
 
-@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("size", [1, 2], ids="shm-{}".format)
 def test_what_would_give_garbage_or_write_past_the_end_is_refused(pools, size):
     def run():
         data, room, reduce = ramp(6, 0), blank(6), WORLD.Allreduce
@@ -159,7 +159,9 @@ def test_deadlocks_are_named(pools):
     def two_receives():
         error = error_of(DeadlockError, own(here, there), WORLD.recv, None, own(1, MPI.ANY_SOURCE))
         peer = 1 - WORLD.rank
-        assert WORLD.sendrecv(WORLD.rank, peer) == peer
+        WORLD.send("first", peer)  # It may come before the peer has raised, and must not be lost.
+        assert WORLD.sendrecv("second", peer, 1, recvtag=1) == "second"
+        assert WORLD.iprobe() and WORLD.recv() == "first"
         return error
 
     def a_circle_of_synchronous_sends():
@@ -262,7 +264,7 @@ def a_profile_counts_its_collectives():
         WORLD.Allreduce(MPI.IN_PLACE, total := np.ones(4))
         assert WORLD.bcast(WORLD.rank) == 0 and WORLD.sendrecv(1, 1 - WORLD.rank) == 1
         WORLD.bcast(None)
-    calls = {(row["rank"], row["name"]): row["calls"] for row in result.rows}
+    calls = {(row.rank, row.name): row.calls for row in result.rows}
     assert total.tolist() == [2] * 4 and (calls[0, "Allreduce"], calls[1, "bcast"]) == (1, 2)
 
 

@@ -17,6 +17,7 @@ from omnidist.compat.mpi import MPI
 from test_portable import customize
 
 MPIEXEC = Path(sys.prefix, "bin/mpiexec")
+ON_EVERY_TRANSPORT = [name for name in PROGRAMS if name not in SWEEPS]
 CLASSES = ["Comm", "Intracomm", "Datatype", "Exception", "Group", "Op", "Request", "Status"]
 
 pytestmark = pytest.mark.skipif(
@@ -34,6 +35,7 @@ def run_under_mpich(size, folder):
     command = [MPIEXEC, "-n", str(size), sys.executable, mpi_programs.__file__, folder]
     # Without the first, a waiting rank keeps its core from those that it waits for.
     env = {"MPIR_CVAR_POLLS_BEFORE_YIELD": "1", "MPIEXEC_TIMEOUT": "90"}
+    env["LD_PRELOAD"] = ""  # `make sanitize` is not meant for MPICH.
     result = Running(command + public_names(), folder, env=os.environ | env).finish()
     assert result.status == 0, result
 
@@ -90,7 +92,7 @@ def assert_agree(name, actual, expected):
             pytest.fail("\n".join(differences), pytrace=False)
 
 
-@pytest.mark.parametrize("name", [name for name in PROGRAMS if name not in SWEEPS])
+@pytest.mark.parametrize("name", ON_EVERY_TRANSPORT)
 def test_a_program_sees_what_it_does_under_mpich(pool, name, stand_in, oracle, request):
     assert_agree(name, stand_in(pool, *request.node.callspec.params["pool"]), oracle(pool.size))
 
@@ -98,7 +100,6 @@ def test_a_program_sees_what_it_does_under_mpich(pool, name, stand_in, oracle, r
 @pytest.mark.parametrize("name", SWEEPS)
 @pytest.mark.parametrize("size", [1, 2, 3], ids="shm-{}".format)
 def test_a_sweep_sees_what_it_does_under_mpich(pools, size, name, stand_in, oracle):
-    """On gloo they run in the job that has no kernel."""
     assert_agree(name, stand_in(pools(size, "shm"), size, "shm"), oracle(size))
 
 
@@ -121,7 +122,7 @@ def test_without_the_kernel_the_programs_see_the_same_and_finalize_ends_mpi(jobs
         assert not MPI.Is_initialized()
         MPI.Init()
         with open(str(get_rank()), "wb") as file:
-            pickle.dump(run_all(MPI), file)
+            pickle.dump(run_all(MPI, with_sweeps=False), file)
         comm, copy = MPI.COMM_WORLD, MPI.COMM_WORLD.Dup()
         MPI.Finalize()
         calls = comm.Barrier, copy.Barrier, comm.iprobe, MPI.Finalize
@@ -135,5 +136,5 @@ def test_without_the_kernel_the_programs_see_the_same_and_finalize_ends_mpi(jobs
     assert result.status == 0 and "using gloo" in result.stderr, result
     assert result.reports == [[True, True, ["MPI.Exception", MPI.ERR_OTHER], 2]] * 2
     actual = read_results(jobs.folder, 2)
-    for name in PROGRAMS:
+    for name in ON_EVERY_TRANSPORT:
         assert_agree(name, actual, oracle(2))
