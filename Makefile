@@ -9,9 +9,10 @@ ifneq ($(filter torch==2.4.% torch==2.5.% torch==2.6.% torch==2.7.%,$(TORCH)),)
 PINS := stable-baselines3==2.6.0 sb3-contrib==2.6.0 "gymnasium[mujoco]==1.1.1"
 VENV_FLAGS := --upgrade-deps
 endif
+MPI4PY := 4.1.2
 INSTALL := $(BIN)/python -m pip install --quiet "$(TORCH)" $(PINS)
 
-.PHONY: demo test lint pytest bench time-to-result mpi docs dist soak chaos fuzz sanitize
+.PHONY: demo test lint pytest bench time-to-result mpi docs dist soak chaos fuzz sanitize mpi4py-tests
 
 demo: .venv/examples.installed .venv/mujoco.installed
 	$(BIN)/python examples/ppo.py --env Hopper-v5 --steps 200000 --parallel $(RANKS)
@@ -59,6 +60,9 @@ chaos: .venv/test.installed
 fuzz: .venv/test.installed
 	$(BIN)/python tests/fuzz_checkpoint.py
 
+mpi4py-tests: .venv/test.installed build/mpi4py-$(MPI4PY)/test
+	$(BIN)/python tests/mpi4py_suite.py build/mpi4py-$(MPI4PY)/test
+
 # In a copy, so that the kernel in this tree stays as it is. Python itself leaks, by design;
 # and the sanitizer holds on to freed memory, which a test of memory use would count.
 sanitize: .venv/test.installed
@@ -73,6 +77,11 @@ sanitize: .venv/test.installed
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV_FLAGS) .venv
+
+build/mpi4py-%/test: | .venv/test.installed
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary mpi4py --no-build-isolation \
+	  --dest build mpi4py==$*
+	tar -xzf build/mpi4py-$*.tar.gz -C build mpi4py-$*/test
 
 .venv/mpi/%: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --ignore-installed --prefix $@ $*
