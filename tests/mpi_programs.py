@@ -767,6 +767,14 @@ def errors(MPI):
 
 
 @program
+def a_refused_call_does_not_count(MPI):
+    comm, rank, _ = world(MPI)
+    if rank == 0:
+        yield outcome(MPI, comm.Bcast, "text"), outcome(MPI, comm.allgather, (n for n in "a"))
+    yield comm.Bcast(data := ramp(2, rank)), data, comm.allgather(rank)
+
+
+@program
 def the_rest(MPI):
     yield MPI.Is_initialized(), MPI.Is_finalized(), MPI.Query_thread() == MPI.THREAD_MULTIPLE
     yield MPI.Get_processor_name() == socket.gethostname(), MPI.Get_version() >= (3, 0)

@@ -3,7 +3,6 @@
 import copy
 import pickle
 import re
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -97,16 +96,8 @@ def test_calls_that_differ_raise_on_all_ranks_with_their_lines_and_write_nothing
             assert line_of(here) in error and line_of(there) in error, error
 
 
-def test_a_call_that_one_rank_refuses_is_never_paired_with_its_next(pair):
+def test_create_with_groups_that_differ_raises(pair):
     def run():
-        for call, good, bad in (
-            (WORLD.Bcast, blank(2), "text"),
-            (WORLD.allgather, 1, threading.Lock()),
-        ):
-            if get_rank() == 0:
-                error_of(TypeError, call, bad)
-            error_of(MismatchError, call, good)
-            assert WORLD.allgather(get_rank()) == [0, 1]
         return error_of(MismatchError, WORLD.Create, WORLD.group.Incl(own([0, 1], [1, 0])))
 
     assert all("gave that group" in error for error in pair.run(run))
