@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(size: int, mpi: str, env: Mapping[str, str] | None = None, **job: object) -> list[Row]:
     """Start the ranks with this script's arguments, and `job` in `--job`. Return their rows."""
     store = {"MASTER_ADDR": network.LOOPBACK, "MASTER_PORT": str(network.free_port())}
-    command, variables = _launcher(mpi, size)
+    command, variables = launcher(mpi, size)
     variables |= {**store, "OMP_NUM_THREADS": "1", **(env or {})}
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "rows.json")
@@ -48,7 +48,7 @@ def hand_in(job: Row, rows: list[Row]) -> None:
         Path(job["result"]).write_text(json.dumps(rows))
 
 
-def _launcher(mpi: str, size: int) -> tuple[list[str], dict[str, str]]:
+def launcher(mpi: str, size: int) -> tuple[list[str], dict[str, str]]:
     """No rank is bound to a core. Ranks that share cores are told to yield instead of spinning."""
     home, crowded = LIBRARIES[mpi], size > cores()
     command = [str(home / "bin" / "mpiexec")]

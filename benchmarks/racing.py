@@ -36,7 +36,10 @@ def race(
     """
     groups = within or {}
     calls = {
-        name: max(1, int(BURST_SECONDS / statistics.median(burst(step, 3, groups.get(name)))))
+        name: max(
+            1,
+            int(min(BURST_SECONDS, seconds) / statistics.median(burst(step, 3, groups.get(name)))),
+        )
         for name, step in steps.items()
     }
     times: dict[str, list[float]] = {name: [] for name in steps}

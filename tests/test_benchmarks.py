@@ -100,3 +100,10 @@ def test_messages(jobs):
     names = [row["by"] for row in results["links"]]
     assert names[:2] == ["omnidist send, recv", "omnidist Queue"] and len(names) >= 7
     assert [row["actors"] for row in results["actors"]] == [2]
+
+
+@needs_mpich
+def test_stand_in(jobs):
+    calls = results_of(jobs, "stand_in", f"--sizes 64KiB --starts 0 {QUICKLY}")["calls"]
+    assert {row["by"] for row in calls if row["call"] == "bcast"} == {"omnidist", "MPI", "pkl5"}
+    assert {row["by"] for row in calls if row["call"] == "Allreduce"} == {"omnidist", "MPI"}

@@ -96,6 +96,17 @@ def test_calls_that_differ_raise_on_all_ranks_with_their_lines_and_write_nothing
             assert line_of(here) in error and line_of(there) in error, error
 
 
+def test_an_allreduce_that_fails_does_so_on_all_ranks(trio):
+    def run():
+        with pytest.raises((TypeError, MismatchError), match="unsupported operand"):
+            WORLD.allreduce(None if WORLD.rank == 1 else 1)
+        with pytest.raises(MismatchError, match=r"(?s)allreduce\(MAX\).*allreduce\(SUM\)"):
+            WORLD.allreduce(1, MPI.SUM if WORLD.rank else MPI.MAX)
+        return WORLD.allreduce(10 * WORLD.rank)
+
+    assert trio.run(run) == [30] * 3
+
+
 def test_create_with_groups_that_differ_raises(pair):
     def run():
         return error_of(MismatchError, WORLD.Create, WORLD.group.Incl(own([0, 1], [1, 0])))
@@ -274,7 +285,41 @@ def threads_have_their_own_tags_and_communicators():
         list(threads.map(work, range(3)))
 
 
+def overlapping_buffers_give_what_separate_ones_would():
+    rank = WORLD.rank
+    values = np.arange(4.0) + 10 * rank
+    WORLD.Alltoall(values, values)
+    assert values.tolist() == [[0, 1, 10, 11], [2, 3, 12, 13]][rank]
+    values = np.arange(4.0) + 10 * rank
+    WORLD.Allgather(values[:2], values)
+    assert values.tolist() == [0, 1, 10, 11]
+    WORLD.Allreduce(values[:3], values[1:])
+    assert values.tolist() == [0, 0, 2, 20]
+
+
+def a_subclass_stays_one():
+    class Team(MPI.Intracomm):
+        def __init__(self, comm):
+            self.name = "team"
+
+    copied = Team(WORLD).Dup()
+    assert type(copied) is Team and copied.allreduce(1) == 2
+    assert copied.Get_group() == WORLD.Get_group() != WORLD.Get_group().Incl([1, 0])
+    copied.Free()
+    assert copy.deepcopy(copied) == MPI.COMM_NULL
+
+
+def receives_are_matched_in_any_order_of_tags():
+    requests = [WORLD.irecv(source=1 - WORLD.rank, tag=tag) for tag in range(3000)]
+    for tag in reversed(range(3000)):
+        WORLD.send(-tag, 1 - WORLD.rank, tag)
+    assert MPI.Request.waitall(requests) == [-tag for tag in range(3000)]
+
+
 ON_TWO_RANKS = [
+    overlapping_buffers_give_what_separate_ones_would,
+    a_subclass_stays_one,
+    receives_are_matched_in_any_order_of_tags,
     no_send_waits_and_irecv_has_no_limit,
     it_ignores_the_current_group,
     messages_never_cross,
@@ -303,7 +348,7 @@ def test_in_a_compiled_function_its_calls_are_graph_breaks(recwarn):
 
     compiled = torch.compile(step, backend="eager")
     assert [compiled(torch.tensor([n])).item() for n in (1.0, 2.0)] == [4, 7]
-    assert not [each for each in recwarn if "omnidist" in str(each.message)]
+    assert not [str(each.message) for each in recwarn if "omnidist" in str(each.message)]
 
 
 @pytest.mark.parametrize(

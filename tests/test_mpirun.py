@@ -111,6 +111,10 @@ def test_what_the_ranks_see(jobs):
     script = """
         import multiprocessing
         atexit.register(lambda: __name__ == "__main__" and report(comm.allreduce(1)))
+        if __name__ == "__main__" and os.environ["PMI_RANK"] == "1":  # It comes before its rank.
+            code = "from mpi4py import MPI; assert MPI.COMM_WORLD.allreduce(1) == 1"
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                pool.apply(exec, [code])
         import mpi4py.rc
         mpi4py.rc(threads=False)
         from mpi4py import MPI
@@ -147,6 +151,10 @@ def test_what_the_ranks_see(jobs):
                 report(json.loads(subprocess.check_output([sys.executable, "-c", code])))
                 report(sys.stdin.read())
             report([where(), sys.argv[1:]])
+            if comm.rank == 0:  # The other rank's script waits for a slow exit handler.
+                atexit.register(lambda: (time.sleep(0.6), comm.barrier()))
+            else:
+                comm.barrier()
     """
     (jobs.folder / "run.sh").write_text(f'"$PYTHON" -m mpi4py {write(jobs, script)} "$@"\nexit $?')
     (jobs.folder / "input").write_text("for rank 0")

@@ -113,19 +113,28 @@ def unpack(parts: list[bytearray], /) -> Any: ...
 def read_state(target: object, /) -> Any:
     """Its signature, spans, tensors and storages; or else NotImplemented."""
 
-def know_mpi(types: dict[object, int], in_place: object, /) -> None:
-    """For each datatype, typecode and format: 256 times its extent, plus its `Wire` or 255."""
+def know_mpi(codes: dict[object, int], in_place: object, /) -> None:
+    """kernel/buffers.h says what the codes of the datatypes and operations are."""
 
-def attempt_on_buffers(
-    channel: Channel, signature: int, call: tuple[int, object, object, int, object], /
+def attempt_mpi(
+    channel: Channel,
+    signature: int,
+    rejected_calls: int,
+    kind: int,
+    sent: object,
+    received: object,
+    root: object,
+    op: object,
+    /,
 ) -> Any:
-    """One of MPI's collectives, given its kind, both buffers, an `Op` and the root.
+    """One of MPI's collectives: on two buffers, or on a list of parcels to be `sent`.
 
-    Returns True; or else NotImplemented or None, as `attempt` does.
+    Returns True, or the parcels that have come; or else NotImplemented or None, as `attempt` does.
     """
 
 def span_of_buffer(buffer: object, writable: bool, /) -> Any:
     """In any of mpi4py's forms; or else NotImplemented."""
 
+def spans_of_parts(parts: list[Any], /) -> Spans: ...
 def fill_buffer(buffer: object, data: bytearray, /) -> Any:
     """Copy the data to its start, and return True; or else NotImplemented."""

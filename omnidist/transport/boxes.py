@@ -103,25 +103,28 @@ class Matcher(Index):
 
     def withdraw(self, key: Key, receive: Receive) -> bool:
         """Whether it was still waiting."""
-        line = self.posted.get(key, OrderedDict())
-        turn = line.pop(receive, None)
-        if not line:
-            self.posted.pop(key, None)
-        return turn is not None
+        if receive not in (line := self.posted.get(key, ())):
+            return False
+        if len(line) == 1:
+            del self.posted[key]
+        else:
+            del self.posted[key][receive]
+        return True
 
     def file(self, letter: Letter, first: bool = False) -> None:
         if not self._latest or self._latest[0] is not letter:
-            heads = [
-                (turn, key, receive)
-                for key in [(None, None), *_keys(letter)]
-                for receive, turn in itertools.islice(self.posted.get(key, {}).items(), 1)
-            ]
-            if not heads:
+            _, src, tag, _, _ = letter
+            keys = self.posted.keys() & ((src, tag), (src, None), (None, tag), (None, None))
+            if not keys:
                 return super().file(letter, first)
-            self._latest = letter, *min(heads)[1:]
+            key = keys.pop() if len(keys) == 1 else min(keys, key=self._first_turn)
+            self._latest = letter, key, next(iter(self.posted[key]))
         _, key, receive = self._latest
         self.withdraw(key, receive)
         receive(letter)
+
+    def _first_turn(self, key: Key) -> int:
+        return next(iter(self.posted[key].values()))
 
 
 class Tray(Box):

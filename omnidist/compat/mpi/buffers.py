@@ -14,6 +14,7 @@ import numpy as np
 from omnidist.compat.mpi.basics import ERR_COUNT, IN_PLACE, MPIError
 from omnidist.compat.mpi.datatypes import BY_CODE, DATATYPES, Datatype, as_datatype
 from omnidist.compat.mpi.memory import find_memory
+from omnidist.compat.mpi.operations import MAX, MIN, PROD, SUM
 from omnidist.transport.base import Wire
 from omnidist.transport.shm import load_kernel
 from omnidist.transport.spans import Span, Spans, span_of
@@ -131,9 +132,8 @@ def _component(dtype: np.dtype[Any]) -> tuple[bool, int]:
     return dtype.kind in "biu", dtype.itemsize // (2 if dtype.kind == "c" else 1)
 
 
-def span_of_bytes(data: Any) -> Span:
-    """They must outlive it."""
-    return kernel.span_of_buffer(data, False) if kernel else span_of(np.frombuffer(data, np.uint8))
+def _spans_of_parts(parts: list[Any]) -> Spans:
+    return [span_of(np.frombuffer(part, np.uint8)) for part in parts]
 
 
 def _code_for_kernel(datatype: Datatype) -> int:
@@ -142,7 +142,10 @@ def _code_for_kernel(datatype: Datatype) -> int:
 
 
 kernel: Any = None
+spans_of_parts = _spans_of_parts  # of bytes in any form, which must outlive the spans
 with contextlib.suppress(OSError):
     kernel = load_kernel()
+    spans_of_parts = kernel.spans_of_parts
     _known = BY_CODE | {each: each for each in DATATYPES.values() if each}
-    kernel.know_mpi({key: _code_for_kernel(each) for key, each in _known.items()}, IN_PLACE)
+    _codes = {key: _code_for_kernel(each) for key, each in _known.items()}
+    kernel.know_mpi(_codes | {op: -1 - op._code for op in (SUM, PROD, MIN, MAX)}, IN_PLACE)

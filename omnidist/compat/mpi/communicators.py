@@ -30,9 +30,9 @@ from omnidist.compat.mpi.dealing import (
 from omnidist.compat.mpi.groups import Group
 from omnidist.compat.mpi.matching import OBJECT, post_receive, receive, send
 from omnidist.compat.mpi.on_buffers import on_buffers
-from omnidist.compat.mpi.on_objects import on_objects, reduce_objects
+from omnidist.compat.mpi.on_objects import for_objects, on_objects, reduce_objects
 from omnidist.compat.mpi.operations import SUM
-from omnidist.compat.mpi.requests import Request, finish, request_for
+from omnidist.compat.mpi.requests import Request, is_over, request_for
 from omnidist.compat.mpi.session import Context, check_current, join, place
 from omnidist.compat.mpi.status import Status
 from omnidist.errors import MismatchError, call_site, short_path
@@ -40,22 +40,22 @@ from omnidist.launcher import witness
 from omnidist.world.group import Subgroup
 from omnidist.world.process import process
 
-_KINDS = {
-    "Barrier": BARRIER | ALL,
-    "Bcast": BROADCAST,
-    "Gather": GATHER,
-    "Allgather": GATHER | ALL,
-    "Scatter": SCATTER,
-    "Alltoall": SCATTER | ALL,
-    "Reduce": REDUCE,
-    "Allreduce": REDUCE | ALL,
-    "Gatherv": GATHER | VECTOR,
-    "Allgatherv": GATHER | ALL | VECTOR,
-    "Scatterv": SCATTER | VECTOR,
-}
-_KINDS |= {name.lower(): kind for name, kind in _KINDS.items()}
-_KINDS |= dict.fromkeys(["Split", "Split_type", "Dup", "Create"], GATHER | ALL)
-_CALLS = {name: Collective(name, kind) for name, kind in _KINDS.items()}
+_BARRIER = Collective("Barrier", BARRIER | ALL, on_buffers)
+_BCAST = Collective("Bcast", BROADCAST, on_buffers)
+_GATHER = Collective("Gather", GATHER, on_buffers)
+_GATHERV = Collective("Gatherv", GATHER | VECTOR, on_buffers)
+_ALLGATHER = Collective("Allgather", GATHER | ALL, on_buffers)
+_ALLGATHERV = Collective("Allgatherv", GATHER | ALL | VECTOR, on_buffers)
+_SCATTER = Collective("Scatter", SCATTER, on_buffers)
+_SCATTERV = Collective("Scatterv", SCATTER | VECTOR, on_buffers)
+_ALLTOALL = Collective("Alltoall", SCATTER | ALL, on_buffers)
+_REDUCE = Collective("Reduce", REDUCE, on_buffers)
+_ALLREDUCE = Collective("Allreduce", REDUCE | ALL, on_buffers)
+_BCAST_OBJECTS = for_objects("bcast", BROADCAST)
+_GATHER_OBJECTS = for_objects("gather", GATHER)
+_ALLGATHER_OBJECTS = for_objects("allgather", GATHER | ALL)
+_SCATTER_OBJECTS = for_objects("scatter", SCATTER)
+_ALLTOALL_OBJECTS = for_objects("alltoall", SCATTER | ALL)
 
 _UNBOUND: Any = SimpleNamespace(session=SimpleNamespace(world=object()))
 
@@ -89,62 +89,62 @@ class Comm(Handle):
     # ---- Collectives on objects ----
 
     def bcast(self, obj: Any, root: int = 0) -> Any:
-        return on_objects(_ready(self), _CALLS["bcast"], obj, root)[0]
+        return on_objects(_ready(self), _BCAST_OBJECTS, obj, root)[0]
 
     def gather(self, sendobj: Any, root: int = 0) -> list[Any] | None:
-        return on_objects(_ready(self), _CALLS["gather"], sendobj, root) or None
+        return on_objects(_ready(self), _GATHER_OBJECTS, sendobj, root) or None
 
     def allgather(self, sendobj: Any) -> list[Any]:
-        return on_objects(_ready(self), _CALLS["allgather"], sendobj, 0)
+        return on_objects(_ready(self), _ALLGATHER_OBJECTS, sendobj, 0)
 
     def scatter(self, sendobj: Any, root: int = 0) -> Any:
-        return on_objects(_ready(self), _CALLS["scatter"], sendobj, root)[0]
+        return on_objects(_ready(self), _SCATTER_OBJECTS, sendobj, root)[0]
 
     def alltoall(self, sendobj: Any) -> list[Any]:
-        return on_objects(_ready(self), _CALLS["alltoall"], sendobj, 0)
+        return on_objects(_ready(self), _ALLTOALL_OBJECTS, sendobj, 0)
 
     def reduce(self, sendobj: Any, op: Any = SUM, root: int = 0) -> Any:
-        return reduce_objects(_ready(self), _CALLS["reduce"], sendobj, op, root)
+        return reduce_objects(_ready(self), "reduce", sendobj, op, root)
 
     def allreduce(self, sendobj: Any, op: Any = SUM) -> Any:
-        return reduce_objects(_ready(self), _CALLS["allreduce"], sendobj, op, 0)
+        return reduce_objects(_ready(self), "allreduce", sendobj, op, 0)
 
     # ---- Collectives on buffers, which write into `buf` or `recvbuf` ----
 
     def Barrier(self) -> None:
-        on_buffers(_ready(self), _CALLS["Barrier"], None, None, 0)
+        _ready(self).run(_BARRIER, None, None, 0, None)
 
     barrier = Barrier
 
     def Bcast(self, buf: Any, root: int = 0) -> None:
-        on_buffers(_ready(self), _CALLS["Bcast"], None, buf, root)
+        _ready(self).run(_BCAST, None, buf, root, None)
 
     def Gather(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
-        on_buffers(_ready(self), _CALLS["Gather"], sendbuf, recvbuf, root)
+        _ready(self).run(_GATHER, sendbuf, recvbuf, root, None)
 
     def Gatherv(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
-        on_buffers(_ready(self), _CALLS["Gatherv"], sendbuf, recvbuf, root)
+        _ready(self).run(_GATHERV, sendbuf, recvbuf, root, None)
 
     def Allgather(self, sendbuf: Any, recvbuf: Any) -> None:
-        on_buffers(_ready(self), _CALLS["Allgather"], sendbuf, recvbuf, 0)
+        _ready(self).run(_ALLGATHER, sendbuf, recvbuf, 0, None)
 
     def Allgatherv(self, sendbuf: Any, recvbuf: Any) -> None:
-        on_buffers(_ready(self), _CALLS["Allgatherv"], sendbuf, recvbuf, 0)
+        _ready(self).run(_ALLGATHERV, sendbuf, recvbuf, 0, None)
 
     def Scatter(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
-        on_buffers(_ready(self), _CALLS["Scatter"], sendbuf, recvbuf, root)
+        _ready(self).run(_SCATTER, sendbuf, recvbuf, root, None)
 
     def Scatterv(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
-        on_buffers(_ready(self), _CALLS["Scatterv"], sendbuf, recvbuf, root)
+        _ready(self).run(_SCATTERV, sendbuf, recvbuf, root, None)
 
     def Alltoall(self, sendbuf: Any, recvbuf: Any) -> None:
-        on_buffers(_ready(self), _CALLS["Alltoall"], sendbuf, recvbuf, 0)
+        _ready(self).run(_ALLTOALL, sendbuf, recvbuf, 0, None)
 
     def Reduce(self, sendbuf: Any, recvbuf: Any, op: Any = SUM, root: int = 0) -> None:
-        on_buffers(_ready(self), _CALLS["Reduce"], sendbuf, recvbuf, root, op)
+        _ready(self).run(_REDUCE, sendbuf, recvbuf, root, op)
 
     def Allreduce(self, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> None:
-        on_buffers(_ready(self), _CALLS["Allreduce"], sendbuf, recvbuf, 0, op)
+        _ready(self).run(_ALLREDUCE, sendbuf, recvbuf, 0, op)
 
     # ---- Messages ----
 
@@ -155,10 +155,10 @@ class Comm(Handle):
         send(_ready(self), buf, True, dest, tag, False)
 
     def ssend(self, obj: Any, dest: int, tag: int = 0) -> None:
-        finish(send(_ready(self), obj, False, dest, tag, True), "ssend")
+        is_over(send(_ready(self), obj, False, dest, tag, True), "ssend")
 
     def Ssend(self, buf: Any, dest: int, tag: int = 0) -> None:
-        finish(send(_ready(self), buf, True, dest, tag, True), "Ssend")
+        is_over(send(_ready(self), buf, True, dest, tag, True), "Ssend")
 
     def isend(self, obj: Any, dest: int, tag: int = 0) -> Request:
         return request_for(send(_ready(self), obj, False, dest, tag, False))
@@ -292,7 +292,7 @@ class Comm(Handle):
     def _split(self, call: str, color: object, key: int) -> "Comm":
         context = _ready(self)
         group, own = context.group, (color, operator.index(key))
-        wishes = on_objects(context, _CALLS[call], own, 0)
+        wishes = on_objects(context, for_objects(call, GATHER | ALL), own, 0)
         if color == UNDEFINED:
             return self._like(_UNBOUND)
         members = sorted((k, member) for member, (c, k) in enumerate(wishes) if c == color)
@@ -321,7 +321,7 @@ class Comm(Handle):
         return self._constant if self._constant.endswith(("WORLD", "SELF")) else self._context
 
     def __reduce__(self) -> Any:
-        return super().__reduce__() if self or self is COMM_NULL else (type(self), ())
+        return super().__reduce__() if self or self is COMM_NULL else (Intracomm, ())
 
     def __bool__(self) -> bool:
         return self._identity() is not _UNBOUND

@@ -1,22 +1,23 @@
 """Who sends to whom in a collective, and moving that on any transport."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from omnidist.exchange.call import Call
 from omnidist.exchange.plan import signature_of
-from omnidist.transport.base import Transport
 from omnidist.transport.spans import Spans
 
 # Numbered as in kernel/mpi.c. With ALL, every rank is a root.
 BARRIER, BROADCAST, GATHER, SCATTER, REDUCE = range(5)
-_PATTERN, ALL, VECTOR = 7, 8, 16
+_PATTERN, ALL, VECTOR, OBJECTS = 7, 8, 16, 32
 
 
 class Collective:
-    def __init__(self, name: str, kind: int, options: str = ""):
-        """The ranks must agree on the `options`."""
+    def __init__(self, name: str, kind: int, plain: Callable[..., Any], options: str = ""):
+        """`plain` is the path for what the kernel does not take. Ranks must agree on `options`."""
+        self.plain = plain
         self.name, self.kind, self.pattern, self.options = name, kind, kind & _PATTERN, options
         self.signature = signature_of("MPI", name, kind, options)
         self.has_root = not kind & ALL
@@ -43,8 +44,7 @@ class Route(NamedTuple):
 
 
 def move(
-    transport: Transport,
-    signature: int,
+    call: Call,
     route: Route,
     lengths: list[list[int]],
     sent: list[Spans],
@@ -54,7 +54,11 @@ def move(
 
     `sent` has a message for each rank, or else one for all; `received` has one from each rank.
     """
-    collective, root, rank, _ = route
+    (collective, root, rank, _), transport, signature = (
+        route,
+        call.group.transport,
+        call.signature(),
+    )
     if collective.is_personal:
         for sender in route.senders:
             own = _of_others(sent, rank) if rank == sender else received[sender]
@@ -71,6 +75,7 @@ def move(
                 ctypes.memmove(target, source, length)
     if not (collective.has_root or collective.is_personal):
         transport.broadcast(signature, list(chain(*received)), root)
+    call.group.exchanges += 1
 
 
 def _of_others(messages: list[Spans], rank: int) -> Spans:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from torch.compiler import disable, is_dynamo_compiling
+
 from omnidist.compat.mpi.basics import (
     ANY_SOURCE,
     ANY_TAG,
@@ -13,11 +15,10 @@ from omnidist.compat.mpi.basics import (
     PROC_NULL,
     MPIError,
 )
-from omnidist.compat.mpi.buffers import Buffer, kernel, span_of_bytes
+from omnidist.compat.mpi.buffers import Buffer, kernel, spans_of_parts
 from omnidist.compat.mpi.pickling import Parts, dump, load
 from omnidist.compat.mpi.session import Context, Session
 from omnidist.compat.mpi.status import Status
-from omnidist.exchange.tracing import detour
 from omnidist.transport.boxes import Key
 from omnidist.transport.letters import Letter
 from omnidist.transport.spans import array_at
@@ -51,8 +52,8 @@ def send(
     context: Context, given: Any, is_buffer: bool, dest: Any, tag: Any, is_synchronous: bool
 ) -> Transfer:
     """It copies the message, and never waits. If the receiver has left, that is dropped."""
-    if through := detour(False):
-        return through(send, context, given, is_buffer, dest, tag, is_synchronous)
+    if is_dynamo_compiling():
+        return disable(send)(context, given, is_buffer, dest, tag, is_synchronous)  # type: ignore[no-any-return]
     if type(tag) is not int or not 0 <= tag <= _MAX_TAG:
         tag = _check_tag(tag)
     if type(dest) is not int or not 0 <= dest < context.size:
@@ -60,7 +61,7 @@ def send(
             return SENT
         dest = context.check_rank("dest", dest)
     if not is_buffer:
-        spans = list(map(span_of_bytes, held := dump(given)))
+        spans = spans_of_parts(held := dump(given))
     elif kernel and (span := kernel.span_of_buffer(given, False)) is not NotImplemented:
         spans = [span]
     else:
@@ -79,23 +80,19 @@ def receive(
     context: Context, call: str, buffer: Any, source: Any, tag: Any, status: Status | None
 ) -> Any:
     """It comes after all receives that have been posted, so it takes only what they leave."""
-    if through := detour(False):
-        return through(receive, context, call, buffer, source, tag, status)
+    if is_dynamo_compiling():
+        return disable(receive)(context, call, buffer, source, tag, status)
     if not (key := _key(context, source, tag, buffer)):
         return _from_nobody(status)
-    session, box, (peer, wanted), hand = context.session, context.box, key, []  # type: ignore[var-annotated]
-    post = session.post
-    rung = post.bell.rung()
-    if not post.take(box, peer, wanted, hand):
-        post.bell.sleep(rung, 0.001, True)  # A proper wait takes longer to set up than an answer.
-        if not post.take(box, peer, wanted, hand):
-            attempt = partial(post.take, box, peer, wanted, hand)
-            try:
-                session.wait(call, attempt, _wakers(context, key))
-            except BaseException:
-                if hand:
-                    post.put_back(box, hand[0])
-                raise
+    session, hand = context.session, []  # type: ignore[var-annotated]
+    try:
+        session.wait(
+            call, partial(session.post.take, context.box, *key, hand), _wakers(context, key)
+        )
+    except BaseException:
+        if hand:
+            session.post.put_back(context.box, hand[0])
+        raise
     parts = _accept(session, hand[0])
     if status is not None:
         status._set(*_envelope(context, hand[0]))
@@ -121,6 +118,8 @@ def probe(context: Context, call: str | None, source: Any, tag: Any, status: Sta
 
 
 def post_receive(context: Context, buffer: Any, source: Any, tag: Any) -> Transfer:
+    if is_dynamo_compiling():
+        return disable(post_receive)(context, buffer, source, tag)  # type: ignore[no-any-return]
     if not (key := _key(context, source, tag, buffer)):
         return FROM_NOBODY
     session, transfer = context.session, _Receive(context, buffer, key)
@@ -130,7 +129,6 @@ def post_receive(context: Context, buffer: Any, source: Any, tag: Any) -> Transf
     with session.post.lock:
         session.posted.add(transfer)
         context.box.post(key, transfer)
-    session.post.sort()
     return transfer
 
 
@@ -211,10 +209,10 @@ def _from_nobody(status: Status | None) -> Any:
 
 
 def _accept(session: Session, letter: Letter) -> Parts:
-    _, sender, _, _, (ticket, *parts) = letter
-    if ticket and (route := session.post.routes.get(sender)):
-        route.send(sender, session.receipts.number, int(ticket), False, b"", [])
-    return parts
+    _, sender, _, _, parts = letter
+    if parts[0] and (route := session.post.routes.get(sender)):
+        route.send(sender, session.receipts.number, int(parts[0]), False, b"", [])
+    return parts[1:]
 
 
 def _envelope(context: Context, letter: Letter) -> tuple[int, int, int]:

@@ -1,4 +1,4 @@
-"""The capitalised collectives. The kernel makes the whole call, or else hands it on."""
+"""The plain path of the capitalised collectives: any buffer, on any transport."""
 
 import itertools
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from omnidist.compat.mpi.buffers import WIRES, Buffer, is_in_place, kernel
+from omnidist.compat.mpi.buffers import WIRES, Buffer, is_in_place
 from omnidist.compat.mpi.dealing import (
     BARRIER,
     BROADCAST,
@@ -31,22 +31,8 @@ from omnidist.transport.spans import Span, Spans, array_at, span_of
 _NOTHING = 0, 0
 
 
-def on_buffers(
-    context: Context, collective: Collective, sendbuf: Any, recvbuf: Any, root: Any, op: Any = None
-) -> None:
-    outcome = NotImplemented
-    if channel := context.group.transport.channel:
-        arguments = collective.kind, sendbuf, recvbuf, op._code if type(op) is Op else -1, root
-        exchange = kernel.attempt_on_buffers
-        outcome = context.attempt(
-            collective.name, exchange, channel, collective.signature, arguments
-        )
-    if outcome is not True:
-        _plainly(context, collective, sendbuf, recvbuf, root, op, has_tried=outcome is None)
-
-
 @eager
-def _plainly(
+def on_buffers(
     context: Context,
     collective: Collective,
     sendbuf: Any,
@@ -122,8 +108,7 @@ def _deal(route: Route, sent: Spans, received: Spans, call: Call) -> None:
                 raise _misfit(call, sender, length, receiver, rooms[receiver][sender])
     with call.guarded():
         messages = ([[span] for span in spans] for spans in (sent, received))
-        move(call.group.transport, call.signature(), route, list(lengths), *messages)
-        call.group.exchanges += 1
+        move(call, route, list(lengths), *messages)
 
 
 def _misfit(call: Call, sender: int, length: int, receiver: int, room: int) -> MismatchError:
@@ -174,7 +159,6 @@ def _reduce(
     with call.guarded():
         for start in range(0, values.size, step):
             _fold(call, route, values[start : start + step], results[start : start + step], combine)
-        call.group.exchanges += 1
 
 
 def _elements(buffer: Buffer) -> Array:
@@ -184,22 +168,18 @@ def _elements(buffer: Buffer) -> Array:
 
 def _fold(call: Call, route: Route, values: Array, results: Array, combine: OnArrays) -> None:
     """On the root, in rank order."""
-    transport, signature, (collective, root, rank, size) = (
-        call.group.transport,
-        call.signature(),
-        route,
-    )
+    collective, root, rank, size = route
     rows = np.empty((size if rank == root else 0, values.size), values.dtype)
     gathering = route._replace(collective=_GATHER)
     places = [[span_of(row)] for row in rows]
-    move(transport, signature, gathering, [[values.nbytes]] * size, [[span_of(values)]], places)
+    move(call, gathering, [[values.nbytes]] * size, [[span_of(values)]], places)
     if rank == root:
         with np.errstate(all="ignore"):
             for earlier, later in itertools.pairwise(rows):
                 combine(earlier, later)
         results[:] = rows[-1]
     if not collective.has_root:
-        transport.broadcast(signature, [span_of(results)], root)
+        call.exchange(call.group.transport.broadcast, call.signature(), [span_of(results)], root)
 
 
-_GATHER = Collective("Gather", GATHER)
+_GATHER = Collective("Gather", GATHER, on_buffers)

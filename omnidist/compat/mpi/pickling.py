@@ -16,6 +16,7 @@ Parts = list[Any]
 
 _SCALARS = {type(None), bool, int, float, str}
 _LARGE_BYTES = 64 << 10  # From here on pickle hands a file the data itself.
+_REUSE_BYTES = 1 << 10  # After a longer pickle, a pickler's memo is slow to clear.
 _NUMBERS = "?bBhHiIlLfd"  # typecodes
 _END_OF_ARRAY = pickle.TUPLE + pickle.REDUCE + pickle.STOP
 _DATA_HEADER_BYTES = 9  # BYTEARRAY8, and the length
@@ -44,6 +45,7 @@ class Pickle:
 
 
 PICKLE = Pickle()
+_idle: list[tuple[pickle.Pickler, Parts]] = []  # Making one takes thrice as long as a small dump.
 
 
 def dump(obj: Any) -> Parts:
@@ -57,10 +59,16 @@ def dump(obj: Any) -> Parts:
         start = _start_of_array(obj.shape, obj.dtype.char, obj.nbytes)
         array: Parts = [start, obj.data.cast("B"), _END_OF_ARRAY]
         return array if obj.nbytes >= _LARGE_BYTES else [b"".join(array)]
-    pieces: Parts = []
-    pickle.Pickler(SimpleNamespace(write=pieces.append), 5).dump(obj)
-    if len(pieces) == 1:
-        return pieces
+    try:
+        pickler, pieces = _idle.pop()
+    except IndexError:
+        pickler, pieces = _new_pickler()
+    pickler.dump(obj)
+    if len(pieces) == 1 and len(pieces[0]) < _REUSE_BYTES:
+        whole = [pieces.pop()]
+        pickler.clear_memo()
+        _idle.append((pickler, pieces))
+        return whole
     parts: Parts = []
     text: Parts = []
     for piece in pieces:
@@ -80,6 +88,11 @@ def load(parts: Parts) -> Any:
         return PICKLE._loads(b"".join(parts))
     texts = [text[:-_DATA_HEADER_BYTES] for text in parts[:-1:2]]
     return pickle.loads(pickle.NEXT_BUFFER.join([*texts, parts[-1]]), buffers=parts[1::2])
+
+
+def _new_pickler() -> tuple[pickle.Pickler, Parts]:
+    pieces: Parts = []
+    return pickle.Pickler(SimpleNamespace(write=pieces.append), 5), pieces
 
 
 def is_usual(array: Any) -> bool:

@@ -1,6 +1,7 @@
 """`Request`: waiting for messages that have been begun, and asking after them."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from omnidist.compat.mpi.basics import ERR_REQUEST, UNDEFINED, Handle, MPIError
@@ -10,6 +11,8 @@ from omnidist.compat.mpi.status import Status
 
 Requests = Sequence["Request"]
 Statuses = list[Status] | None
+
+_IS_DONE = operator.attrgetter("is_done")
 
 
 class Request(Handle):
@@ -35,7 +38,7 @@ class Request(Handle):
 
     def Get_status(self, status: Status | None = None) -> bool:
         """A test that leaves it active."""
-        if is_done := not self or bool(_done([self], None)):
+        if is_done := is_over(self._transfer, None):
             _describe(self._transfer or SENT, status)
         return is_done
 
@@ -122,28 +125,29 @@ def request_for(transfer: Transfer) -> Request:
     return request
 
 
-def finish(transfer: Transfer, call: str) -> None:
-    _is_over(request_for(transfer), call)
-
-
 # These wait if they are given the name of a call, and else only look.
 
 
 def _done(requests: Requests, call: str | None) -> list[int]:
     """Of the active requests, those that are done. There must be an active one."""
     transfers = {at: each for at, request in enumerate(requests) if (each := request._transfer)}
-    session = next((each.session for each in transfers.values() if not each.is_done), None)
+    if pending := [each for each in transfers.values() if not each.is_done]:
+        wakers = {rank for each in pending for rank in each.wakers}
+        _progress(pending, call if len(pending) == len(transfers) else None, wakers)
+    return [at for at, each in transfers.items() if each.is_done]
 
-    def look() -> list[int] | None:
-        if session:
-            session.post.sort()
-        return [at for at, each in transfers.items() if each.is_done] or None
 
-    if session:
-        check_current(session)
-    if not (done := look()) and call and session:
-        done = session.wait(call, look, {r for each in transfers.values() for r in each.wakers})
-    return done or []
+def _progress(pending: Sequence[Transfer], call: str | None, wakers: Collection[int]) -> bool:
+    """Whether any is done."""
+    session = pending[0].session
+    assert session
+    check_current(session)
+
+    def look() -> bool | None:
+        session.post.sort()
+        return any(map(_IS_DONE, pending)) or None
+
+    return bool(session.wait(call, look, wakers) if call else look())
 
 
 def _complete(request: Request, status: Status | None, unpickle: bool) -> Any:
@@ -164,14 +168,15 @@ def _complete_each(requests: Requests, statuses: Statuses, unpickle: bool) -> li
     return [_complete(*pair, unpickle) for pair in zip(requests, statuses, strict=False)]
 
 
-def _is_over(request: Request, call: str | None) -> bool:
-    transfer = request._transfer
-    return not transfer or transfer.is_done or bool(_done([request], call))
+def is_over(transfer: Transfer | None, call: str | None) -> bool:
+    return not transfer or transfer.is_done or _progress([transfer], call, transfer.wakers)
 
 
 def _one(request: Request, call: str | None, status: Any, unpickle: bool) -> tuple[bool, Any]:
     return (
-        (True, _complete(request, status, unpickle)) if _is_over(request, call) else (False, None)
+        (True, _complete(request, status, unpickle))
+        if is_over(request._transfer, call)
+        else (False, None)
     )
 
 
@@ -186,7 +191,7 @@ def _any(
 
 
 def _all(requests: Requests, call: str | None, statuses: Any, unpickle: bool) -> tuple[bool, Any]:
-    if all(_is_over(request, call) for request in requests):
+    if all(is_over(request._transfer, call) for request in requests):
         return True, _complete_each(requests, statuses, unpickle)
     return False, None
 

@@ -12,6 +12,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+from torch.compiler import disable, is_dynamo_compiling
+
 from omnidist.compat.mpi.basics import (
     ANY_SOURCE,
     ERR_OTHER,
@@ -19,10 +21,10 @@ from omnidist.compat.mpi.basics import (
     ERR_ROOT,
     MPIError,
 )
+from omnidist.compat.mpi.buffers import kernel
 from omnidist.compat.mpi.dealing import Collective
 from omnidist.errors import OmnidistError, name_ranks
 from omnidist.exchange.call import Call
-from omnidist.exchange.tracing import detour
 from omnidist.ops.groups import MAX_OPEN_GROUPS
 from omnidist.system.settings import read_settings
 from omnidist.transport.boxes import Box, Matcher, box_number
@@ -39,6 +41,8 @@ from omnidist.world.placement import LONE
 from omnidist.world.process import process
 
 T = TypeVar("T")
+
+_QUICK_LOOKS = 4  # before a proper wait, which takes longer to set up than an answer to come
 
 
 class Receipts(Box):
@@ -77,6 +81,12 @@ class Session:
 
     def wait(self, call: str, attempt: Callable[[], T | None], wakers: Collection[int]) -> T:
         """Until the `attempt` gives something. Only those ranks of the job can make it do so."""
+        bell = self.post.bell
+        for _ in range(_QUICK_LOOKS):
+            rung = bell.rung()
+            if (found := attempt()) is not None:
+                return found
+            bell.sleep(rung, 0.001, True)
         others = set(wakers) - {self.post.rank}
         whom = None if len(others) > 1 else next(iter(others), self.post.rank)
         judge = partial(self._judge, call, others, self.post.rank in wakers)
@@ -110,45 +120,47 @@ class Context:
             raise MPIError(ERR_ROOT if name == "root" else ERR_RANK, text)
         return rank
 
-    def attempt(
-        self, name: str, exchange: Callable[..., T], on: object, signature: int, arguments: object
-    ) -> T:
-        """One exchange without a `Call`, whose frame costs more than the kernel does.
+    def run(self, collective: Collective, sent: Any, received: Any, root: Any, op: Any) -> Any:
+        """The kernel makes the whole call, or else hands it on, as on omnidist's native path.
 
-        As on omnidist's native path, NotImplemented says that none was made, and None that the
-        ranks' signatures differed.
+        Each further Python frame would take a tenth of a small call's time.
         """
-        group = self.group
-        if process.bans or process.observers or group.failure:
-            return NotImplemented  # type: ignore[no-any-return]
-        if self._is_watched or detour() or not group.baton:
-            return NotImplemented  # type: ignore[no-any-return]
-        process.local.thread  # noqa: B018 (Now this thread has used omnidist.)
-        group.baton.pop()
-        group.call = name
-        group.calls += 1
-        try:
-            outcome = exchange(on, signature ^ group.rejected_calls << 32, arguments)
-            if outcome is not NotImplemented:
-                group.exchanges += 1
-        except BaseException as error:
-            group.abandon(error)
-            raise
-        finally:
-            group.baton.append(True)
-            if group.failure:
-                group.free()
-        if outcome is None or outcome is NotImplemented:
+        if is_dynamo_compiling():
+            return disable(self.run)(collective, sent, received, root, op)
+        group, outcome = self.group, NotImplemented
+        channel = group.transport.channel
+        is_unusual = self._is_watched or process.bans or process.observers or group.failure
+        if channel and group.baton and not is_unusual:
+            process.local.thread  # noqa: B018 (Now this thread has used omnidist.)
+            group.baton.pop()
+            group.call = collective.name
+            group.calls += 1
+            try:
+                signature, kind = collective.signature, collective.kind
+                outcome = kernel.attempt_mpi(
+                    channel, signature, group.rejected_calls, kind, sent, received, root, op
+                )
+                if outcome is not NotImplemented:
+                    group.exchanges += 1
+            except BaseException as error:
+                group.abandon(error)
+                raise
+            finally:
+                group.baton.append(True)
+                if group.failure:
+                    group.free()
+            if outcome is not None and outcome is not NotImplemented:
+                if self.session.posted:
+                    self.session.post.sort()
+                return outcome
             group.calls -= 1
-        elif self.session.posted:
-            self.session.post.sort()
-        return outcome
+        return collective.plain(self, collective, sent, received, root, op, outcome is None)
 
     @contextlib.contextmanager
     def call(
         self, collective: Collective, root: int, options: str, has_tried: bool
     ) -> Iterator[Call]:
-        """For whatever `attempt` has not done."""
+        """For the plain path."""
         with Call(collective.name, has_tried, self.group) as call:
             has_root = collective.has_root and collective.name != "allreduce"  # It uses rank 0.
             call.options = ", ".join(filter(None, [options, f"root={root}" * has_root]))

@@ -6,19 +6,23 @@ int PyObject_GetBuffer(PyObject *object, View *view, int flags);
 void PyBuffer_Release(View *view);
 enum { WRITABLE = 0x1, WITH_FORMAT = 0x4, IN_ONE_PIECE = 0x98 };
 
-PyObject *buffer_types;
+PyObject *mpi_codes;
 
-static long code_of(PyObject *key) {
-    PyObject *code = key && !PyList_CheckExact(key) ? PyDict_GetItemWithError(buffer_types, key) : NULL;
+long code_of(PyObject *key) {
+    PyObject *code = key && !PyList_CheckExact(key) ? PyDict_GetItemWithError(mpi_codes, key) : NULL;
     if (!code && PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_TypeError)) PyErr_Clear(); /* Counts have no hash. */
     return code ? PyLong_AsLong(code) : 0;
 }
 
 static long code_of_format(const char *format) {
-    PyObject *key = PyUnicode_FromString(format ? format : "B");
+    static long of_letters[256];
+    if (!format) format = "B";
+    long *known = format[0] && !format[1] ? &of_letters[(unsigned char)format[0]] : NULL;
+    if (known && *known) return *known;
+    PyObject *key = PyUnicode_FromString(format);
     long code = code_of(key);
     Py_XDECREF(key);
-    return code;
+    return known ? *known = code : code;
 }
 
 /* These find the memory, and return the code of its own type, or 0. */
@@ -27,6 +31,14 @@ static long read_view(Buffer *buffer, PyObject *object, bool writable) {
     if (PyObject_GetBuffer(object, &buffer->view, IN_ONE_PIECE | WITH_FORMAT | (writable ? WRITABLE : 0))) return 0;
     buffer->whole = (Span){buffer->view.data, (size_t)buffer->view.bytes};
     return code_of_format(buffer->view.format);
+}
+
+bool span_of_bytes(PyObject *object, Span *span) {
+    View view;
+    if (PyObject_GetBuffer(object, &view, 0)) return false;
+    *span = (Span){view.data, (size_t)view.bytes};
+    PyBuffer_Release(&view);
+    return true;
 }
 
 static long read_tensor(Buffer *buffer, PyObject *tensor) {
@@ -53,7 +65,7 @@ bool buffer_read(Buffer *buffer, PyObject *given, bool writable) {
         Py_ssize_t count = items ? PyTuple_Size(items) : 0;
         if (count < 2 || count > 4) return false;
         given = PyTuple_GetItem(items, 0);
-        declared = code_of(item(items, count - 1));
+        if ((declared = code_of(item(items, count - 1))) < 0) return false;
         if (!declared && count > 2 && item(items, count - 1)) return false;
         PyObject *counts = buffer->counts = count > 2 || !declared ? item(items, 1) : NULL;
         if (count == 4) buffer->displacements = item(items, 2);

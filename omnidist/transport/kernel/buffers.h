@@ -26,12 +26,17 @@ typedef struct {
     int type; /* in which it can be reduced, or NO_TYPE */
 } Buffer;
 
-/* A dict from datatypes, typecodes and formats to 256 * their unit + their type. */
-extern PyObject *buffer_types;
+/* A dict from datatypes, typecodes and formats to 256 * their unit + their type; and from operations
+ * to -1 - the kernel's. `code_of` gives 0 for any other key. */
+extern PyObject *mpi_codes;
+long code_of(PyObject *key);
 
 /* The buffer must be zero at first, and be released whatever the outcome. */
 bool buffer_read(Buffer *buffer, PyObject *given, bool writable);
 void buffer_release(Buffer *buffer);
+
+/* Of anything that is bytes in one piece. The object must outlive the span. */
+bool span_of_bytes(PyObject *object, Span *span);
 
 /* Cuts it into blocks: of one count and side by side, or else as for MPI's calls that end in "v". */
 bool buffer_blocks(const Buffer *buffer, int blocks, Span *spans);

@@ -1,9 +1,8 @@
 #define _GNU_SOURCE
 #include "channel.h"
 
-#include "gate.h"
-
 #define POLL_NANOSECONDS 100000000
+#define FEW_RANKS 4
 
 _Atomic bool channels_ask_early;
 
@@ -35,12 +34,24 @@ static Slot *slot(const Channel *channel, int rank, uint32_t step) {
 static Slot *outbox(const Channel *channel) { return slot(channel, channel->rank, channel->step + 1); }
 static Slot *inbox(const Channel *channel, int rank) { return slot(channel, rank, channel->step); }
 
+/* Copies into a slot that the other ranks are only going to read. */
+static void publish(Channel *channel, Cursor *cursor, char *to, size_t bytes) {
+    copier_begin(&channel->copier, bytes);
+    copier_pack(&channel->copier, cursor, to, bytes);
+    copier_end(&channel->copier, bytes);
+}
+
 /* ---- Waiting ---- */
 
 /* Publishes the outbox and waits until every rank has published its own. */
 static Status step(Channel *channel) {
     Gate *gate = &segment(channel)->gate;
     uint32_t goal = ++channel->step * (uint32_t)channel->size;
+    /* The last to arrive then has their slots by the time it knows that it is the last. */
+    for (int rank = 0; channel->size <= FEW_RANKS && rank < channel->size; rank++) {
+        __builtin_prefetch(inbox(channel, rank));
+        __builtin_prefetch(inbox(channel, rank)->data);
+    }
     if (atomic_fetch_add(&gate->count, 1) + 1 == goal) return wake(gate), DONE;
     int64_t start = now(), waited = 0;
     for (; !is_open(gate, goal); waited = now() - start) {
@@ -247,43 +258,62 @@ static uint64_t entry(int sender, int receiver, size_t bytes) {
     return mixed ^ mixed >> 29;
 }
 
-static void copy_slice(char *to, const char *from, size_t length) {
-    if (length && to != from) memmove(to, from, length);
+/* A rank's slot holds one compartment for each receiver, or else one for all. */
+static char *compartment(Slot *slot, const Deal *deal, int receiver) {
+    return slot->data + (deal->is_one_for_all ? 0 : (size_t)receiver * deal->room);
 }
 
-/* A rank's slot holds one compartment for each receiver, or else one for all. */
+static Status open_deal(Channel *channel, Deal *deal) {
+    outbox(channel)->balance = deal->balance;
+    Status status = first_step(channel, deal->signature, deal->longest, false);
+    uint64_t total = 0;
+    for (int rank = 0; status == DONE && rank < channel->size; rank++) {
+        total += inbox(channel, rank)->balance;
+        if (inbox(channel, rank)->bytes > deal->longest) deal->longest = inbox(channel, rank)->bytes;
+    }
+    return total ? MISMATCH : status;
+}
+
+Status channel_deal_step(Channel *channel, Deal *deal) {
+    const size_t at = deal->dealt, size = (size_t)channel->size;
+    if (!at) {
+        deal->room = channel->chunk_bytes / (deal->is_one_for_all ? 1 : size) / LINE * LINE;
+        deal->lengths[channel->rank] = deal->longest = 0;
+        for (size_t rank = 0; rank < size; rank++)
+            if (deal->lengths[rank] > deal->longest) deal->longest = deal->lengths[rank];
+    }
+    for (int rank = 0; rank < channel->size; rank++) {
+        size_t length = slice_length(deal->lengths[rank], at, deal->room);
+        publish(channel, &deal->cursors[rank], compartment(outbox(channel), deal, rank), length);
+        if (length && deal->is_one_for_all) break;
+    }
+    deal->dealt += deal->room;
+    return at ? step(channel) : open_deal(channel, deal);
+}
+
+const char *channel_dealt(const Channel *channel, const Deal *deal, int sender) {
+    return compartment(inbox(channel, sender), deal, channel->rank);
+}
+
 Status channel_deal(Channel *channel, uint64_t signature, const Span *out, const Span *in, bool is_one_for_all) {
-    const int me = channel->rank, size = channel->size;
-    const size_t room = channel->chunk_bytes / (is_one_for_all ? 1 : (size_t)size) / LINE * LINE;
-    const size_t stride = is_one_for_all ? 0 : room;
-    size_t longest = 0;
-    uint64_t balance = 0;
-    for (int rank = 0; rank < size; rank++) {
-        balance += entry(me, rank, out[rank].size) - entry(rank, me, in[rank].size);
-        if (rank != me && out[rank].size > longest) longest = out[rank].size;
+    const int me = channel->rank;
+    Deal deal; /* no initialiser: that would clear the streams of all possible ranks */
+    deal.signature = signature, deal.is_one_for_all = is_one_for_all, deal.balance = deal.dealt = 0;
+    for (int rank = 0; rank < channel->size; rank++) {
+        deal.balance += entry(me, rank, out[rank].size) - entry(rank, me, in[rank].size);
+        deal.cursors[rank] = (Cursor){&out[rank], 0}, deal.lengths[rank] = out[rank].size;
     }
-    outbox(channel)->balance = balance;
-    for (size_t at = 0; at == 0 || at < longest; at += room) {
-        for (int rank = 0; rank < size; rank++) {
-            if (rank == me || at >= out[rank].size) continue;
-            copy_slice(outbox(channel)->data + rank * stride, out[rank].data + at, least(room, out[rank].size - at));
-            if (is_one_for_all) break;
-        }
-        Status status = at == 0 ? first_step(channel, signature, longest, false) : step(channel);
+    do {
+        const size_t at = deal.dealt;
+        Status status = channel_deal_step(channel, &deal);
         if (status != DONE) return status;
-        for (int rank = 0; at == 0 && rank < size; rank++) {
-            if (rank != me) balance += inbox(channel, rank)->balance;
-            if (inbox(channel, rank)->bytes > longest) longest = inbox(channel, rank)->bytes;
+        for (int rank = 0; rank < channel->size; rank++) {
+            /* This rank's own block keeps pace with the others, and is finished in the last step. */
+            size_t length = slice_length(in[rank].size, at, rank == me && deal.dealt >= deal.longest ? SIZE_MAX : deal.room);
+            if (!length || (rank == me && in[me].data == out[me].data)) continue;
+            memcpy(in[rank].data + at, rank == me ? out[me].data + at : channel_dealt(channel, &deal, rank), length);
         }
-        if (balance) return MISMATCH;
-        for (int rank = 0; rank < size; rank++) {
-            if (at >= in[rank].size) continue;
-            size_t left = in[rank].size - at;
-            /* This rank's own keeps pace with the others, and is finished in the last step. */
-            if (rank == me) copy_slice(in[me].data + at, out[me].data + at, at + room < longest ? least(room, left) : left);
-            else copy_slice(in[rank].data + at, inbox(channel, rank)->data + me * stride, least(room, left));
-        }
-    }
+    } while (deal.dealt < deal.longest);
     return DONE;
 }
 

@@ -4,8 +4,8 @@
 
 #include <stdint.h>
 
+#include "copier.h"
 #include "fold.h"
-#include "span.h"
 
 #define SLOT_BYTES ((size_t)1 << 20)
 #define EVERYONE (-1) /* in place of a root */
@@ -25,6 +25,7 @@ typedef struct {
     uint32_t step;
     int64_t waited_nanoseconds; /* for other ranks, in all steps so far */
     Fold fold;
+    Copier copier;
 } Channel;
 
 size_t segment_bytes(int size);
@@ -48,8 +49,22 @@ Status channel_broadcast(Channel *channel, uint64_t signature, const Span *spans
 Status channel_route(Channel *channel, uint64_t signature, const Span *spans, const size_t *lengths,
                      int root, bool inward);
 
-/* Copies each rank's out[receiver] to that receiver's in[sender]. Lengths that differ are a MISMATCH.
- * If `is_one_for_all`, which all must agree on, a rank's spans `out` are the same one, or empty. */
+/* A stream of bytes from each rank to each other. The first block of fields is the caller's to fill. */
+typedef struct {
+    uint64_t signature;
+    uint64_t balance;    /* Unless those of all ranks add up to 0, the deal is a MISMATCH. */
+    bool is_one_for_all; /* on all ranks or none: a rank's streams are all the same, or empty */
+    Cursor cursors[MAX_RANKS];
+    size_t lengths[MAX_RANKS]; /* by receiver; this rank's own is ignored */
+
+    size_t dealt, longest, room; /* `dealt` starts at 0. The deal is over when it reaches `longest`. */
+} Deal;
+
+/* Moves the next `room` bytes of every stream. Until the next step, `channel_dealt` finds them. */
+Status channel_deal_step(Channel *channel, Deal *deal);
+const char *channel_dealt(const Channel *channel, const Deal *deal, int sender);
+
+/* Copies each rank's out[receiver] to that receiver's in[sender]. Lengths that differ are a MISMATCH. */
 Status channel_deal(Channel *channel, uint64_t signature, const Span *out, const Span *in, bool is_one_for_all);
 
 /* An all-gather has two halves, so that the caller can allocate in between: the first sets each

@@ -1,9 +1,9 @@
 /* The native path of compat/mpi: a whole collective on buffers, and the buffer of a message. */
 #include "buffers.h"
-#include "handle.h"
+#include "parcels.h"
 
 /* Numbered as in compat/mpi/dealing.py. */
-enum { BARRIER, BROADCAST, GATHER, SCATTER, REDUCE, PATTERN = 7, ALL = 8, VECTOR = 16 };
+enum { BARRIER, BROADCAST, GATHER, SCATTER, REDUCE, PATTERN = 7, ALL = 8, VECTOR = 16, OBJECTS = 32 };
 
 static PyObject *in_place;
 
@@ -79,25 +79,34 @@ static bool plan(Call *call, long op) {
 
 static Status exchange(Channel *channel, uint64_t signature, const Call *call, long op) {
     double total_weight;
-    signature += (uint64_t)call->root << 16;
     if ((call->kind & PATTERN) != REDUCE)
         return channel_deal(channel, signature, call->out, call->in, (call->kind & PATTERN) != SCATTER);
     return channel_reduce(channel, signature + (uint64_t)(op << 8 | call->sent.type), call->out, call->in, call->out->size,
                           call->sent.type, (Op)op, 1, call->root, &total_weight);
 }
 
-static PyObject *py_attempt_on_buffers(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    if (count != 3 || !buffer_types || !PyTuple_Check(args[2]) || PyTuple_Size(args[2]) != 5) return refuse("see _kernel.pyi");
+/* Flushing denormals to 0, as torch can, would give this rank other bits. */
+static bool keeps_denormals(void) {
+    volatile float tiny = 0x1p-140f;
+    return tiny != 0;
+}
+
+static PyObject *py_attempt_mpi(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    if (count != 8 || !mpi_codes) return refuse("see _kernel.pyi");
     Handle *handle;
     if (!usable_handle(args[0], &handle)) return NULL;
-    uint64_t signature = PyLong_AsUnsignedLongLongMask(args[1]);
     Call call; /* no initialiser: that would clear the spans of all possible ranks */
     call.rank = handle->channel.rank, call.size = handle->channel.size;
-    call.kind = PyLong_AsLong(PyTuple_GetItem(args[2], 0));
-    call.sendbuf = PyTuple_GetItem(args[2], 1), call.recvbuf = PyTuple_GetItem(args[2], 2);
-    long op = PyLong_AsLong(PyTuple_GetItem(args[2], 3)), root = PyLong_AsLong(PyTuple_GetItem(args[2], 4));
+    call.kind = PyLong_AsLong(args[3]), call.sendbuf = args[4], call.recvbuf = args[5];
+    const long pattern = call.kind & PATTERN, root = PyLong_AsLong(args[6]);
     if (PyErr_Occurred() || root < 0 || root >= call.size) return declined();
     call.root = call.kind & ALL ? EVERYONE : (int)root;
+    const uint64_t signature = PyLong_AsUnsignedLongLongMask(args[1]) + (PyLong_AsUnsignedLongLongMask(args[2]) << 32) + ((uint64_t)root << 16) + 1;
+    if (call.kind & OBJECTS) {
+        const bool is_outward = pattern == BROADCAST || pattern == SCATTER;
+        return deal_parcels(handle, signature, call.sendbuf, pattern != SCATTER, is_outward ? call.root : EVERYONE, is_outward ? EVERYONE : call.root);
+    }
+    const long op = pattern == REDUCE && keeps_denormals() ? -1 - code_of(args[7]) : -1;
     call.sent = call.received = (Buffer){0};
 
     PyObject *answer = NULL;
@@ -114,7 +123,7 @@ static PyObject *py_attempt_on_buffers(PyObject *Py_UNUSED(module), PyObject *co
 }
 
 static PyObject *py_span_of_buffer(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    if (count != 2 || !buffer_types) return refuse("see _kernel.pyi");
+    if (count != 2 || !mpi_codes) return refuse("see _kernel.pyi");
     Buffer buffer = {0};
     Span span;
     PyObject *answer = read_one(&buffer, args[0], args[1] == Py_True, &span) ? pair_of(span) : declined();
@@ -122,8 +131,16 @@ static PyObject *py_span_of_buffer(PyObject *Py_UNUSED(module), PyObject *const 
     return answer;
 }
 
+static PyObject *py_spans_of_parts(PyObject *Py_UNUSED(module), PyObject *parts) {
+    PyObject *pairs = PyList_Check(parts) ? PyList_New(0) : refuse("see _kernel.pyi");
+    Span span;
+    for (Py_ssize_t at = 0; pairs && at < PyList_Size(parts); at++)
+        if (!span_of_bytes(PyList_GetItem(parts, at), &span) || !keep(pairs, pair_of(span))) Py_CLEAR(pairs);
+    return pairs;
+}
+
 static PyObject *py_fill_buffer(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    if (count != 2 || !buffer_types || !PyByteArray_Check(args[1])) return refuse("see _kernel.pyi");
+    if (count != 2 || !mpi_codes || !PyByteArray_Check(args[1])) return refuse("see _kernel.pyi");
     Buffer buffer = {0};
     Span span;
     bool fits = read_one(&buffer, args[0], true, &span) && (size_t)PyByteArray_Size(args[1]) <= span.size;
@@ -142,14 +159,15 @@ static PyObject *py_know_mpi(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *types, *marker;
     if (!PyArg_ParseTuple(args, "O!O", &PyDict_Type, &types, &marker)) return NULL;
     Py_INCREF(args); /* for good */
-    buffer_types = types, in_place = marker;
+    mpi_codes = types, in_place = marker;
     Py_RETURN_NONE;
 }
 
 PyMethodDef mpi_functions[] = {
     {"know_mpi", py_know_mpi, METH_VARARGS, NULL},
-    {"attempt_on_buffers", FAST(py_attempt_on_buffers)},
+    {"attempt_mpi", FAST(py_attempt_mpi)},
     {"span_of_buffer", FAST(py_span_of_buffer)},
+    {"spans_of_parts", py_spans_of_parts, METH_O, NULL},
     {"fill_buffer", FAST(py_fill_buffer)},
     {NULL, NULL, 0, NULL},
 };

@@ -1,0 +1,120 @@
+"""The same mpi4py programs on the stand-in and on real MPI: calls, start-up, and memory."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import mpi_job
+import mpi_programs
+import peers
+import report
+from omnidist.compat.mpi import MPI as STAND_IN
+from racing import Step, race
+from report import Row
+
+SIZES = {"4B": 4, "1KiB": 1 << 10, "16KiB": 16 << 10, "64KiB": 64 << 10}
+SIZES |= {"1MiB": 1 << 20, "16MiB": 16 << 20}
+SCALAR = "scalar"
+IMPORTS = {"mpi4py and NumPy": "numpy", "those and torch": "torch"}
+STARTER = """
+import json, psutil, {}
+from mpi4py import MPI
+MPI.COMM_WORLD.Barrier()
+memory = MPI.COMM_WORLD.gather(psutil.Process().memory_full_info().pss)
+if memory:
+    print(json.dumps(max(memory)))
+"""
+
+
+def programs(mpi: Any, comm: Any, size: str) -> dict[str, Step]:
+    if size == SCALAR:
+        return mpi_programs.on_objects(comm, 1.0) | mpi_programs.without_data(comm)
+    array = np.full(SIZES[size] // 4, comm.rank + 1, np.float32)
+    return mpi_programs.on_buffers(mpi, comm, SIZES[size]) | mpi_programs.on_objects(comm, array)
+
+
+def time_calls(job: Row, sizes: list[str], seconds: float) -> Iterator[Row]:
+    from mpi4py.util import pkl5
+
+    real = peers.mpi()
+    for size in sizes:
+        ours = programs(STAND_IN, STAND_IN.COMM_WORLD, size)
+        theirs = programs(real, real.COMM_WORLD, size)
+        rewritten = programs(real, pkl5.Intracomm(real.COMM_WORLD), size)
+        for call in ours:
+            steps = {"omnidist": ours[call], "MPI": theirs[call]}
+            np.testing.assert_equal(ours[call](), theirs[call]())
+            if call.islower() and SIZES.get(size, 0) >= 64 << 10:
+                steps["pkl5"] = rewritten[call]
+            for row in race(steps, seconds):
+                yield {"call": call, "size": size, "MPI": job["mpi"], **row}
+
+
+def against_the_best(rows: list[Row], peer: str, key: str = "ratio") -> list[Row]:
+    """A row for each call, and a column for each size: the least over the libraries' jobs."""
+    cells: dict[str, dict[str, list[float]]] = {}
+    for row in rows:
+        if row["by"] == peer:
+            cells.setdefault(row["call"], {}).setdefault(row["size"], []).append(row[key])
+    sizes = dict.fromkeys(row["size"] for row in rows if row["by"] == peer)
+    return [
+        {"call": call, **{size: min(each.get(size, []), default=None) for size in sizes}}
+        for call, each in cells.items()
+    ]
+
+
+def time_start(size: int, libraries: list[str], rounds: int) -> Iterator[Row]:
+    launchers = {"omnidist": ([sys.executable, "-m", "omnidist", "mpirun"], dict[str, str]())}
+    launchers |= {mpi: mpi_job.launcher(mpi, size) for mpi in libraries}
+    for imports, module in IMPORTS.items():
+        runs: dict[str, list[tuple[float, int]]] = {name: [] for name in launchers}
+        for _ in range(rounds):
+            for name, (command, env) in launchers.items():
+                command = [*command, "-n", str(size), sys.executable, "-c", STARTER.format(module)]
+                start = time.perf_counter()
+                memory = json.loads(subprocess.check_output(command, env=os.environ | env))
+                runs[name].append((time.perf_counter() - start, memory))
+        for name, each in runs.items():
+            seconds, memory = map(statistics.median, zip(*each, strict=True))
+            yield {"imports": imports, "by": name, "seconds": seconds, "MiB a rank": memory / 2**20}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--parallel", type=int, default=2)
+    add("--sizes", nargs="+", choices=[SCALAR, *SIZES], default=[SCALAR, *SIZES])
+    add("--seconds", type=float, default=0.5, help="for each case, or 3 rounds if they take longer")
+    add("--starts", type=int, default=5, help="of a whole job, for each contender")
+    add("--out", type=Path, default=report.FOLDER / "stand_in", help="without a suffix")
+    mpi_job.add_arguments(parser)
+    options = parser.parse_args()
+    if job := options.job:
+        mpi_job.join(job)
+        mpi_job.hand_in(job, list(time_calls(job, options.sizes, options.seconds)))
+        return
+    calls = [row for mpi in options.mpi for row in mpi_job.run(options.parallel, mpi)]
+    starts = (
+        list(time_start(options.parallel, options.mpi, options.starts)) if options.starts else []
+    )
+    tables = {
+        "How many times longer the best MPI takes": against_the_best(calls, "MPI"),
+        "The same, if the program is changed to use pkl5": against_the_best(calls, "pkl5"),
+        "The stand-in's median, µs": against_the_best(calls, "omnidist", "median, µs"),
+        "A whole job that makes one barrier": starts,
+    }
+    text = [f"## {title}\n\n{report.table(rows)}" for title, rows in tables.items() if rows]
+    report.write(options.out, "\n\n".join(text), {"calls": calls, "starts": starts})
+
+
+if __name__ == "__main__":
+    main()
