@@ -40,7 +40,6 @@ typedef int32_t i32 __attribute__((aligned(1)));
 /* Which of two NaNs survives depends on the instructions, so all are made the same one. */
 #define DEFINE_FLOAT_FOLD(name, T, NEXT) DEFINE_FOLD(name, T, NEXT, acc[i] == acc[i] ? acc[i] : (T)NAN)
 #define DEFINE_FLOAT_FOLDS(T)                                                                      \
-    DEFINE_FLOAT_FOLD(sum_##T, T, acc[i] + x[i])                                                   \
     DEFINE_FLOAT_FOLD(product_##T, T, acc[i] * x[i])                                               \
     DEFINE_FLOAT_FOLD(min_##T, T, (x[i] < acc[i]) | (x[i] != x[i]) ? x[i] : acc[i])                \
     DEFINE_FLOAT_FOLD(max_##T, T, (x[i] > acc[i]) | (x[i] != x[i]) ? x[i] : acc[i])
@@ -60,7 +59,8 @@ DEFINE_PLAIN_FOLD(or_i64, i64, acc[i] | x[i])
 DEFINE_PLAIN_FOLD(xor_i64, i64, acc[i] ^ x[i])
 
 /* The mean of one element. If it is not finite it may only have overflowed on the way: then it is
- * taken again in smaller units, and held between its least and its greatest source. */
+ * taken again in smaller units, and held between its least and its greatest source.
+ * A sum is a mean with weights of 1 and a divisor of 1, which may overflow. */
 #define DEFINE_ONE_MEAN(T)                                                                         \
     INLINE T mean_in_units_##T(const Fold *fold, size_t at, T unit, T *low, T *high) {             \
         T sum = -0.0;                                                                              \
@@ -75,7 +75,9 @@ DEFINE_PLAIN_FOLD(xor_i64, i64, acc[i] ^ x[i])
     static void means_one_by_one_##T(const Fold *fold, char *out, char *echo, size_t at, size_t end) {\
         for (T low, high; at < end; at += sizeof(T)) {                                             \
             T mean = mean_in_units_##T(fold, at, 1, &low, &high);                                  \
-            if (!isfinite(mean)) {                                                                 \
+            if (fold->op == SUM) {                                                                 \
+                mean = mean != mean ? (T)NAN : mean;                                               \
+            } else if (!isfinite(mean)) {                                                          \
                 mean = mean_in_units_##T(fold, at, SHRINK, &low, &high);                           \
                 mean = mean != mean ? (T)NAN : mean < low ? low : mean > high ? high : mean;       \
             } else if (fold->op == STEADY_MEAN && low == high) {                                   \
@@ -87,7 +89,7 @@ DEFINE_PLAIN_FOLD(xor_i64, i64, acc[i] ^ x[i])
     }
 
 /* The same for whole blocks of finite means. It fills both places from registers. If `plain`, the
- * weights are 1 and their sum is a power of two, so that multiplying is exact. */
+ * weights are 1 and the divisor is a power of two, so that multiplying is exact. */
 #define DEFINE_MEAN(T, BASE)                                                                       \
     DEFINE_ONE_MEAN(T)                                                                             \
     INLINE void mean_##T(const Fold *fold, char *out, char *echo, size_t bytes, bool plain, bool steady) {\
@@ -128,10 +130,10 @@ DEFINE_MEAN(f64, double)
 #define CASE(TYPE, OP, function) \
     case TYPE * 16 + OP: function(fold, out, bytes); break;
 #define COMMON_CASES(TYPE, T) \
-    CASE(TYPE, SUM, sum_##T) CASE(TYPE, PRODUCT, product_##T) \
-    CASE(TYPE, MIN, min_##T) CASE(TYPE, MAX, max_##T)
+    CASE(TYPE, PRODUCT, product_##T) CASE(TYPE, MIN, min_##T) CASE(TYPE, MAX, max_##T)
 #define FLOAT_CASES(TYPE, T) \
     COMMON_CASES(TYPE, T) \
+    case TYPE * 16 + SUM: mean_##T(fold, out, echo, bytes, true, false); return; \
     case TYPE * 16 + MEAN: mean_##T(fold, out, echo, bytes, false, false); return; \
     case TYPE * 16 + STEADY_MEAN: mean_##T(fold, out, echo, bytes, false, true); return;
 
@@ -143,8 +145,8 @@ INLINE void dispatch(const Fold *fold, char *out, char *echo, size_t bytes) {
     switch (fold->type * 16 + fold->op) {
         FLOAT_CASES(FLOAT32, f32)
         FLOAT_CASES(FLOAT64, f64)
-        COMMON_CASES(INT32, i32)
-        COMMON_CASES(INT64, i64)
+        COMMON_CASES(INT32, i32) CASE(INT32, SUM, sum_i32)
+        COMMON_CASES(INT64, i64) CASE(INT64, SUM, sum_i64)
         CASE(INT64, BAND, and_i64) CASE(INT64, BOR, or_i64) CASE(INT64, BXOR, xor_i64)
     }
     if (echo) memcpy(echo, out, bytes);
@@ -180,7 +182,7 @@ void fold_scale_weights(Fold *fold) {
         least = fmin(least, fold->weights[source]);
         most = fmax(most, fold->weights[source]);
     }
-    fold->even = least == most;
+    fold->even = least == most || fold->op == SUM;
     fold->divisor = 0;
     for (int source = 0; source < fold->count; source++) {
         double *weight = &fold->weights[source];
@@ -188,4 +190,5 @@ void fold_scale_weights(Fold *fold) {
         *weight = fold->even ? 1 : ldexp(*weight, -ilogb(most));
         fold->divisor += *weight;
     }
+    if (fold->op == SUM) fold->divisor = 1;
 }
