@@ -23,8 +23,9 @@ static char *map(int fd, size_t bytes, uint64_t offset) {
     return memory;
 }
 
-/* Mostly a word or two, so that the warm pieces run out; now and then several pieces. */
-static size_t words_of(int round) { return 1 + (size_t)(round % 97 ? round % 3 : round * 17 % 9000); }
+/* Mostly a word or two, so that the warm pieces run out; now and then several pieces; and once,
+ * while the others read, more than all pieces hold. */
+static size_t words_of(int round) { return round == 300 && size == 2 ? 600000 : 1 + (size_t)(round % 97 ? round % 3 : round * 17 % 9000); }
 static uint64_t word_at(int writer, int reader, uint64_t index) { return index * 4099 + (uint64_t)(writer * 64 + reader); }
 
 static void write_words(Lanes *lanes, int reader, uint64_t first, size_t count) {

@@ -235,15 +235,18 @@ def test_a_send_that_finds_no_memory_sends_nothing(pools):
         import resource
 
         if get_rank() == 0:
+            od.barrier()  # A reader that keeps up would need no fresh memory.
             return [recv().value for _ in range(2)]
         send("before", 0)
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 30, limits[1]))  # fails as full memory does
         try:
-            with pytest.raises(OSError):
-                send(torch.ones(2 * MIB), 0)
+            for _ in range(2):  # The first has begun to leave when it fails, and the second not.
+                with pytest.raises(OSError):
+                    send(torch.ones(2 * MIB), 0)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        od.barrier()
         return send("after", 0)
 
     assert pools(2, "shm").run(run)[0] == ["before", "after"]

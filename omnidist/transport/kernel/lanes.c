@@ -6,6 +6,8 @@
 #define PIECE_BYTES ((32 << 10) - LINE)
 #define BYTES_PER_NANOSECOND 6 /* a slow copy */
 #define RETRY_PERIOD 4
+#define WARM_BYTES (PIECES * PIECE_BYTES)
+#define PATIENCE_NANOSECONDS 300000 /* for a reader to free one more piece */
 #define COLD_STEP (256 << 10) /* read so much of a region between punches */
 
 /* Stands in for a stretch of one of its writer's streams. */
@@ -21,6 +23,7 @@ typedef struct {
     _Alignas(2 * LINE) _Atomic int64_t credit;
     _Atomic uint32_t pieces_read;
     _Atomic bool wants_credit;
+    _Atomic uint64_t void_end; /* of a write that failed halfway, until the reader has passed it */
 } Lane;
 
 typedef struct {
@@ -75,7 +78,7 @@ static size_t reclaim(Lanes *lanes) {
  * a moment to free some pieces. If that is in vain, it does not try again for a while. */
 static size_t find_warm_room(Lanes *lanes, size_t bytes) {
     size_t room = reclaim(lanes) * PIECE_BYTES;
-    if (room < bytes && bytes <= PIECES * PIECE_BYTES && lanes->overflows++ % RETRY_PERIOD == 0) {
+    if (room < bytes && bytes <= WARM_BYTES && lanes->overflows++ % RETRY_PERIOD == 0) {
         int64_t start = now(), waited = 0;
         for (; room < bytes && waited < (int64_t)bytes / BYTES_PER_NANOSECOND; waited = now() - start) {
             linger(lanes->spin, waited);
@@ -113,36 +116,64 @@ static void publish(const Lanes *lanes, int reader, uint64_t written) {
     lanes_ring(lanes, reader);
 }
 
+/* Piece by piece, so that a reader that waits copies one while the next is written. */
+static void write_warm(Lanes *lanes, int reader, Cursor *cursor, uint64_t at, uint64_t end) {
+    Lane *own = lane(lanes, lanes->rank, reader);
+    Copier *copier = &lanes->copiers[reader];
+    const size_t bytes = end - at;
+    copier_begin(copier, bytes);
+    for (uint32_t number = atomic_load_explicit(&own->pieces_written, memory_order_relaxed); at < end;) {
+        int index = lend(lanes, reader, number);
+        Piece *piece = &desk(lanes, lanes->rank)->warm[index];
+        size_t length = least(PIECE_BYTES, end - at);
+        piece->start = at;
+        piece->length = length;
+        copier_pack(copier, cursor, piece->data, length);
+        own->pieces[number % PIECES] = (uint8_t)index;
+        atomic_store_explicit(&own->pieces_written, ++number, memory_order_release);
+        publish(lanes, reader, at += length);
+    }
+    copier_end(copier, bytes);
+}
+
+/* The bytes that are free, after waiting for a good many as long as readers keep freeing more. */
+static size_t await_warm_room(Lanes *lanes) {
+    size_t free = reclaim(lanes);
+    for (int64_t since = now(), waited = 0; free < PIECES / 4 && waited < PATIENCE_NANOSECONDS; waited = now() - since) {
+        linger(lanes->spin, waited);
+        const size_t before = free;
+        if ((free = reclaim(lanes)) > before) since = now();
+    }
+    return free * PIECE_BYTES;
+}
+
+/* For more than all pieces hold. They are used again and again, for as long as the reader keeps up. */
+static int stream(Lanes *lanes, int reader, Cursor cursor, uint64_t at, uint64_t end) {
+    for (size_t room; at < end && (room = least(await_warm_room(lanes), end - at)); at += room)
+        write_warm(lanes, reader, &cursor, at, at + room);
+    int error = write_cold(lanes, reader, cursor, at, end);
+    if (error) atomic_store(&lane(lanes, lanes->rank, reader)->void_end, end);
+    publish(lanes, reader, end);
+    return error;
+}
+
 int lanes_write(Lanes *lanes, int reader, const Span *spans, size_t bytes) {
     if (atomic_load(&desk(lanes, reader)->is_closed)) return 0;
     Lane *own = lane(lanes, lanes->rank, reader);
-    uint64_t at = atomic_load_explicit(&own->written, memory_order_relaxed);
+    const uint64_t at = atomic_load_explicit(&own->written, memory_order_relaxed);
     const uint64_t end = at + bytes, warm_end = at + find_warm_room(lanes, bytes);
     if (!at) atomic_fetch_or(&desk(lanes, reader)->writers[lanes->rank / 64], (uint64_t)1 << lanes->rank % 64);
+    Cursor cursor = {spans, 0}, rest = cursor;
+    if (bytes > WARM_BYTES && warm_end - at >= spans[0].size && !atomic_load(&own->void_end))
+        return stream(lanes, reader, cursor, at, end);
 
     /* Only this can fail, so it comes before anything is published. */
-    Cursor cursor = {spans, 0}, rest = cursor;
     if (warm_end < end) {
         skip(&rest, warm_end - at);
         int error = write_cold(lanes, reader, rest, warm_end, end);
         if (error) return error;
     }
-    const size_t warm_bytes = warm_end - at;
-    Copier *copier = &lanes->copiers[reader];
-    copier_begin(copier, warm_bytes);
-    /* Piece by piece, so that a reader that waits copies one while the next is written. */
-    for (uint32_t number = atomic_load_explicit(&own->pieces_written, memory_order_relaxed); at < warm_end;) {
-        int index = lend(lanes, reader, number);
-        Piece *piece = &desk(lanes, lanes->rank)->warm[index];
-        size_t length = least(PIECE_BYTES, warm_end - at);
-        piece->start = at;
-        piece->length = length;
-        copier_pack(copier, &cursor, piece->data, length);
-        own->pieces[number % PIECES] = (uint8_t)index;
-        atomic_store_explicit(&own->pieces_written, ++number, memory_order_release);
-        publish(lanes, reader, at += length);
-    }
-    copier_end(copier, warm_bytes);
+    write_warm(lanes, reader, &cursor, at, warm_end);
     if (warm_end < end) publish(lanes, reader, end);
     return 0;
 }
@@ -177,6 +208,12 @@ int lanes_read(Lanes *lanes, int writer, Span *span) {
         }
     }
     return 0;
+}
+
+bool lanes_ends_void(const Lanes *lanes, int writer) {
+    Lane *own = lane(lanes, writer, lanes->rank);
+    if (atomic_load(&own->void_end) != lanes->reading[writer].at) return false;
+    return atomic_exchange(&own->void_end, 0);
 }
 
 int lanes_next_writer(const Lanes *lanes, int from) {

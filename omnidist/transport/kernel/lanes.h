@@ -26,11 +26,15 @@ typedef struct {
 size_t lanes_front_bytes(int size);
 uint64_t lanes_file_bytes(int size);
 
-/* Waits for a moment at most. Writes all and returns 0, or else nothing and returns an errno. */
+/* Waits only while readers are busy reading. Writes all and returns 0. Or else it returns an errno,
+ * and has written either nothing, or a void: as many bytes, of which the first span's are right. */
 int lanes_write(Lanes *lanes, int reader, const Span *spans, size_t bytes);
 
 /* Reads what has come, up to the span's size, and moves the span on. Returns 0 or an errno. */
 int lanes_read(Lanes *lanes, int writer, Span *span);
+
+/* Whether what has just been read was the end of a void. Ask once after each whole write. */
+bool lanes_ends_void(const Lanes *lanes, int writer);
 
 /* The first rank from `from` on that has ever written to this one, or else -1. */
 int lanes_next_writer(const Lanes *lanes, int from);

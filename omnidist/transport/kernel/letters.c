@@ -154,8 +154,10 @@ static int collect(Office *office) {
             if (outcome && (oldest < 0 || time < office->peers[oldest].arrival.header.time)) oldest = peer;
         }
         if (oldest < 0) return 0;
-        if ((outcome = read_rest(office, oldest))) return outcome < 0 ? -1 : hand_over(office, oldest);
-        unfinished[oldest / 64] |= (uint64_t)1 << oldest % 64;
+        if ((outcome = read_rest(office, oldest)) < 0) return -1;
+        if (!outcome) unfinished[oldest / 64] |= (uint64_t)1 << oldest % 64;
+        else if (lanes_ends_void(&office->lanes, oldest)) drop_arrival(&office->peers[oldest].arrival);
+        else return hand_over(office, oldest);
     }
 }
 
