@@ -141,6 +141,12 @@ def test_what_the_ranks_see(jobs):
                 assert error_of(code) == ("ImportError", True)
             assert error_of("mpi4py.get_config") == ("AttributeError", True)
 
+            import torch.distributed as dist
+            dist.init_process_group("gloo", f"file://{os.getcwd()}/store", None, 2, comm.rank)
+            dist.barrier()
+            dist.destroy_process_group()
+            assert omnidist.init().type == "cpu" and dist.get_world_size() == 2
+
             if comm.rank == 1:
                 report(sys.stdin.read())
             comm.barrier()
@@ -293,6 +299,17 @@ def test_a_relaunch_before_the_import_has_the_last_word(jobs, mpirun, call):
     assert result.status == 5
     assert result.stderr.endswith("omnidist: rank 0 exited with status 5.\n")
     assert "subprocess" in call or len(result.stderr.splitlines()) == 1
+
+
+def test_a_sweep_outlives_a_trial_and_shows_the_failure_that_it_has_hidden(jobs, mpirun):
+    script = """
+        trial = "from mpi4py import MPI; raise KeyError(MPI.COMM_WORLD.allreduce(7))"
+        print(subprocess.run([sys.executable, "-c", trial], capture_output=True).stderr[-12:])
+        sys.exit(subprocess.call(["mpirun", "sh", "-c", "exit 5"], stderr=subprocess.DEVNULL))
+    """
+    result = mpirun(PYTHON, write(jobs, script))
+    assert (result.status, result.stdout) == (5, "b'KeyError: 7\\n'\n")
+    assert result.stderr == "omnidist: rank 0 exited with status 5.\n"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="binds to cores")

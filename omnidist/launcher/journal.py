@@ -38,6 +38,7 @@ class Record:
     only_noted: set[int] = field(default_factory=set)  # signals that no handler but that one saw
     unwinding: Raised | None = None  # the latest that was seen in flight
     failed: Raised | None = None  # the one that ended its script
+    inner_stderr: str = ""  # the file to which it printed them
     aborted: Raised | None = None  # with the whole report as its text
     is_cleaning_up: bool = False  # after a call that failed, or in a save that cannot wait
     is_winding_down: bool = False  # Its script has ended, and no thread holds it back.
@@ -82,6 +83,7 @@ class Journal:
                 record.is_ready, record.inner_launcher = True, details[0]
             case "relaunched":
                 record.inner_launcher, record.inner_verdict = 0, (details[0], details[1])
+                record.inner_stderr = details[2]
             case "forks":
                 record.forks[details[0]] += 1
             case "log":

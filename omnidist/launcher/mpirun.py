@@ -18,6 +18,7 @@ from omnidist.launcher.supervisor import Outcome, run_job
 from omnidist.system import cpus, host
 from omnidist.system.arguments import MAX_RANKS
 from omnidist.world import cluster
+from omnidist.world.lineage import LEADER_VARIABLE
 from omnidist.world.parent import Parent
 
 # It holds `mpi4py`, `mpirun` and `mpiexec`, and goes first on the ranks' PYTHONPATH and PATH.
@@ -60,7 +61,7 @@ def main(arguments: Sequence[str]) -> int:
     status, report = _run(arguments)
     if report:
         say(report)
-    outer.tell("relaunched", status, report)
+    outer.tell("relaunched", status, report, _stderr_identity())
     return status
 
 
@@ -166,7 +167,15 @@ def _verdict(outcome: Outcome) -> tuple[int, str]:
         return status, report
     if status == 1 and _is_python(crew.job.command) and record.pid != crew.processes[0].pid:
         return record.inner_verdict  # again: without our hooks, it has printed CalledProcessError
-    return status, "" if status == inner_status else report
+    if status != inner_status:
+        return status, report
+    return (status, "") if record.inner_stderr == _stderr_identity() else record.inner_verdict
+
+
+def _stderr_identity() -> str:
+    """A script may have captured what its mpirun said."""
+    file = os.fstat(2)
+    return f"{file.st_dev} {file.st_ino}"
 
 
 def _environment(options: Options) -> dict[str, str]:
@@ -175,6 +184,9 @@ def _environment(options: Options) -> dict[str, str]:
     for name, default in ("PATH", os.defpath), ("PYTHONPATH", ""):
         others = given.get(name, default)
         env[name] = os.pathsep.join(filter(None, [str(SHIM), others]))
+    # A lone Python script may be a sweep, whose trials are not to speak for it.
+    is_lone_script = options.size == 1 and _is_python(options.command) and os.name == "posix"
+    env[LEADER_VARIABLE] = "1" * is_lone_script
     # Until a rank imports mpi4py and prints whole lines, a kill would lose what it has printed.
     env["PYTHONUNBUFFERED"] = given.get("PYTHONUNBUFFERED", "1")
     threads = given.get("OMP_NUM_THREADS")

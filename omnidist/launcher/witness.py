@@ -121,9 +121,9 @@ def _tell_of(error: BaseException) -> bool:
 def _is_relaunch(error: subprocess.CalledProcessError) -> bool:
     """Whether a job's only rank has run our mpirun, as `mpi_fork` does, and that has said why."""
     words = error.cmd.split() if isinstance(error.cmd, str) else error.cmd
-    is_mpirun = isinstance(words, list | tuple) and words[0] in ("mpirun", "mpiexec")
+    is_mpirun = isinstance(words, list | tuple) and [*words[:1]] in (["mpirun"], ["mpiexec"])
     is_ours = PYTHON_VARIABLE in os.environ and process.identify()[1].size == 1
-    return is_mpirun and is_ours and error.returncode > 0 and error.stderr is None
+    return is_mpirun and is_ours and error.returncode > 0 and not (error.stderr or error.output)
 
 
 def _format(error: BaseException) -> str:

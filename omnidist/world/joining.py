@@ -51,6 +51,7 @@ class World:
     why_transport: str = "there is one process"
     threads: int | None = None  # this rank's fair share
     made_default_group: bool = False
+    make_default_group: Callable[[], object] | None = None  # if that has been left to `init`
     peers: Peers | None = None
 
 
@@ -65,8 +66,9 @@ def form_world(
     wanted: torch.device,
     backend: str | None,
     count_threads: Callable[[], int],
+    with_torch: bool = True,
 ) -> World:
-    """Collective. Also initialises torch.distributed, unless the user has."""
+    """Collective. `with_torch` it also initialises torch.distributed, unless the user has."""
     rank, size = placement.rank, placement.size
     if not dist.is_initialized():
         cluster.withdraw(os.environ)
@@ -133,7 +135,6 @@ def form_world(
         backend = backend or ("cpu:gloo,cuda:nccl" if nccl else "gloo")
         # Only torch's own deadline ends the script's call on NCCL when a peer has died.
         leave_to_torch = "nccl" in backend.lower() and settings.timeout == Settings().timeout
-        world.made_default_group = True
         if interface:  # also for its subgroups
             cluster.export(os.environ, {INTERFACE_VARIABLE: interface})
         initialise = partial(
@@ -144,7 +145,11 @@ def form_world(
             world_size=size,
             timeout=None if leave_to_torch else stores.torch_timeout(settings),
         )
-        rendezvous.connect(initialise)
+        if with_torch or nccl:
+            world.made_default_group = True
+            rendezvous.connect(initialise)
+        else:
+            world.make_default_group = initialise
     if nccl and size > 1:
         # It connects at first use.
         engine = dist.new_group(backend="nccl", timeout=stores.nccl_timeout(settings))

@@ -54,7 +54,20 @@ def init(
     settings = read_settings(os.environ)
     if timeout is not None:
         settings = replace(settings, timeout=_seconds(timeout))
+    _init(wanted, settings, backend, with_torch=True)
+    if (world := process.world) and world.make_default_group and not dist.is_initialized():
+        make, world.make_default_group, world.made_default_group = (
+            world.make_default_group,
+            None,
+            True,
+        )
+        make()
+    return process.device
 
+
+def _init(
+    wanted: torch.device | None, settings: Settings, backend: str | None, with_torch: bool
+) -> None:
     # Look again: a script may have set a launcher's variables itself.
     earlier, process.lone = process.lone, None
     role, placement = process.identify()
@@ -63,7 +76,7 @@ def init(
     if role is Role.RANK and not process.world:
         if wanted is None:
             wanted = _implied_device(dist.get_backend() if process.has_users_group() else backend)
-        _join(placement, settings, wanted, backend)
+        _join(placement, settings, wanted, backend, with_torch)
     elif wanted and wanted != process.wanted_device:  # The script may have chosen its own GPU.
         process.device = use_device(wanted, placement)
     process.wanted_device = wanted or process.wanted_device
@@ -72,7 +85,6 @@ def init(
         if earlier:  # with its messages and queues
             earlier.communicator.settings = settings
             process.lone.communicator = earlier.communicator
-    return process.device
 
 
 def shutdown() -> None:
@@ -95,8 +107,8 @@ def setup_distributed() -> None:
         torch.set_num_threads(share)
 
 
-def joined_world() -> World:
-    """The world, joined now if need be."""
+def joined_world(with_torch: bool = True) -> World:
+    """The world, joined now if need be. An mpi4py program may want torch.distributed for itself."""
     if process.world:
         return process.world
     if process.lone and not process.has_users_group():
@@ -109,7 +121,7 @@ def joined_world() -> World:
             "A collective was called while another joins the job. Call fork() or init() first."
         )
     try:
-        init()
+        _init(None, read_settings(os.environ), None, with_torch)
     finally:
         process.joining.release()
     return joined_world()
@@ -165,7 +177,11 @@ def at_exit() -> None:
 
 
 def _join(
-    placement: Placement, settings: Settings, wanted: torch.device, backend: str | None
+    placement: Placement,
+    settings: Settings,
+    wanted: torch.device,
+    backend: str | None,
+    with_torch: bool,
 ) -> None:
     process.parent.tell("joining")
     if adopting := process.has_users_group():
@@ -175,7 +191,9 @@ def _join(
             process.store = stores.open_store(placement, settings)
         store = dist.distributed_c10d._get_default_store() if adopting else process.store
         assert store
-        world = form_world(store, placement, settings, wanted, backend, process.count_threads)
+        world = form_world(
+            store, placement, settings, wanted, backend, process.count_threads, with_torch
+        )
     except (dist.DistNetworkError, dist.DistStoreError) as error:
         raise PeerLostError(
             f"rank {placement.rank} lost the store while the group was forming. Rank 0 or its "

@@ -10,6 +10,8 @@ from omnidist.world.placement import LONE, Placement
 
 # "<pid> <digest of the placement>". A subprocess with another placement was launched afresh.
 OWNER_VARIABLE = "_OMNIDIST_OWNER"
+# If it is set, the rank is the very process that our launcher started, whatever that imports.
+LEADER_VARIABLE = "_OMNIDIST_LEADER"
 
 
 class Role(Enum):
@@ -33,6 +35,8 @@ def identify() -> tuple[Role, Placement]:
         return Role.WORKER, placement
     if placement.launcher == LONE.launcher:
         return Role.LONE, placement
+    if placement.folder and os.environ.get(LEADER_VARIABLE) and os.getsid(0) != os.getpid():
+        return Role.LONE, LONE
     claim(placement)
     return Role.RANK, placement
 

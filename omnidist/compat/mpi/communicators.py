@@ -17,6 +17,7 @@ from omnidist.compat.mpi.basics import (
     Handle,
     MPIError,
 )
+from omnidist.compat.mpi.context import Context
 from omnidist.compat.mpi.dealing import (
     ALL,
     BARRIER,
@@ -33,7 +34,7 @@ from omnidist.compat.mpi.on_buffers import on_buffers
 from omnidist.compat.mpi.on_objects import for_objects, on_objects, reduce_objects
 from omnidist.compat.mpi.operations import SUM
 from omnidist.compat.mpi.requests import Request, is_over, request_for
-from omnidist.compat.mpi.session import Context, check_current, join, place
+from omnidist.compat.mpi.session import check_current, join, place
 from omnidist.compat.mpi.status import Status
 from omnidist.errors import MismatchError, call_site, short_path
 from omnidist.launcher import witness
@@ -57,6 +58,7 @@ _ALLGATHER_OBJECTS = for_objects("allgather", GATHER | ALL)
 _SCATTER_OBJECTS = for_objects("scatter", SCATTER)
 _ALLTOALL_OBJECTS = for_objects("alltoall", SCATTER | ALL)
 
+_PREDEFINED = "COMM_WORLD", "COMM_SELF"
 _UNBOUND: Any = SimpleNamespace(session=SimpleNamespace(world=object()))
 
 
@@ -270,8 +272,9 @@ class Comm(Handle):
         context, ranks = _ready(self), self._ranks_of(group)
         if group.rank < 0:
             return self._like(_UNBOUND)
-        context.creations[key := (ranks, operator.index(tag))] += 1
-        return self._like(context.form("Create_group", ranks, (key, context.creations[key])))
+        counts, key = context.session.creations, (context.group.id, ranks, operator.index(tag))
+        counts[key] += 1
+        return self._like(context.form("Create_group", ranks, (key, counts[key])))
 
     def Free(self) -> None:
         """Receives that have been posted on it are still filled."""
@@ -313,12 +316,12 @@ class Comm(Handle):
 
     def _place(self) -> tuple[int, int]:
         """Asking does not join the job."""
-        if self._constant in ("COMM_WORLD", "COMM_SELF"):
+        if self._constant in _PREDEFINED:
             return place() if self._constant == "COMM_WORLD" else (0, 1)
         return _ready(self).rank, _ready(self).size
 
     def _identity(self) -> object:
-        return self._constant if self._constant.endswith(("WORLD", "SELF")) else self._context
+        return self._constant if self._constant in _PREDEFINED else self._context
 
     def __reduce__(self) -> Any:
         return super().__reduce__() if self or self is COMM_NULL else (Intracomm, ())
@@ -341,10 +344,9 @@ def _ready(comm: Comm) -> Context:
     context = comm._context
     if context.session.world is process.world:
         return context
-    if comm._constant == "COMM_WORLD":
-        comm._context = join().everyone
-    elif comm._constant == "COMM_SELF":
-        comm._context = join().alone
+    if comm._constant in _PREDEFINED:
+        if context.session is not (session := join()):
+            comm._context = Context(session, *session.predefined[comm._constant])
     elif context is _UNBOUND:
         raise MPIError(ERR_COMM, "the communicator is COMM_NULL, or has been freed")
     else:

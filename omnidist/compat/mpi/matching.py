@@ -16,8 +16,9 @@ from omnidist.compat.mpi.basics import (
     MPIError,
 )
 from omnidist.compat.mpi.buffers import Buffer, kernel, spans_of_parts
+from omnidist.compat.mpi.context import Context
 from omnidist.compat.mpi.pickling import Parts, dump, load
-from omnidist.compat.mpi.session import Context, Session
+from omnidist.compat.mpi.session import Session
 from omnidist.compat.mpi.status import Status
 from omnidist.transport.boxes import Key
 from omnidist.transport.letters import Letter

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from omnidist.compat.mpi.buffers import WIRES, Buffer, is_in_place
+from omnidist.compat.mpi.context import Context
 from omnidist.compat.mpi.dealing import (
     BARRIER,
     BROADCAST,
@@ -19,7 +20,6 @@ from omnidist.compat.mpi.dealing import (
     move,
 )
 from omnidist.compat.mpi.operations import Array, OnArrays, Op, name_of, on_arrays
-from omnidist.compat.mpi.session import Context
 from omnidist.errors import MismatchError, short_path
 from omnidist.exchange.call import Call
 from omnidist.exchange.objects import gather_small

@@ -8,6 +8,7 @@ import numpy as np
 from torch.compiler import disable, is_dynamo_compiling
 
 from omnidist.compat.mpi.buffers import spans_of_parts
+from omnidist.compat.mpi.context import Context
 from omnidist.compat.mpi.dealing import (
     ALL,
     BROADCAST,
@@ -20,7 +21,6 @@ from omnidist.compat.mpi.dealing import (
 )
 from omnidist.compat.mpi.operations import PROD, SUM, name_of
 from omnidist.compat.mpi.pickling import Parts, dump, is_usual, load
-from omnidist.compat.mpi.session import Context
 from omnidist.errors import MismatchError
 from omnidist.exchange.objects import gather_small
 from omnidist.exchange.tracing import eager

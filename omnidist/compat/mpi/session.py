@@ -1,37 +1,23 @@
-"""This process's MPI: the job that it has joined, and each communicator's share of that."""
+"""This process's MPI: the job that it has joined, and waiting for messages in it."""
 
-import contextlib
 import itertools
-import operator
 import os
 import threading
-import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from torch.compiler import disable, is_dynamo_compiling
-
 from omnidist.compat.mpi.basics import (
-    ANY_SOURCE,
     ERR_OTHER,
-    ERR_RANK,
-    ERR_ROOT,
     MPIError,
 )
-from omnidist.compat.mpi.buffers import kernel
-from omnidist.compat.mpi.dealing import Collective
 from omnidist.errors import OmnidistError, name_ranks
-from omnidist.exchange.call import Call
-from omnidist.ops.groups import MAX_OPEN_GROUPS
 from omnidist.system.settings import read_settings
 from omnidist.transport.boxes import Box, Matcher, box_number
 from omnidist.transport.letters import Letter
 from omnidist.world.communicator import Communicator
-from omnidist.world.forming import form_group
-from omnidist.world.group import close_dropped_groups
 from omnidist.world.joining import World, lone_world
 from omnidist.world.lifecycle import joined_world
 from omnidist.world.lineage import Role
@@ -74,10 +60,13 @@ class Session:
         self.post = self.mail.post
         self.receipts, self.tickets = self.post.open(Receipts()), itertools.count()
         self.posted: set[object] = set()  # receives, which outlive their requests
-        self.everyone = Context(self, self.group, self.post.mpi_box)
+        self.creations: Counter[object] = Counter()  # by Create_group, for each set of arguments
         rank = self.group.job_rank
         alone = Communicator("MPI alone", "COMM_SELF", (rank,), rank, self.group.settings)
-        self.alone = Context(self, alone, self.post.open(Matcher(box_number(alone.id))))
+        self.predefined = {
+            "COMM_WORLD": (self.group, self.post.mpi_box),
+            "COMM_SELF": (alone, self.post.open(Matcher(box_number(alone.id)))),
+        }
 
     def wait(self, call: str, attempt: Callable[[], T | None], wakers: Collection[int]) -> T:
         """Until the `attempt` gives something. Only those ranks of the job can make it do so."""
@@ -97,91 +86,8 @@ class Session:
         if causes := {rank: cause for rank, cause in absent.items() if rank in others}:
             self.mail.raise_for_failures(call, causes)
             if len(causes) == len(others) and not (may_be_own and process.count_threads() > 1):
-                verb = "have" if len(others) > 1 else "has"
-                self.mail.lose(
-                    call, Cause(f"{name_ranks(others)} {verb} finished", "", is_clean=True)
-                )
-
-
-class Context:
-    """What is behind a communicator: a group for its collectives, and a box for its messages."""
-
-    def __init__(self, session: Session, group: Communicator, box: Matcher):
-        self.session, self.group, self.box = session, group, box
-        self.rank, self.size = group.rank, group.size
-        self.members = {rank: member for member, rank in enumerate(group.ranks)}
-        self.sources: dict[int, int | None] = {ANY_SOURCE: None, **dict(enumerate(group.ranks))}
-        self.creations: Counter[object] = Counter()  # by Create_group, of each group and tag
-        self._is_watched = group.settings.strict or group.settings.trace
-
-    def check_rank(self, name: str, given: Any) -> int:
-        if not 0 <= (rank := operator.index(given)) < self.size:
-            text = f"{name} must be a rank from 0 to {self.size - 1}, not {rank}"
-            raise MPIError(ERR_ROOT if name == "root" else ERR_RANK, text)
-        return rank
-
-    def run(self, collective: Collective, sent: Any, received: Any, root: Any, op: Any) -> Any:
-        """The kernel makes the whole call, or else hands it on, as on omnidist's native path.
-
-        Each further Python frame would take a tenth of a small call's time.
-        """
-        if is_dynamo_compiling():
-            return disable(self.run)(collective, sent, received, root, op)
-        group, outcome = self.group, NotImplemented
-        channel = group.transport.channel
-        is_unusual = self._is_watched or process.bans or process.observers or group.failure
-        if channel and group.baton and not is_unusual:
-            process.local.thread  # noqa: B018 (Now this thread has used omnidist.)
-            group.baton.pop()
-            group.call = collective.name
-            group.calls += 1
-            try:
-                signature, kind = collective.signature, collective.kind
-                outcome = kernel.attempt_mpi(
-                    channel, signature, group.rejected_calls, kind, sent, received, root, op
-                )
-                if outcome is not NotImplemented:
-                    group.exchanges += 1
-            except BaseException as error:
-                group.abandon(error)
-                raise
-            finally:
-                group.baton.append(True)
-                if group.failure:
-                    group.free()
-            if outcome is not None and outcome is not NotImplemented:
-                if self.session.posted:
-                    self.session.post.sort()
-                return outcome
-            group.calls -= 1
-        return collective.plain(self, collective, sent, received, root, op, outcome is None)
-
-    @contextlib.contextmanager
-    def call(
-        self, collective: Collective, root: int, options: str, has_tried: bool
-    ) -> Iterator[Call]:
-        """For the plain path."""
-        with Call(collective.name, has_tried, self.group) as call:
-            has_root = collective.has_root and collective.name != "allreduce"  # It uses rank 0.
-            call.options = ", ".join(filter(None, [options, f"root={root}" * has_root]))
-            yield call
-        if self.session.posted:
-            self.session.post.sort()
-
-    def form(self, call: str, ranks: tuple[int, ...], origin: object) -> "Context":
-        """Collective among these ranks of the job, which agree on what tells it from others."""
-        close_dropped_groups()
-        if len(process.groups) >= MAX_OPEN_GROUPS:
-            text = (
-                f"a rank may have {MAX_OPEN_GROUPS} communicators. Free those that are done with."
-            )
-            raise MPIError(ERR_OTHER, text)
-        id = f"{box_number(self.group.id, ranks, origin):016x}"
-        box = self.session.post.open(Matcher(box_number("MPI", id)))  # before any member can send
-        label = f"a communicator from {call} ({name_ranks(ranks)})"
-        context = Context(self.session, form_group(self.session.world, id, label, ranks, call), box)
-        process.groups[context.group] = weakref.ref(context)
-        return context
+                reason = f"{name_ranks(others)} {'have' if len(others) > 1 else 'has'} finished"
+                self.mail.lose(call, Cause(reason, "", is_clean=True))
 
 
 class _State:
@@ -204,7 +110,7 @@ def join() -> Session:
         raise MPIError(ERR_OTHER, "MPI was called after MPI.Finalize()")
     with state.lock:
         if process.world or process.lone or process.identify()[0] is not Role.WORKER:
-            world = joined_world()
+            world = joined_world(with_torch=False)
         elif state.session:
             world = state.session.world
         else:

@@ -1,0 +1,106 @@
+"""What is behind a communicator, and the frame of its collectives."""
+
+import contextlib
+import operator
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from torch.compiler import disable, is_dynamo_compiling
+
+from omnidist.compat.mpi.basics import (
+    ANY_SOURCE,
+    ERR_OTHER,
+    ERR_RANK,
+    ERR_ROOT,
+    MPIError,
+)
+from omnidist.compat.mpi.buffers import kernel
+from omnidist.compat.mpi.dealing import Collective
+from omnidist.compat.mpi.session import Session
+from omnidist.errors import name_ranks
+from omnidist.exchange.call import Call
+from omnidist.ops.groups import MAX_OPEN_GROUPS
+from omnidist.transport.boxes import Matcher, box_number
+from omnidist.world.communicator import Communicator
+from omnidist.world.forming import form_group
+from omnidist.world.group import close_dropped_groups
+from omnidist.world.process import process
+
+
+class Context:
+    """A group for the collectives, and a box for the messages."""
+
+    def __init__(self, session: Session, group: Communicator, box: Matcher):
+        self.session, self.group, self.box = session, group, box
+        self.rank, self.size = group.rank, group.size
+        self.members = {rank: member for member, rank in enumerate(group.ranks)}
+        self.sources: dict[int, int | None] = {ANY_SOURCE: None, **dict(enumerate(group.ranks))}
+        self._is_watched = group.settings.strict or group.settings.trace
+
+    def check_rank(self, name: str, given: Any) -> int:
+        if not 0 <= (rank := operator.index(given)) < self.size:
+            text = f"{name} must be a rank from 0 to {self.size - 1}, not {rank}"
+            raise MPIError(ERR_ROOT if name == "root" else ERR_RANK, text)
+        return rank
+
+    def run(self, collective: Collective, sent: Any, received: Any, root: Any, op: Any) -> Any:
+        """The kernel makes the whole call, or else hands it on, as on omnidist's native path.
+
+        Each further Python frame would take a tenth of a small call's time.
+        """
+        if is_dynamo_compiling():
+            return disable(self.run)(collective, sent, received, root, op)
+        group, outcome = self.group, NotImplemented
+        channel = group.transport.channel
+        is_unusual = self._is_watched or process.bans or process.observers or group.failure
+        if channel and group.baton and not is_unusual:
+            process.local.thread  # noqa: B018 (Now this thread has used omnidist.)
+            group.baton.pop()
+            group.call = collective.name
+            group.calls += 1
+            try:
+                signature, kind = collective.signature, collective.kind
+                outcome = kernel.attempt_mpi(
+                    channel, signature, group.rejected_calls, kind, sent, received, root, op
+                )
+                if outcome is not NotImplemented:
+                    group.exchanges += 1
+            except BaseException as error:
+                group.abandon(error)
+                raise
+            finally:
+                group.baton.append(True)
+                if group.failure:
+                    group.free()
+            if outcome is not None and outcome is not NotImplemented:
+                if self.session.posted:
+                    self.session.post.sort()
+                return outcome
+            group.calls -= 1
+        return collective.plain(self, collective, sent, received, root, op, outcome is None)
+
+    @contextlib.contextmanager
+    def call(
+        self, collective: Collective, root: int, options: str, has_tried: bool
+    ) -> Iterator[Call]:
+        """For the plain path."""
+        with Call(collective.name, has_tried, self.group) as call:
+            has_root = collective.has_root and collective.name != "allreduce"  # It uses rank 0.
+            call.options = ", ".join(filter(None, [options, f"root={root}" * has_root]))
+            yield call
+        if self.session.posted:
+            self.session.post.sort()
+
+    def form(self, call: str, ranks: tuple[int, ...], origin: object) -> "Context":
+        """Collective among these ranks of the job, which agree on what tells it from others."""
+        close_dropped_groups()
+        if len(process.groups) >= MAX_OPEN_GROUPS:
+            advice = "Free those that are done with."
+            raise MPIError(ERR_OTHER, f"a rank may have {MAX_OPEN_GROUPS} communicators. {advice}")
+        id = f"{box_number(self.group.id, ranks, origin):016x}"
+        box = self.session.post.open(Matcher(box_number("MPI", id)))  # before any member can send
+        label = f"a communicator from {call} ({name_ranks(ranks)})"
+        context = Context(self.session, form_group(self.session.world, id, label, ranks, call), box)
+        process.groups[context.group] = weakref.ref(context)
+        return context
