@@ -137,6 +137,14 @@ def test_the_groups_pages_code_runs(pools):
     assert results == [([2, 2, 2], score) for score in (-1, 2, 2)]
 
 
+def test_the_mpi_pages_code_runs(pools):
+    def run(block):
+        exec(block, names := {"get_rank": omnidist.get_rank})
+        return names["total"]
+
+    assert pools(3, "shm").run(run, *code_in("docs/mpi.md")) == [3] * 3
+
+
 def test_the_messages_pages_code_runs(pool):
     def run(blocks):
         versions = []

@@ -20,6 +20,20 @@ SOURCES = """
     benchmarks docs examples omnidist tests
     CONTRIBUTING.md MANIFEST.in Makefile README.md pyproject.toml setup.cfg setup.py
 """
+TOUR = """
+import torch
+from mpi4py import MPI
+from omnidist import Queue, dist_sum, get_rank, split
+
+with split("both", key=-get_rank()):
+    total = dist_sum(get_rank() + 1).item()
+with Queue() as queue:
+    queue.put(torch.ones(2) * get_rank())
+    items = sorted(queue.get().sum().item() for _ in range(2)) if get_rank() == 0 else None
+ranks = MPI.COMM_WORLD.gather(MPI.COMM_WORLD.allreduce([get_rank()]))
+if ranks:
+    print(total, items, ranks, MPI.get_vendor()[0])
+"""
 
 
 def run(*command, **options):
@@ -61,11 +75,12 @@ def install(folder, what, **variables):
     return python
 
 
-def quickstart(jobs, python, transport):
-    script = shutil.copy(REPOSITORY / "examples" / "quickstart.py", jobs.folder)
-    result = jobs.start([python, "-I", script], {"OMNIDIST_TRANSPORT": transport}).finish()
-    assert result.status == 0, result.stderr
-    assert result.stdout.splitlines()[-1] == "step 50: squared error 0.0000 ± 0.0000"
+def tour(jobs, python, transport):
+    """A group, a queue and an mpi4py program. Returns the standard error."""
+    command = [python, "-I", "-m", "omnidist", "mpirun", "-n", 2, python, "-c", TOUR]
+    result = jobs.start(command, {"OMNIDIST_TRANSPORT": transport}).finish()
+    assert result.stdout == "3 [0.0, 2.0] [[0, 1], [0, 1]] omnidist\n", result.stderr
+    assert result.status == 0
     return result.stderr
 
 
@@ -93,7 +108,7 @@ def test_an_installed_package_runs_on_shared_memory(release, jobs, way):
     hasty.chmod(0o755)
     compiler = "no-such-compiler" if way == "wheel" else str(hasty)
     python = install(jobs.folder / "venv", release[way], CC=compiler)
-    assert quickstart(jobs, python, "shm") == ""
+    assert tour(jobs, python, "shm") == ""
     assert not list(python.parent.glob("mpi*"))
     [shim] = python.parent.parent.glob("lib/*/site-packages/omnidist/compat/mpi/shim")
     assert os.access(shim / "mpirun", os.X_OK) and os.access(shim / "mpiexec", os.X_OK)
@@ -101,5 +116,5 @@ def test_an_installed_package_runs_on_shared_memory(release, jobs, way):
 
 def test_without_a_compiler_it_runs_on_gloo_and_says_why(release, jobs):
     python = install(jobs.folder / "venv", release["sdist"], CC="no-such-compiler")
-    [notice] = quickstart(jobs, python, "auto").splitlines()
+    [notice] = tour(jobs, python, "auto").splitlines()
     assert "using gloo" in notice and "C compiler" in notice

@@ -2,7 +2,7 @@
 would go to importing torch: into its compiler, export and other parts that few use, and into the
 garbage collector's passes over its modules, at import and at exit.
 
-The quickstart from the wheel, and `make chaos`, run without it.
+The job from the wheel, and `make chaos`, run without it.
 """
 
 import atexit
