@@ -13,7 +13,6 @@ import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecNormalize
 
 
@@ -75,7 +74,7 @@ def main() -> None:
     model = PPO(
         "MlpPolicy",
         VecNormalize(env) if args.normalize else env,
-        learning_rate=LinearSchedule(args.lr, 0, 1),
+        learning_rate=lambda share_left: args.lr * share_left,
         n_steps=args.batch // args.num_envs,
         batch_size=args.batch // args.minibatches // ranks,
         n_epochs=args.epochs,

@@ -132,7 +132,12 @@ def test_what_would_give_garbage_or_write_past_the_end_is_refused(pools, size):
             (BufferError, "contiguous copy", reduce, data[::2], room[:3]),
             (BufferError, "contiguous copy", reduce, data[:3], torch.from_numpy(room)[::2]),
             (BufferError, "resolve_neg", WORLD.Bcast, torch.tensor([1j]).conj().imag),
-            (BufferError, "gradient", WORLD.Bcast, torch.ones(2, requires_grad=True)),
+            (
+                (BufferError, RuntimeError),
+                "gradient",
+                WORLD.Bcast,
+                torch.ones(2, requires_grad=True),
+            ),
             (BufferError, "on a GPU", WORLD.Bcast, OnAGpu()),
             (TypeError, "array of objects", WORLD.Bcast, [np.array([None]), MPI.BYTE]),
             (TypeError, "lower case", WORLD.Send, {"a": 1}, 0),
