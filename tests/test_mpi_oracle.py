@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import mpi_programs
+from conftest import pool_fixture
 from jobs import Running
 from mpi_programs import PROGRAMS, SWEEPS, describe, run_all
 from omnidist.compat.mpi import MPI
@@ -23,6 +24,9 @@ CLASSES = ["Comm", "Intracomm", "Datatype", "Exception", "Group", "Op", "Request
 pytestmark = pytest.mark.skipif(
     not (MPIEXEC.exists() and importlib.util.find_spec("mpi4py")), reason="needs mpi4py and mpich"
 )
+
+# gloo's plain path is slow: two ranks of it run without the kernel, below.
+pool = pool_fixture((1, "lone"), (1, "shm"), (2, "shm"), (3, "shm"), (3, "shm+gloo"))
 
 
 def public_names():
