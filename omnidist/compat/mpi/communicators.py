@@ -355,8 +355,5 @@ def _ready(comm: Comm) -> Context:
 
 
 COMM_WORLD, COMM_SELF, COMM_NULL = Intracomm(), Intracomm(), Comm()
-COMM_WORLD._constant, COMM_SELF._constant, COMM_NULL._constant = (
-    "COMM_WORLD",
-    "COMM_SELF",
-    "COMM_NULL",
-)
+COMM_WORLD._constant, COMM_SELF._constant = _PREDEFINED
+COMM_NULL._constant = "COMM_NULL"

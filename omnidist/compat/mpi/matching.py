@@ -85,11 +85,11 @@ def receive(
         return disable(receive)(context, call, buffer, source, tag, status)
     if not (key := _key(context, source, tag, buffer)):
         return _from_nobody(status)
-    session, hand = context.session, []  # type: ignore[var-annotated]
+    hand: list[Letter] = []
+    session = context.session
+    take = partial(session.post.take, context.box, *key, hand)
     try:
-        session.wait(
-            call, partial(session.post.take, context.box, *key, hand), _wakers(context, key)
-        )
+        session.wait(call, take, _wakers(context, key))
     except BaseException:
         if hand:
             session.post.put_back(context.box, hand[0])

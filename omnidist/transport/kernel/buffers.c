@@ -30,7 +30,8 @@ static long code_of_format(const char *format) {
 static long read_view(Buffer *buffer, PyObject *object, bool writable) {
     if (PyObject_GetBuffer(object, &buffer->view, IN_ONE_PIECE | WITH_FORMAT | (writable ? WRITABLE : 0))) return 0;
     buffer->whole = (Span){buffer->view.data, (size_t)buffer->view.bytes};
-    return code_of_format(buffer->view.format);
+    /* Memory that another object lends may not outlive the view, as a message's span must. */
+    return buffer->view.owner == object ? code_of_format(buffer->view.format) : 0;
 }
 
 bool span_of_bytes(PyObject *object, Span *span) {
