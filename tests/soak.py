@@ -209,7 +209,8 @@ def main():
         if options.calls:
             soak_collectives(size, options.seed, options.calls)
         for transport in options.transport if options.messages else []:
-            soak_the_post(size, transport, options.seed, options.messages)
+            if size > 2 or transport != "shm+gloo":  # Two ranks on two hosts share no memory.
+                soak_the_post(size, transport, options.seed, options.messages)
 
 
 if __name__ == "__main__":
