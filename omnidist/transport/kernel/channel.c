@@ -311,7 +311,7 @@ Status channel_deal(Channel *channel, uint64_t signature, const Span *out, const
             /* This rank's own block keeps pace with the others, and is finished in the last step. */
             size_t length = slice_length(in[rank].size, at, rank == me && deal.dealt >= deal.longest ? SIZE_MAX : deal.room);
             if (!length || (rank == me && in[me].data == out[me].data)) continue;
-            memcpy(in[rank].data + at, rank == me ? out[me].data + at : channel_dealt(channel, &deal, rank), length);
+            copy_bytes(in[rank].data + at, rank == me ? out[me].data + at : channel_dealt(channel, &deal, rank), length);
         }
     } while (deal.dealt < deal.longest);
     return DONE;

@@ -10,7 +10,7 @@
 #include <emmintrin.h>
 #endif
 
-#define COPIER_FROM (32 << 10)
+#define COPIER_FROM (128 << 10)
 #define COPIER_PERIOD 64 /* copies; the first three are plain, and the next is not */
 
 typedef struct {

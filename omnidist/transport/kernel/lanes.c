@@ -191,7 +191,7 @@ int lanes_read(Lanes *lanes, int writer, Span *span) {
         size_t length;
         if (piece && piece->start <= state->at) {
             size_t offset = state->at - piece->start, left = piece->length - offset;
-            memcpy(span->data, piece->data + offset, length = least(span->size, left));
+            copy_bytes(span->data, piece->data + offset, length = least(span->size, left));
             if (length == left) atomic_store_explicit(&own->pieces_read, number + 1, memory_order_release);
         } else {
             length = least(least(span->size, COLD_STEP), (piece ? least(piece->start, written) : written) - state->at);

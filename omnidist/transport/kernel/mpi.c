@@ -147,7 +147,7 @@ static PyObject *py_fill_buffer(PyObject *Py_UNUSED(module), PyObject *const *ar
     if (fits) {
         Span data = {PyByteArray_AsString(args[1]), (size_t)PyByteArray_Size(args[1])};
         PyThreadState *thread = data.size >= LONG_COPY ? PyEval_SaveThread() : NULL;
-        if (data.size) memcpy(span.data, data.data, data.size);
+        copy_bytes(span.data, data.data, data.size);
         if (thread) PyEval_RestoreThread(thread);
     }
     PyObject *answer = fits ? Py_NewRef(Py_True) : declined();

@@ -14,7 +14,7 @@ typedef struct {
 static bool feed(Reader *reader, const char *data, size_t bytes) {
     while (reader->stage != WHOLE) {
         const size_t length = least(reader->gap.size, bytes);
-        if (length) memcpy(reader->gap.data, data, length), data += length, bytes -= length;
+        if (length) copy_bytes(reader->gap.data, data, length), data += length, bytes -= length;
         reader->gap = (Span){reader->gap.data + length, reader->gap.size - length};
         if (reader->gap.size) break;
         if (reader->stage == LENGTH) {
