@@ -13,6 +13,7 @@ class Settings:
     grace: float = 30
     strict: bool = False
     trace: bool = False
+    is_timeout_set: bool = False  # by the user, as opposed to being the default
 
 
 def read_settings(env: Mapping[str, str]) -> Settings:
@@ -28,6 +29,7 @@ def read_settings(env: Mapping[str, str]) -> Settings:
         grace=_duration(env, "OMNIDIST_GRACE", Settings.grace),
         strict=read_switch(env, "OMNIDIST_STRICT"),
         trace=read_switch(env, "OMNIDIST_TRACE"),
+        is_timeout_set=bool(env.get("OMNIDIST_TIMEOUT") or env.get("DIST_TIMEOUT_MINUTES")),
     )
 
 
