@@ -2,10 +2,14 @@
 
 import os
 import sys
+import sysconfig
 from glob import glob
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+
+# Free-threaded Python has no stable ABI, so there the kernel is built for that one version.
+STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 
 class BuildForEveryPython(build_ext):
@@ -19,8 +23,8 @@ kernel = Extension(
     "omnidist.transport._kernel",
     sources=sorted(glob("omnidist/transport/kernel/*.c")),
     depends=sorted(glob("omnidist/transport/kernel/*.h")),
-    define_macros=[("Py_LIMITED_API", "0x030A0000")],
-    py_limited_api=True,
+    define_macros=[("Py_LIMITED_API", "0x030A0000")] if STABLE_ABI else [],
+    py_limited_api=STABLE_ABI,
     # Fused multiply-adds would make the last bit of a mean depend on the processor.
     extra_compile_args=["-std=gnu11", "-O3", "-ffp-contract=off", "-fvisibility=hidden"],
     optional=True,  # Without a compiler the package runs on gloo.
@@ -28,5 +32,6 @@ kernel = Extension(
 
 setup(
     ext_modules=[kernel] if sys.platform == "linux" else [],
-    cmdclass={"build_ext": BuildForEveryPython},
+    cmdclass={"build_ext": BuildForEveryPython if STABLE_ABI else build_ext},
+    options={"bdist_wheel": {"py_limited_api": "cp310" if STABLE_ABI else False}},
 )

@@ -1,6 +1,7 @@
 """The sdist and the wheel build, and every way to install gives a package that runs."""
 
 import os
+import re
 import shutil
 import site
 import subprocess
@@ -34,6 +35,15 @@ ranks = MPI.COMM_WORLD.gather(MPI.COMM_WORLD.allreduce([get_rank()]))
 if ranks:
     print(total, items, ranks, MPI.get_vendor()[0])
 """
+# Free-threaded Python, as setup.py and setuptools know it. It prints the stable ABI's tag, if any.
+BUILD_FREE_THREADED = """
+import setuptools, sys, sysconfig
+from distutils.core import run_setup
+
+sysconfig.get_config_vars()["Py_GIL_DISABLED"] = 1
+package = run_setup("setup.py", ["-q", "build_ext", "-b", sys.argv[1], "-t", sys.argv[1]])
+print(package.get_command_obj("build_ext").get_finalized_command("bdist_wheel").py_limited_api)
+"""
 
 
 def run(*command, **options):
@@ -57,6 +67,13 @@ def release(tmp_path_factory):
     run(sys.executable, "-m", "build", "--no-isolation", cwd=folder)  # the wheel from the sdist
     [wheel], [sdist] = folder.glob("dist/*.whl"), folder.glob("dist/*.tar.gz")
     return {"wheel": wheel, "sdist": sdist, "git": f"git+{folder.as_uri()}"}
+
+
+def hasty_compiler(folder):
+    """The wheel has been through the optimiser, which is slow."""
+    (path := folder / "cc").write_text('#!/bin/sh\nexec cc "$@" -O0\n')
+    path.chmod(0o755)
+    return str(path)
 
 
 def install(folder, what, **variables):
@@ -103,10 +120,7 @@ def test_the_sdist_holds_what_its_tests_need(release):
 
 @pytest.mark.parametrize("way", ["wheel", "sdist", "git"])
 def test_an_installed_package_runs_on_shared_memory(release, jobs, way):
-    hasty = jobs.folder / "cc"  # The wheel has been through the optimiser, which is slow.
-    hasty.write_text('#!/bin/sh\nexec cc "$@" -O0\n')
-    hasty.chmod(0o755)
-    compiler = "no-such-compiler" if way == "wheel" else str(hasty)
+    compiler = "no-such-compiler" if way == "wheel" else hasty_compiler(jobs.folder)
     python = install(jobs.folder / "venv", release[way], CC=compiler)
     assert tour(jobs, python, "shm") == ""
     assert not list(python.parent.glob("mpi*"))
@@ -118,3 +132,27 @@ def test_without_a_compiler_it_runs_on_gloo_and_says_why(release, jobs):
     python = install(jobs.folder / "venv", release["sdist"], CC="no-such-compiler")
     [notice] = tour(jobs, python, "auto").splitlines()
     assert "using gloo" in notice and "C compiler" in notice
+
+
+def test_nothing_in_the_kernel_needs_a_python_as_new_as_its_headers(tmp_path):
+    """These headers mark the macros that take no reference from Python 3.12 on."""
+    macros = [f"Py_RETURN_{name}" for name in ("NONE", "TRUE", "FALSE", "NOTIMPLEMENTED")]
+    marked = [f"#undef {macro}\n#define {macro} return borrowed_constant" for macro in macros]
+    (tmp_path / "Python.h").write_text("\n".join(["#include_next <Python.h>", *marked]))
+    (tmp_path / "probe.c").write_text("\n".join(['#include "faces.h"', *macros]))
+    kernel = REPOSITORY / "omnidist/transport/kernel"
+    folders = [f"-I{folder}" for folder in (tmp_path, kernel, sysconfig.get_path("include"))]
+    sources = [tmp_path / "probe.c", *kernel.glob("*.c")]
+    code = run("cc", "-E", "-DPy_LIMITED_API=0x030A0000", *folders, *sources)
+    assert "Py_BuildValue" in code and "borrowed_constant" not in code
+    # Built with the headers of 3.13, a format such as "y#" is a SystemError on older Pythons.
+    assert not re.findall(r'(?:Py_BuildValue|PyArg_Parse|PyObject_Call)[^;"]*"[^;]*[a-z]#', code)
+
+
+def test_for_free_threaded_python_the_kernel_builds_without_the_stable_abi(tmp_path):
+    env = os.environ | {"CC": hasty_compiler(tmp_path)}
+    tag = run(sys.executable, "-c", BUILD_FREE_THREADED, tmp_path, cwd=REPOSITORY, env=env)
+    [kernel] = tmp_path.glob("omnidist/transport/_kernel*")
+    assert (tag, kernel.name) == ("False\n", "_kernel" + sysconfig.get_config_var("EXT_SUFFIX"))
+    code = "import _kernel as k; k.know_mpi({'B': 256}, ...); print(k.span_of_buffer(b'ab', 0)[1])"
+    assert run(sys.executable, "-c", code, cwd=kernel.parent) == "2\n"

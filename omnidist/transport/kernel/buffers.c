@@ -2,8 +2,6 @@
 
 #include "message.h"
 
-int PyObject_GetBuffer(PyObject *object, View *view, int flags);
-void PyBuffer_Release(View *view);
 enum { WRITABLE = 0x1, WITH_FORMAT = 0x4, IN_ONE_PIECE = 0x98 };
 
 PyObject *mpi_codes;
@@ -29,15 +27,15 @@ static long code_of_format(const char *format) {
 
 static long read_view(Buffer *buffer, PyObject *object, bool writable) {
     if (PyObject_GetBuffer(object, &buffer->view, IN_ONE_PIECE | WITH_FORMAT | (writable ? WRITABLE : 0))) return 0;
-    buffer->whole = (Span){buffer->view.data, (size_t)buffer->view.bytes};
+    buffer->whole = (Span){buffer->view.buf, (size_t)buffer->view.len};
     /* Memory that another object lends may not outlive the view, as a message's span must. */
-    return buffer->view.owner == object ? code_of_format(buffer->view.format) : 0;
+    return buffer->view.obj == object ? code_of_format(buffer->view.format) : 0;
 }
 
 bool span_of_bytes(PyObject *object, Span *span) {
-    View view;
+    Py_buffer view;
     if (PyObject_GetBuffer(object, &view, 0)) return false;
-    *span = (Span){view.data, (size_t)view.bytes};
+    *span = (Span){view.buf, (size_t)view.len};
     PyBuffer_Release(&view);
     return true;
 }
@@ -81,7 +79,7 @@ bool buffer_read(Buffer *buffer, PyObject *given, bool writable) {
 }
 
 void buffer_release(Buffer *buffer) {
-    if (buffer->view.owner) PyBuffer_Release(&buffer->view);
+    if (buffer->view.obj) PyBuffer_Release(&buffer->view);
     Py_XDECREF(buffer->items);
     Py_XDECREF(buffer->storage);
 }

@@ -5,20 +5,23 @@
 
 #include "faces.h"
 
-/* Py_buffer. The stable ABI names it from 3.11 on, and 3.10 has the same. */
+#ifdef Py_LIMITED_API /* The stable ABI names these from 3.11 on, and 3.10 has the same. */
 typedef struct {
-    void *data;
-    PyObject *owner;
-    Py_ssize_t bytes, item_bytes;
-    int is_readonly, ndim;
+    void *buf;
+    PyObject *obj;
+    Py_ssize_t len, itemsize;
+    int readonly, ndim;
     char *format;
     void *shape, *strides, *suboffsets, *internal;
-} View;
+} Py_buffer;
+int PyObject_GetBuffer(PyObject *object, Py_buffer *view, int flags);
+void PyBuffer_Release(Py_buffer *view);
+#endif
 
 #define NO_TYPE 255
 
 typedef struct {
-    View view;
+    Py_buffer view;
     PyObject *items, *storage; /* They hold what the rest points to. */
     PyObject *counts, *displacements; /* NULL if not given */
     Span whole;

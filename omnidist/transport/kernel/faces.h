@@ -1,8 +1,19 @@
 /* What the kernel's Python faces share. Those that return NULL or 0 have raised. */
 #pragma once
 
-#define PY_SSIZE_T_CLEAN
+/* A wheel must run on Pythons older than the headers that built it. So no format string may use "#":
+ * from 3.13 on the headers ignore PY_SSIZE_T_CLEAN, without which older Pythons refuse it. */
 #include <Python.h>
+
+/* From 3.12 on these take no reference, since the constants are immortal there. */
+#undef Py_RETURN_NONE
+#undef Py_RETURN_TRUE
+#undef Py_RETURN_FALSE
+#undef Py_RETURN_NOTIMPLEMENTED
+#define Py_RETURN_NONE return Py_NewRef(Py_None)
+#define Py_RETURN_TRUE return Py_NewRef(Py_True)
+#define Py_RETURN_FALSE return Py_NewRef(Py_False)
+#define Py_RETURN_NOTIMPLEMENTED return Py_NewRef(Py_NotImplemented)
 
 #include <stdbool.h>
 

@@ -51,7 +51,9 @@ static PyObject *py_describe(PyObject *Py_UNUSED(module), PyObject *value) {
     Form form;
     Span span;
     PyObject *storage = tensor_describe(value, &form, &span);
-    return storage ? Py_BuildValue("y#NN", (char *)&form, (Py_ssize_t)form_bytes(&form), pair_of(span), storage) : declined();
+    if (!storage) return declined();
+    PyObject *bytes = PyBytes_FromStringAndSize((char *)&form, (Py_ssize_t)form_bytes(&form));
+    return Py_BuildValue("NNN", bytes, pair_of(span), storage);
 }
 
 typedef struct {
