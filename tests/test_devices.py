@@ -127,21 +127,22 @@ def join_on_gpus(visible=4, users=None, bound=None, launcher="torchrun", **setti
         "get_backend_config": lambda: "cuda:nccl",
         "group": SimpleNamespace(WORLD=SimpleNamespace(bound_device_id=device_id)),
         "init_process_group": mock.Mock(),
-        "new_group": mock.Mock(),
+        "ProcessGroupNCCL": mock.Mock(),
     }
     with (
         mock.patch.multiple(torch.cuda, **cuda),
-        mock.patch.multiple(dist, **groups),
+        mock.patch.multiple(dist, create=True, **groups),
         mock.patch.dict(os.environ, LOCAL_RANK=""),
         contextlib.redirect_stderr(io.StringIO()) as stderr,
     ):
         formed = form_world(store, placement, Settings(**settings), torch.device("cuda"), None, int)
+        formed.communicator.nccl._connect()
         formed.communicator.free()
-        calls = groups["init_process_group"].call_args_list + groups["new_group"].call_args_list
+        scripts = [call.kwargs["timeout"] for call in groups["init_process_group"].call_args_list]
         return SimpleNamespace(
             gpu=formed.device.index,
             made_current=cuda["set_device"].called,
-            timeouts=[call.kwargs["timeout"] for call in calls],
+            timeouts=[*scripts, groups["ProcessGroupNCCL"].call_args.args[-1]._timeout],
             local_rank=os.environ["LOCAL_RANK"],
             warning=stderr.getvalue(),
         )

@@ -23,7 +23,7 @@ def test_at_exit(jobs, end, expected):
         if fork(2):
             sys.exit()
         nccl = Nccl(get_device(), object, lambda engine: report("destroyed"))
-        nccl._connected()
+        nccl._group = object()
         omnidist.world.group.current_communicator().nccl = nccl
         {end}
         """
@@ -35,7 +35,7 @@ def test_in_finally(pools):
     def leave():
         destroyed = []
         current_communicator().nccl = nccl = Nccl(torch.device("cpu"), object, destroyed.append)
-        nccl._connected()
+        nccl._group = object()
         with pytest.raises(ValueError):
             try:
                 raise ValueError

@@ -256,21 +256,3 @@ def test_values_that_do_not_pickle_or_unpickle_disturb_nothing_else(pair):
         return results
 
     assert pair.run(run)[0] == ["next", "next"]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_gpu_tensors_arrive_on_the_receivers_device_and_are_published():
-    def run():
-        device = od.get_device()
-        send([torch.arange(3.0, device=device), torch.ones(1)], 1 - get_rank())
-        moved, stayed = recv().value
-        model = mlp(get_rank()).to(device)
-        with od.PublishedParams(model) as params:
-            if get_rank() == 0:
-                model.load_state_dict(mlp(7).state_dict())
-                params.publish()
-            params.refresh(1)
-        return moved.device == device, moved.tolist(), stayed.is_cpu, bits(list(model.parameters()))
-
-    with od.testing.RankPool(2, device="cuda") as pool:
-        assert pool.run(run) == [(True, [0, 1, 2], True, bits(list(mlp(7).parameters())))] * 2

@@ -1,7 +1,12 @@
 """Jobs on GPUs. The same checks run without one, with gloo and the CPU in NCCL's place."""
 
 import contextlib
+import functools
+import itertools
 import math
+import os
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -11,23 +16,26 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import omnidist as od
+from gpus import on_gpus, pool_on_one_gpu
 from jobs import wait_until
 from omnidist import get_rank
-from omnidist.exchange import native
+from omnidist.exchange import native, transfers
+from omnidist.exchange.staging import Stage
+from omnidist.system import devices
 from omnidist.testing import RankPool
 from omnidist.transport import nccl as nccl_module
+from omnidist.transport.base import EVERYONE
 from omnidist.transport.gloo import connect_gloo
 from omnidist.transport.nccl import SHORTEST_BYTES, Nccl
 from omnidist.world.group import current_communicator
 from ranks import agreed, assert_same, grads, laid_out, noise, own, this_process
 
-GPUS = torch.cuda.device_count()
 LONG = SHORTEST_BYTES  # in elements, so long enough in any dtype
 
 
 def stand_in():
-    engine = dist.new_group(backend="gloo")
-    nccl = Nccl(torch.device("cpu"), lambda: engine, dist.destroy_process_group)
+    cpu, group = torch.device("cpu"), dist.new_group(backend="gloo")
+    nccl = Nccl(cpu, lambda: group._get_backend(cpu), lambda _: dist.destroy_process_group(group))
     current_communicator().nccl = nccl
     # The native path leaves a GPU's tensors alone, but would take these.
     mock.patch.object(native, "attempt", None).start()
@@ -41,36 +49,56 @@ def stand_down():
     mock.patch.stopall()
 
 
+def pose_as_a_host():
+    """NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts."""
+    if "NCCL_HOSTID" not in os.environ:
+        os.environ["NCCL_HOSTID"] = name = f"host-{get_rank()}"
+        devices.gpu_identity = lambda device, host: name
+        od.shutdown()
+        od.init("cuda")
+
+
 @pytest.fixture(scope="module")
-def gpu_pools():
+def own_pools():
+    """`own_pools(name)`: two ranks, started when first needed, and kept."""
+    recipes = {
+        "stand-in": lambda: RankPool(2),
+        "own-gpus": lambda: RankPool(2, device="cuda"),
+        "shared-gpu": pool_on_one_gpu,
+        "posing": lambda: pool_on_one_gpu(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1"),
+    }
     with contextlib.ExitStack() as stack:
-        first = str(torch.cuda._parse_visible_devices()[0]) if GPUS else ""
-        yield {
-            "own-gpus": stack.enter_context(RankPool(2, device="cuda")),
-            "shared-gpu": stack.enter_context(
-                RankPool(2, device="cuda", env={"CUDA_VISIBLE_DEVICES": first})
-            ),
-        }
+        start = functools.cache(lambda name: stack.enter_context(recipes[name]()))
+
+        def get(name):
+            pool = start(name)
+            if name == "posing":
+                pool.run(pose_as_a_host)
+            has_nccl = agreed(pool, lambda: current_communicator().nccl is not None)
+            assert has_nccl == (name in ("own-gpus", "posing"))
+            return pool
+
+        yield get
 
 
-@pytest.fixture(
-    params=[
-        "stand-in",
-        pytest.param("own-gpus", marks=pytest.mark.skipif(GPUS < 2, reason="needs two GPUs")),
-        pytest.param("shared-gpu", marks=pytest.mark.skipif(GPUS < 1, reason="needs a GPU")),
-    ]
-)
-def job(request, pools):
+WITH_NCCL = ["stand-in", on_gpus("own-gpus", count=2), on_gpus("posing")]
+
+
+@pytest.fixture(params=[*WITH_NCCL, on_gpus("shared-gpu")])
+def job(request, pools, own_pools):
     if request.param == "stand-in":
         pool = pools(3, "shm")
         pool.run(stand_in)
         yield pool
         pool.run(stand_down)
     else:
-        pool = request.getfixturevalue("gpu_pools")[request.param]
-        has_nccl = agreed(pool, lambda: current_communicator().nccl is not None)
-        assert has_nccl == (request.param == "own-gpus")
-        yield pool
+        yield own_pools(request.param)
+
+
+@pytest.fixture(params=WITH_NCCL)
+def spare_job(request, pools, own_pools):
+    """For tests that leave threads behind. It names `pools` to share a worker with the others."""
+    return own_pools(request.param)
 
 
 @contextlib.contextmanager
@@ -219,7 +247,7 @@ class Counting(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def test_a_bucket_takes_a_handful_of_operations_and_none_waits_for_the_gpu(job):
+def test_a_bucket_takes_a_handful_of_operations_and_none_copies_to_the_host(job):
     def operations(count, length):
         params = [ramp(0, length).requires_grad_() for _ in range(count)]
         for _ in range(2):  # The first call also makes the buffer and its views.
@@ -227,8 +255,8 @@ def test_a_bucket_takes_a_handful_of_operations_and_none_waits_for_the_gpu(job):
                 param.grad = ramp(get_rank(), length)
             with Counting() as counting:
                 od.avg_grads(params)
-        aside = "allreduce_", "detach"  # The latter is only of the stand-in's CPU tensors.
-        return [name for name in counting.names if name not in aside[: 1 + params[0].is_cpu]]
+        aside = "detach" if params[0].is_cpu else None  # Only the stand-in's tensors need it.
+        return [name for name in counting.names if name != aside]
 
     @job.run
     def _():
@@ -333,3 +361,194 @@ def test_autograd_notices_the_write(job):
             od.sync_params(w)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             y.backward()
+
+
+class BlockingAtFirst:
+    """gloo, whose first launch waits for all ranks, as NCCL's does."""
+
+    def __init__(self):
+        self._group, self._is_first = dist.new_group(backend="gloo"), True
+        self.rank = self._group.rank
+
+    def allreduce(self, *arguments):
+        work = self._group.allreduce(*arguments)
+        if self._is_first:
+            self._is_first = not work.wait()
+        return work
+
+
+@contextlib.contextmanager
+def team_on_nccl():
+    """A new group of all ranks, with an NCCL of its own or gloo in its place."""
+    team = od.split(0)
+    if od.get_device().type == "cpu":
+        engine = BlockingAtFirst()
+        team._communicator().nccl = Nccl(od.get_device(), lambda: engine, id)
+    with mock.patch.object(native, "attempt", None):
+        yield team
+
+
+def fail_before_the_launch(error):
+    return mock.patch.object(Stage, "fill", side_effect=error)
+
+
+def fail_after_the_launch(error):
+    """The peer's operation then ends, as it may when this rank aborts, with any result."""
+
+    def finish(wait, work):
+        wait_until(work.is_completed, 30)
+        raise error
+
+    return mock.patch.object(nccl_module, "_finish", finish)
+
+
+@pytest.mark.parametrize(
+    ("fail", "error", "is_connected"),
+    [
+        (fail_before_the_launch, KeyboardInterrupt, True),
+        (fail_before_the_launch, KeyboardInterrupt, False),
+        (fail_before_the_launch, torch.cuda.OutOfMemoryError, True),
+        (fail_after_the_launch, KeyboardInterrupt, True),
+    ],
+)
+def test_a_failure_after_the_vote_aborts_nccl_and_the_peer_can_save(
+    spare_job, tmp_path, fail, error, is_connected
+):
+    def run():
+        x, rank = ramp(1 + get_rank()), get_rank()
+        abort = mock.patch.object(nccl_module, "abort", wraps=nccl_module.abort)
+        with team_on_nccl() as team, team, abort as aborted:
+            if is_connected:
+                od.dist_sum(x)
+            failing = fail(error) if rank else contextlib.nullcontext()
+            with failing, pytest.raises(own(od.PeerLostError, error)) as caught:
+                od.avg_tensor(x)
+        assert rank or f"rank 1 was interrupted by {error.__name__}" in str(caught.value)
+        assert aborted.call_count == (is_connected or rank == 0)
+        od.save_checkpoint(tmp_path / "last.pt", None, x)
+        return od.load_checkpoint(tmp_path / "last.pt")[1]
+
+    assert_same(spare_job.run(run), [ramp(1), ramp(2)])
+
+
+@pytest.mark.parametrize(
+    "is_completed", ["False", "torch.distributed.DistBackendError('the peer has gone')"]
+)
+def test_a_peer_that_dies_in_nccl_is_named(jobs, is_completed):
+    result = jobs.run(
+        f"""
+        from unittest import mock
+        from omnidist.transport.nccl import Nccl
+        if fork(2):
+            sys.exit()
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        def is_completed():
+            if get_rank():
+                os.kill(os.getpid(), signal.SIGKILL)
+            if error := {is_completed}:
+                raise error
+        engine = mock.Mock(**{{"allreduce.return_value.is_completed": is_completed}})
+        omnidist.exchange.native.attempt = None
+        omnidist.world.group.current_communicator().nccl = Nccl(get_device(), lambda: engine, id)
+        try:
+            dist_sum(torch.ones(5000))
+        except PeerLostError as error:
+            report([str(error)[:6], engine.abort.call_count])
+        """
+    )
+    assert result.reports == [["rank 1", 1]]
+
+
+def sum_in(team, is_on_nccl):
+    with team, on_nccl(is_on_nccl):
+        assert_same(od.dist_sum(ramp(1 + get_rank())), ramp(3))
+
+
+def test_threads_in_two_groups_go_through_the_host(spare_job):
+    @spare_job.run
+    def _():
+        with team_on_nccl() as first, team_on_nccl() as second, ThreadPoolExecutor(2) as threads:
+            teams = own([first, second], [second, first])
+            list(threads.map(sum_in, teams, [False, False]))
+            if get_rank():  # One rank's thread decides for all.
+                threads.submit(sum_in, first, False).result()
+            else:
+                sum_in(first, False)
+            sum_in(first, True)
+
+
+def test_a_thread_uses_nccl_if_there_is_no_other_group(job):
+    def check(size):
+        with ThreadPoolExecutor(1) as thread, on_nccl(True):
+            assert_same(thread.submit(od.dist_sum, ramp(1)).result(), ramp(size))
+
+    job.run(check, job.size)
+
+
+def test_a_backward_pass_goes_through_the_host_while_another_group_has_nccl(spare_job):
+    def backward(team):
+        wait_until(transfers._NCCL_LOCK.locked, 30)
+        leaf = ramp(1).requires_grad_()
+        leaf.register_hook(lambda grad: sum_in(team, False))
+        leaf.sum().backward()
+
+    @spare_job.run
+    def _():
+        with team_on_nccl() as first, team_on_nccl() as second, ThreadPoolExecutor(1) as thread:
+            other = thread.submit(backward, second) if get_rank() == 0 else sum_in(second, False)
+            sum_in(first, True)
+            if other:
+                other.result()
+            leaf = ramp(1).requires_grad_()
+            leaf.register_hook(lambda grad: sum_in(second, True))
+            leaf.sum().backward()
+
+
+@pytest.fixture(params=["cpu", on_gpus("cuda")])
+def lone_rank(request, pools):
+    with pool_on_one_gpu(1) if request.param == "cuda" else contextlib.nullcontext() as pool:
+        yield pool or pools(1, "shm")
+
+
+def test_nccl_in_a_group_of_one(lone_rank):
+    def connect():
+        if od.get_device().type == "cpu":
+            return connect_gloo(dist.HashStore(), 0, 1, "lo")
+        return nccl_module.connect(dist.HashStore(), "one", 0, [0], timedelta(seconds=30))
+
+    def wait(is_done):
+        wait_until(is_done, 30)
+
+    @lone_rank.run
+    def _():
+        is_real = od.get_device().type == "cuda"
+        engine = Nccl(od.get_device(), connect, nccl_module.disconnect if is_real else id)
+        for dtype in torch.float32, torch.float64, torch.complex64:
+            for op, root in itertools.product(nccl_module.OPS, (EVERYONE, 0)):
+                engine.reduce(wait, x := ramp(3, dtype=dtype), op, [0.75], root)
+                assert_same(x, ramp(3, dtype=dtype))
+        for dtype in torch.bool, torch.int16, torch.bfloat16:
+            engine.broadcast(wait, x := ramp(1, dtype=dtype), 0)
+            assert_same(engine.all_gather(wait, x, [LONG]), [ramp(1, dtype=dtype)])
+        engine.close(clean=True)
+
+        assert ("nccl" in dist.get_backend_config()) == is_real  # torch's group, from `init`
+        dist.all_reduce(x := ramp(2))
+        assert_same(x, ramp(2))
+        if is_real:
+            (group := connect()).allreduce(x).wait()
+            assert_same(x, ramp(2))
+            nccl_module.abort(group)
+            with pytest.raises(RuntimeError, match="aborted"):
+                group.allreduce(x)
+
+
+@pytest.mark.parametrize("setting", [{}, {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}])
+def test_only_our_own_groups_are_spared_torchs_teardown(setting):
+    engine = mock.Mock(side_effect=lambda *_: dict(os.environ))
+    with (
+        mock.patch.dict(os.environ, setting, clear=True),
+        mock.patch.object(dist, "ProcessGroupNCCL", engine, create=True),
+    ):
+        seen = nccl_module.connect(None, "name", 0, [0], timedelta(seconds=1))
+        assert (seen, dict(os.environ)) == ({"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}, setting)

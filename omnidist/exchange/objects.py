@@ -2,6 +2,7 @@
 
 import copyreg
 import ctypes
+import io
 import pickle
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from omnidist.exchange.call import Call
 from omnidist.transport.spans import span_of
+from omnidist.world.process import process
 
 MAX_OBJECT_BYTES = 1 << 30
 UNPICKLABLE = (pickle.PicklingError, AttributeError, TypeError)
@@ -110,10 +112,20 @@ def _reduce_array(array: NDArray[Any]) -> Any:
     return array.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
 
 
-def _reduce_storage(storage: Any) -> Any:
-    if (length := getattr(storage, "_untyped_storage", storage).nbytes()) > MAX_OBJECT_BYTES:
-        raise _too_long(length)
-    return storage.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+def reduce_storage(storage: Any) -> Any:
+    """Pickle a tensor's storage so that one on a GPU is loaded onto the receiver's own device."""
+    untyped = getattr(storage, "_untyped_storage", storage)
+    if untyped.nbytes() > MAX_OBJECT_BYTES:
+        raise _too_long(untyped.nbytes())
+    if storage is untyped:  # as for float8. torch pickles it, but cannot load that.
+        storage = torch.TypedStorage(wrap_storage=untyped, dtype=torch.uint8, _internal=True)
+    load, saved = storage.__reduce__()
+    stays = torch.serialization.location_tag(untyped) in ("cpu", "meta")
+    return load if stays else _load_on_own_device, saved
+
+
+def _load_on_own_device(saved: bytes) -> Any:
+    return torch.load(io.BytesIO(saved), map_location=process.device, weights_only=False)
 
 
 def _too_long(length: int, advice: str = _USE_TENSORS) -> ValueError:
@@ -126,6 +138,6 @@ def _too_long(length: int, advice: str = _USE_TENSORS) -> ValueError:
 # These may copy themselves whole before the file sees any of it.
 _SELF_COPYING: dict[type, Any] = {
     np.ndarray: _reduce_array,
-    torch.TypedStorage: _reduce_storage,
-    torch.UntypedStorage: _reduce_storage,
+    torch.TypedStorage: reduce_storage,
+    torch.UntypedStorage: reduce_storage,
 }

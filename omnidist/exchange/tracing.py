@@ -1,4 +1,4 @@
-"""Collectives in a thread that torch has put into a mode: compiling, tracing or flushing."""
+"""Collectives in a thread that is compiling, tracing, capturing a graph or flushing denormals."""
 
 import functools
 import inspect
@@ -23,6 +23,7 @@ P = ParamSpec("P")
 (_DENORMAL,) = struct.unpack("<d", b"\1".ljust(8, b"\0"))  # Arithmetic might flush it.
 # fx replaces this while it traces. Its own flag is private, and differs between releases.
 _GETATTR = Module.__getattr__
+_HAS_CUDA = torch.backends.cuda.is_built()
 
 
 def detour(is_collective: bool = True) -> Callable[..., Any] | None:
@@ -30,7 +31,7 @@ def detour(is_collective: bool = True) -> Callable[..., Any] | None:
     if is_dynamo_compiling():  # A graph break. Disabling it outright would import dynamo.
         return torch.compiler.disable(_DETOURS[is_collective])  # type: ignore[no-untyped-call,no-any-return]
     is_usual = Module.__getattr__ is _GETATTR and _DENORMAL and not is_jit_tracing()
-    return None if is_usual else _DETOURS[is_collective]
+    return None if is_usual and not (_HAS_CUDA and _is_capturing()) else _DETOURS[is_collective]
 
 
 def eager(collective: Callable[P, T]) -> Callable[P, T]:
@@ -47,7 +48,7 @@ def eager(collective: Callable[P, T]) -> Callable[P, T]:
 
 
 def _counting_refusals(collective: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-    if _is_tracing():  # The peers do not see this call.
+    if _is_tracing() or _is_capturing():  # The peers do not see this call.
         current_communicator().rejected_calls += 1
     return _outside_modes(collective, *args, **kwargs)
 
@@ -60,6 +61,12 @@ def _outside_modes(collective: Callable[P, T], /, *args: P.args, **kwargs: P.kwa
             "make_fx and torch.export do. The trace would leave it out, or keep today's result as "
             "a constant. Call it outside the traced code, or use torch.compile."
         )
+    if _is_capturing():
+        raise OmnidistError(
+            "omnidist was called during the capture of a CUDA graph, whose replays would leave it "
+            "out. Make the call outside the graph. Under replicate(), capture backward() inside "
+            "replica.paused(), and call avg_grads() after each replay."
+        )
     if _DENORMAL:
         return collective(*args, **kwargs)
     torch.set_flush_denormal(False)
@@ -70,6 +77,10 @@ def _outside_modes(collective: Callable[P, T], /, *args: P.args, **kwargs: P.kwa
 
 
 _DETOURS = _outside_modes, _counting_refusals
+
+
+def _is_capturing() -> bool:
+    return _HAS_CUDA and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _is_tracing() -> bool:

@@ -3,13 +3,18 @@
 The `try_` functions return None if the signatures differ, as `Call`'s methods do.
 """
 
+import contextlib
 import math
 import struct
+import time
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple, TypeVar
+from functools import partial
+from threading import Lock, current_thread, main_thread
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.distributed import DistBackendError
 
 from omnidist.exchange.call import Call
 from omnidist.exchange.memory import (
@@ -27,16 +32,15 @@ from omnidist.exchange.plan import BUCKET_BYTES, Bucket, Plan, make_plan, specs_
 from omnidist.exchange.staging import Stage, copy_all
 from omnidist.transport import nccl
 from omnidist.transport.base import EVERYONE, Op
+from omnidist.transport.gloo import POLL
 from omnidist.transport.spans import Spans
+from omnidist.world.process import process
 
 T = TypeVar("T")
 
 _VOTE = struct.Struct("=d?")
-
-
-class _Votes(NamedTuple):
-    amounts: Sequence[float]
-    engine: nccl.Nccl | None  # if every rank has all of the call's tensors on its own GPU
+# Two groups' kernels on one GPU can deadlock, unless every rank launches them in the same order.
+_NCCL_LOCK = Lock()
 
 
 def reduce(
@@ -60,19 +64,20 @@ def try_reduce(
     """The tensors must not overlap. `variant` is a part of the signature that ranks may settle."""
     plan, tensors = _plan(call, places, op, variant)
     writes, transport = root in (call.rank, EVERYONE), call.group.transport
-    total: float | None
-    if not (votes := _vote(call, plan.signature, tensors, weight, op in nccl.OPS and plan.length)):
-        return None
-    if engine := votes.engine:
-        weights = votes.amounts
+
+    def over_nccl(engine: nccl.Nccl, wait: nccl.WaitForAll, weights: Sequence[float]) -> float:
         if total := sum(weights):
-            _on_gpus(call, plan, places, writes, lambda x: engine.reduce(x, op, weights, root))
-    else:
+            _on_gpus(
+                call, plan, places, writes, lambda x: engine.reduce(wait, x, op, weights, root)
+            )
+        return total
 
-        def exchange(bucket: Bucket, spans: Spans) -> float | None:
-            arguments = spans, bucket.wire, op, weight, root
-            return call.exchange(transport.reduce, plan.signature, *arguments)
+    def exchange(bucket: Bucket, spans: Spans) -> float | None:
+        return call.exchange(transport.reduce, plan.signature, spans, bucket.wire, op, weight, root)
 
+    length = op in nccl.OPS and plan.length
+    total = _try_nccl(call, plan.signature, tensors, weight, length, over_nccl)
+    if total is NotImplemented:
         total = _on_host(call, plan, places, writes, exchange)
     if total and writes:
         note_written(tensors)
@@ -83,13 +88,15 @@ def broadcast(call: Call, tensors: Tensors, source: int) -> None:
     check_apart(places := locate_all(tensors))
     plan, tensors = _plan(call, places, None, source)
     writes, transport = call.rank != source, call.group.transport
-    if engine := call.agreed(_vote(call, plan.signature, tensors, 1, plan.length)).engine:
-        _on_gpus(call, plan, places, writes, lambda flat: engine.broadcast(flat, source))
-    else:
 
-        def exchange(bucket: Bucket, spans: Spans) -> bool:
-            return call.exchange(transport.broadcast, plan.signature, spans, source)
+    def over_nccl(engine: nccl.Nccl, wait: nccl.WaitForAll, _: object) -> bool:
+        return _on_gpus(call, plan, places, writes, lambda x: engine.broadcast(wait, x, source))
 
+    def exchange(bucket: Bucket, spans: Spans) -> bool:
+        return call.exchange(transport.broadcast, plan.signature, spans, source)
+
+    outcome = call.agreed(_try_nccl(call, plan.signature, tensors, 1, plan.length, over_nccl))
+    if outcome is NotImplemented:
         call.agreed(_on_host(call, plan, places, writes, exchange))
     note_written(tensors)
 
@@ -106,9 +113,12 @@ def route(
     signature = call.signature((call.specs, tuple(lengths), root, inward))
     call.length += 0 if receives else sum(tensor.nbytes for tensor in tensors)
     places = list(map(locate, tensors))
-    if engine := call.agreed(_vote(call, signature, tensors, 1, max(lengths))).engine:
-        with call.guarded():
-            arrived = engine.route(tensors, lengths, root, inward)
+
+    def over_nccl(engine: nccl.Nccl, wait: nccl.WaitForAll, _: object) -> list[Tensor]:
+        return engine.route(wait, tensors, lengths, root, inward)
+
+    arrived = call.agreed(_try_nccl(call, signature, tensors, 1, max(lengths), over_nccl))
+    if arrived is not NotImplemented:
         copies = list(zip(tensors, arrived, strict=False))
     else:
         way = [in_host_memory(place, with_values=not receives) for place in places]
@@ -128,13 +138,20 @@ def try_gather_rows(call: Call, rows: Tensor, terms: Hashable = None) -> list[Te
     dtype, trailing = rows.dtype, tuple(rows.shape[1:])
     variant = dtype, trailing, terms
     row_length = math.prod(trailing) * dtype.itemsize
-    # The others' lengths are not known yet, so there is always a vote.
-    if not (votes := _vote(call, call.signature(variant), [rows], len(rows), nccl.SHORTEST_BYTES)):
-        return None
-    if votes.engine and sum(votes.amounts) * row_length >= nccl.SHORTEST_BYTES:
+
+    def over_nccl(
+        engine: nccl.Nccl, wait: nccl.WaitForAll, counts: Sequence[float]
+    ) -> list[Tensor]:
+        if sum(counts) * row_length < nccl.SHORTEST_BYTES:
+            return NotImplemented  # type: ignore[no-any-return]
         call.length += rows.nbytes
-        with call.guarded():
-            return votes.engine.all_gather(rows, list(map(int, votes.amounts)))
+        return engine.all_gather(wait, rows, list(map(int, counts)))
+
+    # The others' lengths are not known yet, so there is always a vote.
+    signature = call.signature(variant)
+    gathered = _try_nccl(call, signature, [rows], len(rows), nccl.SHORTEST_BYTES, over_nccl)
+    if gathered is not NotImplemented:
+        return gathered
     # Rows without elements are sent as their number.
     parts = call.try_all_gather(to_bytes(rows) if row_length else b"%d" % len(rows), variant)
     if parts is None:
@@ -155,19 +172,54 @@ def _plan(call: Call, places: Places, op: Op | None, variant: Hashable) -> tuple
     return plan, tensors
 
 
-def _vote(
-    call: Call, signature: int, tensors: Tensors, amount: float, length: int
-) -> _Votes | None:
-    """Whether to use NCCL for a message of this length. If it may be, that takes an exchange."""
+def _try_nccl(
+    call: Call,
+    signature: int,
+    tensors: Tensors,
+    amount: float,
+    length: int,
+    run: Callable[[nccl.Nccl, nccl.WaitForAll, Sequence[float]], T],
+) -> T | None:
+    """Let the ranks vote on NCCL for a message of this length, and `run` it if all are able.
+
+    `run` is given every rank's `amount`. Returns NotImplemented if the host must carry the message.
+    """
     engine = call.group.nccl
     if not engine or length < nccl.SHORTEST_BYTES:
-        return _Votes((), None)
+        return NotImplemented  # type: ignore[no-any-return]
     is_able = all(tensor is None or tensor.device == engine.device for tensor in tensors)
-    parts = call.exchange(call.group.transport.all_gather, signature, _VOTE.pack(amount, is_able))
-    if parts is None:
-        return None
-    amounts, able = zip(*map(_VOTE.unpack, parts), strict=True)
-    return _Votes(amounts, engine if all(able) else None)
+    with call.guarded(), contextlib.ExitStack() as stack:
+        if is_able := is_able and _thread_may_use_nccl() and _NCCL_LOCK.acquire(blocking=False):
+            stack.callback(_NCCL_LOCK.release)
+        vote = _VOTE.pack(amount, is_able)
+        if (votes := call.exchange(call.group.transport.all_gather, signature, vote)) is None:
+            return None
+        amounts, able = zip(*map(_VOTE.unpack, votes), strict=True)
+        return run(engine, partial(_wait_for_all, call), amounts) if all(able) else NotImplemented
+
+
+def _thread_may_use_nccl() -> bool:
+    """With several groups, keep other threads out, or a race for the lock would decide the bits.
+
+    On a GPU a backward pass ends in torch's own thread, which cannot tell who has started it.
+    """
+    in_backward = torch._C._current_graph_task_id() != -1
+    return not process.groups or in_backward or current_thread() is main_thread()
+
+
+def _wait_for_all(call: Call, is_done: Callable[[], bool]) -> None:
+    """Wait for an operation of NCCL's as for an exchange: with Ctrl-C, and an eye on the peers."""
+    start = polled = time.monotonic()
+    try:
+        while not is_done():
+            if (now := time.monotonic()) - polled >= POLL.total_seconds():
+                call.group.poll()
+                polled = now
+            time.sleep(min((now - start) / 20, POLL.total_seconds()))
+    except DistBackendError as error:
+        call.group.lose_connection(str(error))
+    # When a peer aborts, this rank's kernel may end as usual, with garbage for a result.
+    call.agreed(call.exchange(call.group.transport.all_gather, call.signature(), b""))
 
 
 def _on_host(
@@ -218,11 +270,12 @@ def _staged(
 
 def _on_gpus(
     call: Call, plan: Plan, places: Places, writes: bool, exchange: Callable[[Tensor], None]
-) -> None:
+) -> bool:
     assert call.group.nccl
-    with call.guarded(), torch.inference_mode():
+    with torch.inference_mode():
         for bucket in make_plan(None, plan.specs, plan.op, nccl.BUCKET_BYTES).buckets:
             stage = Stage(call.group.staging, bucket, places, call.group.nccl.device)
             exchange(stage.fill())
             if writes:
                 stage.drain()
+    return True

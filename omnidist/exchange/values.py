@@ -17,7 +17,7 @@ from torch import Tensor
 
 from omnidist.exchange import native
 from omnidist.exchange.memory import from_bytes, in_host_memory, locate
-from omnidist.exchange.objects import UNPICKLABLE, LimitedFile
+from omnidist.exchange.objects import UNPICKLABLE, LimitedFile, reduce_storage
 from omnidist.transport.letters import Letter, address_of
 from omnidist.transport.shm import load_kernel
 from omnidist.transport.spans import Spans, span_of
@@ -93,6 +93,8 @@ class _Outliner(pickle.Pickler):
             return self._reduce_tensor(obj)
         if isinstance(obj, np.ndarray) and _pickles_as(obj, np.ndarray) and not obj.dtype.hasobject:
             return self._reduce_array(obj)
+        if torch.is_storage(obj):  # of a tensor that pickles itself in its own way
+            return reduce_storage(obj)
         return NotImplemented  # also for a `Parameter`, which hands pickle its data as a tensor
 
     def _reduce_tensor(self, tensor: Tensor) -> Any:

@@ -2,10 +2,15 @@
 
 It stands beside the CPU's transport, which first compares the signatures and passes the weights.
 So a mismatch, a stall or a lost rank is reported there, before NCCL could hang on it.
+
+A rank can still fail after that, and its peers' kernels would then spin for ever. So the host
+waits for each operation, and only a finished one is joined to the caller's stream.
 """
 
 import math
+import os
 from collections.abc import Callable, Sequence
+from concurrent import futures
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -17,12 +22,18 @@ from torch import Tensor
 from omnidist.transport.base import EVERYONE, Op
 from omnidist.transport.fold import scale_weights
 from omnidist.transport.gloo import leak
+from omnidist.transport.rendezvous import in_background
 
 # The others go through the host: NCCL's min and max drop NaN, and it has no bitwise operations.
 OPS = (Op.SUM, Op.MEAN, Op.STEADY_MEAN)
 # Shorter messages, such as scalars, also go through the host, and save the extra round.
 SHORTEST_BYTES = 4096
 BUCKET_BYTES = 25 << 20  # as in DistributedDataParallel
+_ON_ERROR = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+_ABORT_SECONDS = 3  # An abort can hang too, and the script may have yet to save.
+
+# Returns once the given test has passed on every rank, and raises if a rank is lost first.
+WaitForAll = Callable[[Callable[[], bool]], None]
 
 
 def connect(
@@ -32,7 +43,15 @@ def connect(
     engine: Any = dist.ProcessGroupNCCL
     options = engine.Options()
     options._timeout, options.group_name, options.global_ranks_in_group = timeout, name, list(ranks)
-    return engine(store, rank, len(ranks), options)
+    # By default torch kills a rank whose peer has gone, before it can save. It has no option for
+    # that, and reads the variable as it makes a group. The script's own groups must keep theirs.
+    earlier, os.environ[_ON_ERROR] = os.environ.get(_ON_ERROR), "0"
+    try:
+        return engine(store, rank, len(ranks), options)
+    finally:
+        del os.environ[_ON_ERROR]
+        if earlier is not None:
+            os.environ[_ON_ERROR] = earlier
 
 
 def disconnect(group: Any) -> None:
@@ -40,8 +59,13 @@ def disconnect(group: Any) -> None:
     (getattr(group, "shutdown", None) or group._shutdown)()  # the latter before torch 2.7
 
 
+def abort(group: Any) -> None:
+    """Stop this rank's kernels. Each peer has to do the same for its own."""
+    (getattr(group, "abort", None) or group._shutdown)()  # In torch 2.4 the latter aborts.
+
+
 class Nccl:
-    """Works on tensors on `device`, and never waits for it. The tests also run it on gloo."""
+    """Runs collectives on tensors that are on `device`. The tests also run it on gloo."""
 
     def __init__(
         self, device: torch.device, connect: Callable[[], Any], disconnect: Callable[[Any], object]
@@ -51,13 +75,15 @@ class Nccl:
         self._connect, self._disconnect = connect, disconnect
         self._group: Any = None
 
-    def reduce(self, flat: Tensor, op: Op, weights: Sequence[float], root: int) -> None:
+    def reduce(
+        self, wait: WaitForAll, flat: Tensor, op: Op, weights: Sequence[float], root: int
+    ) -> None:
         """In place; but only the root's result counts. At least one weight is above 0."""
-        group = self._connected()
+        group = self._connected(wait)
         values = torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
         add_up = group.allreduce if root == EVERYONE else partial(group.reduce, root=root)
         if op is Op.SUM:
-            add_up(values).wait()
+            _finish(wait, add_up(values))
             return
         scaled, divisor = scale_weights(weights)
         unit = 2.0 ** -math.ceil(math.log2(divisor))  # so that the sum cannot overflow
@@ -66,57 +92,76 @@ class Nccl:
             bounds = torch.stack([values, -values])
             if not own:
                 bounds.fill_(-math.inf)
-            group.allreduce(bounds, dist.ReduceOp.MAX).wait()
+            _finish(wait, group.allreduce(bounds, dist.ReduceOp.MAX))
         if not own:
             values.zero_()  # Multiplying would keep a NaN.
         elif own != 1:
             values.mul_(own)
-        add_up(values).wait()
+        _finish(wait, add_up(values))
         values.div_(values.new_full((), divisor))  # Given a number, CUDA multiplies by 1/divisor.
         if op is Op.STEADY_MEAN:
             same = (bounds[0] == -bounds[1]) & ~values.isnan()
             torch.where(same, bounds[0], values, out=values)
 
-    def broadcast(self, flat: Tensor, source: int) -> None:
-        self._connected().broadcast(flat.view(torch.uint8), source).wait()
+    def broadcast(self, wait: WaitForAll, flat: Tensor, source: int) -> None:
+        _finish(wait, self._connected(wait).broadcast(flat.view(torch.uint8), source))
 
     def route(
-        self, tensors: Sequence[Tensor], lengths: list[int], root: int, inward: bool
+        self,
+        wait: WaitForAll,
+        tensors: Sequence[Tensor],
+        lengths: list[int],
+        root: int,
+        inward: bool,
     ) -> list[Tensor]:
         """As `Transport.route`. What arrives is returned, in new tensors like the given ones."""
-        group = self._connected()
+        group = self._connected(wait)
         rank, silent = group.rank(), [0] * len(lengths)
         if rank != root:
             lengths = [lengths[rank] if peer == root else 0 for peer in range(len(lengths))]
         nothing = torch.empty(0, dtype=torch.uint8, device=self.device)
         if (rank == root) != inward:
             sent = torch.cat([nothing, *map(_as_bytes, tensors)])
-            group.alltoall_base(nothing, sent, silent, lengths).wait()
+            _finish(wait, group.alltoall_base(nothing, sent, silent, lengths))
             return []
         received = nothing.new_empty(sum(lengths))
-        group.alltoall_base(received, nothing, lengths, silent).wait()
+        _finish(wait, group.alltoall_base(received, nothing, lengths, silent))
         parts = zip(received.split([each.nbytes for each in tensors]), tensors, strict=False)
         return [part.view(like.dtype).view(like.shape) for part, like in parts]
 
-    def all_gather(self, rows: Tensor, counts: Sequence[int]) -> list[Tensor]:
+    def all_gather(self, wait: WaitForAll, rows: Tensor, counts: Sequence[int]) -> list[Tensor]:
         """Every rank's rows, given their numbers. NCCL wants equal lengths, so they are padded."""
         shape = max(counts), *rows.shape[1:]
         own = torch.empty(shape, dtype=rows.dtype, device=self.device)
         own[: len(rows)] = rows.detach()
         joined = own.new_empty(len(counts), *shape)
-        self._connected()._allgather_base(_as_bytes(joined), _as_bytes(own)).wait()
+        _finish(wait, self._connected(wait)._allgather_base(_as_bytes(joined), _as_bytes(own)))
         return [part[:count] for part, count in zip(joined, counts, strict=True)]
 
     def close(self, clean: bool) -> None:
-        """Disconnecting waits for the peers, so after a failure it is left undone."""
+        """Disconnecting waits for the peers, so after a failure the group is aborted instead."""
         group, self._group = self._group, None
-        if group is not None:
-            (self._disconnect if clean else leak)(group)
+        if group is None:
+            return
+        if clean:
+            self._disconnect(group)
+        else:
+            leak(group)
+            futures.wait([in_background(partial(abort, group))], _ABORT_SECONDS)
 
-    def _connected(self) -> Any:
+    def _connected(self, wait: WaitForAll) -> Any:
         if self._group is None:
-            self._group = self._connect()
+            group = self._group = self._connect()
+            # The first launch blocks its thread, deaf to signals, until every rank has made it.
+            launch = in_background(lambda: group.allreduce(torch.zeros(1, device=self.device)))
+            wait(launch.done)
+            _finish(wait, launch.result())
         return self._group
+
+
+def _finish(wait: WaitForAll, work: Any) -> None:
+    """NCCL's `work.wait()` raises the work's error, and makes the current stream depend on it."""
+    wait(lambda: work.is_completed() and work.wait())
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:

@@ -14,10 +14,10 @@ from omnidist.errors import name_ranks, ranks_by_value, warn
 from omnidist.system import cpus, devices, host
 from omnidist.system.settings import Settings
 from omnidist.system.sharing import SharedFile
+from omnidist.transport import nccl
 from omnidist.transport.board import SharedBoard, StoreBoard
 from omnidist.transport.connect import Options, connect
 from omnidist.transport.gloo import INTERFACE_VARIABLE
-from omnidist.transport.nccl import Nccl
 from omnidist.transport.rendezvous import StoreRendezvous, share_file
 from omnidist.transport.store_client import StoreClient, StoreTally
 from omnidist.world import cluster, network, postal, stores
@@ -111,9 +111,9 @@ def form_world(
         device = use_device(wanted, placement)
     gpu = devices.gpu_identity(device, facts[rank]["machine"])
     gpus = rendezvous.all_gather(None if (backend or "").lower() == "gloo" else gpu)
-    nccl = devices.suits_nccl(gpus, dist.is_nccl_available())
+    has_nccl = devices.suits_nccl(gpus, dist.is_nccl_available())
     if len(here) > 1 and rank == min(here):
-        _warn_of_bindings(list(here.values()), nccl and placement.launcher == "srun")
+        _warn_of_bindings(list(here.values()), has_nccl and placement.launcher == "srun")
     if len(here) == size:
         interface = host.loopback_interface()
     else:
@@ -132,7 +132,7 @@ def form_world(
         by_rank = [host_of[peer] for peer in range(size)]
         world.peers = Peers(watch, client, by_rank, gpus, options, facts[0]["serves"])
     if not dist.is_initialized():
-        backend = backend or ("cpu:gloo,cuda:nccl" if nccl else "gloo")
+        backend = backend or ("cpu:gloo,cuda:nccl" if has_nccl else "gloo")
         # Only torch's own deadline ends the script's call on NCCL when a peer has died.
         leave_to_torch = "nccl" in backend.lower() and settings.timeout == Settings().timeout
         if interface:  # also for its subgroups
@@ -145,15 +145,15 @@ def form_world(
             world_size=size,
             timeout=None if leave_to_torch else stores.torch_timeout(settings),
         )
-        if with_torch or nccl:
+        if with_torch or has_nccl:
             world.made_default_group = True
             rendezvous.connect(initialise)
         else:
             world.make_default_group = initialise
-    if nccl and size > 1:
-        # It connects at first use.
-        engine = dist.new_group(backend="nccl", timeout=stores.nccl_timeout(settings))
-        group.nccl = Nccl(device, lambda: engine, _destroy)
+    if has_nccl and size > 1:
+        keys, timeout = dist.PrefixStore("nccl", rendezvous.store), stores.nccl_timeout(settings)
+        connect_nccl = partial(nccl.connect, keys, WORLD, rank, group.ranks, timeout)
+        group.nccl = nccl.Nccl(device, connect_nccl, nccl.disconnect)
     rendezvous.all_gather(None)  # No rank may leave, and close its sockets, while others connect.
     rendezvous.close()
     if size > 1:
@@ -235,8 +235,3 @@ def _neighbours(
         if peer != rank
     }
     return {peer: each for peer, each in found.items() if each.can_be_watched}
-
-
-def _destroy(group: dist.ProcessGroup) -> None:
-    if dist.is_initialized():  # If not, the user has destroyed all groups.
-        dist.destroy_process_group(group)
