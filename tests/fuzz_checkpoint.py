@@ -28,6 +28,7 @@ SPARE_BYTES = 256 << 20
 SECONDS_PER_LOAD = 20
 SHARED = {"weight": torch.arange(1.0, 7.0), "steps": torch.tensor([3, 5]), "seen": np.arange(3)}
 SHARED["args"] = argparse.Namespace(out=Path("runs"), steps=range(3))  # The range is pickled.
+SHARED["views"] = [SHARED["weight"][2:], SHARED["seen"][::-1]]
 LOCAL = {"return": torch.tensor(2.5), "name": "é", "counts": collections.defaultdict(int, a=1)}
 RIGHT = ("the saved values", "an error that says damaged")
 

@@ -306,12 +306,12 @@ def test_a_file_that_cannot_be_used_raises_on_all(pool, tmp_path):
     at = good.rindex(b"archive/data/0") - 8  # the member's attributes, in the zip's directory
     (tmp_path / "marked").write_bytes(good[:at] + bytes([good[at] ^ 0x10]) + good[at + 1 :])
     content = torch.load(tmp_path / "good", weights_only=True)
-    torch.save(content | {"version": 3}, tmp_path / "newer")
+    torch.save(content | {"version": 4}, tmp_path / "newer")
     torch.save(content | {"shared": Boom(str(tmp_path / "boom"))}, tmp_path / "code")
     torch.save({"weight": torch.ones(1)}, tmp_path / "foreign")
     causes = dict.fromkeys(["empty", "text", "half", "nearly", "flipped"], "truncated or damaged")
     causes |= dict.fromkeys(["foreign", "code"], "not written by save_checkpoint")
-    causes |= {"newer": "version 3", "link": "does not exist", ".": "a folder"}
+    causes |= {"newer": "version 4", "link": "does not exist", ".": "a folder"}
     causes |= {"good/c.pt": "Not a directory", "marked": "marked as a folder"}
     causes |= dict.fromkeys(["scratch/c.pt", "scratch/run/c.pt"], "scratch is a link to unmounted")
 

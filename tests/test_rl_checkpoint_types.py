@@ -101,20 +101,15 @@ def test_a_file_of_format_version_2_loads_whole(pair):
     assert pair.run(run) == [np.random.RandomState(seed).random_sample() for seed in (100, 101)]
 
 
-def test_only_files_that_use_the_new_types_are_format_2(pools, tmp_path):
+def test_plain_torch_finds_the_same_trees_as_in_the_earlier_formats(tmp_path):
     path = tmp_path / "c.pt"
     saving(path, every_kind(), every_kind())
     new, old = (torch.load(each, weights_only=True) for each in (path, VERSION_1))
-    assert list(new) == list(old) and new["version"] == 1
+    assert list(new) == list(old) and new["version"] == 3
     assert_same(new["shared"], old["shared"])
-    for value in (*new_kinds().values(), Config()):
-        saving(path, [value])
-        assert version_of(path) == 2
-    pair = pools(2, "shm")
-    pair.run(lambda: save_checkpoint(path, 0, Path() if get_rank() else None))
-    assert version_of(path) == 2
-    pair.run(lambda: save_checkpoint(path, Path() if get_rank() else None))  # Only rank 0's counts.
-    assert version_of(path) == 1
+    saving(path, new_kinds() | pickled_kinds())
+    new, old = (torch.load(each, weights_only=True) for each in (path, VERSION_2))
+    assert_same(*({key: each["shared"][key] for key in new_kinds()} for each in (new, old)))
 
 
 @pytest.mark.parametrize("name", BIT_GENERATORS)

@@ -19,7 +19,7 @@ from omnidist.exchange.objects import gather_small
 from omnidist.exchange.tracing import eager
 from omnidist.exchange.transfers import broadcast, route
 from omnidist.rl.checkpoint import archive
-from omnidist.rl.checkpoint.encoding import Encoder, decode
+from omnidist.rl.checkpoint.encoding import decode, encode
 from omnidist.rl.checkpoint.rescue import save_anyhow
 from omnidist.rl.checkpoint.trees import pack, unpack
 from omnidist.rl.ranks import seed_all
@@ -65,19 +65,17 @@ def _save(path: Any, shared: Any, local: Any, allow_pickle: bool) -> tuple[Call,
         _check_flag(allow_pickle)
         failure = f"cannot save the checkpoint {path}{call.group.in_group}"
         with _Together(call, failure, (TypeError, ValueError)) as notes:
-            for_all, for_one = Encoder(allow_pickle), Encoder(allow_pickle)
-            trees = for_all.encode(shared=shared) if call.rank == 0 else {}
-            own = pack(for_one.encode(local=local, random=_streams()))
-            notes.append((len(own), path, max(for_all.version, for_one.version)))
-            del for_one  # It holds copies of what it pickled.
-        lengths, paths, versions = map(list, zip(*notes, strict=True))
+            trees = encode({"shared": shared}, allow_pickle) if call.rank == 0 else {}
+            own = pack(encode({"local": local, "random": _streams()}, allow_pickle))
+            notes.append((len(own), path))
+        lengths, paths = map(list, zip(*notes, strict=True))
         with _Together(call, failure):
             ranks = [own, *map(_blank, lengths[1:] if call.rank == 0 else ())]
         route(call, ranks[1:] if call.rank == 0 else ranks, lengths, 0, inward=True)
         with _Together(call, failure):
             if call.rank == 0:
                 _claim(path)
-                archive.write(path, {**trees, "ranks": ranks}, max(versions))
+                archive.write(path, {**trees, "ranks": ranks})
     return call, paths
 
 
@@ -102,8 +100,7 @@ def load_checkpoint(
         paths = [os.fsdecode(bytes(each)) for each in call.all_gather(os.fsencode(path))]
         with _Together(call, failure) as notes:
             if call.rank == 0 and (content := archive.read(path)):
-                trees = {"shared": content["shared"], "objects": content.get("objects")}
-                ranks = content["ranks"]
+                trees, ranks = content, content.pop("ranks")
                 same_size = len(ranks) == call.size
                 if call.size > 1:  # The first message is for all, each other for one rank.
                     messages = [pack(trees), *(ranks[1:] if same_size else [])]
@@ -121,11 +118,9 @@ def load_checkpoint(
             route(call, messages[1:], lengths, 0, inward=False)
         with _Together(call, failure):
             trees = trees if call.rank == 0 else unpack(messages[0])
-            shared, own = decode(trees["shared"], trees["objects"], allow_pickle), {}
+            shared, own = decode(trees, allow_pickle)["shared"], {}
             if seed is None:
-                trees = unpack(ranks[0] if call.rank == 0 else messages[1])
-                objects = trees.pop("objects", None)
-                own = decode(trees, objects, allow_pickle)
+                own = decode(unpack(ranks[0] if call.rank == 0 else messages[1]), allow_pickle)
         with _Together(call, failure):  # Only now: if one rank refuses, no stream has changed.
             if seed is None:
                 _restore_streams(own["random"])

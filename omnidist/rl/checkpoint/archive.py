@@ -16,7 +16,7 @@ from omnidist.rl.checkpoint import drafts
 from omnidist.rl.checkpoint.trees import read_tree, write_tree
 
 _FORMAT = "omnidist checkpoint"
-_VERSIONS = (1, 2)
+_VERSIONS = (1, 2, 3)  # Only the last is written.
 _FOLDER_BIT = 0x10  # among a zip member's attributes
 _FOREIGN = "was not written by save_checkpoint"
 _DAMAGED = f"it is truncated or damaged, or {_FOREIGN}"
@@ -26,12 +26,12 @@ _CHANGED = (
 )
 
 
-def write(path: str, content: dict[str, Any], version: int = 1) -> None:
+def write(path: str, content: dict[str, Any]) -> None:
     """Whatever happens, `path` holds either what it held before or all of `content`."""
 
     def fill(file: IO[bytes]) -> None:
         with _checksums():
-            write_tree({"format": _FORMAT, "version": version, **content}, file)
+            write_tree({"format": _FORMAT, "version": _VERSIONS[-1], **content}, file)
         with _blaming(_CHANGED):  # torch reads a tensor once for its checksum, and again to write.
             _verify(file)
 
@@ -61,7 +61,7 @@ def read(path: str) -> dict[str, Any] | None:
             f"it has format version {content['version']}, and this omnidist reads up to "
             f"version {_VERSIONS[-1]}; upgrade omnidist"
         )
-    return content
+    return {key: entry for key, entry in content.items() if key not in ("format", "version")}
 
 
 @contextlib.contextmanager

@@ -2,15 +2,18 @@
 
 Tensors, None, bools, floats, strings, 64-bit ints, lists and dicts stand for themselves. Anything
 else is a tuple that starts with a tag. Saved files hold these tags: never change one's meaning.
+
+One value becomes one node, and one node loads as one value. In between, the pickle that
+`torch.save` writes keeps the nodes' identity.
 """
 
 import dataclasses
 import io
 import json
+import pickle
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path, PosixPath, PurePosixPath, PureWindowsPath, WindowsPath
 from types import SimpleNamespace
 from typing import Any
@@ -22,7 +25,8 @@ from numpy.random import SeedSequence
 from torch import Tensor, nn
 from torch.torch_version import TorchVersion
 
-from omnidist.rl.checkpoint.pickles import Pickles, unpickle
+from omnidist.rl.checkpoint import views
+from omnidist.rl.checkpoint.pickles import Pickles, check_allowed, unpickle
 from omnidist.rl.checkpoint.trees import as_tensor, pack, unpack
 
 _DEEPEST = 100
@@ -43,8 +47,6 @@ _DECODERS: dict[str, Callable[..., Any]] = {
     "dtype": lambda name: getattr(torch, name),
     "device": torch.device,
 }
-
-# The rest is new in format 2.
 _TEXTS: dict[str, type] = {
     "path": Path,
     "posix path": PurePosixPath,
@@ -67,60 +69,101 @@ _BIT_GENERATORS = {
 }
 
 
-class Encoder:
-    """For values that are stored together."""
+def encode(values: dict[str, Any], allow_pickle: bool) -> dict[str, Any]:
+    """Return a tree for each value, with the entries "pickles" and "views" if they need them.
+
+    Raises TypeError or ValueError, naming the keys down to the value.
+    """
+    encoder = _Encoder(allow_pickle)
+    trees = {name: encoder.encode(value, name) for name, value in values.items()}
+    pickles = Pickles(encoder.node_for_pickle)
+    if encoder.objects:
+        # The containers around the objects are pickled too, since an object may refer to them.
+        for where, value in (*encoder.objects, *values.items()):
+            pickles.add(value, where)
+    arrays = [each for each in pickles.nodes if isinstance(each, np.ndarray)]
+    distinct = {id(each): each for each in encoder.arrays + arrays}
+    nodes, tensor_views = _encode_views(distinct.values())
+    nodes |= {id(each): _encode_alone(each) for each in encoder.arrays if id(each) not in nodes}
+    if encoder.objects:
+        # An object's array that overlaps nothing is pickled, which is much faster than `.npy`.
+        parts = pickles.finish({id(each) for each in arrays} - nodes.keys())
+        keys = [where for where, _ in encoder.objects]
+        trees["pickles"] = keys, pickles.nodes, *map(_encode_bytes, parts)
+    trees = {name: _substitute(tree, nodes) for name, tree in trees.items()}
+    return trees | ({"views": tensor_views} if tensor_views else {})
+
+
+class _Encoder:
+    """Builds trees in which each tensor and array still stands for itself.
+
+    How those are stored depends on which of them overlap, and that is known only at the end.
+    """
 
     def __init__(self, allow_pickle: bool):
-        self.version = 1  # the oldest format that can hold the trees so far
-        self._dtypes: dict[int, torch.dtype] = {}  # of the trees' storages, by address
-        self._generators: dict[object, int] = {}  # Two copies of one would draw the same numbers.
-        self._pickles = Pickles(partial(_encode_tensor, dtypes=self._dtypes))
+        self.objects: list[tuple[str, Any]] = []  # the values that have no tag, and where they are
+        self.arrays: list[Any] = []  # all tensors, and the arrays in the trees
         self._allow_pickle = allow_pickle
+        self._seen: dict[int, tuple[Any, Any]] = {}  # Holding a value keeps its id its own.
+        self._plain: dict[int, Any] = {}  # the nodes of the values that have nothing to pickle
+        self._pickled_parts = 0
+        self._generators: dict[object, int] = {}  # Two copies of one would draw the same numbers.
 
-    def encode(self, **values: Any) -> dict[str, Any]:
-        """A tree for each, and "objects" if any were pickled.
-
-        Raises TypeError or ValueError, naming the keys down to the value.
-        """
-        trees = {name: self._encode(value, name, 0) for name, value in values.items()}
-        if (pickles := self._pickles).keys:
-            data = _encode_bytes(pickles.file.getbuffer())
-            trees["objects"] = pickles.keys, data, pickles.tensors
-        return trees
-
-    def _encode(self, value: Any, where: str, depth: int) -> Any:
+    def encode(self, value: Any, where: str, depth: int = 0) -> Any:
+        """Return the value's node, which is the same one each time."""
         kind = type(value)  # A subclass would come back as something else.
-        if value is None or kind in (bool, float, str):
+        if value is None or kind in (bool, float) or (kind is str and len(value) <= _LONGEST_TEXT):
             return value
         if kind is int:
             return value if -(1 << 63) <= value < 1 << 63 else ("int", hex(value))
+        if id(value) not in self._seen:
+            before = self._pickled_parts
+            self._seen[id(value)] = value, (node := self._new_node(value, where, depth))
+            if self._pickled_parts == before:
+                self._plain[id(value)] = node
+        self._pickled_parts += id(value) not in self._plain
+        return self._seen[id(value)][1]
+
+    def node_for_pickle(self, value: Any) -> Any:
+        """Return the node to which a pickle refers in place of the value; None to pickle it."""
+        if type(value) in (Tensor, nn.Parameter):
+            return self.encode(value, "a tensor in it")
+        if type(value) is np.ndarray and not value.dtype.metadata and _fits_npy(value.dtype):
+            return value
+        return self._plain.get(id(value))
+
+    def _new_node(self, value: Any, where: str, depth: int) -> Any:
+        kind = type(value)
         if depth > _DEEPEST:
             raise ValueError(f"{where[:80]}... contains itself, or is over {_DEEPEST} levels deep")
+        if kind is str:
+            return value
         if kind in (dict, OrderedDict, Counter):
             tree = self._items(value, where, depth)
             if kind is OrderedDict and hasattr(value, "_metadata"):  # a state dict's versions
-                tree._metadata = self._encode(value._metadata, f"{where}._metadata", depth + 1)
+                tree._metadata = self.encode(value._metadata, f"{where}._metadata", depth + 1)
             return ("counter", tree) if kind is Counter else tree
         if kind in (list, deque) or kind in _TAGS:
-            items = [self._encode(item, f"{where}[{n}]", depth + 1) for n, item in enumerate(value)]
+            items = [self.encode(item, f"{where}[{n}]", depth + 1) for n, item in enumerate(value)]
             if kind is deque:
                 return "deque", items, value.maxlen
             return items if kind is list else (_TAGS[kind], *items)
         if kind in (Tensor, nn.Parameter):
-            return _encode_tensor(value, where, self._dtypes)
+            _check_tensor(value, where)
+            self._pickled_parts += bool(vars(value))  # Only a pickle holds a tensor's attributes.
+            self.arrays.append(value)
+            return value
         if _is_numpy(value) and _fits_npy(value.dtype):
-            return "scalar" if isinstance(value, np.generic) else "array", _encode_array(value)
+            if isinstance(value, np.generic):
+                return "scalar", _encode_array(value)
+            self.arrays.append(value)
+            return value
         if kind in (bytes, bytearray):
             return kind.__name__, _encode_bytes(bytearray(value))
         if kind is complex:
             return "complex", value.real, value.imag
         if kind in (torch.dtype, torch.device):
             return kind.__name__, str(value).removeprefix("torch.")
-        self.version = 2
-        return self._encode_in_format_2(value, where, depth)
-
-    def _encode_in_format_2(self, value: Any, where: str, depth: int) -> tuple[Any, ...]:
-        kind = type(value)
         if kind in _TEXT_TAGS:
             return _TEXT_TAGS[kind], str(value)
         if kind in _NAMESPACE_TAGS:
@@ -130,50 +173,85 @@ class Encoder:
                 if value.default_factory is factory:
                     return "defaultdict", name, self._items(value, where, depth)
         if kind is np.random.Generator and type(value.bit_generator) in _BIT_GENERATORS.values():
-            number = self._generators.setdefault(value.bit_generator, len(self._generators))
-            return "generator", number, _encode_generator(value.bit_generator)
+            bits = value.bit_generator
+            number = self._generators.setdefault(bits, len(self._generators))
+            node = "generator", number, _encode_generator(bits)
+            self._plain[id(bits)] = "bit generator", node
+            return node
         if not self._allow_pickle:
             raise TypeError(
                 f"{where} cannot be saved: {_advice(value)}, or pass allow_pickle=True to both "
                 "save_checkpoint and load_checkpoint."
             )
-        return "object", self._pickles.add(value, where)
+        self._pickled_parts += 1
+        self.objects.append((where, value))
+        return "object", len(self.objects) - 1
 
     def _items(self, value: Any, where: str, depth: int, path: str = "{}[{!r}]") -> Any:
         tree: Any = OrderedDict() if type(value) is OrderedDict else {}
         for key, item in value.items():
-            encoded = self._encode(item, path.format(where, key), depth + 1)
-            tree[self._encode(key, f"a key of {where}", depth + 1)] = encoded
+            encoded = self.encode(key, f"a key of {where}", depth + 1)
+            tree[encoded] = self.encode(item, path.format(where, key), depth + 1)
         return tree
 
 
-def decode(tree: Any, objects: Any = None, allow_pickle: bool = False) -> Any:
-    """`objects` is that entry of the trees among which this one was encoded."""
-    if not objects:
-        return _Decoder([]).decode(tree)
-    keys, data, tensors = objects
-    return _Decoder(unpickle(keys, _decode_bytes(data), tensors, allow_pickle)).decode(tree)
+def _substitute(tree: Any, nodes: dict[int, Any]) -> Any:
+    """Return a copy of a tree that has `nodes[id(part)]` in place of each such part."""
+    if id(tree) not in nodes and isinstance(tree, list | tuple | dict):
+        nodes[id(tree)] = _map(lambda part: _substitute(part, nodes), tree)
+    return nodes.get(id(tree), tree)
+
+
+def _map(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Return a list, tuple or dict like this one, with the function applied to each part."""
+    if not isinstance(tree, dict):
+        return type(tree)([function(item) for item in tree])
+    result: Any = type(tree)([(function(key), function(item)) for key, item in tree.items()])
+    if hasattr(tree, "_metadata"):
+        result._metadata = function(tree._metadata)
+    return result
+
+
+def decode(trees: dict[str, Any], allow_pickle: bool = False) -> dict[str, Any]:
+    """Return the values that were given to `encode`, in this format or an earlier one."""
+    trees, decoder = dict(trees), _Decoder()
+    objects, pickles = trees.pop("objects", None), trees.pop("pickles", None)
+    decoder.decode(trees.pop("views", None))
+    if objects:  # Format 2 pickled only the objects, and not the containers around them.
+        keys, data, tensors = objects
+        check_allowed(keys, allow_pickle)
+        decoder.objects = unpickle(keys, _decode_bytes(data), tensors)
+    if not pickles:
+        return {name: decoder.decode(tree) for name, tree in trees.items()}
+    keys, nodes, data, arrays = pickles
+    check_allowed(keys, allow_pickle)
+    decoder.objects = range(len(keys))
+    decoder.decode(trees)  # In another order than they were encoded in, nodes may nest deeper.
+    references = dict(enumerate(decoder.decode(nodes))) | pickle.loads(_decode_bytes(arrays))
+    loaded = unpickle([*keys, *trees], _decode_bytes(data), references)
+    return dict(zip(trees, loaded[len(keys) :], strict=True))
 
 
 class _Decoder:
-    def __init__(self, objects: list[Any]):
-        self._objects = objects
+    def __init__(self) -> None:
+        self.objects: Sequence[Any] = ()
+        self._seen: dict[int, tuple[Any, Any]] = {}  # Holding a node keeps its id its own.
         self._generators: dict[int, np.random.Generator] = {}
 
     def decode(self, tree: Any) -> Any:
-        decode = self.decode
-        if isinstance(tree, list):
-            return [decode(item) for item in tree]
-        if isinstance(tree, dict):
-            value: Any = type(tree)((decode(key), decode(item)) for key, item in tree.items())
-            if hasattr(tree, "_metadata"):
-                value._metadata = decode(tree._metadata)
-            return value
-        if not isinstance(tree, tuple):
+        """Return the node's value, which is the same one each time."""
+        if not isinstance(tree, list | tuple | dict):
             return tree
+        if id(tree) not in self._seen:
+            value = self._untag(tree) if isinstance(tree, tuple) else _map(self.decode, tree)
+            self._seen[id(tree)] = tree, value
+        return self._seen[id(tree)][1]
+
+    def _untag(self, tree: tuple[Any, ...]) -> Any:
+        decode = self.decode
         match tree:
             case tag, *items if tag in _COLLECTIONS:
-                return _COLLECTIONS[tag](decode(items))
+                return _COLLECTIONS[tag](_map(decode, items))
             case "deque", items, maxlen:
                 return deque(decode(items), maxlen)
             case "counter", counts:
@@ -188,8 +266,20 @@ class _Decoder:
                 return defaultdict(_FACTORIES[factory], decode(items))
             case "generator", number, states:
                 return self._generators.setdefault(number, _decode_generator(**json.loads(states)))
+            case "bit generator", generator:
+                return decode(generator).bit_generator
+            case "array view", empty, memory, offset, shape, strides, writeable:
+                if not 0 <= offset < memory.nbytes:  # NumPy checks the rest.
+                    raise ValueError("an array lies outside its memory")
+                dtype = _decode_array(_decode_bytes(empty)).dtype
+                value = np.ndarray(shape, dtype, memory.view(torch.uint8).numpy(), offset, strides)
+                value.flags.writeable = writeable
+                return value
+            case "tensor view", tensor, memory, offset, strides:
+                tensor.data = memory.view(tensor.dtype).as_strided(tensor.shape, strides, offset)
+                return tensor
             case "object", index:
-                return self._objects[index]
+                return self.objects[index]
         return _DECODERS[tree[0]](*tree[1:])
 
 
@@ -237,32 +327,55 @@ def _decode_generator(state: dict[str, Any], seeds: dict[str, Any] | None) -> np
     return np.random.Generator(bits)
 
 
-def _encode_tensor(value: Tensor, where: str, dtypes: dict[int, torch.dtype]) -> Tensor:
+def _check_tensor(value: Tensor, where: str) -> None:
+    """Raise TypeError unless the tensor has values, and is of a kind that torch loads."""
     try:
-        dense = value.layout is torch.strided and not (value.is_nested or value.is_quantized)
-        if dense and value.untyped_storage().nbytes() < _reach(value):
+        dense = views.is_dense(value)
+        if dense and value.untyped_storage().nbytes() < views.reach(value):
             raise ValueError("its storage has been freed or shrunk")
-        tensor = value.detach().cpu()
-        if dense:
-            # torch would save all that a view is cut from, and refuses one storage as two dtypes.
-            storage, dtype = tensor.untyped_storage(), tensor.dtype
-            is_cut = storage.nbytes() > tensor.nbytes
-            if is_cut or dtypes.setdefault(storage.data_ptr(), dtype) != dtype:
-                tensor = tensor.clone()
-        if not (dense and tensor.dtype in _USUAL_DTYPES):
-            copy = unpack(pack(tensor))  # What loads differs from release to release.
-            tensor = tensor if dense else copy  # whose storages are its own
+        if value.is_meta or not (dense and value.dtype in _USUAL_DTYPES):
+            sample = value.new_empty(1) if dense else value.detach()
+            unpack(pack(sample.cpu()))  # What loads differs from release to release.
     except Exception as error:
         raise TypeError(f"{where} cannot be saved: torch would not load it ({error})") from error
+
+
+def _encode_alone(value: Any) -> Any:
+    """Return a node that holds a tensor's or an array's own elements."""
+    if isinstance(value, np.ndarray):
+        return "array", _encode_array(value)
+    # torch would save all of the storage that a view is cut from.
+    return _like(value, value.detach().to("cpu", copy=not views.fills_its_storage(value)))
+
+
+def _encode_views(values: Iterable[Any]) -> tuple[dict[int, Any], list[Any]]:
+    """Return the nodes of the tensors and arrays that overlap, by id, and the "views" entry."""
+    nodes: dict[int, Any] = {}
+    tensor_views = []
+    for memory, members in views.overlapping(values):
+        # torch saves a storage under one dtype only.
+        dtypes = (value.dtype for value, _ in members if isinstance(value, Tensor))
+        memory = memory.view(next(dtypes, torch.uint8))
+        for value, offset in members:
+            if isinstance(value, np.ndarray):
+                empty = _encode_array(np.empty(0, value.dtype))
+                layout = offset, value.shape, value.strides, value.flags.writeable
+                nodes[id(value)] = "array view", empty, memory, *layout
+            elif value.dtype == memory.dtype:
+                view = memory.as_strided(value.shape, value.stride(), offset // value.itemsize)
+                nodes[id(value)] = _like(value, view)
+            else:  # Plain `torch.load` gets a copy, which the decoder turns into a view again.
+                copy = nodes[id(value)] = _like(value, value.detach().to("cpu", copy=True))
+                place = memory, offset // value.itemsize, value.stride()
+                tensor_views.append(("tensor view", copy, *place))
+    return nodes, tensor_views
+
+
+def _like(value: Tensor, tensor: Tensor) -> Tensor:
+    """Give the tensor the value's class and `requires_grad`."""
     if isinstance(value, nn.Parameter):
         return nn.Parameter(tensor, value.requires_grad)
     return tensor.requires_grad_() if value.requires_grad else tensor
-
-
-def _reach(tensor: Tensor) -> int:
-    """How many bytes its storage must have."""
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return (int(tensor.storage_offset()) + last + 1) * tensor.itemsize if tensor.numel() else 0
 
 
 def _advice(value: Any) -> str:

@@ -1,18 +1,20 @@
 """The objects that have no tag, for `allow_pickle=True`.
 
-They are pickled into one stream, so that what they share stays shared. Their tensors are left out
-of it, and are saved as all others are. Classes are saved by name: a copy of an enum would load,
-but equal nothing.
+They are pickled into one stream, so that what they share stays shared. For their tensors and
+arrays, and for whatever the trees hold too, the stream has only a reference to a node. Classes are
+saved by name: a copy of an enum would load, but equal nothing.
 """
 
 import functools
 import io
 import pickle
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from cloudpickle import cloudpickle
+from torch import Tensor
 
 from omnidist.errors import OmnidistError
 
@@ -20,50 +22,60 @@ _PROTOCOL = 5
 
 
 class Pickles(pickle.Pickler):
-    def __init__(self, encode_tensor: Callable[[Tensor, str], Tensor]):
-        self.file = io.BytesIO()
-        super().__init__(self.file, _PROTOCOL)
-        self.keys: list[str] = []
-        self.tensors: list[Tensor] = []
-        self._encode_tensor = encode_tensor
-        self._seen: dict[int, tuple[int, Tensor]] = {}  # Holding a tensor keeps its id its own.
-        self._class_named = functools.cache(_class_of_the_script)
+    """Pickles values, but refers to each part for which `node_for` returns a node."""
 
-    def add(self, value: object, where: str) -> int:
-        """Returns its place in the list that `unpickle` gives."""
+    def __init__(self, node_for: Callable[[Any], Any]):
+        self._file = io.BytesIO()
+        super().__init__(self._file, _PROTOCOL)
+        self.nodes: list[Any] = []
+        self._node_for = node_for
+        self._indices: dict[int, int] = {}  # by the id of a part, which its node or encoder holds
+        self._loads_by_name = functools.cache(_loads_by_name)
+
+    def add(self, value: object, where: str) -> None:
+        """Append the value to the stream, or raise a TypeError that says where it is."""
         try:
             self.dump(value)
         except Exception as error:
             raise TypeError(f"{where} cannot be saved: it does not pickle ({error})") from error
-        self.keys.append(where)
-        return len(self.keys) - 1
 
-    def persistent_id(self, obj: Any) -> tuple[Any, ...] | None:
-        if type(obj) in (Tensor, nn.Parameter):
-            if id(obj) in self._seen:
-                return "tensor", self._seen[id(obj)][0], {}
-            self._seen[id(obj)] = len(self.tensors), obj
-            self.tensors.append(self._encode_tensor(obj, "a tensor in it"))
-            return "tensor", len(self.tensors) - 1, vars(obj)
+    def finish(self, ids: set[int]) -> tuple[memoryview, memoryview]:
+        """Take the nodes with these ids out of `nodes`. Return the stream, and them pickled."""
+        taken = {index: node for index, node in enumerate(self.nodes) if id(node) in ids}
+        self.nodes = [None if id(node) in ids else node for node in self.nodes]
+        pickle.dump(taken, file := io.BytesIO(), _PROTOCOL)
+        return self._file.getbuffer(), file.getbuffer()
+
+    def persistent_id(self, obj: Any) -> Any:
+        if id(obj) in self._indices:
+            return self._indices[id(obj)]
+        if (node := self._node_for(obj)) is not None:
+            index = self._indices[id(obj)] = len(self.nodes)
+            self.nodes.append(node)
+            return ("tensor", index, vars(obj)) if isinstance(obj, Tensor) else index
         if isinstance(obj, type) and _is_the_scripts(obj):
-            if self._class_named(obj.__name__) is not obj:
+            if not self._loads_by_name(obj):
                 raise pickle.PicklingError(
-                    f"the script has another class named {obj.__name__}, as which it would load"
+                    f"{obj.__name__} was made inside a function, or the script has another class "
+                    f"named {obj.__name__}. Define it once, by that name, at the top level"
                 )
             return "class", obj.__name__
         return None
 
 
-def unpickle(
-    keys: Sequence[str], data: bytes | memoryview, tensors: Sequence[Tensor], is_allowed: bool
-) -> list[Any]:
-    if not is_allowed:
+def check_allowed(keys: Sequence[str], allow_pickle: bool) -> None:
+    """Raise unless the user has allowed unpickling."""
+    if not allow_pickle:
         more = f" and {len(keys) - 1} more" * (len(keys) > 1)
         raise OmnidistError(
             f"it needs allow_pickle=True, for {keys[0]}{more}. Unpickling can run any code, so "
             "allow it only for a file that you trust."
         )
-    unpickler, objects = _Unpickler(data, tensors), []
+
+
+def unpickle(keys: Sequence[str], data: bytes | memoryview, references: Any) -> list[Any]:
+    """Load one value for each key. `references[index]` is the value of the node at that index."""
+    unpickler, objects = _Unpickler(data, references), []
     for where in keys:
         try:
             objects.append(unpickler.load())
@@ -73,21 +85,34 @@ def unpickle(
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes | memoryview, tensors: Sequence[Tensor]):
+    def __init__(self, data: bytes | memoryview, references: Any):
         super().__init__(io.BytesIO(data))
-        self._tensors = tensors
+        self._references = references
         self._class_named = functools.cache(_class_of_the_script)
 
     def persistent_load(self, pid: Any) -> Any:
+        if isinstance(pid, int):
+            return self._references[pid]
         if pid[0] == "class":
             return self._class_named(pid[1])
         _, index, attributes = pid
-        vars(self._tensors[index]).update(attributes)
-        return self._tensors[index]
+        vars(self._references[index]).update(attributes)
+        return self._references[index]
 
 
 def _is_the_scripts(kind: type) -> bool:
     return kind.__module__ == "__main__" and kind.__qualname__ == kind.__name__
+
+
+def _loads_by_name(kind: type) -> bool:
+    """Return whether a fresh run of the script would find this class by its name."""
+    main = sys.modules["__main__"]
+    # Under `python -m cProfile`, the script's globals are not those of the module `__main__`.
+    scopes = [vars(main), *(frame.f_globals for frame, _ in traceback.walk_stack(sys._getframe()))]
+    is_global = any(scope.get(kind.__name__) is kind for scope in scopes)
+    # The ranks of `launch` run no script, and are sent its classes by cloudpickle.
+    was_sent = not hasattr(main, "__file__") and kind in cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS
+    return (is_global or was_sent) and _class_of_the_script(kind.__name__) is kind
 
 
 def _class_of_the_script(name: str) -> type:

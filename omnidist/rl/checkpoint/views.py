@@ -1,0 +1,105 @@
+"""Finds the tensors and arrays that overlap in memory, so that they can be saved as views."""
+
+import ctypes
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_ALIGNMENT = 16  # the size of the widest dtype
+
+
+class Extent(NamedTuple):
+    """The bytes from the lowest element of a tensor or array to its highest."""
+
+    space: str  # "" for the CPU's addresses. On a device, each storage is a space of its own.
+    start: int
+    end: int
+    address: int  # that of the element whose indices are all 0
+    strides: Sequence[int]  # in bytes
+    value: Any
+    storage: Any = None  # a tensor's, which stays valid even if another thread assigns its `.data`
+
+
+def overlapping(values: Iterable[Any]) -> Iterator[tuple[Tensor, list[tuple[Any, int]]]]:
+    """Yield a copy of each range of bytes that several values use, and their offsets in it."""
+    groups: list[list[Extent]] = []
+    space, end = "", 0
+    for extent in sorted(filter(None, map(_extent, values)), key=lambda each: each[:2]):
+        if extent.space != space or extent.start >= end:
+            groups.append([])
+            space, end = extent.space, extent.end
+        groups[-1].append(extent)
+        end = max(end, extent.end)
+    for group in groups:
+        if len(group) > 1 and not _only_interleave(group):
+            start = group[0].start - group[0].start % _ALIGNMENT
+            yield _copy(group, start), [(each.value, each.address - start) for each in group]
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Return whether its shape and strides say where its elements are."""
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+
+
+def reach(tensor: Tensor) -> int:
+    """Return how many bytes a dense tensor's storage must have."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (int(tensor.storage_offset()) + last + 1) * tensor.itemsize if tensor.numel() else 0
+
+
+def fills_its_storage(tensor: Tensor) -> bool:
+    """Return whether a tensor uses all of its storage, so that saving that wastes nothing."""
+    extent = _extent(tensor)
+    return bool(extent and extent.end - extent.start == extent.storage.nbytes() <= tensor.nbytes)
+
+
+def _extent(value: Any) -> Extent | None:
+    """Locate a value. Return None if it is empty, or if no plain view of bytes can describe it."""
+    if isinstance(value, np.ndarray):
+        address = value.ctypes.data
+        steps = [(size - 1) * step for size, step in zip(value.shape, value.strides, strict=True)]
+        start = address + sum(step for step in steps if step < 0)
+        end = start + sum(map(abs, steps)) + value.itemsize
+        return Extent("", start, end, address, value.strides, value) if value.nbytes else None
+    if not (is_dense(value) and value.numel()) or value.is_conj() or value.is_neg():
+        return None
+    storage = value.untyped_storage()
+    pointer = storage.data_ptr()
+    space, base = ("", pointer) if value.is_cpu else (f"{value.device} {pointer}", 0)
+    if not pointer or base % value.itemsize:
+        return None
+    start = base + value.storage_offset() * value.itemsize
+    strides = [step * value.itemsize for step in value.stride()]
+    return Extent(space, start, base + reach(value), start, strides, value, storage)
+
+
+def _only_interleave(group: list[Extent]) -> bool:
+    """Return whether the values share no byte and leave gaps, as two columns of a table do."""
+    start, end = group[0].start, max(each.end for each in group)
+    if sum(each.value.nbytes for each in group) >= end - start:
+        return False
+    is_used = np.zeros(end - start, bool)
+    for each in group:
+        shape, strides = (*each.value.shape, each.value.itemsize), (*each.strides, 1)
+        own: Any = np.ndarray(shape, bool, is_used, each.address - start, strides)
+        if own.any():
+            return False
+        own[...] = True
+    return True
+
+
+def _copy(group: list[Extent], start: int) -> Tensor:
+    """Copy the group's bytes to the CPU, padded at both ends so that any dtype can view them."""
+    first, end = group[0], max(each.end for each in group)
+    if first.space:
+        source = first.value.new_empty(0, dtype=torch.uint8).set_(first.storage)
+        source = source[first.start : end]
+    else:
+        buffer = (ctypes.c_uint8 * (end - first.start)).from_address(first.start)
+        source = torch.frombuffer(buffer, dtype=torch.uint8)
+    memory = torch.zeros(end + -end % _ALIGNMENT - start, dtype=torch.uint8, device="cpu")
+    memory[first.start - start : end - start] = source
+    return memory
