@@ -16,6 +16,7 @@ from omnidist.exchange.operands import Value, read_value
 from omnidist.exchange.tracing import eager
 from omnidist.ops.moments import NOTHING, Spread
 from omnidist.system.arguments import check_int
+from omnidist.world.process import process
 
 _SMALLEST_VAR = 1e-8
 
@@ -25,6 +26,7 @@ class RunningMeanStd(nn.Module):
 
     `update` collects samples, and only `sync` moves them into the buffers `mean`, `var` and
     `count`, which are therefore equal on all ranks. Until the first `sync` it is the identity.
+    A state dict, pickle or copy holds this rank's unsynced samples, which only this rank loads.
     """
 
     mean: Tensor
@@ -96,8 +98,35 @@ class RunningMeanStd(nn.Module):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        # A copy that is sent to other ranks must not bring these samples in again.
-        return {**super().__getstate__(), "_pending": NOTHING}
+        return {**super().__getstate__(), "_pending": NOTHING, **self._save_pending()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({key: entry for key, entry in state.items() if key != "unsynced"})
+        self._load_pending(state)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        # As metadata, so that the keys and shapes are the same on all ranks and at all times.
+        getattr(destination, "_metadata", {}).get(prefix[:-1], {}).update(self._save_pending())
+
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *args: Any) -> None:
+        super()._load_from_state_dict(state, prefix, metadata, *args)
+        if f"{prefix}count" in state:
+            self._load_pending(metadata)
+
+    def _save_pending(self) -> dict[str, Any]:
+        """Return an entry with this rank and its unsynced samples, if there are any."""
+        samples, mean, var = self._pending
+        if not samples:
+            return {}
+        return {"unsynced": [process.identify()[1].rank, samples, mean.tolist(), var.tolist()]}
+
+    def _load_pending(self, saved: dict[str, Any]) -> None:
+        """Take back what this rank saved. On other ranks too, those samples would count again."""
+        if "unsynced" in saved:
+            rank, samples, mean, var = saved["unsynced"]
+            if rank == process.identify()[1].rank and np.shape(mean) == self.mean.shape:
+                self._pending = Spread.of(samples, mean, var)
 
     def _check(self, value: Tensor) -> None:
         shape = self.mean.shape
