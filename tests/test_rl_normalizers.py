@@ -3,6 +3,8 @@
 import copy
 import pickle
 import re
+import sys
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -220,6 +222,50 @@ def test_wrappers_end_with_the_statistics_of_all_data(pool, make, tmp_path):
         np.testing.assert_allclose(mean, data.mean(0), atol=1e-3)
         np.testing.assert_allclose(var, data.var(0), rtol=1e-3)
         assert count == pytest.approx(len(data), abs=1e-3)
+
+
+def test_stacked_wrappers_are_all_reached_in_worker_processes(pair):
+    def stacked():
+        return wrappers.NormalizeObservation(single())
+
+    def run():
+        found = []
+        for env in (
+            gym.vector.SyncVectorEnv([stacked] * 2),
+            gym.vector.AsyncVectorEnv([stacked] * 2, context="fork"),
+        ):
+            env.reset(seed=10 * get_rank())
+            play(env, 5)
+            found.append((sync_normalizers(env), play(env, 3), sync_normalizers(env)))
+            env.close()
+        np.testing.assert_equal(*found)
+        return {name: round(each["count"]) for name, each in found[1][2].items()}
+
+    assert pair.run(run) == [{"observation": 36, "observation 2": 36, "reward": 32}] * 2
+
+
+def test_statistics_from_elsewhere_count_once_by_way_of_a_state(pair):
+    def run():
+        loaded = wrappers.NormalizeObservation(Noise())
+        loaded.obs_rms.update(np.arange(100.0).reshape(50, 2))
+        with omnidist.alone():
+            state = sync_normalizers(loaded)
+        env = wrappers.NormalizeObservation(Noise())
+        sync_normalizers(env, state)
+        env.reset(seed=get_rank())
+        return sync_normalizers(env)["observation"]["count"]
+
+    assert pair.run(run) == pytest.approx([52, 52], abs=1e-3)
+
+
+def test_an_old_gymnasium_is_refused_with_the_version_that_is_needed():
+    env = single()
+    with mock.patch.dict(sys.modules), mock.patch.object(gym, "__version__", "0.29.1"):
+        sys.modules["gymnasium.wrappers.utils"] = None  # It came with 1.0.
+        for name in [name for name in sys.modules if name.endswith(".trackers")]:
+            del sys.modules[name]
+        with pytest.raises(ImportError, match=r"Gymnasium 1\.1 or later, but this is 0\.29\.1"):
+            sync_normalizers(env)
 
 
 def test_between_syncs_a_wrapper_behaves_as_gymnasiums_own():

@@ -3,15 +3,25 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.wrappers.utils import RunningMeanStd
 
 from omnidist.ops.moments import NOTHING, Spread
+from omnidist.rl.subenvs import call_on_each
+
+try:
+    from gymnasium.wrappers.utils import RunningMeanStd
+except ImportError as error:
+    raise ImportError(
+        "pooling the statistics of Gymnasium's wrappers needs Gymnasium 1.1 or later, but this is "
+        f"{gymnasium.__version__}"
+    ) from error
+
+Statistics = dict[str, tuple[Spread, str]]  # by name, with the dtype in which Gymnasium keeps them
 
 _KINDS = {"obs_rms": "observation", "return_rms": "reward"}  # by the wrapper's attribute
 
@@ -38,7 +48,7 @@ class SharedTracker(RunningMeanStd):
         return RunningMeanStd, (), vars(self) | plain
 
 
-# To and from an AsyncVectorEnv's workers, it travels as itself.
+# From a vector's worker processes, it travels as itself.
 ForkingPickler.register(SharedTracker, lambda tracker: (SharedTracker, (), vars(tracker)))
 
 
@@ -48,8 +58,7 @@ def _revive(tracker: Any) -> None:
     tracker.pooled, tracker.pending = Spread(*tracker.pooled), Spread(*tracker.pending)
     then = tracker.pooled.merge(tracker.pending)
     if tracker.count > then.samples + 0.5:  # Counts differ by whole samples, or by rounding.
-        now = Spread.of(tracker.count, tracker.mean, tracker.var)
-        more, mean, var = now.merge(then._replace(samples=-then.samples))
+        more, mean, var = _read(tracker).merge(then._replace(samples=-then.samples))
         tracker.pending = tracker.pending.merge(Spread.of(more, mean, np.maximum(var, 0)))
 
 
@@ -57,74 +66,84 @@ class Trackers:
     """All of an environment's trackers, by name. Those of one name are pooled together."""
 
     def __init__(self, env: Any):
-        if not isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv):
-            raise TypeError(f"env must be a Gymnasium Env or VectorEnv, not {type(env).__name__}")
+        self._env = env
         self._named: dict[str, list[Any]] = {}
-        self._senders: list[Callable[[], None]] = []  # return copies to their worker processes
-        self._search(env, Counter())
-        if not self._named:
-            raise ValueError(f"{env} has no NormalizeObservation or NormalizeReward wrapper")
-        self.shapes = {name: np.shape(each[0].mean) for name, each in self._named.items()}
-
-    def news(self, name: str, with_pooled: bool) -> tuple[Spread, str]:
-        """What has been seen since the last sync, and the dtype in which Gymnasium keeps it."""
-        trackers = self._named[name]
-        shared = [each for each in trackers if isinstance(each, SharedTracker)]
-        if not all(each.is_intact() for each in shared):
-            raise ValueError(
-                f"the {name} statistics were set by hand since the last sync, and pooling would "
-                "undo that. Restore statistics with sync_normalizers(env, state)."
-            )
-        total = shared[0].pooled if shared and with_pooled else NOTHING
-        for each in trackers:
-            synced = isinstance(each, SharedTracker)
-            total = total.merge(
-                each.pending if synced else Spread.of(each.count, each.mean, each.var)
-            )
-        return total, "float32" if np.asarray(trackers[0].mean).dtype == np.float32 else "float64"
-
-    def assign(self, statistics: dict[str, tuple[Spread, str]]) -> None:
-        for name, (pooled, dtype) in statistics.items():
-            for each in self._named[name]:
-                each.__class__ = SharedTracker  # in place: an evaluation env may hold it too
-                each.mean, each.var = np.array(pooled.mean, dtype), np.array(pooled.var, dtype)
-                each.count, each.pooled, each.pending = pooled.samples, pooled, NOTHING
-        for send in self._senders:
-            send()
-
-    def _search(self, env: Any, outer: Counter[str]) -> None:
-        seen = outer.copy()
-        while isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
-            for attribute in _KINDS:
-                if attribute in vars(env):
-                    self._add(attribute, [getattr(env, attribute)], seen)
-            env = env.env
-        if isinstance(env, gymnasium.vector.SyncVectorEnv):
-            for inner in env.envs:
-                self._search(inner, seen)
-        elif isinstance(env, gymnasium.vector.AsyncVectorEnv):
-            for attribute in _KINDS:
-                present = env.call("has_wrapper_attr", attribute)
-                if all(present):
-                    copies = list(env.get_attr(attribute))
-                    self._add(attribute, copies, seen)
-                    self._senders.append(functools.partial(env.set_attr, attribute, copies))
-                elif any(present):
-                    raise ValueError(f"only some of the environments in {env} have {attribute}")
-
-    def _add(self, attribute: str, trackers: list[Any], seen: Counter[str]) -> None:
-        kind = _KINDS[attribute]
-        seen[kind] += 1
-        known = self._named.setdefault(kind if seen[kind] == 1 else f"{kind} {seen[kind]}", [])
-        for each in trackers:
+        for name, each in _visit(env, Counter(), {}):
+            known = self._named.setdefault(name, [])
             if type(each) not in (RunningMeanStd, SharedTracker):
                 raise TypeError(
-                    f"a wrapper's {attribute} is a {type(each).__module__}.{type(each).__name__}; "
+                    f"the {name} statistics are a {type(each).__module__}.{type(each).__name__}; "
                     "only Gymnasium's own RunningMeanStd can be pooled"
                 )
             if known and np.shape(each.mean) != np.shape(known[0].mean):
-                raise ValueError(f"the environments' {kind} statistics differ in shape")
+                raise ValueError(f"the environments' {name} statistics differ in shape")
             if type(each) is RunningMeanStd and hasattr(each, "pooled"):
                 _revive(each)
             if each not in known:
                 known.append(each)
+        self.shapes = {name: np.shape(each[0].mean) for name, each in self._named.items()}
+
+    def first(self) -> Statistics:
+        """Return the statistics of the first tracker of each name, as they are."""
+        return {name: (_read(each[0]), _dtype(each[0])) for name, each in self._named.items()}
+
+    def news(self, with_pooled: bool) -> Statistics:
+        """Return what the trackers have seen since the last sync, and perhaps before it too."""
+        news = {}
+        for name, trackers in self._named.items():
+            shared = [each for each in trackers if isinstance(each, SharedTracker)]
+            if not all(each.is_intact() for each in shared):
+                raise ValueError(
+                    f"the {name} statistics were set by hand since the last sync, and pooling "
+                    "would undo that. Restore statistics with sync_normalizers(env, state); under "
+                    "distribute, set them before learn()."
+                )
+            total = shared[0].pooled if shared and with_pooled else NOTHING
+            for each in trackers:
+                total = total.merge(
+                    each.pending if isinstance(each, SharedTracker) else _read(each)
+                )
+            news[name] = total, _dtype(trackers[0])
+        return news
+
+    def pool(self, ranks: Sequence[Statistics]) -> Statistics:
+        """Merge the ranks' statistics, give the result to every tracker, and return it."""
+        pooled = {
+            name: (functools.reduce(Spread.merge, [each[name][0] for each in ranks]), dtype)
+            for name, (_, dtype) in ranks[0].items()
+        }
+        _visit(self._env, Counter(), pooled)
+        return pooled
+
+
+def _visit(env: Any, outer: Counter[str], statistics: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """Give `statistics` to the trackers that they name, and return the others with their names.
+
+    `outer` counts the wrappers of each kind that lie around `env`.
+    """
+    found, seen = [], outer.copy()
+    while isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
+        for attribute, kind in _KINDS.items():
+            if attribute in vars(env):
+                seen[kind] += 1
+                name = kind if seen[kind] == 1 else f"{kind} {seen[kind]}"
+                if name in statistics:
+                    _assign(getattr(env, attribute), *statistics[name])
+                else:
+                    found.append((name, getattr(env, attribute)))
+        env = env.env
+    return found + [each for inner in call_on_each(env, _visit, seen, statistics) for each in inner]
+
+
+def _assign(tracker: Any, pooled: Spread, dtype: str) -> None:
+    tracker.__class__ = SharedTracker  # in place: an evaluation env may hold it too
+    tracker.mean, tracker.var = np.array(pooled.mean, dtype), np.array(pooled.var, dtype)
+    tracker.count, tracker.pooled, tracker.pending = pooled.samples, pooled, NOTHING
+
+
+def _read(tracker: Any) -> Spread:
+    return Spread.of(tracker.count, tracker.mean, tracker.var)
+
+
+def _dtype(tracker: Any) -> str:
+    return "float32" if np.asarray(tracker.mean).dtype == np.float32 else "float64"

@@ -1,6 +1,5 @@
 """Pooling the statistics of Gymnasium's normalising wrappers."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 from omnidist.exchange.call import Call
 from omnidist.exchange.objects import gather_small
 from omnidist.exchange.tracing import eager
-from omnidist.ops.moments import NOTHING, Spread
+from omnidist.ops.moments import Spread
 
 
 @eager
@@ -24,23 +23,22 @@ def sync_normalizers(env: Any, state: Mapping[str, Any] | None = None) -> dict[s
     An `env` for evaluation may lack one kind of wrapper; that part of `state` is then ignored.
     """
     with Call("sync_normalizers") as call:
-        from omnidist.rl.trackers import Trackers  # Gymnasium is optional.
+        import gymnasium  # It is optional.
 
+        from omnidist.rl.trackers import Trackers
+
+        if not isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv):
+            raise TypeError(f"env must be a Gymnasium Env or VectorEnv, not {type(env).__name__}")
         trackers = Trackers(env)
-        shapes = trackers.shapes
+        if not (shapes := trackers.shapes):
+            raise ValueError(f"{env} has no NormalizeObservation or NormalizeReward wrapper")
         call.options = ", ".join(f"{name} of shape {shape}" for name, shape in shapes.items())
         if state is None:
-            own = {name: trackers.news(name, with_pooled=call.rank == 0) for name in shapes}
+            parts = gather_small(call, trackers.news(with_pooled=call.rank == 0))
         else:
             call.options += ", restoring a state"
-            saved = _read_state(state, shapes)
-            own = saved if call.rank == 0 else dict.fromkeys(saved, (NOTHING, ""))
-        parts = gather_small(call, own)
-    pooled = {
-        name: (functools.reduce(Spread.merge, [part[name][0] for part in parts]), parts[0][name][1])
-        for name in shapes
-    }
-    trackers.assign(pooled)
+            parts = gather_small(call, _read_state(state, shapes))[:1]
+    pooled = trackers.pool(parts)
     return {
         name: {"mean": np.array(mean), "var": np.array(var), "count": count, "dtype": dtype}
         for name, ((count, mean, var), dtype) in pooled.items()

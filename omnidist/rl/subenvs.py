@@ -1,0 +1,49 @@
+"""Calling a function on each environment of a vector, in the process where that one lives."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import gymnasium
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
+WORKER_METHOD = "_omnidist_call"
+
+
+@functools.singledispatch
+def call_on_each(vector: object, function: Callable[..., Any], *args: Any) -> list[Any]:
+    """Return `function(env, *args)` for each environment of an unwrapped vector.
+
+    Results from worker processes are copies. A type that is not registered has no environments.
+    """
+    return []
+
+
+@call_on_each.register(SyncVectorEnv)
+def call_here(vector: Any, function: Callable[..., Any], *args: Any) -> list[Any]:
+    return [function(env, *args) for env in vector.envs]
+
+
+@call_on_each.register(AsyncVectorEnv)
+def _call_in_workers(vector: Any, function: Callable[..., Any], *args: Any) -> list[Any]:
+    vector.set_attr(WORKER_METHOD, call_in_worker)
+    return list(vector.call(WORKER_METHOD, function, *args))
+
+
+def call_in_worker(function: Callable[..., Any], *args: Any) -> Any:
+    """Return `function(env, *args)`, when a worker calls this as a method of its environment.
+
+    A function that is set on an object is not given `self`, and neither Gymnasium nor SB3 has
+    another way to run code in a worker. So the environment is taken from the worker's loop.
+    """
+    variables = sys._getframe(1).f_locals.values()
+    return function(next(each for each in variables if isinstance(each, gymnasium.Env)), *args)
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """Yield a single environment's wrappers, outermost first, and then the environment itself."""
+    while isinstance(env, gymnasium.Wrapper):
+        yield env
+        env = env.env
+    yield env
