@@ -12,7 +12,7 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from omnidist.compat.sb3 import distribute
 
@@ -35,6 +35,32 @@ WITH_CHOICES = {"PPO", "MaskablePPO", "RecurrentPPO", "DQN", "QRDQN"}
 class Masked(gym.Wrapper):
     def action_masks(self):
         return np.array([True, self.unwrapped.state[0] < 0.03])
+
+
+class Levels(gym.Env):
+    """Shows noise around its level, and remembers it. It pays its level, for five steps."""
+
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (2,), np.float32)
+    action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, level=0):
+        self.level, self.shown, self.steps = level, [], 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.steps += 1
+        return self.observe(), float(self.level), self.steps == 5, False, {"level": self.level}
+
+    def observe(self):
+        self.shown.append(self.np_random.normal(self.level, 1, 2).astype(np.float32))
+        return self.shown[-1]
+
+    def add_level(self, more):
+        self.level += more
 
 
 class WithBatchNorm(BaseFeaturesExtractor):
@@ -71,6 +97,14 @@ def make_env(name="PPO", count=ENVS, normalize=False, **options):
     task = "CartPole-v1" if name in WITH_CHOICES else "Pendulum-v1"
     env = make_vec_env(task, count, seed=0, wrapper_class=Masked, **options)
     return VecNormalize(env) if normalize else env
+
+
+def make_levels(vector=DummyVecEnv, level=0, wrapper=None, **options):
+    if vector is not DummyVecEnv:
+        options["vec_env_kwargs"] = {"start_method": "fork"}  # Other workers would import SB3.
+    return make_vec_env(
+        lambda: Levels(level), ENVS, 0, vec_env_cls=vector, wrapper_class=wrapper, **options
+    )
 
 
 def make(name, env=None, policy=(), kind=None, **settings):

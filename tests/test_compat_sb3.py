@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import csv
 import inspect
 import io
 import os
@@ -21,16 +22,18 @@ from stable_baselines3 import PPO, SAC
 from stable_baselines3.common import callbacks
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger, configure
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.monitor import Monitor, get_monitor_files
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMonitor, VecNormalize
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import omnidist
-from omnidist import DesyncError, MismatchError, get_rank
+from omnidist import DesyncError, MismatchError, OmnidistError, get_rank
 from omnidist.compat.sb3 import distribute
 from omnidist.compat.sb3.stand_ins import with_pooled_advantages
 from ranks import agreed, bits, own
 from sb3_parts import (
     ENVS,
+    Levels,
     Watcher,
     WithBatchNorm,
     kind_of,
@@ -38,7 +41,9 @@ from sb3_parts import (
     learn_from_records,
     make,
     make_env,
+    make_levels,
     state_of,
+    tap,
 )
 
 
@@ -58,6 +63,8 @@ def two(pools, tmp_path_factory, monkeypatch):
         *[(name, {}) for name in ("MaskablePPO", "TQC", "QRDQN")],
         ("PPO", {"target_kl": 2e-5, "n_epochs": 8, "learning_rate": 0.1}),
         ("PPO", {"normalize_advantage": False, "batch_size": 12, "clip_range_vf": 0.1}),
+        ("PPO", {"batch_size": 31}),  # The last minibatch has one sample on each rank.
+        ("MaskablePPO", {"batch_size": 31}),
         ("SAC", {"ent_coef": 0.2, "gradient_steps": -1}),
     ],
     ids=lambda value: value if isinstance(value, str) else "-".join(value),
@@ -267,7 +274,7 @@ def test_only_rank_0_logs_evaluates_and_saves(two, tmp_path):
         with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(out):
             model.learn(1000, nested, progress_bar=True)
         model.logger.close()
-        assert set(vars(evaluation)) - keys <= {"model"} and watcher.actions
+        assert set(vars(copy.copy(evaluation))) - keys <= {"model"} and watcher.actions
         return model.num_timesteps, model.logger.get_dir(), out.getvalue()
 
     (steps, folder, text), other = two.run(run)
@@ -295,7 +302,7 @@ def test_callbacks_that_are_saved_with_the_model_or_load_statistics(two, tmp_pat
         model.learn(32, model.saving)
         return count
 
-    assert agreed(two, run) == 1000 + 32 + 2 * 32
+    assert agreed(two, run) == 1000 + ENVS + 2 * 64  # with the first observations of rank 1
     saving = PPO.load(tmp_path / "rl_model_32_steps").saving
     assert "on_step" not in vars(saving) and "learn" not in vars(saving.model)
 
@@ -330,7 +337,7 @@ def test_saving_is_local_and_whole_and_needs_no_omnidist(two, tmp_path):
         return state_of(model)
 
     state = agreed(two, run)
-    assert sorted(os.listdir(tmp_path / "new")) == ["buffer.pkl", "by_all.zip"]
+    assert sorted(os.listdir(tmp_path / "new")) == ["buffer.pkl", "buffer.rank1.pkl", "by_all.zip"]
     assert bits(state_of(SAC.load(tmp_path / "new" / "by_all"))) == bits(state)
     with zipfile.ZipFile(tmp_path / "new" / "by_all.zip") as archive:
         parts = [archive.read(name) for name in archive.namelist() if name != "system_info.txt"]
@@ -399,6 +406,9 @@ def test_what_cannot_work_is_refused_at_once_on_every_rank(two):
             "target_kl is None on rank 0": make("PPO", target_kl=own(None, 0.2)),
             r"train_freq is 1 \(step\)": make("SAC", single, train_freq=own(1, (1, "episode"))),
             "algorithm is PPO on rank 0, A2C": make(own("PPO", "A2C")),
+            "reward statistics' shape is None on rank 0": make(
+                "PPO", make_levels(wrapper=own(gym.Wrapper, gym.wrappers.NormalizeReward))
+            ),
             "VecNormalize's gamma is None": make("PPO", make_env(normalize=own(False, True))),
         }.items():
             refused(MismatchError, match, model)
@@ -426,14 +436,333 @@ def test_what_cannot_work_is_refused_at_once_on_every_rank(two):
     agreed(two, run)
 
 
-def test_ranks_that_write_one_monitor_file_are_told_the_fix(two, tmp_path):
-    def run(apart):
-        env = make_env(monitor_dir=str(tmp_path), start_index=apart * get_rank() * ENVS)
-        with contextlib.closing(env), warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            distribute(make("PPO", env))
-        return [str(each.message) for each in caught if each.category is UserWarning]
+class Call(callbacks.BaseCallback):
+    """Calls a function with itself, at each step or at another event."""
 
-    [message], silent = two.run(run, False)
-    assert "0.monitor.csv" in message and "start_index=get_rank() * n_envs" in message
-    assert [silent, *two.run(run, True)] == [[], [], []]
+    def __init__(self, function, event="_on_step"):
+        super().__init__()
+        setattr(self, event, lambda: function(self) is not False)
+
+    def _on_step(self):
+        return True
+
+
+def evaluating(env=None, kind=callbacks.EvalCallback, **options):
+    options |= {"eval_freq": 8, "n_eval_episodes": 1, "verbose": 0, "warn": False}
+    return kind(env or make_levels(), **options)
+
+
+def test_an_evaluation_on_the_training_normalizer_drops_no_ranks_samples(two):
+    def run(on_every_rank):
+        def evaluate(_):
+            env.obs_rms = env.obs_rms.copy()
+
+        def keep(method, observations):
+            return lambda: seen.append(observations(result := method())) or result
+
+        inner, seen = make_levels(level=own(0, 100)), []
+        inner.reset = keep(inner.reset, lambda result: result)
+        inner.step_wait = keep(inner.step_wait, lambda result: result[0])
+        env = VecNormalize(inner)
+        distribute(make("PPO", env)).learn(64, Call(evaluate) if on_every_rank else evaluating(env))
+        return vars(env.obs_rms), np.concatenate(seen, dtype=float)
+
+    for on_every_rank in (False, True):
+        (pooled, first), (other, second) = two.run(run, on_every_rank)
+        seen = np.concatenate([first, second])
+        assert bits(pooled) == bits(other) and len(second) == 33 * ENVS
+        assert pooled["count"] == pytest.approx(len(seen), abs=2e-4)
+        np.testing.assert_allclose(pooled["mean"], seen.mean(0), rtol=1e-5)
+        np.testing.assert_allclose(pooled["var"], seen.var(0), rtol=1e-5)
+
+
+@pytest.mark.parametrize("vector", [DummyVecEnv, SubprocVecEnv])
+def test_all_ranks_follow_a_curriculum_that_an_evaluation_drives(two, vector):
+    class Curriculum(callbacks.EvalCallback):
+        def _on_training_start(self):
+            self.training_env.env_method("add_level", 10)
+
+    def promote(callback):
+        callback.training_env.env_method("add_level", 1, indices=[1])
+        callback.training_env.set_attr("stage", callback.n_calls)
+
+    def run():
+        env, levels = VecMonitor(make_levels(vector)), []
+        evaluation = evaluating(VecMonitor(make_levels(level=3)), Curriculum)
+        evaluation.callback = Call(promote)
+        beside = Call(
+            lambda _: levels.append((*env.get_attr("level"), evaluation.last_mean_reward)),
+            "_on_rollout_start",
+        )
+        with contextlib.closing(env):
+            distribute(make("PPO", env)).learn(64, [evaluation, beside])
+            return levels, env.get_attr("level"), env.get_attr("stage")
+
+    assert agreed(two, run) == ([(10, 10, -np.inf), (10, 12, 15)], [10, 14], [4, 4])
+
+
+def test_changes_that_other_ranks_cannot_repeat_are_refused_on_all(two):
+    def assign(callback):
+        callback.training_env.env_method("add_level", 0)
+        callback.training_env.envs[1].unwrapped.level += 1
+
+    class Assigning(callbacks.EvalCallback):
+        def _on_step(self):
+            return super()._on_step() and not assign(self)
+
+    def run():
+        for match, change in {
+            "changed Levels.level,": assign,
+            "changed ent_coef,": lambda self: setattr(self.model, "ent_coef", 0.5),
+            "the model's env": lambda self: self.model.set_env(make_levels(), force_reset=False),
+            "called set_attr with": lambda self: self.training_env.set_attr("x", (_ for _ in "")),
+        }.items():
+            with pytest.raises(OmnidistError, match=f"{match}.*env_method.*beside"):
+                evaluation = evaluating(callback_on_new_best=Call(change))
+                distribute(make("PPO", make_levels())).learn(64, evaluation)
+        with pytest.raises(OmnidistError, match=r"changed Levels\.level,"):
+            distribute(make("PPO", make_levels())).learn(64, evaluating(kind=Assigning))
+
+        # Evaluating on the training environment is no such change.
+        env, child = Monitor(Levels()), Call(lambda _: None)
+        evaluation = evaluating(env, type("Own", (callbacks.EvalCallback,), {}))
+        evaluation.callback = child
+        return distribute(make("PPO", env)).learn(32, evaluation).num_timesteps
+
+    assert agreed(two, run) == 32
+
+
+def test_rank_0s_callbacks_can_be_called_after_learn_and_used_again(two, tmp_path):
+    def run():
+        bar, evaluation = callbacks.ProgressBarCallback(), evaluating(log_path=tmp_path)
+        model = distribute(make("PPO", make_levels(level=1)))
+        with contextlib.redirect_stdout(io.StringIO()):
+            for _ in range(2):
+                model.learn(32, [bar, evaluation])
+                bar.on_training_end()
+        steps = list(evaluation.evaluations_timesteps)
+        evaluation.log_path = str(tmp_path / f"plain{get_rank()}")
+        make("PPO", make_levels()).learn(32, evaluation)
+        assert "on_step" not in vars(evaluation)
+        return steps, evaluation.evaluations_timesteps
+
+    assert agreed(two, run) == ([16, 32] * 2, [16, 32] * 3)
+
+
+@pytest.mark.parametrize("vector", [DummyVecEnv, SubprocVecEnv])
+def test_gymnasiums_normalizers_are_pooled_and_loaded_statistics_count_once(two, vector):
+    earlier = np.random.default_rng(0).normal(size=(50, 2))
+
+    def wrapper(env):
+        env = gym.wrappers.NormalizeObservation(env)
+        env.obs_rms.update(earlier)
+        return gym.wrappers.NormalizeReward(env, gamma=0)
+
+    def run():
+        env, found = VecMonitor(make_levels(vector, own(0, 100), wrapper)), []
+
+        def look(_):
+            trackers = *env.get_attr("obs_rms"), *env.get_attr("return_rms")
+            found.append([(each.count, each.mean, each.var) for each in trackers])
+
+        with contextlib.closing(env):
+            distribute(make("PPO", env)).learn(64, Call(look, "_on_rollout_end"))
+            return found, np.concatenate(env.get_attr("shown"))
+
+    (found, first), (other, second) = two.run(run)
+    assert bits(found) == bits(other) and len(found) == 2
+    seen = np.concatenate([earlier, first, second])
+    for (count, mean, var), data in zip(
+        found[-1], [seen] * 2 + [np.repeat([0, 100], 64)] * 2, strict=True
+    ):
+        assert count == pytest.approx(len(data), abs=1e-3)
+        np.testing.assert_allclose([mean, var], [data.mean(0), data.var(0)], rtol=1e-4)
+
+
+def test_a_lone_process_leaves_gymnasiums_normalizers_apart_as_plain_sb3_does(two):
+    def run(change):
+        env = make_levels(wrapper=gym.wrappers.NormalizeObservation)
+        return state_of(change(make("PPO", env)).learn(64))
+
+    assert bits(run(distribute)) == bits(run(lambda model: model))
+
+
+@pytest.mark.parametrize("event", ["_init_callback", "_on_training_start"])
+@pytest.mark.parametrize("method", ["train", "collect_rollouts"])
+def test_a_callback_that_replaces_a_loop_is_refused_as_learn_starts(two, method, event):
+    def run():
+        model = distribute(make("SAC"))
+        replace = Call(lambda _: setattr(model, method, lambda *args, **kwargs: None), event)
+        with pytest.raises(OmnidistError, match=f"model.{method} was replaced.*subclass"):
+            model.learn(1000, replace)
+        return model.num_timesteps
+
+    assert agreed(two, run) == 0
+
+
+@pytest.mark.parametrize("name", ["PPO", "DQN"])
+def test_a_collective_at_each_step_lets_one_rank_stop_all(two, name):
+    def run():
+        def step(callback):
+            assert omnidist.dist_sum(callback.num_timesteps) == 2 * callback.num_timesteps
+            return callback.num_timesteps != own(34, None)
+
+        model = distribute(make(name)).learn(1000, Call(step))
+        stopped = model.num_timesteps, state_of(model)
+        for wrong in (
+            own(omnidist.barrier, lambda: omnidist.dist_sum(1)),
+            own(int, omnidist.barrier),
+        ):
+            with pytest.raises(MismatchError, match="barrier"):
+                model.learn(1000, Call(lambda _, wrong=wrong: wrong()))
+        return stopped
+
+    assert agreed(two, run)[0] == 34
+
+
+@pytest.mark.parametrize("vector", [DummyVecEnv, SubprocVecEnv])
+def test_ranks_that_open_one_monitor_file_each_write_their_own(two, tmp_path, vector):
+    def run():
+        options = {"monitor_kwargs": {"info_keywords": ("level",)}, "monitor_dir": str(tmp_path)}
+        env = make_levels(vector, own(1, 1000), **options)
+        env.reset()
+        for _ in range(5):  # one episode before `learn`
+            env.step(np.zeros(ENVS, int))
+        env = VecMonitor(env, str(tmp_path / "all"))
+        evaluation = evaluating(Monitor(Levels(2), str(tmp_path / "eval")))
+        with contextlib.closing(env), contextlib.closing(evaluation.eval_env):
+            distribute(make("PPO", env)).learn(32, evaluation).learn(32)
+
+    two.run(run)
+    returns = {}
+    for path in get_monitor_files(str(tmp_path)):
+        with open(path) as file:  # as `load_results` does, which needs pandas
+            assert loads(next(file).removeprefix("#"))["t_start"] > 0
+            rows = list(csv.DictReader(file))
+        if os.path.basename(path)[0].isdigit():
+            assert 5 * int(rows[-1]["level"]) == float(rows[-1]["r"])
+        returns[os.path.basename(path).removesuffix(".monitor.csv")] = [float(r["r"]) for r in rows]
+    assert returns == {
+        **dict.fromkeys(["0", "1"], [5] * 7),
+        **dict.fromkeys(["0.rank1", "1.rank1"], [5000] * 7),
+        **{"all": [5] * 12, "all.rank1": [5000] * 12, "eval": [10] * 2, "eval.rank1": []},
+    }
+
+
+def test_monitor_files_that_are_apart_or_appended_to_keep_their_names(two, tmp_path):
+    (tmp_path / "log.monitor.csv").write_text("earlier\n")
+
+    def run():
+        env = make_levels(monitor_dir=str(tmp_path), start_index=get_rank() * ENVS)
+        appending = Monitor(Levels(), str(tmp_path / "log"), override_existing=False)
+        with contextlib.closing(env), appending:
+            distribute(make("PPO", env)).learn(32, evaluating(appending))
+
+    two.run(run)
+    assert sorted(os.listdir(tmp_path)) == [f"{name}.monitor.csv" for name in (0, 1, 2, 3, "log")]
+    assert (tmp_path / "log.monitor.csv").read_text().startswith("earlier\n")
+
+
+def test_no_ranks_replay_buffer_is_lost_under_one_name(two, tmp_path):
+    def level_in(model):
+        return model.replay_buffer.rewards[0, 0].item()
+
+    def run():
+        def fresh():
+            return make("DQN", make_levels(level=own(1, 2)))
+
+        saving = callbacks.CheckpointCallback(8, tmp_path / "auto", save_replay_buffer=True)
+        model = distribute(fresh()).learn(16, saving)
+        for name, first in ("a", 0), ("b", 1), ("b", 0):
+            for turn in (first, 1 - first):
+                if turn == get_rank():
+                    model.save_replay_buffer(tmp_path / name)
+                omnidist.barrier()
+        for _ in range(2):
+            model.save_replay_buffer(str(tmp_path / f"own{get_rank()}"))
+        model.save_replay_buffer(tmp_path / "old" / "c.pkl")
+        omnidist.barrier()
+        if get_rank() == 0:
+            (tmp_path / "old").rename(tmp_path / "moved")
+        omnidist.barrier()
+
+        levels = []
+        for name in "a", "b.pkl", f"own{get_rank()}", "auto/rl_model_replay_buffer_16_steps.pkl":
+            (early := fresh()).load_replay_buffer(tmp_path / name)
+            levels.append(level_in(distribute(early)))
+        (early := fresh()).load_replay_buffer(tmp_path / "moved" / "c")
+        with pytest.warns(match="copy of rank 0's") if get_rank() else contextlib.nullcontext():
+            distribute(early)
+        early.load_replay_buffer(tmp_path / "moved" / "c")
+        return [*levels, level_in(early)]
+
+    assert two.run(run) == [[1] * 5, [2] * 5]
+    names = "a.pkl a.rank1.pkl auto b.pkl b.rank1.pkl moved own0.pkl own1.pkl"
+    assert sorted(os.listdir(tmp_path)) == names.split()
+    (plain := make("DQN", make_levels())).load_replay_buffer(tmp_path / "b")
+    assert level_in(plain) == 1
+
+
+def test_a_normalizers_file_stays_whole(two, tmp_path):
+    def run():
+        env = VecNormalize(make_levels())
+        distribute(make("PPO", env)).learn(32)
+        env.save(save_path=tmp_path / "statistics.pkl")
+        with mock.patch("pickle.dump", side_effect=OSError), pytest.raises(OSError):
+            env.save(tmp_path / "statistics.pkl")
+        return vars(env.obs_rms)
+
+    pooled = agreed(two, run)
+    loaded = VecNormalize.load(tmp_path / "statistics.pkl", make_levels())
+    assert bits(vars(loaded.obs_rms)) == bits(pooled) and "save" not in vars(loaded)
+
+
+@pytest.mark.parametrize(
+    ("name", "tuned", "on_two_ranks"),
+    [
+        ("PPO", {"n_steps": 32, "batch_size": 16}, {"n_steps": 16, "batch_size": 8}),
+        ("DQN", {"train_freq": 4, "target_update_interval": 16}, {"train_freq": 2}),
+        ("DQN", {"train_freq": 1, "target_update_interval": 16}, {"gradient_steps": 2}),
+        ("TD3", {"train_freq": 1}, {"gradient_steps": 2}),
+    ],
+)
+def test_the_manuals_rows_for_one_environment_keep_the_updates(two, name, tuned, on_two_ranks):
+    if name != "PPO":
+        tuned = tuned | {"batch_size": 8, "buffer_size": 48, "learning_starts": 16}
+        halved = {"batch_size", "buffer_size", "learning_starts", "target_update_interval"}
+        on_two_ranks = on_two_ranks | {key: tuned[key] // 2 for key in halved & tuned.keys()}
+
+    def run(settings, steps):
+        """Per minibatch its samples, and per update of a target network the steps so far."""
+        ranks, sizes, targets = omnidist.world_size(), [], []
+        model = make(name, make_env(name, count=1), **settings)
+        tap(model, lambda x: sizes.append(ranks * len(x[0])) or x if isinstance(x, tuple) else x)
+        with mock.patch(
+            "stable_baselines3.dqn.dqn.polyak_update",
+            lambda *_: targets.append(ranks * model.num_timesteps),
+        ):
+            (distribute(model) if ranks > 1 else model).learn(steps)
+        return sizes, targets, model._n_updates, ranks * model.num_timesteps
+
+    assert agreed(two, run, tuned | on_two_ranks, 32) == run(tuned, 64)
+
+
+def test_ranks_that_share_one_of_several_gpus_unasked_are_told_the_cure(two):
+    def run(device="cuda", gpus=2, current=(0, 0)):
+        model = make("PPO")
+        model.device = torch.device(device)  # SB3 turns "auto" into "cuda".
+        cuda = {
+            "device_count": lambda: gpus,
+            "current_device": lambda: own(*current),
+            "get_device_properties": lambda device: mock.Mock(uuid=f"GPU-{device.index}"),
+        }
+        with mock.patch.multiple(torch.cuda, **cuda), warnings.catch_warnings(record=True) as told:
+            warnings.simplefilter("always")
+            distribute(model)
+        return [str(each.message) for each in told if each.category is UserWarning]
+
+    [message], silent = two.run(run)
+    assert "2 ranks on this host share GPU 0" in message and 'device="cuda" to fork()' in message
+    assert silent == []
+    for fine in {"gpus": 1}, {"current": (0, 1)}, {"device": "cuda:0"}, {"device": "cpu"}:
+        assert two.run(run, **fine) == [[], []]

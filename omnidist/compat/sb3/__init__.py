@@ -19,8 +19,8 @@ def distribute(model: _Model) -> _Model:
 
     Every rank must call it, and then `learn()`. Each number that SB3 was given is per rank, and
     must be equal on all. Now and at each `learn()`, all take rank 0's networks, optimizers,
-    counters and `VecNormalize` statistics. The other ranks' random generators and environments are
-    seeded anew. The model keeps the current group.
+    counters and normalising statistics. The other ranks' random generators and environments are
+    seeded anew, and get `Monitor` files of their own. The model keeps the current group.
 
     The logger, the progress bar, `EvalCallback` and `CheckpointCallback` run on rank 0 only.
     `save` and `predict` are local, and what is saved loads in plain SB3. Returns `model`.

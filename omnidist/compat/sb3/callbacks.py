@@ -1,50 +1,192 @@
-"""The callbacks that evaluate, save or draw run on rank 0 only."""
+"""Running the callbacks that evaluate, save or draw on rank 0 only, and sharing their effects."""
 
 import contextlib
+import functools
+import numbers
+import reprlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+import cloudpickle
+import numpy as np
 from stable_baselines3.common.callbacks import (
     BaseCallback,
     CheckpointCallback,
     EvalCallback,
     ProgressBarCallback,
 )
+from stable_baselines3.common.vec_env import DummyVecEnv
 
-from omnidist.compat.sb3.patches import patch, wrapped
-from omnidist.world import is_master
+from omnidist.compat.sb3.patches import patch, wrap, wrapped
+from omnidist.compat.sb3.settings import settings_of
+from omnidist.errors import OmnidistError
+from omnidist.exchange.objects import UNPICKLABLE
+from omnidist.rl.subenvs import layers
+from omnidist.world import get_rank, world_size
 from omnidist.world.group import alone
 
+Method = Callable[..., Any]
+
 _ONCE = EvalCallback, CheckpointCallback, ProgressBarCallback
-_EVENTS = (
-    "init_callback",
-    "on_training_start",
-    "on_rollout_start",
-    "on_step",
-    "on_rollout_end",
-    "on_training_end",
-)
+_EVENTS = "on_training_start", "on_rollout_start", "on_step", "on_rollout_end", "on_training_end"
+_RELEASE = "_omnidist_release"
 
 
-@contextlib.contextmanager
-def confined(callbacks: object, paused: Callable[[], Any]) -> Iterator[None]:
-    """Inside, other ranks skip those, and their children. Rank 0 runs them as a lone process."""
-    group = alone()
+class Effects(NamedTuple):
+    """What rank 0's callbacks have done since the ranks last met."""
 
-    def run_alone(event: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with group, paused():
-            return event(*args, **kwargs)
+    calls: list[bytes]  # to repeat on the other ranks: each a pickled name and arguments
+    refused: list[str]  # changes that cannot be repeated
+    results: list[dict[str, Any]]  # attributes of each `EvalCallback`
 
-    wrapper = run_alone if is_master() else lambda *args, **kwargs: True
-    with contextlib.ExitStack() as stack:
-        for callback in _find(callbacks, set()):
-            events = {name: wrapped(callback, name, wrapper) for name in _EVENTS}
-            stack.callback(patch(callback, events))
-        yield
+
+class RankZeroCallbacks:
+    """Runs one `learn`'s confined callbacks under `alone()` on rank 0, and skips them elsewhere."""
+
+    def __init__(self, model: Any, paused: Callable[[], Any]):
+        self._model, self._paused = model, paused
+        self._rank, self._size, self._alone = get_rank(), world_size(), alone()
+        self.evaluations: list[EvalCallback] = []
+        self._is_learning = self._is_running = False
+        self._calls: list[bytes] = []
+        self._refused: list[str] = []
+        self._envs: dict[str, Any] | None = None  # as last described, while `_check` runs
+
+    @contextlib.contextmanager
+    def confine(self, callbacks: object) -> Iterator[None]:
+        """Confine those among `callbacks` to rank 0, for the `learn` that runs in this block.
+
+        They stay confined until the next `learn` that is given them, since a script may call
+        their methods afterwards, and the other ranks have never initialised them.
+        """
+        with contextlib.ExitStack() as stack:
+            for callback in _find(callbacks, set()):
+                vars(callback).get(_RELEASE, lambda: None)()
+                self._patch(callback)
+                if isinstance(callback, EvalCallback):
+                    self.evaluations.append(callback)
+            if self._rank == 0 and self._size > 1:
+                self._watch(stack)
+            self._is_learning = True
+            stack.callback(setattr, self, "_is_learning", False)
+            yield
+
+    def record(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        """If a confined callback makes this call, have the other ranks repeat it."""
+        if self._is_running and self._is_learning:
+            try:
+                self._calls.append(cloudpickle.dumps((name, args, kwargs)))
+            except UNPICKLABLE as error:
+                self._refused.append(f"called {name} with a value that cannot be pickled ({error})")
+
+    def take_effects(self, with_history: bool = False) -> Effects:
+        """Return the effects since the last call. Only rank 0 has any."""
+        if self._rank:
+            return Effects([], [], [])
+        results = [
+            {
+                name: value
+                for name, value in vars(callback).items()
+                if isinstance(value, numbers.Real)
+                or (with_history and name.startswith("evaluations_"))
+            }
+            for callback in self.evaluations
+        ]
+        effects, self._calls, self._refused = Effects(self._calls, self._refused, results), [], []
+        return effects
+
+    def apply(self, effects: Effects) -> None:
+        """Repeat rank 0's effects on this rank, or raise on every rank if that is impossible."""
+        if effects.refused:
+            raise OmnidistError(
+                f"A callback that runs on rank 0 only has {effects.refused[0]}, which would leave "
+                "the other ranks behind. Change the environments with training_env.env_method or "
+                "set_attr, which all ranks repeat. Or make the change in a callback beside the "
+                "EvalCallback: in its _on_rollout_end, last_mean_reward is known on every rank."
+            )
+        if self._rank:
+            for name, args, kwargs in map(cloudpickle.loads, effects.calls):
+                owner = self._model if name == "save_replay_buffer" else self._model.env.unwrapped
+                getattr(owner, name)(*args, **kwargs)
+            if len(effects.results) == len(self.evaluations):  # unless only rank 0 was given some
+                for callback, results in zip(self.evaluations, effects.results, strict=True):
+                    vars(callback).update(results)
+
+    def _patch(self, callback: BaseCallback) -> None:
+        def init_callback(init: Method, model: Any) -> None:
+            if self._is_learning:
+                self._run(init, model)
+            else:
+                release()
+                init(model)
+
+        attributes = {name: wrapped(callback, name, self._run) for name in _EVENTS}
+        attributes["init_callback"] = wrapped(callback, "init_callback", init_callback)
+        attributes[_RELEASE] = lambda: release()  # `patch` has yet to return it.
+        release = patch(callback, attributes)
+
+    def _run(self, event: Method, /, *args: Any, **kwargs: Any) -> Any:
+        if self._rank:
+            return True
+        was_running, self._is_running = self._is_running, True
+        try:
+            with self._alone, self._paused():
+                return event(*args, **kwargs)
+        finally:
+            self._is_running = was_running
+
+    def _watch(self, stack: contextlib.ExitStack) -> None:
+        """Notice, until `stack` closes, what the callbacks do to the training environments."""
+
+        def change(name: str, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+            self.record(name, *args, **kwargs)
+            self._refuse_env_changes()
+            outcome = method(*args, **kwargs)
+            self._envs = self._envs and _describe_envs(env)
+            return outcome
+
+        def reset(method: Method, /, *args: Any, **kwargs: Any) -> Any:
+            self._envs = None  # The callback plays episodes, which changes the environments too.
+            return method(*args, **kwargs)
+
+        env = self._model.env.unwrapped
+        wrappers = {name: functools.partial(change, name) for name in ("env_method", "set_attr")}
+        stack.callback(wrap(env, wrappers | {"reset": reset}))
+        training = set(map(id, _local_envs(env)))
+        for evaluation in self.evaluations:
+            watched = [evaluation.callback, evaluation.callback_on_new_best]
+            shares_envs = any(id(each) in training for each in _local_envs(evaluation.eval_env))
+            if type(evaluation) is not EvalCallback and not shares_envs:
+                watched.append(evaluation)
+            for callback in filter(None, watched):
+                check = functools.partial(self._check, callback)
+                stack.callback(wrap(callback, {"_on_step": check}))
+
+    def _check(self, callback: BaseCallback, step: Method) -> Any:
+        """Call a callback's `_on_step`, and refuse what it changes by plain assignment."""
+        if isinstance(callback, EvalCallback) and callback.n_calls % max(callback.eval_freq, 1):
+            return step()  # Describing the environments at every step would be slow.
+        self._refuse_env_changes()  # by the evaluation whose child this is
+        model, is_child = self._model, self._envs is not None
+        settings, self._envs = _describe_model(model), _describe_envs(model.env)
+        outcome = step()
+        self._refuse_changes(settings, _describe_model(model))
+        self._refuse_env_changes()
+        if not is_child:
+            self._envs = None
+        return outcome
+
+    def _refuse_env_changes(self) -> None:
+        if self._envs:
+            self._refuse_changes(self._envs, _describe_envs(self._model.env))
+
+    def _refuse_changes(self, before: dict[str, Any], after: dict[str, Any]) -> None:
+        if changed := {name for name, _ in before.items() ^ after.items()}:
+            self._refused.append(f"changed {', '.join(sorted(changed))}")
 
 
 def _find(item: object, seen: set[int]) -> Iterator[BaseCallback]:
-    """In SB3's containers, and in users' own."""
+    """Yield the outermost callbacks to confine, from SB3's containers and from users' own."""
     if not isinstance(item, BaseCallback | list | tuple | dict) or id(item) in seen:
         return
     seen.add(id(item))
@@ -55,3 +197,25 @@ def _find(item: object, seen: set[int]) -> Iterator[BaseCallback]:
         item = {k: v for k, v in vars(item).items() if k not in ("parent", "locals", "globals")}
     for child in item.values() if isinstance(item, dict) else item:
         yield from _find(child, seen)
+
+
+def _local_envs(env: Any) -> list[Any]:
+    """Return the wrappers and environments that a `VecEnv` holds in this process."""
+    envs = env.unwrapped.envs if isinstance(env.unwrapped, DummyVecEnv) else []
+    return [each for inner in envs for each in layers(inner)]
+
+
+def _describe_model(model: Any) -> dict[str, object]:
+    return {"the model's env": id(model.env), **settings_of(model)}
+
+
+def _describe_envs(env: Any) -> dict[str, tuple[str, ...]]:
+    """Return short texts of the plain attributes of `_local_envs`, by class and name."""
+    texts: dict[str, tuple[str, ...]] = {}
+    for each in _local_envs(env):
+        for name, value in vars(each).items():
+            if isinstance(value, numbers.Real | str | list | tuple | dict | np.ndarray | None):
+                key = f"{type(each).__name__}.{name}"
+                text = repr(value) if isinstance(value, np.ndarray) else reprlib.repr(value)
+                texts[key] = (*texts.get(key, ()), text)
+    return texts

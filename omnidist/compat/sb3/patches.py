@@ -1,7 +1,7 @@
 """Changing the methods of one object, and never of its class."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 
@@ -16,6 +16,11 @@ def patch(item: object, attributes: dict[str, Any]) -> Callable[[], None]:
     change = _Patch(item, attributes)
     vars(item).update(attributes, __getstate__=change)
     return functools.partial(change.undo, vars(item))
+
+
+def wrap(item: object, wrappers: Mapping[str, Callable[..., Any]]) -> Callable[[], None]:
+    """Put these wrappers around `item`'s methods, by name, and return what undoes that."""
+    return patch(item, {name: wrapped(item, name, each) for name, each in wrappers.items()})
 
 
 class _Patch:

@@ -9,10 +9,13 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.running_mean_std import RunningMeanStd
-from stable_baselines3.common.vec_env import VecEnvWrapper, VecNormalize
 
+from omnidist.compat.sb3.envs import has_gymnasium_normalizers, normalizers
+from omnidist.compat.sb3.settings import require_equal
+from omnidist.exchange.call import Call
 from omnidist.ops.collectives import broadcast_object
-from omnidist.ops.moments import Spread
+from omnidist.ops.moments import NOTHING, Spread
+from omnidist.world import get_rank, world_size
 
 _WINDOWS = "ep_info_buffer", "ep_success_buffer"
 
@@ -59,55 +62,87 @@ class Episodes:
 
 
 class Statistics:
-    """Those of the model's `VecNormalize`, which stay SB3's own objects, and so pickle as ever."""
+    """Pools the statistics of the model's `VecNormalize`, which stay SB3's own objects.
+
+    Pooling takes rank 0's as they are, and adds the samples of the other ranks' rollouts. So what
+    callbacks load into them, or add by evaluating, counts once.
+    """
 
     def __init__(self, model: BaseAlgorithm):
-        """Collective. All ranks take rank 0's, so that loaded statistics count once."""
-        self._model = model
-        self._assign(broadcast_object({key: _read(each) for key, each in self._trackers()}))
+        """Give all ranks rank 0's statistics, so that loaded ones count once. Collective."""
+        self._model, self._rank = model, get_rank()
+        self.pool([broadcast_object({key: _read(each) for key, each in self._trackers()})])
 
-    def take_news(self) -> dict[object, tuple[Spread, bool]]:
-        """Those that have changed, with the pooled samples still in them; and whether replaced."""
-        news = {}
+    def leave_out(self, event: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a callback's event, without taking its changes for samples of this rank."""
+        if self._rank == 0:
+            return event(*args, **kwargs)
+        before = {key: Spread(each.count, each.mean, each.var) for key, each in self._trackers()}
+        try:
+            return event(*args, **kwargs)
+        finally:
+            for key, each in self._trackers():
+                then = before.get(key, NOTHING)
+                if each.count != then.samples or each.mean is not then.mean:
+                    self._set_aside[key], self._base[key] = self._samples(key, then), _read(each)
+
+    def take_news(self) -> dict[object, Spread]:
+        news = {key: _read(each) for key, each in self._trackers()}
+        return {key: self._samples(key, now) for key, now in news.items()} if self._rank else news
+
+    def pool(self, news: Sequence[dict[object, Spread]]) -> None:
+        self._base: dict[object, Spread] = {}  # the statistics from which new samples are counted
+        self._set_aside: dict[object, Spread] = {}  # new samples from before a callback's change
         for key, each in self._trackers():
-            before, known = self._pooled.get(key), self._known.get(key)
-            is_replaced = not before or each is not known or each.count < before.samples
-            if not before or is_replaced or each.count != before.samples:
-                news[key] = _read(each), is_replaced
-        return news
+            pooled = functools.reduce(Spread.merge, [part.get(key, NOTHING) for part in news])
+            each.count, each.mean, each.var = Spread.of(*pooled)
+            self._base[key] = pooled
 
-    def pool(self, news: Sequence[dict[object, tuple[Spread, bool]]]) -> None:
-        pooled = self._pooled.copy()
-        for key in {key for each in news for key in each}:
-            spreads, replaced = zip(*(each[key] for each in news if key in each), strict=True)
-            if any(replaced):  # by a callback; they count once
-                pooled[key] = spreads[replaced.index(True)]
-            else:
-                repeats = pooled[key]._replace(samples=(1 - len(spreads)) * pooled[key].samples)
-                total = functools.reduce(Spread.merge, [*spreads, repeats])
-                pooled[key] = total._replace(var=np.maximum(total.var, 0))
-        self._assign(pooled)
-
-    def _assign(self, pooled: dict[object, Spread]) -> None:
-        self._pooled, self._known = pooled, dict(self._trackers())
-        for key, each in self._known.items():
-            if spread := pooled.get(key):
-                each.count, each.mean, each.var = Spread.of(*spread)
+    def _samples(self, key: object, now: Spread) -> Spread:
+        """Return the samples of this rank's rollout, given the statistics that they led to."""
+        base, set_aside = self._base.get(key, NOTHING), self._set_aside.get(key, NOTHING)
+        if now.samples < base.samples + 0.5:  # Counts differ by whole samples, or by rounding.
+            return set_aside
+        added = now.merge(base._replace(samples=-base.samples))
+        return set_aside.merge(added._replace(var=np.maximum(added.var, 0)))
 
     def _trackers(self) -> Iterator[tuple[object, RunningMeanStd]]:
-        for depth, wrapper in enumerate(normalizers(self._model)):
+        for depth, wrapper in enumerate(normalizers(self._model.env)):
             yield depth, wrapper.ret_rms
             found = vars(wrapper).get("obs_rms", {})
             for key, each in found.items() if isinstance(found, dict) else [(None, found)]:
                 yield (depth, key), each
 
 
-def normalizers(model: BaseAlgorithm) -> Iterator[VecNormalize]:
-    env = model.env
-    while isinstance(env, VecEnvWrapper):
-        if isinstance(env, VecNormalize):
-            yield env
-        env = env.venv
+class WrapperStatistics:
+    """Pools the statistics of Gymnasium's normalising wrappers inside the environments, if any.
+
+    A lone process leaves each environment its own, as plain SB3 does.
+    """
+
+    def __init__(self, name: str, model: BaseAlgorithm):
+        """Give all environments the statistics of rank 0's first one. Collective."""
+        self._model, self._rank = model, get_rank()
+        self._is_needed = world_size() > 1 and has_gymnasium_normalizers(model.env)
+        with Call(name) as call:
+            shapes = self._find_trackers().shapes if self._is_needed else {}
+            require_equal(call, {f"the {kind} statistics' shape": shapes[kind] for kind in shapes})
+        if self._is_needed:
+            self.pool([broadcast_object(self._trackers.first())])
+
+    def take_news(self) -> Any:
+        return self._is_needed and self._find_trackers().news(with_pooled=self._rank == 0)
+
+    def pool(self, news: Sequence[Any]) -> None:
+        if self._is_needed:
+            self._trackers.pool(news)
+
+    def _find_trackers(self) -> Any:
+        from omnidist.rl.trackers import Trackers  # SB3 itself works with an older Gymnasium.
+
+        assert self._model.env is not None
+        self._trackers = Trackers(self._model.env.unwrapped)
+        return self._trackers
 
 
 def _read(tracker: RunningMeanStd) -> Spread:

@@ -12,9 +12,13 @@ from omnidist.errors import OmnidistError
 from omnidist.rl.checkpoint import drafts
 
 
+def is_file_name(path: object) -> bool:
+    return isinstance(path, str | os.PathLike) and Path(path).name not in ("", "..")
+
+
 def save_whole(save: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
     """SB3 is given a path, since it chooses the suffix, and a subclass may put files beside it."""
-    if not isinstance(path, str | os.PathLike) or Path(path).name in ("", ".."):
+    if not is_file_name(path):
         return save(path, *args, **kwargs)
     with tempfile.TemporaryDirectory(prefix="omnidist-") as folder:
         staged = Path(folder, Path(path).name)

@@ -1,20 +1,18 @@
 """What must hold before ranks train one SB3 model: an algorithm that can, and equal settings."""
 
-import contextlib
 import inspect
 import numbers
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import psutil
+import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 
+from omnidist.compat.sb3.envs import normalizers
 from omnidist.compat.sb3.networks import learned_state
-from omnidist.compat.sb3.pooling import normalizers
 from omnidist.errors import (
     DesyncError,
     MismatchError,
@@ -26,6 +24,8 @@ from omnidist.errors import (
 from omnidist.exchange.call import Call
 from omnidist.exchange.objects import gather_small
 from omnidist.ops.replicas import check_synced
+from omnidist.system.devices import gpu_identity
+from omnidist.world import get_device, node_rank
 
 _MAY_DIFFER = {"seed", "verbose"}
 _SCHEDULES = {"learning_rate", "clip_range", "clip_range_vf"}
@@ -40,7 +40,7 @@ def check_model(name: str, model: Any) -> None:
     with Call(name) as call:
         if not isinstance(model, BaseAlgorithm):
             raise TypeError(f"model must be a Stable-Baselines3 model, not {type(model).__name__}")
-        require_equal(call, _settings(model))
+        require_equal(call, settings_of(model))
     kinds = {kind.__name__ for kind in type(model).__mro__}
     reasons = [reason for kind, reason in _REFUSED.items() if kind in kinds]
     if not isinstance(model, OnPolicyAlgorithm | OffPolicyAlgorithm):
@@ -85,28 +85,28 @@ def require_equal(call: Call, settings: Mapping[str, object]) -> None:
         )
 
 
-def check_monitors() -> None:
-    """Collective. By the open files: a `SubprocVecEnv` cannot send its monitors' writers."""
+def check_gpus(model: BaseAlgorithm) -> None:
+    """Warn if nobody chose a GPU, so that a host's ranks share one of several. Collective."""
     with Call("distribute") as call:
-        paths = set()
-        this = psutil.Process()
-        for each in [this, *this.children(recursive=True)] if call.size > 1 else []:
-            with contextlib.suppress(psutil.Error):
-                paths |= {f.path for f in each.open_files() if f.path.endswith(Monitor.EXT)}
-        ranks = gather_small(call, paths)
-    for path in sorted(set().union(*ranks)) if call.rank == 0 else []:
-        if len(writers := [rank for rank, own in enumerate(ranks) if path in own]) > 1:
-            return warn_at_call_site(
-                f"{call.group.name_members(writers)} all write {short_path(path)}, and overwrite "
-                "each other's episodes. Give each environment a number of its own: "
-                "make_vec_env(..., monitor_dir=folder, start_index=get_rank() * n_envs)."
-            )
+        gpu = None
+        is_default = model.device == torch.device("cuda") and get_device().type != "cuda"
+        if is_default and torch.cuda.device_count() > 1:
+            gpu = gpu_identity(torch.device("cuda", torch.cuda.current_device()), "")
+        ranks = gather_small(call, (node_rank(), gpu))
+    gpus = [each for host, each in ranks if host == node_rank()]
+    if call.rank == 0 and gpu and len(gpus) > 1 and set(gpus) == {gpu}:
+        warn_at_call_site(
+            f"All {len(gpus)} ranks on this host share GPU {torch.cuda.current_device()}, though "
+            f'it has {torch.cuda.device_count()} GPUs. To spread them, pass device="cuda" to '
+            "fork(), launch() or init(), before the model is made."
+        )
 
 
-def _settings(model: BaseAlgorithm) -> dict[str, object]:
+def settings_of(model: BaseAlgorithm) -> dict[str, object]:
+    """Return the numbers that the model and its `VecNormalize` were given, by name."""
     found = {"the algorithm": type(model).__name__, "n_envs": getattr(model, "n_envs", None)}
     found |= _given("", model)
-    for depth, wrapper in enumerate(normalizers(model)):
+    for depth, wrapper in enumerate(normalizers(model.env)):
         found |= _given(f"{'the inner ' * bool(depth)}VecNormalize's ", wrapper)
     return found
 

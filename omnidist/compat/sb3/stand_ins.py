@@ -68,7 +68,11 @@ def with_pooled_advantages(
         mean, std = dist_statistics_scalar(own)
         count = ranks * own.numel()
         moments = mean, std * (count / max(count - 1, 1)) ** 0.5  # torch's is the sample's.
-        yield samples._replace(advantages=_marked(samples.advantages, moments, mask))
+        advantages = samples.advantages
+        if len(advantages) == 1:  # PPO would skip normalising, though the ranks have several.
+            advantages = (advantages - moments[0]) / (moments[1] + 1e-8)
+            moments = torch.zeros_like(mean), torch.ones_like(std)
+        yield samples._replace(advantages=_marked(advantages, moments, mask))
 
 
 def _marked(values: Tensor, moments: tuple[Tensor, Tensor], mask: Tensor | None) -> Advantages:

@@ -7,16 +7,21 @@ from typing import Any
 
 import numpy as np
 from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from omnidist.compat.sb3.callbacks import confined
+from omnidist.compat.sb3.callbacks import RankZeroCallbacks
+from omnidist.compat.sb3.envs import normalizers
+from omnidist.compat.sb3.monitors import separate_monitors
 from omnidist.compat.sb3.networks import learned_state
-from omnidist.compat.sb3.patches import patch, wrapped
-from omnidist.compat.sb3.pooling import Episodes, Statistics
-from omnidist.compat.sb3.saving import save_whole
-from omnidist.compat.sb3.settings import check_equal, check_model, check_monitors, require_equal
+from omnidist.compat.sb3.patches import patch, wrap, wrapped
+from omnidist.compat.sb3.pooling import Episodes, Statistics, WrapperStatistics
+from omnidist.compat.sb3.replay_files import save_buffer, take_own_buffer
+from omnidist.compat.sb3.saving import is_file_name, save_whole
+from omnidist.compat.sb3.settings import check_equal, check_gpus, check_model, require_equal
 from omnidist.compat.sb3.stand_ins import SharedLimit, with_pooled_advantages
+from omnidist.errors import MismatchError, OmnidistError
 from omnidist.exchange.call import Call
 from omnidist.exchange.objects import open_parcel, share
 from omnidist.ops.backward import Replica, replicate
@@ -41,10 +46,10 @@ _COUNTERS = (
 class Trainer:
     def __init__(self, model: Any):
         """Collective."""
-        check_model("distribute", model)
-        check_monitors()
-        self._model, self._group = model, get_group()
-        self._episodes, self._statistics = Episodes(model), Statistics(model)
+        self._model, self._group, self._episodes = model, get_group(), Episodes(model)
+        self._prepare("distribute")
+        check_gpus(model)
+        self._installed: dict[str, Any] = {}
         self._uninstall: Callable[[], None] = lambda: None
         # The rest belongs to the present `learn`.
         self._until_done: contextlib.ExitStack | None = None
@@ -52,11 +57,12 @@ class Trainer:
         self._with_buffers: list[Module] = []
         self._is_checked = False
         self._all_go_on: bool | None = None  # after this rollout; None until the ranks have met
+        self._mismatch: MismatchError | None = None  # in this rollout
 
     def install(self) -> None:
         """Collective."""
         model = self._model
-        self._follow_rank_0()
+        take_own_buffer(model, self._group.rank)
         if earlier := vars(model).get(_OWN):
             earlier._uninstall()
         elif self._group.rank:
@@ -71,7 +77,8 @@ class Trainer:
             "set_env": self._set_env,
             "set_random_seed": self._set_random_seed,
             "save": save_whole,
-            "save_replay_buffer": save_whole,
+            "save_replay_buffer": self._save_replay_buffer,
+            "load_replay_buffer": self._load_replay_buffer,
             "_excluded_save_params": lambda excluded: [*excluded(), *added, "__getstate__"],
         }
         added: dict[str, Any] = {_OWN: self}
@@ -80,7 +87,19 @@ class Trainer:
             for name, wrapper in wrappers.items()
             if hasattr(model, name)
         }
-        self._uninstall = patch(model, added)
+        self._installed, self._uninstall = added, patch(model, added)
+
+    def _prepare(self, name: str) -> None:
+        """Check the ranks and make them equal, as the call `name` starts. Collective."""
+        model = self._model
+        check_model(name, model)
+        self._statistics = Statistics(model)
+        self._wrapper_statistics = WrapperStatistics(name, model)
+        self._callbacks = RankZeroCallbacks(model, self._paused)
+        self._follow_rank_0()
+        for wrapper in normalizers(model.env):
+            if "save" not in vars(wrapper):
+                wrap(wrapper, {"save": _save_statistics})
 
     def _together(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
         """The frame of `learn`, or of a part called without it. The ranks start and end equal."""
@@ -88,14 +107,13 @@ class Trainer:
             return method(*args, **kwargs)
         model = self._model
         with self._group, contextlib.ExitStack() as stack:
-            check_model("learn", model)
-            self._statistics = Statistics(model)
-            self._follow_rank_0()
+            self._prepare("learn")
             if self._group.rank:
                 model.set_logger(Logger(None, []))
             self._until_done, self._is_checked = stack, False
             stack.callback(self._finish)
             outcome = method(*args, **kwargs)
+            self._share_effects()
             check_equal(model, "learn")
             return outcome
 
@@ -127,14 +145,48 @@ class Trainer:
             steps = model._total_timesteps - model.num_timesteps
             require_equal(call, {"total_timesteps": steps, "num_timesteps": model.num_timesteps})
         model.logger.dir = broadcast_object(model.logger.dir)
-        stack.enter_context(confined(callback, self._paused))
-        root = init(callback, progress_bar and self._group.rank == 0)
-        end = wrapped(root, "on_rollout_end", self._on_rollout_end)
-        stack.callback(patch(root, {"on_rollout_end": end}))
+        stack.enter_context(self._callbacks.confine(callback))
+        if self._group.size > 1:
+            separate_monitors([model.env, *(each.eval_env for each in self._callbacks.evaluations)])
+        root = self._tell(init, callback, progress_bar and self._group.rank == 0)
+        events: dict[str, Method] = {
+            "on_training_start": self._on_training_start,
+            "on_rollout_start": self._tell,
+            "on_step": self._on_step,
+            "on_rollout_end": self._on_rollout_end,
+        }
+        stack.callback(wrap(root, events))
         return root
 
+    def _tell(self, event: Method, /, *args: Any, **kwargs: Any) -> Any:
+        """Pass an event to the callbacks, and refuse to go on if the model's loops are replaced."""
+        outcome = self._statistics.leave_out(event, *args, **kwargs)
+        for name in ("train", "collect_rollouts") if self._group.size > 1 else ():
+            if vars(self._model).get(name) is not self._installed[name]:
+                raise OmnidistError(
+                    f"model.{name} was replaced after distribute(), by a callback or by the "
+                    "script, so the ranks would not train one model. Override it in a subclass, "
+                    "or replace it before distribute()."
+                )
+        return outcome
+
+    def _on_training_start(self, event: Method, /, *args: Any, **kwargs: Any) -> None:
+        self._tell(event, *args, **kwargs)
+        self._share_effects()
+
+    def _share_effects(self) -> None:
+        self._callbacks.apply(broadcast_object(self._callbacks.take_effects(with_history=True)))
+
+    def _on_step(self, event: Method) -> Any:
+        try:
+            return self._statistics.leave_out(event)
+        except MismatchError as error:
+            # A callback's collective may have met a rank that has stopped; `_pool` finds out.
+            self._mismatch = error
+            return False
+
     def _collect_rollouts(self, collect: Method, /, *args: Any, **kwargs: Any) -> Any:
-        self._all_go_on = None
+        self._all_go_on = self._mismatch = None
         outcome = collect(*args, **kwargs)  # a bool, or off policy a named tuple
         if self._all_go_on is None:
             self._pool(bool(getattr(outcome, "continue_training", outcome)))
@@ -146,16 +198,24 @@ class Trainer:
         """A rank that stops skips this event. So must all, or a collective in it would not pair."""
         self._pool(goes_on=True)
         if self._all_go_on:
-            tell_callbacks()
+            self._tell(tell_callbacks)
 
     def _pool(self, goes_on: bool) -> None:
-        with Call("collect_rollouts") as call:
-            own = goes_on, self._episodes.take_news(), self._statistics.take_news()
-            parcels = share(call, own, keeps_copy=True)
-        wishes, episodes, statistics = zip(*map(open_parcel, parcels), strict=True)
-        self._episodes.pool(episodes)
-        self._statistics.pool(statistics)
+        """Share what the ranks have learnt in a rollout, and whether any has stopped."""
+        parts: list[Any] = [self._episodes, self._statistics, self._wrapper_statistics]
+        news = [part.take_news() for part in parts]
+        own = goes_on or bool(self._mismatch), self._callbacks.take_effects(), *news
+        try:
+            ranks = _gather(own)
+        except MismatchError as error:  # The ranks that were in a callback's collective come now.
+            self._mismatch, ranks = error, _gather(own)
+        wishes, effects, *all_news = zip(*ranks, strict=True)
+        for part, each in zip(parts, all_news, strict=True):
+            part.pool(each)
         self._all_go_on = all(wishes)
+        if self._mismatch and self._all_go_on:
+            raise self._mismatch
+        self._callbacks.apply(effects[0])
         if not self._all_go_on:
             self._follow_rank_0()  # The ranks stopped at different steps.
 
@@ -168,8 +228,7 @@ class Trainer:
                 stack.callback(patch(model, {"verbose": 0}))
             if getattr(model, "normalize_advantage", False):
                 pooled = functools.partial(with_pooled_advantages, size)
-                get = wrapped(model.rollout_buffer, "get", pooled)
-                stack.callback(patch(model.rollout_buffer, {"get": get}))
+                stack.callback(wrap(model.rollout_buffer, {"get": pooled}))
             if getattr(model, "target_kl", None) is not None:
                 model.target_kl = SharedLimit(model.target_kl)
                 stack.callback(self._restore_target_kl)
@@ -195,6 +254,19 @@ class Trainer:
         own = {name: vars(model)[name] for name in _COUNTERS if name in vars(model)}
         vars(model).update(broadcast_object(own))
 
+    def _save_replay_buffer(self, save: Method, path: Any, *args: Any, **kwargs: Any) -> None:
+        model = self._model
+        is_standard = type(model).save_replay_buffer is OffPolicyAlgorithm.save_replay_buffer
+        if not (is_standard and is_file_name(path) and self._group.size > 1):
+            return save_whole(save, path, *args, **kwargs)
+        self._callbacks.record("save_replay_buffer", path)
+        save_buffer(save, model.replay_buffer, self._group.rank, path)
+
+    def _load_replay_buffer(self, load: Method, path: Any, *args: Any, **kwargs: Any) -> None:
+        load(path, *args, **kwargs)
+        name = path if is_file_name(path) else None
+        take_own_buffer(self._model, self._group.rank, name, *args, **kwargs)
+
     def _set_env(self, set_env: Method, /, *args: Any, **kwargs: Any) -> None:
         set_env(*args, **kwargs)
         if self._group.rank:
@@ -212,3 +284,13 @@ class Trainer:
         self._model.action_space.seed(own)
         if self._model.env is not None:
             self._model.env.seed(own)
+
+
+def _gather(own: object) -> list[Any]:
+    with Call("collect_rollouts") as call:
+        parcels = share(call, own, keeps_copy=True)
+    return list(map(open_parcel, parcels))
+
+
+def _save_statistics(save: Method, save_path: Any) -> None:
+    save_whole(save, save_path)

@@ -1,0 +1,92 @@
+"""Saving and loading replay buffers so that none is lost when all ranks give the same name.
+
+Saving is local, so a rank cannot ask which name the others use. Instead a saved buffer carries a
+label with its rank. Of the ranks that save under one name the lowest gets it, and each other
+rank's file lies beside it, as `buffer.rank1.pkl`.
+"""
+
+import contextlib
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from omnidist.compat.sb3.saving import save_whole
+from omnidist.errors import warn_at_call_site
+
+_LABEL = "_saved_as"  # As the buffer's last attribute, it lies at the end of the pickle.
+_LABEL_PATTERN = rb"replay buffer of rank (\d+) in (.*)"
+_TAIL_BYTES = 8192
+_LOCK_SECONDS = 10  # A rank that holds the lock for longer has died.
+
+
+def save_buffer(save: Callable[..., None], buffer: Any, rank: int, path: Any) -> None:
+    """Call `save_replay_buffer`, without replacing a file of another rank."""
+    path = _resolve(path)
+    vars(buffer)[_LABEL] = os.fsencode(f"replay buffer of rank {rank} in {path}")
+    try:
+        save_whole(save, _of_rank(path, rank))
+    finally:
+        del vars(buffer)[_LABEL]
+    with _locked(path):
+        owner = _rank_in_file(path)
+        if owner is None or rank <= owner:
+            if owner is not None and owner != rank and not _of_rank(path, owner).exists():
+                path.replace(_of_rank(path, owner))
+            _of_rank(path, rank).replace(path)
+
+
+def take_own_buffer(model: Any, rank: int, path: Any = None, *args: Any, **kwargs: Any) -> None:
+    """If `model` has loaded another rank's buffer from `path`, load this rank's from beside it.
+
+    Without `path`, look where the buffer was saved. The other arguments are `load_replay_buffer`'s.
+    """
+    label = getattr(getattr(model, "replay_buffer", None), "__dict__", {}).pop(_LABEL, b"")
+    if not (match := re.match(_LABEL_PATTERN, label)) or int(match[1]) == rank:
+        return
+    own = _of_rank(_resolve(path or os.fsdecode(match[2])), rank)
+    if own.exists():
+        type(model).load_replay_buffer(model, own, *args, **kwargs)
+        vars(model.replay_buffer).pop(_LABEL, None)
+    else:
+        warn_at_call_site(
+            f"rank {rank} goes on with a copy of rank {int(match[1])}'s replay buffer, since there "
+            f"is no {own}. If the files have moved, call load_replay_buffer after distribute."
+        )
+
+
+def _resolve(path: str | os.PathLike[str]) -> Path:
+    """Return the file that SB3 would write for `path`."""
+    path = Path(path)
+    return (path if path.suffix else path.with_suffix(".pkl")).resolve()
+
+
+def _of_rank(path: Path, rank: int) -> Path:
+    return path.with_suffix(f".rank{rank}{path.suffix or '.pkl'}")
+
+
+def _rank_in_file(path: Path) -> int | None:
+    """Read the label without loading the buffer, which may have gigabytes."""
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        file.seek(max(path.stat().st_size - _TAIL_BYTES, 0))
+        if match := re.search(_LABEL_PATTERN, file.read()):
+            return int(match[1])
+    return None
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """Exclude other ranks by making a folder, which unlike `flock` is atomic between hosts."""
+    lock, deadline = path.with_name(f".{path.name}.lock"), time.monotonic() + _LOCK_SECONDS
+    while time.monotonic() < deadline:
+        with contextlib.suppress(FileExistsError):
+            lock.mkdir()
+            break
+        time.sleep(0.01)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            lock.rmdir()
