@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from omnidist.compat.mpi.basics import ERR_COUNT, IN_PLACE, MPIError
-from omnidist.compat.mpi.datatypes import BY_CODE, DATATYPES, Datatype, as_datatype
-from omnidist.compat.mpi.memory import find_memory
+from omnidist.compat.mpi.datatypes import BY_CODE, BYTE, DATATYPES, Datatype, as_datatype
+from omnidist.compat.mpi.memory import OPAQUE, find_memory
 from omnidist.compat.mpi.operations import MAX, MIN, PROD, SUM
 from omnidist.transport.base import Wire
 from omnidist.transport.shm import load_kernel
@@ -48,6 +48,9 @@ class Buffer:
             raise TypeError("this rank must give a buffer here, not None")
         self._memory = find_memory(given, writable)
         self._counts, self._displacements = counts, displacements
+        # mpi4py takes such a tensor as bytes, which only a user's operation can reduce.
+        self.is_opaque = self._memory.code == OPAQUE and (datatype is None or datatype is BYTE)
+        datatype = BYTE if self.is_opaque else datatype
         self.datatype = as_datatype(self._memory.code if datatype is None else datatype)
 
     def one(self) -> Span:
@@ -92,7 +95,7 @@ class Buffer:
     def check_elements(self) -> None:
         """For a reduction, where MPI would compute on garbage. Raw bytes may hold anything."""
         own, declared = BY_CODE.get(self._memory.code), self.datatype._dtype
-        if self._memory.code.startswith("T{") or (own and own.extent == 1):
+        if self._memory.code.startswith("T{") or self.is_opaque or (own and own.extent == 1):
             return
         if not own or _component(own._dtype) != _component(declared):
             holds = own._dtype if own else f"elements of the format {self._memory.code!r}"

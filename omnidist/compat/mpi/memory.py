@@ -12,6 +12,8 @@ import torch
 
 from omnidist.transport.spans import Span, span_of
 
+OPAQUE = "opaque"  # the code of a tensor's type that MPI lacks, such as bfloat16
+
 _DLPACK_CPU, _DLPACK_PINNED = 1, 3
 # By kind and lanes. A complex long double has too many bits for one lane.
 _DLPACK_KINDS = {(0, 1): "i", (1, 1): "u", (2, 1): "f", (2, 2): "c", (5, 1): "c", (6, 1): "b"}
@@ -78,7 +80,8 @@ def _from_dlpack(given: Any) -> Memory:
     tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
     shape, unit = tensor.shape[: tensor.ndim], tensor.bits * tensor.lanes // 8
     length = _length(shape, tensor.strides and tensor.strides[: tensor.ndim], 1) * unit
-    code = f"{_DLPACK_KINDS.get((tensor.kind, tensor.lanes), '?')}{unit}"
+    kind = _DLPACK_KINDS.get((tensor.kind, tensor.lanes))
+    code = f"{kind}{unit}" if kind else OPAQUE
     return Memory((tensor.data + tensor.offset, length), code, (capsule, given))
 
 

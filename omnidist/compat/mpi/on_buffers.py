@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from omnidist.compat.mpi.basics import ERR_OP, MPIError
 from omnidist.compat.mpi.buffers import WIRES, Buffer, is_in_place
 from omnidist.compat.mpi.context import Context
 from omnidist.compat.mpi.dealing import (
@@ -130,6 +131,8 @@ def _plan_reduction(
     target = Buffer(recvbuf, True) if route.rank in route.receivers else None
     source = target if target and is_in_place(sendbuf) else Buffer(sendbuf, False)
     held += source, target
+    if source.is_opaque and not op._function:
+        raise MPIError(ERR_OP, "MPI cannot reduce bfloat16 or float8. Convert it with float().")
     values, results = _elements(source), _elements(target or source)
     if (values.dtype, values.size) != (results.dtype, results.size):
         raise ValueError(
