@@ -44,6 +44,8 @@ _WITH_VALUE = "n", "np", "x", "bind-to", "H", "host", "hosts"
 _UNITS = "none", "core", "hwthread", "socket", "package", "numa", "board", "l2cache", "l3cache"
 # The OMP_NUM_THREADS that we chose, which unlike a user's own is shared out again by an inner job.
 _THREADS_VARIABLE = "_OMNIDIST_THREADS"
+# In place of the MPI library that the real mpi4py is to load, so that its error shows this text.
+_NO_LIBRARY = "(under omnidist's mpirun a script must add to PYTHONPATH, and not replace it)"
 
 
 @dataclass
@@ -184,6 +186,8 @@ def _environment(options: Options) -> dict[str, str]:
     for name, default in ("PATH", os.defpath), ("PYTHONPATH", ""):
         others = given.get(name, default)
         env[name] = os.pathsep.join(filter(None, [str(SHIM), others]))
+    if options.size > 1:  # With the real mpi4py, each rank would believe that it is the only one.
+        env["MPI4PY_LIBMPI"] = _NO_LIBRARY
     # A lone Python script may be a sweep, whose trials are not to speak for it.
     is_lone_script = options.size == 1 and _is_python(options.command) and os.name == "posix"
     env[LEADER_VARIABLE] = "1" * is_lone_script

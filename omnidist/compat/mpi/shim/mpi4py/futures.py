@@ -1,3 +1,3 @@
 from omnidist.compat.mpi.basics import lacking
 
-raise ImportError(lacking(__name__), name=__name__)
+raise ImportError(lacking("mpi4py.futures"), name=__name__)
