@@ -1,7 +1,7 @@
 """Programs that must see the same under mpi4py on MPICH and under the stand-in.
 
-Each is given the `MPI` module, and yields what it sees. None depends on timing, or on whether a
-send waits. As a script, this runs them under the real mpi4py; so it must not import torch.
+Each is given the `MPI` module, and yields what it sees. No result depends on timing.
+As a script, this runs them under the real mpi4py; so it must not import torch.
 """
 
 import array
@@ -10,10 +10,12 @@ import ctypes
 import inspect
 import itertools
 import operator
+import os
 import pickle
 import random
 import socket
 import sys
+import time
 import traceback
 import zlib
 from functools import partial
@@ -161,6 +163,22 @@ def as_tensor(data):
     """To mpi4py a tensor is one more DLPack object."""
     torch = sys.modules.get("torch")
     return torch.from_numpy(data) if torch else DLPackOnly(data)
+
+
+def as_narrow_floats(data, name, dlpack_kind):
+    """A tensor of a type that NumPy lacks, over the memory of these integers."""
+    if torch := sys.modules.get("torch"):
+        return torch.from_numpy(data).view(getattr(torch, name))
+
+    def export(stream=None):
+        prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        pointer = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))
+        tensor = pointer(capsule := data.__dlpack__(), b"dltensor")
+        ctypes.c_uint8.from_address(tensor + 20).value = dlpack_kind  # after data, device and ndim
+        return capsule
+
+    (given := DLPackOnly(data)).__dlpack__ = export
+    return given
 
 
 # ---- Objects ----
@@ -346,6 +364,25 @@ def kinds_of_buffer(MPI):
     comm.Bcast([as_bytes := ramp(3, rank), MPI.FLOAT])
     comm.Bcast(data := bytearray(2) if rank else b"ab")
     yield askew, as_bytes, data
+
+
+@program
+def tensors_of_a_type_that_mpi_lacks_are_bytes(MPI):
+    comm, rank, size = world(MPI)
+    form = partial(as_narrow_floats, name="bfloat16", dlpack_kind=4)
+    comm.Bcast(form(whole := ramp(4, rank, "h")), size - 1)
+    comm.Bcast([form(part := ramp(4, rank, "h")), 2], size - 1)
+    comm.Allgather(form(ramp(2, rank, "h")), form(each := blank(2 * size, "h")))
+    pass_on(comm, form(ramp(3, rank, "h")), form(passed := blank(4, "h")), status := MPI.Status())
+    yield whole, part, each, passed, status.count
+
+    def add(x, y, datatype):
+        assert datatype == MPI.BYTE
+        np.frombuffer(y, "h")[:] += np.frombuffer(x, "h")
+
+    comm.Allreduce(MPI.IN_PLACE, form(total := ramp(1, rank, "h")), MPI.Op.Create(add))
+    yield total, outcome(MPI, comm.Allreduce, MPI.IN_PLACE, form(total))
+    yield outcome(MPI, comm.Reduce, [form(total), MPI.BYTE], [form(blank(1, "h")), MPI.BYTE])
 
 
 @sweep
@@ -536,6 +573,30 @@ def every_send_with_every_receive(MPI):
     yield comm.sendrecv(sendobj=rank, dest=after, sendtag=3, source=before, recvtag=3)
     comm.Sendrecv(ramp(1, rank), dest=after, sendtag=2, recvbuf=room, recvtag=2, status=status)
     yield told(status)
+
+
+@program
+def a_large_send_waits_for_its_receive(MPI):
+    comm, rank, size = world(MPI)
+    if size == 1:
+        yield "A send to oneself never waits here."
+        return
+    after, before = ring(comm)
+    for length, start in itertools.product([7 * KIB, 8 * KIB, KIB * KIB], [comm.Isend, comm.isend]):
+        sent = start(ramp(length // 8, rank), after)
+        comm.Probe(before, status=(status := MPI.Status()))
+        yield length, sent.Test() if length >= 8 * KIB else sent.Wait(), comm.Barrier()
+        yield comm.Recv(bytearray(status.count), before), sent.Wait()
+    nothing = {"source": MPI.PROC_NULL, "recvbuf": bytearray(1)}
+    both_ways = partial(comm.Sendrecv, **nothing), partial(comm.sendrecv, source=MPI.PROC_NULL)
+    for send in comm.Send, comm.send, *both_ways:
+        if rank == 1:
+            send(blank(KIB), 0)
+            comm.send("has returned", 0, 1)
+        elif rank == 0:
+            comm.Probe(1, 0)
+            time.sleep(0.02)
+            yield comm.iprobe(1, 1), comm.Recv(bytearray(9 * KIB), 1, 0), comm.recv(None, 1, 1)
 
 
 @program
@@ -731,6 +792,21 @@ def groups(MPI):
             yield [use(comm.Create_group(group=group, tag=tag), rank) for tag in (0, 0, 5)]
             yield group.Incl([group.size - 1]).rank, group.Excl([]).rank
     yield use(comm.Create(everyone.Incl(range(rank % 2, size, 2))), rank), everyone.Free()
+
+
+@program
+def a_forked_child_has_its_parents_ranks(MPI):
+    backwards = MPI.COMM_WORLD.Split(0, -MPI.COMM_WORLD.rank)
+    reader, writer = os.pipe()
+    if not (child := os.fork()):
+        try:
+            comms = MPI.COMM_WORLD, backwards, MPI.COMM_SELF
+            os.write(writer, pickle.dumps([(each.Get_rank(), each.Get_size()) for each in comms]))
+        finally:
+            os._exit(0)
+    os.close(writer)
+    with open(reader, "rb") as pipe:
+        yield pickle.load(pipe), os.waitpid(child, 0)[1], backwards.Free()
 
 
 @program

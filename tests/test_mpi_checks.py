@@ -1,20 +1,26 @@
 """Where MPI hangs, crashes or gives garbage; and the stand-in beside omnidist's own calls."""
 
 import copy
+import os
 import pickle
 import re
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 import omnidist as od
+from jobs import free_port
 from mpi_programs import DLPackOnly, blank, ramp, ring
-from omnidist import DeadlockError, MismatchError, PeerLostError, get_rank
+from omnidist import CollectiveTimeout, DeadlockError, MismatchError, PeerLostError, get_rank
 from omnidist.compat import mpi
 from omnidist.compat.mpi import MPI
+from omnidist.system.clock import RunningTime
 from ranks import own
 from test_group_faults import error_of
 
@@ -126,9 +132,13 @@ class OnAGpu:
 def test_what_would_give_garbage_or_write_past_the_end_is_refused(pools, size):
     def run():
         data, room, reduce = ramp(6, 0), blank(6), WORLD.Allreduce
+        narrow = torch.from_numpy(room).view(torch.bfloat16)
         for kind, text, *call in [
             (TypeError, "declared as MPI.FLOAT", reduce, [data, MPI.FLOAT], [room, MPI.FLOAT]),
             (TypeError, "declared as MPI.LONG", reduce, MPI.IN_PLACE, [room, MPI.LONG]),
+            (TypeError, "as MPI.FLOAT16_T", reduce, MPI.IN_PLACE, [narrow, MPI.FLOAT16_T]),
+            (MPI.Exception, "cannot reduce bfloat16", reduce, MPI.IN_PLACE, narrow),
+            (MPI.Exception, "float8", reduce, MPI.IN_PLACE, narrow.view(torch.float8_e4m3fn)),
             (BufferError, "contiguous copy", reduce, data[::2], room[:3]),
             (BufferError, "contiguous copy", reduce, data[:3], torch.from_numpy(room)[::2]),
             (BufferError, "resolve_neg", WORLD.Bcast, torch.tensor([1j]).conj().imag),
@@ -171,8 +181,9 @@ def test_deadlocks_are_named(pools):
         assert WORLD.iprobe() and WORLD.recv() == "first"
         return error
 
-    def a_circle_of_synchronous_sends():
-        return error_of(DeadlockError, own(here, there), WORLD.ssend, 1, ring(WORLD)[0])
+    def a_circle_of_sends_that_wait():
+        send, value = own(WORLD.ssend, WORLD.send, WORLD.Send), own(1, blank(1024))
+        return error_of(DeadlockError, own(here, there), send, value, ring(WORLD)[0])
 
     def a_receive_and_a_barrier():
         return error_of(DeadlockError, own(here, there), own(WORLD.recv, WORLD.Barrier))
@@ -187,7 +198,7 @@ def test_deadlocks_are_named(pools):
 
     cases = [
         (pools(2, "shm"), two_receives, ["recv", "recv"]),
-        (pools(3, "shm"), a_circle_of_synchronous_sends, ["ssend"] * 3),
+        (pools(3, "shm"), a_circle_of_sends_that_wait, ["ssend", "send", "Send"]),
         (pools(2, "gloo"), a_receive_and_a_barrier, ["recv", "Barrier"]),
         (pools(3, "gloo"), requests, ["waitany", "Waitall", "Probe"]),
     ]
@@ -200,14 +211,15 @@ def test_deadlocks_are_named(pools):
             assert found == list(zip(calls, lines, strict=False)), error
 
 
-def test_a_finished_rank_fails_waits_but_neither_sends_nor_polls(pair):
+def test_a_finished_rank_fails_waits_but_neither_small_sends_nor_polls(pair):
     def run():
         if WORLD.Barrier() or WORLD.rank == 1:
             WORLD.send("last words", 0, 1)
             return od.shutdown()
         posted = WORLD.irecv(source=1, tag=2)
         assert "rank 1 has finished" in error_of(PeerLostError, WORLD.recv, None, 1, 3)
-        assert WORLD.send("dropped", 1) is None and WORLD.Isend(blank(500_000), 1).Wait()
+        assert WORLD.send("dropped", 1) is None and not WORLD.Isend(blank(500_000), 1).Test()
+        assert "rank 1 has finished" in error_of(PeerLostError, WORLD.Send, blank(500_000), 1)
         assert posted.test() == (False, None) and not MPI.Request.Testall([posted])
         assert MPI.Request.Testsome([posted]) == [] and not WORLD.iprobe(1, 3)
         for wait in posted.wait, partial(WORLD.Probe, tag=3), partial(WORLD.ssend, 1, 1):
@@ -217,7 +229,90 @@ def test_a_finished_rank_fails_waits_but_neither_sends_nor_polls(pair):
     assert pair.run(run) == ["last words", None]
 
 
-def no_send_waits_and_irecv_has_no_limit():
+@pytest.mark.parametrize("length", [8000, 1 << 20])
+def test_a_sender_cannot_run_far_ahead_of_its_receiver(pair, length):
+    most = (64 << 20) // length if length < 8192 else 0
+
+    def run():
+        data, received = np.zeros(length // 8, "q"), []
+        for receive in WORLD.Recv, lambda data: WORLD.Irecv(data).Wait(), WORLD.Recv:
+            if WORLD.rank == 1:
+                while (request := WORLD.Isend(data, 0)).Test() and data[0] <= most:
+                    data[0] += 1
+            count = WORLD.bcast(data[0], 1)
+            for _ in range(count + 1) if WORLD.rank == 0 else ():
+                receive(data)
+            assert data[0] == count and (WORLD.rank == 0 or request.Wait())
+            received.append(count)
+            data[0] = WORLD.allreduce(0)
+        return received
+
+    for count in pair.run(run)[0]:  # Either kind of receive makes room again.
+        assert most // 4 <= count <= most
+
+
+def test_there_is_no_deadline_unless_the_user_sets_one(pools):
+    def idle(comm, call, *arguments):
+        """Rank 1 waits for what is, by its clock, more than a day."""
+        time.sleep(own(0.4, 0))
+        with mock.patch.object(RunningTime, "seconds", lambda _: 100_000.0):
+            return getattr(comm, call)(*arguments)
+
+    def unset():
+        for comm in WORLD, WORLD.Dup():
+            assert idle(comm, *own(("send", "task", 1), ("recv",))) == own(None, "task")
+        return idle(WORLD, "bcast", WORLD.rank), idle(comm, "bcast", WORLD.rank)
+
+    def set_by(variables, **options):
+        od.shutdown()
+        with mock.patch.dict(os.environ, variables):
+            od.init(**options)
+        if WORLD.Barrier() or WORLD.rank == 1:
+            assert "OMNIDIST_TIMEOUT" in error_of(CollectiveTimeout, idle, WORLD, "recv")
+        WORLD.Barrier()
+
+    pool = pools(2, "shm")
+    assert pool.run(unset) == [(0, 0)] * 2
+    pool.run(set_by, {"OMNIDIST_TIMEOUT": "10800"})
+    pool.run(set_by, {}, timeout=5000)
+
+
+def test_a_poll_raises_if_it_is_for_a_rank_that_has_failed(jobs):
+    """As under srun, nothing else ends the job."""
+    script = """
+        from omnidist.compat.mpi import MPI
+        comm = MPI.COMM_WORLD
+        comm.Barrier()
+        if comm.rank == 1:
+            raise KeyError("lost")
+        own, posted = comm.irecv(source=0), comm.irecv(source=1)
+        for poll in comm.iprobe, posted.Test, lambda: MPI.Request.Testsome([own, posted]):
+            try:
+                while not poll():
+                    time.sleep(0.01)
+            except PeerLostError as error:
+                report(str(error).partition(",")[0])
+        report([own.Test(), comm.iprobe(0)])
+    """
+    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    command = [sys.executable, jobs.write(script)]
+    ranks = [jobs.start(command, job | {"RANK": rank}) for rank in "01"]
+    assert ranks[1].finish().status == 1
+    assert ranks[0].finish().succeeded() == [
+        *["rank 1 has failed with KeyError"] * 3,
+        [False, False],
+    ]
+
+
+def a_cancelled_send_still_arrives():
+    request = WORLD.Isend(ramp(5000, 1), 1 - WORLD.rank)
+    request.Cancel()
+    assert request.Wait(status := MPI.Status()) and not status.cancelled
+    WORLD.Recv(room := blank(5000))
+    assert (room == ramp(5000, 1)).all()
+
+
+def no_isend_waits_and_irecv_has_no_limit():
     if WORLD.rank == 0:
         data = np.ones(1_000_000)
         sent = [WORLD.Isend(data, 1, 1) for _ in range(10)]
@@ -325,7 +420,8 @@ ON_TWO_RANKS = [
     overlapping_buffers_give_what_separate_ones_would,
     a_subclass_stays_one,
     receives_are_matched_in_any_order_of_tags,
-    no_send_waits_and_irecv_has_no_limit,
+    a_cancelled_send_still_arrives,
+    no_isend_waits_and_irecv_has_no_limit,
     it_ignores_the_current_group,
     messages_never_cross,
     receives_make_progress_in_omnidists_waits,

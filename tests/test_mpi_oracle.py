@@ -128,7 +128,11 @@ def test_without_the_kernel_the_programs_see_the_same_and_finalize_ends_mpi(jobs
         with open(str(get_rank()), "wb") as file:
             pickle.dump(run_all(MPI, with_sweeps=False), file)
         comm, copy = MPI.COMM_WORLD, MPI.COMM_WORLD.Dup()
+        if comm.rank == 1:
+            time.sleep(0.3)
+            open("late", "w").close()
         MPI.Finalize()
+        assert os.path.exists("late"), "Finalize waits for all ranks, as in MPICH"
         calls = comm.Barrier, copy.Barrier, comm.iprobe, MPI.Finalize
         errors = {outcome(MPI, call)[:2] for call in calls}
         report([MPI.Is_initialized(), MPI.Is_finalized(), *errors, dist_sum(1).item()])

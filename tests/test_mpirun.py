@@ -112,7 +112,7 @@ def test_what_the_ranks_see(jobs):
         import multiprocessing
         atexit.register(lambda: __name__ == "__main__" and report(comm.allreduce(1)))
         if __name__ == "__main__" and os.environ["PMI_RANK"] == "1":  # It comes before its rank.
-            code = "from mpi4py import MPI; assert MPI.COMM_WORLD.allreduce(1) == 1"
+            code = "from mpi4py import MPI; assert MPI.COMM_WORLD.rank == 1"
             with multiprocessing.get_context("fork").Pool(1) as pool:
                 pool.apply(exec, [code])
         import mpi4py.rc
@@ -121,7 +121,11 @@ def test_what_the_ranks_see(jobs):
         comm = MPI.COMM_WORLD
 
         def where():
-            return [comm.rank, comm.size, comm.allreduce(5)]
+            try:
+                total = comm.allreduce(5)
+            except RuntimeError as error:
+                total = str(error).partition(",")[0]
+            return [comm.rank, comm.size, total, MPI.COMM_SELF.allreduce(3)]
 
         def error_of(code):
             try:
@@ -137,7 +141,7 @@ def test_what_the_ranks_see(jobs):
             assert MPI is mpi4py.MPI is sys.modules["mpi4py.MPI"] is omnidist.compat.mpi.MPI
             assert mpi4py.rc is omnidist.compat.mpi.rc and mpi4py.__version__.startswith("4.")
             assert _which_mpi4py() == "omnidist's stand-in"
-            for code in "import mpi4py.futures", "from mpi4py.util import pkl5":
+            for code in "import mpi4py.typing", "from mpi4py.util import pkl5":
                 assert error_of(code) == ("ImportError", True)
             assert error_of("mpi4py.get_config") == ("AttributeError", True)
 
@@ -152,6 +156,15 @@ def test_what_the_ranks_see(jobs):
             comm.barrier()
             with multiprocessing.get_context(["fork", "spawn"][comm.rank]).Pool(1) as pool:
                 report(pool.apply(where))
+            if comm.rank == 1:  # as Baselines starts its environments
+                hidden = {name: os.environ.pop(name) for name in ("PMI_RANK", "PMI_SIZE")}
+                with multiprocessing.get_context("spawn").Pool(1) as pool:
+                    os.environ.update(hidden)
+                    report(pool.apply(where))
+                if not os.fork():
+                    report(where())
+                    os._exit(0)
+                os.wait()
             if comm.rank == 0:
                 code = "from train import *; print(where())"
                 report(json.loads(subprocess.check_output([sys.executable, "-c", code])))
@@ -167,11 +180,37 @@ def test_what_the_ranks_see(jobs):
     with open(jobs.folder / "input") as stdin:
         command = [*MPIRUN, "-np", 2, "sh", "run.sh", "-n", "3"]
         result = jobs.start(command, {"PYTHON": PYTHON}, stdin=stdin).finish()
-    alone = [0, 1, 5]
+    alone = [0, 1, 5, 3]
+    children = [[rank, 2, f"This process is a child of rank {rank}", 3] for rank in (0, 1)]
     assert result.succeeded() == [
-        *[alone, alone, "for rank 0", [[0, 2, 10], ["-n", "3"]], 2],
-        *["", alone, [[1, 2, 10], ["-n", "3"]], 2],
+        *[children[0], alone, "for rank 0", [[0, 2, 10, 3], ["-n", "3"]], 2],
+        *["", children[1], alone, children[1], [[1, 2, 10, 3], ["-n", "3"]], 2],
     ]
+
+
+@pytest.mark.parametrize("module", ["mpi4py.futures", "mpi4py.bench"])
+def test_a_command_that_the_stand_in_lacks_says_so(mpirun, module):
+    result = mpirun(PYTHON, "-m", module, "helloworld")
+    assert result.status == 1 and f"stand-in for mpi4py has no {module}." in result.stderr
+
+
+def test_ranks_that_have_lost_the_stand_in_do_not_run_as_if_each_were_alone(mpirun):
+    pytest.importorskip("mpi4py")
+    result = mpirun("-n", 2, "env", "PYTHONPATH=.", PYTHON, "-c", "from mpi4py import MPI")
+    assert result.status == 1 and "must add to PYTHONPATH" in result.stderr
+
+
+def test_finalize_waits_for_a_rank_that_never_calls_it(jobs, mpirun):
+    script = """
+        from mpi4py import MPI
+        if MPI.COMM_WORLD.rank == 1:
+            time.sleep(0.3)
+            open("late", "w").close()
+        else:
+            MPI.Finalize()
+            report(os.path.exists("late"))
+    """
+    assert mpirun("-n", 2, PYTHON, write(jobs, script)).succeeded() == [True]
 
 
 def test_emcee_on_schwimmbads_pool(jobs, mpirun):
@@ -208,6 +247,7 @@ ENDINGS = """
         {}
     finally:
         print("finally")
+        MPI.Finalize()
 """
 
 

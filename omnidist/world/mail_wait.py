@@ -1,6 +1,7 @@
 """A wait for a letter that takes long. Unlike a collective, it leaves its group usable."""
 
 import itertools
+import math
 import threading
 from typing import NoReturn
 
@@ -73,6 +74,8 @@ class MailWait:
             self._warned = True
             if not self._is_spoken_for(wakers):
                 limit = f"It waits up to {settings.timeout:g} s (OMNIDIST_TIMEOUT)."
+                if settings.timeout == math.inf:
+                    limit = "It waits with no deadline; OMNIDIST_TIMEOUT sets one."
                 warn(f"{self._stall(wakers, waited)}\n{limit}")
 
     def raise_if_deadlocked(self) -> None:

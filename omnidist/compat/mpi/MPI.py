@@ -70,7 +70,7 @@ def Init() -> None:
 
 
 def Finalize() -> None:
-    """Local. Later calls of MPI's raise; omnidist's own still work."""
+    """Wait until every rank has called it or finished. Later calls of MPI's raise."""
     if _session.state.is_finalized:
         raise Exception(ERR_OTHER, "MPI.Finalize() was called twice")
     _session.finalize()

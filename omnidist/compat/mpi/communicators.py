@@ -34,7 +34,7 @@ from omnidist.compat.mpi.on_buffers import on_buffers
 from omnidist.compat.mpi.on_objects import for_objects, on_objects, reduce_objects
 from omnidist.compat.mpi.operations import SUM
 from omnidist.compat.mpi.requests import Request, is_over, request_for
-from omnidist.compat.mpi.session import check_current, join, place
+from omnidist.compat.mpi.session import check_current, check_not_a_child, join, place
 from omnidist.compat.mpi.status import Status
 from omnidist.errors import MismatchError, call_site, short_path
 from omnidist.launcher import witness
@@ -151,10 +151,10 @@ class Comm(Handle):
     # ---- Messages ----
 
     def send(self, obj: Any, dest: int, tag: int = 0) -> None:
-        send(_ready(self), obj, False, dest, tag, False)
+        is_over(send(_ready(self), obj, False, dest, tag, False), "send")
 
     def Send(self, buf: Any, dest: int, tag: int = 0) -> None:
-        send(_ready(self), buf, True, dest, tag, False)
+        is_over(send(_ready(self), buf, True, dest, tag, False), "Send")
 
     def ssend(self, obj: Any, dest: int, tag: int = 0) -> None:
         is_over(send(_ready(self), obj, False, dest, tag, True), "ssend")
@@ -207,8 +207,10 @@ class Comm(Handle):
         recvtag: int = ANY_TAG,
         status: Status | None = None,
     ) -> Any:
-        send(context := _ready(self), sendobj, False, dest, sendtag, False)
-        return receive(context, "sendrecv", OBJECT, source, recvtag, status)
+        sent = send(context := _ready(self), sendobj, False, dest, sendtag, False)
+        received = receive(context, "sendrecv", OBJECT, source, recvtag, status)
+        is_over(sent, "sendrecv")
+        return received
 
     def Sendrecv(
         self,
@@ -220,8 +222,9 @@ class Comm(Handle):
         recvtag: int = ANY_TAG,
         status: Status | None = None,
     ) -> None:
-        send(context := _ready(self), sendbuf, True, dest, sendtag, False)
+        sent = send(context := _ready(self), sendbuf, True, dest, sendtag, False)
         receive(context, "Sendrecv", recvbuf, source, recvtag, status)
+        is_over(sent, "Sendrecv")
 
     def Probe(
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
@@ -318,7 +321,8 @@ class Comm(Handle):
         """Asking does not join the job."""
         if self._constant in _PREDEFINED:
             return place() if self._constant == "COMM_WORLD" else (0, 1)
-        return _ready(self).rank, _ready(self).size
+        context = _ready(self) if self._context is _UNBOUND else self._context
+        return context.rank, context.size
 
     def _identity(self) -> object:
         return self._constant if self._constant in _PREDEFINED else self._context
@@ -346,6 +350,8 @@ def _ready(comm: Comm) -> Context:
         return context
     if comm._constant in _PREDEFINED:
         if context.session is not (session := join()):
+            if comm._constant == "COMM_WORLD":
+                check_not_a_child(session)
             comm._context = Context(session, *session.predefined[comm._constant])
     elif context is _UNBOUND:
         raise MPIError(ERR_COMM, "the communicator is COMM_NULL, or has been freed")

@@ -1,4 +1,4 @@
-"""MPI's messages as letters. The first part is the ticket of a synchronous send, or else empty."""
+"""MPI's messages as letters. The first part is the ticket of a send that waits, or else empty."""
 
 import operator
 from collections.abc import Sequence
@@ -26,11 +26,12 @@ from omnidist.transport.spans import array_at
 from omnidist.world.process import process
 
 _MAX_TAG = (1 << 31) - 1
+_EAGER_BYTES = 8 << 10  # From here on a send waits for its receive, as in MPICH.
 OBJECT = object()  # in place of a buffer
 
 
 class Transfer:
-    """What a request waits for. This one was over from the start, as a plain send is."""
+    """What a request waits for. This one was over from the start, as a small send is."""
 
     is_done = True
     is_cancelled = False
@@ -49,10 +50,27 @@ SENT, FROM_NOBODY = Transfer(), Transfer()
 FROM_NOBODY.envelope = PROC_NULL, ANY_TAG, 0
 
 
+class _Send(Transfer):
+    """A send that is done once a receive has matched its message."""
+
+    def __init__(self, session: Session, peer: int, is_synchronous: bool):
+        self.is_done, self.session, self.wakers = False, session, [peer]
+        self._is_synchronous = is_synchronous
+
+    def cancel(self) -> None:
+        """Stop waiting for the receive, unless that was asked for. The message has left already."""
+        if not self._is_synchronous:
+            self.is_done = True
+
+
 def send(
     context: Context, given: Any, is_buffer: bool, dest: Any, tag: Any, is_synchronous: bool
 ) -> Transfer:
-    """It copies the message, and never waits. If the receiver has left, that is dropped."""
+    """Copy the message, and return at once with what the caller must wait for.
+
+    A large message, and any beyond the receiver's backlog, is sent as a synchronous one is. So a
+    sender cannot run far ahead of its receiver.
+    """
     if is_dynamo_compiling():
         return disable(send)(context, given, is_buffer, dest, tag, is_synchronous)  # type: ignore[no-any-return]
     if type(tag) is not int or not 0 <= tag <= _MAX_TAG:
@@ -68,12 +86,14 @@ def send(
     else:
         spans = [(held := Buffer(given, False)).one()]  # type: ignore[assignment]  # noqa: F841
     process.local.thread  # noqa: B018 (Now this thread has used omnidist.)
-    session, peer, transfer, ticket = context.session, context.group.ranks[dest], SENT, b""
-    if is_synchronous:
-        transfer = session.receipts.awaited[number := next(session.tickets)] = Transfer()
-        transfer.is_done, transfer.session, transfer.wakers = False, session, [peer]
-        ticket = b"%d" % number
-    session.post.routes[peer].send(peer, context.box.number, tag, False, ticket, spans)
+    session, peer = context.session, context.group.ranks[dest]
+    route, box = session.post.routes[peer], context.box.number
+    is_eager = sum([length for _, length in spans]) < _EAGER_BYTES or dest == context.rank
+    if is_eager and not is_synchronous and route.send(peer, box, tag, True, b"", spans):
+        return SENT
+    ticket = next(session.tickets)
+    transfer = session.receipts.awaited[ticket] = _Send(session, peer, is_synchronous)
+    route.send(peer, box, tag, False, b"%d" % ticket, spans)
     return transfer
 
 
@@ -111,8 +131,7 @@ def probe(context: Context, call: str | None, source: Any, tag: Any, status: Sta
         with post.lock:
             return context.box.find(*key)
 
-    if not (letter := look()) and call:
-        letter = context.session.wait(call, look, _wakers(context, key))
+    letter = context.session.wait(call, look, _wakers(context, key))
     if letter and status is not None:
         status._set(*_envelope(context, letter))
     return bool(letter)
@@ -156,6 +175,8 @@ class _Receive(Transfer):
         except Exception as error:
             self._error = error
         self._end(context.session)
+        if route := context.session.post.routes.get(letter[1]):
+            route.credit(letter[1], letter[3])  # as `Post.take` does for a blocking receive
         letter[4].clear()  # The box remembers the letter.
 
     def result(self, unpickle: bool) -> Any:

@@ -132,8 +132,10 @@ def _done(requests: Requests, call: str | None) -> list[int]:
     """Of the active requests, those that are done. There must be an active one."""
     transfers = {at: each for at, request in enumerate(requests) if (each := request._transfer)}
     if pending := [each for each in transfers.values() if not each.is_done]:
-        wakers = {rank for each in pending for rank in each.wakers}
-        _progress(pending, call if len(pending) == len(transfers) else None, wakers)
+        if len(pending) == len(transfers):
+            _progress(pending, call, {rank for each in pending for rank in each.wakers})
+        else:
+            _progress(pending, None, ())
     return [at for at, each in transfers.items() if each.is_done]
 
 
@@ -147,7 +149,7 @@ def _progress(pending: Sequence[Transfer], call: str | None, wakers: Collection[
         session.post.sort()
         return any(map(_IS_DONE, pending)) or None
 
-    return bool(session.wait(call, look, wakers) if call else look())
+    return bool(session.wait(call, look, wakers))
 
 
 def _complete(request: Request, status: Status | None, unpickle: bool) -> Any:

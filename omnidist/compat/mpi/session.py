@@ -1,7 +1,9 @@
 """This process's MPI: the job that it has joined, and waiting for messages in it."""
 
 import itertools
+import math
 import os
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -14,7 +16,8 @@ from omnidist.compat.mpi.basics import (
     MPIError,
 )
 from omnidist.errors import OmnidistError, name_ranks
-from omnidist.system.settings import read_settings
+from omnidist.launcher.command import PYTHON_VARIABLE
+from omnidist.system.settings import Settings, read_settings
 from omnidist.transport.boxes import Box, Matcher, box_number
 from omnidist.transport.letters import Letter
 from omnidist.world.communicator import Communicator
@@ -29,10 +32,11 @@ from omnidist.world.process import process
 T = TypeVar("T")
 
 _QUICK_LOOKS = 4  # before a proper wait, which takes longer to set up than an answer to come
+_FINALIZED = "finalized"  # the kind of `Excuse` by which a rank says that it has called Finalize
 
 
 class Receipts(Box):
-    """A receipt is an empty letter whose tag is the ticket of a synchronous send."""
+    """A receipt is an empty letter whose tag is the ticket of a send that waits."""
 
     def __init__(self) -> None:
         super().__init__(box_number("MPI", "receipts"))
@@ -56,6 +60,10 @@ class Session:
     def __init__(self, world: World):
         self.world = world
         self.group = world.communicator
+        settings = self.group.settings
+        if settings.timeout == Settings.timeout and not settings.is_timeout_set:
+            # MPI has no deadline, and its programs leave ranks idle in `recv` or `bcast` for days.
+            self.group.settings = replace(settings, timeout=math.inf)
         self.mail = mail_of(self.group)
         self.post = self.mail.post
         self.receipts, self.tickets = self.post.open(Receipts()), itertools.count()
@@ -68,8 +76,18 @@ class Session:
             "COMM_SELF": (alone, self.post.open(Matcher(box_number(alone.id)))),
         }
 
-    def wait(self, call: str, attempt: Callable[[], T | None], wakers: Collection[int]) -> T:
-        """Until the `attempt` gives something. Only those ranks of the job can make it do so."""
+    def wait(
+        self, call: str | None, attempt: Callable[[], T | None], wakers: Collection[int]
+    ) -> T | None:
+        """Repeat the `attempt` until it gives something, which only the `wakers` can bring about.
+
+        Without the name of a `call`, try once. Even that raises if one of those ranks has failed,
+        since not every launcher would end a loop that polls.
+        """
+        if not call:
+            if (found := attempt()) is None and (absent := self.mail.absent(None)):
+                self.mail.raise_for_failures("a poll", absent, absent.keys() - wakers)
+            return found
         bell = self.post.bell
         for _ in range(_QUICK_LOOKS):
             rung = bell.rung()
@@ -80,7 +98,22 @@ class Session:
         whom = None if len(others) > 1 else next(iter(others), self.post.rank)
         judge = partial(self._judge, call, others, self.post.rank in wakers)
         excused = partial(set(range(self.group.size)).difference, others) if whom is None else tuple
-        return self.mail.wait(call, attempt, whom, judge, None, excused)  # type: ignore[return-value]
+        return self.mail.wait(call, attempt, whom, judge, None, excused)
+
+    def wait_for_all_to_finalize(self) -> None:
+        """Wait until every other rank has called this too, or has finished without doing so."""
+        self.mail.watch.excuse(_FINALIZED, Cause("", ""))
+        finalized: set[int] = set()
+
+        def is_done(rank: int) -> bool | None:
+            self.post.sort()  # That rank may be waiting for a posted receive to be matched.
+            if rank not in finalized:
+                finalized.update(self.mail.watch.excuses(_FINALIZED, self.group))
+            cause = self.mail.absent(rank).get(rank)
+            return rank in finalized or (cause and cause.is_clean) or None
+
+        for rank in self.group.others:
+            self.wait("Finalize", partial(is_done, rank), [rank])
 
     def _judge(self, call: str, others: set[int], may_be_own: bool, absent: Absences) -> None:
         if causes := {rank: cause for rank, cause in absent.items() if rank in others}:
@@ -105,7 +138,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def join() -> Session:
-    """That of this process's present job. A rank's child process is alone."""
+    """Return the session of this process's present job. A rank's child gets one of its own."""
     if state.is_finalized:
         raise MPIError(ERR_OTHER, "MPI was called after MPI.Finalize()")
     with state.lock:
@@ -122,9 +155,24 @@ def join() -> Session:
 
 
 def place() -> tuple[int, int]:
-    """The rank and the size in COMM_WORLD. It never joins."""
+    """Return the rank and size in COMM_WORLD without joining. A rank's worker has its parent's."""
     role, placement = process.identify()
-    return (0, 1) if role is Role.WORKER else (placement.rank, placement.size)
+    if role is not Role.RANK and process.parents_placement:
+        placement = process.parents_placement
+    elif role is Role.WORKER and PYTHON_VARIABLE in os.environ and "PMI_RANK" not in os.environ:
+        placement = LONE  # Baselines hides these variables so that a spawned child is alone.
+    return placement.rank, placement.size
+
+
+def check_not_a_child(session: Session) -> None:
+    """Raise if COMM_WORLD has ranks that this process cannot reach."""
+    rank, size = place()
+    if size > session.group.size:
+        raise OmnidistError(
+            f"This process is a child of rank {rank}, so it cannot communicate in COMM_WORLD. Send "
+            "the value to the rank, and make the call there. If the child is importing your "
+            "script, put the call under `if __name__ == '__main__':`."
+        )
 
 
 def check_current(session: Session) -> None:
@@ -136,6 +184,9 @@ def check_current(session: Session) -> None:
 
 
 def finalize() -> None:
+    # A rank that is failing must not wait for those that wait for it.
+    if process.world and not (process.world.communicator.failure or sys.exc_info()[1]):
+        join().wait_for_all_to_finalize()
     state.is_finalized = True
     if state.session:
         state.session.post.sort()
