@@ -11,12 +11,14 @@ to any use of any of them. Use an otherwise idle machine.
 import argparse
 import itertools
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 import cases
+import forked_job
 import launch_time
 import mpi_job
 import omnidist
@@ -38,26 +40,26 @@ COLOURS = {"omnidist": "C0", "MPI": "C1", "gloo": "C2", "memcpy": "0.5"}
 WITHOUT_MPI = ("gloo", "hosts")  # It would go on using shared memory.
 
 
-def cases_of(part: str, with_gloo: bool) -> Iterable[cases.Case]:
+def cases_of(part: str, with_mpi: bool, with_gloo: bool) -> Iterable[cases.Case]:
     if part == "sweep":
         return cases.sweep(with_gloo)
     if part in ("growth", "objects"):
         return cases.growth() if part == "growth" else cases.objects()
-    with_peers = part not in WITHOUT_MPI, with_gloo
+    with_peers = with_mpi, with_gloo
     return itertools.chain(cases.gradients(*with_peers), cases.scalars(*with_peers))
 
 
-def run_rank(job: Row, seconds: float) -> None:
-    mpi_job.join(job, hosts=2 if job["part"] == "hosts" else 1)
-    rows = []
-    for about, steps in cases_of(job["part"], job["with_gloo"]):
+def time_cases(job: Row, seconds: float) -> list[Row]:
+    """Time a part's cases, in a rank."""
+    rows, with_mpi = [], bool(job["mpi"]) and job["part"] not in WITHOUT_MPI
+    for about, steps in cases_of(job["part"], with_mpi, job["with_gloo"]):
         if omnidist.is_master():
             report.progress("  " + ", ".join(f"{key}: {value}" for key, value in about.items()))
         where = {"ranks": job["size"]}
-        if job["part"] not in WITHOUT_MPI:
+        if with_mpi:
             where["MPI"] = job["mpi"]
         rows += [where | about | row for row in race(steps, seconds)]
-    mpi_job.hand_in(job, rows)
+    return rows
 
 
 def measure(part: str, options: argparse.Namespace) -> list[Row]:
@@ -68,6 +70,9 @@ def measure(part: str, options: argparse.Namespace) -> list[Row]:
         if part == "launch":
             rows += launch_time.measure(size, rounds=max(1, round(2 * options.seconds)))
             continue
+        if not options.mpi:
+            job = {"part": part, "size": size, "mpi": None, "with_gloo": True}
+            rows += forked_job.run(size, partial(time_cases, job, options.seconds))
         transport = {"OMNIDIST_TRANSPORT": "gloo" if part == "gloo" else "shm"}
         for mpi in options.mpi[: 1 if part in WITHOUT_MPI else None]:
             rows += mpi_job.run(size, mpi, transport, part=part, with_gloo=mpi == options.mpi[0])
@@ -102,6 +107,9 @@ def draw(axes: Axes, rows: list[Row], x: str) -> None:
     for row in rows:
         if row["by"] != "omnidist" and "MPI" not in row["by"]:
             lines.setdefault(row["by"], []).append((row[x], row["median, µs"]))
+    if not best:
+        lines["omnidist"] = [(row[x], row["median, µs"]) for row in rows if row["by"] == "omnidist"]
+        del lines["best MPI"]
     for name, points in lines.items():
         colour = next(colour for word, colour in COLOURS.items() if word in name)
         style = "o--" if "per parameter" in name else "o-"
@@ -147,10 +155,14 @@ def main() -> None:
     add("--seconds", type=float, default=3, help="for each case, or 3 rounds if they take longer")
     add("--out", type=Path, default=report.FOLDER / "collectives", help="without a suffix")
     mpi_job.add_arguments(parser)
+    add("--no-mpi", dest="mpi", action="store_const", const=[], help="for the part `calls`")
     options = parser.parse_args()
-    if options.job:
-        run_rank(options.job, options.seconds)
+    if job := options.job:
+        mpi_job.join(job, hosts=2 if job["part"] == "hosts" else 1)
+        mpi_job.hand_in(job, time_cases(job, options.seconds))
         return
+    if not options.mpi and options.only != ["calls"]:
+        parser.error("--no-mpi needs --only calls")
     if min(options.parallel) < 2:
         parser.error("--parallel must be at least 2; benchmarks/lone.py times a lone process")
     results = {part: measure(part, options) for part in options.only}

@@ -36,6 +36,13 @@ def test_collectives(jobs):
     assert (jobs.folder / "out.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_collectives_without_mpi(jobs):
+    rows = results_of(jobs, "collectives", "--only calls --parallel 2 --seconds 0 --no-mpi")[
+        "calls"
+    ]
+    assert {row["by"] for row in rows} == {"omnidist", "gloo", "fused gloo", "gloo per parameter"}
+
+
 @needs_mpich
 def test_scaling(jobs):
     rows = results_of(jobs, "scaling", f"--parallel 2 --envs cheap --work total {QUICKLY}")
