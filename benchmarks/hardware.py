@@ -83,16 +83,17 @@ class Step(NamedTuple):
 class Runner:
     """Runs steps within one deadline, and rewrites the report before and after each."""
 
-    def __init__(self, report: Path, seconds: float, env: dict[str, str]):
+    def __init__(self, report: Path, seconds: float, env: dict[str, str], stretch: float = 1):
         self.has_failed = False
-        self._report, self._env, self._deadline = report, env, time.monotonic() + seconds
+        self._report, self._env, self._stretch = report, env, stretch
+        self._deadline = time.monotonic() + seconds * stretch
         self._rows: list[str] = []
         self._sections: list[str] = []
 
     def run(self, step: Step) -> str | None:
         """Return the step's standard output if it passes, and None otherwise."""
         start = time.monotonic()
-        seconds = min(step.seconds, self._deadline - start - GRACE_SECONDS)
+        seconds = min(step.seconds * self._stretch, self._deadline - start - GRACE_SECONDS)
         if step.missing:
             self._record(step, f"skipped: needs {', '.join(step.missing)}")
             return None
@@ -211,19 +212,19 @@ def check_machine(options: argparse.Namespace, scratch: Path) -> bool:
         "PYTHONDONTWRITEBYTECODE": "",  # Hundreds of processes import the same modules.
         "MPICH_PREFIX": str(mpich),
     }
-    runner = Runner(options.out / "report.md", TOTAL_SECONDS, env)
+    runner = Runner(options.out / "report.md", TOTAL_SECONDS, env, options.stretch)
 
     pip = ["-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--no-compile"]
     modules = {*FOR_TESTS, *FOR_BENCHMARKS, "mpi4py"}.union(*(each.needs for each in BENCHMARKS))
     set_up = [
         Step("install the wheels", [*pip, "--target", str(site), *wheels], 60),
-        Step("build", ["setup.py", "--quiet", "build_ext", "--inplace", "--force"], 90),
+        Step("build", ["setup.py", "--quiet", "build_ext", "--inplace"], 90),
         Step("self-check", ["-m", "omnidist", "-n", "2"], 60),
         Step("machine", ["-c", PROBE, *sorted(modules)], 40),
     ]
     for step in set_up if wheels else set_up[1:]:
         if (output := runner.run(step)) is None:
-            print("If a package is missing, `make wheels` fetches it on a machine with a network.")
+            print("The other steps need this one. If it lacks a package, see `make wheels`.")
             return False
     facts = json.loads(output or "")
     available = set(facts["modules"])
@@ -248,6 +249,7 @@ def main() -> None:
     add("--wheels", type=Path, default=ROOT / "build" / "wheels", help="installed for this run")
     add("--cores", type=int, nargs="+", choices=CORES, default=CORES)
     add("--only", type=re.compile, default="", help="a pattern for the names of the steps to run")
+    add("--stretch", type=float, default=1, help="multiplies the time limits, for a slow machine")
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # The running step must end too.
