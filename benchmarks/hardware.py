@@ -46,7 +46,7 @@ BENCHMARKS = [
     Benchmark("collectives.py --only calls --parallel {cores} --seconds 0.5 {mpi} --out {out}"),
     Benchmark("replicas.py --parallel {cores} --seconds 0.5"),
     Benchmark("messages.py --only actors --actors {others} --seconds 1 --no-mpi --out {out}"),
-    Benchmark("messages.py --only stream trip --seconds 0.2 {mpi} --out {out}", cores=(2,)),
+    Benchmark("messages.py --only trip --seconds 0.2 {mpi} --out {out}", cores=(2,)),
     Benchmark(
         "scaling.py --parallel {cores} --envs cheap --work per-rank --seconds 0 {mpi} --out {out}",
         ("gymnasium", "tqdm", "MPICH"),
