@@ -17,6 +17,7 @@ import re
 import signal
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -33,7 +34,8 @@ class Benchmark(NamedTuple):
     """A script of this folder that prints its tables, and is run once for each number of cores.
 
     In `command`, {cores} is that number, {others} is one fewer, {out} is a scratch path, and {mpi}
-    is --no-mpi where MPICH is missing. `needs` names modules, "MPICH" or "a GPU".
+    is --no-mpi where MPICH is missing. `needs` names modules, "MPICH" or "a GPU". Without the
+    last it sees no GPU, so that its figures compare with those of other machines.
     """
 
     command: str
@@ -78,6 +80,7 @@ class Step(NamedTuple):
     missing: Sequence[str] = ()  # If anything is, the step is skipped.
     cpus: Sequence[int] = ()  # to which it is confined
     prints_markdown: bool = False
+    hides_gpus: bool = False
 
 
 class Runner:
@@ -122,7 +125,7 @@ class Runner:
             process = subprocess.Popen(
                 [sys.executable, *step.arguments],
                 cwd=ROOT,
-                env=self._env,
+                env=self._env | ({"CUDA_VISIBLE_DEVICES": ""} if step.hides_gpus else {}),
                 stdin=subprocess.DEVNULL,
                 stdout=stdout,
                 stderr=stderr,
@@ -197,15 +200,20 @@ def benchmarks(
             if "{mpi}" in benchmark.command and "MPICH" not in available and not missing:
                 name += ", without MPICH"
             arguments = [str(ROOT / "benchmarks" / script), *flags]
-            yield Step(name, arguments, benchmark.seconds, missing, cpus[:count], True)
+            step = Step(name, arguments, benchmark.seconds, missing, cpus[:count])
+            yield step._replace(prints_markdown=True, hides_gpus="a GPU" not in benchmark.needs)
 
 
 def check_machine(options: argparse.Namespace, scratch: Path) -> bool:
     """Run every step, and return whether none failed."""
-    site, wheels = scratch / "site", sorted(map(str, options.wheels.resolve().glob("*.whl")))
+    # A prefix, since pip's --target would drop MPICH's libraries.
+    prefix, wheels = str(scratch / "env"), sorted(map(str, options.wheels.resolve().glob("*.whl")))
+    folders = sysconfig.get_paths(vars={"base": prefix, "platbase": prefix})
     has_own_mpich = any(Path(wheel).name.startswith("mpich-") for wheel in wheels)
-    mpich = site if has_own_mpich else Path(sys.prefix)
-    path = filter(None, [str(ROOT), str(site), os.environ.get("PYTHONPATH")])
+    mpich = Path(folders["data"] if has_own_mpich else sys.prefix)
+    path = filter(
+        None, [str(ROOT), folders["purelib"], folders["platlib"], os.getenv("PYTHONPATH")]
+    )
     env = os.environ | {
         "PYTHONPATH": os.pathsep.join(path),
         "PYTHONUNBUFFERED": "1",
@@ -214,10 +222,10 @@ def check_machine(options: argparse.Namespace, scratch: Path) -> bool:
     }
     runner = Runner(options.out / "report.md", TOTAL_SECONDS, env, options.stretch)
 
-    pip = ["-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--no-compile"]
+    pip = ["-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--ignore-installed"]
     modules = {*FOR_TESTS, *FOR_BENCHMARKS, "mpi4py"}.union(*(each.needs for each in BENCHMARKS))
     set_up = [
-        Step("install the wheels", [*pip, "--target", str(site), *wheels], 60),
+        Step("install the wheels", [*pip, "--no-compile", "--prefix", prefix, *wheels], 60),
         Step("build", ["setup.py", "--quiet", "build_ext", "--inplace"], 90),
         Step("self-check", ["-m", "omnidist", "-n", "2"], 60),
         Step("machine", ["-c", PROBE, *sorted(modules)], 40),

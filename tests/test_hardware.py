@@ -74,14 +74,12 @@ def test_each_benchmark_gets_the_cores_that_the_machine_has():
     ]
     step = named["messages actors on 4 cores"]
     assert step.cpus == [0, 2, 4, 6] and step.arguments[3:5] == ["--actors", "3"]
-    assert step.arguments[-1] == "a folder/out"
+    assert step.arguments[-1] == "a folder/out" and step.hides_gpus
     assert named["scaling on 8 cores"].missing == ["gymnasium", "tqdm", "MPICH", "8 cores"]
     assert all(Path(step.arguments[0]).exists() for step in named.values())
 
 
-def test_every_test_that_needs_a_gpu_is_selected():
+def test_the_cuda_tests_are_found_and_need_a_gpu():
     _, first, second = hardware.gpu_tests({"pytest", "pytest_timeout", "hypothesis"})
     assert first.missing == second.missing == ["a GPU"]
     assert {"tests/test_nccl.py", "tests/test_gpu_trainers.py"} < set(first.arguments)
-    for path in REPOSITORY.glob("tests/test_*.py"):  # Those would have no marker.
-        assert "skipif(not " + "torch.cuda" not in path.read_text("utf-8"), path

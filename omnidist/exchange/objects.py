@@ -112,11 +112,15 @@ def _reduce_array(array: NDArray[Any]) -> Any:
     return array.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
 
 
+def _reduce_short_storage(storage: Any) -> Any:
+    if (length := getattr(storage, "_untyped_storage", storage).nbytes()) > MAX_OBJECT_BYTES:
+        raise _too_long(length)
+    return reduce_storage(storage)
+
+
 def reduce_storage(storage: Any) -> Any:
     """Pickle a tensor's storage so that one on a GPU is loaded onto the receiver's own device."""
     untyped = getattr(storage, "_untyped_storage", storage)
-    if untyped.nbytes() > MAX_OBJECT_BYTES:
-        raise _too_long(untyped.nbytes())
     if storage is untyped:  # as for float8. torch pickles it, but cannot load that.
         storage = torch.TypedStorage(wrap_storage=untyped, dtype=torch.uint8, _internal=True)
     load, saved = storage.__reduce__()
@@ -138,6 +142,6 @@ def _too_long(length: int, advice: str = _USE_TENSORS) -> ValueError:
 # These may copy themselves whole before the file sees any of it.
 _SELF_COPYING: dict[type, Any] = {
     np.ndarray: _reduce_array,
-    torch.TypedStorage: reduce_storage,
-    torch.UntypedStorage: reduce_storage,
+    torch.TypedStorage: _reduce_short_storage,
+    torch.UntypedStorage: _reduce_short_storage,
 }
