@@ -106,6 +106,15 @@ def test_a_checkpoint_restores_each_ranks_random_state_on_the_device(two, tmp_pa
     assert first != second
 
 
+def test_views_on_the_device_load_as_views_on_the_cpu(device, tmp_path):
+    flat = torch.arange(20.0, device=device)
+    od.save_checkpoint(tmp_path / "last.pt", [flat[5:15], flat[10::2], flat.clone()[10:]])
+    middle, tail, other = od.load_checkpoint(tmp_path / "last.pt")[0]
+    middle.zero_()
+    assert tail.is_cpu and tail.tolist() == [0, 0, 0, 16, 18]
+    assert other.tolist() == list(range(10, 20))
+
+
 @contextlib.contextmanager
 def capturing():
     if get_device().type == "cuda":
