@@ -16,7 +16,8 @@ from omnidist.launcher.causes import find_cause
 from omnidist.launcher.crew import Crew, Job
 from omnidist.system.arguments import MAX_RANKS, check_int
 from omnidist.system.devices import check_device
-from omnidist.system.settings import read_settings
+from omnidist.system.settings import read_settings, warn_of_unknown_variables
+from omnidist.world.group_stack import GroupStack
 from omnidist.world.lifecycle import close_groups, finished
 from omnidist.world.parent import Parent
 from omnidist.world.process import process
@@ -70,6 +71,7 @@ class RankPool:
         self._device = check_device(device)
         self._env = dict(env or {})
         read_settings({**os.environ, **self._env})
+        warn_of_unknown_variables({**os.environ, **self._env})
         self._crew: Crew | None = None
         self._regroup = True
 
@@ -169,7 +171,7 @@ def _serve() -> None:
         if failed:
             world.shutdown()  # releases the ranks that wait for this one
         process.signals.forget()
-        process.local.thread.entries.clear()
+        process.group_stack = GroupStack()
         close_groups(finished(rank), "was closed when the pool's earlier task ended")
         if process.world and process.world.peers:
             process.world.peers.claims_round += 1

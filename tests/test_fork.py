@@ -230,7 +230,8 @@ def test_a_loop_trains_each_configuration_once(jobs):
         """
         for size, config in (1, "lone"), (2, "a"), (2, "b"), (2, "c"):
             if fork(size):
-                assert is_master()  # It goes on.
+                init()  # It goes on.
+                assert is_master()
                 continue
             report([config, world_size()])
         """

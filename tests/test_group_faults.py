@@ -314,13 +314,34 @@ def test_a_rank_of_the_circle_that_is_only_slow_is_no_deadlock(pools):
     assert pools(3, "shm").run(run) == [[2, 2]] * 3
 
 
+def test_an_idle_thread_that_has_only_asked_who_it_is_hides_no_deadlock(pools):
+    def run():
+        a, b = split("A"), split("B")
+        both = threading.Barrier(2)
+
+        def idle():
+            with a:
+                od.is_master(), od.world_size(), od.local_share(3), od.get_group()
+            both.wait(30), both.wait(30)
+
+        (thread := threading.Thread(target=idle)).start()
+        both.wait(30)
+        error = error_of(DeadlockError, wait_in, own(a, b))
+        both.wait(30)
+        thread.join()
+        return error
+
+    assert all("wait for each other" in error for error in pools(2, "shm").run(run))
+
+
 @pytest.mark.parametrize("rescues", [True, False])
 def test_while_another_thread_might_break_the_circle_the_ranks_only_warn(pools, rescues):
     def run():
         a, b = split("A"), split("B")
 
         def helper():
-            get_rank()
+            with od.alone():
+                od.barrier()
             started.set()
             wait_until(stderr.getvalue, 30)
             time.sleep(0.7)  # for the other rank to warn too
@@ -343,7 +364,7 @@ def test_while_another_thread_might_break_the_circle_the_ranks_only_warn(pools, 
 
     warning = pools(2, "shm").run(run)[0]
     assert warning.count("ranks 0-1 wait for each other") == 1
-    assert "Another thread on rank 0 has used omnidist" in warning
+    assert "Another thread on rank 0 has communicated" in warning
 
 
 @given(st.data())

@@ -1,6 +1,8 @@
 """`split`, `alone` and `everyone`: who is in a group, and that every call keeps to it."""
 
+import asyncio
 import contextlib
+import contextvars
 import copy
 import enum
 import io
@@ -240,6 +242,119 @@ def test_a_thread_does_not_fall_back_on_the_world(trio):
                     return members()
 
             assert in_thread(inside) == team.ranks and in_thread(get_group) is everyone()
+
+
+ASKS = [
+    get_rank,
+    world_size,
+    od.is_master,
+    od.print_once,
+    od.master_only(list),
+    lambda: od.local_share(7),
+    lambda: od.seed_all(0),
+    lambda: od.dist_avg(100.0),
+    lambda: od.send(1, 0),
+]
+
+
+def test_a_helper_thread_of_a_rank_alone_does_not_pair_with_the_training(pair):
+    def run():
+        if get_rank() == 0:
+            with alone():
+                for ask in ASKS:
+                    with pytest.raises(OmnidistError, match=r"no group.* rank 0 alone"):
+                        in_thread(ask)
+        with everyone():  # It leaves no doubt.
+            assert in_thread(lambda: (get_rank(), world_size())) == (get_rank(), 2)
+        return [od.dist_avg(float(step)).item() for step in range(3)]
+
+    assert agreed(pair, run) == [0, 1, 2]
+
+
+def test_a_helper_thread_of_a_team_does_not_take_the_jobs_numbers(pools):
+    def run():
+        rank = get_rank()
+        with split(rank // 2) as team:
+            for ask in ASKS:
+                with pytest.raises(OmnidistError, match=r"no group.* inside group"):
+                    in_thread(ask)
+            assert in_thread(lambda: everyone().rank) == rank
+        assert in_thread(get_rank) == rank  # No thread is in a team now.
+        return in_thread(lambda: in_group(team, lambda: (od.local_share(7), od.is_master())))
+
+    assert pools(3, "shm").run(run) == [(4, True), (3, False), (7, True)]
+
+
+def in_group(group, call):
+    with group:
+        return call()
+
+
+def test_the_main_thread_trains_on_while_another_evaluates_alone(pair):
+    def run():
+        both = threading.Barrier(2)
+        with ThreadPoolExecutor(1) as executor:
+            inside = executor.submit(
+                in_group, alone(), lambda: [both.wait(30), both.wait(30), od.dist_sum(1).item()]
+            )
+            both.wait(30)
+            total = od.dist_sum(1).item()
+            both.wait(30)
+            return total, inside.result(30)[-1]
+
+    assert agreed(pair, run) == (2, 1)
+
+
+def test_each_asyncio_task_has_its_own_group(pair):
+    async def total(after):
+        await after.wait()
+        return od.dist_sum(1).item()
+
+    async def evaluate(entered, done):
+        with alone():
+            entered.set()
+            child = asyncio.create_task(total(after=(left := asyncio.Event())))
+            found = [await total(after=done), await asyncio.to_thread(world_size)]
+            context = contextvars.copy_context()
+        left.set()
+        # A pool's thread that was given the context is not alone for ever.
+        return [*found, await child, world_size(), in_thread(lambda: context.run(world_size))]
+
+    async def main():
+        entered, done = asyncio.Event(), asyncio.Event()
+        evaluation = asyncio.create_task(evaluate(entered, done))
+        training = await total(after=entered)
+        done.set()
+        return training, await evaluation
+
+    assert agreed(pair, lambda: asyncio.run(main())) == (2, [1, 1, 1, 2, 2])
+
+
+def test_a_block_that_another_task_closes_leaves_no_group_behind():
+    async def holding():
+        with alone():
+            yield
+
+    async def main():
+        await anext(generator := holding())
+        assert get_group() is not everyone()
+        await asyncio.ensure_future(generator.aclose())
+        assert get_group() is everyone()
+
+    asyncio.run(main())
+
+
+def test_a_split_under_alone_waits_for_nobody_before_the_job_is_joined(jobs):
+    script = """
+        if os.environ.get("RANK") == "1":
+            with alone(), split("own") as group:
+                report([group.ranks, dist_sum(1).item(), omnidist.world.process.process.world])
+        if fork(2):
+            sys.exit()
+        with split("both"):
+            report(dist_sum(1).item())
+    """
+    assert jobs.run(script).succeeded() == [[[1], 1, None], 2, 2]
 
 
 def test_two_threads_are_in_different_groups_at_once(trio):

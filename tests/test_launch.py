@@ -100,6 +100,7 @@ def test_ranks_that_bring_nothing_back(work, kind, message):
     ("arguments", "kind", "message"),
     [
         ({"fn": 3}, TypeError, "fn must be a function"),
+        ({"fn": 2, "parallel": print}, TypeError, r"function first: write launch\(fn, 2\)"),
         ({"args": (threading.Lock(),)}, TypeError, "cannot be pickled"),
         ({"args": "ab"}, TypeError, "args must be a tuple"),
         ({"kwargs": [1]}, TypeError, "kwargs must be a dict"),

@@ -49,57 +49,6 @@ def shared(jobs, name):
     return torch.load(jobs.folder / name, weights_only=True)["shared"]
 
 
-@pytest.mark.parametrize("leave", ["sys.exit()", "return"])
-def test_the_exiting_parent_saves_nothing_and_one_that_goes_on_does(jobs, leave):
-    result = jobs.run(
-        f"""
-        import atexit, contextlib
-        def save(name):
-            save_checkpoint(name, world_size())
-            if is_master():
-                torch.save({{"shared": world_size()}}, f"own-{{name}}")
-        @contextlib.contextmanager
-        def saving():
-            try:
-                yield
-            finally:
-                save("with")
-        def main():
-            try:
-                with saving():
-                    if fork(2):
-                        save("goes-on")
-                        {leave}
-            finally:
-                save("finally")
-        atexit.register(save, "atexit")
-        main()
-        """
-    )
-    result.succeeded()
-    sizes = {"goes-on": 1, "with": 2, "finally": 2, "atexit": 2}
-    for prefix in "", "own-":
-        assert {name: shared(jobs, prefix + name) for name in sizes} == sizes
-
-
-@pytest.mark.parametrize("how", ["edited meanwhile", "-c"])
-def test_the_exiting_parent_knows_its_clean_up_without_the_file(jobs, how):
-    trainer = """import omnidist, pathlib
-def main():
-    try:
-        if omnidist.fork(2):
-            return
-        omnidist.barrier()
-        pathlib.Path("trainer.py").write_text("# all new")
-    finally:
-        omnidist.save_checkpoint("c.pt", omnidist.world_size())
-"""
-    (jobs.folder / "trainer.py").write_text(trainer)
-    code = trainer + "main()" if how == "-c" else "import trainer; trainer.main()"
-    jobs.start([sys.executable, "-c", code]).finish().succeeded()
-    assert shared(jobs, "c.pt") == 2
-
-
 def test_after_ctrl_c_a_rank_gets_the_grace_and_no_more(jobs):
     job = jobs.start_script(
         FORK

@@ -19,6 +19,7 @@ import torch
 import omnidist
 from jobs import free_port, wait_until
 from omnidist.system.settings import Settings, read_settings
+from omnidist.world.cluster import detect
 from omnidist.world.group import current_communicator
 
 
@@ -260,6 +261,28 @@ def test_settings():
     assert read_settings({"DIST_TIMEOUT_MINUTES": "2", "OMNIDIST_TIMEOUT": "0.5"}).timeout == 0.5
 
 
+def test_settings_are_taken_as_people_type_them():
+    typed = {"TRANSPORT": "GLOO\r", "STRICT": " 1", "TRACE": "On ", "GRACE": "0", "TIMEOUT": " "}
+    settings = read_settings({f"OMNIDIST_{name}": value for name, value in typed.items()})
+    assert settings == Settings("gloo", 10800, 60, 0, True, True)
+    assert detect({"OMNIDIST_LAUNCHER": " None", "RANK": "1", "WORLD_SIZE": "2"}) == detect({})
+
+
+def test_a_job_warns_once_of_a_misspelt_variable_and_with_no_grace_ends_at_once(jobs):
+    script = """
+        if fork(2):
+            sys.exit()
+        signal.signal(signal.SIGTERM, lambda *_: time.sleep(300))
+        barrier()
+        time.sleep(300) if get_rank() else os._exit(3)
+    """
+    env = {"OMNIDIST_TIMOUT": "5", "omnidist_trace": "1", "OMNIDIST_GRACE": "0"}
+    result = jobs.run(script, env=env)
+    assert result.status == 3 and "killed rank 1 after 0 s" in result.stderr
+    warned = re.findall(r"variable (\w+) is unknown.* (\w+)\.", result.stderr)
+    assert warned == [("OMNIDIST_TIMOUT", "OMNIDIST_TIMEOUT"), ("omnidist_trace", "OMNIDIST_TRACE")]
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [
@@ -269,6 +292,7 @@ def test_settings():
         ("OMNIDIST_TIMEOUT", "nan"),
         ("DIST_TIMEOUT_MINUTES", "-1"),
         ("OMNIDIST_STALL_WARNING", "1m"),
+        ("OMNIDIST_GRACE", "-1"),
         ("OMNIDIST_STRICT", "maybe"),
         ("OMNIDIST_TRACE", "2"),
     ],

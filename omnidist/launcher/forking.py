@@ -24,7 +24,6 @@ from omnidist.system.arguments import MAX_RANKS, check_int, count_ranks
 from omnidist.system.devices import check_device
 from omnidist.system.settings import read_settings
 from omnidist.world import stores
-from omnidist.world.forks import Forks
 from omnidist.world.lineage import Role
 from omnidist.world.placement import LONE, Placement
 from omnidist.world.process import process
@@ -36,6 +35,9 @@ _ANCESTRY_VARIABLE = "_OMNIDIST_FORKED"
 _REPEATS_VARIABLE = "_OMNIDIST_REPEATS"
 
 _happened: Counter[str] = Counter()
+# By command, and then by call site: how often this process has called `fork`, and its ranks have.
+_calls: Counter[tuple[str, str]] = Counter()
+_calls_by_ranks: dict[str, Counter[str]] = {}
 
 
 def fork(
@@ -56,8 +58,10 @@ def fork(
     Under another launcher it joins that launcher's ranks. `fork(1)` starts nothing.
 
     In a loop, the ranks of the first call run all rounds, so a failure in any round is raised
-    there. The parent's calls for the rounds that they began return True at once. While the parent
-    exits, `is_master()` is False and `save_checkpoint` writes nothing.
+    there. The parent's calls for the rounds that they began return True at once.
+
+    Once its ranks have run, the parent is not rank 0, since it has trained nothing: `get_rank()` is
+    -1, `is_master()` is False, and `save_checkpoint` writes nothing. To go on, it calls `init()`.
 
     Args:
         parallel: The total number of ranks, or "auto" for one per usable core or visible GPU.
@@ -175,15 +179,13 @@ def _start(
             "A subprocess of a rank would fork the very command that started that rank, and so on "
             "without end. Give the subprocess other arguments, or have it call fork(1)."
         )
-    forks = process.forks = process.forks or Forks()
-    forks.read_sources(command.own_arguments())
+    process.is_parent = True  # already now: one of its threads may save while the ranks run
     call = digest, call_site()
-    forks.calls[call] += 1
-    passed = forks.passed.get(digest)
+    _calls[call] += 1
+    passed = _calls_by_ranks.get(digest)
     if passed is not None and (
-        forks.calls[call] <= passed[call[1]] or process.signals.request_to_stop()
+        _calls[call] <= passed[call[1]] or process.signals.request_to_stop()
     ):
-        forks.note_callers()
         return
     repeats = _happened["fork(1)"]
     if repeats or (passed is not None and arguments == command.own_arguments()):
@@ -203,10 +205,9 @@ def _start(
     if sys.stdout:
         sys.stdout.flush()  # What the parent printed comes first.
     with run_job(job) as outcome:
-        forks.note_callers()
         crew = outcome.crew
         counts = (crew.journal.records[rank].forks for rank in crew.processes)
-        forks.passed[digest] = functools.reduce(operator.and_, counts)  # the least of each
+        _calls_by_ranks[digest] = functools.reduce(operator.and_, counts)  # the least of each
     status, report = outcome.verdict()
     if status:
         say(report)

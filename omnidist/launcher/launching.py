@@ -42,6 +42,8 @@ def launch(
     The first failure is raised again here, with the rank's traceback as its cause; a rank that
     died gives `LaunchError`. The other arguments are as for `fork`.
     """
+    if callable(parallel) and not callable(fn):
+        raise TypeError(f"launch takes the function first: write launch(fn, {fn!r})")
     wanted = check_device(device)
     size = count_ranks(parallel, wanted)
     max_restarts = check_int("max_restarts", max_restarts, 0)

@@ -16,7 +16,7 @@ from omnidist.launcher.ending import Ending, say
 from omnidist.launcher.tasks import publish
 from omnidist.system import signals
 from omnidist.system.limits import explain_lack_of_threads
-from omnidist.system.settings import read_settings
+from omnidist.system.settings import read_settings, warn_of_unknown_variables
 from omnidist.system.signals import (
     KEYBOARD_SIGNALS,
     STOP_SIGNALS,
@@ -47,6 +47,7 @@ class Outcome(NamedTuple):
 @contextlib.contextmanager
 def run_job(job: Job, prepare: Callable[[Crew], object] = lambda crew: None) -> Iterator[Outcome]:
     """Run the job to its end. It is for the caller to report the failure or the signal."""
+    warn_of_unknown_variables({**os.environ, **job.env})
     supervisor = _Supervisor(job, prepare)
     try:
         # The ranks have sessions of their own, so the terminal's signals reach only the parent.

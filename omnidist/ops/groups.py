@@ -11,6 +11,7 @@ from omnidist.errors import OmnidistError, name_ranks
 from omnidist.exchange.call import Call
 from omnidist.exchange.objects import gather_small
 from omnidist.exchange.tracing import eager
+from omnidist.world.communicator import Communicator
 from omnidist.world.forming import form_group
 from omnidist.world.group import Group, Subgroup, close_dropped_groups
 from omnidist.world.lifecycle import joined_world
@@ -33,7 +34,7 @@ def split(color: int | str, key: float | None = None) -> Group:
     with Call("split") as call:
         color, key = _check_color(color), _check_key(key)
         close_dropped_groups()
-        parent, world = call.group, joined_world()
+        parent = call.group
         own = color, key, process.splits, len(process.groups)
         colors, keys, splits, counts = zip(*gather_small(call, own), strict=True)
         call.has_exchanged_all = True
@@ -48,7 +49,10 @@ def split(color: int | str, key: float | None = None) -> Group:
         origin = repr((parent.id, parent.exchanges, ranks)).encode()
         label = f"group {color!r} of split {number} ({name_ranks(ranks)})"
         id = hashlib.blake2b(origin, digest_size=8).hexdigest()
-        communicator = form_group(world, id, label, ranks, call.name)
+        if call.size == 1:  # Under `alone()` it is local, even before the job is joined.
+            communicator = Communicator(id, label, ranks, parent.job_rank, parent.settings)
+        else:
+            communicator = form_group(joined_world(), id, label, ranks, call.name)
         group = Subgroup(communicator)
         process.groups[communicator] = weakref.ref(group)
         return group

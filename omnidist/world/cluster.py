@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import replace
 
 from omnidist.errors import LaunchError
+from omnidist.system.settings import read_word
 from omnidist.world.placement import (
     LONE,
     Placement,
@@ -36,7 +37,7 @@ def detect(
     try:
         if _job_folder(env) and (ours := _torchrun(env)):
             return ours
-        choice = env.get("OMNIDIST_LAUNCHER") or "auto"
+        choice = read_word(env, "OMNIDIST_LAUNCHER") or "auto"
         if choice not in ("auto", "slurm", "none"):
             raise LaunchError(f"OMNIDIST_LAUNCHER must be auto, slurm or none, not {choice!r}.")
         if choice == "none":

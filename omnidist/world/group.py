@@ -5,7 +5,6 @@ import os
 import sys
 import threading
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from typing import NoReturn
 
 from omnidist.errors import OmnidistError, call_site, short_path
@@ -16,29 +15,21 @@ from omnidist.world.notices import SAME_CALLS, Cause
 from omnidist.world.process import process
 
 
-@dataclass(eq=False, slots=True)
-class _Entry:
-    """One open `with group:` block."""
-
-    group: "Group"
-    frame: tuple[int, object]  # Tells it from other blocks of this group, and holds no variables.
-    entries: "list[_Entry]"  # its thread's
-
-
 class Group(ABC):
     """Some of the job's ranks. It comes from `split`, `alone`, `everyone` or `get_group`.
 
-    Inside `with group:` it is this thread's current group, to which every collective and
+    Inside `with group:` it is this thread's or task's current group, to which every collective and
     `get_rank`, `world_size` and `is_master` refer. Entering is local, may be repeated and nested,
     and leaving does not close the group.
     """
 
-    _entries: list[_Entry]  # of all threads
-
     @property
-    @abstractmethod
     def rank(self) -> int:
-        """This process's rank in the group."""
+        """This process's rank in the group; -1 in the parent of `fork`, until it calls `init`."""
+        if process.is_parent:
+            process.advise_init()
+            return -1
+        return self._rank()
 
     @property
     @abstractmethod
@@ -58,6 +49,9 @@ class Group(ABC):
         """
 
     @abstractmethod
+    def _rank(self) -> int: ...
+
+    @abstractmethod
     def _communicator(self) -> Communicator: ...
 
     def _check_process(self) -> None:
@@ -65,21 +59,11 @@ class Group(ABC):
 
     def __enter__(self) -> "Group":
         self._check_process()
-        entry = _Entry(self, _caller(), process.local.thread.entries)
-        self._entries.append(entry)
-        entry.entries.append(entry)
+        process.group_stack.push(self, _caller())
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        # A generator's block may end out of order, or in another thread. An ExitStack leaves from
-        # another frame than it entered from.
-        frame, here = _caller(), process.local.thread.entries
-        entries = self._entries[::-1]
-        if entries:
-            entry = max(entries, key=lambda each: (each.frame == frame, each.entries is here))
-            self._entries.remove(entry)
-            if entry in entry.entries:  # A pool of ranks clears them after each task.
-                entry.entries.remove(entry)
+        process.group_stack.pop(self, _caller())
 
     def __deepcopy__(self, memo: object) -> "Group":
         return self
@@ -95,11 +79,9 @@ class Subgroup(Group):
     """From `split` or `alone`."""
 
     def __init__(self, communicator: Communicator):
-        self._entries = []
         self._own, self._pid = communicator, os.getpid()
 
-    @property
-    def rank(self) -> int:
+    def _rank(self) -> int:
         return self._own.rank
 
     @property
@@ -129,11 +111,7 @@ class Subgroup(Group):
 class _Everyone(Group):
     """It stands for whichever world this process has when it is asked."""
 
-    def __init__(self) -> None:
-        self._entries = []
-
-    @property
-    def rank(self) -> int:
+    def _rank(self) -> int:
         return process.identify()[1].rank
 
     @property
@@ -180,24 +158,47 @@ def alone() -> Group:
 
 
 def get_group() -> Group:
-    """This thread's current group: that of the innermost `with`, or else `everyone()`. Local."""
-    entries: list[_Entry] = process.local.thread.entries
-    return entries[-1].group if entries else _EVERYONE
+    """Return the group of this thread's or task's innermost `with`, or else `everyone()`. Local."""
+    stack = process.group_stack
+    return (stack.is_used and stack.innermost()) or _EVERYONE
+
+
+def intended_group() -> Group:
+    """Return the current group, for a call whose result depends on it.
+
+    Raises in a thread that has entered no group, if it may be working for one that has.
+    """
+    stack = process.group_stack
+    if not stack.is_used:
+        return _EVERYONE
+    if (group := stack.innermost()) is not None:
+        return group  # type: ignore[no-any-return]
+    if threading.current_thread() is not threading.main_thread():
+        for other in stack.entered_by_other_threads():
+            if other is not _EVERYONE:
+                raise _no_group_error(f"Another thread is inside {other._communicator().label}")
+    return _EVERYONE
 
 
 def current_communicator() -> Communicator:
-    """That of the current group, for a collective. Joins the job if need be."""
-    thread = process.local.thread
-    if thread.entries:
-        entry: _Entry = thread.entries[-1]
-        return entry.group._communicator()
-    if process.splits and not thread.is_main:
-        raise OmnidistError(
-            f"A collective was called from the thread {threading.current_thread().name!r}, which "
-            "has entered no group. This process has called split(), and a thread does not inherit "
-            "the current group. In the thread, write `with team:` or `with everyone():`."
-        )
+    """Return the current group's, for a collective or a message. Joins the job if need be."""
+    thread, stack = process.local.thread, process.group_stack
+    if stack.is_used and (group := stack.innermost()) is not None:
+        return group._communicator()  # type: ignore[no-any-return]
+    if not thread.is_main:
+        intended_group()
+        if process.splits:
+            raise _no_group_error("This process has called split()")
     return (process.world or joined_world()).communicator
+
+
+def _no_group_error(reason: str) -> OmnidistError:
+    name = threading.current_thread().name
+    return OmnidistError(
+        f"This call depends on the current group, but the thread {name!r} has entered no group. "
+        f"{reason}, and a thread does not inherit the current group. In the thread, write "
+        "`with team:`, `with alone():` or `with everyone():`."
+    )
 
 
 def close_dropped_groups() -> None:

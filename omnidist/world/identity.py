@@ -1,30 +1,31 @@
-"""Who am I. These questions are local, and safe at any time: they never join, wait or raise."""
+"""Who am I. These questions are local: they never join the job or wait."""
 
 import torch
 
+from omnidist.world.group import intended_group
 from omnidist.world.lineage import Role
 from omnidist.world.process import process
 
 
 def get_rank() -> int:
-    """This process's rank in the current group, from 0. Outside any `with group:`, in the job."""
-    entries = process.local.thread.entries
-    return entries[-1].group.rank if entries else process.identify()[1].rank
+    """This process's rank in the current group, from 0. Outside any `with group:`, in the job.
+
+    It is -1 in the parent of `fork` once its ranks have run, until that calls `init`.
+    """
+    return intended_group().rank
 
 
 def world_size() -> int:
     """The number of ranks in the current group, by default the job; 1 in a lone process."""
-    entries = process.local.thread.entries
-    return entries[-1].group.size if entries else process.identify()[1].size
+    return intended_group().size
 
 
 def is_master() -> bool:
     """Whether this is rank 0 of the current group.
 
-    False in a rank's environment workers, and in the parent of `fork` while it is exiting.
+    False in a rank's environment workers, and in the parent of `fork` once its ranks have run.
     """
-    is_first = get_rank() == 0 and process.identify()[0] is not Role.WORKER
-    return is_first and not process.is_exiting_parent()
+    return get_rank() == 0 and process.identify()[0] is not Role.WORKER
 
 
 def local_rank() -> int:

@@ -14,10 +14,9 @@ import torch.distributed as dist
 from omnidist.errors import LaunchError, OmnidistError, PeerLostError
 from omnidist.system import cpus
 from omnidist.system.devices import check_device
-from omnidist.system.settings import Settings, read_settings
+from omnidist.system.settings import Settings, read_settings, warn_of_unknown_variables
 from omnidist.transport.gloo import leak
 from omnidist.world import cluster, lineage, postal, serving, stores
-from omnidist.world.identity import local_world_size
 from omnidist.world.joining import World, form_world, lone_world, use_device
 from omnidist.world.lineage import Role
 from omnidist.world.notices import FINISHED, SAME_CALLS, SEE_ITS_ERROR, Cause
@@ -41,7 +40,8 @@ def init(
     """Join the job that a launcher described, or adopt torch.distributed's default group.
 
     Every rank must call it, though `fork` and the first collective do so themselves. A later call
-    changes nothing but the `device`, if one is given. Returns this rank's device.
+    changes nothing but the `device`, if one is given. Returns this rank's device. It makes the
+    parent of `fork` rank 0 again.
 
     `backend` is for torch.distributed's default group. `timeout`, in seconds, takes the place of
     OMNIDIST_TIMEOUT.
@@ -55,6 +55,7 @@ def init(
     if timeout is not None:
         settings = replace(settings, timeout=_seconds(timeout))
     _init(wanted, settings, backend, with_torch=True)
+    process.is_parent = False
     if (world := process.world) and world.make_default_group and not dist.is_initialized():
         make, world.make_default_group, world.made_default_group = (
             world.make_default_group,
@@ -73,6 +74,8 @@ def _init(
     role, placement = process.identify()
     if placement.problem:
         raise LaunchError(placement.problem)
+    if placement.rank == 0 and not placement.folder:  # Our own launcher's parent has done it.
+        warn_of_unknown_variables(os.environ)
     if role is Role.RANK and not process.world:
         if wanted is None:
             wanted = _implied_device(dist.get_backend() if process.has_users_group() else backend)
@@ -102,7 +105,8 @@ def setup_distributed() -> None:
 
     Local: any rank may call it alone. In a rank, `init` already does.
     """
-    share = (process.world and process.world.threads) or cpus.thread_share(local_world_size())
+    local_size = process.identify()[1].local_size or 1
+    share = (process.world and process.world.threads) or cpus.thread_share(local_size)
     if share < torch.get_num_threads():
         torch.set_num_threads(share)
 

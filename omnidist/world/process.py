@@ -2,39 +2,41 @@
 
 import gc
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from omnidist.errors import call_site, short_path, warn
 from omnidist.system.signals import Signals
 from omnidist.transport.gloo import leak
 from omnidist.world import cluster, lineage
 from omnidist.world.communicator import Communicator
-from omnidist.world.forks import Forks
+from omnidist.world.group_stack import GroupStack
 from omnidist.world.joining import World
 from omnidist.world.lineage import Role
 from omnidist.world.parent import Parent
 from omnidist.world.placement import Placement
 from omnidist.world.stamps import new_stamp
+from omnidist.world.unwinding import chain
 from omnidist.world.watch import Watch
 
 
 @dataclass(eq=False)
 class ThreadState:
     is_main: bool
-    entries: list[Any] = field(default_factory=list)  # of its open `with group:` blocks, in order
     waited: float = 0.0  # for a profile: in its present call that is no collective
     put_in: int = 0
 
 
 class _Local(threading.local):
     def __init__(self, users: "weakref.WeakSet[ThreadState]"):
-        """Runs in each thread when it first uses omnidist. The state ends with the thread."""
+        """Runs in each thread when it first communicates. The state ends with the thread."""
         self.thread = ThreadState(threading.current_thread() is threading.main_thread())
         users.add(self.thread)
 
@@ -55,6 +57,9 @@ class Process:
         self.leaves_last = False  # Then its exit handlers count as a part of the script.
         self.parents_group: object = None  # in a forked child, torch still reports the parent's
         self.parents_placement: Placement | None = None
+        # From the start of `fork`'s ranks until `init`; in a forked child too, with the same model.
+        self.is_parent = False
+        self._has_advised_init = False
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -66,7 +71,6 @@ class Process:
         self.serving: World | None = None  # the latest, if its store lives in this process
         self.torch_groups: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()  # seen so far
         self.parent = Parent()  # A forked child does not speak for the rank.
-        self.forks: Forks | None = None  # once it has been the parent of ranks
         self.stamp = new_stamp()
         self.run_dirs: dict[object, Iterator[int]] = {}  # their numbers, by stamp and team
         self.script_has_ended = False
@@ -76,6 +80,7 @@ class Process:
         self.replicas = 0  # likewise
         self.users: weakref.WeakSet[ThreadState] = weakref.WeakSet()
         self.local = _Local(self.users)
+        self.group_stack = GroupStack()
         self.private_watches: dict[int, Watch] = {}  # for letters in groups of one, by this rank
         self.bans: list[Ban] = []
         self.observers: list[Callable[..., None]] = []  # of each finished call
@@ -96,15 +101,20 @@ class Process:
         return role, placement
 
     def count_threads(self) -> int:
-        """Those that have used omnidist, and may again while this one waits."""
+        """Count the threads that have communicated, and may again while this one waits."""
         this = threading.current_thread()
         is_awaited = self.script_has_ended and not (this.daemon or this is threading.main_thread())
         return sum(not (is_awaited and user.is_main) for user in list(self.users))
 
-    def is_exiting_parent(self) -> bool:
-        """Whether it runs the clean-up that was meant for its ranks, with nothing trained."""
-        forks = self.forks
-        return bool(forks and forks.passed and (self.script_has_ended or forks.is_cleaning_up()))
+    def advise_init(self) -> None:
+        """Tell the parent of `fork`, once, why it is not rank 0; unless it is plainly exiting."""
+        is_exiting = any(isinstance(error, SystemExit) for error in chain(sys.exc_info()[1]))
+        if not (self._has_advised_init or self.script_has_ended or is_exiting):
+            self._has_advised_init = True
+            warn(
+                f"at {short_path(call_site())} this is the parent of fork(), which has trained "
+                "nothing, so it is not rank 0 and saves nothing. To go on as rank 0, call init()."
+            )
 
     def has_users_group(self) -> bool:
         """Whether torch.distributed has a default group that is not a forked parent's."""

@@ -44,9 +44,10 @@ def save_checkpoint(
     Dataclasses, enums and other classes need `allow_pickle=True`, here and in `load_checkpoint`.
 
     After Ctrl-C, or a SIGTERM that the script handles, it also works in `finally`, whatever state
-    the group is in. In the parent of `fork`, while that is exiting, it does nothing.
+    the group is in. In the parent of `fork` it does nothing, unless that has since called `init`.
     """
-    if process.is_exiting_parent():
+    if process.is_parent:
+        process.advise_init()
         return
     tell, name = process.parent.tell, str(path)
     tell("saving", name)

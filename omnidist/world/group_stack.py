@@ -1,0 +1,64 @@
+"""The open `with group:` blocks of a process, which decide each thread's and task's group."""
+
+import contextvars
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(eq=False, slots=True)
+class _Block:
+    group: Any
+    frame: object  # Tells it from other blocks of this group, and holds no variables.
+    thread: threading.Thread | None  # None if it was closed from another thread or task
+    token: Any = None  # Only the context that opened the block can use it.
+    is_open: bool = True
+
+
+class GroupStack:
+    """Each context has its own stack. An asyncio task starts with a copy of its creator's."""
+
+    def __init__(self) -> None:
+        # dynamo cannot trace a ContextVar. With this, only a program that uses groups reads it.
+        self.is_used = False
+        self._stack = contextvars.ContextVar[tuple[_Block, ...]]("omnidist groups", default=())
+        self._open: list[_Block] = []  # of all threads and tasks
+
+    def push(self, group: object, frame: object) -> None:
+        block = _Block(group, frame, threading.current_thread())
+        self.is_used = True
+        block.token = self._stack.set((*self._stack.get(), block))
+        self._open.append(block)
+
+    def pop(self, group: object, frame: object) -> None:
+        """Close the group's block that `frame` opened, or else its innermost one.
+
+        A generator's block may end out of order, or in another thread or task. An ExitStack leaves
+        from another frame than it entered from.
+        """
+        own = self._stack.get()
+        blocks = [block for block in self._open[::-1] if block.group is group]
+        if not blocks:  # They were opened before a fork, or in an earlier task of a pool.
+            return
+        block = max(blocks, key=lambda each: (each.frame == frame, each in own))
+        self._open.remove(block)
+        token, block.token, block.is_open = block.token, None, False
+        try:
+            self._stack.reset(token)
+        except ValueError:  # The stack that holds it is out of reach.
+            block.thread = None
+        self._stack.set(tuple([each for each in own if each is not block and each.thread]))
+
+    def innermost(self) -> Any:
+        """Return the group that the caller is in, or None if it has entered none."""
+        for block in self._stack.get()[::-1]:
+            # A task outlives the block in which it was created, and keeps the group. A thread that
+            # was given a copy of the context does not, since a pool uses it again for other work.
+            if block.is_open or block.thread is threading.current_thread():
+                return block.group
+        return None
+
+    def entered_by_other_threads(self) -> list[Any]:
+        """Return the groups that other threads are inside at this moment."""
+        this = threading.current_thread()
+        return [block.group for block in self._open[:] if block.thread is not this]
