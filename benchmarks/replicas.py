@@ -3,7 +3,8 @@
     python benchmarks/replicas.py --parallel 2
 
 A step is the forward and the backward pass, with its averaging. The contenders take turns in the
-same processes, after a check that their gradients agree. Use an otherwise idle machine.
+same processes, after a check that their gradients agree. The last column adds a step of SGD to both
+sides, and so counts what `replicate` checks around steps. Use an otherwise idle machine.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import _global_optimizer_pre_hooks as step_hooks
 
 import omnidist
 import report
@@ -38,6 +40,20 @@ def backward(model: nn.Module, batch: Tensor, then: Callable[[nn.Module], None] 
             then(model)
 
     return step
+
+
+def with_update(step: Step, model: nn.Module, is_hooked: bool) -> Step:
+    """Add an optimizer's step. The hooks of `replicate` are global, so the peer goes without."""
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+    hooks = dict(step_hooks) if is_hooked else {}
+
+    def update() -> None:
+        step_hooks.clear()
+        step_hooks.update(hooks)
+        step()
+        optimizer.step()
+
+    return update
 
 
 def extra_seconds(ours: Step, theirs: Step, seconds: float) -> float:
@@ -76,13 +92,17 @@ def compare(handler: DDPHandler, widths: tuple[int, ...], seconds: float) -> lis
     }
     for name, step in steps.items():
         step()
-        for ours, theirs in zip(model.parameters(), models[name].parameters(), strict=True):
-            torch.testing.assert_close(ours.grad, theirs.grad)
-    extra = extra_seconds(steps["replicate"], steps["avg_grads"], seconds) * 1e6
+        for own, other in zip(model.parameters(), models[name].parameters(), strict=True):
+            torch.testing.assert_close(own.grad, other.grad)
+    ours, theirs = steps["replicate"], steps["avg_grads"]
+    extra = {"more than avg_grads, µs": extra_seconds(ours, theirs, seconds) * 1e6}
+    rows, hooks = race(steps, seconds), dict(step_hooks)
+    updates = with_update(ours, model, True), with_update(theirs, models["avg_grads"], False)
+    extra["the same with a step, µs"] = extra_seconds(*updates, seconds) * 1e6
+    step_hooks.update(hooks)
     about = {"ranks": handler.world_size, "network": "-".join(map(str, widths))}
     return [
-        about | row | {"more than avg_grads, µs": extra if row["by"] == "replicate" else None}
-        for row in race(steps, seconds)
+        about | row | (extra if row["by"] == "replicate" else dict.fromkeys(extra)) for row in rows
     ]
 
 

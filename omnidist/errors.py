@@ -34,7 +34,7 @@ class DeadlockError(CollectiveTimeout):
 
 
 class DesyncError(OmnidistError):
-    """`check_synced` or a `Replica` found state that differs between the ranks."""
+    """`check_synced`, `replicate` or `wrap_model` found state that differs between the ranks."""
 
 
 class LaunchError(OmnidistError):
@@ -78,7 +78,7 @@ def call_site() -> str:
     frame = _users_frame(sys._getframe())
     if not frame:  # A backward on a GPU runs in a thread of torch's, while the user's waits.
         tops = sys._current_frames().values()
-        frame = _users_frame(next(filter(_is_in_backward, tops), None))
+        frame = _users_frame(next(filter(is_in_backward, tops), None))
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown line"
 
 
@@ -99,7 +99,8 @@ def _users_frame(frame: FrameType | None) -> FrameType | None:
     return frame
 
 
-def _is_in_backward(frame: FrameType) -> bool:
+def is_in_backward(frame: FrameType) -> bool:
+    """Return whether a thread with this innermost frame waits for autograd's engine."""
     return frame.f_code.co_name == "_engine_run_backward"
 
 

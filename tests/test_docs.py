@@ -8,6 +8,7 @@ import importlib
 import inspect
 import io
 import os
+import random
 import re
 import sys
 from unittest import mock
@@ -50,12 +51,29 @@ loss = lambda actor, x: (actor(x) - x.sum(1, keepdim=True)).square().mean()
 
 
 def test_the_guides_script_learns(jobs):
-    [script] = code_in("docs/guide.md")
+    script, _ = code_in("docs/guide.md")
     (jobs.folder / "guide.py").write_text(script)
     result = jobs.start([sys.executable, "guide.py"]).finish()
     result.succeeded()
     returns = [int(line.split()[-1]) for line in result.stdout.splitlines()]
     assert returns[0] < 40 and returns[-1] >= 150
+
+
+def test_the_guide_gives_all_ranks_one_random_configuration(pools):
+    def run(block):
+        random.seed(omnidist.get_rank())
+        exec(block, names := {"od": omnidist, "random": random})
+        return names["config"]
+
+    assert 1e-4 <= agreed(pools(2, "shm"), run, code_in("docs/guide.md")[1])["lr"] <= 1e-2
+
+
+def test_the_parent_that_goes_on_scores_what_its_ranks_have_saved(jobs):
+    block = next(block for block in code_in("docs/launching.md") if "init()" in block)
+    script = block.replace("fork(4)", "fork(2)") + 'save_checkpoint("run/last.pt", {"policy": -3})'
+    jobs.run("evaluate = abs\n" + script).succeeded()
+    saved = torch.load(jobs.folder / "run/scored.pt", weights_only=True)
+    assert saved["shared"] == {"policy": -3, "score": 3}
 
 
 def recipe(marker):

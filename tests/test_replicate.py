@@ -6,6 +6,7 @@ import importlib
 import io
 import multiprocessing
 import pickle
+import signal
 import sys
 import warnings
 import weakref
@@ -285,10 +286,10 @@ def test_a_replica_keeps_its_group(pools):
     assert pools(3, "shm").run(run) == [(0.5, 1), (0.5, 1), (2, 1)]
 
 
-def test_a_pass_that_ends_in_a_thread_of_torchs(jobs):
-    """As on a GPU. On the CPU, torch hands a pass to a thread once they are nested 60 deep."""
-    script = """
+# As on a GPU. On the CPU, torch hands a pass to a thread once they are nested 60 deep.
+IN_TORCHS_THREAD = """
         import threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         if fork(2):
             sys.exit()
 
@@ -304,7 +305,35 @@ def test_a_pass_that_ends_in_a_thread_of_torchs(jobs):
                     nested(last)
             leaf.register_hook(deeper)
             leaf.sum().backward()
+"""
 
+
+def test_ctrl_c_reaches_the_save_while_a_rank_waits_in_a_thread_of_torchs(jobs):
+    script = """
+        x = torch.ones(1, requires_grad=True)
+        replicate(x)
+        def wait():
+            x.register_post_accumulate_grad_hook(lambda _: report("waits"))
+            x.sum().backward()
+        try:
+            if get_rank():
+                nested(wait)
+            report("collects")
+            time.sleep(300)
+        finally:
+            save_checkpoint("stopped.pt", {"x": x}, local=get_rank())
+    """
+    job = jobs.start_script(IN_TORCHS_THREAD + script)
+    assert job.wait_for_reports(2) == ["collects", "waits"]
+    job.process.send_signal(signal.SIGINT)
+    result = job.finish()
+    assert result.status == 130 and "killed" not in result.stderr, result.stderr
+    with pytest.warns(UserWarning, match="saved at world size 2"):
+        assert omnidist.load_checkpoint(jobs.folder / "stopped.pt")[0] == {"x": 1}
+
+
+def test_a_pass_that_ends_in_a_thread_of_torchs(jobs):
+    script = """
         x, team = torch.ones(1, requires_grad=True), split(0)
         replicate(x)
         nested(lambda: (x * get_rank()).backward())
@@ -312,7 +341,7 @@ def test_a_pass_that_ends_in_a_thread_of_torchs(jobs):
         with team:
             nested(lambda: x.sum().backward()) if get_rank() else barrier()
     """
-    result = jobs.run(script)
+    result = jobs.run(IN_TORCHS_THREAD + script)
     assert result.reports == [0.5, 0.5] and result.status == 1
     assert "DeadlockError" in result.stderr
     assert f"backward of replica 1 at {jobs.line_of('x.sum()')}" in result.stderr
@@ -369,7 +398,9 @@ def steps_until_desync(model, lr, **options):
 
 
 def _step(model, optimizer):
+    lr = optimizer.defaults["lr"]
     for step in range(1, 211):
+        optimizer.param_groups[0]["lr"] = lr if step > 10 else 0.01
         optimizer.zero_grad()
         try:
             simple(model, lambda _: rows(step=step))  # noqa: B023
@@ -381,7 +412,7 @@ def _step(model, optimizer):
 
 def test_drift_is_found_within_100_averages(pair):
     def run():
-        model = mlp(0).append(nn.BatchNorm1d(2))  # Buffers may differ.
+        model = mlp(0).append(nn.BatchNorm1d(2))
         replaced = mlp(0)
         after_replacing = steps_until_desync(replaced, 0.01)
         replaced[2] = nn.Linear(8, 2)

@@ -13,6 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import omnidist
 from omnidist.exchange.operands import Value
+from omnidist.ops.drift import DriftCheck
+from omnidist.ops.steps import StepWatch
 from omnidist.ops.torch_style import require_everyone
 from omnidist.system import host
 from omnidist.system.settings import read_settings, read_switch
@@ -37,6 +39,12 @@ __all__ = [
     "reduce_mean",
     "should_distribute",
 ]
+
+_BYPASSED = (
+    "DistributedDataParallel averages gradients only if the loss is computed by calling the model "
+    "that wrap_model() returned, and not through get_actual_model() or .module. For a model with "
+    "several methods, use replicate() in place of wrap_model()."
+)
 
 barrier = omnidist.barrier
 get_rank = omnidist.get_rank
@@ -69,7 +77,8 @@ class DDPHandler:
 
         Every rank must call it, with the model already on its device. Parameters and buffers are
         overwritten with rank 0's. CPU gradients then travel over omnidist's transport, unless
-        `options` name a group of their own.
+        `options` name a group of their own. If the ranks' parameters differ in an optimizer's first
+        steps, as when the loss does not go through the result, the step raises `DesyncError`.
         """
         require_everyone("wrap_model")
         if not self.is_avail:
@@ -80,6 +89,9 @@ class DDPHandler:
         wrapped = DistributedDataParallel(model, **options)
         if devices == {torch.device("cpu")} and wrapped.process_group is dist.group.WORLD:
             wrapped.register_comm_hook(None, _average_bucket)
+        if wrapped.process_group is dist.group.WORLD:
+            name = "a model from wrap_model"
+            StepWatch(name, [wrapped], None, DriftCheck(name, [wrapped], [], [], _BYPASSED))
         return wrapped
 
     def get_actual_model(self, model: nn.Module) -> nn.Module:

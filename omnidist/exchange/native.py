@@ -11,6 +11,7 @@ from torch import Tensor
 
 from omnidist.exchange.call import Call, Stopwatch, counting_errors
 from omnidist.exchange.operands import USUAL_TYPES, read_value
+from omnidist.exchange.pairing import labels
 from omnidist.exchange.targets import Leaf, leaves
 from omnidist.exchange.tracing import detour
 from omnidist.transport.base import Op
@@ -41,6 +42,7 @@ class Collective(Generic[T]):
     kind: Kind
     op: Op | None  # None for a broadcast
     plain: Callable[[Call, Any, Any, Any], T]  # is given the target, `op` and the argument
+    salt: int = 0  # for the native path's signature
 
     def run(
         self, target: object, argument: object, given: object = None, is_safe: bool = False
@@ -65,7 +67,7 @@ class Collective(Generic[T]):
                 outcome = attempt(
                     group.transport.channel or group.transport,
                     group.size,
-                    group.rejected_calls,
+                    group.rejected_calls + self.salt,
                     self.name,
                     self.kind,
                     self.op,
@@ -112,7 +114,7 @@ def _load() -> Callable[..., Any] | None:
     classes = Tensor, torch.nn.Parameter, torch.nn.Module, torch.optim.Optimizer, torch.ScriptObject
     clone = partial(torch.clone, memory_format=torch.contiguous_format)
     functions = Tensor.detach, clone, increment_version
-    return kernel.attempt if kernel.know_torch(table, *classes, *functions) else None
+    return kernel.attempt if kernel.know_torch(table, *classes, *functions, labels) else None
 
 
 attempt = _load()

@@ -1,6 +1,9 @@
 """`replicate`: gradients that average themselves at the end of each backward pass."""
 
+import _thread
 import contextlib
+import functools
+import signal
 import sys
 import weakref
 from collections.abc import Iterator
@@ -8,30 +11,37 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.compiler import is_dynamo_compiling
 
 from omnidist.errors import OmnidistError
 from omnidist.exchange.call import Call
-from omnidist.exchange.targets import Target, leaves, parameters
+from omnidist.exchange.targets import Leaf, Target, leaves, parameters
 from omnidist.exchange.tracing import eager
-from omnidist.ops.drift import DriftCheck, compare_first_gradients, describe_gradients
-from omnidist.ops.gradients import gradient_average
+from omnidist.ops.drift import (
+    CHECK_EVERY,
+    DriftCheck,
+    compare_first_gradients,
+    describe_gradients,
+    replicated,
+)
+from omnidist.ops.gradients import can_learn, gradient_average
 from omnidist.ops.replicas import copy_state
+from omnidist.ops.steps import HAS_STEPPED, WANTS_CHECK, StepWatch, current_pass, paused
 from omnidist.world.group import get_group
 from omnidist.world.process import process
+from omnidist.world.waiting import works_for_main_thread
 
 # Both are private. DistributedDataParallel rests on the second; the public hook for several
 # gradients fires before the last of them has been accumulated.
-_current_pass = torch._C._current_graph_task_id
+_current_node = torch._C._current_autograd_node
 _at_end_of_pass = torch.autograd.Variable._execution_engine.queue_callback
 
-_CHECK_EVERY = 100  # averages
 _COMPILED = (
     "replicate() cannot work with %s, under which nothing marks the end of a backward pass. "
     "Switch that off, or use sync_params() and avg_grads()."
 )
 
-_replicated: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()  # by id
 # By pass, the replicas that it has reached, by their numbers. One that fails leaves its few bytes.
 _reached: "dict[int, dict[int, Replica]]" = {}
 
@@ -41,11 +51,14 @@ def replicate(target: Target, src: int = 0, *, check: bool = True) -> "Replica":
     """`sync_params` now, and `avg_grads` at the end of every `backward()` that reaches `target`.
 
     Every rank must call it, and from then on must make the same such `backward()` calls. Clipping,
-    a `GradScaler` and the optimizer then see the average. Nothing is wrapped, and copies and
+    a `GradScaler` and the optimizer then see the average. After each optimizer step, the
+    floating-point buffers of `target` are averaged in place. Nothing is wrapped, and copies and
     pickles of `target` are plain. Parameters that are replaced later need a new `replicate`.
 
-    With `check`, rank 0 warns if several ranks have the same first gradients, and parameters that
-    have drifted apart raise `DesyncError` within 100 averages. On two ranks:
+    With `check`, whatever an optimizer steps must stay equal on all ranks, replicated or not.
+    Otherwise `DesyncError` is raised within three steps, or for a later drift within 100. Steps
+    under `alone()` or `paused()` are local. Rank 0 also warns if several ranks have the same first
+    gradients. On two ranks:
 
     >>> layer = torch.nn.Linear(1, 1)
     >>> replica = replicate(layer)
@@ -57,20 +70,25 @@ def replicate(target: Target, src: int = 0, *, check: bool = True) -> "Replica":
         items = leaves(target)
         names, params = parameters(items)
         for name, param in zip(names, params, strict=True):
-            if id(param) in _replicated:
+            if id(param) in replicated:
                 raise ValueError(
                     f"{name} is replicated already. Give networks that share parameters to one "
                     "call, as in replicate([actor, critic]), or first remove() the earlier Replica."
                 )
             if not param.is_leaf:
                 raise TypeError(f"{name} is computed from other tensors, and so gets no .grad")
+        if not any(map(can_learn, params)):
+            raise TypeError(
+                "None of these tensors can get a gradient, so there would be nothing to average. "
+                "The values of a state dict are detached; pass the module itself."
+            )
         if getattr(sys.modules.get("torch._dynamo.config"), "trace_autograd_ops", False):
             raise OmnidistError(_COMPILED % "trace_autograd_ops")
         call.options = "" if check else "check=False"
         copy_state(call, items, call.check_rank("src", src))
         # Ranks may have made different numbers of replicas, in other groups.
         number = process.replicas = 1 + max(map(int, call.all_gather(b"%d" % process.replicas)))
-    return Replica(number, params, DriftCheck(items, names, params, _replicated) if check else None)
+    return Replica(number, items, names, params, check)
 
 
 class Replica:
@@ -82,35 +100,51 @@ class Replica:
         weight: Is passed to each average, as in `avg_grads`. At first `None`.
     """
 
-    def __init__(self, _number: int, _params: list[Tensor], _checks: DriftCheck | None):
+    def __init__(
+        self,
+        _number: int,
+        _items: list[Leaf],
+        _names: list[str],
+        _params: list[Tensor],
+        _check: bool,
+    ):
         self.weight: float | None = None
-        self._number, self._checks = _number, _checks
-        self._collective = gradient_average(f"backward of replica {_number}")
+        self._number, name = _number, f"replica {_number}"
+        self._name = f"backward of {name}"
+        # One for each value of the watch's `news`, so that ranks whose news differ find out.
+        self._collectives = [gradient_average(self._name, news) for news in range(4)]
         self._group, self._local = get_group(), process.local  # A fork makes that anew.
-        self._params = [weakref.ref(param) for param in _params]  # Their hooks hold this object.
-        self._averages, self._pauses, self._latest_pass = 0, 0, -1
+        self._latest_pass = -1
+        self._params = []  # Weak references, since the parameters' hooks hold this object.
+        for param in _params:
+            reference = weakref.ref(param, functools.partial(replicated.pop, id(param)))
+            replicated[id(param)] = name, reference
+            self._params.append(reference)
         self._handles = [self._hook(param) for param in _params if _can_have_gradient(param)]
-        _replicated.update({id(param): param for param in _params})
+        drift = DriftCheck(name, _items, _names, _params) if _check else None
+        self._watch = StepWatch(name, _items, name, drift)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Inside `with replica.paused():`, gradients only accumulate on this rank. Local.
 
-        The next `backward()` outside averages the sums. It holds for all threads.
+        The next `backward()` outside averages the sums. Optimizer steps inside are local too. It
+        holds for all threads.
         """
-        self._pauses += 1
+        paused.append(self._watch)
         try:
             yield
         finally:
-            self._pauses -= 1
+            paused.remove(self._watch)
 
     def remove(self) -> None:
         """End the averaging. Local, but every rank must do it. Calling it again does nothing."""
         for handle in self._handles:
             handle.remove()
         for reference in self._params:
-            _replicated.pop(id(reference()), None)
-        self._handles, self._params, self._checks = [], [], None
+            replicated.pop(id(reference()), None)
+        self._handles, self._params = [], []
+        self._watch.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
@@ -121,11 +155,11 @@ class Replica:
         param.requires_grad_(was_trainable)
         return handle
 
-    def _on_gradient(self, param: Tensor) -> None:
+    def _on_gradient(self, param: object) -> None:
         if is_dynamo_compiling():  # Compiled code has called backward(): keep dynamo out of here.
             torch.compiler.disable(Replica._on_gradient)(self, param)  # type: ignore[no-untyped-call]
         # By the pass's number: a flag would stay set after a pass that fails.
-        elif (number := _current_pass()) != self._latest_pass and not self._pauses:
+        elif (number := current_pass()) != self._latest_pass and self._watch not in paused:
             compiler = sys.modules.get("torch._dynamo.compiled_autograd")
             if getattr(compiler, "in_compiled_autograd_region", False):
                 raise OmnidistError(_COMPILED % "compiled autograd")
@@ -141,30 +175,59 @@ class Replica:
         params = [param for reference in self._params if (param := reference()) is not None]
         if not params:
             return
-        checks = self._checks
-        first = describe_gradients(params, self.weight) if checks and not self._averages else b""
-        self._collective.run(params, self.weight)
-        self._averages = count = self._averages + 1
-        if checks and count == 1:
-            compare_first_gradients(self._collective.name, first)
-        elif checks and not count % _CHECK_EVERY:
-            checks.compare_parameters(self._collective.name, count)
+        watch = self._watch
+        drift, news, watch.news, watch.weight = watch.drift, watch.news, 0, self.weight
+        first = describe_gradients(params, self.weight) if drift and not watch.averages else b""
+        have_differed = self._collectives[news].run(params, self.weight) is True
+        watch.averages = count = watch.averages + 1
+        if drift and count == 1:
+            compare_first_gradients(self._name, first)
+        if drift and (news & WANTS_CHECK or have_differed or not count % CHECK_EVERY):
+            drift.compare(self._name, f"average number {count}", bool(news & HAS_STEPPED))
 
 
 def _finish_pass() -> None:
-    """Each replica has asked for this. The first call serves them all."""
+    """Average the replicas that this pass has reached. The first of their calls serves all."""
     if is_dynamo_compiling():  # as in `_on_gradient`
         return torch.compiler.disable(_finish_pass)()  # type: ignore[no-untyped-call,no-any-return]
+    reached = _reached.pop(current_pass(), {})
+    if not reached or ((node := _current_node()) and _pass_outwards(node, reached)):
+        return
     local = process.local
     thread = local.thread
     if not thread.is_main and not sys._getframe().f_back:
         process.users.discard(thread)  # A GPU's thread only stands in for the caller's.
     current = get_group() if thread.is_main else None
-    reached = _reached.pop(_current_pass(), {})
-    for number in sorted(reached):  # The order of the graph may differ between ranks.
-        replica = reached[number]
-        if replica._local is local:  # A forked child has a copy, which is plain.
-            replica._average(replica._group is current)
+    try:
+        for number in sorted(reached):  # The order of the graph may differ between ranks.
+            replica = reached[number]
+            if replica._local is local:  # A forked child has a copy, which is plain.
+                replica._average(replica._group is current)
+    except KeyboardInterrupt:
+        is_usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        if thread.is_main or not (is_usual and works_for_main_thread()):
+            raise
+        # The main thread has yet to handle its own Ctrl-C. A second one would end its clean-up.
+        _thread.interrupt_main()
+
+
+def _pass_outwards(node: Any, reached: dict[int, Replica]) -> bool:
+    """Leave the average to the outer pass, if this one runs inside a function's `backward`.
+
+    Reentrant checkpointing runs such a pass for each segment, and ranks may differ in their number.
+    A callback cannot be queued on the outer pass from here, so its next node does that.
+    """
+    inputs = node.next_functions if isinstance(node, BackwardCFunction) else ()
+    following = next((function for function, _ in inputs if function), None)
+
+    def in_outer_pass(gradients: object) -> None:
+        handle.remove()
+        for replica in reached.values():
+            replica._on_gradient(None)
+
+    if following:
+        handle = following.register_prehook(in_outer_pass)
+    return bool(following)
 
 
 def _can_have_gradient(param: Tensor) -> bool:

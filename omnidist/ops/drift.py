@@ -1,30 +1,61 @@
 """A replica's watch for the two silent failures: ranks with the same data, and ranks that drift."""
 
 import functools
-import pickle
+import gc
+import hashlib
 import weakref
-from collections.abc import Container, Iterator
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.nn import Module
+from torch.optim import Optimizer
 
 from omnidist.errors import DesyncError, call_site, ranks_by_value, short_path, warn_at_call_site
 from omnidist.exchange.call import Call
 from omnidist.exchange.digests import fingerprint
 from omnidist.exchange.memory import is_dense
 from omnidist.exchange.mismatch import name_sides
-from omnidist.exchange.objects import dump
-from omnidist.exchange.targets import Leaf
+from omnidist.exchange.objects import gather_small
+from omnidist.exchange.targets import Leaf, optimized, optimized_names
 from omnidist.exchange.tracing import eager
+from omnidist.transport.board import Topic
+from omnidist.world.group import Group
+from omnidist.world.process import process
 
+CHECK_EVERY = 100  # averages, or steps
+_POSTED = 256  # digests that stay on the board, for a rank that is far behind
+
+_IF_MEANT = "If the ranks are meant to differ, step under `with alone():`, or pass check=False."
 _DRIFTED = (
-    "The ranks have taken different steps from the same gradients. Look for a learning rate or a "
-    "schedule that follows a local count, for a step that only some ranks take, and for code that "
-    "sets parameters; check_synced(optimizer) compares the settings. Hosts with different CPUs may "
-    "round differently: there, call sync_params() after each step. If the ranks are meant to "
-    "differ at this point, pass check=False to replicate()."
+    "The ranks have taken different steps. Look for a learning rate or a schedule that follows a "
+    "local count, and for code that sets parameters or gradients; check_synced(optimizer) compares "
+    "the settings. Hosts with different CPUs may round differently: there, call sync_params() "
+    f"after each step. {_IF_MEANT}"
 )
-_NOT_REPLICATED = "It was added or replaced after replicate(), and needs a new replicate()."
+_OUT_OF_STEP = (
+    "Only some ranks have stepped since the last average. Every rank must make the same number of "
+    "backward() calls between two steps; put any others under `with replica.paused():`."
+)
+_IN_BACKWARD = (
+    "An optimizer steps during backward(), as in a post-accumulate hook, and so before the "
+    "gradients are averaged. Step after backward() has returned."
+)
+_NOT_AVERAGED = (
+    "An optimizer was given other gradients on each rank. Only backward() averages them: not "
+    "torch.autograd.grad, a backward() under paused(), or one that dynamo compiles with "
+    "trace_autograd_ops. Call avg_grads() before the step."
+)
+_ADDED = "It was added or replaced after replicate(), and needs a new replicate()."
+_NOT_REPLICATED = (
+    "An optimizer steps what no replica holds, so nothing averages its gradients. Replicate the "
+    "outermost module, such as a loss module that keeps its own copies of the networks, and any "
+    f"tensor that is learned beside it; or use sync_params() and avg_grads(). {_IF_MEANT}"
+)
+
+# By id, each replicated parameter's owner, and a reference that removes the entry with it.
+replicated: "dict[int, tuple[object, weakref.ref[Tensor]]]" = {}
 
 
 def describe_gradients(params: list[Tensor], weight: object) -> bytes:
@@ -50,45 +81,156 @@ def compare_first_gradients(name: str, description: bytes) -> None:
         )
 
 
+class _Unreplicated(NamedTuple):
+    """The trainable parameters of one optimizer that are in no replica."""
+
+    kind: str  # Tells optimizers apart, in the same way on all ranks.
+    name: str
+    params: dict[str, Tensor]  # by their names in the optimizer
+
+
+class _Report(NamedTuple):
+    """What one rank brings to a comparison."""
+
+    own: dict[object, bytes]  # the fingerprints of the target's parameters
+    # By kind of optimizer, for each parameter: its name, and the fingerprints of all optimizers of
+    # that kind. It is empty if one of them no longer exists.
+    others: dict[str, list[tuple[str, list[bytes]]]]
+    gradients: bytes
+    has_stepped: bool
+    steps_in_backward: bool
+
+
 class DriftCheck:
+    """Compares, between the ranks, a target's parameters and whatever else optimizers step."""
+
     def __init__(
-        self, items: list[Leaf], names: list[str], params: list[Tensor], replicated: Container[int]
+        self,
+        id: str,
+        items: list[Leaf],
+        names: list[str],
+        params: list[Tensor],
+        advice: str = _ADDED,
     ):
-        """`replicated` has the ids of all replicas' parameters."""
+        """`params` are those that a replica averages. `advice` is for the modules' other ones."""
+        self.steps_in_backward = False
+        self._id, self._advice = id, advice
         self._modules = [weakref.ref(item) for item in items if isinstance(item, Module)]
         # Through a weak reference, so that a removed replica says nothing.
         gone = functools.partial(_on_parameter_gone, weakref.ref(self))
         self._named = [(n, weakref.ref(p, gone)) for n, p in zip(names, params, strict=True)]
-        self._replicated = replicated
+        self._has_warned = False
+        self._pool_task = _pool_task()
+        self._on_some_ranks: set[str] = set()  # kinds of optimizer, at the last comparison
+        self._start_anew()
+
+    def _start_anew(self) -> None:
+        """Forget the steps so far, which a comparison has covered."""
+        self._gradients = b""
+        self._stepped = weakref.WeakKeyDictionary[Optimizer, _Unreplicated]()
+        self._kinds: Counter[str] = Counter()
+
+    def note_gradients(self, params: list[Tensor]) -> None:
+        """Keep a digest of the gradients of a step, which tells why parameters differ later."""
+        prints = [fingerprint(param.grad) for param in params if param.grad is not None]
+        self._gradients = _digest([self._gradients, *prints])
+
+    def note_unreplicated(self, optimizer: Optimizer) -> None:
+        """Have the next comparison cover this optimizer's parameters that are in no replica."""
+        if optimizer not in self._stepped:
+            named = zip(optimized_names(optimizer), optimized(optimizer), strict=True)
+            params = {n: p for n, p in named if p.requires_grad and id(p) not in replicated}
+            kind = _digest([repr(param.shape).encode() for param in params.values()]).hex()
+            name = f"the {type(optimizer).__name__} that steps at {short_path(call_site())}"
+            self._stepped[optimizer] = _Unreplicated(kind, name, params)
+            self._kinds[kind] += 1
 
     @eager
-    def compare_parameters(self, name: str, averages: int) -> None:
+    def compare(self, name: str, when: str, has_stepped: bool = False) -> None:
+        """Raise `DesyncError` on all ranks of the current group if any parameter differs."""
         with Call(name) as call:
             call.options = "comparing the parameters"
             if call.size == 1:
                 return
             watched = list(self._trainable())
             own = {key: fingerprint(param) for key, _, param in watched}
-            parts = call.all_gather(dump(own))
-        if parts.count(parts[0]) == len(parts):
+            report = _Report(
+                own, self._others(), self._gradients, has_stepped, self.steps_in_backward
+            )
+            reports: list[_Report] = gather_small(call, report)
+        self._start_anew()
+        earlier, self._on_some_ranks = self._on_some_ranks, set()
+        if reports.count(report) == len(reports):
             return
-        replicas = list(map(pickle.loads, parts))
-        names = {key: label for key, label, _ in watched}
-        for key in replicas[0]:
-            prints = [each.get(key) for each in replicas]
+
+        def require_equal(what: str, prints: list[object], advice: str) -> None:
             if None not in prints and len(set(prints)) > 1:
                 raise DesyncError(
-                    f"{names[key]} differs between {name_sides(prints, call.group)}, at the "
-                    f"backward at {short_path(call_site())} (average number {averages}).\n"
-                    + (_DRIFTED if isinstance(key, int) else _NOT_REPLICATED)
+                    f"{what} differs between {name_sides(prints, call.group)}, at "
+                    f"{short_path(call_site())} ({when}).\n{advice}"
                 )
+
+        for key, label, _ in watched:
+            if not isinstance(key, int):
+                require_equal(label, [each.own.get(key) for each in reports], self._advice)
+        for kind, params in {k: v for each in reports for k, v in each.others.items() if v}.items():
+            found = [each.others.get(kind) for each in reports]
+            for position, (label, _) in enumerate(params):
+                if None not in found:
+                    prints = [tuple(each[position][1]) if each else None for each in found]
+                    require_equal(label, [*prints], _NOT_REPLICATED)
+                elif kind in earlier:  # Once is no proof: the script may then have synced it.
+                    advice = f"Only some ranks step it. {_IF_MEANT}"
+                    require_equal(label, [each is None for each in found], advice)
+            self._on_some_ranks.update([kind] * (None in found))
+        for key, label, _ in watched:
+            require_equal(label, [each.own.get(key) for each in reports], _cause(reports))
+
+    def compare_on_board(self, optimizer: Optimizer, step: int, group: Group) -> None:
+        """Post a digest of what no comparison has covered, and look at those of two other ranks.
+
+        It waits for nobody. So of two ranks that differ, the one that comes later raises.
+        """
+        stepped, peers = self._stepped.get(optimizer), process.world and process.world.peers
+        if not (stepped and stepped.params and peers) or self._pool_task != _pool_task():
+            return
+        board, rank, ranks = peers.watch.board, peers.watch.rank, group.ranks
+        key = f"{self._id} {group._communicator().calls} {stepped.kind} {step}"
+        sides = {ranks[group.rank - 1], ranks[(group.rank + 1) % len(ranks)]}
+        posted = (board.read(Topic.STEPS, [rank]) or {rank: {}})[rank]
+        digest = _digest(list(map(fingerprint, stepped.params.values()))).hex()
+        own = [*posted.get(key, []), digest]  # Several optimizers may be of one kind.
+        board.post(Topic.STEPS, {**dict.fromkeys(list(posted)[:-_POSTED]), key: own})
+        for other, notice in (board.read(Topic.STEPS, sides) or {}).items():
+            if any(a != b for a, b in zip(own, notice.get(key, []), strict=False)):
+                gc.collect()  # A target that is only garbage must not decide the outcome.
+                if next(self._trainable(), None):
+                    raise DesyncError(
+                        f"The parameters of {stepped.name} differ between rank {rank} and rank "
+                        f"{other} (step number {step}).\n{_NOT_REPLICATED}"
+                    )
+
+    def _others(self) -> dict[str, list[tuple[str, list[bytes]]]]:
+        stepped = list(self._stepped.values())
+        found: dict[str, list[tuple[str, list[bytes]]]] = {kind: [] for kind in self._kinds}
+        for kind, count in self._kinds.items():
+            alike = [each for each in stepped if each.kind == kind]
+            if len(alike) == count:
+                labels = [
+                    f"{name}, of shape {tuple(param.shape)}, of {alike[0].name},"
+                    for name, param in alike[0].params.items()
+                ]
+                columns = zip(*(each.params.values() for each in alike), strict=True)
+                prints = [sorted(set(map(fingerprint, column))) for column in columns]
+                found[kind] = list(zip(labels, prints, strict=True))
+        return found
 
     def warn_if_cut_off(self) -> None:
         """With no trainable parameter of its own left, no backward would reach the other checks."""
         if any((param := weak()) is not None and param.requires_grad for _, weak in self._named):
             return
-        if self._modules and (first := next(self._trainable(), None)):
-            self._modules = []
+        if not self._has_warned and (first := next(self._trainable(), None)):
+            self._has_warned = True
             warn_at_call_site(
                 f"All trainable parameters of a replica have been replaced, as "
                 f"load_state_dict(assign=True) does, so {first[1]} is not averaged. "
@@ -96,15 +238,34 @@ class DriftCheck:
             )
 
     def _trainable(self) -> Iterator[tuple[object, str, Tensor]]:
-        """Each with a key that the ranks share, and its name."""
+        """Yield each trainable parameter after its name and a key that the ranks share."""
         for index, reference in enumerate(self._modules):
             module = reference()
             for name, param in () if module is None else module.named_parameters():
-                if param.requires_grad and id(param) not in self._replicated:
+                if param.requires_grad and id(param) not in replicated:
                     yield (index, name), repr(name), param
         for index, (name, weak) in enumerate(self._named):
             if (own := weak()) is not None and own.requires_grad:
                 yield index, name, own
+
+
+def _cause(reports: list[_Report]) -> str:
+    """Say why parameters differ although a replica averages their gradients."""
+    if any(report.steps_in_backward for report in reports):
+        return _IN_BACKWARD
+    if len({report.has_stepped for report in reports}) > 1:
+        return _OUT_OF_STEP
+    return _NOT_AVERAGED if len({report.gradients for report in reports}) > 1 else _DRIFTED
+
+
+def _pool_task() -> int:
+    """Number the tasks of a `RankPool`: a replica that one test leaks must not fail the next."""
+    peers = process.world and process.world.peers
+    return peers.claims_round if peers else 0
+
+
+def _digest(parts: list[bytes]) -> bytes:
+    return hashlib.blake2b(b"".join(parts), digest_size=8).digest()
 
 
 def _on_parameter_gone(owner: "weakref.ref[DriftCheck]", _: object) -> None:

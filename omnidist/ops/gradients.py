@@ -1,5 +1,7 @@
 """`avg_grads`: one exchange when all ranks have the same gradients, and a second round if not."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
@@ -9,6 +11,7 @@ from omnidist.exchange.memory import Places, is_dense, locate, locate_all
 from omnidist.exchange.mismatch import check_order
 from omnidist.exchange.native import Collective, Kind
 from omnidist.exchange.overlap import find_overlapping
+from omnidist.exchange.pairing import digest_labels, settle_labels
 from omnidist.exchange.plan import Spec
 from omnidist.exchange.sparse import in_layout_of, sparse_mean
 from omnidist.exchange.targets import Target, leaves, order_of, parameters
@@ -36,41 +39,53 @@ def avg_grads(target: Target, weight: float | None = None) -> None:
     _AVG_GRADS.run(target, weight)
 
 
-def _avg_grads(call: Call, target: Target, op: Op, weight: object) -> None:
+def _avg_grads(tag: int, call: Call, target: Target, op: Op, weight: object) -> bool:
     names, params = parameters(leaves(target))
     with torch.inference_mode(False):  # New gradients must serve later backward passes.
-        _average(call, params, weight_of(call, weight), order_of(names))
+        return _average(call, names, params, weight_of(call, weight), tag)
 
 
-def _average(call: Call, params: list[Tensor], share: float, order: bytes) -> None:
+def _average(call: Call, names: list[str], params: list[Tensor], share: float, tag: int) -> bool:
+    """Average the gradients, and return whether the ranks' tags differed."""
     dense = _dense_grads(params) if share else [None] * len(params)
     sparse = [i for i, param in enumerate(params) if share and not is_dense(param.grad)]
-    variant = order, tuple((i, params[i].dtype, tuple(params[i].shape)) for i in sparse)
+    terms = order_of(names), digest_labels(params), tag
+    variant = terms, tuple((i, params[i].dtype, tuple(params[i].shape)) for i in sparse)
     if try_reduce(call, dense, Op.MEAN, share, variant) is None:
-        _average_union(call, params, share, order)
-    elif not share:  # The signatures matched ours, so no rank has a gradient.
+        return _average_union(call, names, params, share, terms)
+    if not share:  # The signatures matched ours, so no rank has a gradient.
         for param in params:
             param.grad = None
-    elif not call.length and not any(map(_can_learn, params)):
+    elif not call.length and not any(map(can_learn, params)):
         raise TypeError(
             "avg_grads averages the .grad of parameters, but these tensors neither have one "
             "nor could get one. If they are gradients themselves, use avg_tensor() on each."
         )
     else:
         _average_sparse(call, [params[i] for i in sparse], share)
+    return False
 
 
-def _can_learn(tensor: Tensor) -> bool:
+def can_learn(tensor: Tensor) -> bool:
+    """Return whether the tensor has a gradient, or could get one."""
     return isinstance(tensor, torch.nn.Parameter) or (
         tensor.is_leaf and (tensor.requires_grad or tensor.grad is not None)
     )
 
 
-def _average_union(call: Call, params: list[Tensor], weight: float, order: bytes) -> None:
+def _average_union(
+    call: Call,
+    names: list[str],
+    params: list[Tensor],
+    weight: float,
+    terms: tuple[bytes, bytes, int],
+) -> bool:
     """The ranks differ. If only in which gradients they have, average all that any rank has."""
     call.specs = tuple(None if is_lazy(param) else (param.dtype, param.shape) for param in params)
-    infos = call.compare_calls((order, [_kind(param.grad if weight else None) for param in params]))
-    orders, offers = zip(*(info.offer for info in infos), strict=True)
+    infos = call.compare_calls(
+        (*terms, [_kind(param.grad if weight else None) for param in params])
+    )
+    orders, labels, tags, offers = zip(*(info.offer for info in infos), strict=True)
     check_order(orders, call.group)
     if len({info.specs for info in infos}) > 1:
         raise call.mismatch(infos)
@@ -80,6 +95,8 @@ def _average_union(call: Call, params: list[Tensor], weight: float, order: bytes
         raise call.mismatch(
             [s._replace(specs=specs) for s, specs in zip(infos, as_gradients, strict=True)]
         )
+    if len(set(labels)) > 1:
+        settle_labels(call, names, params, is_average=True)
 
     sparse = []
     for param, each in zip(params, kinds, strict=True):
@@ -98,6 +115,7 @@ def _average_union(call: Call, params: list[Tensor], weight: float, order: bytes
     dense = _dense_grads([param for param in params if id(param) not in skipped])
     call.agreed(try_reduce(call, dense, Op.MEAN, weight))
     _average_sparse(call, sparse, weight)
+    return len(set(tags)) > 1
 
 
 def _kind(grad: Tensor | None) -> tuple[Spec, bool] | None:
@@ -122,9 +140,12 @@ def _average_sparse(call: Call, params: list[Tensor], weight: float) -> None:
         param.grad = None if mean is None else in_layout_of(param, mean)
 
 
-def gradient_average(name: str) -> Collective[None]:
-    """`avg_grads` under a name of its own, so that it pairs only with itself."""
-    return Collective(name, Kind.GRADIENTS, Op.MEAN, _avg_grads)
+def gradient_average(name: str, tag: int = 0) -> Collective[object]:
+    """Make `avg_grads` under a name of its own, so that it pairs only with itself.
+
+    It returns True if the ranks' tags differ. That costs nothing while they are equal.
+    """
+    return Collective(name, Kind.GRADIENTS, Op.MEAN, partial(_avg_grads, tag), tag << 32)
 
 
 _AVG_GRADS = gradient_average("avg_grads")

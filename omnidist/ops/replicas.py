@@ -19,6 +19,7 @@ from omnidist.exchange.mismatch import check_order, name_sides
 from omnidist.exchange.native import Collective, Kind
 from omnidist.exchange.objects import UNPICKLABLE, gather_small
 from omnidist.exchange.overlap import check_apart
+from omnidist.exchange.pairing import digest_labels, label_synced, settle_labels
 from omnidist.exchange.plan import check_count, specs_of
 from omnidist.exchange.sparse import overwrite, sparse_broadcast, sparse_mean
 from omnidist.exchange.targets import (
@@ -50,6 +51,7 @@ def sync_params(target: Target, src: int = 0) -> None:
     """Overwrite the parameters and buffers in `target`, in place, with rank `src`'s.
 
     Every rank must call it. A module's extra state is not copied, and quantized layers are refused.
+    From then on, averaging one rank's `target` with another synced network is a `MismatchError`.
     """
     _SYNC_PARAMS.run(target, src)
 
@@ -174,12 +176,14 @@ def _sync_params(call: Call, target: Target, op: None, src: object) -> None:
 
 
 def copy_state(call: Call, target: Target, src: int) -> None:
-    _copy(call, _writable_state(call, target), src)
+    tensors = _writable_state(call, target, is_average=False)
+    _copy(call, tensors, src)
+    label_synced(call, tensors)
 
 
 def _avg_params(call: Call, target: Target, op: Op, weight: object) -> None:
     share = weight_of(call, weight)
-    real, others = _split(_writable_state(call, target), _has_mean)
+    real, others = _split(_writable_state(call, target, is_average=True), _has_mean)
     dense, sparse = _split(real, is_dense)
     if not reduce(call, dense, op, share):
         return
@@ -210,18 +214,21 @@ def _split(
     return passed, rest
 
 
-def _writable_state(call: Call, target: Target) -> list[Tensor]:
+def _writable_state(call: Call, target: Target, is_average: bool) -> list[Tensor]:
     names, tensors = state(leaves(target))
     check_apart([locate(tensor) for tensor in tensors if is_dense(tensor)])
-    _agree_on(call, names, tensors)
+    if not _agree_on(call, names, tensors):
+        settle_labels(call, names, tensors, is_average)
     return tensors
 
 
-def _agree_on(call: Call, names: list[str], tensors: list[Tensor]) -> None:
-    """Check that the ranks' tensors pair up, before anything is written to any."""
+def _agree_on(call: Call, names: list[str], tensors: list[Tensor]) -> bool:
+    """Check that the ranks' tensors pair up, and return whether their labels are equal too."""
     check_count(len(tensors))
     call.specs = specs_of(tensors)
-    check_order(list(map(bytes, call.all_gather(order_of(names)))), call.group)
+    parts = list(map(bytes, call.all_gather(digest_labels(tensors) + order_of(names))))
+    check_order([part[8:] for part in parts], call.group)
+    return len({part[:8] for part in parts}) == 1
 
 
 def _copy(call: Call, tensors: list[Tensor], src: int) -> None:
@@ -273,5 +280,10 @@ class _Filler(pickle.Unpickler):
         return tensor
 
 
+def state_average(name: str) -> Collective[None]:
+    """Make `avg_params` under a name of its own, so that it pairs only with itself."""
+    return Collective(name, Kind.STATE, Op.STEADY_MEAN, _avg_params)
+
+
 _SYNC_PARAMS = Collective("sync_params", Kind.STATE, None, _sync_params)
-_AVG_PARAMS = Collective("avg_params", Kind.STATE, Op.STEADY_MEAN, _avg_params)
+_AVG_PARAMS = state_average("avg_params")

@@ -53,6 +53,7 @@ def know_torch(
     detach: Callable[..., object],
     clone: Callable[..., object],
     increment_version: Callable[..., object],
+    labels: dict[int, Any],
     /,
 ) -> bool:
     """Whether `attempt` can be used: the table is DLPack's, in a version that the kernel knows."""

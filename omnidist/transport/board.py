@@ -32,6 +32,7 @@ class Topic(IntEnum):
     WAITS = 1  # what it waits for
     FORMING = 2  # what it tells the members of a new group
     ALIVE = 3  # its heartbeat
+    STEPS = 4  # digests of parameters that it has trained without a collective
 
 
 class Board(ABC):

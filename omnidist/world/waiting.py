@@ -2,6 +2,7 @@
 
 import math
 import signal
+import sys
 import textwrap
 import threading
 import time
@@ -14,6 +15,7 @@ from omnidist.errors import (
     OmnidistError,
     PeerLostError,
     call_site,
+    is_in_backward,
     name_ranks,
     short_path,
     warn,
@@ -130,7 +132,7 @@ class Wait:
 
     def _excuses(self, *kinds: str) -> list[Cause]:
         """Threads and exit handlers may go on making calls, so these end only the script's own."""
-        if threading.current_thread() is not threading.main_thread():
+        if not works_for_main_thread():
             return []
         waived = {SAVING: self._is_rescue, FINISHED: self._watch.script_has_ended}
         return [
@@ -196,6 +198,15 @@ class Wait:
         if not missing:
             return f"{text}. All ranks have arrived, but no data moves: check the network."
         return "\n".join([f"{text} for {name_ranks(missing)}.", *show_ranks(missing, self._watch)])
+
+
+def works_for_main_thread() -> bool:
+    """Return whether this is the main thread, or torch's, running a backward pass for it."""
+    this, main = threading.current_thread(), threading.main_thread()
+    if this is main or not isinstance(this, threading._DummyThread):  # Python did not start it.
+        return this is main
+    frame = sys._current_frames().get(main.ident or 0)
+    return bool(frame and is_in_backward(frame))
 
 
 def heed(cause: Cause, watch: Watch) -> None:

@@ -11,11 +11,11 @@ Torch torch;
 /* The first four are the methods of a module that the walk stands in for. */
 enum { NAMED_MODULES, PARAMETERS, NAMED_PARAMETERS, NAMED_BUFFERS, METHODS,
        MODULE_TABLE = METHODS, PARAMETER_TABLE, BUFFER_TABLE, GROUPS, GROUP_TENSORS, GROUP_NAMES,
-       GRAD, IS_NEG, STORAGE, STORAGE_ADDRESS, STORAGE_LENGTH, NAMES };
+       GRAD, REQUIRES_GRAD, IS_NEG, STORAGE, STORAGE_ADDRESS, STORAGE_LENGTH, NAMES };
 static const char *const spellings[NAMES] = {
     "named_modules", "parameters", "named_parameters", "named_buffers",
     "_modules", "_parameters", "_buffers", "param_groups", "params", "param_names",
-    "grad", "is_neg", "untyped_storage", "data_ptr", "nbytes"};
+    "grad", "requires_grad", "is_neg", "untyped_storage", "data_ptr", "nbytes"};
 static PyObject *names[NAMES], *module_methods[METHODS], *is_neg, *storage_of;
 
 bool message_prepare(void) {
@@ -105,8 +105,20 @@ static bool visit_table(Walk walk, PyObject *module, int name, Visit *visit) {
     return understood;
 }
 
+static bool mix_label(Message *message, PyObject *tensor) {
+    PyObject *id = PyLong_FromVoidPtr(tensor), *label = id ? PyDict_GetItem(torch.labels, id) : NULL;
+    Py_XDECREF(id);
+    message_mix(message, label ? PyLong_AsUnsignedLongLongMask(PyTuple_GetItem(label, 0)) : 0);
+    if (label || !message->needs_labels) return id != NULL;
+    PyObject *learns = PyObject_GetAttr(tensor, names[REQUIRES_GRAD]);
+    Py_XDECREF(learns);
+    return learns == Py_False && (PyObject *)Py_TYPE(tensor) != torch.parameter;
+}
+
 static bool visit_tensor(Walk walk, PyObject *tensor) {
-    return is_plain(tensor) && !PyList_Append(walk.message->members, tensor);
+    bool has_label = walk.message->mixes_labels && walk.table == PARAMETER_TABLE;
+    return is_plain(tensor) && (!has_label || mix_label(walk.message, tensor)) &&
+           !PyList_Append(walk.message->members, tensor);
 }
 
 /* A quantized layer keeps its weights in such an object, and in neither of its tables. */

@@ -19,12 +19,15 @@ typedef struct {
     Dtype dtype; /* of the first tensor */
     bool mixed;  /* whether another has a different one */
     int visits;
+    bool mixes_labels; /* set by the caller, for the signature to hold the parameters' labels */
+    bool needs_labels; /* likewise, for a parameter without a label not to be understood */
 } Message;
 
 typedef struct {
     const ExchangeTable *table;
     PyObject *tensor, *parameter, *module, *optimizer, *script_object; /* classes */
     PyObject *detach, *clone, *increment_version;
+    PyObject *labels; /* the dict of exchange/pairing.py */
 } Torch;
 
 extern Torch torch;
@@ -36,7 +39,7 @@ void message_mix(Message *message, uint64_t term);
 void message_mix_name(Message *message, PyObject *name);
 void message_mix_layout(Message *message, const Layout *layout);
 
-/* The message must be zero but for its signature, and be released whatever the outcome. */
+/* The message must be zero but for what the caller sets, and be released whatever the outcome. */
 bool message_read(Message *message, PyObject *target, Kind kind);
 void message_release(Message *message);
 PyObject *list_of_spans(const Message *message);

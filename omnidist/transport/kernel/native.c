@@ -137,7 +137,8 @@ PyObject *py_attempt(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssiz
     Exchange exchange = {args[0], args[5], .op = args[5] == Py_None ? BROADCAST : (int)PyLong_AsLong(args[5])};
     if (PyErr_Occurred()) return NULL;
     PyObject *target = args[6], *answer;
-    Message message = {.signature = (uint64_t)rejected_calls};
+    Message message = {.signature = (uint64_t)rejected_calls, .mixes_labels = size > 1 && (kind == GRADIENTS || kind == STATE)};
+    message.needs_labels = exchange.op == BROADCAST; /* Only the plain path of sync_params gives labels. */
     message_mix_name(&message, args[3]);
     message_mix(&message, (uint64_t)exchange.op);
 
@@ -152,10 +153,10 @@ PyObject *py_attempt(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssiz
 PyObject *py_know_torch(PyObject *Py_UNUSED(module), PyObject *args) {
     Torch known;
     PyObject *capsule;
-    if (!PyArg_ParseTuple(args, "OO!O!O!O!O!OOO", &capsule, &PyType_Type, &known.tensor, &PyType_Type,
+    if (!PyArg_ParseTuple(args, "OO!O!O!O!O!OOOO!", &capsule, &PyType_Type, &known.tensor, &PyType_Type,
                           &known.parameter, &PyType_Type, &known.module, &PyType_Type, &known.optimizer,
                           &PyType_Type, &known.script_object, &known.detach, &known.clone,
-                          &known.increment_version))
+                          &known.increment_version, &PyDict_Type, &known.labels))
         return NULL;
     known.table = PyCapsule_IsValid(capsule, DLPACK_CAPSULE) ? PyCapsule_GetPointer(capsule, DLPACK_CAPSULE) : NULL;
     if (!known.table || known.table->major != DLPACK_MAJOR || !known.table->describe) return Py_NewRef(Py_False);

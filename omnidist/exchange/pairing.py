@@ -1,0 +1,89 @@
+"""Labels that tell two networks of one shape apart.
+
+The first `sync_params` of a parameter gives it a label, the same on all ranks. Later calls put the
+labels into their signatures, so one rank's first critic is never averaged with another's second.
+"""
+
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from omnidist.errors import MismatchError, call_site, short_path
+from omnidist.exchange.call import Call
+from omnidist.exchange.memory import is_dense
+from omnidist.exchange.mismatch import name_sides
+from omnidist.exchange.objects import gather_small
+from omnidist.exchange.plan import signature_of
+
+_UNLABELLED = 0
+_PAIRS_WITH_ANY = 1  # The ranks have rightly paired it with a tensor of another label.
+
+
+class _Label(NamedTuple):
+    number: int  # The kernel reads this first field.
+    ranks: tuple[int, ...]  # those of the job that were given the same number
+    # Not to the tensor, which torch could then no longer swap, as `Module.to` may.
+    storage: "weakref.ref[torch.UntypedStorage]"
+
+
+labels: dict[int, _Label] = {}  # by the tensor's id, until its storage is freed
+
+
+def digest_labels(tensors: Sequence[Tensor]) -> bytes:
+    """Return 8 bytes that are equal on all ranks if the tensors' labels are."""
+    numbers = tuple([label[0] if (label := labels.get(id(each))) else 0 for each in tensors])
+    return hash(numbers).to_bytes(8, "little", signed=True)
+
+
+def label_synced(call: Call, tensors: Sequence[Tensor]) -> None:
+    """Label those parameters that have no label yet, after the ranks have synced them."""
+    group = call.group
+    first = 2 + signature_of(group.id, group.exchanges) // 4  # With the index, it fits 63 bits.
+    for index, tensor in enumerate(tensors if group.size > 1 else ()):
+        if id(tensor) not in labels and (
+            isinstance(tensor, torch.nn.Parameter) or tensor.requires_grad
+        ):
+            _set(tensor, first + index, group.ranks)
+
+
+def settle_labels(
+    call: Call, names: Sequence[str], tensors: Sequence[Tensor], is_average: bool
+) -> None:
+    """Compare the labels, whose digests differed. Raise if an average would mix two networks.
+
+    Labels also differ if one rank has replaced a tensor, if teams have synced it separately, or if
+    this call copies one network into another. Those tensors pair with any from now on.
+    """
+    members, own = set(call.group.ranks), []
+    for tensor in tensors:
+        label = labels.get(id(tensor))
+        if label and not (_has_storage(tensor) and label.storage() is tensor.untyped_storage()):
+            label = labels.pop(id(tensor), None) and None  # An earlier tensor had this id.
+        own.append((label.number, members <= set(label.ranks)) if label else (_UNLABELLED, False))
+    for name, tensor, *found in zip(names, tensors, *gather_small(call, own), strict=True):
+        numbers = [number for number, _ in found]
+        if is_average and len({number for number, is_shared in found if is_shared}) > 1:
+            raise MismatchError(
+                f"{call.name} at {short_path(call_site())} was given different networks of the "
+                f"same shape: {name} is not the tensor that {name_sides(numbers, call.group)} "
+                "have synced with each other. Average the networks in the same order on all ranks."
+            )
+        if len(set(numbers)) > 1:
+            _set(tensor, _PAIRS_WITH_ANY, ())
+
+
+def _has_storage(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter) and is_dense(tensor)
+
+
+def _set(tensor: Tensor, number: int, ranks: tuple[int, ...]) -> None:
+    if _has_storage(tensor):
+        key, table = (
+            id(tensor),
+            labels,
+        )  # The callback may run after this module's globals are gone.
+        storage = weakref.ref(tensor.untyped_storage(), lambda _: table.pop(key, None))
+        labels[key] = _Label(number, ranks, storage)
