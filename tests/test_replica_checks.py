@@ -399,6 +399,7 @@ def test_buffers_are_equal_after_each_step(several, check):
         model = nn.Sequential(nn.BatchNorm1d(4), mlp(0))
         model.register_buffer("scale", torch.tensor([0.1, -torch.inf]))
         replicate(model, check=check)
+        model[1].register_buffer("late", torch.tensor(float(get_rank())))  # as a first pass may
         optimizer, seen = torch.optim.SGD(model.parameters(), 0.1), []
         x = torch.ones((), requires_grad=True)
         later = x * model.scale[0]  # Its backward needs the buffer as it is now.
@@ -413,6 +414,7 @@ def test_buffers_are_equal_after_each_step(several, check):
         whole = torch.cat([rows(step, rank) + rank for rank in range(several.size)])
         mean = mean.lerp(whole.mean(0), 0.1)
         torch.testing.assert_close(buffers["0.running_mean"], mean)
+        assert buffers["1.late"] == (several.size - 1) / 2
         assert_same(buffers["scale"], torch.tensor([0.1, -torch.inf]))
 
 

@@ -1,18 +1,26 @@
 """`replicate` in the real SAC of Tianshou and of TorchRL, with the right line and wrong ones."""
 
+import copy
 import importlib.util
 
 import gymnasium as gym
-import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import omnidist as od
 from omnidist import DesyncError, get_rank
+from omnidist.testing import RankPool
 from ranks import agreed, bits
 
 UPDATES, BATCH = 8, 16
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    """Of their own, since these libraries change global settings as they are imported."""
+    with RankPool(2, env={"NUMBA_DISABLE_JIT": "1"}, timeout=150) as pool:
+        yield pool
 
 
 def tianshou_sac():
@@ -83,29 +91,23 @@ def installed(make):
     return pytest.mark.skipif(not importlib.util.find_spec(name), reason=f"needs {name}")
 
 
-def learned(module):
-    return [tensor.detach().clone() for tensor in (*module.parameters(), *module.buffers())]
-
-
 @pytest.mark.parametrize(
     "make", [pytest.param(make, marks=installed(make)) for make in (tianshou_sac, torchrl_sac)]
 )
-def test_the_outermost_module_trains_one_model(pools, make):
+def test_the_outermost_module_trains_one_model(ranks, make):
     def train(replicates):
         parts, update = make()
         whole, seen = parts["whole"], []
         od.replicate(whole) if replicates else od.sync_params(whole)
-        before = learned(whole)
+        trainable = [param for param in whole.parameters() if param.requires_grad]
+        before = copy.deepcopy(trainable)
         for _ in range(UPDATES):
             update()
-            seen.append(bits(learned(whole)))
-        trainable = [param.requires_grad for param in whole.parameters()]
-        moved = [not torch.equal(*pair) for pair in zip(before, learned(whole), strict=True)]
-        return seen, np.array(moved[: len(trainable)])[trainable].all()
+            seen.append(bits([*whole.parameters(), *whole.buffers()]))
+        return seen, not any(map(torch.equal, before, trainable))
 
-    pool = pools(2, "shm")
-    assert agreed(pool, train, True)[1]
-    (first, _), (second, _) = pool.run(train, False)  # So the ranks' data did differ.
+    assert agreed(ranks, train, True)[1]
+    (first, _), (second, _) = ranks.run(train, False)  # So the ranks' data did differ.
     assert first[-1] != second[-1]
 
 
@@ -117,7 +119,7 @@ def test_the_outermost_module_trains_one_model(pools, make):
         pytest.param(torchrl_sac, ["actor", "critic"], marks=installed(torchrl_sac)),
     ],
 )
-def test_the_networks_alone_are_an_error_within_three_updates(pools, make, names):
+def test_the_networks_alone_are_an_error_within_three_updates(ranks, make, names):
     def run():
         parts, update = make()
         od.replicate([parts[name] for name in names])
@@ -126,4 +128,4 @@ def test_the_networks_alone_are_an_error_within_three_updates(pools, make, names
                 update()
         return get_rank()
 
-    assert pools(2, "shm").run(run) == [0, 1]
+    assert ranks.run(run) == [0, 1]

@@ -77,8 +77,7 @@ class StepWatch:
         self._records = weakref.WeakKeyDictionary[Optimizer, _Record]()
         modules = [item for item in items if isinstance(item, Module)]
         self._modules = list(map(weakref.ref, modules))
-        parts = {part: None for module in modules for part in module.modules() if owner}
-        self._with_buffers = [weakref.ref(part) for part in parts if _float_buffers(part)]
+        self._with_buffers: list[weakref.ref[Module]] = []
         self._average_buffers = state_average(self._name)
         self._key = next(_keys)
         # The modules keep it alive, even once their parameters have all been replaced.
@@ -87,8 +86,6 @@ class StepWatch:
             _watches[self._key] = self
             _concerned.clear()
             _add_hook(register_optimizer_step_pre_hook, StepWatch._before_step)
-            if self._with_buffers:
-                _add_hook(register_optimizer_step_post_hook, StepWatch._after_step)
 
     def close(self) -> None:
         for holder in self._holders:
@@ -98,17 +95,25 @@ class StepWatch:
             _concerned.clear()
 
     def _is_concerned(self, optimizer: Optimizer) -> bool:
-        """Sort the optimizer's parameters, which are new to this watch or may have changed."""
+        """Sort the optimizer's parameters, and return whether its steps matter to this watch."""
         params, record = optimized(optimizer), self._records.get(optimizer)
         if not record or record.size != len(params):
             record = self._records[optimizer] = _Record(len(params))
-        owners = {replicated.get(id(param), (None,))[0] for param in params}
+        modules = [module for reference in self._modules if (module := reference()) is not None]
+        owners = {replicated[id(param)][0] for param in params if id(param) in replicated}
         others = {id(param) for param in params if id(param) not in replicated}
-        modules = filter(None, [reference() for reference in self._modules] if others else ())
         members = (id(param) for module in modules for param in module.parameters())
-        record.has_own = self._owner in owners - {None} or not others.isdisjoint(members)
-        record.has_others = bool(others and self._owner and self.drift)
+        has_own = self._owner in owners or bool(others and not others.isdisjoint(members))
+        if has_own and self._owner and not record.has_own:
+            self._find_buffers(modules)  # only now, since a first forward pass may add some
+        record.has_own, record.has_others = has_own, bool(others and self._owner and self.drift)
         return record.has_own or record.has_others
+
+    def _find_buffers(self, modules: list[Module]) -> None:
+        parts = [part for module in modules for part in module.modules() if _float_buffers(part)]
+        self._with_buffers = list(map(weakref.ref, parts))
+        if parts:
+            _add_hook(register_optimizer_step_post_hook, StepWatch._after_step)
 
     def _before_step(self, optimizer: Optimizer) -> None:
         record, drift, group = self._records[optimizer], self.drift, get_group()
