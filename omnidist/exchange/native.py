@@ -11,7 +11,7 @@ from torch import Tensor
 
 from omnidist.exchange.call import Call, Stopwatch, counting_errors
 from omnidist.exchange.operands import USUAL_TYPES, read_value
-from omnidist.exchange.pairing import labels
+from omnidist.exchange.pairing import label_synced, labels
 from omnidist.exchange.targets import Leaf, leaves
 from omnidist.exchange.tracing import detour
 from omnidist.transport.base import Op
@@ -113,8 +113,8 @@ def _load() -> Callable[..., Any] | None:
     table = getattr(Tensor, "__dlpack_c_exchange_api__", None)
     classes = Tensor, torch.nn.Parameter, torch.nn.Module, torch.optim.Optimizer, torch.ScriptObject
     clone = partial(torch.clone, memory_format=torch.contiguous_format)
-    functions = Tensor.detach, clone, increment_version
-    return kernel.attempt if kernel.know_torch(table, *classes, *functions, labels) else None
+    functions = Tensor.detach, clone, increment_version, labels, label_synced
+    return kernel.attempt if kernel.know_torch(table, *classes, *functions) else None
 
 
 attempt = _load()

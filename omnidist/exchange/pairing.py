@@ -17,6 +17,7 @@ from omnidist.exchange.memory import is_dense
 from omnidist.exchange.mismatch import name_sides
 from omnidist.exchange.objects import gather_small
 from omnidist.exchange.plan import signature_of
+from omnidist.world.group import current_communicator
 
 _UNLABELLED = 0
 _PAIRS_WITH_ANY = 1  # The ranks have rightly paired it with a tensor of another label.
@@ -38,9 +39,9 @@ def digest_labels(tensors: Sequence[Tensor]) -> bytes:
     return hash(numbers).to_bytes(8, "little", signed=True)
 
 
-def label_synced(call: Call, tensors: Sequence[Tensor]) -> None:
-    """Label those parameters that have no label yet, after the ranks have synced them."""
-    group = call.group
+def label_synced(tensors: Sequence[Tensor]) -> None:
+    """Label those parameters that have no label yet, once the current group has synced them."""
+    group = current_communicator()
     first = 2 + signature_of(group.id, group.exchanges) // 4  # With the index, it fits 63 bits.
     for index, tensor in enumerate(tensors if group.size > 1 else ()):
         if id(tensor) not in labels and (

@@ -178,7 +178,7 @@ def _sync_params(call: Call, target: Target, op: None, src: object) -> None:
 def copy_state(call: Call, target: Target, src: int) -> None:
     tensors = _writable_state(call, target, is_average=False)
     _copy(call, tensors, src)
-    label_synced(call, tensors)
+    label_synced(tensors)
 
 
 def _avg_params(call: Call, target: Target, op: Op, weight: object) -> None:

@@ -8,7 +8,7 @@ import torch
 
 from omnidist import world
 from omnidist.system.arguments import check_int
-from omnidist.world.group import intended_group
+from omnidist.world.process import process
 
 # Seeds for environments leave room in an int32 for a vector environment's index. Steps of the
 # golden section keep any number of them about as far apart as they can be.
@@ -22,7 +22,7 @@ def seed_all(seed: int) -> int:
     Local: it waits for nobody. Give every rank the same `seed`. The returned seeds are then far
     apart, so that a vector environment may add its index to them.
     """
-    seed, rank = check_int("seed", seed, 0), intended_group()._rank()  # 0 in the parent too
+    seed, rank = check_int("seed", seed, 0), _rank()
     words = np.random.SeedSequence([seed, rank]).generate_state(12)
     random.seed(words[:4].astype("<u4").tobytes())
     np.random.seed(words[4:8])
@@ -34,10 +34,15 @@ def seed_all(seed: int) -> int:
 def local_share(total: int) -> int:
     """This rank's part of `total`. Local. The parts differ by at most 1, and add up exactly."""
     share, rest = divmod(check_int("total", total, 0), world.world_size())
-    return share + (intended_group()._rank() < rest)
+    return share + (_rank() < rest)
 
 
 def print_once(*args: Any, **kwargs: Any) -> None:
     """`print`, on rank 0 only. Local: it waits for nobody."""
     if world.is_master():
         print(*args, **kwargs)
+
+
+def _rank() -> int:
+    """Return `get_rank()`; but the parent of `fork` seeds and shares as a lone process does."""
+    return 0 if process.is_parent else world.get_rank()

@@ -54,6 +54,7 @@ def know_torch(
     clone: Callable[..., object],
     increment_version: Callable[..., object],
     labels: dict[int, Any],
+    label_synced: Callable[[list[Any]], None],
     /,
 ) -> bool:
     """Whether `attempt` can be used: the table is DLPack's, in a version that the kernel knows."""

@@ -11,11 +11,11 @@ Torch torch;
 /* The first four are the methods of a module that the walk stands in for. */
 enum { NAMED_MODULES, PARAMETERS, NAMED_PARAMETERS, NAMED_BUFFERS, METHODS,
        MODULE_TABLE = METHODS, PARAMETER_TABLE, BUFFER_TABLE, GROUPS, GROUP_TENSORS, GROUP_NAMES,
-       GRAD, REQUIRES_GRAD, IS_NEG, STORAGE, STORAGE_ADDRESS, STORAGE_LENGTH, NAMES };
+       GRAD, IS_NEG, STORAGE, STORAGE_ADDRESS, STORAGE_LENGTH, NAMES };
 static const char *const spellings[NAMES] = {
     "named_modules", "parameters", "named_parameters", "named_buffers",
     "_modules", "_parameters", "_buffers", "param_groups", "params", "param_names",
-    "grad", "requires_grad", "is_neg", "untyped_storage", "data_ptr", "nbytes"};
+    "grad", "is_neg", "untyped_storage", "data_ptr", "nbytes"};
 static PyObject *names[NAMES], *module_methods[METHODS], *is_neg, *storage_of;
 
 bool message_prepare(void) {
@@ -109,10 +109,8 @@ static bool mix_label(Message *message, PyObject *tensor) {
     PyObject *id = PyLong_FromVoidPtr(tensor), *label = id ? PyDict_GetItem(torch.labels, id) : NULL;
     Py_XDECREF(id);
     message_mix(message, label ? PyLong_AsUnsignedLongLongMask(PyTuple_GetItem(label, 0)) : 0);
-    if (label || !message->needs_labels) return id != NULL;
-    PyObject *learns = PyObject_GetAttr(tensor, names[REQUIRES_GRAD]);
-    Py_XDECREF(learns);
-    return learns == Py_False && (PyObject *)Py_TYPE(tensor) != torch.parameter;
+    message->lacks_labels |= !label;
+    return id != NULL;
 }
 
 static bool visit_tensor(Walk walk, PyObject *tensor) {

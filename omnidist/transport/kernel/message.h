@@ -20,14 +20,14 @@ typedef struct {
     bool mixed;  /* whether another has a different one */
     int visits;
     bool mixes_labels; /* set by the caller, for the signature to hold the parameters' labels */
-    bool needs_labels; /* likewise, for a parameter without a label not to be understood */
+    bool lacks_labels; /* whether one of those has none */
 } Message;
 
 typedef struct {
     const ExchangeTable *table;
     PyObject *tensor, *parameter, *module, *optimizer, *script_object; /* classes */
     PyObject *detach, *clone, *increment_version;
-    PyObject *labels; /* the dict of exchange/pairing.py */
+    PyObject *labels, *label_synced; /* of exchange/pairing.py */
 } Torch;
 
 extern Torch torch;

@@ -75,9 +75,13 @@ static PyObject *in_place(Exchange *exchange, Message *message, PyObject *target
     Status status = run(exchange, message);
     if (status != DONE) return unfinished(status);
     /* Writing by pointer goes unseen by autograd, which could then use a stale saved tensor. */
-    PyObject *bumped = PyObject_CallFunctionObjArgs(torch.increment_version, message->tensors, NULL);
-    Py_XDECREF(bumped);
-    return bumped ? PyLong_FromSize_t(message->bytes) : NULL;
+    PyObject *done = PyObject_CallFunctionObjArgs(torch.increment_version, message->tensors, NULL);
+    Py_XDECREF(done);
+    if (done && exchange->op == BROADCAST && message->lacks_labels) {
+        done = PyObject_CallFunctionObjArgs(torch.label_synced, message->members, NULL);
+        Py_XDECREF(done);
+    }
+    return done ? PyLong_FromSize_t(message->bytes) : NULL;
 }
 
 static PyObject *of_tensor(Exchange *exchange, Message *message, PyObject *tensor) {
@@ -138,7 +142,6 @@ PyObject *py_attempt(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssiz
     if (PyErr_Occurred()) return NULL;
     PyObject *target = args[6], *answer;
     Message message = {.signature = (uint64_t)rejected_calls, .mixes_labels = size > 1 && (kind == GRADIENTS || kind == STATE)};
-    message.needs_labels = exchange.op == BROADCAST; /* Only the plain path of sync_params gives labels. */
     message_mix_name(&message, args[3]);
     message_mix(&message, (uint64_t)exchange.op);
 
@@ -153,10 +156,10 @@ PyObject *py_attempt(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssiz
 PyObject *py_know_torch(PyObject *Py_UNUSED(module), PyObject *args) {
     Torch known;
     PyObject *capsule;
-    if (!PyArg_ParseTuple(args, "OO!O!O!O!O!OOOO!", &capsule, &PyType_Type, &known.tensor, &PyType_Type,
+    if (!PyArg_ParseTuple(args, "OO!O!O!O!O!OOOO!O", &capsule, &PyType_Type, &known.tensor, &PyType_Type,
                           &known.parameter, &PyType_Type, &known.module, &PyType_Type, &known.optimizer,
                           &PyType_Type, &known.script_object, &known.detach, &known.clone,
-                          &known.increment_version, &PyDict_Type, &known.labels))
+                          &known.increment_version, &PyDict_Type, &known.labels, &known.label_synced))
         return NULL;
     known.table = PyCapsule_IsValid(capsule, DLPACK_CAPSULE) ? PyCapsule_GetPointer(capsule, DLPACK_CAPSULE) : NULL;
     if (!known.table || known.table->major != DLPACK_MAJOR || !known.table->describe) return Py_NewRef(Py_False);
