@@ -42,11 +42,10 @@ def digest_labels(tensors: Sequence[Tensor]) -> bytes:
 def label_synced(tensors: Sequence[Tensor]) -> None:
     """Label those parameters that have no label yet, once the current group has synced them."""
     group = current_communicator()
-    first = 2 + signature_of(group.id, group.exchanges) // 4  # With the index, it fits 63 bits.
     for index, tensor in enumerate(tensors if group.size > 1 else ()):
-        if id(tensor) not in labels and (
-            isinstance(tensor, torch.nn.Parameter) or tensor.requires_grad
-        ):
+        can_learn = tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
+        if can_learn and id(tensor) not in labels:
+            first = _PAIRS_WITH_ANY + 1 + signature_of(group.id, group.exchanges) // 2
             _set(tensor, first + index, group.ranks)
 
 
