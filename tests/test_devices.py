@@ -167,8 +167,8 @@ def test_the_gpu_of_the_scripts_own_group_stands(pools, users, bound, expected, 
     ("settings", "scripts", "ours"),
     [
         ({}, None, 600),
-        ({"timeout": 86400}, timedelta(days=1), 600),
-        ({"timeout": 60}, timedelta(minutes=1), 60),
+        ({"timeout": 86400, "is_timeout_set": True}, timedelta(days=1), 600),
+        ({"timeout": 60, "is_timeout_set": True}, timedelta(minutes=1), 60),
     ],
 )
 def test_nccl_keeps_torchs_deadline(pools, settings, scripts, ours):

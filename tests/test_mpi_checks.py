@@ -277,6 +277,25 @@ def test_there_is_no_deadline_unless_the_user_sets_one(pools):
     pool.run(set_by, {}, timeout=5000)
 
 
+def test_a_rank_may_join_a_day_late_and_the_parent_of_fork_is_not_rank_0(jobs):
+    script = """
+        from omnidist.compat.mpi import MPI
+        from omnidist.system.clock import RunningTime
+        try:
+            if fork(2):
+                sys.exit()
+            shutdown()
+            omnidist.world.process.process.joined_as = None  # as if it had never joined
+            time.sleep(0.5 * get_rank())
+            RunningTime.seconds = lambda _: 100_000.0
+            MPI.Init()
+        finally:
+            report(MPI.COMM_WORLD.rank)
+    """
+    result = jobs.run(script)
+    assert (result.status, result.reports) == (0, [-1, 0, 1]), result
+
+
 def test_a_poll_raises_if_it_is_for_a_rank_that_has_failed(jobs):
     """As under srun, nothing else ends the job."""
     script = """

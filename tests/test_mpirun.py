@@ -91,11 +91,12 @@ def test_what_starts_nothing(capsys, line, status, text):
 
 
 def test_any_command_runs(mpirun):
-    line = 'echo $PMI_RANK $PMI_SIZE "$A" $PYTHONPATH $(command -v mpiexec)'
+    line = "echo $PMI_RANK $PMI_SIZE $MPI_LOCALRANKID $MPI_LOCALNRANKS"
+    line += ' "$A" $PYTHONPATH $(command -v mpiexec)'
     result = mpirun("-np", 2, "-x", "A=a 'b", "-x", "PYTHONPATH=mine", "sh", "-c", line)
     result.succeeded()
     assert sorted(result.stdout.splitlines()) == [
-        f"{rank} 2 a 'b {SHIM}:mine {SHIM}/mpiexec" for rank in (0, 1)
+        f"{rank} 2 {rank} 2 a 'b {SHIM}:mine {SHIM}/mpiexec" for rank in (0, 1)
     ]
 
 

@@ -43,7 +43,7 @@ class Job:
     run_id: str = field(default_factory=lambda: f"omnidist-{os.urandom(6).hex()}")
     stamp: str = field(default_factory=new_stamp)
     log_dir: Path | None = None
-    is_mpi: bool = False  # Then each rank gets PMI_RANK, and only the first our stdin.
+    is_mpi: bool = False  # Then each rank gets MPICH's variables, and only the first our stdin.
     pinned: Sequence[Sequence[int]] = ()  # the CPUs of each rank, if they are to be bound
 
     @property
@@ -99,7 +99,8 @@ class Crew:
             own = {"RANK": str(rank), "ROLE_RANK": str(rank), "LOCAL_RANK": str(local_rank)}
             stdin = self.job.stdin
             if self.job.is_mpi:
-                own["PMI_RANK"], stdin = str(rank), subprocess.DEVNULL if rank else stdin
+                own |= {"PMI_RANK": str(rank), "MPI_LOCALRANKID": str(local_rank)}
+                stdin = subprocess.DEVNULL if rank else stdin
             cores = cpus.starting_rank(local_rank, self.job.size)
             if self.job.pinned:
                 cores = _pinned_to(self.job.pinned[local_rank])

@@ -182,7 +182,8 @@ def _stderr_identity() -> str:
 
 def _environment(options: Options) -> dict[str, str]:
     given = os.environ | options.env
-    env = options.env | {"PMI_SIZE": str(options.size), command.PYTHON_VARIABLE: sys.executable}
+    env = options.env | dict.fromkeys(("PMI_SIZE", "MPI_LOCALNRANKS"), str(options.size))
+    env[command.PYTHON_VARIABLE] = sys.executable
     for name, default in ("PATH", os.defpath), ("PYTHONPATH", ""):
         others = given.get(name, default)
         env[name] = os.pathsep.join(filter(None, [str(SHIM), others]))

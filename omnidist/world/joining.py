@@ -134,7 +134,7 @@ def form_world(
     if not dist.is_initialized():
         backend = backend or ("cpu:gloo,cuda:nccl" if has_nccl else "gloo")
         # Only torch's own deadline ends the script's call on NCCL when a peer has died.
-        leave_to_torch = "nccl" in backend.lower() and settings.timeout == Settings().timeout
+        leave_to_torch = "nccl" in backend.lower() and not settings.is_timeout_set
         if interface:  # also for its subgroups
             cluster.export(os.environ, {INTERFACE_VARIABLE: interface})
         initialise = partial(

@@ -1,5 +1,6 @@
 """Joining the job, and leaving it."""
 
+import math
 import os
 import sys
 import threading
@@ -53,7 +54,7 @@ def init(
     wanted = None if device is None else check_device(device)
     settings = read_settings(os.environ)
     if timeout is not None:
-        settings = replace(settings, timeout=_seconds(timeout))
+        settings = replace(settings, timeout=_seconds(timeout), is_timeout_set=True)
     _init(wanted, settings, backend, with_torch=True)
     process.is_parent = False
     if (world := process.world) and world.make_default_group and not dist.is_initialized():
@@ -125,7 +126,10 @@ def joined_world(with_torch: bool = True) -> World:
             "A collective was called while another joins the job. Call fork() or init() first."
         )
     try:
-        _init(None, read_settings(os.environ), None, with_torch)
+        settings = read_settings(os.environ)
+        if not (with_torch or settings.is_timeout_set):  # MPI has no deadline for joining.
+            settings = replace(settings, timeout=math.inf)
+        _init(None, settings, None, with_torch)
     finally:
         process.joining.release()
     return joined_world()

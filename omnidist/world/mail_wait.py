@@ -1,7 +1,6 @@
 """A wait for a letter that takes long. Unlike a collective, it leaves its group usable."""
 
 import itertools
-import math
 import threading
 from typing import NoReturn
 
@@ -18,7 +17,7 @@ from omnidist.system.clock import RunningTime
 from omnidist.world import deadlock
 from omnidist.world.membership import Membership
 from omnidist.world.notices import SAVING, Cause, Waiting
-from omnidist.world.waiting import heed, raised_by, show_ranks
+from omnidist.world.waiting import heed, name_deadline, raised_by, show_ranks
 from omnidist.world.watch import Watch
 
 _LONGEST_GAP_SECONDS = 1.0  # between looks for a deadlock. They are much of what waiting costs.
@@ -73,10 +72,7 @@ class MailWait:
         if not self._warned and waited >= settings.stall_warning:
             self._warned = True
             if not self._is_spoken_for(wakers):
-                limit = f"It waits up to {settings.timeout:g} s (OMNIDIST_TIMEOUT)."
-                if settings.timeout == math.inf:
-                    limit = "It waits with no deadline; OMNIDIST_TIMEOUT sets one."
-                warn(f"{self._stall(wakers, waited)}\n{limit}")
+                warn(f"{self._stall(wakers, waited)}\n{name_deadline(settings.timeout)}")
 
     def raise_if_deadlocked(self) -> None:
         """Another rank may have found that first, and then have sent or left."""

@@ -182,8 +182,7 @@ class Wait:
     def _warn(self, waited: float) -> None:
         missing = self._missing()
         if self._rank == min(set(self._group.ranks) - set(missing)):  # The first that waits speaks.
-            limit = f"It waits up to {self._group.settings.timeout:g} s (OMNIDIST_TIMEOUT)."
-            warn(f"{self._stall(missing, waited)}\n{limit}")
+            warn(f"{self._stall(missing, waited)}\n{name_deadline(self._group.settings.timeout)}")
 
     def _missing(self) -> list[int]:
         stopped = self._in_state("stopped")
@@ -207,6 +206,13 @@ def works_for_main_thread() -> bool:
         return this is main
     frame = sys._current_frames().get(main.ident or 0)
     return bool(frame and is_in_backward(frame))
+
+
+def name_deadline(timeout: float) -> str:
+    """Return the last line of a warning about a long wait."""
+    if timeout == math.inf:
+        return "It waits with no deadline; OMNIDIST_TIMEOUT sets one."
+    return f"It waits up to {timeout:g} s (OMNIDIST_TIMEOUT)."
 
 
 def heed(cause: Cause, watch: Watch) -> None:

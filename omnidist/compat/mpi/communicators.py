@@ -76,7 +76,12 @@ class Comm(Handle):
 
     def Get_rank(self) -> int:
         context = self._context
-        return context.rank if context.session.world is process.world else self._place()[0]
+        if context.session.world is process.world:
+            return context.rank
+        if process.is_parent and self._constant == "COMM_WORLD":  # as for omnidist's `get_rank`
+            process.advise_init()
+            return -1
+        return self._place()[0]
 
     def Get_size(self) -> int:
         context = self._context

@@ -17,7 +17,7 @@ from omnidist.compat.mpi.basics import (
 )
 from omnidist.errors import OmnidistError, name_ranks
 from omnidist.launcher.command import PYTHON_VARIABLE
-from omnidist.system.settings import Settings, read_settings
+from omnidist.system.settings import read_settings
 from omnidist.transport.boxes import Box, Matcher, box_number
 from omnidist.transport.letters import Letter
 from omnidist.world.communicator import Communicator
@@ -61,7 +61,7 @@ class Session:
         self.world = world
         self.group = world.communicator
         settings = self.group.settings
-        if settings.timeout == Settings.timeout and not settings.is_timeout_set:
+        if not settings.is_timeout_set:
             # MPI has no deadline, and its programs leave ranks idle in `recv` or `bcast` for days.
             self.group.settings = replace(settings, timeout=math.inf)
         self.mail = mail_of(self.group)
