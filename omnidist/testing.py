@@ -81,7 +81,7 @@ class RankPool:
         Closures and lambdas work. If a rank raises, so does this, with the rank's traceback as
         the cause. Raises `CollectiveTimeout` if it takes too long, `LaunchError` if a rank dies.
         """
-        task = tasks.pack_task(fn, args, kwargs)
+        task = tasks.pack_task(fn, args, kwargs, self._device.type != "cpu")
         if self._regroup:
             self._perform(tasks.pack_task(_form_group, (self._device,), {}), _START_SECONDS)
         return self._perform(task, self._timeout)

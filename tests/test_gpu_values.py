@@ -3,6 +3,7 @@
 # ruff: noqa: F811
 
 import contextlib
+import pickle
 from unittest import mock
 
 import pytest
@@ -12,6 +13,7 @@ import omnidist as od
 from gpus import device, gpu_pair, two  # noqa: F401
 from omnidist import get_device, get_rank
 from omnidist.exchange import tracing
+from omnidist.launcher import tasks
 from ranks import assert_same, bits, mlp, this_process
 
 
@@ -76,6 +78,13 @@ def test_a_storage_does_not_go_to_the_senders_gpu(pools, swap, receiver):
             moved, stayed = swap([moves, stays])
         assert (moved.device.type, moved.shape, stayed.tolist()) == (receiver, (4,), [0, 1, 2, 3])
         assert moved.is_meta or moved.tolist() == [0, 1, 2, 3]
+
+
+def test_a_task_for_ranks_on_gpus_does_not_go_to_the_callers_gpu():
+    x = torch.arange(4.0)
+    with mock.patch.object(torch.serialization, "location_tag", return_value="cuda:7"):
+        task = tasks.pack_task(lambda y: (x + y).tolist(), [x + 1], {}, is_for_gpus=True)
+    assert pickle.loads(tasks.run_task(task)) == [1, 3, 5, 7]
 
 
 def test_published_parameters_reach_a_model_on_the_device(two):

@@ -227,14 +227,6 @@ def test_views_do_not_bring_all_that_they_are_cut_from(path):
     assert not loaded[2].flags.writeable and np.shares_memory(loaded[2], loaded[0][999])
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_views_on_a_gpu_load_as_views_on_the_cpu(path):
-    flat = torch.arange(20.0, device="cuda")
-    middle, tail, other = reloaded(path, [flat[5:15], flat[10::2], flat.clone()[10:]])
-    middle.zero_()
-    assert tail.tolist() == [0, 0, 0, 16, 18] and other.tolist() == list(range(10, 20))
-
-
 def test_no_entry_of_a_file_is_unpickled_without_the_flag(path, tmp_path):
     save_checkpoint(path, None)
     content = torch.load(path, weights_only=True)

@@ -49,7 +49,7 @@ def launch(
     max_restarts = check_int("max_restarts", max_restarts, 0)
     log_dir = logs.check_log_dir(log_dir)
     read_settings(os.environ)
-    packed = tasks.pack_task(fn, args, {} if kwargs is None else kwargs)
+    packed = tasks.pack_task(fn, args, {} if kwargs is None else kwargs, wanted.type != "cpu")
     task = pickle.dumps((wanted, log_dir, list(map(str, sys.argv)), packed))
     program = tasks.command_for(_run_rank)
     job = Job(program, size, max_restarts=max_restarts, relay_output=True, log_dir=log_dir)

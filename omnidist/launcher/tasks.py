@@ -14,9 +14,10 @@ from types import CodeType
 from typing import Any
 
 import cloudpickle
+import torch
 
 from omnidist.errors import LaunchError
-from omnidist.exchange.objects import UNPICKLABLE
+from omnidist.exchange.objects import UNPICKLABLE, reduce_storage
 from omnidist.launcher import command
 from omnidist.world.process import process
 
@@ -32,16 +33,21 @@ class RemoteTraceback(Exception):
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    is_for_gpus = False  # If so, each rank loads the GPU tensors onto its own device.
+
     def reducer_override(self, obj: object) -> Any:
+        if self.is_for_gpus and torch.is_storage(obj):
+            return reduce_storage(obj)
         # cloudpickle drops a function's file name, which tracebacks and our messages need.
         if isinstance(obj, CodeType):
             return marshal.loads, (marshal.dumps(obj),)
         return super().reducer_override(obj)
 
 
-def _dumps(obj: object) -> bytes:
-    file = io.BytesIO()
-    _Pickler(file).dump(obj)
+def _dumps(obj: object, is_for_gpus: bool = False) -> bytes:
+    pickler = _Pickler(file := io.BytesIO())
+    pickler.is_for_gpus = is_for_gpus
+    pickler.dump(obj)
     return file.getvalue()
 
 
@@ -51,7 +57,7 @@ def command_for(entry: Callable[[], None]) -> list[str]:
     return [*command.interpreter(), "-c", _BOOTSTRAP, f"{entry.__module__}:{entry.__name__}", path]
 
 
-def pack_task(fn: object, args: object, kwargs: object) -> bytes:
+def pack_task(fn: object, args: object, kwargs: object, is_for_gpus: bool = False) -> bytes:
     if not callable(fn):
         raise TypeError(f"fn must be a function, not {fn!r}")
     if isinstance(args, str | bytes) or not isinstance(args, Sequence):
@@ -59,7 +65,7 @@ def pack_task(fn: object, args: object, kwargs: object) -> bytes:
     if not isinstance(kwargs, Mapping):
         raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}")
     try:
-        return _dumps((fn, args, dict(kwargs)))
+        return _dumps((fn, args, dict(kwargs)), is_for_gpus)
     except UNPICKLABLE as error:
         raise TypeError(
             f"fn, its arguments or a variable that it uses cannot be pickled: {error}"
