@@ -617,11 +617,29 @@ def test_a_profile_keeps_the_group_that_it_began_in(trio):
     assert trio.run(run) == [both[:1], both, both]
 
 
+def test_writers_on_two_hosts_cannot_share_a_path(pools, tmp_path):
+    def run():
+        error = None
+        for turn in range(2):
+            if get_rank() == turn:
+                with alone(), mock.patch("socket.gethostname", lambda: f"node{everyone().rank}"):
+                    try:
+                        od.save_checkpoint(tmp_path / "a.pt", turn)
+                    except OmnidistError as caught:
+                        error = str(caught)
+            od.barrier()
+        return error
+
+    first, second, _ = pools(3, "shm+gloo").run(run)
+    assert first is None and "rank 0 writes the same file as rank 1" in second
+    assert od.load_checkpoint(tmp_path / "a.pt")[0] == 0
+
+
 def test_two_teams_cannot_write_one_checkpoint(four, tmp_path):
     (tmp_path / "link").symlink_to(tmp_path)
 
     def run():
-        color = get_rank() // 2  # Ranks 0 and 2 are on one host.
+        color = get_rank() // 2
         team, error = split(color), None
         for turn, path in enumerate([tmp_path / "a.pt", tmp_path / "link" / "a.pt"]):
             if color == turn:

@@ -23,7 +23,6 @@ from omnidist.rl.checkpoint.encoding import decode, encode
 from omnidist.rl.checkpoint.rescue import save_anyhow
 from omnidist.rl.checkpoint.trees import pack, unpack
 from omnidist.rl.ranks import seed_all
-from omnidist.system import host
 from omnidist.world.process import process
 
 # Where torch's C++ finds no memory, it raises a plain RuntimeError.
@@ -38,8 +37,8 @@ def save_checkpoint(
 
     Every rank must call it. Rank 0 writes, makes missing folders, and replaces an earlier file in
     one step. If a value cannot be saved or the file cannot be written, every rank raises the same
-    error and the earlier file stays. So they do if another rank of this job and host has written
-    that file: each team needs a path of its own. If the ranks' paths differ, rank 0 warns.
+    error and the earlier file stays. So they do if another rank of this job has written
+    to that path: each team needs a path of its own. If the ranks' paths differ, rank 0 warns.
 
     Dataclasses, enums and other classes need `allow_pickle=True`, here and in `load_checkpoint`.
 
@@ -194,11 +193,12 @@ def _blank(length: int) -> Tensor:
 
 
 def _claim(path: str) -> None:
+    """Refuse a path that another rank has written, on any host: they may share a file system."""
     peers = process.world and process.world.peers
     if not peers:
         return
     rank = peers.watch.rank
-    file = os.fsencode(f"{host.identity()} {peers.claims_round} {os.path.realpath(path)}")
+    file = os.fsencode(f"{peers.claims_round} {os.path.realpath(path)}")
     key = f"checkpoint/{hashlib.sha256(file).hexdigest()[:32]}"
     writer = peers.client.write(lambda store: store.compare_set(key, "", str(rank)))
     if writer and int(writer) != rank:
