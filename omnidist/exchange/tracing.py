@@ -31,7 +31,7 @@ def detour(is_collective: bool = True) -> Callable[..., Any] | None:
     if is_dynamo_compiling():  # A graph break. Disabling it outright would import dynamo.
         return torch.compiler.disable(_DETOURS[is_collective])  # type: ignore[no-untyped-call,no-any-return]
     is_usual = Module.__getattr__ is _GETATTR and _DENORMAL and not is_jit_tracing()
-    return None if is_usual and not (_HAS_CUDA and _is_capturing()) else _DETOURS[is_collective]
+    return None if is_usual and not (_HAS_CUDA and is_capturing()) else _DETOURS[is_collective]
 
 
 def eager(collective: Callable[P, T]) -> Callable[P, T]:
@@ -48,7 +48,7 @@ def eager(collective: Callable[P, T]) -> Callable[P, T]:
 
 
 def _counting_refusals(collective: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-    if _is_tracing() or _is_capturing():  # The peers do not see this call.
+    if _is_tracing() or is_capturing():  # The peers do not see this call.
         current_communicator().rejected_calls += 1
     return _outside_modes(collective, *args, **kwargs)
 
@@ -61,7 +61,7 @@ def _outside_modes(collective: Callable[P, T], /, *args: P.args, **kwargs: P.kwa
             "make_fx and torch.export do. The trace would leave it out, or keep today's result as "
             "a constant. Call it outside the traced code, or use torch.compile."
         )
-    if _is_capturing():
+    if is_capturing():
         raise OmnidistError(
             "omnidist was called during the capture of a CUDA graph, whose replays would leave it "
             "out. Make the call outside the graph. Under replicate(), capture backward() inside "
@@ -79,7 +79,8 @@ def _outside_modes(collective: Callable[P, T], /, *args: P.args, **kwargs: P.kwa
 _DETOURS = _outside_modes, _counting_refusals
 
 
-def _is_capturing() -> bool:
+def is_capturing() -> bool:
+    """Return whether this thread is capturing a CUDA graph."""
     return _HAS_CUDA and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 

@@ -29,6 +29,7 @@ from torch.optim.optimizer import (
 )
 
 from omnidist.exchange.targets import Leaf, optimized
+from omnidist.exchange.tracing import is_capturing
 from omnidist.ops.drift import CHECK_EVERY, DriftCheck, replicated
 from omnidist.ops.replicas import state_average
 from omnidist.world.group import get_group
@@ -170,7 +171,8 @@ def _add_hook(register: Callable[..., Any], method: Callable[[StepWatch, Optimiz
     def hook(optimizer: Optimizer, args: object, kwargs: object) -> None:
         if is_dynamo_compiling():  # The step is being compiled: keep dynamo out of here.
             torch.compiler.disable(hook)(optimizer, args, kwargs)  # type: ignore[no-untyped-call]
-        elif _watches and process.world:  # not in a forked child, nor after `shutdown`
+        # A forked child has no world. In a capture nothing is stepped, and no tensor may be read.
+        elif _watches and process.world and not is_capturing():
             size = sum([len(group["params"]) for group in optimizer.param_groups])
             known, keys = _concerned.get(optimizer, (-1, []))
             if known != size:

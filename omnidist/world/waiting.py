@@ -98,7 +98,7 @@ class Wait:
         who = name_ranks(missing) if missing else "another rank"
         if len(missing) > 1:  # On another host, one that is late looks like one that is lost.
             who = f"one or more of {who}"
-        self.lose(f"the connection to {who} was lost", f"gloo reported: {detail}")
+        self.lose(f"the connection to {who} was lost", f"torch reported: {detail}")
 
     def lose(self, reason: str, advice: str) -> NoReturn:
         self._lose(Cause(reason, advice))
