@@ -111,6 +111,73 @@ def test_a_container_is_read_anew_at_each_copy(pair):
     assert pair.run(run) == [[5, 5]] * 2
 
 
+TARGETS = {
+    "module": lambda model: model,
+    "generator": lambda model: model.parameters(),
+    "list": lambda model: [*model.parameters(), *model.buffers()],
+    "state_dict": lambda model: model.state_dict().values(),
+    "optimizer": lambda model: torch.optim.SGD(model.parameters(), lr=1),
+}
+
+
+@pytest.mark.parametrize("change", ["layer", "parameter", "assign"])
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_replaced_tensor_is_followed_or_refused_until_it_is_back(pools, target, change):
+    def run():
+        model = mlp(0)
+        layers, state = list(model), model.state_dict(keep_vars=True)
+        params = PublishedParams(TARGETS[target](model))
+        copy = own(params.publish, lambda: params.refresh(1))
+        mlp(1)[0] = nn.Linear(4, 8)  # Another model's changes do not count.
+        if get_rank() == 0:
+            fill(model, 7)
+        elif change == "layer":
+            model[0] = nn.Linear(4, 8)
+        elif change == "parameter":
+            model[2].bias = nn.Parameter(torch.zeros(2))
+        else:
+            model.load_state_dict(mlp(1).state_dict(), assign=True)
+        if get_rank() and target != "module":
+            for _ in range(2):
+                with pytest.raises(MismatchError, match=r"has been replaced.* the module itself"):
+                    copy()
+            assert params.version == 0
+            model[0] = layers[0]
+            model.load_state_dict(state, assign=True)
+        return copy(), torch.cat([each.flatten() for each in model.parameters()]).unique().tolist()
+
+    assert pools(2, "shm").run(run) == [(1, [7])] * 2
+
+
+def test_watching_for_replaced_tensors_disturbs_no_wrapper_and_no_compiled_module():
+    class Wrapper(nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def __getattr__(self, name):
+            return self._modules["inner"] if name == "inner" else getattr(self.inner, name)
+
+    class Counter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(()))
+
+        def forward(self, x):
+            self.total = self.total + x
+            return self.total
+
+    model = mlp(0)
+    params = PublishedParams(model.parameters())
+    model[0] = Wrapper(model[0])
+    assert params.publish() == 1
+    counter = torch.compile(Counter(), backend="eager", fullgraph=True)
+    assert [counter(torch.ones(())).item() for _ in range(2)] == [1, 2]
+    model[2] = nn.Linear(8, 2)
+    with pytest.raises(MismatchError, match="'2' of a Sequential has been replaced"):
+        params.publish()
+
+
 def test_a_quick_and_a_slow_actor_are_served_in_turn(trio):
     def run():
         rank, queue = get_rank(), Queue(depth=6)

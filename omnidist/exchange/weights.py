@@ -11,6 +11,7 @@ from omnidist.exchange import native
 from omnidist.exchange.memory import in_host_memory, locate, note_written
 from omnidist.exchange.mismatch import describe_spec
 from omnidist.exchange.plan import specs_of
+from omnidist.exchange.replacements import Replacements
 from omnidist.exchange.targets import Leaf, leaves, state
 from omnidist.transport.shm import load_kernel
 from omnidist.transport.spans import Spans
@@ -26,6 +27,7 @@ class Weights:
         is_lasting = list(map(id, leaves(target))) == list(map(id, items))
         self._target = target if is_lasting else items
         tensors = state(items)[1]
+        self._replacements = Replacements(items)
         self._specs = specs_of([locate(tensor).tensor for tensor in tensors])
         self.length = sum(tensor.numel() * tensor.itemsize for tensor in tensors)
         self._signature = None  # the kernel's, of a target that the plain path has passed
@@ -54,7 +56,8 @@ class Weights:
         return result
 
     def _find_natively(self) -> Any:
-        found = _read_state(leaves(self._target)) if native.attempt else NotImplemented
+        self._replacements.check(items := leaves(self._target))
+        found = _read_state(items) if native.attempt else NotImplemented
         if found is NotImplemented:
             return None
         if found[0] != self._signature:
