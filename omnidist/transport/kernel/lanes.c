@@ -24,6 +24,7 @@ typedef struct {
     _Atomic uint32_t pieces_read;
     _Atomic bool wants_credit;
     _Atomic uint64_t void_end; /* of a write that failed halfway, until the reader has passed it */
+    _Atomic uint64_t switch_at; /* where the stream goes over to its other region, until the reader has */
 } Lane;
 
 typedef struct {
@@ -43,7 +44,7 @@ size_t lanes_front_bytes(int size) {
     return sizeof(Front) + (size_t)size * (sizeof(Desk) + (size_t)size * sizeof(Lane));
 }
 
-uint64_t lanes_file_bytes(int size) { return (1 + (uint64_t)size * (uint64_t)size) * REGION_BYTES; }
+uint64_t lanes_file_bytes(int size) { return (1 + 2 * (uint64_t)size * (uint64_t)size) * REGION_BYTES; }
 
 static Front *front(const Lanes *lanes) { return (Front *)lanes->front; }
 static Desk *desk(const Lanes *lanes, int rank) { return &front(lanes)->desks[rank]; }
@@ -52,8 +53,8 @@ static Lane *lane(const Lanes *lanes, int writer, int reader) {
     return (Lane *)desk(lanes, lanes->size) + reader * lanes->size + writer;
 }
 
-static uint64_t region(const Lanes *lanes, int writer, int reader) {
-    return (uint64_t)(1 + reader * lanes->size + writer);
+static uint64_t region(const Lanes *lanes, int writer, int reader, bool side) {
+    return (uint64_t)(1 + 2 * (reader * lanes->size + writer) + side);
 }
 
 /* ---- Writing ---- */
@@ -100,14 +101,21 @@ static int lend(Lanes *lanes, int reader, uint32_t number) {
     return index;
 }
 
-static int write_cold(const Lanes *lanes, int reader, Cursor cursor, uint64_t from, uint64_t to) {
-    uint64_t own = region(lanes, lanes->rank, reader);
+/* Starts at the front of the other region whenever the reader has left that. So memory is used again,
+ * and stays bounded even where holes cannot be punched, as under gVisor. */
+static int write_cold(Lanes *lanes, int reader, Cursor cursor, uint64_t from, uint64_t to) {
+    _Atomic uint64_t *switch_at = &lane(lanes, lanes->rank, reader)->switch_at;
+    const bool switches = from && from < to && !atomic_load(switch_at);
+    const Overflow old = lanes->writing[reader], new = switches ? (Overflow){!old.side, page_floor(from)} : old;
+    const uint64_t own = region(lanes, lanes->rank, reader, new.side);
     for (uint64_t at = from; at < to;) {
         Span piece = take(&cursor, to - at);
-        int error = access_region(lanes->fd, own, at, piece, WRITE);
-        if (error) return punch(lanes->fd, own, from, to), error;
+        int error = access_region(lanes->fd, own, at - new.origin, piece, WRITE);
+        if (error) return punch(lanes->fd, own, from - new.origin, to - new.origin), error;
         at += piece.size;
     }
+    lanes->writing[reader] = new;
+    if (switches) atomic_store(switch_at, from);
     return 0;
 }
 
@@ -183,8 +191,8 @@ int lanes_write(Lanes *lanes, int reader, const Span *spans, size_t bytes) {
 int lanes_read(Lanes *lanes, int writer, Span *span) {
     Lane *own = lane(lanes, writer, lanes->rank);
     __auto_type state = &lanes->reading[writer];
-    const uint64_t cold = region(lanes, writer, lanes->rank);
     for (uint64_t written; span->size && state->at < (written = atomic_load(&own->written));) {
+        const uint64_t cold = region(lanes, writer, lanes->rank, state->overflow.side), origin = state->overflow.origin;
         uint32_t number = atomic_load_explicit(&own->pieces_read, memory_order_relaxed);
         const Piece *piece = NULL;
         if (number != atomic_load(&own->pieces_written)) piece = &desk(lanes, writer)->warm[own->pieces[number % PIECES]];
@@ -194,8 +202,17 @@ int lanes_read(Lanes *lanes, int writer, Span *span) {
             copy_bytes(span->data, piece->data + offset, length = least(span->size, left));
             if (length == left) atomic_store_explicit(&own->pieces_read, number + 1, memory_order_release);
         } else {
+            const uint64_t switch_at = atomic_load(&own->switch_at);
+            if (switch_at && switch_at == state->at) {
+                punch(lanes->fd, cold, 0, REGION_BYTES);
+                state->overflow = (Overflow){!state->overflow.side, page_floor(switch_at)};
+                state->cold_end = state->punched = 0;
+                atomic_store(&own->switch_at, 0);
+                continue;
+            }
             length = least(least(span->size, COLD_STEP), (piece ? least(piece->start, written) : written) - state->at);
-            int error = access_region(lanes->fd, cold, state->at, (Span){span->data, length}, READ);
+            if (switch_at) length = least(length, switch_at - state->at);
+            int error = access_region(lanes->fd, cold, state->at - origin, (Span){span->data, length}, READ);
             if (error) return error;
             if (state->cold_end <= state->punched) state->punched = page_floor(state->at);
             state->cold_end = state->at + length;
@@ -203,7 +220,7 @@ int lanes_read(Lanes *lanes, int writer, Span *span) {
         state->at += length;
         *span = (Span){span->data + length, span->size - length};
         if (state->cold_end > state->punched && (state->at == written || state->at - state->punched >= COLD_STEP)) {
-            punch(lanes->fd, cold, state->punched, page_floor(state->at));
+            punch(lanes->fd, cold, state->punched - origin, page_floor(state->at) - origin);
             state->punched = page_floor(state->at);
         }
     }
@@ -227,7 +244,7 @@ int lanes_next_writer(const Lanes *lanes, int from) {
 void lanes_close(Lanes *lanes) {
     atomic_store(&desk(lanes, lanes->rank)->is_closed, true);
     for (int writer = -1; (writer = lanes_next_writer(lanes, writer + 1)) >= 0;)
-        punch(lanes->fd, region(lanes, writer, lanes->rank), 0, REGION_BYTES);
+        for (int side = 0; side < 2; side++) punch(lanes->fd, region(lanes, writer, lanes->rank, side), 0, REGION_BYTES);
 }
 
 /* ---- Credit, bells and news ---- */

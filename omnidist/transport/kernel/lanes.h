@@ -10,6 +10,12 @@
 
 #define PIECES 128 /* in a rank's warm part */
 
+/* Which of a lane's two regions is in use, and the place in the stream that its first byte stands for. */
+typedef struct {
+    bool side;
+    uint64_t origin;
+} Overflow;
+
 /* One rank's private view. The first block of fields is the caller's to fill; the rest is zero. */
 typedef struct {
     char *front; /* the file's first lanes_front_bytes(size) */
@@ -19,7 +25,8 @@ typedef struct {
     uint64_t lent[PIECES / 64]; /* a bit for each piece that may be unread */
     unsigned overflows;
     struct { int reader; uint32_t number; } loans[PIECES];
-    struct { uint64_t at, cold_end, punched; } reading[MAX_RANKS];
+    Overflow writing[MAX_RANKS];
+    struct { uint64_t at, cold_end, punched; Overflow overflow; } reading[MAX_RANKS];
     Copier copiers[MAX_RANKS];
 } Lanes;
 
