@@ -519,7 +519,7 @@ def test_strays_without_the_token_get_nothing_in_and_disturb_nobody(pools):
         if get_rank() == 0:
             post = current_communicator().watch.post
             address, number = post.courier.sockets.address, current_communicator().box.number
-            stray = Courier(1, Sockets("a wrong token", "127.0.0.1"))
+            stray = Courier(1, Sockets("a wrong token", "127.0.0.1", 60))
             stray.start([address], print, print, print)
             stray.send(0, number, 0, True, pickle.dumps(Bomb()), [])
             host, port = address.removeprefix("tcp://").split(":")
@@ -530,7 +530,7 @@ def test_strays_without_the_token_get_nothing_in_and_disturb_nobody(pools):
                 for junk in b"", b"GET / HTTP/1.0\r\n\r\n", b"\x01\x00\x05\x00junk", b"\xff" * 999:
                     with socket.create_connection((host, int(port)), timeout=10) as raw:
                         raw.sendall(junk)
-                while not stray.is_lost(0):
+                while not stray.lost([0]):
                     time.sleep(0.01)
                 assert (
                     recv(None, None, timeout=0.2) is None

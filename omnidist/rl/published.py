@@ -84,12 +84,15 @@ class PublishedParams(Outlet):
 
         With `at_least` it first waits for that version, unless `src` has closed this or finished.
         With nothing new, as on `src`, it copies nothing. It must not run beside a forward pass.
+        If nothing is new and `src` has failed or is out of reach, it raises `PeerLostError`.
         """
-        is_seen = is_dynamo_compiling() or process.observers or self._mail.group.settings.trace
-        if at_least is None and not is_seen and self._newest() == self._count:
+        mail = self._mail
+        is_seen = is_dynamo_compiling() or process.observers or mail.group.settings.trace
+        is_current = at_least is None and not is_seen and self._newest() == self._count
+        if is_current and not self._absent_source():
             process.local.thread  # noqa: B018 (Now this thread has used omnidist.)
             return self._first + self._count  # Actors may ask at every step.
-        return _REFRESH.run(self._mail, self, at_least)
+        return _REFRESH.run(mail, self, at_least)
 
     def close(self) -> None:
         """Local. On `src` it says that no version will follow, so that no `refresh` waits.
@@ -134,6 +137,7 @@ class PublishedParams(Outlet):
         self._issued += 1  # first: after an interrupt, readers may have had this number
         post, count = self._mail.post, self._issued
         if self._remote and post.courier:
+            self._mail.absent(None)  # A reader that is out of reach learns of that from this look.
             gone = self._closers()
             readers = [rank for rank in self._remote if rank not in gone]
             lead = count.to_bytes(_COUNT_BYTES, "little") + flat_extra
@@ -157,6 +161,12 @@ class PublishedParams(Outlet):
         lead, tensors = note[4]
         unpack_spans(np.frombuffer(tensors, np.uint8), spans)
         return _count_of(note), bytes(lead[_COUNT_BYTES:])
+
+    def _absent_source(self) -> Absences:
+        """Return `src` with the cause, if it has gone while this rank still follows it."""
+        mail = self._mail
+        is_over = self._is_closed or mail.group.failure or mail.local is not process.local
+        return {} if is_over or self._is_hub else mail.absent(self._hub)
 
     def _has_come(self, version: int) -> bool | None:
         if shelf := self._shelf:
@@ -198,8 +208,10 @@ def _refresh(mail: Mail, arguments: tuple[PublishedParams, Any]) -> int:
     if at_least is not None:
         # An actor that allows itself some lag asks for a negative one at first.
         at_least = check_int("at_least", at_least, None, hint=" or None")
-        if self._first + self._newest() < at_least:
-            mail.wait("refresh", partial(self._has_come, at_least), self._hub, self._judge_source)
+    if at_least is not None and self._first + self._newest() < at_least:
+        mail.wait("refresh", partial(self._has_come, at_least), self._hub, self._judge_source)
+    elif (absent := self._absent_source()) and not self._has_come(self.version + 1):
+        self._judge_source(absent)
     if self._newest() > self._count and not self._is_hub:
         with self._copying:
             if not self._is_closed:

@@ -1,6 +1,7 @@
-"""A limit that the system enforces without naming it."""
+"""Limits that the system enforces without naming them."""
 
 import contextlib
+import errno
 import os
 
 import psutil
@@ -8,6 +9,16 @@ import psutil
 from omnidist.system import cpus, host
 
 _THREADS_PER_RANK = 8  # Python's, gloo's and omnidist's, besides those that compute
+_LIMITS: dict[int | None, str] = {
+    errno.EMFILE: "raise `ulimit -n`, or close what is no longer needed",
+    errno.EFBIG: "shared memory needs `ulimit -f unlimited`, since it lies in sparse files",
+    errno.ENOMEM: "look at `ulimit -v`",
+}
+
+
+def explain(error: OSError) -> str:
+    """Return the text of an error from setting up shared memory, and name any limit behind it."""
+    return f"{error} ({_LIMITS[error.errno]})" if error.errno in _LIMITS else str(error)
 
 
 def explain_lack_of_threads(ranks: int) -> str:

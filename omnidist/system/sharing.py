@@ -120,6 +120,7 @@ def _address(name: str, suffix: str = "") -> str:
 def _bind(name: str, suffix: str = "") -> socket.socket:
     with contextlib.ExitStack() as stack:
         link = stack.enter_context(socket.socket(socket.AF_UNIX))
+        link.dup().close()  # Either end needs one more descriptor later, and could not say so then.
         link.setblocking(False)
         link.bind(_address(name, suffix))
         stack.pop_all()

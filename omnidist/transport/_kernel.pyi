@@ -86,7 +86,7 @@ def open_lanes(
     ranks: tuple[int, ...],
     rank: int,
     spin: bool,
-    backlog_limit: int,
+    backlog: tuple[int, int, int],  # its limit, and the overheads of a letter and of a part
     deliver: Callable[[Letter], object],
     /,
 ) -> dict[str, Any]:

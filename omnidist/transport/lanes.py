@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from omnidist.system.sharing import SharedFile
-from omnidist.transport.letters import BACKLOG_BYTES, Letter
+from omnidist.transport.letters import BACKLOG_BYTES, LETTER_OVERHEAD, PART_OVERHEAD, Letter
 from omnidist.transport.shm import load_kernel
 from omnidist.transport.spans import Spans
 
@@ -32,7 +32,8 @@ class Lanes:
     ):
         """Raises OSError."""
         self.ranks = ranks
-        arguments = file, file.fd, ranks, rank, spin, BACKLOG_BYTES, deliver
+        backlog = BACKLOG_BYTES, LETTER_OVERHEAD, PART_OVERHEAD
+        arguments = file, file.fd, ranks, rank, spin, backlog, deliver
         for name, method in load_kernel().open_lanes(*arguments).items():
             setattr(self, name, method)
 

@@ -11,6 +11,8 @@ from omnidist.transport.shm import load_kernel
 from omnidist.transport.spans import Spans, array_at
 
 BACKLOG_BYTES = 64 << 20  # A counted letter waits while this much from its sender is unread.
+# What an unread letter and each of its parts take besides their bytes, at most: Python's objects.
+LETTER_OVERHEAD, PART_OVERHEAD = 1536, 256
 
 # A tuple, since the kernel makes it: its box, sender, tag, cost against the backlog, and parts.
 # They are the receiver's own bytearrays, and the first is the outline.
@@ -22,6 +24,11 @@ with contextlib.suppress(OSError):
 
 # Of that length, with any contents. The kernel reuses long ones, which spares fresh pages.
 new_part: Callable[[int], bytearray] = _kernel.new_part if _kernel else bytearray
+
+
+def cost_of(length: int, parts: int) -> int:
+    """Return what a letter counts against the backlog. The lanes compute the same in C."""
+    return length + LETTER_OVERHEAD + parts * PART_OVERHEAD
 
 
 def flatten(outline: bytes, spans: Spans, room: int = 0) -> bytearray:

@@ -21,6 +21,7 @@ from omnidist.errors import (
     short_path,
     warn,
 )
+from omnidist.system import limits
 from omnidist.system.clock import RunningTime
 from omnidist.system.host import Neighbour
 from omnidist.system.settings import Settings
@@ -120,13 +121,13 @@ def share_file(
                 offer = stack.enter_context(Offer(fresh, file))
                 result, name = use(file), fresh
         except OSError as error:
-            problem = str(error)
+            problem = limits.explain(error)
         if (name := rendezvous.all_gather(name)[maker]) and not offer:
             try:
                 with Request(name, rendezvous.rank) as request:
                     result = use(rendezvous.wait_for(maker, request.answer))
             except OSError as error:
-                problem = str(error)
+                problem = limits.explain(error)
 
         def serve() -> None:
             try:

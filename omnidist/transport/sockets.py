@@ -1,47 +1,80 @@
-"""Frames between ranks on ZeroMQ: in order, without a limit, and for this job alone."""
+"""Frames between ranks on ZeroMQ: without a limit, and for this job alone.
+
+ZeroMQ makes a broken connection again, but loses the frames that were on their way. The caller is
+told, and sends them again.
+"""
 
 import contextlib
 import hmac
 import os
 import threading
+import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import psutil
 import zmq
+from zmq.utils.monitor import recv_monitor_message
 
 from omnidist.errors import OmnidistError
 from omnidist.system.arguments import MAX_RANKS
 
 _BATCH_BYTES = 256 << 10
-_EVENTS, _POLLIN, _DONTWAIT = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.DONTWAIT)  # quicker
+_EVENTS, _DONTWAIT = int(zmq.EVENTS), int(zmq.DONTWAIT)  # quicker
+_POLLIN, _POLLOUT = int(zmq.POLLIN), int(zmq.POLLOUT)
 _GUARD = "inproc://zeromq.zap.01"  # where ZeroMQ asks whether to let a connection in
-_LOSSES = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | zmq.EVENT_CONNECT_RETRIED
+_TICK_SECONDS = 0.25  # between checks of the connections
+_PROBE_SECONDS = 10  # between TCP's keepalive probes
+_OUTAGE_SECONDS = 900  # about as long as Linux retransmits on the job's other connections
 
 SharedFrame = zmq.Frame
 
 
 def share(data: bytearray) -> SharedFrame:
-    """A copy that can be sent to any number of ranks without another."""
-    return zmq.Frame(data, copy=True)
+    """A copy that can be sent any number of times without another."""
+    with memoryview(data) as view:  # The frame would keep the bytearray itself alive.
+        return zmq.Frame(view, copy=True)
+
+
+@dataclass
+class _Connection:
+    socket: "zmq.Socket[bytes]"
+    monitor: "zmq.Socket[bytes]"
+    is_up: bool = False
+    seconds_down: float = 0  # counted in ticks, so that a suspended job uses up none
 
 
 class Sockets:
     """One to listen on, and one to each rank that has been needed. For one thread at a time."""
 
-    def __init__(self, token: str, host: str | None):
+    def __init__(self, token: str, host: str | None, timeout: float):
         """Listens on the address `host`, or with None for this user's processes on this machine.
 
-        Raises OSError.
+        No outage that is longer than `timeout` is waited out. Raises OSError.
         """
-        self._token = token.encode()
+        self._token, self._longest_outage = token.encode(), min(timeout, _OUTAGE_SECONDS)
         self._addresses: Sequence[str] = ()
-        self._outgoing: dict[int, tuple[zmq.Socket[bytes], zmq.Socket[bytes]]] = {}  # and monitors
-        self._lost: set[int] = set()
+        self._outgoing: dict[int, _Connection] = {}
+        self._is_stopped = False
         self._context = context = zmq.Context()
         context.set(zmq.MAX_SOCKETS, 3 * MAX_RANKS + 2)
         # With no deadline for a handshake, which a rank that keeps the GIL would miss.
         for option in zmq.LINGER, zmq.SNDHWM, zmq.RCVHWM, zmq.HANDSHAKE_IVL:
             context.setsockopt(option, 0)
+        probe = max(1, int(min(timeout / 10, _PROBE_SECONDS)))
+        for option, value in [
+            (zmq.BACKLOG, MAX_RANKS),
+            (zmq.RECONNECT_IVL, 20),
+            (zmq.RECONNECT_IVL_MAX, 1000),
+            (zmq.RECONNECT_STOP, zmq.RECONNECT_STOP_CONN_REFUSED),  # Its listener has closed.
+            # A connection or an attempt that has no answer for three probes is made again.
+            (zmq.TCP_KEEPALIVE, 1),
+            (zmq.TCP_KEEPALIVE_IDLE, probe),
+            (zmq.TCP_KEEPALIVE_INTVL, probe),
+            (zmq.TCP_MAXRT, 3000 * probe),
+            (zmq.CONNECT_TIMEOUT, 3000 * probe),
+        ]:
+            context.setsockopt(option, value)
         try:
             self._guard, self._inbox = context.socket(zmq.REP), context.socket(zmq.PULL)
             self._guard.bind(_GUARD)
@@ -62,41 +95,79 @@ class Sockets:
         addresses: Sequence[str],
         take_in: Callable[[memoryview], object],
         ring: Callable[[], object],
+        tick: Callable[[], object],
     ) -> None:
-        """A thread calls `take_in` with each frame, and `ring` after each batch of them."""
-        self._addresses, calls = addresses, (take_in, ring)
+        """Start a thread that calls `take_in` with each frame, `ring` after each batch of them, and
+        `tick` a few times a second."""
+        self._addresses, calls = addresses, (take_in, ring, tick)
         threading.Thread(target=self._serve, args=calls, name="omnidist-post", daemon=True).start()
 
-    def put(self, peer: int, frame: bytearray | SharedFrame) -> None:
-        """It never waits. A frame for a rank that is lost is dropped."""
-        if peer not in self._lost:
-            socket, _ = self._outgoing.get(peer) or self._connect(peer)
-            try:
+    def put(self, peer: int, frame: bytearray | SharedFrame) -> bool:
+        """Queue a frame without waiting. Return False if there is no socket for it just now."""
+        try:
+            if not self._is_stopped:
+                socket = (self._outgoing.get(peer) or self._connect(peer)).socket
                 # pyzmq lets go of uncopied memory at exit, before the last frames have left.
                 socket.send(frame, _DONTWAIT, copy=not isinstance(frame, SharedFrame))
-            except zmq.Again:
-                self.give_up(peer)
+        except zmq.ZMQError:
+            return False
+        return True
 
     def connected(self) -> list[int]:
         return list(self._outgoing)
 
-    def is_lost(self, peer: int) -> bool:
-        """Whether the connection to it has ended, or was refused. The first call only connects."""
-        if peer not in self._lost and (self._outgoing.get(peer) or self._connect(peer))[1].poll(0):
-            self.give_up(peer)
-        return peer in self._lost
+    def require(self, peer: int, has_connected_back: bool) -> None:
+        """Start to connect to the rank. Raise if descriptors are lacking for either direction.
 
-    def give_up(self, peer: int) -> None:
-        self._lost.add(peer)
+        ZeroMQ itself would keep trying in silence.
+        """
+        if self.is_closed(peer):
+            return
+        try:
+            connection = self._outgoing.get(peer) or self._connect(peer)
+            if not (connection.is_up and has_connected_back):
+                os.close(os.open(os.devnull, os.O_RDONLY))
+        except (zmq.ZMQError, OSError) as error:
+            raise OmnidistError(
+                f"This rank cannot connect to rank {peer} for messages: {error.strerror}. Each "
+                "such rank takes five descriptors; look at `ulimit -n`."
+            ) from None
+
+    def is_closed(self, peer: int) -> bool:
+        """Whether no frame can ever reach the rank, as when it has refused the connection."""
+        connection = self._outgoing.get(peer)
+        is_refused = connection and not int(connection.socket.get(_EVENTS)) & _POLLOUT
+        return self._is_stopped or bool(is_refused)
+
+    def is_unreachable(self, peer: int) -> bool:
+        """Whether the connection has been down for too long. ZeroMQ still tries to make it."""
+        connection = self._outgoing.get(peer)
+        return connection is not None and connection.seconds_down >= self._longest_outage
+
+    def find_broken(self) -> set[int]:
+        """Return the ranks whose connections have broken since the last tick. Call it in each."""
+        broken = set()
+        for peer, connection in list(self._outgoing.items()):
+            while int(connection.monitor.get(_EVENTS)) & _POLLIN:
+                event = recv_monitor_message(connection.monitor)["event"]
+                connection.is_up = event == zmq.EVENT_CONNECTED
+                if not connection.is_up:
+                    broken.add(peer)
+            down = connection.seconds_down + _TICK_SECONDS
+            connection.seconds_down = 0 if connection.is_up else down
+            # A local socket breaks only when its rank closes it, and RECONNECT_STOP is for TCP.
+            if peer in broken and self.address.startswith("ipc") and not self.is_closed(peer):
+                connection.socket.disconnect(self._addresses[peer])
+        return broken
 
     def disconnect(self) -> None:
         """For good. Frames that have not left yet are dropped."""
-        self._lost.update(range(len(self._addresses)))
+        self._is_stopped = True
         while self._outgoing:
-            socket, monitor = self._outgoing.popitem()[1]
-            socket.disable_monitor()
-            socket.close()
-            monitor.close()
+            connection = self._outgoing.popitem()[1]
+            connection.socket.disable_monitor()
+            connection.socket.close()
+            connection.monitor.close()
 
     def stop(self) -> None:
         """After `disconnect`. It waits for the thread, so hold nothing that `take_in` needs."""
@@ -110,27 +181,27 @@ class Sockets:
                 if each.laddr.port == int(port):
                     os.dup2(nothing.fileno(), each.fd, inheritable=False)
 
-    def _connect(self, peer: int) -> "tuple[zmq.Socket[bytes], zmq.Socket[bytes]]":
+    def _connect(self, peer: int) -> _Connection:
+        """Raises ZMQError if descriptors are lacking."""
         with contextlib.ExitStack() as stack:
-            try:
-                socket = stack.enter_context(self._context.socket(zmq.PUSH))
-                socket.plain_username, socket.plain_password = b"omnidist", self._token
-                socket.reconnect_ivl = -1  # Frames could be lost in between.
-                socket.ipv6 = "[" in self._addresses[peer]
-                name = f"inproc://{os.urandom(8).hex()}"
-                monitor = stack.enter_context(socket.get_monitor_socket(_LOSSES, name))
-                socket.connect(self._addresses[peer])
-            except zmq.ZMQError as error:
-                raise OmnidistError(
-                    f"This rank cannot connect to rank {peer} for messages: {error}. Each such "
-                    "rank takes five descriptors; look at `ulimit -n`."
-                ) from None
-            if self._outgoing.setdefault(peer, (socket, monitor))[0] is socket:
+            socket = stack.enter_context(self._context.socket(zmq.PUSH))
+            socket.plain_username, socket.plain_password = b"omnidist", self._token
+            socket.ipv6 = "[" in self._addresses[peer]
+            events = zmq.EVENT_CONNECTED | zmq.EVENT_DISCONNECTED
+            name = f"inproc://{os.urandom(8).hex()}"
+            monitor = stack.enter_context(socket.get_monitor_socket(events, name))
+            socket.connect(self._addresses[peer])
+            if self._outgoing.setdefault(peer, _Connection(socket, monitor)).socket is socket:
                 stack.pop_all()  # If not, a signal handler has connected in between.
         return self._outgoing[peer]
 
-    def _serve(self, take_in: Callable[[memoryview], object], ring: Callable[[], object]) -> None:
-        poller, inbox = zmq.Poller(), self._inbox
+    def _serve(
+        self,
+        take_in: Callable[[memoryview], object],
+        ring: Callable[[], object],
+        tick: Callable[[], object],
+    ) -> None:
+        poller, inbox, next_tick = zmq.Poller(), self._inbox, 0.0
         with (
             self._guard,
             inbox,
@@ -138,11 +209,11 @@ class Sockets:
             contextlib.ExitStack() as stack,
         ):
             # If this thread fails, as for memory, no wait must go on for frames that cannot come.
-            stack.callback(self._lost.update, range(len(self._addresses)))
+            stack.callback(setattr, self, "_is_stopped", True)
             poller.register(self._guard, zmq.POLLIN)
             poller.register(inbox, zmq.POLLIN)
             while True:
-                if self._guard in dict(poller.poll()):
+                if self._guard in dict(poller.poll(int(_TICK_SECONDS * 1000))):
                     self._check_token()
                 # Several at a time: a thread that is woken for each would fight for the GIL.
                 taken = 0
@@ -150,7 +221,11 @@ class Sockets:
                     take_in(frame := inbox.recv(0, False).buffer)
                     taken += len(frame) + 1024
                     del frame  # It may be long, and the next may be long in coming.
-                ring()
+                if taken:
+                    ring()
+                if (now := time.monotonic()) >= next_tick:
+                    next_tick = now + _TICK_SECONDS
+                    tick()
 
     def _check_token(self) -> None:
         version, request, *_, password = self._guard.recv_multipart()

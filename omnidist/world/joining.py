@@ -126,9 +126,9 @@ def form_world(
         tally = StoreTally(client, WORLD, size)
         group.transport, world.why_transport = connect(rendezvous, hosts, options, group, tally)
         why_gloo = world.why_transport if group.transport.name == "gloo" else ""
-        postal.open_post(watch.post, rendezvous, hosts, not why_gloo, spin, interface)
         host_of = {peer: index for index, ranks in enumerate(hosts) for peer in ranks}
         options = replace(options, why_gloo=why_gloo)
+        postal.open_post(watch.post, rendezvous, hosts, options, settings.timeout)
         by_rank = [host_of[peer] for peer in range(size)]
         world.peers = Peers(watch, client, by_rank, gpus, options, facts[0]["serves"])
     if not dist.is_initialized():

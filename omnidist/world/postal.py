@@ -8,6 +8,7 @@ from functools import partial
 from omnidist.errors import LaunchError, name_ranks, warn
 from omnidist.system.clock import RunningTime
 from omnidist.system.settings import Settings
+from omnidist.transport.connect import Options
 from omnidist.transport.lanes import Lanes
 from omnidist.transport.post import Post
 from omnidist.transport.rendezvous import StoreRendezvous, share_file
@@ -22,21 +23,26 @@ def open_post(
     post: Post,
     rendezvous: StoreRendezvous,
     hosts: Sequence[Sequence[int]],
-    may_share: bool,
-    spin: bool,
-    interface: str | None,
+    options: Options,
+    timeout: float,
 ) -> None:
     """Collective."""
     here = next(tuple(ranks) for ranks in hosts if post.rank in ranks)
-    if may_share:
-        lanes, _ = share_file(
+    if not options.why_gloo:
+        lanes, obstacle = share_file(
             rendezvous,
             here[0],
             partial(Lanes.create, len(here)),
-            lambda file: Lanes(file, here, post.rank, spin, post.arrivals.append),
+            lambda file: Lanes(file, here, post.rank, options.spin, post.arrivals.append),
         )
         if lanes:
             post.use_lanes(lanes)
+        elif options.shm_required:
+            raise LaunchError(
+                f"OMNIDIST_TRANSPORT=shm, but messages cannot have shared memory: {obstacle}."
+            )
+        elif post.rank == 0:
+            warn(f"messages use ZeroMQ, which is slower than shared memory: {obstacle}.")
     if len(post.routes) == rendezvous.size:
         return
 
@@ -51,7 +57,7 @@ def open_post(
 
     token = rendezvous.all_gather(os.urandom(16).hex())[0]
     try:
-        sockets = Sockets(token, network.own_address(interface, len(hosts) == 1))
+        sockets = Sockets(token, network.own_address(options.interface, len(hosts) == 1), timeout)
     except OSError as error:
         raise LaunchError(f"rank {post.rank} cannot listen for messages: {error}") from None
     post.use_courier(Courier(post.rank, sockets), rendezvous.all_gather(sockets.address))
@@ -85,7 +91,7 @@ def _see_letters_off(watch: Watch, settings: Settings, limit: float) -> None:
             ranks -= {*watch.ended(), *watch.in_state(ranks, "gone")}
         if not ranks:
             return
-        if waited >= limit:
+        if waited >= limit or all(map(courier.sockets.is_unreachable, ranks)):
             warn(f"rank {watch.rank} leaves before its messages have reached {name_ranks(ranks)}.")
             return
         if not warned and waited >= settings.stall_warning:

@@ -19,13 +19,17 @@ from omnidist.world.notices import (
     died,
 )
 
-_DIED_OR_BLOCKED = "It has exited or died, or a firewall does not pass all ports between the hosts."
+_DIED_OR_BLOCKED = (
+    "It has exited or died, its host is out of reach, or a firewall does not pass all ports "
+    "between the hosts."
+)
 
 _OPEN = "open"  # in a notice on groups, in place of a departure
 # There too, in place of a group, as are the kinds of `Excuse`:
 _END = "end"  # the rank has left the job
 _STOP = "stop"  # it has been asked to stop, by this signal
 _MAIL = "mail"  # it uses messages; as it leaves, the last that it has sent over the network
+_CUT_OFF = "cut off {}"  # it cannot reach that rank, which may not notice by itself
 _DEADLOCK = "deadlock"  # in a notice on waits: the latest that the rank has found
 
 
@@ -98,19 +102,22 @@ class Watch:
         ranks, courier, found = sorted(ranks), self.post.courier, {}
         gone = self.in_state(ranks, "gone")  # first: a rank announces its departure before it goes
         remote = [rank for rank in ranks if self.post.routes.get(rank) is courier]
-        cut_off = [rank for rank in remote if courier and courier.is_lost(rank)]
+        cut_off = courier.lost(remote) if courier else []
         notices = self.board.read(Topic.GROUPS, ranks) or {}
         frames = courier.counts() if courier else {}
         for rank in ranks:
             notice = notices.get(rank, {})
             cause = _last_word(notice, group)
             has_all = frames.get(rank, (0, 0))[0] >= notice.get(_MAIL, {}).get(str(self.rank), 0)
-            if cause and (has_all or rank in gone or rank in cut_off):
+            is_cut_off = rank in cut_off or _CUT_OFF.format(self.rank) in notice
+            # A rank whose last letters were lost has not finished well, whatever it says.
+            if cause and (has_all or (not cause.is_clean and (rank in gone or is_cut_off))):
                 found[rank] = cause
             elif rank in gone:
                 found[rank] = died([rank])
-            elif rank in cut_off:
+            elif is_cut_off:
                 found[rank] = Cause(f"the connection to rank {rank} was lost", _DIED_OR_BLOCKED)
+                self.board.post(Topic.GROUPS, {_CUT_OFF.format(rank): True})
         return found
 
     def departures(self, group: Membership) -> list[Departure]:

@@ -31,7 +31,7 @@ typedef struct {
     PyObject *file, *append;
     PyThread_type_lock writing;
     bool is_reading, is_closed;
-    int64_t backlog_limit;
+    int64_t backlog_limit, letter_overhead, part_overhead;
     struct { int64_t spent; Arrival arrival; } peers[];
 } Office;
 
@@ -79,7 +79,8 @@ static PyObject *py_send(PyObject *capsule, PyObject *const *args, Py_ssize_t co
     Header header = {now(), PyLong_AsUnsignedLongLong(args[1]), PyLong_AsLongLong(args[2]), 0, 0};
     Span *spans = PyErr_Occurred() ? NULL : lay_out(args[4], args[5], room, &bytes);
     if (!spans) return NULL;
-    header.cost = args[3] == Py_True ? bytes : 0;
+    const int64_t overhead = office->letter_overhead + (1 + PyList_Size(args[5])) * office->part_overhead;
+    header.cost = args[3] == Py_True ? bytes + (uint64_t)overhead : 0;
     memcpy(spans[0].data, &header, room);
 
     PyThreadState *thread = NULL;
@@ -244,8 +245,9 @@ static PyObject *py_lanes_bytes(PyObject *Py_UNUSED(module), PyObject *args) {
 static PyObject *py_open_lanes(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *file, *ranks, *rank, *append;
     int fd, spin;
-    long long limit;
-    if (!PyArg_ParseTuple(args, "OiO!OpLO", &file, &fd, &PyTuple_Type, &ranks, &rank, &spin, &limit, &append))
+    long long limit, per_letter, per_part;
+    if (!PyArg_ParseTuple(args, "OiO!Op(LLL)O", &file, &fd, &PyTuple_Type, &ranks, &rank, &spin, &limit,
+                          &per_letter, &per_part, &append))
         return NULL;
     Py_ssize_t size = PyTuple_Size(ranks);
     if (size > MAX_RANKS) return refuse("the number of ranks is out of range");
@@ -254,7 +256,7 @@ static PyObject *py_open_lanes(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!capsule) return PyMem_Free(office), NULL;
     office->file = Py_NewRef(file);
     office->append = Py_NewRef(append);
-    office->backlog_limit = limit;
+    office->backlog_limit = limit, office->letter_overhead = per_letter, office->part_overhead = per_part;
     office->lanes.fd = fd, office->lanes.size = (int)size, office->lanes.spin = spin;
     memset(office->index_of, -1, sizeof office->index_of);
     for (int index = 0; index < size; index++) {

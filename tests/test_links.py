@@ -1,0 +1,192 @@
+"""Messages over connections that are cut, broken, refused or crowded."""
+
+import contextlib
+import os
+import random
+import socket
+import time
+
+import psutil
+import pytest
+import torch
+
+import omnidist as od
+from omnidist import PeerLostError, PublishedParams, Queue, get_rank, recv, send
+from omnidist.world.group import current_communicator
+from omnidist.world.notices import Cause
+from ranks import linux
+from test_group_faults import error_of
+from test_hosts import hosts, start_ranks  # noqa: F401 (a fixture)
+
+pytestmark = [linux, pytest.mark.timeout(240)]
+
+
+def own_sockets():
+    return current_communicator().watch.post.courier.sockets
+
+
+def refresh_for(params, seconds):
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        params.refresh()
+        time.sleep(0.01)
+
+
+def test_a_cut_link_loses_nothing_and_a_host_that_stays_away_is_noticed(jobs, hosts):  # noqa: F811
+    body = """
+        import psutil, subprocess
+        def wait_until(condition):
+            while not condition():
+                time.sleep(0.01)
+        def meet(name):
+            open(f"{name}-{rank}", "w").close()
+            wait_until(lambda: os.path.exists(f"{name}-{1 - rank}"))
+        def set_cable(state):
+            meet(f"before-{state}-{phase}")
+            if rank == 0:
+                subprocess.run(["ip", "link", "set", "dev", "cable", state], check=True)
+            meet(f"after-{state}-{phase}")
+        def connections():
+            sockets = psutil.Process().net_connections()
+            return {each.laddr for each in sockets if each.status == "ESTABLISHED"}
+
+        rank, weights = get_rank(), torch.zeros(100_000)
+        meet("imported")
+        init(timeout=19)  # Under 20, a connection breaks after three seconds without an answer.
+        params, others = PublishedParams(weights), connections()
+        for phase in 1, 2:  # first before the connections for messages are made, and then after
+            set_cable("down")
+            if rank == 0:
+                weights.fill_(phase)
+                params.publish()
+            for index in range(3):
+                send([phase, index], 1 - rank)
+            time.sleep(0.5)
+            wait_until(lambda: connections() <= others)
+            set_cable("up")
+            wait_until(lambda: params.refresh() == phase)
+            report([weights.unique().tolist(), *(recv().value for _ in range(3))])
+        barrier()
+        shutdown()
+
+        init(timeout=4)
+        phase, params = 3, PublishedParams(weights)
+        params.refresh(1) if rank else params.publish()
+        time.sleep(0.3)  # Now the link is idle.
+        set_cable("down")
+        try:
+            wait_until(lambda: not params.refresh()) if rank else recv(timeout=60)
+        except PeerLostError as error:
+            report(str(error).partition(",")[0])
+        set_cable("up")
+    """
+    for rank, job in enumerate(start_ranks(jobs, hosts, [0, 1], body)):
+        result = job.finish()
+        delivered = [[[phase], [phase, 0], [phase, 1], [phase, 2]] for phase in (1, 2)]
+        lost = f"the connection to rank {1 - rank} was lost"
+        assert (result.status, result.reports) == (0, [*delivered, lost]), result
+
+
+def break_connections():
+    """Those that come in for messages. What is on its way in them is lost."""
+    port, count = int(own_sockets().address.rpartition(":")[2]), 0
+    for each in psutil.Process().net_connections():
+        if each.laddr.port == port and each.status == "ESTABLISHED":
+            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(each.fd)) as link:
+                link.shutdown(socket.SHUT_RDWR)
+                count += 1
+    return count
+
+
+def test_connections_that_break_in_mid_stream_lose_double_and_reorder_nothing(pools):
+    def run():
+        rank, weights, breaks = get_rank(), torch.zeros(50_000), 0
+        queue, params = Queue(dst=1, depth=40), PublishedParams(weights)
+        lengths = random.Random(0).choices([1, 1000, 100_000], k=600)
+        for index, length in enumerate(lengths if rank < 2 else ()):
+            if index % 150 == 70:
+                breaks += break_connections()
+            if rank == 0:
+                weights.fill_(index + 1)
+                params.publish()
+                send(torch.full((length,), index), 1)
+                queue.put(index)
+            else:
+                assert torch.equal(recv(0).value, torch.full((length,), index))
+                assert queue.get() == index
+                version = params.refresh(index + 1)
+                assert version > index and weights.min() == weights.max() == version
+        od.barrier()
+        return breaks, recv(timeout=0)
+
+    (_, first), (breaks, second), _ = pools(3, "shm+gloo").run(run)
+    assert breaks > 0 and first is second is None
+
+
+@pytest.mark.parametrize("publisher", ["goes on", "finishes"])
+def test_a_reader_that_its_publisher_cannot_reach_raises(pools, publisher):
+    def run():
+        params = PublishedParams(torch.zeros(1))
+        if get_rank() == 1:
+            error = error_of(PeerLostError, refresh_for, params, 60)
+            if publisher == "goes on":
+                od.barrier()
+            return error
+        if get_rank() == 0:
+            with socket.socket() as closed:  # It refuses, as a firewall may in one direction.
+                closed.bind(("127.0.0.1", 0))
+                own_sockets()._addresses[1] = f"tcp://127.0.0.1:{closed.getsockname()[1]}"
+                for _ in range(50):
+                    params.publish()
+                    time.sleep(0.02)
+        return od.barrier() if publisher == "goes on" else od.shutdown()
+
+    assert pools(3, "shm+gloo").run(run)[1].startswith("the connection to rank 0 was lost")
+
+
+def test_a_reader_gets_the_last_version_of_a_failed_publisher_and_then_raises(pair):
+    def run():
+        with (team := od.split(0)):
+            params = PublishedParams(torch.zeros(1))
+        if get_rank() == 0:
+            params.publish()
+            failed = Cause("rank 0 has failed", "")
+            team._own.close(failed, "has failed")  # as the end of its script would
+            return od.barrier()
+        od.barrier()
+        error = error_of(PeerLostError, refresh_for, params, 60)
+        params.close()
+        return error.partition(" at ")[0], params.refresh()
+
+    assert pair.run(run)[1] == ("rank 0 has failed, while rank 1 is in refresh", 1)
+
+
+def test_150_senders_reach_a_receiver_that_was_stopped_while_they_connected(jobs):
+    body = """
+        import multiprocessing, queue
+        from omnidist.transport.sockets import Sockets
+        def receive(host, pipe):
+            sockets, frames = Sockets("token", host, 60), queue.Queue()
+            sockets.start([], lambda frame: frames.put(frame[0]), bool, bool)
+            pipe.send(sockets.address)
+            os.kill(os.getpid(), signal.SIGSTOP)
+            pipe.send(sorted(frames.get(timeout=20) for _ in range(150)))
+        for host in None, "127.0.0.1":
+            near, far = multiprocessing.Pipe()
+            child = multiprocessing.get_context("fork").Process(target=receive, args=(host, far))
+            child.start()
+            far.close()
+            senders = Sockets("token", host, 60)
+            senders.start([near.recv()] * 150, bool, bool, bool)
+            os.waitpid(child.pid, os.WUNTRACED)
+            for sender in range(150):
+                senders.put(sender, bytearray([sender]))
+            time.sleep(0.3)
+            os.kill(child.pid, signal.SIGCONT)
+            report(near.recv())
+            child.join()
+            senders.disconnect()
+            senders.stop()
+    """
+    result = jobs.run(body)
+    assert result.reports == [list(range(150))] * 2, result
