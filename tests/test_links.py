@@ -87,15 +87,19 @@ def test_a_cut_link_loses_nothing_and_a_host_that_stays_away_is_noticed(jobs, ho
         assert (result.status, result.reports) == (0, [*delivered, lost]), result
 
 
-def break_connections():
-    """Those that come in for messages. What is on its way in them is lost."""
-    port, count = int(own_sockets().address.rpartition(":")[2]), 0
-    for each in psutil.Process().net_connections():
-        if each.laddr.port == port and each.status == "ESTABLISHED":
-            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(each.fd)) as link:
-                link.shutdown(socket.SHUT_RDWR)
-                count += 1
-    return count
+def connections_to(rank):
+    """This process's descriptors of the connections that carry messages to that rank."""
+    port = int(own_sockets()._addresses[rank].rpartition(":")[2])
+    open_ones = [c for c in psutil.Process().net_connections() if c.status == "ESTABLISHED"]
+    return [each.fd for each in open_ones if port in (each.laddr.port, each.raddr.port)]
+
+
+def break_connections(descriptors):
+    """What is on its way in them is lost."""
+    for descriptor in descriptors:
+        with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as link:
+            link.shutdown(socket.SHUT_RDWR)
+    return len(descriptors)
 
 
 def test_connections_that_break_in_mid_stream_lose_double_and_reorder_nothing(pools):
@@ -105,7 +109,7 @@ def test_connections_that_break_in_mid_stream_lose_double_and_reorder_nothing(po
         lengths = random.Random(0).choices([1, 1000, 100_000], k=600)
         for index, length in enumerate(lengths if rank < 2 else ()):
             if index % 150 == 70:
-                breaks += break_connections()
+                breaks += break_connections(connections_to(rank))
             if rank == 0:
                 weights.fill_(index + 1)
                 params.publish()
@@ -121,6 +125,27 @@ def test_connections_that_break_in_mid_stream_lose_double_and_reorder_nothing(po
 
     (_, first), (breaks, second), _ = pools(3, "shm+gloo").run(run)
     assert breaks > 0 and first is second is None
+
+
+def test_a_version_that_a_broken_connection_cuts_short_still_arrives(pools):
+    def run():
+        weights, breaks = torch.zeros(5_000_000), 0
+        params = PublishedParams(weights)
+        for version in range(1, 6):
+            if get_rank() == 0:
+                descriptors = connections_to(1)
+                weights.fill_(version)
+                params.publish()
+                breaks += break_connections(descriptors)
+            elif get_rank() == 1:
+                deadline = time.monotonic() + 20
+                while params.refresh() < version and time.monotonic() < deadline:
+                    time.sleep(0.01)
+                assert weights.min() == weights.max() == version
+            od.barrier()
+        return breaks
+
+    assert pools(3, "shm+gloo").run(run)[0] > 0
 
 
 @pytest.mark.parametrize("publisher", ["goes on", "finishes"])

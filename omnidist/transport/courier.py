@@ -209,7 +209,9 @@ class Courier:
         link = self._link(peer)
         awaited, frame = link.versions[box]
         if frame is not None and (at_once or link.confirmed >= awaited):
-            self._transmit(peer, wish=_RECEIPT, version=(frame,))
+            # The numbered frame names the version, and counts only if that has arrived.
+            serial = _HEADER.unpack_from(frame)[-1]
+            self._transmit(peer, box=box, tag=serial, wish=_RECEIPT, version=(frame,))
             link.versions[box], link.last_letter = (link.sent, None), link.sent
         elif link.confirmed >= awaited:
             del link.versions[box]
@@ -230,6 +232,8 @@ class Courier:
             return
         if len(frame) > _HEADER.size:
             self._deliver((box, src, tag, cost, unflatten(frame, _HEADER.size)))
+        elif tag > link.serials.get(box, 0):  # The version before it was lost. Both come again.
+            return
         with self._lock:
             link.arrived, link.credited = number, credited
             link.confirm(confirmed)
