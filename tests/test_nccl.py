@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from unittest import mock
@@ -457,6 +458,25 @@ def test_a_peer_that_dies_in_nccl_is_named(jobs, is_completed):
         """
     )
     assert result.reports == [["rank 1", 1]]
+
+
+def test_a_rank_whose_first_launch_fails_does_not_wait_for_those_of_its_peers(spare_job):
+    def run():
+        rank, aborted = get_rank(), threading.Event()
+
+        def launch(_):
+            if rank:
+                raise MemoryError
+            aborted.wait(10)  # as NCCL waits for all ranks to connect
+
+        engine = mock.Mock(allreduce=launch, abort=aborted.set)
+        with team_on_nccl() as team, team:
+            team._communicator().nccl = Nccl(od.get_device(), lambda: engine, id)
+            with pytest.raises(own(od.PeerLostError, MemoryError)) as caught:
+                od.dist_sum(ramp(1))
+        return str(caught.value)
+
+    assert "rank 1 was interrupted by MemoryError" in spare_job.run(run)[0]
 
 
 def sum_in(team, is_on_nccl):

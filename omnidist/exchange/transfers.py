@@ -208,7 +208,7 @@ def _thread_may_use_nccl() -> bool:
 
 
 def _wait_for_all(call: Call, is_done: Callable[[], bool]) -> None:
-    """Wait for an operation of NCCL's as for an exchange: with Ctrl-C, and an eye on the peers."""
+    """Wait until an NCCL operation has finished on every rank. Ctrl-C or a lost peer raises."""
     start = polled = time.monotonic()
     try:
         while not is_done():

@@ -152,16 +152,20 @@ class Nccl:
     def _connected(self, wait: WaitForAll) -> Any:
         if self._group is None:
             group = self._group = self._connect()
-            # The first launch blocks its thread, deaf to signals, until every rank has made it.
+            # The first launch blocks its thread, deaf to signals, until every rank has made it. So
+            # a rank on which it fails must raise without waiting for the others.
             launch = in_background(lambda: group.allreduce(torch.zeros(1, device=self.device)))
-            wait(launch.done)
-            _finish(wait, launch.result())
+            wait(lambda: launch.done() and _has_finished(launch.result()))
         return self._group
 
 
 def _finish(wait: WaitForAll, work: Any) -> None:
+    wait(partial(_has_finished, work))
+
+
+def _has_finished(work: Any) -> bool:
     """NCCL's `work.wait()` raises the work's error, and makes the current stream depend on it."""
-    wait(lambda: work.is_completed() and work.wait())
+    return bool(work.is_completed() and work.wait())
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:
