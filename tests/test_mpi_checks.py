@@ -6,6 +6,7 @@ import pickle
 import re
 import sys
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from unittest import mock
@@ -21,6 +22,7 @@ from omnidist import CollectiveTimeout, DeadlockError, MismatchError, PeerLostEr
 from omnidist.compat import mpi
 from omnidist.compat.mpi import MPI
 from omnidist.system.clock import RunningTime
+from omnidist.world.group import current_communicator
 from ranks import own
 from test_group_faults import error_of
 
@@ -249,6 +251,51 @@ def test_a_sender_cannot_run_far_ahead_of_its_receiver(pair, length):
 
     for count in pair.run(run)[0]:  # Either kind of receive makes room again.
         assert most // 4 <= count <= most
+
+
+def test_unread_messages_of_a_freed_communicator_do_not_hold_up_later_sends(pools):
+    def run():
+        data, copy = blank(1000), WORLD.Dup()
+        while WORLD.rank == 1 and copy.Isend(data, 0).Test():
+            pass
+        copy.Barrier()
+        copy.Free()
+        WORLD.Barrier()
+        returns_at_once = WORLD.rank == 1 and WORLD.Isend(data, 0).Test()
+        WORLD.Barrier()
+        return returns_at_once
+
+    assert pools(2, "shm").run(run)[1]
+
+
+def test_sends_that_are_never_waited_for_take_no_lasting_memory(pools):
+    def run():
+        def send_many():
+            for _ in range(500):
+                WORLD.Isend(data, 0).Free() if WORLD.rank else WORLD.Recv(data)
+            WORLD.Barrier()
+
+        data = blank(1024)
+        tracemalloc.start()
+        for _ in range(10):
+            send_many()
+        held = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+        return held
+
+    assert pools(2, "shm").run(run)[1] < 500_000  # Each of the 5,000 would take 200 bytes.
+
+
+def test_a_poll_connects_only_to_the_rank_that_it_is_for(pools):
+    """Each connection takes five descriptors, which a large job does not have for every rank."""
+
+    def run():
+        assert not WORLD.iprobe(ring(WORLD)[0])
+        connected = current_communicator().watch.post.courier.sockets.connected()
+        WORLD.Barrier()
+        return connected
+
+    assert pools(3, "gloo").run(run) == [[1], [2], [0]]
 
 
 def test_there_is_no_deadline_unless_the_user_sets_one(pools):

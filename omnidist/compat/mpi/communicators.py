@@ -288,7 +288,9 @@ class Comm(Handle):
         """Receives that have been posted on it are still filled."""
         if self._constant:
             raise MPIError(ERR_COMM, f"{self} is predefined, and cannot be freed")
-        Subgroup(_ready(self).group).close()
+        Subgroup((context := _ready(self)).group).close()
+        if not context.box.posted:  # Unread messages would count against their senders for ever.
+            context.session.post.close_box(context.box)
         self._context = _UNBOUND
 
     def free(self) -> None:

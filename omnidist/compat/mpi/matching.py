@@ -94,6 +94,7 @@ def send(
     ticket = next(session.tickets)
     transfer = session.receipts.awaited[ticket] = _Send(session, peer, is_synchronous)
     route.send(peer, box, tag, False, b"%d" % ticket, spans)
+    session.post.sort()  # Else receipts would pile up for a rank that never waits for its sends.
     return transfer
 
 

@@ -85,8 +85,10 @@ class Session:
         since not every launcher would end a loop that polls.
         """
         if not call:
-            if (found := attempt()) is None and (absent := self.mail.absent(None)):
-                self.mail.raise_for_failures("a poll", absent, absent.keys() - wakers)
+            if (found := attempt()) is None and wakers:
+                absent = self.mail.absent(None if len(wakers) > 1 else next(iter(wakers)))
+                if absent:
+                    self.mail.raise_for_failures("a poll", absent, absent.keys() - wakers)
             return found
         bell = self.post.bell
         for _ in range(_QUICK_LOOKS):
@@ -109,8 +111,10 @@ class Session:
             self.post.sort()  # That rank may be waiting for a posted receive to be matched.
             if rank not in finalized:
                 finalized.update(self.mail.watch.excuses(_FINALIZED, self.group))
+            if rank in finalized:  # Asking whether it is absent would connect to it.
+                return True
             cause = self.mail.absent(rank).get(rank)
-            return rank in finalized or (cause and cause.is_clean) or None
+            return (cause and cause.is_clean) or None
 
         for rank in self.group.others:
             self.wait("Finalize", partial(is_done, rank), [rank])
