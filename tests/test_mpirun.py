@@ -260,6 +260,20 @@ def test_a_rank_raises_while_the_other_waits(jobs, mpirun):
     assert result.stderr.endswith("KeyError: 'lost'\n")
 
 
+def test_finalize_in_an_exit_handler_does_not_wait_after_an_exception(jobs, mpirun):
+    script = """
+        from mpi4py import MPI
+        atexit.register(lambda: MPI.Finalize() or report("finalized"))
+        MPI.COMM_WORLD.barrier()
+        if MPI.COMM_WORLD.rank == 1:
+            raise KeyError("lost")
+        time.sleep(60)
+    """
+    result = mpirun("-n", 2, PYTHON, write(jobs, script))
+    assert (result.status, result.reports) == (1, ["finalized"]), result
+    assert "PeerLostError" not in result.stderr
+
+
 def test_abort_from_a_thread_ends_ranks_in_shells_with_no_clean_up(jobs, mpirun):
     ending = "threading.Thread(target=lambda: comm.Abort(7)).start(); time.sleep(60)"
     script = write(jobs, ENDINGS.format(ending))
