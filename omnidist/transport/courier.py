@@ -210,7 +210,7 @@ class Courier:
         awaited, frame = link.versions[box]
         if frame is not None and (at_once or link.confirmed >= awaited):
             # The numbered frame names the version, and counts only if that has arrived.
-            serial = _HEADER.unpack_from(frame)[-1]
+            serial = _HEADER.unpack_from(frame.buffer)[-1]
             self._transmit(peer, box=box, tag=serial, wish=_RECEIPT, version=(frame,))
             link.versions[box], link.last_letter = (link.sent, None), link.sent
         elif link.confirmed >= awaited:
