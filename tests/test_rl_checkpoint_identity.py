@@ -4,6 +4,7 @@ import collections
 import copy
 import io
 import pickle
+import zipfile
 from argparse import Namespace
 from types import SimpleNamespace
 
@@ -227,6 +228,23 @@ def test_views_do_not_bring_all_that_they_are_cut_from(path):
     assert not loaded[2].flags.writeable and np.shares_memory(loaded[2], loaded[0][999])
 
 
+def test_many_small_views_do_not_each_become_a_member_of_the_archive(path):
+    steps = np.arange(3000.0).reshape(1000, 3)
+    transitions = [Transition(steps[step], steps[step + 1]) for step in range(999)]
+    loaded = reloaded(path, transitions, True)
+    with zipfile.ZipFile(path) as archive:
+        assert len(archive.namelist()) < 20
+    assert np.array_equal(loaded, transitions)
+    assert all(np.shares_memory(loaded[n].after, loaded[n + 1].before) for n in range(998))
+
+
+def test_a_conjugated_view_follows_its_tensor(path):
+    pairs = torch.tensor([1 + 2j, 3j])
+    loaded, conjugated = reloaded(path, [pairs, pairs.conj()])
+    loaded += 1j
+    assert conjugated.tolist() == [1 - 3j, -4j]
+
+
 def test_no_entry_of_a_file_is_unpickled_without_the_flag(path, tmp_path):
     save_checkpoint(path, None)
     content = torch.load(path, weights_only=True)
@@ -261,6 +279,22 @@ CLASSES = """
 def test_a_class_that_a_function_of_the_script_made_is_refused(jobs):
     refused = [[True] * 3, True]
     assert jobs.run(CLASSES).succeeded() == [refused, 1, refused]
+
+
+def test_a_top_level_namedtuple_loads_under_another_name_or_inside_a_class(jobs):
+    script = """
+        import collections
+        Step = collections.namedtuple("Experience", "x")
+
+        class Buffer:
+            Item = collections.namedtuple("Item", "x")
+
+        if saved := load_checkpoint("c.pt", allow_pickle=True):
+            report([type(each) for each in saved[0]] == [Step, Buffer.Item])
+        save_checkpoint("c.pt", [Step(1), Buffer.Item(2)], allow_pickle=True)
+    """
+    jobs.run(script).succeeded()
+    assert jobs.run(script).succeeded()[-1:] == [True]
 
 
 def test_a_script_that_a_profiler_runs_saves_its_top_level_classes(path):

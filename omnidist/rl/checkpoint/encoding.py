@@ -8,6 +8,7 @@ One value becomes one node, and one node loads as one value. In between, the pic
 """
 
 import dataclasses
+import functools
 import io
 import json
 import pickle
@@ -237,6 +238,7 @@ class _Decoder:
         self.objects: Sequence[Any] = ()
         self._seen: dict[int, tuple[Any, Any]] = {}  # Holding a node keeps its id its own.
         self._generators: dict[int, np.random.Generator] = {}
+        self._dtype_of = functools.cache(lambda empty: _DECODERS["array"](empty).dtype)
 
     def decode(self, tree: Any) -> Any:
         """Return the node's value, which is the same one each time."""
@@ -271,8 +273,8 @@ class _Decoder:
             case "array view", empty, memory, offset, shape, strides, writeable:
                 if not 0 <= offset < memory.nbytes:  # NumPy checks the rest.
                     raise ValueError("an array lies outside its memory")
-                dtype = _decode_array(_decode_bytes(empty)).dtype
-                value = np.ndarray(shape, dtype, memory.view(torch.uint8).numpy(), offset, strides)
+                buffer = memory.view(torch.uint8).numpy()
+                value = np.ndarray(shape, self._dtype_of(empty), buffer, offset, strides)
                 value.flags.writeable = writeable
                 return value
             case "tensor view", tensor, memory, offset, strides:
@@ -352,22 +354,23 @@ def _encode_views(values: Iterable[Any]) -> tuple[dict[int, Any], list[Any]]:
     """Return the nodes of the tensors and arrays that overlap, by id, and the "views" entry."""
     nodes: dict[int, Any] = {}
     tensor_views = []
+    empty = functools.cache(lambda dtype: _encode_array(np.empty(0, dtype)))
     for memory, members in views.overlapping(values):
         # torch saves a storage under one dtype only.
         dtypes = (value.dtype for value, _ in members if isinstance(value, Tensor))
         memory = memory.view(next(dtypes, torch.uint8))
         for value, offset in members:
             if isinstance(value, np.ndarray):
-                empty = _encode_array(np.empty(0, value.dtype))
                 layout = offset, value.shape, value.strides, value.flags.writeable
-                nodes[id(value)] = "array view", empty, memory, *layout
+                nodes[id(value)] = "array view", empty(value.dtype), memory, *layout
             elif value.dtype == memory.dtype:
                 view = memory.as_strided(value.shape, value.stride(), offset // value.itemsize)
-                nodes[id(value)] = _like(value, view)
+                nodes[id(value)] = _like(value, view.conj() if value.is_conj() else view)
             else:  # Plain `torch.load` gets a copy, which the decoder turns into a view again.
                 copy = nodes[id(value)] = _like(value, value.detach().to("cpu", copy=True))
                 place = memory, offset // value.itemsize, value.stride()
-                tensor_views.append(("tensor view", copy, *place))
+                if not value.is_conj():  # The tag cannot say that, so the copy stays one.
+                    tensor_views.append(("tensor view", copy, *place))
     return nodes, tensor_views
 
 

@@ -109,7 +109,11 @@ def _loads_by_name(kind: type) -> bool:
     main = sys.modules["__main__"]
     # Under `python -m cProfile`, the script's globals are not those of the module `__main__`.
     scopes = [vars(main), *(frame.f_globals for frame, _ in traceback.walk_stack(sys._getframe()))]
-    is_global = any(scope.get(kind.__name__) is kind for scope in scopes)
+    # The variable may have another name than its namedtuple, or be an attribute of a class.
+    found = [value for scope in scopes for value in list(scope.values())]
+    owners = [each for each in found if issubclass(type(each), type) and _is_the_scripts(each)]
+    found += [value for owner in owners for value in vars(owner).values()]
+    is_global = any(value is kind for value in found)
     # The ranks of `launch` run no script, and are sent its classes by cloudpickle.
     was_sent = not hasattr(main, "__file__") and kind in cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS
     return (is_global or was_sent) and _class_of_the_script(kind.__name__) is kind

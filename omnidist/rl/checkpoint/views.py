@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 _ALIGNMENT = 16  # the size of the widest dtype
+_SMALL = 1 << 16  # bytes
 
 
 class Extent(NamedTuple):
@@ -24,7 +25,7 @@ class Extent(NamedTuple):
 
 
 def overlapping(values: Iterable[Any]) -> Iterator[tuple[Tensor, list[tuple[Any, int]]]]:
-    """Yield a copy of each range of bytes that several values use, and their offsets in it."""
+    """Yield copies of the bytes that several values use, each with those values' offsets in it."""
     groups: list[list[Extent]] = []
     space, end = "", 0
     for extent in sorted(filter(None, map(_extent, values)), key=lambda each: each[:2]):
@@ -33,10 +34,17 @@ def overlapping(values: Iterable[Any]) -> Iterator[tuple[Tensor, list[tuple[Any,
             space, end = extent.space, extent.end
         groups[-1].append(extent)
         end = max(end, extent.end)
+    # Each copy becomes a member of the zip file, which is slow for thousands, so small arrays share
+    # one. Tensors do not, since `torch.save` of a loaded one would write all of it.
+    small = []
     for group in groups:
         if len(group) > 1 and not _only_interleave(group):
-            start = group[0].start - group[0].start % _ALIGNMENT
-            yield _copy(group, start), [(each.value, each.address - start) for each in group]
+            if all(each.storage is None and each.end - group[0].start <= _SMALL for each in group):
+                small.append(group)
+            else:
+                yield _copy([group])
+    if small:
+        yield _copy(small)
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -64,7 +72,7 @@ def _extent(value: Any) -> Extent | None:
         start = address + sum(step for step in steps if step < 0)
         end = start + sum(map(abs, steps)) + value.itemsize
         return Extent("", start, end, address, value.strides, value) if value.nbytes else None
-    if not (is_dense(value) and value.numel()) or value.is_conj() or value.is_neg():
+    if not (is_dense(value) and value.numel()) or value.is_neg():
         return None
     storage = value.untyped_storage()
     pointer = storage.data_ptr()
@@ -91,15 +99,22 @@ def _only_interleave(group: list[Extent]) -> bool:
     return True
 
 
-def _copy(group: list[Extent], start: int) -> Tensor:
-    """Copy the group's bytes to the CPU, padded at both ends so that any dtype can view them."""
-    first, end = group[0], max(each.end for each in group)
-    if first.space:
-        source = first.value.new_empty(0, dtype=torch.uint8).set_(first.storage)
-        source = source[first.start : end]
-    else:
-        buffer = (ctypes.c_uint8 * (end - first.start)).from_address(first.start)
-        source = torch.frombuffer(buffer, dtype=torch.uint8)
-    memory = torch.zeros(end + -end % _ALIGNMENT - start, dtype=torch.uint8, device="cpu")
-    memory[first.start - start : end - start] = source
-    return memory
+def _copy(groups: list[list[Extent]]) -> tuple[Tensor, list[tuple[Any, int]]]:
+    """Copy the groups' bytes to the CPU, each padded at both ends so that any dtype can view it."""
+    sources, members, size = [], [], 0
+    for group in groups:
+        first, end = group[0], max(each.end for each in group)
+        if first.space:
+            source = first.value.new_empty(0, dtype=torch.uint8).set_(first.storage)
+            source = source[first.start : end]
+        else:
+            buffer = (ctypes.c_uint8 * (end - first.start)).from_address(first.start)
+            source = torch.frombuffer(buffer, dtype=torch.uint8)
+        offset = size + first.start % _ALIGNMENT
+        sources.append((offset, source))
+        members += [(each.value, offset + each.address - first.start) for each in group]
+        size = offset + end - first.start + -end % _ALIGNMENT
+    memory = torch.zeros(size, dtype=torch.uint8, device="cpu")
+    for offset, source in sources:
+        memory[offset : offset + source.numel()] = source
+    return memory, members
