@@ -12,6 +12,7 @@ import zipfile
 from base64 import b64decode
 from collections import namedtuple
 from json import loads
+from types import SimpleNamespace
 from unittest import mock
 
 import gymnasium as gym
@@ -23,7 +24,13 @@ from stable_baselines3.common import callbacks
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger, configure
 from stable_baselines3.common.monitor import Monitor, get_monitor_files
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMonitor, VecNormalize
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    SubprocVecEnv,
+    VecEnvWrapper,
+    VecMonitor,
+    VecNormalize,
+)
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import omnidist
@@ -113,6 +120,7 @@ def test_a_lone_process_gives_the_bits_of_plain_sb3(two, name):
         ("CrossQ", {"learning_rate": 1e-3}),
         ("SAC", {"use_sde": True, "learning_rate": 1e-3}),
         *[(n, {"policy": {"features_extractor_class": WithBatchNorm}}) for n in ("DQN", "TD3")],
+        ("PPO", {"policy": {"features_extractor_class": WithBatchNorm}, "target_kl": 1e-9}),
     ],
 )
 def test_buffers_and_target_networks_stay_equal(two, name, options):
@@ -499,6 +507,46 @@ def test_all_ranks_follow_a_curriculum_that_an_evaluation_drives(two, vector):
             return levels, env.get_attr("level"), env.get_attr("stage")
 
     assert agreed(two, run) == ([(10, 10, -np.inf), (10, 12, 15)], [10, 14], [4, 4])
+
+
+def test_an_adapter_around_another_librarys_vector_learns_and_follows_a_curriculum(two):
+    class Adapter(VecEnvWrapper):
+        """As for SuperSuit or EnvPool, whose vectors are no `VecEnv`."""
+
+        def __init__(self, inner):
+            self.reset, self.step_wait = inner.reset, inner.step_wait
+            self.get_attr, self.env_method = inner.get_attr, inner.env_method
+            names = "num_envs", "observation_space", "action_space", "seed", "step_async"
+            super().__init__(SimpleNamespace(**{name: getattr(inner, name) for name in names}))
+
+        reset = step_wait = None
+
+    def run():
+        env = VecMonitor(Adapter(make_levels()))
+        promote = Call(lambda self: self.training_env.env_method("add_level", 1))
+        distribute(make("PPO", env)).learn(64, evaluating(callback_after_eval=promote))
+        return env.get_attr("level")
+
+    assert agreed(two, run) == [4, 4]
+
+
+def test_a_callbacks_own_network_is_refused_unless_it_steps_alone_or_is_replicated(two):
+    def learn(scope, share=lambda _: None):
+        def step(_):
+            network(torch.randn(2)).backward()
+            with scope():
+                optimizer.step()
+
+        share(network := torch.nn.Linear(2, 1))
+        optimizer = torch.optim.SGD(network.parameters(), 0.1)
+        return distribute(make("PPO")).learn(64, Call(step, "_on_rollout_end")).num_timesteps
+
+    def run():
+        with pytest.raises(DesyncError, match=r"with alone\(\)"):
+            learn(contextlib.nullcontext)
+        return learn(omnidist.alone), learn(contextlib.nullcontext, omnidist.replicate)
+
+    assert agreed(two, run) == (64, 64)
 
 
 def test_changes_that_other_ranks_cannot_repeat_are_refused_on_all(two):

@@ -17,6 +17,7 @@ from stable_baselines3.common.callbacks import (
 )
 from stable_baselines3.common.vec_env import DummyVecEnv
 
+from omnidist.compat.sb3.envs import innermost
 from omnidist.compat.sb3.patches import patch, wrap, wrapped
 from omnidist.compat.sb3.settings import settings_of
 from omnidist.errors import OmnidistError
@@ -106,7 +107,7 @@ class RankZeroCallbacks:
             )
         if self._rank:
             for name, args, kwargs in map(cloudpickle.loads, effects.calls):
-                owner = self._model if name == "save_replay_buffer" else self._model.env.unwrapped
+                owner = self._model if name == "save_replay_buffer" else innermost(self._model.env)
                 getattr(owner, name)(*args, **kwargs)
             if len(effects.results) == len(self.evaluations):  # unless only rank 0 was given some
                 for callback, results in zip(self.evaluations, effects.results, strict=True):
@@ -149,7 +150,7 @@ class RankZeroCallbacks:
             self._envs = None  # The callback plays episodes, which changes the environments too.
             return method(*args, **kwargs)
 
-        env = self._model.env.unwrapped
+        env = innermost(self._model.env)
         wrappers = {name: functools.partial(change, name) for name in ("env_method", "set_attr")}
         stack.callback(wrap(env, wrappers | {"reset": reset}))
         training = set(map(id, _local_envs(env)))
@@ -201,7 +202,7 @@ def _find(item: object, seen: set[int]) -> Iterator[BaseCallback]:
 
 def _local_envs(env: Any) -> list[Any]:
     """Return the wrappers and environments that a `VecEnv` holds in this process."""
-    envs = env.unwrapped.envs if isinstance(env.unwrapped, DummyVecEnv) else []
+    envs = vector.envs if isinstance(vector := innermost(env), DummyVecEnv) else []
     return [each for inner in envs for each in layers(inner)]
 
 

@@ -29,12 +29,19 @@ def vec_wrappers(env: VecEnv | None) -> Iterator[VecEnvWrapper]:
         env = env.venv
 
 
+def innermost(env: VecEnv) -> VecEnv:
+    """Return `env.unwrapped`, or the adapter around it if that is another library's vector."""
+    while isinstance(env, VecEnvWrapper) and isinstance(env.venv, VecEnv):
+        env = env.venv
+    return env
+
+
 def normalizers(env: VecEnv | None) -> list[VecNormalize]:
     return [wrapper for wrapper in vec_wrappers(env) if isinstance(wrapper, VecNormalize)]
 
 
 def has_gymnasium_normalizers(env: VecEnv | None) -> bool:
-    return env is not None and any(call_on_each(env.unwrapped, _is_normalized))
+    return env is not None and any(call_on_each(innermost(env), _is_normalized))
 
 
 def _is_normalized(env: Any) -> bool:

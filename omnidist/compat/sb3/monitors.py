@@ -7,7 +7,7 @@ from typing import Any
 from stable_baselines3.common.monitor import Monitor, ResultsWriter
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 
-from omnidist.compat.sb3.envs import vec_wrappers
+from omnidist.compat.sb3.envs import innermost, vec_wrappers
 from omnidist.ops.collectives import all_gather_object, barrier
 from omnidist.rl.subenvs import call_on_each, layers
 from omnidist.world import get_rank
@@ -40,7 +40,7 @@ def _visit(envs: list[VecEnv], function: Callable[..., Any], *args: Any) -> set[
     results = set()
     for env in envs:
         results |= _on_monitors(list(vec_wrappers(env)), function, *args)
-        results.update(*call_on_each(env.unwrapped, _on_layers, function, *args))
+        results.update(*call_on_each(innermost(env), _on_layers, function, *args))
     return results
 
 

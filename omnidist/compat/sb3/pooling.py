@@ -10,7 +10,7 @@ import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 
-from omnidist.compat.sb3.envs import has_gymnasium_normalizers, normalizers
+from omnidist.compat.sb3.envs import has_gymnasium_normalizers, innermost, normalizers
 from omnidist.compat.sb3.settings import require_equal
 from omnidist.exchange.call import Call
 from omnidist.ops.collectives import broadcast_object
@@ -141,7 +141,7 @@ class WrapperStatistics:
         from omnidist.rl.trackers import Trackers  # SB3 itself works with an older Gymnasium.
 
         assert self._model.env is not None
-        self._trackers = Trackers(self._model.env.unwrapped)
+        self._trackers = Trackers(innermost(self._model.env))
         return self._trackers
 
 

@@ -233,7 +233,8 @@ class Trainer:
                 model.target_kl = SharedLimit(model.target_kl)
                 stack.callback(self._restore_target_kl)
             outcome = train(*args, **kwargs)
-        if self._with_buffers:  # such as BatchNorm's, which follow each rank's own data
+        # The replica averages them after each step, but at `target_kl` a forward pass comes last.
+        if self._with_buffers:
             avg_params([buffer for module in self._with_buffers for buffer in module.buffers()])
         if not self._is_checked:
             check_equal(model, "train")
