@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 import omnidist
 from omnidist.exchange.operands import Value
 from omnidist.ops.drift import DriftCheck
-from omnidist.ops.steps import StepWatch
+from omnidist.ops.steps import StepTracker
 from omnidist.ops.torch_style import require_everyone
 from omnidist.system import host
 from omnidist.system.settings import read_settings, read_switch
@@ -91,7 +91,7 @@ class DDPHandler:
             wrapped.register_comm_hook(None, _average_bucket)
         if wrapped.process_group is dist.group.WORLD:
             name = "a model from wrap_model"
-            StepWatch(name, [wrapped], None, DriftCheck(name, [wrapped], [], [], _BYPASSED))
+            StepTracker(name, [wrapped], None, DriftCheck(name, [wrapped], [], [], _BYPASSED))
         return wrapped
 
     def get_actual_model(self, model: nn.Module) -> nn.Module:

@@ -18,16 +18,11 @@ from omnidist.errors import OmnidistError
 from omnidist.exchange.call import Call
 from omnidist.exchange.targets import Leaf, Target, leaves, parameters
 from omnidist.exchange.tracing import eager
-from omnidist.ops.drift import (
-    CHECK_EVERY,
-    DriftCheck,
-    compare_first_gradients,
-    describe_gradients,
-    replicated,
-)
+from omnidist.ops.drift import CHECK_EVERY, DriftCheck, replicated
+from omnidist.ops.first_gradients import compare_first_gradients, describe_gradients
 from omnidist.ops.gradients import can_learn, gradient_average
 from omnidist.ops.replicas import copy_state
-from omnidist.ops.steps import HAS_STEPPED, WANTS_CHECK, StepWatch, current_pass, paused
+from omnidist.ops.steps import HAS_STEPPED, WANTS_CHECK, StepTracker, current_pass, paused
 from omnidist.world.group import get_group
 from omnidist.world.process import process
 from omnidist.world.waiting import works_for_main_thread
@@ -111,8 +106,8 @@ class Replica:
         self.weight: float | None = None
         self._number, name = _number, f"replica {_number}"
         self._name = f"backward of {name}"
-        # One for each value of the watch's `news`, so that ranks whose news differ find out.
-        self._collectives = [gradient_average(self._name, news) for news in range(4)]
+        # One for each value of the tracker's `flags`, so that ranks whose flags differ find out.
+        self._collectives = [gradient_average(self._name, flags) for flags in range(4)]
         self._group, self._local = get_group(), process.local  # A fork makes that anew.
         self._latest_pass = -1
         self._params = []  # Weak references, since the parameters' hooks hold this object.
@@ -122,7 +117,7 @@ class Replica:
             self._params.append(reference)
         self._handles = [self._hook(param) for param in _params if _can_have_gradient(param)]
         drift = DriftCheck(name, _items, _names, _params) if _check else None
-        self._watch = StepWatch(name, _items, name, drift)
+        self._tracker = StepTracker(name, _items, name, drift)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -131,11 +126,11 @@ class Replica:
         The next `backward()` outside averages the sums. Optimizer steps inside are local too. It
         holds for all threads.
         """
-        paused.append(self._watch)
+        paused.append(self._tracker)
         try:
             yield
         finally:
-            paused.remove(self._watch)
+            paused.remove(self._tracker)
 
     def remove(self) -> None:
         """End the averaging. Local, but every rank must do it. Calling it again does nothing."""
@@ -144,7 +139,7 @@ class Replica:
         for reference in self._params:
             replicated.pop(id(reference()), None)
         self._handles, self._params = [], []
-        self._watch.close()
+        self._tracker.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
@@ -159,7 +154,7 @@ class Replica:
         if is_dynamo_compiling():  # Compiled code has called backward(): keep dynamo out of here.
             torch.compiler.disable(Replica._on_gradient)(self, param)  # type: ignore[no-untyped-call]
         # By the pass's number: a flag would stay set after a pass that fails.
-        elif (number := current_pass()) != self._latest_pass and self._watch not in paused:
+        elif (number := current_pass()) != self._latest_pass and self._tracker not in paused:
             compiler = sys.modules.get("torch._dynamo.compiled_autograd")
             if getattr(compiler, "in_compiled_autograd_region", False):
                 raise OmnidistError(_COMPILED % "compiled autograd")
@@ -175,15 +170,15 @@ class Replica:
         params = [param for reference in self._params if (param := reference()) is not None]
         if not params:
             return
-        watch = self._watch
-        drift, news, watch.news, watch.weight = watch.drift, watch.news, 0, self.weight
-        first = describe_gradients(params, self.weight) if drift and not watch.averages else b""
-        have_differed = self._collectives[news].run(params, self.weight) is True
-        watch.averages = count = watch.averages + 1
+        tracker = self._tracker
+        drift, flags, tracker.flags, tracker.weight = tracker.drift, tracker.flags, 0, self.weight
+        first = describe_gradients(params, self.weight) if drift and not tracker.averages else b""
+        have_differed = self._collectives[flags].run(params, self.weight) is True
+        tracker.averages = count = tracker.averages + 1
         if drift and count == 1:
             compare_first_gradients(self._name, first)
-        if drift and (news & WANTS_CHECK or have_differed or not count % CHECK_EVERY):
-            drift.compare(self._name, f"average number {count}", bool(news & HAS_STEPPED))
+        if drift and (flags & WANTS_CHECK or have_differed or not count % CHECK_EVERY):
+            drift.compare(self._name, f"average number {count}", bool(flags & HAS_STEPPED))
 
 
 def _finish_pass() -> None:

@@ -1,4 +1,4 @@
-"""A replica's watch for the two silent failures: ranks with the same data, and ranks that drift."""
+"""Comparing trained parameters between the ranks, and saying why they differ."""
 
 import functools
 import gc
@@ -12,10 +12,9 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from omnidist.errors import DesyncError, call_site, ranks_by_value, short_path, warn_at_call_site
+from omnidist.errors import DesyncError, call_site, short_path, warn_at_call_site
 from omnidist.exchange.call import Call
 from omnidist.exchange.digests import fingerprint
-from omnidist.exchange.memory import is_dense
 from omnidist.exchange.mismatch import name_sides
 from omnidist.exchange.objects import gather_small
 from omnidist.exchange.targets import Leaf, optimized, optimized_names
@@ -58,35 +57,13 @@ _NOT_REPLICATED = (
 replicated: "dict[int, tuple[object, weakref.ref[Tensor]]]" = {}
 
 
-def describe_gradients(params: list[Tensor], weight: object) -> bytes:
-    """Empty if they tell nothing of the data, as zeros do, and what an overflow leaves."""
-    grads = [param.grad for param in params if param.grad is not None]
-    values = [grad if is_dense(grad) else grad.to_sparse().coalesce().values() for grad in grads]
-    is_telling = any(map(Tensor.any, values)) and all(each.isfinite().all() for each in values)
-    return b"".join(map(fingerprint, grads)) if is_telling and (weight is None or weight) else b""
-
-
-@eager
-def compare_first_gradients(name: str, description: bytes) -> None:
-    with Call(name) as call:
-        call.options = "comparing the first gradients"
-        firsts = list(map(bytes, call.all_gather(description)))
-    alike = [ranks for ranks in ranks_by_value(firsts) if len(ranks) > 1 and firsts[ranks[0]]]
-    if alike and call.rank == 0:
-        warn_at_call_site(
-            f"The first gradients of {call.group.name_members(alike[0])}{call.group.in_group} "
-            "have the same bits, so those ranks seem to collect the same data. Seed them with "
-            "seed_all(), and their environments with what it returns. If equal gradients are "
-            "meant, pass check=False to replicate()."
-        )
-
-
 class _Unreplicated(NamedTuple):
     """The trainable parameters of one optimizer that are in no replica."""
 
     kind: str  # Tells optimizers apart, in the same way on all ranks.
     name: str
-    params: dict[str, Tensor]  # by their names in the optimizer
+    names: list[str]
+    params: list[Tensor]
 
 
 class _Report(NamedTuple):
@@ -138,11 +115,14 @@ class DriftCheck:
     def note_unreplicated(self, optimizer: Optimizer) -> None:
         """Have the next comparison cover this optimizer's parameters that are in no replica."""
         if optimizer not in self._stepped:
-            named = zip(optimized_names(optimizer), optimized(optimizer), strict=True)
-            params = {n: p for n, p in named if p.requires_grad and id(p) not in replicated}
-            kind = _digest([repr(param.shape).encode() for param in params.values()]).hex()
+            names, params = [], []
+            for name, param in zip(optimized_names(optimizer), optimized(optimizer), strict=True):
+                if param.requires_grad and id(param) not in replicated:
+                    names.append(name)
+                    params.append(param)
+            kind = _digest([repr(param.shape).encode() for param in params]).hex()
             name = f"the {type(optimizer).__name__} that steps at {short_path(call_site())}"
-            self._stepped[optimizer] = _Unreplicated(kind, name, params)
+            self._stepped[optimizer] = _Unreplicated(kind, name, names, params)
             self._kinds[kind] += 1
 
     @eager
@@ -198,7 +178,7 @@ class DriftCheck:
         key = f"{self._id} {group._communicator().calls} {stepped.kind} {step}"
         sides = {ranks[group.rank - 1], ranks[(group.rank + 1) % len(ranks)]}
         posted = (board.read(Topic.STEPS, [rank]) or {rank: {}})[rank]
-        digest = _digest(list(map(fingerprint, stepped.params.values()))).hex()
+        digest = _digest(list(map(fingerprint, stepped.params))).hex()
         own = [*posted.get(key, []), digest]  # Several optimizers may be of one kind.
         board.post(Topic.STEPS, {**dict.fromkeys(list(posted)[:-_POSTED]), key: own})
         for other, notice in (board.read(Topic.STEPS, sides) or {}).items():
@@ -218,9 +198,9 @@ class DriftCheck:
             if len(alike) == count:
                 labels = [
                     f"{name}, of shape {tuple(param.shape)}, of {alike[0].name},"
-                    for name, param in alike[0].params.items()
+                    for name, param in zip(alike[0].names, alike[0].params, strict=True)
                 ]
-                columns = zip(*(each.params.values() for each in alike), strict=True)
+                columns = zip(*(each.params for each in alike), strict=True)
                 prints = [sorted(set(map(fingerprint, column))) for column in columns]
                 found[kind] = list(zip(labels, prints, strict=True))
         return found

@@ -38,15 +38,15 @@ from omnidist.world.process import process
 # This is private. It gives the number of the backward pass that runs in this thread, or else -1.
 current_pass = torch._C._current_graph_task_id
 
-HAS_STEPPED, WANTS_CHECK = 1, 2  # the bits of `StepWatch.news`
+HAS_STEPPED, WANTS_CHECK = 1, 2  # the bits of `StepTracker.flags`
 
 _FIRST_STEPS = 3  # Adam's first has the same size for any gradient, so one would not do.
 
-paused: "list[StepWatch]" = []  # once for each open `paused()` block
+paused: "list[StepTracker]" = []  # once for each open `paused()` block
 
 _keys = itertools.count()
-_watches: "weakref.WeakValueDictionary[int, StepWatch]" = weakref.WeakValueDictionary()
-# For each optimizer, its number of parameters and the keys of the watches that its steps concern.
+_trackers: "weakref.WeakValueDictionary[int, StepTracker]" = weakref.WeakValueDictionary()
+# For each optimizer, its number of parameters and the keys of the trackers that its steps concern.
 _concerned: "weakref.WeakKeyDictionary[Optimizer, tuple[int, list[int]]]" = (
     weakref.WeakKeyDictionary()
 )
@@ -54,23 +54,23 @@ _concerned: "weakref.WeakKeyDictionary[Optimizer, tuple[int, list[int]]]" = (
 
 @dataclass(slots=True)
 class _Record:
-    """What a watch knows of one optimizer."""
+    """What a tracker knows of one optimizer."""
 
     size: int  # its number of parameters
-    has_own: bool = False  # whether any of those belong to the watch's target
+    has_own: bool = False  # whether any of those belong to the tracker's target
     has_others: bool = False  # whether any are in no replica
     steps: int = 0
     averages: int = -1  # the target's, at the previous step
     unaveraged: int = 0  # steps with no average since the one before
 
 
-class StepWatch:
+class StepTracker:
     """Follows the steps that concern one target, for as long as the target lives."""
 
     def __init__(self, name: str, items: list[Leaf], owner: object, drift: DriftCheck | None):
         """`owner` is the target's value in `replicated`; None for DistributedDataParallel's."""
         self.averages = 0
-        self.news = 0  # since the last average
+        self.flags = 0  # since the last average
         self.weight: float | None = None  # of the last average
         self.drift = drift
         self._name, self._owner, self._group = f"step of {name}", owner, get_group()
@@ -84,19 +84,19 @@ class StepWatch:
         # The modules keep it alive, even once their parameters have all been replaced.
         self._holders = [weakref.finalize(module, id, self) for module in modules]
         if self._group.size > 1:
-            _watches[self._key] = self
+            _trackers[self._key] = self
             _concerned.clear()
-            _add_hook(register_optimizer_step_pre_hook, StepWatch._before_step)
+            _add_hook(register_optimizer_step_pre_hook, StepTracker._before_step)
 
     def close(self) -> None:
         for holder in self._holders:
             holder.detach()
         self.drift = None
-        if _watches.pop(self._key, None):
+        if _trackers.pop(self._key, None):
             _concerned.clear()
 
     def _is_concerned(self, optimizer: Optimizer) -> bool:
-        """Sort the optimizer's parameters, and return whether its steps matter to this watch."""
+        """Sort the optimizer's parameters, and return whether its steps matter to this tracker."""
         params, record = optimized(optimizer), self._records.get(optimizer)
         if not record or record.size != len(params):
             record = self._records[optimizer] = _Record(len(params))
@@ -114,7 +114,7 @@ class StepWatch:
         parts = [part for module in modules for part in module.modules() if _float_buffers(part)]
         self._with_buffers = list(map(weakref.ref, parts))
         if parts:
-            _add_hook(register_optimizer_step_post_hook, StepWatch._after_step)
+            _add_hook(register_optimizer_step_post_hook, StepTracker._after_step)
 
     def _before_step(self, optimizer: Optimizer) -> None:
         record, drift, group = self._records[optimizer], self.drift, get_group()
@@ -134,7 +134,7 @@ class StepWatch:
                 drift.compare_on_board(optimizer, record.steps, self._group)
             wants_check = record.steps <= _FIRST_STEPS or not record.steps % CHECK_EVERY
             drift.note_unreplicated(optimizer)
-            self.news |= WANTS_CHECK * wants_check
+            self.flags |= WANTS_CHECK * wants_check
 
     def _note_own_step(self, optimizer: Optimizer, record: _Record, drift: DriftCheck) -> None:
         is_telling = record.steps <= _FIRST_STEPS
@@ -151,7 +151,7 @@ class StepWatch:
             record.averages = self.averages
         if is_telling:
             drift.note_gradients(optimized(optimizer))
-        self.news |= HAS_STEPPED | WANTS_CHECK * is_telling
+        self.flags |= HAS_STEPPED | WANTS_CHECK * is_telling
 
     def _after_step(self, optimizer: Optimizer) -> None:
         is_local = self in paused or get_group().size == 1 or current_pass() >= 0
@@ -165,24 +165,26 @@ class StepWatch:
 
 
 @functools.cache
-def _add_hook(register: Callable[..., Any], method: Callable[[StepWatch, Optimizer], None]) -> None:
-    """Have torch call the method at every step, from now on, for the watches that it concerns."""
+def _add_hook(
+    register: Callable[..., Any], method: Callable[[StepTracker, Optimizer], None]
+) -> None:
+    """Have torch call the method at every step, from now on, for the trackers that it concerns."""
 
     def hook(optimizer: Optimizer, args: object, kwargs: object) -> None:
         if is_dynamo_compiling():  # The step is being compiled: keep dynamo out of here.
             torch.compiler.disable(hook)(optimizer, args, kwargs)  # type: ignore[no-untyped-call]
         # A forked child has no world. In a capture nothing is stepped, and no tensor may be read.
-        elif _watches and process.world and not is_capturing():
+        elif _trackers and process.world and not is_capturing():
             size = sum([len(group["params"]) for group in optimizer.param_groups])
             known, keys = _concerned.get(optimizer, (-1, []))
             if known != size:
                 keys = [
-                    key for key, each in list(_watches.items()) if each._is_concerned(optimizer)
+                    key for key, each in list(_trackers.items()) if each._is_concerned(optimizer)
                 ]
                 _concerned[optimizer] = size, keys
             for key in keys:
-                if watch := _watches.get(key):
-                    method(watch, optimizer)
+                if tracker := _trackers.get(key):
+                    method(tracker, optimizer)
 
     register(hook)
 
