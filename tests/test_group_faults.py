@@ -364,7 +364,7 @@ def test_while_another_thread_might_break_the_circle_the_ranks_only_warn(pools, 
 
     warning = pools(2, "shm").run(run)[0]
     assert warning.count("ranks 0-1 wait for each other") == 1
-    assert "Another thread on rank 0 has communicated" in warning
+    assert "Another thread on rank 0 has used omnidist" in warning
 
 
 @given(st.data())

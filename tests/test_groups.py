@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import contextvars
 import copy
 import enum
 import io
@@ -308,6 +307,8 @@ def test_the_main_thread_trains_on_while_another_evaluates_alone(pair):
 def test_each_asyncio_task_has_its_own_group(pair):
     async def total(after):
         await after.wait()
+        if world_size() == 1:
+            assert await asyncio.to_thread(world_size) == 1
         return od.dist_sum(1).item()
 
     async def evaluate(entered, done):
@@ -315,10 +316,8 @@ def test_each_asyncio_task_has_its_own_group(pair):
             entered.set()
             child = asyncio.create_task(total(after=(left := asyncio.Event())))
             found = [await total(after=done), await asyncio.to_thread(world_size)]
-            context = contextvars.copy_context()
         left.set()
-        # A pool's thread that was given the context is not alone for ever.
-        return [*found, await child, world_size(), in_thread(lambda: context.run(world_size))]
+        return [*found, await child, world_size()]
 
     async def main():
         entered, done = asyncio.Event(), asyncio.Event()
@@ -327,7 +326,7 @@ def test_each_asyncio_task_has_its_own_group(pair):
         done.set()
         return training, await evaluation
 
-    assert agreed(pair, lambda: asyncio.run(main())) == (2, [1, 1, 1, 2, 2])
+    assert agreed(pair, lambda: asyncio.run(main())) == (2, [1, 1, 1, 2])
 
 
 def test_a_block_that_another_task_closes_leaves_no_group_behind():

@@ -142,6 +142,7 @@ def test_a_bad_log_dir_is_refused_before_any_rank_starts(tmp_path):
             omnidist.launch((tmp_path / "started").touch, 2, log_dir=log_dir)
         with pytest.raises(error, match=text):
             omnidist.fork(2, manual_args=["missing.py"], log_dir=log_dir)
+        assert omnidist.is_master()  # No rank has run.
     assert not (tmp_path / "started").exists()
 
 

@@ -213,7 +213,7 @@ def test_what_may_yet_end_is_no_deadlock(pools, cause):
             elif cause == "a thread":
 
                 def rescue():
-                    get_rank()
+                    recv(0, timeout=0)  # Only a thread that has communicated counts.
                     while not said.getvalue():
                         time.sleep(0.05)
                     send("rescued", 0)

@@ -36,6 +36,7 @@ def test_twins_that_are_averaged_in_different_orders_are_a_mismatch(several, pat
     def run():
         a, b, c = with_gradients(mlp(1), 1), with_gradients(mlp(2), 100), with_gradients(mlp(3), 0)
         sync_params(a), sync_params([b, c]), sync_params(a)
+        a.double().float(), b.double().float()  # They get new memory, as by `.to(device)`.
         is_plain = path == "plain" or (path == "one of each" and get_rank())
         optimizers = [torch.optim.SGD(each.parameters()) for each in (a, b)]
         with plain_path() if is_plain else contextlib.nullcontext():
@@ -86,10 +87,12 @@ def copied_into_an_opponent(model):
 
 
 def swapped(model):
-    sync_params(model)
-    if get_rank():
-        torch.utils.swap_tensors(model[0].weight, copy.deepcopy(model[0].weight))
-    return model
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        sync_params(model)
+        return model.double().float()
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
 
 
 @pytest.mark.parametrize(

@@ -156,6 +156,22 @@ def with_ddp(bypass=True):
     return step
 
 
+def with_new_optimizers(averages):
+    actor, log_alpha = mlp(1), torch.zeros((), requires_grad=True)
+    replicate(actor)
+
+    def step(n):
+        loss, params = actor(rows(n)).square().mean(), list(actor.parameters())
+        if averages:
+            descend(torch.optim.SGD(params, 0.1), loss)
+            return descend(torch.optim.SGD([log_alpha], 0.1), log_alpha * rows(n).sum())
+        for param, grad in zip(params, torch.autograd.grad(loss, params), strict=True):
+            param.grad = grad
+        torch.optim.SGD(params, 0.1).step()
+
+    return step
+
+
 OUTERMOST = "Replicate the outermost module"
 WRONG = [
     (with_copied_critic, None, "parameter 4, of shape (8, 4), of the Adam that steps", OUTERMOST),
@@ -167,9 +183,11 @@ WRONG = [
     (with_assigned_gradients, 1, "'0.weight' of item 0 differs", "torch.autograd.grad"),
     (with_assigned_gradients, 40, "'0.weight' of item 0 differs", "torch.autograd.grad"),
     (lambda: with_assigned_gradients(in_part=True), None, "of item 0", "torch.autograd.grad"),
+    (lambda: with_new_optimizers(True), None, "parameter 0, of shape ()", OUTERMOST),
+    (lambda: with_new_optimizers(False), None, "'0.weight' differs", "torch.autograd.grad"),
     (with_replaced_parameters, None, "'0.weight' differs", "needs a new replicate()"),
     (with_one_rank_stepping, None, "of the Adam that steps", "Only some ranks step it"),
-    (with_ddp, None, "'module.0.weight' differs", "get_actual_model"),
+    (with_ddp, None, "'0.weight' differs", "get_actual_model"),
 ]
 
 
@@ -217,6 +235,77 @@ def test_a_backward_that_dynamo_has_come_to_trace_is_an_error_or_right(pools):
 
     number, message = agreed(pools(2, "shm"), run)
     assert number and "trace_autograd_ops" in message
+
+
+def test_a_critic_that_is_frozen_at_every_other_average_is_compared(pools):
+    def run():
+        actor, critic = mlp(0), mlp(1)
+        replicate([actor, critic])
+        first, second = (
+            torch.optim.SGD(critic.parameters(), 0.1),
+            torch.optim.SGD(actor.parameters()),
+        )
+
+        def step(n):
+            first.param_groups[0]["lr"] = own(0.01, 0.02) if n > 10 else 0.01
+            descend(first, critic.requires_grad_()(rows(n)).square().mean())
+            descend(second, (actor(rows(n)) * critic.requires_grad_(False)(rows(n))).mean())
+
+        return first_error(step)
+
+    number, message = agreed(pools(2, "shm"), run)
+    assert number == 50 and "of item 1 differs" in message and "learning rate" in message
+
+
+def with_a_subclass():
+    class Base(torch.optim.Optimizer):
+        def step(self):
+            for param in self.param_groups[0]["params"]:
+                param.data -= 0.01 * param.grad
+
+    class Subclass(Base):
+        def step(self):
+            super().step()
+
+    model = mlp(0)
+    replicate(model)
+    if get_rank() == 0:  # From now on torch calls the hooks twice here.
+        Base(mlp(1).parameters(), {})
+    optimizer = Subclass(model.parameters(), {})
+    return lambda n: descend(optimizer, model(rows(n)).square().mean())
+
+
+def with_sharded_optimizers():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    big, small, other = nn.Linear(4, 50, bias=False), nn.BatchNorm1d(4), mlp(1)
+    replicate(big), replicate(small)
+    first = ZeroRedundancyOptimizer([big.weight, *small.parameters()], torch.optim.Adam)
+    second = ZeroRedundancyOptimizer(other.parameters(), torch.optim.Adam)
+
+    def step(n):
+        descend(first, big(small(rows(n))).square().mean())
+        second.zero_grad()
+        other(rows(n)).square().mean().backward()
+        od.avg_grads(other)
+        second.step()
+
+    return step
+
+
+def with_twins_that_step_in_any_order():
+    model, twins = mlp(0), [mlp(1), mlp(2)]
+    replicate(model), od.sync_params(twins)
+    optimizers = [torch.optim.Adam(twin.parameters()) for twin in twins]
+
+    def step(n, _alive=model):
+        sum(twin(rows(n)).square().mean() for twin in twins).backward()
+        od.avg_grads(twins)
+        for optimizer in own(optimizers, optimizers[::-1]):
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return step
 
 
 def with_own_averages():
@@ -295,6 +384,9 @@ RIGHT = [
     with_own_averages,
     with_pretraining_on_one_rank,
     with_closure,
+    with_a_subclass,
+    with_sharded_optimizers,
+    with_twins_that_step_in_any_order,
     with_a_thread_of_its_own,
     without_checks,
     lambda: with_assigned_gradients(averages=True),
@@ -416,6 +508,22 @@ def test_buffers_are_equal_after_each_step(several, check):
         torch.testing.assert_close(buffers["0.running_mean"], mean)
         assert buffers["1.late"] == (several.size - 1) / 2
         assert_same(buffers["scale"], torch.tensor([0.1, -torch.inf]))
+
+
+def test_buffers_are_found_in_a_dropped_container_and_unsaved_ones_stay_local(pools):
+    def run():
+        norm, head = nn.BatchNorm1d(4), mlp(0)
+        head.register_buffer("state", torch.zeros(1), persistent=False)
+        head[0].register_buffer("later", None)
+        replicate(nn.ModuleList([norm, head]))
+        optimizer = torch.optim.SGD([*norm.parameters(), *head.parameters()], 0.1)
+        head.state = torch.zeros(1 + get_rank())
+        for step in range(2):
+            head[0].later = torch.tensor(float(get_rank())) if step else None
+            descend(optimizer, head(norm(rows(step))).square().mean())
+        return norm.running_mean, head[0].later.item(), len(head.state) - get_rank()
+
+    assert agreed(pools(2, "shm"), run)[1:] == (0.5, 1)
 
 
 def test_only_the_steps_of_a_model_with_buffers_are_collectives(pools):

@@ -91,7 +91,7 @@ class DDPHandler:
             wrapped.register_comm_hook(None, _average_bucket)
         if wrapped.process_group is dist.group.WORLD:
             name = "a model from wrap_model"
-            StepTracker(name, [wrapped], None, DriftCheck(name, [wrapped], [], [], _BYPASSED))
+            StepTracker(name, [model], None, DriftCheck(name, [model], [], [], _BYPASSED))
         return wrapped
 
     def get_actual_model(self, model: nn.Module) -> nn.Module:

@@ -4,6 +4,7 @@ The first `sync_params` of a parameter gives it a label, the same on all ranks. 
 labels into their signatures, so one rank's first critic is never averaged with another's second.
 """
 
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,7 +14,6 @@ from torch import Tensor
 
 from omnidist.errors import MismatchError, call_site, short_path
 from omnidist.exchange.call import Call
-from omnidist.exchange.memory import is_dense
 from omnidist.exchange.mismatch import name_sides
 from omnidist.exchange.objects import gather_small
 from omnidist.exchange.plan import signature_of
@@ -26,11 +26,10 @@ _PAIRS_WITH_ANY = 1  # The ranks have rightly paired it with a tensor of another
 class _Label(NamedTuple):
     number: int  # The kernel reads this first field.
     ranks: tuple[int, ...]  # those of the job that were given the same number
-    # Not to the tensor, which torch could then no longer swap, as `Module.to` may.
-    storage: "weakref.ref[torch.UntypedStorage]"
+    reference: "weakref.ref[Tensor]"  # It removes the label with the tensor.
 
 
-labels: dict[int, _Label] = {}  # by the tensor's id, until its storage is freed
+labels: dict[int, _Label] = {}  # by the tensor's id
 
 
 def digest_labels(tensors: Sequence[Tensor]) -> bytes:
@@ -57,12 +56,11 @@ def settle_labels(
     Labels also differ if one rank has replaced a tensor, if teams have synced it separately, or if
     this call copies one network into another. Those tensors pair with any from now on.
     """
-    members, own = set(call.group.ranks), []
-    for tensor in tensors:
-        label = labels.get(id(tensor))
-        if label and not (_has_storage(tensor) and label.storage() is tensor.untyped_storage()):
-            label = labels.pop(id(tensor), None) and None  # An earlier tensor had this id.
-        own.append((label.number, members <= set(label.ranks)) if label else (_UNLABELLED, False))
+    members = set(call.group.ranks)
+    own = [
+        (label.number, members <= set(label.ranks)) if label else (_UNLABELLED, False)
+        for label in map(labels.get, map(id, tensors))
+    ]
     for name, tensor, *found in zip(names, tensors, *gather_small(call, own), strict=True):
         numbers = [number for number, _ in found]
         if is_average and len({number for number, is_shared in found if is_shared}) > 1:
@@ -75,15 +73,8 @@ def settle_labels(
             _set(tensor, _PAIRS_WITH_ANY, ())
 
 
-def _has_storage(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, torch.nn.Parameter) and is_dense(tensor)
-
-
 def _set(tensor: Tensor, number: int, ranks: tuple[int, ...]) -> None:
-    if _has_storage(tensor):
-        key, table = (
-            id(tensor),
-            labels,
-        )  # The callback may run after this module's globals are gone.
-        storage = weakref.ref(tensor.untyped_storage(), lambda _: table.pop(key, None))
-        labels[key] = _Label(number, ranks, storage)
+    # With this setting `Module.to` swaps tensors, which torch refuses if one has a weak reference.
+    if not torch.__future__.get_swap_module_params_on_conversion():
+        reference = weakref.ref(tensor, functools.partial(labels.pop, id(tensor)))
+        labels[id(tensor)] = _Label(number, ranks, reference)

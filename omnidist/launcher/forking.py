@@ -179,13 +179,13 @@ def _start(
             "A subprocess of a rank would fork the very command that started that rank, and so on "
             "without end. Give the subprocess other arguments, or have it call fork(1)."
         )
-    process.is_parent = True  # already now: one of its threads may save while the ranks run
     call = digest, call_site()
     _calls[call] += 1
     passed = _calls_by_ranks.get(digest)
     if passed is not None and (
         _calls[call] <= passed[call[1]] or process.signals.request_to_stop()
     ):
+        process.is_parent = True
         return
     repeats = _happened["fork(1)"]
     if repeats or (passed is not None and arguments == command.own_arguments()):
@@ -204,7 +204,7 @@ def _start(
     job = Job(program, size, directory, env, max_restarts, node=node, stamp=stamp, log_dir=log_dir)
     if sys.stdout:
         sys.stdout.flush()  # What the parent printed comes first.
-    with run_job(job) as outcome:
+    with run_job(job, on_start=_become_parent) as outcome:
         crew = outcome.crew
         counts = (crew.journal.records[rank].forks for rank in crew.processes)
         _calls_by_ranks[digest] = functools.reduce(operator.and_, counts)  # the least of each
@@ -212,3 +212,8 @@ def _start(
     if status:
         say(report)
         raise SystemExit(status)
+
+
+def _become_parent() -> None:
+    """Stop being rank 0 as soon as the ranks run, since another thread may save meanwhile."""
+    process.is_parent = True

@@ -45,7 +45,11 @@ class Outcome(NamedTuple):
 
 
 @contextlib.contextmanager
-def run_job(job: Job, prepare: Callable[[Crew], object] = lambda crew: None) -> Iterator[Outcome]:
+def run_job(
+    job: Job,
+    prepare: Callable[[Crew], object] = lambda crew: None,
+    on_start: Callable[[], None] = lambda: None,
+) -> Iterator[Outcome]:
     """Run the job to its end. It is for the caller to report the failure or the signal."""
     warn_of_unknown_variables({**os.environ, **job.env})
     supervisor = _Supervisor(job, prepare)
@@ -55,7 +59,7 @@ def run_job(job: Job, prepare: Callable[[Crew], object] = lambda crew: None) -> 
             signals.handling(signals.JOB_SIGNALS, supervisor.note),
             signals.handling(signals.SUSPEND_SIGNALS, supervisor.suspend),
         ):
-            outcome = supervisor.run()
+            outcome = supervisor.run(on_start)
         yield outcome
     finally:
         if supervisor.crew:
@@ -84,7 +88,7 @@ class _Supervisor:
         if crew:
             crew.signal_all(signal.SIGCONT)
 
-    def run(self) -> Outcome:
+    def run(self, on_start: Callable[[], None]) -> Outcome:
         sources, attempt = _sources(self._job) if self._job.max_restarts else {}, 0
         while True:
             crew = self.crew = Crew(self._job, attempt)
@@ -92,6 +96,7 @@ class _Supervisor:
             if self._request:
                 _post_request(crew, self._request)
             crew.start()
+            on_start()
             outcome = self._watch(crew)
             attempt += 1
             is_over = outcome.signal or self._request or attempt > self._job.max_restarts

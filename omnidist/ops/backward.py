@@ -37,7 +37,7 @@ _COMPILED = (
     "Switch that off, or use sync_params() and avg_grads()."
 )
 
-# By pass, the replicas that it has reached, by their numbers. One that fails leaves its few bytes.
+# By pass, the replicas that it has reached, by their numbers. A pass that fails leaves its entry.
 _reached: "dict[int, dict[int, Replica]]" = {}
 
 

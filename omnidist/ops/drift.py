@@ -4,7 +4,6 @@ import functools
 import gc
 import hashlib
 import weakref
-from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ from omnidist.exchange.call import Call
 from omnidist.exchange.digests import fingerprint
 from omnidist.exchange.mismatch import name_sides
 from omnidist.exchange.objects import gather_small
+from omnidist.exchange.pairing import digest_labels
 from omnidist.exchange.targets import Leaf, optimized, optimized_names
 from omnidist.exchange.tracing import eager
 from omnidist.transport.board import Topic
@@ -46,7 +46,7 @@ _NOT_AVERAGED = (
     "torch.autograd.grad, a backward() under paused(), or one that dynamo compiles with "
     "trace_autograd_ops. Call avg_grads() before the step."
 )
-_ADDED = "It was added or replaced after replicate(), and needs a new replicate()."
+_ADDED = "That parameter was added or replaced after replicate(), and needs a new replicate()."
 _NOT_REPLICATED = (
     "An optimizer steps what no replica holds, so nothing averages its gradients. Replicate the "
     "outermost module, such as a loss module that keeps its own copies of the networks, and any "
@@ -63,7 +63,7 @@ class _Unreplicated(NamedTuple):
     kind: str  # Tells optimizers apart, in the same way on all ranks.
     name: str
     names: list[str]
-    params: list[Tensor]
+    params: list[weakref.ref[Tensor]]  # They may outlive an optimizer that is made for each step.
 
 
 class _Report(NamedTuple):
@@ -71,7 +71,7 @@ class _Report(NamedTuple):
 
     own: dict[object, bytes]  # the fingerprints of the target's parameters
     # By kind of optimizer, for each parameter: its name, and the fingerprints of all optimizers of
-    # that kind. It is empty if one of them no longer exists.
+    # that kind. It is empty if the parameters of one of them no longer exist.
     others: dict[str, list[tuple[str, list[bytes]]]]
     gradients: bytes
     has_stepped: bool
@@ -96,16 +96,15 @@ class DriftCheck:
         # Through a weak reference, so that a removed replica says nothing.
         gone = functools.partial(_on_parameter_gone, weakref.ref(self))
         self._named = [(n, weakref.ref(p, gone)) for n, p in zip(names, params, strict=True)]
+        self._has_learned = [param.requires_grad for param in params]
         self._has_warned = False
         self._pool_task = _pool_task()
         self._on_some_ranks: set[str] = set()  # kinds of optimizer, at the last comparison
-        self._start_anew()
-
-    def _start_anew(self) -> None:
-        """Forget the steps so far, which a comparison has covered."""
+        # The rest is about the steps since the last comparison.
         self._gradients = b""
-        self._stepped = weakref.WeakKeyDictionary[Optimizer, _Unreplicated]()
-        self._kinds: Counter[str] = Counter()
+        self._noted = weakref.WeakKeyDictionary[Optimizer, _Unreplicated]()
+        self._stepped: dict[int, _Unreplicated] = {}  # by the id of the first parameter
+        self._gone: set[str] = set()  # the kinds of those whose parameters have been freed
 
     def note_gradients(self, params: list[Tensor]) -> None:
         """Keep a digest of the gradients of a step, which tells why parameters differ later."""
@@ -114,7 +113,7 @@ class DriftCheck:
 
     def note_unreplicated(self, optimizer: Optimizer) -> None:
         """Have the next comparison cover this optimizer's parameters that are in no replica."""
-        if optimizer not in self._stepped:
+        if optimizer not in self._noted:
             names, params = [], []
             for name, param in zip(optimized_names(optimizer), optimized(optimizer), strict=True):
                 if param.requires_grad and id(param) not in replicated:
@@ -122,8 +121,14 @@ class DriftCheck:
                     params.append(param)
             kind = _digest([repr(param.shape).encode() for param in params]).hex()
             name = f"the {type(optimizer).__name__} that steps at {short_path(call_site())}"
-            self._stepped[optimizer] = _Unreplicated(kind, name, names, params)
-            self._kinds[kind] += 1
+            key, stepped, gone = id(params[0]) if params else 0, self._stepped, self._gone
+
+            def forget(_: object) -> None:
+                stepped.pop(key, None)
+                gone.add(kind)
+
+            references = [weakref.ref(param, forget) for param in params]
+            self._noted[optimizer] = stepped[key] = _Unreplicated(kind, name, names, references)
 
     @eager
     def compare(self, name: str, when: str, has_stepped: bool = False) -> None:
@@ -138,7 +143,9 @@ class DriftCheck:
                 own, self._others(), self._gradients, has_stepped, self.steps_in_backward
             )
             reports: list[_Report] = gather_small(call, report)
-        self._start_anew()
+        self._gradients = b""
+        for notes in self._noted, self._stepped, self._gone:
+            notes.clear()
         earlier, self._on_some_ranks = self._on_some_ranks, set()
         if reports.count(report) == len(reports):
             return
@@ -171,14 +178,16 @@ class DriftCheck:
 
         It waits for nobody. So of two ranks that differ, the one that comes later raises.
         """
-        stepped, peers = self._stepped.get(optimizer), process.world and process.world.peers
+        stepped, peers = self._noted.get(optimizer), process.world and process.world.peers
         if not (stepped and stepped.params and peers) or self._pool_task != _pool_task():
             return
         board, rank, ranks = peers.watch.board, peers.watch.rank, group.ranks
-        key = f"{self._id} {group._communicator().calls} {stepped.kind} {step}"
+        params = _alive(stepped.params)
+        which = stepped.kind + digest_labels(params).hex()
+        key = f"{self._id} {group._communicator().calls} {which} {step}"
         sides = {ranks[group.rank - 1], ranks[(group.rank + 1) % len(ranks)]}
         posted = (board.read(Topic.STEPS, [rank]) or {rank: {}})[rank]
-        digest = _digest(list(map(fingerprint, stepped.params))).hex()
+        digest = _digest(list(map(fingerprint, params))).hex()
         own = [*posted.get(key, []), digest]  # Several optimizers may be of one kind.
         board.post(Topic.STEPS, {**dict.fromkeys(list(posted)[:-_POSTED]), key: own})
         for other, notice in (board.read(Topic.STEPS, sides) or {}).items():
@@ -191,25 +200,27 @@ class DriftCheck:
                     )
 
     def _others(self) -> dict[str, list[tuple[str, list[bytes]]]]:
-        stepped = list(self._stepped.values())
-        found: dict[str, list[tuple[str, list[bytes]]]] = {kind: [] for kind in self._kinds}
-        for kind, count in self._kinds.items():
-            alike = [each for each in stepped if each.kind == kind]
-            if len(alike) == count:
-                labels = [
-                    f"{name}, of shape {tuple(param.shape)}, of {alike[0].name},"
-                    for name, param in zip(alike[0].names, alike[0].params, strict=True)
+        """Describe the unreplicated parameters that have been stepped, as in `_Report.others`."""
+        stepped = [(each, _alive(each.params)) for each in list(self._stepped.values())]
+        found: dict[str, list[tuple[str, list[bytes]]]] = {kind: [] for kind in list(self._gone)}
+        for first, params in stepped:
+            if first.kind not in found:
+                alike = [tensors for each, tensors in stepped if each.kind == first.kind]
+                found[first.kind] = [
+                    (
+                        f"{name}, of shape {tuple(param.shape)}, of {first.name},",
+                        sorted(set(map(fingerprint, column))),
+                    )
+                    for name, param, *column in zip(first.names, params, *alike, strict=True)
                 ]
-                columns = zip(*(each.params for each in alike), strict=True)
-                prints = [sorted(set(map(fingerprint, column))) for column in columns]
-                found[kind] = list(zip(labels, prints, strict=True))
         return found
 
     def warn_if_cut_off(self) -> None:
         """With no trainable parameter of its own left, no backward would reach the other checks."""
         if any((param := weak()) is not None and param.requires_grad for _, weak in self._named):
             return
-        if not self._has_warned and (first := next(self._trainable(), None)):
+        first = next(self._trainable(), None)
+        if first and not (self._has_warned or isinstance(first[0], int)):
             self._has_warned = True
             warn_at_call_site(
                 f"All trainable parameters of a replica have been replaced, as "
@@ -225,8 +236,11 @@ class DriftCheck:
                 if param.requires_grad and id(param) not in replicated:
                     yield (index, name), repr(name), param
         for index, (name, weak) in enumerate(self._named):
-            if (own := weak()) is not None and own.requires_grad:
-                yield index, name, own
+            if (own := weak()) is not None:
+                # A critic may be frozen during each backward pass of the actor's.
+                self._has_learned[index] |= own.requires_grad
+                if self._has_learned[index]:
+                    yield index, name, own
 
 
 def _cause(reports: list[_Report]) -> str:
@@ -242,6 +256,10 @@ def _pool_task() -> int:
     """Number the tasks of a `RankPool`: a replica that one test leaks must not fail the next."""
     peers = process.world and process.world.peers
     return peers.claims_round if peers else 0
+
+
+def _alive(references: list[weakref.ref[Tensor]]) -> list[Tensor]:
+    return [tensor for reference in references if (tensor := reference()) is not None]
 
 
 def _digest(parts: list[bytes]) -> bytes:

@@ -1,17 +1,18 @@
 """What a replica does around the steps of optimizers, through torch's global hooks.
 
-A step is local, so it mostly just takes notes, and the next average acts on them:
+A step is local, so the hook mostly just takes notes. An optimizer's first three steps ask the next
+average to compare the ranks' parameters. Two cases have no such average to rely on:
 
-    step of                  then
-    replicated parameters    its first three steps ask for a comparison at the next average
-    the same, if no average  the ranks compare in the step itself, since no average may ever come
-      came since the last
-    other parameters         its first three steps, and each 100th, ask for such a comparison; if no
-                               average comes, the ranks compare on the board, and nobody waits
+- If replicated parameters are stepped twice with no average in between, the ranks compare them in
+  the step itself, which is then a collective.
+- If parameters that are in no replica are, each rank posts a digest of them for its neighbours.
+  Nobody waits, since those parameters may have nothing to do with the replica.
 """
 
+import contextlib
 import functools
 import itertools
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -44,6 +45,9 @@ _FIRST_STEPS = 3  # Adam's first has the same size for any gradient, so one woul
 
 paused: "list[StepTracker]" = []  # once for each open `paused()` block
 
+_HOOKED_STEP = Optimizer.profile_hook_step(lambda: None).__code__  # the code that calls the hooks
+_NESTING_FRAMES = 10  # enough to reach a step from one that it calls, through torch's decorators
+
 _keys = itertools.count()
 _trackers: "weakref.WeakValueDictionary[int, StepTracker]" = weakref.WeakValueDictionary()
 # For each optimizer, its number of parameters and the keys of the trackers that its steps concern.
@@ -57,11 +61,9 @@ class _Record:
     """What a tracker knows of one optimizer."""
 
     size: int  # its number of parameters
-    has_own: bool = False  # whether any of those belong to the tracker's target
+    first_own: int = 0  # the id of the first of those that belongs to the tracker's target, if any
     has_others: bool = False  # whether any are in no replica
     steps: int = 0
-    averages: int = -1  # the target's, at the previous step
-    unaveraged: int = 0  # steps with no average since the one before
 
 
 class StepTracker:
@@ -77,11 +79,15 @@ class StepTracker:
         self._thread = threading.get_ident()  # the one that trains the target
         self._records = weakref.WeakKeyDictionary[Optimizer, _Record]()
         modules = [item for item in items if isinstance(item, Module)]
-        self._modules = list(map(weakref.ref, modules))
+        # Their submodules too, since the caller may not keep a container such as a ModuleList.
+        self._modules = [weakref.ref(part) for module in modules for part in module.modules()]
+        # By `first_own`, since an optimizer may be made anew for each step: the number of averages
+        # at its last step, and how many of its steps have had no average since the one before.
+        self._unaveraged: dict[int, tuple[int, int]] = {}
         self._with_buffers: list[weakref.ref[Module]] = []
         self._average_buffers = state_average(self._name)
         self._key = next(_keys)
-        # The modules keep it alive, even once their parameters have all been replaced.
+        # The modules keep it alive, even once all their parameters are replaced. `id` does nothing.
         self._holders = [weakref.finalize(module, id, self) for module in modules]
         if self._group.size > 1:
             _trackers[self._key] = self
@@ -95,33 +101,45 @@ class StepTracker:
         if _trackers.pop(self._key, None):
             _concerned.clear()
 
-    def _is_concerned(self, optimizer: Optimizer) -> bool:
-        """Sort the optimizer's parameters, and return whether its steps matter to this tracker."""
+    def _classify(self, optimizer: Optimizer) -> bool:
+        """Record whose parameters the optimizer has, and return whether its steps matter here."""
         params, record = optimized(optimizer), self._records.get(optimizer)
         if not record or record.size != len(params):
             record = self._records[optimizer] = _Record(len(params))
         modules = [module for reference in self._modules if (module := reference()) is not None]
-        owners = {replicated[id(param)][0] for param in params if id(param) in replicated}
         others = {id(param) for param in params if id(param) not in replicated}
-        members = (id(param) for module in modules for param in module.parameters())
-        has_own = self._owner in owners or bool(others and not others.isdisjoint(members))
-        if has_own and self._owner and not record.has_own:
+        added = others and others & {id(p) for module in modules for p in module.parameters()}
+        own = (
+            k
+            for k in map(id, params)
+            if k in added or (k not in others and replicated[k][0] == self._owner)
+        )
+        first_own = next(own, 0)
+        if first_own and self._owner and first_own not in self._unaveraged:
             self._find_buffers(modules)  # only now, since a first forward pass may add some
-        record.has_own, record.has_others = has_own, bool(others and self._owner and self.drift)
-        return record.has_own or record.has_others
+            self._unaveraged[first_own] = -1, 0
+        record.first_own, record.has_others = first_own, bool(others and self._owner and self.drift)
+        return bool(first_own or record.has_others)
 
     def _find_buffers(self, modules: list[Module]) -> None:
-        parts = [part for module in modules for part in module.modules() if _float_buffers(part)]
-        self._with_buffers = list(map(weakref.ref, parts))
-        if parts:
+        parts = dict.fromkeys(part for module in modules for part in module.modules())
+        self._with_buffers = [
+            weakref.ref(part)
+            for part in parts
+            if _float_buffers(part) or any(each is None for each in part._buffers.values())
+        ]
+        if self._with_buffers:
             _add_hook(register_optimizer_step_post_hook, StepTracker._after_step)
+
+    def _in_group(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext() if get_group() is self._group else self._group
 
     def _before_step(self, optimizer: Optimizer) -> None:
         record, drift, group = self._records[optimizer], self.drift, get_group()
         if not drift or self in paused or (group is not self._group and group.size == 1):
             return
         record.steps += 1
-        if record.has_own:
+        if record.first_own:
             self._note_own_step(optimizer, record, drift)
         # Another thread's steps are in no order with the averages, and another team's are its own.
         if (
@@ -137,30 +155,32 @@ class StepTracker:
             self.flags |= WANTS_CHECK * wants_check
 
     def _note_own_step(self, optimizer: Optimizer, record: _Record, drift: DriftCheck) -> None:
-        is_telling = record.steps <= _FIRST_STEPS
+        wants_check = record.steps <= _FIRST_STEPS
         if current_pass() >= 0:  # The average follows, at the end of this pass.
             drift.steps_in_backward = True
         else:
             self._thread = threading.get_ident()
-            if record.averages == self.averages:
-                record.unaveraged = count = record.unaveraged + 1
-                if count <= _FIRST_STEPS or (self._owner and not count % CHECK_EVERY):
-                    is_telling = True
-                    with self._group:
-                        drift.compare(self._name, f"step number {record.steps}")
-            record.averages = self.averages
-        if is_telling:
+            averages, count = self._unaveraged.get(record.first_own, (-1, 0))
+            is_unaveraged = averages == self.averages
+            count += is_unaveraged
+            self._unaveraged[record.first_own] = self.averages, count
+            is_due = count <= _FIRST_STEPS or (self._owner and not count % CHECK_EVERY)
+            if is_unaveraged and is_due:
+                wants_check = True
+                with self._in_group():
+                    drift.compare(self._name, f"step number {record.steps}")
+        if wants_check:
             drift.note_gradients(optimized(optimizer))
-        self.flags |= HAS_STEPPED | WANTS_CHECK * is_telling
+        self.flags |= HAS_STEPPED | WANTS_CHECK * wants_check
 
     def _after_step(self, optimizer: Optimizer) -> None:
         is_local = self in paused or get_group().size == 1 or current_pass() >= 0
-        if self._with_buffers and self._records[optimizer].has_own and not is_local:
+        if self._with_buffers and self._records[optimizer].first_own and not is_local:
             parts = [part for reference in self._with_buffers if (part := reference()) is not None]
             found = {id(buffer): buffer for part in parts for buffer in _float_buffers(part)}
             # Through `data`, since a graph that has saved a constant buffer may still be needed.
             if buffers := [buffer.data for buffer in found.values()]:
-                with self._group:
+                with self._in_group():
                     self._average_buffers.run(buffers, self.weight)
 
 
@@ -174,13 +194,11 @@ def _add_hook(
         if is_dynamo_compiling():  # The step is being compiled: keep dynamo out of here.
             torch.compiler.disable(hook)(optimizer, args, kwargs)  # type: ignore[no-untyped-call]
         # A forked child has no world. In a capture nothing is stepped, and no tensor may be read.
-        elif _trackers and process.world and not is_capturing():
+        elif _trackers and process.world and not (is_capturing() or _is_nested()):
             size = sum([len(group["params"]) for group in optimizer.param_groups])
             known, keys = _concerned.get(optimizer, (-1, []))
             if known != size:
-                keys = [
-                    key for key, each in list(_trackers.items()) if each._is_concerned(optimizer)
-                ]
+                keys = [key for key, each in list(_trackers.items()) if each._classify(optimizer)]
                 _concerned[optimizer] = size, keys
             for key in keys:
                 if tracker := _trackers.get(key):
@@ -189,7 +207,23 @@ def _add_hook(
     register(hook)
 
 
+def _is_nested() -> bool:
+    """Return whether another step has called this one, as a subclass or a sharding wrapper does.
+
+    Only the outer one counts, since the inner one and its hooks may differ between the ranks.
+    """
+    frame, steps = sys._getframe(2), 0
+    for _ in range(_NESTING_FRAMES):
+        steps += frame.f_code is _HOOKED_STEP
+        if not (frame := frame.f_back):  # type: ignore[assignment]
+            break
+    return steps > 1
+
+
 def _float_buffers(module: Module) -> list[Tensor]:
-    """Return the module's own floating-point buffers, without those of its submodules."""
-    buffers = [buffer for buffer in module._buffers.values() if buffer is not None]
-    return [buffer for buffer in buffers if buffer.is_floating_point() or buffer.is_complex()]
+    """Return the floating-point buffers that the module itself saves in its state dict."""
+    local = module._non_persistent_buffers_set
+    saved = [
+        each for name, each in module._buffers.items() if each is not None and name not in local
+    ]
+    return [buffer for buffer in saved if buffer.is_floating_point() or buffer.is_complex()]

@@ -43,7 +43,7 @@ class Lookout:
         if not self.has_warned:
             self.has_warned = True
             warn(
-                f"{text}\nAnother thread on {name_ranks(threaded)} has communicated, and may yet "
+                f"{text}\nAnother thread on {name_ranks(threaded)} has used omnidist, and may yet "
                 f"break this circle, so rank {self._watch.rank} waits on. {advice}"
             )
         return None

@@ -10,9 +10,9 @@ from typing import Any
 class _Block:
     group: Any
     frame: object  # Tells it from other blocks of this group, and holds no variables.
-    thread: threading.Thread | None  # None if it was closed from another thread or task
+    thread: threading.Thread
     token: Any = None  # Only the context that opened the block can use it.
-    is_open: bool = True
+    is_abandoned: bool = False  # It was closed from another thread or task.
 
 
 class GroupStack:
@@ -42,19 +42,17 @@ class GroupStack:
             return
         block = max(blocks, key=lambda each: (each.frame == frame, each in own))
         self._open.remove(block)
-        token, block.token, block.is_open = block.token, None, False
+        token, block.token = block.token, None
         try:
-            self._stack.reset(token)
-        except ValueError:  # The stack that holds it is out of reach.
-            block.thread = None
-        self._stack.set(tuple([each for each in own if each is not block and each.thread]))
+            self._stack.reset(token)  # only as a test that this context opened the block
+        except ValueError:
+            block.is_abandoned = True  # The stack that holds it cannot be changed from here.
+        self._stack.set(tuple([each for each in own if not (each is block or each.is_abandoned)]))
 
     def innermost(self) -> Any:
         """Return the group that the caller is in, or None if it has entered none."""
         for block in self._stack.get()[::-1]:
-            # A task outlives the block in which it was created, and keeps the group. A thread that
-            # was given a copy of the context does not, since a pool uses it again for other work.
-            if block.is_open or block.thread is threading.current_thread():
+            if not block.is_abandoned:
                 return block.group
         return None
 
