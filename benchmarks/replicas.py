@@ -1,6 +1,7 @@
 """Times a backward pass under `replicate`, beside `avg_grads` and DistributedDataParallel.
 
     python benchmarks/replicas.py --parallel 2
+    python benchmarks/replicas.py --against main   # the extra time is over that commit's replicate
 
 A step is the forward and the backward pass, with its averaging. The contenders take turns in the
 same processes, after a check that their gradients agree. The last column adds a step of SGD to both
@@ -9,16 +10,21 @@ sides, and so counts what `replicate` checks around steps. Use an otherwise idle
 
 import argparse
 import copy
+import importlib
 import statistics
 import sys
+import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import _global_optimizer_pre_hooks as step_hooks
 
+import against_commit
 import omnidist
 import report
 from cases import NETWORKS, mlp
@@ -42,10 +48,10 @@ def backward(model: nn.Module, batch: Tensor, then: Callable[[nn.Module], None] 
     return step
 
 
-def with_update(step: Step, model: nn.Module, is_hooked: bool) -> Step:
-    """Add an optimizer's step. The hooks of `replicate` are global, so the peer goes without."""
+def with_update(step: Step, model: nn.Module, package: str | None) -> Step:
+    """Add an optimizer's step. Its hooks are global, so each side keeps only its package's."""
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
-    hooks = dict(step_hooks) if is_hooked else {}
+    hooks = {k: hook for k, hook in step_hooks.items() if hook.__module__.split(".")[0] == package}
 
     def update() -> None:
         step_hooks.clear()
@@ -75,7 +81,9 @@ def extra_seconds(ours: Step, theirs: Step, seconds: float) -> float:
     return omnidist.dist_avg(statistics.median(blocks)).item()
 
 
-def compare(handler: DDPHandler, widths: tuple[int, ...], seconds: float) -> list[Row]:
+def compare(
+    handler: DDPHandler, widths: tuple[int, ...], seconds: float, earlier: Any
+) -> list[Row]:
     model, batch = mlp(widths), torch.randn(BATCH, widths[0])
     omnidist.replicate(model)
     models = {
@@ -94,11 +102,16 @@ def compare(handler: DDPHandler, widths: tuple[int, ...], seconds: float) -> lis
         step()
         for own, other in zip(model.parameters(), models[name].parameters(), strict=True):
             torch.testing.assert_close(own.grad, other.grad)
-    ours, theirs = steps["replicate"], steps["avg_grads"]
-    extra = {"more than avg_grads, µs": extra_seconds(ours, theirs, seconds) * 1e6}
+    ours, peer, base = steps["replicate"], copy.deepcopy(model), "avg_grads"
+    theirs = backward(peer, batch, None if earlier else omnidist.avg_grads)
+    if earlier:
+        base = "the commit"
+        earlier.replicate(peer)
+    extra = {f"more than {base}, µs": extra_seconds(ours, theirs, seconds) * 1e6}
     rows, hooks = race(steps, seconds), dict(step_hooks)
-    updates = with_update(ours, model, True), with_update(theirs, models["avg_grads"], False)
-    extra["the same with a step, µs"] = extra_seconds(*updates, seconds) * 1e6
+    ours = with_update(ours, model, "omnidist")
+    theirs = with_update(theirs, peer, earlier and earlier.__name__)
+    extra["the same with a step, µs"] = extra_seconds(ours, theirs, seconds) * 1e6
     step_hooks.update(hooks)
     about = {"ranks": handler.world_size, "network": "-".join(map(str, widths))}
     return [
@@ -106,10 +119,19 @@ def compare(handler: DDPHandler, widths: tuple[int, ...], seconds: float) -> lis
     ]
 
 
+def import_commit(commit: str, folder: str) -> Any:
+    """Build the commit's package in rank 0's folder, and import it on every rank."""
+    if omnidist.is_master():
+        against_commit.build(commit, Path(folder))
+    sys.path.append(omnidist.broadcast_object(folder))
+    return importlib.import_module(against_commit.EARLIER)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--parallel", type=int, default=2, help="the number of ranks")
     parser.add_argument("--seconds", type=float, default=5, help="of each timing of a network")
+    parser.add_argument("--against", metavar="COMMIT", help="whose replicate to compare with")
     options = parser.parse_args()
     if options.parallel < 2:
         parser.error("--parallel must be at least 2")
@@ -117,7 +139,10 @@ def main() -> None:
         sys.exit()
     handler = DDPHandler()
     torch.manual_seed(omnidist.get_rank())
-    rows = [row for widths in NETWORKS for row in compare(handler, widths, options.seconds)]
+    with tempfile.TemporaryDirectory() as folder:
+        earlier = options.against and import_commit(options.against, folder)
+        tables = [compare(handler, widths, options.seconds, earlier) for widths in NETWORKS]
+    rows = [row for table in tables for row in table]
     if handler.is_main:
         report.write(report.FOLDER / "replicas", report.table(rows), rows)
 

@@ -46,7 +46,7 @@ _FIRST_STEPS = 3  # Adam's first has the same size for any gradient, so one woul
 paused: "list[StepTracker]" = []  # once for each open `paused()` block
 
 _HOOKED_STEP = Optimizer.profile_hook_step(lambda: None).__code__  # the code that calls the hooks
-_NESTING_FRAMES = 10  # enough to reach a step from one that it calls, through torch's decorators
+_NESTING_FRAMES = 12  # enough to reach a step from one that it calls, through torch's decorators
 
 _keys = itertools.count()
 _trackers: "weakref.WeakValueDictionary[int, StepTracker]" = weakref.WeakValueDictionary()
@@ -54,6 +54,16 @@ _trackers: "weakref.WeakValueDictionary[int, StepTracker]" = weakref.WeakValueDi
 _concerned: "weakref.WeakKeyDictionary[Optimizer, tuple[int, list[int]]]" = (
     weakref.WeakKeyDictionary()
 )
+# By id, the optimizers that are past their first steps and hold parameters of one replica alone.
+_usual: "dict[int, tuple[StepTracker, _Record, _Progress, weakref.ref[Optimizer]]]" = {}
+
+
+@dataclass(slots=True)
+class _Progress:
+    """How the steps of some of a target's parameters relate to its averages."""
+
+    averages: int = -1  # the target's number of them, at the last step
+    unaveraged: int = 0  # the steps that have had no average since the one before
 
 
 @dataclass(slots=True)
@@ -75,31 +85,30 @@ class StepTracker:
         self.flags = 0  # since the last average
         self.weight: float | None = None  # of the last average
         self.drift = drift
-        self._name, self._owner, self._group = f"step of {name}", owner, get_group()
+        self._name, self._owner, self.group = f"step of {name}", owner, get_group()
         self._thread = threading.get_ident()  # the one that trains the target
         self._records = weakref.WeakKeyDictionary[Optimizer, _Record]()
         modules = [item for item in items if isinstance(item, Module)]
         # Their submodules too, since the caller may not keep a container such as a ModuleList.
         self._modules = [weakref.ref(part) for module in modules for part in module.modules()]
-        # By `first_own`, since an optimizer may be made anew for each step: the number of averages
-        # at its last step, and how many of its steps have had no average since the one before.
-        self._unaveraged: dict[int, tuple[int, int]] = {}
+        # By `first_own`, and not by optimizer, since one may be made anew for each step.
+        self._progress: dict[int, _Progress] = {}
         self._with_buffers: list[weakref.ref[Module]] = []
         self._average_buffers = state_average(self._name)
         self._key = next(_keys)
         # The modules keep it alive, even once all their parameters are replaced. `id` does nothing.
         self._holders = [weakref.finalize(module, id, self) for module in modules]
-        if self._group.size > 1:
+        if self.group.size > 1:
             _trackers[self._key] = self
-            _concerned.clear()
-            _add_hook(register_optimizer_step_pre_hook, StepTracker._before_step)
+            _reclassify()
+            _add_hook(register_optimizer_step_pre_hook, _before_step)
 
     def close(self) -> None:
         for holder in self._holders:
             holder.detach()
         self.drift = None
         if _trackers.pop(self._key, None):
-            _concerned.clear()
+            _reclassify()
 
     def _classify(self, optimizer: Optimizer) -> bool:
         """Record whose parameters the optimizer has, and return whether its steps matter here."""
@@ -115,9 +124,10 @@ class StepTracker:
             if k in added or (k not in others and replicated[k][0] == self._owner)
         )
         first_own = next(own, 0)
-        if first_own and self._owner and first_own not in self._unaveraged:
-            self._find_buffers(modules)  # only now, since a first forward pass may add some
-            self._unaveraged[first_own] = -1, 0
+        if first_own and first_own not in self._progress:
+            self._progress[first_own] = _Progress()
+            if self._owner:
+                self._find_buffers(modules)  # only now, since a first forward pass may add some
         record.first_own, record.has_others = first_own, bool(others and self._owner and self.drift)
         return bool(first_own or record.has_others)
 
@@ -129,14 +139,14 @@ class StepTracker:
             if _float_buffers(part) or any(each is None for each in part._buffers.values())
         ]
         if self._with_buffers:
-            _add_hook(register_optimizer_step_post_hook, StepTracker._after_step)
+            _add_hook(register_optimizer_step_post_hook, _after_step)
 
     def _in_group(self) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext() if get_group() is self._group else self._group
+        return contextlib.nullcontext() if get_group() is self.group else self.group
 
     def _before_step(self, optimizer: Optimizer) -> None:
         record, drift, group = self._records[optimizer], self.drift, get_group()
-        if not drift or self in paused or (group is not self._group and group.size == 1):
+        if not drift or self in paused or (group is not self.group and group.size == 1):
             return
         record.steps += 1
         if record.first_own:
@@ -145,11 +155,11 @@ class StepTracker:
         if (
             record.has_others
             and threading.get_ident() == self._thread
-            and (group is self._group or set(self._group.ranks) <= set(group.ranks))
+            and (group is self.group or set(self.group.ranks) <= set(group.ranks))
             and not paused
         ):
             if record.steps == _FIRST_STEPS or record.steps % CHECK_EVERY == 1:
-                drift.compare_on_board(optimizer, record.steps, self._group)
+                drift.compare_on_board(optimizer, record.steps, self.group)
             wants_check = record.steps <= _FIRST_STEPS or not record.steps % CHECK_EVERY
             drift.note_unreplicated(optimizer)
             self.flags |= WANTS_CHECK * wants_check
@@ -160,10 +170,13 @@ class StepTracker:
             drift.steps_in_backward = True
         else:
             self._thread = threading.get_ident()
-            averages, count = self._unaveraged.get(record.first_own, (-1, 0))
-            is_unaveraged = averages == self.averages
-            count += is_unaveraged
-            self._unaveraged[record.first_own] = self.averages, count
+            progress = self._progress[record.first_own]
+            is_unaveraged, progress.averages = progress.averages == self.averages, self.averages
+            progress.unaveraged = count = progress.unaveraged + is_unaveraged
+            is_only_tracker = _concerned.get(optimizer) == (record.size, [self._key])
+            if not (wants_check or record.has_others) and is_only_tracker:
+                reference = weakref.ref(optimizer, functools.partial(_usual.pop, id(optimizer)))
+                _usual[id(optimizer)] = self, record, progress, reference
             is_due = count <= _FIRST_STEPS or (self._owner and not count % CHECK_EVERY)
             if is_unaveraged and is_due:
                 wants_check = True
@@ -184,27 +197,53 @@ class StepTracker:
                     self._average_buffers.run(buffers, self.weight)
 
 
+def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+    """Note a usual step here and now. The caches are cold, so each call would cost microseconds."""
+    if not is_dynamo_compiling() and (usual := _usual.get(id(optimizer))):
+        tracker, record, progress, _ = usual
+        size = 0
+        for group in optimizer.param_groups:
+            size += len(group["params"])
+        is_local = paused or (process.group_stack.is_used and get_group() is not tracker.group)
+        if size == record.size and progress.averages != tracker.averages and not is_local:
+            record.steps += 1
+            progress.averages = tracker.averages
+            tracker.flags |= HAS_STEPPED
+            return
+    _tell_trackers(StepTracker._before_step, optimizer)
+
+
+def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+    _tell_trackers(StepTracker._after_step, optimizer)
+
+
+def _tell_trackers(method: Callable[[StepTracker, Optimizer], None], optimizer: Optimizer) -> None:
+    """Call the method on the trackers that this optimizer's steps concern."""
+    if is_dynamo_compiling():  # The step is being compiled: keep dynamo out of here.
+        torch.compiler.disable(_tell_trackers)(method, optimizer)  # type: ignore[no-untyped-call]
+    # A forked child has no world. In a capture nothing is stepped, and no tensor may be read.
+    elif _trackers and process.world and not (is_capturing() or _is_nested()):
+        size = sum([len(group["params"]) for group in optimizer.param_groups])
+        known, keys = _concerned.get(optimizer, (-1, []))
+        if known != size:
+            _usual.pop(id(optimizer), None)
+            keys = [key for key, each in list(_trackers.items()) if each._classify(optimizer)]
+            _concerned[optimizer] = size, keys
+        for key in keys:
+            if tracker := _trackers.get(key):
+                method(tracker, optimizer)
+
+
 @functools.cache
-def _add_hook(
-    register: Callable[..., Any], method: Callable[[StepTracker, Optimizer], None]
-) -> None:
-    """Have torch call the method at every step, from now on, for the trackers that it concerns."""
-
-    def hook(optimizer: Optimizer, args: object, kwargs: object) -> None:
-        if is_dynamo_compiling():  # The step is being compiled: keep dynamo out of here.
-            torch.compiler.disable(hook)(optimizer, args, kwargs)  # type: ignore[no-untyped-call]
-        # A forked child has no world. In a capture nothing is stepped, and no tensor may be read.
-        elif _trackers and process.world and not (is_capturing() or _is_nested()):
-            size = sum([len(group["params"]) for group in optimizer.param_groups])
-            known, keys = _concerned.get(optimizer, (-1, []))
-            if known != size:
-                keys = [key for key, each in list(_trackers.items()) if each._classify(optimizer)]
-                _concerned[optimizer] = size, keys
-            for key in keys:
-                if tracker := _trackers.get(key):
-                    method(tracker, optimizer)
-
+def _add_hook(register: Callable[..., Any], hook: Callable[..., None]) -> None:
+    """Register the hook once, for good: removing it could break a step in another thread."""
     register(hook)
+
+
+def _reclassify() -> None:
+    """Have each optimizer's next step find its trackers anew, since those have changed."""
+    _concerned.clear()
+    _usual.clear()
 
 
 def _is_nested() -> bool:
