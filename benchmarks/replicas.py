@@ -11,6 +11,7 @@ sides, and so counts what `replicate` checks around steps. Use an otherwise idle
 import argparse
 import copy
 import importlib
+import math
 import statistics
 import sys
 import tempfile
@@ -67,6 +68,9 @@ def extra_seconds(ours: Step, theirs: Step, seconds: float) -> float:
 
     The mean of blocks of 100 pairs counts the check of the parameters; their median drops stalls.
     """
+    for _ in range(5):  # The checks of the first steps are made once in a run.
+        ours()
+        theirs()
     blocks: list[float] = []
     end = time.monotonic() + seconds
     while not blocks or omnidist.dist_all(time.monotonic() < end):
@@ -81,11 +85,30 @@ def extra_seconds(ours: Step, theirs: Step, seconds: float) -> float:
     return omnidist.dist_avg(statistics.median(blocks)).item()
 
 
+def extras_of_a_pair(
+    model: nn.Module, batch: Tensor, seconds: float, earlier: Any, is_ours_second: int
+) -> tuple[float, float]:
+    """Return what a pass takes longer under `replicate` than its peer, without a step and with."""
+    copies = [copy.deepcopy(model), copy.deepcopy(model)]
+    own, peer = copies.pop(is_ours_second), copies.pop()
+    replicas = [omnidist.replicate(own), *([earlier.replicate(peer)] if earlier else [])]
+    ours = backward(own, batch, None)
+    theirs = backward(peer, batch, None if earlier else omnidist.avg_grads)
+    plain, hooks = extra_seconds(ours, theirs, seconds), dict(step_hooks)
+    ours = with_update(ours, own, "omnidist")
+    theirs = with_update(theirs, peer, earlier and earlier.__name__)
+    stepping = extra_seconds(ours, theirs, seconds)
+    step_hooks.update(hooks)
+    for replica in replicas:
+        replica.remove()
+    return plain, stepping
+
+
 def compare(
     handler: DDPHandler, widths: tuple[int, ...], seconds: float, earlier: Any
 ) -> list[Row]:
     model, batch = mlp(widths), torch.randn(BATCH, widths[0])
-    omnidist.replicate(model)
+    replica = omnidist.replicate(model)
     models = {
         "replicate": model,
         "avg_grads": copy.deepcopy(model),
@@ -102,17 +125,17 @@ def compare(
         step()
         for own, other in zip(model.parameters(), models[name].parameters(), strict=True):
             torch.testing.assert_close(own.grad, other.grad)
-    ours, peer, base = steps["replicate"], copy.deepcopy(model), "avg_grads"
-    theirs = backward(peer, batch, None if earlier else omnidist.avg_grads)
-    if earlier:
-        base = "the commit"
-        earlier.replicate(peer)
-    extra = {f"more than {base}, µs": extra_seconds(ours, theirs, seconds) * 1e6}
-    rows, hooks = race(steps, seconds), dict(step_hooks)
-    ours = with_update(ours, model, "omnidist")
-    theirs = with_update(theirs, peer, earlier and earlier.__name__)
-    extra["the same with a step, µs"] = extra_seconds(ours, theirs, seconds) * 1e6
-    step_hooks.update(hooks)
+    rows = race(steps, seconds)
+    replica.remove()
+    # Where a model lies in memory moves its time by several µs, so each second gets a new pair.
+    count = math.ceil(seconds)
+    pairs = [extras_of_a_pair(model, batch, seconds / count, earlier, n % 2) for n in range(count)]
+    columns = (
+        f"more than {'the commit' if earlier else 'avg_grads'}, µs",
+        "the same with a step, µs",
+    )
+    medians = [statistics.median(each) * 1e6 for each in zip(*pairs, strict=True)]
+    extra = dict(zip(columns, medians, strict=True))
     about = {"ranks": handler.world_size, "network": "-".join(map(str, widths))}
     return [
         about | row | (extra if row["by"] == "replicate" else dict.fromkeys(extra)) for row in rows

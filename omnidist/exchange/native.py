@@ -42,7 +42,7 @@ class Collective(Generic[T]):
     kind: Kind
     op: Op | None  # None for a broadcast
     plain: Callable[[Call, Any, Any, Any], T]  # is given the target, `op` and the argument
-    salt: int = 0  # for the native path's signature
+    tag: int | None = None  # goes into the native path's signature, in place of the labels
 
     def run(
         self, target: object, argument: object, given: object = None, is_safe: bool = False
@@ -67,12 +67,13 @@ class Collective(Generic[T]):
                 outcome = attempt(
                     group.transport.channel or group.transport,
                     group.size,
-                    group.rejected_calls + self.salt,
+                    group.rejected_calls,
                     self.name,
                     self.kind,
                     self.op,
                     target,
                     argument,
+                    self.tag,
                 )
                 if outcome is not NotImplemented:
                     group.exchanges += 1

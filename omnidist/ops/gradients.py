@@ -39,17 +39,19 @@ def avg_grads(target: Target, weight: float | None = None) -> None:
     _AVG_GRADS.run(target, weight)
 
 
-def _avg_grads(tag: int, call: Call, target: Target, op: Op, weight: object) -> bool:
+def _avg_grads(tag: int | None, call: Call, target: Target, op: Op, weight: object) -> bool:
     names, params = parameters(leaves(target))
     with torch.inference_mode(False):  # New gradients must serve later backward passes.
         return _average(call, names, params, weight_of(call, weight), tag)
 
 
-def _average(call: Call, names: list[str], params: list[Tensor], share: float, tag: int) -> bool:
+def _average(
+    call: Call, names: list[str], params: list[Tensor], share: float, tag: int | None
+) -> bool:
     """Average the gradients, and return whether the ranks' tags differed."""
     dense = _dense_grads(params) if share else [None] * len(params)
     sparse = [i for i, param in enumerate(params) if share and not is_dense(param.grad)]
-    terms = order_of(names), digest_labels(params), tag
+    terms = order_of(names), digest_labels(params) if tag is None else b"", tag
     variant = terms, tuple((i, params[i].dtype, tuple(params[i].shape)) for i in sparse)
     if try_reduce(call, dense, Op.MEAN, share, variant) is None:
         return _average_union(call, names, params, share, terms)
@@ -78,7 +80,7 @@ def _average_union(
     names: list[str],
     params: list[Tensor],
     weight: float,
-    terms: tuple[bytes, bytes, int],
+    terms: tuple[bytes, bytes, int | None],
 ) -> bool:
     """The ranks differ. If only in which gradients they have, average all that any rank has."""
     call.specs = tuple(None if is_lazy(param) else (param.dtype, param.shape) for param in params)
@@ -140,12 +142,13 @@ def _average_sparse(call: Call, params: list[Tensor], weight: float) -> None:
         param.grad = None if mean is None else in_layout_of(param, mean)
 
 
-def gradient_average(name: str, tag: int = 0) -> Collective[object]:
+def gradient_average(name: str, tag: int | None = None) -> Collective[object]:
     """Make `avg_grads` under a name of its own, so that it pairs only with itself.
 
-    It returns True if the ranks' tags differ. That costs nothing while they are equal.
+    It returns True if the ranks' tags differ. That costs nothing while they are equal. With a tag
+    the name must tell the networks apart, since their labels are not compared.
     """
-    return Collective(name, Kind.GRADIENTS, Op.MEAN, partial(_avg_grads, tag), tag << 32)
+    return Collective(name, Kind.GRADIENTS, Op.MEAN, partial(_avg_grads, tag), tag)
 
 
 _AVG_GRADS = gradient_average("avg_grads")

@@ -68,6 +68,7 @@ def attempt(
     op: int | None,
     target: object,
     argument: object,
+    tag: int | None,
     /,
 ) -> Any:
     """A whole collective, as one exchange on a `Channel` or any `Transport`.

@@ -136,12 +136,14 @@ static PyObject *of_number(Exchange *exchange, const Message *seed, PyObject *nu
 }
 
 PyObject *py_attempt(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    if (count != 8 || !torch.table) return PyErr_SetString(PyExc_TypeError, "see _kernel.pyi"), NULL;
+    if (count != 9 || !torch.table) return PyErr_SetString(PyExc_TypeError, "see _kernel.pyi"), NULL;
     long size = PyLong_AsLong(args[1]), rejected_calls = PyLong_AsLong(args[2]), kind = PyLong_AsLong(args[4]);
     Exchange exchange = {args[0], args[5], .op = args[5] == Py_None ? BROADCAST : (int)PyLong_AsLong(args[5])};
     if (PyErr_Occurred()) return NULL;
     PyObject *target = args[6], *answer;
-    Message message = {.signature = (uint64_t)rejected_calls, .mixes_labels = size > 1 && (kind == GRADIENTS || kind == STATE)};
+    Message message = {.signature = (uint64_t)rejected_calls};
+    if (args[8] != Py_None) message_mix(&message, PyLong_AsUnsignedLongLongMask(args[8]));
+    else message.mixes_labels = size > 1 && (kind == GRADIENTS || kind == STATE);
     message_mix_name(&message, args[3]);
     message_mix(&message, (uint64_t)exchange.op);
 
