@@ -15,6 +15,10 @@ ifneq ($(filter torch==2.4.% torch==2.5.% torch==2.6.% torch==2.7.%,$(TORCH)),)
 PINS := stable-baselines3==2.6.0 sb3-contrib==2.6.0 "gymnasium[mujoco]==1.1.1"
 VENV_FLAGS := --upgrade-deps
 endif
+# TorchRL needs torch 2.11. With an older one, the tests on other libraries' trainers are skipped.
+ifeq ($(PINS)$(filter torch==2.8.% torch==2.9.% torch==2.10.%,$(TORCH)),)
+TRAINERS := .venv/trainers.installed
+endif
 MPI4PY := 4.1.2
 INSTALL := $(BIN)/python -m pip install --quiet "$(TORCH)" $(PINS)
 
@@ -32,7 +36,7 @@ lint: .venv/test.installed
 
 # Hundreds of processes import the package, so its bytecode is kept whatever the environment says.
 # With three workers, two cores stay busy while tests wait for deadlines.
-pytest: .venv/test.installed .venv/omnisafe.installed
+pytest: .venv/test.installed .venv/omnisafe.installed $(TRAINERS)
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 3 --dist loadgroup
 
 bench: mpi .venv/bench.installed .venv/omnisafe.installed .venv/faster-fifo.installed

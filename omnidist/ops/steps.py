@@ -5,8 +5,8 @@ average to compare the ranks' parameters. Two cases have no such average to rely
 
 - If replicated parameters are stepped twice with no average in between, the ranks compare them in
   the step itself, which is then a collective.
-- If parameters that are in no replica are, each rank posts a digest of them for its neighbours.
-  Nobody waits, since those parameters may have nothing to do with the replica.
+- If the same happens to parameters that are in no replica, each rank posts a digest of them for two
+  others to read. Nobody waits, since those parameters may have nothing to do with the replica.
 """
 
 import contextlib
