@@ -186,6 +186,24 @@ def test_a_reader_gets_the_last_version_of_a_failed_publisher_and_then_raises(pa
     assert pair.run(run)[1] == ("rank 0 has failed, while rank 1 is in refresh", 1)
 
 
+@pytest.mark.parametrize("reader", [1, 2])  # on another host than the publisher, and on the same
+def test_a_slow_store_does_not_make_a_finished_rank_look_dead(pools, reader):
+    def run():
+        params = PublishedParams(torch.zeros(1))
+        params.refresh(1) if get_rank() else params.publish()
+        od.barrier()
+        if get_rank() == 0:
+            time.sleep(1)
+            od.shutdown()
+        elif get_rank() == reader:
+            client = current_communicator().watch.board._client
+            client.write(lambda store: time.sleep(4))  # It holds up all later requests.
+            refresh_for(params, 5)
+            return params.refresh(at_least=2)
+
+    assert pools(3, "shm+gloo").run(run)[reader] == 1
+
+
 def test_150_senders_reach_a_receiver_that_was_stopped_while_they_connected(jobs):
     body = """
         import multiprocessing, queue

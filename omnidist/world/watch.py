@@ -1,5 +1,6 @@
 """What this process knows of the other ranks, and tells them: who has left, died, or waits."""
 
+import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -23,6 +24,8 @@ _DIED_OR_BLOCKED = (
     "It has exited or died, its host is out of reach, or a firewall does not pass all ports "
     "between the hosts."
 )
+
+_SILENCE_SECONDS = 30  # how long a silent board may delay the verdict on a rank that has gone
 
 _OPEN = "open"  # in a notice on groups, in place of a departure
 # There too, in place of a group, as are the kinds of `Excuse`:
@@ -54,6 +57,7 @@ class Watch:
         self.signal = 0  # that which led another rank to end a wait of this one's
         self.on_failure: Callable[[BaseException], None] = lambda error: None  # of an exchange
         self._count_threads = count_threads
+        self._silence_ends = math.inf  # until when `absences` waits for a silent board
         self._left: dict[str, list[int]] = {}  # the other members of groups that may still be open
         self._waits: dict[str | Place, Waiting] = {}  # by group, or for a letter by place
 
@@ -103,10 +107,17 @@ class Watch:
         gone = self.in_state(ranks, "gone")  # first: a rank announces its departure before it goes
         remote = [rank for rank in ranks if self.post.routes.get(rank) is courier]
         cut_off = courier.lost(remote) if courier else []
-        notices = self.board.read(Topic.GROUPS, ranks) or {}
+        notices = self.board.read(Topic.GROUPS, ranks)
+        if notices is not None or self.board.is_lost():
+            self._silence_ends = math.inf
+        elif gone or cut_off:  # Only the board can tell whether they finished or died.
+            self._silence_ends = min(self._silence_ends, time.monotonic() + _SILENCE_SECONDS)
+            if time.monotonic() < self._silence_ends:
+                gone = []
+                cut_off = [r for r in cut_off if courier and courier.sockets.is_unreachable(r)]
         frames = courier.counts() if courier else {}
         for rank in ranks:
-            notice = notices.get(rank, {})
+            notice = (notices or {}).get(rank, {})
             cause = _last_word(notice, group)
             has_all = frames.get(rank, (0, 0))[0] >= notice.get(_MAIL, {}).get(str(self.rank), 0)
             is_cut_off = rank in cut_off or _CUT_OFF.format(self.rank) in notice
