@@ -7,6 +7,7 @@ import inspect
 import io
 import os
 import pickle
+import shutil
 import warnings
 import zipfile
 from base64 import b64decode
@@ -749,6 +750,27 @@ def test_no_ranks_replay_buffer_is_lost_under_one_name(two, tmp_path):
     assert sorted(os.listdir(tmp_path)) == names.split()
     (plain := make("DQN", make_levels())).load_replay_buffer(tmp_path / "b")
     assert level_in(plain) == 1
+
+
+def test_a_copied_replay_buffer_is_not_joined_by_a_later_save_of_the_original(two, tmp_path):
+    def run():
+        def fresh():
+            return make("DQN", make_levels(level=own(1, 2)))
+
+        model = distribute(fresh()).learn(16)
+        model.save_replay_buffer(tmp_path / "run" / "buffer")
+        omnidist.barrier()
+        if get_rank() == 0:
+            shutil.copytree(tmp_path / "run", tmp_path / "copy")
+        model.learn(16, reset_num_timesteps=False).save_replay_buffer(tmp_path / "run" / "buffer")
+        omnidist.barrier()
+        (resumed := fresh()).load_replay_buffer(tmp_path / "copy" / "buffer")
+        saved = resumed.replay_buffer.size()
+        with pytest.warns(match="moved or copied") if get_rank() else contextlib.nullcontext():
+            distribute(resumed)
+        return model.replay_buffer.size() > saved == resumed.replay_buffer.size()
+
+    assert two.run(run) == [True, True]
 
 
 def test_a_normalizers_file_stays_whole(two, tmp_path):

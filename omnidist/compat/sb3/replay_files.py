@@ -17,7 +17,7 @@ from omnidist.compat.sb3.saving import save_whole
 from omnidist.errors import warn_at_call_site
 
 _LABEL = "_saved_as"  # As the buffer's last attribute, it lies at the end of the pickle.
-_LABEL_PATTERN = rb"replay buffer of rank (\d+) in (.*)"
+_LABEL_PATTERN = rb"replay buffer \w{16} of rank (\d+) in (.*)"
 _TAIL_BYTES = 8192
 _LOCK_SECONDS = 10  # A rank that holds the lock for longer has died.
 
@@ -25,13 +25,15 @@ _LOCK_SECONDS = 10  # A rank that holds the lock for longer has died.
 def save_buffer(save: Callable[..., None], buffer: Any, rank: int, path: Any) -> None:
     """Call `save_replay_buffer`, without replacing a file of another rank."""
     path = _resolve(path)
-    vars(buffer)[_LABEL] = os.fsencode(f"replay buffer of rank {rank} in {path}")
+    label = f"replay buffer {os.urandom(8).hex()} of rank {rank} in {path}"
+    vars(buffer)[_LABEL] = os.fsencode(label)
     try:
         save_whole(save, _of_rank(path, rank))
     finally:
         del vars(buffer)[_LABEL]
     with _locked(path):
-        owner = _rank_in_file(path)
+        match = re.search(_LABEL_PATTERN, _read_tail(path))
+        owner = int(match[1]) if match else None
         if owner is None or rank <= owner:
             if owner is not None and owner != rank and not _of_rank(path, owner).exists():
                 path.replace(_of_rank(path, owner))
@@ -46,14 +48,17 @@ def take_own_buffer(model: Any, rank: int, path: Any = None, *args: Any, **kwarg
     label = getattr(getattr(model, "replay_buffer", None), "__dict__", {}).pop(_LABEL, b"")
     if not (match := re.match(_LABEL_PATTERN, label)) or int(match[1]) == rank:
         return
-    own = _of_rank(_resolve(path or os.fsdecode(match[2])), rank)
-    if own.exists():
+    loaded = _resolve(path or os.fsdecode(match[2]))
+    own = _of_rank(loaded, rank)
+    # If a copy was loaded, the original's folder may hold a later save, or another run's.
+    if own.exists() and label in _read_tail(loaded):
         type(model).load_replay_buffer(model, own, *args, **kwargs)
         vars(model.replay_buffer).pop(_LABEL, None)
     else:
         warn_at_call_site(
             f"rank {rank} goes on with a copy of rank {int(match[1])}'s replay buffer, since there "
-            f"is no {own}. If the files have moved, call load_replay_buffer after distribute."
+            f"is no {own} of the same save. If the files were moved or copied, call "
+            "load_replay_buffer after distribute."
         )
 
 
@@ -67,13 +72,12 @@ def _of_rank(path: Path, rank: int) -> Path:
     return path.with_suffix(f".rank{rank}{path.suffix or '.pkl'}")
 
 
-def _rank_in_file(path: Path) -> int | None:
-    """Read the label without loading the buffer, which may have gigabytes."""
+def _read_tail(path: Path) -> bytes:
+    """Return the end of a file, which has the label, without loading the buffer; empty if none."""
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         file.seek(max(path.stat().st_size - _TAIL_BYTES, 0))
-        if match := re.search(_LABEL_PATTERN, file.read()):
-            return int(match[1])
-    return None
+        return file.read()
+    return b""
 
 
 @contextlib.contextmanager
