@@ -1,6 +1,7 @@
 """Pools of ranks that all tests share, and a way to run whole jobs."""
 
 import os
+import signal
 from collections import Counter
 
 import pytest
@@ -25,6 +26,9 @@ settings.load_profile("quick")
 os.environ.update(with_site({}))  # for every Python that a test starts
 # NumPy's and torch's idle threads would spin, on cores that other tests need.
 os.environ.update(OPENBLAS_THREAD_TIMEOUT="4", OMP_WAIT_POLICY="passive")
+# A suite that runs in the background ignores Ctrl-C, and so would every job that a test starts.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 # This ends what sitecustomize.py postpones, in pytest's workers and the pools' ranks: they run many
 # tests, and none may depend on what an earlier one happened to import.
 assert torch.export.export

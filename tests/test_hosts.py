@@ -121,7 +121,6 @@ def test_where_no_interface_can_be_derived_the_error_says_what_to_set(jobs, host
 
 # The deadline also covers joining, so the ranks first wait until all have done their imports.
 ENDLESS = """
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     if "SLURM_PROCID" in os.environ and "RANK" not in os.environ:
         fork(4)
     open(f"up-{get_rank()}", "w").close()

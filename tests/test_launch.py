@@ -118,7 +118,6 @@ def test_bad_arguments_start_nothing(arguments, kind, message):
 def test_an_interrupt_ends_the_ranks_and_reaches_the_caller(jobs):
     job = jobs.start_script(
         """
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         def work():
             report("running")
             barrier() if get_rank() else time.sleep(1000)

@@ -216,7 +216,6 @@ def test_ranks_that_disagree_on_the_size_or_share_a_rank_are_told(jobs):
     script = jobs.write(
         WAIT_FOR
         + """
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     if sys.argv[1:]:
         os.environ["WORLD_SIZE"] = "3"
         try:

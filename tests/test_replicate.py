@@ -289,7 +289,6 @@ def test_a_replica_keeps_its_group(pools):
 # As on a GPU. On the CPU, torch hands a pass to a thread once they are nested 60 deep.
 IN_TORCHS_THREAD = """
         import threading
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         if fork(2):
             sys.exit()
 

@@ -20,7 +20,6 @@ from omnidist.world.group import current_communicator
 from omnidist.world.process import process
 
 FORK = """
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         if fork(2):
             sys.exit()
 """
