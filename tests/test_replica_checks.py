@@ -4,6 +4,7 @@ import contextlib
 import copy
 import importlib
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -419,6 +420,30 @@ def test_a_team_may_train_its_own_network_beside_the_jobs_replica(pools):
         return first_error(step, 6)
 
     assert agreed(pools(4, "shm"), run) == (None, "")
+
+
+def test_the_checks_follow_the_training_to_another_thread(pools):
+    def run():
+        step = with_own_temperature(start=10)
+        for n in range(1, 6):
+            step(n)
+        with ThreadPoolExecutor(1) as learner:
+            return learner.submit(first_error, step).result()
+
+    number, message = agreed(pools(2, "shm"), run)
+    assert 10 <= number < 13 and OUTERMOST in message
+
+
+def test_a_thread_may_step_a_replica_while_another_is_alone(pools):
+    def run():
+        model = nn.BatchNorm1d(4)
+        replicate(model)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with od.alone(), ThreadPoolExecutor(1) as learner:
+            learner.submit(descend, optimizer, model(rows(0, od.everyone().rank)).sum()).result()
+        od.check_synced(model)
+
+    pools(2, "shm").run(run)
 
 
 def test_a_step_that_has_nothing_to_do_with_a_replica_makes_no_collective(pair):

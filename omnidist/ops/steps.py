@@ -142,7 +142,8 @@ class StepTracker:
             _add_hook(register_optimizer_step_post_hook, _after_step)
 
     def _in_group(self) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext() if get_group() is self.group else self.group
+        is_in = get_group() is self.group and process.local.thread.is_main  # Others must enter it.
+        return contextlib.nullcontext() if is_in else self.group
 
     def _before_step(self, optimizer: Optimizer) -> None:
         record, drift, group = self._records[optimizer], self.drift, get_group()
@@ -207,7 +208,7 @@ def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
         is_local = paused or (process.group_stack.is_used and get_group() is not tracker.group)
         if size == record.size and progress.averages != tracker.averages and not is_local:
             record.steps += 1
-            progress.averages = tracker.averages
+            progress.averages, tracker._thread = tracker.averages, threading.get_ident()
             tracker.flags |= HAS_STEPPED
             return
     _tell_trackers(StepTracker._before_step, optimizer)
