@@ -173,6 +173,26 @@ def with_new_optimizers(averages):
     return step
 
 
+def with_a_shared_encoder():
+    actor, encoder, critic, decoder = mlp(0), mlp(1), nn.Linear(2, 1), nn.Linear(2, 4)
+    replicate(actor), od.sync_params([encoder, critic, decoder])
+    first = torch.optim.Adam(actor.parameters())
+    heads = {
+        head: torch.optim.SGD([*encoder.parameters(), *head.parameters()], 0.1)
+        for head in (critic, decoder)
+    }
+
+    def step(n):
+        descend(first, actor(rows(n)).square().mean())
+        for head, optimizer in heads.items():
+            optimizer.zero_grad()
+            head(encoder(rows(n))).square().mean().backward()
+            od.avg_grads([encoder, decoder])  # and never the critic
+            optimizer.step()
+
+    return step
+
+
 OUTERMOST = "Replicate the outermost module"
 WRONG = [
     (with_copied_critic, None, "parameter 4, of shape (8, 4), of the Adam that steps", OUTERMOST),
@@ -180,6 +200,7 @@ WRONG = [
     (with_own_temperature, 40, "parameter 0, of shape (), of the Adam that steps", OUTERMOST),
     (with_added_group, 1, "parameter 4, of shape (2,)", OUTERMOST),
     (with_added_group, 40, "parameter 4, of shape (2,)", OUTERMOST),
+    (with_a_shared_encoder, None, "parameter 4, of shape (1, 2)", OUTERMOST),
     (with_step_in_hook, None, "'0.weight' differs", "post-accumulate hook"),
     (with_assigned_gradients, 1, "'0.weight' of item 0 differs", "torch.autograd.grad"),
     (with_assigned_gradients, 40, "'0.weight' of item 0 differs", "torch.autograd.grad"),

@@ -103,7 +103,7 @@ class DriftCheck:
         # The rest is about the steps since the last comparison.
         self._gradients = b""
         self._noted = weakref.WeakKeyDictionary[Optimizer, _Unreplicated]()
-        self._stepped: dict[int, _Unreplicated] = {}  # by the id of the first parameter
+        self._stepped: dict[tuple[int, ...], _Unreplicated] = {}  # by the parameters' ids
         self._gone: set[str] = set()  # the kinds of those whose parameters have been freed
 
     def note_gradients(self, params: list[Tensor]) -> None:
@@ -121,7 +121,7 @@ class DriftCheck:
                     params.append(param)
             kind = _digest([repr(param.shape).encode() for param in params]).hex()
             name = f"the {type(optimizer).__name__} that steps at {short_path(call_site())}"
-            key, stepped, gone = id(params[0]) if params else 0, self._stepped, self._gone
+            key, stepped, gone = tuple(map(id, params)), self._stepped, self._gone
 
             def forget(_: object) -> None:
                 stepped.pop(key, None)
