@@ -209,6 +209,7 @@ WRONG = [
     (lambda: with_new_optimizers(False), None, "'0.weight' differs", "torch.autograd.grad"),
     (with_replaced_parameters, None, "'0.weight' differs", "needs a new replicate()"),
     (with_one_rank_stepping, None, "of the Adam that steps", "Only some ranks step it"),
+    (lambda: with_one_rank_training_for_all(2), None, "of the Adam", "no sync_params() follows"),
     (with_ddp, None, "'0.weight' differs", "get_actual_model"),
 ]
 
@@ -369,6 +370,21 @@ def with_pretraining_on_one_rank():
     return step
 
 
+def with_one_rank_training_for_all(until=1000):
+    model, rewards = mlp(0), mlp(1)
+    replicate(model), od.sync_params(rewards)
+    first, second = torch.optim.Adam(model.parameters()), torch.optim.Adam(rewards.parameters())
+
+    def step(n):
+        if get_rank() == 0:
+            descend(second, rewards(rows(n)).square().mean())
+        if n < until:
+            od.sync_params(rewards)
+        descend(first, model(rows(n)).square().mean())
+
+    return step
+
+
 def with_closure():
     model = mlp(0)
     replicate(model)
@@ -405,6 +421,7 @@ def without_checks():
 RIGHT = [
     with_own_averages,
     with_pretraining_on_one_rank,
+    with_one_rank_training_for_all,
     with_closure,
     with_a_subclass,
     with_sharded_optimizers,

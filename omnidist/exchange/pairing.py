@@ -32,10 +32,19 @@ class _Label(NamedTuple):
 labels: dict[int, _Label] = {}  # by the tensor's id
 
 
+def labels_of(tensors: Sequence[Tensor]) -> tuple[int, ...]:
+    return tuple([label[0] if (label := labels.get(id(each))) else 0 for each in tensors])
+
+
 def digest_labels(tensors: Sequence[Tensor]) -> bytes:
     """Return 8 bytes that are equal on all ranks if the tensors' labels are."""
-    numbers = tuple([label[0] if (label := labels.get(id(each))) else 0 for each in tensors])
-    return hash(numbers).to_bytes(8, "little", signed=True)
+    return hash(labels_of(tensors)).to_bytes(8, "little", signed=True)
+
+
+def with_labels(numbers: Sequence[int]) -> list[Tensor | None]:
+    """Find this rank's tensors that were synced with those of another rank's `labels_of`."""
+    found = {label.number: label.reference() for label in list(labels.values())}
+    return [found.get(number) if number > _PAIRS_WITH_ANY else None for number in numbers]
 
 
 def label_synced(tensors: Sequence[Tensor]) -> None:

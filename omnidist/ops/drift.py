@@ -16,7 +16,7 @@ from omnidist.exchange.call import Call
 from omnidist.exchange.digests import fingerprint
 from omnidist.exchange.mismatch import name_sides
 from omnidist.exchange.objects import gather_small
-from omnidist.exchange.pairing import digest_labels
+from omnidist.exchange.pairing import digest_labels, labels_of, with_labels
 from omnidist.exchange.targets import Leaf, optimized, optimized_names
 from omnidist.exchange.tracing import eager
 from omnidist.transport.board import Topic
@@ -73,6 +73,9 @@ class _Report(NamedTuple):
     # By kind of optimizer, for each parameter: its name, and the fingerprints of all optimizers of
     # that kind. It is empty if the parameters of one of them no longer exist.
     others: dict[str, list[tuple[str, list[bytes]]]]
+    labels: dict[str, tuple[int, ...]]  # of those parameters, by kind
+    # For the kinds that only some ranks stepped last time: a digest of this rank's synced copies.
+    copies: dict[str, bytes | None]
     gradients: bytes
     has_stepped: bool
     steps_in_backward: bool
@@ -99,7 +102,8 @@ class DriftCheck:
         self._has_learned = [param.requires_grad for param in params]
         self._has_warned = False
         self._pool_task = _pool_task()
-        self._on_some_ranks: set[str] = set()  # kinds of optimizer, at the last comparison
+        # By kind of optimizer, the labels of what only some ranks stepped before the last check.
+        self._on_some_ranks: dict[str, list[int]] = {}
         # The rest is about the steps since the last comparison.
         self._gradients = b""
         self._noted = weakref.WeakKeyDictionary[Optimizer, _Unreplicated]()
@@ -139,14 +143,15 @@ class DriftCheck:
                 return
             watched = list(self._trainable())
             own = {key: fingerprint(param) for key, _, param in watched}
+            copies = {kind: _digest_copies(each) for kind, each in self._on_some_ranks.items()}
             report = _Report(
-                own, self._others(), self._gradients, has_stepped, self.steps_in_backward
+                own, *self._others(), copies, self._gradients, has_stepped, self.steps_in_backward
             )
             reports: list[_Report] = gather_small(call, report)
         self._gradients = b""
         for notes in self._noted, self._stepped, self._gone:
             notes.clear()
-        earlier, self._on_some_ranks = self._on_some_ranks, set()
+        self._on_some_ranks = {}
         if reports.count(report) == len(reports):
             return
 
@@ -162,14 +167,19 @@ class DriftCheck:
                 require_equal(label, [each.own.get(key) for each in reports], self._advice)
         for kind, params in {k: v for each in reports for k, v in each.others.items() if v}.items():
             found = [each.others.get(kind) for each in reports]
+            digests = {each.copies.get(kind) for each in reports}
+            # Once is no proof: the script may sync it after the steps, which the next time shows.
+            is_unsynced = kind in copies and (None in digests or len(digests) > 1)
             for position, (label, _) in enumerate(params):
                 if None not in found:
                     prints = [tuple(each[position][1]) if each else None for each in found]
                     require_equal(label, [*prints], _NOT_REPLICATED)
-                elif kind in earlier:  # Once is no proof: the script may then have synced it.
-                    advice = f"Only some ranks step it. {_IF_MEANT}"
+                elif is_unsynced:
+                    advice = f"Only some ranks step it, and no sync_params() follows. {_IF_MEANT}"
                     require_equal(label, [each is None for each in found], advice)
-            self._on_some_ranks.update([kind] * (None in found))
+            if None in found:
+                numbers = {number for each in reports for number in each.labels.get(kind, ())}
+                self._on_some_ranks[kind] = sorted(numbers)
         for key, label, _ in watched:
             require_equal(label, [each.own.get(key) for each in reports], _cause(reports))
 
@@ -199,13 +209,17 @@ class DriftCheck:
                         f"{other} (step number {step}).\n{_NOT_REPLICATED}"
                     )
 
-    def _others(self) -> dict[str, list[tuple[str, list[bytes]]]]:
-        """Describe the unreplicated parameters that have been stepped, as in `_Report.others`."""
+    def _others(
+        self,
+    ) -> tuple[dict[str, list[tuple[str, list[bytes]]]], dict[str, tuple[int, ...]]]:
+        """Describe the unreplicated parameters that have been stepped: `others` and `labels`."""
         stepped = [(each, _alive(each.params)) for each in list(self._stepped.values())]
         found: dict[str, list[tuple[str, list[bytes]]]] = {kind: [] for kind in list(self._gone)}
+        labels = {}
         for first, params in stepped:
             if first.kind not in found:
                 alike = [tensors for each, tensors in stepped if each.kind == first.kind]
+                labels[first.kind] = labels_of([param for each in alike for param in each])
                 found[first.kind] = [
                     (
                         f"{name}, of shape {tuple(param.shape)}, of {first.name},",
@@ -213,7 +227,7 @@ class DriftCheck:
                     )
                     for name, param, *column in zip(first.names, params, *alike, strict=True)
                 ]
-        return found
+        return found, labels
 
     def warn_if_cut_off(self) -> None:
         """With no trainable parameter of its own left, no backward would reach the other checks."""
@@ -264,6 +278,11 @@ def _alive(references: list[weakref.ref[Tensor]]) -> list[Tensor]:
 
 def _digest(parts: list[bytes]) -> bytes:
     return hashlib.blake2b(b"".join(parts), digest_size=8).digest()
+
+
+def _digest_copies(labels: list[int]) -> bytes | None:
+    copies = [each for each in with_labels(labels) if each is not None]
+    return _digest(list(map(fingerprint, copies))) if len(copies) == len(labels) else None
 
 
 def _on_parameter_gone(owner: "weakref.ref[DriftCheck]", _: object) -> None:
