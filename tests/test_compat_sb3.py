@@ -773,6 +773,23 @@ def test_a_copied_replay_buffer_is_not_joined_by_a_later_save_of_the_original(tw
     assert two.run(run) == [True, True]
 
 
+def test_a_replay_buffer_that_an_earlier_run_left_is_not_taken(two, tmp_path):
+    def run():
+        def fresh(level):
+            return distribute(make("DQN", make_levels(level=level)))
+
+        fresh(1).learn(16).save_replay_buffer(tmp_path / "buffer")
+        later = fresh(2).learn(16)
+        if get_rank() == 0:
+            later.save_replay_buffer(tmp_path / "buffer")
+        resumed = fresh(2)
+        with pytest.warns(match="a copy of rank 0's") if get_rank() else contextlib.nullcontext():
+            resumed.load_replay_buffer(tmp_path / "buffer")
+        return resumed.replay_buffer.rewards.max()
+
+    assert two.run(run) == [2, 2]
+
+
 def test_a_normalizers_file_stays_whole(two, tmp_path):
     def run():
         env = VecNormalize(make_levels())

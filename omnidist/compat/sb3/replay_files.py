@@ -1,8 +1,8 @@
 """Saving and loading replay buffers so that none is lost when all ranks give the same name.
 
 Saving is local, so a rank cannot ask which name the others use. Instead a saved buffer carries a
-label with its rank. Of the ranks that save under one name the lowest gets it, and each other
-rank's file lies beside it, as `buffer.rank1.pkl`.
+label with its run and rank. Of the ranks that save under one name the lowest gets it, and each
+other rank's file lies beside it, as `buffer.rank1.pkl`.
 """
 
 import contextlib
@@ -17,15 +17,15 @@ from omnidist.compat.sb3.saving import save_whole
 from omnidist.errors import warn_at_call_site
 
 _LABEL = "_saved_as"  # As the buffer's last attribute, it lies at the end of the pickle.
-_LABEL_PATTERN = rb"replay buffer \w{16} of rank (\d+) in (.*)"
+_LABEL_PATTERN = rb"replay buffer \w{16} of run (\w{16}), rank (\d+) in (.*)"
 _TAIL_BYTES = 8192
 _LOCK_SECONDS = 10  # A rank that holds the lock for longer has died.
 
 
-def save_buffer(save: Callable[..., None], buffer: Any, rank: int, path: Any) -> None:
+def save_buffer(save: Callable[..., None], buffer: Any, run: str, rank: int, path: Any) -> None:
     """Call `save_replay_buffer`, without replacing a file of another rank."""
     path = _resolve(path)
-    label = f"replay buffer {os.urandom(8).hex()} of rank {rank} in {path}"
+    label = f"replay buffer {os.urandom(8).hex()} of run {run}, rank {rank} in {path}"
     vars(buffer)[_LABEL] = os.fsencode(label)
     try:
         save_whole(save, _of_rank(path, rank))
@@ -33,7 +33,7 @@ def save_buffer(save: Callable[..., None], buffer: Any, rank: int, path: Any) ->
         del vars(buffer)[_LABEL]
     with _locked(path):
         match = re.search(_LABEL_PATTERN, _read_tail(path))
-        owner = int(match[1]) if match else None
+        owner = int(match[2]) if match else None
         if owner is None or rank <= owner:
             if owner is not None and owner != rank and not _of_rank(path, owner).exists():
                 path.replace(_of_rank(path, owner))
@@ -46,17 +46,18 @@ def take_own_buffer(model: Any, rank: int, path: Any = None, *args: Any, **kwarg
     Without `path`, look where the buffer was saved. The other arguments are `load_replay_buffer`'s.
     """
     label = getattr(getattr(model, "replay_buffer", None), "__dict__", {}).pop(_LABEL, b"")
-    if not (match := re.match(_LABEL_PATTERN, label)) or int(match[1]) == rank:
+    if not (match := re.match(_LABEL_PATTERN, label)) or int(match[2]) == rank:
         return
-    loaded = _resolve(path or os.fsdecode(match[2]))
+    loaded = _resolve(path or os.fsdecode(match[3]))
     own = _of_rank(loaded, rank)
-    # If a copy was loaded, the original's folder may hold a later save, or another run's.
-    if own.exists() and label in _read_tail(loaded):
+    # An earlier run may have left `own`. And if a copy was loaded, the original's folder may hold
+    # a later save.
+    if match[1] in _read_tail(own) and label in _read_tail(loaded):
         type(model).load_replay_buffer(model, own, *args, **kwargs)
         vars(model.replay_buffer).pop(_LABEL, None)
     else:
         warn_at_call_site(
-            f"rank {rank} goes on with a copy of rank {int(match[1])}'s replay buffer, since there "
+            f"rank {rank} goes on with a copy of rank {int(match[2])}'s replay buffer, since there "
             f"is no {own} of the same save. If the files were moved or copied, call "
             "load_replay_buffer after distribute."
         )

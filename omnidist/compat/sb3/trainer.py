@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -49,6 +50,7 @@ class Trainer:
         self._model, self._group, self._episodes = model, get_group(), Episodes(model)
         self._prepare("distribute")
         check_gpus(model)
+        self._run: str = broadcast_object(os.urandom(8).hex())  # labels the saved replay buffers
         self._installed: dict[str, Any] = {}
         self._uninstall: Callable[[], None] = lambda: None
         # The rest belongs to the present `learn`.
@@ -261,7 +263,7 @@ class Trainer:
         if not (is_standard and is_file_name(path) and self._group.size > 1):
             return save_whole(save, path, *args, **kwargs)
         self._callbacks.record("save_replay_buffer", path)
-        save_buffer(save, model.replay_buffer, self._group.rank, path)
+        save_buffer(save, model.replay_buffer, self._run, self._group.rank, path)
 
     def _load_replay_buffer(self, load: Method, path: Any, *args: Any, **kwargs: Any) -> None:
         load(path, *args, **kwargs)
