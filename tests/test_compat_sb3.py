@@ -510,7 +510,7 @@ def test_all_ranks_follow_a_curriculum_that_an_evaluation_drives(two, vector):
     assert agreed(two, run) == ([(10, 10, -np.inf), (10, 12, 15)], [10, 14], [4, 4])
 
 
-def test_an_adapter_around_another_librarys_vector_learns_and_follows_a_curriculum(two):
+def test_an_adapter_around_another_librarys_vector_learns_and_follows_a_curriculum(two, tmp_path):
     class Adapter(VecEnvWrapper):
         """As for SuperSuit or EnvPool, whose vectors are no `VecEnv`."""
 
@@ -523,12 +523,13 @@ def test_an_adapter_around_another_librarys_vector_learns_and_follows_a_curricul
         reset = step_wait = None
 
     def run():
-        env = VecMonitor(Adapter(make_levels()))
+        env = VecMonitor(Adapter(make_levels()), str(tmp_path / "all"))
         promote = Call(lambda self: self.training_env.env_method("add_level", 1))
         distribute(make("PPO", env)).learn(64, evaluating(callback_after_eval=promote))
         return env.get_attr("level")
 
     assert agreed(two, run) == [4, 4]
+    assert len(get_monitor_files(tmp_path)) == 2
 
 
 def test_a_callbacks_own_network_is_refused_unless_it_steps_alone_or_is_replicated(two):

@@ -70,7 +70,7 @@ def _reopen(monitor: Any, names: Mapping[str, str]) -> None:
     """Open the new file, and write into it the episodes that the monitor remembers."""
     writer = monitor.results_writer
     if writer.file_handler.closed and (name := names.get(_file_of(monitor))):
-        spec = getattr(monitor.unwrapped, "spec", None)
+        spec = getattr(monitor, "spec", None)
         header = {"t_start": monitor.t_start, "env_id": str(spec and spec.id)}
         monitor.results_writer = ResultsWriter(name, header, writer.logger.fieldnames[3:])
         if isinstance(monitor, Monitor):
