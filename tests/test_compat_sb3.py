@@ -582,6 +582,40 @@ def test_changes_that_other_ranks_cannot_repeat_are_refused_on_all(two):
     assert agreed(two, run) == 32
 
 
+def test_a_change_to_a_long_setting_or_a_vector_wrapper_is_refused_too(two):
+    def run():
+        for name, change in {
+            "Levels.config": lambda self: self.training_env.get_attr("config")[0].update(z=1),
+            "Levels.goals": lambda self: self.training_env.get_attr("goals")[0].append(1),
+            "VecMonitor.scale": lambda self: setattr(self.training_env, "scale", 2),
+        }.items():
+            env = VecMonitor(make_levels())
+            for each in env.unwrapped.envs:
+                each.unwrapped.config, each.unwrapped.goals = dict.fromkeys("abcdez"), [0] * 10
+            with pytest.raises(OmnidistError, match=f"changed {name},"):
+                evaluation = evaluating(callback_after_eval=Call(change))
+                distribute(make("PPO", env)).learn(64, evaluation)
+
+    two.run(run)
+
+
+def test_an_evaluations_child_may_draw_the_training_environments(two):
+    class Drawn(Levels):
+        render_mode, screen = "rgb_array", None
+
+        def render(self):
+            self.screen = np.zeros((4, 4, 3), np.uint8)
+            return self.screen
+
+    def run():
+        frames = []
+        draw = Call(lambda self: frames.append(self.training_env.render()))
+        distribute(make("PPO", Drawn())).learn(32, evaluating(callback_after_eval=draw))
+        return len(frames)
+
+    assert two.run(run) == [4, 0]
+
+
 def test_rank_0s_callbacks_can_be_called_after_learn_and_used_again(two, tmp_path):
     def run():
         bar, evaluation = callbacks.ProgressBarCallback(), evaluating(log_path=tmp_path)

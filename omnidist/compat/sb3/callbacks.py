@@ -15,9 +15,9 @@ from stable_baselines3.common.callbacks import (
     EvalCallback,
     ProgressBarCallback,
 )
-from stable_baselines3.common.vec_env import DummyVecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
-from omnidist.compat.sb3.envs import innermost
+from omnidist.compat.sb3.envs import innermost, vec_wrappers
 from omnidist.compat.sb3.patches import patch, wrap, wrapped
 from omnidist.compat.sb3.settings import settings_of
 from omnidist.errors import OmnidistError
@@ -31,6 +31,8 @@ Method = Callable[..., Any]
 _ONCE = EvalCallback, CheckpointCallback, ProgressBarCallback
 _EVENTS = "on_training_start", "on_rollout_start", "on_step", "on_rollout_end", "on_training_end"
 _RELEASE = "_omnidist_release"
+_BRIEF = reprlib.Repr()  # By default it would show four items of a dict, and six of a list.
+vars(_BRIEF).update(maxlevel=3, maxdict=64, maxlist=64, maxtuple=64, maxstring=256)
 
 
 class Effects(NamedTuple):
@@ -141,9 +143,12 @@ class RankZeroCallbacks:
 
         def change(name: str, method: Method, /, *args: Any, **kwargs: Any) -> Any:
             self.record(name, *args, **kwargs)
+            return allow(method, *args, **kwargs)
+
+        def allow(method: Method, /, *args: Any, **kwargs: Any) -> Any:
             self._refuse_env_changes()
             outcome = method(*args, **kwargs)
-            self._envs = self._envs and _describe_envs(env)
+            self._envs = self._envs and _describe_envs(self._model.env)
             return outcome
 
         def reset(method: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -152,7 +157,7 @@ class RankZeroCallbacks:
 
         env = innermost(self._model.env)
         wrappers = {name: functools.partial(change, name) for name in ("env_method", "set_attr")}
-        stack.callback(wrap(env, wrappers | {"reset": reset}))
+        stack.callback(wrap(env, wrappers | {"reset": reset, "get_images": allow}))
         training = set(map(id, _local_envs(env)))
         for evaluation in self.evaluations:
             watched = [evaluation.callback, evaluation.callback_on_new_best]
@@ -211,12 +216,14 @@ def _describe_model(model: Any) -> dict[str, object]:
 
 
 def _describe_envs(env: Any) -> dict[str, tuple[str, ...]]:
-    """Return short texts of the plain attributes of `_local_envs`, by class and name."""
+    """Return short texts of the local environments' and wrappers' plain attributes, by name."""
     texts: dict[str, tuple[str, ...]] = {}
-    for each in _local_envs(env):
+    # A callback may load statistics into a `VecNormalize`, whose settings count as the model's.
+    wrappers = [each for each in vec_wrappers(env) if not isinstance(each, VecNormalize)]
+    for each in wrappers + _local_envs(env):
         for name, value in vars(each).items():
             if isinstance(value, numbers.Real | str | list | tuple | dict | np.ndarray | None):
                 key = f"{type(each).__name__}.{name}"
-                text = repr(value) if isinstance(value, np.ndarray) else reprlib.repr(value)
+                text = repr(value) if isinstance(value, np.ndarray) else _BRIEF.repr(value)
                 texts[key] = (*texts.get(key, ()), text)
     return texts
