@@ -260,13 +260,14 @@ def test_a_rank_raises_while_the_other_waits(jobs, mpirun):
     assert result.stderr.endswith("KeyError: 'lost'\n")
 
 
-def test_finalize_in_an_exit_handler_does_not_wait_after_an_exception(jobs, mpirun):
-    script = """
+@pytest.mark.parametrize("ending", ["raise KeyError('lost')", "sys.exit(1)"])
+def test_finalize_in_an_exit_handler_does_not_hold_up_a_failure(jobs, mpirun, ending):
+    script = f"""
         from mpi4py import MPI
         atexit.register(lambda: MPI.Finalize() or report("finalized"))
         MPI.COMM_WORLD.barrier()
         if MPI.COMM_WORLD.rank == 1:
-            raise KeyError("lost")
+            {ending}
         time.sleep(60)
     """
     result = mpirun("-n", 2, PYTHON, write(jobs, script))

@@ -28,7 +28,6 @@ from omnidist.world.mail import Absences, mail_of
 from omnidist.world.notices import Cause
 from omnidist.world.placement import LONE
 from omnidist.world.process import process
-from omnidist.world.unwinding import uncaught_error
 
 T = TypeVar("T")
 
@@ -189,9 +188,9 @@ def check_current(session: Session) -> None:
 
 
 def finalize() -> None:
-    # A rank that is failing must not wait for those that wait for it.
-    is_failing = sys.exc_info()[1] or uncaught_error()  # the latter in an exit handler
-    if process.world and not (process.world.communicator.failure or is_failing):
+    # A rank that is failing must not wait for the others. An exit handler cannot see the status.
+    may_be_failing = sys.exc_info()[1] or process.script_has_ended
+    if process.world and not (process.world.communicator.failure or may_be_failing):
         join().wait_for_all_to_finalize()
     state.is_finalized = True
     if state.session:
