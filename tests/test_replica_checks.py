@@ -411,6 +411,13 @@ def with_a_thread_of_its_own():
     return step
 
 
+def with_a_lazy_layer_that_is_not_used_yet():
+    model, lazy = mlp(0), nn.LazyLinear(2)
+    replicate(model)
+    optimizer = torch.optim.Adam([*model.parameters(), *lazy.parameters()])
+    return lambda n: descend(optimizer, model(rows(n)).square().mean())
+
+
 def without_checks():
     model, probe = mlp(0), mlp(1)
     replicate(model, check=False)
@@ -427,6 +434,7 @@ RIGHT = [
     with_sharded_optimizers,
     with_twins_that_step_in_any_order,
     with_a_thread_of_its_own,
+    with_a_lazy_layer_that_is_not_used_yet,
     without_checks,
     lambda: with_assigned_gradients(averages=True),
     lambda: with_one_rank_stepping(od.alone),

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from omnidist.errors import DesyncError, call_site, short_path, warn_at_call_site
@@ -120,7 +121,7 @@ class DriftCheck:
         if optimizer not in self._noted:
             names, params = [], []
             for name, param in zip(optimized_names(optimizer), optimized(optimizer), strict=True):
-                if param.requires_grad and id(param) not in replicated:
+                if param.requires_grad and id(param) not in replicated and not is_lazy(param):
                     names.append(name)
                     params.append(param)
             kind = _digest([repr(param.shape).encode() for param in params]).hex()
