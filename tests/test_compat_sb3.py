@@ -764,7 +764,7 @@ def test_no_ranks_replay_buffer_is_lost_under_one_name(two, tmp_path):
                 omnidist.barrier()
         for _ in range(2):
             model.save_replay_buffer(str(tmp_path / f"own{get_rank()}"))
-        model.save_replay_buffer(tmp_path / "old" / "c.pkl")
+        model.save_replay_buffer(tmp_path / "old" / "lr0.1.pkl")
         omnidist.barrier()
         if get_rank() == 0:
             (tmp_path / "old").rename(tmp_path / "moved")
@@ -774,10 +774,10 @@ def test_no_ranks_replay_buffer_is_lost_under_one_name(two, tmp_path):
         for name in "a", "b.pkl", f"own{get_rank()}", "auto/rl_model_replay_buffer_16_steps.pkl":
             (early := fresh()).load_replay_buffer(tmp_path / name)
             levels.append(level_in(distribute(early)))
-        (early := fresh()).load_replay_buffer(tmp_path / "moved" / "c")
+        (early := fresh()).load_replay_buffer(tmp_path / "moved" / "lr0.1")
         with pytest.warns(match="copy of rank 0's") if get_rank() else contextlib.nullcontext():
             distribute(early)
-        early.load_replay_buffer(tmp_path / "moved" / "c")
+        early.load_replay_buffer(tmp_path / "moved" / "lr0.1")
         return [*levels, level_in(early)]
 
     assert two.run(run) == [[1] * 5, [2] * 5]

@@ -48,7 +48,8 @@ def take_own_buffer(model: Any, rank: int, path: Any = None, *args: Any, **kwarg
     label = getattr(getattr(model, "replay_buffer", None), "__dict__", {}).pop(_LABEL, b"")
     if not (match := re.match(_LABEL_PATTERN, label)) or int(match[2]) == rank:
         return
-    loaded = _resolve(path or os.fsdecode(match[3]))
+    name = path or os.fsdecode(match[3])
+    loaded = Path(name if os.path.isfile(name) else f"{name}.pkl").resolve()  # as SB3 finds it
     own = _of_rank(loaded, rank)
     # An earlier run may have left `own`. And if a copy was loaded, the original's folder may hold
     # a later save.
