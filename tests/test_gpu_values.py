@@ -45,7 +45,7 @@ def test_tensors_in_objects_arrive_on_the_receivers_device(two, swap):
         return {
             "plain": x,
             "view": x[1::2],
-            "new dtype": x.to(torch.uint16),
+            "new dtype": x.to(torch.float8_e4m3fn),
             "sparse": x.to_sparse(),
             "parameter": torch.nn.Parameter(x.clone()),
             "subclass": x.clone().as_subclass(SelfPickling),

@@ -135,12 +135,14 @@ def test_what_would_give_garbage_or_write_past_the_end_is_refused(pools, size):
     def run():
         data, room, reduce = ramp(6, 0), blank(6), WORLD.Allreduce
         narrow = torch.from_numpy(room).view(torch.bfloat16)
+        # Older releases of torch cannot export float8.
+        narrowest = narrow.view(torch.float8_e4m3fn) if torch.__version__ >= "2.13" else narrow
         for kind, text, *call in [
             (TypeError, "declared as MPI.FLOAT", reduce, [data, MPI.FLOAT], [room, MPI.FLOAT]),
             (TypeError, "declared as MPI.LONG", reduce, MPI.IN_PLACE, [room, MPI.LONG]),
             (TypeError, "as MPI.FLOAT16_T", reduce, MPI.IN_PLACE, [narrow, MPI.FLOAT16_T]),
             (MPI.Exception, "cannot reduce bfloat16", reduce, MPI.IN_PLACE, narrow),
-            (MPI.Exception, "float8", reduce, MPI.IN_PLACE, narrow.view(torch.float8_e4m3fn)),
+            (MPI.Exception, "float8", reduce, MPI.IN_PLACE, narrowest),
             (BufferError, "contiguous copy", reduce, data[::2], room[:3]),
             (BufferError, "contiguous copy", reduce, data[:3], torch.from_numpy(room)[::2]),
             (BufferError, "resolve_neg", WORLD.Bcast, torch.tensor([1j]).conj().imag),

@@ -362,6 +362,7 @@ def test_cudas_state_is_restored_though_a_seed_waits_for_cuda_to_start(tmp_path,
     for name, value in {
         "default_generators": (generator,),
         "is_available": lambda: True,
+        "is_current_stream_capturing": lambda: False,
         "device_count": lambda: 1,
         "current_device": lambda: 0,
         "_cudart": object(),
