@@ -86,7 +86,7 @@ mpi4py-tests: .venv/test.installed build/mpi4py-$(MPI4PY)/test
 # and the sanitizer holds on to freed memory, which a test of memory use would count.
 sanitize: .venv/test.installed
 	rm -rf build/sanitize && mkdir -p build/sanitize
-	cp -r docs omnidist tests setup.py setup.cfg pyproject.toml README.md build/sanitize
+	cp -r benchmarks docs omnidist tests setup.py setup.cfg pyproject.toml README.md build/sanitize
 	cd build/sanitize && rm -f omnidist/transport/*.so && \
 	  CFLAGS="-g -fsanitize=address,undefined -fno-sanitize-recover=all" \
 	  ../../$(BIN)/python setup.py --quiet build_ext --inplace && \
