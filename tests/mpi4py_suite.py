@@ -41,6 +41,7 @@ def run_as_a_rank(tests_folder, results_folder):
 
     assert MPI.get_vendor()[0] == "omnidist"
     sys.path.insert(0, tests_folder)
+    sys.modules["numba"] = None  # Tianshou installs it, and the tests would then ask for a GPU.
     suite, result = unittest.defaultTestLoader.loadTestsFromNames(MODULES), unittest.TestResult()
     outcomes = {test.id(): [] for test in each_test(suite)}
     suite.run(result)

@@ -180,7 +180,9 @@ def test_what_the_ranks_see(jobs):
     (jobs.folder / "input").write_text("for rank 0")
     with open(jobs.folder / "input") as stdin:
         command = [*MPIRUN, "-np", 2, "sh", "run.sh", "-n", "3"]
-        result = jobs.start(command, {"PYTHON": PYTHON}, stdin=stdin).finish()
+        # From 3.12 on, Python warns of a fork beside gloo's threads.
+        env = {"PYTHON": PYTHON, "PYTHONWARNINGS": "ignore:This process:DeprecationWarning"}
+        result = jobs.start(command, env, stdin=stdin).finish()
     alone = [0, 1, 5, 3]
     children = [[rank, 2, f"This process is a child of rank {rank}", 3] for rank in (0, 1)]
     assert result.succeeded() == [
