@@ -33,7 +33,8 @@ labels: dict[int, _Label] = {}  # by the tensor's id
 
 
 def labels_of(tensors: Sequence[Tensor]) -> tuple[int, ...]:
-    return tuple([label[0] if (label := labels.get(id(each))) else 0 for each in tensors])
+    """Return the number of each tensor's label."""
+    return tuple([label[0] if (label := labels.get(id(each))) else _UNLABELLED for each in tensors])
 
 
 def digest_labels(tensors: Sequence[Tensor]) -> bytes:
@@ -41,10 +42,11 @@ def digest_labels(tensors: Sequence[Tensor]) -> bytes:
     return hash(labels_of(tensors)).to_bytes(8, "little", signed=True)
 
 
-def with_labels(numbers: Sequence[int]) -> list[Tensor | None]:
-    """Find this rank's tensors that were synced with those of another rank's `labels_of`."""
-    found = {label.number: label.reference() for label in list(labels.values())}
-    return [found.get(number) if number > _PAIRS_WITH_ANY else None for number in numbers]
+def find_labelled(numbers: Sequence[int]) -> list[Tensor]:
+    """Return this rank's tensors with these labels, leaving out any label that identifies none."""
+    by_number = {label.number: label.reference() for label in list(labels.values())}
+    found = [by_number.get(number) for number in numbers if number > _PAIRS_WITH_ANY]
+    return [tensor for tensor in found if tensor is not None]
 
 
 def label_synced(tensors: Sequence[Tensor]) -> None:

@@ -17,7 +17,7 @@ from omnidist.exchange.call import Call
 from omnidist.exchange.digests import fingerprint
 from omnidist.exchange.mismatch import name_sides
 from omnidist.exchange.objects import gather_small
-from omnidist.exchange.pairing import digest_labels, labels_of, with_labels
+from omnidist.exchange.pairing import digest_labels, find_labelled, labels_of
 from omnidist.exchange.targets import Leaf, optimized, optimized_names
 from omnidist.exchange.tracing import eager
 from omnidist.transport.board import Topic
@@ -75,7 +75,8 @@ class _Report(NamedTuple):
     # that kind. It is empty if the parameters of one of them no longer exist.
     others: dict[str, list[tuple[str, list[bytes]]]]
     labels: dict[str, tuple[int, ...]]  # of those parameters, by kind
-    # For the kinds that only some ranks stepped last time: a digest of this rank's synced copies.
+    # For each kind that only some ranks had stepped at the previous comparison: a digest of this
+    # rank's copies of its parameters, or None if they were never synced.
     copies: dict[str, bytes | None]
     gradients: bytes
     has_stepped: bool
@@ -145,8 +146,9 @@ class DriftCheck:
             watched = list(self._trainable())
             own = {key: fingerprint(param) for key, _, param in watched}
             copies = {kind: _digest_copies(each) for kind, each in self._on_some_ranks.items()}
+            others, labels = self._describe_unreplicated()
             report = _Report(
-                own, *self._others(), copies, self._gradients, has_stepped, self.steps_in_backward
+                own, others, labels, copies, self._gradients, has_stepped, self.steps_in_backward
             )
             reports: list[_Report] = gather_small(call, report)
         self._gradients = b""
@@ -169,7 +171,8 @@ class DriftCheck:
         for kind, params in {k: v for each in reports for k, v in each.others.items() if v}.items():
             found = [each.others.get(kind) for each in reports]
             digests = {each.copies.get(kind) for each in reports}
-            # Once is no proof: the script may sync it after the steps, which the next time shows.
+            # What only some ranks step may be synced afterwards, so it is an error only if the
+            # ranks' copies still differ at the next comparison.
             is_unsynced = kind in copies and (None in digests or len(digests) > 1)
             for position, (label, _) in enumerate(params):
                 if None not in found:
@@ -198,7 +201,7 @@ class DriftCheck:
         key = f"{self._id} {group._communicator().calls} {which} {step}"
         sides = {ranks[group.rank - 1], ranks[(group.rank + 1) % len(ranks)]}
         posted = (board.read(Topic.STEPS, [rank]) or {rank: {}})[rank]
-        digest = _digest(list(map(fingerprint, params))).hex()
+        digest = _digest_tensors(params).hex()
         own = [*posted.get(key, []), digest]  # Several optimizers may be of one kind.
         board.post(Topic.STEPS, {**dict.fromkeys(list(posted)[:-_POSTED]), key: own})
         for other, notice in (board.read(Topic.STEPS, sides) or {}).items():
@@ -210,10 +213,10 @@ class DriftCheck:
                         f"{other} (step number {step}).\n{_NOT_REPLICATED}"
                     )
 
-    def _others(
+    def _describe_unreplicated(
         self,
     ) -> tuple[dict[str, list[tuple[str, list[bytes]]]], dict[str, tuple[int, ...]]]:
-        """Describe the unreplicated parameters that have been stepped: `others` and `labels`."""
+        """Return a `_Report`'s `others` and `labels`, for the steps since the last comparison."""
         stepped = [(each, _alive(each.params)) for each in list(self._stepped.values())]
         found: dict[str, list[tuple[str, list[bytes]]]] = {kind: [] for kind in list(self._gone)}
         labels = {}
@@ -281,9 +284,14 @@ def _digest(parts: list[bytes]) -> bytes:
     return hashlib.blake2b(b"".join(parts), digest_size=8).digest()
 
 
+def _digest_tensors(tensors: list[Tensor]) -> bytes:
+    return _digest(list(map(fingerprint, tensors)))
+
+
 def _digest_copies(labels: list[int]) -> bytes | None:
-    copies = [each for each in with_labels(labels) if each is not None]
-    return _digest(list(map(fingerprint, copies))) if len(copies) == len(labels) else None
+    """Return a digest of this rank's tensors with these labels, or None if it lacks any."""
+    copies = find_labelled(labels)
+    return _digest_tensors(copies) if len(copies) == len(labels) else None
 
 
 def _on_parameter_gone(owner: "weakref.ref[DriftCheck]", _: object) -> None:

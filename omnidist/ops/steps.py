@@ -142,8 +142,9 @@ class StepTracker:
             _add_hook(register_optimizer_step_post_hook, _after_step)
 
     def _in_group(self) -> contextlib.AbstractContextManager[object]:
-        is_in = get_group() is self.group and process.local.thread.is_main  # Others must enter it.
-        return contextlib.nullcontext() if is_in else self.group
+        # A thread other than the main one may be refused a group that it has not entered itself.
+        is_current = get_group() is self.group and process.local.thread.is_main
+        return contextlib.nullcontext() if is_current else self.group
 
     def _before_step(self, optimizer: Optimizer) -> None:
         record, drift, group = self._records[optimizer], self.drift, get_group()

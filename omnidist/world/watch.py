@@ -25,7 +25,7 @@ _DIED_OR_BLOCKED = (
     "between the hosts."
 )
 
-_SILENCE_SECONDS = 30  # how long a silent board may delay the verdict on a rank that has gone
+_BOARD_TIMEOUT = 30  # seconds without the board's answer, after which a gone rank counts as dead
 
 _OPEN = "open"  # in a notice on groups, in place of a departure
 # There too, in place of a group, as are the kinds of `Excuse`:
@@ -57,7 +57,7 @@ class Watch:
         self.signal = 0  # that which led another rank to end a wait of this one's
         self.on_failure: Callable[[BaseException], None] = lambda error: None  # of an exchange
         self._count_threads = count_threads
-        self._silence_ends = math.inf  # until when `absences` waits for a silent board
+        self._board_deadline = math.inf  # until when `absences` waits for the board to answer
         self._left: dict[str, list[int]] = {}  # the other members of groups that may still be open
         self._waits: dict[str | Place, Waiting] = {}  # by group, or for a letter by place
 
@@ -109,10 +109,10 @@ class Watch:
         cut_off = courier.lost(remote) if courier else []
         notices = self.board.read(Topic.GROUPS, ranks)
         if notices is not None or self.board.is_lost():
-            self._silence_ends = math.inf
+            self._board_deadline = math.inf
         elif gone or cut_off:  # Only the board can tell whether they finished or died.
-            self._silence_ends = min(self._silence_ends, time.monotonic() + _SILENCE_SECONDS)
-            if time.monotonic() < self._silence_ends:
+            self._board_deadline = min(self._board_deadline, time.monotonic() + _BOARD_TIMEOUT)
+            if time.monotonic() < self._board_deadline:
                 gone = []
                 cut_off = [r for r in cut_off if courier and courier.sockets.is_unreachable(r)]
         frames = courier.counts() if courier else {}

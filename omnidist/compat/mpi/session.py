@@ -188,7 +188,7 @@ def check_current(session: Session) -> None:
 
 
 def finalize() -> None:
-    # A rank that is failing must not wait for the others. An exit handler cannot see the status.
+    # A failing rank must not wait for the others, and in an exit handler any rank may be failing.
     may_be_failing = sys.exc_info()[1] or process.script_has_ended
     if process.world and not (process.world.communicator.failure or may_be_failing):
         join().wait_for_all_to_finalize()

@@ -141,11 +141,12 @@ class RankZeroCallbacks:
     def _watch(self, stack: contextlib.ExitStack) -> None:
         """Notice, until `stack` closes, what the callbacks do to the training environments."""
 
-        def change(name: str, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+        def record_and_allow(name: str, method: Method, /, *args: Any, **kwargs: Any) -> Any:
             self.record(name, *args, **kwargs)
             return allow(method, *args, **kwargs)
 
         def allow(method: Method, /, *args: Any, **kwargs: Any) -> Any:
+            """Call a method of the vector, and accept the changes that this call makes."""
             self._refuse_env_changes()
             outcome = method(*args, **kwargs)
             self._envs = self._envs and _describe_envs(self._model.env)
@@ -156,7 +157,8 @@ class RankZeroCallbacks:
             return method(*args, **kwargs)
 
         env = innermost(self._model.env)
-        wrappers = {name: functools.partial(change, name) for name in ("env_method", "set_attr")}
+        repeated = "env_method", "set_attr"
+        wrappers = {name: functools.partial(record_and_allow, name) for name in repeated}
         stack.callback(wrap(env, wrappers | {"reset": reset, "get_images": allow}))
         training = set(map(id, _local_envs(env)))
         for evaluation in self.evaluations:

@@ -17,14 +17,15 @@ from omnidist.compat.sb3.saving import save_whole
 from omnidist.errors import warn_at_call_site
 
 _LABEL = "_saved_as"  # As the buffer's last attribute, it lies at the end of the pickle.
-_LABEL_PATTERN = rb"replay buffer \w{16} of run (\w{16}), rank (\d+) in (.*)"
+# The first number is new for each save, so a label identifies the contents of a file.
+_LABEL_PATTERN = rb"replay buffer \w{16} of run (?P<run>\w{16}), rank (?P<rank>\d+) in (?P<path>.*)"
 _TAIL_BYTES = 8192
 _LOCK_SECONDS = 10  # A rank that holds the lock for longer has died.
 
 
 def save_buffer(save: Callable[..., None], buffer: Any, run: str, rank: int, path: Any) -> None:
     """Call `save_replay_buffer`, without replacing a file of another rank."""
-    path = _resolve(path)
+    path = _file_written(path)
     label = f"replay buffer {os.urandom(8).hex()} of run {run}, rank {rank} in {path}"
     vars(buffer)[_LABEL] = os.fsencode(label)
     try:
@@ -33,7 +34,7 @@ def save_buffer(save: Callable[..., None], buffer: Any, run: str, rank: int, pat
         del vars(buffer)[_LABEL]
     with _locked(path):
         match = re.search(_LABEL_PATTERN, _read_tail(path))
-        owner = int(match[2]) if match else None
+        owner = int(match["rank"]) if match else None
         if owner is None or rank <= owner:
             if owner is not None and owner != rank and not _of_rank(path, owner).exists():
                 path.replace(_of_rank(path, owner))
@@ -46,28 +47,32 @@ def take_own_buffer(model: Any, rank: int, path: Any = None, *args: Any, **kwarg
     Without `path`, look where the buffer was saved. The other arguments are `load_replay_buffer`'s.
     """
     label = getattr(getattr(model, "replay_buffer", None), "__dict__", {}).pop(_LABEL, b"")
-    if not (match := re.match(_LABEL_PATTERN, label)) or int(match[2]) == rank:
+    if not (match := re.match(_LABEL_PATTERN, label)) or (owner := int(match["rank"])) == rank:
         return
-    name = path or os.fsdecode(match[3])
-    loaded = Path(name if os.path.isfile(name) else f"{name}.pkl").resolve()  # as SB3 finds it
+    loaded = _file_read(path or os.fsdecode(match["path"]))
     own = _of_rank(loaded, rank)
     # An earlier run may have left `own`. And if a copy was loaded, the original's folder may hold
     # a later save.
-    if match[1] in _read_tail(own) and label in _read_tail(loaded):
+    if match["run"] in _read_tail(own) and label in _read_tail(loaded):
         type(model).load_replay_buffer(model, own, *args, **kwargs)
         vars(model.replay_buffer).pop(_LABEL, None)
     else:
         warn_at_call_site(
-            f"rank {rank} goes on with a copy of rank {int(match[2])}'s replay buffer, since there "
+            f"rank {rank} goes on with a copy of rank {owner}'s replay buffer, since there "
             f"is no {own} of the same save. If the files were moved or copied, call "
             "load_replay_buffer after distribute."
         )
 
 
-def _resolve(path: str | os.PathLike[str]) -> Path:
+def _file_written(path: str | os.PathLike[str]) -> Path:
     """Return the file that SB3 would write for `path`."""
     path = Path(path)
     return (path if path.suffix else path.with_suffix(".pkl")).resolve()
+
+
+def _file_read(path: str | os.PathLike[str]) -> Path:
+    """Return the file that SB3 would read for `path`."""
+    return Path(path if os.path.isfile(path) else f"{path}.pkl").resolve()
 
 
 def _of_rank(path: Path, rank: int) -> Path:
