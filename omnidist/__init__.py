@@ -4,8 +4,6 @@ The names below, `omnidist.testing` and `omnidist.compat` are public.
 All other modules are private.
 """
 
-import sys as _sys
-
 from torch.distributed import ReduceOp
 
 from omnidist.errors import (
@@ -20,6 +18,7 @@ from omnidist.errors import (
 from omnidist.launcher.enlisting import enlist as _enlist
 from omnidist.launcher.forking import fork
 from omnidist.launcher.launching import launch
+from omnidist.old_pickles import add_aliases as _add_aliases
 from omnidist.ops.backward import Replica, replicate
 from omnidist.ops.collectives import (
     all_gather_object,
@@ -53,27 +52,25 @@ from omnidist.ops.torch_style import (
 from omnidist.rl.checkpoint import load_checkpoint, save_checkpoint
 from omnidist.rl.metrics import Summary, reduce_metrics
 from omnidist.rl.normalizer import RunningMeanStd
-from omnidist.rl.profiling import profile
+from omnidist.rl.profiling import Profile, Row, profile
 from omnidist.rl.published import PublishedParams
 from omnidist.rl.queue import Queue
 from omnidist.rl.ranks import local_share, print_once, seed_all
-from omnidist.rl.runs import master_only, run_dir
+from omnidist.rl.runs import _Inert, master_only, run_dir
 from omnidist.rl.stopping import should_stop
 from omnidist.rl.stragglers import Rollout
 from omnidist.rl.wrappers import sync_normalizers
-from omnidist.world import (
+from omnidist.world.group import Group, alone, everyone, get_group
+from omnidist.world.identity import (
     get_device,
     get_rank,
-    init,
     is_master,
     local_rank,
     local_world_size,
     node_rank,
-    setup_distributed,
-    shutdown,
     world_size,
 )
-from omnidist.world.group import Group, alone, everyone, get_group
+from omnidist.world.lifecycle import init, setup_distributed, shutdown
 
 __all__ = [
     "CollectiveTimeout",
@@ -150,18 +147,11 @@ __all__ = [
     "world_size",
 ]
 
-# A pickle names the module of each function and class in it, so released modules keep their names.
-_MOVED = {
-    "cluster": "world.cluster",
-    "collectives": "ops.collectives",
-    "gradients": "ops.gradients",
-    "replicas": "ops.replicas",
-    "rl.spread": "ops.moments",
-    "stats": "ops.statistics",
-    "torch_style": "ops.torch_style",
-}
-_sys.modules.update(
-    {f"omnidist.{old}": _sys.modules[f"omnidist.{new}"] for old, new in _MOVED.items()}
-)
+# A pickle names the module of each function and class in it. With the public name there, stored
+# files still load when a private module moves. Users get the last three as results.
+for _item in (*map(globals().get, __all__), Profile, Row, _Inert):
+    if _item is not ReduceOp:
+        _item.__module__ = __name__
 
+_add_aliases()
 _enlist()

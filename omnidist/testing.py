@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from omnidist import world
 from omnidist.errors import CollectiveTimeout, LaunchError, name_ranks
 from omnidist.launcher import tasks
 from omnidist.launcher.causes import find_cause
@@ -18,7 +17,8 @@ from omnidist.system.arguments import MAX_RANKS, check_int
 from omnidist.system.devices import check_device
 from omnidist.system.settings import read_settings, warn_of_unknown_variables
 from omnidist.world.group_stack import GroupStack
-from omnidist.world.lifecycle import close_groups, finished
+from omnidist.world.identity import get_rank
+from omnidist.world.lifecycle import close_groups, finished, init, shutdown
 from omnidist.world.parent import Parent
 from omnidist.world.process import process
 from omnidist.world.unwinding import first_failure, is_knock_on
@@ -153,13 +153,13 @@ class RankPool:
 
 
 def _form_group(device: Any) -> None:
-    world.shutdown()
-    world.init(device)
+    shutdown()
+    init(device)
 
 
 def _serve() -> None:
     """A rank's life: run the task each time that the pool writes a line."""
-    folder, rank = tasks.job_folder(), world.get_rank()
+    folder, rank = tasks.job_folder(), get_rank()
     process.parent = Parent()  # Here leaving a group does not mean that the rank will exit.
     while sys.stdin.buffer.readline():
         try:
@@ -169,7 +169,7 @@ def _serve() -> None:
             failed = is_knock_on(first), time.monotonic()
             data = tasks.pack_error(first)
         if failed:
-            world.shutdown()  # releases the ranks that wait for this one
+            shutdown()  # releases the ranks that wait for this one
         process.signals.forget()
         process.group_stack = GroupStack()
         close_groups(finished(rank), "was closed when the pool's earlier task ended")

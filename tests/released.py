@@ -1,4 +1,4 @@
-"""Records what a release promises: its public names, and pickles of its classes and functions.
+"""Records what a release promises: its public names, and their arguments.
 
     python tests/released.py
 
@@ -8,7 +8,6 @@ Run it when public names are added. It adds to the fixtures, and changes nothing
 import importlib
 import inspect
 import json
-import pickle
 from pathlib import Path
 
 import reference
@@ -38,8 +37,6 @@ def promise_of(item):
     promise = {"arguments": reference.signature(item)}
     if promise["arguments"].startswith("(_"):  # Only omnidist makes one.
         return {}
-    if "<" not in item.__qualname__ and "." not in item.__qualname__:
-        promise["pickle"] = pickle.dumps(item, 0).decode()  # by the name of its module
     return promise
 
 

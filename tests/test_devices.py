@@ -12,12 +12,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from omnidist import world
 from omnidist.system import devices
 from omnidist.system.arguments import count_ranks
 from omnidist.system.settings import Settings
 from omnidist.world import lifecycle
 from omnidist.world.joining import form_world, use_device
+from omnidist.world.lifecycle import init, shutdown
 from omnidist.world.placement import Placement
 from omnidist.world.process import process
 
@@ -54,8 +54,8 @@ def test_other_devices_have_no_index_and_select_no_gpu(four_gpus, name):
 def test_a_new_group_counts_from_the_gpu_first_asked_for(four_gpus, monkeypatch):
     for name in ("device", "wanted_device"):  # put back afterwards
         monkeypatch.setattr(process, name, torch.device("cpu"))
-    world.init("cuda:2")
-    world.shutdown()
+    init("cuda:2")
+    shutdown()
     assert lifecycle._implied_device(None) == torch.device("cuda:2")
 
 

@@ -4,6 +4,7 @@ Nothing touches this machine's own network, and the namespaces end with their la
 """
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -144,7 +145,7 @@ def start_training(jobs, hosts, layout, **env):
 def error_of(rank):
     result = rank.finish(60)
     assert result.status == 1, result
-    return result.stderr.rpartition("omnidist.errors.")[2]
+    return re.split(r"omnidist\.(?=[A-Z])", result.stderr)[-1]
 
 
 @pytest.mark.parametrize(("victims", "named"), [([2], "rank 2"), ([0, 1], "ranks 0-1")])

@@ -18,7 +18,7 @@ LAYERS = [
     "world",
     "transport",
     "system",
-    "errors",
+    "errors old_pickles",
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}
 MODULES = {

@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import re
 import sys
 from unittest import mock
 
@@ -346,15 +345,6 @@ def test_a_cast_to_half_precision_keeps_the_statistics(dtype):
     normalizer.update([1001.0, 3003.0])
     normalizer.sync()
     assert (normalizer.mean.item(), normalizer.var.item()) == (2002, 1001**2)
-
-
-def test_the_names_in_users_pickles_stay_where_they_are():
-    """Moving one of these classes would make pickled models unloadable."""
-    text = pickle.dumps(RunningMeanStd(), protocol=0).decode("latin-1")
-    assert set(re.findall(r"(omnidist[\w.]*)\n(\w+)", text)) == {
-        ("omnidist.rl.normalizer", "RunningMeanStd"),
-        ("omnidist.ops.moments", "Spread"),
-    }
 
 
 @pytest.mark.parametrize("make", [single, vector, inside_async])

@@ -126,7 +126,7 @@ def test_a_second_ctrl_c_ends_all_and_failed_clean_ups_are_reported(jobs):
         "at the second signal",
         "the clean-up failed on rank 1:",
         "No such file or directory: 'no/such/folder'",
-        "save_checkpoint('c.pt') did not finish on rank 0: omnidist.errors.PeerLostError: rank 1",
+        "save_checkpoint('c.pt') did not finish on rank 0: omnidist.PeerLostError: rank 1",
     ):
         assert part in result.stderr
 

@@ -35,7 +35,7 @@ def references() -> dict[str, bytes]:
 
 
 def model() -> torch.nn.Module:
-    """Return a model whose normaliser has synced one sample, and holds another for its next sync."""
+    """Return a model whose normaliser has synced one sample, and has one more pending."""
     normalizer = omnidist.RunningMeanStd(2)
     normalizer.update([1.0, 10.0])
     normalizer.sync()

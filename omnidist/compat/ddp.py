@@ -199,6 +199,7 @@ def _form_group_of_one(backend: str) -> None:
     joined_world().made_default_group = True  # so that it is destroyed at exit
 
 
+# A pickle of a wrapped model names this function, so its name must stay.
 def _average_bucket(state: object, bucket: dist.GradBucket) -> Future[Tensor]:
     """A communication hook. It blocks, since a group makes one collective at a time."""
     gradients = bucket.buffer()

@@ -6,11 +6,12 @@ import importlib
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import omnidist
 from omnidist.system import host
 from omnidist.world import network, stores
+from omnidist.world.placement import Placement
 from omnidist.world.process import process
 
 __all__ = ["SimpleCluster", "auto_configure_nccl", "debug_nccl", "itrace"]
@@ -50,6 +51,15 @@ class SimpleCluster(*_BASES):  # type: ignore[misc]
         if self._placement.problem:
             raise omnidist.LaunchError(self._placement.problem)
         self._ranks_per_node = self._placement.local_size or 1
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Return plain values, so that a pickle does not name the private class `Placement`."""
+        return {**vars(self), "_placement": vars(self._placement)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if isinstance(state["_placement"], dict):  # An older pickle holds the object itself.
+            self._placement = Placement(**state["_placement"])
 
     @property
     def creates_processes_externally(self) -> bool:

@@ -13,7 +13,6 @@ from typing import Any, Literal
 
 import torch
 
-from omnidist import world
 from omnidist.errors import LaunchError, call_site
 from omnidist.launcher import command, logs
 from omnidist.launcher.crew import Job
@@ -24,6 +23,8 @@ from omnidist.system.arguments import MAX_RANKS, check_int, count_ranks
 from omnidist.system.devices import check_device
 from omnidist.system.settings import read_settings
 from omnidist.world import stores
+from omnidist.world.identity import local_rank, local_world_size, world_size
+from omnidist.world.lifecycle import init
 from omnidist.world.lineage import Role
 from omnidist.world.placement import LONE, Placement
 from omnidist.world.process import process
@@ -108,8 +109,8 @@ def fork(
         if bind and "bound" not in _happened:
             _happened["bound"] += 1
             if None in (placement.local_rank, placement.local_size):
-                world.init(choice)  # Only the rendezvous tells who shares this host.
-            cpus.bind(world.local_rank(), world.local_world_size(), threads)
+                init(choice)  # Only the rendezvous tells who shares this host.
+            cpus.bind(local_rank(), local_world_size(), threads)
     elif size > 1:
         if placement.problem:
             raise LaunchError(placement.problem)
@@ -119,7 +120,7 @@ def fork(
         logs.log_this_process(log_dir, placement.rank)
     if size == 1:
         _happened["fork(1)"] += 1
-    world.init(choice)
+    init(choice)
     return False
 
 
@@ -151,7 +152,7 @@ def _share_of_node(parallel: object, size: int, placement: Placement) -> int:
 
 def _check_size(size: int, placement: Placement) -> None:
     """Compare the size that a rank asks for with that of the job that it is in."""
-    if size in (placement.size, world.world_size()):  # A team is a job of its own.
+    if size in (placement.size, world_size()):  # A team is a job of its own.
         return
     if placement.launcher == "omnidist":
         if size > 1 or _happened["fork(1)"] >= int(os.environ.get(_REPEATS_VARIABLE, 0)):

@@ -10,7 +10,6 @@ from typing import Any, Literal, TypeVar
 
 import torch
 
-from omnidist import world
 from omnidist.errors import LaunchError
 from omnidist.launcher import logs, tasks
 from omnidist.launcher.crew import Job
@@ -19,6 +18,8 @@ from omnidist.system.arguments import check_int, count_ranks
 from omnidist.system.devices import check_device
 from omnidist.system.settings import read_settings
 from omnidist.system.signals import name_signal
+from omnidist.world.identity import get_rank
+from omnidist.world.lifecycle import init
 from omnidist.world.unwinding import first_failure
 
 T = TypeVar("T")
@@ -70,12 +71,12 @@ def launch(
 
 
 def _run_rank() -> None:
-    folder, rank = tasks.job_folder(), world.get_rank()
+    folder, rank = tasks.job_folder(), get_rank()
     device, log_dir, sys.argv[:], task = pickle.loads((folder / "task").read_bytes())
     if log_dir:  # so that a call of fork in the function counts as a later one
         logs.log_this_process(log_dir, rank)
     try:
-        world.init(device)
+        init(device)
         tasks.publish(folder / f"result-{rank}", tasks.run_task(task))
     except Exception as error:
         with contextlib.suppress(OSError):

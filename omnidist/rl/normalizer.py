@@ -98,10 +98,13 @@ class RunningMeanStd(nn.Module):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_pending": NOTHING, **self._save_pending()}
+        state = {**super().__getstate__(), **self._save_pending()}
+        del state["_pending"]  # Its class is private, so a pickle must not name it.
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({key: entry for key, entry in state.items() if key != "unsynced"})
+        attributes = {key: entry for key, entry in state.items() if key != "unsynced"}
+        super().__setstate__({"_pending": NOTHING, **attributes})
         self._load_pending(state)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from omnidist import world
 from omnidist.system.arguments import check_int
+from omnidist.world.identity import get_rank, is_master, world_size
 from omnidist.world.process import process
 
 # Seeds for environments leave room in an int32 for a vector environment's index. Steps of the
@@ -33,16 +33,16 @@ def seed_all(seed: int) -> int:
 
 def local_share(total: int) -> int:
     """This rank's part of `total`. Local. The parts differ by at most 1, and add up exactly."""
-    share, rest = divmod(check_int("total", total, 0), world.world_size())
+    share, rest = divmod(check_int("total", total, 0), world_size())
     return share + (_rank() < rest)
 
 
 def print_once(*args: Any, **kwargs: Any) -> None:
     """`print`, on rank 0 only. Local: it waits for nobody."""
-    if world.is_master():
+    if is_master():
         print(*args, **kwargs)
 
 
 def _rank() -> int:
     """Return `get_rank()`; but the parent of `fork` seeds and shares as a lone process does."""
-    return 0 if process.is_parent else world.get_rank()
+    return 0 if process.is_parent else get_rank()

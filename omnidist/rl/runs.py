@@ -8,11 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn, ParamSpec, TypeVar, cast
 
-from omnidist import world
 from omnidist.exchange.call import Call
 from omnidist.exchange.objects import gather_small
 from omnidist.exchange.tracing import eager
 from omnidist.system.arguments import check_path
+from omnidist.world.identity import is_master
 from omnidist.world.process import process
 from omnidist.world.stamps import job_stamp
 
@@ -112,7 +112,7 @@ def master_only(factory: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(factory, updated=())  # A class's methods are not the wrapper's.
     def on_master(*args: P.args, **kwargs: P.kwargs) -> T:
-        return factory(*args, **kwargs) if world.is_master() else cast(T, _Inert(name))
+        return factory(*args, **kwargs) if is_master() else cast(T, _Inert(name))
 
     return on_master
 

@@ -23,8 +23,8 @@ from omnidist.compat.sb3.settings import settings_of
 from omnidist.errors import OmnidistError
 from omnidist.exchange.objects import UNPICKLABLE
 from omnidist.rl.subenvs import layers
-from omnidist.world import get_rank, world_size
 from omnidist.world.group import alone
+from omnidist.world.identity import get_rank, world_size
 
 Method = Callable[..., Any]
 

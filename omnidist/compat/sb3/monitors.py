@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 from omnidist.compat.sb3.envs import innermost, vec_wrappers
 from omnidist.ops.collectives import all_gather_object, barrier
 from omnidist.rl.subenvs import call_on_each, layers
-from omnidist.world import get_rank
+from omnidist.world.identity import get_rank
 
 
 def separate_monitors(envs: list[VecEnv]) -> None:

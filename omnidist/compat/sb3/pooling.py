@@ -15,7 +15,7 @@ from omnidist.compat.sb3.settings import require_equal
 from omnidist.exchange.call import Call
 from omnidist.ops.collectives import broadcast_object
 from omnidist.ops.moments import NOTHING, Spread
-from omnidist.world import get_rank, world_size
+from omnidist.world.identity import get_rank, world_size
 
 _WINDOWS = "ep_info_buffer", "ep_success_buffer"
 

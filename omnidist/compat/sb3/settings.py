@@ -25,7 +25,7 @@ from omnidist.exchange.call import Call
 from omnidist.exchange.objects import gather_small
 from omnidist.ops.replicas import check_synced
 from omnidist.system.devices import gpu_identity
-from omnidist.world import get_device, node_rank
+from omnidist.world.identity import get_device, node_rank
 
 _MAY_DIFFER = {"seed", "verbose"}
 _SCHEDULES = {"learning_rate", "clip_range", "clip_range_vf"}

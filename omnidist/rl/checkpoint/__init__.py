@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omnidist import world
 from omnidist.errors import OmnidistError
 from omnidist.exchange.call import Call
 from omnidist.exchange.objects import gather_small
@@ -23,6 +22,7 @@ from omnidist.rl.checkpoint.encoding import decode, encode
 from omnidist.rl.checkpoint.rescue import save_anyhow
 from omnidist.rl.checkpoint.trees import pack, unpack
 from omnidist.rl.ranks import seed_all
+from omnidist.world.identity import get_device
 from omnidist.world.process import process
 
 # Where torch's C++ finds no memory, it raises a plain RuntimeError.
@@ -230,7 +230,7 @@ def _streams() -> dict[str, Any]:
     }
     if torch.cuda.is_initialized():
         states["cuda"] = torch.cuda.get_rng_state()
-    if world.get_device().type == "mps":
+    if get_device().type == "mps":
         states["mps"] = torch.mps.get_rng_state()
     return states
 
@@ -244,7 +244,7 @@ def _restore_streams(states: dict[str, Any]) -> None:
         if not torch.cuda._is_in_bad_fork():
             torch.cuda.init()
         torch.cuda.set_rng_state(states["cuda"])
-    if "mps" in states and world.get_device().type == "mps":
+    if "mps" in states and get_device().type == "mps":
         torch.mps.set_rng_state(states["mps"])
 
 
