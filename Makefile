@@ -7,7 +7,7 @@ OUT ?= build/hardware
 WHEELS := cloudpickle psutil pyzmq mpi4py mpich tqdm gymnasium farama-notifications \
   stable-baselines3 sb3-contrib
 RANKS ?= 2
-KERNEL := $(wildcard omnidist/transport/kernel/*)
+C_SOURCES := $(wildcard omnidist/native/*/*.[ch])
 # Development pins torch; the package itself takes any release from 2.4 on.
 TORCH ?= torch==2.13.0
 # The newest SB3 needs torch 2.8, and an old pip searches for another almost without end.
@@ -82,12 +82,12 @@ fuzz: .venv/test.installed
 mpi4py-tests: .venv/test.installed build/mpi4py-$(MPI4PY)/test
 	$(BIN)/python tests/mpi4py_suite.py build/mpi4py-$(MPI4PY)/test
 
-# In a copy, so that the kernel in this tree stays as it is. Python itself leaks, by design;
+# In a copy, so that the C extension in this tree stays as it is. Python itself leaks, by design;
 # and the sanitizer holds on to freed memory, which a test of memory use would count.
 sanitize: .venv/test.installed
 	rm -rf build/sanitize && mkdir -p build/sanitize
-	cp -r benchmarks docs omnidist tests setup.py setup.cfg pyproject.toml README.md build/sanitize
-	cd build/sanitize && rm -f omnidist/transport/*.so && \
+	cp -r benchmarks docs omnidist tests tools setup.py setup.cfg pyproject.toml README.md build/sanitize
+	cd build/sanitize && rm -f omnidist/native/*.so && \
 	  CFLAGS="-g -fsanitize=address,undefined -fno-sanitize-recover=all" \
 	  ../../$(BIN)/python setup.py --quiet build_ext --inplace && \
 	  LD_PRELOAD="$$(cc -print-file-name=libasan.so) $$(cc -print-file-name=libstdc++.so)" \
@@ -115,6 +115,6 @@ build/mpi4py-%/test: | .venv/test.installed
 	$(BIN)/python -m pip install --quiet "faster-fifo>=1.5.2"
 	touch $@
 
-.venv/%.installed: setup.cfg setup.py $(KERNEL) | $(BIN)/python
+.venv/%.installed: setup.cfg setup.py $(C_SOURCES) | $(BIN)/python
 	$(INSTALL) --editable ".[$*]"
 	touch $@

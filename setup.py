@@ -1,4 +1,4 @@
-"""Builds the shared-memory kernel. Everything else is in setup.cfg."""
+"""Builds the C extension. Everything else is in setup.cfg."""
 
 import os
 import sys
@@ -8,7 +8,7 @@ from glob import glob
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-# Free-threaded Python has no stable ABI, so there the kernel is built for that one version.
+# Free-threaded Python has no stable ABI, so there it is built for that one version.
 STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 
@@ -19,10 +19,10 @@ class BuildForEveryPython(build_ext):
         return os.path.join(*fullname.split(".")) + ".abi3.so"
 
 
-kernel = Extension(
-    "omnidist.transport._kernel",
-    sources=sorted(glob("omnidist/transport/kernel/*.c")),
-    depends=sorted(glob("omnidist/transport/kernel/*.h")),
+extension = Extension(
+    "omnidist.native._native",
+    sources=sorted(glob("omnidist/native/*/*.c")),
+    depends=sorted(glob("omnidist/native/*/*.h")),
     define_macros=[("Py_LIMITED_API", "0x030A0000")] if STABLE_ABI else [],
     py_limited_api=STABLE_ABI,
     # Fused multiply-adds would make the last bit of a mean depend on the processor.
@@ -31,7 +31,7 @@ kernel = Extension(
 )
 
 setup(
-    ext_modules=[kernel] if sys.platform == "linux" else [],
+    ext_modules=[extension] if sys.platform == "linux" else [],
     cmdclass={"build_ext": BuildForEveryPython if STABLE_ABI else build_ext},
     options={"bdist_wheel": {"py_limited_api": "cp310" if STABLE_ABI else False}},
 )

@@ -9,7 +9,7 @@ from multiprocessing.connection import wait
 import torch
 
 import omnidist
-from omnidist.world import network
+from omnidist.control import network
 from report import Row
 
 CONTEXT = multiprocessing.get_context("fork")

@@ -19,8 +19,8 @@ import mpi_job
 import omnidist as od
 import report
 from cases import NETWORKS, mlp
+from omnidist.runtime import process
 from omnidist.testing import RankPool
-from omnidist.world import process
 from racing import race
 from report import Row
 

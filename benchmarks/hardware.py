@@ -59,7 +59,7 @@ BENCHMARKS = [
 PROBE = """
 import importlib.util, itertools, json, platform, sys, torch
 from omnidist.system import cpus
-from omnidist.transport import _kernel  # Its build is optional, and so never fails.
+from omnidist.native import _native  # Its build is optional, and so never fails.
 threads = itertools.chain(*itertools.zip_longest(*cpus.cores(cpus.allowed())))
 print(json.dumps({
     "system": platform.platform(),

@@ -19,7 +19,7 @@ from torch import Tensor
 
 import omnidist
 from forked_job import CONTEXT
-from omnidist.world import network
+from omnidist.control import network
 from peers import mpi
 
 Tensors = dict[str, Tensor]

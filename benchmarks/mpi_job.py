@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import omnidist
-from omnidist.world import network
+from omnidist.control import network
 from report import LIBRARIES, Row, cores
 
 

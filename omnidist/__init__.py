@@ -6,6 +6,7 @@ All other modules are private.
 
 from torch.distributed import ReduceOp
 
+from omnidist.checkpoint.api import load_checkpoint, save_checkpoint
 from omnidist.errors import (
     CollectiveTimeout,
     DeadlockError,
@@ -15,12 +16,27 @@ from omnidist.errors import (
     OmnidistError,
     PeerLostError,
 )
-from omnidist.launcher.enlisting import enlist as _enlist
-from omnidist.launcher.forking import fork
-from omnidist.launcher.launching import launch
+from omnidist.launcher.fork import fork
+from omnidist.launcher.launch import launch
+from omnidist.launcher.rank_hooks import enlist as _enlist
 from omnidist.old_pickles import add_aliases as _add_aliases
-from omnidist.ops.backward import Replica, replicate
-from omnidist.ops.collectives import (
+from omnidist.ops.gradients import avg_grads
+from omnidist.ops.messages import Message, recv, send
+from omnidist.ops.replicate import Replica, replicate
+from omnidist.ops.split import split
+from omnidist.ops.state import avg_params, check_synced, sync_optimizer, sync_params
+from omnidist.ops.statistics import dist_statistics_scalar
+from omnidist.ops.torch_style import (
+    all_gather,
+    all_reduce,
+    allgather,
+    allreduce,
+    broadcast,
+    gather,
+    reduce,
+    scatter,
+)
+from omnidist.ops.values import (
     all_gather_object,
     avg_tensor,
     barrier,
@@ -34,34 +50,18 @@ from omnidist.ops.collectives import (
     dist_op,
     dist_sum,
 )
-from omnidist.ops.gradients import avg_grads
-from omnidist.ops.groups import split
-from omnidist.ops.messages import Message, recv, send
-from omnidist.ops.replicas import avg_params, check_synced, sync_optimizer, sync_params
-from omnidist.ops.statistics import dist_statistics_scalar
-from omnidist.ops.torch_style import (
-    all_gather,
-    all_reduce,
-    allgather,
-    allreduce,
-    broadcast,
-    gather,
-    reduce,
-    scatter,
-)
-from omnidist.rl.checkpoint import load_checkpoint, save_checkpoint
+from omnidist.rl.gym_normalizers import sync_normalizers
 from omnidist.rl.metrics import Summary, reduce_metrics
-from omnidist.rl.normalizer import RunningMeanStd
-from omnidist.rl.profiling import Profile, Row, profile
+from omnidist.rl.normalizers import RunningMeanStd
+from omnidist.rl.profile import Profile, Row, profile
 from omnidist.rl.published import PublishedParams
 from omnidist.rl.queue import Queue
-from omnidist.rl.ranks import local_share, print_once, seed_all
+from omnidist.rl.rollout import Rollout
 from omnidist.rl.runs import _Inert, master_only, run_dir
+from omnidist.rl.seeding import local_share, print_once, seed_all
 from omnidist.rl.stopping import should_stop
-from omnidist.rl.stragglers import Rollout
-from omnidist.rl.wrappers import sync_normalizers
-from omnidist.world.group import Group, alone, everyone, get_group
-from omnidist.world.identity import (
+from omnidist.runtime.group import Group, alone, everyone, get_group
+from omnidist.runtime.identity import (
     get_device,
     get_rank,
     is_master,
@@ -70,7 +70,7 @@ from omnidist.world.identity import (
     node_rank,
     world_size,
 )
-from omnidist.world.lifecycle import init, setup_distributed, shutdown
+from omnidist.runtime.lifecycle import init, setup_distributed, shutdown
 
 __all__ = [
     "CollectiveTimeout",

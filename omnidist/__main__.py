@@ -20,8 +20,8 @@ from torch import nn
 import omnidist
 from omnidist.errors import name_ranks
 from omnidist.launcher import mpirun
+from omnidist.runtime.lifecycle import joined_world
 from omnidist.system import cpus
-from omnidist.world.lifecycle import joined_world
 
 _DEFAULT_RANKS = 2
 _LARGE = 1_000_003  # elements: several chunks and a ragged end, and enough for NCCL to be used

@@ -21,10 +21,10 @@ _MODULES = """
 """
 # What such pickles name, besides the attributes of `omnidist`.
 _PRIVATE_NAMES = {
-    "Placement": "omnidist.world.placement:Placement",
-    "SharedTracker": "omnidist.rl.trackers:SharedTracker",
-    "Spread": "omnidist.ops.moments:Spread",
-    "call_in_worker": "omnidist.rl.subenvs:call_in_worker",
+    "Placement": "omnidist.cluster.placement:Placement",
+    "SharedTracker": "omnidist.rl.gym_statistics:SharedTracker",
+    "Spread": "omnidist.ops.statistics:Spread",
+    "call_in_worker": "omnidist.rl.sub_envs:call_in_worker",
 }
 
 

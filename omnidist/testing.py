@@ -9,19 +9,19 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
+from omnidist.control.exception_chain import first_failure, is_knock_on
+from omnidist.control.supervisor_link import Parent
 from omnidist.errors import CollectiveTimeout, LaunchError, name_ranks
 from omnidist.launcher import tasks
-from omnidist.launcher.causes import find_cause
-from omnidist.launcher.crew import Crew, Job
+from omnidist.launcher.rank_processes import Crew, Job
+from omnidist.launcher.root_cause import find_cause
+from omnidist.runtime.group_stack import GroupStack
+from omnidist.runtime.identity import get_rank
+from omnidist.runtime.lifecycle import close_groups, finished, init, shutdown
+from omnidist.runtime.process import process
 from omnidist.system.arguments import MAX_RANKS, check_int
 from omnidist.system.devices import check_device
 from omnidist.system.settings import read_settings, warn_of_unknown_variables
-from omnidist.world.group_stack import GroupStack
-from omnidist.world.identity import get_rank
-from omnidist.world.lifecycle import close_groups, finished, init, shutdown
-from omnidist.world.parent import Parent
-from omnidist.world.process import process
-from omnidist.world.unwinding import first_failure, is_knock_on
 
 __all__ = ["RankPool"]
 

@@ -6,7 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "channel.h"
+#include "collective.h"
 
 #define LONGEST 3000 /* elements: several of the small chunks used here */
 #define CHECK(condition) \

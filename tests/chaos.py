@@ -26,8 +26,8 @@ import psutil
 import omnidist
 from chaos_messages import WAYS, Tally
 from jobs import Jobs, wait_until
-from omnidist.rl.checkpoint import archive
-from omnidist.rl.checkpoint.encoding import decode, unpack
+from omnidist.checkpoint import archive
+from omnidist.checkpoint.codec import decode, unpack
 
 TIMEOUT = 5
 

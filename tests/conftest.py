@@ -10,9 +10,9 @@ from hypothesis import HealthCheck, settings
 
 import omnidist
 from jobs import Jobs, with_site
+from omnidist.runtime.group import current_communicator
+from omnidist.runtime.process import process
 from omnidist.testing import RankPool
-from omnidist.world.group import current_communicator
-from omnidist.world.process import process
 
 settings.register_profile(
     "quick",

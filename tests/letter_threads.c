@@ -7,8 +7,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "lanes.h"
-#include "shelf.h"
+#include "ring.h"
+#include "slots.h"
 
 #define VERSION_WORDS 2000
 #define CHECK(condition) \

@@ -13,9 +13,9 @@ import torch
 from torch import nn
 
 from omnidist import get_rank
-from omnidist.exchange import native
-from omnidist.transport import letters
-from omnidist.world.process import process
+from omnidist.arrays import fastpath
+from omnidist.runtime.process import process
+from omnidist.transport.p2p import envelope
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -28,7 +28,7 @@ def this_process():
 @contextlib.contextmanager
 def plain_path():
     """Inside this, a rank is as one without the kernel's native path."""
-    with mock.patch.object(native, "attempt", None), mock.patch.object(letters, "_kernel", None):
+    with mock.patch.object(fastpath, "attempt", None), mock.patch.object(envelope, "_kernel", None):
         yield
 
 

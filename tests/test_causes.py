@@ -10,7 +10,7 @@ import traceback
 import pytest
 
 import omnidist
-from omnidist.world.unwinding import first_failure
+from omnidist.control.exception_chain import first_failure
 
 FORK = """
         if fork(2):

@@ -8,7 +8,7 @@ import time
 import torch.distributed as dist
 
 import omnidist
-from omnidist.transport.gloo import connect_gloo
+from omnidist.transport.collective.gloo import connect_gloo
 
 
 def test_environment_workers_by_every_start_method(jobs):

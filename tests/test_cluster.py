@@ -6,10 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from omnidist.cluster import detect as detection
+from omnidist.cluster import process_tree, slurm
+from omnidist.cluster.placement import LONE
+from omnidist.cluster.slurm import Task, inspect_task
+from omnidist.control import stores
 from omnidist.system.arguments import MAX_RANKS
-from omnidist.world import cluster, relatives, slurm, stores
-from omnidist.world.placement import LONE
-from omnidist.world.slurm import Task, inspect_task
 
 
 def variables(text):
@@ -21,7 +23,7 @@ def recorded(name):
 
 
 def detect(env, task=Task.UNKNOWN, innermost=("", {})):
-    return cluster.detect(env, lambda pid: task, lambda pid: innermost)
+    return detection.detect(env, lambda pid: task, lambda pid: innermost)
 
 
 def where(placement):
@@ -204,7 +206,7 @@ def test_a_pod_knows_its_share_and_where_to_meet():
 
 
 def test_ranks_of_fork_stay_ranks_whatever_surrounds_them():
-    ours = TORCHRUN | {"TORCHELASTIC_RUN_ID": "omnidist-1", cluster.JOB_VARIABLE: "/omnidist-1-x"}
+    ours = TORCHRUN | {"TORCHELASTIC_RUN_ID": "omnidist-1", detection.JOB_VARIABLE: "/omnidist-1-x"}
     placement = detect(SRUN | ours | {"OMNIDIST_LAUNCHER": "none"})
     assert (placement.launcher, placement.folder) == ("omnidist", "/omnidist-1-x")
     nested = detect(ours | {"TORCHELASTIC_RUN_ID": "none"})
@@ -229,11 +231,11 @@ def test_the_master_pod_of_an_old_operator_is_reached_by_its_name():
     assert detect(env | {"HOSTNAME": "notebook-0"}).address == "localhost"
 
 
-FORK = TORCHRUN | {"TORCHELASTIC_RUN_ID": "omnidist-1", cluster.JOB_VARIABLE: "/omnidist-1-x"}
+FORK = TORCHRUN | {"TORCHELASTIC_RUN_ID": "omnidist-1", detection.JOB_VARIABLE: "/omnidist-1-x"}
 PASS_ON = [
-    (relatives.SRUN, SRUN_ON_NODES),
-    (relatives.OPEN_MPI, OPEN_MPI),
-    (relatives.HYDRA, MPICH),
+    (process_tree.SRUN, SRUN_ON_NODES),
+    (process_tree.OPEN_MPI, OPEN_MPI),
+    (process_tree.HYDRA, MPICH),
 ]
 
 
@@ -245,19 +247,19 @@ def test_the_inner_launcher_counts_though_it_passes_the_outer_ones_variables_on(
     task = outer | inner
     found, expected = detect(task, innermost=(launcher, task)), detect(inner)
     assert (where(found), found.port, found.folder) == (where(expected), expected.port, None)
-    assert launcher != relatives.SRUN or found.address == "gpu07"
+    assert launcher != process_tree.SRUN or found.address == "gpu07"
     below = task | TORCHRUN | {"TORCHELASTIC_ERROR_FILE": "/new"}  # with the same run id
     assert detect(below, innermost=(launcher, task)).launcher == "torchrun"
 
 
 def test_what_was_exported_does_not_mislead_the_next_job_nor_replace_the_users():
     env = dict(SRUN)
-    cluster.export(env, {"MASTER_ADDR": "node1", "LOCAL_RANK": "1"})
+    detection.export(env, {"MASTER_ADDR": "node1", "LOCAL_RANK": "1"})
     assert (env["MASTER_ADDR"], env["LOCAL_RANK"]) == ("node1", "1")
     assert detect(env | SRUN_ON_NODES).address == "gpu07"
     env["MASTER_ADDR"] = "head"
-    cluster.withdraw(env)
-    cluster.export(env, {"MASTER_ADDR": "gpu07", "LOCAL_RANK": "0"})
+    detection.withdraw(env)
+    detection.export(env, {"MASTER_ADDR": "gpu07", "LOCAL_RANK": "0"})
     assert (detect(env).address, env["LOCAL_RANK"]) == ("head", "0")
 
 

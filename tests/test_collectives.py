@@ -13,8 +13,8 @@ from torch import tensor
 
 import omnidist as od
 from omnidist import ReduceOp, get_rank
-from omnidist.exchange import objects
-from omnidist.world.group import current_communicator
+from omnidist.calls import serialize
+from omnidist.runtime.group import current_communicator
 from ranks import Wrapper, agreed, assert_same, defaults, noise, own
 
 F64, I64 = torch.float64, torch.int64
@@ -327,7 +327,7 @@ def test_bad_arguments_raise_plain_errors_that_name_the_cause(pool):
             with pytest.raises(kind, match=message) as caught:
                 call(*arguments)
             assert caught.type is kind
-        with mock.patch.object(objects, "MAX_OBJECT_BYTES", 1000):
+        with mock.patch.object(serialize, "MAX_OBJECT_BYTES", 1000):
             od.all_gather_object(bytes(900))
             with pytest.raises(ValueError, match="at most 1000 bytes"):
                 od.all_gather_object(bytes(1000))

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import omnidist
 from omnidist.compat import ddp
-from omnidist.world.group import current_communicator
+from omnidist.runtime.group import current_communicator
 
 
 @pytest.fixture(autouse=True)

@@ -11,9 +11,9 @@ import pytest
 
 import omnidist
 from jobs import free_port
-from omnidist.world import cluster
-from omnidist.world.lineage import Role
-from omnidist.world.process import process
+from omnidist.cluster import detect
+from omnidist.cluster.roles import Role
+from omnidist.runtime.process import process
 
 # Two ranks hold 1 and 2, so that the mean gradient of `weight * x` is 1.5.
 FABRIC = """
@@ -63,7 +63,7 @@ def placed(monkeypatch):
     module = load(monkeypatch, {"lightning_fabric": type("Base", (), {})})
 
     def make(**env):
-        monkeypatch.setattr(process, "identify", lambda: (Role.RANK, cluster.detect(env)))
+        monkeypatch.setattr(process, "identify", lambda: (Role.RANK, detect.detect(env)))
         return module.SimpleCluster()
 
     return make

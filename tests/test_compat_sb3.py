@@ -37,7 +37,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import omnidist
 from omnidist import DesyncError, MismatchError, OmnidistError, get_rank
 from omnidist.compat.sb3 import distribute
-from omnidist.compat.sb3.stand_ins import with_pooled_advantages
+from omnidist.compat.sb3.pooled_values import with_pooled_advantages
 from ranks import agreed, bits, own
 from sb3_parts import (
     ENVS,

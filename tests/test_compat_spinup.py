@@ -102,7 +102,7 @@ def test_msg_has_spinning_ups_format(capsys):
 
 @pytest.mark.parametrize("n", [1, 0])
 def test_mpi_fork_of_one_returns(monkeypatch, n):
-    monkeypatch.setattr("omnidist.launcher.forking._happened", Counter())
+    monkeypatch.setattr("omnidist.launcher.fork._happened", Counter())
     assert spinup.mpi_fork(n) is None
     assert spinup.num_procs() == 1
 

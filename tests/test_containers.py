@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from omnidist.system import sharing
-from omnidist.system.sharing import Offer, Request, SharedFile
+from omnidist.system import shared_files
+from omnidist.system.shared_files import Offer, Request, SharedFile
 from test_launchers import MPICH, needs_mpich
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -28,7 +28,7 @@ def require(*command):
 
 HIDDEN = """
     def transport():
-        return omnidist.world.group.current_communicator().transport.name
+        return omnidist.runtime.group.current_communicator().transport.name
     fork(2)
     places = all_gather_object([os.getpid(), os.readlink("/proc/self/ns/user"), sys.argv])
     pid, users, arguments = places[1 - get_rank()]
@@ -87,7 +87,7 @@ def test_a_file_goes_to_more_ranks_than_the_sockets_queue_holds(name):
 def test_neither_end_deals_with_another_user(name, monkeypatch):
     with Offer(name, SharedFile.create("test")) as offer, Request(name, 1) as request:
         assert request.answer() is None
-        monkeypatch.setattr(sharing, "credentials", lambda link: (1, os.geteuid() + 1, 0))
+        monkeypatch.setattr(shared_files, "credentials", lambda link: (1, os.geteuid() + 1, 0))
         assert offer.serve() == set()
         with pytest.raises(OSError, match="withheld"):
             request.answer()

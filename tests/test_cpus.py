@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import omnidist
+from omnidist.runtime.lifecycle import joined_world
 from omnidist.system import cpus
-from omnidist.world.lifecycle import joined_world
 from test_launchers import MPICH, needs_mpich
 
 

@@ -12,14 +12,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from omnidist.cluster.placement import Placement
+from omnidist.runtime import lifecycle
+from omnidist.runtime.bootstrap import form_world, use_device
+from omnidist.runtime.lifecycle import init, shutdown
+from omnidist.runtime.process import process
 from omnidist.system import devices
 from omnidist.system.arguments import count_ranks
 from omnidist.system.settings import Settings
-from omnidist.world import lifecycle
-from omnidist.world.joining import form_world, use_device
-from omnidist.world.lifecycle import init, shutdown
-from omnidist.world.placement import Placement
-from omnidist.world.process import process
 
 
 @pytest.fixture

@@ -138,8 +138,8 @@ def test_without_the_kernel_a_job_runs_on_gloo_and_says_so_once(jobs):
     result = jobs.run(
         """
         if get_rank() == 1:
-            del omnidist.transport._kernel
-            sys.modules["omnidist.transport._kernel"] = None
+            del omnidist.native._native
+            sys.modules["omnidist.native._native"] = None
         if fork(2):
             sys.exit()
         total = dist_sum(1).item()

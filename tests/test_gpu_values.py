@@ -12,7 +12,7 @@ import torch
 import omnidist as od
 from gpus import device, gpu_pair, two  # noqa: F401
 from omnidist import get_device, get_rank
-from omnidist.exchange import tracing
+from omnidist.calls import modes
 from omnidist.launcher import tasks
 from ranks import assert_same, bits, mlp, this_process
 
@@ -131,7 +131,7 @@ def capturing():
             yield
         return
     cuda = {"is_initialized": lambda: True, "is_current_stream_capturing": lambda: True}
-    with mock.patch.object(tracing, "_HAS_CUDA", True), mock.patch.multiple(torch.cuda, **cuda):
+    with mock.patch.object(modes, "_HAS_CUDA", True), mock.patch.multiple(torch.cuda, **cuda):
         yield
 
 

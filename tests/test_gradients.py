@@ -11,8 +11,8 @@ from torch import nn, tensor
 
 import omnidist as od
 from omnidist import avg_grads, get_rank
-from omnidist.exchange import plan
-from omnidist.world.group import current_communicator
+from omnidist.arrays import plan
+from omnidist.runtime.group import current_communicator
 from ranks import (
     agreed,
     assert_same,

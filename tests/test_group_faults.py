@@ -21,12 +21,11 @@ from hypothesis import strategies as st
 import omnidist as od
 from jobs import free_port, wait_until
 from omnidist import DeadlockError, PeerLostError, everyone, get_rank, split
-from omnidist.transport import board, shm
-from omnidist.transport.board import SharedBoard, Topic
-from omnidist.transport.store_client import StoreClient
-from omnidist.world import deadlock
-from omnidist.world.group import current_communicator
-from omnidist.world.notices import Status, Waiting
+from omnidist.control import deadlock, status
+from omnidist.control.status import SharedBoard, Status, Topic, Waiting
+from omnidist.control.store_client import StoreClient
+from omnidist.runtime.group import current_communicator
+from omnidist.transport.collective import shm
 from ranks import own, this_process
 from usage import usage
 
@@ -99,7 +98,7 @@ def test_a_notice_that_is_half_written_is_not_taken_for_the_one_before():
     writer.post(Topic.GROUPS, {"a": 1})
     assert reader.read(Topic.GROUPS, [0, 1]) == {0: {"a": 1}, 1: {}}
     writer.post(Topic.GROUPS, {"b": 2})
-    os.pwrite(file.fd, b"?", board._offset(Topic.GROUPS, 0) + 10)
+    os.pwrite(file.fd, b"?", status._offset(Topic.GROUPS, 0) + 10)
     assert reader.read(Topic.GROUPS, [0, 1]) is None
     writer.post(Topic.GROUPS, {"a": None})
     assert reader.read(Topic.GROUPS, [0]) == {0: {"b": 2}}
@@ -149,7 +148,7 @@ def test_a_member_that_fails_while_the_group_forms_is_named(pair):
         with contextlib.ExitStack() as stack:
             if get_rank() == 1:
                 stack.enter_context(pytest.MonkeyPatch.context()).setattr(
-                    "omnidist.world.forming.connect", fail
+                    "omnidist.runtime.subgroups.connect", fail
                 )
             error = error_of(own(PeerLostError, KeyboardInterrupt), split, 0)
         assert get_rank() or "rank 1 was interrupted by KeyboardInterrupt in split" in error
@@ -485,11 +484,11 @@ def test_a_daemon_thread_that_waits_at_exit_ends_in_silence(jobs, peer_closes_fi
             (thread := threading.Thread(target=wait, args=[mine, barrier], daemon=True)).start()
             time.sleep(0.22)  # until just after one of its looks
             if {peer_closes_first}:
-                lifecycle = omnidist.world.lifecycle
+                lifecycle = omnidist.runtime.lifecycle
                 close = lifecycle.close_groups
                 lifecycle.close_groups = lambda *given: (thread.join(), close(*given))
         else:
-            watch = omnidist.world.process.process.world.peers.watch
+            watch = omnidist.runtime.process.process.world.peers.watch
             while 0 not in watch.ended():
                 time.sleep(0.01)
     """

@@ -22,8 +22,7 @@ import omnidist as od
 from jobs import wait_until
 from omnidist import OmnidistError, alone, everyone, get_group, get_rank, split, world_size
 from omnidist.compat import ddp, spinup
-from omnidist.ops import groups
-from omnidist.world.group import current_communicator
+from omnidist.runtime.group import current_communicator
 from ranks import agreed, bits, grads, mlp, noise, own
 
 
@@ -347,7 +346,7 @@ def test_a_split_under_alone_waits_for_nobody_before_the_job_is_joined(jobs):
     script = """
         if os.environ.get("RANK") == "1":
             with alone(), split("own") as group:
-                report([group.ranks, dist_sum(1).item(), omnidist.world.process.process.world])
+                report([group.ranks, dist_sum(1).item(), omnidist.runtime.process.process.world])
         if fork(2):
             sys.exit()
         with split("both"):
@@ -512,7 +511,7 @@ def test_a_pool_closes_the_groups_of_each_task(pair):
 def test_too_many_open_groups_are_refused_on_all_ranks(pair):
     @pair.run
     def _():
-        with mock.patch.object(groups, "MAX_OPEN_GROUPS", 3):
+        with mock.patch("omnidist.ops.split.MAX_OPEN_GROUPS", 3):
             for _ in range(5):
                 split(0)
             kept = [split(0) for _ in range(3)]

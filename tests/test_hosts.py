@@ -13,7 +13,7 @@ import sys
 import pytest
 
 from jobs import wait_until
-from omnidist.world import cluster
+from omnidist.cluster import detect
 
 NAMES = ["alpha", "beta"]
 ADDRESSES = ["10.99.0.1", "10.99.0.2"]
@@ -89,7 +89,7 @@ def test_uneven_hosts_need_only_the_address_of_rank_0(jobs, hosts):
     body = """
         import torch.distributed as dist
         fork(3)
-        transport = omnidist.world.group.current_communicator().transport.name
+        transport = omnidist.runtime.group.current_communicator().transport.name
         large = dist_sum(torch.arange(300_000.0) * (get_rank() + 1))
         assert torch.equal(large, torch.arange(300_000.0) * 6)
         own = torch.ones(1)
@@ -224,7 +224,7 @@ def test_a_host_that_loses_power_is_named_and_the_wait_can_be_interrupted(jobs, 
 def test_teams_span_the_hosts_and_rank_0_outlives_them_but_not_a_silent_rank(jobs, hosts):
     body = """
         from dataclasses import replace
-        world = omnidist.world.group.current_communicator()
+        world = omnidist.runtime.group.current_communicator()
         usual, world.settings = world.settings, replace(world.settings, timeout=4)
         with alone():
             split(0)  # starts the heartbeat, at a pace that suits that deadline
@@ -251,7 +251,7 @@ def test_teams_span_the_hosts_and_rank_0_outlives_them_but_not_a_silent_rank(job
 def test_pods_of_an_old_kubeflow_operator_in_a_job_submitted_by_a_rank(jobs, hosts):
     """The master pod is told localhost. The rank was on one host, and so had chosen loopback."""
     env = {"KUBERNETES_SERVICE_HOST": "unused", "WORLD_SIZE": "2", "MASTER_PORT": "29500"}
-    cluster.export(env, {"GLOO_SOCKET_IFNAME": "lo"})
+    detect.export(env, {"GLOO_SOCKET_IFNAME": "lo"})
     for name in NAMES:
         with (jobs.folder / name).open("a") as names:
             names.write(f"{ADDRESSES[0]} ppo-master-0\n")

@@ -11,12 +11,16 @@ PACKAGE = REPOSITORY / "omnidist"
 LAYERS = [
     "__main__ compat",
     "__init__ testing",
+    "checkpoint",
     "rl",
-    "launcher",
-    "ops",
-    "exchange",
-    "world",
+    "launcher ops",
+    "arrays",
+    "calls",
+    "runtime",
+    "control",
     "transport",
+    "native",
+    "cluster",
     "system",
     "errors old_pickles",
 ]
@@ -67,8 +71,8 @@ def test_every_form_of_upward_import_is_noticed():
     for source, culprit in [
         ("import omnidist", "__init__"),
         ("from omnidist import fork", "__init__"),
-        ("from omnidist import world", "world"),
+        ("from omnidist import runtime", "runtime"),
         ("def late():\n    from omnidist.rl.metrics import Summary", "rl"),
-        ("import omnidist.exchange.call", "exchange"),
+        ("import omnidist.calls.call", "calls"),
     ]:
-        assert upward("transport.shm", source) == [culprit]
+        assert upward("transport.spans", source) == [culprit]

@@ -10,26 +10,30 @@ import pytest
 
 import soak
 from jobs import REPOSITORY
-from omnidist.transport import _kernel, shm
-from omnidist.transport.base import EVERYONE, Op, Wire
+from omnidist.native import _native
+from omnidist.transport.collective import shm
+from omnidist.transport.collective.base import EVERYONE, Op, Wire
 
-KERNEL = REPOSITORY / "omnidist/transport/kernel"
-COMPILE = ["cc", "-std=gnu11", "-Wall", "-Wextra", "-Werror", f"-I{KERNEL}"]
+KERNEL = REPOSITORY / "omnidist/native"
+COMPILE = ["cc", "-std=gnu11", "-Wall", "-Wextra", "-Werror", f"-I{KERNEL}/core"]
 
 
 def test_builds_without_warnings(tmp_path):
     python = [f"-I{sysconfig.get_path('include')}", "-DPy_LIMITED_API=0x030A0000"]
-    command = [*COMPILE, *python, "-O2", "-c", *KERNEL.glob("*.c")]
+    command = [*COMPILE, *python, "-O2", "-c", *KERNEL.glob("*/*.c")]
     subprocess.run(command, cwd=tmp_path, check=True, timeout=120)
 
 
 @pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])
 @pytest.mark.parametrize(
-    ("name", "parts"), [("channel_threads", "channel fold"), ("letter_threads", "lanes shelf")]
+    ("name", "parts"), [("channel_threads", "collective reduce"), ("letter_threads", "ring slots")]
 )
 def test_protocol_with_threads_as_ranks(name, parts, sanitizer, tmp_path):
     program = tmp_path / name
-    sources = [REPOSITORY / f"tests/{name}.c", *(KERNEL / f"{part}.c" for part in parts.split())]
+    sources = [
+        REPOSITORY / f"tests/{name}.c",
+        *(KERNEL / f"core/{part}.c" for part in parts.split()),
+    ]
     flags = [f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-g", "-pthread"]
     subprocess.run([*COMPILE, *flags, *sources, "-lm", "-o", program], check=True, timeout=120)
     for ranks in "2", "3", "8":
@@ -59,11 +63,11 @@ def segment():
 )
 def test_attaching_checks_everything_against_the_segment(segment, rank, size, chunk, complaint):
     with pytest.raises(ValueError, match=complaint):
-        _kernel.attach(segment, rank, size, False, chunk, 0, print)
+        _native.attach(segment, rank, size, False, chunk, 0, print)
 
 
 def test_bad_messages_are_refused_and_leave_the_channel_usable(segment):
-    channel = _kernel.attach(segment, 0, 1, False, 4096, 0, print)
+    channel = _native.attach(segment, 0, 1, False, 4096, 0, print)
     data = np.arange(4, dtype=np.float32)
     at = data.ctypes.data
     for spans, wire, op, weight in [
@@ -79,34 +83,34 @@ def test_bad_messages_are_refused_and_leave_the_channel_usable(segment):
         ([(at, 16)], Wire.FLOAT32, Op.MEAN, float("nan")),
     ]:
         with pytest.raises((ValueError, OverflowError)):
-            _kernel.reduce(channel, 0, spans, wire, op, weight, EVERYONE)
+            _native.reduce(channel, 0, spans, wire, op, weight, EVERYONE)
     with pytest.raises(ValueError, match="source"):
-        _kernel.broadcast(channel, 0, [(at, 16)], 1)
+        _native.broadcast(channel, 0, [(at, 16)], 1)
     for lengths, root in ([16], 0), ([0], 0), ([0, 16], 0), ([-1], 0), ([0], 1):
         with pytest.raises(ValueError, match="lengths"):
-            _kernel.route(channel, 0, [(at, 16)], lengths, root, True)
-    assert _kernel.reduce(channel, 0, [(at, 16)], Wire.FLOAT32, Op.MEAN, 3, EVERYONE) == 3
+            _native.route(channel, 0, [(at, 16)], lengths, root, True)
+    assert _native.reduce(channel, 0, [(at, 16)], Wire.FLOAT32, Op.MEAN, 3, EVERYONE) == 3
     assert data.tolist() == [0, 1, 2, 3]
 
 
 def test_a_closed_channel_touches_no_memory(segment):
-    channel = _kernel.attach(segment, 0, 1, False, 4096, 0, print)
-    _kernel.mark(channel, 1)
-    assert _kernel.count(channel, 1) == 1
+    channel = _native.attach(segment, 0, 1, False, 4096, 0, print)
+    _native.mark(channel, 1)
+    assert _native.count(channel, 1) == 1
     for _ in range(2):
-        _kernel.close(channel)
-    _kernel.mark(channel, 1)
-    assert (_kernel.count(channel, 1), _kernel.waited(channel)) == (0, 0)
+        _native.close(channel)
+    _native.mark(channel, 1)
+    assert (_native.count(channel, 1), _native.waited(channel)) == (0, 0)
     with pytest.raises(ValueError, match="closed"):
-        _kernel.all_gather(channel, 0, b"")
+        _native.all_gather(channel, 0, b"")
 
 
 def test_a_channel_cannot_be_closed_under_a_wait():
     segment = shm.create_segment(2)
-    channel = _kernel.attach(segment.fd, 0, 2, False, 4096, 0, lambda: _kernel.close(channel))
+    channel = _native.attach(segment.fd, 0, 2, False, 4096, 0, lambda: _native.close(channel))
     with pytest.raises(ValueError, match="busy"):
-        _kernel.all_gather(channel, 0, b"")
-    _kernel.close(channel)
+        _native.all_gather(channel, 0, b"")
+    _native.close(channel)
 
 
 def test_the_segment_is_private_and_cannot_be_resized(segment):

@@ -23,7 +23,7 @@ needs_mpich = pytest.mark.skipif(not MPICH.exists(), reason="needs the mpich pac
 DESCRIBE = """
     if fork({parallel}):
         sys.exit()
-    transport = omnidist.world.group.current_communicator().transport.name
+    transport = omnidist.runtime.group.current_communicator().transport.name
     own = torch.ones(1)
     torch.distributed.all_reduce(own)
     assert own.item() == world_size()

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import omnidist
-from omnidist.transport.nccl import Nccl
-from omnidist.world.group import current_communicator
+from omnidist.runtime.group import current_communicator
+from omnidist.transport.collective.nccl import Nccl
 
 
 @pytest.mark.parametrize(
@@ -19,12 +19,12 @@ from omnidist.world.group import current_communicator
 def test_at_exit(jobs, end, expected):
     result = jobs.run(
         f"""
-        from omnidist.transport.nccl import Nccl
+        from omnidist.transport.collective.nccl import Nccl
         if fork(2):
             sys.exit()
         nccl = Nccl(get_device(), object, lambda engine: report("destroyed"))
         nccl._group = object()
-        omnidist.world.group.current_communicator().nccl = nccl
+        omnidist.runtime.group.current_communicator().nccl = nccl
         {end}
         """
     )
@@ -64,7 +64,7 @@ def test_python_outlasts_a_thread_of_gloos_that_drops_a_tensor(jobs):
         tensor = torch.ones(1)
         if get_rank() == 1:
             tensor.slow = Slow()
-            omnidist.world.lifecycle._RELEASE_SECONDS = 2  # No real tensor is that slow.
+            omnidist.runtime.lifecycle._RELEASE_SECONDS = 2  # No real tensor is that slow.
             torch.distributed.all_reduce(tensor, async_op=True)
             del tensor
             barrier()

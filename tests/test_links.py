@@ -12,8 +12,8 @@ import torch
 
 import omnidist as od
 from omnidist import PeerLostError, PublishedParams, Queue, get_rank, recv, send
-from omnidist.world.group import current_communicator
-from omnidist.world.notices import Cause
+from omnidist.control.status import Cause
+from omnidist.runtime.group import current_communicator
 from ranks import linux
 from test_group_faults import error_of
 from test_hosts import hosts, start_ranks  # noqa: F401 (a fixture)
@@ -207,7 +207,7 @@ def test_a_slow_store_does_not_make_a_finished_rank_look_dead(pools, reader):
 def test_150_senders_reach_a_receiver_that_was_stopped_while_they_connected(jobs):
     body = """
         import multiprocessing, queue
-        from omnidist.transport.sockets import Sockets
+        from omnidist.transport.p2p.zmq_sockets import Sockets
         def receive(host, pipe):
             sockets, frames = Sockets("token", host, 60), queue.Queue()
             sockets.start([], lambda frame: frames.put(frame[0]), bool, bool)

@@ -14,11 +14,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import omnidist
 from jobs import REPOSITORY, free_port, wait_until
-from omnidist.launcher.crew import Job
+from omnidist.cluster.placement import Placement
+from omnidist.launcher.log_forwarder import request_to_move, write
 from omnidist.launcher.logs import Scribe
-from omnidist.launcher.scribe import request_to_move, write
+from omnidist.launcher.rank_processes import Job
 from omnidist.launcher.supervisor import run_job
-from omnidist.world.placement import Placement
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full, or glibc")
 

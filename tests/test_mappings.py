@@ -16,7 +16,7 @@ from torch import tensor
 
 import omnidist as od
 from omnidist import MismatchError, get_rank
-from omnidist.world.group import current_communicator
+from omnidist.runtime.group import current_communicator
 from ranks import Wrapper, agreed, bits, defaults, laid_out, noise, own, plain_path
 from test_nccl import LONG, on_nccl, stand_down, stand_in
 

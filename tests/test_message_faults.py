@@ -23,11 +23,11 @@ import zmq
 
 import omnidist as od
 from omnidist import DeadlockError, PeerLostError, PublishedParams, Queue, get_rank, recv, send
-from omnidist.transport.courier import Courier
-from omnidist.transport.sockets import Sockets
-from omnidist.world import deadlock
-from omnidist.world.group import current_communicator
-from omnidist.world.notices import Cause, Status, Waiting
+from omnidist.control import deadlock
+from omnidist.control.status import Cause, Status, Waiting
+from omnidist.runtime.group import current_communicator
+from omnidist.transport.p2p.zmq import Courier
+from omnidist.transport.p2p.zmq_sockets import Sockets
 from ranks import linux, own, this_process
 from test_group_faults import error_of, wait_in
 from test_hosts import hosts, reports_of, start_ranks  # noqa: F401 (a fixture)
@@ -142,7 +142,7 @@ def test_a_receiving_thread_that_fails_ends_the_waits(pools):
             od.barrier()
             return send("too long for its memory", 0)
         with (
-            mock.patch("omnidist.transport.courier.unflatten", side_effect=MemoryError),
+            mock.patch("omnidist.transport.p2p.zmq.unflatten", side_effect=MemoryError),
             mock.patch.object(threading, "excepthook", lambda _: None),
         ):
             od.barrier()

@@ -19,7 +19,8 @@ from torch import nn
 
 import omnidist as od
 from omnidist import get_rank, recv, send
-from omnidist.exchange import objects, values
+from omnidist.arrays import message_codec
+from omnidist.calls import serialize
 from ranks import Wrapper, bits, defaults, laid_out, mlp, noise, plain_path
 
 PATHS = [contextlib.nullcontext, plain_path]
@@ -139,7 +140,7 @@ def test_only_a_views_own_bytes_travel_and_none_in_the_pickle(path):
     table = torch.zeros(1000, 1000)
     for view in table[:, 0], table[5], table.numpy()[:, 0], table[5].as_subclass(Tagged):
         with path():
-            outline, spans, _ = values.pack(Step(view, None))
+            outline, spans, _ = message_codec.pack(Step(view, None))
         assert len(outline) < 400 and [length for _, length in spans] == [4000]
 
 
@@ -226,7 +227,7 @@ def test_memory_is_used_again_only_when_nothing_is_left_of_its_value():
 
 
 def test_the_limit_counts_only_the_pickled_part():
-    with mock.patch.object(objects, "MAX_OBJECT_BYTES", 1000):
+    with mock.patch.object(serialize, "MAX_OBJECT_BYTES", 1000):
         assert through([torch.ones(1000), np.ones(1000)])[1].sum() == 1000
         with pytest.raises(ValueError, match=r"at most 1000 bytes.*Tensors and arrays"):
             send([bytes(2000)], 0)

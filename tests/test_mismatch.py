@@ -12,7 +12,7 @@ from torch import nn, ones, zeros
 
 import omnidist as od
 from omnidist import MismatchError, get_rank
-from omnidist.world.group import current_communicator
+from omnidist.runtime.group import current_communicator
 from ranks import agreed, assert_same, grads, mlp, noise, own
 
 

@@ -5,16 +5,16 @@ import math
 import numpy as np
 import pytest
 
-from omnidist.ops import moments
-from omnidist.transport import _kernel
+from omnidist.native import _native
+from omnidist.ops import statistics
 
 INF, NAN = math.inf, math.nan
 
-scans = pytest.mark.parametrize("scan", [_kernel.scan, moments._scan_with_numpy])
+scans = pytest.mark.parametrize("scan", [_native.scan, statistics._scan_with_numpy])
 
 
 def test_the_kernel_is_used_where_it_is_built():
-    assert moments._scan is _kernel.scan
+    assert statistics._scan is _native.scan
 
 
 @scans
@@ -51,6 +51,6 @@ def test_opposite_infinities_stay_the_extremes(scan):
 def test_the_kernel_takes_only_whole_doubles():
     for data in (b"", b"1234567", b"123456789"):
         with pytest.raises(ValueError, match="whole doubles"):
-            _kernel.scan(data)
+            _native.scan(data)
     with pytest.raises(TypeError):
-        _kernel.scan("12345678")
+        _native.scan("12345678")

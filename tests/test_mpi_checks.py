@@ -21,8 +21,8 @@ from mpi_programs import DLPackOnly, blank, ramp, ring
 from omnidist import CollectiveTimeout, DeadlockError, MismatchError, PeerLostError, get_rank
 from omnidist.compat import mpi
 from omnidist.compat.mpi import MPI
+from omnidist.runtime.group import current_communicator
 from omnidist.system.clock import RunningTime
-from omnidist.world.group import current_communicator
 from ranks import own
 from test_group_faults import error_of
 
@@ -334,7 +334,7 @@ def test_a_rank_may_join_a_day_late_and_the_parent_of_fork_is_not_rank_0(jobs):
             if fork(2):
                 sys.exit()
             shutdown()
-            omnidist.world.process.process.joined_as = None  # as if it had never joined
+            omnidist.runtime.process.process.joined_as = None  # as if it had never joined
             time.sleep(0.5 * get_rank())
             RunningTime.seconds = lambda _: 100_000.0
             MPI.Init()

@@ -137,7 +137,7 @@ def test_what_the_ranks_see(jobs):
         if __name__ == "__main__":
             import omnidist.compat.mpi
             from omnidist.__main__ import _which_mpi4py
-            from omnidist.world.process import process
+            from omnidist.runtime.process import process
             assert process.world, "the import joins"
             assert MPI is mpi4py.MPI is sys.modules["mpi4py.MPI"] is omnidist.compat.mpi.MPI
             assert mpi4py.rc is omnidist.compat.mpi.rc and mpi4py.__version__.startswith("4.")

@@ -21,19 +21,19 @@ from torch.overrides import TorchFunctionMode
 import omnidist as od
 from jobs import wait_until
 from omnidist import MismatchError, get_rank, world_size
-from omnidist.exchange import native, plan
-from omnidist.world.group import current_communicator
+from omnidist.arrays import fastpath, plan
+from omnidist.runtime.group import current_communicator
 from ranks import Wrapper, agreed, assert_same, bits, grads, laid_out, mlp, noise, own, plain_path
 
-needs_native = pytest.mark.skipif(not native.attempt, reason="needs the kernel and a newer torch")
+needs_native = pytest.mark.skipif(not fastpath.attempt, reason="needs the kernel and a newer torch")
 
 
 @contextlib.contextmanager
 def takes(path):
     """Check which path the calls inside end on."""
-    with mock.patch.object(native, "Call", wraps=native.Call) as frame:
+    with mock.patch.object(fastpath, "Call", wraps=fastpath.Call) as frame:
         yield
-    assert ("plain" if frame.called else "native") == (path if native.attempt else "plain")
+    assert ("plain" if frame.called else "native") == (path if fastpath.attempt else "plain")
 
 
 def with_grads(model, seed=0):

@@ -20,15 +20,15 @@ import omnidist as od
 from gpus import on_gpus, pool_on_one_gpu
 from jobs import wait_until
 from omnidist import get_rank
-from omnidist.exchange import native, transfers
-from omnidist.exchange.staging import Stage
+from omnidist.arrays import fastpath, transfers
+from omnidist.arrays.staging import Stage
+from omnidist.runtime.group import current_communicator
 from omnidist.system import devices
 from omnidist.testing import RankPool
-from omnidist.transport import nccl as nccl_module
-from omnidist.transport.base import EVERYONE
-from omnidist.transport.gloo import connect_gloo
-from omnidist.transport.nccl import SHORTEST_BYTES, Nccl
-from omnidist.world.group import current_communicator
+from omnidist.transport.collective import nccl as nccl_module
+from omnidist.transport.collective.base import EVERYONE
+from omnidist.transport.collective.gloo import connect_gloo
+from omnidist.transport.collective.nccl import SHORTEST_BYTES, Nccl
 from ranks import agreed, assert_same, grads, laid_out, noise, own, this_process
 
 LONG = SHORTEST_BYTES  # in elements, so long enough in any dtype
@@ -39,7 +39,7 @@ def stand_in():
     nccl = Nccl(cpu, lambda: group._get_backend(cpu), lambda _: dist.destroy_process_group(group))
     current_communicator().nccl = nccl
     # The native path leaves a GPU's tensors alone, but would take these.
-    mock.patch.object(native, "attempt", None).start()
+    mock.patch.object(fastpath, "attempt", None).start()
 
 
 def stand_down():
@@ -385,7 +385,7 @@ def team_on_nccl():
     if od.get_device().type == "cpu":
         engine = BlockingAtFirst()
         team._communicator().nccl = Nccl(od.get_device(), lambda: engine, id)
-    with mock.patch.object(native, "attempt", None):
+    with mock.patch.object(fastpath, "attempt", None):
         yield team
 
 
@@ -439,7 +439,7 @@ def test_a_peer_that_dies_in_nccl_is_named(jobs, is_completed):
     result = jobs.run(
         f"""
         from unittest import mock
-        from omnidist.transport.nccl import Nccl
+        from omnidist.transport.collective.nccl import Nccl
         if fork(2):
             sys.exit()
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -449,8 +449,8 @@ def test_a_peer_that_dies_in_nccl_is_named(jobs, is_completed):
             if error := {is_completed}:
                 raise error
         engine = mock.Mock(**{{"allreduce.return_value.is_completed": is_completed}})
-        omnidist.exchange.native.attempt = None
-        omnidist.world.group.current_communicator().nccl = Nccl(get_device(), lambda: engine, id)
+        omnidist.arrays.fastpath.attempt = None
+        omnidist.runtime.group.current_communicator().nccl = Nccl(get_device(), lambda: engine, id)
         try:
             dist_sum(torch.ones(5000))
         except PeerLostError as error:

@@ -17,7 +17,7 @@ from torch import nn, tensor
 
 import omnidist as od
 from omnidist import DesyncError, OmnidistError, get_rank, world_size
-from omnidist.exchange import objects
+from omnidist.calls import serialize
 from ranks import (
     agreed,
     assert_same,
@@ -404,7 +404,7 @@ class Counted:
 
 def test_pickling_stops_as_the_limit_is_passed():
     Counted.pickled = 0
-    with mock.patch.object(objects, "MAX_OBJECT_BYTES", 10**6), pytest.raises(ValueError):
+    with mock.patch.object(serialize, "MAX_OBJECT_BYTES", 10**6), pytest.raises(ValueError):
         od.all_gather_object([Counted() for _ in range(100)])
     assert Counted.pickled == 10
 

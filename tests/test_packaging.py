@@ -108,7 +108,7 @@ def test_the_wheel_is_for_the_stable_abi_and_holds_only_the_package(release):
     modules = {str(path.relative_to(REPOSITORY)) for path in REPOSITORY.glob("omnidist/**/*.py*")}
     expected = {name for name in modules if not name.endswith(".pyc")}
     expected |= {f"omnidist/compat/mpi/shim/{name}" for name in ("mpiexec", "mpirun")}
-    assert names == expected | {"omnidist/py.typed", "omnidist/transport/_kernel.abi3.so"}
+    assert names == expected | {"omnidist/py.typed", "omnidist/native/_native.abi3.so"}
     assert "omnidist/compat/mpi/shim/mpi4py/MPI.py" in names
 
 
@@ -139,10 +139,10 @@ def test_nothing_in_the_kernel_needs_a_python_as_new_as_its_headers(tmp_path):
     macros = [f"Py_RETURN_{name}" for name in ("NONE", "TRUE", "FALSE", "NOTIMPLEMENTED")]
     marked = [f"#undef {macro}\n#define {macro} return borrowed_constant" for macro in macros]
     (tmp_path / "Python.h").write_text("\n".join(["#include_next <Python.h>", *marked]))
-    (tmp_path / "probe.c").write_text("\n".join(['#include "faces.h"', *macros]))
-    kernel = REPOSITORY / "omnidist/transport/kernel"
+    (tmp_path / "probe.c").write_text("\n".join(['#include "bind/common.h"', *macros]))
+    kernel = REPOSITORY / "omnidist/native"
     folders = [f"-I{folder}" for folder in (tmp_path, kernel, sysconfig.get_path("include"))]
-    sources = [tmp_path / "probe.c", *kernel.glob("*.c")]
+    sources = [tmp_path / "probe.c", *kernel.glob("*/*.c")]
     code = run("cc", "-E", "-DPy_LIMITED_API=0x030A0000", *folders, *sources)
     assert "Py_BuildValue" in code and "borrowed_constant" not in code
     # Built with the headers of 3.13, a format such as "y#" is a SystemError on older Pythons.
@@ -152,7 +152,7 @@ def test_nothing_in_the_kernel_needs_a_python_as_new_as_its_headers(tmp_path):
 def test_for_free_threaded_python_the_kernel_builds_without_the_stable_abi(tmp_path):
     env = os.environ | {"CC": hasty_compiler(tmp_path)}
     tag = run(sys.executable, "-c", BUILD_FREE_THREADED, tmp_path, cwd=REPOSITORY, env=env)
-    [kernel] = tmp_path.glob("omnidist/transport/_kernel*")
-    assert (tag, kernel.name) == ("False\n", "_kernel" + sysconfig.get_config_var("EXT_SUFFIX"))
-    code = "import _kernel as k; k.know_mpi({'B': 256}, ...); print(k.span_of_buffer(b'ab', 0)[1])"
+    [kernel] = tmp_path.glob("omnidist/native/_native*")
+    assert (tag, kernel.name) == ("False\n", "_native" + sysconfig.get_config_var("EXT_SUFFIX"))
+    code = "import _native as k; k.know_mpi({'B': 256}, ...); print(k.span_of_buffer(b'ab', 0)[1])"
     assert run(sys.executable, "-c", code, cwd=kernel.parent) == "2\n"

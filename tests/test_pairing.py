@@ -8,8 +8,8 @@ import torch
 
 import omnidist as od
 from omnidist import MismatchError, avg_grads, get_rank, sync_params
-from omnidist.exchange import pairing
-from omnidist.world.group import current_communicator
+from omnidist.arrays import pairing
+from omnidist.runtime.group import current_communicator
 from ranks import agreed, mlp, own, plain_path
 
 

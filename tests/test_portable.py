@@ -49,7 +49,7 @@ TRAIN = """
     send({"grad": model.weight.grad}, 1 - get_rank())
     with PublishedParams(model) as params:
         assert (params.refresh(1) if get_rank() else params.publish()) == 1
-    transport = omnidist.world.group.current_communicator().transport.name
+    transport = omnidist.runtime.group.current_communicator().transport.name
     report([transport, recv().value["grad"].item()])
 """
 
@@ -80,7 +80,9 @@ def test_a_python_built_for_an_old_c_library_has_shared_memory_too(jobs):
         "    for name in [n for n in names if 'memfd' in n or 'MFD_' in n or 'SEAL' in n]:\n"
         "        del names[name]\n",
     )
-    script = jobs.write(TRAIN + "    assert omnidist.system.host.expose_process(os.getpid())[2]")
+    script = jobs.write(
+        TRAIN + "    assert omnidist.system.processes.expose_process(os.getpid())[2]"
+    )
     job = jobs.start([MPICH, "-n", 2, sys.executable, script], env)
     assert job.finish().succeeded() == [["shm", 1.5]] * 2
 

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 
 import omnidist as od
 from omnidist import get_rank
-from omnidist.exchange import memory, overlap, plan, staging
-from omnidist.system import host
-from omnidist.transport import gloo, shm
-from omnidist.world.group import current_communicator
+from omnidist.arrays import overlap, plan, staging, tensors
+from omnidist.runtime.group import current_communicator
+from omnidist.system import processes
+from omnidist.transport.collective import gloo, shm
 from ranks import agreed, bits, laid_out, noise
 
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
@@ -187,7 +187,7 @@ def test_bits_repeat_and_are_the_same_on_shared_memory_and_gloo(pools, size):
 def test_gloo_with_the_padded_frames_of_other_systems(pools):
     def check():
         group = current_communicator()
-        with mock.patch.object(host, "LINUX", False):
+        with mock.patch.object(processes, "LINUX", False):
             padded = gloo.Gloo(group.transport._group, group, group.transport.tally)
         with mock.patch.object(group, "transport", padded):
             for count in 1, padded._room // 4, padded._room // 4 + 1, 100_000:
@@ -216,7 +216,7 @@ def test_any_run_of_elements_is_staged_in_logical_order(shape, layout, data):
 
 
 def overlapping(views):
-    return overlap.find_overlapping(memory.locate_all(views))
+    return overlap.find_overlapping(tensors.locate_all(views))
 
 
 axes = st.lists(st.tuples(st.integers(1, 3), st.integers(0, 7)), max_size=3)

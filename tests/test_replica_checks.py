@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import omnidist as od
 from omnidist import DesyncError, get_rank, replicate
 from omnidist.compat.ddp import DDPHandler
-from omnidist.world.group import current_communicator
+from omnidist.runtime.group import current_communicator
 from ranks import agreed, assert_same, bits, mlp, noise, own, plain_path
 
 

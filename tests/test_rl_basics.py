@@ -24,7 +24,7 @@ from omnidist import (
     seed_all,
     world,
 )
-from omnidist.world.group import current_communicator
+from omnidist.runtime.group import current_communicator
 from ranks import this_process
 
 

@@ -14,7 +14,7 @@ import torch
 
 import fuzz_checkpoint
 from omnidist import OmnidistError, get_rank, load_checkpoint, save_checkpoint
-from omnidist.rl.checkpoint import archive
+from omnidist.checkpoint import archive
 
 
 def test_truncations_and_flipped_bits_give_the_values_or_an_error(jobs):

@@ -10,7 +10,7 @@ import torch
 import omnidist
 from jobs import wait_until
 from omnidist import MismatchError, OmnidistError, Rollout, get_rank
-from omnidist.world.group import current_communicator
+from omnidist.runtime.group import current_communicator
 
 
 def wait_for_finishers(count):

@@ -14,9 +14,9 @@ import pytest
 
 import omnidist
 from omnidist import alone, barrier, dist_sum, get_rank, master_only, run_dir, split
+from omnidist.cluster.run_id import new_stamp
 from omnidist.launcher.logs import check_log_dir
-from omnidist.world.process import process
-from omnidist.world.stamps import new_stamp
+from omnidist.runtime.process import process
 
 STAMP = r"\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d_[\da-f]{8}"
 

@@ -12,12 +12,12 @@ import pytest
 
 import omnidist
 from omnidist.__main__ import main
-from omnidist.world.group import current_communicator
+from omnidist.runtime.group import current_communicator
 
 
 @pytest.fixture(autouse=True)
 def forget_forks(monkeypatch):
-    monkeypatch.setattr("omnidist.launcher.forking._happened", Counter())
+    monkeypatch.setattr("omnidist.launcher.fork._happened", Counter())
 
 
 def check_report(text, size, launcher, transport):

@@ -9,7 +9,7 @@ import torch
 from torch import tensor
 
 from omnidist import dist_statistics_scalar, get_rank
-from omnidist.world.group import current_communicator
+from omnidist.runtime.group import current_communicator
 from ranks import agreed, noise, own
 
 NAN = math.nan

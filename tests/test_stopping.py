@@ -12,12 +12,12 @@ import torch
 
 import omnidist
 from jobs import wait_until
-from omnidist.exchange import transfers
-from omnidist.exchange.plan import BUCKET_BYTES
+from omnidist.arrays import transfers
+from omnidist.arrays.plan import BUCKET_BYTES
+from omnidist.runtime.group import current_communicator
+from omnidist.runtime.process import process
 from omnidist.system.clock import RunningTime
-from omnidist.transport.gloo import Gloo
-from omnidist.world.group import current_communicator
-from omnidist.world.process import process
+from omnidist.transport.collective.gloo import Gloo
 
 FORK = """
         if fork(2):
@@ -186,7 +186,7 @@ def test_a_second_sigterm_ends_a_later_job_once_its_save_is_done(jobs):
             assert should_stop()
             save_checkpoint("c.pt", "whole")
             time.sleep(300)
-        omnidist.world.process.process.signals.note(signal.SIGTERM)  # as an earlier job does
+        omnidist.runtime.process.process.signals.note(signal.SIGTERM)  # as an earlier job does
         time.sleep(1)
         launch(train, 2)
         """
@@ -238,7 +238,7 @@ def test_should_stop_and_the_scripts_handlers_both_work(jobs):
         signal.raise_signal(signal.SIGUSR1)
         report(should_stop())
 
-        omnidist.world.process.process.signals.forget()
+        omnidist.runtime.process.process.signals.forget()
         signal.signal(signal.SIGTERM, lambda number, _: report(number))
         signal.raise_signal(signal.SIGTERM)  # before should_stop can know of that handler
         report(should_stop())

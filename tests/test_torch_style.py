@@ -10,7 +10,7 @@ from torch import tensor
 
 import omnidist as od
 from omnidist import ReduceOp, get_rank
-from omnidist.world.group import current_communicator
+from omnidist.runtime.group import current_communicator
 from ranks import assert_same, own
 
 NAMES = ("all_reduce", "reduce", "broadcast", "all_gather", "gather", "scatter")

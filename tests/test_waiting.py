@@ -18,9 +18,9 @@ import torch
 
 import omnidist
 from jobs import free_port, wait_until
+from omnidist.cluster.detect import detect
+from omnidist.runtime.group import current_communicator
 from omnidist.system.settings import Settings, read_settings
-from omnidist.world.cluster import detect
-from omnidist.world.group import current_communicator
 
 
 @contextlib.contextmanager

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import psutil
 import torch.distributed as dist
 
-from omnidist.transport.board import Topic
-from omnidist.world.process import process
+from omnidist.control.status import Topic
+from omnidist.runtime.process import process
 
 _NOTICE_SLACK = 1000  # bytes: the departures from the latest few groups, and the latest wait
 

@@ -12,17 +12,17 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 import omnidist
-from omnidist.exchange.operands import Value
+from omnidist.arrays.dtypes import Value
+from omnidist.cluster.placement import Placement
+from omnidist.cluster.roles import Role
+from omnidist.control import network, stores
 from omnidist.ops.drift import DriftCheck
-from omnidist.ops.steps import StepTracker
+from omnidist.ops.optimizer_hooks import StepTracker
 from omnidist.ops.torch_style import require_everyone
-from omnidist.system import host
+from omnidist.runtime.lifecycle import joined_world
+from omnidist.runtime.process import process
+from omnidist.system import processes
 from omnidist.system.settings import read_settings, read_switch
-from omnidist.world import network, stores
-from omnidist.world.lifecycle import joined_world
-from omnidist.world.lineage import Role
-from omnidist.world.placement import Placement
-from omnidist.world.process import process
 
 __all__ = [
     "DDPHandler",
@@ -173,7 +173,7 @@ def is_distributed_local_debug() -> bool:
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR=network.LOOPBACK)
     if not os.environ.get("MASTER_PORT"):
         os.environ["MASTER_PORT"] = str(network.free_port())
-    if interface := host.loopback_interface():
+    if interface := processes.loopback_interface():
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     return True
 

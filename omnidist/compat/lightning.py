@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import omnidist
-from omnidist.system import host
-from omnidist.world import network, stores
-from omnidist.world.placement import Placement
-from omnidist.world.process import process
+from omnidist.cluster.placement import Placement
+from omnidist.control import network, stores
+from omnidist.runtime.process import process
+from omnidist.system import processes
 
 __all__ = ["SimpleCluster", "auto_configure_nccl", "debug_nccl", "itrace"]
 
@@ -154,7 +154,7 @@ def itrace(f: Callable[P, T]) -> Callable[P, T]:
 def _default_interface() -> str | None:
     """That of the IPv4 default route with the lowest metric."""
     try:
-        rows = _ROUTES.read_text().splitlines()[1:] if host.LINUX else []
+        rows = _ROUTES.read_text().splitlines()[1:] if processes.LINUX else []
     except OSError:
         return None
     defaults = [

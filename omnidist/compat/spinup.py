@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import omnidist
-from omnidist.exchange.call import Call
-from omnidist.exchange.operands import Value, read_value
-from omnidist.exchange.targets import Target
-from omnidist.exchange.tracing import eager
+from omnidist.arrays.dtypes import Value, read_value
+from omnidist.arrays.modules import Target
+from omnidist.calls.call import Call
+from omnidist.calls.modes import eager
 
 __all__ = [
     "broadcast",

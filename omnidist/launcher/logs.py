@@ -16,12 +16,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from omnidist.cluster.detect import JOB_VARIABLE
 from omnidist.errors import LaunchError
-from omnidist.launcher import command, scribe
-from omnidist.system import host
+from omnidist.launcher import command, log_forwarder
+from omnidist.runtime.process import process
+from omnidist.system import processes
 from omnidist.system.arguments import check_path
-from omnidist.world.cluster import JOB_VARIABLE
-from omnidist.world.process import process
 
 TOKEN_FILE = "scribe"  # in the job's folder, if the parent has started one
 # To a pipe, Python and C's stdio would hold their output back, and lose it when they are killed.
@@ -48,7 +48,7 @@ def make_log(log_dir: Path, rank: int) -> Path:
     path = log_path(log_dir, rank)
     try:
         log_dir.mkdir(parents=True, exist_ok=True)
-        os.close(scribe.open_log(path))
+        os.close(log_forwarder.open_log(path))
     except OSError as error:
         why = "a file is in the way" if isinstance(error, FileExistsError) else error.strerror
         raise LaunchError(f"log_dir cannot be used: {path} cannot be written ({why}).") from None
@@ -63,7 +63,7 @@ def append(path: Path, text: str) -> None:
             with open(path, "rb") as file:
                 file.seek(-1, os.SEEK_END)
                 start = b"" if file.read(1) == b"\n" else b"\n"
-    with contextlib.suppress(OSError), open(scribe.open_log(path), "wb") as log:
+    with contextlib.suppress(OSError), open(log_forwarder.open_log(path), "wb") as log:
         log.write(start + text.encode(errors="backslashreplace") + b"\n")
 
 
@@ -100,7 +100,7 @@ class Scribe:
                     self.pipes.setdefault(rank, []).append(end)
                     arguments.append(f"{rank}:{source}:{target}:{path}")
             status = subprocess.call(
-                [sys.executable, "-I", "-S", scribe.__file__, *arguments],
+                [sys.executable, "-I", "-S", log_forwarder.__file__, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=out,
                 stderr=err,
@@ -158,7 +158,7 @@ def log_this_process(log_dir: Path, rank: int) -> None:
     if own:
         own.log_dir = log_dir
         for fd in own.fds:
-            scribe.write(fd, scribe.request_to_move(own.token, path))
+            log_forwarder.write(fd, log_forwarder.request_to_move(own.token, path))
     else:
         _own[os.getpid()] = _start_own_scribe(rank, path)
     process.parent.tell("log", str(path))
@@ -221,7 +221,7 @@ def _start_own_scribe(rank: int, path: Path) -> _OwnLog:
     if isinstance(sys.__stdout__, io.TextIOWrapper) and not command.is_unbuffered():
         with contextlib.suppress(OSError, ValueError):
             sys.__stdout__.reconfigure(line_buffering=True)
-    if host.LINUX:  # It is too late for the variable to do this.
+    if processes.LINUX:  # It is too late for the variable to do this.
         libc = ctypes.CDLL(None)
         libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _IONBF, ctypes.c_size_t(0))
     return _OwnLog(path.parent, started.token, pipes, started)

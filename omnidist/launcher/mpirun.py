@@ -10,16 +10,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from omnidist.cluster import detect
+from omnidist.cluster.roles import LEADER_VARIABLE
+from omnidist.control.supervisor_link import Parent
 from omnidist.errors import LaunchError
 from omnidist.launcher import command
-from omnidist.launcher.crew import Job
-from omnidist.launcher.ending import say
+from omnidist.launcher.rank_processes import Job
 from omnidist.launcher.supervisor import Outcome, run_job
-from omnidist.system import cpus, host
+from omnidist.launcher.teardown import say
+from omnidist.system import cpus, processes
 from omnidist.system.arguments import MAX_RANKS
-from omnidist.world import cluster
-from omnidist.world.lineage import LEADER_VARIABLE
-from omnidist.world.parent import Parent
 
 # It holds `mpi4py`, `mpirun` and `mpiexec`, and goes first on the ranks' PYTHONPATH and PATH.
 SHIM = Path(__file__).parent.parent / "compat" / "mpi" / "shim"
@@ -131,7 +131,7 @@ def _is_python(words: Sequence[str]) -> bool:
 
 def _outer_job() -> Parent:
     """The mpirun whose only rank has started us. It sends us its signals, and lets us report."""
-    placement = cluster.detect(os.environ)
+    placement = detect.detect(os.environ)
     if placement.folder and placement.size == 1 and command.PYTHON_VARIABLE in os.environ:
         return Parent(Path(placement.folder))
     return Parent()
@@ -202,7 +202,7 @@ def _environment(options: Options) -> dict[str, str]:
 
 
 def _pinned(options: Options) -> list[list[int]]:
-    if not host.LINUX or options.bind_to not in ("core", "hwthread"):
+    if not processes.LINUX or options.bind_to not in ("core", "hwthread"):
         return []
     units = cpus.cores(cpus.allowed())
     if options.bind_to == "hwthread":

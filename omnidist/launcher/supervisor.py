@@ -10,10 +10,12 @@ from dataclasses import replace
 from types import FrameType
 from typing import NamedTuple
 
-from omnidist.launcher.causes import Failure, find_cause, how_it_ended, what_was_lost
-from omnidist.launcher.crew import Crew, Job
-from omnidist.launcher.ending import Ending, say
+from omnidist.control.supervisor_link import STOP_FILE
+from omnidist.launcher.rank_processes import Crew, Job
+from omnidist.launcher.root_cause import Failure, find_cause, how_it_ended, what_was_lost
 from omnidist.launcher.tasks import publish
+from omnidist.launcher.teardown import Ending, say
+from omnidist.runtime.process import process
 from omnidist.system import signals
 from omnidist.system.limits import explain_lack_of_threads
 from omnidist.system.settings import read_settings, warn_of_unknown_variables
@@ -24,8 +26,6 @@ from omnidist.system.signals import (
     insists,
     name_signal,
 )
-from omnidist.world.parent import STOP_FILE
-from omnidist.world.process import process
 
 _POLL_SECONDS = 0.02
 _SETTLE_SECONDS = 0.1  # for a signal that goes to every process, or twice to this one, to arrive

@@ -16,10 +16,10 @@ from typing import Any
 import cloudpickle
 import torch
 
+from omnidist.calls.serialize import UNPICKLABLE, reduce_storage
 from omnidist.errors import LaunchError
-from omnidist.exchange.objects import UNPICKLABLE, reduce_storage
 from omnidist.launcher import command
-from omnidist.world.process import process
+from omnidist.runtime.process import process
 
 # The path comes first: it may be all that makes omnidist, or the function's module, importable.
 _BOOTSTRAP = (

@@ -1,4 +1,7 @@
-"""Comparing trained parameters between the ranks, and saying why they differ."""
+"""Comparing trained parameters between the ranks, and saying why they differ.
+
+A replica's warning that several ranks collect the same data.
+"""
 
 import functools
 import gc
@@ -12,17 +15,18 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from omnidist.errors import DesyncError, call_site, short_path, warn_at_call_site
-from omnidist.exchange.call import Call
-from omnidist.exchange.digests import fingerprint
-from omnidist.exchange.mismatch import name_sides
-from omnidist.exchange.objects import gather_small
-from omnidist.exchange.pairing import digest_labels, find_labelled, labels_of
-from omnidist.exchange.targets import Leaf, optimized, optimized_names
-from omnidist.exchange.tracing import eager
-from omnidist.transport.board import Topic
-from omnidist.world.group import Group
-from omnidist.world.process import process
+from omnidist.arrays.digests import fingerprint
+from omnidist.arrays.modules import Leaf, optimized, optimized_names
+from omnidist.arrays.pairing import digest_labels, find_labelled, labels_of
+from omnidist.arrays.tensors import is_dense
+from omnidist.calls.call import Call
+from omnidist.calls.mismatch import name_sides
+from omnidist.calls.modes import eager
+from omnidist.calls.serialize import gather_small
+from omnidist.control.status import Topic
+from omnidist.errors import DesyncError, call_site, ranks_by_value, short_path, warn_at_call_site
+from omnidist.runtime.group import Group
+from omnidist.runtime.process import process
 
 CHECK_EVERY = 100  # averages, or steps
 _POSTED = 256  # digests that stay on the board, for a rank that is far behind
@@ -297,3 +301,26 @@ def _digest_copies(labels: list[int]) -> bytes | None:
 def _on_parameter_gone(owner: "weakref.ref[DriftCheck]", _: object) -> None:
     if checks := owner():
         checks.warn_if_cut_off()
+
+
+def describe_gradients(params: list[Tensor], weight: object) -> bytes:
+    """Empty if they tell nothing of the data, as zeros do, and what an overflow leaves."""
+    grads = [param.grad for param in params if param.grad is not None]
+    values = [grad if is_dense(grad) else grad.to_sparse().coalesce().values() for grad in grads]
+    is_telling = any(map(Tensor.any, values)) and all(each.isfinite().all() for each in values)
+    return b"".join(map(fingerprint, grads)) if is_telling and (weight is None or weight) else b""
+
+
+@eager
+def compare_first_gradients(name: str, description: bytes) -> None:
+    with Call(name) as call:
+        call.options = "comparing the first gradients"
+        firsts = list(map(bytes, call.all_gather(description)))
+    alike = [ranks for ranks in ranks_by_value(firsts) if len(ranks) > 1 and firsts[ranks[0]]]
+    if alike and call.rank == 0:
+        warn_at_call_site(
+            f"The first gradients of {call.group.name_members(alike[0])}{call.group.in_group} "
+            "have the same bits, so those ranks seem to collect the same data. Seed them with "
+            "seed_all(), and their environments with what it returns. If equal gradients are "
+            "meant, pass check=False to replicate()."
+        )

@@ -6,18 +6,18 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from omnidist.exchange.call import Call
-from omnidist.exchange.memory import Places, is_dense, locate, locate_all
-from omnidist.exchange.mismatch import check_order
-from omnidist.exchange.native import Collective, Kind
-from omnidist.exchange.overlap import find_overlapping
-from omnidist.exchange.pairing import digest_labels, settle_labels
-from omnidist.exchange.plan import Spec
-from omnidist.exchange.sparse import in_layout_of, sparse_mean
-from omnidist.exchange.targets import Target, leaves, order_of, parameters
-from omnidist.exchange.transfers import try_reduce
-from omnidist.ops.collectives import weight_of
-from omnidist.transport.base import Op
+from omnidist.arrays.fastpath import Collective, Kind
+from omnidist.arrays.modules import Target, leaves, order_of, parameters
+from omnidist.arrays.overlap import find_overlapping
+from omnidist.arrays.pairing import digest_labels, settle_labels
+from omnidist.arrays.sparse import in_layout_of, sparse_mean
+from omnidist.arrays.tensors import Places, is_dense, locate, locate_all
+from omnidist.arrays.transfers import try_reduce
+from omnidist.calls.call import Call
+from omnidist.calls.mismatch import check_order
+from omnidist.calls.signature import Spec
+from omnidist.ops.values import weight_of
+from omnidist.transport.collective.base import Op
 
 
 def avg_grads(target: Target, weight: float | None = None) -> None:

@@ -9,11 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from omnidist.exchange.call import Call
-from omnidist.exchange.memory import locate_all, to_bytes
-from omnidist.exchange.mismatch import Keyed
-from omnidist.exchange.nests import Nest
-from omnidist.exchange.operands import (
+from omnidist.arrays.dtypes import (
     Rows,
     Typing,
     accumulator,
@@ -23,9 +19,14 @@ from omnidist.exchange.operands import (
     settle_reduction,
     settle_rows,
 )
-from omnidist.exchange.plan import signature_of, specs_of, wire_dtype
-from omnidist.exchange.transfers import reduce, try_gather_rows, try_reduce
-from omnidist.transport.base import Op
+from omnidist.arrays.plan import specs_of, wire_dtype
+from omnidist.arrays.tensors import locate_all, to_bytes
+from omnidist.arrays.transfers import reduce, try_gather_rows, try_reduce
+from omnidist.calls.call import Call
+from omnidist.calls.mismatch import Keyed
+from omnidist.calls.signature import signature_of
+from omnidist.calls.trees import Nest
+from omnidist.transport.collective.base import Op
 
 T = TypeVar("T")
 

@@ -3,13 +3,13 @@
 from functools import partial
 from typing import Any, NamedTuple, overload
 
-from omnidist.exchange.errand import Errand, check_timeout, count_bytes
-from omnidist.exchange.values import Packed, open_letter, pack
+from omnidist.arrays.message_codec import Packed, open_letter, pack
+from omnidist.calls.call import Errand, check_timeout, count_bytes
+from omnidist.control.status import Cause
+from omnidist.runtime.p2p_context import Absences, Mail
+from omnidist.runtime.process import process
 from omnidist.system.arguments import check_int
-from omnidist.transport.letters import Letter
-from omnidist.world.mail import Absences, Mail
-from omnidist.world.notices import Cause
-from omnidist.world.process import process
+from omnidist.transport.p2p.envelope import Letter
 
 _MAX_TAG = (1 << 63) - 1
 _NOBODY = Cause("no other rank is left to send anything", "", is_clean=True)

@@ -11,20 +11,20 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ReduceOp
 
+from omnidist.arrays import transfers
+from omnidist.arrays.dtypes import OP_NAMES, read_op
+from omnidist.arrays.fastpath import Collective, Kind
+from omnidist.arrays.overlap import check_apart
+from omnidist.arrays.staging import copy_all
+from omnidist.arrays.tensors import locate, locate_all, note_written
+from omnidist.calls.call import Call, counting_errors
+from omnidist.calls.modes import eager
+from omnidist.calls.signature import Spec
 from omnidist.errors import OmnidistError
-from omnidist.exchange import transfers
-from omnidist.exchange.call import Call, counting_errors
-from omnidist.exchange.memory import locate, locate_all, note_written
-from omnidist.exchange.native import Collective, Kind
-from omnidist.exchange.operands import OP_NAMES, read_op
-from omnidist.exchange.overlap import check_apart
-from omnidist.exchange.plan import Spec
-from omnidist.exchange.staging import copy_all
-from omnidist.exchange.tracing import eager
-from omnidist.ops.collectives import check_tensor
-from omnidist.transport.base import Op
-from omnidist.world.group import Group, current_communicator, everyone, get_group
-from omnidist.world.lifecycle import joined_world
+from omnidist.ops.values import check_tensor
+from omnidist.runtime.group import Group, current_communicator, everyone, get_group
+from omnidist.runtime.lifecycle import joined_world
+from omnidist.transport.collective.base import Op
 
 
 def all_reduce(

@@ -9,12 +9,11 @@ from typing import TypeGuard
 import numpy as np
 from numpy.typing import NDArray
 
-from omnidist.exchange.call import Call
-from omnidist.exchange.objects import dump
-from omnidist.exchange.operands import Value
-from omnidist.exchange.tracing import eager
-from omnidist.ops.moments import Moments, measure, pool
-from omnidist.ops.statistics import as_float64
+from omnidist.arrays.dtypes import Value
+from omnidist.calls.call import Call
+from omnidist.calls.modes import eager
+from omnidist.calls.serialize import dump
+from omnidist.ops.statistics import Moments, as_float64, measure, pool
 
 _NUMBERS = {float, int, bool, np.float32, np.float64}
 

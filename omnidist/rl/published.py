@@ -7,23 +7,22 @@ from typing import Any
 import numpy as np
 from torch.compiler import is_dynamo_compiling
 
+from omnidist.arrays.message_codec import pack, unpack
+from omnidist.arrays.modules import Target, leaves
+from omnidist.arrays.parameter_spans import Weights
+from omnidist.calls.call import Call, Errand
+from omnidist.calls.modes import eager
 from omnidist.errors import OmnidistError
-from omnidist.exchange.call import Call
-from omnidist.exchange.errand import Errand
-from omnidist.exchange.targets import Target, leaves
-from omnidist.exchange.tracing import eager
-from omnidist.exchange.values import pack, unpack
-from omnidist.exchange.weights import Weights
-from omnidist.ops.replicas import copy_state
-from omnidist.rl.outlets import CLOSED, Outlet
+from omnidist.ops.state import copy_state
+from omnidist.rl.endpoint import CLOSED, Outlet
+from omnidist.runtime.p2p_context import Absences, Mail
+from omnidist.runtime.process import process
+from omnidist.runtime.subgroups import share_in_group
 from omnidist.system.arguments import check_int
-from omnidist.transport.lanes import Shelf
-from omnidist.transport.letters import Letter, flatten, unflatten
+from omnidist.transport.p2p.envelope import Letter, flatten, unflatten
+from omnidist.transport.p2p.shm import Shelf
 from omnidist.transport.spans import Spans
 from omnidist.transport.spans import unpack as unpack_spans
-from omnidist.world.forming import share_in_group
-from omnidist.world.mail import Absences, Mail
-from omnidist.world.process import process
 
 _VERSION = -2  # a note: the version's count and its extra, and then its tensors
 _COUNT_BYTES = 8

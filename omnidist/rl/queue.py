@@ -6,16 +6,15 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from omnidist.arrays.message_codec import Packed, open_letter, pack
+from omnidist.calls.call import Call, Errand, check_timeout, count_bytes
+from omnidist.calls.modes import eager
 from omnidist.errors import OmnidistError
-from omnidist.exchange.call import Call
-from omnidist.exchange.errand import Errand, check_timeout, count_bytes
-from omnidist.exchange.tracing import eager
-from omnidist.exchange.values import Packed, open_letter, pack
-from omnidist.rl.outlets import CLOSED, Outlet
+from omnidist.rl.endpoint import CLOSED, Outlet
+from omnidist.runtime.p2p_context import Absences, Mail
+from omnidist.runtime.process import process
 from omnidist.system.arguments import check_int
-from omnidist.transport.letters import Letter
-from omnidist.world.mail import Absences, Mail
-from omnidist.world.process import process
+from omnidist.transport.p2p.envelope import Letter
 
 _RECEIPT = -2  # a note that holds the number of the latest item that has been taken
 _UNWINDING_SECONDS = 1.0

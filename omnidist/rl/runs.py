@@ -8,13 +8,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn, ParamSpec, TypeVar, cast
 
-from omnidist.exchange.call import Call
-from omnidist.exchange.objects import gather_small
-from omnidist.exchange.tracing import eager
+from omnidist.calls.call import Call
+from omnidist.calls.modes import eager
+from omnidist.calls.serialize import gather_small
+from omnidist.cluster.run_id import job_stamp
+from omnidist.runtime.identity import is_master
+from omnidist.runtime.process import process
 from omnidist.system.arguments import check_path
-from omnidist.world.identity import is_master
-from omnidist.world.process import process
-from omnidist.world.stamps import job_stamp
 
 T = TypeVar("T")
 P = ParamSpec("P")

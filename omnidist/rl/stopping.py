@@ -2,10 +2,10 @@
 
 import signal
 
-from omnidist.exchange.call import Call
-from omnidist.exchange.tracing import eager
+from omnidist.calls.call import Call
+from omnidist.calls.modes import eager
+from omnidist.runtime.process import process
 from omnidist.system.signals import insists
-from omnidist.world.process import process
 
 
 @eager

@@ -10,14 +10,14 @@ from pathlib import Path
 import psutil
 import torch
 
-from omnidist.system import host
+from omnidist.system import processes
 
 _OPENMP_BINDERS = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"
 
 
 def allowed() -> list[int]:
     """The hardware threads in this process's affinity mask, as it was before OpenMP pinned it."""
-    if not host.LINUX:
+    if not processes.LINUX:
         return list(range(os.cpu_count() or 1))
     mask, places = os.sched_getaffinity(0), _openmp_places()
     return sorted(set().union(*places) if places and mask == places[0] else mask)
@@ -79,7 +79,7 @@ def portion(units: Sequence[Sequence[int]], index: int, count: int) -> list[int]
 
 def bind(index: int, count: int, hardware_threads: bool) -> None:
     """Pin every thread of this process to its portion of the allowed CPUs, on Linux."""
-    if not host.LINUX:
+    if not processes.LINUX:
         return
     units = cores(allowed())
     if hardware_threads:
@@ -117,7 +117,7 @@ def pinned_by_openmp() -> str:
 
 
 def _openmp_binder() -> str | None:
-    if not host.LINUX or os.environ.get("OMP_PROC_BIND", "").strip().lower() == "false":
+    if not processes.LINUX or os.environ.get("OMP_PROC_BIND", "").strip().lower() == "false":
         return None
     return next((name for name in _OPENMP_BINDERS if os.environ.get(name)), None)
 
@@ -137,6 +137,6 @@ def _openmp_places() -> list[set[int]]:
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text().strip() if host.LINUX else ""
+        return path.read_text().strip() if processes.LINUX else ""
     except OSError:
         return ""

@@ -6,7 +6,7 @@ import os
 
 import psutil
 
-from omnidist.system import cpus, host
+from omnidist.system import cpus, processes
 
 _THREADS_PER_RANK = 8  # Python's, gloo's and omnidist's, besides those that compute
 _LIMITS: dict[int | None, str] = {
@@ -23,7 +23,7 @@ def explain(error: OSError) -> str:
 
 def explain_lack_of_threads(ranks: int) -> str:
     """A line to follow an error, if `ulimit -u` leaves too little for that many ranks; else ""."""
-    if not host.LINUX or os.getuid() == 0:  # The limit does not bind root.
+    if not processes.LINUX or os.getuid() == 0:  # The limit does not bind root.
         return ""
     limit = psutil.Process().rlimit(psutil.RLIMIT_NPROC)[0]
     used = 0

@@ -5,10 +5,11 @@
 import socket as _socket
 import time as _time
 
-from omnidist.compat.mpi import basics as _basics
+from omnidist.compat.mpi import constants as _basics
 from omnidist.compat.mpi import rc as _rc
 from omnidist.compat.mpi import session as _session
-from omnidist.compat.mpi.basics import (
+from omnidist.compat.mpi.comm import COMM_NULL, COMM_SELF, COMM_WORLD, Comm, Intracomm
+from omnidist.compat.mpi.constants import (
     ANY_SOURCE,
     ANY_TAG,
     COMM_TYPE_SHARED,
@@ -33,8 +34,7 @@ from omnidist.compat.mpi.basics import (
     THREAD_SINGLE,
     UNDEFINED,
 )
-from omnidist.compat.mpi.basics import MPIError as Exception
-from omnidist.compat.mpi.communicators import COMM_NULL, COMM_SELF, COMM_WORLD, Comm, Intracomm
+from omnidist.compat.mpi.constants import MPIError as Exception
 from omnidist.compat.mpi.datatypes import DATATYPES as _DATATYPES
 from omnidist.compat.mpi.datatypes import Datatype
 from omnidist.compat.mpi.groups import Group
@@ -56,7 +56,7 @@ from omnidist.compat.mpi.pickling import PICKLE as pickle
 from omnidist.compat.mpi.requests import REQUEST_NULL, Request
 from omnidist.compat.mpi.status import Status
 from omnidist.errors import look_through as _look_through
-from omnidist.launcher.enlisting import leave_last as _leave_last
+from omnidist.launcher.rank_hooks import leave_last as _leave_last
 
 globals().update(_DATATYPES)
 BOTTOM = None  # a buffer of no elements, since there are no datatypes with absolute addresses

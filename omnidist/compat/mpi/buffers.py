@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from omnidist.compat.mpi.basics import ERR_COUNT, IN_PLACE, MPIError
+from omnidist.compat.mpi.constants import ERR_COUNT, IN_PLACE, MPIError
 from omnidist.compat.mpi.datatypes import BY_CODE, BYTE, DATATYPES, Datatype, as_datatype
 from omnidist.compat.mpi.memory import OPAQUE, find_memory
 from omnidist.compat.mpi.operations import MAX, MIN, PROD, SUM
-from omnidist.transport.base import Wire
-from omnidist.transport.shm import load_kernel
+from omnidist.native import load_kernel
+from omnidist.transport.collective.base import Wire
 from omnidist.transport.spans import Span, Spans, span_of
 
-_INT32, _NO_TYPE = 3, 255  # as in kernel/fold.h and kernel/buffers.h
+_INT32, _NO_TYPE = 3, 255  # as in native/core/reduce.h and native/bind/mpi_buffers.h
 WIRES = {"f4": Wire.FLOAT32, "f8": Wire.FLOAT64, "i8": Wire.INT64}
 
 

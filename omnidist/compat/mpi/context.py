@@ -8,24 +8,18 @@ from typing import Any
 
 from torch.compiler import disable, is_dynamo_compiling
 
-from omnidist.compat.mpi.basics import (
-    ANY_SOURCE,
-    ERR_OTHER,
-    ERR_RANK,
-    ERR_ROOT,
-    MPIError,
-)
+from omnidist.calls.call import Call
 from omnidist.compat.mpi.buffers import kernel
-from omnidist.compat.mpi.dealing import Collective
+from omnidist.compat.mpi.constants import ANY_SOURCE, ERR_OTHER, ERR_RANK, ERR_ROOT, MPIError
+from omnidist.compat.mpi.patterns import Collective
 from omnidist.compat.mpi.session import Session
 from omnidist.errors import name_ranks
-from omnidist.exchange.call import Call
-from omnidist.ops.groups import MAX_OPEN_GROUPS
-from omnidist.transport.boxes import Matcher, box_number
-from omnidist.world.communicator import Communicator
-from omnidist.world.forming import form_group
-from omnidist.world.group import close_dropped_groups
-from omnidist.world.process import process
+from omnidist.ops.split import MAX_OPEN_GROUPS
+from omnidist.runtime.communicator import Communicator
+from omnidist.runtime.group import close_dropped_groups
+from omnidist.runtime.process import process
+from omnidist.runtime.subgroups import form_group
+from omnidist.transport.p2p.mailbox import Matcher, box_number
 
 
 class Context:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from omnidist.compat.mpi.basics import Handle
+from omnidist.compat.mpi.constants import Handle
 
 
 class Datatype(Handle):

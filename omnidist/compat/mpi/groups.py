@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Sequence
 
-from omnidist.compat.mpi.basics import ERR_RANK, UNDEFINED, Handle, MPIError
+from omnidist.compat.mpi.constants import ERR_RANK, UNDEFINED, Handle, MPIError
 
 
 class Group(Handle):

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from omnidist.compat.mpi.basics import ERR_OP, Handle, MPIError
+from omnidist.compat.mpi.constants import ERR_OP, Handle, MPIError
 from omnidist.compat.mpi.datatypes import Datatype
-from omnidist.transport import base
+from omnidist.transport.collective import base
 
 Array = NDArray[Any]
 OnArrays = Callable[[Array, Array], object]  # writes into the second, which is the later rank's

@@ -4,8 +4,8 @@ import operator
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from omnidist.compat.mpi.basics import ERR_REQUEST, UNDEFINED, Handle, MPIError
-from omnidist.compat.mpi.matching import SENT, Transfer
+from omnidist.compat.mpi.constants import ERR_REQUEST, UNDEFINED, Handle, MPIError
+from omnidist.compat.mpi.p2p import SENT, Transfer
 from omnidist.compat.mpi.session import check_current
 from omnidist.compat.mpi.status import Status
 

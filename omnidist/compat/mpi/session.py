@@ -11,23 +11,20 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from omnidist.compat.mpi.basics import (
-    ERR_OTHER,
-    MPIError,
-)
+from omnidist.cluster.placement import LONE
+from omnidist.cluster.roles import Role
+from omnidist.compat.mpi.constants import ERR_OTHER, MPIError
+from omnidist.control.status import Cause
 from omnidist.errors import OmnidistError, name_ranks
 from omnidist.launcher.command import PYTHON_VARIABLE
+from omnidist.runtime.bootstrap import World, lone_world
+from omnidist.runtime.communicator import Communicator
+from omnidist.runtime.lifecycle import joined_world
+from omnidist.runtime.p2p_context import Absences, mail_of
+from omnidist.runtime.process import process
 from omnidist.system.settings import read_settings
-from omnidist.transport.boxes import Box, Matcher, box_number
-from omnidist.transport.letters import Letter
-from omnidist.world.communicator import Communicator
-from omnidist.world.joining import World, lone_world
-from omnidist.world.lifecycle import joined_world
-from omnidist.world.lineage import Role
-from omnidist.world.mail import Absences, mail_of
-from omnidist.world.notices import Cause
-from omnidist.world.placement import LONE
-from omnidist.world.process import process
+from omnidist.transport.p2p.envelope import Letter
+from omnidist.transport.p2p.mailbox import Box, Matcher, box_number
 
 T = TypeVar("T")
 

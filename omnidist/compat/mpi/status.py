@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from omnidist.compat.mpi.basics import ANY_SOURCE, ANY_TAG, SUCCESS, UNDEFINED, Handle
+from omnidist.compat.mpi.constants import ANY_SOURCE, ANY_TAG, SUCCESS, UNDEFINED, Handle
 from omnidist.compat.mpi.datatypes import BYTE, Datatype
 
 

@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import (
     VecNormalize,
 )
 
-from omnidist.rl.subenvs import WORKER_METHOD, call_here, call_in_worker, call_on_each, layers
+from omnidist.rl.sub_envs import WORKER_METHOD, call_here, call_in_worker, call_on_each, layers
 
 call_on_each.register(DummyVecEnv, call_here)
 

@@ -8,9 +8,9 @@ from stable_baselines3.common.monitor import Monitor, ResultsWriter
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 
 from omnidist.compat.sb3.envs import innermost, vec_wrappers
-from omnidist.ops.collectives import all_gather_object, barrier
-from omnidist.rl.subenvs import call_on_each, layers
-from omnidist.world.identity import get_rank
+from omnidist.ops.values import all_gather_object, barrier
+from omnidist.rl.sub_envs import call_on_each, layers
+from omnidist.runtime.identity import get_rank
 
 
 def separate_monitors(envs: list[VecEnv]) -> None:

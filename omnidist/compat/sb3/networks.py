@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from omnidist.exchange.targets import Leaf
+from omnidist.arrays.modules import Leaf
 
 _NOT_PARTS = BaseAlgorithm, BaseCallback, VecEnv, type
 

@@ -10,12 +10,12 @@ import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 
+from omnidist.calls.call import Call
 from omnidist.compat.sb3.envs import has_gymnasium_normalizers, innermost, normalizers
 from omnidist.compat.sb3.settings import require_equal
-from omnidist.exchange.call import Call
-from omnidist.ops.collectives import broadcast_object
-from omnidist.ops.moments import NOTHING, Spread
-from omnidist.world.identity import get_rank, world_size
+from omnidist.ops.statistics import NOTHING, Spread
+from omnidist.ops.values import broadcast_object
+from omnidist.runtime.identity import get_rank, world_size
 
 _WINDOWS = "ep_info_buffer", "ep_success_buffer"
 
@@ -138,7 +138,8 @@ class WrapperStatistics:
             self._trackers.pool(news)
 
     def _find_trackers(self) -> Any:
-        from omnidist.rl.trackers import Trackers  # SB3 itself works with an older Gymnasium.
+        # Imported here, since SB3 itself works with an older Gymnasium.
+        from omnidist.rl.gym_statistics import Trackers
 
         assert self._model.env is not None
         self._trackers = Trackers(innermost(self._model.env))

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from omnidist.checkpoint import atomic
 from omnidist.errors import OmnidistError
-from omnidist.rl.checkpoint import drafts
 
 
 def is_file_name(path: object) -> bool:
@@ -27,6 +27,6 @@ def save_whole(save: Callable[..., None], path: Any, *args: Any, **kwargs: Any) 
             final = Path(path).parent / file.relative_to(folder)
             try:
                 with file.open("rb") as source:
-                    drafts.replace(final, functools.partial(shutil.copyfileobj, source))
+                    atomic.replace(final, functools.partial(shutil.copyfileobj, source))
             except OmnidistError as error:
                 raise OmnidistError(f"cannot save to {final}: {error}") from None

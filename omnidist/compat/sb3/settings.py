@@ -11,6 +11,8 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 
+from omnidist.calls.call import Call
+from omnidist.calls.serialize import gather_small
 from omnidist.compat.sb3.envs import normalizers
 from omnidist.compat.sb3.networks import learned_state
 from omnidist.errors import (
@@ -21,11 +23,9 @@ from omnidist.errors import (
     short_path,
     warn_at_call_site,
 )
-from omnidist.exchange.call import Call
-from omnidist.exchange.objects import gather_small
-from omnidist.ops.replicas import check_synced
+from omnidist.ops.state import check_synced
+from omnidist.runtime.identity import get_device, node_rank
 from omnidist.system.devices import gpu_identity
-from omnidist.world.identity import get_device, node_rank
 
 _MAY_DIFFER = {"seed", "verbose"}
 _SCHEDULES = {"learning_rate", "clip_range", "clip_range_vf"}

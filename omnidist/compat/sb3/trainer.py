@@ -12,24 +12,24 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from omnidist.calls.call import Call
+from omnidist.calls.serialize import open_parcel, share
 from omnidist.compat.sb3.callbacks import RankZeroCallbacks
 from omnidist.compat.sb3.envs import normalizers
 from omnidist.compat.sb3.monitors import separate_monitors
 from omnidist.compat.sb3.networks import learned_state
 from omnidist.compat.sb3.patches import patch, wrap, wrapped
+from omnidist.compat.sb3.pooled_values import SharedLimit, with_pooled_advantages
 from omnidist.compat.sb3.pooling import Episodes, Statistics, WrapperStatistics
 from omnidist.compat.sb3.replay_files import save_buffer, take_own_buffer
 from omnidist.compat.sb3.saving import is_file_name, save_whole
 from omnidist.compat.sb3.settings import check_equal, check_gpus, check_model, require_equal
-from omnidist.compat.sb3.stand_ins import SharedLimit, with_pooled_advantages
 from omnidist.errors import MismatchError, OmnidistError
-from omnidist.exchange.call import Call
-from omnidist.exchange.objects import open_parcel, share
-from omnidist.ops.backward import Replica, replicate
-from omnidist.ops.collectives import broadcast_object
-from omnidist.ops.replicas import avg_params, sync_optimizer, sync_params
-from omnidist.rl.ranks import seed_all
-from omnidist.world.group import get_group
+from omnidist.ops.replicate import Replica, replicate
+from omnidist.ops.state import avg_params, sync_optimizer, sync_params
+from omnidist.ops.values import broadcast_object
+from omnidist.rl.seeding import seed_all
+from omnidist.runtime.group import get_group
 
 Method = Callable[..., Any]
 

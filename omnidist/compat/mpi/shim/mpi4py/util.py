@@ -1,3 +1,3 @@
-from omnidist.compat.mpi.basics import lacking
+from omnidist.compat.mpi.constants import lacking
 
 raise ImportError(lacking("mpi4py.util"), name=__name__)

@@ -1,0 +1,1 @@
+"""Turns tensors and modules into the buffers that transports move."""

@@ -1,0 +1,224 @@
+"""Users' values as tensors, and how ranks that were given different types settle on one."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.distributed import ReduceOp
+
+from omnidist.arrays.tensors import locate
+from omnidist.transport.collective.base import Op
+
+Value = Tensor | NDArray[Any] | np.generic | float | Sequence[Any]
+Shape = tuple[int, ...]
+
+_OPS = {
+    "sum": Op.SUM,
+    "avg": Op.MEAN,
+    "min": Op.MIN,
+    "max": Op.MAX,
+    "product": Op.PRODUCT,
+    "band": Op.BAND,
+    "bor": Op.BOR,
+    "bxor": Op.BXOR,
+}
+OP_NAMES = {op: name for name, op in _OPS.items()}
+# Asking `Mapping` whether a value is one takes longer than looking here first.
+USUAL_TYPES = frozenset({Tensor, np.ndarray, float, int, list})
+_WIDENED = {Op.MEAN: torch.float64, Op.SUM: torch.int64, Op.PRODUCT: torch.int64}  # of integers
+_NUMPY = (np.ndarray, np.generic)
+_OUT_OF_RANGE = "integers must fit in int64; convert the value to float"
+
+
+def read_value(value: object) -> tuple[Tensor, bool]:
+    """Return a detached tensor, and whether its type is weak. Only a tensor is not copied."""
+    if not isinstance(value, Tensor):
+        array, weak = read_array(value)
+        return torch.from_numpy(array), weak
+    if value.is_quantized or value.is_nested or value.is_meta:
+        raise TypeError("quantized, nested and meta tensors cannot be exchanged")
+    tensor = value.detach()
+    if tensor.layout is not torch.strided:
+        tensor = tensor.to_dense()
+    locate(tensor)  # torch itself would crash on freed storage.
+    if tensor.dtype is torch.uint64:
+        tensor = tensor.to(torch.int64)
+        if (tensor < 0).any():
+            raise ValueError(_OUT_OF_RANGE)
+    return tensor, False
+
+
+def read_array(value: object) -> tuple[NDArray[Any], bool]:
+    """Like `read_value`, for anything but a tensor. The array is new, native and contiguous."""
+    if type(value) is float:
+        return np.array(value), True
+    if type(value) is int and -(1 << 63) <= value < 1 << 63:
+        return np.array(value, np.int64), True
+    weak = not isinstance(value, _NUMPY)
+    if isinstance(value, np.ndarray) and hasattr(value, "mask"):
+        raise TypeError("a masked array would lose its mask; pass .compressed() or .filled()")
+    try:
+        array = np.array(_plain(value) if weak else value, order="C")
+    except OverflowError:
+        raise ValueError(_OUT_OF_RANGE) from None
+    kind, size = array.dtype.kind, array.dtype.itemsize
+    if weak and kind == "O":
+        raise ValueError(_OUT_OF_RANGE)
+    if kind not in "biufc" or size > (16 if kind == "c" else 8):
+        raise TypeError(f"an array of {array.dtype} cannot be exchanged")
+    if (kind, size) == ("u", 8) and (array >= 1 << 63).any():
+        raise ValueError(_OUT_OF_RANGE)
+    if (kind, size) == ("u", 8) or (weak and kind in "biu"):
+        kind, size = "i", 8
+    return array.astype(f"{kind}{size}", copy=False), weak and kind != "c"
+
+
+def read_weight(weight: object) -> float:
+    if not isinstance(weight, (int, float)):
+        if isinstance(weight, Tensor | np.ndarray) and math.prod(weight.shape) == 1:
+            weight = weight.item()
+        if not isinstance(weight, np.bool_ | numbers.Real):
+            raise TypeError(f"weight must be a number, not {type(weight).__name__}")
+    try:
+        number = float(weight)
+    except OverflowError:
+        number = math.inf
+    if not 0 <= number < math.inf:
+        raise ValueError(f"weight must be finite and at least 0, not {number}")
+    return number
+
+
+def read_op(operation: object) -> Op:
+    if operation is ReduceOp.SUM:  # Asking torch for an operation's name takes microseconds.
+        return _OPS["sum"]
+    if isinstance(operation, ReduceOp):
+        operation = getattr(operation, "op", operation)
+    if isinstance(operation, ReduceOp.RedOpType):
+        operation = operation.name.lower()
+    if not isinstance(operation, str):
+        raise TypeError(f"the operation must be a ReduceOp or its name, not {operation!r}")
+    if operation not in _OPS:
+        raise ValueError(f"the operation must be one of {', '.join(_OPS)}, not {operation!r}")
+    return _OPS[operation]
+
+
+def accumulator(tensor: Tensor, op: Op, copy: bool, settled: torch.dtype | None = None) -> Tensor:
+    """The tensor in the dtype of the result, ready to be reduced in place."""
+    if tensor.is_mps:
+        tensor = tensor.cpu()
+    if settled:
+        tensor = tensor.to(settled)
+    dtype = tensor.dtype
+    if not (dtype.is_floating_point or dtype.is_complex):
+        dtype = _WIDENED.get(op, dtype)
+    if dtype is not tensor.dtype:
+        return tensor.to(dtype, memory_format=torch.contiguous_format)
+    return tensor.clone(memory_format=torch.contiguous_format) if copy else tensor
+
+
+def fit_rows(rows: Tensor, dtype: torch.dtype, trailing: Shape) -> Tensor:
+    """In the form that `settle_rows` has chosen."""
+    return (rows.cpu() if rows.is_mps else rows).to(dtype).reshape(len(rows), *trailing)
+
+
+def on_device(tensor: Tensor, device: torch.device) -> Tensor:
+    if device.type == "mps" and tensor.dtype is torch.float64:
+        tensor = tensor.float()  # MPS has no float64.
+    return tensor.to(device)
+
+
+class Typing(NamedTuple):
+    """One rank's vote on the dtype."""
+
+    dtype: torch.dtype
+    weak: bool
+    empty: bool
+    whole: bool = True  # of a weak value: it has no fraction, and lies from `low` to `high`
+    low: float = 0
+    high: float = 0
+
+    @staticmethod
+    def of(tensor: Tensor, weak: bool) -> "Typing":
+        if not weak or not tensor.numel():
+            return Typing(tensor.dtype, weak, not tensor.numel())
+        whole = not tensor.is_floating_point() or bool((tensor.frac() == 0).all())
+        return Typing(tensor.dtype, True, False, whole, tensor.min().item(), tensor.max().item())
+
+
+class Rows(NamedTuple):
+    """One rank's vote on the form of rows that are joined."""
+
+    typing: Typing
+    number: int
+    trailing: Shape
+
+    @staticmethod
+    def of(rows: Tensor, weak: bool) -> "Rows":
+        return Rows(Typing.of(rows, weak), len(rows), tuple(rows.shape[1:]))
+
+
+def settle_rows(offers: Sequence[Rows]) -> tuple[torch.dtype, Shape] | None:
+    """The dtype and the trailing shape that all ranks can take, if there are any."""
+    dtype = settle_dtype([each.typing for each in offers])
+    shapes = {each.trailing for each in offers if each.number}
+    if dtype is None or len(shapes) > 1:
+        return None
+    return dtype, shapes.pop() if shapes else max((each.trailing for each in offers), key=len)
+
+
+def settle_reduction(offers: Sequence[tuple[Typing, Shape]]) -> torch.dtype | None:
+    """The dtype that all ranks can take, if there is one and their shapes are equal."""
+    typings, shapes = zip(*offers, strict=True)
+    return settle_dtype(typings) if len(set(shapes)) == 1 else None
+
+
+def settle_dtype(typings: Sequence[Typing]) -> torch.dtype | None:
+    """The dtype that all ranks can take, or None if tensors or arrays disagree."""
+    present = [each for each in typings if not each.empty]
+    if not present:
+        return min(typings, key=lambda each: each.weak).dtype
+    firm = {each.dtype for each in present if not each.weak}
+    weak = [each for each in present if each.weak]
+    if not firm:
+        return torch.float64 if any(e.dtype.is_floating_point for e in weak) else torch.int64
+    dtype = firm.pop()
+    if firm:
+        return None
+    if dtype.is_floating_point or dtype.is_complex:
+        extremes = [abs(bound) for each in weak for bound in (each.low, each.high)]
+        overflows = any(torch.finfo(dtype).max < bound < math.inf for bound in extremes)
+        return torch.promote_types(dtype, torch.float64) if overflows else dtype
+    for candidate in (dtype, torch.int64):
+        low, high = _bounds(candidate)
+        if all(each.whole and low <= each.low and each.high <= high for each in weak):
+            return candidate
+    return torch.float64
+
+
+def _bounds(dtype: torch.dtype) -> tuple[int, int]:
+    return (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+
+
+def _plain(value: object) -> object:
+    """Python numbers, in nested lists."""
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        return _plain(value.tolist()) if not isinstance(value, np.longdouble) else float(value)
+    if isinstance(value, int) and value >= 1 << 63:
+        raise ValueError(_OUT_OF_RANGE)  # Beside a smaller one, NumPy would round it to a float.
+    if isinstance(value, float | int | complex):
+        return value
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray):
+        if not (kinds := set(map(type, value))) <= {float, int, bool}:
+            return [_plain(item) for item in value]
+        if kinds and float not in kinds:
+            _plain(max(value))
+        return list(value)
+    raise TypeError(
+        "the value must be a tensor, a NumPy array, a number or a list of numbers, "
+        f"but it is or holds a {type(value).__name__}"
+    )

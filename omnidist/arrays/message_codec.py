@@ -1,0 +1,176 @@
+"""A value as a letter's parts: an outline, and each tensor's and array's bytes.
+
+An outline is a pickle. Those that the kernel writes have the tensors' forms in front of it.
+"""
+
+import copyreg
+import pickle
+import struct
+from functools import partial
+from operator import is_not
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from omnidist.arrays import fastpath
+from omnidist.arrays.tensors import from_bytes, in_host_memory, locate
+from omnidist.calls.serialize import UNPICKLABLE, LimitedFile, reduce_storage
+from omnidist.native import load_kernel
+from omnidist.runtime.process import process
+from omnidist.transport.p2p.envelope import Letter, address_of
+from omnidist.transport.spans import Spans, span_of
+
+# Numbered as in native/bind/torch_tensors.c.
+_DTYPES = (
+    *(torch.float32, torch.int64, torch.uint8, torch.bool, torch.float64),
+    *(torch.float16, torch.bfloat16, torch.int32, torch.int16, torch.int8),
+)
+_FORM = struct.Struct("=qq")  # the dtype and the number of axes; the shape follows
+_ALIGNMENT = 64  # as in native/bind/common.h
+_PICKLE = pickle.PROTO[0]  # Every pickle starts with it, and no form does.
+# Stands in the outline for the next part, whose own memory may be read-only, or no buffer at all.
+_PART = pickle.PickleBuffer(bytearray())
+_IS_KEPT_INSIDE = partial(is_not, _PART)
+
+Packed = tuple[bytes, Spans, object]  # the outline, the other parts, and what holds their memory
+
+
+def pack(value: object) -> Packed:
+    """The spans point into the value itself, where they can."""
+    if fastpath.attempt and (packed := _kernel.pack(value)) is not NotImplemented:
+        return packed  # type: ignore[no-any-return]
+    file = LimitedFile(None, "Tensors and arrays in a message do not count.")
+    outliner = _Outliner(file, pickle.HIGHEST_PROTOCOL, buffer_callback=_IS_KEPT_INSIDE)
+    outliner.spans, outliner.held = [], []
+    try:
+        outliner.dump(value)
+    except UNPICKLABLE as error:
+        raise TypeError(f"the value cannot be pickled: {error}") from error
+    return b"".join(file.pieces), outliner.spans, outliner.held
+
+
+def unpack(parts: list[Any]) -> Any:
+    """It may run any code. The result takes over the parts."""
+    if fastpath.attempt:
+        return _kernel.unpack(parts)
+    outline, buffers = memoryview(parts[0]), parts[1:]
+    for index, data in enumerate(buffers):
+        if outline[0] != _PICKLE:
+            buffers[index] = _tensor(data, outline)
+            outline = outline[_FORM.size + 8 * buffers[index].ndim :]
+    return pickle.loads(outline, buffers=buffers)
+
+
+def open_letter(hand: list[Letter]) -> Any:
+    """Unpack the one in it. If that never will unpickle, drop it: it would hold up all the rest."""
+    try:
+        return unpack(hand[0][4])
+    except Exception:
+        try:
+            unpack(hand[0][4])  # The error may have been a signal handler's.
+        except Exception:
+            hand.clear()
+        raise
+
+
+class _Outliner(pickle.Pickler):
+    """Pickle's own memory makes one tensor of one that occurs twice."""
+
+    __slots__ = ("held", "spans")
+    spans: Spans
+    held: list[object]
+
+    def reducer_override(self, obj: Any) -> Any:
+        if fastpath.attempt and (described := _kernel.describe(obj)) is not NotImplemented:
+            form, span, storage = described
+            self.spans.append(span)
+            self.held.append(storage)
+            return _tensor, (_PART, form)
+        if isinstance(obj, Tensor) and _pickles_as(obj, Tensor):
+            return self._reduce_tensor(obj)
+        if isinstance(obj, np.ndarray) and _pickles_as(obj, np.ndarray) and not obj.dtype.hasobject:
+            return self._reduce_array(obj)
+        if torch.is_storage(obj):  # of a tensor that pickles itself in its own way
+            return reduce_storage(obj)
+        return NotImplemented  # also for a `Parameter`, which hands pickle its data as a tensor
+
+    def _reduce_tensor(self, tensor: Tensor) -> Any:
+        if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            return NotImplemented  # a wrapper, such as a DTensor
+        with torch._C.DisableTorchFunctionSubclass():
+            bare = tensor.detach()
+        state = torch._utils._get_obj_state(tensor) or None
+        if state is not None or type(tensor) is not Tensor:
+            # Its state follows the tensor itself, to which it may refer.
+            return _as_class, (bare, type(tensor)), state, None, None, _set_state
+        if not (bare.is_cpu or bare.is_meta):
+            return _on_own_device, (bare.cpu(),)
+        if bare.layout is not torch.strided or bare.is_meta or bare.is_nested or bare.is_quantized:
+            # torch takes it apart into plain tensors, or pickles the storage of this copy.
+            return (bare.clone() if bare.is_quantized else bare).__reduce_ex__(
+                pickle.HIGHEST_PROTOCOL
+            )
+        place = in_host_memory(locate(bare))
+        self.spans.append(place.span)
+        self.held.append(place.tensor)
+        return _shaped, (_PART, bare.dtype, tuple(bare.shape))
+
+    def _reduce_array(self, values: NDArray[Any]) -> Any:
+        dtype, ordered = values.dtype, np.asarray(values, order="C")
+        self.spans.append(span_of(ordered))
+        self.held.append(ordered)
+        name = dtype.str if dtype.isbuiltin == 1 and dtype.char not in "qQ" else dtype  # quicker
+        return _array, (_PART, name, values.shape, type(values))
+
+
+def _pickles_as(obj: object, base: type) -> bool:
+    """Whether its class leaves pickling to `base`."""
+    kind = type(obj)
+    return kind is base or (
+        kind not in copyreg.dispatch_table
+        and all(
+            getattr(kind, name) is getattr(base, name) for name in ("__reduce_ex__", "__reduce__")
+        )
+    )
+
+
+# Outlines name the functions below. They are never stored, so the names may change.
+
+
+def _tensor(data: bytearray, form: Any) -> Tensor:
+    if fastpath.attempt:
+        return _kernel.adopt(data, form)  # type: ignore[no-any-return]
+    code, ndim = _FORM.unpack_from(form)
+    return _shaped(data, _DTYPES[code], struct.unpack_from(f"={ndim}q", form, _FORM.size))
+
+
+def _shaped(data: bytearray, dtype: torch.dtype, shape: Any) -> Tensor:
+    tensor = from_bytes(data, dtype, shape)
+    return tensor.clone() if data and address_of(data) % _ALIGNMENT else tensor.data
+
+
+def _on_own_device(tensor: Tensor) -> Tensor:
+    return tensor.to(process.device)
+
+
+def _as_class(tensor: Tensor, kind: type[Tensor]) -> Tensor:
+    return tensor if kind is Tensor else torch.Tensor._make_subclass(kind, tensor)
+
+
+def _set_state(tensor: Any, state: object) -> None:
+    if getattr(type(tensor), "__setstate__", None) is not Tensor.__setstate__:
+        tensor.__setstate__(state)
+    else:
+        torch._utils._set_obj_state(tensor, state)
+
+
+def _array(data: bytearray, dtype: Any, shape: tuple[int, ...], kind: type[Any]) -> Any:
+    return np.ndarray.__new__(kind, shape, dtype, data)
+
+
+if fastpath.attempt:
+    _kernel = load_kernel()
+    _kernel.know_dtypes(_DTYPES)

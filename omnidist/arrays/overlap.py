@@ -1,0 +1,147 @@
+"""Finding tensors that share memory, which an in-place collective would write twice.
+
+It reads layouts alone. Sorting sets apart what cannot meet; NumPy then decides the rest exactly.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import product
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from omnidist.arrays.tensors import Places
+
+
+class _Region(NamedTuple):
+    start: int
+    end: int
+    position: int  # in the list
+    tensor: Tensor
+
+    def axes(self) -> list[tuple[int, int]]:
+        """The step in bytes and the length of each axis that has several elements, by step."""
+        tensor = self.tensor
+        steps = (step * tensor.itemsize for step in tensor.stride())
+        return sorted((step, n) for step, n in zip(steps, tensor.shape, strict=True) if n > 1)
+
+    def footprint(self) -> NDArray[Any]:
+        """An array at the same addresses, to be compared and never read: it may be on a GPU."""
+        axes = self.axes()[::-1]
+        interface = {
+            "version": 3,
+            "data": (self.start, True),
+            "typestr": f"|V{self.tensor.itemsize}",
+            "shape": tuple(n for _, n in axes),
+            "strides": tuple(step for step, _ in axes),
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def check_apart(places: Places) -> None:
+    """Raise unless the tensors can be written in place."""
+    if found := find_overlapping(places):
+        raise ValueError(
+            "cannot write in place: tensors overlap in memory (at index "
+            f"{', '.join(map(str, found))}), as an expanded view or two views of the same elements "
+            "do. Pass each element once, or a clone."
+        )
+
+
+def find_overlapping(places: Places) -> list[int]:
+    """The indices of the tensors that share an element with another, or with themselves.
+
+    Exact: the columns of one matrix interleave, but do not overlap.
+    """
+    found: set[int] = set()
+    by_device: dict[object, list[_Region]] = {}
+    for index, place in enumerate(places):
+        if place and place.start:
+            region = _Region(place.start, place.end, index, place.tensor)
+            device = None if place.tensor.is_cpu else place.tensor.device
+            by_device.setdefault(device, []).append(region)
+            if not place.tensor.is_contiguous() and _overlaps_itself(region):
+                found.add(index)
+        elif place and place.tensor._is_zerotensor():  # All its elements are one zero.
+            found.add(index)
+    crowds = list(by_device.values())
+    while crowds:
+        if len(crowd := crowds.pop()) < 2:
+            continue
+        if parts := next((parts for parts in _partitions(crowd) if len(parts) > 1), None):
+            crowds += parts
+            continue
+        # A few odd ones, such as a diagonal, may be all that holds the columns together.
+        rows = set(_commonest_steps(crowd)[:1])
+        usual = [region for region in crowd if rows & dict(region.axes()).keys()]
+        odd = [region for region in crowd if not rows & dict(region.axes()).keys()]
+        if usual and odd:
+            crowds += [usual, odd]
+            for pair in product(usual, odd):
+                found |= _clashes(pair)
+        else:
+            found |= _clashes(crowd)
+    return sorted(found)
+
+
+def _commonest_steps(crowd: list[_Region]) -> list[int]:
+    steps = Counter(step for region in crowd for step, _ in region.axes() if step)
+    return [step for step, _ in steps.most_common(4)]
+
+
+def _partitions(crowd: list[_Region]) -> Iterator[list[list[_Region]]]:
+    """Ways to sort regions into parts that cannot meet: by address, and by place within a row."""
+    yield _runs([(region.start, region.end) for region in crowd], crowd)
+    origin = min(region.start for region in crowd)
+    for row in _commonest_steps(crowd):
+        places = []
+        for region in crowd:
+            start = (region.start - origin) % row
+            reach = sum(step % row * (n - 1) for step, n in region.axes())
+            places.append((start, start + reach + region.tensor.itemsize))
+        parts = _runs(places, crowd)
+        # One that runs over the row's end may meet the first ones of the next row.
+        spill = max(end for _, end in places) - row
+        while len(parts) > 1 and min((each.start - origin) % row for each in parts[0]) < spill:
+            parts[-1] += parts.pop(0)
+        yield parts
+
+
+def _runs(intervals: list[tuple[int, int]], regions: list[_Region]) -> list[list[_Region]]:
+    """The regions in order of their intervals, cut wherever no interval spans the gap."""
+    runs: list[list[_Region]] = []
+    reach = -1
+    for (start, end), region in sorted(zip(intervals, regions, strict=True)):
+        if start >= reach:
+            runs.append([])
+        runs[-1].append(region)
+        reach = max(reach, end)
+    return runs
+
+
+def _clashes(crowd: Sequence[_Region]) -> set[int]:
+    """The largest go first. One that is known to clash is compared only with those that are not."""
+    clear: dict[int, NDArray[Any]] = {}
+    clashing: dict[int, NDArray[Any]] = {}
+    for region in sorted(crowd, key=lambda region: -region.tensor.numel()):
+        own = region.footprint()
+        met = [index for index, other in clear.items() if np.shares_memory(own, other)]
+        clashing |= {index: clear.pop(index) for index in met}
+        clashes = met or any(np.shares_memory(own, other) for other in clashing.values())
+        (clashing if clashes else clear)[region.position] = own
+    return set(clashing)
+
+
+def _overlaps_itself(region: _Region) -> bool:
+    if region.tensor.nbytes > region.end - region.start:
+        return True
+    # Two elements that coincide differ first on some axis. Shifting both makes one index 0 there.
+    array = region.footprint()
+    while array.ndim:
+        if np.shares_memory(array[:1], array[1:]):
+            return True
+        array = array[0, ...]
+    return False

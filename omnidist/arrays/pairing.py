@@ -1,0 +1,91 @@
+"""Labels that tell two networks of one shape apart.
+
+The first `sync_params` of a parameter gives it a label, the same on all ranks. Later calls put the
+labels into their signatures, so one rank's first critic is never averaged with another's second.
+"""
+
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from omnidist.calls.call import Call
+from omnidist.calls.mismatch import name_sides
+from omnidist.calls.serialize import gather_small
+from omnidist.calls.signature import signature_of
+from omnidist.errors import MismatchError, call_site, short_path
+from omnidist.runtime.group import current_communicator
+
+_UNLABELLED = 0
+_PAIRS_WITH_ANY = 1  # The ranks have rightly paired it with a tensor of another label.
+
+
+class _Label(NamedTuple):
+    number: int  # The kernel reads this first field.
+    ranks: tuple[int, ...]  # those of the job that were given the same number
+    reference: "weakref.ref[Tensor]"  # It removes the label with the tensor.
+
+
+labels: dict[int, _Label] = {}  # by the tensor's id
+
+
+def labels_of(tensors: Sequence[Tensor]) -> tuple[int, ...]:
+    """Return the number of each tensor's label."""
+    return tuple([label[0] if (label := labels.get(id(each))) else _UNLABELLED for each in tensors])
+
+
+def digest_labels(tensors: Sequence[Tensor]) -> bytes:
+    """Return 8 bytes that are equal on all ranks if the tensors' labels are."""
+    return hash(labels_of(tensors)).to_bytes(8, "little", signed=True)
+
+
+def find_labelled(numbers: Sequence[int]) -> list[Tensor]:
+    """Return this rank's tensors with these labels, leaving out any label that identifies none."""
+    by_number = {label.number: label.reference() for label in list(labels.values())}
+    found = [by_number.get(number) for number in numbers if number > _PAIRS_WITH_ANY]
+    return [tensor for tensor in found if tensor is not None]
+
+
+def label_synced(tensors: Sequence[Tensor]) -> None:
+    """Label those parameters that have no label yet, once the current group has synced them."""
+    group = current_communicator()
+    for index, tensor in enumerate(tensors if group.size > 1 else ()):
+        can_learn = tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
+        if can_learn and id(tensor) not in labels:
+            first = _PAIRS_WITH_ANY + 1 + signature_of(group.id, group.exchanges) // 2
+            _set(tensor, first + index, group.ranks)
+
+
+def settle_labels(
+    call: Call, names: Sequence[str], tensors: Sequence[Tensor], is_average: bool
+) -> None:
+    """Compare the labels, whose digests differed. Raise if an average would mix two networks.
+
+    Labels also differ if one rank has replaced a tensor, if teams have synced it separately, or if
+    this call copies one network into another. Those tensors pair with any from now on.
+    """
+    members = set(call.group.ranks)
+    own = [
+        (label.number, members <= set(label.ranks)) if label else (_UNLABELLED, False)
+        for label in map(labels.get, map(id, tensors))
+    ]
+    for name, tensor, *found in zip(names, tensors, *gather_small(call, own), strict=True):
+        numbers = [number for number, _ in found]
+        if is_average and len({number for number, is_shared in found if is_shared}) > 1:
+            raise MismatchError(
+                f"{call.name} at {short_path(call_site())} was given different networks of the "
+                f"same shape: {name} is not the tensor that {name_sides(numbers, call.group)} "
+                "have synced with each other. Average the networks in the same order on all ranks."
+            )
+        if len(set(numbers)) > 1:
+            _set(tensor, _PAIRS_WITH_ANY, ())
+
+
+def _set(tensor: Tensor, number: int, ranks: tuple[int, ...]) -> None:
+    # With this setting `Module.to` swaps tensors, which torch refuses if one has a weak reference.
+    if not torch.__future__.get_swap_module_params_on_conversion():
+        reference = weakref.ref(tensor, functools.partial(labels.pop, id(tensor)))
+        labels[id(tensor)] = _Label(number, ranks, reference)

@@ -1,0 +1,82 @@
+"""Noticing that a module has replaced a tensor which a target holds directly.
+
+A target such as `model.parameters()` does not lead back to its module, so torch's global hooks
+report the assignments instead.
+"""
+
+import functools
+import weakref
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+from torch.nn.modules import module as modules
+from torch.optim import Optimizer
+
+from omnidist.arrays.modules import Leaf, optimized
+from omnidist.errors import MismatchError
+
+
+class Replacements:
+    """Watches the tensors and optimizers among a target's leaves, for as long as it lives."""
+
+    def __init__(self, items: list[Leaf]):
+        self._items: list[Leaf] = []
+        self._replaced: dict[tuple[Module, str], set[int]] = {}  # what each attribute has held
+        self.check(items)
+
+    def check(self, items: list[Leaf]) -> None:
+        """Raise if the present leaves hold a tensor that its module has replaced."""
+        had_any, self._items = self._items, [each for each in items if not isinstance(each, Module)]
+        if self._items and not had_any:
+            _watchers().add(weakref.ref(self, _watchers().discard))
+        for (module, name), old in list(self._replaced.items()):
+            if (old - _addresses(module)) & _addresses(*self._items):
+                raise MismatchError(
+                    f"{name!r} of a {type(module).__name__} has been replaced, but target still "
+                    "holds the old tensor. Give PublishedParams the module itself, whose tensors "
+                    "it looks up anew at each copy."
+                )
+            del self._replaced[module, name]
+
+    def note(self, module: Module, name: str, old: set[int]) -> None:
+        if held := old & _addresses(*self._items):
+            self._replaced.setdefault((module, name), set()).update(held)
+
+
+@functools.cache
+def _watchers() -> set[weakref.ref[Replacements]]:
+    """Install the hooks at the first call, and return the set of those that they report to."""
+    modules.register_module_parameter_registration_hook(_on_assignment)
+    modules.register_module_buffer_registration_hook(_on_assignment)
+    modules.register_module_module_registration_hook(_on_assignment)
+    return set()
+
+
+def _on_assignment(module: Module, name: str, new: object) -> None:
+    if torch.compiler.is_compiling():
+        return
+    # Not by `getattr`, which a wrapper may pass on to a module that it does not have yet.
+    tables = module._parameters, module._buffers, module._modules
+    old = [table[name] for table in tables if name in table]
+    for reference in list(_watchers()) if old else ():
+        if watcher := reference():
+            watcher.note(module, name, _addresses(*old))
+
+
+def _addresses(*holders: object) -> set[int]:
+    """Identify their tensors by memory, which the values of a `state_dict` share with them."""
+    tensors: list[Tensor] = []
+    for holder in holders:
+        if isinstance(holder, Module):
+            tensors += [*holder.parameters(), *holder.buffers()]
+        elif isinstance(holder, Optimizer):
+            tensors += optimized(holder)
+        elif isinstance(holder, Tensor):
+            tensors.append(holder)
+    return {_address(tensor) for tensor in tensors}
+
+
+def _address(tensor: Tensor) -> int:
+    has_memory = type(tensor) in (Tensor, Parameter) and torch._C._has_storage(tensor)
+    return (has_memory and tensor.data_ptr()) or id(tensor)

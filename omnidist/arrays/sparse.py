@@ -1,0 +1,87 @@
+"""Sparse tensors, whose entries differ between ranks in number and in place."""
+
+import pickle
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from omnidist.arrays.tensors import from_bytes, to_bytes
+from omnidist.arrays.transfers import reduce
+from omnidist.calls.call import Call
+from omnidist.transport.collective.base import Op
+
+
+class Entries(NamedTuple):
+    """A coalesced sparse tensor as plain data. Equal tensors give equal entries."""
+
+    indices: bytes
+    values: bytes
+    sparse_dims: int
+    nonzeros: int
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Entries":
+        coo = tensor.detach().to_sparse().coalesce()
+        indices = coo.indices()
+        return Entries(to_bytes(indices), to_bytes(coo.values()), *indices.shape)
+
+    def like(self, model: Tensor) -> Tensor:
+        """A COO tensor on the CPU, of the model's dtype and shape."""
+        indices = from_bytes(
+            bytearray(self.indices), torch.int64, (self.sparse_dims, self.nonzeros)
+        )
+        shape = (self.nonzeros, *model.shape[self.sparse_dims :])
+        values = from_bytes(bytearray(self.values), model.dtype, shape)
+        return torch.sparse_coo_tensor(
+            indices, values, model.shape, device="cpu", check_invariants=False, is_coalesced=True
+        )
+
+
+def sparse_mean(
+    call: Call, own: Tensor | None, model: Tensor, op: Op, weight: float
+) -> Tensor | None:
+    """The weighted mean, as a COO tensor on the CPU. None counts as zero.
+
+    The ranks learn where any of them has an entry, and reduce the values there as dense ones.
+    Returns None if all weights are 0.
+    """
+    coo = own.detach().to_sparse().coalesce().cpu() if own is not None and weight else None
+    parts = call.all_gather(pickle.dumps(None if coo is None else coo.indices().numpy()))
+    parts.append(parts.pop(call.rank))  # This rank's own entries come last.
+    listed = [indices for indices in map(pickle.loads, parts) if indices is not None]
+    if not listed:
+        return None
+    indices = torch.from_numpy(np.concatenate(listed, axis=1))
+    shape = indices.shape[1], *model.shape[len(indices) :]
+    values = torch.zeros(shape, dtype=model.dtype, device="cpu")
+    if coo is not None:
+        values[len(values) - len(coo.values()) :] = coo.values()
+    mean = torch.sparse_coo_tensor(
+        indices, values, model.shape, device="cpu", check_invariants=False
+    ).coalesce()
+    reduce(call, [mean.values()], op, weight)
+    return mean
+
+
+def sparse_broadcast(call: Call, tensor: Tensor, source: int) -> None:
+    parts = call.all_gather(pickle.dumps(Entries.of(tensor)) if call.rank == source else b"")
+    overwrite(tensor, pickle.loads(parts[source]).like(tensor))
+
+
+@torch.no_grad()
+def overwrite(tensor: Tensor, coo: Tensor) -> None:
+    """Give a sparse tensor the entries of `coo`, in its own layout and on its own device."""
+    new = in_layout_of(tensor, coo)
+    if tensor.layout is not torch.sparse_coo:
+        tensor.resize_as_sparse_(new)
+    tensor.copy_(new)
+
+
+def in_layout_of(model: Tensor, coo: Tensor) -> Tensor:
+    if model.layout in (torch.strided, torch.sparse_coo):
+        return coo.to(model.device)
+    blocked = model.layout in (torch.sparse_bsr, torch.sparse_bsc)
+    blocks = tuple(model.values().shape[1:3]) if blocked else None
+    return coo.to_sparse(layout=model.layout, blocksize=blocks).to(model.device)

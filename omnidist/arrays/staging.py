@@ -1,0 +1,100 @@
+"""Tensors that cannot go by pointer are copied, a bucket at a time, in logical order."""
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from omnidist.arrays.plan import BUCKET_BYTES, Bucket
+from omnidist.arrays.tensors import Places, locate
+
+_MOST_BUCKETS = 256  # whose views of a buffer are kept
+_BATCHED = {torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64}
+_HALVES = {torch.float16, torch.bfloat16}
+
+
+class Stage:
+    """A bucket's pieces side by side, in a buffer on `device` that the group keeps.
+
+    Fresh aligned blocks would fragment the heap, and fresh views take an operation for each piece.
+    """
+
+    def __init__(
+        self, kept: dict[Hashable, Any], bucket: Bucket, places: Places, device: torch.device
+    ):
+        self._pieces = [
+            view
+            for index, start, stop in bucket.pieces
+            if (place := places[index])
+            for view in _views(place.tensor, start, stop)
+        ]
+        self._rounds = bucket.converted and any(p.dtype in _HALVES for p in self._pieces)
+        # Work on another stream may still be using that stream's buffer.
+        key = device, device.type == "cuda" and torch.cuda.current_stream(device)
+        buffer, views = kept.get(key, (None, {}))
+        if buffer is None or len(buffer) < bucket.length or len(views) > _MOST_BUCKETS:
+            length = max(bucket.length, BUCKET_BYTES)
+            buffer, views = torch.empty(length, dtype=torch.uint8, device=device), {}
+        if bucket not in views:
+            flat = buffer[: bucket.length].view(bucket.dtype)
+            locate(flat)  # What is made under a transform of torch.func must not be kept.
+            parts = flat.split([piece.numel() for piece in self._pieces])
+            shaped = zip(parts, self._pieces, strict=True)
+            views[bucket] = flat, [part.view(piece.shape) for part, piece in shaped]
+            kept[key] = buffer, views
+        self.flat: Tensor = views[bucket][0]
+        self._parts: list[Tensor] = views[bucket][1]
+
+    def fill(self) -> Tensor:
+        copy_all(self._parts, self._pieces)
+        return self.flat
+
+    def drain(self) -> None:
+        copy_all(self._pieces, self._parts)
+        # On the CPU, the bits of a NaN that torch rounds to 16 bits depend on the strides.
+        if self._rounds and self.flat.is_cpu and math.isnan(self.flat.sum()):
+            for piece, part in zip(self._pieces, self._parts, strict=True):
+                piece.masked_fill_(part.isnan().to(piece.device), math.nan)
+
+
+@torch.inference_mode()  # the only mode in which inference tensors can be written too
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """In one operation for all ordinary tensors of a dtype, which on a GPU is one kernel."""
+    batches: dict[Hashable, tuple[list[Tensor], list[Tensor]]] = {}
+    for target, source in zip(targets, sources, strict=True):
+        if _is_ordinary(target) and _is_ordinary(source) and target.device == source.device:
+            batch = batches.setdefault((target.dtype, source.dtype, target.device), ([], []))
+            batch[0].append(target)
+            batch[1].append(source)
+        else:
+            target.copy_(source)
+    for batch in batches.values():
+        torch._foreach_copy_(*batch)
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.dtype in _BATCHED
+        and tensor.is_contiguous()
+        and not (tensor.is_neg() or tensor._is_zerotensor())
+    )
+
+
+def _views(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:
+    """Views that cover elements `start` to `stop`: a part of a row, whole rows, a part of a row."""
+    if stop - start == tensor.numel():
+        yield tensor
+        return
+    width = tensor.numel() // len(tensor)
+    while start < stop:
+        row, column = divmod(start, width)
+        rows = 0 if column else (stop - start) // width
+        count = rows * width or min(stop - start, width - column)
+        if rows:
+            yield tensor[row : row + rows]
+        else:
+            yield from _views(tensor[row], column, column + count)
+        start += count

@@ -1,0 +1,281 @@
+"""The plain path: tensors of any kind through a call's exchanges, on the host or over NCCL.
+
+The `try_` functions return None if the signatures differ, as `Call`'s methods do.
+"""
+
+import contextlib
+import math
+import struct
+import time
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from threading import Lock, current_thread, main_thread
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.distributed import DistBackendError
+
+from omnidist.arrays.overlap import check_apart
+from omnidist.arrays.plan import BUCKET_BYTES, Bucket, Plan, make_plan, specs_of
+from omnidist.arrays.staging import Stage, copy_all
+from omnidist.arrays.tensors import (
+    Places,
+    Tensors,
+    from_bytes,
+    in_host_memory,
+    locate,
+    locate_all,
+    note_written,
+    to_bytes,
+)
+from omnidist.calls.call import Call
+from omnidist.runtime.process import process
+from omnidist.transport.collective import nccl
+from omnidist.transport.collective.base import EVERYONE, Op
+from omnidist.transport.collective.gloo import POLL
+from omnidist.transport.spans import Spans
+
+T = TypeVar("T")
+
+_VOTE = struct.Struct("=d?")
+# Two groups' kernels on one GPU can deadlock, unless every rank launches them in the same order.
+_NCCL_LOCK = Lock()
+
+
+def reduce(
+    call: Call, tensors: Tensors, op: Op, weight: float = 1.0, root: int = EVERYONE
+) -> float:
+    """In place on the root. Returns the sum of the weights; if that is 0, nothing was written."""
+    places = locate_all(tensors)
+    if root in (call.rank, EVERYONE):
+        check_apart(places)
+    return call.agreed(try_reduce(call, places, op, weight, root=root))
+
+
+def try_reduce(
+    call: Call,
+    places: Places,
+    op: Op,
+    weight: float,
+    variant: Hashable = None,
+    root: int = EVERYONE,
+) -> float | None:
+    """The tensors must not overlap. `variant` is a part of the signature that ranks may settle."""
+    plan, tensors = _plan(call, places, op, variant)
+    writes, transport = root in (call.rank, EVERYONE), call.group.transport
+
+    def over_nccl(engine: nccl.Nccl, wait: nccl.WaitForAll, weights: Sequence[float]) -> float:
+        if total := sum(weights):
+            _on_gpus(
+                call, plan, places, writes, lambda x: engine.reduce(wait, x, op, weights, root)
+            )
+        return total
+
+    def exchange(bucket: Bucket, spans: Spans) -> float | None:
+        return call.exchange(transport.reduce, plan.signature, spans, bucket.wire, op, weight, root)
+
+    length = op in nccl.OPS and plan.length
+    total = _try_nccl(call, plan.signature, tensors, weight, length, over_nccl)
+    if total is NotImplemented:
+        total = _on_host(call, plan, places, writes, exchange)
+    if total and writes:
+        note_written(tensors)
+    return total
+
+
+def broadcast(call: Call, tensors: Tensors, source: int) -> None:
+    check_apart(places := locate_all(tensors))
+    plan, tensors = _plan(call, places, None, source)
+    writes, transport = call.rank != source, call.group.transport
+
+    def over_nccl(engine: nccl.Nccl, wait: nccl.WaitForAll, _: object) -> bool:
+        return _on_gpus(call, plan, places, writes, lambda x: engine.broadcast(wait, x, source))
+
+    def exchange(bucket: Bucket, spans: Spans) -> bool:
+        return call.exchange(transport.broadcast, plan.signature, spans, source)
+
+    outcome = call.agreed(_try_nccl(call, plan.signature, tensors, 1, plan.length, over_nccl))
+    if outcome is NotImplemented:
+        call.agreed(_on_host(call, plan, places, writes, exchange))
+    note_written(tensors)
+
+
+def route(
+    call: Call, tensors: Sequence[Tensor], lengths: list[int], root: int, inward: bool
+) -> None:
+    """Move a tensor from each rank to the root, or else back, and past nobody else.
+
+    The root gives one for each other rank that takes part; `lengths` has every rank's in bytes.
+    """
+    receives = (call.rank == root) == inward
+    lengths = [0 if rank == root else length for rank, length in enumerate(lengths)]
+    signature = call.signature((call.specs, tuple(lengths), root, inward))
+    call.length += 0 if receives else sum(tensor.nbytes for tensor in tensors)
+    places = list(map(locate, tensors))
+
+    def over_nccl(engine: nccl.Nccl, wait: nccl.WaitForAll, _: object) -> list[Tensor]:
+        return engine.route(wait, tensors, lengths, root, inward)
+
+    arrived = call.agreed(_try_nccl(call, signature, tensors, 1, max(lengths), over_nccl))
+    if arrived is not NotImplemented:
+        copies = list(zip(tensors, arrived, strict=False))
+    else:
+        way = [in_host_memory(place, with_values=not receives) for place in places]
+        arguments = [place.span for place in way], lengths, root, inward
+        call.agreed(call.exchange(call.group.transport.route, signature, *arguments))
+        copies = [(a.tensor, b.tensor) for a, b in zip(places, way, strict=True) if a is not b]
+    if receives:
+        copy_all([target for target, _ in copies], [source for _, source in copies])
+        note_written(tensors)
+
+
+def try_gather_rows(call: Call, rows: Tensor, terms: Hashable = None) -> list[Tensor] | None:
+    """Every rank's rows, on the CPU or on their GPU. Only their number may differ.
+
+    They must have values: see `locate`. `terms` only go into the signature.
+    """
+    dtype, trailing = rows.dtype, tuple(rows.shape[1:])
+    variant = dtype, trailing, terms
+    row_length = math.prod(trailing) * dtype.itemsize
+
+    def over_nccl(
+        engine: nccl.Nccl, wait: nccl.WaitForAll, counts: Sequence[float]
+    ) -> list[Tensor]:
+        if sum(counts) * row_length < nccl.SHORTEST_BYTES:
+            return NotImplemented  # type: ignore[no-any-return]
+        call.length += rows.nbytes
+        return engine.all_gather(wait, rows, list(map(int, counts)))
+
+    # The others' lengths are not known yet, so there is always a vote.
+    signature = call.signature(variant)
+    gathered = _try_nccl(call, signature, [rows], len(rows), nccl.SHORTEST_BYTES, over_nccl)
+    if gathered is not NotImplemented:
+        return gathered
+    # Rows without elements are sent as their number.
+    parts = call.try_all_gather(to_bytes(rows) if row_length else b"%d" % len(rows), variant)
+    if parts is None:
+        return None
+    return [
+        from_bytes(part, dtype, (len(part) // row_length, *trailing))
+        if row_length
+        else from_bytes(bytearray(), dtype, (int(part), *trailing))
+        for part in parts
+    ]
+
+
+def _plan(call: Call, places: Places, op: Op | None, variant: Hashable) -> tuple[Plan, Tensors]:
+    tensors = [place.tensor if place else None for place in places]
+    plan = make_plan((call.name, call.options, variant), specs_of(tensors), op, BUCKET_BYTES)
+    call.specs = call.specs or plan.specs
+    call.length += plan.length
+    return plan, tensors
+
+
+def _try_nccl(
+    call: Call,
+    signature: int,
+    tensors: Tensors,
+    amount: float,
+    length: int,
+    run: Callable[[nccl.Nccl, nccl.WaitForAll, Sequence[float]], T],
+) -> T | None:
+    """Let the ranks vote on NCCL for a message of this length, and `run` it if all are able.
+
+    `run` is given every rank's `amount`. Returns NotImplemented if the host must carry the message.
+    """
+    engine = call.group.nccl
+    if not engine or length < nccl.SHORTEST_BYTES:
+        return NotImplemented  # type: ignore[no-any-return]
+    is_able = all(tensor is None or tensor.device == engine.device for tensor in tensors)
+    with call.guarded(), contextlib.ExitStack() as stack:
+        if is_able := is_able and _thread_may_use_nccl() and _NCCL_LOCK.acquire(blocking=False):
+            stack.callback(_NCCL_LOCK.release)
+        vote = _VOTE.pack(amount, is_able)
+        if (votes := call.exchange(call.group.transport.all_gather, signature, vote)) is None:
+            return None
+        amounts, able = zip(*map(_VOTE.unpack, votes), strict=True)
+        return run(engine, partial(_wait_for_all, call), amounts) if all(able) else NotImplemented
+
+
+def _thread_may_use_nccl() -> bool:
+    """With several groups, keep other threads out, or a race for the lock would decide the bits.
+
+    On a GPU a backward pass ends in torch's own thread, which cannot tell who has started it.
+    """
+    in_backward = torch._C._current_graph_task_id() != -1
+    return not process.groups or in_backward or current_thread() is main_thread()
+
+
+def _wait_for_all(call: Call, is_done: Callable[[], bool]) -> None:
+    """Wait until an NCCL operation has finished on every rank. Ctrl-C or a lost peer raises."""
+    start = polled = time.monotonic()
+    try:
+        while not is_done():
+            if (now := time.monotonic()) - polled >= POLL.total_seconds():
+                call.group.poll()
+                polled = now
+            time.sleep(min((now - start) / 20, POLL.total_seconds()))
+    except DistBackendError as error:
+        call.group.lose_connection(str(error))
+    # When a peer aborts, this rank's kernel may end as usual, with garbage for a result.
+    call.agreed(call.exchange(call.group.transport.all_gather, call.signature(), b""))
+
+
+def _on_host(
+    call: Call, plan: Plan, places: Places, writes: bool, exchange: Callable[[Bucket, Spans], T]
+) -> T:
+    """Exchange each bucket, until one fails. Returns the last outcome."""
+    if len(plan.buckets) == 1:
+        return _exchange_bucket(call, plan.buckets[0], places, writes, exchange)
+    with call.guarded():
+        for bucket in plan.buckets:
+            if not (outcome := _exchange_bucket(call, bucket, places, writes, exchange)):
+                break
+    return outcome
+
+
+def _exchange_bucket(
+    call: Call, bucket: Bucket, places: Places, writes: bool, exchange: Callable[[Bucket, Spans], T]
+) -> T:
+    size = bucket.dtype.itemsize
+    spans = [
+        (place.start + start * size, (stop - start) * size)
+        for index, start, stop in bucket.pieces
+        if (place := places[index]) and place.is_direct
+    ]
+    if call.size == 1 or (len(spans) == len(bucket.pieces) and not bucket.converted):
+        return exchange(bucket, spans)
+    with torch.inference_mode():
+        return _staged(call, bucket, places, writes, exchange)
+
+
+def _staged(
+    call: Call, bucket: Bucket, places: Places, writes: bool, exchange: Callable[[Bucket, Spans], T]
+) -> T:
+    first = places[bucket.pieces[0][0]]
+    assert first
+    stage = host = Stage(call.group.staging, bucket, places, first.tensor.device)
+    stage.fill()
+    if not first.tensor.is_cpu:  # Joined on their own device, the pieces cross in one copy.
+        host = Stage(call.group.staging, bucket, places, torch.device("cpu"))
+        host.flat.copy_(stage.flat)
+    outcome = exchange(bucket, [(host.flat.data_ptr(), bucket.length)])
+    if outcome and writes:
+        if host is not stage:
+            stage.flat.copy_(host.flat)
+        stage.drain()
+    return outcome
+
+
+def _on_gpus(
+    call: Call, plan: Plan, places: Places, writes: bool, exchange: Callable[[Tensor], None]
+) -> bool:
+    assert call.group.nccl
+    with torch.inference_mode():
+        for bucket in make_plan(None, plan.specs, plan.op, nccl.BUCKET_BYTES).buckets:
+            stage = Stage(call.group.staging, bucket, places, call.group.nccl.device)
+            exchange(stage.fill())
+            if writes:
+                stage.drain()
+    return True

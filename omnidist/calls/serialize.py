@@ -1,0 +1,147 @@
+"""Python objects as payloads."""
+
+import copyreg
+import ctypes
+import io
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from omnidist.calls.call import Call
+from omnidist.runtime.process import process
+from omnidist.transport.spans import span_of
+
+MAX_OBJECT_BYTES = 1 << 30
+UNPICKLABLE = (pickle.PicklingError, AttributeError, TypeError)
+
+_LARGE_BYTES = 64 << 10  # From here on an array is sent from where it lies, not inside the pickle.
+_USE_TENSORS = "Send large tensors with broadcast() or dist_cat()."
+_TINY = {type(None), bool, int, float}
+_LENGTH = np.dtype("<i8")  # Its last byte is 0, unlike a pickle's.
+# `bytearray(length)` would fill it with zeros first, which takes as long as half the exchange.
+_new_bytearray = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
+    ("PyByteArray_FromStringAndSize", ctypes.pythonapi)
+)
+
+Parcel = tuple[bytearray, list[bytearray]]  # a pickle, and the large buffers that it left out
+
+
+def dump(obj: object, large: list[memoryview] | None = None) -> bytes:
+    """Given a list, it leaves the object's large buffers out, and puts them there."""
+    if type(obj) in _TINY:
+        return pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
+    file = LimitedFile(large)
+    pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL, buffer_callback=file.is_kept_inside)
+    pickler.dispatch_table = _SELF_COPYING | copyreg.dispatch_table
+    try:
+        pickler.dump(obj)
+    except UNPICKLABLE as error:
+        raise TypeError(f"the object cannot be pickled: {error}") from error
+    return b"".join(file.pieces)
+
+
+def gather_small(call: Call, obj: object) -> list[Any]:
+    """A copy of every rank's, in one exchange. For omnidist's own values; `share` is for users'."""
+    return list(map(pickle.loads, call.all_gather(dump(obj))))
+
+
+def share(call: Call, obj: object, keeps_copy: bool) -> list[Parcel]:
+    """Every rank's object. This rank's own can be opened only if it keeps a copy."""
+    large: list[memoryview] = []
+    payload = dump(obj, large)
+    if large:  # Their lengths and their number follow the pickle, where no reader of it looks.
+        payload += np.array([*map(len, large), len(large)], _LENGTH).tobytes()
+    parcels: list[Parcel] = [(part, []) for part in call.all_gather(payload)]
+    for rank, (part, buffers) in enumerate(parcels):
+        if rank == call.rank and large:
+            call.length += sum(map(len, large))
+            _broadcast(call, large, rank)
+        elif not part.endswith(pickle.STOP):
+            tail = np.frombuffer(part, _LENGTH, offset=len(part) % _LENGTH.itemsize)
+            buffers += [_new_bytearray(None, n) for n in tail[-1 - tail[-1] : -1].tolist()]
+            _broadcast(call, buffers, rank)
+    if keeps_copy:
+        parcels[call.rank][1].extend(map(bytearray, large))
+    return parcels
+
+
+def open_parcel(parcel: Parcel) -> Any:
+    """Do it after the call: unpickling may run any code."""
+    return pickle.loads(parcel[0], buffers=parcel[1])
+
+
+def _broadcast(call: Call, buffers: Sequence[bytearray | memoryview], source: int) -> None:
+    spans = [span_of(np.frombuffer(buffer, np.uint8)) for buffer in buffers]
+    call.agreed(call.exchange(call.group.transport.broadcast, call.signature(), spans, source))
+
+
+class LimitedFile:
+    """Takes a pickle as it is made, and stops that as soon as the limit is passed."""
+
+    __slots__ = ("_advice", "_large", "_length", "pieces")
+
+    def __init__(self, large: list[memoryview] | None, advice: str = _USE_TENSORS):
+        self.pieces: list[bytes | memoryview] = []
+        self._large, self._length, self._advice = large, 0, advice
+
+    def write(self, piece: Any) -> None:
+        """A long string of bytes, or a buffer, comes as it is: uncopied."""
+        self._keep(piece.raw() if type(piece) is pickle.PickleBuffer else piece, self.pieces)
+
+    def is_kept_inside(self, buffer: pickle.PickleBuffer) -> bool:
+        # One that is read-only must arrive as bytes, which cannot be written into.
+        if self._large is None or (view := buffer.raw()).nbytes < _LARGE_BYTES or view.readonly:
+            return True
+        self._keep(view, self._large)
+        return False
+
+    def _keep(self, piece: bytes | memoryview, place: list[Any]) -> None:
+        self._length += len(piece)
+        if self._length > MAX_OBJECT_BYTES:
+            raise _too_long(self._length, self._advice)
+        place.append(piece)
+
+
+def _reduce_array(array: NDArray[Any]) -> Any:
+    if array.nbytes > MAX_OBJECT_BYTES and not array.dtype.hasobject:
+        raise _too_long(array.nbytes)
+    return array.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+
+
+def _reduce_short_storage(storage: Any) -> Any:
+    if (length := getattr(storage, "_untyped_storage", storage).nbytes()) > MAX_OBJECT_BYTES:
+        raise _too_long(length)
+    return reduce_storage(storage)
+
+
+def reduce_storage(storage: Any) -> Any:
+    """Pickle a tensor's storage so that one on a GPU is loaded onto the receiver's own device."""
+    untyped = getattr(storage, "_untyped_storage", storage)
+    if storage is untyped:  # as for float8. torch pickles it, but cannot load that.
+        storage = torch.TypedStorage(wrap_storage=untyped, dtype=torch.uint8, _internal=True)
+    load, saved = storage.__reduce__()
+    stays = torch.serialization.location_tag(untyped) in ("cpu", "meta")
+    return load if stays else _load_on_own_device, saved
+
+
+def _load_on_own_device(saved: bytes) -> Any:
+    return torch.load(io.BytesIO(saved), map_location=process.device, weights_only=False)
+
+
+def _too_long(length: int, advice: str = _USE_TENSORS) -> ValueError:
+    return ValueError(
+        f"a pickled object may have at most {MAX_OBJECT_BYTES} bytes, but this one has {length} "
+        f"or more. {advice}"
+    )
+
+
+# These may copy themselves whole before the file sees any of it.
+_SELF_COPYING: dict[type, Any] = {
+    np.ndarray: _reduce_array,
+    torch.TypedStorage: _reduce_short_storage,
+    torch.UntypedStorage: _reduce_short_storage,
+}

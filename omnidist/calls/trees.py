@@ -1,0 +1,98 @@
+"""Nested mappings as flat lists of values, in an order on which all ranks agree."""
+
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from omnidist.calls.signature import check_count
+
+T = TypeVar("T")
+
+_DEEPEST = 100
+
+
+class _Slot(NamedTuple):
+    path: str
+    value: object
+    home: dict[Any, Any]  # in the result
+    key: object
+
+
+class Nest:
+    """A mapping's values, sorted by their key paths, such as `value['obs'][0]`."""
+
+    def __init__(self, mapping: Mapping[Any, object]):
+        self._slots: list[_Slot] = []
+        self._empty: list[str] = []
+        self._result = self._walk(mapping, "value", ())
+        self._slots.sort(key=lambda slot: slot.path)
+        self.paths = tuple([slot.path for slot in self._slots])
+        self.outline = (*self.paths, *sorted(self._empty))  # equal only for equal structures
+
+    def read(self, function: Callable[[Any], T]) -> list[T]:
+        """Apply it to each value. A refusal gets the value's path."""
+        results = []
+        for slot in self._slots:
+            try:
+                results.append(function(slot.value))
+            except (TypeError, ValueError) as error:
+                kind = TypeError if isinstance(error, TypeError) else ValueError
+                raise kind(f"{slot.path}: {error}") from None
+        return results
+
+    def filled(self, values: Sequence[object]) -> dict[Any, Any]:
+        """Dicts with the caller's keys, in the caller's order, that hold these values."""
+        for slot, value in zip(self._slots, values, strict=True):
+            slot.home[slot.key] = value
+        return self._result
+
+    def _walk(
+        self, mapping: Mapping[Any, object], where: str, above: tuple[int, ...]
+    ) -> dict[Any, Any]:
+        if id(mapping) in above:
+            raise ValueError(f"{where} is a mapping that contains itself")
+        if len(above) > _DEEPEST:
+            raise ValueError(f"{where[:80]}... is over {_DEEPEST} levels deep")
+        home: dict[Any, Any] = {}
+        paths = set()
+        for key, value in mapping.items():
+            path = f"{where}[{_spell(key, where)}]"
+            if path in paths:
+                raise ValueError(f"two keys read {path}, so other ranks cannot tell them apart")
+            paths.add(path)
+            if isinstance(value, Mapping):
+                home[key] = self._walk(value, path, (*above, id(mapping)))
+            else:
+                home[key] = None  # keeps its place in the order
+                self._slots.append(_Slot(path, value, home, key))
+        if not home:
+            self._empty.append(f"{where} = {{}}")
+        check_count(len(self._slots) + len(self._empty))
+        return home
+
+
+def _spell(key: object, where: str) -> str:
+    """The same text in every process, and for keys that a dict takes as one, such as 1 and 1.0."""
+    if isinstance(key, str):
+        return str.__repr__(key)
+    if isinstance(key, bytes):
+        return bytes.__repr__(key)
+    if isinstance(key, numbers.Integral | np.bool_):
+        return repr(int(key))
+    if isinstance(key, float | np.floating):
+        return repr(int(key) if float(key).is_integer() else float(key))
+    if isinstance(key, tuple):
+        return f"({', '.join([_spell(part, where) for part in key])}{',' * (len(key) == 1)})"
+    if isinstance(key, frozenset):  # Its own order depends on the process's hash seed.
+        return f"{{{', '.join(sorted([_spell(part, where) for part in key]))}}}"
+    if isinstance(key, Enum):  # Its repr has its value's, which may be an address.
+        return f"{type(key).__name__}.{key.name or key.value}"
+    if " at 0x" in (text := repr(key)):
+        raise TypeError(
+            f"{where} has the key {text}, which other ranks cannot recognise; "
+            "use strings, numbers, enums or tuples of them"
+        )
+    return text

@@ -1,0 +1,253 @@
+"""One checkpoint for a whole group. Only its rank 0 touches the file."""
+
+import hashlib
+import os
+import random
+import re
+import traceback
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from omnidist.arrays.transfers import broadcast, route
+from omnidist.calls.call import Call
+from omnidist.calls.modes import eager
+from omnidist.calls.serialize import gather_small
+from omnidist.checkpoint import archive
+from omnidist.checkpoint.codec import decode, encode
+from omnidist.checkpoint.emergency import save_anyhow
+from omnidist.checkpoint.torch_io import pack, unpack
+from omnidist.errors import OmnidistError
+from omnidist.rl.seeding import seed_all
+from omnidist.runtime.identity import get_device
+from omnidist.runtime.process import process
+
+# Where torch's C++ finds no memory, it raises a plain RuntimeError.
+_NO_MEMORY = re.compile("DefaultCPUAllocator|Could not allocate|allocation failed|bad_alloc")
+
+
+@eager
+def save_checkpoint(
+    path: str | os.PathLike[str], shared: Any, local: Any = None, *, allow_pickle: bool = False
+) -> None:
+    """Save rank 0's `shared`, and every rank's `local` and global random states, in one file.
+
+    Every rank must call it. Rank 0 writes, makes missing folders, and replaces an earlier file in
+    one step. If a value cannot be saved or the file cannot be written, every rank raises the same
+    error and the earlier file stays. So they do if another rank of this job has written
+    to that path: each team needs a path of its own. If the ranks' paths differ, rank 0 warns.
+
+    Dataclasses, enums and other classes need `allow_pickle=True`, here and in `load_checkpoint`.
+
+    After Ctrl-C, or a SIGTERM that the script handles, it also works in `finally`, whatever state
+    the group is in. In the parent of `fork` it does nothing, unless that has since called `init`.
+    """
+    if process.is_parent:
+        process.advise_init()
+        return
+    tell, name = process.parent.tell, str(path)
+    tell("saving", name)
+    try:
+        call, paths = save_anyhow(lambda: _save(path, shared, local, allow_pickle), name)
+    except BaseException as error:
+        tell("unsaved", name, traceback.format_exception_only(error)[-1].strip())
+        raise
+    tell("saved", name)
+    _warn_of_other_paths(call, paths)
+
+
+def _save(path: Any, shared: Any, local: Any, allow_pickle: bool) -> tuple[Call, list[str]]:
+    with Call("save_checkpoint") as call:
+        path = _check_path(path)
+        _check_flag(allow_pickle)
+        failure = f"cannot save the checkpoint {path}{call.group.in_group}"
+        with _Together(call, failure, (TypeError, ValueError)) as notes:
+            trees = encode({"shared": shared}, allow_pickle) if call.rank == 0 else {}
+            own = pack(encode({"local": local, "random": _streams()}, allow_pickle))
+            notes.append((len(own), path))
+        lengths, paths = map(list, zip(*notes, strict=True))
+        with _Together(call, failure):
+            ranks = [own, *map(_blank, lengths[1:] if call.rank == 0 else ())]
+        route(call, ranks[1:] if call.rank == 0 else ranks, lengths, 0, inward=True)
+        with _Together(call, failure):
+            if call.rank == 0:
+                _claim(path)
+                archive.write(path, {**trees, "ranks": ranks})
+    return call, paths
+
+
+@eager
+def load_checkpoint(
+    path: str | os.PathLike[str], *, allow_pickle: bool = False
+) -> tuple[Any, Any] | None:
+    """Return `(shared, local)` and restore the global random states; None if there is no file.
+
+    Every rank must call it; only rank 0 needs to see the file. Tensors arrive on the CPU. If the
+    file cannot be used, every rank raises the same `OmnidistError`. If another number of ranks
+    saved it, `local` is None, the random streams start afresh, and rank 0 warns.
+
+    It runs no code from the file, unless `allow_pickle=True`: pass that only for a file that you
+    trust. Objects that were saved by pickle need it.
+    """
+    with Call("load_checkpoint") as call:
+        path = _check_path(path)
+        _check_flag(allow_pickle)
+        failure = f"cannot load the checkpoint {path}{call.group.in_group}"
+        trees, ranks, messages = {}, [], []
+        paths = [os.fsdecode(bytes(each)) for each in call.all_gather(os.fsencode(path))]
+        with _Together(call, failure) as notes:
+            if call.rank == 0 and (content := archive.read(path)):
+                trees, ranks = content, content.pop("ranks")
+                same_size = len(ranks) == call.size
+                if call.size > 1:  # The first message is for all, each other for one rank.
+                    messages = [pack(trees), *(ranks[1:] if same_size else [])]
+                seed = None if same_size else _fresh_seed(ranks[0], call.size)
+                notes.append((len(ranks), seed, [len(message) for message in messages]))
+        if not notes:
+            _warn_of_other_paths(call, paths)
+            return None
+        saved_size, seed, lengths = notes[0]
+        with _Together(call, failure):
+            if call.rank != 0:
+                messages = [_blank(lengths[at]) for at in (0, call.rank) if at < len(lengths)]
+        broadcast(call, messages[:1], 0)
+        if len(lengths) > 1:
+            route(call, messages[1:], lengths, 0, inward=False)
+        with _Together(call, failure):
+            trees = trees if call.rank == 0 else unpack(messages[0])
+            shared, own = decode(trees, allow_pickle)["shared"], {}
+            if seed is None:
+                own = decode(unpack(ranks[0] if call.rank == 0 else messages[1]), allow_pickle)
+        with _Together(call, failure):  # Only now: if one rank refuses, no stream has changed.
+            if seed is None:
+                _restore_streams(own["random"])
+            else:
+                seed_all(seed)
+    _warn_of_other_paths(call, paths)
+    if seed is not None and call.rank == 0:
+        warnings.warn(
+            f"{path} was saved at world size {saved_size}, and is loaded at {call.size}"
+            f"{call.group.in_group}: `shared` is whole, but `local` is None and the random streams "
+            "start afresh.",
+            stacklevel=3,
+        )
+    return shared, own.get("local")
+
+
+class _Together:
+    """If the block raises on any rank, the same error is raised on all.
+
+    Its type is OmnidistError, unless it was one of `kept`. Afterwards the list holds what all
+    ranks' blocks appended to it.
+    """
+
+    def __init__(self, call: Call, failure: str, kept: tuple[type[Exception], ...] = ()):
+        self._call, self._failure, self._kept = call, failure, kept
+        self._notes: list[Any] = []
+
+    def __enter__(self) -> list[Any]:
+        return self._notes
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error and not isinstance(error, Exception):
+            return
+        own = self._describe(error) if error else None
+        reports = gather_small(self._call, (own, self._notes))
+        for rank, (problem, _) in enumerate(reports):
+            if problem:
+                raise problem from (error if rank == self._call.rank else None)
+        self._notes[:] = [note for _, notes in reports for note in notes]
+
+    def _describe(self, error: BaseException) -> Exception:
+        where = f"on rank {rank}, " if (rank := self._call.group.job_rank) else ""
+        if _is_lack_of_memory(error):
+            return OmnidistError(f"{self._failure}: {where}memory ran out")
+        kind = next((kind for kind in self._kept if isinstance(error, kind)), OmnidistError)
+        speaks_for_itself = isinstance(error, (OmnidistError, OSError, *self._kept))
+        return kind(f"{self._failure}: {where}{error if speaks_for_itself else repr(error)}")
+
+
+def _is_lack_of_memory(error: BaseException) -> bool:
+    if error.__cause__:
+        return _is_lack_of_memory(error.__cause__)
+    from_torch = type(error) is RuntimeError and _NO_MEMORY.search(str(error))
+    return bool(from_torch) or isinstance(error, MemoryError)
+
+
+def _warn_of_other_paths(call: Call, paths: list[str]) -> None:
+    others = [path for path in paths if os.path.normpath(path) != os.path.normpath(paths[0])]
+    if others and call.rank == 0:
+        warnings.warn(
+            f"{call.name} was given different paths{call.group.in_group}, and uses only "
+            f"{paths[0]}, not {others[0]}. One file serves all ranks: save what each has of its "
+            "own as `local=`.",
+            stacklevel=4,
+        )
+
+
+def _blank(length: int) -> Tensor:
+    return torch.empty(length, dtype=torch.uint8, device="cpu")
+
+
+def _claim(path: str) -> None:
+    """Refuse a path that another rank has written, on any host: they may share a file system."""
+    peers = process.world and process.world.peers
+    if not peers:
+        return
+    rank = peers.watch.rank
+    file = os.fsencode(f"{peers.claims_round} {os.path.realpath(path)}")
+    key = f"checkpoint/{hashlib.sha256(file).hexdigest()[:32]}"
+    writer = peers.client.write(lambda store: store.compare_set(key, "", str(rank)))
+    if writer and int(writer) != rank:
+        raise OmnidistError(
+            f"rank {int(writer)} writes the same file as rank {rank}, and one would overwrite the "
+            "other's. Give each team a path of its own."
+        )
+
+
+def _check_path(path: Any) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be a string or a Path, not {type(path).__name__}")
+    name = os.path.expanduser(os.fsdecode(path))
+    if not os.path.basename(name):
+        raise ValueError(f"path must name a file, not {name!r}")
+    return name
+
+
+def _check_flag(allow_pickle: object) -> None:
+    if not isinstance(allow_pickle, bool | np.bool_):  # The string "false" would allow it.
+        raise TypeError(f"allow_pickle must be True or False, not {allow_pickle!r}")
+
+
+def _streams() -> dict[str, Any]:
+    states: dict[str, Any] = {
+        "python": random.getstate(),
+        "numpy": np.random.get_state(legacy=False),
+        "torch": torch.get_rng_state(),
+    }
+    if torch.cuda.is_initialized():
+        states["cuda"] = torch.cuda.get_rng_state()
+    if get_device().type == "mps":
+        states["mps"] = torch.mps.get_rng_state()
+    return states
+
+
+def _restore_streams(states: dict[str, Any]) -> None:
+    random.setstate(states["python"])
+    np.random.set_state(states["numpy"])
+    torch.set_rng_state(states["torch"])
+    if "cuda" in states and torch.cuda.is_available():
+        # Until CUDA starts, torch queues both seeds and states, and then applies the seeds last.
+        if not torch.cuda._is_in_bad_fork():
+            torch.cuda.init()
+        torch.cuda.set_rng_state(states["cuda"])
+    if "mps" in states and get_device().type == "mps":
+        torch.mps.set_rng_state(states["mps"])
+
+
+def _fresh_seed(saved: Tensor, size: int) -> int:
+    """Repeatable, yet no replay of the streams with which the run began."""
+    return int.from_bytes(hashlib.sha256(saved.numpy().data).digest()[:16], "little") + size

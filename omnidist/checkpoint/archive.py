@@ -1,0 +1,107 @@
+"""The checkpoint's file, which is checked when it is written and when it is read."""
+
+import contextlib
+import errno
+import os
+import pickle
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+from omnidist.checkpoint import atomic
+from omnidist.checkpoint.torch_io import read_tree, write_tree
+from omnidist.errors import OmnidistError
+
+_FORMAT = "omnidist checkpoint"
+_VERSIONS = (1, 2, 3)  # Only the last is written.
+_FOLDER_BIT = 0x10  # among a zip member's attributes
+_FOREIGN = "was not written by save_checkpoint"
+_DAMAGED = f"it is truncated or damaged, or {_FOREIGN}"
+_CHANGED = (
+    "what was written does not read back. If another thread or process changes a tensor during "
+    "the save, save a clone of it"
+)
+
+
+def write(path: str, content: dict[str, Any]) -> None:
+    """Whatever happens, `path` holds either what it held before or all of `content`."""
+
+    def fill(file: IO[bytes]) -> None:
+        with _checksums():
+            write_tree({"format": _FORMAT, "version": _VERSIONS[-1], **content}, file)
+        with _blaming(_CHANGED):  # torch reads a tensor once for its checksum, and again to write.
+            _verify(file)
+
+    atomic.replace(path, fill)
+
+
+def read(path: str) -> dict[str, Any] | None:
+    """What `write` was given, or None if there is no file."""
+    if atomic.mode_of(real := os.path.realpath(path)) is None:
+        for part in (Path(path), *Path(path).parents):
+            if part.is_symlink() and not part.exists():
+                raise OmnidistError(f"{part} is a link to {part.readlink()}, which does not exist")
+        return None
+    with open(real, "rb") as file, _blaming(_DAMAGED):
+        _verify(file)
+        file.seek(0)
+        try:
+            content = read_tree(file)
+        except pickle.UnpicklingError as error:
+            raise OmnidistError(
+                f"it {_FOREIGN}, or needs a newer torch than {torch.__version__}"
+            ) from error
+    if not (isinstance(content, dict) and content.get("format") == _FORMAT):
+        raise OmnidistError(f"it {_FOREIGN}")
+    if content["version"] not in _VERSIONS:
+        raise OmnidistError(
+            f"it has format version {content['version']}, and this omnidist reads up to "
+            f"version {_VERSIONS[-1]}; upgrade omnidist"
+        )
+    return {key: entry for key, entry in content.items() if key not in ("format", "version")}
+
+
+@contextlib.contextmanager
+def _checksums() -> Iterator[None]:
+    """From 2.6 on, torch can be told to write none."""
+    were_off = not getattr(torch.serialization, "get_crc32_options", lambda: True)()
+    try:
+        if were_off:
+            torch.serialization.set_crc32_options(True)
+        yield
+    finally:
+        if were_off:
+            torch.serialization.set_crc32_options(False)
+
+
+@contextlib.contextmanager
+def _blaming(reason: str) -> Iterator[None]:
+    """Give `reason` for whatever goes wrong, unless the disk is at fault."""
+    try:
+        yield
+    except OmnidistError:
+        raise
+    except Exception as error:
+        # A damaged offset makes a seek fail with EINVAL.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise
+        raise OmnidistError(f"{reason} ({error})") from error
+
+
+def _verify(file: IO[bytes]) -> None:
+    """torch writes a zip file with checksums, but does not look at them when it loads."""
+    file.seek(max(0, file.seek(0, os.SEEK_END) - 1))
+    file.read()  # If the disk fails here, where zipfile begins, it would say "not a zip file".
+    with zipfile.ZipFile(file) as archive:
+        members = archive.infolist()
+        has_checksums = any(member.CRC for member in members)  # The first release's may have none.
+        for member in members:
+            if member.file_size and member.external_attr & _FOLDER_BIT:
+                # torch would read nothing, and return the memory as it found it.
+                raise zipfile.BadZipFile(f"{member.filename} is marked as a folder")
+            with archive.open(member) as data:
+                while has_checksums and data.read(1 << 20):
+                    pass

@@ -1,0 +1,82 @@
+"""Replacing a file in one step, beside other writers who may be alive or dead."""
+
+import contextlib
+import hashlib
+import os
+import re
+import stat
+import time
+from collections.abc import Callable
+from typing import IO
+
+import psutil
+
+from omnidist.errors import OmnidistError
+from omnidist.system import processes
+
+# A draft's name holds its writer's host and process id. The first release's held no id.
+_DRAFT = re.compile(r"\.omnidist-([0-9a-f]{16})(?:-([0-9]{1,9}))?-[0-9a-f]{16}\.partial")
+_ABANDONED_SECONDS = 3600
+
+
+def replace(path: str | os.PathLike[str], fill: Callable[[IO[bytes]], None]) -> None:
+    """Whatever happens, `path` holds either what it held before or all that `fill` wrote."""
+    path = os.path.realpath(path)  # A link stays a link.
+    mode, folder = mode_of(path), os.path.dirname(path)
+    os.makedirs(folder, exist_ok=True)
+    # A process id means nothing in another container, even one on the host's network.
+    here = hashlib.sha256(
+        os.fsencode(processes.identity() + processes.namespace("pid"))
+    ).hexdigest()[:16]
+    with contextlib.suppress(OSError):  # A folder may be writable and not readable.
+        _sweep(folder, here)
+    draft = os.path.join(folder, f".omnidist-{here}-{os.getpid()}-{os.urandom(8).hex()}.partial")
+    try:
+        with open(draft, "x+b") as file:
+            if mode is not None:
+                with contextlib.suppress(OSError):  # Not every file system has permissions.
+                    os.chmod(draft, mode)
+            fill(file)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)
+        raise
+    _flush_folder(folder)
+
+
+def mode_of(path: str) -> int | None:
+    """Its permissions, or None if there is no such file."""
+    try:
+        mode = os.stat(path).st_mode
+    except FileNotFoundError:
+        return None
+    if not stat.S_ISREG(mode):
+        raise OmnidistError("it is a folder" if stat.S_ISDIR(mode) else "it is not a regular file")
+    return stat.S_IMODE(mode)
+
+
+def _sweep(folder: str, here: str) -> None:
+    """Remove dead writers' drafts. Locks cannot tell: on many clusters they end at the host."""
+    for match in filter(None, map(_DRAFT.fullmatch, os.listdir(folder))):
+        draft, pid = os.path.join(folder, match[0]), int(match[2] or 0)
+        with contextlib.suppress(OSError):
+            # Our own id may be another thread's, or that of a dead writer in an earlier container.
+            if match[1] == here and pid != os.getpid():
+                is_dead = not psutil.pid_exists(pid)
+            else:
+                is_dead = time.time() - os.stat(draft).st_mtime > _ABANDONED_SECONDS
+            if is_dead:
+                os.unlink(draft)
+
+
+def _flush_folder(folder: str) -> None:
+    """Make the new name survive a power cut, where the system has a way."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

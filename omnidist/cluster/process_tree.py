@@ -1,0 +1,85 @@
+"""What the processes around this one tell of its launcher, and the variables cannot."""
+
+import contextlib
+import functools
+import os
+import socket
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+import psutil
+
+from omnidist.system import processes
+from omnidist.system.shared_files import credentials
+
+# The variable that shows each launcher, and the programs that are its tasks' parents.
+SRUN, OPEN_MPI, HYDRA = "SLURM_TASK_PID", "OMPI_COMM_WORLD_SIZE", "MPI_LOCALNRANKS"
+_PARENTS = {OPEN_MPI: ("mpirun", "mpiexec", "orte", "prte"), HYDRA: ("hydra_pmi_proxy",)}
+
+_LOOK_SECONDS = 0.25
+_ABSENT_SECONDS = 2  # A rank may be yet to start, and the kernel's list may skip one.
+
+
+@functools.cache
+def innermost_task(slurm_task: str) -> tuple[str, Mapping[str, str]]:
+    """The nearest launcher that passes its own variables on, and those that its task was born with.
+
+    The task is this process or an ancestor. Both are empty if there is none in sight.
+    """
+    with contextlib.suppress(OSError, psutil.Error):
+        process = psutil.Process()
+        while str(process.pid) != slurm_task:
+            if not (parent := process.parent()):
+                return "", {}
+            for launcher, programs in _PARENTS.items():
+                if parent.name().startswith(programs) and launcher in process.environ():
+                    return launcher, process.environ()
+            process = parent
+        return SRUN, process.environ()
+    return "", {}
+
+
+def launcher_at(fd: int | None) -> int:
+    """The id of the process at the other end of an inherited socket, or 0."""
+    if fd is not None and processes.LINUX:
+        with contextlib.suppress(OSError, OverflowError):
+            link = socket.fromfd(fd, socket.AF_UNIX, socket.SOCK_STREAM)
+            with link:
+                return credentials(link)[0]
+    return 0
+
+
+class Siblings:
+    """The tasks of MPICH or Slurm on this host. Neither tells the rest when one ends."""
+
+    def __init__(self, rank: int, launcher_fd: int | None):
+        self._rank, self._variable = rank, "SLURM_PROCID" if launcher_fd is None else "PMI_RANK"
+        self._launcher = launcher_at(launcher_fd)
+        if launcher_fd is None:
+            with contextlib.suppress(KeyError, ValueError, OverflowError, psutil.Error):
+                self._launcher = psutil.Process(int(os.environ[SRUN])).ppid()
+        self._looked = self._all_seen = time.monotonic()
+        self._seen: dict[str, float] = {}
+
+    def has_exited(self, rank: int) -> bool:
+        """Of a rank that belongs here. False whenever there is a doubt."""
+        if (now := time.monotonic()) > self._looked + _LOOK_SECONDS:
+            self._looked, living = now, self._living()
+            if str(self._rank) in living:
+                self._seen |= dict.fromkeys(living, now)
+            else:
+                self._all_seen = now
+        return self._looked - max(self._all_seen, self._seen.get(str(rank), 0)) > _ABSENT_SECONDS
+
+    def _living(self) -> list[str]:
+        """Their ranks; none at all if any is unclear. psutil's list would lack hidden ones."""
+        try:
+            lists = (
+                Path(f"/proc/{self._launcher}/task").glob("*/children") if processes.LINUX else []
+            )
+            tasks = [psutil.Process(int(pid)) for each in lists for pid in each.read_text().split()]
+            living = [task for task in tasks if task.status() != psutil.STATUS_ZOMBIE]
+            return [task.environ()[self._variable] for task in living]
+        except (OSError, KeyError, psutil.Error):
+            return []

@@ -1,0 +1,139 @@
+"""Slurm's variables -> a Placement. A step or job inherits those of its submitter, too."""
+
+import functools
+import itertools
+import os
+import re
+import stat
+from collections.abc import Callable, Iterator, Mapping
+from enum import Enum
+
+import psutil
+
+from omnidist.cluster.placement import (
+    Placement,
+    derive_port,
+    is_number,
+    misfit,
+    read_index,
+    read_number,
+    read_port,
+    show,
+)
+from omnidist.errors import LaunchError
+from omnidist.system import processes
+from omnidist.system.arguments import MAX_RANKS
+
+_COUNTS = "SLURM_STEP_TASKS_PER_NODE"
+
+
+class Task(Enum):
+    BATCH = "a batch script"
+    TERMINAL = "a task of srun --pty"
+    PIPED = "a task of any other srun"
+    UNKNOWN = "out of sight, as from a container"
+
+
+@functools.cache
+def inspect_task(pid: int) -> Task:
+    """Look at the process that Slurm started: this one or an ancestor, named by SLURM_TASK_PID."""
+    if not processes.LINUX:
+        return Task.UNKNOWN
+    try:
+        title = " ".join(psutil.Process(psutil.Process(pid).ppid()).cmdline())
+        if not title.startswith("slurmstepd"):  # as in "slurmstepd: [7.batch]"
+            return Task.UNKNOWN
+        if ".batch" in title:
+            return Task.BATCH
+        # With --pty, the first task reads from a terminal and the others from /dev/null.
+        is_device = stat.S_ISCHR(os.stat(f"/proc/{pid}/fd/0").st_mode)
+    except (OSError, OverflowError, psutil.Error):
+        return Task.UNKNOWN
+    return Task.TERMINAL if is_device else Task.PIPED
+
+
+def place_task(
+    env: Mapping[str, str], inspect: Callable[[int], Task], trust_terminal: bool
+) -> Placement | None:
+    """A task of srun. A batch script and an allocation's shell have SLURM_PROCID too."""
+    step = env.get("SLURM_STEP_ID", "")
+    if not (env.get("SLURM_STEP_NUM_TASKS") and is_number(step) and int(step) < 0xFFFFFFF0):
+        return None
+    pid = read_number(env, "SLURM_TASK_PID")
+    task = inspect(pid) if pid else Task.UNKNOWN
+    if task is Task.BATCH:
+        return None  # It has the variables of the step from which it was submitted.
+    if env.get("SLURM_PTY_PORT") and task is not Task.PIPED and not trust_terminal:
+        return None  # `srun -n8 --pty bash` is a step of eight tasks, but only one has a shell.
+    rank, size = read_index(env, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
+    counts = tasks_per_node(env.get(_COUNTS) or str(size))
+    node = read_number(env, "SLURM_NODEID") or 0
+    if sum(counts) != size or node >= len(counts):
+        raise LaunchError(
+            f"{show(env, _COUNTS)} does not fit "
+            f"SLURM_STEP_NUM_TASKS={size} and SLURM_NODEID={node}. Are they left over?"
+        )
+    # In a heterogeneous step the nodes' ids do not follow the order of the counts.
+    here = env["SLURM_GTIDS"].split(",") if env.get("SLURM_GTIDS") else []
+    is_step = 1 in counts and env.get("SLURM_TASKS_PER_NODE") == env.get(_COUNTS)
+    if here == ["0"] and counts[node] > 1 and not is_step:
+        return None  # Such a batch script again: it is the only task of its node.
+    local_rank, local_size = read_number(env, "SLURM_LOCALID"), len(here) or counts[node]
+    if (local_rank or 0) >= local_size or local_size > size:
+        raise misfit(env, "SLURM_LOCALID", "SLURM_GTIDS" if here else _COUNTS)
+    job = f"{env.get('SLURM_JOB_ID')}.{step}.{env.get('SLURM_RESTART_COUNT', 0)}"
+    return Placement(
+        "srun",
+        rank,
+        size,
+        local_rank,
+        local_size,
+        node,
+        address=env.get("MASTER_ADDR") or _node_of_rank_0(env, here),
+        port=read_port(env, "MASTER_PORT") or derive_port(job),
+        job=job,
+        one_per_node=len(counts) == size,
+        variables=show(env, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    )
+
+
+def _node_of_rank_0(env: Mapping[str, str], here: list[str]) -> str | None:
+    """The step's first; but its list is sorted, while a heterogeneous job goes by components."""
+    nodes = list(host_names(env.get("SLURM_STEP_NODELIST", "")))
+    parts = [
+        env.get(f"SLURM_JOB_NODELIST_{kind}_GROUP_{index}", "")
+        for index in range(min(read_number(env, "SLURM_HET_SIZE") or 0, MAX_RANKS))
+        for kind in ("HET", "PACK")
+    ]
+    ordered = itertools.chain(*map(host_names, parts), nodes)
+    first, own = next(filter(set(nodes).__contains__, ordered), None), env.get("SLURMD_NODENAME")
+    # Two components may share a node, and each knows only of its own tasks there.
+    is_wrong = own != first if "0" in here else own == first and not parts
+    if here and own in nodes and is_wrong:
+        raise LaunchError(
+            f"Rank 0 of this step is not on {first}, where the ranks would meet "
+            f"({show(env, 'SLURM_GTIDS', 'SLURMD_NODENAME')}). Set MASTER_ADDR to "
+            f"{own if '0' in here else 'the node of rank 0'} for all tasks."
+        )
+    return first
+
+
+def host_names(node_list: str) -> Iterator[str]:
+    """Expand one of Slurm's lists, such as "rack[0-3]_blade[07,09],login"."""
+
+    def numbers(ranges: str) -> Iterator[str]:
+        for low, high in re.findall(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", ranges):
+            yield from (str(n).zfill(len(low)) for n in range(int(low), int(high or low) + 1))
+
+    for entry in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", node_list):
+        parts = enumerate(re.split(r"[\[\]]", entry))
+        choices = [numbers(part) if index % 2 else [part] for index, part in parts]
+        yield from map("".join, itertools.product(*choices))
+
+
+def tasks_per_node(counts: str) -> list[int]:
+    """Expand Slurm's "2(x3),1"."""
+    runs = [re.fullmatch(r"(\d{1,4})(?:\(x(\d{1,4})\))?", run) for run in counts.split(",")]
+    if not all(runs):
+        raise LaunchError(f"{_COUNTS}={counts!r} is no list of task counts.")
+    return [int(run[1]) for run in runs if run for _ in range(int(run[2] or 1))]

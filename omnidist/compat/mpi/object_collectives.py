@@ -1,0 +1,144 @@
+"""The collectives in lower case, on anything that pickles."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch.compiler import disable, is_dynamo_compiling
+
+from omnidist.calls.modes import eager
+from omnidist.calls.serialize import gather_small
+from omnidist.compat.mpi.buffers import spans_of_parts
+from omnidist.compat.mpi.context import Context
+from omnidist.compat.mpi.operations import PROD, SUM, name_of
+from omnidist.compat.mpi.patterns import (
+    ALL,
+    BROADCAST,
+    GATHER,
+    OBJECTS,
+    REDUCE,
+    Collective,
+    Route,
+    move,
+)
+from omnidist.compat.mpi.pickling import Parts, dump, is_usual, load
+from omnidist.errors import MismatchError
+from omnidist.transport.p2p.envelope import new_part
+from omnidist.transport.spans import Spans
+
+Operation = Callable[[Any, Any], Any]
+
+_INLINE_BYTES = 32 << 10  # So much may go to all ranks in the first exchange, from all together.
+
+
+def on_objects(context: Context, collective: Collective, given: Any, root: Any) -> list[Any]:
+    """The object from each rank that sends to this one."""
+    if is_dynamo_compiling():
+        return disable(on_objects)(context, collective, given, root)  # type: ignore[no-any-return]
+    if type(root) is not int or not 0 <= root < context.size:
+        root = context.check_rank("root", root)
+    if collective.starts_at_root and context.rank != root:
+        parcels = []
+    elif collective.is_personal:
+        parcels = list(map(dump, _one_for_each(given, context.size)))
+    else:
+        parcels = [dump(given)]
+    return list(map(load, context.run(collective, parcels, None, root, None)))
+
+
+def reduce_objects(context: Context, name: str, given: Any, op: Operation, root: Any) -> Any:
+    """For `reduce` and `allreduce`."""
+    if is_dynamo_compiling():
+        return disable(reduce_objects)(context, name, given, op, root)
+    if type(given) is not np.ndarray or not (op is SUM or op is PROD) or not is_usual(given):
+        return _reduce_pickles(context, name, given, op, root, False)
+    result = np.empty_like(given)
+    outcome = context.run(_on_arrays(name, given.shape), given, result, root, op)
+    if outcome is not True:
+        return outcome[0]
+    return result if name == "allreduce" or context.rank == root else None
+
+
+@functools.lru_cache(maxsize=256)
+def _on_arrays(name: str, shape: tuple[int, ...]) -> Collective:
+    """If all ranks have such an array, the kernel gives what Python's operator would."""
+
+    def plain(
+        context: Context, _: object, given: Any, __: Any, root: Any, op: Any, has_tried: bool
+    ) -> Any:
+        return [_reduce_pickles(context, name, given, op, root, has_tried)]
+
+    return Collective(name, REDUCE | (ALL if name == "allreduce" else 0), plain, str(shape))
+
+
+def _reduce_pickles(
+    context: Context, name: str, given: Any, op: Operation, root: Any, has_tried: bool
+) -> Any:
+    """In rank order, on the root. Of two ranks, each computes the result itself."""
+    is_shared = name == "allreduce" and context.size > 2
+    kind = GATHER | ALL if name == "allreduce" and not is_shared else GATHER
+    collective = for_objects(name, kind, name_of(op))
+    arguments = collective, [dump(given)], None, context.check_rank("root", root), None
+    parcels = _plainly(context, *arguments, True) if has_tried else context.run(*arguments)
+    if not is_shared:
+        return functools.reduce(op, map(load, parcels)) if parcels else None
+    handing_out = for_objects(name, BROADCAST)
+    try:
+        answer = "", functools.reduce(op, map(load, parcels)) if parcels else None
+    except Exception as error:  # The other ranks must not go on as if this one had not failed.
+        on_objects(context, handing_out, (repr(error), None), 0)
+        raise
+    [(failure, result)] = on_objects(context, handing_out, answer, 0)
+    if failure:
+        raise MismatchError(f"allreduce failed on {context.group.name_members([0])}: {failure}")
+    return result
+
+
+@functools.cache
+def for_objects(name: str, kind: int, options: str = "") -> Collective:
+    return Collective(name, kind | OBJECTS, _plainly, options)
+
+
+def _one_for_each(given: Any, size: int) -> list[Any]:
+    items = [None] * size if given is None else list(given)
+    if len(items) != size:
+        raise ValueError(f"{size} ranks need as many items, not {len(items)}")
+    return items
+
+
+@eager
+def _plainly(
+    context: Context,
+    collective: Collective,
+    parcels: list[Parts],
+    _: None,
+    root: int,
+    __: None,
+    has_tried: bool,
+) -> list[Parts]:
+    """All ranks first see a table of each one's parts: the short ones, and the others' lengths."""
+    route = Route(collective, root, context.rank, context.size)
+    most = _INLINE_BYTES // (route.size * (len(parcels) or 1))
+    table = [[len(part) if len(part) > most else part for part in each] for each in parcels]
+    index = route.rank if collective.is_personal else 0
+    with context.call(collective, root, collective.options, has_tried) as call:
+        tables = gather_small(call, table)
+        call.length = sum(len(part) for each in parcels for part in each)
+        received: list[Parts] = [
+            each[index] if each and route.rank in route.receivers else [] for each in tables
+        ]
+        lengths = [[sum([n for n in parts if type(n) is int]) for parts in each] for each in tables]
+        if any(map(any, lengths)):
+            sent = [spans_of_parts([part for part in each if len(part) > most]) for each in parcels]
+            with call.guarded():
+                move(call, route, lengths, sent, list(map(_allot, received)))
+    return list(filter(None, received))
+
+
+def _allot(parts: Parts) -> Spans:
+    """Replace each length with room for that much."""
+    places = [at for at, part in enumerate(parts) if type(part) is int]
+    for at in places:
+        parts[at] = new_part(parts[at])
+    return spans_of_parts([parts[at] for at in places])

@@ -1,0 +1,257 @@
+"""MPI's messages as letters. The first part is the ticket of a send that waits, or else empty."""
+
+import operator
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from torch.compiler import disable, is_dynamo_compiling
+
+from omnidist.compat.mpi.buffers import Buffer, kernel, spans_of_parts
+from omnidist.compat.mpi.constants import (
+    ANY_SOURCE,
+    ANY_TAG,
+    ERR_TAG,
+    ERR_TRUNCATE,
+    PROC_NULL,
+    MPIError,
+)
+from omnidist.compat.mpi.context import Context
+from omnidist.compat.mpi.pickling import Parts, dump, load
+from omnidist.compat.mpi.session import Session
+from omnidist.compat.mpi.status import Status
+from omnidist.runtime.process import process
+from omnidist.transport.p2p.envelope import Letter
+from omnidist.transport.p2p.mailbox import Key
+from omnidist.transport.spans import array_at
+
+_MAX_TAG = (1 << 31) - 1
+_EAGER_BYTES = 8 << 10  # From here on a send waits for its receive, as in MPICH.
+OBJECT = object()  # in place of a buffer
+
+
+class Transfer:
+    """What a request waits for. This one was over from the start, as a small send is."""
+
+    is_done = True
+    is_cancelled = False
+    session: Session | None = None
+    wakers: Sequence[int] = ()  # the ranks of the job that can complete it
+    envelope = ANY_SOURCE, ANY_TAG, 0  # for its status
+
+    def result(self, unpickle: bool) -> Any:
+        """Once it is done."""
+
+    def cancel(self) -> None:
+        """A send has left already."""
+
+
+SENT, FROM_NOBODY = Transfer(), Transfer()
+FROM_NOBODY.envelope = PROC_NULL, ANY_TAG, 0
+
+
+class _Send(Transfer):
+    """A send that is done once a receive has matched its message."""
+
+    def __init__(self, session: Session, peer: int, is_synchronous: bool):
+        self.is_done, self.session, self.wakers = False, session, [peer]
+        self._is_synchronous = is_synchronous
+
+    def cancel(self) -> None:
+        """Stop waiting for the receive, unless that was asked for. The message has left already."""
+        if not self._is_synchronous:
+            self.is_done = True
+
+
+def send(
+    context: Context, given: Any, is_buffer: bool, dest: Any, tag: Any, is_synchronous: bool
+) -> Transfer:
+    """Copy the message, and return at once with what the caller must wait for.
+
+    A large message, and any beyond the receiver's backlog, is sent as a synchronous one is. So a
+    sender cannot run far ahead of its receiver.
+    """
+    if is_dynamo_compiling():
+        return disable(send)(context, given, is_buffer, dest, tag, is_synchronous)  # type: ignore[no-any-return]
+    if type(tag) is not int or not 0 <= tag <= _MAX_TAG:
+        tag = _check_tag(tag)
+    if type(dest) is not int or not 0 <= dest < context.size:
+        if operator.index(dest) == PROC_NULL:
+            return SENT
+        dest = context.check_rank("dest", dest)
+    if not is_buffer:
+        spans = spans_of_parts(held := dump(given))
+    elif kernel and (span := kernel.span_of_buffer(given, False)) is not NotImplemented:
+        spans = [span]
+    else:
+        spans = [(held := Buffer(given, False)).one()]  # type: ignore[assignment]  # noqa: F841
+    process.local.thread  # noqa: B018 (Now this thread has used omnidist.)
+    session, peer = context.session, context.group.ranks[dest]
+    route, box = session.post.routes[peer], context.box.number
+    is_eager = sum([length for _, length in spans]) < _EAGER_BYTES or dest == context.rank
+    if is_eager and not is_synchronous and route.send(peer, box, tag, True, b"", spans):
+        return SENT
+    ticket = next(session.tickets)
+    transfer = session.receipts.awaited[ticket] = _Send(session, peer, is_synchronous)
+    route.send(peer, box, tag, False, b"%d" % ticket, spans)
+    session.post.sort()  # Else receipts would pile up for a rank that never waits for its sends.
+    return transfer
+
+
+def receive(
+    context: Context, call: str, buffer: Any, source: Any, tag: Any, status: Status | None
+) -> Any:
+    """It comes after all receives that have been posted, so it takes only what they leave."""
+    if is_dynamo_compiling():
+        return disable(receive)(context, call, buffer, source, tag, status)
+    if not (key := _key(context, source, tag, buffer)):
+        return _from_nobody(status)
+    hand: list[Letter] = []
+    session = context.session
+    take = partial(session.post.take, context.box, *key, hand)
+    try:
+        session.wait(call, take, _wakers(context, key))
+    except BaseException:
+        if hand:
+            session.post.put_back(context.box, hand[0])
+        raise
+    parts = _accept(session, hand[0])
+    if status is not None:
+        status._set(*_envelope(context, hand[0]))
+    return load(parts) if buffer is OBJECT else _fill(buffer, parts)
+
+
+def probe(context: Context, call: str | None, source: Any, tag: Any, status: Status | None) -> bool:
+    """Without the name of a `call`, it does not wait."""
+    if not (key := _key(context, source, tag, OBJECT)):
+        return not _from_nobody(status)
+    post = context.session.post
+
+    def look() -> Letter | None:
+        post.sort()
+        with post.lock:
+            return context.box.find(*key)
+
+    letter = context.session.wait(call, look, _wakers(context, key))
+    if letter and status is not None:
+        status._set(*_envelope(context, letter))
+    return bool(letter)
+
+
+def post_receive(context: Context, buffer: Any, source: Any, tag: Any) -> Transfer:
+    if is_dynamo_compiling():
+        return disable(post_receive)(context, buffer, source, tag)  # type: ignore[no-any-return]
+    if not (key := _key(context, source, tag, buffer)):
+        return FROM_NOBODY
+    session, transfer = context.session, _Receive(context, buffer, key)
+    if kernel and not session.post.has_posted:
+        kernel.poll_early()
+    session.post.has_posted = True
+    with session.post.lock:
+        session.posted.add(transfer)
+        context.box.post(key, transfer)
+    return transfer
+
+
+class _Receive(Transfer):
+    def __init__(self, context: Context, buffer: Any, key: Key):
+        self.is_done, self.session, self._key = False, context.session, key
+        self.wakers = _wakers(context, key)
+        self._context: Context | None = context  # until it is done
+        self._buffer = tuple(buffer) if isinstance(buffer, list) else buffer
+        self._parts: Parts = []
+        self._error: Exception | None = None
+
+    def __call__(self, letter: Letter) -> None:
+        """From whichever wait or thread sorts the letters; after an interrupt, again."""
+        if not (context := self._context):
+            return
+        parts = _accept(context.session, letter)
+        self.envelope = _envelope(context, letter)
+        try:
+            if self._buffer is OBJECT:
+                self._parts = parts
+            else:
+                _fill(self._buffer, parts)
+        except Exception as error:
+            self._error = error
+        self._end(context.session)
+        if route := context.session.post.routes.get(letter[1]):
+            route.credit(letter[1], letter[3])  # as `Post.take` does for a blocking receive
+        letter[4].clear()  # The box remembers the letter.
+
+    def result(self, unpickle: bool) -> Any:
+        parts, self._parts = self._parts, []
+        if self._error:
+            raise self._error
+        return load(parts) if parts and unpickle else None
+
+    def cancel(self) -> None:
+        if context := self._context:
+            with context.session.post.lock:
+                if context.box.withdraw(self._key, self):
+                    self.is_cancelled = True
+                    self._end(context.session)
+            context.session.post.ring()  # Another thread may wait for it.
+
+    def _end(self, session: Session) -> None:
+        self.is_done, self._buffer, self._context = True, None, None
+        session.posted.discard(self)
+
+
+def _wakers(context: Context, key: Key) -> Sequence[int]:
+    return context.group.ranks if key[0] is None else [key[0]]
+
+
+def _key(context: Context, source: Any, tag: Any, buffer: Any) -> Key | None:
+    """Check a receive's arguments before it takes a message. None for PROC_NULL."""
+    if type(tag) is not int or not ANY_TAG <= tag <= _MAX_TAG:
+        tag = ANY_TAG if operator.index(tag) == ANY_TAG else _check_tag(tag)
+    if type(source) is not int or source not in context.sources:
+        if (source := operator.index(source)) == PROC_NULL:
+            return None
+        if source != ANY_SOURCE:
+            context.check_rank("source", source)
+    if buffer is not OBJECT and (
+        not kernel or kernel.span_of_buffer(buffer, True) is NotImplemented
+    ):
+        Buffer(buffer, True).room()
+    process.local.thread  # noqa: B018
+    return context.sources[source], None if tag == ANY_TAG else tag
+
+
+def _check_tag(given: Any) -> int:
+    if not 0 <= (tag := operator.index(given)) <= _MAX_TAG:
+        raise MPIError(ERR_TAG, f"tag must be from 0 to {_MAX_TAG}, not {tag}")
+    return tag
+
+
+def _from_nobody(status: Status | None) -> Any:
+    if status is not None:
+        status._set(*FROM_NOBODY.envelope)
+
+
+def _accept(session: Session, letter: Letter) -> Parts:
+    _, sender, _, _, parts = letter
+    if parts[0] and (route := session.post.routes.get(sender)):
+        route.send(sender, session.receipts.number, int(parts[0]), False, b"", [])
+    return parts[1:]
+
+
+def _envelope(context: Context, letter: Letter) -> tuple[int, int, int]:
+    _, sender, tag, _, parts = letter
+    return context.members[sender], tag, sum(map(len, parts[1:]))
+
+
+def _fill(given: Any, parts: Parts) -> None:
+    data = parts[0] if len(parts) == 1 else bytearray().join(parts)
+    if kernel and kernel.fill_buffer(given, data) is True:
+        return
+    address, room = (buffer := Buffer(given, True)).room()
+    if len(data) > room:
+        raise MPIError(
+            ERR_TRUNCATE,
+            f"message truncated: it has {len(data)} bytes, but the buffer has room for {room} "
+            f"({room // buffer.datatype.extent} {buffer.datatype}). It has been dropped.",
+        )
+    array_at((address, len(data))).data[:] = data

@@ -1,0 +1,81 @@
+"""Values that SB3's own `train()` takes for local ones, and that answer for all ranks."""
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from omnidist.ops.statistics import dist_statistics_scalar
+from omnidist.ops.values import dist_avg
+
+
+def _on_the_mean(compare: Callable[[float, float], bool]) -> Callable[[Any, Any], bool]:
+    return lambda limit, local: compare(float(limit), dist_avg(float(local)).item())
+
+
+def _scaling(method: Callable[[float, float], float]) -> Callable[[Any, Any], Any]:
+    def scale(limit: float, factor: Any) -> Any:
+        if isinstance(factor, int | float):
+            return SharedLimit(method(float(limit), factor))
+        return method(float(limit), factor)
+
+    return scale
+
+
+class SharedLimit(float):
+    """A `target_kl`. It, or a multiple, is compared with the ranks' mean of a value: collective."""
+
+    __array_ufunc__ = None  # Otherwise NumPy would make the comparison itself.
+    __lt__, __le__ = _on_the_mean(operator.lt), _on_the_mean(operator.le)
+    __gt__, __ge__ = _on_the_mean(operator.gt), _on_the_mean(operator.ge)
+    __mul__ = __rmul__ = _scaling(operator.mul)
+    __truediv__ = _scaling(operator.truediv)
+
+
+class Advantages(Tensor):
+    """One rank's, whose `mean()` and `std()` are those of all ranks' minibatches together.
+
+    Whatever is computed from them is a plain tensor.
+    """
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    moments: tuple[Tensor, Tensor]
+    mask: Tensor | None  # Recurrent policies pad their minibatches.
+
+    def mean(self, *args: Any, **kwargs: Any) -> Tensor:
+        return super().mean(*args, **kwargs) if args or kwargs else self.moments[0]
+
+    def std(self, *args: Any, **kwargs: Any) -> Tensor:
+        return super().std(*args, **kwargs) if args or kwargs else self.moments[1]
+
+    def __getitem__(self, index: Any) -> Tensor:
+        part = super().__getitem__(index)
+        if self.mask is not None and isinstance(index, Tensor) and torch.equal(index, self.mask):
+            return _marked(part, self.moments, None)
+        return part
+
+
+def with_pooled_advantages(
+    ranks: int, get: Callable[..., Iterator[Any]], *args: Any, **kwargs: Any
+) -> Iterator[Any]:
+    """A rollout buffer's minibatches. All ranks' have the same size."""
+    for samples in get(*args, **kwargs):
+        mask = samples.mask > 0 if hasattr(samples, "mask") else None
+        own = samples.advantages if mask is None else samples.advantages[mask]
+        mean, std = dist_statistics_scalar(own)
+        count = ranks * own.numel()
+        moments = mean, std * (count / max(count - 1, 1)) ** 0.5  # torch's is the sample's.
+        advantages = samples.advantages
+        if len(advantages) == 1:  # PPO would skip normalising, though the ranks have several.
+            advantages = (advantages - moments[0]) / (moments[1] + 1e-8)
+            moments = torch.zeros_like(mean), torch.ones_like(std)
+        yield samples._replace(advantages=_marked(advantages, moments, mask))
+
+
+def _marked(values: Tensor, moments: tuple[Tensor, Tensor], mask: Tensor | None) -> Advantages:
+    marked = values.as_subclass(Advantages)
+    marked.moments, marked.mask = moments, mask
+    return marked

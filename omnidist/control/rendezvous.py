@@ -1,0 +1,245 @@
+"""How ranks talk before they have a transport: through the launcher's key-value store."""
+
+import contextlib
+import errno
+import json
+import os
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol, TypeVar
+
+import torch.distributed as dist
+
+from omnidist.errors import (
+    CollectiveTimeout,
+    LaunchError,
+    PeerLostError,
+    call_site,
+    name_ranks,
+    short_path,
+    warn,
+)
+from omnidist.system import limits
+from omnidist.system.clock import RunningTime
+from omnidist.system.processes import Neighbour
+from omnidist.system.settings import Settings
+from omnidist.system.shared_files import Offer, Request, SharedFile
+from omnidist.system.threads import in_background
+
+T = TypeVar("T")
+
+_PORTS = "gloo picks its own ports, so a firewall must pass all between the hosts"
+_THREADS = "gloo cannot start a thread: look at `ulimit -u`, or the container's limit on processes"
+
+
+def has_formed(store: dist.Store) -> bool:
+    """Whether a group has met at this store. One that rank 0 serves then takes no new process."""
+    return bool(dist.PrefixStore("omnidist", store).check(["formed"]))
+
+
+def never_joined(gone: Iterable[int], rank: int) -> PeerLostError:
+    return PeerLostError(
+        f"{name_ranks(gone)} ended without joining the group, while rank {rank} "
+        f"waits at {short_path(call_site())}. Every rank must reach fork() or init()."
+    )
+
+
+class JoinDeadline:
+    """One wait for the group to form. Unlike torch's own waits, it warns and answers Ctrl-C."""
+
+    def __init__(self, settings: Settings, rank: int):
+        self._settings, self._rank = settings, rank
+        self._time = RunningTime()
+        self._warned = False
+
+    def wait_for(self, missing: str, speak: bool = True) -> None:
+        """Sleep a little. Call it again, at once, for as long as somebody is `missing`."""
+        waited = self._time.seconds()
+        overdue = waited >= self._settings.timeout
+        if overdue or (speak and waited >= self._settings.stall_warning and not self._warned):
+            text = (
+                f"rank {self._rank} has waited {waited:.0f} s at {short_path(call_site())} "
+                f"for {missing} to join the group. Every rank must reach fork() or init()."
+            )
+            if overdue:
+                raise CollectiveTimeout(f"{text} OMNIDIST_TIMEOUT sets this deadline.")
+            warn(text)
+            self._warned = True
+        time.sleep(min(0.001 + waited / 20, 0.1))
+
+
+class Rendezvous(Protocol):
+    """What ranks need in order to connect a transport."""
+
+    rank: int
+    ranks: Sequence[int]  # in the job, for messages
+    store: dist.Store  # at which gloo's ranks meet
+
+    def all_gather(self, value: object, meanwhile: Callable[[], object] = bool) -> list[Any]:
+        """Every rank's `value`, which must be JSON. It calls `meanwhile` as it waits."""
+
+    def wait_for(self, rank: int, look: Callable[[], T | None]) -> T:
+        """Look until there is something, which that rank is to bring about."""
+
+    def connect(self, constructor: Callable[[], T]) -> T:
+        """Make one of torch's groups, which waits until its ranks have connected to each other."""
+
+
+def share_file(
+    rendezvous: Rendezvous,
+    maker: int,
+    create: Callable[[], SharedFile],
+    use: Callable[[SharedFile], T],
+) -> tuple[T | None, str]:
+    """Collective. Each rank uses the file of the `maker` that it names, which is on its machine.
+
+    If that raises OSError on any rank, all get None and the reason.
+    """
+    result = offer = name = problem = None
+    with contextlib.ExitStack() as stack:
+        try:
+            if rendezvous.rank == maker:
+                file, fresh = create(), os.urandom(16).hex()
+                offer = stack.enter_context(Offer(fresh, file))
+                result, name = use(file), fresh
+        except OSError as error:
+            problem = limits.explain(error)
+        if (name := rendezvous.all_gather(name)[maker]) and not offer:
+            try:
+                with Request(name, rendezvous.rank) as request:
+                    result = use(rendezvous.wait_for(maker, request.answer))
+            except OSError as error:
+                problem = limits.explain(error)
+
+        def serve() -> None:
+            try:
+                if offer:
+                    offer.serve()
+            except OSError:
+                stack.close()  # Those that still wait for it then report a problem.
+
+        problems = rendezvous.all_gather(problem, serve)
+    for rank, problem in zip(rendezvous.ranks, problems, strict=True):
+        if problem:
+            return None, f"on rank {rank}, {problem}"
+    return result, ""
+
+
+class StoreRendezvous:
+    """A fresh corner of a store, which may still hold the keys of earlier attempts."""
+
+    def __init__(
+        self,
+        store: dist.Store,
+        rank: int,
+        size: int,
+        settings: Settings,
+        has_exited: Callable[[int], bool],
+    ):
+        self.rank, self.size = rank, size
+        self.ranks: Sequence[int] = range(size)
+        self._settings, self._has_exited = settings, has_exited
+        self.neighbours: dict[int, Neighbour] = {}  # once the ranks have introduced themselves
+        self._rounds = 0
+        shared = dist.PrefixStore("omnidist", store)
+        nonce = self._hand_out_nonce(shared) if rank == 0 else self._ask_for_nonce(shared)
+        self.store: dist.Store = dist.PrefixStore(nonce, shared)
+
+    def all_gather(self, value: object, meanwhile: Callable[[], object] = bool) -> list[Any]:
+        self._rounds += 1
+        keys = [f"round/{self._rounds}/{rank}" for rank in range(self.size)]
+        self.store.set(keys[self.rank], json.dumps(value))
+        self._wait(range(self.size), lambda rank: self.store.check([keys[rank]]), meanwhile)
+        return [json.loads(self.store.get(key)) for key in keys]
+
+    def wait_for(self, rank: int, look: Callable[[], T | None]) -> T:
+        deadline = JoinDeadline(self._settings, self.rank)
+        while (found := look()) is None:
+            self._raise_if_gone([rank], lambda _: False)
+            deadline.wait_for(name_ranks([rank]))
+        return found
+
+    def connect(self, constructor: Callable[[], T]) -> T:
+        future = in_background(constructor)
+        deadline = JoinDeadline(self._settings, self.rank)
+        while not future.done():
+            self._raise_if_gone(range(self.size), lambda _: False)
+            stopped = [r for r, each in self.neighbours.items() if each.state() == "stopped"]
+            deadline.wait_for(name_ranks(stopped) if stopped else f"its peers ({_PORTS})")
+        try:
+            return future.result()
+        except RuntimeError as error:
+            why = _THREADS if os.strerror(errno.EAGAIN) in str(error) else _PORTS
+            raise LaunchError(f"rank {self.rank} cannot connect ({why}): {error}") from None
+
+    def close(self) -> None:
+        """Hold rank 0, which may be serving the store, until the others have done with it."""
+        self.store.set(f"done/{self.rank}", "")
+        if self.rank == 0:
+            self._wait(range(self.size), lambda rank: self.store.check([f"done/{rank}"]))
+
+    # Restart counts differ between torchrun's agents, so they cannot name an attempt. Instead each
+    # rank asks under a new random token, which only a live rank 0 can answer.
+
+    def _ask_for_nonce(self, store: dist.Store) -> str:
+        token = os.urandom(8).hex()
+        store.set(f"asks/{self.rank}", f"{token} {self.size}")
+
+        def answered(_: int = 0) -> bool:
+            return bool(store.check([f"answer/{token}"]))
+
+        # Rank 0 answers once all have asked, so until then it is not the one to blame.
+        self._wait(range(self.size), lambda rank: store.check([f"asks/{rank}"]) or answered())
+        self._wait([0], answered)
+        nonce, size = store.get(f"answer/{token}").decode().split()
+        if int(size) != self.size:
+            raise LaunchError(
+                f"rank {self.rank} was told of {self.size} ranks, but rank 0 of {size}. Give "
+                "all the same WORLD_SIZE or `parallel`, and each job its own MASTER_PORT."
+            )
+        store.set(f"{nonce}/knows/{self.rank}", "")
+        return nonce
+
+    def _hand_out_nonce(self, store: dist.Store) -> str:
+        nonce = os.urandom(8).hex()
+        answered = set()
+
+        def has_asked(rank: int, answer: bool = False) -> bool:
+            if not store.check([f"asks/{rank}"]):
+                return False
+            token, size = store.get(f"asks/{rank}").decode().split()
+            if token not in answered and (answer or int(size) != self.size):
+                answered.add(token)
+                store.set(f"answer/{token}", f"{nonce} {self.size}")
+            return True
+
+        def knows(rank: int) -> bool:
+            return has_asked(rank, answer=True) and store.check([f"{nonce}/knows/{rank}"])
+
+        # No answer before all are here: a rank that waits may yet be stopped, and started again.
+        store.set("asks/0", "")
+        self._wait(range(1, self.size), has_asked)
+        self._wait(range(1, self.size), knows)
+        store.set("formed", "")
+        return nonce
+
+    def _wait(
+        self,
+        ranks: Iterable[int],
+        arrived: Callable[[int], bool],
+        meanwhile: Callable[[], object] = bool,
+    ) -> None:
+        deadline = JoinDeadline(self._settings, self.rank)
+        missing = list(ranks)
+        while missing := [rank for rank in missing if not arrived(rank)]:
+            meanwhile()
+            self._raise_if_gone(missing, arrived)
+            deadline.wait_for(name_ranks(missing), speak=self.rank == 0 or 0 in missing)
+
+    def _raise_if_gone(self, ranks: Iterable[int], arrived: Callable[[int], bool]) -> None:
+        def is_gone(rank: int) -> bool:
+            process = self.neighbours.get(rank)
+            return self._has_exited(rank) or bool(process and process.state() == "gone")
+
+        if gone := [rank for rank in ranks if is_gone(rank) and not arrived(rank)]:
+            raise never_joined(gone, self.rank)

@@ -1,0 +1,234 @@
+"""Opening the store at which the ranks of a placement meet."""
+
+import contextlib
+import os
+import socket
+import sys
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from omnidist.cluster import process_tree
+from omnidist.cluster.placement import Placement
+from omnidist.control.network import LOOPBACK, is_loopback
+from omnidist.control.rendezvous import JoinDeadline, has_formed, never_joined
+from omnidist.errors import LaunchError, name_ranks
+from omnidist.system import processes
+from omnidist.system.settings import Settings
+from omnidist.system.shared_files import Offer, Request, SharedFile
+from omnidist.system.threads import in_background
+from omnidist.transport.collective.gloo import LONGEST_WAIT
+
+# torch 2.4 takes no descriptor with libuv, and builds for Windows may lack it. From 2.16 on there
+# is no other way, and asking for one draws a warning.
+_AVOID_LIBUV: dict[str, Any] = {"use_libuv": False} if torch.__version__ < "2.16.0.dev0" else {}
+
+
+def open_store(placement: Placement, settings: Settings) -> dist.Store:
+    timeout = torch_timeout(settings)
+    address, port = placement.address, placement.port
+    if placement.local_size == placement.size:  # One host: a file, so that nothing listens.
+        if placement.folder:
+            return _file_store(os.path.join(placement.folder, "store"), timeout)
+        if placement.launcher in ("mpirun", "srun"):
+            if processes.LINUX:
+                file = _hand_round(placement, settings)
+                return _file_store(f"/proc/self/fd/{os.dup(file.fd)}", timeout)
+            address = LOOPBACK
+    if not address or not port:
+        raise no_address(placement)
+    if serves(placement):
+        return _serve_store(address, port, timeout)
+    deadline = JoinDeadline(settings, placement.rank)
+    server = f"{'the launcher' if placement.agent_store else 'rank 0'} at {address}:{port}"
+    why = "no answer yet"
+    while True:
+        knocking = in_background(partial(_knock, address, port))
+        while not knocking.done():
+            deadline.wait_for(f"{server} ({why})")
+        try:
+            probe = knocking.result()
+        except (OSError, UnicodeError) as error:
+            why = getattr(error, "strerror", None) or str(error)
+            deadline.wait_for(f"{server} ({why})")
+            continue
+        with probe:
+            client = _connect(probe.getpeername()[0], port, timeout)
+            while not client.done() and not _hung_up(probe):
+                deadline.wait_for(f"{server} (what listens there does not answer as a store)")
+            with contextlib.suppress(RuntimeError):  # The store has just gone.
+                if client.done():
+                    store, spent = client.result()
+                    if placement.agent_store or not spent:
+                        return store
+            # After a restart, one host's new ranks may be up before another's old ones are gone.
+            while not _hung_up(probe):
+                deadline.wait_for(
+                    f"{server} (the group there is complete: is it another job, or do two "
+                    f"processes both have rank {placement.rank}?)"
+                )
+        deadline.wait_for(f"{server} (it closed the connection)")
+
+
+def serves(placement: Placement) -> bool:
+    """Whether a TCP store, if there is one, lives in this rank's process."""
+    return placement.rank == 0 and not placement.agent_store
+
+
+def lives_here(store: dist.Store, placement: Placement) -> bool:
+    """Whether the store ends with this process. It may be the user's own."""
+    return isinstance(_innermost(store), dist.TCPStore) and serves(placement)
+
+
+def address_of(store: dist.Store, placement: Placement) -> str | None:
+    """An address on the network that joins the hosts."""
+    store = _innermost(store)
+    return store.host if isinstance(store, dist.TCPStore) else placement.address
+
+
+def _innermost(store: dist.Store) -> dist.Store:
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store
+
+
+def no_address(placement: Placement) -> LaunchError:
+    return LaunchError(
+        f"This process is rank {placement.rank} of {placement.size} (from "
+        f"{placement.variables or placement.launcher}), but nothing says where the ranks meet. "
+        "Set MASTER_ADDR to rank 0's host and MASTER_PORT to a free port there, on every rank. "
+        "If it is not meant to be a rank, unset those variables, or set OMNIDIST_LAUNCHER=none."
+    )
+
+
+def _serve_store(address: str, port: int, timeout: timedelta) -> dist.TCPStore:
+    """Left to itself, torch would listen on every interface even for a loopback address."""
+    # Tenants share a server, so that the script's own env:// can still use this port.
+    options: dict[str, Any] = {"is_master": True, "wait_for_workers": False, "multi_tenant": True}
+    try:
+        if not is_loopback(address):
+            options |= _AVOID_LIBUV if sys.platform == "win32" else {}
+            return dist.TCPStore(address, port, timeout=timeout, **options)
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        listener = socket.create_server((address, port), family=family, backlog=1024)
+        return dist.TCPStore(
+            listener.getsockname()[0],
+            port,
+            timeout=timeout,
+            master_listen_fd=listener.detach(),
+            **_AVOID_LIBUV,
+            **options,
+        )
+    except (OSError, RuntimeError, UnicodeError) as error:
+        raise LaunchError(
+            f"Rank 0 cannot listen at {address}:{port} ({error}). Set MASTER_ADDR to rank 0's "
+            "host and MASTER_PORT to a free port there, on every rank."
+        ) from None
+
+
+def torch_timeout(settings: Settings) -> timedelta:
+    """The deadline for torch's own waits. Starting up takes a while, however short ours is."""
+    return timedelta(seconds=min(max(settings.timeout, 10), LONGEST_WAIT.total_seconds()))
+
+
+def nccl_timeout(settings: Settings) -> timedelta:
+    """For our own calls on NCCL. All ranks have arrived by then, so a long wait means a death."""
+    return min(torch_timeout(settings), timedelta(minutes=10))  # torch's default
+
+
+def exit_marker(folder: str, rank: int) -> str:
+    """The file by which the launcher tells waiting ranks that this rank has exited."""
+    return os.path.join(folder, f"exited-{rank}")
+
+
+def watch_exits(placement: Placement) -> Callable[[int], bool]:
+    """Tells, as far as can be known, whether a rank that has yet to join has exited."""
+    if folder := placement.folder:
+        return lambda rank: os.path.exists(exit_marker(folder, rank))
+    is_kept_going = placement.launcher == "srun" or placement.launcher_fd is not None
+    if is_kept_going and placement.local_size == placement.size:
+        return process_tree.Siblings(placement.rank, placement.launcher_fd).has_exited
+    return lambda rank: False
+
+
+def _file_store(path: str, timeout: timedelta) -> dist.Store:
+    name: Any = os.fsencode(path)  # torch takes a str only if it is valid UTF-8.
+    store = dist.FileStore(name, -1)  # -1: it never removes the file
+    store.set_timeout(timeout)
+    return store
+
+
+def _hand_round(placement: Placement, settings: Settings) -> SharedFile:
+    """Rank 0 hands a memfd to the job's other ranks: there is no port to pick, no file to leak."""
+    name = f"{os.geteuid()} {placement.launcher} {_launch(placement)}"
+    deadline, has_exited = JoinDeadline(settings, placement.rank), watch_exits(placement)
+
+    def wait_for(ranks: Iterable[int], detail: str = "") -> None:
+        if gone := list(filter(has_exited, ranks)):
+            raise never_joined(gone, placement.rank)
+        deadline.wait_for(name_ranks(ranks) + detail)
+
+    while placement.rank:
+        try:
+            with Request(name, placement.rank) as request:
+                while not (file := request.answer()):
+                    wait_for([0])
+                return file
+        except OSError as error:
+            wait_for([0], f" ({error.strerror or error})")
+    file, missing = SharedFile.create("omnidist-store"), set(range(1, placement.size))
+    try:
+        offer = Offer(name, file)
+    except OSError as error:
+        raise LaunchError(f"Another process is already rank 0 of this job ({error}).") from None
+    with offer:
+        while missing := missing - offer.serve():
+            wait_for(missing)
+    return file
+
+
+def _launch(placement: Placement) -> str:
+    """Tells this launch from the host's others, even through a shell script or a container."""
+    if placement.job:
+        return placement.job
+    if pid := process_tree.launcher_at(placement.launcher_fd):
+        return str(pid)
+    with contextlib.suppress(OSError, KeyError, ValueError):  # All of MPICH's ranks inherit it.
+        return f"socket {os.fstat(int(os.environ['HYDI_CONTROL_FD'])).st_ino}"
+    return str(os.getppid())
+
+
+def _knock(address: str, port: int) -> socket.socket:
+    """A bare connection to the server. torch's own retries are noisy, and deaf to Ctrl-C."""
+    probe = socket.create_connection((address, port), timeout=3)
+    # Linux connects a socket to itself if it happens to draw the very port.
+    if probe.getsockname() == probe.getpeername():
+        probe.close()
+        raise OSError("not up yet")
+    return probe
+
+
+def _hung_up(probe: socket.socket) -> bool:
+    probe.setblocking(False)
+    try:
+        return not probe.recv(4096)
+    except BlockingIOError:
+        return False
+    except OSError:
+        return True
+
+
+def _connect(address: str, port: int, timeout: timedelta) -> "Future[tuple[dist.Store, bool]]":
+    """A client, and whether the store has served its group. In a thread, since torch blocks for
+    good if some other server holds the port."""
+
+    def run() -> tuple[dist.Store, bool]:
+        store = dist.TCPStore(address, port, is_master=False, timeout=timeout, **_AVOID_LIBUV)
+        return store, has_formed(store)
+
+    return in_background(run)

@@ -1,1 +1,0 @@
-"""What every collective is made of: a `Call` that checks signatures and moves tensors."""

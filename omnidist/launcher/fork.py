@@ -1,0 +1,220 @@
+"""`fork`: run the current command again as several ranks, or join them."""
+
+import functools
+import hashlib
+import operator
+import os
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from omnidist.cluster.placement import LONE, Placement
+from omnidist.cluster.roles import Role
+from omnidist.cluster.run_id import new_stamp
+from omnidist.control import stores
+from omnidist.errors import LaunchError, call_site
+from omnidist.launcher import command, logs
+from omnidist.launcher.rank_processes import Job
+from omnidist.launcher.supervisor import run_job
+from omnidist.launcher.teardown import say
+from omnidist.runtime.identity import local_rank, local_world_size, world_size
+from omnidist.runtime.lifecycle import init
+from omnidist.runtime.process import process
+from omnidist.system import cpus
+from omnidist.system.arguments import MAX_RANKS, check_int, count_ranks
+from omnidist.system.devices import check_device
+from omnidist.system.settings import read_settings
+
+# Digests of the commands that this process's ancestors forked, to stop an endless chain.
+_ANCESTRY_VARIABLE = "_OMNIDIST_FORKED"
+# How often the parent called fork(1) first. Its ranks repeat those calls.
+_REPEATS_VARIABLE = "_OMNIDIST_REPEATS"
+
+_happened: Counter[str] = Counter()
+# By command, and then by call site: how often this process has called `fork`, and its ranks have.
+_calls: Counter[tuple[str, str]] = Counter()
+_calls_by_ranks: dict[str, Counter[str]] = {}
+
+
+def fork(
+    parallel: int | Literal["auto"],
+    bind_to_core: bool | str = False,
+    use_number_of_threads: bool | Sequence[str] | None = False,
+    device: str | torch.device = "cpu",
+    manual_args: Sequence[str] | None = None,
+    *,
+    max_restarts: int = 0,
+    log_dir: str | os.PathLike[str] | None = None,
+) -> bool:
+    """Run the current command again as `parallel` ranks: `if fork(4): sys.exit()`.
+
+    Returns True in the parent once all ranks have succeeded. If one fails, the parent prints why
+    and raises `SystemExit` with that rank's status, after starting all ranks afresh up to
+    `max_restarts` times. Returns False in a rank, once all have joined: every rank must call it.
+    Under another launcher it joins that launcher's ranks. `fork(1)` starts nothing.
+
+    In a loop, the ranks of the first call run all rounds, so a failure in any round is raised
+    there. The parent's calls for the rounds that they began return True at once.
+
+    Once its ranks have run, the parent is not rank 0, since it has trained nothing: `get_rank()` is
+    -1, `is_master()` is False, and `save_checkpoint` writes nothing. To go on, it calls `init()`.
+
+    Args:
+        parallel: The total number of ranks, or "auto" for one per usable core or visible GPU.
+        bind_to_core: Pin each rank to its own cores. A string here is taken for the `device`, and
+            the next argument for `manual_args`, as in newer OmniSafe.
+        use_number_of_threads: Count hardware threads, not cores, for "auto" and for pinning.
+        device: "cuda" gives each rank a GPU by local rank; "cuda:2" starts counting at GPU 2.
+        manual_args: A script and its arguments, to run in place of the current ones.
+        log_dir: Also append each rank's output to `rank<N>.log` in this folder, and label its
+            lines on the terminal. A later call with another folder moves the logs there.
+    """
+    bind: Any = bind_to_core
+    threads: Any = use_number_of_threads
+    if isinstance(bind, str | torch.device):
+        if device != "cpu" or (threads and manual_args is not None):
+            raise TypeError("device or manual_args was given both by position and by name")
+        device, manual_args = bind, manual_args if threads is False else threads
+        bind = threads = False
+    for name, flag in ("bind_to_core", bind), ("use_number_of_threads", threads):
+        if flag not in (True, False, None):
+            raise TypeError(f"{name} must be True or False, not {flag!r}")
+    role, placement = process.identify()
+    if role is Role.WORKER:
+        return False
+    wanted = check_device(device)
+    size = count_ranks(parallel, wanted, threads)
+    max_restarts = check_int("max_restarts", max_restarts, 0)
+    arguments = None if manual_args is None else _check_arguments(manual_args)
+    log_dir = logs.check_log_dir(log_dir)
+    read_settings(os.environ)  # A bad value is reported once, and before anything starts.
+
+    if share := _share_of_node(parallel, size, placement):
+        _start(arguments or command.program(), share, max_restarts, placement, log_dir)
+        return True
+    # The default must not undo the device that an earlier call chose.
+    choice = None if wanted.type == "cpu" else wanted
+    if role is Role.RANK and (placement.size > 1 or size == 1 or placement.launcher == "omnidist"):
+        if parallel != "auto":
+            _check_size(size, placement)
+        if log_dir:
+            logs.log_this_process(log_dir, placement.rank)
+        if size > 1 or parallel == "auto":
+            process.parent.tell("forks", call_site())
+        if bind and "bound" not in _happened:
+            _happened["bound"] += 1
+            if None in (placement.local_rank, placement.local_size):
+                init(choice)  # Only the rendezvous tells who shares this host.
+            cpus.bind(local_rank(), local_world_size(), threads)
+    elif size > 1:
+        if placement.problem:
+            raise LaunchError(placement.problem)
+        _start(arguments or command.program(), size, max_restarts, LONE, log_dir)
+        return True
+    elif log_dir:
+        logs.log_this_process(log_dir, placement.rank)
+    if size == 1:
+        _happened["fork(1)"] += 1
+    init(choice)
+    return False
+
+
+def _check_arguments(arguments: object) -> list[str]:
+    if isinstance(arguments, str) or not isinstance(arguments, Sequence):
+        raise TypeError(f"manual_args must be a list of strings, not {arguments!r}")
+    if not all(isinstance(item, str | os.PathLike) for item in arguments):
+        raise TypeError(f"manual_args must hold only strings and paths, not {arguments!r}")
+    if not arguments:
+        raise ValueError("manual_args must start with a script, or be None")
+    return [os.fspath(item) for item in arguments]
+
+
+def _share_of_node(parallel: object, size: int, placement: Placement) -> int:
+    """How many ranks to start here, where a launcher started one process per node; else 0."""
+    if not placement.one_per_node or process.world:
+        return 0
+    if parallel != "auto":
+        share = 0 if size % placement.size else size // placement.size
+    elif wish := placement.wanted_per_node:
+        share = int(wish) if wish.isdecimal() else size
+        check_int("parallel", share * placement.size, 1, MAX_RANKS)
+    else:
+        share = 0
+    if share > 1 and not (placement.address and placement.port):
+        raise stores.no_address(placement)
+    return share if share > 1 else 0
+
+
+def _check_size(size: int, placement: Placement) -> None:
+    """Compare the size that a rank asks for with that of the job that it is in."""
+    if size in (placement.size, world_size()):  # A team is a job of its own.
+        return
+    if placement.launcher == "omnidist":
+        if size > 1 or _happened["fork(1)"] >= int(os.environ.get(_REPEATS_VARIABLE, 0)):
+            raise LaunchError(
+                f"fork({size}) was called in a job of {placement.size} ranks, which cannot change "
+                "its size. For jobs of several sizes, use omnidist.launch(fn, parallel)."
+            )
+    elif placement.rank == 0 and "warned" not in _happened:
+        _happened["warned"] += 1
+        warnings.warn(
+            f"fork({size}) was called, but {placement.launcher} started {placement.size} ranks; "
+            f"the job runs on those {placement.size}.",
+            stacklevel=3,
+        )
+
+
+def _start(
+    arguments: list[str], size: int, max_restarts: int, node: Placement, log_dir: Path | None
+) -> None:
+    command.check_repeatable(arguments)
+    ancestry = os.environ.get(_ANCESTRY_VARIABLE, "").split()
+    digest = hashlib.blake2b(repr(arguments).encode(), digest_size=8).hexdigest()
+    if digest in ancestry:
+        raise LaunchError(
+            "A subprocess of a rank would fork the very command that started that rank, and so on "
+            "without end. Give the subprocess other arguments, or have it call fork(1)."
+        )
+    call = digest, call_site()
+    _calls[call] += 1
+    passed = _calls_by_ranks.get(digest)
+    if passed is not None and (
+        _calls[call] <= passed[call[1]] or process.signals.request_to_stop()
+    ):
+        process.is_parent = True
+        return
+    repeats = _happened["fork(1)"]
+    if repeats or (passed is not None and arguments == command.own_arguments()):
+        warnings.warn(
+            f"fork({size}) runs the script again from its start, so every rank will repeat the "
+            f"work that was done since {'fork(1)' if repeats else 'the first fork'}.",
+            stacklevel=3,
+        )
+    env = {_ANCESTRY_VARIABLE: " ".join([*ancestry, digest]), _REPEATS_VARIABLE: str(repeats)}
+    program = [*command.interpreter(), *arguments]
+    stamp = new_stamp()
+    if arguments == command.own_arguments():
+        # The ranks repeat our calls of run_dir, and get those folders. Our later ones are new.
+        stamp, process.stamp = process.stamp, stamp
+    directory = command.START_DIRECTORY
+    job = Job(program, size, directory, env, max_restarts, node=node, stamp=stamp, log_dir=log_dir)
+    if sys.stdout:
+        sys.stdout.flush()  # What the parent printed comes first.
+    with run_job(job, on_start=_become_parent) as outcome:
+        crew = outcome.crew
+        counts = (crew.journal.records[rank].forks for rank in crew.processes)
+        _calls_by_ranks[digest] = functools.reduce(operator.and_, counts)  # the least of each
+    status, report = outcome.verdict()
+    if status:
+        say(report)
+        raise SystemExit(status)
+
+
+def _become_parent() -> None:
+    """Stop being rank 0 as soon as the ranks run, since another thread may save meanwhile."""
+    process.is_parent = True

@@ -1,0 +1,28 @@
+/* A channel as Python holds it, and the functions of the module that work on one. */
+#pragma once
+
+#include "common.h"
+
+#include "../core/collective.h"
+
+typedef enum { READY, BUSY, BROKEN } State; /* BROKEN: closed, or abandoned halfway */
+
+typedef struct {
+    Channel channel; /* its segment is NULL once closed */
+    PyObject *poll;
+    PyThreadState *thread;
+    State state;
+} Handle;
+
+/* After ABORTED, an exception has been raised. */
+#define WITHOUT_GIL(handle, status, call)                   \
+    do {                                                    \
+        handle->state = BUSY;                               \
+        handle->thread = PyEval_SaveThread();               \
+        status = call;                                      \
+        PyEval_RestoreThread(handle->thread);               \
+        handle->state = status == ABORTED ? BROKEN : READY; \
+    } while (0)
+
+/* Sets a `Handle *`, or raises and returns 0. */
+int usable_handle(PyObject *capsule, void *out);

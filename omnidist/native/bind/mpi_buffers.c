@@ -1,0 +1,123 @@
+#include "mpi_buffers.h"
+
+#include "torch_targets.h"
+
+enum { WRITABLE = 0x1, WITH_FORMAT = 0x4, IN_ONE_PIECE = 0x98 };
+
+PyObject *mpi_codes;
+
+long code_of(PyObject *key) {
+    PyObject *code = key && !PyList_CheckExact(key) ? PyDict_GetItemWithError(mpi_codes, key) : NULL;
+    if (!code && PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_TypeError)) PyErr_Clear(); /* Counts have no hash. */
+    return code ? PyLong_AsLong(code) : 0;
+}
+
+static long code_of_format(const char *format) {
+    static long of_letters[256];
+    if (!format) format = "B";
+    long *known = format[0] && !format[1] ? &of_letters[(unsigned char)format[0]] : NULL;
+    if (known && *known) return *known;
+    PyObject *key = PyUnicode_FromString(format);
+    long code = code_of(key);
+    Py_XDECREF(key);
+    return known ? *known = code : code;
+}
+
+/* These find the memory, and return the code of its own type, or 0. */
+
+static long read_view(Buffer *buffer, PyObject *object, bool writable) {
+    if (PyObject_GetBuffer(object, &buffer->view, IN_ONE_PIECE | WITH_FORMAT | (writable ? WRITABLE : 0))) return 0;
+    buffer->whole = (Span){buffer->view.buf, (size_t)buffer->view.len};
+    /* Memory that another object lends may not outlive the view, as a message's span must. */
+    return buffer->view.obj == object ? code_of_format(buffer->view.format) : 0;
+}
+
+bool span_of_bytes(PyObject *object, Span *span) {
+    Py_buffer view;
+    if (PyObject_GetBuffer(object, &view, 0)) return false;
+    *span = (Span){view.buf, (size_t)view.len};
+    PyBuffer_Release(&view);
+    return true;
+}
+
+static long read_tensor(Buffer *buffer, PyObject *tensor) {
+    static PyObject *name;
+    if (!name && !(name = PyUnicode_InternFromString("requires_grad"))) return 0;
+    PyObject *requires_grad = PyObject_GetAttr(tensor, name);
+    Py_XDECREF(requires_grad);
+    Layout layout;
+    if (requires_grad != Py_False || !(buffer->storage = locate_tensor(tensor, &layout, &buffer->whole))) return 0;
+    const bool is_long = layout.dtype.bits == 64;
+    if (layout.dtype.bits < 32 || (layout.dtype.kind != DLPACK_FLOAT && layout.dtype.kind != DLPACK_INT)) return 0;
+    return code_of_format(layout.dtype.kind == DLPACK_FLOAT ? (is_long ? "d" : "f") : (is_long ? "q" : "i"));
+}
+
+static PyObject *item(PyObject *tuple, Py_ssize_t index) {
+    PyObject *found = PyTuple_GetItem(tuple, index);
+    return found == Py_None ? NULL : found;
+}
+
+bool buffer_read(Buffer *buffer, PyObject *given, bool writable) {
+    long declared = 0;
+    if (PyList_CheckExact(given) || PyTuple_CheckExact(given)) {
+        PyObject *items = buffer->items = PySequence_Tuple(given);
+        Py_ssize_t count = items ? PyTuple_Size(items) : 0;
+        if (count < 2 || count > 4) return false;
+        given = PyTuple_GetItem(items, 0);
+        if ((declared = code_of(item(items, count - 1))) < 0) return false;
+        if (!declared && count > 2 && item(items, count - 1)) return false;
+        PyObject *counts = buffer->counts = count > 2 || !declared ? item(items, 1) : NULL;
+        if (count == 4) buffer->displacements = item(items, 2);
+        else if (counts && PyTuple_Check(counts) && PyTuple_Size(counts) != 2) return false;
+        else if (counts && PyTuple_Check(counts)) buffer->counts = item(counts, 0), buffer->displacements = item(counts, 1);
+    }
+    const bool is_tensor = torch.table && (PyObject *)Py_TYPE(given) == torch.tensor;
+    const long own = is_tensor ? read_tensor(buffer, given) : read_view(buffer, given, writable);
+    buffer->unit = (size_t)(declared ? declared : own) / 256;
+    buffer->type = !declared || declared == own ? own % 256 : NO_TYPE;
+    return own;
+}
+
+void buffer_release(Buffer *buffer) {
+    if (buffer->view.obj) PyBuffer_Release(&buffer->view);
+    Py_XDECREF(buffer->items);
+    Py_XDECREF(buffer->storage);
+}
+
+/* Whatever is negative, or no int, comes out too large for any buffer. */
+static size_t number(PyObject *object) { return object ? (size_t)PyNumber_AsSsize_t(object, NULL) : SIZE_MAX; }
+
+static size_t number_at(PyObject *sequence, int index, int length) {
+    PyObject *found = PySequence_Size(sequence) == length ? PySequence_GetItem(sequence, index) : NULL;
+    size_t value = number(found);
+    Py_XDECREF(found);
+    return value;
+}
+
+static bool cut(const Buffer *buffer, size_t start, size_t count, Span *span) {
+    const size_t units = buffer->whole.size / buffer->unit;
+    if (start > units || count > units - start) return false;
+    *span = (Span){buffer->whole.size ? buffer->whole.data + start * buffer->unit : NULL, count * buffer->unit};
+    return true;
+}
+
+bool buffer_blocks(const Buffer *buffer, int blocks, Span *spans) {
+    const size_t stride = buffer->unit * (size_t)blocks;
+    if (buffer->displacements || (!buffer->counts && buffer->whole.size % stride)) return false;
+    const size_t count = buffer->counts ? number(buffer->counts) : buffer->whole.size / stride;
+    for (int block = 0; block < blocks; block++)
+        if (!cut(buffer, (size_t)block * count, count, &spans[block])) return false;
+    return true;
+}
+
+bool buffer_vector(const Buffer *buffer, int blocks, Span *spans) {
+    if (!buffer->counts || PyLong_CheckExact(buffer->counts)) return buffer_blocks(buffer, blocks, spans);
+    size_t start = 0;
+    for (int block = 0; block < blocks; block++) {
+        size_t count = number_at(buffer->counts, block, blocks);
+        if (buffer->displacements && !PyErr_Occurred()) start = number_at(buffer->displacements, block, blocks);
+        if (!cut(buffer, start, count, &spans[block])) return false;
+        start += count;
+    }
+    return true;
+}

@@ -1,0 +1,270 @@
+"""What a replica does around the steps of optimizers, through torch's global hooks.
+
+A step is local, so the hook mostly just takes notes. An optimizer's first three steps ask the next
+average to compare the ranks' parameters. Two cases have no such average to rely on:
+
+- If replicated parameters are stepped twice with no average in between, the ranks compare them in
+  the step itself, which is then a collective.
+- If the same happens to parameters that are in no replica, each rank posts a digest of them for two
+  others to read. Nobody waits, since those parameters may have nothing to do with the replica.
+"""
+
+import contextlib
+import functools
+import itertools
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Module
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from omnidist.arrays.modules import Leaf, optimized
+from omnidist.calls.modes import is_capturing
+from omnidist.ops.drift import CHECK_EVERY, DriftCheck, replicated
+from omnidist.ops.state import state_average
+from omnidist.runtime.group import get_group
+from omnidist.runtime.process import process
+
+# This is private. It gives the number of the backward pass that runs in this thread, or else -1.
+current_pass = torch._C._current_graph_task_id
+
+HAS_STEPPED, WANTS_CHECK = 1, 2  # the bits of `StepTracker.flags`
+
+_FIRST_STEPS = 3  # Adam's first has the same size for any gradient, so one would not do.
+
+paused: "list[StepTracker]" = []  # once for each open `paused()` block
+
+_HOOKED_STEP = Optimizer.profile_hook_step(lambda: None).__code__  # the code that calls the hooks
+_NESTING_FRAMES = 12  # enough to reach a step from one that it calls, through torch's decorators
+
+_keys = itertools.count()
+_trackers: "weakref.WeakValueDictionary[int, StepTracker]" = weakref.WeakValueDictionary()
+# For each optimizer, its number of parameters and the keys of the trackers that its steps concern.
+_concerned: "weakref.WeakKeyDictionary[Optimizer, tuple[int, list[int]]]" = (
+    weakref.WeakKeyDictionary()
+)
+# By id, the optimizers that are past their first steps and hold parameters of one replica alone.
+_usual: "dict[int, tuple[StepTracker, _Record, _Progress, weakref.ref[Optimizer]]]" = {}
+
+
+@dataclass(slots=True)
+class _Progress:
+    """How the steps of some of a target's parameters relate to its averages."""
+
+    averages: int = -1  # the target's number of them, at the last step
+    unaveraged: int = 0  # the steps that have had no average since the one before
+
+
+@dataclass(slots=True)
+class _Record:
+    """What a tracker knows of one optimizer."""
+
+    size: int  # its number of parameters
+    first_own: int = 0  # the id of the first of those that belongs to the tracker's target, if any
+    has_others: bool = False  # whether any are in no replica
+    steps: int = 0
+
+
+class StepTracker:
+    """Follows the steps that concern one target, for as long as the target lives."""
+
+    def __init__(self, name: str, items: list[Leaf], owner: object, drift: DriftCheck | None):
+        """`owner` is the target's value in `replicated`; None for DistributedDataParallel's."""
+        self.averages = 0
+        self.flags = 0  # since the last average
+        self.weight: float | None = None  # of the last average
+        self.drift = drift
+        self._name, self._owner, self.group = f"step of {name}", owner, get_group()
+        self._thread = threading.get_ident()  # the one that trains the target
+        self._records = weakref.WeakKeyDictionary[Optimizer, _Record]()
+        modules = [item for item in items if isinstance(item, Module)]
+        # Their submodules too, since the caller may not keep a container such as a ModuleList.
+        self._modules = [weakref.ref(part) for module in modules for part in module.modules()]
+        # By `first_own`, and not by optimizer, since one may be made anew for each step.
+        self._progress: dict[int, _Progress] = {}
+        self._with_buffers: list[weakref.ref[Module]] = []
+        self._average_buffers = state_average(self._name)
+        self._key = next(_keys)
+        # The modules keep it alive, even once all their parameters are replaced. `id` does nothing.
+        self._holders = [weakref.finalize(module, id, self) for module in modules]
+        if self.group.size > 1:
+            _trackers[self._key] = self
+            _reclassify()
+            _add_hook(register_optimizer_step_pre_hook, _before_step)
+
+    def close(self) -> None:
+        for holder in self._holders:
+            holder.detach()
+        self.drift = None
+        if _trackers.pop(self._key, None):
+            _reclassify()
+
+    def _classify(self, optimizer: Optimizer) -> bool:
+        """Record whose parameters the optimizer has, and return whether its steps matter here."""
+        params, record = optimized(optimizer), self._records.get(optimizer)
+        if not record or record.size != len(params):
+            record = self._records[optimizer] = _Record(len(params))
+        modules = [module for reference in self._modules if (module := reference()) is not None]
+        others = {id(param) for param in params if id(param) not in replicated}
+        added = others and others & {id(p) for module in modules for p in module.parameters()}
+        own = (
+            k
+            for k in map(id, params)
+            if k in added or (k not in others and replicated[k][0] == self._owner)
+        )
+        first_own = next(own, 0)
+        if first_own and first_own not in self._progress:
+            self._progress[first_own] = _Progress()
+            if self._owner:
+                self._find_buffers(modules)  # only now, since a first forward pass may add some
+        record.first_own, record.has_others = first_own, bool(others and self._owner and self.drift)
+        return bool(first_own or record.has_others)
+
+    def _find_buffers(self, modules: list[Module]) -> None:
+        parts = dict.fromkeys(part for module in modules for part in module.modules())
+        self._with_buffers = [
+            weakref.ref(part)
+            for part in parts
+            if _float_buffers(part) or any(each is None for each in part._buffers.values())
+        ]
+        if self._with_buffers:
+            _add_hook(register_optimizer_step_post_hook, _after_step)
+
+    def _in_group(self) -> contextlib.AbstractContextManager[object]:
+        # A thread other than the main one may be refused a group that it has not entered itself.
+        is_current = get_group() is self.group and process.local.thread.is_main
+        return contextlib.nullcontext() if is_current else self.group
+
+    def _before_step(self, optimizer: Optimizer) -> None:
+        record, drift, group = self._records[optimizer], self.drift, get_group()
+        if not drift or self in paused or (group is not self.group and group.size == 1):
+            return
+        record.steps += 1
+        if record.first_own:
+            self._note_own_step(optimizer, record, drift)
+        # Another thread's steps are in no order with the averages, and another team's are its own.
+        if (
+            record.has_others
+            and threading.get_ident() == self._thread
+            and (group is self.group or set(self.group.ranks) <= set(group.ranks))
+            and not paused
+        ):
+            if record.steps == _FIRST_STEPS or record.steps % CHECK_EVERY == 1:
+                drift.compare_on_board(optimizer, record.steps, self.group)
+            wants_check = record.steps <= _FIRST_STEPS or not record.steps % CHECK_EVERY
+            drift.note_unreplicated(optimizer)
+            self.flags |= WANTS_CHECK * wants_check
+
+    def _note_own_step(self, optimizer: Optimizer, record: _Record, drift: DriftCheck) -> None:
+        wants_check = record.steps <= _FIRST_STEPS
+        if current_pass() >= 0:  # The average follows, at the end of this pass.
+            drift.steps_in_backward = True
+        else:
+            self._thread = threading.get_ident()
+            progress = self._progress[record.first_own]
+            is_unaveraged, progress.averages = progress.averages == self.averages, self.averages
+            progress.unaveraged = count = progress.unaveraged + is_unaveraged
+            is_only_tracker = _concerned.get(optimizer) == (record.size, [self._key])
+            if not (wants_check or record.has_others) and is_only_tracker:
+                reference = weakref.ref(optimizer, functools.partial(_usual.pop, id(optimizer)))
+                _usual[id(optimizer)] = self, record, progress, reference
+            is_due = count <= _FIRST_STEPS or (self._owner and not count % CHECK_EVERY)
+            if is_unaveraged and is_due:
+                wants_check = True
+                with self._in_group():
+                    drift.compare(self._name, f"step number {record.steps}")
+        if wants_check:
+            drift.note_gradients(optimized(optimizer))
+        self.flags |= HAS_STEPPED | WANTS_CHECK * wants_check
+
+    def _after_step(self, optimizer: Optimizer) -> None:
+        is_local = self in paused or get_group().size == 1 or current_pass() >= 0
+        if self._with_buffers and self._records[optimizer].first_own and not is_local:
+            parts = [part for reference in self._with_buffers if (part := reference()) is not None]
+            found = {id(buffer): buffer for part in parts for buffer in _float_buffers(part)}
+            # Through `data`, since a graph that has saved a constant buffer may still be needed.
+            if buffers := [buffer.data for buffer in found.values()]:
+                with self._in_group():
+                    self._average_buffers.run(buffers, self.weight)
+
+
+def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+    """Note a usual step here and now. The caches are cold, so each call would cost microseconds."""
+    if not is_dynamo_compiling() and (usual := _usual.get(id(optimizer))):
+        tracker, record, progress, _ = usual
+        size = 0
+        for group in optimizer.param_groups:
+            size += len(group["params"])
+        is_local = paused or (process.group_stack.is_used and get_group() is not tracker.group)
+        if size == record.size and progress.averages != tracker.averages and not is_local:
+            record.steps += 1
+            progress.averages, tracker._thread = tracker.averages, threading.get_ident()
+            tracker.flags |= HAS_STEPPED
+            return
+    _tell_trackers(StepTracker._before_step, optimizer)
+
+
+def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+    _tell_trackers(StepTracker._after_step, optimizer)
+
+
+def _tell_trackers(method: Callable[[StepTracker, Optimizer], None], optimizer: Optimizer) -> None:
+    """Call the method on the trackers that this optimizer's steps concern."""
+    if is_dynamo_compiling():  # The step is being compiled: keep dynamo out of here.
+        torch.compiler.disable(_tell_trackers)(method, optimizer)  # type: ignore[no-untyped-call]
+    # A forked child has no world. In a capture nothing is stepped, and no tensor may be read.
+    elif _trackers and process.world and not (is_capturing() or _is_nested()):
+        size = sum([len(group["params"]) for group in optimizer.param_groups])
+        known, keys = _concerned.get(optimizer, (-1, []))
+        if known != size:
+            _usual.pop(id(optimizer), None)
+            keys = [key for key, each in list(_trackers.items()) if each._classify(optimizer)]
+            _concerned[optimizer] = size, keys
+        for key in keys:
+            if tracker := _trackers.get(key):
+                method(tracker, optimizer)
+
+
+@functools.cache
+def _add_hook(register: Callable[..., Any], hook: Callable[..., None]) -> None:
+    """Register the hook once, for good: removing it could break a step in another thread."""
+    register(hook)
+
+
+def _reclassify() -> None:
+    """Have each optimizer's next step find its trackers anew, since those have changed."""
+    _concerned.clear()
+    _usual.clear()
+
+
+def _is_nested() -> bool:
+    """Return whether another step has called this one, as a subclass or a sharding wrapper does.
+
+    Only the outer one counts, since the inner one and its hooks may differ between the ranks.
+    """
+    frame, steps = sys._getframe(2), 0
+    for _ in range(_NESTING_FRAMES):
+        steps += frame.f_code is _HOOKED_STEP
+        if not (frame := frame.f_back):  # type: ignore[assignment]
+            break
+    return steps > 1
+
+
+def _float_buffers(module: Module) -> list[Tensor]:
+    """Return the floating-point buffers that the module itself saves in its state dict."""
+    local = module._non_persistent_buffers_set
+    saved = [
+        each for name, each in module._buffers.items() if each is not None and name not in local
+    ]
+    return [buffer for buffer in saved if buffer.is_floating_point() or buffer.is_complex()]

@@ -1,0 +1,234 @@
+"""`replicate`: gradients that average themselves at the end of each backward pass."""
+
+import _thread
+import contextlib
+import functools
+import signal
+import sys
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.compiler import is_dynamo_compiling
+
+from omnidist.arrays.modules import Leaf, Target, leaves, parameters
+from omnidist.calls.call import Call
+from omnidist.calls.modes import eager
+from omnidist.control.waiter import works_for_main_thread
+from omnidist.errors import OmnidistError
+from omnidist.ops.drift import (
+    CHECK_EVERY,
+    DriftCheck,
+    compare_first_gradients,
+    describe_gradients,
+    replicated,
+)
+from omnidist.ops.gradients import can_learn, gradient_average
+from omnidist.ops.optimizer_hooks import HAS_STEPPED, WANTS_CHECK, StepTracker, current_pass, paused
+from omnidist.ops.state import copy_state
+from omnidist.runtime.group import get_group
+from omnidist.runtime.process import process
+
+# Both are private. DistributedDataParallel rests on the second; the public hook for several
+# gradients fires before the last of them has been accumulated.
+_current_node = torch._C._current_autograd_node
+_at_end_of_pass = torch.autograd.Variable._execution_engine.queue_callback
+
+_COMPILED = (
+    "replicate() cannot work with %s, under which nothing marks the end of a backward pass. "
+    "Switch that off, or use sync_params() and avg_grads()."
+)
+
+# By pass, the replicas that it has reached, by their numbers. A pass that fails leaves its entry.
+_reached: "dict[int, dict[int, Replica]]" = {}
+
+
+@eager
+def replicate(target: Target, src: int = 0, *, check: bool = True) -> "Replica":
+    """`sync_params` now, and `avg_grads` at the end of every `backward()` that reaches `target`.
+
+    Every rank must call it, and from then on must make the same such `backward()` calls. Clipping,
+    a `GradScaler` and the optimizer then see the average. After each optimizer step, the
+    floating-point buffers of `target` are averaged in place. Nothing is wrapped, and copies and
+    pickles of `target` are plain. Parameters that are replaced later need a new `replicate`.
+
+    With `check`, whatever an optimizer steps must stay equal on all ranks, replicated or not.
+    Otherwise `DesyncError` is raised within three steps, or for a later drift within 100. Steps
+    under `alone()` or `paused()` are local. Rank 0 also warns if several ranks have the same first
+    gradients. On two ranks:
+
+    >>> layer = torch.nn.Linear(1, 1)
+    >>> replica = replicate(layer)
+    >>> layer(torch.tensor([1.0 + get_rank()])).backward()
+    >>> layer.weight.grad
+    tensor([[1.5000]])
+    """
+    with Call("replicate") as call:
+        items = leaves(target)
+        names, params = parameters(items)
+        for name, param in zip(names, params, strict=True):
+            if id(param) in replicated:
+                raise ValueError(
+                    f"{name} is replicated already. Give networks that share parameters to one "
+                    "call, as in replicate([actor, critic]), or first remove() the earlier Replica."
+                )
+            if not param.is_leaf:
+                raise TypeError(f"{name} is computed from other tensors, and so gets no .grad")
+        if not any(map(can_learn, params)):
+            raise TypeError(
+                "None of these tensors can get a gradient, so there would be nothing to average. "
+                "The values of a state dict are detached; pass the module itself."
+            )
+        if getattr(sys.modules.get("torch._dynamo.config"), "trace_autograd_ops", False):
+            raise OmnidistError(_COMPILED % "trace_autograd_ops")
+        call.options = "" if check else "check=False"
+        copy_state(call, items, call.check_rank("src", src))
+        # Ranks may have made different numbers of replicas, in other groups.
+        number = process.replicas = 1 + max(map(int, call.all_gather(b"%d" % process.replicas)))
+    return Replica(number, items, names, params, check)
+
+
+class Replica:
+    """What `replicate` returns. It lasts as long as the parameters, whether or not you keep it.
+
+    It keeps the group in which it was made. In a copy or a pickle it becomes `None`.
+
+    Attributes:
+        weight: Is passed to each average, as in `avg_grads`. At first `None`.
+    """
+
+    def __init__(
+        self,
+        _number: int,
+        _items: list[Leaf],
+        _names: list[str],
+        _params: list[Tensor],
+        _check: bool,
+    ):
+        self.weight: float | None = None
+        self._number, name = _number, f"replica {_number}"
+        self._name = f"backward of {name}"
+        # One for each value of the tracker's `flags`, so that ranks whose flags differ find out.
+        self._collectives = [gradient_average(self._name, flags) for flags in range(4)]
+        self._group, self._local = get_group(), process.local  # A fork makes that anew.
+        self._latest_pass = -1
+        self._params = []  # Weak references, since the parameters' hooks hold this object.
+        for param in _params:
+            reference = weakref.ref(param, functools.partial(replicated.pop, id(param)))
+            replicated[id(param)] = name, reference
+            self._params.append(reference)
+        self._handles = [self._hook(param) for param in _params if _can_have_gradient(param)]
+        drift = DriftCheck(name, _items, _names, _params) if _check else None
+        self._tracker = StepTracker(name, _items, name, drift)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Inside `with replica.paused():`, gradients only accumulate on this rank. Local.
+
+        The next `backward()` outside averages the sums. Optimizer steps inside are local too. It
+        holds for all threads.
+        """
+        paused.append(self._tracker)
+        try:
+            yield
+        finally:
+            paused.remove(self._tracker)
+
+    def remove(self) -> None:
+        """End the averaging. Local, but every rank must do it. Calling it again does nothing."""
+        for handle in self._handles:
+            handle.remove()
+        for reference in self._params:
+            replicated.pop(id(reference()), None)
+        self._handles, self._params = [], []
+        self._tracker.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+    def _hook(self, param: Tensor) -> Any:
+        was_trainable = param.requires_grad  # A frozen one may thaw, but torch would not hook it.
+        handle = param.requires_grad_().register_post_accumulate_grad_hook(self._on_gradient)
+        param.requires_grad_(was_trainable)
+        return handle
+
+    def _on_gradient(self, param: object) -> None:
+        if is_dynamo_compiling():  # Compiled code has called backward(): keep dynamo out of here.
+            torch.compiler.disable(Replica._on_gradient)(self, param)  # type: ignore[no-untyped-call]
+        # By the pass's number: a flag would stay set after a pass that fails.
+        elif (number := current_pass()) != self._latest_pass and self._tracker not in paused:
+            compiler = sys.modules.get("torch._dynamo.compiled_autograd")
+            if getattr(compiler, "in_compiled_autograd_region", False):
+                raise OmnidistError(_COMPILED % "compiled autograd")
+            self._latest_pass = number
+            _reached.setdefault(number, {})[self._number] = self
+            _at_end_of_pass(_finish_pass)
+
+    def _average(self, is_in_group: bool) -> None:
+        """This runs between passes of a network, with cold caches, where each call costs a µs."""
+        if not is_in_group:
+            with self._group:
+                return self._average(is_in_group=True)
+        params = [param for reference in self._params if (param := reference()) is not None]
+        if not params:
+            return
+        tracker = self._tracker
+        drift, flags, tracker.flags, tracker.weight = tracker.drift, tracker.flags, 0, self.weight
+        first = describe_gradients(params, self.weight) if drift and not tracker.averages else b""
+        have_differed = self._collectives[flags].run(params, self.weight) is True
+        tracker.averages = count = tracker.averages + 1
+        if drift and count == 1:
+            compare_first_gradients(self._name, first)
+        if drift and (flags & WANTS_CHECK or have_differed or not count % CHECK_EVERY):
+            drift.compare(self._name, f"average number {count}", bool(flags & HAS_STEPPED))
+
+
+def _finish_pass() -> None:
+    """Average the replicas that this pass has reached. The first of their calls serves all."""
+    if is_dynamo_compiling():  # as in `_on_gradient`
+        return torch.compiler.disable(_finish_pass)()  # type: ignore[no-untyped-call,no-any-return]
+    reached = _reached.pop(current_pass(), {})
+    if not reached or ((node := _current_node()) and _pass_outwards(node, reached)):
+        return
+    local = process.local
+    thread = local.thread
+    if not thread.is_main and not sys._getframe().f_back:
+        process.users.discard(thread)  # A GPU's thread only stands in for the caller's.
+    current = get_group() if thread.is_main else None
+    try:
+        for number in sorted(reached):  # The order of the graph may differ between ranks.
+            replica = reached[number]
+            if replica._local is local:  # A forked child has a copy, which is plain.
+                replica._average(replica._group is current)
+    except KeyboardInterrupt:
+        is_usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        if thread.is_main or not (is_usual and works_for_main_thread()):
+            raise
+        # The main thread has yet to handle its own Ctrl-C. A second one would end its clean-up.
+        _thread.interrupt_main()
+
+
+def _pass_outwards(node: Any, reached: dict[int, Replica]) -> bool:
+    """Leave the average to the outer pass, if this one runs inside a function's `backward`.
+
+    Reentrant checkpointing runs such a pass for each segment, and ranks may differ in their number.
+    A callback cannot be queued on the outer pass from here, so its next node does that.
+    """
+    inputs = node.next_functions if isinstance(node, BackwardCFunction) else ()
+    following = next((function for function, _ in inputs if function), None)
+
+    def in_outer_pass(gradients: object) -> None:
+        handle.remove()
+        for replica in reached.values():
+            replica._on_gradient(None)
+
+    if following:
+        handle = following.register_prehook(in_outer_pass)
+    return bool(following)
+
+
+def _can_have_gradient(param: Tensor) -> bool:
+    return (param.is_floating_point() or param.is_complex()) and not param.is_inference()

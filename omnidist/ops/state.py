@@ -1,0 +1,290 @@
+"""Keeping the ranks' copies of a model and its optimizer equal."""
+
+import io
+import pickle
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from omnidist.arrays.digests import digest, digest_tensor
+from omnidist.arrays.fastpath import Collective, Kind
+from omnidist.arrays.modules import (
+    Leaf,
+    Target,
+    extra_state,
+    leaves,
+    optimized,
+    optimized_names,
+    order_of,
+    state,
+)
+from omnidist.arrays.overlap import check_apart
+from omnidist.arrays.pairing import digest_labels, label_synced, settle_labels
+from omnidist.arrays.plan import specs_of
+from omnidist.arrays.sparse import overwrite, sparse_broadcast, sparse_mean
+from omnidist.arrays.tensors import is_dense, locate
+from omnidist.arrays.transfers import broadcast, reduce
+from omnidist.calls.call import Call
+from omnidist.calls.mismatch import check_order, name_sides
+from omnidist.calls.modes import eager
+from omnidist.calls.serialize import UNPICKLABLE, gather_small
+from omnidist.calls.signature import check_count
+from omnidist.errors import DesyncError
+from omnidist.ops.values import weight_of
+from omnidist.transport.collective.base import Op
+
+_KEEP_EQUAL = (
+    "Call %s() at the start, and avg_grads() before every optimizer step. Buffers that follow "
+    "local data, as in BatchNorm, need avg_params()."
+)
+_COPY_EXTRA = (
+    "It is neither a parameter nor a buffer, so sync_params() leaves it alone. Copy it with "
+    "model.load_state_dict(broadcast_object(model.state_dict()))."
+)
+
+
+def sync_params(target: Target, src: int = 0) -> None:
+    """Overwrite the parameters and buffers in `target`, in place, with rank `src`'s.
+
+    Every rank must call it. A module's extra state is not copied, and quantized layers are refused.
+    From then on, averaging one rank's `target` with another synced network is a `MismatchError`.
+    """
+    _SYNC_PARAMS.run(target, src)
+
+
+def avg_params(target: Target, weight: float | None = None) -> None:
+    """Replace the parameters and floating-point buffers in `target`, in place, by their means.
+
+    Every rank must call it. Other buffers, such as counters, are copied from rank 0. A value that
+    is already equal on all ranks stays exactly as it is. `weight` is as in `avg_tensor`.
+    """
+    _AVG_PARAMS.run(target, weight)
+
+
+@eager
+def sync_optimizer(optimizer: Optimizer, src: int = 0) -> None:
+    """Replace the optimizer's state and hyper-parameters, in place, with rank `src`'s.
+
+    Every rank must call it, also those that have no state yet. The parameters are not touched.
+    """
+    with Call("sync_optimizer") as call:
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"optimizer must be an Optimizer, not {type(optimizer).__name__}")
+        groups = optimizer.param_groups
+        call.options = f"{type(optimizer).__name__}, groups of {[len(g['params']) for g in groups]}"
+        src = call.check_rank("src", src)
+        if call.size == 1:
+            return
+        params = optimized(optimizer)
+        call.specs = specs_of(params)
+
+        # Not through load_state_dict, which would round the state to the parameters' dtype.
+        # The outline goes by pickle, and the tensors in it, which may be large, by broadcast.
+        outline = io.BytesIO()
+        tensors: list[Tensor] = []
+        if call.rank == src:
+            settings = [{k: v for k, v in group.items() if k != "params"} for group in groups]
+            try:
+                _Outliner(outline, params, tensors).dump(
+                    (settings, optimizer.defaults, dict(optimizer.state))
+                )
+            except UNPICKLABLE as error:
+                raise TypeError(f"the optimizer's state cannot be pickled: {error}") from error
+        parts = gather_small(call, (order_of(optimized_names(optimizer)), outline.getvalue()))
+        orders, outlines = zip(*parts, strict=True)
+        check_order(orders, call.group)
+        if call.rank != src:
+            filler = _Filler(io.BytesIO(outlines[src]), params, tensors)
+            # Later steps write to the state; and pickle heeds torch's default device.
+            with torch.inference_mode(False), torch.device("cpu"):
+                settings, defaults, states = filler.load()
+        broadcast(call, tensors, src)
+        if call.rank != src:
+            optimizer.defaults.update(defaults)  # for groups that are added later
+            optimizer.state.clear()
+            optimizer.state.update(states)
+            for group, values in zip(groups, settings, strict=True):
+                for key in group.keys() - values.keys() - {"params"}:
+                    del group[key]
+                group.update(values)
+
+
+@eager
+def check_synced(target: Target) -> None:
+    """Raise `DesyncError`, on every rank, unless `target` is the same on all of them, bit for bit.
+
+    Every rank must call it; nothing is changed. It compares digests of parameters, buffers and a
+    module's extra state, and of an optimizer's class and state. If only an optimizer's
+    hyper-parameters differ, rank 0 warns.
+    """
+    with Call("check_synced") as call:
+        items = leaves(target)
+        names, tensors = state(items)
+        _agree_on(call, names, tensors)
+        if call.size == 1:
+            return
+        others = _other_state(items)
+        own = [digest_tensor(tensor) for tensor in tensors], others
+        replicas, states = zip(*gather_small(call, own), strict=True)
+    for index, name in enumerate(names):
+        _require_equal(call, name, [each[index] for each in replicas], _KEEP_EQUAL % "sync_params")
+    settings = []
+    for key, (name, _) in {key: entry for each in states for key, entry in each.items()}.items():
+        advice = _COPY_EXTRA if key[0] == "module" else _KEEP_EQUAL % "sync_optimizer"
+        digests = [each.get(key, ("", b""))[1] for each in states]
+        if key[0] != "setting":
+            _require_equal(call, name, digests, advice)
+        elif len(set(digests)) > 1:
+            settings.append(f"{name} differs between {name_sides(digests, call.group)}.")
+    if settings and call.rank == 0:
+        warnings.warn(f"{settings[0]} The ranks will drift apart.", stacklevel=3)
+
+
+def _other_state(items: list[Leaf]) -> dict[tuple[str, int, object], tuple[str, bytes | None]]:
+    """The name and digest of all that is neither parameter nor buffer, by keys that ranks share."""
+    found: dict[tuple[str, int, object], tuple[str, bytes | None]] = {}
+    for item, leaf in enumerate(items):
+        if isinstance(leaf, Module):
+            for index, (name, value) in enumerate(extra_state(leaf).items()):
+                if (own := digest(value)) is None:
+                    raise TypeError(f"{name!r} cannot be compared: it does not pickle as a tree")
+                found["module", item, index] = repr(name), own  # Under a wrapper, names differ.
+        elif isinstance(leaf, Optimizer):
+            for kind, name, value in _optimizer_entries(leaf):
+                found[kind, item, name] = f"the optimizer's {name}", digest(value)
+    return found
+
+
+def _optimizer_entries(optimizer: Optimizer) -> Iterator[tuple[str, str, object]]:
+    yield "state", "class", type(optimizer).__name__
+    for index, group in enumerate(optimizer.param_groups):
+        yield "setting", f"size of group {index}", len(group["params"])
+        for key, value in group.items():
+            if key not in ("params", "param_names"):
+                yield "setting", f"{key!r} of group {index}", value
+    for index, param in enumerate(optimized(optimizer)):
+        for key, value in optimizer.state.get(param, {}).items():
+            yield "state", f"{key!r} of parameter {index}", value
+
+
+def _sync_params(call: Call, target: Target, op: None, src: object) -> None:
+    copy_state(call, target, call.check_rank("src", src))
+
+
+def copy_state(call: Call, target: Target, src: int) -> None:
+    tensors = _writable_state(call, target, is_average=False)
+    _copy(call, tensors, src)
+    label_synced(tensors)
+
+
+def _avg_params(call: Call, target: Target, op: Op, weight: object) -> None:
+    share = weight_of(call, weight)
+    real, others = _split(_writable_state(call, target, is_average=True), _has_mean)
+    dense, sparse = _split(real, is_dense)
+    if not reduce(call, dense, op, share):
+        return
+    for tensor in sparse:
+        if (mean := sparse_mean(call, tensor, tensor, op, share)) is not None:
+            overwrite(tensor, mean)
+    if others:
+        _copy(call, others, 0)
+
+
+def _require_equal(call: Call, name: str, digests: list[bytes | None], advice: str) -> None:
+    if len(set(digests)) > 1:
+        raise DesyncError(f"{name} differs between {name_sides(digests, call.group)}.\n{advice}")
+
+
+def _has_mean(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _split(
+    tensors: list[Tensor], test: Callable[[Tensor], bool]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Those that pass the test, and the rest."""
+    passed: list[Tensor] = []
+    rest: list[Tensor] = []
+    for tensor in tensors:
+        (passed if test(tensor) else rest).append(tensor)
+    return passed, rest
+
+
+def _writable_state(call: Call, target: Target, is_average: bool) -> list[Tensor]:
+    names, tensors = state(leaves(target))
+    check_apart([locate(tensor) for tensor in tensors if is_dense(tensor)])
+    if not _agree_on(call, names, tensors):
+        settle_labels(call, names, tensors, is_average)
+    return tensors
+
+
+def _agree_on(call: Call, names: list[str], tensors: list[Tensor]) -> bool:
+    """Check that the ranks' tensors pair up, and return whether their labels are equal too."""
+    check_count(len(tensors))
+    call.specs = specs_of(tensors)
+    parts = list(map(bytes, call.all_gather(digest_labels(tensors) + order_of(names))))
+    check_order([part[8:] for part in parts], call.group)
+    return len({part[:8] for part in parts}) == 1
+
+
+def _copy(call: Call, tensors: list[Tensor], src: int) -> None:
+    dense, sparse = _split(tensors, is_dense)
+    broadcast(call, dense, src)
+    for tensor in sparse:
+        sparse_broadcast(call, tensor, src)
+
+
+class _Outliner(pickle.Pickler):
+    """Pickles a parameter as its index, and any other dense tensor as its dtype and shape."""
+
+    def __init__(self, file: io.BytesIO, params: list[Tensor], tensors: list[Tensor]):
+        super().__init__(file)
+        self._indices = {id(param): index for index, param in enumerate(params)}
+        self._tensors = tensors
+        self._owner = 0
+
+    def persistent_id(self, obj: object) -> object:
+        if id(obj) in self._indices:
+            self._owner = self._indices[id(obj)]  # A key of the state; its tensors come next.
+            return self._owner
+        if not isinstance(obj, Tensor) or obj.layout is not torch.strided:
+            return None
+        # A copy, since LBFGS, for one, keeps the same tensor in two places.
+        self._tensors.append(obj.detach().clone())
+        return obj.dtype, tuple(obj.shape), self._owner, obj.is_cpu
+
+
+class _Filler(pickle.Unpickler):
+    """Rebuilds an outline around this rank's parameters, with tensors that are yet to be filled."""
+
+    def __init__(self, file: io.BytesIO, params: list[Tensor], tensors: list[Tensor]):
+        super().__init__(file)
+        self._params, self._tensors = params, tensors
+
+    def persistent_load(self, pid: Any) -> Tensor:
+        if isinstance(pid, int):
+            return self._params[pid]
+        dtype, shape, owner, on_cpu = pid
+        param = self._params[owner]
+        device = "cpu" if on_cpu else param.device
+        if shape == param.shape and param.layout is torch.strided:
+            # Fused optimizers assume that the state is laid out as its parameter is.
+            tensor = torch.empty_like(param, dtype=dtype, device=device)
+        else:
+            tensor = torch.empty(shape, dtype=dtype, device=device)
+        self._tensors.append(tensor)
+        return tensor
+
+
+def state_average(name: str) -> Collective[None]:
+    """Make `avg_params` under a name of its own, so that it pairs only with itself."""
+    return Collective(name, Kind.STATE, Op.STEADY_MEAN, _avg_params)
+
+
+_SYNC_PARAMS = Collective("sync_params", Kind.STATE, None, _sync_params)
+_AVG_PARAMS = state_average("avg_params")

@@ -1,0 +1,257 @@
+"""The `dist_*` family, `avg_tensor`, `barrier` and the object collectives.
+
+Every rank must make the same calls in the same order.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar, overload
+
+import torch
+from torch import Tensor
+from torch.distributed import ReduceOp
+
+from omnidist.arrays.dtypes import (
+    OP_NAMES,
+    USUAL_TYPES,
+    Rows,
+    Typing,
+    Value,
+    accumulator,
+    fit_rows,
+    on_device,
+    read_op,
+    read_value,
+    read_weight,
+    settle_reduction,
+    settle_rows,
+)
+from omnidist.arrays.fastpath import Collective, Kind
+from omnidist.arrays.plan import specs_of
+from omnidist.arrays.tensors import locate
+from omnidist.arrays.transfers import reduce, try_gather_rows, try_reduce
+from omnidist.calls.call import Call, counting_errors
+from omnidist.calls.modes import eager
+from omnidist.calls.serialize import open_parcel, share
+from omnidist.ops.mappings import cat_mapping, reduce_mapping
+from omnidist.transport.collective.base import Op
+
+T = TypeVar("T")
+K = TypeVar("K")
+
+_Given = Value | Mapping[Any, object]
+_Result = Tensor | dict[Any, Any]
+_Operation = ReduceOp | ReduceOp.RedOpType | str
+
+
+@overload
+def dist_sum(value: Value) -> Tensor: ...
+@overload
+def dist_sum(value: Mapping[K, Value]) -> dict[K, Tensor]: ...
+@overload
+def dist_sum(value: Mapping[K, object]) -> dict[K, Any]: ...
+def dist_sum(value: _Given) -> _Result:
+    """The sum over the ranks, element by element, as a new tensor. Every rank must call it.
+
+    Integers and bools are summed in int64. A nested mapping of values gives a dict of the same
+    structure; all ranks need the same keys, in any order. On two ranks:
+
+    >>> dist_sum([get_rank(), 10])
+    tensor([ 1, 20])
+    >>> dist_sum({"steps": 128, "ends": {"won": get_rank()}})
+    {'steps': tensor(256), 'ends': {'won': tensor(1)}}
+    """
+    return _DIST_SUM.run(value, None)
+
+
+@overload
+def dist_min(value: Value) -> Tensor: ...
+@overload
+def dist_min(value: Mapping[K, Value]) -> dict[K, Tensor]: ...
+@overload
+def dist_min(value: Mapping[K, object]) -> dict[K, Any]: ...
+def dist_min(value: _Given) -> _Result:
+    """The minimum over the ranks, element by element, as a new tensor. Every rank must call it.
+
+    A mapping gives a dict, as in `dist_sum`.
+    """
+    return _DIST_MIN.run(value, None)
+
+
+@overload
+def dist_max(value: Value) -> Tensor: ...
+@overload
+def dist_max(value: Mapping[K, Value]) -> dict[K, Tensor]: ...
+@overload
+def dist_max(value: Mapping[K, object]) -> dict[K, Any]: ...
+def dist_max(value: _Given) -> _Result:
+    """The maximum over the ranks, element by element, as a new tensor. Every rank must call it.
+
+    A mapping gives a dict, as in `dist_sum`.
+    """
+    return _DIST_MAX.run(value, None)
+
+
+@overload
+def dist_avg(value: Value, weight: float | None = None) -> Tensor: ...
+@overload
+def dist_avg(value: Mapping[K, Value], weight: float | None = None) -> dict[K, Tensor]: ...
+@overload
+def dist_avg(value: Mapping[K, object], weight: float | None = None) -> dict[K, Any]: ...
+def dist_avg(value: _Given, weight: float | None = None) -> _Result:
+    """The mean over the ranks, element by element, as a new tensor. Every rank must call it.
+
+    All ranks or none give a `weight`, usually their number of samples. A rank of weight 0 adds
+    nothing, not even a NaN; if all weights are 0 the mean is NaN. Integers give float64.
+    A mapping gives a dict, as in `dist_sum`, with the one weight for all its values. On two ranks:
+
+    >>> dist_avg([2.0, 6.0][get_rank()], weight=[3, 1][get_rank()])
+    tensor(3., dtype=torch.float64)
+    """
+    return _DIST_AVG.run(value, weight)
+
+
+@overload
+def dist_op(value: Value, operation: _Operation) -> Tensor: ...
+@overload
+def dist_op(value: Mapping[K, Value], operation: _Operation) -> dict[K, Tensor]: ...
+@overload
+def dist_op(value: Mapping[K, object], operation: _Operation) -> dict[K, Any]: ...
+def dist_op(value: _Given, operation: _Operation) -> _Result:
+    """Reduce with a `ReduceOp` or its lower-case name, as a new tensor. Every rank must call it.
+
+    A mapping gives a dict, as in `dist_sum`.
+    """
+    return _DIST[counting_errors(read_op, operation)].run(value, None)
+
+
+def dist_any(flag: object) -> bool:
+    """Whether `flag` is true on any rank. Every rank must call it, and gets the same answer."""
+    return any(_flags("dist_any", flag))
+
+
+def dist_all(flag: object) -> bool:
+    """Whether `flag` is true on all ranks. Every rank must call it, and gets the same answer."""
+    return all(_flags("dist_all", flag))
+
+
+@overload
+def dist_cat(value: Value) -> Tensor: ...
+@overload
+def dist_cat(value: Mapping[K, Value]) -> dict[K, Tensor]: ...
+@overload
+def dist_cat(value: Mapping[K, object]) -> dict[K, Any]: ...
+@eager
+def dist_cat(value: _Given) -> _Result:
+    """Every rank's rows, in rank order, as a new tensor. Every rank must call it.
+
+    The first dimension may differ between ranks. A scalar is one row. An input without rows takes
+    the others' dtype and trailing shape. A mapping gives a dict, as in `dist_sum`; each of its
+    values may have its own number of rows. On two ranks:
+
+    >>> dist_cat([[7], [8, 9]][get_rank()])
+    tensor([7, 8, 9])
+    >>> dist_cat({"action": [[7], [8, 9]][get_rank()], "rank": get_rank()})
+    {'action': tensor([7, 8, 9]), 'rank': tensor([0, 1])}
+    """
+    with Call("dist_cat") as call:
+        if type(value) not in USUAL_TYPES and isinstance(value, Mapping):
+            return cat_mapping(call, value)
+        tensor, weak = read_value(value)
+        call.specs = specs_of([tensor])
+        rows = tensor if tensor.ndim else tensor[None]
+        if call.size == 1:
+            return rows.clone(memory_format=torch.contiguous_format)
+        if (parts := try_gather_rows(call, rows)) is None:
+            infos = call.compare_calls(Rows.of(rows, weak))
+            if (form := settle_rows([info.offer for info in infos])) is None:
+                raise call.mismatch(infos)
+            parts = call.agreed(try_gather_rows(call, fit_rows(rows, *form)))
+        joined = torch.cat(parts, out=parts[0].new_empty(0))  # With `out`, autocast keeps off.
+        return on_device(joined, tensor.device)
+
+
+def avg_tensor(tensor: Tensor, weight: float | None = None) -> None:
+    """Replace a floating-point tensor, in place, by its mean over the ranks.
+
+    Every rank must call it. `weight` is as in `dist_avg`, but nothing changes if all are 0.
+    """
+    _AVG_TENSOR.run(tensor, weight)
+
+
+@eager
+def barrier() -> None:
+    """Wait until every rank has called it."""
+    with Call("barrier") as call:
+        call.all_gather()
+
+
+@eager
+def broadcast_object(obj: T, src: int = 0) -> T:
+    """Return rank `src`'s object, sent by pickle. Every rank must call it; nothing is changed."""
+    with Call("broadcast_object") as call:
+        src = call.check_rank("src", src)
+        parcels = share(call, obj if call.rank == src else None, keeps_copy=False)
+    return obj if call.rank == src else open_parcel(parcels[src])
+
+
+@eager
+def all_gather_object(obj: Any) -> list[Any]:
+    """Return every rank's object, copied by pickle, in rank order. Every rank must call it."""
+    with Call("all_gather_object") as call:
+        parcels = share(call, obj, keeps_copy=True)
+    return list(map(open_parcel, parcels))
+
+
+def weight_of(call: Call, weight: object) -> float:
+    if weight is None:
+        return 1.0
+    call.options = "weighted"
+    return read_weight(weight)
+
+
+def check_tensor(name: str, tensor: object) -> Tensor:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.is_quantized or tensor.is_nested:
+        raise TypeError(f"{name} is quantized or nested, and cannot be exchanged")
+    return tensor
+
+
+@eager
+def _flags(name: str, flag: object) -> list[int]:
+    with Call(name) as call:
+        shape = () if type(flag) is bool else getattr(flag, "shape", None)
+        if isinstance(flag, Iterable) if shape is None else math.prod(shape) != 1:
+            raise ValueError(f"{name} takes one flag, not several; reduce them with any() or all()")
+        return [part[0] for part in call.all_gather(b"\1" if flag else b"\0")]
+
+
+def _avg_tensor(call: Call, tensor: object, op: Op, weight: object) -> None:
+    reduce(call, [check_tensor("tensor", tensor)], op, weight_of(call, weight))
+
+
+def _reduce_value(call: Call, value: _Given, op: Op, weight: object) -> _Result:
+    weight = weight_of(call, weight)
+    if type(value) not in USUAL_TYPES and isinstance(value, Mapping):
+        return reduce_mapping(call, value, op, weight)
+    tensor, weak = read_value(value)
+    call.specs = specs_of([tensor])
+    result = accumulator(tensor, op, copy=isinstance(value, Tensor))
+    total = try_reduce(call, [locate(result)], op, weight, tensor.dtype)
+    if total is None:
+        infos = call.compare_calls((Typing.of(tensor, weak), tuple(tensor.shape)))
+        if (settled := settle_reduction([info.offer for info in infos])) is None:
+            raise call.mismatch(infos)
+        result = accumulator(tensor, op, copy=True, settled=settled)
+        total = reduce(call, [result], op, weight)
+    if not total:
+        result.fill_(math.nan)
+    return on_device(result, tensor.device) if tensor.is_mps else result
+
+
+_DIST: dict[Op, Collective[_Result]] = {
+    op: Collective(f"dist_{name}", Kind.VALUE, op, _reduce_value) for op, name in OP_NAMES.items()
+}
+_DIST_SUM, _DIST_MIN, _DIST_MAX, _DIST_AVG = (_DIST[op] for op in (Op.SUM, Op.MIN, Op.MAX, Op.MEAN))
+_AVG_TENSOR = Collective("avg_tensor", Kind.TENSOR, Op.MEAN, _avg_tensor)

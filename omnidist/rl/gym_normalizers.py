@@ -1,0 +1,61 @@
+"""Pooling the statistics of Gymnasium's normalising wrappers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from omnidist.calls.call import Call
+from omnidist.calls.modes import eager
+from omnidist.calls.serialize import gather_small
+from omnidist.ops.statistics import Spread
+
+
+@eager
+def sync_normalizers(env: Any, state: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Pool, in place, the statistics of `env`'s NormalizeObservation and NormalizeReward wrappers.
+
+    Every rank must call it. `env` is single or vector; wrappers inside the environments of a
+    vector are pooled with each other too. Each sample counts once, however often this is called.
+
+    Returns the pooled statistics, for a checkpoint. Passing them as `state` restores them, and
+    drops what the wrappers have seen since. So pass `state` on resuming, not in every call.
+    An `env` for evaluation may lack one kind of wrapper; that part of `state` is then ignored.
+    """
+    with Call("sync_normalizers") as call:
+        import gymnasium  # It is optional.
+
+        from omnidist.rl.gym_statistics import Trackers
+
+        if not isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv):
+            raise TypeError(f"env must be a Gymnasium Env or VectorEnv, not {type(env).__name__}")
+        trackers = Trackers(env)
+        if not (shapes := trackers.shapes):
+            raise ValueError(f"{env} has no NormalizeObservation or NormalizeReward wrapper")
+        call.options = ", ".join(f"{name} of shape {shape}" for name, shape in shapes.items())
+        if state is None:
+            parts = gather_small(call, trackers.news(with_pooled=call.rank == 0))
+        else:
+            call.options += ", restoring a state"
+            parts = gather_small(call, _read_state(state, shapes))[:1]
+    pooled = trackers.pool(parts)
+    return {
+        name: {"mean": np.array(mean), "var": np.array(var), "count": count, "dtype": dtype}
+        for name, ((count, mean, var), dtype) in pooled.items()
+    }
+
+
+def _read_state(state: Any, shapes: dict[str, tuple[int, ...]]) -> dict[str, tuple[Spread, str]]:
+    saved = {}
+    try:
+        for name, each in state.items():
+            spread = Spread.of(each["count"], each["mean"], each["var"])
+            saved[name] = spread, np.dtype(each["dtype"]).name
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise TypeError("state must be what sync_normalizers returned") from None
+    # A kind's wrappers are named "reward", "reward 2" and so on.
+    wanted = {name: each for name, each in saved.items() if str(name).split(" ")[0] in shapes}
+    if {name: spread.mean.shape for name, (spread, _) in wanted.items()} != shapes:
+        saved_shapes = {name: spread.mean.shape for name, (spread, _) in saved.items()}
+        raise ValueError(f"state has statistics of the shapes {saved_shapes}, but env of {shapes}")
+    return wanted

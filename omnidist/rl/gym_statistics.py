@@ -1,0 +1,149 @@
+"""The running statistics inside a Gymnasium environment. Importing this module needs Gymnasium."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from omnidist.ops.statistics import NOTHING, Spread
+from omnidist.rl.sub_envs import call_on_each
+
+try:
+    from gymnasium.wrappers.utils import RunningMeanStd
+except ImportError as error:
+    raise ImportError(
+        "pooling the statistics of Gymnasium's wrappers needs Gymnasium 1.1 or later, but this is "
+        f"{gymnasium.__version__}"
+    ) from error
+
+Statistics = dict[str, tuple[Spread, str]]  # by name, with the dtype in which Gymnasium keeps them
+
+_KINDS = {"obs_rms": "observation", "return_rms": "reward"}  # by the wrapper's attribute
+
+
+class SharedTracker(RunningMeanStd):
+    """Gymnasium's tracker, which also keeps apart what it has seen since the last sync.
+
+    Subtracting the old statistics from the new would lose the difference in float32's rounding.
+    """
+
+    pooled: Spread
+    pending: Spread
+
+    def is_intact(self) -> bool:
+        return math.isclose(self.count, self.pooled.samples + self.pending.samples, rel_tol=1e-6)
+
+    def update_from_moments(self, batch_mean: Any, batch_var: Any, batch_count: Any) -> None:
+        super().update_from_moments(batch_mean, batch_var, batch_count)
+        self.pending = self.pending.merge(Spread.of(batch_count, batch_mean, batch_var))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle or a copy is Gymnasium's own class, and loads without omnidist."""
+        plain = {"pooled": tuple(self.pooled), "pending": tuple(self.pending)}
+        return RunningMeanStd, (), vars(self) | plain
+
+
+# From a vector's worker processes, it travels as itself.
+ForkingPickler.register(SharedTracker, lambda tracker: (SharedTracker, (), vars(tracker)))
+
+
+def _revive(tracker: Any) -> None:
+    """A copy of a synced tracker has kept nothing apart since, so here subtracting must do."""
+    tracker.__class__ = SharedTracker
+    tracker.pooled, tracker.pending = Spread(*tracker.pooled), Spread(*tracker.pending)
+    then = tracker.pooled.merge(tracker.pending)
+    if tracker.count > then.samples + 0.5:  # Counts differ by whole samples, or by rounding.
+        more, mean, var = _read(tracker).merge(then._replace(samples=-then.samples))
+        tracker.pending = tracker.pending.merge(Spread.of(more, mean, np.maximum(var, 0)))
+
+
+class Trackers:
+    """All of an environment's trackers, by name. Those of one name are pooled together."""
+
+    def __init__(self, env: Any):
+        self._env = env
+        self._named: dict[str, list[Any]] = {}
+        for name, each in _visit(env, Counter(), {}):
+            known = self._named.setdefault(name, [])
+            if type(each) not in (RunningMeanStd, SharedTracker):
+                raise TypeError(
+                    f"the {name} statistics are a {type(each).__module__}.{type(each).__name__}; "
+                    "only Gymnasium's own RunningMeanStd can be pooled"
+                )
+            if known and np.shape(each.mean) != np.shape(known[0].mean):
+                raise ValueError(f"the environments' {name} statistics differ in shape")
+            if type(each) is RunningMeanStd and hasattr(each, "pooled"):
+                _revive(each)
+            if each not in known:
+                known.append(each)
+        self.shapes = {name: np.shape(each[0].mean) for name, each in self._named.items()}
+
+    def first(self) -> Statistics:
+        """Return the statistics of the first tracker of each name, as they are."""
+        return {name: (_read(each[0]), _dtype(each[0])) for name, each in self._named.items()}
+
+    def news(self, with_pooled: bool) -> Statistics:
+        """Return what the trackers have seen since the last sync, and perhaps before it too."""
+        news = {}
+        for name, trackers in self._named.items():
+            shared = [each for each in trackers if isinstance(each, SharedTracker)]
+            if not all(each.is_intact() for each in shared):
+                raise ValueError(
+                    f"the {name} statistics were set by hand since the last sync, and pooling "
+                    "would undo that. Restore statistics with sync_normalizers(env, state); under "
+                    "distribute, set them before learn()."
+                )
+            total = shared[0].pooled if shared and with_pooled else NOTHING
+            for each in trackers:
+                total = total.merge(
+                    each.pending if isinstance(each, SharedTracker) else _read(each)
+                )
+            news[name] = total, _dtype(trackers[0])
+        return news
+
+    def pool(self, ranks: Sequence[Statistics]) -> Statistics:
+        """Merge the ranks' statistics, give the result to every tracker, and return it."""
+        pooled = {
+            name: (functools.reduce(Spread.merge, [each[name][0] for each in ranks]), dtype)
+            for name, (_, dtype) in ranks[0].items()
+        }
+        _visit(self._env, Counter(), pooled)
+        return pooled
+
+
+def _visit(env: Any, outer: Counter[str], statistics: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """Give `statistics` to the trackers that they name, and return the others with their names.
+
+    `outer` counts the wrappers of each kind that lie around `env`.
+    """
+    found, seen = [], outer.copy()
+    while isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
+        for attribute, kind in _KINDS.items():
+            if attribute in vars(env):
+                seen[kind] += 1
+                name = kind if seen[kind] == 1 else f"{kind} {seen[kind]}"
+                if name in statistics:
+                    _assign(getattr(env, attribute), *statistics[name])
+                else:
+                    found.append((name, getattr(env, attribute)))
+        env = env.env
+    return found + [each for inner in call_on_each(env, _visit, seen, statistics) for each in inner]
+
+
+def _assign(tracker: Any, pooled: Spread, dtype: str) -> None:
+    tracker.__class__ = SharedTracker  # in place: an evaluation env may hold it too
+    tracker.mean, tracker.var = np.array(pooled.mean, dtype), np.array(pooled.var, dtype)
+    tracker.count, tracker.pooled, tracker.pending = pooled.samples, pooled, NOTHING
+
+
+def _read(tracker: Any) -> Spread:
+    return Spread.of(tracker.count, tracker.mean, tracker.var)
+
+
+def _dtype(tracker: Any) -> str:
+    return "float32" if np.asarray(tracker.mean).dtype == np.float32 else "float64"

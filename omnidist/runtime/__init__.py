@@ -1,0 +1,1 @@
+"""This process and its groups: joining the job, creating groups, and leaving."""

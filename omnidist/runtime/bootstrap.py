@@ -1,0 +1,239 @@
+"""Forming the world: the ranks meet, and agree on hosts, devices and a transport."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from omnidist.cluster import detect
+from omnidist.cluster.placement import Placement
+from omnidist.control import network, stores
+from omnidist.control.failure_detector import Watch
+from omnidist.control.membership import WORLD
+from omnidist.control.rendezvous import StoreRendezvous, share_file
+from omnidist.control.status import SharedBoard, StoreBoard
+from omnidist.control.store_client import StoreClient, StoreTally
+from omnidist.errors import name_ranks, ranks_by_value, warn
+from omnidist.runtime import p2p_setup
+from omnidist.runtime.communicator import Communicator
+from omnidist.runtime.transport_choice import Options, connect
+from omnidist.system import cpus, devices, processes
+from omnidist.system.settings import Settings
+from omnidist.system.shared_files import SharedFile
+from omnidist.transport.collective import nccl
+from omnidist.transport.collective.gloo import INTERFACE_VARIABLE
+
+
+@dataclass
+class Peers:
+    """What the ranks of a job of several know of each other. Lists are by rank."""
+
+    watch: Watch
+    client: StoreClient
+    hosts: list[int]
+    gpus: list[str | None]  # None where NCCL is not to be used
+    options: Options  # for connecting a group
+    rank_0_serves: bool  # The store lives in its process.
+    claims_round: int = 0  # Claims to checkpoint files hold until it changes.
+    disconnecting: list[Future[Any]] = field(default_factory=list)  # groups of NCCL's
+
+
+@dataclass
+class World:
+    """This process in its job."""
+
+    placement: Placement  # with nothing left unknown
+    communicator: Communicator
+    device: torch.device
+    why_transport: str = "there is one process"
+    threads: int | None = None  # this rank's fair share
+    made_default_group: bool = False
+    make_default_group: Callable[[], object] | None = None  # if that has been left to `init`
+    peers: Peers | None = None
+
+
+def lone_world(placement: Placement, settings: Settings, device: torch.device) -> World:
+    return World(placement, Communicator(WORLD, "", (0,), 0, settings), device)
+
+
+def form_world(
+    store: dist.Store,
+    placement: Placement,
+    settings: Settings,
+    wanted: torch.device,
+    backend: str | None,
+    count_threads: Callable[[], int],
+    with_torch: bool = True,
+) -> World:
+    """Collective. `with_torch` it also initialises torch.distributed, unless the user has."""
+    rank, size = placement.rank, placement.size
+    if not dist.is_initialized():
+        detect.withdraw(os.environ)
+    rendezvous = StoreRendezvous(store, rank, size, settings, stores.watch_exits(placement))
+    facts = rendezvous.all_gather(
+        {
+            "machine": processes.identity(),
+            "node": placement.node_rank,
+            "process": processes.expose_process(os.getpid()),
+            "cpus": cpus.allowed(),
+            "pinned": cpus.pinned_by_openmp(),
+            "own_gpu": _users_gpu(wanted),
+            "visible_gpus": torch.cuda.device_count() if wanted.type == "cuda" else 0,
+            "transport": settings.transport,
+            "strict": settings.strict,
+            "serves": stores.lives_here(store, placement),
+        }
+    )
+    settings = replace(settings, strict=any(each["strict"] for each in facts))
+    # Two agents on one machine are two hosts, as the launcher says, but they share its CPUs.
+    hosts = ranks_by_value((each["machine"], each["node"]) for each in facts)
+    placement = _complete(placement, hosts)
+    here = {r: each for r, each in enumerate(facts) if each["machine"] == facts[rank]["machine"]}
+    masks = [set(each["cpus"]) for each in here.values()]
+    threads = cpus.thread_share(len(here), sum(not m.isdisjoint(cpus.allowed()) for m in masks))
+    spin = len(here) <= min(len(set().union(*masks)), cpus.quota())
+    rendezvous.neighbours = _neighbours(rendezvous, {r: e["process"] for r, e in here.items()})
+    client = StoreClient(rendezvous.store)
+    shared = None
+    if len(hosts) == 1:
+        create = partial(SharedBoard.create, size)
+        shared, _ = share_file(rendezvous, 0, create, partial(SharedBoard, rank))
+    board = shared or StoreBoard(rank, client)
+    watch = Watch(rank, size, board, rendezvous.neighbours, count_threads)
+
+    # A script that has chosen no GPU is on GPU 0, in all of its ranks.
+    if facts[rank]["own_gpu"] is not None and any(each["own_gpu"] for each in here.values()):
+        device = torch.device("cuda", facts[rank]["own_gpu"])
+    else:
+        device = use_device(wanted, placement)
+    gpu = devices.gpu_identity(device, facts[rank]["machine"])
+    gpus = rendezvous.all_gather(None if (backend or "").lower() == "gloo" else gpu)
+    has_nccl = devices.suits_nccl(gpus, dist.is_nccl_available())
+    if len(here) > 1 and rank == min(here):
+        _warn_of_bindings(list(here.values()), has_nccl and placement.launcher == "srun")
+    if len(here) == size:
+        interface = processes.loopback_interface()
+    else:
+        interface = network.choose_interface(rendezvous, stores.address_of(store, placement))
+
+    group = Communicator(WORLD, "", tuple(range(size)), rank, settings, watch)
+    world = World(placement, group, device, threads=threads)
+    if size > 1:
+        options = _options([each["transport"] for each in facts], spin, interface)
+        tally = StoreTally(client, WORLD, size)
+        group.transport, world.why_transport = connect(rendezvous, hosts, options, group, tally)
+        why_gloo = world.why_transport if group.transport.name == "gloo" else ""
+        host_of = {peer: index for index, ranks in enumerate(hosts) for peer in ranks}
+        options = replace(options, why_gloo=why_gloo)
+        p2p_setup.open_post(watch.post, rendezvous, hosts, options, settings.timeout)
+        by_rank = [host_of[peer] for peer in range(size)]
+        world.peers = Peers(watch, client, by_rank, gpus, options, facts[0]["serves"])
+    if not dist.is_initialized():
+        backend = backend or ("cpu:gloo,cuda:nccl" if has_nccl else "gloo")
+        # Only torch's own deadline ends the script's call on NCCL when a peer has died.
+        leave_to_torch = "nccl" in backend.lower() and not settings.is_timeout_set
+        if interface:  # also for its subgroups
+            detect.export(os.environ, {INTERFACE_VARIABLE: interface})
+        initialise = partial(
+            dist.init_process_group,
+            backend,
+            store=dist.PrefixStore("default", rendezvous.store),
+            rank=rank,
+            world_size=size,
+            timeout=None if leave_to_torch else stores.torch_timeout(settings),
+        )
+        if with_torch or has_nccl:
+            world.made_default_group = True
+            rendezvous.connect(initialise)
+        else:
+            world.make_default_group = initialise
+    if has_nccl and size > 1:
+        keys, timeout = dist.PrefixStore("nccl", rendezvous.store), stores.nccl_timeout(settings)
+        connect_nccl = partial(nccl.connect, keys, WORLD, rank, group.ranks, timeout)
+        group.nccl = nccl.Nccl(device, connect_nccl, nccl.disconnect)
+    rendezvous.all_gather(None)  # No rank may leave, and close its sockets, while others connect.
+    rendezvous.close()
+    if size > 1:
+        _export(placement, facts[rank]["visible_gpus"])
+    return world
+
+
+def use_device(wanted: torch.device, placement: Placement) -> torch.device:
+    """Pick this rank's device, and make it the current one."""
+    gpus = torch.cuda.device_count() if wanted.type == "cuda" else 0
+    device = devices.device_of_rank(wanted, placement.local_rank or 0, gpus)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+def _users_gpu(wanted: torch.device) -> int | None:
+    """That of the script's own group of NCCL's, if there is one and no index was asked for."""
+    if wanted != torch.device("cuda") or not dist.is_initialized():
+        return None
+    if "nccl" not in dist.get_backend_config().lower():
+        return None
+    bound = getattr(dist.group.WORLD, "bound_device_id", None)
+    return int(bound.index) if bound else torch.cuda.current_device()
+
+
+def _warn_of_bindings(here: list[dict[str, Any]], on_slurms_gpus: bool) -> None:
+    """Given the facts of this machine's ranks."""
+    if (pinned := here[0]["pinned"]) and all(each["pinned"] == pinned for each in here):
+        warn(
+            f"all {len(here)} ranks of this host run on {pinned}. Unset that variable, or have the "
+            "launcher give each rank its own cores."
+        )
+    if on_slurms_gpus and any(each["visible_gpus"] < len(here) for each in here):
+        warn(
+            "the ranks of this node cannot see each other's GPUs, as under srun --gpus-per-task. "
+            "If NCCL fails with 'invalid device ordinal', ask for them with --gpus-per-node, or "
+            "add --gpu-bind=none."
+        )
+
+
+def _export(placement: Placement, gpus: int) -> None:
+    """What torchrun would have set. OmniSafe needs both, and takes the GPU of that number."""
+    local_rank = placement.local_rank or 0
+    values = {"LOCAL_RANK": str(local_rank % gpus if gpus else local_rank)}
+    if placement.address or placement.local_size == placement.size:
+        values["MASTER_ADDR"] = placement.address or network.LOOPBACK
+    detect.export(os.environ, values)
+
+
+def _complete(placement: Placement, hosts: list[list[int]]) -> Placement:
+    """Fill in what the launcher left unsaid from where the ranks turned out to be."""
+    node = next(index for index, ranks in enumerate(hosts) if placement.rank in ranks)
+    found = {
+        "node_rank": node,
+        "local_rank": hosts[node].index(placement.rank),
+        "local_size": len(hosts[node]),
+    }
+    unsaid = {name: value for name, value in found.items() if getattr(placement, name) is None}
+    return replace(placement, **unsaid)  # type: ignore[arg-type]
+
+
+def _options(requests: list[str], spin: bool, interface: str | None) -> Options:
+    """From each rank's OMNIDIST_TRANSPORT."""
+    for_gloo = [rank for rank, name in enumerate(requests) if name == "gloo"]
+    why_gloo = f"OMNIDIST_TRANSPORT is gloo on {name_ranks(for_gloo)}" if for_gloo else ""
+    return Options(spin, interface, why_gloo, shm_required="shm" in requests)
+
+
+def _neighbours(
+    rendezvous: StoreRendezvous, exposed: dict[int, tuple[int, str, Any]]
+) -> dict[int, processes.Neighbour]:
+    """Collective. The other ranks of this machine. Each holds a lock for as long as it lives."""
+    rank, create = rendezvous.rank, partial(SharedFile.create, "omnidist-locks", 0)
+    locks, _ = share_file(rendezvous, min(exposed), create, lambda file: file.hold(rank))
+    found = {
+        peer: processes.Neighbour(*process, partial(locks.is_held, peer) if locks else None)
+        for peer, process in exposed.items()
+        if peer != rank
+    }
+    return {peer: each for peer, each in found.items() if each.can_be_watched}

@@ -1,0 +1,219 @@
+"""`Group`, and which one is current."""
+
+import itertools
+import os
+import sys
+import threading
+from abc import ABC, abstractmethod
+from typing import NoReturn
+
+from omnidist.control.status import SAME_CALLS, Cause
+from omnidist.errors import OmnidistError, call_site, short_path
+from omnidist.runtime.communicator import Communicator
+from omnidist.runtime.lifecycle import joined_world, refuse_in_worker
+from omnidist.runtime.process import process
+from omnidist.system.settings import read_settings
+
+
+class Group(ABC):
+    """Some of the job's ranks. It comes from `split`, `alone`, `everyone` or `get_group`.
+
+    Inside `with group:` it is this thread's or task's current group, to which every collective and
+    `get_rank`, `world_size` and `is_master` refer. Entering is local, may be repeated and nested,
+    and leaving does not close the group.
+    """
+
+    @property
+    def rank(self) -> int:
+        """This process's rank in the group; -1 in the parent of `fork`, until it calls `init`."""
+        if process.is_parent:
+            process.advise_init()
+            return -1
+        return self._rank()
+
+    @property
+    @abstractmethod
+    def size(self) -> int:
+        """The number of members."""
+
+    @property
+    @abstractmethod
+    def ranks(self) -> tuple[int, ...]:
+        """The members' ranks in the job, in the group's order."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Free the group. Local; members that wait for this rank raise `PeerLostError`.
+
+        Calling it again does nothing. A group that is dropped is closed at the next `split`.
+        """
+
+    @abstractmethod
+    def _rank(self) -> int: ...
+
+    @abstractmethod
+    def _communicator(self) -> Communicator: ...
+
+    def _check_process(self) -> None:
+        refuse_in_worker()
+
+    def __enter__(self) -> "Group":
+        self._check_process()
+        process.group_stack.push(self, _caller())
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        process.group_stack.pop(self, _caller())
+
+    def __deepcopy__(self, memo: object) -> "Group":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a Group cannot be pickled: it belongs to one process. Send its .ranks, or call "
+            "split() on the ranks that need it."
+        )
+
+
+class Subgroup(Group):
+    """From `split` or `alone`."""
+
+    def __init__(self, communicator: Communicator):
+        self._own, self._pid = communicator, os.getpid()
+
+    def _rank(self) -> int:
+        return self._own.rank
+
+    @property
+    def size(self) -> int:
+        return self._own.size
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        return self._own.ranks
+
+    def close(self) -> None:
+        if self._pid == os.getpid():  # A forked child does not speak for the rank.
+            _close(self._own, "closed", f"was closed at {short_path(call_site())}")
+
+    def _communicator(self) -> Communicator:
+        return self._own
+
+    def _check_process(self) -> None:
+        super()._check_process()
+        if self._pid != os.getpid():
+            raise OmnidistError(f"{self._own.label} belongs to the process that forked this one.")
+
+    def __repr__(self) -> str:
+        return f"<omnidist.Group: rank {self.rank} in {self._own.label}>"
+
+
+class _Everyone(Group):
+    """It stands for whichever world this process has when it is asked."""
+
+    def _rank(self) -> int:
+        return process.identify()[1].rank
+
+    @property
+    def size(self) -> int:
+        return process.identify()[1].size
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        return tuple(range(self.size))
+
+    def close(self) -> None:
+        raise OmnidistError("everyone() cannot be closed. To leave the job, call shutdown().")
+
+    def _communicator(self) -> Communicator:
+        return joined_world().communicator
+
+    def __repr__(self) -> str:
+        return f"<omnidist.Group: rank {self.rank} of all {self.size}>"
+
+
+_EVERYONE = _Everyone()
+_numbers = itertools.count()
+
+
+def everyone() -> Group:
+    """The group of the whole job. Local. It stays valid across `fork`, `init` and `shutdown`."""
+    return _EVERYONE
+
+
+def alone() -> Group:
+    """A new group of just this rank. Local.
+
+    `with alone():` lets one rank run code that makes collectives, such as an evaluation, while the
+    others go on. On two ranks:
+
+    >>> with alone():
+    ...     dist_sum(1)
+    tensor(1)
+    """
+    rank, world = process.identify()[1].rank, process.world or process.lone
+    settings = world.communicator.settings if world else read_settings(os.environ)
+    id, label = f"alone {next(_numbers)}", f"the group of rank {rank} alone"
+    return Subgroup(Communicator(id, label, (rank,), rank, settings))
+
+
+def get_group() -> Group:
+    """Return the group of this thread's or task's innermost `with`, or else `everyone()`. Local."""
+    stack = process.group_stack
+    return (stack.is_used and stack.innermost()) or _EVERYONE
+
+
+def intended_group() -> Group:
+    """Return the current group, for a call whose result depends on it.
+
+    Raises in a thread that has entered no group, if it may be working for one that has.
+    """
+    stack = process.group_stack
+    if not stack.is_used:
+        return _EVERYONE
+    if (group := stack.innermost()) is not None:
+        return group  # type: ignore[no-any-return]
+    if threading.current_thread() is not threading.main_thread():
+        for other in stack.entered_by_other_threads():
+            if other is not _EVERYONE:
+                raise _no_group_error(f"Another thread is inside {other._communicator().label}")
+    return _EVERYONE
+
+
+def current_communicator() -> Communicator:
+    """Return the current group's, for a collective or a message. Joins the job if need be."""
+    thread, stack = process.local.thread, process.group_stack
+    if stack.is_used and (group := stack.innermost()) is not None:
+        return group._communicator()  # type: ignore[no-any-return]
+    if not thread.is_main:
+        intended_group()
+        if process.splits:
+            raise _no_group_error("This process has called split()")
+    return (process.world or joined_world()).communicator
+
+
+def _no_group_error(reason: str) -> OmnidistError:
+    name = threading.current_thread().name
+    return OmnidistError(
+        f"This call depends on the current group, but the thread {name!r} has entered no group. "
+        f"{reason}, and a thread does not inherit the current group. In the thread, write "
+        "`with team:`, `with alone():` or `with everyone():`."
+    )
+
+
+def close_dropped_groups() -> None:
+    """Not in a finaliser: destroying an engine inside the garbage collector can hang."""
+    for communicator, group in list(process.groups.items()):
+        if not group():
+            _close(communicator, "dropped", "was dropped")
+
+
+def _close(group: Communicator, verb: str, how: str) -> None:
+    process.groups.pop(group, None)
+    advice = f"{SAME_CALLS}, and keep the group until its last one."
+    group.close(Cause(f"rank {group.job_rank} has {verb} the group", advice, is_clean=True), how)
+
+
+def _caller() -> tuple[int, object]:
+    frame = sys._getframe(2)
+    return id(frame), frame.f_code

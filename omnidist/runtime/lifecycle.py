@@ -1,0 +1,293 @@
+"""Joining the job, and leaving it."""
+
+import math
+import os
+import sys
+import threading
+import time
+from concurrent.futures import wait
+from dataclasses import replace
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from omnidist.cluster import detect, roles
+from omnidist.cluster.placement import Placement
+from omnidist.cluster.roles import Role
+from omnidist.control import stores
+from omnidist.control.exception_chain import status_of, uncaught_error
+from omnidist.control.failure_detector import Watch
+from omnidist.control.status import FINISHED, SAME_CALLS, SEE_ITS_ERROR, Cause
+from omnidist.errors import LaunchError, OmnidistError, PeerLostError
+from omnidist.runtime import p2p_setup, store_linger
+from omnidist.runtime.bootstrap import World, form_world, lone_world, use_device
+from omnidist.runtime.process import process
+from omnidist.system import cpus
+from omnidist.system.devices import check_device
+from omnidist.system.settings import Settings, read_settings, warn_of_unknown_variables
+from omnidist.transport.collective.gloo import leak
+
+_DISCONNECT_SECONDS = 10
+_UNWIND_SECONDS = 1
+_TOGETHER_SECONDS = 2
+_RELEASE_SECONDS = 0.05  # for gloo's threads to drop a tensor, which would abort a later exit
+
+
+def init(
+    device: str | torch.device | None = None,
+    *,
+    backend: str | None = None,
+    timeout: float | timedelta | None = None,
+) -> torch.device:
+    """Join the job that a launcher described, or adopt torch.distributed's default group.
+
+    Every rank must call it, though `fork` and the first collective do so themselves. A later call
+    changes nothing but the `device`, if one is given. Returns this rank's device. It makes the
+    parent of `fork` rank 0 again.
+
+    `backend` is for torch.distributed's default group. `timeout`, in seconds, takes the place of
+    OMNIDIST_TIMEOUT.
+    """
+    if backend is not None and not isinstance(backend, str):
+        raise TypeError(f"backend must be a string such as 'gloo', not {backend!r}")
+    if backend and "nccl" in backend.lower() and not dist.is_nccl_available():
+        raise ValueError(f"backend={backend!r}, but this build of torch has no NCCL; use 'gloo'")
+    wanted = None if device is None else check_device(device)
+    settings = read_settings(os.environ)
+    if timeout is not None:
+        settings = replace(settings, timeout=_seconds(timeout), is_timeout_set=True)
+    _init(wanted, settings, backend, with_torch=True)
+    process.is_parent = False
+    if (world := process.world) and world.make_default_group and not dist.is_initialized():
+        make, world.make_default_group, world.made_default_group = (
+            world.make_default_group,
+            None,
+            True,
+        )
+        make()
+    return process.device
+
+
+def _init(
+    wanted: torch.device | None, settings: Settings, backend: str | None, with_torch: bool
+) -> None:
+    # Look again: a script may have set a launcher's variables itself.
+    earlier, process.lone = process.lone, None
+    role, placement = process.identify()
+    if placement.problem:
+        raise LaunchError(placement.problem)
+    if placement.rank == 0 and not placement.folder:  # Our own launcher's parent has done it.
+        warn_of_unknown_variables(os.environ)
+    if role is Role.RANK and not process.world:
+        if wanted is None:
+            wanted = _implied_device(dist.get_backend() if process.has_users_group() else backend)
+        _join(placement, settings, wanted, backend, with_torch)
+    elif wanted and wanted != process.wanted_device:  # The script may have chosen its own GPU.
+        process.device = use_device(wanted, placement)
+    process.wanted_device = wanted or process.wanted_device
+    if role is Role.LONE:
+        process.lone = lone_world(placement, settings, process.device)
+        if earlier:  # with its messages and queues
+            earlier.communicator.settings = settings
+            process.lone.communicator = earlier.communicator
+
+
+def shutdown() -> None:
+    """Leave the job and close all groups, without waiting for the other ranks. Also runs at exit.
+
+    Destroys torch.distributed's default group only if omnidist made it. Calling it again does
+    nothing. `init`, on every rank, forms the job's group anew.
+    """
+    process.parent.tell_unwinding(sys.exc_info()[1])  # It may be killed before it shows that.
+    _leave("leaving")
+
+
+def setup_distributed() -> None:
+    """Lower torch's thread count to this rank's fair share of the CPUs; never raise it.
+
+    Local: any rank may call it alone. In a rank, `init` already does.
+    """
+    local_size = process.identify()[1].local_size or 1
+    share = (process.world and process.world.threads) or cpus.thread_share(local_size)
+    if share < torch.get_num_threads():
+        torch.set_num_threads(share)
+
+
+def joined_world(with_torch: bool = True) -> World:
+    """The world, joined now if need be. An mpi4py program may want torch.distributed for itself."""
+    if process.world:
+        return process.world
+    if process.lone and not process.has_users_group():
+        return process.lone
+    refuse_in_worker()
+    if process.identify()[0] is Role.RANK and process.joined_as and not process.has_users_group():
+        raise OmnidistError("This rank has called shutdown(). Call init() on every rank to go on.")
+    if not process.joining.acquire(False):
+        raise OmnidistError(
+            "A collective was called while another joins the job. Call fork() or init() first."
+        )
+    try:
+        settings = read_settings(os.environ)
+        if not (with_torch or settings.is_timeout_set):  # MPI has no deadline for joining.
+            settings = replace(settings, timeout=math.inf)
+        _init(None, settings, None, with_torch)
+    finally:
+        process.joining.release()
+    return joined_world()
+
+
+def refuse_in_worker() -> None:
+    role, placement = process.identify()
+    if role is Role.WORKER:
+        raise OmnidistError(
+            f"This process is a multiprocessing child of rank {placement.rank}, not a rank, and "
+            "cannot take part in collectives or groups. Send the value to the rank, and make the "
+            "call there. If the child is importing your script, put the training under "
+            "`if __name__ == '__main__':`."
+        )
+
+
+def close_groups(cause: Cause, how: str, clean: bool = True) -> None:
+    """Those from `split`. Afterwards any thread may use the world again."""
+    groups, process.groups, process.splits = process.groups, {}, 0
+    for group in list(groups):
+        group.close(cause, how, clean)
+
+
+def finished(rank: int) -> Cause:
+    advice = f"{SAME_CALLS}; decide when to stop with dist_any()."
+    return Cause(f"rank {rank} has finished", advice, is_clean=True)
+
+
+def at_script_end() -> None:
+    """Threads and exit handlers may keep the process for long, and its peers must not wait."""
+    process.script_has_ended = True
+    if peers := process.world and process.world.peers:
+        peers.watch.script_has_ended = True
+        error, threads = uncaught_error(), threading.enumerate()
+        if error or not process.leaves_last or sum(not each.daemon for each in threads) > 1:
+            peers.watch.excuse(FINISHED, _why_leaving(peers.watch.rank, error))
+
+
+def at_exit() -> None:
+    error = uncaught_error()
+    groups = [*process.groups, *([process.world.communicator] if process.world else [])]
+    for group in groups:
+        group.is_exiting = True
+    _leave("exiting", error)
+    # A daemon thread that is still inside gloo when the interpreter ends aborts it.
+    deadline = time.monotonic() + _UNWIND_SECONDS
+    while not all(group.is_free() for group in groups) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    if process.serving:
+        store_linger.stay(process.serving, list(process.torch_groups), clean=not error)
+    if process.torch_groups:  # One that is kept, as by a model, still has its threads.
+        time.sleep(_RELEASE_SECONDS)
+
+
+def _join(
+    placement: Placement,
+    settings: Settings,
+    wanted: torch.device,
+    backend: str | None,
+    with_torch: bool,
+) -> None:
+    process.parent.tell("joining")
+    if adopting := process.has_users_group():
+        roles.claim(detect.detect(os.environ))
+    try:
+        if not adopting and not process.store:
+            process.store = stores.open_store(placement, settings)
+        store = dist.distributed_c10d._get_default_store() if adopting else process.store
+        assert store
+        world = form_world(
+            store, placement, settings, wanted, backend, process.count_threads, with_torch
+        )
+    except (dist.DistNetworkError, dist.DistStoreError) as error:
+        raise PeerLostError(
+            f"rank {placement.rank} lost the store while the group was forming. Rank 0 or its "
+            f"launcher has exited, or is out of reach. torch reported: {error}"
+        ) from None
+    process.world, process.joined_as, process.device = world, world.placement, world.device
+    if world.peers:
+        world.peers.watch.on_failure = process.parent.tell_call_failed
+    process.serving = world if stores.lives_here(store, placement) else None
+    process.note_torch_groups()
+    setup_distributed()
+
+
+def _implied_device(backend: str | None) -> torch.device:
+    if process.device.type == "cpu" and backend and "nccl" in backend.lower():
+        return check_device("cuda")
+    return process.wanted_device
+
+
+def _seconds(timeout: object) -> float:
+    if isinstance(timeout, timedelta):
+        timeout = timeout.total_seconds()
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float):
+        raise TypeError(f"timeout must be seconds or a timedelta, not {timeout!r}")
+    if not timeout > 0:
+        raise ValueError(f"timeout must be above 0, not {timeout!r}")
+    return timeout
+
+
+def _why_leaving(rank: int, error: BaseException | None) -> Cause:
+    if not error:
+        return finished(rank)
+    return Cause(f"rank {rank} has failed with {type(error).__name__}", SEE_ITS_ERROR)
+
+
+def _leave(event: str, error: BaseException | None = None) -> None:
+    process.parent.tell(event)
+    process.note_torch_groups()
+    world, process.world, process.lone = process.world, None, None
+    cause = _why_leaving(world.placement.rank if world else 0, error)
+    how = f"was closed {'at exit' if event == 'exiting' else 'by shutdown()'}"
+    clean = not error
+    if world and world.peers:  # in one notice, and before anything that might take long
+        world.peers.watch.leave(list(world.peers.watch.groups.values()), cause, for_good=True)
+        if clean and _uses_nccl(world):
+            clean = _all_will_disconnect(world.peers.watch, is_exiting=event == "exiting")
+    close_groups(cause, how, clean)
+    posts = [watch.post for watch in process.private_watches.values() if event == "exiting"]
+    if world:
+        world.communicator.close(cause, how, clean)
+    if world and world.peers:
+        p2p_setup.close_post(world.peers.watch, world.communicator.settings, clean=not error)
+        posts.insert(0, world.peers.watch.post)
+    if not error:
+        p2p_setup.report_unread(posts)
+    if not world:
+        return
+    group = world.communicator
+    if world.peers:  # A thread that is still inside torch when the interpreter ends aborts it.
+        wait(world.peers.disconnecting, _DISCONNECT_SECONDS)
+    if not dist.is_initialized():
+        return
+    if not clean or (group.nccl and group.is_broken):
+        leak(dist.group.WORLD)  # Destroying waits for pending work; NCCL's, for peers.
+    elif world.made_default_group:
+        dist.destroy_process_group()
+
+
+def _uses_nccl(world: World) -> bool:
+    in_default = world.made_default_group and dist.is_initialized() and "nccl" in dist.get_backend()
+    return in_default or any(group.nccl for group in (world.communicator, *process.groups))
+
+
+def _all_will_disconnect(watch: Watch, is_exiting: bool) -> bool:
+    """Destroying NCCL's groups is collective, and hangs if a peer is still in one of their calls.
+
+    To an exit handler `sys.exit(1)` looks clean. So there, all ranks must leave at about one time.
+    """
+    if not is_exiting:
+        handled = sys.exc_info()[1]
+        return not (handled and status_of(handled))
+    deadline = time.monotonic() + _TOGETHER_SECONDS + 1  # One that came in time has been seen.
+    while len(times := watch.ended().values()) < watch.size:
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.01)
+    return max(times) - min(times) < _TOGETHER_SECONDS

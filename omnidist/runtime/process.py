@@ -1,0 +1,151 @@
+"""What exists once in a process. `process` is the package's global state."""
+
+import gc
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from omnidist.cluster import detect, roles
+from omnidist.cluster.placement import Placement
+from omnidist.cluster.roles import Role
+from omnidist.cluster.run_id import new_stamp
+from omnidist.control.exception_chain import chain
+from omnidist.control.failure_detector import Watch
+from omnidist.control.supervisor_link import Parent
+from omnidist.errors import call_site, short_path, warn
+from omnidist.runtime.bootstrap import World
+from omnidist.runtime.communicator import Communicator
+from omnidist.runtime.group_stack import GroupStack
+from omnidist.system.signals import Signals
+from omnidist.transport.collective.gloo import leak
+
+
+@dataclass(eq=False)
+class ThreadState:
+    is_main: bool
+    waited: float = 0.0  # for a profile: in its present call that is no collective
+    put_in: int = 0
+
+
+class _Local(threading.local):
+    def __init__(self, users: "weakref.WeakSet[ThreadState]"):
+        """Runs in each thread when it first communicates. The state ends with the thread."""
+        self.thread = ThreadState(threading.current_thread() is threading.main_thread())
+        users.add(self.thread)
+
+
+class Ban(NamedTuple):
+    """A stretch of code that differs by rank, so that it may make no collective with others."""
+
+    group: Communicator
+    thread: ThreadState
+    where: str
+
+
+class Process:
+    def __init__(self) -> None:
+        self.device = torch.device("cpu")
+        self.wanted_device = torch.device("cpu")  # as asked for
+        self.signals = Signals()
+        self.leaves_last = False  # Then its exit handlers count as a part of the script.
+        self.parents_group: object = None  # in a forked child, torch still reports the parent's
+        self.parents_placement: Placement | None = None
+        # From the start of `fork`'s ranks until `init`; in a forked child too, with the same model.
+        self.is_parent = False
+        self._has_advised_init = False
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self.world: World | None = None  # once joined
+        self.lone: World | None = None  # stands in while there is nothing to join
+        self.joining = threading.Lock()
+        self.joined_as: Placement | None = None  # outlives the world
+        self.store: dist.Store | None = None  # outlives it too: rank 0 may be serving it
+        self.serving: World | None = None  # the latest, if its store lives in this process
+        self.torch_groups: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()  # seen so far
+        self.parent = Parent()  # A forked child does not speak for the rank.
+        self.stamp = new_stamp()
+        self.run_dirs: dict[object, Iterator[int]] = {}  # their numbers, by stamp and team
+        self.script_has_ended = False
+        # Those from `split` that are open, each with a weak reference to the user's `Group`.
+        self.groups: dict[Communicator, Callable[[], object]] = {}
+        self.splits = 0  # the number of the latest
+        self.replicas = 0  # likewise
+        self.users: weakref.WeakSet[ThreadState] = weakref.WeakSet()
+        self.local = _Local(self.users)
+        self.group_stack = GroupStack()
+        self.private_watches: dict[int, Watch] = {}  # for letters in groups of one, by this rank
+        self.bans: list[Ban] = []
+        self.observers: list[Callable[..., None]] = []  # of each finished call
+
+    def identify(self) -> tuple[Role, Placement]:
+        """What this process is, and where in the job. Never joins, waits or raises."""
+        if self.world:
+            return Role.RANK, self.world.placement
+        if self.has_users_group():
+            return Role.RANK, _adopted_placement()
+        if self.lone:
+            return Role.LONE, self.lone.placement
+        role, placement = roles.identify()
+        if role is Role.WORKER:
+            return role, self.parents_placement or placement
+        if role is Role.RANK:
+            return role, self.joined_as or placement
+        return role, placement
+
+    def count_threads(self) -> int:
+        """Count the threads that have communicated, and may again while this one waits."""
+        this = threading.current_thread()
+        is_awaited = self.script_has_ended and not (this.daemon or this is threading.main_thread())
+        return sum(not (is_awaited and user.is_main) for user in list(self.users))
+
+    def advise_init(self) -> None:
+        """Tell the parent of `fork`, once, why it is not rank 0; unless it is plainly exiting."""
+        is_exiting = any(isinstance(error, SystemExit) for error in chain(sys.exc_info()[1]))
+        if not (self._has_advised_init or self.script_has_ended or is_exiting):
+            self._has_advised_init = True
+            warn(
+                f"at {short_path(call_site())} this is the parent of fork(), which has trained "
+                "nothing, so it is not rank 0 and saves nothing. To go on as rank 0, call init()."
+            )
+
+    def has_users_group(self) -> bool:
+        """Whether torch.distributed has a default group that is not a forked parent's."""
+        return dist.is_initialized() and dist.group.WORLD is not self.parents_group
+
+    def note_torch_groups(self) -> None:
+        """A model may keep one connected even after it has been destroyed."""
+        if self.has_users_group():
+            self.torch_groups.update(dist.distributed_c10d._world.pg_map)
+
+    def after_fork_in_child(self) -> None:
+        # The threads behind these did not come along, and their destructors would wait for them.
+        leak(self.world, self.groups, self.store, self.serving, self.parents_group)
+        if courier := self.world and self.world.peers and self.world.peers.watch.post.courier:
+            courier.sockets.disown()
+        if dist.is_initialized():
+            leak(*dist.distributed_c10d._world.pg_map)
+            self.parents_group = dist.group.WORLD
+        if self.joined_as:
+            gc.freeze()  # Garbage may hold such groups too, as an old traceback or model does.
+        self.parents_placement = self.joined_as or self.parents_placement
+        self._start_afresh()
+        self.signals.restore_in_child()
+
+
+def _adopted_placement() -> Placement:
+    rank, size = dist.get_rank(), dist.get_world_size()
+    described = detect.detect(os.environ)
+    if (described.rank, described.size) == (rank, size) and not described.problem:
+        return described
+    return Placement("torch.distributed", rank, size, None, None, None)
+
+
+process = Process()

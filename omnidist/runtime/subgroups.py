@@ -1,0 +1,189 @@
+"""Forming a group from a list of its members. The job's other ranks take no part."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from omnidist.control import stores
+from omnidist.control.rendezvous import share_file
+from omnidist.control.status import Board, Topic
+from omnidist.control.store_client import StoreTally
+from omnidist.errors import LaunchError, ranks_by_value
+from omnidist.runtime import store_linger
+from omnidist.runtime.bootstrap import Peers, World
+from omnidist.runtime.communicator import Communicator
+from omnidist.runtime.transport_choice import connect
+from omnidist.system import devices
+from omnidist.system.shared_files import SharedFile
+from omnidist.system.threads import in_background
+from omnidist.transport.collective import nccl
+from omnidist.transport.collective.gloo import POLL
+
+T = TypeVar("T")
+
+
+def form_group(
+    world: World, id: str, label: str, ranks: tuple[int, ...], call: str
+) -> Communicator:
+    """Collective among `ranks`, which must agree on an `id` that no other group of the job has."""
+    peers, settings = world.peers, world.communicator.settings
+    if peers:
+        peers.watch.has_split = True
+        store_linger.show_signs_of_life(peers, settings)
+    watch = peers.watch if peers else None
+    group = Communicator(id, label, ranks, world.placement.rank, settings, watch)
+    if group.size == 1:
+        return group
+    assert peers
+    group.call = call
+    rendezvous = _BoardRendezvous(group, peers.watch.board)
+    group.baton.pop()
+    try:
+        hosts = ranks_by_value(peers.hosts[rank] for rank in ranks)
+        tally = StoreTally(peers.client, id, group.size)
+        could_share = len(hosts) < group.size
+        options = replace(peers.options, shm_required=peers.options.shm_required and could_share)
+        group.transport, _ = connect(rendezvous, hosts, options, group, tally)
+        group.transport.all_gather(0, b"")  # Now no member needs the rendezvous any more.
+        group.exchanges += 1
+    except BaseException as error:
+        group.abandon(error)
+        raise
+    finally:
+        rendezvous.close()
+        group.baton.append(True)
+        if group.failure:
+            group.free()
+    if devices.suits_nccl([peers.gpus[rank] for rank in ranks], dist.is_nccl_available()):
+        group.nccl = _nccl(group, peers, world.device)
+    return group
+
+
+def share_in_group(
+    group: Communicator,
+    maker: int,
+    create: Callable[[], SharedFile],
+    use: Callable[[SharedFile], T],
+) -> tuple[T | None, str]:
+    """`share_file`, within a call of the group."""
+    assert group.watch
+    rendezvous = _BoardRendezvous(group, group.watch.board)
+    try:
+        shared = share_file(rendezvous, maker, create, use)
+        group.transport.all_gather(0, b"")  # Now no member needs the rendezvous any more.
+        group.exchanges += 1
+        return shared
+    finally:
+        rendezvous.close()
+
+
+def _nccl(group: Communicator, peers: Peers, device: torch.device) -> nccl.Nccl:
+    def disconnect(engine: Any) -> None:
+        """It may wait for the other members, and closing a group must not."""
+        peers.disconnecting[:] = [each for each in peers.disconnecting if not each.done()]
+        peers.disconnecting.append(in_background(partial(nccl.disconnect, engine)))
+
+    store = dist.PrefixStore(f"nccl/{group.id}", peers.client.store)
+    timeout = stores.nccl_timeout(group.settings)
+    connect = partial(nccl.connect, store, group.id, group.rank, group.ranks, timeout)
+    return nccl.Nccl(device, connect, disconnect)
+
+
+class _BoardRendezvous:
+    """A `Rendezvous` that leaves nothing behind, where keys in the job's store would pile up."""
+
+    def __init__(self, group: Communicator, board: Board):
+        self.rank = group.rank
+        self.ranks: Sequence[int] = group.ranks
+        self._group = group
+        self._notes = _Notes(board, group.id, group.ranks)
+        self.store: dist.Store = self._notes
+        self._rounds = 0
+
+    def all_gather(self, value: object, meanwhile: Callable[[], object] = bool) -> list[Any]:
+        def look() -> list[Any]:
+            meanwhile()
+            return self._notes.find(key, len(self.ranks))
+
+        self._rounds += 1
+        key = f"round {self._rounds}"
+        self._notes.post(key, value)
+        return self._wait_for(look)
+
+    def wait_for(self, rank: int, look: Callable[[], T | None]) -> T:
+        return self._wait_for(look)
+
+    def connect(self, constructor: Callable[[], T]) -> T:
+        future = in_background(constructor)
+        self._wait_for(future.done)
+        try:
+            return future.result()
+        except RuntimeError as error:
+            raise LaunchError(
+                f"rank {self._group.job_rank} cannot connect {self._group.label}. On gloo each "
+                "open group holds descriptors, so close those that are done with. "
+                f"gloo reported: {error}"
+            ) from None
+
+    def close(self) -> None:
+        self._notes.is_closed = True
+        if not self._group.failure:  # Otherwise a member may have yet to read what went wrong.
+            self._notes.board.post(Topic.FORMING, {self._group.id: None})
+
+    def _wait_for(self, look: Callable[[], T | None]) -> T:
+        start = polled = time.monotonic()
+        while not (found := look()):
+            if self._notes.board.is_lost():
+                advice = "Rank 0 or its launcher has exited, or is out of reach."
+                self._group.wait().lose("the job's store was lost", advice)
+            if time.monotonic() - polled >= POLL.total_seconds():
+                self._group.poll()
+                polled = time.monotonic()
+            _pause(start)
+        return found
+
+
+class _Notes(dist.Store):
+    """What the members tell each other while they connect. To gloo it is a store."""
+
+    def __init__(self, board: Board, id: str, ranks: Sequence[int]):
+        super().__init__()
+        self.board, self._id, self._ranks = board, id, ranks
+        self._own: dict[str, object] = {}
+        self.is_closed = False
+
+    def post(self, key: str, value: object) -> None:
+        self._own = {**self._own, key: value}
+        if not self.is_closed:
+            self.board.post(Topic.FORMING, {self._id: self._own})
+
+    def find(self, key: str, count: int) -> list[Any]:
+        """The members' values in order, once `count` of them have posted one; until then none."""
+        notices = self.board.read(Topic.FORMING, self._ranks) or {}
+        notes = [notice.get(self._id, {}) for notice in notices.values()]
+        values = [each[key] for each in notes if key in each]
+        return values if len(values) >= count else []
+
+    def set(self, key: str, value: Any) -> None:
+        self.post(key, bytes(value).hex())
+
+    def get(self, key: str) -> bytes:
+        start = time.monotonic()
+        while not (values := self.find(key, 1)):
+            if self.is_closed:
+                raise RuntimeError("the group has stopped forming")
+            _pause(start)
+        return bytes.fromhex(values[0])
+
+    def wait(self, keys: list[str], timeout: object = None) -> None:
+        for key in keys:
+            self.get(key)
+
+
+def _pause(start: float) -> None:
+    time.sleep(min(0.0001 + (time.monotonic() - start) / 20, POLL.total_seconds()))

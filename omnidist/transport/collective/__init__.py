@@ -1,0 +1,1 @@
+"""The transports of collectives. `base.Transport` is their interface."""

@@ -1,0 +1,291 @@
+"""torch.distributed's gloo as a `Transport`."""
+
+import contextlib
+import ctypes
+import os
+import struct
+import time
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from itertools import accumulate, chain, pairwise, starmap
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from omnidist.system import processes
+from omnidist.transport.collective.base import EVERYONE, Op, Tally, Waiter, Wire
+from omnidist.transport.collective.reduce import DTYPES, fold, is_finite
+from omnidist.transport.spans import (
+    Bytes,
+    Scratch,
+    Spans,
+    array_at,
+    cut,
+    length_of,
+    pack,
+    portions,
+    span_of,
+    split,
+    unpack,
+)
+
+INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
+POLL = timedelta(seconds=0.1)
+# The watch keeps the deadline. gloo's own must never come first, and overflows beyond 24 days.
+LONGEST_WAIT = timedelta(days=24)
+PIECE_BYTES = 4 << 20  # A longer message goes in pieces, which bounds what is allocated.
+
+_MOMENT = timedelta(milliseconds=1)
+_UNUSED_TAG = 0x6F6D6E00
+_HEADER = struct.Struct("=QQQd")  # signature, length, the longest that the sender has, weight
+_HOP_BYTES = 128 << 10  # Sending about so many takes as long as one more hop.
+
+
+def leak(*objects: object) -> None:
+    """Never run these objects' destructors: they would wait for threads or peers that are gone."""
+    for item in objects:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(item))
+
+
+def connect_gloo(store: dist.Store, rank: int, size: int, interface: str | None) -> Any:
+    """Blocks until all ranks have connected. The user's own choice of interface wins."""
+    engine: Any = dist.ProcessGroupGloo
+    if not interface or os.environ.get(INTERFACE_VARIABLE):
+        return engine(store, rank, size, LONGEST_WAIT)
+    options = engine._Options()
+    options._devices = [engine.create_device(interface=interface)]
+    options._timeout = LONGEST_WAIT
+    return engine(store, rank, size, options)
+
+
+def sever(group: Any) -> None:
+    """Close the connections of a group of gloo's, so that all work on them fails, the peers' too.
+
+    gloo has no call for that, but does it when a receive times out.
+    """
+    for peer in set(range(group.size())) - {group.rank()}:
+        with contextlib.suppress(RuntimeError):
+            group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(_MOMENT)
+
+
+class _Opened(NamedTuple):
+    weights: Sequence[float]
+    lengths: Sequence[int]
+    rows: list[Bytes] | None  # what each rank has sent here; None if some message was too long
+
+
+class Gloo:
+    """Every exchange opens with a frame, which holds the signature and, if it fits, the message.
+
+    gloo aborts the process when more arrives than was expected, so all ranks expect a full frame.
+    On Linux less may arrive, and frames are roomy. Elsewhere they are small, and are padded.
+
+    All-to-all does nearly all the work: it is gloo's quickest collective, a single hop.
+    """
+
+    name = "gloo"
+    channel: object = None
+
+    def __init__(self, group: Any, waiter: Waiter, tally: Tally):
+        """`group` is from `connect_gloo`."""
+        self.tally = tally
+        self._group, self._waiter = group, waiter
+        self._rank, self._size = group.rank(), group.size()
+        self._waited = 0.0
+        self._pending: list[Any] = []  # the work that was started, until it has succeeded
+        frames = PIECE_BYTES if processes.LINUX else _HOP_BYTES // 2
+        self._room = max(256, -(-frames // (64 * self._size)) * 64)
+        self._padding = np.zeros(0 if processes.LINUX else self._room, np.uint8)
+        self._headers = np.zeros((self._size, _HEADER.size), np.uint8)
+        self._header_spans = [span_of(header) for header in self._headers]
+        self._sent, self._received, self._result = Scratch(), Scratch(), Scratch()
+
+    def waited(self) -> float:
+        return self._waited  # It includes the frame's own way, which cannot be told apart.
+
+    def reduce(
+        self, signature: int, spans: Spans, wire: Wire, op: Op, weight: float, root: int
+    ) -> float | None:
+        is_pairs_sum = self._size == 2 and root == EVERYONE and op in (Op.SUM, Op.MEAN)
+        if is_pairs_sum and length_of(spans) > PIECE_BYTES // 2:
+            if not (opened := self._open(signature, [[], []], weight)):
+                return None
+            if opened.weights[0] == opened.weights[1] > 0:
+                for piece in cut(spans, PIECE_BYTES):
+                    if not self._let_gloo_add(piece, wire, 0.5 if op is Op.MEAN else 1):
+                        self._reduce_piece(signature, piece, wire, op, weight, root)
+                return 2 * weight
+        total = None
+        for piece in cut(spans, PIECE_BYTES):
+            if not (total := self._reduce_piece(signature, piece, wire, op, weight, root)):
+                break
+        return total
+
+    def broadcast(self, signature: int, spans: Spans, source: int) -> bool:
+        length, receives = length_of(spans), self._rank != source
+        fits = length <= self._room and length * (self._size - 2) <= _HOP_BYTES
+        opened = self._open(signature, [spans if fits and not receives else []] * self._size)
+        if not opened:
+            return False
+        if not fits:
+            self._spread(spans, source)
+        elif receives and opened.rows:
+            unpack(opened.rows[source], spans)
+        return True
+
+    def route(
+        self, signature: int, spans: Spans, lengths: list[int], root: int, inward: bool
+    ) -> bool:
+        nothing: list[Spans] = [[]] * self._size
+        if self._rank == root:
+            wholes = split(spans, lengths)
+        else:
+            wholes = [spans if rank == root else [] for rank in range(self._size)]
+        most = max(_HOP_BYTES, PIECE_BYTES // self._size)
+        rounds = len(portions(max(lengths), most))
+        pieces = [split(whole, portions(length_of(whole), most, rounds)) for whole in wholes]
+        receives = (self._rank == root) == inward
+        for messages in zip(*pieces, strict=True):
+            sent = nothing if receives else messages
+            if not (opened := self._open(signature, sent)):
+                return False
+            rows = opened.rows or self._swap(sent, opened.lengths)
+            for row, message in zip(rows, messages if receives else nothing, strict=True):
+                unpack(row, message)
+        return True
+
+    def all_gather(self, signature: int, payload: bytes) -> list[bytearray] | None:
+        own = np.frombuffer(payload, np.uint8)
+        if not (opened := self._open(signature, [[span_of(own)]] * self._size)):
+            return None
+        if opened.rows:
+            return [bytearray(row.data) for row in opened.rows]
+        parts = []
+        for rank, length in enumerate(opened.lengths):
+            parts.append(bytearray(payload) if rank == self._rank else bytearray(length))
+            self._spread([span_of(np.frombuffer(parts[rank], np.uint8))], rank)
+        return parts
+
+    def close(self) -> None:
+        for work in self._pending:
+            sever(self._group)  # The destructor would wait for that work.
+            with contextlib.suppress(RuntimeError):
+                work.wait(10 * POLL)
+            if not work.is_completed():
+                leak(self, self._group, work)
+        self._pending.clear()
+        self._group = None
+
+    __del__ = close  # in case Ctrl-C has cut that short
+
+    def _reduce_piece(
+        self, signature: int, spans: Spans, wire: Wire, op: Op, weight: float, root: int
+    ) -> float | None:
+        """Whoever wants the result folds all of it, or else each rank folds a slice for them."""
+        size, length = self._size, length_of(spans)
+        wants = [root in (rank, EVERYONE) for rank in range(size)]
+        is_whole = length * (size - 2) <= _HOP_BYTES
+        if is_whole:
+            messages = [spans if wanted else [] for wanted in wants]
+        else:
+            widths = portions(length, -(-length // (8 * size)) * 8, size)
+            messages = split(spans, widths)
+        if not (opened := self._open(signature, messages, weight)):
+            return None
+        if not any(opened.weights):
+            return 0.0
+        rows = opened.rows or self._swap(messages, opened.lengths)
+        result, dtype = self._result.borrow(len(rows[0])), DTYPES[wire]
+        fold([row.view(dtype) for row in rows], op, opened.weights, result.view(dtype))
+        if is_whole:
+            unpack(result, messages[self._rank])
+        else:
+            sent = [[span_of(result)] if wanted else [] for wanted in wants]
+            rows = self._swap(sent, widths if wants[self._rank] else [0] * size)
+            for row, message in zip(rows, messages if wants[self._rank] else (), strict=False):
+                unpack(row, message)
+        return sum(opened.weights)
+
+    def _let_gloo_add(self, spans: Spans, wire: Wire, factor: float) -> bool:
+        """It adds while it receives. Its order is its own, but two terms have only one sum.
+
+        A sum that is not finite is for `fold`: then both ranks return False, and write nothing.
+        """
+        total = self._sent.borrow(length_of(spans))
+        pack(spans, total)
+        self._start(self._group.allreduce, torch.from_numpy(total.view(DTYPES[wire])))
+        self._wait()
+        if not is_finite(total.view(DTYPES[wire])):
+            return False
+        starts = accumulate((length for _, length in spans), initial=0)
+        with np.errstate(all="ignore"):
+            for span, start in zip(spans, starts, strict=False):
+                out = array_at(span).view(DTYPES[wire])
+                np.multiply(total[start : start + span[1]].view(out.dtype), factor, out=out)
+        return True
+
+    def _open(self, signature: int, messages: Sequence[Spans], weight: float = 0) -> _Opened | None:
+        """Send each rank a frame with its message. None if the signatures differ."""
+        lengths = [length_of(message) for message in messages]
+        longest, frames = max(lengths), []
+        for rank, length in enumerate(lengths):
+            _HEADER.pack_into(self._headers[rank].data, 0, signature, length, longest, weight)
+            content = messages[rank] if longest <= self._room else []
+            padding = span_of(self._padding[length_of(content) :])
+            frames.append([self._header_spans[rank], *content, padding])
+        start = time.perf_counter()
+        received = self._swap(frames, [_HEADER.size + self._room] * self._size)
+        self._waited += time.perf_counter() - start
+        headers = [_HEADER.unpack_from(frame.data) for frame in received]
+        signatures, arrived, longests, weights = zip(*headers, strict=True)
+        if set(signatures) != {signature}:
+            return None
+        rows = [frame[_HEADER.size :][:n] for frame, n in zip(received, arrived, strict=True)]
+        return _Opened(weights, arrived, rows if max(longests) <= self._room else None)
+
+    def _swap(self, messages: Sequence[Spans], expected: Sequence[int]) -> list[Bytes]:
+        """Send each rank its message, and return theirs. This rank's own does not go by gloo."""
+        rank, own = self._rank, messages[self._rank]
+        outgoing, incoming = [length_of(message) for message in messages], list(expected)
+        outgoing[rank] = incoming[rank] = 0
+        starts = [0, *accumulate(incoming)]
+        sent = self._sent.borrow(sum(outgoing))
+        received = self._received.borrow(starts[-1] + length_of(own))
+        pack(chain(*messages[:rank], *messages[rank + 1 :]), sent)
+        tensors = map(torch.from_numpy, (received[: starts[-1]], sent))
+        self._start(self._group.alltoall_base, *tensors, incoming, outgoing)
+        rows = [received[start:end] for start, end in pairwise(starts)]
+        rows[rank] = received[starts[-1] :]
+        pack(own, rows[rank])
+        self._wait()
+        return rows
+
+    def _spread(self, spans: Spans, source: int) -> None:
+        for piece in cut(spans, PIECE_BYTES):
+            message = self._sent.borrow(length_of(piece))
+            if self._rank == source:
+                pack(piece, message)
+            self._start(self._group.broadcast, torch.from_numpy(message), source)
+            self._wait()
+            if self._rank != source:
+                unpack(message, piece)
+
+    def _start(self, operation: Callable[..., Any], *arguments: object) -> None:
+        # All in C, so that no Ctrl-C can come between starting the work and noting it.
+        self._pending.extend(starmap(operation, [arguments]))
+
+    def _wait(self) -> None:
+        # In short spells, because Python handles no signal while gloo blocks.
+        # No local holds the work or its tensors, since a traceback would keep them past `close`.
+        while pending := self._pending:
+            completed = pending[0].is_completed()
+            try:
+                pending[0].wait(POLL)
+                pending.clear()
+            except RuntimeError as error:
+                if completed:
+                    self._waiter.lose_connection(str(error))
+            if pending and not pending[0].is_completed():
+                self._waiter.poll()

@@ -1,0 +1,174 @@
+"""NCCL, for large messages that every rank holds on its own GPU.
+
+It stands beside the CPU's transport, which first compares the signatures and passes the weights.
+So a mismatch, a stall or a lost rank is reported there, before NCCL could hang on it.
+
+A rank can still fail after that, and its peers' kernels would then spin for ever. So the host
+waits for each operation, and only a finished one is joined to the caller's stream.
+"""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from omnidist.system.threads import in_background
+from omnidist.transport.collective.base import EVERYONE, Op
+from omnidist.transport.collective.gloo import leak
+from omnidist.transport.collective.reduce import scale_weights
+
+# The others go through the host: NCCL's min and max drop NaN, and it has no bitwise operations.
+OPS = (Op.SUM, Op.MEAN, Op.STEADY_MEAN)
+# Shorter messages, such as scalars, also go through the host, and save the extra round.
+SHORTEST_BYTES = 4096
+BUCKET_BYTES = 25 << 20  # as in DistributedDataParallel
+_ON_ERROR = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+_ABORT_SECONDS = 3  # An abort can hang too, and the script may have yet to save.
+
+# Returns once the given test has passed on every rank, and raises if a rank is lost first.
+WaitForAll = Callable[[Callable[[], bool]], None]
+
+
+def connect(
+    store: dist.Store, name: str, rank: int, ranks: Sequence[int], timeout: timedelta
+) -> Any:
+    """A group of NCCL's among `ranks` of the job. `new_group` would need the other ranks too."""
+    engine: Any = dist.ProcessGroupNCCL
+    options = engine.Options()
+    options._timeout, options.group_name, options.global_ranks_in_group = timeout, name, list(ranks)
+    # By default torch kills a rank whose peer has gone, before it can save. It has no option for
+    # that, and reads the variable as it makes a group. The script's own groups must keep theirs.
+    earlier, os.environ[_ON_ERROR] = os.environ.get(_ON_ERROR), "0"
+    try:
+        return engine(store, rank, len(ranks), options)
+    finally:
+        del os.environ[_ON_ERROR]
+        if earlier is not None:
+            os.environ[_ON_ERROR] = earlier
+
+
+def disconnect(group: Any) -> None:
+    """May wait for the other ranks."""
+    (getattr(group, "shutdown", None) or group._shutdown)()  # the latter before torch 2.7
+
+
+def abort(group: Any) -> None:
+    """Stop this rank's kernels. Each peer has to do the same for its own."""
+    (getattr(group, "abort", None) or group._shutdown)()  # In torch 2.4 the latter aborts.
+
+
+class Nccl:
+    """Runs collectives on tensors that are on `device`. The tests also run it on gloo."""
+
+    def __init__(
+        self, device: torch.device, connect: Callable[[], Any], disconnect: Callable[[Any], object]
+    ):
+        """`connect` gives one of torch's groups. It is called at first use, if there is any."""
+        self.device = device
+        self._connect, self._disconnect = connect, disconnect
+        self._group: Any = None
+
+    def reduce(
+        self, wait: WaitForAll, flat: Tensor, op: Op, weights: Sequence[float], root: int
+    ) -> None:
+        """In place; but only the root's result counts. At least one weight is above 0."""
+        group = self._connected(wait)
+        values = torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
+        add_up = group.allreduce if root == EVERYONE else partial(group.reduce, root=root)
+        if op is Op.SUM:
+            _finish(wait, add_up(values))
+            return
+        scaled, divisor = scale_weights(weights)
+        unit = 2.0 ** -math.ceil(math.log2(divisor))  # so that the sum cannot overflow
+        own, divisor = scaled[group.rank()] * unit, divisor * unit
+        if op is Op.STEADY_MEAN:
+            bounds = torch.stack([values, -values])
+            if not own:
+                bounds.fill_(-math.inf)
+            _finish(wait, group.allreduce(bounds, dist.ReduceOp.MAX))
+        if not own:
+            values.zero_()  # Multiplying would keep a NaN.
+        elif own != 1:
+            values.mul_(own)
+        _finish(wait, add_up(values))
+        values.div_(values.new_full((), divisor))  # Given a number, CUDA multiplies by 1/divisor.
+        if op is Op.STEADY_MEAN:
+            same = (bounds[0] == -bounds[1]) & ~values.isnan()
+            torch.where(same, bounds[0], values, out=values)
+
+    def broadcast(self, wait: WaitForAll, flat: Tensor, source: int) -> None:
+        _finish(wait, self._connected(wait).broadcast(flat.view(torch.uint8), source))
+
+    def route(
+        self,
+        wait: WaitForAll,
+        tensors: Sequence[Tensor],
+        lengths: list[int],
+        root: int,
+        inward: bool,
+    ) -> list[Tensor]:
+        """As `Transport.route`. What arrives is returned, in new tensors like the given ones."""
+        group = self._connected(wait)
+        rank, silent = group.rank(), [0] * len(lengths)
+        if rank != root:
+            lengths = [lengths[rank] if peer == root else 0 for peer in range(len(lengths))]
+        nothing = torch.empty(0, dtype=torch.uint8, device=self.device)
+        if (rank == root) != inward:
+            sent = torch.cat([nothing, *map(_as_bytes, tensors)])
+            _finish(wait, group.alltoall_base(nothing, sent, silent, lengths))
+            return []
+        received = nothing.new_empty(sum(lengths))
+        _finish(wait, group.alltoall_base(received, nothing, lengths, silent))
+        parts = zip(received.split([each.nbytes for each in tensors]), tensors, strict=False)
+        return [part.view(like.dtype).view(like.shape) for part, like in parts]
+
+    def all_gather(self, wait: WaitForAll, rows: Tensor, counts: Sequence[int]) -> list[Tensor]:
+        """Every rank's rows, given their numbers. NCCL wants equal lengths, so they are padded."""
+        shape = max(counts), *rows.shape[1:]
+        own = torch.empty(shape, dtype=rows.dtype, device=self.device)
+        own[: len(rows)] = rows.detach()
+        joined = own.new_empty(len(counts), *shape)
+        _finish(wait, self._connected(wait)._allgather_base(_as_bytes(joined), _as_bytes(own)))
+        return [part[:count] for part, count in zip(joined, counts, strict=True)]
+
+    def close(self, clean: bool) -> None:
+        """Disconnecting waits for the peers, so after a failure the group is aborted instead."""
+        group, self._group = self._group, None
+        if group is None:
+            return
+        if clean:
+            self._disconnect(group)
+        else:
+            leak(group)
+            futures.wait([in_background(partial(abort, group))], _ABORT_SECONDS)
+
+    def _connected(self, wait: WaitForAll) -> Any:
+        if self._group is None:
+            group = self._group = self._connect()
+            # The first launch blocks its thread, deaf to signals, until every rank has made it. So
+            # a rank on which it fails must raise without waiting for the others.
+            launch = in_background(lambda: group.allreduce(torch.zeros(1, device=self.device)))
+            wait(lambda: launch.done() and _has_finished(launch.result()))
+        return self._group
+
+
+def _finish(wait: WaitForAll, work: Any) -> None:
+    wait(partial(_has_finished, work))
+
+
+def _has_finished(work: Any) -> bool:
+    """NCCL's `work.wait()` raises the work's error, and makes the current stream depend on it."""
+    return bool(work.is_completed() and work.wait())
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    """A view where it can be one. NCCL lacks some dtypes."""
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # One element may have any stride.

@@ -1,0 +1,75 @@
+"""The kernel's arithmetic in NumPy, for gloo: the same order, and so the same bits.
+
+gloo's own reductions lose NaN under min and max, know no weights, and add in ring order.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from omnidist.transport.collective.base import Op, Wire
+
+DTYPES = {Wire.FLOAT32: np.float32, Wire.FLOAT64: np.float64, Wire.INT64: np.int64}
+
+_SHRINK = 2.0**-12  # Scaled weights are under 2, so this keeps a sum over 1,024 ranks finite.
+_UFUNCS: dict[Op, np.ufunc] = {
+    Op.SUM: np.add,
+    Op.MIN: np.minimum,
+    Op.MAX: np.maximum,
+    Op.PRODUCT: np.multiply,
+    Op.BAND: np.bitwise_and,
+    Op.BOR: np.bitwise_or,
+    Op.BXOR: np.bitwise_xor,
+}
+
+
+def scale_weights(weights: Sequence[float]) -> tuple[list[float], float]:
+    """Bring weights near 1 without rounding them. Return them with their sum, taken in order."""
+    most = max(weights)
+    if all(weight in (0, most) for weight in weights):
+        scaled = [float(weight > 0) for weight in weights]
+    else:
+        scaled = [math.ldexp(weight, 1 - math.frexp(most)[1]) for weight in weights]
+    return scaled, functools.reduce(float.__add__, scaled)
+
+
+@np.errstate(all="ignore")
+def fold(rows: Sequence[NDArray[Any]], op: Op, weights: Sequence[float], out: NDArray[Any]) -> None:
+    """Combine one row per rank into `out`, which is none of them. A weight must be above 0."""
+    live = [rows[rank] for rank, weight in enumerate(weights) if weight > 0]
+    if op in _UFUNCS:
+        np.copyto(out, functools.reduce(functools.partial(_UFUNCS[op], out=out), live))
+    else:
+        scaled, divisor = scale_weights([weight for weight in weights if weight > 0])
+        _mean(live, scaled, divisor, out)
+    if out.dtype.kind != "f":
+        return
+    if op is Op.STEADY_MEAN:
+        same = functools.reduce(np.logical_and, (row == live[0] for row in live))
+        np.copyto(out, live[0], where=same)
+    elif op in (Op.MIN, Op.MAX) and (zeros := out == 0).any():
+        for row in live[::-1]:  # Of 0 and -0, NumPy may take either. The kernel takes the first.
+            np.copyto(out, row, where=zeros & (row == 0))
+    if is_finite(out):
+        return
+    if op not in _UFUNCS:  # It may only have overflowed on the way.
+        odd = np.flatnonzero(~np.isfinite(out))
+        values, means = np.stack([row[odd] for row in live]), out[odd]
+        _mean(list(values * _SHRINK), scaled, divisor * _SHRINK, means)
+        out[odd] = means.clip(values.min(0), values.max(0))
+    out[np.isnan(out)] = math.nan  # Which of two NaNs survives depends on the instructions.
+
+
+def is_finite(values: NDArray[Any]) -> bool:
+    return bool(np.isfinite(values).all())
+
+
+def _mean(
+    rows: Sequence[NDArray[Any]], weights: Sequence[float], divisor: float, out: NDArray[Any]
+) -> None:
+    terms = (row if w == 1 else row * w for row, w in zip(rows, weights, strict=True))
+    np.divide(functools.reduce(functools.partial(np.add, out=out), terms), divisor, out=out)

@@ -1,7 +1,0 @@
-/* The native path. _kernel.pyi documents both functions. */
-#pragma once
-
-#include "handle.h"
-
-PyObject *py_know_torch(PyObject *module, PyObject *args);
-PyObject *py_attempt(PyObject *module, PyObject *const *args, Py_ssize_t count);
