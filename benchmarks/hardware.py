@@ -60,11 +60,11 @@ PROBE = """
 import importlib.util, itertools, json, platform, sys, torch
 from omnidist.system import cpus
 from omnidist.native import _native  # Its build is optional, and so never fails.
-threads = itertools.chain(*itertools.zip_longest(*cpus.cores(cpus.allowed())))
+threads = itertools.chain(*itertools.zip_longest(*cpus.group_by_core(cpus.allowed())))
 print(json.dumps({
     "system": platform.platform(),
-    "cpus": [cpu for cpu in threads if cpu is not None][: cpus.usable(hardware_threads=True)],
-    "physical cores": cpus.usable(),
+    "cpus": [cpu for cpu in threads if cpu is not None][: cpus.count_usable(hardware_threads=True)],
+    "physical cores": cpus.count_usable(),
     "gpus": [torch.cuda.get_device_name(gpu) for gpu in range(torch.cuda.device_count())],
     "modules": [name for name in sys.argv[1:] if importlib.util.find_spec(name)],
 }))

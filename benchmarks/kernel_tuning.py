@@ -15,7 +15,7 @@ import omnidist
 from omnidist.native import _native
 from omnidist.system import cpus
 from omnidist.transport.collective import shm
-from omnidist.transport.collective.base import EVERYONE, Op, Wire
+from omnidist.transport.collective.base import EVERYONE, Accumulator, Op
 from omnidist.transport.spans import span_of
 
 KIB = 1024
@@ -26,7 +26,7 @@ ALGORITHMS = {"whole": 1 << 40, "sliced": 0}
 
 def attach(chunk: int, sliced_from: int) -> "_native.Channel":
     rank, size = omnidist.get_rank(), omnidist.world_size()
-    spin = size <= cpus.usable(hardware_threads=True)
+    spin = size <= cpus.count_usable(hardware_threads=True)
     own = shm.create_segment(size)
     path = omnidist.broadcast_object(f"/proc/{os.getpid()}/fd/{own.fd}")
     fd = os.open(path, os.O_RDWR)
@@ -50,7 +50,7 @@ def main() -> None:
         times: dict[str, list[float]] = {name: [] for name in channels}
         for _, (name, channel), _ in itertools.product(range(10), channels.items(), range(20)):
             start = time.perf_counter()
-            _native.reduce(channel, 1, message, Wire.FLOAT32, Op.MEAN, 1.0, EVERYONE)
+            _native.reduce(channel, 1, message, Accumulator.FLOAT32, Op.MEAN, 1.0, EVERYONE)
             times[name].append(time.perf_counter() - start)
         medians = "".join(f"{statistics.median(each) * 1e6:13.1f}" for each in times.values())
         rows.append(f"{length // KIB:8}K{medians}")

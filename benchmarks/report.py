@@ -33,7 +33,7 @@ Row = dict[str, Any]
 
 
 def cores() -> int:
-    return cpus.usable(hardware_threads=True)
+    return cpus.count_usable(hardware_threads=True)
 
 
 def mark(ranks: int) -> str:

@@ -18,7 +18,7 @@ from omnidist.errors import (
 )
 from omnidist.launcher.fork import fork
 from omnidist.launcher.launch import launch
-from omnidist.launcher.rank_hooks import enlist as _enlist
+from omnidist.launcher.rank_hooks import install_hooks as _install_hooks
 from omnidist.old_pickles import add_aliases as _add_aliases
 from omnidist.ops.gradients import avg_grads
 from omnidist.ops.messages import Message, recv, send
@@ -154,4 +154,4 @@ for _item in (*map(globals().get, __all__), Profile, Row, _Inert):
         _item.__module__ = __name__
 
 _add_aliases()
-_enlist()
+_install_hooks()

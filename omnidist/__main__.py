@@ -24,7 +24,9 @@ from omnidist.runtime.lifecycle import joined_world
 from omnidist.system import cpus
 
 _DEFAULT_RANKS = 2
-_LARGE = 1_000_003  # elements: several chunks and a ragged end, and enough for NCCL to be used
+_LARGE_ELEMENTS = (
+    1_000_003  # elements: several chunks and a ragged end, and enough for NCCL to be used
+)
 _TIMING_SECONDS = 0.25
 
 
@@ -41,7 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument(
         "-n",
-        type=_ranks,
+        type=_parse_rank_count,
         metavar="N",
         help=f"the number of ranks, or auto (default: the launcher's, else {_DEFAULT_RANKS})",
     )
@@ -58,17 +60,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
 
     _show_group()
-    if faults := _verify():
+    if faults := _find_wrong_results():
         if omnidist.is_master():
             print(f"omnidist: WRONG RESULTS: {'; '.join(faults)}", file=sys.stderr, flush=True)
         omnidist.barrier()  # The first rank to fail ends the others.
         return 1
-    _say("results:   right on every rank")
+    _print_on_rank_0("results:   right on every rank")
     _show_latency()
     return 0
 
 
-def _ranks(text: str) -> int | str:
+def _parse_rank_count(text: str) -> int | str:
     if text != "auto" and not (text.isdecimal() and int(text)):
         raise argparse.ArgumentTypeError(f"must be a number from 1 up, or auto, not {text!r}")
     return text if text == "auto" else int(text)
@@ -81,7 +83,7 @@ def _version() -> str:
         return "(not installed)"
 
 
-def _say(text: str) -> None:
+def _print_on_rank_0(text: str) -> None:
     if omnidist.is_master():
         print(text, flush=True)
 
@@ -94,24 +96,31 @@ def _show_group() -> None:
         "host": socket.gethostname(),
         "node": place.node_rank,
         "local rank": f"{place.local_rank} of {place.local_size}",
-        "usable cores": cpus.usable(),
+        "usable cores": cpus.count_usable(),
         "threads": torch.get_num_threads(),
         "visible GPUs": torch.cuda.device_count(),
         "device": omnidist.get_device(),
     }
     rows = [list(own), *omnidist.all_gather_object([str(item) for item in own.values()])]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    _say(f"omnidist {_version()}, torch {torch.__version__}, Python {platform.python_version()}\n")
+    _print_on_rank_0(
+        f"omnidist {_version()}, torch {torch.__version__}, Python {platform.python_version()}\n"
+    )
     for row in rows:
-        _say("  ".join(map(str.ljust, row, widths)).rstrip())
-    _say(f"\nlauncher:  {place.launcher}")
-    _say(f"transport: {group.transport.name}, because {world.why_transport}")
-    if post := world.peers and world.peers.watch.post:
-        routes = {"shared memory": post.lanes and len(post.lanes.ranks) > 1, "ZeroMQ": post.courier}
-        _say(f"messages:  by {' and '.join(name for name in routes if routes[name])}")
+        _print_on_rank_0("  ".join(map(str.ljust, row, widths)).rstrip())
+    _print_on_rank_0(f"\nlauncher:  {place.launcher}")
+    _print_on_rank_0(f"transport: {group.transport.name}, because {world.transport_reason}")
+    if post := world.peers and world.peers.detector.router:
+        routes = {
+            "shared memory": post.rings and len(post.rings.ranks) > 1,
+            "ZeroMQ": post.zmq_link,
+        }
+        _print_on_rank_0(f"messages:  by {' and '.join(name for name in routes if routes[name])}")
     if omnidist.get_device().type != "cpu" and place.size > 1:
-        _say(f"devices:   {'large tensors go by NCCL' if group.nccl else 'through host memory'}")
-    _say(f"mpi4py:    {_which_mpi4py()}")
+        _print_on_rank_0(
+            f"devices:   {'large tensors go by NCCL' if group.nccl else 'through host memory'}"
+        )
+    _print_on_rank_0(f"mpi4py:    {_which_mpi4py()}")
 
 
 def _which_mpi4py() -> str:
@@ -122,11 +131,11 @@ def _which_mpi4py() -> str:
     return f"{found}; under `python -m omnidist mpirun`, omnidist's stand-in"
 
 
-def _verify() -> list[str]:
+def _find_wrong_results() -> list[str]:
     """What went wrong, and on which ranks. The values are small integers, so sums are exact."""
     rank, size, device = omnidist.get_rank(), omnidist.world_size(), omnidist.get_device()
     total = size * (size - 1) // 2
-    pattern = (torch.arange(_LARGE) % 251).float().to(device)
+    pattern = (torch.arange(_LARGE_ELEMENTS) % 251).float().to(device)
     weights = nn.Parameter(pattern + rank)
     weights.grad = pattern + 2 * rank
     omnidist.avg_grads(weights)
@@ -162,7 +171,7 @@ def _verify_messages(pattern: torch.Tensor) -> dict[str, bool]:
     return right
 
 
-def _pass_on_a_number() -> None:
+def _send_number_to_next_rank() -> None:
     omnidist.send(1.0, (omnidist.get_rank() + 1) % omnidist.world_size())
     omnidist.recv()
 
@@ -173,10 +182,10 @@ def _show_latency() -> None:
         param.grad = torch.ones_like(param)
     number = _median_seconds(lambda: omnidist.dist_avg(1.0))
     gradients = _median_seconds(lambda: omnidist.avg_grads(model))
-    message = _median_seconds(_pass_on_a_number)
-    _say(f"latency:   {number * 1e6:,.1f} us for dist_avg of a number")
-    _say(f"           {gradients * 1e6:,.1f} us for avg_grads of a 17-64-64-6 MLP")
-    _say(f"           {message * 1e6:,.1f} us for send and recv of a number")
+    message = _median_seconds(_send_number_to_next_rank)
+    _print_on_rank_0(f"latency:   {number * 1e6:,.1f} us for dist_avg of a number")
+    _print_on_rank_0(f"           {gradients * 1e6:,.1f} us for avg_grads of a 17-64-64-6 MLP")
+    _print_on_rank_0(f"           {message * 1e6:,.1f} us for send and recv of a number")
 
 
 def _median_seconds(step: Callable[[], object]) -> float:

@@ -8,9 +8,11 @@ from collections.abc import Iterable
 from itertools import groupby
 from types import FrameType
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
-_COMPILER = os.path.join(os.sep, "torch", "_dynamo", "")  # comes between two frames of the package
-_libraries = {"omnidist", "torch", "contextlib"}  # whose lines are not the user's
+_PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
+_DYNAMO_FOLDER = os.path.join(
+    os.sep, "torch", "_dynamo", ""
+)  # comes between two frames of the package
+_hidden_packages = {"omnidist", "torch", "contextlib"}  # whose lines are not the user's
 
 
 class OmnidistError(RuntimeError):
@@ -69,8 +71,8 @@ def ranks_by_value(values: Iterable[object]) -> list[list[int]]:
     return list(groups.values())
 
 
-def is_ours(file: str) -> bool:
-    return file.startswith(_PACKAGE) or _COMPILER in file
+def is_omnidist_file(file: str) -> bool:
+    return file.startswith(_PACKAGE_FOLDER) or _DYNAMO_FOLDER in file
 
 
 def call_site() -> str:
@@ -82,9 +84,9 @@ def call_site() -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown line"
 
 
-def look_through(*packages: str) -> None:
+def hide_from_call_site(*packages: str) -> None:
     """Have `call_site` give the line that called these, where they call omnidist."""
-    _libraries.update(packages)
+    _hidden_packages.update(packages)
 
 
 def warn_at_call_site(text: str) -> None:
@@ -94,7 +96,7 @@ def warn_at_call_site(text: str) -> None:
 
 
 def _users_frame(frame: FrameType | None) -> FrameType | None:
-    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in _libraries:
+    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in _hidden_packages:
         frame = frame.f_back
     return frame
 

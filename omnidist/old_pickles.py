@@ -23,7 +23,7 @@ _MODULES = """
 _PRIVATE_NAMES = {
     "Placement": "omnidist.cluster.placement:Placement",
     "SharedTracker": "omnidist.rl.gym_statistics:SharedTracker",
-    "Spread": "omnidist.ops.statistics:Spread",
+    "Spread": "omnidist.ops.statistics:MeanVar",
     "call_in_worker": "omnidist.rl.sub_envs:call_in_worker",
 }
 

@@ -9,15 +9,15 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from omnidist.control.exception_chain import first_failure, is_knock_on
-from omnidist.control.supervisor_link import Parent
+from omnidist.control.exception_chain import first_failure, is_secondary_error
+from omnidist.control.supervisor_link import SupervisorLink
 from omnidist.errors import CollectiveTimeout, LaunchError, name_ranks
 from omnidist.launcher import tasks
-from omnidist.launcher.rank_processes import Crew, Job
-from omnidist.launcher.root_cause import find_cause
+from omnidist.launcher.rank_processes import Job, RankProcesses
+from omnidist.launcher.root_cause import find_root_cause
 from omnidist.runtime.group_stack import GroupStack
 from omnidist.runtime.identity import get_rank
-from omnidist.runtime.lifecycle import close_groups, finished, init, shutdown
+from omnidist.runtime.lifecycle import close_subgroups, finished_cause, init, shutdown
 from omnidist.runtime.process import process
 from omnidist.system.arguments import MAX_RANKS, check_int
 from omnidist.system.devices import check_device
@@ -34,7 +34,7 @@ _SECONDS_AFTER_FAILURE = 3
 class _Outcome(NamedTuple):
     data: bytes  # the result or the error
     failed: tuple[bool, float] | None  # whether another rank may be to blame, and when
-    group_is_fresh: bool  # nothing in its group would show in the next test
+    world_is_reusable: bool  # nothing in its group would show in the next test
 
 
 class RankPool:
@@ -72,8 +72,8 @@ class RankPool:
         self._env = dict(env or {})
         read_settings({**os.environ, **self._env})
         warn_of_unknown_variables({**os.environ, **self._env})
-        self._crew: Crew | None = None
-        self._regroup = True
+        self._rank_processes: RankProcesses | None = None
+        self._must_rejoin = True
 
     def run(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> list[T]:
         """Call `fn(*args, **kwargs)` on every rank, and return the results in rank order.
@@ -82,13 +82,13 @@ class RankPool:
         the cause. Raises `CollectiveTimeout` if it takes too long, `LaunchError` if a rank dies.
         """
         task = tasks.pack_task(fn, args, kwargs, self._device.type != "cpu")
-        if self._regroup:
-            self._perform(tasks.pack_task(_form_group, (self._device,), {}), _START_SECONDS)
-        return self._perform(task, self._timeout)
+        if self._must_rejoin:
+            self._run_task(tasks.pack_task(_rejoin, (self._device,), {}), _START_SECONDS)
+        return self._run_task(task, self._timeout)
 
     def close(self) -> None:
         """End the ranks. A later `run` starts new ones."""
-        crew, self._crew, self._regroup = self._crew, None, True
+        crew, self._rank_processes, self._must_rejoin = self._rank_processes, None, True
         if crew:
             crew.close()
 
@@ -98,13 +98,13 @@ class RankPool:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _perform(self, task: bytes, timeout: float) -> list[Any]:
+    def _run_task(self, task: bytes, timeout: float) -> list[Any]:
         try:
-            outcomes = self._collect(self._send(task), timeout)
+            outcomes = self._collect_outcomes(self._send_task(task), timeout)
         except BaseException:
             self.close()
             raise
-        self._regroup = not all(outcome.group_is_fresh for outcome in outcomes.values())
+        self._must_rejoin = not all(outcome.world_is_reusable for outcome in outcomes.values())
         if len(outcomes) < self.size:
             self.close()
         if failed := [(each.failed, rank) for rank, each in outcomes.items() if each.failed]:
@@ -112,28 +112,35 @@ class RankPool:
             raise tasks.unpack_error(outcomes[rank].data, rank)
         return [pickle.loads(outcomes[rank].data) for rank in range(self.size)]
 
-    def _send(self, task: bytes) -> Crew:
-        if not self._crew:
-            job = Job(tasks.command_for(_serve), self.size, env=self._env, stdin=subprocess.PIPE)
-            self._crew = Crew(job)
-            self._crew.start()
-        tasks.publish(self._crew.folder / "task", task)
-        for child in self._crew.processes.values():
+    def _send_task(self, task: bytes) -> RankProcesses:
+        if not self._rank_processes:
+            job = Job(
+                tasks.command_for(_run_tasks_in_rank),
+                self.size,
+                env=self._env,
+                stdin=subprocess.PIPE,
+            )
+            self._rank_processes = RankProcesses(job)
+            self._rank_processes.start()
+        tasks.write_atomically(self._rank_processes.folder / "task", task)
+        for child in self._rank_processes.processes.values():
             assert child.stdin
             with contextlib.suppress(BrokenPipeError):  # `_collect` reports a rank that is gone.
                 os.write(child.stdin.fileno(), b"\n")
-        return self._crew
+        return self._rank_processes
 
-    def _collect(self, crew: Crew, timeout: float) -> dict[int, _Outcome]:
+    def _collect_outcomes(
+        self, rank_processes: RankProcesses, timeout: float
+    ) -> dict[int, _Outcome]:
         """Every rank's outcome; or fewer, if one has failed and others keep running."""
         start = time.monotonic()
         deadline = start + timeout
         outcomes: dict[int, _Outcome] = {}
         while missing := [rank for rank in range(self.size) if rank not in outcomes]:
-            crew.update()
-            if failure := find_cause(crew):
+            rank_processes.update()
+            if failure := find_root_cause(rank_processes):
                 raise LaunchError(failure.report.removeprefix("omnidist: "))
-            if exited := crew.statuses:
+            if exited := rank_processes.statuses:
                 raise LaunchError(f"{name_ranks(exited)} exited in the middle of a task")
             if time.monotonic() > deadline:
                 if any(outcome.failed for outcome in outcomes.values()):
@@ -144,7 +151,7 @@ class RankPool:
                 raise CollectiveTimeout(text)
             time.sleep(min(0.001 + (time.monotonic() - start) / 20, 0.05))
             for rank in missing:
-                if (path := crew.folder / f"outcome-{rank}").exists():
+                if (path := rank_processes.folder / f"outcome-{rank}").exists():
                     outcomes[rank] = pickle.loads(path.read_bytes())
                     path.unlink()
                     if outcomes[rank].failed:
@@ -152,33 +159,35 @@ class RankPool:
         return outcomes
 
 
-def _form_group(device: Any) -> None:
+def _rejoin(device: Any) -> None:
     shutdown()
     init(device)
 
 
-def _serve() -> None:
+def _run_tasks_in_rank() -> None:
     """A rank's life: run the task each time that the pool writes a line."""
     folder, rank = tasks.job_folder(), get_rank()
-    process.parent = Parent()  # Here leaving a group does not mean that the rank will exit.
+    process.supervisor_link = (
+        SupervisorLink()
+    )  # Here leaving a group does not mean that the rank will exit.
     while sys.stdin.buffer.readline():
         try:
             data, failed = tasks.run_task((folder / "task").read_bytes()), None
         except BaseException as error:
             first = first_failure(error)
-            failed = is_knock_on(first), time.monotonic()
+            failed = is_secondary_error(first), time.monotonic()
             data = tasks.pack_error(first)
         if failed:
             shutdown()  # releases the ranks that wait for this one
-        process.signals.forget()
+        process.signals.clear()
         process.group_stack = GroupStack()
-        close_groups(finished(rank), "was closed when the pool's earlier task ended")
+        close_subgroups(finished_cause(rank), "was closed when the pool's earlier task ended")
         if process.world and process.world.peers:
-            process.world.peers.claims_round += 1
+            process.world.peers.generation += 1
         group = process.world and process.world.communicator
-        watches = [*process.private_watches.values(), group and group.watch]
-        has_letters = any(watch and watch.uses_mail for watch in watches)
-        process.private_watches.clear()
+        watches = [*process.local_detectors.values(), group and group.detector]
+        has_letters = any(watch and watch.uses_p2p for watch in watches)
+        process.local_detectors.clear()
         fresh = bool(group and not (group.failure or group.rejected_calls or has_letters))
         outcome = _Outcome(data, failed, fresh)
-        tasks.publish(folder / f"outcome-{rank}", pickle.dumps(outcome))
+        tasks.write_atomically(folder / f"outcome-{rank}", pickle.dumps(outcome))

@@ -119,7 +119,7 @@ pool = pool_fixture((1, "lone"), (1, "shm"), (1, "gloo"), *PAIRS, *TRIOS)
 def no_groups_are_left():
     """In this process, where a `split` would change what later tests' threads may do."""
     yield
-    if process.splits:
+    if process.last_split_id:
         omnidist.shutdown()
 
 

@@ -28,7 +28,10 @@ def this_process():
 @contextlib.contextmanager
 def plain_path():
     """Inside this, a rank is as one without the kernel's native path."""
-    with mock.patch.object(fastpath, "attempt", None), mock.patch.object(envelope, "_kernel", None):
+    with (
+        mock.patch.object(fastpath, "try_collective", None),
+        mock.patch.object(envelope, "_extension", None),
+    ):
         yield
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from omnidist.cluster import detect as detection
 from omnidist.cluster import process_tree, slurm
 from omnidist.cluster.placement import LONE
-from omnidist.cluster.slurm import Task, inspect_task
+from omnidist.cluster.slurm import TaskKind, inspect_task
 from omnidist.control import stores
 from omnidist.system.arguments import MAX_RANKS
 
@@ -22,7 +22,7 @@ def recorded(name):
     return variables((Path(__file__).parent / "fixtures/slurm" / f"{name}.env").read_text())
 
 
-def detect(env, task=Task.UNKNOWN, innermost=("", {})):
+def detect(env, task=TaskKind.UNKNOWN, innermost=("", {})):
     return detection.detect(env, lambda pid: task, lambda pid: innermost)
 
 
@@ -152,20 +152,20 @@ def test_contradictions_are_explained(env, problem):
 @pytest.mark.parametrize(
     ("name", "task", "rank"),
     [
-        ("srun-n2-task0", Task.PIPED, 0),
-        ("srun-n2-task1", Task.PIPED, 1),
-        ("srun-n2-task1", Task.UNKNOWN, 1),
-        ("srun-in-sbatch-task1", Task.PIPED, 1),
-        ("srun-in-pty-task1", Task.PIPED, 1),
-        ("srun-in-pty-task1", Task.UNKNOWN, None),
-        ("srun-pty", Task.TERMINAL, None),
-        ("srun-pty", Task.UNKNOWN, None),
-        ("srun-n1", Task.PIPED, None),
-        ("salloc", Task.UNKNOWN, None),
-        ("sbatch", Task.BATCH, None),
-        ("sbatch", Task.UNKNOWN, None),
-        ("sbatch-from-a-task", Task.BATCH, None),
-        ("sbatch-from-a-task", Task.UNKNOWN, None),
+        ("srun-n2-task0", TaskKind.PIPED, 0),
+        ("srun-n2-task1", TaskKind.PIPED, 1),
+        ("srun-n2-task1", TaskKind.UNKNOWN, 1),
+        ("srun-in-sbatch-task1", TaskKind.PIPED, 1),
+        ("srun-in-pty-task1", TaskKind.PIPED, 1),
+        ("srun-in-pty-task1", TaskKind.UNKNOWN, None),
+        ("srun-pty", TaskKind.TERMINAL, None),
+        ("srun-pty", TaskKind.UNKNOWN, None),
+        ("srun-n1", TaskKind.PIPED, None),
+        ("salloc", TaskKind.UNKNOWN, None),
+        ("sbatch", TaskKind.BATCH, None),
+        ("sbatch", TaskKind.UNKNOWN, None),
+        ("sbatch-from-a-task", TaskKind.BATCH, None),
+        ("sbatch-from-a-task", TaskKind.UNKNOWN, None),
     ],
 )
 def test_what_slurm_really_set(name, task, rank):
@@ -175,17 +175,17 @@ def test_what_slurm_really_set(name, task, rank):
 
 def test_a_batch_script_submitted_from_a_step_of_one_task_per_node_is_lone():
     env = recorded("sbatch-from-a-task") | {"SLURM_STEP_TASKS_PER_NODE": "1(x2)"}
-    assert detect(env, Task.BATCH) == LONE
-    assert detect(env, Task.PIPED).one_per_node
+    assert detect(env, TaskKind.BATCH) == LONE
+    assert detect(env, TaskKind.PIPED).one_per_node
 
 
 def test_the_override_trusts_a_step_with_a_terminal():
     env = recorded("srun-pty") | {"OMNIDIST_LAUNCHER": "slurm"}
-    assert where(detect(env, Task.TERMINAL)) == ("srun", 0, 2, 0, 2, 0)
+    assert where(detect(env, TaskKind.TERMINAL)) == ("srun", 0, 2, 0, 2, 0)
 
 
 def test_a_process_that_slurm_did_not_start_is_unknown():
-    assert {inspect_task(1), inspect_task(2**30)} == {Task.UNKNOWN}
+    assert {inspect_task(1), inspect_task(2**30)} == {TaskKind.UNKNOWN}
 
 
 def test_the_tasks_of_a_step_agree_on_a_meeting_place_that_other_steps_avoid():
@@ -222,7 +222,9 @@ def test_a_heterogeneous_job_meets_on_its_first_component_that_is_in_the_step():
 def test_a_rank_and_size_alone_are_enough_and_are_named_if_there_is_no_address():
     placement = detect(variables("OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2"))
     assert where(placement) == ("mpirun", 1, 2, None, None, None)
-    assert "OMPI_COMM_WORLD_RANK=1 and OMPI_COMM_WORLD_SIZE=2" in str(stores.no_address(placement))
+    assert "OMPI_COMM_WORLD_RANK=1 and OMPI_COMM_WORLD_SIZE=2" in str(
+        stores.no_address_error(placement)
+    )
 
 
 def test_the_master_pod_of_an_old_operator_is_reached_by_its_name():
@@ -258,7 +260,7 @@ def test_what_was_exported_does_not_mislead_the_next_job_nor_replace_the_users()
     assert (env["MASTER_ADDR"], env["LOCAL_RANK"]) == ("node1", "1")
     assert detect(env | SRUN_ON_NODES).address == "gpu07"
     env["MASTER_ADDR"] = "head"
-    detection.withdraw(env)
+    detection.unset_stale_variables(env)
     detection.export(env, {"MASTER_ADDR": "gpu07", "LOCAL_RANK": "0"})
     assert (detect(env).address, env["LOCAL_RANK"]) == ("head", "0")
 

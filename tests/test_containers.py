@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from omnidist.system import shared_files
-from omnidist.system.shared_files import Offer, Request, SharedFile
+from omnidist.system.shared_files import FileRequest, FileServer, SharedFile
 from test_launchers import MPICH, needs_mpich
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -67,29 +67,29 @@ def name():
 
 def test_a_file_goes_to_more_ranks_than_the_sockets_queue_holds(name):
     file = SharedFile.create("test", 4)
-    with Request(name, 1) as early, pytest.raises(ConnectionRefusedError):
-        early.answer()
-    with Offer(name, file) as offer, contextlib.ExitStack() as stack:
+    with FileRequest(name, 1) as early, pytest.raises(ConnectionRefusedError):
+        early.poll()
+    with FileServer(name, file) as offer, contextlib.ExitStack() as stack:
         with pytest.raises(OSError, match="in use"):
-            Offer(name, file)
-        with Request(name, 999) as impatient:
-            assert impatient.answer() is None
-        requests = [stack.enter_context(Request(name, rank)) for rank in range(150)]
-        assert [request.answer() for request in requests] == [None] * 150
+            FileServer(name, file)
+        with FileRequest(name, 999) as impatient:
+            assert impatient.poll() is None
+        requests = [stack.enter_context(FileRequest(name, rank)) for rank in range(150)]
+        assert [request.poll() for request in requests] == [None] * 150
         served = offer.serve()
-        copies = [request.answer() for request in requests]
+        copies = [request.poll() for request in requests]
         assert served < set(range(150)) == served | offer.serve()
-        copies = [copy or request.answer() for copy, request in zip(copies, requests, strict=True)]
+        copies = [copy or request.poll() for copy, request in zip(copies, requests, strict=True)]
     os.pwrite(file.fd, b"same", 0)
     assert {(os.pread(c.fd, 4, 0), os.get_inheritable(c.fd)) for c in copies} == {(b"same", False)}
 
 
 def test_neither_end_deals_with_another_user(name, monkeypatch):
-    with Offer(name, SharedFile.create("test")) as offer, Request(name, 1) as request:
-        assert request.answer() is None
+    with FileServer(name, SharedFile.create("test")) as offer, FileRequest(name, 1) as request:
+        assert request.poll() is None
         monkeypatch.setattr(shared_files, "credentials", lambda link: (1, os.geteuid() + 1, 0))
         assert offer.serve() == set()
         with pytest.raises(OSError, match="withheld"):
-            request.answer()
-        with Request(name, 2) as late, pytest.raises(PermissionError, match="another user"):
-            late.answer()
+            request.poll()
+        with FileRequest(name, 2) as late, pytest.raises(PermissionError, match="another user"):
+            late.poll()

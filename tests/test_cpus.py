@@ -47,7 +47,7 @@ def machine(tmp_path, monkeypatch):
 )
 def test_a_quota_of_four_gives_two_ranks_two_threads_each(machine, files):
     root = machine(files)
-    assert (cpus.usable(root=root), cpus.thread_share(2, root=root)) == (4, 2)
+    assert (cpus.count_usable(root=root), cpus.thread_share(2, root=root)) == (4, 2)
     assert cpus.thread_share(8, root=root) == 1
 
 
@@ -59,7 +59,7 @@ def test_without_a_quota_cores_count(machine):
             "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
         }
     )
-    assert (cpus.usable(root=root), cpus.usable(True, root)) == (64, 128)
+    assert (cpus.count_usable(root=root), cpus.count_usable(True, root)) == (64, 128)
     assert cpus.thread_share(4, root=root) == 16
     assert cpus.thread_share(4, sharing_affinity=1, root=root) == 64  # already pinned
 
@@ -71,8 +71,8 @@ def test_the_users_own_thread_count_wins(machine, monkeypatch):
 
 def test_portions_are_whole_cores_and_wrap_round_when_cores_are_few():
     cores = [[0, 4], [1, 5], [2, 6], [3, 7]]
-    assert [cpus.portion(cores, rank, 2) for rank in range(2)] == [[0, 4, 1, 5], [2, 6, 3, 7]]
-    assert [cpus.portion(cores, rank, 5) for rank in range(5)] == [*cores, [0, 4]]
+    assert [cpus.cpus_of_rank(cores, rank, 2) for rank in range(2)] == [[0, 4, 1, 5], [2, 6, 3, 7]]
+    assert [cpus.cpus_of_rank(cores, rank, 5) for rank in range(5)] == [*cores, [0, 4]]
 
 
 def test_setup_distributed_lowers_the_thread_count_and_never_raises_it(pools):
@@ -91,7 +91,7 @@ def test_setup_distributed_lowers_the_thread_count_and_never_raises_it(pools):
 
 
 needs_cores = pytest.mark.skipif(
-    sys.platform != "linux" or cpus.usable() < 2, reason="needs Linux, and two cores"
+    sys.platform != "linux" or cpus.count_usable() < 2, reason="needs Linux, and two cores"
 )
 
 
@@ -99,13 +99,13 @@ needs_cores = pytest.mark.skipif(
 def test_ranks_get_the_jobs_cores_though_openmp_has_pinned_their_parent(jobs):
     body = """
         if world_size() == 1:
-            report([omnidist.system.cpus.usable(), len(os.sched_getaffinity(0))])
+            report([omnidist.system.cpus.count_usable(), len(os.sched_getaffinity(0))])
         if fork(2):
             sys.exit()
         report(sorted(os.sched_getaffinity(0)))
     """
     (usable, pinned), first, second = jobs.run(body, env={"OMP_PLACES": "cores"}).succeeded()
-    assert usable == cpus.usable() and pinned < len(os.sched_getaffinity(0))
+    assert usable == cpus.count_usable() and pinned < len(os.sched_getaffinity(0))
     assert set(first).isdisjoint(second)
 
 

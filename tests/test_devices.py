@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from omnidist.cluster.placement import Placement
 from omnidist.runtime import lifecycle
-from omnidist.runtime.bootstrap import form_world, use_device
+from omnidist.runtime.bootstrap import bootstrap_world, use_device
 from omnidist.runtime.lifecycle import init, shutdown
 from omnidist.runtime.process import process
 from omnidist.system import devices
@@ -104,7 +104,7 @@ def test_nccl_needs_a_gpu_of_its_own_for_every_rank(monkeypatch, ranks, built, e
         properties = SimpleNamespace(uuid=uuid) if uuid else SimpleNamespace()
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _, p=properties: p)
         gpus.append(devices.gpu_identity(torch.device(device), host))
-    assert devices.suits_nccl(gpus, built) is expected
+    assert devices.can_use_nccl(gpus, built) is expected
 
 
 def join_on_gpus(visible=4, users=None, bound=None, launcher="torchrun", **settings):
@@ -135,9 +135,11 @@ def join_on_gpus(visible=4, users=None, bound=None, launcher="torchrun", **setti
         mock.patch.dict(os.environ, LOCAL_RANK=""),
         contextlib.redirect_stderr(io.StringIO()) as stderr,
     ):
-        formed = form_world(store, placement, Settings(**settings), torch.device("cuda"), None, int)
+        formed = bootstrap_world(
+            store, placement, Settings(**settings), torch.device("cuda"), None, int
+        )
         formed.communicator.nccl._connect()
-        formed.communicator.free()
+        formed.communicator.free_resources()
         scripts = [call.kwargs["timeout"] for call in groups["init_process_group"].call_args_list]
         return SimpleNamespace(
             gpu=formed.device.index,

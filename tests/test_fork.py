@@ -202,12 +202,12 @@ def test_what_cannot_be_run_again_is_refused(jobs, flags, where):
     ],
 )
 def test_interpreter_flags_are_told_from_the_program(arguments, flags, program):
-    assert command.split(arguments.split()) == (flags.split(), program.split())
+    assert command.split_arguments(arguments.split()) == (flags.split(), program.split())
 
 
 def test_a_rank_never_waits_at_a_prompt(monkeypatch):
     monkeypatch.setattr(sys, "orig_argv", ["python", "-i", "-Bi", "-W", "ignore", "a.py"])
-    assert command.interpreter() == [sys.executable, "-B", "-W", "ignore"]
+    assert command.interpreter_command() == [sys.executable, "-B", "-W", "ignore"]
 
 
 def test_a_module_that_extends_its_path_still_starts_where_it_did(tmp_path, monkeypatch):

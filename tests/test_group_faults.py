@@ -22,7 +22,7 @@ import omnidist as od
 from jobs import free_port, wait_until
 from omnidist import DeadlockError, PeerLostError, everyone, get_rank, split
 from omnidist.control import deadlock, status
-from omnidist.control.status import SharedBoard, Status, Topic, Waiting
+from omnidist.control.status import Column, SharedStatusTable, WaitEntry, WaitStatus
 from omnidist.control.store_client import StoreClient
 from omnidist.runtime.group import current_communicator
 from omnidist.transport.collective import shm
@@ -86,22 +86,22 @@ def test_a_member_that_comes_much_later_still_hears_of_the_close(pair):
                 groups[-1].close()
         od.barrier()
         if get_rank() == 1:
-            watch = this_process().world.peers.watch
-            assert all(watch.departures(group._communicator()) for group in groups)
+            watch = this_process().world.peers.detector
+            assert all(watch.leave_records(group._communicator()) for group in groups)
             assert "rank 0 has closed" in error_of(PeerLostError, wait_in, groups[0])
         od.barrier()
 
 
 def test_a_notice_that_is_half_written_is_not_taken_for_the_one_before():
-    file = SharedBoard.create(2)
-    writer, reader = SharedBoard(0, file), SharedBoard(1, file)
-    writer.post(Topic.GROUPS, {"a": 1})
-    assert reader.read(Topic.GROUPS, [0, 1]) == {0: {"a": 1}, 1: {}}
-    writer.post(Topic.GROUPS, {"b": 2})
-    os.pwrite(file.fd, b"?", status._offset(Topic.GROUPS, 0) + 10)
-    assert reader.read(Topic.GROUPS, [0, 1]) is None
-    writer.post(Topic.GROUPS, {"a": None})
-    assert reader.read(Topic.GROUPS, [0]) == {0: {"b": 2}}
+    file = SharedStatusTable.create(2)
+    writer, reader = SharedStatusTable(0, file), SharedStatusTable(1, file)
+    writer.publish(Column.GROUPS, {"a": 1})
+    assert reader.read(Column.GROUPS, [0, 1]) == {0: {"a": 1}, 1: {}}
+    writer.publish(Column.GROUPS, {"b": 2})
+    os.pwrite(file.fd, b"?", status._offset(Column.GROUPS, 0) + 10)
+    assert reader.read(Column.GROUPS, [0, 1]) is None
+    writer.publish(Column.GROUPS, {"a": None})
+    assert reader.read(Column.GROUPS, [0]) == {0: {"b": 2}}
 
 
 def test_a_store_that_falls_silent_loses_no_write():
@@ -131,7 +131,7 @@ def test_closing_ends_another_threads_wait(pair):
     def _():
         group = split(0)
         if get_rank() == 0:
-            baton = group._communicator().baton
+            baton = group._communicator().busy_lock
             threading.Thread(
                 target=lambda: wait_until(lambda: not baton, 30) or group.close()
             ).start()
@@ -148,7 +148,7 @@ def test_a_member_that_fails_while_the_group_forms_is_named(pair):
         with contextlib.ExitStack() as stack:
             if get_rank() == 1:
                 stack.enter_context(pytest.MonkeyPatch.context()).setattr(
-                    "omnidist.runtime.subgroups.connect", fail
+                    "omnidist.runtime.subgroups.connect_transport", fail
                 )
             error = error_of(own(PeerLostError, KeyboardInterrupt), split, 0)
         assert get_rank() or "rank 1 was interrupted by KeyboardInterrupt in split" in error
@@ -167,7 +167,7 @@ def test_a_group_without_shared_memory_goes_over_gloo_unless_that_is_ruled_out(p
             patch.setattr(shm, "create_segment", refuse)
             assert "OMNIDIST_TRANSPORT=shm" in error_of(od.LaunchError, split, 0)
             peers = this_process().world.peers
-            patch.setattr(peers, "options", replace(peers.options, shm_required=False))
+            patch.setattr(peers, "options", replace(peers.transport_options, shm_required=False))
             with split(0, key=-get_rank()):
                 return current_communicator().transport.name, od.dist_sum(1).item(), err.getvalue()
 
@@ -381,11 +381,11 @@ def test_a_circle_is_found_exactly_if_the_ranks_are_stuck(data):
     def announce(rank):
         progress = {str(g): done[g] for g, ranks in enumerate(groups) if rank in ranks}
         group = todo[rank][0]
-        statuses[rank] = Status([Waiting(str(group), done[group], "")], progress, False)
+        statuses[rank] = WaitStatus([WaitEntry(str(group), done[group], "")], progress, False)
 
     def on_a_circle():
         waits = [wait for status in statuses.values() for wait in status.waits]
-        return {wait[:2] for wait in waits if deadlock.find_circle(wait[:2], statuses)}
+        return {wait[:2] for wait in waits if deadlock.find_cycle(wait[:2], statuses)}
 
     suspected = set()
     while ready := [g for g, ranks in enumerate(groups) if all(todo[r][:1] == [g] for r in ranks)]:
@@ -485,11 +485,11 @@ def test_a_daemon_thread_that_waits_at_exit_ends_in_silence(jobs, peer_closes_fi
             time.sleep(0.22)  # until just after one of its looks
             if {peer_closes_first}:
                 lifecycle = omnidist.runtime.lifecycle
-                close = lifecycle.close_groups
-                lifecycle.close_groups = lambda *given: (thread.join(), close(*given))
+                close = lifecycle.close_subgroups
+                lifecycle.close_subgroups = lambda *given: (thread.join(), close(*given))
         else:
-            watch = omnidist.runtime.process.process.world.peers.watch
-            while 0 not in watch.ended():
+            watch = omnidist.runtime.process.process.world.peers.detector
+            while 0 not in watch.ranks_that_left():
                 time.sleep(0.01)
     """
     assert jobs.run(body, env={"OMNIDIST_TRANSPORT": "gloo"}).succeeded() == []

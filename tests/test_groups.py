@@ -573,7 +573,7 @@ def test_a_rollout_counts_its_own_team(four):
             group = current_communicator()
             for step in rollout:
                 if step == 0 and team.rank == 1:
-                    wait_until(lambda: group.transport.tally.count(group.calls), 30)
+                    wait_until(lambda: group.transport.counter.count_arrivals(group.calls), 30)
         if rank < 2:
             od.barrier()
         return rollout.steps_done

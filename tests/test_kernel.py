@@ -12,7 +12,7 @@ import soak
 from jobs import REPOSITORY
 from omnidist.native import _native
 from omnidist.transport.collective import shm
-from omnidist.transport.collective.base import EVERYONE, Op, Wire
+from omnidist.transport.collective.base import EVERYONE, Accumulator, Op
 
 KERNEL = REPOSITORY / "omnidist/native"
 COMPILE = ["cc", "-std=gnu11", "-Wall", "-Wextra", "-Werror", f"-I{KERNEL}/core"]
@@ -71,16 +71,16 @@ def test_bad_messages_are_refused_and_leave_the_channel_usable(segment):
     data = np.arange(4, dtype=np.float32)
     at = data.ctypes.data
     for spans, wire, op, weight in [
-        ([(at, 16, 16)], Wire.FLOAT32, Op.SUM, 1),
-        ([at], Wire.FLOAT32, Op.SUM, 1),
-        ([(at, 6)], Wire.FLOAT32, Op.SUM, 1),
-        ([(0, 16)], Wire.FLOAT32, Op.SUM, 1),
-        ([(at, -4)], Wire.FLOAT32, Op.SUM, 1),
-        ([(at, 1 << 62)] * 2, Wire.FLOAT32, Op.SUM, 1),
+        ([(at, 16, 16)], Accumulator.FLOAT32, Op.SUM, 1),
+        ([at], Accumulator.FLOAT32, Op.SUM, 1),
+        ([(at, 6)], Accumulator.FLOAT32, Op.SUM, 1),
+        ([(0, 16)], Accumulator.FLOAT32, Op.SUM, 1),
+        ([(at, -4)], Accumulator.FLOAT32, Op.SUM, 1),
+        ([(at, 1 << 62)] * 2, Accumulator.FLOAT32, Op.SUM, 1),
         ([(at, 16)], 4, Op.SUM, 1),
-        ([(at, 16)], Wire.FLOAT32, Op.BAND, 1),
-        ([(at, 16)], Wire.INT64, Op.MEAN, 1),
-        ([(at, 16)], Wire.FLOAT32, Op.MEAN, float("nan")),
+        ([(at, 16)], Accumulator.FLOAT32, Op.BAND, 1),
+        ([(at, 16)], Accumulator.INT64, Op.MEAN, 1),
+        ([(at, 16)], Accumulator.FLOAT32, Op.MEAN, float("nan")),
     ]:
         with pytest.raises((ValueError, OverflowError)):
             _native.reduce(channel, 0, spans, wire, op, weight, EVERYONE)
@@ -88,19 +88,19 @@ def test_bad_messages_are_refused_and_leave_the_channel_usable(segment):
         _native.broadcast(channel, 0, [(at, 16)], 1)
     for lengths, root in ([16], 0), ([0], 0), ([0, 16], 0), ([-1], 0), ([0], 1):
         with pytest.raises(ValueError, match="lengths"):
-            _native.route(channel, 0, [(at, 16)], lengths, root, True)
-    assert _native.reduce(channel, 0, [(at, 16)], Wire.FLOAT32, Op.MEAN, 3, EVERYONE) == 3
+            _native.gather_scatter(channel, 0, [(at, 16)], lengths, root, True)
+    assert _native.reduce(channel, 0, [(at, 16)], Accumulator.FLOAT32, Op.MEAN, 3, EVERYONE) == 3
     assert data.tolist() == [0, 1, 2, 3]
 
 
 def test_a_closed_channel_touches_no_memory(segment):
     channel = _native.attach(segment, 0, 1, False, 4096, 0, print)
-    _native.mark(channel, 1)
-    assert _native.count(channel, 1) == 1
+    _native.mark_arrival(channel, 1)
+    assert _native.count_arrivals(channel, 1) == 1
     for _ in range(2):
         _native.close(channel)
-    _native.mark(channel, 1)
-    assert (_native.count(channel, 1), _native.waited(channel)) == (0, 0)
+    _native.mark_arrival(channel, 1)
+    assert (_native.count_arrivals(channel, 1), _native.seconds_waited(channel)) == (0, 0)
     with pytest.raises(ValueError, match="closed"):
         _native.all_gather(channel, 0, b"")
 

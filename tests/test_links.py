@@ -22,7 +22,7 @@ pytestmark = [linux, pytest.mark.timeout(240)]
 
 
 def own_sockets():
-    return current_communicator().watch.post.courier.sockets
+    return current_communicator().detector.router.zmq_link.sockets
 
 
 def refresh_for(params, seconds):
@@ -196,7 +196,7 @@ def test_a_slow_store_does_not_make_a_finished_rank_look_dead(pools, reader):
             time.sleep(1)
             od.shutdown()
         elif get_rank() == reader:
-            client = current_communicator().watch.board._client
+            client = current_communicator().detector.status_table._client
             client.write(lambda store: time.sleep(4))  # It holds up all later requests.
             refresh_for(params, 5)
             return params.refresh(at_least=2)
@@ -207,9 +207,9 @@ def test_a_slow_store_does_not_make_a_finished_rank_look_dead(pools, reader):
 def test_150_senders_reach_a_receiver_that_was_stopped_while_they_connected(jobs):
     body = """
         import multiprocessing, queue
-        from omnidist.transport.p2p.zmq_sockets import Sockets
+        from omnidist.transport.p2p.zmq_sockets import ZmqSockets
         def receive(host, pipe):
-            sockets, frames = Sockets("token", host, 60), queue.Queue()
+            sockets, frames = ZmqSockets("token", host, 60), queue.Queue()
             sockets.start([], lambda frame: frames.put(frame[0]), bool, bool)
             pipe.send(sockets.address)
             os.kill(os.getpid(), signal.SIGSTOP)
@@ -219,11 +219,11 @@ def test_150_senders_reach_a_receiver_that_was_stopped_while_they_connected(jobs
             child = multiprocessing.get_context("fork").Process(target=receive, args=(host, far))
             child.start()
             far.close()
-            senders = Sockets("token", host, 60)
+            senders = ZmqSockets("token", host, 60)
             senders.start([near.recv()] * 150, bool, bool, bool)
             os.waitpid(child.pid, os.WUNTRACED)
             for sender in range(150):
-                senders.put(sender, bytearray([sender]))
+                senders.send_frame(sender, bytearray([sender]))
             time.sleep(0.3)
             os.kill(child.pid, signal.SIGCONT)
             report(near.recv())

@@ -16,7 +16,7 @@ import omnidist
 from jobs import REPOSITORY, free_port, wait_until
 from omnidist.cluster.placement import Placement
 from omnidist.launcher.log_forwarder import request_to_move, write
-from omnidist.launcher.logs import Scribe
+from omnidist.launcher.logs import LogForwarder
 from omnidist.launcher.rank_processes import Job
 from omnidist.launcher.supervisor import run_job
 
@@ -40,7 +40,7 @@ class Desk:
         self.out, self.err = folder / "out", folder / "err"
         with self.out.open("ab") as out, self.err.open("ab") as err:
             terminals = [stdout or out.fileno(), (out if is_one else err).fileno()]
-            self.scribe = Scribe(self.logs, terminals)
+            self.scribe = LogForwarder(self.logs, terminals)
 
     def print(self, rank, data, stream=0):
         write(self.scribe.pipes[rank][stream], data)
@@ -62,7 +62,7 @@ class Desk:
         return self
 
     def __exit__(self, *_):
-        self.scribe.catch_up()
+        self.scribe.drain()
 
 
 def test_unfinished_lines_show_and_stay_apart(tmp_path):

@@ -24,10 +24,10 @@ import zmq
 import omnidist as od
 from omnidist import DeadlockError, PeerLostError, PublishedParams, Queue, get_rank, recv, send
 from omnidist.control import deadlock
-from omnidist.control.status import Cause, Status, Waiting
+from omnidist.control.status import Cause, WaitEntry, WaitStatus
 from omnidist.runtime.group import current_communicator
-from omnidist.transport.p2p.zmq import Courier
-from omnidist.transport.p2p.zmq_sockets import Sockets
+from omnidist.transport.p2p.zmq import ZmqLink
+from omnidist.transport.p2p.zmq_sockets import ZmqSockets
 from ranks import linux, own, this_process
 from test_group_faults import error_of, wait_in
 from test_hosts import hosts, reports_of, start_ranks  # noqa: F401 (a fixture)
@@ -235,10 +235,10 @@ def test_what_may_yet_end_is_no_deadlock(pools, cause):
 def test_a_frame_on_the_network_or_a_waker_outside_the_circle_makes_none():
     def status(rank, wakers, **frames):
         frames = {name[1:]: counts for name, counts in frames.items()}
-        return Status([Waiting("world", -1 - rank, "", wakers)], {}, False, frames)
+        return WaitStatus([WaitEntry("world", -1 - rank, "", wakers)], {}, False, frames)
 
     def circle(*statuses):
-        return sorted(deadlock.find_circle(("world", -1), dict(enumerate(statuses))).values())
+        return sorted(deadlock.find_cycle(("world", -1), dict(enumerate(statuses))).values())
 
     assert circle(status(0, (1,), _1=(4, 2)), status(1, (0,), _0=(2, 4))) == [[0], [1]]
     assert circle(status(0, (1,), _1=(3, 2)), status(1, (0,), _0=(2, 4))) == []
@@ -517,9 +517,9 @@ class Bomb:
 def test_strays_without_the_token_get_nothing_in_and_disturb_nobody(pools):
     def run():
         if get_rank() == 0:
-            post = current_communicator().watch.post
-            address, number = post.courier.sockets.address, current_communicator().box.number
-            stray = Courier(1, Sockets("a wrong token", "127.0.0.1", 60))
+            post = current_communicator().detector.router
+            address, number = post.zmq_link.sockets.address, current_communicator().mailbox.id
+            stray = ZmqLink(1, ZmqSockets("a wrong token", "127.0.0.1", 60))
             stray.start([address], print, print, print)
             stray.send(0, number, 0, True, pickle.dumps(Bomb()), [])
             host, port = address.removeprefix("tcp://").split(":")
@@ -530,11 +530,11 @@ def test_strays_without_the_token_get_nothing_in_and_disturb_nobody(pools):
                 for junk in b"", b"GET / HTTP/1.0\r\n\r\n", b"\x01\x00\x05\x00junk", b"\xff" * 999:
                     with socket.create_connection((host, int(port)), timeout=10) as raw:
                         raw.sendall(junk)
-                while not stray.lost([0]):
+                while not stray.lost_peers([0]):
                     time.sleep(0.01)
                 assert (
                     recv(None, None, timeout=0.2) is None
-                    and not post.courier.counts().get(1, (0,))[0]
+                    and not post.zmq_link.frame_counts().get(1, (0,))[0]
                 )
             stray.close()
         od.barrier()

@@ -140,7 +140,7 @@ def test_only_a_views_own_bytes_travel_and_none_in_the_pickle(path):
     table = torch.zeros(1000, 1000)
     for view in table[:, 0], table[5], table.numpy()[:, 0], table[5].as_subclass(Tagged):
         with path():
-            outline, spans, _ = message_codec.pack(Step(view, None))
+            outline, spans, _ = message_codec.encode_value(Step(view, None))
         assert len(outline) < 400 and [length for _, length in spans] == [4000]
 
 

@@ -10,11 +10,13 @@ from omnidist.ops import statistics
 
 INF, NAN = math.inf, math.nan
 
-scans = pytest.mark.parametrize("scan", [_native.scan, statistics._scan_with_numpy])
+scans = pytest.mark.parametrize(
+    "scan", [_native.compute_moments, statistics._raw_moments_with_numpy]
+)
 
 
 def test_the_kernel_is_used_where_it_is_built():
-    assert statistics._scan is _native.scan
+    assert statistics._raw_moments is _native.compute_moments
 
 
 @scans
@@ -51,6 +53,6 @@ def test_opposite_infinities_stay_the_extremes(scan):
 def test_the_kernel_takes_only_whole_doubles():
     for data in (b"", b"1234567", b"123456789"):
         with pytest.raises(ValueError, match="whole doubles"):
-            _native.scan(data)
+            _native.compute_moments(data)
     with pytest.raises(TypeError):
-        _native.scan("12345678")
+        _native.compute_moments("12345678")

@@ -293,7 +293,7 @@ def test_a_poll_connects_only_to_the_rank_that_it_is_for(pools):
 
     def run():
         assert not WORLD.iprobe(ring(WORLD)[0])
-        connected = current_communicator().watch.post.courier.sockets.connected()
+        connected = current_communicator().detector.router.zmq_link.sockets.connected_ranks()
         WORLD.Barrier()
         return connected
 

@@ -343,9 +343,9 @@ RELAUNCHING = """
 @pytest.mark.skipif(sys.platform != "linux", reason="binds to cores")
 def test_a_script_relaunches_itself(jobs, mpirun):
     result = mpirun(PYTHON, write(jobs, RELAUNCHING), "abort")
-    cores = cpus.cores(cpus.allowed())
-    threads = max(1, cpus.usable() // 2)
-    assert result.reports == [[2, sorted(cpus.portion(cores, r, 2)), threads] for r in (0, 1)]
+    cores = cpus.group_by_core(cpus.allowed())
+    threads = max(1, cpus.count_usable() // 2)
+    assert result.reports == [[2, sorted(cpus.cpus_of_rank(cores, r, 2)), threads] for r in (0, 1)]
     assert result.status == 7
     [line] = result.stderr.splitlines()
     assert "rank 1 called Abort(7)" in line

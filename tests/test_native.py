@@ -25,7 +25,9 @@ from omnidist.arrays import fastpath, plan
 from omnidist.runtime.group import current_communicator
 from ranks import Wrapper, agreed, assert_same, bits, grads, laid_out, mlp, noise, own, plain_path
 
-needs_native = pytest.mark.skipif(not fastpath.attempt, reason="needs the kernel and a newer torch")
+needs_native = pytest.mark.skipif(
+    not fastpath.try_collective, reason="needs the kernel and a newer torch"
+)
 
 
 @contextlib.contextmanager
@@ -33,7 +35,7 @@ def takes(path):
     """Check which path the calls inside end on."""
     with mock.patch.object(fastpath, "Call", wraps=fastpath.Call) as frame:
         yield
-    assert ("plain" if frame.called else "native") == (path if fastpath.attempt else "plain")
+    assert ("plain" if frame.called else "native") == (path if fastpath.try_collective else "plain")
 
 
 def with_grads(model, seed=0):
@@ -323,7 +325,7 @@ def test_a_module_that_is_converted_during_the_wait_crashes_nothing(pair, path, 
             model.half()
             (tmp_path / "converted").touch()
 
-        with path(), mock.patch.object(type(group.wait()), "poll", lambda _: convert()):
+        with path(), mock.patch.object(type(group.waiter()), "poll", lambda _: convert()):
             od.avg_grads(model)
         assert model.weight.grad.eq(1).all()
 

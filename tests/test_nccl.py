@@ -21,7 +21,7 @@ from gpus import on_gpus, pool_on_one_gpu
 from jobs import wait_until
 from omnidist import get_rank
 from omnidist.arrays import fastpath, transfers
-from omnidist.arrays.staging import Stage
+from omnidist.arrays.staging import StagedBucket
 from omnidist.runtime.group import current_communicator
 from omnidist.system import devices
 from omnidist.testing import RankPool
@@ -39,7 +39,7 @@ def stand_in():
     nccl = Nccl(cpu, lambda: group._get_backend(cpu), lambda _: dist.destroy_process_group(group))
     current_communicator().nccl = nccl
     # The native path leaves a GPU's tensors alone, but would take these.
-    mock.patch.object(fastpath, "attempt", None).start()
+    mock.patch.object(fastpath, "try_collective", None).start()
 
 
 def stand_down():
@@ -385,12 +385,12 @@ def team_on_nccl():
     if od.get_device().type == "cpu":
         engine = BlockingAtFirst()
         team._communicator().nccl = Nccl(od.get_device(), lambda: engine, id)
-    with mock.patch.object(fastpath, "attempt", None):
+    with mock.patch.object(fastpath, "try_collective", None):
         yield team
 
 
 def fail_before_the_launch(error):
-    return mock.patch.object(Stage, "fill", side_effect=error)
+    return mock.patch.object(StagedBucket, "copy_in", side_effect=error)
 
 
 def fail_after_the_launch(error):
@@ -449,7 +449,7 @@ def test_a_peer_that_dies_in_nccl_is_named(jobs, is_completed):
             if error := {is_completed}:
                 raise error
         engine = mock.Mock(**{{"allreduce.return_value.is_completed": is_completed}})
-        omnidist.arrays.fastpath.attempt = None
+        omnidist.arrays.fastpath.try_collective = None
         omnidist.runtime.group.current_communicator().nccl = Nccl(get_device(), lambda: engine, id)
         try:
             dist_sum(torch.ones(5000))

@@ -154,5 +154,6 @@ def test_for_free_threaded_python_the_kernel_builds_without_the_stable_abi(tmp_p
     tag = run(sys.executable, "-c", BUILD_FREE_THREADED, tmp_path, cwd=REPOSITORY, env=env)
     [kernel] = tmp_path.glob("omnidist/native/_native*")
     assert (tag, kernel.name) == ("False\n", "_native" + sysconfig.get_config_var("EXT_SUFFIX"))
-    code = "import _native as k; k.know_mpi({'B': 256}, ...); print(k.span_of_buffer(b'ab', 0)[1])"
+    code = "from _native import *; register_mpi({'B': 256}, ...)\n"
+    code += "print(span_of_mpi_buffer(b'ab', 0)[1])"
     assert run(sys.executable, "-c", code, cwd=kernel.parent) == "2\n"

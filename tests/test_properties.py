@@ -188,9 +188,9 @@ def test_gloo_with_the_padded_frames_of_other_systems(pools):
     def check():
         group = current_communicator()
         with mock.patch.object(processes, "LINUX", False):
-            padded = gloo.Gloo(group.transport._group, group, group.transport.tally)
+            padded = gloo.GlooTransport(group.transport._group, group, group.transport.counter)
         with mock.patch.object(group, "transport", padded):
-            for count in 1, padded._room // 4, padded._room // 4 + 1, 100_000:
+            for count in 1, padded._frame_capacity // 4, padded._frame_capacity // 4 + 1, 100_000:
                 base = torch.arange(float(count))
                 mine = base + get_rank()
                 assert torch.equal(od.dist_sum(mine), 3 * base + 3)

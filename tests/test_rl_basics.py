@@ -144,7 +144,7 @@ def test_profile_counts_the_calls_in_its_block_only(pool):
                 omnidist.dist_sum(torch.zeros(1000))
             omnidist.barrier()
         omnidist.barrier()
-        assert this_process().observers == []
+        assert this_process().call_observers == []
         return result.rows, str(result)
 
     results = pool.run(run)
@@ -179,7 +179,7 @@ def test_an_exception_ends_the_profile_without_waiting_for_other_ranks(pair):
             omnidist.barrier()
             before = current_communicator().exchanges
             raise KeyError
-        assert this_process().observers == [] and current_communicator().exchanges == before
+        assert this_process().call_observers == [] and current_communicator().exchanges == before
         return [(row.rank, row.calls) for row in result.rows]
 
     assert pair.run(run) == [[(0, 1)], [(1, 1)]]

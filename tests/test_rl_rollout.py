@@ -15,7 +15,7 @@ from omnidist.runtime.group import current_communicator
 
 def wait_for_finishers(count):
     group = current_communicator()
-    wait_until(lambda: group.transport.tally.count(group.calls) >= count, 30)
+    wait_until(lambda: group.transport.counter.count_arrivals(group.calls) >= count, 30)
 
 
 def straggle(rollout, slow, finishers):
@@ -131,7 +131,7 @@ def test_a_forked_child_that_leaves_the_loop_does_not_finish_for_its_rank(pair):
             elif child := os.fork():
                 os.waitpid(child, 0)
                 time.sleep(0.02)  # gloo's count may be this old.
-                assert group.transport.tally.count(group.calls) == 0
+                assert group.transport.counter.count_arrivals(group.calls) == 0
         if child == 0:
             os._exit(0)
 

@@ -14,7 +14,7 @@ import pytest
 
 import omnidist
 from omnidist import alone, barrier, dist_sum, get_rank, master_only, run_dir, split
-from omnidist.cluster.run_id import new_stamp
+from omnidist.cluster.run_id import new_run_id
 from omnidist.launcher.logs import check_log_dir
 from omnidist.runtime.process import process
 
@@ -64,7 +64,7 @@ def test_teams_get_folders_of_their_own(four, tmp_path):
 def test_jobs_of_the_same_second_differ(tmp_path, monkeypatch):
     monkeypatch.setattr(time, "strftime", lambda _: "2030-01-01_00-00-00")
     for _ in range(2):
-        monkeypatch.setattr(process, "stamp", new_stamp())
+        monkeypatch.setattr(process, "run_id", new_run_id())
         assert re.fullmatch(STAMP, run_dir(tmp_path).name)
     assert len(os.listdir(tmp_path)) == 2
 
@@ -76,7 +76,7 @@ def test_ranks_that_differ_in_start_and_directory_get_one_folder(pair, tmp_path)
         os.chdir(own)
         try:
             stamp = f"2030-01-01_00-00-0{1 - get_rank()}_00000000"
-            with mock.patch.dict(os.environ, _OMNIDIST_STAMP=stamp):
+            with mock.patch.dict(os.environ, _OMNIDIST_RUN_ID=stamp):
                 return run_dir()
         finally:
             os.chdir(before)

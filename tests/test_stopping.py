@@ -17,7 +17,7 @@ from omnidist.arrays.plan import BUCKET_BYTES
 from omnidist.runtime.group import current_communicator
 from omnidist.runtime.process import process
 from omnidist.system.clock import RunningTime
-from omnidist.transport.collective.gloo import Gloo
+from omnidist.transport.collective.gloo import GlooTransport
 
 FORK = """
         if fork(2):
@@ -186,7 +186,7 @@ def test_a_second_sigterm_ends_a_later_job_once_its_save_is_done(jobs):
             assert should_stop()
             save_checkpoint("c.pt", "whole")
             time.sleep(300)
-        omnidist.runtime.process.process.signals.note(signal.SIGTERM)  # as an earlier job does
+        omnidist.runtime.process.process.signals.record(signal.SIGTERM)  # as an earlier job does
         time.sleep(1)
         launch(train, 2)
         """
@@ -238,7 +238,7 @@ def test_should_stop_and_the_scripts_handlers_both_work(jobs):
         signal.raise_signal(signal.SIGUSR1)
         report(should_stop())
 
-        omnidist.runtime.process.process.signals.forget()
+        omnidist.runtime.process.process.signals.clear()
         signal.signal(signal.SIGTERM, lambda number, _: report(number))
         signal.raise_signal(signal.SIGTERM)  # before should_stop can know of that handler
         report(should_stop())
@@ -368,7 +368,7 @@ def test_running_time_counts_short_steps_whole(monkeypatch):
 
 
 def hear(number):
-    process.signals.note(number)
+    process.signals.record(number)
 
 
 def after(seconds, handler):
@@ -438,14 +438,14 @@ def test_a_save_in_a_handler_while_rank_0_is_inside_a_collective(pair, tmp_path)
 def test_such_a_save_leaves_a_sound_group_sound(pair, tmp_path, number, rescues):
     def train():
         hear(number)
-        before = current_communicator().rescues
+        before = current_communicator().emergency_groups
         for _ in range(2):
             try:
                 raise StopIteration
             except StopIteration:
                 omnidist.save_checkpoint(tmp_path / "c.pt", "whole", omnidist.get_rank())
             time.sleep(0.3 * omnidist.get_rank())
-        return omnidist.dist_sum(1).item(), current_communicator().rescues - before
+        return omnidist.dist_sum(1).item(), current_communicator().emergency_groups - before
 
     assert pair.run(train) == [(2, rescues)] * 2
     assert_loads(pair, tmp_path / "c.pt")
@@ -457,7 +457,7 @@ def test_an_interrupt_between_two_buckets_makes_the_peer_raise(pair, kind):
         # Half precision is staged, so that the buckets go one by one.
         weight = torch.zeros(BUCKET_BYTES // 2, dtype=torch.float16, requires_grad=True)
         weight.grad = torch.ones_like(weight)
-        staged, buckets = transfers._staged, []
+        staged, buckets = transfers._exchange_staged, []
 
         def interrupted(*arguments):
             buckets.append(1)
@@ -465,12 +465,12 @@ def test_an_interrupt_between_two_buckets_makes_the_peer_raise(pair, kind):
                 raise kind
             return staged(*arguments)
 
-        transfers._staged = interrupted
+        transfers._exchange_staged = interrupted
         try:
             with pytest.raises(kind if omnidist.get_rank() else omnidist.PeerLostError):
                 omnidist.avg_grads([weight])
         finally:
-            transfers._staged = staged
+            transfers._exchange_staged = staged
         with pytest.raises(omnidist.OmnidistError, match=f"interrupted by {kind.__name__}"):
             omnidist.avg_grads([weight])
 
@@ -497,7 +497,7 @@ def test_a_save_works_wherever_ctrl_c_has_come_while_gloo_starts_its_work(pools,
             with omnidist.split(0) as group:
                 try:
                     if group.rank == 0:
-                        interrupt_at(point, Gloo._swap)
+                        interrupt_at(point, GlooTransport._all_to_all)
                         omnidist.barrier()
                     raise KeyboardInterrupt
                 except KeyboardInterrupt:

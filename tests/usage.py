@@ -8,7 +8,7 @@ from typing import NamedTuple
 import psutil
 import torch.distributed as dist
 
-from omnidist.control.status import Topic
+from omnidist.control.status import Column
 from omnidist.runtime.process import process
 
 _NOTICE_SLACK = 1000  # bytes: the departures from the latest few groups, and the latest wait
@@ -40,8 +40,8 @@ def usage() -> Usage:
         segments = sum("memfd:omnidist" in line for line in maps)
     assert store and process.world and process.world.peers
     threads = own.num_threads()  # first: a look at a board in the store starts one
-    watch = process.world.peers.watch
-    notices = [watch.board.read(topic, [watch.rank]) for topic in Topic]
+    watch = process.world.peers.detector
+    notices = [watch.status_table.read(topic, [watch.rank]) for topic in Column]
     is_idle = (
         isinstance(store, dist.FileStore) and process.world.communicator.transport.name == "shm"
     )

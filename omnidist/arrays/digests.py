@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from omnidist.arrays.sparse import Entries
+from omnidist.arrays.sparse import SparseEntries
 from omnidist.arrays.tensors import is_dense, to_bytes
 from omnidist.calls.serialize import UNPICKLABLE
 
@@ -19,7 +19,7 @@ _SUMS = 1021  # a prime, so that no layer's rows or columns line up with them
 
 def digest_tensor(tensor: Tensor) -> bytes:
     """Of its elements alone, whatever its device and its strides."""
-    data = to_bytes(tensor) if is_dense(tensor) else pickle.dumps(tuple(Entries.of(tensor)))
+    data = to_bytes(tensor) if is_dense(tensor) else pickle.dumps(tuple(SparseEntries.of(tensor)))
     return hashlib.sha256(data).digest()[:16]
 
 
@@ -46,13 +46,13 @@ def digest(value: object) -> bytes | None:
 
 def _digest(value: object) -> bytes:
     hasher = hashlib.sha256()
-    pickler = _Canonical(SimpleNamespace(write=hasher.update))
+    pickler = _CanonicalPickler(SimpleNamespace(write=hasher.update))
     pickler.fast = True  # Its memo would tell equal objects from identical ones.
     pickler.dump(value)
     return hasher.digest()[:16]
 
 
-class _Canonical(pickle.Pickler):
+class _CanonicalPickler(pickle.Pickler):
     """Leaves out what equal values may differ in: addresses, layouts, and the order of keys."""
 
     def persistent_id(self, obj: object) -> bytes | None:

@@ -63,7 +63,7 @@ def read_array(value: object) -> tuple[NDArray[Any], bool]:
     if isinstance(value, np.ndarray) and hasattr(value, "mask"):
         raise TypeError("a masked array would lose its mask; pass .compressed() or .filled()")
     try:
-        array = np.array(_plain(value) if weak else value, order="C")
+        array = np.array(_to_python_numbers(value) if weak else value, order="C")
     except OverflowError:
         raise ValueError(_OUT_OF_RANGE) from None
     kind, size = array.dtype.kind, array.dtype.itemsize
@@ -107,12 +107,14 @@ def read_op(operation: object) -> Op:
     return _OPS[operation]
 
 
-def accumulator(tensor: Tensor, op: Op, copy: bool, settled: torch.dtype | None = None) -> Tensor:
+def prepare_reduction(
+    tensor: Tensor, op: Op, copy: bool, agreed_dtype: torch.dtype | None = None
+) -> Tensor:
     """The tensor in the dtype of the result, ready to be reduced in place."""
     if tensor.is_mps:
         tensor = tensor.cpu()
-    if settled:
-        tensor = tensor.to(settled)
+    if agreed_dtype:
+        tensor = tensor.to(agreed_dtype)
     dtype = tensor.dtype
     if not (dtype.is_floating_point or dtype.is_complex):
         dtype = _WIDENED.get(op, dtype)
@@ -121,7 +123,7 @@ def accumulator(tensor: Tensor, op: Op, copy: bool, settled: torch.dtype | None 
     return tensor.clone(memory_format=torch.contiguous_format) if copy else tensor
 
 
-def fit_rows(rows: Tensor, dtype: torch.dtype, trailing: Shape) -> Tensor:
+def convert_rows(rows: Tensor, dtype: torch.dtype, trailing: Shape) -> Tensor:
     """In the form that `settle_rows` has chosen."""
     return (rows.cpu() if rows.is_mps else rows).to(dtype).reshape(len(rows), *trailing)
 
@@ -132,7 +134,7 @@ def on_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
-class Typing(NamedTuple):
+class DtypeProposal(NamedTuple):
     """One rank's vote on the dtype."""
 
     dtype: torch.dtype
@@ -143,45 +145,47 @@ class Typing(NamedTuple):
     high: float = 0
 
     @staticmethod
-    def of(tensor: Tensor, weak: bool) -> "Typing":
+    def of(tensor: Tensor, weak: bool) -> "DtypeProposal":
         if not weak or not tensor.numel():
-            return Typing(tensor.dtype, weak, not tensor.numel())
+            return DtypeProposal(tensor.dtype, weak, not tensor.numel())
         whole = not tensor.is_floating_point() or bool((tensor.frac() == 0).all())
-        return Typing(tensor.dtype, True, False, whole, tensor.min().item(), tensor.max().item())
+        return DtypeProposal(
+            tensor.dtype, True, False, whole, tensor.min().item(), tensor.max().item()
+        )
 
 
-class Rows(NamedTuple):
+class RowsProposal(NamedTuple):
     """One rank's vote on the form of rows that are joined."""
 
-    typing: Typing
-    number: int
+    dtype_proposal: DtypeProposal
+    row_count: int
     trailing: Shape
 
     @staticmethod
-    def of(rows: Tensor, weak: bool) -> "Rows":
-        return Rows(Typing.of(rows, weak), len(rows), tuple(rows.shape[1:]))
+    def of(rows: Tensor, weak: bool) -> "RowsProposal":
+        return RowsProposal(DtypeProposal.of(rows, weak), len(rows), tuple(rows.shape[1:]))
 
 
-def settle_rows(offers: Sequence[Rows]) -> tuple[torch.dtype, Shape] | None:
+def agree_on_rows(proposals: Sequence[RowsProposal]) -> tuple[torch.dtype, Shape] | None:
     """The dtype and the trailing shape that all ranks can take, if there are any."""
-    dtype = settle_dtype([each.typing for each in offers])
-    shapes = {each.trailing for each in offers if each.number}
+    dtype = agree_on_dtype([each.dtype_proposal for each in proposals])
+    shapes = {each.trailing for each in proposals if each.row_count}
     if dtype is None or len(shapes) > 1:
         return None
-    return dtype, shapes.pop() if shapes else max((each.trailing for each in offers), key=len)
+    return dtype, shapes.pop() if shapes else max((each.trailing for each in proposals), key=len)
 
 
-def settle_reduction(offers: Sequence[tuple[Typing, Shape]]) -> torch.dtype | None:
+def agree_on_reduction(proposals: Sequence[tuple[DtypeProposal, Shape]]) -> torch.dtype | None:
     """The dtype that all ranks can take, if there is one and their shapes are equal."""
-    typings, shapes = zip(*offers, strict=True)
-    return settle_dtype(typings) if len(set(shapes)) == 1 else None
+    typings, shapes = zip(*proposals, strict=True)
+    return agree_on_dtype(typings) if len(set(shapes)) == 1 else None
 
 
-def settle_dtype(typings: Sequence[Typing]) -> torch.dtype | None:
+def agree_on_dtype(proposals: Sequence[DtypeProposal]) -> torch.dtype | None:
     """The dtype that all ranks can take, or None if tensors or arrays disagree."""
-    present = [each for each in typings if not each.empty]
+    present = [each for each in proposals if not each.empty]
     if not present:
-        return min(typings, key=lambda each: each.weak).dtype
+        return min(proposals, key=lambda each: each.weak).dtype
     firm = {each.dtype for each in present if not each.weak}
     weak = [each for each in present if each.weak]
     if not firm:
@@ -204,19 +208,23 @@ def _bounds(dtype: torch.dtype) -> tuple[int, int]:
     return (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
 
 
-def _plain(value: object) -> object:
+def _to_python_numbers(value: object) -> object:
     """Python numbers, in nested lists."""
     if isinstance(value, Tensor | np.ndarray | np.generic):
-        return _plain(value.tolist()) if not isinstance(value, np.longdouble) else float(value)
+        return (
+            _to_python_numbers(value.tolist())
+            if not isinstance(value, np.longdouble)
+            else float(value)
+        )
     if isinstance(value, int) and value >= 1 << 63:
         raise ValueError(_OUT_OF_RANGE)  # Beside a smaller one, NumPy would round it to a float.
     if isinstance(value, float | int | complex):
         return value
     if isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray):
         if not (kinds := set(map(type, value))) <= {float, int, bool}:
-            return [_plain(item) for item in value]
+            return [_to_python_numbers(item) for item in value]
         if kinds and float not in kinds:
-            _plain(max(value))
+            _to_python_numbers(max(value))
         return list(value)
     raise TypeError(
         "the value must be a tensor, a NumPy array, a number or a list of numbers, "

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from omnidist.arrays.dtypes import USUAL_TYPES, read_value
-from omnidist.arrays.modules import Leaf, leaves
+from omnidist.arrays.modules import TargetItem, target_items
 from omnidist.arrays.pairing import label_synced, labels
-from omnidist.calls.call import Call, Stopwatch, counting_errors
-from omnidist.calls.modes import detour
-from omnidist.native import load_kernel
+from omnidist.calls.call import Call, Stopwatch, read_argument
+from omnidist.calls.modes import mode_guard
+from omnidist.native import load_extension
 from omnidist.runtime.group import current_communicator
 from omnidist.runtime.process import process
 from omnidist.transport.collective.base import Op
@@ -25,7 +25,7 @@ T = TypeVar("T")
 increment_version = getattr(torch._C, "_increment_version", torch.autograd.graph.increment_version)
 
 
-class Kind(IntEnum):
+class TargetKind(IntEnum):
     """What a collective exchanges of its target. Numbered as in native/bind/torch_targets.h."""
 
     GRADIENTS = 0
@@ -35,36 +35,40 @@ class Kind(IntEnum):
 
 
 @dataclass(frozen=True)  # Without slots: under torch 2.4, dynamo takes a weak reference.
-class Collective(Generic[T]):
+class FastCollective(Generic[T]):
     """One that has both paths. They give the same bits, and each rank takes whichever it can."""
 
     name: str
-    kind: Kind
+    kind: TargetKind
     op: Op | None  # None for a broadcast
-    plain: Callable[[Call, Any, Any, Any], T]  # is given the target, `op` and the argument
+    python_path: Callable[[Call, Any, Any, Any], T]  # is given the target, `op` and the argument
     tag: int | None = None  # goes into the native path's signature, in place of the labels
 
     def run(
-        self, target: object, argument: object, given: object = None, is_safe: bool = False
+        self, target: object, argument: object, original: object = None, is_guarded: bool = False
     ) -> T:
         """The argument is a broadcast's source, or else a weight. `given` is for `_hand_on`.
 
         This is `Call`'s frame over again, for the usual case: that one costs more than the kernel.
         """
-        if not is_safe and (through := detour()):
-            return through(self.run, target, argument, given, is_safe=True)  # type: ignore[no-any-return]
+        if not is_guarded and (through := mode_guard()):
+            return through(self.run, target, argument, original, is_safe=True)  # type: ignore[no-any-return]
         group, outcome = current_communicator(), NotImplemented
         settings = group.settings
-        if attempt and not (process.bans or group.failure or settings.strict or settings.trace):
+        if try_collective and not (
+            process.no_collectives_scopes or group.failure or settings.strict or settings.trace
+        ):
             try:
-                group.baton.pop()
+                group.busy_lock.pop()
             except IndexError:
-                return self._hand_on(target, argument, given, has_tried=False)  # `Call` says why.
+                return self._fall_back(
+                    target, argument, original, tried_fast_path=False
+                )  # `Call` says why.
             group.call = self.name
             group.calls += 1
-            stopwatch = Stopwatch(group) if process.observers else None
+            stopwatch = Stopwatch(group) if process.call_observers else None
             try:
-                outcome = attempt(
+                outcome = try_collective(
                     group.transport.channel or group.transport,
                     group.size,
                     group.rejected_calls,
@@ -78,44 +82,53 @@ class Collective(Generic[T]):
                 if outcome is not NotImplemented:
                     group.exchanges += 1
             except BaseException as error:
-                group.abandon(error)
+                group.abandon_exchange(error)
                 raise
             finally:
-                group.baton.append(True)
+                group.busy_lock.append(True)
                 if group.failure:
-                    group.free()
+                    group.free_resources()
             if outcome is not None and outcome is not NotImplemented:
                 if stopwatch:
                     stopwatch.report(self.name, getattr(outcome, "nbytes", outcome))
                 return outcome  # type: ignore[no-any-return]
             group.calls -= 1
-        return self._hand_on(target, argument, given, has_tried=outcome is None)
+        return self._fall_back(target, argument, original, tried_fast_path=outcome is None)
 
-    def _hand_on(self, target: object, argument: object, given: object, has_tried: bool) -> T:
+    def _fall_back(
+        self, target: object, argument: object, original: object, tried_fast_path: bool
+    ) -> T:
         # The kernel reads neither arrays nor iterators. It gets one more look, at what they hold.
         # A mapping has only the plain path.
-        if attempt and given is None and not has_tried and not isinstance(target, Leaf):
-            if self.kind is Kind.VALUE:
+        if (
+            try_collective
+            and original is None
+            and not tried_fast_path
+            and not isinstance(target, TargetItem)
+        ):
+            if self.kind is TargetKind.VALUE:
                 if type(target) in USUAL_TYPES or not isinstance(target, Mapping):
-                    return self.run(counting_errors(read_value, target)[0], argument, given=target)
-            elif self.kind is not Kind.TENSOR:
-                items = counting_errors(leaves, target)
-                return self.run(items, argument, given=items)
-        with Call(self.name, has_tried) as call:
-            return self.plain(call, target if given is None else given, self.op, argument)
+                    return self.run(read_argument(read_value, target)[0], argument, original=target)
+            elif self.kind is not TargetKind.TENSOR:
+                items = read_argument(target_items, target)
+                return self.run(items, argument, original=items)
+        with Call(self.name, tried_fast_path) as call:
+            return self.python_path(
+                call, target if original is None else original, self.op, argument
+            )
 
 
-def _load() -> Callable[..., Any] | None:
+def _load_fast_path() -> Callable[..., Any] | None:
     """None without the kernel, and with a torch that does not offer it DLPack's table."""
     try:
-        kernel = load_kernel()
+        kernel = load_extension()
     except OSError:
         return None
     table = getattr(Tensor, "__dlpack_c_exchange_api__", None)
     classes = Tensor, torch.nn.Parameter, torch.nn.Module, torch.optim.Optimizer, torch.ScriptObject
     clone = partial(torch.clone, memory_format=torch.contiguous_format)
     functions = Tensor.detach, clone, increment_version, labels, label_synced
-    return kernel.attempt if kernel.know_torch(table, *classes, *functions) else None
+    return kernel.try_collective if kernel.register_torch(table, *classes, *functions) else None
 
 
-attempt = _load()
+try_collective = _load_fast_path()

@@ -18,9 +18,9 @@ from torch import Tensor
 from omnidist.arrays import fastpath
 from omnidist.arrays.tensors import from_bytes, in_host_memory, locate
 from omnidist.calls.serialize import UNPICKLABLE, LimitedFile, reduce_storage
-from omnidist.native import load_kernel
+from omnidist.native import load_extension
 from omnidist.runtime.process import process
-from omnidist.transport.p2p.envelope import Letter, address_of
+from omnidist.transport.p2p.envelope import Envelope, address_of
 from omnidist.transport.spans import Spans, span_of
 
 # Numbered as in native/bind/torch_tensors.c.
@@ -28,22 +28,22 @@ _DTYPES = (
     *(torch.float32, torch.int64, torch.uint8, torch.bool, torch.float64),
     *(torch.float16, torch.bfloat16, torch.int32, torch.int16, torch.int8),
 )
-_FORM = struct.Struct("=qq")  # the dtype and the number of axes; the shape follows
+_METADATA = struct.Struct("=qq")  # the dtype and the number of axes; the shape follows
 _ALIGNMENT = 64  # as in native/bind/common.h
-_PICKLE = pickle.PROTO[0]  # Every pickle starts with it, and no form does.
+_PICKLE_START = pickle.PROTO[0]  # Every pickle starts with it, and no form does.
 # Stands in the outline for the next part, whose own memory may be read-only, or no buffer at all.
-_PART = pickle.PickleBuffer(bytearray())
-_IS_KEPT_INSIDE = partial(is_not, _PART)
+_NEXT_BUFFER = pickle.PickleBuffer(bytearray())
+_IS_IN_BAND = partial(is_not, _NEXT_BUFFER)
 
-Packed = tuple[bytes, Spans, object]  # the outline, the other parts, and what holds their memory
+Encoded = tuple[bytes, Spans, object]  # the outline, the other parts, and what holds their memory
 
 
-def pack(value: object) -> Packed:
+def encode_value(value: object) -> Encoded:
     """The spans point into the value itself, where they can."""
-    if fastpath.attempt and (packed := _kernel.pack(value)) is not NotImplemented:
+    if fastpath.try_collective and (packed := _extension.encode_value(value)) is not NotImplemented:
         return packed  # type: ignore[no-any-return]
     file = LimitedFile(None, "Tensors and arrays in a message do not count.")
-    outliner = _Outliner(file, pickle.HIGHEST_PROTOCOL, buffer_callback=_IS_KEPT_INSIDE)
+    outliner = _HeaderPickler(file, pickle.HIGHEST_PROTOCOL, buffer_callback=_IS_IN_BAND)
     outliner.spans, outliner.held = [], []
     try:
         outliner.dump(value)
@@ -52,31 +52,31 @@ def pack(value: object) -> Packed:
     return b"".join(file.pieces), outliner.spans, outliner.held
 
 
-def unpack(parts: list[Any]) -> Any:
+def decode_value(parts: list[Any]) -> Any:
     """It may run any code. The result takes over the parts."""
-    if fastpath.attempt:
-        return _kernel.unpack(parts)
+    if fastpath.try_collective:
+        return _extension.decode_value(parts)
     outline, buffers = memoryview(parts[0]), parts[1:]
     for index, data in enumerate(buffers):
-        if outline[0] != _PICKLE:
-            buffers[index] = _tensor(data, outline)
-            outline = outline[_FORM.size + 8 * buffers[index].ndim :]
+        if outline[0] != _PICKLE_START:
+            buffers[index] = _tensor_from_metadata(data, outline)
+            outline = outline[_METADATA.size + 8 * buffers[index].ndim :]
     return pickle.loads(outline, buffers=buffers)
 
 
-def open_letter(hand: list[Letter]) -> Any:
+def decode_envelope(in_flight: list[Envelope]) -> Any:
     """Unpack the one in it. If that never will unpickle, drop it: it would hold up all the rest."""
     try:
-        return unpack(hand[0][4])
+        return decode_value(in_flight[0][4])
     except Exception:
         try:
-            unpack(hand[0][4])  # The error may have been a signal handler's.
+            decode_value(in_flight[0][4])  # The error may have been a signal handler's.
         except Exception:
-            hand.clear()
+            in_flight.clear()
         raise
 
 
-class _Outliner(pickle.Pickler):
+class _HeaderPickler(pickle.Pickler):
     """Pickle's own memory makes one tensor of one that occurs twice."""
 
     __slots__ = ("held", "spans")
@@ -84,11 +84,14 @@ class _Outliner(pickle.Pickler):
     held: list[object]
 
     def reducer_override(self, obj: Any) -> Any:
-        if fastpath.attempt and (described := _kernel.describe(obj)) is not NotImplemented:
+        if (
+            fastpath.try_collective
+            and (described := _extension.describe_tensor(obj)) is not NotImplemented
+        ):
             form, span, storage = described
             self.spans.append(span)
             self.held.append(storage)
-            return _tensor, (_PART, form)
+            return _tensor_from_metadata, (_NEXT_BUFFER, form)
         if isinstance(obj, Tensor) and _pickles_as(obj, Tensor):
             return self._reduce_tensor(obj)
         if isinstance(obj, np.ndarray) and _pickles_as(obj, np.ndarray) and not obj.dtype.hasobject:
@@ -116,14 +119,14 @@ class _Outliner(pickle.Pickler):
         place = in_host_memory(locate(bare))
         self.spans.append(place.span)
         self.held.append(place.tensor)
-        return _shaped, (_PART, bare.dtype, tuple(bare.shape))
+        return _tensor_from_bytes, (_NEXT_BUFFER, bare.dtype, tuple(bare.shape))
 
     def _reduce_array(self, values: NDArray[Any]) -> Any:
         dtype, ordered = values.dtype, np.asarray(values, order="C")
         self.spans.append(span_of(ordered))
         self.held.append(ordered)
         name = dtype.str if dtype.isbuiltin == 1 and dtype.char not in "qQ" else dtype  # quicker
-        return _array, (_PART, name, values.shape, type(values))
+        return _array_from_bytes, (_NEXT_BUFFER, name, values.shape, type(values))
 
 
 def _pickles_as(obj: object, base: type) -> bool:
@@ -140,14 +143,16 @@ def _pickles_as(obj: object, base: type) -> bool:
 # Outlines name the functions below. They are never stored, so the names may change.
 
 
-def _tensor(data: bytearray, form: Any) -> Tensor:
-    if fastpath.attempt:
-        return _kernel.adopt(data, form)  # type: ignore[no-any-return]
-    code, ndim = _FORM.unpack_from(form)
-    return _shaped(data, _DTYPES[code], struct.unpack_from(f"={ndim}q", form, _FORM.size))
+def _tensor_from_metadata(data: bytearray, form: Any) -> Tensor:
+    if fastpath.try_collective:
+        return _extension.tensor_from_buffer(data, form)  # type: ignore[no-any-return]
+    code, ndim = _METADATA.unpack_from(form)
+    return _tensor_from_bytes(
+        data, _DTYPES[code], struct.unpack_from(f"={ndim}q", form, _METADATA.size)
+    )
 
 
-def _shaped(data: bytearray, dtype: torch.dtype, shape: Any) -> Tensor:
+def _tensor_from_bytes(data: bytearray, dtype: torch.dtype, shape: Any) -> Tensor:
     tensor = from_bytes(data, dtype, shape)
     return tensor.clone() if data and address_of(data) % _ALIGNMENT else tensor.data
 
@@ -167,10 +172,10 @@ def _set_state(tensor: Any, state: object) -> None:
         torch._utils._set_obj_state(tensor, state)
 
 
-def _array(data: bytearray, dtype: Any, shape: tuple[int, ...], kind: type[Any]) -> Any:
+def _array_from_bytes(data: bytearray, dtype: Any, shape: tuple[int, ...], kind: type[Any]) -> Any:
     return np.ndarray.__new__(kind, shape, dtype, data)
 
 
-if fastpath.attempt:
-    _kernel = load_kernel()
-    _kernel.know_dtypes(_DTYPES)
+if fastpath.try_collective:
+    _extension = load_extension()
+    _extension.register_dtypes(_DTYPES)

@@ -11,14 +11,14 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-Leaf = Module | Optimizer | Tensor
+TargetItem = Module | Optimizer | Tensor
 Target = Module | Optimizer | Tensor | Iterable[Any]
-Named = tuple[list[str], list[Tensor]]
+NamedTensors = tuple[list[str], list[Tensor]]
 
 
-def leaves(target: object) -> list[Leaf]:
+def target_items(target: object) -> list[TargetItem]:
     """The modules, optimizers and tensors in `target`. It may be a generator: read it only once."""
-    if isinstance(target, Leaf):
+    if isinstance(target, TargetItem):
         return [target]
     if isinstance(target, Set) and not isinstance(target, MappingView):
         raise TypeError("target cannot be a set, whose order differs by rank; use a list")
@@ -29,15 +29,15 @@ def leaves(target: object) -> list[Leaf]:
             "target must be a module, an optimizer, a tensor or an iterable of those, "
             f"but it is or holds a {type(target).__name__}"
         )
-    return [leaf for item in target for leaf in leaves(item)]
+    return [leaf for item in target for leaf in target_items(item)]
 
 
-def parameters(items: list[Leaf]) -> Named:
+def named_parameters(items: list[TargetItem]) -> NamedTensors:
     """Each parameter once, in the order of `Module.parameters()`."""
     return _collect(items, with_buffers=False)
 
 
-def state(items: list[Leaf]) -> Named:
+def named_state(items: list[TargetItem]) -> NamedTensors:
     """Each parameter and buffer once. Raises if one of them has no values to exchange."""
     for leaf in items:
         if isinstance(leaf, Module) and (name := next(_packed_weights(leaf), None)):
@@ -69,18 +69,18 @@ def extra_state(root: Module) -> dict[str, object]:
     return found
 
 
-def optimized(optimizer: Optimizer) -> list[Tensor]:
+def optimizer_params(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def optimized_names(optimizer: Optimizer) -> list[str]:
+def optimizer_param_names(optimizer: Optimizer) -> list[str]:
     """An optimizer knows them if it was given `named_parameters()`."""
     names = [repr(name) for g in optimizer.param_groups for name in g.get("param_names", ())]
-    count = len(optimized(optimizer))
+    count = len(optimizer_params(optimizer))
     return names if len(names) == count else [f"parameter {index}" for index in range(count)]
 
 
-def order_of(names: Sequence[str]) -> bytes:
+def digest_order(names: Sequence[str]) -> bytes:
     """A digest of the names in their order, followed by one of the names in any order."""
     texts = ("\n".join(each).encode() for each in (names, sorted(names)))
     return b"".join([hashlib.blake2b(text, digest_size=8).digest() for text in texts])
@@ -97,9 +97,9 @@ def _packed_weights(root: Module) -> Iterator[str]:
                 yield f"{name}.{key}" if name else key
 
 
-def _members(leaf: Leaf, with_buffers: bool) -> Iterator[tuple[str, Tensor]]:
+def _named_tensors(leaf: TargetItem, with_buffers: bool) -> Iterator[tuple[str, Tensor]]:
     if isinstance(leaf, Optimizer):
-        yield from zip(optimized_names(leaf), optimized(leaf), strict=True)
+        yield from zip(optimizer_param_names(leaf), optimizer_params(leaf), strict=True)
     elif isinstance(leaf, Tensor):
         yield "the tensor", leaf
     elif with_buffers or type(leaf).parameters is Module.parameters:
@@ -111,11 +111,11 @@ def _members(leaf: Leaf, with_buffers: bool) -> Iterator[tuple[str, Tensor]]:
         yield from ((known.get(id(tensor), "a parameter"), tensor) for tensor in leaf.parameters())
 
 
-def _collect(items: list[Leaf], with_buffers: bool) -> Named:
+def _collect(items: list[TargetItem], with_buffers: bool) -> NamedTensors:
     found: dict[int, tuple[str, Tensor]] = {}  # An id is unique only while its tensor lives.
     for index, leaf in enumerate(items):
         place = f" of item {index}" if len(items) > 1 else ""
-        for name, tensor in _members(leaf, with_buffers):
+        for name, tensor in _named_tensors(leaf, with_buffers):
             found.setdefault(id(tensor), (name + place, tensor))
     if not found:
         raise ValueError(

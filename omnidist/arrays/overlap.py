@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from omnidist.arrays.tensors import Places
+from omnidist.arrays.tensors import Locations
 
 
 class _Region(NamedTuple):
@@ -41,9 +41,9 @@ class _Region(NamedTuple):
         return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
-def check_apart(places: Places) -> None:
+def check_no_overlap(locations: Locations) -> None:
     """Raise unless the tensors can be written in place."""
-    if found := find_overlapping(places):
+    if found := find_overlapping(locations):
         raise ValueError(
             "cannot write in place: tensors overlap in memory (at index "
             f"{', '.join(map(str, found))}), as an expanded view or two views of the same elements "
@@ -51,14 +51,14 @@ def check_apart(places: Places) -> None:
         )
 
 
-def find_overlapping(places: Places) -> list[int]:
+def find_overlapping(locations: Locations) -> list[int]:
     """The indices of the tensors that share an element with another, or with themselves.
 
     Exact: the columns of one matrix interleave, but do not overlap.
     """
     found: set[int] = set()
     by_device: dict[object, list[_Region]] = {}
-    for index, place in enumerate(places):
+    for index, place in enumerate(locations):
         if place and place.start:
             region = _Region(place.start, place.end, index, place.tensor)
             device = None if place.tensor.is_cpu else place.tensor.device
@@ -75,34 +75,34 @@ def find_overlapping(places: Places) -> list[int]:
             crowds += parts
             continue
         # A few odd ones, such as a diagonal, may be all that holds the columns together.
-        rows = set(_commonest_steps(crowd)[:1])
+        rows = set(_commonest_strides(crowd)[:1])
         usual = [region for region in crowd if rows & dict(region.axes()).keys()]
         odd = [region for region in crowd if not rows & dict(region.axes()).keys()]
         if usual and odd:
             crowds += [usual, odd]
             for pair in product(usual, odd):
-                found |= _clashes(pair)
+                found |= _compare_exactly(pair)
         else:
-            found |= _clashes(crowd)
+            found |= _compare_exactly(crowd)
     return sorted(found)
 
 
-def _commonest_steps(crowd: list[_Region]) -> list[int]:
+def _commonest_strides(crowd: list[_Region]) -> list[int]:
     steps = Counter(step for region in crowd for step, _ in region.axes() if step)
     return [step for step, _ in steps.most_common(4)]
 
 
 def _partitions(crowd: list[_Region]) -> Iterator[list[list[_Region]]]:
     """Ways to sort regions into parts that cannot meet: by address, and by place within a row."""
-    yield _runs([(region.start, region.end) for region in crowd], crowd)
+    yield _split_at_gaps([(region.start, region.end) for region in crowd], crowd)
     origin = min(region.start for region in crowd)
-    for row in _commonest_steps(crowd):
+    for row in _commonest_strides(crowd):
         places = []
         for region in crowd:
             start = (region.start - origin) % row
             reach = sum(step % row * (n - 1) for step, n in region.axes())
             places.append((start, start + reach + region.tensor.itemsize))
-        parts = _runs(places, crowd)
+        parts = _split_at_gaps(places, crowd)
         # One that runs over the row's end may meet the first ones of the next row.
         spill = max(end for _, end in places) - row
         while len(parts) > 1 and min((each.start - origin) % row for each in parts[0]) < spill:
@@ -110,7 +110,7 @@ def _partitions(crowd: list[_Region]) -> Iterator[list[list[_Region]]]:
         yield parts
 
 
-def _runs(intervals: list[tuple[int, int]], regions: list[_Region]) -> list[list[_Region]]:
+def _split_at_gaps(intervals: list[tuple[int, int]], regions: list[_Region]) -> list[list[_Region]]:
     """The regions in order of their intervals, cut wherever no interval spans the gap."""
     runs: list[list[_Region]] = []
     reach = -1
@@ -122,7 +122,7 @@ def _runs(intervals: list[tuple[int, int]], regions: list[_Region]) -> list[list
     return runs
 
 
-def _clashes(crowd: Sequence[_Region]) -> set[int]:
+def _compare_exactly(crowd: Sequence[_Region]) -> set[int]:
     """The largest go first. One that is known to clash is compared only with those that are not."""
     clear: dict[int, NDArray[Any]] = {}
     clashing: dict[int, NDArray[Any]] = {}

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from omnidist.calls.call import Call
-from omnidist.calls.mismatch import name_sides
+from omnidist.calls.mismatch import name_differing_ranks
 from omnidist.calls.serialize import gather_small
 from omnidist.calls.signature import signature_of
 from omnidist.errors import MismatchError, call_site, short_path
@@ -56,10 +56,10 @@ def label_synced(tensors: Sequence[Tensor]) -> None:
         can_learn = tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
         if can_learn and id(tensor) not in labels:
             first = _PAIRS_WITH_ANY + 1 + signature_of(group.id, group.exchanges) // 2
-            _set(tensor, first + index, group.ranks)
+            _set_label(tensor, first + index, group.ranks)
 
 
-def settle_labels(
+def reconcile_labels(
     call: Call, names: Sequence[str], tensors: Sequence[Tensor], is_average: bool
 ) -> None:
     """Compare the labels, whose digests differed. Raise if an average would mix two networks.
@@ -77,14 +77,14 @@ def settle_labels(
         if is_average and len({number for number, is_shared in found if is_shared}) > 1:
             raise MismatchError(
                 f"{call.name} at {short_path(call_site())} was given different networks of the "
-                f"same shape: {name} is not the tensor that {name_sides(numbers, call.group)} "
+                f"same shape: {name} is not the tensor that {name_differing_ranks(numbers, call.group)} "
                 "have synced with each other. Average the networks in the same order on all ranks."
             )
         if len(set(numbers)) > 1:
-            _set(tensor, _PAIRS_WITH_ANY, ())
+            _set_label(tensor, _PAIRS_WITH_ANY, ())
 
 
-def _set(tensor: Tensor, number: int, ranks: tuple[int, ...]) -> None:
+def _set_label(tensor: Tensor, number: int, ranks: tuple[int, ...]) -> None:
     # With this setting `Module.to` swaps tensors, which torch refuses if one has a weak reference.
     if not torch.__future__.get_swap_module_params_on_conversion():
         reference = weakref.ref(tensor, functools.partial(labels.pop, id(tensor)))

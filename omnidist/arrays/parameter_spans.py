@@ -7,44 +7,44 @@ from typing import Any, TypeVar
 import torch
 
 from omnidist.arrays import fastpath
-from omnidist.arrays.modules import Leaf, leaves, state
+from omnidist.arrays.modules import TargetItem, named_state, target_items
 from omnidist.arrays.plan import specs_of
-from omnidist.arrays.replacements import Replacements
-from omnidist.arrays.tensors import in_host_memory, locate, note_written
+from omnidist.arrays.replacements import ReplacementDetector
+from omnidist.arrays.tensors import in_host_memory, locate, mark_written
 from omnidist.calls.mismatch import describe_spec
 from omnidist.errors import MismatchError
-from omnidist.native import load_kernel
+from omnidist.native import load_extension
 from omnidist.transport.spans import Spans
 
 T = TypeVar("T")
 
 
-class Weights:
+class ParameterSpans:
     """Their dtypes and shapes must stay as they are at the start."""
 
-    def __init__(self, target: object, items: list[Leaf]):
+    def __init__(self, target: object, items: list[TargetItem]):
         """`items` are the target's leaves. They stand in for it if it cannot be read again."""
-        is_lasting = list(map(id, leaves(target))) == list(map(id, items))
+        is_lasting = list(map(id, target_items(target))) == list(map(id, items))
         self._target = target if is_lasting else items
-        tensors = state(items)[1]
-        self._replacements = Replacements(items)
+        tensors = named_state(items)[1]
+        self._replacements = ReplacementDetector(items)
         self._specs = specs_of([locate(tensor).tensor for tensor in tensors])
         self.length = sum(tensor.numel() * tensor.itemsize for tensor in tensors)
         self._signature = None  # the kernel's, of a target that the plain path has passed
 
     def read(self, copy: Callable[..., T], *arguments: object) -> T:
         """`copy` is given the spans, and the arguments."""
-        if found := self._find_natively():
+        if found := self._try_fast_path():
             return copy(found[1], *arguments)
-        places = [in_host_memory(locate(tensor)) for tensor in self._checked()]
+        places = [in_host_memory(locate(tensor)) for tensor in self._checked_tensors()]
         return copy([place.span for place in places], *arguments)
 
     def overwrite(self, fill: Callable[[Spans], T]) -> T:
-        if found := self._find_natively():
+        if found := self._try_fast_path():
             result = fill(found[1])
             fastpath.increment_version(found[2])
             return result
-        tensors = self._checked()
+        tensors = self._checked_tensors()
         places = [locate(tensor) for tensor in tensors]
         staged = [in_host_memory(place, with_values=False) for place in places]
         result = fill([place.span for place in staged])
@@ -52,21 +52,21 @@ class Weights:
             if copy is not place:
                 with torch.inference_mode(place.tensor.is_inference()), torch.no_grad():
                     place.tensor.copy_(copy.tensor)
-        note_written(tensors)
+        mark_written(tensors)
         return result
 
-    def _find_natively(self) -> Any:
-        self._replacements.check(items := leaves(self._target))
-        found = _read_state(items) if fastpath.attempt else NotImplemented
+    def _try_fast_path(self) -> Any:
+        self._replacements.check(items := target_items(self._target))
+        found = _read_state(items) if fastpath.try_collective else NotImplemented
         if found is NotImplemented:
             return None
         if found[0] != self._signature:
-            self._checked()
+            self._checked_tensors()
             self._signature = found[0]
         return found
 
-    def _checked(self) -> list[torch.Tensor]:
-        names, tensors = state(leaves(self._target))
+    def _checked_tensors(self) -> list[torch.Tensor]:
+        names, tensors = named_state(target_items(self._target))
         for name, now, then in itertools.zip_longest(names, specs_of(tensors), self._specs):
             if now != then:
                 change = f"has {len(tensors)} tensors, but had {len(self._specs)}"
@@ -79,5 +79,5 @@ class Weights:
         return tensors
 
 
-if fastpath.attempt:
-    _read_state = load_kernel().read_state
+if fastpath.try_collective:
+    _read_state = load_extension().read_state

@@ -7,20 +7,20 @@ from dataclasses import dataclass
 
 import torch
 
-from omnidist.calls.signature import Spec, check_count, signature_of
-from omnidist.transport.collective.base import Op, Wire
+from omnidist.calls.signature import Spec, check_tensor_count, signature_of
+from omnidist.transport.collective.base import Accumulator, Op
 
 BUCKET_BYTES = 4 << 20  # on the host; bounds what staging allocates
 
-_WIRES = {
-    torch.float32: Wire.FLOAT32,
-    torch.complex64: Wire.FLOAT32,
-    torch.float64: Wire.FLOAT64,
-    torch.complex128: Wire.FLOAT64,
-    torch.int64: Wire.INT64,
+_ACCUMULATORS = {
+    torch.float32: Accumulator.FLOAT32,
+    torch.complex64: Accumulator.FLOAT32,
+    torch.float64: Accumulator.FLOAT64,
+    torch.complex128: Accumulator.FLOAT64,
+    torch.int64: Accumulator.INT64,
 }
 _INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-_MEANS = (Op.MEAN, Op.STEADY_MEAN)
+_MEANS = (Op.MEAN, Op.IDEMPOTENT_MEAN)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -28,7 +28,7 @@ class Bucket:
     """One exchange: pieces of tensors that travel in the same dtype."""
 
     dtype: torch.dtype
-    wire: Wire
+    accumulator: Accumulator
     pieces: list[tuple[int, int, int]]  # which tensor; first and end element, in logical order
     length: int  # in bytes
     converted: bool  # whether some piece has another dtype
@@ -50,21 +50,25 @@ def specs_of(tensors: Iterable[torch.Tensor | None]) -> tuple[Spec, ...]:
 @functools.lru_cache(maxsize=256)
 def make_plan(terms: Hashable, specs: tuple[Spec, ...], op: Op | None, bucket_bytes: int) -> Plan:
     """Plan a reduction, or with `op` None a broadcast. `terms` only go into the signature."""
-    check_count(len(specs))
+    check_tensor_count(len(specs))
     length = 0
     by_dtype: dict[torch.dtype, list[tuple[int, torch.dtype, int]]] = {}
     for index, spec in enumerate(specs):
         if spec:
-            dtype = spec[0] if op is None else wire_dtype(spec[0], op)
+            dtype = spec[0] if op is None else accumulation_dtype(spec[0], op)
             if count := torch.Size(spec[1]).numel():
                 by_dtype.setdefault(dtype, []).append((index, spec[0], count))
                 length += count * spec[0].itemsize
-    buckets = [bucket for item in by_dtype.items() for bucket in _cut(*item, bucket_bytes)]
-    empty = Bucket(torch.int64, Wire.FLOAT32 if op in _MEANS else Wire.INT64, [], 0, False)
+    buckets = [
+        bucket for item in by_dtype.items() for bucket in _cut_into_buckets(*item, bucket_bytes)
+    ]
+    empty = Bucket(
+        torch.int64, Accumulator.FLOAT32 if op in _MEANS else Accumulator.INT64, [], 0, False
+    )
     return Plan(signature_of.__wrapped__(terms, specs, op), specs, op, buckets or [empty], length)
 
 
-def wire_dtype(dtype: torch.dtype, op: Op) -> torch.dtype:
+def accumulation_dtype(dtype: torch.dtype, op: Op) -> torch.dtype:
     """The dtype in which `op` is computed. Raises `TypeError` if it has no meaning for `dtype`."""
     name = "mean" if op in _MEANS else op.name.lower()
     if dtype.is_complex:
@@ -80,7 +84,7 @@ def wire_dtype(dtype: torch.dtype, op: Op) -> torch.dtype:
     raise TypeError(f"the operation {name!r} is not defined for {dtype}")
 
 
-def _cut(
+def _cut_into_buckets(
     dtype: torch.dtype, tensors: list[tuple[int, torch.dtype, int]], bucket_bytes: int
 ) -> list[Bucket]:
     capacity = bucket_bytes // dtype.itemsize
@@ -100,7 +104,7 @@ def _cut(
     return [
         Bucket(
             dtype,
-            _WIRES.get(dtype, Wire.INT64),  # A broadcast has no use for it.
+            _ACCUMULATORS.get(dtype, Accumulator.INT64),  # A broadcast has no use for it.
             pieces,
             sum(stop - start for _, start, stop in pieces) * dtype.itemsize,
             any(index in converted for index, _, _ in pieces),

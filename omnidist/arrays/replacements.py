@@ -13,23 +13,23 @@ from torch.nn import Module, Parameter
 from torch.nn.modules import module as modules
 from torch.optim import Optimizer
 
-from omnidist.arrays.modules import Leaf, optimized
+from omnidist.arrays.modules import TargetItem, optimizer_params
 from omnidist.errors import MismatchError
 
 
-class Replacements:
+class ReplacementDetector:
     """Watches the tensors and optimizers among a target's leaves, for as long as it lives."""
 
-    def __init__(self, items: list[Leaf]):
-        self._items: list[Leaf] = []
+    def __init__(self, items: list[TargetItem]):
+        self._items: list[TargetItem] = []
         self._replaced: dict[tuple[Module, str], set[int]] = {}  # what each attribute has held
         self.check(items)
 
-    def check(self, items: list[Leaf]) -> None:
+    def check(self, items: list[TargetItem]) -> None:
         """Raise if the present leaves hold a tensor that its module has replaced."""
         had_any, self._items = self._items, [each for each in items if not isinstance(each, Module)]
         if self._items and not had_any:
-            _watchers().add(weakref.ref(self, _watchers().discard))
+            _detectors().add(weakref.ref(self, _detectors().discard))
         for (module, name), old in list(self._replaced.items()):
             if (old - _addresses(module)) & _addresses(*self._items):
                 raise MismatchError(
@@ -39,13 +39,13 @@ class Replacements:
                 )
             del self._replaced[module, name]
 
-    def note(self, module: Module, name: str, old: set[int]) -> None:
+    def record(self, module: Module, name: str, old: set[int]) -> None:
         if held := old & _addresses(*self._items):
             self._replaced.setdefault((module, name), set()).update(held)
 
 
 @functools.cache
-def _watchers() -> set[weakref.ref[Replacements]]:
+def _detectors() -> set[weakref.ref[ReplacementDetector]]:
     """Install the hooks at the first call, and return the set of those that they report to."""
     modules.register_module_parameter_registration_hook(_on_assignment)
     modules.register_module_buffer_registration_hook(_on_assignment)
@@ -59,9 +59,9 @@ def _on_assignment(module: Module, name: str, new: object) -> None:
     # Not by `getattr`, which a wrapper may pass on to a module that it does not have yet.
     tables = module._parameters, module._buffers, module._modules
     old = [table[name] for table in tables if name in table]
-    for reference in list(_watchers()) if old else ():
+    for reference in list(_detectors()) if old else ():
         if watcher := reference():
-            watcher.note(module, name, _addresses(*old))
+            watcher.record(module, name, _addresses(*old))
 
 
 def _addresses(*holders: object) -> set[int]:
@@ -71,7 +71,7 @@ def _addresses(*holders: object) -> set[int]:
         if isinstance(holder, Module):
             tensors += [*holder.parameters(), *holder.buffers()]
         elif isinstance(holder, Optimizer):
-            tensors += optimized(holder)
+            tensors += optimizer_params(holder)
         elif isinstance(holder, Tensor):
             tensors.append(holder)
     return {_address(tensor) for tensor in tensors}

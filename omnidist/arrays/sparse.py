@@ -13,7 +13,7 @@ from omnidist.calls.call import Call
 from omnidist.transport.collective.base import Op
 
 
-class Entries(NamedTuple):
+class SparseEntries(NamedTuple):
     """A coalesced sparse tensor as plain data. Equal tensors give equal entries."""
 
     indices: bytes
@@ -22,12 +22,12 @@ class Entries(NamedTuple):
     nonzeros: int
 
     @staticmethod
-    def of(tensor: Tensor) -> "Entries":
+    def of(tensor: Tensor) -> "SparseEntries":
         coo = tensor.detach().to_sparse().coalesce()
         indices = coo.indices()
-        return Entries(to_bytes(indices), to_bytes(coo.values()), *indices.shape)
+        return SparseEntries(to_bytes(indices), to_bytes(coo.values()), *indices.shape)
 
-    def like(self, model: Tensor) -> Tensor:
+    def to_tensor_like(self, model: Tensor) -> Tensor:
         """A COO tensor on the CPU, of the model's dtype and shape."""
         indices = from_bytes(
             bytearray(self.indices), torch.int64, (self.sparse_dims, self.nonzeros)
@@ -66,12 +66,12 @@ def sparse_mean(
 
 
 def sparse_broadcast(call: Call, tensor: Tensor, source: int) -> None:
-    parts = call.all_gather(pickle.dumps(Entries.of(tensor)) if call.rank == source else b"")
-    overwrite(tensor, pickle.loads(parts[source]).like(tensor))
+    parts = call.all_gather(pickle.dumps(SparseEntries.of(tensor)) if call.rank == source else b"")
+    overwrite_sparse(tensor, pickle.loads(parts[source]).like(tensor))
 
 
 @torch.no_grad()
-def overwrite(tensor: Tensor, coo: Tensor) -> None:
+def overwrite_sparse(tensor: Tensor, coo: Tensor) -> None:
     """Give a sparse tensor the entries of `coo`, in its own layout and on its own device."""
     new = in_layout_of(tensor, coo)
     if tensor.layout is not torch.sparse_coo:

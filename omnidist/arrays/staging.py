@@ -8,21 +8,21 @@ import torch
 from torch import Tensor
 
 from omnidist.arrays.plan import BUCKET_BYTES, Bucket
-from omnidist.arrays.tensors import Places, locate
+from omnidist.arrays.tensors import Locations, locate
 
-_MOST_BUCKETS = 256  # whose views of a buffer are kept
+_MAX_CACHED_BUCKETS = 256  # whose views of a buffer are kept
 _BATCHED = {torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64}
 _HALVES = {torch.float16, torch.bfloat16}
 
 
-class Stage:
+class StagedBucket:
     """A bucket's pieces side by side, in a buffer on `device` that the group keeps.
 
     Fresh aligned blocks would fragment the heap, and fresh views take an operation for each piece.
     """
 
     def __init__(
-        self, kept: dict[Hashable, Any], bucket: Bucket, places: Places, device: torch.device
+        self, kept: dict[Hashable, Any], bucket: Bucket, places: Locations, device: torch.device
     ):
         self._pieces = [
             view
@@ -34,7 +34,7 @@ class Stage:
         # Work on another stream may still be using that stream's buffer.
         key = device, device.type == "cuda" and torch.cuda.current_stream(device)
         buffer, views = kept.get(key, (None, {}))
-        if buffer is None or len(buffer) < bucket.length or len(views) > _MOST_BUCKETS:
+        if buffer is None or len(buffer) < bucket.length or len(views) > _MAX_CACHED_BUCKETS:
             length = max(bucket.length, BUCKET_BYTES)
             buffer, views = torch.empty(length, dtype=torch.uint8, device=device), {}
         if bucket not in views:
@@ -47,11 +47,11 @@ class Stage:
         self.flat: Tensor = views[bucket][0]
         self._parts: list[Tensor] = views[bucket][1]
 
-    def fill(self) -> Tensor:
+    def copy_in(self) -> Tensor:
         copy_all(self._parts, self._pieces)
         return self.flat
 
-    def drain(self) -> None:
+    def copy_out(self) -> None:
         copy_all(self._pieces, self._parts)
         # On the CPU, the bits of a NaN that torch rounds to 16 bits depend on the strides.
         if self._rounds and self.flat.is_cpu and math.isnan(self.flat.sum()):

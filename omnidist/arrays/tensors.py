@@ -21,7 +21,7 @@ def is_dense(tensor: Tensor | None) -> bool:
     return tensor is None or tensor.layout is torch.strided
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """Where a dense tensor's elements are, on its device."""
 
     tensor: Tensor  # On the CPU an alias, which keeps its memory whatever other threads assign.
@@ -34,10 +34,10 @@ class Place(NamedTuple):
         return self.start, self.end - self.start
 
 
-Places = Sequence[Place | None]
+Locations = Sequence[Location | None]
 
 
-def locate(tensor: Tensor) -> Place:
+def locate(tensor: Tensor) -> Location:
     """Raises unless the tensor is dense and has values."""
     if tensor.layout is not torch.strided:
         raise TypeError(f"this needs a dense tensor, not {tensor.layout}; use .to_dense()")
@@ -47,7 +47,7 @@ def locate(tensor: Tensor) -> Place:
         raise TypeError("quantized and nested tensors cannot be exchanged")
     is_cpu, is_wrapper = tensor.is_cpu, type(tensor).__torch_dispatch__ is not _OWN_DISPATCH
     if not (tensor.numel() and (is_cpu or tensor.is_cuda or tensor.is_mps)):
-        return Place(tensor)
+        return Location(tensor)
     if is_cpu and not is_wrapper:
         tensor = tensor.detach()
     try:
@@ -55,7 +55,7 @@ def locate(tensor: Tensor) -> Place:
     except RuntimeError:
         raise TypeError(_NO_VALUES) from None
     if is_wrapper and storage.device.type != "meta":  # such as a DTensor, but not a fake one
-        return Place(tensor)
+        return Location(tensor)
     start = 0 if is_wrapper else tensor.data_ptr()
     offset = tensor.storage_offset() * tensor.itemsize
     if is_contiguous := tensor.is_contiguous():
@@ -65,22 +65,22 @@ def locate(tensor: Tensor) -> Place:
         extent = (1 + sum((n - 1) * step for n, step in axes)) * tensor.itemsize
     if start > offset and offset + extent <= storage.nbytes():
         is_direct = is_cpu and is_contiguous and not (tensor.is_neg() or tensor.is_conj())
-        return Place(tensor, start, start + extent, is_direct)
+        return Location(tensor, start, start + extent, is_direct)
     if tensor._is_zerotensor():
-        return Place(tensor)
+        return Location(tensor)
     raise TypeError(_NO_VALUES)
 
 
-def locate_all(tensors: Tensors) -> Places:
+def locate_all(tensors: Tensors) -> Locations:
     return [None if tensor is None else locate(tensor) for tensor in tensors]
 
 
-def in_host_memory(place: Place, with_values: bool = True) -> Place:
+def in_host_memory(location: Location, with_values: bool = True) -> Location:
     """The same place if it is direct, and else that of a new tensor like it."""
-    if place.is_direct:
-        return place
-    like = torch.empty(place.tensor.shape, dtype=place.tensor.dtype, device="cpu")
-    return locate(like.copy_(place.tensor.detach()) if with_values else like)
+    if location.is_direct:
+        return location
+    like = torch.empty(location.tensor.shape, dtype=location.tensor.dtype, device="cpu")
+    return locate(like.copy_(location.tensor.detach()) if with_values else like)
 
 
 def to_bytes(tensor: Tensor) -> bytes:
@@ -96,7 +96,7 @@ def from_bytes(data: bytearray, dtype: torch.dtype, shape: Sequence[int]) -> Ten
     return torch.frombuffer(data, dtype=dtype).view(shape)
 
 
-def note_written(tensors: Tensors) -> None:
+def mark_written(tensors: Tensors) -> None:
     """Writing by pointer goes unseen by autograd, which could then use a stale saved tensor."""
     for tensor in tensors:
         if tensor is not None and not tensor.is_inference():

@@ -16,29 +16,29 @@ import torch
 from torch import Tensor
 from torch.distributed import DistBackendError
 
-from omnidist.arrays.overlap import check_apart
+from omnidist.arrays.overlap import check_no_overlap
 from omnidist.arrays.plan import BUCKET_BYTES, Bucket, Plan, make_plan, specs_of
-from omnidist.arrays.staging import Stage, copy_all
+from omnidist.arrays.staging import StagedBucket, copy_all
 from omnidist.arrays.tensors import (
-    Places,
+    Locations,
     Tensors,
     from_bytes,
     in_host_memory,
     locate,
     locate_all,
-    note_written,
+    mark_written,
     to_bytes,
 )
 from omnidist.calls.call import Call
 from omnidist.runtime.process import process
 from omnidist.transport.collective import nccl
 from omnidist.transport.collective.base import EVERYONE, Op
-from omnidist.transport.collective.gloo import POLL
+from omnidist.transport.collective.gloo import POLL_INTERVAL
 from omnidist.transport.spans import Spans
 
 T = TypeVar("T")
 
-_VOTE = struct.Struct("=d?")
+_NCCL_PROPOSAL = struct.Struct("=d?")
 # Two groups' kernels on one GPU can deadlock, unless every rank launches them in the same order.
 _NCCL_LOCK = Lock()
 
@@ -49,85 +49,93 @@ def reduce(
     """In place on the root. Returns the sum of the weights; if that is 0, nothing was written."""
     places = locate_all(tensors)
     if root in (call.rank, EVERYONE):
-        check_apart(places)
-    return call.agreed(try_reduce(call, places, op, weight, root=root))
+        check_no_overlap(places)
+    return call.require_match(try_reduce(call, places, op, weight, root=root))
 
 
 def try_reduce(
     call: Call,
-    places: Places,
+    locations: Locations,
     op: Op,
     weight: float,
     variant: Hashable = None,
     root: int = EVERYONE,
 ) -> float | None:
     """The tensors must not overlap. `variant` is a part of the signature that ranks may settle."""
-    plan, tensors = _plan(call, places, op, variant)
+    plan, tensors = _plan(call, locations, op, variant)
     writes, transport = root in (call.rank, EVERYONE), call.group.transport
 
     def over_nccl(engine: nccl.Nccl, wait: nccl.WaitForAll, weights: Sequence[float]) -> float:
         if total := sum(weights):
-            _on_gpus(
-                call, plan, places, writes, lambda x: engine.reduce(wait, x, op, weights, root)
+            _exchange_on_gpus(
+                call, plan, locations, writes, lambda x: engine.reduce(wait, x, op, weights, root)
             )
         return total
 
     def exchange(bucket: Bucket, spans: Spans) -> float | None:
-        return call.exchange(transport.reduce, plan.signature, spans, bucket.wire, op, weight, root)
+        return call.exchange(
+            transport.reduce, plan.signature, spans, bucket.accumulator, op, weight, root
+        )
 
     length = op in nccl.OPS and plan.length
     total = _try_nccl(call, plan.signature, tensors, weight, length, over_nccl)
     if total is NotImplemented:
-        total = _on_host(call, plan, places, writes, exchange)
+        total = _exchange_on_host(call, plan, locations, writes, exchange)
     if total and writes:
-        note_written(tensors)
+        mark_written(tensors)
     return total
 
 
 def broadcast(call: Call, tensors: Tensors, source: int) -> None:
-    check_apart(places := locate_all(tensors))
+    check_no_overlap(places := locate_all(tensors))
     plan, tensors = _plan(call, places, None, source)
     writes, transport = call.rank != source, call.group.transport
 
     def over_nccl(engine: nccl.Nccl, wait: nccl.WaitForAll, _: object) -> bool:
-        return _on_gpus(call, plan, places, writes, lambda x: engine.broadcast(wait, x, source))
+        return _exchange_on_gpus(
+            call, plan, places, writes, lambda x: engine.broadcast(wait, x, source)
+        )
 
     def exchange(bucket: Bucket, spans: Spans) -> bool:
         return call.exchange(transport.broadcast, plan.signature, spans, source)
 
-    outcome = call.agreed(_try_nccl(call, plan.signature, tensors, 1, plan.length, over_nccl))
+    outcome = call.require_match(
+        _try_nccl(call, plan.signature, tensors, 1, plan.length, over_nccl)
+    )
     if outcome is NotImplemented:
-        call.agreed(_on_host(call, plan, places, writes, exchange))
-    note_written(tensors)
+        call.require_match(_exchange_on_host(call, plan, places, writes, exchange))
+    mark_written(tensors)
 
 
-def route(
-    call: Call, tensors: Sequence[Tensor], lengths: list[int], root: int, inward: bool
+def gather_scatter(
+    call: Call, tensors: Sequence[Tensor], lengths: list[int], root: int, to_root: bool
 ) -> None:
     """Move a tensor from each rank to the root, or else back, and past nobody else.
 
     The root gives one for each other rank that takes part; `lengths` has every rank's in bytes.
     """
-    receives = (call.rank == root) == inward
+    receives = (call.rank == root) == to_root
     lengths = [0 if rank == root else length for rank, length in enumerate(lengths)]
-    signature = call.signature((call.specs, tuple(lengths), root, inward))
+    signature = call.signature((call.specs, tuple(lengths), root, to_root))
     call.length += 0 if receives else sum(tensor.nbytes for tensor in tensors)
     places = list(map(locate, tensors))
 
     def over_nccl(engine: nccl.Nccl, wait: nccl.WaitForAll, _: object) -> list[Tensor]:
-        return engine.route(wait, tensors, lengths, root, inward)
+        return engine.gather_scatter(wait, tensors, lengths, root, to_root)
 
-    arrived = call.agreed(_try_nccl(call, signature, tensors, 1, max(lengths), over_nccl))
+    arrived = call.require_match(_try_nccl(call, signature, tensors, 1, max(lengths), over_nccl))
     if arrived is not NotImplemented:
         copies = list(zip(tensors, arrived, strict=False))
     else:
         way = [in_host_memory(place, with_values=not receives) for place in places]
-        arguments = [place.span for place in way], lengths, root, inward
-        call.agreed(call.exchange(call.group.transport.route, signature, *arguments))
+        arguments = [place.span for place in way], lengths, root, to_root
+        call.require_match(
+            call.exchange(call.group.transport.gather_scatter, signature, *arguments)
+        )
         copies = [(a.tensor, b.tensor) for a, b in zip(places, way, strict=True) if a is not b]
     if receives:
         copy_all([target for target, _ in copies], [source for _, source in copies])
-        note_written(tensors)
+        mark_written(tensors)
 
 
 def try_gather_rows(call: Call, rows: Tensor, terms: Hashable = None) -> list[Tensor] | None:
@@ -164,7 +172,7 @@ def try_gather_rows(call: Call, rows: Tensor, terms: Hashable = None) -> list[Te
     ]
 
 
-def _plan(call: Call, places: Places, op: Op | None, variant: Hashable) -> tuple[Plan, Tensors]:
+def _plan(call: Call, places: Locations, op: Op | None, variant: Hashable) -> tuple[Plan, Tensors]:
     tensors = [place.tensor if place else None for place in places]
     plan = make_plan((call.name, call.options, variant), specs_of(tensors), op, BUCKET_BYTES)
     call.specs = call.specs or plan.specs
@@ -188,13 +196,13 @@ def _try_nccl(
     if not engine or length < nccl.SHORTEST_BYTES:
         return NotImplemented  # type: ignore[no-any-return]
     is_able = all(tensor is None or tensor.device == engine.device for tensor in tensors)
-    with call.guarded(), contextlib.ExitStack() as stack:
+    with call.abandon_on_error(), contextlib.ExitStack() as stack:
         if is_able := is_able and _thread_may_use_nccl() and _NCCL_LOCK.acquire(blocking=False):
             stack.callback(_NCCL_LOCK.release)
-        vote = _VOTE.pack(amount, is_able)
+        vote = _NCCL_PROPOSAL.pack(amount, is_able)
         if (votes := call.exchange(call.group.transport.all_gather, signature, vote)) is None:
             return None
-        amounts, able = zip(*map(_VOTE.unpack, votes), strict=True)
+        amounts, able = zip(*map(_NCCL_PROPOSAL.unpack, votes), strict=True)
         return run(engine, partial(_wait_for_all, call), amounts) if all(able) else NotImplemented
 
 
@@ -204,7 +212,7 @@ def _thread_may_use_nccl() -> bool:
     On a GPU a backward pass ends in torch's own thread, which cannot tell who has started it.
     """
     in_backward = torch._C._current_graph_task_id() != -1
-    return not process.groups or in_backward or current_thread() is main_thread()
+    return not process.subgroups or in_backward or current_thread() is main_thread()
 
 
 def _wait_for_all(call: Call, is_done: Callable[[], bool]) -> None:
@@ -212,23 +220,23 @@ def _wait_for_all(call: Call, is_done: Callable[[], bool]) -> None:
     start = polled = time.monotonic()
     try:
         while not is_done():
-            if (now := time.monotonic()) - polled >= POLL.total_seconds():
+            if (now := time.monotonic()) - polled >= POLL_INTERVAL.total_seconds():
                 call.group.poll()
                 polled = now
-            time.sleep(min((now - start) / 20, POLL.total_seconds()))
+            time.sleep(min((now - start) / 20, POLL_INTERVAL.total_seconds()))
     except DistBackendError as error:
-        call.group.lose_connection(str(error))
+        call.group.raise_connection_lost(str(error))
     # When a peer aborts, this rank's kernel may end as usual, with garbage for a result.
-    call.agreed(call.exchange(call.group.transport.all_gather, call.signature(), b""))
+    call.require_match(call.exchange(call.group.transport.all_gather, call.signature(), b""))
 
 
-def _on_host(
-    call: Call, plan: Plan, places: Places, writes: bool, exchange: Callable[[Bucket, Spans], T]
+def _exchange_on_host(
+    call: Call, plan: Plan, places: Locations, writes: bool, exchange: Callable[[Bucket, Spans], T]
 ) -> T:
     """Exchange each bucket, until one fails. Returns the last outcome."""
     if len(plan.buckets) == 1:
         return _exchange_bucket(call, plan.buckets[0], places, writes, exchange)
-    with call.guarded():
+    with call.abandon_on_error():
         for bucket in plan.buckets:
             if not (outcome := _exchange_bucket(call, bucket, places, writes, exchange)):
                 break
@@ -236,7 +244,11 @@ def _on_host(
 
 
 def _exchange_bucket(
-    call: Call, bucket: Bucket, places: Places, writes: bool, exchange: Callable[[Bucket, Spans], T]
+    call: Call,
+    bucket: Bucket,
+    places: Locations,
+    writes: bool,
+    exchange: Callable[[Bucket, Spans], T],
 ) -> T:
     size = bucket.dtype.itemsize
     spans = [
@@ -247,35 +259,39 @@ def _exchange_bucket(
     if call.size == 1 or (len(spans) == len(bucket.pieces) and not bucket.converted):
         return exchange(bucket, spans)
     with torch.inference_mode():
-        return _staged(call, bucket, places, writes, exchange)
+        return _exchange_staged(call, bucket, places, writes, exchange)
 
 
-def _staged(
-    call: Call, bucket: Bucket, places: Places, writes: bool, exchange: Callable[[Bucket, Spans], T]
+def _exchange_staged(
+    call: Call,
+    bucket: Bucket,
+    places: Locations,
+    writes: bool,
+    exchange: Callable[[Bucket, Spans], T],
 ) -> T:
     first = places[bucket.pieces[0][0]]
     assert first
-    stage = host = Stage(call.group.staging, bucket, places, first.tensor.device)
-    stage.fill()
+    stage = host = StagedBucket(call.group.staging_buffers, bucket, places, first.tensor.device)
+    stage.copy_in()
     if not first.tensor.is_cpu:  # Joined on their own device, the pieces cross in one copy.
-        host = Stage(call.group.staging, bucket, places, torch.device("cpu"))
+        host = StagedBucket(call.group.staging_buffers, bucket, places, torch.device("cpu"))
         host.flat.copy_(stage.flat)
     outcome = exchange(bucket, [(host.flat.data_ptr(), bucket.length)])
     if outcome and writes:
         if host is not stage:
             stage.flat.copy_(host.flat)
-        stage.drain()
+        stage.copy_out()
     return outcome
 
 
-def _on_gpus(
-    call: Call, plan: Plan, places: Places, writes: bool, exchange: Callable[[Tensor], None]
+def _exchange_on_gpus(
+    call: Call, plan: Plan, places: Locations, writes: bool, exchange: Callable[[Tensor], None]
 ) -> bool:
     assert call.group.nccl
     with torch.inference_mode():
         for bucket in make_plan(None, plan.specs, plan.op, nccl.BUCKET_BYTES).buckets:
-            stage = Stage(call.group.staging, bucket, places, call.group.nccl.device)
-            exchange(stage.fill())
+            stage = StagedBucket(call.group.staging_buffers, bucket, places, call.group.nccl.device)
+            exchange(stage.copy_in())
             if writes:
-                stage.drain()
+                stage.copy_out()
     return True

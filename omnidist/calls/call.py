@@ -11,24 +11,26 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
-from omnidist.calls.mismatch import CallInfo, describe, mismatch_error
-from omnidist.calls.modes import detour
+from omnidist.calls.mismatch import CallInfo, describe_call, mismatch_error
+from omnidist.calls.modes import mode_guard
 from omnidist.calls.signature import Spec, signature_of
 from omnidist.errors import MismatchError, OmnidistError, call_site, short_path
 from omnidist.runtime.communicator import Communicator
 from omnidist.runtime.group import current_communicator
-from omnidist.runtime.p2p_context import Mail, mail_of
+from omnidist.runtime.p2p_context import P2PContext, p2p_context_of
 from omnidist.runtime.process import process
 from omnidist.transport.spans import length_of
 
 T = TypeVar("T")
 
-_CALL_INFOS = signature_of("infos")
-_STEP = 0x9E3779B97F4A7C15  # odd, so that each exchange within a call has its own signature
+_COMPARE_SIGNATURE = signature_of("infos")
+_SIGNATURE_STEP = (
+    0x9E3779B97F4A7C15  # odd, so that each exchange within a call has its own signature
+)
 _64_BITS = (1 << 64) - 1
 
 
-def counting_errors(read: Callable[[Any], T], argument: object) -> T:
+def read_argument(read: Callable[[Any], T], argument: object) -> T:
     """Read an argument ahead of its call. An error counts as that call's rejection."""
     try:
         return read(argument)
@@ -41,14 +43,14 @@ class Stopwatch:
     """Times a call for the process's observers."""
 
     def __init__(self, group: Communicator):
-        self._group, self._waited = group, group.transport.waited()
+        self._group, self._waited = group, group.transport.seconds_waited()
         self._start = time.perf_counter()
 
     def report(self, name: str, length: int) -> float:
         """`length` is the bytes that this rank put in. Returns the seconds."""
         seconds = time.perf_counter() - self._start
-        waited = self._group.transport.waited() - self._waited
-        for observer in process.observers[:]:
+        waited = self._group.transport.seconds_waited() - self._waited
+        for observer in process.call_observers[:]:
             observer(self._group, name, length, seconds, waited)
         return seconds
 
@@ -66,25 +68,25 @@ class Call:
     native path, whose signatures are its own.
     """
 
-    has_exchanged_all = False  # If set, an interrupt leaves the group usable.
+    exchanges_finished = False  # If set, an interrupt leaves the group usable.
 
-    def __init__(self, name: str, has_tried: bool = False, group: Communicator | None = None):
+    def __init__(self, name: str, tried_fast_path: bool = False, group: Communicator | None = None):
         """By default it is made in the current group."""
-        self.name, self._given = name, group
+        self.name, self._given_group = name, group
         self.options = ""
         self.specs: tuple[Spec, ...] = ()  # what messages show as the call's tensors
         self.length = 0  # in bytes, of what this rank put in
         self._exchanges = self._salt = 0
-        self._may_retry = not has_tried
+        self._may_retry = not tried_fast_path
         self._stopwatch: Stopwatch | None = None
 
     def __enter__(self) -> "Call":
-        group = self.group = self._given or current_communicator()
+        group = self.group = self._given_group or current_communicator()
         try:
-            group.baton.pop()
+            group.busy_lock.pop()
         except IndexError:
             raise self._second_call_error() from None
-        if group.failure or process.bans:
+        if group.failure or process.no_collectives_scopes:
             self._check_allowed()
         self.rank, self.size = group.rank, group.size
         group.call = self.name
@@ -92,7 +94,7 @@ class Call:
         settings = group.settings
         if group.rejected_calls or settings.strict:
             self._salt = signature_of(group.rejected_calls, settings.strict and call_site())
-        if process.observers or settings.trace:
+        if process.call_observers or settings.trace:
             self._stopwatch = Stopwatch(group)
         return self
 
@@ -103,21 +105,21 @@ class Call:
             group.rejected_calls += 1
             group.calls -= 1
         elif isinstance(error, MismatchError):
-            process.parent.tell_call_failed(error)
-        elif error and not (isinstance(error, Exception) or self.has_exchanged_all):
-            group.abandon(error)  # An interrupt came between two exchanges.
-        group.baton.append(True)
+            process.supervisor_link.report_failed_call(error)
+        elif error and not (isinstance(error, Exception) or self.exchanges_finished):
+            group.abandon_exchange(error)  # An interrupt came between two exchanges.
+        group.busy_lock.append(True)
         if self._stopwatch:
-            self._report(self._stopwatch.report(self.name, self.length), error)
+            self._write_trace(self._stopwatch.report(self.name, self.length), error)
         if group.failure:
-            group.free()
+            group.free_resources()
 
     def signature(self, variant: Hashable = None) -> int:
         return signature_of(self.name, self.options, variant)
 
     def exchange(self, method: Callable[..., T], signature: int, *arguments: object) -> T:
         """Call one of the transport's methods."""
-        signature = (signature + self._salt + self._exchanges * _STEP) & _64_BITS
+        signature = (signature + self._salt + self._exchanges * _SIGNATURE_STEP) & _64_BITS
         self._exchanges += 1
         try:
             result = method(signature, *arguments)
@@ -126,24 +128,24 @@ class Call:
                 result = method(signature, *arguments)
                 self.group.exchanges += 1
         except BaseException as error:
-            self.group.abandon(error)
+            self.group.abandon_exchange(error)
             raise
         self._may_retry = False
         return result
 
     @contextlib.contextmanager
-    def guarded(self) -> Iterator[None]:
+    def abandon_on_error(self) -> Iterator[None]:
         """For work that the ranks do together outside the transport, and cannot leave halfway."""
         try:
             yield
         except BaseException as error:
-            self.group.abandon(error)
+            self.group.abandon_exchange(error)
             raise
 
-    def agreed(self, outcome: T | Literal[False] | None) -> T:
+    def require_match(self, outcome: T | Literal[False] | None) -> T:
         """The outcome of an exchange, unless that says that the signatures differed."""
         if outcome is None or outcome is False:
-            raise self.mismatch(self.compare_calls())
+            raise self.mismatch_error(self.compare_calls())
         return outcome
 
     def try_all_gather(self, payload: bytes, variant: Hashable = None) -> list[bytearray] | None:
@@ -153,9 +155,9 @@ class Call:
     def all_gather(self, payload: bytes = b"") -> list[bytearray]:
         """Every rank's payload. The ranks must agree on `specs` too."""
         specs = self.specs and tuple([spec and (spec[0], tuple(spec[1])) for spec in self.specs])
-        return self.agreed(self.try_all_gather(payload, specs))
+        return self.require_match(self.try_all_gather(payload, specs))
 
-    def compare_calls(self, offer: object = None) -> list[CallInfo]:
+    def compare_calls(self, proposal: object = None) -> list[CallInfo]:
         """After a mismatch, learn what every rank is doing. Raises unless it is this same call."""
         group = self.group
         own = CallInfo(
@@ -165,13 +167,13 @@ class Call:
             call_site(),
             group.rejected_calls,
             self._exchanges,
-            offer,
+            proposal,
         )
         self._salt = group.rejected_calls = 0
         parts = None
         while parts is None:  # A rank that has a try left, or was interrupted, comes later.
             self._exchanges = 0
-            parts = self.exchange(group.transport.all_gather, _CALL_INFOS, pickle.dumps(own))
+            parts = self.exchange(group.transport.all_gather, _COMPARE_SIGNATURE, pickle.dumps(own))
         infos: list[CallInfo] = [pickle.loads(part) for part in parts]
         strict = group.settings.strict
         firm = {
@@ -179,10 +181,10 @@ class Call:
             for each in infos
         }
         if len(firm) > 1:
-            raise self.mismatch(infos)
+            raise self.mismatch_error(infos)
         return infos
 
-    def mismatch(self, infos: list[CallInfo]) -> MismatchError:
+    def mismatch_error(self, infos: list[CallInfo]) -> MismatchError:
         return mismatch_error(infos, self.group)
 
     def check_rank(self, name: str, rank: Any) -> int:
@@ -196,7 +198,7 @@ class Call:
             return failure[0](failure[1])
         self.group.rejected_calls += 1
         return OmnidistError(
-            f"{self.name} was called while another collective runs{self.group.in_group}. "
+            f"{self.name} was called while another collective runs{self.group.in_group_phrase}. "
             "Make a group's collectives from one thread at a time, and none from a signal handler."
         )
 
@@ -204,81 +206,83 @@ class Call:
         group = self.group
         try:
             group.raise_if_failed()
-            for ban in process.bans[:]:
+            for ban in process.no_collectives_scopes[:]:
                 with_others = group.size > 1 and ban.group.size > 1
-                if ban.group is group or (with_others and ban.thread is process.local.thread):
+                if ban.group is group or (
+                    with_others and ban.thread is process.thread_local.thread
+                ):
                     group.rejected_calls += 1
                     raise OmnidistError(f"{self.name} was called {ban.where}")
         except BaseException:
-            group.baton.append(True)
+            group.busy_lock.append(True)
             if group.failure:
-                group.free()
+                group.free_resources()
             raise
 
-    def _report(self, seconds: float, error: object) -> None:
+    def _write_trace(self, seconds: float, error: object) -> None:
         group = self.group
         if group.settings.trace:
             outcome = f"raised {type(error).__name__} after" if error else "took"
             sys.stderr.write(
-                f"omnidist: rank {group.job_rank} #{group.calls} "
-                f"{describe(self.name, self.options, self.specs)} at {short_path(call_site())}"
-                f"{group.in_group} {outcome} {seconds * 1e6:.0f} us\n"
+                f"omnidist: rank {group.world_rank} #{group.calls} "
+                f"{describe_call(self.name, self.options, self.specs)} at {short_path(call_site())}"
+                f"{group.in_group_phrase} {outcome} {seconds * 1e6:.0f} us\n"
             )
 
 
 @dataclass(frozen=True)  # Without slots: under torch 2.4, dynamo takes a weak reference.
-class Errand(Generic[T]):
+class P2PCall(Generic[T]):
     name: str
     # Python would look for signals after a call with `*`, and an interrupt there loses a message.
-    work: Callable[[Mail, Any], T]  # is given the arguments as a tuple
-    shown: tuple[str, ...] = ()  # the names of the last arguments, for the trace
+    function: Callable[[P2PContext, Any], T]  # is given the arguments as a tuple
+    traced_arguments: tuple[str, ...] = ()  # the names of the last arguments, for the trace
 
-    def run(self, mail: Mail | None, *arguments: Any, is_safe: bool = False) -> T:
+    def run(self, p2p: P2PContext | None, *arguments: Any, is_guarded: bool = False) -> T:
         """With None, in the current group."""
-        if not is_safe and (through := detour(False)):
-            return through(self.run, mail, *arguments, is_safe=True)  # type: ignore[no-any-return]
-        if mail is None:
+        if not is_guarded and (through := mode_guard(False)):
+            return through(self.run, p2p, *arguments, is_safe=True)  # type: ignore[no-any-return]
+        if p2p is None:
             group = current_communicator()
-            mail = group.mail or mail_of(group)
+            p2p = group.p2p or p2p_context_of(group)
         else:
-            group = mail.group
-            if mail.local is not process.local:
+            group = p2p.group
+            if p2p.thread_local is not process.thread_local:
                 raise OmnidistError(
-                    f"{self.name} was called in a forked child of rank {group.job_rank}, which is "
+                    f"{self.name} was called in a forked child of rank {group.world_rank}, which is "
                     "no rank. Send the value to the rank, and make the call there."
                 )
-            process.local.thread  # noqa: B018 (Now this thread has used omnidist.)
+            process.thread_local.thread  # noqa: B018 (Now this thread has used omnidist.)
         if group.failure:
             group.raise_if_unusable()
-        if process.observers or group.settings.trace:
-            return self._run_timed(mail, arguments)
-        return self.work(mail, arguments)
+        if process.call_observers or group.settings.trace:
+            return self._run_timed(p2p, arguments)
+        return self.function(p2p, arguments)
 
-    def _run_timed(self, mail: Mail, arguments: tuple[Any, ...]) -> T:
-        group, thread, outcome = mail.group, process.local.thread, "took"
-        thread.waited, thread.put_in = 0.0, 0
+    def _run_timed(self, p2p: P2PContext, arguments: tuple[Any, ...]) -> T:
+        group, thread, outcome = p2p.group, process.thread_local.thread, "took"
+        thread.seconds_waited, thread.bytes_sent = 0.0, 0
         start = time.perf_counter()
         try:
-            return self.work(mail, arguments)
+            return self.function(p2p, arguments)
         except BaseException as error:
             outcome = f"raised {type(error).__name__} after"
             raise
         finally:
             seconds = time.perf_counter() - start
-            for observer in process.observers[:]:
-                observer(group, self.name, thread.put_in, seconds, thread.waited)
+            for observer in process.call_observers[:]:
+                observer(group, self.name, thread.bytes_sent, seconds, thread.seconds_waited)
             if group.settings.trace:
-                values = arguments[len(arguments) - len(self.shown) :]
-                options = ", ".join(map("{}={}".format, self.shown, values))
+                values = arguments[len(arguments) - len(self.traced_arguments) :]
+                options = ", ".join(map("{}={}".format, self.traced_arguments, values))
                 sys.stderr.write(
-                    f"omnidist: rank {group.job_rank} {self.name}({options}) at "
-                    f"{short_path(call_site())}{group.in_group} {outcome} {seconds * 1e6:.0f} us\n"
+                    f"omnidist: rank {group.world_rank} {self.name}({options}) at "
+                    f"{short_path(call_site())}{group.in_group_phrase} {outcome} {seconds * 1e6:.0f} us\n"
                 )
 
 
-def count_bytes(outline: bytes, spans: list[tuple[int, int]]) -> None:
+def count_sent_bytes(header: bytes, spans: list[tuple[int, int]]) -> None:
     """For a profile."""
-    process.local.thread.put_in += len(outline) + length_of(spans)
+    process.thread_local.thread.bytes_sent += len(header) + length_of(spans)
 
 
 def check_timeout(timeout: Any) -> float:

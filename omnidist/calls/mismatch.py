@@ -8,7 +8,7 @@ from omnidist.calls.signature import Spec
 from omnidist.control.membership import Membership
 from omnidist.errors import MismatchError, call_site, ranks_by_value, short_path
 
-_MOST_KEYS = 5  # that an error lists for a rank
+_MAX_LISTED_KEYS = 5  # that an error lists for a rank
 
 
 class CallInfo(NamedTuple):
@@ -18,21 +18,21 @@ class CallInfo(NamedTuple):
     site: str
     rejected_calls: int
     exchanges: int  # already made within this call
-    offer: Any  # for differences that the call knows how to settle
+    proposal: Any  # for differences that the call knows how to settle
 
 
-class Keyed(NamedTuple):
+class MappingProposal(NamedTuple):
     """The offer of a call that was given a mapping."""
 
-    outline: tuple[str, ...]  # its key paths
-    offers: Sequence[Any]  # one for each value
+    structure: tuple[str, ...]  # its key paths
+    proposals: Sequence[Any]  # one for each value
 
 
-def describe(name: str, options: str, specs: Sequence[Spec]) -> str:
+def describe_call(name: str, options: str, specs: Sequence[Spec]) -> str:
     """Such as "dist_sum(float32, shape (3,))" or "sync_params(6 tensors, float32, src=0)"."""
     parts = [describe_spec(specs[0])] if len(specs) == 1 else []
     if len(specs) > 1:
-        dtypes = dict.fromkeys(_dtype(spec[0]) for spec in specs if spec)
+        dtypes = dict.fromkeys(_dtype_name(spec[0]) for spec in specs if spec)
         parts = [f"{len(specs)} tensors", *dtypes]
     if options:
         parts.append(options)
@@ -41,13 +41,18 @@ def describe(name: str, options: str, specs: Sequence[Spec]) -> str:
 
 def mismatch_error(infos: Sequence[CallInfo], group: Membership) -> MismatchError:
     # Mappings are told apart by their keys: the position of a tensor would mean nothing.
-    infos = [each._replace(specs=()) if isinstance(each.offer, Keyed) else each for each in infos]
-    calls = [describe(each.name, each.options, each.specs) for each in infos]
+    infos = [
+        each._replace(specs=()) if isinstance(each.proposal, MappingProposal) else each
+        for each in infos
+    ]
+    calls = [describe_call(each.name, each.options, each.specs) for each in infos]
     for alike in ranks_by_value(calls):
-        for rank, extra in zip(alike, _detail([infos[rank] for rank in alike]), strict=True):
+        for rank, extra in zip(
+            alike, _describe_first_difference([infos[rank] for rank in alike]), strict=True
+        ):
             calls[rank] += extra
-    calls = [call + keys for call, keys in zip(calls, _odd_keys(infos), strict=True)]
-    places = [f"at {short_path(each.site)}{_aside(each, infos)}" for each in infos]
+    calls = [call + keys for call, keys in zip(calls, _describe_unshared_keys(infos), strict=True)]
+    places = [f"at {short_path(each.site)}{_describe_progress(each, infos)}" for each in infos]
     groups = ranks_by_value(zip(calls, places, strict=True))
     labels = [group.name_members(ranks) + ":" for ranks in groups]
     rows = [
@@ -56,7 +61,7 @@ def mismatch_error(infos: Sequence[CallInfo], group: Membership) -> MismatchErro
         for label, ranks in zip(labels, groups, strict=True)
     ]
     return MismatchError(
-        f"the ranks made different calls{group.in_group} (collective number {group.calls}):\n"
+        f"the ranks made different calls{group.in_group_phrase} (collective number {group.calls}):\n"
         + "\n".join(rows)
         + "\nEvery rank must make the same calls in the same order. If a branch depends on\n"
         "local data, decide it with dist_any() or dist_avg()."
@@ -68,17 +73,17 @@ def check_order(orders: Sequence[bytes], group: Membership) -> None:
     if len({order[8:] for order in orders}) < len(set(orders)):
         raise MismatchError(
             f"{group.call} at {short_path(call_site())} was given the same names in another order, "
-            f"so its tensors come in different orders on {name_sides(orders, group)}. Build the "
+            f"so its tensors come in different orders on {name_differing_ranks(orders, group)}. Build the "
             "model in one order everywhere; that of a set of strings differs between processes."
         )
 
 
-def name_sides(values: Iterable[object], group: Membership) -> str:
+def name_differing_ranks(values: Iterable[object], group: Membership) -> str:
     """Such as "ranks 0-1 and rank 2", given each rank's value."""
-    return " and ".join(map(group.name_members, ranks_by_value(values))) + group.in_group
+    return " and ".join(map(group.name_members, ranks_by_value(values))) + group.in_group_phrase
 
 
-def _detail(infos: Sequence[CallInfo]) -> list[str]:
+def _describe_first_difference(infos: Sequence[CallInfo]) -> list[str]:
     """Tell calls that read alike apart by the first tensor that differs."""
     for index, specs in enumerate(zip_longest(*(each.specs for each in infos))):
         if len(set(specs)) > 1:
@@ -86,9 +91,12 @@ def _detail(infos: Sequence[CallInfo]) -> list[str]:
     return [""] * len(infos)
 
 
-def _odd_keys(infos: Sequence[CallInfo]) -> list[str]:
+def _describe_unshared_keys(infos: Sequence[CallInfo]) -> list[str]:
     """For each rank with a mapping, the keys that not all ranks have."""
-    outlines = [set(each.offer.outline if isinstance(each.offer, Keyed) else ()) for each in infos]
+    outlines = [
+        set(each.proposal.structure if isinstance(each.proposal, MappingProposal) else ())
+        for each in infos
+    ]
     odd = set.union(*outlines) - set.intersection(*outlines)
     return [
         _list_keys("with", odd & own) + _list_keys("without", odd - own) if own else ""
@@ -97,11 +105,11 @@ def _odd_keys(infos: Sequence[CallInfo]) -> list[str]:
 
 
 def _list_keys(word: str, paths: set[str]) -> str:
-    more = f" and {len(paths) - _MOST_KEYS} more" * (len(paths) > _MOST_KEYS)
-    return f" {word} {', '.join(sorted(paths)[:_MOST_KEYS])}{more}" if paths else ""
+    more = f" and {len(paths) - _MAX_LISTED_KEYS} more" * (len(paths) > _MAX_LISTED_KEYS)
+    return f" {word} {', '.join(sorted(paths)[:_MAX_LISTED_KEYS])}{more}" if paths else ""
 
 
-def _aside(info: CallInfo, infos: Sequence[CallInfo]) -> str:
+def _describe_progress(info: CallInfo, infos: Sequence[CallInfo]) -> str:
     extra = info.rejected_calls - min(each.rejected_calls for each in infos)
     if extra:
         return f", after {extra} call{'s' * (extra > 1)} that raised there and not on other ranks"
@@ -111,8 +119,8 @@ def _aside(info: CallInfo, infos: Sequence[CallInfo]) -> str:
 
 
 def describe_spec(spec: Spec) -> str:
-    return f"{_dtype(spec[0])}, shape {tuple(spec[1])}" if spec else "None"
+    return f"{_dtype_name(spec[0])}, shape {tuple(spec[1])}" if spec else "None"
 
 
-def _dtype(dtype: object) -> str:
+def _dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")

@@ -26,19 +26,19 @@ _GETATTR = Module.__getattr__
 _HAS_CUDA = torch.backends.cuda.is_built()
 
 
-def detour(is_collective: bool = True) -> Callable[..., Any] | None:
+def mode_guard(is_collective: bool = True) -> Callable[..., Any] | None:
     """In such a mode, a function through which to make the call. Every call asks: keep it quick."""
     if is_dynamo_compiling():  # A graph break. Disabling it outright would import dynamo.
-        return torch.compiler.disable(_DETOURS[is_collective])  # type: ignore[no-untyped-call,no-any-return]
+        return torch.compiler.disable(_GUARDS[is_collective])  # type: ignore[no-untyped-call,no-any-return]
     is_usual = Module.__getattr__ is _GETATTR and _DENORMAL and not is_jit_tracing()
-    return None if is_usual and not (_HAS_CUDA and is_capturing()) else _DETOURS[is_collective]
+    return None if is_usual and not (_HAS_CUDA and is_capturing()) else _GUARDS[is_collective]
 
 
 def eager(collective: Callable[P, T]) -> Callable[P, T]:
     """Make it take the `detour`."""
 
     def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
-        if through := detour():
+        if through := mode_guard():
             return through(collective, *args, **kwargs)  # type: ignore[no-any-return]
         return collective(*args, **kwargs)
 
@@ -47,13 +47,13 @@ def eager(collective: Callable[P, T]) -> Callable[P, T]:
     return functools.wraps(collective)(guarded)
 
 
-def _counting_refusals(collective: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+def _guard_collective(collective: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     if _is_tracing() or is_capturing():  # The peers do not see this call.
         current_communicator().rejected_calls += 1
-    return _outside_modes(collective, *args, **kwargs)
+    return _guard_call(collective, *args, **kwargs)
 
 
-def _outside_modes(collective: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+def _guard_call(collective: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """Call it with the arithmetic that the other ranks have, unless a trace would lose it."""
     if _is_tracing():  # also in a lone process, whose trace may later run in a job
         raise OmnidistError(
@@ -76,7 +76,7 @@ def _outside_modes(collective: Callable[P, T], /, *args: P.args, **kwargs: P.kwa
         torch.set_flush_denormal(True)
 
 
-_DETOURS = _outside_modes, _counting_refusals
+_GUARDS = _guard_call, _guard_collective
 
 
 def is_capturing() -> bool:

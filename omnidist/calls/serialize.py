@@ -20,22 +20,22 @@ UNPICKLABLE = (pickle.PicklingError, AttributeError, TypeError)
 
 _LARGE_BYTES = 64 << 10  # From here on an array is sent from where it lies, not inside the pickle.
 _USE_TENSORS = "Send large tensors with broadcast() or dist_cat()."
-_TINY = {type(None), bool, int, float}
+_SCALAR_TYPES = {type(None), bool, int, float}
 _LENGTH = np.dtype("<i8")  # Its last byte is 0, unlike a pickle's.
 # `bytearray(length)` would fill it with zeros first, which takes as long as half the exchange.
 _new_bytearray = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
     ("PyByteArray_FromStringAndSize", ctypes.pythonapi)
 )
 
-Parcel = tuple[bytearray, list[bytearray]]  # a pickle, and the large buffers that it left out
+Serialized = tuple[bytearray, list[bytearray]]  # a pickle, and the large buffers that it left out
 
 
-def dump(obj: object, large: list[memoryview] | None = None) -> bytes:
+def serialize_object(obj: object, large: list[memoryview] | None = None) -> bytes:
     """Given a list, it leaves the object's large buffers out, and puts them there."""
-    if type(obj) in _TINY:
+    if type(obj) in _SCALAR_TYPES:
         return pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
     file = LimitedFile(large)
-    pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL, buffer_callback=file.is_kept_inside)
+    pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL, buffer_callback=file.is_in_band)
     pickler.dispatch_table = _SELF_COPYING | copyreg.dispatch_table
     try:
         pickler.dump(obj)
@@ -46,16 +46,16 @@ def dump(obj: object, large: list[memoryview] | None = None) -> bytes:
 
 def gather_small(call: Call, obj: object) -> list[Any]:
     """A copy of every rank's, in one exchange. For omnidist's own values; `share` is for users'."""
-    return list(map(pickle.loads, call.all_gather(dump(obj))))
+    return list(map(pickle.loads, call.all_gather(serialize_object(obj))))
 
 
-def share(call: Call, obj: object, keeps_copy: bool) -> list[Parcel]:
+def gather_serialized(call: Call, obj: object, keeps_copy: bool) -> list[Serialized]:
     """Every rank's object. This rank's own can be opened only if it keeps a copy."""
     large: list[memoryview] = []
-    payload = dump(obj, large)
+    payload = serialize_object(obj, large)
     if large:  # Their lengths and their number follow the pickle, where no reader of it looks.
         payload += np.array([*map(len, large), len(large)], _LENGTH).tobytes()
-    parcels: list[Parcel] = [(part, []) for part in call.all_gather(payload)]
+    parcels: list[Serialized] = [(part, []) for part in call.all_gather(payload)]
     for rank, (part, buffers) in enumerate(parcels):
         if rank == call.rank and large:
             call.length += sum(map(len, large))
@@ -69,14 +69,16 @@ def share(call: Call, obj: object, keeps_copy: bool) -> list[Parcel]:
     return parcels
 
 
-def open_parcel(parcel: Parcel) -> Any:
+def deserialize(serialized: Serialized) -> Any:
     """Do it after the call: unpickling may run any code."""
-    return pickle.loads(parcel[0], buffers=parcel[1])
+    return pickle.loads(serialized[0], buffers=serialized[1])
 
 
 def _broadcast(call: Call, buffers: Sequence[bytearray | memoryview], source: int) -> None:
     spans = [span_of(np.frombuffer(buffer, np.uint8)) for buffer in buffers]
-    call.agreed(call.exchange(call.group.transport.broadcast, call.signature(), spans, source))
+    call.require_match(
+        call.exchange(call.group.transport.broadcast, call.signature(), spans, source)
+    )
 
 
 class LimitedFile:
@@ -92,7 +94,7 @@ class LimitedFile:
         """A long string of bytes, or a buffer, comes as it is: uncopied."""
         self._keep(piece.raw() if type(piece) is pickle.PickleBuffer else piece, self.pieces)
 
-    def is_kept_inside(self, buffer: pickle.PickleBuffer) -> bool:
+    def is_in_band(self, buffer: pickle.PickleBuffer) -> bool:
         # One that is read-only must arrive as bytes, which cannot be written into.
         if self._large is None or (view := buffer.raw()).nbytes < _LARGE_BYTES or view.readonly:
             return True
@@ -102,19 +104,19 @@ class LimitedFile:
     def _keep(self, piece: bytes | memoryview, place: list[Any]) -> None:
         self._length += len(piece)
         if self._length > MAX_OBJECT_BYTES:
-            raise _too_long(self._length, self._advice)
+            raise _size_error(self._length, self._advice)
         place.append(piece)
 
 
 def _reduce_array(array: NDArray[Any]) -> Any:
     if array.nbytes > MAX_OBJECT_BYTES and not array.dtype.hasobject:
-        raise _too_long(array.nbytes)
+        raise _size_error(array.nbytes)
     return array.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
 
 
-def _reduce_short_storage(storage: Any) -> Any:
+def _reduce_checked_storage(storage: Any) -> Any:
     if (length := getattr(storage, "_untyped_storage", storage).nbytes()) > MAX_OBJECT_BYTES:
-        raise _too_long(length)
+        raise _size_error(length)
     return reduce_storage(storage)
 
 
@@ -132,7 +134,7 @@ def _load_on_own_device(saved: bytes) -> Any:
     return torch.load(io.BytesIO(saved), map_location=process.device, weights_only=False)
 
 
-def _too_long(length: int, advice: str = _USE_TENSORS) -> ValueError:
+def _size_error(length: int, advice: str = _USE_TENSORS) -> ValueError:
     return ValueError(
         f"a pickled object may have at most {MAX_OBJECT_BYTES} bytes, but this one has {length} "
         f"or more. {advice}"
@@ -142,6 +144,6 @@ def _too_long(length: int, advice: str = _USE_TENSORS) -> ValueError:
 # These may copy themselves whole before the file sees any of it.
 _SELF_COPYING: dict[type, Any] = {
     np.ndarray: _reduce_array,
-    torch.TypedStorage: _reduce_short_storage,
-    torch.UntypedStorage: _reduce_short_storage,
+    torch.TypedStorage: _reduce_checked_storage,
+    torch.UntypedStorage: _reduce_checked_storage,
 }

@@ -18,6 +18,6 @@ def signature_of(*terms: Hashable) -> int:
     return int.from_bytes(hashlib.blake2b(repr(terms).encode(), digest_size=8).digest(), "little")
 
 
-def check_count(tensors: int) -> None:
+def check_tensor_count(tensors: int) -> None:
     if tensors > MAX_TENSORS:
         raise ValueError(f"a call takes at most {MAX_TENSORS} tensors, not {tensors}")

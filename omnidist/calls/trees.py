@@ -7,35 +7,35 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from omnidist.calls.signature import check_count
+from omnidist.calls.signature import check_tensor_count
 
 T = TypeVar("T")
 
-_DEEPEST = 100
+_MAX_DEPTH = 100
 
 
-class _Slot(NamedTuple):
+class _TreeLeaf(NamedTuple):
     path: str
     value: object
-    home: dict[Any, Any]  # in the result
+    container: dict[Any, Any]  # in the result
     key: object
 
 
-class Nest:
+class Tree:
     """A mapping's values, sorted by their key paths, such as `value['obs'][0]`."""
 
     def __init__(self, mapping: Mapping[Any, object]):
-        self._slots: list[_Slot] = []
+        self._leaves: list[_TreeLeaf] = []
         self._empty: list[str] = []
         self._result = self._walk(mapping, "value", ())
-        self._slots.sort(key=lambda slot: slot.path)
-        self.paths = tuple([slot.path for slot in self._slots])
-        self.outline = (*self.paths, *sorted(self._empty))  # equal only for equal structures
+        self._leaves.sort(key=lambda slot: slot.path)
+        self.paths = tuple([slot.path for slot in self._leaves])
+        self.structure = (*self.paths, *sorted(self._empty))  # equal only for equal structures
 
-    def read(self, function: Callable[[Any], T]) -> list[T]:
+    def map_values(self, function: Callable[[Any], T]) -> list[T]:
         """Apply it to each value. A refusal gets the value's path."""
         results = []
-        for slot in self._slots:
+        for slot in self._leaves:
             try:
                 results.append(function(slot.value))
             except (TypeError, ValueError) as error:
@@ -43,10 +43,10 @@ class Nest:
                 raise kind(f"{slot.path}: {error}") from None
         return results
 
-    def filled(self, values: Sequence[object]) -> dict[Any, Any]:
+    def unflatten(self, values: Sequence[object]) -> dict[Any, Any]:
         """Dicts with the caller's keys, in the caller's order, that hold these values."""
-        for slot, value in zip(self._slots, values, strict=True):
-            slot.home[slot.key] = value
+        for slot, value in zip(self._leaves, values, strict=True):
+            slot.container[slot.key] = value
         return self._result
 
     def _walk(
@@ -54,12 +54,12 @@ class Nest:
     ) -> dict[Any, Any]:
         if id(mapping) in above:
             raise ValueError(f"{where} is a mapping that contains itself")
-        if len(above) > _DEEPEST:
-            raise ValueError(f"{where[:80]}... is over {_DEEPEST} levels deep")
+        if len(above) > _MAX_DEPTH:
+            raise ValueError(f"{where[:80]}... is over {_MAX_DEPTH} levels deep")
         home: dict[Any, Any] = {}
         paths = set()
         for key, value in mapping.items():
-            path = f"{where}[{_spell(key, where)}]"
+            path = f"{where}[{_format_key(key, where)}]"
             if path in paths:
                 raise ValueError(f"two keys read {path}, so other ranks cannot tell them apart")
             paths.add(path)
@@ -67,14 +67,14 @@ class Nest:
                 home[key] = self._walk(value, path, (*above, id(mapping)))
             else:
                 home[key] = None  # keeps its place in the order
-                self._slots.append(_Slot(path, value, home, key))
+                self._leaves.append(_TreeLeaf(path, value, home, key))
         if not home:
             self._empty.append(f"{where} = {{}}")
-        check_count(len(self._slots) + len(self._empty))
+        check_tensor_count(len(self._leaves) + len(self._empty))
         return home
 
 
-def _spell(key: object, where: str) -> str:
+def _format_key(key: object, where: str) -> str:
     """The same text in every process, and for keys that a dict takes as one, such as 1 and 1.0."""
     if isinstance(key, str):
         return str.__repr__(key)
@@ -85,9 +85,9 @@ def _spell(key: object, where: str) -> str:
     if isinstance(key, float | np.floating):
         return repr(int(key) if float(key).is_integer() else float(key))
     if isinstance(key, tuple):
-        return f"({', '.join([_spell(part, where) for part in key])}{',' * (len(key) == 1)})"
+        return f"({', '.join([_format_key(part, where) for part in key])}{',' * (len(key) == 1)})"
     if isinstance(key, frozenset):  # Its own order depends on the process's hash seed.
-        return f"{{{', '.join(sorted([_spell(part, where) for part in key]))}}}"
+        return f"{{{', '.join(sorted([_format_key(part, where) for part in key]))}}}"
     if isinstance(key, Enum):  # Its repr has its value's, which may be an address.
         return f"{type(key).__name__}.{key.name or key.value}"
     if " at 0x" in (text := repr(key)):

@@ -12,14 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omnidist.arrays.transfers import broadcast, route
+from omnidist.arrays.transfers import broadcast, gather_scatter
 from omnidist.calls.call import Call
 from omnidist.calls.modes import eager
 from omnidist.calls.serialize import gather_small
 from omnidist.checkpoint import archive
 from omnidist.checkpoint.codec import decode, encode
-from omnidist.checkpoint.emergency import save_anyhow
-from omnidist.checkpoint.torch_io import pack, unpack
+from omnidist.checkpoint.emergency import save_with_fallback
+from omnidist.checkpoint.torch_io import tree_from_bytes, tree_to_bytes
 from omnidist.errors import OmnidistError
 from omnidist.rl.seeding import seed_all
 from omnidist.runtime.identity import get_device
@@ -48,33 +48,35 @@ def save_checkpoint(
     if process.is_parent:
         process.advise_init()
         return
-    tell, name = process.parent.tell, str(path)
+    tell, name = process.supervisor_link.report, str(path)
     tell("saving", name)
     try:
-        call, paths = save_anyhow(lambda: _save(path, shared, local, allow_pickle), name)
+        call, paths = save_with_fallback(lambda: _save(path, shared, local, allow_pickle), name)
     except BaseException as error:
         tell("unsaved", name, traceback.format_exception_only(error)[-1].strip())
         raise
     tell("saved", name)
-    _warn_of_other_paths(call, paths)
+    _warn_if_paths_differ(call, paths)
 
 
 def _save(path: Any, shared: Any, local: Any, allow_pickle: bool) -> tuple[Call, list[str]]:
     with Call("save_checkpoint") as call:
         path = _check_path(path)
-        _check_flag(allow_pickle)
-        failure = f"cannot save the checkpoint {path}{call.group.in_group}"
-        with _Together(call, failure, (TypeError, ValueError)) as notes:
+        _check_allow_pickle(allow_pickle)
+        failure = f"cannot save the checkpoint {path}{call.group.in_group_phrase}"
+        with _SharedFailure(call, failure, (TypeError, ValueError)) as notes:
             trees = encode({"shared": shared}, allow_pickle) if call.rank == 0 else {}
-            own = pack(encode({"local": local, "random": _streams()}, allow_pickle))
+            own = tree_to_bytes(
+                encode({"local": local, "random": _get_random_states()}, allow_pickle)
+            )
             notes.append((len(own), path))
         lengths, paths = map(list, zip(*notes, strict=True))
-        with _Together(call, failure):
-            ranks = [own, *map(_blank, lengths[1:] if call.rank == 0 else ())]
-        route(call, ranks[1:] if call.rank == 0 else ranks, lengths, 0, inward=True)
-        with _Together(call, failure):
+        with _SharedFailure(call, failure):
+            ranks = [own, *map(_empty_bytes, lengths[1:] if call.rank == 0 else ())]
+        gather_scatter(call, ranks[1:] if call.rank == 0 else ranks, lengths, 0, to_root=True)
+        with _SharedFailure(call, failure):
             if call.rank == 0:
-                _claim(path)
+                _claim_path(path)
                 archive.write(path, {**trees, "ranks": ranks})
     return call, paths
 
@@ -94,50 +96,52 @@ def load_checkpoint(
     """
     with Call("load_checkpoint") as call:
         path = _check_path(path)
-        _check_flag(allow_pickle)
-        failure = f"cannot load the checkpoint {path}{call.group.in_group}"
+        _check_allow_pickle(allow_pickle)
+        failure = f"cannot load the checkpoint {path}{call.group.in_group_phrase}"
         trees, ranks, messages = {}, [], []
         paths = [os.fsdecode(bytes(each)) for each in call.all_gather(os.fsencode(path))]
-        with _Together(call, failure) as notes:
+        with _SharedFailure(call, failure) as notes:
             if call.rank == 0 and (content := archive.read(path)):
                 trees, ranks = content, content.pop("ranks")
                 same_size = len(ranks) == call.size
                 if call.size > 1:  # The first message is for all, each other for one rank.
-                    messages = [pack(trees), *(ranks[1:] if same_size else [])]
+                    messages = [tree_to_bytes(trees), *(ranks[1:] if same_size else [])]
                 seed = None if same_size else _fresh_seed(ranks[0], call.size)
                 notes.append((len(ranks), seed, [len(message) for message in messages]))
         if not notes:
-            _warn_of_other_paths(call, paths)
+            _warn_if_paths_differ(call, paths)
             return None
         saved_size, seed, lengths = notes[0]
-        with _Together(call, failure):
+        with _SharedFailure(call, failure):
             if call.rank != 0:
-                messages = [_blank(lengths[at]) for at in (0, call.rank) if at < len(lengths)]
+                messages = [_empty_bytes(lengths[at]) for at in (0, call.rank) if at < len(lengths)]
         broadcast(call, messages[:1], 0)
         if len(lengths) > 1:
-            route(call, messages[1:], lengths, 0, inward=False)
-        with _Together(call, failure):
-            trees = trees if call.rank == 0 else unpack(messages[0])
+            gather_scatter(call, messages[1:], lengths, 0, to_root=False)
+        with _SharedFailure(call, failure):
+            trees = trees if call.rank == 0 else tree_from_bytes(messages[0])
             shared, own = decode(trees, allow_pickle)["shared"], {}
             if seed is None:
-                own = decode(unpack(ranks[0] if call.rank == 0 else messages[1]), allow_pickle)
-        with _Together(call, failure):  # Only now: if one rank refuses, no stream has changed.
+                own = decode(
+                    tree_from_bytes(ranks[0] if call.rank == 0 else messages[1]), allow_pickle
+                )
+        with _SharedFailure(call, failure):  # Only now: if one rank refuses, no stream has changed.
             if seed is None:
-                _restore_streams(own["random"])
+                _set_random_states(own["random"])
             else:
                 seed_all(seed)
-    _warn_of_other_paths(call, paths)
+    _warn_if_paths_differ(call, paths)
     if seed is not None and call.rank == 0:
         warnings.warn(
             f"{path} was saved at world size {saved_size}, and is loaded at {call.size}"
-            f"{call.group.in_group}: `shared` is whole, but `local` is None and the random streams "
+            f"{call.group.in_group_phrase}: `shared` is whole, but `local` is None and the random streams "
             "start afresh.",
             stacklevel=3,
         )
     return shared, own.get("local")
 
 
-class _Together:
+class _SharedFailure:
     """If the block raises on any rank, the same error is raised on all.
 
     Its type is OmnidistError, unless it was one of `kept`. Afterwards the list holds what all
@@ -146,61 +150,61 @@ class _Together:
 
     def __init__(self, call: Call, failure: str, kept: tuple[type[Exception], ...] = ()):
         self._call, self._failure, self._kept = call, failure, kept
-        self._notes: list[Any] = []
+        self._results: list[Any] = []
 
     def __enter__(self) -> list[Any]:
-        return self._notes
+        return self._results
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error and not isinstance(error, Exception):
             return
-        own = self._describe(error) if error else None
-        reports = gather_small(self._call, (own, self._notes))
+        own = self._error_for_all_ranks(error) if error else None
+        reports = gather_small(self._call, (own, self._results))
         for rank, (problem, _) in enumerate(reports):
             if problem:
                 raise problem from (error if rank == self._call.rank else None)
-        self._notes[:] = [note for _, notes in reports for note in notes]
+        self._results[:] = [note for _, notes in reports for note in notes]
 
-    def _describe(self, error: BaseException) -> Exception:
-        where = f"on rank {rank}, " if (rank := self._call.group.job_rank) else ""
-        if _is_lack_of_memory(error):
+    def _error_for_all_ranks(self, error: BaseException) -> Exception:
+        where = f"on rank {rank}, " if (rank := self._call.group.world_rank) else ""
+        if _is_out_of_memory(error):
             return OmnidistError(f"{self._failure}: {where}memory ran out")
         kind = next((kind for kind in self._kept if isinstance(error, kind)), OmnidistError)
         speaks_for_itself = isinstance(error, (OmnidistError, OSError, *self._kept))
         return kind(f"{self._failure}: {where}{error if speaks_for_itself else repr(error)}")
 
 
-def _is_lack_of_memory(error: BaseException) -> bool:
+def _is_out_of_memory(error: BaseException) -> bool:
     if error.__cause__:
-        return _is_lack_of_memory(error.__cause__)
+        return _is_out_of_memory(error.__cause__)
     from_torch = type(error) is RuntimeError and _NO_MEMORY.search(str(error))
     return bool(from_torch) or isinstance(error, MemoryError)
 
 
-def _warn_of_other_paths(call: Call, paths: list[str]) -> None:
+def _warn_if_paths_differ(call: Call, paths: list[str]) -> None:
     others = [path for path in paths if os.path.normpath(path) != os.path.normpath(paths[0])]
     if others and call.rank == 0:
         warnings.warn(
-            f"{call.name} was given different paths{call.group.in_group}, and uses only "
+            f"{call.name} was given different paths{call.group.in_group_phrase}, and uses only "
             f"{paths[0]}, not {others[0]}. One file serves all ranks: save what each has of its "
             "own as `local=`.",
             stacklevel=4,
         )
 
 
-def _blank(length: int) -> Tensor:
+def _empty_bytes(length: int) -> Tensor:
     return torch.empty(length, dtype=torch.uint8, device="cpu")
 
 
-def _claim(path: str) -> None:
+def _claim_path(path: str) -> None:
     """Refuse a path that another rank has written, on any host: they may share a file system."""
     peers = process.world and process.world.peers
     if not peers:
         return
-    rank = peers.watch.rank
-    file = os.fsencode(f"{peers.claims_round} {os.path.realpath(path)}")
+    rank = peers.detector.rank
+    file = os.fsencode(f"{peers.generation} {os.path.realpath(path)}")
     key = f"checkpoint/{hashlib.sha256(file).hexdigest()[:32]}"
-    writer = peers.client.write(lambda store: store.compare_set(key, "", str(rank)))
+    writer = peers.store_client.write(lambda store: store.compare_set(key, "", str(rank)))
     if writer and int(writer) != rank:
         raise OmnidistError(
             f"rank {int(writer)} writes the same file as rank {rank}, and one would overwrite the "
@@ -217,12 +221,12 @@ def _check_path(path: Any) -> str:
     return name
 
 
-def _check_flag(allow_pickle: object) -> None:
+def _check_allow_pickle(allow_pickle: object) -> None:
     if not isinstance(allow_pickle, bool | np.bool_):  # The string "false" would allow it.
         raise TypeError(f"allow_pickle must be True or False, not {allow_pickle!r}")
 
 
-def _streams() -> dict[str, Any]:
+def _get_random_states() -> dict[str, Any]:
     states: dict[str, Any] = {
         "python": random.getstate(),
         "numpy": np.random.get_state(legacy=False),
@@ -235,7 +239,7 @@ def _streams() -> dict[str, Any]:
     return states
 
 
-def _restore_streams(states: dict[str, Any]) -> None:
+def _set_random_states(states: dict[str, Any]) -> None:
     random.setstate(states["python"])
     np.random.set_state(states["numpy"])
     torch.set_rng_state(states["torch"])

@@ -30,9 +30,11 @@ def write(path: str, content: dict[str, Any]) -> None:
     """Whatever happens, `path` holds either what it held before or all of `content`."""
 
     def fill(file: IO[bytes]) -> None:
-        with _checksums():
+        with _checksums_enabled():
             write_tree({"format": _FORMAT, "version": _VERSIONS[-1], **content}, file)
-        with _blaming(_CHANGED):  # torch reads a tensor once for its checksum, and again to write.
+        with _errors_reported_as(
+            _CHANGED
+        ):  # torch reads a tensor once for its checksum, and again to write.
             _verify(file)
 
     atomic.replace(path, fill)
@@ -45,7 +47,7 @@ def read(path: str) -> dict[str, Any] | None:
             if part.is_symlink() and not part.exists():
                 raise OmnidistError(f"{part} is a link to {part.readlink()}, which does not exist")
         return None
-    with open(real, "rb") as file, _blaming(_DAMAGED):
+    with open(real, "rb") as file, _errors_reported_as(_DAMAGED):
         _verify(file)
         file.seek(0)
         try:
@@ -65,7 +67,7 @@ def read(path: str) -> dict[str, Any] | None:
 
 
 @contextlib.contextmanager
-def _checksums() -> Iterator[None]:
+def _checksums_enabled() -> Iterator[None]:
     """From 2.6 on, torch can be told to write none."""
     were_off = not getattr(torch.serialization, "get_crc32_options", lambda: True)()
     try:
@@ -78,7 +80,7 @@ def _checksums() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _blaming(reason: str) -> Iterator[None]:
+def _errors_reported_as(reason: str) -> Iterator[None]:
     """Give `reason` for whatever goes wrong, unless the disk is at fault."""
     try:
         yield

@@ -15,7 +15,7 @@ from omnidist.errors import OmnidistError
 from omnidist.system import processes
 
 # A draft's name holds its writer's host and process id. The first release's held no id.
-_DRAFT = re.compile(r"\.omnidist-([0-9a-f]{16})(?:-([0-9]{1,9}))?-[0-9a-f]{16}\.partial")
+_TEMPORARY_NAME = re.compile(r"\.omnidist-([0-9a-f]{16})(?:-([0-9]{1,9}))?-[0-9a-f]{16}\.partial")
 _ABANDONED_SECONDS = 3600
 
 
@@ -26,10 +26,10 @@ def replace(path: str | os.PathLike[str], fill: Callable[[IO[bytes]], None]) -> 
     os.makedirs(folder, exist_ok=True)
     # A process id means nothing in another container, even one on the host's network.
     here = hashlib.sha256(
-        os.fsencode(processes.identity() + processes.namespace("pid"))
+        os.fsencode(processes.machine_identity() + processes.namespace("pid"))
     ).hexdigest()[:16]
     with contextlib.suppress(OSError):  # A folder may be writable and not readable.
-        _sweep(folder, here)
+        _remove_abandoned_files(folder, here)
     draft = os.path.join(folder, f".omnidist-{here}-{os.getpid()}-{os.urandom(8).hex()}.partial")
     try:
         with open(draft, "x+b") as file:
@@ -58,9 +58,9 @@ def mode_of(path: str) -> int | None:
     return stat.S_IMODE(mode)
 
 
-def _sweep(folder: str, here: str) -> None:
+def _remove_abandoned_files(folder: str, here: str) -> None:
     """Remove dead writers' drafts. Locks cannot tell: on many clusters they end at the host."""
-    for match in filter(None, map(_DRAFT.fullmatch, os.listdir(folder))):
+    for match in filter(None, map(_TEMPORARY_NAME.fullmatch, os.listdir(folder))):
         draft, pid = os.path.join(folder, match[0]), int(match[2] or 0)
         with contextlib.suppress(OSError):
             # Our own id may be another thread's, or that of a dead writer in an earlier container.

@@ -27,13 +27,13 @@ from torch import Tensor, nn
 from torch.torch_version import TorchVersion
 
 from omnidist.checkpoint import views
-from omnidist.checkpoint.pickles import Pickles, check_allowed, unpickle
-from omnidist.checkpoint.torch_io import as_tensor, pack, unpack
+from omnidist.checkpoint.pickles import ReferencePickler, check_allowed, unpickle
+from omnidist.checkpoint.torch_io import as_tensor, tree_from_bytes, tree_to_bytes
 
-_DEEPEST = 100
-_LONGEST_TEXT = 1024
+_MAX_DEPTH = 100
+_MAX_INLINE_LENGTH = 1024
 _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
-_TAGS: dict[type, str] = {kind: tag for tag, kind in _COLLECTIONS.items()}
+_COLLECTION_TAGS: dict[type, str] = {kind: tag for tag, kind in _COLLECTIONS.items()}
 _USUAL_DTYPES = {
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
@@ -48,13 +48,16 @@ _DECODERS: dict[str, Callable[..., Any]] = {
     "dtype": lambda name: getattr(torch, name),
     "device": torch.device,
 }
-_TEXTS: dict[str, type] = {
+_TEXT_TYPES: dict[str, type] = {
     "path": Path,
     "posix path": PurePosixPath,
     "windows path": PureWindowsPath,
     "torch version": TorchVersion,
 }
-_TEXT_TAGS = {kind: tag for tag, kind in _TEXTS.items()} | {PosixPath: "path", WindowsPath: "path"}
+_TEXT_TAGS = {kind: tag for tag, kind in _TEXT_TYPES.items()} | {
+    PosixPath: "path",
+    WindowsPath: "path",
+}
 _NAMESPACES: dict[str, type] = {"namespace": Namespace, "simple namespace": SimpleNamespace}
 _NAMESPACE_TAGS = {kind: tag for tag, kind in _NAMESPACES.items()}
 # A file can name only these, so it cannot make a load call anything else.
@@ -77,7 +80,7 @@ def encode(values: dict[str, Any], allow_pickle: bool) -> dict[str, Any]:
     """
     encoder = _Encoder(allow_pickle)
     trees = {name: encoder.encode(value, name) for name, value in values.items()}
-    pickles = Pickles(encoder.node_for_pickle)
+    pickles = ReferencePickler(encoder.node_for_pickle)
     if encoder.objects:
         # The containers around the objects are pickled too, since an object may refer to them.
         for where, value in (*encoder.objects, *values.items()):
@@ -106,14 +109,20 @@ class _Encoder:
         self.arrays: list[Any] = []  # all tensors, and the arrays in the trees
         self._allow_pickle = allow_pickle
         self._seen: dict[int, tuple[Any, Any]] = {}  # Holding a value keeps its id its own.
-        self._plain: dict[int, Any] = {}  # the nodes of the values that have nothing to pickle
+        self._pickle_free: dict[
+            int, Any
+        ] = {}  # the nodes of the values that have nothing to pickle
         self._pickled_parts = 0
         self._generators: dict[object, int] = {}  # Two copies of one would draw the same numbers.
 
     def encode(self, value: Any, where: str, depth: int = 0) -> Any:
         """Return the value's node, which is the same one each time."""
         kind = type(value)  # A subclass would come back as something else.
-        if value is None or kind in (bool, float) or (kind is str and len(value) <= _LONGEST_TEXT):
+        if (
+            value is None
+            or kind in (bool, float)
+            or (kind is str and len(value) <= _MAX_INLINE_LENGTH)
+        ):
             return value
         if kind is int:
             return value if -(1 << 63) <= value < 1 << 63 else ("int", hex(value))
@@ -121,8 +130,8 @@ class _Encoder:
             before = self._pickled_parts
             self._seen[id(value)] = value, (node := self._new_node(value, where, depth))
             if self._pickled_parts == before:
-                self._plain[id(value)] = node
-        self._pickled_parts += id(value) not in self._plain
+                self._pickle_free[id(value)] = node
+        self._pickled_parts += id(value) not in self._pickle_free
         return self._seen[id(value)][1]
 
     def node_for_pickle(self, value: Any) -> Any:
@@ -131,24 +140,26 @@ class _Encoder:
             return self.encode(value, "a tensor in it")
         if type(value) is np.ndarray and not value.dtype.metadata and _fits_npy(value.dtype):
             return value
-        return self._plain.get(id(value))
+        return self._pickle_free.get(id(value))
 
     def _new_node(self, value: Any, where: str, depth: int) -> Any:
         kind = type(value)
-        if depth > _DEEPEST:
-            raise ValueError(f"{where[:80]}... contains itself, or is over {_DEEPEST} levels deep")
+        if depth > _MAX_DEPTH:
+            raise ValueError(
+                f"{where[:80]}... contains itself, or is over {_MAX_DEPTH} levels deep"
+            )
         if kind is str:
             return value
         if kind in (dict, OrderedDict, Counter):
-            tree = self._items(value, where, depth)
+            tree = self._encode_dict(value, where, depth)
             if kind is OrderedDict and hasattr(value, "_metadata"):  # a state dict's versions
                 tree._metadata = self.encode(value._metadata, f"{where}._metadata", depth + 1)
             return ("counter", tree) if kind is Counter else tree
-        if kind in (list, deque) or kind in _TAGS:
+        if kind in (list, deque) or kind in _COLLECTION_TAGS:
             items = [self.encode(item, f"{where}[{n}]", depth + 1) for n, item in enumerate(value)]
             if kind is deque:
                 return "deque", items, value.maxlen
-            return items if kind is list else (_TAGS[kind], *items)
+            return items if kind is list else (_COLLECTION_TAGS[kind], *items)
         if kind in (Tensor, nn.Parameter):
             _check_tensor(value, where)
             self._pickled_parts += bool(vars(value))  # Only a pickle holds a tensor's attributes.
@@ -168,16 +179,16 @@ class _Encoder:
         if kind in _TEXT_TAGS:
             return _TEXT_TAGS[kind], str(value)
         if kind in _NAMESPACE_TAGS:
-            return _NAMESPACE_TAGS[kind], self._items(vars(value), where, depth, "{}.{}")
+            return _NAMESPACE_TAGS[kind], self._encode_dict(vars(value), where, depth, "{}.{}")
         if kind is defaultdict:
             for name, factory in _FACTORIES.items():
                 if value.default_factory is factory:
-                    return "defaultdict", name, self._items(value, where, depth)
+                    return "defaultdict", name, self._encode_dict(value, where, depth)
         if kind is np.random.Generator and type(value.bit_generator) in _BIT_GENERATORS.values():
             bits = value.bit_generator
             number = self._generators.setdefault(bits, len(self._generators))
             node = "generator", number, _encode_generator(bits)
-            self._plain[id(bits)] = "bit generator", node
+            self._pickle_free[id(bits)] = "bit generator", node
             return node
         if not self._allow_pickle:
             raise TypeError(
@@ -188,7 +199,7 @@ class _Encoder:
         self.objects.append((where, value))
         return "object", len(self.objects) - 1
 
-    def _items(self, value: Any, where: str, depth: int, path: str = "{}[{!r}]") -> Any:
+    def _encode_dict(self, value: Any, where: str, depth: int, path: str = "{}[{!r}]") -> Any:
         tree: Any = OrderedDict() if type(value) is OrderedDict else {}
         for key, item in value.items():
             encoded = self.encode(key, f"a key of {where}", depth + 1)
@@ -199,11 +210,11 @@ class _Encoder:
 def _substitute(tree: Any, nodes: dict[int, Any]) -> Any:
     """Return a copy of a tree that has `nodes[id(part)]` in place of each such part."""
     if id(tree) not in nodes and isinstance(tree, list | tuple | dict):
-        nodes[id(tree)] = _map(lambda part: _substitute(part, nodes), tree)
+        nodes[id(tree)] = _map_children(lambda part: _substitute(part, nodes), tree)
     return nodes.get(id(tree), tree)
 
 
-def _map(function: Callable[[Any], Any], tree: Any) -> Any:
+def _map_children(function: Callable[[Any], Any], tree: Any) -> Any:
     """Return a list, tuple or dict like this one, with the function applied to each part."""
     if not isinstance(tree, dict):
         return type(tree)([function(item) for item in tree])
@@ -245,21 +256,25 @@ class _Decoder:
         if not isinstance(tree, list | tuple | dict):
             return tree
         if id(tree) not in self._seen:
-            value = self._untag(tree) if isinstance(tree, tuple) else _map(self.decode, tree)
+            value = (
+                self._decode_tagged(tree)
+                if isinstance(tree, tuple)
+                else _map_children(self.decode, tree)
+            )
             self._seen[id(tree)] = tree, value
         return self._seen[id(tree)][1]
 
-    def _untag(self, tree: tuple[Any, ...]) -> Any:
+    def _decode_tagged(self, tree: tuple[Any, ...]) -> Any:
         decode = self.decode
         match tree:
             case tag, *items if tag in _COLLECTIONS:
-                return _COLLECTIONS[tag](_map(decode, items))
+                return _COLLECTIONS[tag](_map_children(decode, items))
             case "deque", items, maxlen:
                 return deque(decode(items), maxlen)
             case "counter", counts:
                 return Counter(decode(counts))
-            case tag, text if tag in _TEXTS:
-                return _TEXTS[tag](text)
+            case tag, text if tag in _TEXT_TYPES:
+                return _TEXT_TYPES[tag](text)
             case tag, attributes if tag in _NAMESPACES:
                 value = _NAMESPACES[tag]()
                 vars(value).update(decode(attributes))
@@ -287,7 +302,7 @@ class _Decoder:
 
 def _encode_bytes(data: bytearray | memoryview) -> Tensor | str:
     # Each tensor is a member of the zip file, which is slow for thousands of small values.
-    return str(data, "latin-1") if len(data) <= _LONGEST_TEXT else as_tensor(data)
+    return str(data, "latin-1") if len(data) <= _MAX_INLINE_LENGTH else as_tensor(data)
 
 
 def _decode_bytes(data: Tensor | str) -> bytes | memoryview:
@@ -333,11 +348,13 @@ def _check_tensor(value: Tensor, where: str) -> None:
     """Raise TypeError unless the tensor has values, and is of a kind that torch loads."""
     try:
         dense = views.is_dense(value)
-        if dense and value.untyped_storage().nbytes() < views.reach(value):
+        if dense and value.untyped_storage().nbytes() < views.required_storage_bytes(value):
             raise ValueError("its storage has been freed or shrunk")
         if value.is_meta or not (dense and value.dtype in _USUAL_DTYPES):
             sample = value.new_empty(1) if dense else value.detach()
-            unpack(pack(sample.cpu()))  # What loads differs from release to release.
+            tree_from_bytes(
+                tree_to_bytes(sample.cpu())
+            )  # What loads differs from release to release.
     except Exception as error:
         raise TypeError(f"{where} cannot be saved: torch would not load it ({error})") from error
 
@@ -347,7 +364,7 @@ def _encode_alone(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return "array", _encode_array(value)
     # torch would save all of the storage that a view is cut from.
-    return _like(value, value.detach().to("cpu", copy=not views.fills_its_storage(value)))
+    return _with_flags_of(value, value.detach().to("cpu", copy=not views.fills_its_storage(value)))
 
 
 def _encode_views(values: Iterable[Any]) -> tuple[dict[int, Any], list[Any]]:
@@ -355,7 +372,7 @@ def _encode_views(values: Iterable[Any]) -> tuple[dict[int, Any], list[Any]]:
     nodes: dict[int, Any] = {}
     tensor_views = []
     empty = functools.cache(lambda dtype: _encode_array(np.empty(0, dtype)))
-    for memory, members in views.overlapping(values):
+    for memory, members in views.copy_overlapping(values):
         # torch saves a storage under one dtype only.
         dtypes = (value.dtype for value, _ in members if isinstance(value, Tensor))
         memory = memory.view(next(dtypes, torch.uint8))
@@ -365,16 +382,16 @@ def _encode_views(values: Iterable[Any]) -> tuple[dict[int, Any], list[Any]]:
                 nodes[id(value)] = "array view", empty(value.dtype), memory, *layout
             elif value.dtype == memory.dtype:
                 view = memory.as_strided(value.shape, value.stride(), offset // value.itemsize)
-                nodes[id(value)] = _like(value, view.conj() if value.is_conj() else view)
+                nodes[id(value)] = _with_flags_of(value, view.conj() if value.is_conj() else view)
             else:  # Plain `torch.load` gets a copy, which the decoder turns into a view again.
-                copy = nodes[id(value)] = _like(value, value.detach().to("cpu", copy=True))
+                copy = nodes[id(value)] = _with_flags_of(value, value.detach().to("cpu", copy=True))
                 place = memory, offset // value.itemsize, value.stride()
                 if not value.is_conj():  # The tag cannot say that, so the copy stays one.
                     tensor_views.append(("tensor view", copy, *place))
     return nodes, tensor_views
 
 
-def _like(value: Tensor, tensor: Tensor) -> Tensor:
+def _with_flags_of(value: Tensor, tensor: Tensor) -> Tensor:
     """Give the tensor the value's class and `requires_grad`."""
     if isinstance(value, nn.Parameter):
         return nn.Parameter(tensor, value.requires_grad)

@@ -11,86 +11,97 @@ from typing import TypeVar
 
 from omnidist.calls.call import Call
 from omnidist.calls.serialize import gather_small
-from omnidist.control.exception_chain import chain, is_knock_on, uncaught_error
-from omnidist.control.membership import RESCUE
-from omnidist.control.status import SAME_CALLS, SAVING, Cause
+from omnidist.control.exception_chain import is_secondary_error, uncaught_error, walk_chain
+from omnidist.control.membership import EMERGENCY_PREFIX
+from omnidist.control.status import IN_EMERGENCY_GROUP, SAME_CALLS_ADVICE, Cause
 from omnidist.errors import PeerLostError, call_site, short_path
 from omnidist.runtime.communicator import Communicator
 from omnidist.runtime.group import Subgroup, current_communicator
-from omnidist.runtime.lifecycle import finished, joined_world
+from omnidist.runtime.lifecycle import finished_cause, joined_world
 from omnidist.runtime.process import process
-from omnidist.runtime.subgroups import form_group
-from omnidist.system.signals import USER_SIGNALS, handling, hush_data_loaders, name_signal
+from omnidist.runtime.subgroups import create_group
+from omnidist.system.signals import (
+    USER_SIGNALS,
+    name_signal,
+    silence_data_loaders,
+    temporary_handler,
+)
 
 T = TypeVar("T")
 
 
-def save_anyhow(save: Callable[[], T], path: str) -> T:
+def save_with_fallback(save: Callable[[], T], path: str) -> T:
     """Run `save`, a collective, in the current group or else in a second one of its ranks."""
     group, handled = current_communicator(), sys.exc_info()[1] or uncaught_error()
-    if process.signals.heard():
-        hush_data_loaders()
-    if not _needs_second_group(group, handled):
+    if process.signals.received():
+        silence_data_loaders()
+    if not _needs_emergency_group(group, handled):
         try:
             return save()
         except BaseException as error:
             # The others may have found the group unfit, and wait for this rank in the second.
             was_left = group.failure and group.failure[0] is PeerLostError
-            if group.size == 1 or not ((was_left or is_knock_on(error)) and _signal(handled)):
+            if group.size == 1 or not (
+                (was_left or is_secondary_error(error)) and _received_signal(handled)
+            ):
                 raise
-    number = _signal(handled)
-    process.parent.tell("cleaning up")
+    number = _received_signal(handled)
+    process.supervisor_link.report("cleaning up")
     # The signal may have reached only a peer so far, or a launcher may pass it on once more. Its
     # handler would start this anew. Only a second Ctrl-C is let through.
-    heard = process.signals.heard().keys()
-    with handling({number, *heard} - (heard & {signal.SIGINT}), lambda *_: None):
+    heard = process.signals.received().keys()
+    with temporary_handler({number, *heard} - (heard & {signal.SIGINT}), lambda *_: None):
         while True:
-            with _second_group(group, number):
-                if _all_have_come_for_it((call_site(), path), bool(handled)):
+            with _emergency_group(group, number):
+                if _all_make_same_save((call_site(), path), bool(handled)):
                     return save()
 
 
-def _signal(handled: BaseException | None) -> int:
+def _received_signal(handled: BaseException | None) -> int:
     """One that this rank knows to have reached the job, or 0."""
-    if any(isinstance(error, KeyboardInterrupt) for error in chain(handled)):
+    if any(isinstance(error, KeyboardInterrupt) for error in walk_chain(handled)):
         return signal.SIGINT
     peers = process.world and process.world.peers
-    own = next(reversed(list(process.signals.heard())), 0)
-    return own or (peers and (peers.watch.signal or peers.watch.request_to_stop())) or 0
+    own = next(reversed(list(process.signals.received())), 0)
+    return own or (peers and (peers.detector.peer_signal or peers.detector.stop_signal())) or 0
 
 
-def _needs_second_group(group: Communicator, handled: BaseException | None) -> bool:
-    if group.is_broken or not group.baton:
-        return bool(_signal(handled))
+def _needs_emergency_group(group: Communicator, handled: BaseException | None) -> bool:
+    if group.is_broken or not group.busy_lock:
+        return bool(_received_signal(handled))
     if not handled or group.size == 1:
         return False
-    number = _signal(handled)  # SIGUSR1 may only ask the script to print its statistics.
+    number = _received_signal(handled)  # SIGUSR1 may only ask the script to print its statistics.
     return process.signals.are_deferred() if number in USER_SIGNALS else bool(number)
 
 
 @contextlib.contextmanager
-def _second_group(group: Communicator, number: int) -> Iterator[None]:
+def _emergency_group(group: Communicator, number: int) -> Iterator[None]:
     world = joined_world()
-    group.rescues += 1
-    id = f"{RESCUE} {group.rescues} of {group.id}"
+    group.emergency_groups += 1
+    id = f"{EMERGENCY_PREFIX} {group.emergency_groups} of {group.id}"
     reason = (
-        f"rank {group.job_rank} has gone to save_checkpoint at {short_path(call_site())} after "
+        f"rank {group.world_rank} has gone to save_checkpoint at {short_path(call_site())} after "
         f"{name_signal(number)}"
     )
-    excuse = world.peers.watch.excuse if world.peers and group.size > 1 else lambda *_: None
-    excuse(SAVING, Cause(reason, "Every rank must make that save.", signal=number), group.ranks)
+    excuse = world.peers.detector.set_away if world.peers and group.size > 1 else lambda *_: None
+    excuse(
+        IN_EMERGENCY_GROUP,
+        Cause(reason, "Every rank must make that save.", signal=number),
+        group.ranks,
+    )
     try:
-        second = form_group(world, id, group.label, group.ranks, "save_checkpoint")
+        second = create_group(world, id, group.label, group.ranks, "save_checkpoint")
     finally:
-        excuse(SAVING, None)
+        excuse(IN_EMERGENCY_GROUP, None)
     try:
         with Subgroup(second):
             yield
     finally:
-        second.close(finished(group.job_rank), "was closed after its save")
+        second.close(finished_cause(group.world_rank), "was closed after its save")
 
 
-def _all_have_come_for_it(purpose: tuple[str, str], is_handling: bool) -> bool:
+def _all_make_same_save(purpose: tuple[str, str], is_handling: bool) -> bool:
     """A rank may have come from another save, that of its training loop. It then raises, so as to
     reach the one that the others are making; and they try again."""
     with Call("save_checkpoint") as call:
@@ -99,7 +110,7 @@ def _all_have_come_for_it(purpose: tuple[str, str], is_handling: bool) -> bool:
     if purpose not in wanted:
         raise PeerLostError(
             f"The job is stopping, and other ranks have gone to save_checkpoint at "
-            f"{short_path(wanted[0][0])}, while rank {call.group.job_rank} makes the one at "
-            f"{short_path(purpose[0])}.\n{SAME_CALLS}."
+            f"{short_path(wanted[0][0])}, while rank {call.group.world_rank} makes the one at "
+            f"{short_path(purpose[0])}.\n{SAME_CALLS_ADVICE}."
         )
     return all(each in wanted for each, _ in reports)

@@ -21,7 +21,7 @@ from omnidist.errors import OmnidistError
 _PROTOCOL = 5
 
 
-class Pickles(pickle.Pickler):
+class ReferencePickler(pickle.Pickler):
     """Pickles values, but refers to each part for which `node_for` returns a node."""
 
     def __init__(self, node_for: Callable[[Any], Any]):
@@ -53,7 +53,7 @@ class Pickles(pickle.Pickler):
             index = self._indices[id(obj)] = len(self.nodes)
             self.nodes.append(node)
             return ("tensor", index, vars(obj)) if isinstance(obj, Tensor) else index
-        if isinstance(obj, type) and _is_the_scripts(obj):
+        if isinstance(obj, type) and _is_script_class(obj):
             if not self._loads_by_name(obj):
                 raise pickle.PicklingError(
                     f"{obj.__name__} was made inside a function, or the script has another class "
@@ -75,7 +75,7 @@ def check_allowed(keys: Sequence[str], allow_pickle: bool) -> None:
 
 def unpickle(keys: Sequence[str], data: bytes | memoryview, references: Any) -> list[Any]:
     """Load one value for each key. `references[index]` is the value of the node at that index."""
-    unpickler, objects = _Unpickler(data, references), []
+    unpickler, objects = _ReferenceUnpickler(data, references), []
     for where in keys:
         try:
             objects.append(unpickler.load())
@@ -84,11 +84,11 @@ def unpickle(keys: Sequence[str], data: bytes | memoryview, references: Any) -> 
     return objects
 
 
-class _Unpickler(pickle.Unpickler):
+class _ReferenceUnpickler(pickle.Unpickler):
     def __init__(self, data: bytes | memoryview, references: Any):
         super().__init__(io.BytesIO(data))
         self._references = references
-        self._class_named = functools.cache(_class_of_the_script)
+        self._class_named = functools.cache(_find_script_class)
 
     def persistent_load(self, pid: Any) -> Any:
         if isinstance(pid, int):
@@ -100,7 +100,7 @@ class _Unpickler(pickle.Unpickler):
         return self._references[index]
 
 
-def _is_the_scripts(kind: type) -> bool:
+def _is_script_class(kind: type) -> bool:
     return kind.__module__ == "__main__" and kind.__qualname__ == kind.__name__
 
 
@@ -111,15 +111,15 @@ def _loads_by_name(kind: type) -> bool:
     scopes = [vars(main), *(frame.f_globals for frame, _ in traceback.walk_stack(sys._getframe()))]
     # The variable may have another name than its namedtuple, or be an attribute of a class.
     found = [value for scope in scopes for value in list(scope.values())]
-    owners = [each for each in found if issubclass(type(each), type) and _is_the_scripts(each)]
+    owners = [each for each in found if issubclass(type(each), type) and _is_script_class(each)]
     found += [value for owner in owners for value in vars(owner).values()]
     is_global = any(value is kind for value in found)
     # The ranks of `launch` run no script, and are sent its classes by cloudpickle.
     was_sent = not hasattr(main, "__file__") and kind in cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS
-    return (is_global or was_sent) and _class_of_the_script(kind.__name__) is kind
+    return (is_global or was_sent) and _find_script_class(kind.__name__) is kind
 
 
-def _class_of_the_script(name: str) -> type:
+def _find_script_class(name: str) -> type:
     """The ranks of `launch` have copies of the script's classes, but not in their `__main__`."""
     if isinstance(found := getattr(sys.modules["__main__"], name, None), type):
         return found
@@ -129,7 +129,7 @@ def _class_of_the_script(name: str) -> type:
         children: list[type] = type.__subclasses__(kind)
         for child in reversed(children):  # the latest definition first
             if id(child) not in seen:
-                if child.__name__ == name and _is_the_scripts(child):
+                if child.__name__ == name and _is_script_class(child):
                     return child
                 seen.add(id(child))
                 classes.append(child)

@@ -10,20 +10,20 @@ import torch
 from torch import Tensor
 
 
-def pack(tree: Any) -> Tensor:
+def tree_to_bytes(tree: Any) -> Tensor:
     """A tree as bytes."""
     file = io.BytesIO()
     write_tree(tree, file)
     return as_tensor(file.getbuffer())
 
 
-def unpack(data: Tensor) -> Any:
+def tree_from_bytes(data: Tensor) -> Any:
     return read_tree(io.BytesIO(data.numpy().data))
 
 
 def write_tree(tree: Any, file: IO[bytes]) -> None:
     """`torch.save`, which alone would replace a failed write's error by one that names no cause."""
-    sink: Any = _Sink(file)
+    sink: Any = _DeferredErrorWriter(file)
     handled = sys.exc_info()[1]
     try:
         torch.save(tree, sink)
@@ -46,7 +46,7 @@ def read_tree(file: IO[bytes]) -> Any:
         raise
 
 
-class _Sink:
+class _DeferredErrorWriter:
     """Holds back a failed write's error. Raised in torch's destructor, it would end the process."""
 
     def __init__(self, file: IO[bytes]):

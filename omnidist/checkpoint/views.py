@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 _ALIGNMENT = 16  # the size of the widest dtype
-_SMALL = 1 << 16  # bytes
+_SMALL_BYTES = 1 << 16  # bytes
 
 
 class Extent(NamedTuple):
@@ -24,7 +24,7 @@ class Extent(NamedTuple):
     storage: Any = None  # a tensor's, which stays valid even if another thread assigns its `.data`
 
 
-def overlapping(values: Iterable[Any]) -> Iterator[tuple[Tensor, list[tuple[Any, int]]]]:
+def copy_overlapping(values: Iterable[Any]) -> Iterator[tuple[Tensor, list[tuple[Any, int]]]]:
     """Yield copies of the bytes that several values use, each with those values' offsets in it."""
     groups: list[list[Extent]] = []
     space, end = "", 0
@@ -39,7 +39,9 @@ def overlapping(values: Iterable[Any]) -> Iterator[tuple[Tensor, list[tuple[Any,
     small = []
     for group in groups:
         if len(group) > 1 and not _only_interleave(group):
-            if all(each.storage is None and each.end - group[0].start <= _SMALL for each in group):
+            if all(
+                each.storage is None and each.end - group[0].start <= _SMALL_BYTES for each in group
+            ):
                 small.append(group)
             else:
                 yield _copy([group])
@@ -52,7 +54,7 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
-def reach(tensor: Tensor) -> int:
+def required_storage_bytes(tensor: Tensor) -> int:
     """Return how many bytes a dense tensor's storage must have."""
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return (int(tensor.storage_offset()) + last + 1) * tensor.itemsize if tensor.numel() else 0
@@ -81,7 +83,9 @@ def _extent(value: Any) -> Extent | None:
         return None
     start = base + value.storage_offset() * value.itemsize
     strides = [step * value.itemsize for step in value.stride()]
-    return Extent(space, start, base + reach(value), start, strides, value, storage)
+    return Extent(
+        space, start, base + required_storage_bytes(value), start, strides, value, storage
+    )
 
 
 def _only_interleave(group: list[Extent]) -> bool:

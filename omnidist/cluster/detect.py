@@ -7,14 +7,14 @@ from omnidist.cluster.placement import (
     LONE,
     Placement,
     derive_port,
+    format_variables,
     read_index,
     read_number,
-    read_place,
+    read_placement,
     read_port,
-    show,
 )
 from omnidist.cluster.process_tree import HYDRA, OPEN_MPI, SRUN, innermost_task
-from omnidist.cluster.slurm import Task, inspect_task, place_task
+from omnidist.cluster.slurm import TaskKind, from_srun, inspect_task
 from omnidist.errors import LaunchError
 from omnidist.system.settings import read_word
 
@@ -23,26 +23,31 @@ JOB_VARIABLE = "_OMNIDIST_JOB"
 # What `export` has set, as "NAME=value" for each.
 _EXPORTED_VARIABLE = "_OMNIDIST_EXPORTED"
 _TORCHRUN = "TORCHELASTIC_RUN_ID"
-_WORKER = _TORCHRUN, "TORCHELASTIC_ERROR_FILE", "RANK", "WORLD_SIZE"  # tell its workers apart
+_TORCHRUN_RANK_VARIABLES = (
+    _TORCHRUN,
+    "TORCHELASTIC_ERROR_FILE",
+    "RANK",
+    "WORLD_SIZE",
+)  # tell its workers apart
 
 
 def detect(
     env: Mapping[str, str],
-    inspect: Callable[[int], Task] = inspect_task,
+    inspect: Callable[[int], TaskKind] = inspect_task,
     innermost: Callable[[str], tuple[str, Mapping[str, str]]] = innermost_task,
 ) -> Placement:
     """Never raises, since asking for the rank is always safe: joining reports a `problem`."""
-    if stale := _exported(env) + _inherited(env, innermost):
+    if stale := _exported_names(env) + _inherited_names(env, innermost):
         env = {name: value for name, value in env.items() if name not in stale}
     try:
-        if _job_folder(env) and (ours := _torchrun(env)):
+        if _job_folder(env) and (ours := _from_torchrun(env)):
             return ours
         choice = read_word(env, "OMNIDIST_LAUNCHER") or "auto"
         if choice not in ("auto", "slurm", "none"):
             raise LaunchError(f"OMNIDIST_LAUNCHER must be auto, slurm or none, not {choice!r}.")
         if choice == "none":
             return LONE
-        placement = _torchrun(env) or _outer_launcher(env, inspect, choice == "slurm")
+        placement = _from_torchrun(env) or _from_other_launcher(env, inspect, choice == "slurm")
     except LaunchError as error:
         return Placement(problem=str(error))
     return placement if placement and placement.size > 1 else LONE
@@ -57,19 +62,19 @@ def export(env: MutableMapping[str, str], values: Mapping[str, str]) -> None:
             env[_EXPORTED_VARIABLE] = f"{env.get(_EXPORTED_VARIABLE, '')} {name}={text}"
 
 
-def withdraw(env: MutableMapping[str, str]) -> None:
+def unset_stale_variables(env: MutableMapping[str, str]) -> None:
     """Unset what `detect` passes over: an outer launcher's variables, and what was exported."""
-    for name in *_exported(env), *_inherited(env, innermost_task), _EXPORTED_VARIABLE:
+    for name in *_exported_names(env), *_inherited_names(env, innermost_task), _EXPORTED_VARIABLE:
         env.pop(name, None)
 
 
-def _exported(env: Mapping[str, str]) -> list[str]:
+def _exported_names(env: Mapping[str, str]) -> list[str]:
     pairs = (pair.partition("=") for pair in env.get(_EXPORTED_VARIABLE, "").split())
     anew = ("MASTER_ADDR", "LOCAL_RANK") if "RANK" in env else ()  # perhaps to the same values
     return [name for name, _, text in pairs if env.get(name) == text and name not in anew]
 
 
-def _inherited(
+def _inherited_names(
     env: Mapping[str, str], innermost: Callable[[str], tuple[str, Mapping[str, str]]]
 ) -> list[str]:
     """The variables of outer launchers, which srun and mpirun pass on to their own tasks."""
@@ -77,23 +82,29 @@ def _inherited(
         return []
     launcher, at_birth = innermost(env.get(SRUN, ""))
     stale = [name for name in (OPEN_MPI, HYDRA) if name != launcher and name in at_birth]
-    if _TORCHRUN in at_birth and all(env.get(name) == at_birth.get(name) for name in _WORKER):
-        names = [*_WORKER, "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_PORT"]
+    if _TORCHRUN in at_birth and all(
+        env.get(name) == at_birth.get(name) for name in _TORCHRUN_RANK_VARIABLES
+    ):
+        names = [*_TORCHRUN_RANK_VARIABLES, "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_PORT"]
         names += ["MASTER_ADDR"] if launcher == SRUN else []  # mpirun's tasks have no other.
         stale += [name for name in names if env.get(name) == at_birth.get(name)]
     return stale
 
 
-def _outer_launcher(
-    env: Mapping[str, str], inspect: Callable[[int], Task], trust_terminal: bool
+def _from_other_launcher(
+    env: Mapping[str, str], inspect: Callable[[int], TaskKind], trust_terminal: bool
 ) -> Placement | None:
     """Launchers nest, as mpirun does within sbatch, and the innermost counts."""
-    outer = _mpi(env) or _kubeflow(env) or place_task(env, inspect, trust_terminal)
+    outer = _from_mpirun(env) or _from_kubeflow(env) or from_srun(env, inspect, trust_terminal)
     # A single pod has WORLD_SIZE too, which counts ranks that nobody has started yet.
     if not outer or (outer.size == 1 and outer.launcher != "Kubeflow"):
-        return _plain(env) or (None if outer else _pals(env))
+        return _from_rank_and_world_size(env) or (None if outer else _from_pals(env))
     # Some tool between the launcher and us has started several ranks for each of its tasks.
-    if env.get("LOCAL_RANK") and (plain := _plain(env)) and plain.size > outer.size:
+    if (
+        env.get("LOCAL_RANK")
+        and (plain := _from_rank_and_world_size(env))
+        and plain.size > outer.size
+    ):
         return plain
     return outer
 
@@ -104,12 +115,12 @@ def _job_folder(env: Mapping[str, str]) -> str | None:
     return folder if job.startswith("omnidist-") and job in folder else None
 
 
-def _torchrun(env: Mapping[str, str]) -> Placement | None:
+def _from_torchrun(env: Mapping[str, str]) -> Placement | None:
     job, folder = env.get(_TORCHRUN), _job_folder(env)
     if not job or not env.get("RANK") or not env.get("WORLD_SIZE"):
         return None
     return replace(
-        read_place(env, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+        read_placement(env, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
         launcher="omnidist" if folder else "torchrun",
         node_rank=read_number(env, "GROUP_RANK"),
         address=env.get("MASTER_ADDR"),
@@ -120,7 +131,7 @@ def _torchrun(env: Mapping[str, str]) -> Placement | None:
     )
 
 
-def _kubeflow(env: Mapping[str, str]) -> Placement | None:
+def _from_kubeflow(env: Mapping[str, str]) -> Placement | None:
     """A pod of a PyTorchJob. Its RANK and WORLD_SIZE may count different things, pods and ranks."""
     nodes = env.get("PET_NNODES")
     if not nodes:
@@ -140,44 +151,44 @@ def _kubeflow(env: Mapping[str, str]) -> Placement | None:
         rank,
         size,
         node_rank=rank,
-        address=_address(env, "PET_MASTER_ADDR") or _address(env, "MASTER_ADDR"),
+        address=_read_address(env, "PET_MASTER_ADDR") or _read_address(env, "MASTER_ADDR"),
         port=read_port(env, "PET_MASTER_PORT") or read_port(env, "MASTER_PORT"),
         one_per_node=True,
         wanted_per_node=env.get("PET_NPROC_PER_NODE") or "auto",
-        variables=show(env, node_rank, "PET_NNODES"),
+        variables=format_variables(env, node_rank, "PET_NNODES"),
     )
 
 
-def _mpi(env: Mapping[str, str]) -> Placement | None:
+def _from_mpirun(env: Mapping[str, str]) -> Placement | None:
     if env.get(OPEN_MPI):
         names = [f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")]
         job = env.get("PMIX_NAMESPACE") or env.get("OMPI_MCA_ess_base_jobid") or ""
-        return _mpi_task(env, names, job)
+        return _mpi_placement(env, names, job)
     if env.get("PMI_SIZE") and env.get(HYDRA):  # srun sets PMI_SIZE too
-        return _mpi_task(env, ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", HYDRA], "")
+        return _mpi_placement(env, ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", HYDRA], "")
     return None
 
 
-def _pals(env: Mapping[str, str]) -> Placement | None:
+def _from_pals(env: Mapping[str, str]) -> Placement | None:
     """The mpiexec of HPE Cray machines. Slurm imitates it there, also in a step that is no job."""
     if env.get("SLURM_STEP_NUM_TASKS"):
         return None
     if env.get("PMI_SIZE") and env.get("PMI_LOCAL_RANK"):
         names = ["PMI_RANK", "PMI_SIZE", "PMI_LOCAL_RANK", "PMI_LOCAL_SIZE"]
-        return _mpi_task(env, names, env.get("PALS_APID", ""))
+        return _mpi_placement(env, names, env.get("PALS_APID", ""))
     if env.get("PALS_RANKID") and env.get("WORLD_SIZE"):
         names = ["PALS_RANKID", "WORLD_SIZE", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"]
-        return _mpi_task(env, names, env.get("PALS_APID", ""))
+        return _mpi_placement(env, names, env.get("PALS_APID", ""))
     if read_number(env, "PALS_RANKID") or (read_number(env, "PALS_LOCAL_SIZE") or 0) > 1:
         raise LaunchError(
-            f"{show(env, 'PALS_RANKID')}, but PALS does not say how many ranks there are. Set "
+            f"{format_variables(env, 'PALS_RANKID')}, but PALS does not say how many ranks there are. Set "
             "WORLD_SIZE to that number; or, for independent runs, OMNIDIST_LAUNCHER=none."
         )
     return None
 
 
-def _mpi_task(env: Mapping[str, str], names: list[str], job: str) -> Placement:
-    place = read_place(env, *names)
+def _mpi_placement(env: Mapping[str, str], names: list[str], job: str) -> Placement:
+    place = read_placement(env, *names)
     return replace(
         place,
         launcher="mpirun",
@@ -189,19 +200,19 @@ def _mpi_task(env: Mapping[str, str], names: list[str], job: str) -> Placement:
     )
 
 
-def _plain(env: Mapping[str, str]) -> Placement | None:
+def _from_rank_and_world_size(env: Mapping[str, str]) -> Placement | None:
     if not env.get("RANK") or not env.get("WORLD_SIZE"):
         return None
     return replace(
-        read_place(env, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+        read_placement(env, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
         launcher="RANK and WORLD_SIZE",
         node_rank=read_number(env, "NODE_RANK"),
-        address=_address(env, "MASTER_ADDR"),
+        address=_read_address(env, "MASTER_ADDR"),
         port=read_port(env, "MASTER_PORT"),
     )
 
 
-def _address(env: Mapping[str, str], name: str) -> str | None:
+def _read_address(env: Mapping[str, str], name: str) -> str | None:
     """Older Kubeflow operators give the master pod localhost, and the others that pod's name."""
     pod = env.get("HOSTNAME", "") if env.get("KUBERNETES_SERVICE_HOST") else ""
     is_master_pod = env.get(name) == "localhost" and pod.endswith("-master-0")

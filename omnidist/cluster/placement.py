@@ -33,7 +33,7 @@ class Placement:
 LONE = Placement()
 
 
-def read_place(
+def read_placement(
     env: Mapping[str, str], rank: str, size: str, local_rank: str, local_size: str
 ) -> Placement:
     """From the variables of these names. The local ones may be unset."""
@@ -42,14 +42,14 @@ def read_place(
     if local is not None:
         read_index(env, local_rank, size if here is None else local_size)
     if here is not None and not 0 < here <= total:
-        raise misfit(env, local_size, size)
-    return Placement("", index, total, local, here, variables=show(env, rank, size))
+        raise inconsistency_error(env, local_size, size)
+    return Placement("", index, total, local, here, variables=format_variables(env, rank, size))
 
 
 def read_index(env: Mapping[str, str], index_name: str, size_name: str) -> tuple[int, int]:
     index, size = read_number(env, index_name), read_number(env, size_name)
     if index is None or size is None or index >= size:
-        raise misfit(env, index_name, size_name)
+        raise inconsistency_error(env, index_name, size_name)
     if size > MAX_RANKS:
         raise LaunchError(f"{size_name}={size}, but omnidist runs at most {MAX_RANKS} ranks.")
     return index, size
@@ -78,12 +78,12 @@ def is_number(text: str) -> bool:
     return text.isdecimal() and len(text) < 20  # `int` refuses very long ones.
 
 
-def misfit(env: Mapping[str, str], first: str, second: str) -> LaunchError:
+def inconsistency_error(env: Mapping[str, str], first: str, second: str) -> LaunchError:
     return LaunchError(
-        f"{show(env, first)} does not fit {show(env, second)}. "
+        f"{format_variables(env, first)} does not fit {format_variables(env, second)}. "
         "Correct them, or unset them if they are left over from another job."
     )
 
 
-def show(env: Mapping[str, str], *names: str) -> str:
+def format_variables(env: Mapping[str, str], *names: str) -> str:
     return " and ".join(f"{name}={env.get(name) or '(unset)'}" for name in names)

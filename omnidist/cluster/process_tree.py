@@ -15,10 +15,10 @@ from omnidist.system.shared_files import credentials
 
 # The variable that shows each launcher, and the programs that are its tasks' parents.
 SRUN, OPEN_MPI, HYDRA = "SLURM_TASK_PID", "OMPI_COMM_WORLD_SIZE", "MPI_LOCALNRANKS"
-_PARENTS = {OPEN_MPI: ("mpirun", "mpiexec", "orte", "prte"), HYDRA: ("hydra_pmi_proxy",)}
+_LAUNCHER_PROGRAMS = {OPEN_MPI: ("mpirun", "mpiexec", "orte", "prte"), HYDRA: ("hydra_pmi_proxy",)}
 
-_LOOK_SECONDS = 0.25
-_ABSENT_SECONDS = 2  # A rank may be yet to start, and the kernel's list may skip one.
+_CHECK_SECONDS = 0.25
+_MISSING_SECONDS = 2  # A rank may be yet to start, and the kernel's list may skip one.
 
 
 @functools.cache
@@ -32,7 +32,7 @@ def innermost_task(slurm_task: str) -> tuple[str, Mapping[str, str]]:
         while str(process.pid) != slurm_task:
             if not (parent := process.parent()):
                 return "", {}
-            for launcher, programs in _PARENTS.items():
+            for launcher, programs in _LAUNCHER_PROGRAMS.items():
                 if parent.name().startswith(programs) and launcher in process.environ():
                     return launcher, process.environ()
             process = parent
@@ -40,7 +40,7 @@ def innermost_task(slurm_task: str) -> tuple[str, Mapping[str, str]]:
     return "", {}
 
 
-def launcher_at(fd: int | None) -> int:
+def pid_at_socket(fd: int | None) -> int:
     """The id of the process at the other end of an inherited socket, or 0."""
     if fd is not None and processes.LINUX:
         with contextlib.suppress(OSError, OverflowError):
@@ -50,29 +50,32 @@ def launcher_at(fd: int | None) -> int:
     return 0
 
 
-class Siblings:
+class SiblingProcesses:
     """The tasks of MPICH or Slurm on this host. Neither tells the rest when one ends."""
 
     def __init__(self, rank: int, launcher_fd: int | None):
         self._rank, self._variable = rank, "SLURM_PROCID" if launcher_fd is None else "PMI_RANK"
-        self._launcher = launcher_at(launcher_fd)
+        self._launcher = pid_at_socket(launcher_fd)
         if launcher_fd is None:
             with contextlib.suppress(KeyError, ValueError, OverflowError, psutil.Error):
                 self._launcher = psutil.Process(int(os.environ[SRUN])).ppid()
-        self._looked = self._all_seen = time.monotonic()
-        self._seen: dict[str, float] = {}
+        self._last_check = self._last_unsure = time.monotonic()
+        self._last_seen: dict[str, float] = {}
 
     def has_exited(self, rank: int) -> bool:
         """Of a rank that belongs here. False whenever there is a doubt."""
-        if (now := time.monotonic()) > self._looked + _LOOK_SECONDS:
-            self._looked, living = now, self._living()
+        if (now := time.monotonic()) > self._last_check + _CHECK_SECONDS:
+            self._last_check, living = now, self._living_ranks()
             if str(self._rank) in living:
-                self._seen |= dict.fromkeys(living, now)
+                self._last_seen |= dict.fromkeys(living, now)
             else:
-                self._all_seen = now
-        return self._looked - max(self._all_seen, self._seen.get(str(rank), 0)) > _ABSENT_SECONDS
+                self._last_unsure = now
+        return (
+            self._last_check - max(self._last_unsure, self._last_seen.get(str(rank), 0))
+            > _MISSING_SECONDS
+        )
 
-    def _living(self) -> list[str]:
+    def _living_ranks(self) -> list[str]:
         """Their ranks; none at all if any is unclear. psutil's list would lack hidden ones."""
         try:
             lists = (

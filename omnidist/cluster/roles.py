@@ -20,7 +20,7 @@ class Role(Enum):
     WORKER = "a multiprocessing child of a rank"
 
 
-def claim(placement: Placement) -> None:
+def claim_rank(placement: Placement) -> None:
     """Record, for its subprocesses to see, that this process is the rank."""
     os.environ[OWNER_VARIABLE] = f"{os.getpid()} {_digest(placement)}"
 
@@ -37,7 +37,7 @@ def identify() -> tuple[Role, Placement]:
         return Role.LONE, placement
     if placement.folder and os.environ.get(LEADER_VARIABLE) and os.getsid(0) != os.getpid():
         return Role.LONE, LONE
-    claim(placement)
+    claim_rank(placement)
     return Role.RANK, placement
 
 

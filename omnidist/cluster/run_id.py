@@ -8,18 +8,18 @@ from pathlib import Path
 
 from omnidist.cluster.placement import Placement
 
-STAMP_VARIABLE = "_OMNIDIST_STAMP"  # set by our parent
+RUN_ID_VARIABLE = "_OMNIDIST_RUN_ID"  # set by our parent
 
 
-def new_stamp() -> str:
+def new_run_id() -> str:
     """Stamps sort by time."""
     return f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{os.urandom(4).hex()}"
 
 
-def job_stamp(placement: Placement, own: str) -> str:
+def job_run_id(placement: Placement, own: str) -> str:
     """As this rank knows it. Where no launcher outlives the ranks, it is the process's `own`."""
     if placement.folder:
-        return os.environ.get(STAMP_VARIABLE, own)
+        return os.environ.get(RUN_ID_VARIABLE, own)
     # torchrun's agent has a folder of its own, with attempt_<n>/<local rank>/error.json in it.
     rank_folder = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parent
     if placement.launcher == "torchrun" and rank_folder.parent.name.startswith("attempt_"):

@@ -13,21 +13,21 @@ import psutil
 from omnidist.cluster.placement import (
     Placement,
     derive_port,
+    format_variables,
+    inconsistency_error,
     is_number,
-    misfit,
     read_index,
     read_number,
     read_port,
-    show,
 )
 from omnidist.errors import LaunchError
 from omnidist.system import processes
 from omnidist.system.arguments import MAX_RANKS
 
-_COUNTS = "SLURM_STEP_TASKS_PER_NODE"
+_TASKS_PER_NODE = "SLURM_STEP_TASKS_PER_NODE"
 
 
-class Task(Enum):
+class TaskKind(Enum):
     BATCH = "a batch script"
     TERMINAL = "a task of srun --pty"
     PIPED = "a task of any other srun"
@@ -35,52 +35,52 @@ class Task(Enum):
 
 
 @functools.cache
-def inspect_task(pid: int) -> Task:
+def inspect_task(pid: int) -> TaskKind:
     """Look at the process that Slurm started: this one or an ancestor, named by SLURM_TASK_PID."""
     if not processes.LINUX:
-        return Task.UNKNOWN
+        return TaskKind.UNKNOWN
     try:
         title = " ".join(psutil.Process(psutil.Process(pid).ppid()).cmdline())
         if not title.startswith("slurmstepd"):  # as in "slurmstepd: [7.batch]"
-            return Task.UNKNOWN
+            return TaskKind.UNKNOWN
         if ".batch" in title:
-            return Task.BATCH
+            return TaskKind.BATCH
         # With --pty, the first task reads from a terminal and the others from /dev/null.
         is_device = stat.S_ISCHR(os.stat(f"/proc/{pid}/fd/0").st_mode)
     except (OSError, OverflowError, psutil.Error):
-        return Task.UNKNOWN
-    return Task.TERMINAL if is_device else Task.PIPED
+        return TaskKind.UNKNOWN
+    return TaskKind.TERMINAL if is_device else TaskKind.PIPED
 
 
-def place_task(
-    env: Mapping[str, str], inspect: Callable[[int], Task], trust_terminal: bool
+def from_srun(
+    env: Mapping[str, str], inspect: Callable[[int], TaskKind], trust_terminal: bool
 ) -> Placement | None:
     """A task of srun. A batch script and an allocation's shell have SLURM_PROCID too."""
     step = env.get("SLURM_STEP_ID", "")
     if not (env.get("SLURM_STEP_NUM_TASKS") and is_number(step) and int(step) < 0xFFFFFFF0):
         return None
     pid = read_number(env, "SLURM_TASK_PID")
-    task = inspect(pid) if pid else Task.UNKNOWN
-    if task is Task.BATCH:
+    task = inspect(pid) if pid else TaskKind.UNKNOWN
+    if task is TaskKind.BATCH:
         return None  # It has the variables of the step from which it was submitted.
-    if env.get("SLURM_PTY_PORT") and task is not Task.PIPED and not trust_terminal:
+    if env.get("SLURM_PTY_PORT") and task is not TaskKind.PIPED and not trust_terminal:
         return None  # `srun -n8 --pty bash` is a step of eight tasks, but only one has a shell.
     rank, size = read_index(env, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
-    counts = tasks_per_node(env.get(_COUNTS) or str(size))
+    counts = tasks_per_node(env.get(_TASKS_PER_NODE) or str(size))
     node = read_number(env, "SLURM_NODEID") or 0
     if sum(counts) != size or node >= len(counts):
         raise LaunchError(
-            f"{show(env, _COUNTS)} does not fit "
+            f"{format_variables(env, _TASKS_PER_NODE)} does not fit "
             f"SLURM_STEP_NUM_TASKS={size} and SLURM_NODEID={node}. Are they left over?"
         )
     # In a heterogeneous step the nodes' ids do not follow the order of the counts.
     here = env["SLURM_GTIDS"].split(",") if env.get("SLURM_GTIDS") else []
-    is_step = 1 in counts and env.get("SLURM_TASKS_PER_NODE") == env.get(_COUNTS)
+    is_step = 1 in counts and env.get("SLURM_TASKS_PER_NODE") == env.get(_TASKS_PER_NODE)
     if here == ["0"] and counts[node] > 1 and not is_step:
         return None  # Such a batch script again: it is the only task of its node.
     local_rank, local_size = read_number(env, "SLURM_LOCALID"), len(here) or counts[node]
     if (local_rank or 0) >= local_size or local_size > size:
-        raise misfit(env, "SLURM_LOCALID", "SLURM_GTIDS" if here else _COUNTS)
+        raise inconsistency_error(env, "SLURM_LOCALID", "SLURM_GTIDS" if here else _TASKS_PER_NODE)
     job = f"{env.get('SLURM_JOB_ID')}.{step}.{env.get('SLURM_RESTART_COUNT', 0)}"
     return Placement(
         "srun",
@@ -93,7 +93,7 @@ def place_task(
         port=read_port(env, "MASTER_PORT") or derive_port(job),
         job=job,
         one_per_node=len(counts) == size,
-        variables=show(env, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+        variables=format_variables(env, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
     )
 
 
@@ -112,7 +112,7 @@ def _node_of_rank_0(env: Mapping[str, str], here: list[str]) -> str | None:
     if here and own in nodes and is_wrong:
         raise LaunchError(
             f"Rank 0 of this step is not on {first}, where the ranks would meet "
-            f"({show(env, 'SLURM_GTIDS', 'SLURMD_NODENAME')}). Set MASTER_ADDR to "
+            f"({format_variables(env, 'SLURM_GTIDS', 'SLURMD_NODENAME')}). Set MASTER_ADDR to "
             f"{own if '0' in here else 'the node of rank 0'} for all tasks."
         )
     return first
@@ -135,5 +135,5 @@ def tasks_per_node(counts: str) -> list[int]:
     """Expand Slurm's "2(x3),1"."""
     runs = [re.fullmatch(r"(\d{1,4})(?:\(x(\d{1,4})\))?", run) for run in counts.split(",")]
     if not all(runs):
-        raise LaunchError(f"{_COUNTS}={counts!r} is no list of task counts.")
+        raise LaunchError(f"{_TASKS_PER_NODE}={counts!r} is no list of task counts.")
     return [int(run[1]) for run in runs if run for _ in range(int(run[2] or 1))]

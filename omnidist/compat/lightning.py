@@ -70,13 +70,13 @@ class SimpleCluster(*_BASES):  # type: ignore[misc]
         if self._placement.address:
             return self._placement.address
         if self._placement.local_size != self._placement.size:
-            raise stores.no_address(self._placement)
+            raise stores.no_address_error(self._placement)
         return network.LOOPBACK
 
     @functools.cached_property
     def main_port(self) -> int:
         if self._placement.size > 1 and not self._placement.port:
-            raise stores.no_address(self._placement)
+            raise stores.no_address_error(self._placement)
         return self._placement.port or network.free_port()
 
     @staticmethod

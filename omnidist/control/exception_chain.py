@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch.distributed as dist
 
-from omnidist.errors import DeadlockError, MismatchError, PeerLostError, is_ours
+from omnidist.errors import DeadlockError, MismatchError, PeerLostError, is_omnidist_file
 
 _LOST_CONNECTION = ("Connection closed by peer", "Connection reset by peer", "gloo/transport")
 
@@ -13,8 +13,10 @@ _LOST_CONNECTION = ("Connection closed by peer", "Connection reset by peer", "gl
 def first_failure(error: BaseException) -> BaseException:
     """Look behind what a `finally` or `except` block has added: a call that fails for want of the
     other ranks, or an exit."""
-    links = [error, *filter(_is_the_scripts, list(chain(error))[1:])]
-    oldest_knock_on = max((i for i, each in enumerate(links) if is_knock_on(each)), default=-1)
+    links = [error, *filter(_is_failure_caught_by_script, list(walk_chain(error))[1:])]
+    oldest_knock_on = max(
+        (i for i, each in enumerate(links) if is_secondary_error(each)), default=-1
+    )
     links = links[oldest_knock_on + 1 :] or [links[oldest_knock_on]]
     return next((each for each in links if not isinstance(each, SystemExit)), links[0])
 
@@ -28,12 +30,14 @@ def uncaught_error() -> BaseException | None:
     return None
 
 
-def hide_our_context(error: BaseException) -> None:
+def hide_internal_context(error: BaseException) -> None:
     """Its traceback then shows what the script was handling, and nothing that a transport was."""
-    error.__context__ = next(filter(_is_the_scripts, chain(error.__context__)), None)
+    error.__context__ = next(
+        filter(_is_failure_caught_by_script, walk_chain(error.__context__)), None
+    )
 
 
-def chain(error: BaseException | None) -> Iterator[BaseException]:
+def walk_chain(error: BaseException | None) -> Iterator[BaseException]:
     """The exception, the one that was being handled when it was raised, and so on."""
     seen = set()
     while error is not None and id(error) not in seen:
@@ -42,7 +46,7 @@ def chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__context__
 
 
-def is_knock_on(error: BaseException) -> bool:
+def is_secondary_error(error: BaseException) -> bool:
     """Whether another rank may be to blame. The script's own torch.distributed calls lose peers
     too, and gloo says so only in words."""
     if isinstance(error, PeerLostError | MismatchError | DeadlockError | dist.DistError):
@@ -50,16 +54,16 @@ def is_knock_on(error: BaseException) -> bool:
     return type(error) is RuntimeError and any(text in str(error) for text in _LOST_CONNECTION)
 
 
-def status_of(error: BaseException) -> int:
+def exit_status_of(error: BaseException) -> int:
     """That with which it would end a process, as a shell reports it."""
     if isinstance(error, SystemExit):
         return error.code if isinstance(error.code, int) else int(error.code is not None)
     return 130 if isinstance(error, KeyboardInterrupt) else 1
 
 
-def _is_the_scripts(error: BaseException) -> bool:
+def _is_failure_caught_by_script(error: BaseException) -> bool:
     """Whether it is a failure, and was caught outside this package."""
     caught_in = error.__traceback__
-    if not caught_in or isinstance(error, GeneratorExit) or not status_of(error):
+    if not caught_in or isinstance(error, GeneratorExit) or not exit_status_of(error):
         return False
-    return not is_ours(caught_in.tb_frame.f_code.co_filename)
+    return not is_omnidist_file(caught_in.tb_frame.f_code.co_filename)

@@ -8,36 +8,36 @@ from omnidist.errors import OmnidistError, name_ranks
 from omnidist.system.settings import Settings
 
 WORLD = "world"
-RESCUE = "rescue"  # starts the id of a group that forms only for a save
+EMERGENCY_PREFIX = "rescue"  # starts the id of a group that forms only for a save
 
 
 class Membership:
     """Whoever runs the exchanges keeps `call`, `calls` and `exchanges` up to date."""
 
     def __init__(
-        self, id: str, label: str, ranks: tuple[int, ...], job_rank: int, settings: Settings
+        self, id: str, label: str, ranks: tuple[int, ...], world_rank: int, settings: Settings
     ):
         self.id = id  # the same on all members, and on no other group of the job
         self.label = label  # for messages; the world has none
         self.ranks = ranks  # the members' ranks in the job
-        self.job_rank, self.rank, self.size = job_rank, ranks.index(job_rank), len(ranks)
+        self.world_rank, self.rank, self.size = world_rank, ranks.index(world_rank), len(ranks)
         self.settings = settings
         self.call = ""
         self.calls = 0
         self.exchanges = 0
-        self.rescues = 0
+        self.emergency_groups = 0
         # What every later collective raises. Not the error itself, which would hold its frames.
         self.failure: tuple[type[OmnidistError], str] | None = None
         self.is_broken = False  # It has failed, as opposed to being closed.
         self.is_exiting = False
 
     @property
-    def others(self) -> list[int]:
+    def other_world_ranks(self) -> list[int]:
         """In the job."""
-        return [rank for rank in self.ranks if rank != self.job_rank]
+        return [rank for rank in self.ranks if rank != self.world_rank]
 
     @property
-    def in_group(self) -> str:
+    def in_group_phrase(self) -> str:
         """To follow a phrase in a message."""
         return f" in {self.label}" if self.label else ""
 
@@ -55,7 +55,7 @@ class Membership:
             raise TypeError(f"{name} must be a rank, an int, not {rank!r}")
         if not 0 <= index < self.size:
             raise ValueError(
-                f"{name} must be a rank from 0 to {self.size - 1}{self.in_group}, not {rank}"
+                f"{name} must be a rank from 0 to {self.size - 1}{self.in_group_phrase}, not {rank}"
             )
         return index
 

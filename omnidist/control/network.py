@@ -21,15 +21,15 @@ LOOPBACK = "127.0.0.1"
 
 def choose_interface(rendezvous: StoreRendezvous, store_address: str | None) -> str | None:
     """Collective, for ranks on several hosts. None leaves the choice to gloo, or to the user."""
-    source = store_address and _source_towards(store_address)
+    source = store_address and _source_address_for(store_address)
     sources = rendezvous.all_gather(source)
     outward = [each for each in sources if each and not is_loopback(each)]
     if all(sources) and not outward:
         return processes.loopback_interface()  # containers that share the network of one machine
     if outward and source not in outward:  # The store's own host may know it by a loopback address.
-        source = _source_towards(outward[0])
-    interface = _interface_with(source) if source and processes.LINUX else None
-    reachable = bool(interface or os.environ.get(INTERFACE_VARIABLE)) or _name_is_reachable()
+        source = _source_address_for(outward[0])
+    interface = _interface_with_address(source) if source and processes.LINUX else None
+    reachable = bool(interface or os.environ.get(INTERFACE_VARIABLE)) or _host_name_is_reachable()
     if stuck := [rank for rank, fine in enumerate(rendezvous.all_gather(reachable)) if not fine]:
         rendezvous.close()
         raise LaunchError(
@@ -40,7 +40,7 @@ def choose_interface(rendezvous: StoreRendezvous, store_address: str | None) -> 
     return interface
 
 
-def own_address(interface: str | None, on_one_host: bool) -> str | None:
+def listening_address(interface: str | None, on_one_host: bool) -> str | None:
     """That on which gloo listens; or None where a socket for this user alone will do."""
     if on_one_host:
         return None if processes.LINUX else LOOPBACK
@@ -60,7 +60,7 @@ def is_loopback(address: str) -> bool:
         return address == "localhost"
 
 
-def _source_towards(address: str) -> str | None:
+def _source_address_for(address: str) -> str | None:
     """This host's end of the route. Connecting a datagram socket sends nothing."""
     with contextlib.suppress(OSError, UnicodeError):
         routes = socket.getaddrinfo(address, 1, type=socket.SOCK_DGRAM)
@@ -71,14 +71,14 @@ def _source_towards(address: str) -> str | None:
     return None
 
 
-def _interface_with(address: str) -> str | None:
+def _interface_with_address(address: str) -> str | None:
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address.partition("%")[0] == address.partition("%")[0] for entry in entries):
             return str(name)
     return None
 
 
-def _name_is_reachable() -> bool:
+def _host_name_is_reachable() -> bool:
     try:
         return not is_loopback(str(socket.getaddrinfo(socket.gethostname(), None)[0][4][0]))
     except (OSError, UnicodeError):

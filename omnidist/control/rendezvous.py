@@ -21,23 +21,25 @@ from omnidist.errors import (
 )
 from omnidist.system import limits
 from omnidist.system.clock import RunningTime
-from omnidist.system.processes import Neighbour
+from omnidist.system.processes import LocalPeer
 from omnidist.system.settings import Settings
-from omnidist.system.shared_files import Offer, Request, SharedFile
+from omnidist.system.shared_files import FileRequest, FileServer, SharedFile
 from omnidist.system.threads import in_background
 
 T = TypeVar("T")
 
-_PORTS = "gloo picks its own ports, so a firewall must pass all between the hosts"
-_THREADS = "gloo cannot start a thread: look at `ulimit -u`, or the container's limit on processes"
+_PORTS_ADVICE = "gloo picks its own ports, so a firewall must pass all between the hosts"
+_THREADS_ADVICE = (
+    "gloo cannot start a thread: look at `ulimit -u`, or the container's limit on processes"
+)
 
 
-def has_formed(store: dist.Store) -> bool:
+def has_served_a_job(store: dist.Store) -> bool:
     """Whether a group has met at this store. One that rank 0 serves then takes no new process."""
     return bool(dist.PrefixStore("omnidist", store).check(["formed"]))
 
 
-def never_joined(gone: Iterable[int], rank: int) -> PeerLostError:
+def never_joined_error(gone: Iterable[int], rank: int) -> PeerLostError:
     return PeerLostError(
         f"{name_ranks(gone)} ended without joining the group, while rank {rank} "
         f"waits at {short_path(call_site())}. Every rank must reach fork() or init()."
@@ -52,11 +54,11 @@ class JoinDeadline:
         self._time = RunningTime()
         self._warned = False
 
-    def wait_for(self, missing: str, speak: bool = True) -> None:
+    def sleep_or_raise(self, missing: str, may_warn: bool = True) -> None:
         """Sleep a little. Call it again, at once, for as long as somebody is `missing`."""
         waited = self._time.seconds()
         overdue = waited >= self._settings.timeout
-        if overdue or (speak and waited >= self._settings.stall_warning and not self._warned):
+        if overdue or (may_warn and waited >= self._settings.stall_warning and not self._warned):
             text = (
                 f"rank {self._rank} has waited {waited:.0f} s at {short_path(call_site())} "
                 f"for {missing} to join the group. Every rank must reach fork() or init()."
@@ -75,10 +77,10 @@ class Rendezvous(Protocol):
     ranks: Sequence[int]  # in the job, for messages
     store: dist.Store  # at which gloo's ranks meet
 
-    def all_gather(self, value: object, meanwhile: Callable[[], object] = bool) -> list[Any]:
+    def all_gather(self, value: object, while_waiting: Callable[[], object] = bool) -> list[Any]:
         """Every rank's `value`, which must be JSON. It calls `meanwhile` as it waits."""
 
-    def wait_for(self, rank: int, look: Callable[[], T | None]) -> T:
+    def wait_for(self, rank: int, check: Callable[[], T | None]) -> T:
         """Look until there is something, which that rank is to bring about."""
 
     def connect(self, constructor: Callable[[], T]) -> T:
@@ -87,7 +89,7 @@ class Rendezvous(Protocol):
 
 def share_file(
     rendezvous: Rendezvous,
-    maker: int,
+    creator: int,
     create: Callable[[], SharedFile],
     use: Callable[[SharedFile], T],
 ) -> tuple[T | None, str]:
@@ -98,18 +100,18 @@ def share_file(
     result = offer = name = problem = None
     with contextlib.ExitStack() as stack:
         try:
-            if rendezvous.rank == maker:
+            if rendezvous.rank == creator:
                 file, fresh = create(), os.urandom(16).hex()
-                offer = stack.enter_context(Offer(fresh, file))
+                offer = stack.enter_context(FileServer(fresh, file))
                 result, name = use(file), fresh
         except OSError as error:
-            problem = limits.explain(error)
-        if (name := rendezvous.all_gather(name)[maker]) and not offer:
+            problem = limits.explain_os_error(error)
+        if (name := rendezvous.all_gather(name)[creator]) and not offer:
             try:
-                with Request(name, rendezvous.rank) as request:
-                    result = use(rendezvous.wait_for(maker, request.answer))
+                with FileRequest(name, rendezvous.rank) as request:
+                    result = use(rendezvous.wait_for(creator, request.poll))
             except OSError as error:
-                problem = limits.explain(error)
+                problem = limits.explain_os_error(error)
 
         def serve() -> None:
             try:
@@ -139,24 +141,24 @@ class StoreRendezvous:
         self.rank, self.size = rank, size
         self.ranks: Sequence[int] = range(size)
         self._settings, self._has_exited = settings, has_exited
-        self.neighbours: dict[int, Neighbour] = {}  # once the ranks have introduced themselves
+        self.local_peers: dict[int, LocalPeer] = {}  # once the ranks have introduced themselves
         self._rounds = 0
         shared = dist.PrefixStore("omnidist", store)
-        nonce = self._hand_out_nonce(shared) if rank == 0 else self._ask_for_nonce(shared)
+        nonce = self._distribute_nonce(shared) if rank == 0 else self._request_nonce(shared)
         self.store: dist.Store = dist.PrefixStore(nonce, shared)
 
-    def all_gather(self, value: object, meanwhile: Callable[[], object] = bool) -> list[Any]:
+    def all_gather(self, value: object, while_waiting: Callable[[], object] = bool) -> list[Any]:
         self._rounds += 1
         keys = [f"round/{self._rounds}/{rank}" for rank in range(self.size)]
         self.store.set(keys[self.rank], json.dumps(value))
-        self._wait(range(self.size), lambda rank: self.store.check([keys[rank]]), meanwhile)
+        self._wait(range(self.size), lambda rank: self.store.check([keys[rank]]), while_waiting)
         return [json.loads(self.store.get(key)) for key in keys]
 
-    def wait_for(self, rank: int, look: Callable[[], T | None]) -> T:
+    def wait_for(self, rank: int, check: Callable[[], T | None]) -> T:
         deadline = JoinDeadline(self._settings, self.rank)
-        while (found := look()) is None:
+        while (found := check()) is None:
             self._raise_if_gone([rank], lambda _: False)
-            deadline.wait_for(name_ranks([rank]))
+            deadline.sleep_or_raise(name_ranks([rank]))
         return found
 
     def connect(self, constructor: Callable[[], T]) -> T:
@@ -164,12 +166,14 @@ class StoreRendezvous:
         deadline = JoinDeadline(self._settings, self.rank)
         while not future.done():
             self._raise_if_gone(range(self.size), lambda _: False)
-            stopped = [r for r, each in self.neighbours.items() if each.state() == "stopped"]
-            deadline.wait_for(name_ranks(stopped) if stopped else f"its peers ({_PORTS})")
+            stopped = [r for r, each in self.local_peers.items() if each.state() == "stopped"]
+            deadline.sleep_or_raise(
+                name_ranks(stopped) if stopped else f"its peers ({_PORTS_ADVICE})"
+            )
         try:
             return future.result()
         except RuntimeError as error:
-            why = _THREADS if os.strerror(errno.EAGAIN) in str(error) else _PORTS
+            why = _THREADS_ADVICE if os.strerror(errno.EAGAIN) in str(error) else _PORTS_ADVICE
             raise LaunchError(f"rank {self.rank} cannot connect ({why}): {error}") from None
 
     def close(self) -> None:
@@ -181,7 +185,7 @@ class StoreRendezvous:
     # Restart counts differ between torchrun's agents, so they cannot name an attempt. Instead each
     # rank asks under a new random token, which only a live rank 0 can answer.
 
-    def _ask_for_nonce(self, store: dist.Store) -> str:
+    def _request_nonce(self, store: dist.Store) -> str:
         token = os.urandom(8).hex()
         store.set(f"asks/{self.rank}", f"{token} {self.size}")
 
@@ -200,7 +204,7 @@ class StoreRendezvous:
         store.set(f"{nonce}/knows/{self.rank}", "")
         return nonce
 
-    def _hand_out_nonce(self, store: dist.Store) -> str:
+    def _distribute_nonce(self, store: dist.Store) -> str:
         nonce = os.urandom(8).hex()
         answered = set()
 
@@ -227,19 +231,19 @@ class StoreRendezvous:
         self,
         ranks: Iterable[int],
         arrived: Callable[[int], bool],
-        meanwhile: Callable[[], object] = bool,
+        while_waiting: Callable[[], object] = bool,
     ) -> None:
         deadline = JoinDeadline(self._settings, self.rank)
         missing = list(ranks)
         while missing := [rank for rank in missing if not arrived(rank)]:
-            meanwhile()
+            while_waiting()
             self._raise_if_gone(missing, arrived)
-            deadline.wait_for(name_ranks(missing), speak=self.rank == 0 or 0 in missing)
+            deadline.sleep_or_raise(name_ranks(missing), may_warn=self.rank == 0 or 0 in missing)
 
     def _raise_if_gone(self, ranks: Iterable[int], arrived: Callable[[int], bool]) -> None:
         def is_gone(rank: int) -> bool:
-            process = self.neighbours.get(rank)
+            process = self.local_peers.get(rank)
             return self._has_exited(rank) or bool(process and process.state() == "gone")
 
         if gone := [rank for rank in ranks if is_gone(rank) and not arrived(rank)]:
-            raise never_joined(gone, self.rank)
+            raise never_joined_error(gone, self.rank)

@@ -16,11 +16,11 @@ import torch.distributed as dist
 from omnidist.cluster import process_tree
 from omnidist.cluster.placement import Placement
 from omnidist.control.network import LOOPBACK, is_loopback
-from omnidist.control.rendezvous import JoinDeadline, has_formed, never_joined
+from omnidist.control.rendezvous import JoinDeadline, has_served_a_job, never_joined_error
 from omnidist.errors import LaunchError, name_ranks
 from omnidist.system import processes
 from omnidist.system.settings import Settings
-from omnidist.system.shared_files import Offer, Request, SharedFile
+from omnidist.system.shared_files import FileRequest, FileServer, SharedFile
 from omnidist.system.threads import in_background
 from omnidist.transport.collective.gloo import LONGEST_WAIT
 
@@ -37,52 +37,52 @@ def open_store(placement: Placement, settings: Settings) -> dist.Store:
             return _file_store(os.path.join(placement.folder, "store"), timeout)
         if placement.launcher in ("mpirun", "srun"):
             if processes.LINUX:
-                file = _hand_round(placement, settings)
+                file = _share_store_file(placement, settings)
                 return _file_store(f"/proc/self/fd/{os.dup(file.fd)}", timeout)
             address = LOOPBACK
     if not address or not port:
-        raise no_address(placement)
-    if serves(placement):
-        return _serve_store(address, port, timeout)
+        raise no_address_error(placement)
+    if hosts_store(placement):
+        return _host_store(address, port, timeout)
     deadline = JoinDeadline(settings, placement.rank)
     server = f"{'the launcher' if placement.agent_store else 'rank 0'} at {address}:{port}"
     why = "no answer yet"
     while True:
-        knocking = in_background(partial(_knock, address, port))
+        knocking = in_background(partial(_open_probe, address, port))
         while not knocking.done():
-            deadline.wait_for(f"{server} ({why})")
+            deadline.sleep_or_raise(f"{server} ({why})")
         try:
             probe = knocking.result()
         except (OSError, UnicodeError) as error:
             why = getattr(error, "strerror", None) or str(error)
-            deadline.wait_for(f"{server} ({why})")
+            deadline.sleep_or_raise(f"{server} ({why})")
             continue
         with probe:
-            client = _connect(probe.getpeername()[0], port, timeout)
-            while not client.done() and not _hung_up(probe):
-                deadline.wait_for(f"{server} (what listens there does not answer as a store)")
+            client = _connect_in_background(probe.getpeername()[0], port, timeout)
+            while not client.done() and not _has_hung_up(probe):
+                deadline.sleep_or_raise(f"{server} (what listens there does not answer as a store)")
             with contextlib.suppress(RuntimeError):  # The store has just gone.
                 if client.done():
                     store, spent = client.result()
                     if placement.agent_store or not spent:
                         return store
             # After a restart, one host's new ranks may be up before another's old ones are gone.
-            while not _hung_up(probe):
-                deadline.wait_for(
+            while not _has_hung_up(probe):
+                deadline.sleep_or_raise(
                     f"{server} (the group there is complete: is it another job, or do two "
                     f"processes both have rank {placement.rank}?)"
                 )
-        deadline.wait_for(f"{server} (it closed the connection)")
+        deadline.sleep_or_raise(f"{server} (it closed the connection)")
 
 
-def serves(placement: Placement) -> bool:
+def hosts_store(placement: Placement) -> bool:
     """Whether a TCP store, if there is one, lives in this rank's process."""
     return placement.rank == 0 and not placement.agent_store
 
 
-def lives_here(store: dist.Store, placement: Placement) -> bool:
+def store_lives_here(store: dist.Store, placement: Placement) -> bool:
     """Whether the store ends with this process. It may be the user's own."""
-    return isinstance(_innermost(store), dist.TCPStore) and serves(placement)
+    return isinstance(_innermost(store), dist.TCPStore) and hosts_store(placement)
 
 
 def address_of(store: dist.Store, placement: Placement) -> str | None:
@@ -97,7 +97,7 @@ def _innermost(store: dist.Store) -> dist.Store:
     return store
 
 
-def no_address(placement: Placement) -> LaunchError:
+def no_address_error(placement: Placement) -> LaunchError:
     return LaunchError(
         f"This process is rank {placement.rank} of {placement.size} (from "
         f"{placement.variables or placement.launcher}), but nothing says where the ranks meet. "
@@ -106,7 +106,7 @@ def no_address(placement: Placement) -> LaunchError:
     )
 
 
-def _serve_store(address: str, port: int, timeout: timedelta) -> dist.TCPStore:
+def _host_store(address: str, port: int, timeout: timedelta) -> dist.TCPStore:
     """Left to itself, torch would listen on every interface even for a loopback address."""
     # Tenants share a server, so that the script's own env:// can still use this port.
     options: dict[str, Any] = {"is_master": True, "wait_for_workers": False, "multi_tenant": True}
@@ -146,13 +146,13 @@ def exit_marker(folder: str, rank: int) -> str:
     return os.path.join(folder, f"exited-{rank}")
 
 
-def watch_exits(placement: Placement) -> Callable[[int], bool]:
+def make_exit_check(placement: Placement) -> Callable[[int], bool]:
     """Tells, as far as can be known, whether a rank that has yet to join has exited."""
     if folder := placement.folder:
         return lambda rank: os.path.exists(exit_marker(folder, rank))
     is_kept_going = placement.launcher == "srun" or placement.launcher_fd is not None
     if is_kept_going and placement.local_size == placement.size:
-        return process_tree.Siblings(placement.rank, placement.launcher_fd).has_exited
+        return process_tree.SiblingProcesses(placement.rank, placement.launcher_fd).has_exited
     return lambda rank: False
 
 
@@ -163,27 +163,27 @@ def _file_store(path: str, timeout: timedelta) -> dist.Store:
     return store
 
 
-def _hand_round(placement: Placement, settings: Settings) -> SharedFile:
+def _share_store_file(placement: Placement, settings: Settings) -> SharedFile:
     """Rank 0 hands a memfd to the job's other ranks: there is no port to pick, no file to leak."""
-    name = f"{os.geteuid()} {placement.launcher} {_launch(placement)}"
-    deadline, has_exited = JoinDeadline(settings, placement.rank), watch_exits(placement)
+    name = f"{os.geteuid()} {placement.launcher} {_launch_id(placement)}"
+    deadline, has_exited = JoinDeadline(settings, placement.rank), make_exit_check(placement)
 
     def wait_for(ranks: Iterable[int], detail: str = "") -> None:
         if gone := list(filter(has_exited, ranks)):
-            raise never_joined(gone, placement.rank)
-        deadline.wait_for(name_ranks(ranks) + detail)
+            raise never_joined_error(gone, placement.rank)
+        deadline.sleep_or_raise(name_ranks(ranks) + detail)
 
     while placement.rank:
         try:
-            with Request(name, placement.rank) as request:
-                while not (file := request.answer()):
+            with FileRequest(name, placement.rank) as request:
+                while not (file := request.poll()):
                     wait_for([0])
                 return file
         except OSError as error:
             wait_for([0], f" ({error.strerror or error})")
     file, missing = SharedFile.create("omnidist-store"), set(range(1, placement.size))
     try:
-        offer = Offer(name, file)
+        offer = FileServer(name, file)
     except OSError as error:
         raise LaunchError(f"Another process is already rank 0 of this job ({error}).") from None
     with offer:
@@ -192,18 +192,18 @@ def _hand_round(placement: Placement, settings: Settings) -> SharedFile:
     return file
 
 
-def _launch(placement: Placement) -> str:
+def _launch_id(placement: Placement) -> str:
     """Tells this launch from the host's others, even through a shell script or a container."""
     if placement.job:
         return placement.job
-    if pid := process_tree.launcher_at(placement.launcher_fd):
+    if pid := process_tree.pid_at_socket(placement.launcher_fd):
         return str(pid)
     with contextlib.suppress(OSError, KeyError, ValueError):  # All of MPICH's ranks inherit it.
         return f"socket {os.fstat(int(os.environ['HYDI_CONTROL_FD'])).st_ino}"
     return str(os.getppid())
 
 
-def _knock(address: str, port: int) -> socket.socket:
+def _open_probe(address: str, port: int) -> socket.socket:
     """A bare connection to the server. torch's own retries are noisy, and deaf to Ctrl-C."""
     probe = socket.create_connection((address, port), timeout=3)
     # Linux connects a socket to itself if it happens to draw the very port.
@@ -213,7 +213,7 @@ def _knock(address: str, port: int) -> socket.socket:
     return probe
 
 
-def _hung_up(probe: socket.socket) -> bool:
+def _has_hung_up(probe: socket.socket) -> bool:
     probe.setblocking(False)
     try:
         return not probe.recv(4096)
@@ -223,12 +223,14 @@ def _hung_up(probe: socket.socket) -> bool:
         return True
 
 
-def _connect(address: str, port: int, timeout: timedelta) -> "Future[tuple[dist.Store, bool]]":
+def _connect_in_background(
+    address: str, port: int, timeout: timedelta
+) -> "Future[tuple[dist.Store, bool]]":
     """A client, and whether the store has served its group. In a thread, since torch blocks for
     good if some other server holds the port."""
 
     def run() -> tuple[dist.Store, bool]:
         store = dist.TCPStore(address, port, is_master=False, timeout=timeout, **_AVOID_LIBUV)
-        return store, has_formed(store)
+        return store, has_served_a_job(store)
 
     return in_background(run)

@@ -4,10 +4,10 @@ import json
 import traceback
 from pathlib import Path
 
-from omnidist.control.exception_chain import first_failure, is_knock_on, status_of
+from omnidist.control.exception_chain import exit_status_of, first_failure, is_secondary_error
 from omnidist.errors import PeerLostError
 
-JOURNAL_FILE = "journal"
+EVENT_LOG_FILE = "journal"
 STOP_FILE = "stop"  # holds the number of the signal that asked for that
 
 
@@ -21,44 +21,44 @@ def sockets_folder(folder: Path) -> Path:
     return folder.with_name(f"pymp-{folder.name[-8:]}")
 
 
-def summarise(error: BaseException) -> tuple[int, str, bool]:
+def summarise_error(error: BaseException) -> tuple[int, str, bool]:
     """The status and the text of its first failure, and whether another rank may be to blame."""
     first = first_failure(error)
     text = "" if type(first) is SystemExit else "".join(traceback.format_exception(first))
-    return status_of(first), text, is_knock_on(first)
+    return exit_status_of(first), text, is_secondary_error(first)
 
 
-class Parent:
+class SupervisorLink:
     """Without a folder there is none, and nothing is told. See `launcher/event_log.py`."""
 
     def __init__(self, folder: Path | None = None, rank: int = 0):
         self.folder, self._rank = folder, rank
 
-    def tell(self, event: str, *details: object) -> bool:
+    def report(self, event: str, *details: object) -> bool:
         """Return whether that worked."""
         if not self.folder:
             return False
         line = (json.dumps([self._rank, event, *details]) + "\n").encode()
         try:
-            with open(self.folder / JOURNAL_FILE, "ab", buffering=0) as file:
+            with open(self.folder / EVENT_LOG_FILE, "ab", buffering=0) as file:
                 return file.write(line) == len(line)
         except OSError:
             return False
 
-    def tell_unwinding(self, error: BaseException | None) -> None:
+    def report_exception(self, error: BaseException | None) -> None:
         """Of an exception in flight. The script may yet catch it, or end without showing it."""
-        if self.folder and error and status_of(error):
-            self.tell("unwinding", *summarise(error))
+        if self.folder and error and exit_status_of(error):
+            self.report("propagating", *summarise_error(error))
 
-    def tell_call_failed(self, error: BaseException) -> None:
+    def report_failed_call(self, error: BaseException) -> None:
         """Where that happens, since the parent must know in time that this rank is cleaning up."""
-        if is_knock_on(error) and (
+        if is_secondary_error(error) and (
             isinstance(error, PeerLostError) or first_failure(error) is not error
         ):
-            self.tell_unwinding(error)
-            self.tell("cleaning up")
+            self.report_exception(error)
+            self.report("cleaning up")
 
-    def request_to_stop(self) -> int:
+    def stop_signal(self) -> int:
         """The signal by which the parent was asked, or 0."""
         try:
             return int((self.folder / STOP_FILE).read_text()) if self.folder else 0

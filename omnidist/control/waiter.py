@@ -14,17 +14,17 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 from omnidist.control import deadlock
-from omnidist.control.failure_detector import Watch
-from omnidist.control.membership import RESCUE, Membership
+from omnidist.control.failure_detector import FailureDetector
+from omnidist.control.membership import EMERGENCY_PREFIX, Membership
 from omnidist.control.status import (
-    FINISHED,
-    SAME_CALLS,
-    SAVING,
-    SEE_ITS_ERROR,
+    IN_EMERGENCY_GROUP,
+    SAME_CALLS_ADVICE,
+    SCRIPT_ENDED,
+    SEE_ITS_ERROR_ADVICE,
     Cause,
-    Departure,
-    Waiting,
-    died,
+    LeaveRecord,
+    WaitEntry,
+    cause_for_dead_ranks,
 )
 from omnidist.errors import (
     CollectiveTimeout,
@@ -41,35 +41,37 @@ from omnidist.system.arguments import MAX_RANKS
 from omnidist.system.clock import RunningTime
 
 _LONGEST_GAP_SECONDS = 0.25  # between looks at the peers: well within the parent's patience
-_SKEW_SECONDS = 0.2  # for a launcher to pass one Ctrl-C on to all of its ranks
+_SIGINT_SKEW_SECONDS = 0.2  # for a launcher to pass one Ctrl-C on to all of its ranks
 _SHOWN_STACKS = 3
 _SHOWN_FRAMES = 8
-_ROLL_CALL_SECONDS = 1.0
-_ANSWER_SECONDS = 0.25  # into a wait, a rank says that it waits: well within a roll call
+_IDENTIFY_PEER_SECONDS = 1.0
+_ANNOUNCE_SECONDS = 0.25  # into a wait, a rank says that it waits: well within a roll call
 
 
 _DEADLOCK_GAP_SECONDS = 1.0  # between looks for a deadlock. They are much of what waiting costs.
-_COUNT_THEM = "Count the messages that are to come, or end with one that says so."
-_numbers = itertools.count(1)
+_COUNT_MESSAGES_ADVICE = "Count the messages that are to come, or end with one that says so."
+_message_wait_numbers = itertools.count(1)
 
 
-class Wait:
+class CollectiveWaiter:
     """One exchange that takes long. All ranks here are the job's."""
 
-    def __init__(self, group: Membership, watch: Watch):
+    def __init__(self, group: Membership, detector: FailureDetector):
         self.exchange = group.exchanges
-        self._group, self._watch, self._rank = group, watch, group.job_rank
+        self._group, self._detector, self._world_rank = group, detector, group.world_rank
         self._time = RunningTime(0.1)  # The transport waited that long before it asked.
-        self._next_look = 0.0
+        self._next_peer_check = 0.0
         # A save's group forms whatever its members were waiting for elsewhere.
-        self._is_rescue = group.id.startswith(RESCUE)
-        self._next_circle = math.inf if self._is_rescue else deadlock.LOOK_SECONDS
-        self._suspected = self._announced = self._warned = False
-        self._past: set[int] = set()  # ranks that left after completing this exchange
-        self._lookout = deadlock.Lookout(watch, (group.id, self.exchange))
+        self._is_emergency_group = group.id.startswith(EMERGENCY_PREFIX)
+        self._next_deadlock_check = math.inf if self._is_emergency_group else deadlock.CHECK_SECONDS
+        self._suspects_loss = self._announced = self._warned = False
+        self._left_after_exchange: set[int] = (
+            set()
+        )  # ranks that left after completing this exchange
+        self._deadlock_detector = deadlock.DeadlockDetector(detector, (group.id, self.exchange))
         self._where = (
             f"{group.call} at {short_path(call_site())} "
-            f"(collective number {group.calls}){group.in_group}"
+            f"(collective number {group.calls}){group.in_group_phrase}"
         )
 
     def poll(self) -> None:
@@ -77,48 +79,58 @@ class Wait:
         waited, settings = self._time.seconds(), self._group.settings
         # A peer may finish this exchange and leave just before we see it end. So a loss counts
         # only if the transport has looked once more, and is still waiting.
-        if self._suspected:
+        if self._suspects_loss:
             self._raise_if_lost()
-        answer_at = min(_ANSWER_SECONDS, settings.stall_warning / 4, settings.timeout / 4)
+        answer_at = min(_ANNOUNCE_SECONDS, settings.stall_warning / 4, settings.timeout / 4)
         if not self._announced and waited >= answer_at:
             self._announce()
-        if waited >= self._next_look:  # ever more rarely: looks are most of what waiting costs
-            self._next_look = waited + min(waited, _LONGEST_GAP_SECONDS)
-            self._suspected = bool(self._departures() or self._in_state("gone") or self._excuses())
-        if waited >= self._next_circle and not self._suspected:
-            self._next_circle = waited + deadlock.LOOK_SECONDS
-            if self._watch.is_out_of_step():
-                self._look_for_circle()
+        if (
+            waited >= self._next_peer_check
+        ):  # ever more rarely: looks are most of what waiting costs
+            self._next_peer_check = waited + min(waited, _LONGEST_GAP_SECONDS)
+            self._suspects_loss = bool(
+                self._leave_records() or self._local_peers_in_state("gone") or self._away_causes()
+            )
+        if waited >= self._next_deadlock_check and not self._suspects_loss:
+            self._next_deadlock_check = waited + deadlock.CHECK_SECONDS
+            if self._detector.can_deadlock():
+                self._check_for_deadlock()
         if waited >= settings.timeout:
-            self._time_out(self._missing(), waited)
+            self._raise_timeout(self._missing_ranks(), waited)
         if not self._warned and waited >= settings.stall_warning:
             self._warned = True
-            self._warn(waited)
+            self._warn_of_stall(waited)
 
-    def explain_lost_connection(self, detail: str) -> NoReturn:
+    def raise_connection_lost(self, detail: str) -> NoReturn:
         self._announce()
-        deadline = time.monotonic() + _ROLL_CALL_SECONDS
+        deadline = time.monotonic() + _IDENTIFY_PEER_SECONDS
         while time.monotonic() < deadline:
             self._raise_if_lost()
             time.sleep(0.02)
         # Those that live have had time to answer.
-        missing = self._missing()
-        busy = self._in_state("running")  # on this host, and merely not in the collective yet
+        missing = self._missing_ranks()
+        busy = self._local_peers_in_state(
+            "running"
+        )  # on this host, and merely not in the collective yet
         missing = [rank for rank in missing if rank not in busy] or missing
         who = name_ranks(missing) if missing else "another rank"
         if len(missing) > 1:  # On another host, one that is late looks like one that is lost.
             who = f"one or more of {who}"
-        self.lose(f"the connection to {who} was lost", f"torch reported: {detail}")
+        self.raise_peer_lost(f"the connection to {who} was lost", f"torch reported: {detail}")
 
-    def lose(self, reason: str, advice: str) -> NoReturn:
-        self._lose(Cause(reason, advice))
+    def raise_peer_lost(self, reason: str, advice: str) -> NoReturn:
+        self._raise_peer_lost(Cause(reason, advice))
 
-    def _lose(self, cause: Cause, raised: type[BaseException] = PeerLostError) -> NoReturn:
-        heed(cause, self._watch)
-        text = f"{cause.reason}, while rank {self._rank} waits in {self._where}.\n{cause.advice}"
-        self._end(PeerLostError, text, cause._replace(overdue=()), raised)
+    def _raise_peer_lost(
+        self, cause: Cause, raised: type[BaseException] = PeerLostError
+    ) -> NoReturn:
+        record_peer_signal(cause, self._detector)
+        text = (
+            f"{cause.reason}, while rank {self._world_rank} waits in {self._where}.\n{cause.advice}"
+        )
+        self._fail_and_raise(PeerLostError, text, cause._replace(overdue=()), raised)
 
-    def _end(
+    def _fail_and_raise(
         self,
         kind: type[OmnidistError],
         text: str,
@@ -126,90 +138,118 @@ class Wait:
         raised: type[BaseException] | None = None,
     ) -> NoReturn:
         self._group.raise_if_exiting()  # The peers may have left because this rank has.
-        others = self._watch.open_groups(cause.circle)  # Ranks that wait there must hear of it.
-        self._watch.fail([self._group, *others], kind, text, cause)
+        others = self._detector.find_open_groups(
+            cause.deadlocked_groups
+        )  # Ranks that wait there must hear of it.
+        self._detector.fail_groups([self._group, *others], kind, text, cause)
         raise (raised or kind)(text)
 
     def _announce(self) -> None:
-        self._watch.announce_wait(Waiting(self._group.id, self.exchange, self._where))
+        self._detector.announce_wait(WaitEntry(self._group.id, self.exchange, self._where))
         self._announced = True
 
-    def _departures(self) -> list[Departure]:
+    def _leave_records(self) -> list[LeaveRecord]:
         """Of the ranks that left without completing this exchange."""
-        departures = self._watch.departures(self._group)
-        self._past |= {each.rank for each in departures if each.exchanges > self.exchange}
-        return [each for each in departures if each.rank not in self._past]
+        departures = self._detector.leave_records(self._group)
+        self._left_after_exchange |= {
+            each.rank for each in departures if each.exchanges > self.exchange
+        }
+        return [each for each in departures if each.rank not in self._left_after_exchange]
 
-    def _excuses(self, *kinds: str) -> list[Cause]:
+    def _away_causes(self, *kinds: str) -> list[Cause]:
         """Threads and exit handlers may go on making calls, so these end only the script's own."""
-        if not works_for_main_thread():
+        if not acts_for_main_thread():
             return []
-        waived = {SAVING: self._is_rescue, FINISHED: self._watch.script_has_ended}
+        waived = {
+            IN_EMERGENCY_GROUP: self._is_emergency_group,
+            SCRIPT_ENDED: self._detector.script_has_ended,
+        }
         return [
             cause
             for kind in kinds or waived
             if not waived[kind]
-            for rank, cause in self._watch.excuses(kind, self._group).items()
-            if rank not in self._past
+            for rank, cause in self._detector.away_members(kind, self._group).items()
+            if rank not in self._left_after_exchange
         ]
 
-    def _in_state(self, state: str) -> list[int]:
-        return self._watch.in_state(sorted(set(self._group.others) - self._past), state)
+    def _local_peers_in_state(self, state: str) -> list[int]:
+        return self._detector.local_peers_in_state(
+            sorted(set(self._group.other_world_ranks) - self._left_after_exchange), state
+        )
 
     def _raise_if_lost(self) -> None:
-        gone = self._in_state("gone")  # first: a rank announces its departure before it goes
-        departures = self._departures()
-        if silent := set(gone) - {each.rank for each in departures} - self._past:
-            self._lose(died(sorted(silent)))
-        for cause in self._excuses(SAVING):
-            self._lose(cause, raised_by(cause))
+        gone = self._local_peers_in_state(
+            "gone"
+        )  # first: a rank announces its departure before it goes
+        departures = self._leave_records()
+        if silent := set(gone) - {each.rank for each in departures} - self._left_after_exchange:
+            self._raise_peer_lost(cause_for_dead_ranks(sorted(silent)))
+        for cause in self._away_causes(IN_EMERGENCY_GROUP):
+            self._raise_peer_lost(cause, error_type_for(cause))
         if departures:
             cause = departures[0].cause
-            if cause.circle:
-                self._end_deadlock(cause)
-            if cause.overdue and self._rank not in cause.overdue:
-                self._time_out(list(cause.overdue), self._group.settings.timeout)
-            self._lose(cause)
-        for cause in self._excuses(FINISHED):
-            self._lose(cause)
+            if cause.deadlocked_groups:
+                self._raise_deadlock(cause)
+            if cause.overdue and self._world_rank not in cause.overdue:
+                self._raise_timeout(list(cause.overdue), self._group.settings.timeout)
+            self._raise_peer_lost(cause)
+        for cause in self._away_causes(SCRIPT_ENDED):
+            self._raise_peer_lost(cause)
 
-    def _look_for_circle(self) -> None:
+    def _check_for_deadlock(self) -> None:
         self._announce()  # again: this process's other threads may have come, gone or moved on
-        if cause := self._lookout.look():
-            self._end_deadlock(cause)
+        if cause := self._deadlock_detector.check():
+            self._raise_deadlock(cause)
 
-    def _end_deadlock(self, cause: Cause) -> NoReturn:
-        self._end(DeadlockError, f"{cause.reason}\n{cause.advice}", cause)
+    def _raise_deadlock(self, cause: Cause) -> NoReturn:
+        self._fail_and_raise(DeadlockError, f"{cause.reason}\n{cause.advice}", cause)
 
-    def _time_out(self, missing: list[int], waited: float) -> NoReturn:
+    def _raise_timeout(self, missing: list[int], waited: float) -> NoReturn:
         who = name_ranks(missing) if missing else "the others"
-        reason = f"rank {self._rank} gave up waiting for {who} after {waited:.0f} s"
-        cause = Cause(reason, SEE_ITS_ERROR, missing)
-        self._watch.leave([self._group], cause)  # at once: the stacks take a while
-        advice = f"{SAME_CALLS}. If a rank needs this long, raise OMNIDIST_TIMEOUT."
-        self._end(CollectiveTimeout, f"{self._stall(missing, waited)}\n{advice}", cause)
+        reason = f"rank {self._world_rank} gave up waiting for {who} after {waited:.0f} s"
+        cause = Cause(reason, SEE_ITS_ERROR_ADVICE, missing)
+        self._detector.leave([self._group], cause)  # at once: the stacks take a while
+        advice = f"{SAME_CALLS_ADVICE}. If a rank needs this long, raise OMNIDIST_TIMEOUT."
+        self._fail_and_raise(
+            CollectiveTimeout, f"{self._describe_stall(missing, waited)}\n{advice}", cause
+        )
 
-    def _warn(self, waited: float) -> None:
-        missing = self._missing()
-        if self._rank == min(set(self._group.ranks) - set(missing)):  # The first that waits speaks.
-            warn(f"{self._stall(missing, waited)}\n{name_deadline(self._group.settings.timeout)}")
+    def _warn_of_stall(self, waited: float) -> None:
+        missing = self._missing_ranks()
+        if self._world_rank == min(
+            set(self._group.ranks) - set(missing)
+        ):  # The first that waits speaks.
+            warn(
+                f"{self._describe_stall(missing, waited)}\n{describe_deadline(self._group.settings.timeout)}"
+            )
 
-    def _missing(self) -> list[int]:
-        stopped = self._in_state("stopped")
-        absent = self._watch.absent(self._group)
+    def _missing_ranks(self) -> list[int]:
+        stopped = self._local_peers_in_state("stopped")
+        absent = self._detector.missing_members(self._group)
         if absent is None:  # Whoever keeps the store from answering is stopped, or out of reach.
-            remote = [rank for rank in self._group.others if rank not in self._watch.neighbours]
-            absent = stopped or self._in_state("gone") or remote or self._group.others
+            remote = [
+                rank
+                for rank in self._group.other_world_ranks
+                if rank not in self._detector.local_peers
+            ]
+            absent = (
+                stopped
+                or self._local_peers_in_state("gone")
+                or remote
+                or self._group.other_world_ranks
+            )
         return sorted({*absent, *stopped})
 
-    def _stall(self, missing: list[int], waited: float) -> str:
-        text = f"rank {self._rank} has waited {waited:.0f} s in {self._where}"
+    def _describe_stall(self, missing: list[int], waited: float) -> str:
+        text = f"rank {self._world_rank} has waited {waited:.0f} s in {self._where}"
         if not missing:
             return f"{text}. All ranks have arrived, but no data moves: check the network."
-        return "\n".join([f"{text} for {name_ranks(missing)}.", *show_ranks(missing, self._watch)])
+        return "\n".join(
+            [f"{text} for {name_ranks(missing)}.", *describe_ranks(missing, self._detector)]
+        )
 
 
-def works_for_main_thread() -> bool:
+def acts_for_main_thread() -> bool:
     """Return whether this is the main thread, or torch's, running a backward pass for it."""
     this, main = threading.current_thread(), threading.main_thread()
     if this is main or not isinstance(this, threading._DummyThread):  # Python did not start it.
@@ -218,32 +258,32 @@ def works_for_main_thread() -> bool:
     return bool(frame and is_in_backward(frame))
 
 
-def name_deadline(timeout: float) -> str:
+def describe_deadline(timeout: float) -> str:
     """Return the last line of a warning about a long wait."""
     if timeout == math.inf:
         return "It waits with no deadline; OMNIDIST_TIMEOUT sets one."
     return f"It waits up to {timeout:g} s (OMNIDIST_TIMEOUT)."
 
 
-def heed(cause: Cause, watch: Watch) -> None:
+def record_peer_signal(cause: Cause, detector: FailureDetector) -> None:
     """Before a wait ends for it."""
-    watch.signal = watch.signal or cause.signal
+    detector.peer_signal = detector.peer_signal or cause.signal
     if cause.signal == signal.SIGINT:
-        time.sleep(_SKEW_SECONDS)  # If not here, this rank's own would come in its clean-up.
+        time.sleep(_SIGINT_SKEW_SECONDS)  # If not here, this rank's own would come in its clean-up.
 
 
-def raised_by(saving: Cause) -> type[BaseException]:
+def error_type_for(cause: Cause) -> type[BaseException]:
     """In a rank that waits for one that has gone to save."""
-    return KeyboardInterrupt if saving.signal == signal.SIGINT else PeerLostError
+    return KeyboardInterrupt if cause.signal == signal.SIGINT else PeerLostError
 
 
-def show_ranks(missing: list[int], watch: Watch) -> Iterator[str]:
+def describe_ranks(missing: list[int], detector: FailureDetector) -> Iterator[str]:
     """Lines on what they are doing, as far as they are on this host."""
     # One that is stopped may be holding up the missing ranks, in another group.
-    stopped = watch.in_state(watch.neighbours, "stopped")
-    shown = [rank for rank in dict.fromkeys(stopped + missing) if rank in watch.neighbours]
+    stopped = detector.local_peers_in_state(detector.local_peers, "stopped")
+    shown = [rank for rank in dict.fromkeys(stopped + missing) if rank in detector.local_peers]
     for rank in shown[:_SHOWN_STACKS]:
-        process = watch.neighbours[rank]
+        process = detector.local_peers[rank]
         state = process.state()
         if state != "running":
             yield f"  rank {rank} (pid {process.pid}) is {state}."
@@ -252,94 +292,109 @@ def show_ranks(missing: list[int], watch: Watch) -> Iterator[str]:
             yield textwrap.indent("\n".join(frames), "  ")
 
 
-def where_now(call: str, group: Membership) -> str:
-    return f"{call} at {short_path(call_site())}{group.in_group}"
+def describe_call_site(call: str, group: Membership) -> str:
+    return f"{call} at {short_path(call_site())}{group.in_group_phrase}"
 
 
-def lose_peer(
-    cause: Cause, call: str, group: Membership, watch: Watch, kind: type[BaseException]
+def raise_p2p_peer_lost(
+    cause: Cause, call: str, group: Membership, detector: FailureDetector, kind: type[BaseException]
 ) -> NoReturn:
     group.raise_if_exiting()
-    heed(cause, watch)
-    watch.has_lost_a_peer = True
-    where = where_now(call, group)
-    advice = _COUNT_THEM if cause.is_clean else cause.advice
-    error = kind(f"{cause.reason}, while rank {watch.rank} is in {where}.\n{advice}")
+    record_peer_signal(cause, detector)
+    detector.has_lost_a_peer = True
+    where = describe_call_site(call, group)
+    advice = _COUNT_MESSAGES_ADVICE if cause.is_clean else cause.advice
+    error = kind(f"{cause.reason}, while rank {detector.rank} is in {where}.\n{advice}")
     if not cause.is_clean:  # Else the job is not ending, and the script may well go on.
-        watch.on_failure(error)
+        detector.on_failure(error)
     raise error
 
 
-class MailWait:
+class MessageWaiter:
     """All ranks here are the job's."""
 
-    def __init__(self, call: str, group: Membership, watch: Watch, has_timeout: bool):
-        self._call, self._group, self._watch, self._has_timeout = call, group, watch, has_timeout
+    def __init__(self, call: str, group: Membership, detector: FailureDetector, has_timeout: bool):
+        self._call, self._group, self._detector, self._has_timeout = (
+            call,
+            group,
+            detector,
+            has_timeout,
+        )
         self._time = RunningTime(0.1)
-        number = -next(_numbers) * MAX_RANKS - watch.rank  # like no exchange, and no other rank's
-        self._waiting = Waiting(group.id, number, where_now(call, group))
-        self._lookout = deadlock.Lookout(watch, self._waiting.place)
-        self._next_look = deadlock.LOOK_SECONDS / 2
+        number = (
+            -next(_message_wait_numbers) * MAX_RANKS - detector.rank
+        )  # like no exchange, and no other rank's
+        self._entry = WaitEntry(group.id, number, describe_call_site(call, group))
+        self._deadlock_detector = deadlock.DeadlockDetector(detector, self._entry.id)
+        self._next_check = deadlock.CHECK_SECONDS / 2
         self._warned = False
 
-    def poll(self, wakers: list[int]) -> None:
+    def poll(self, wait_for: list[int]) -> None:
         """After a look in vain, with the ranks that could end the wait. Raises to end it."""
         waited, settings = self._time.seconds(), self._group.settings
-        if waited >= self._next_look:
-            self._raise_if_saving(wakers)
+        if waited >= self._next_check:
+            self._raise_if_peer_is_away(wait_for)
             if not self._has_timeout:
-                self._look_for_circle(wakers)
-            is_near = self._lookout.circle and not self._lookout.has_warned
-            self._next_look = waited + (0 if is_near else min(waited, _DEADLOCK_GAP_SECONDS))
+                self._check_for_deadlock(wait_for)
+            is_near = self._deadlock_detector.cycle and not self._deadlock_detector.has_warned
+            self._next_check = waited + (0 if is_near else min(waited, _DEADLOCK_GAP_SECONDS))
         if self._has_timeout:
             return
         if waited >= settings.timeout:
             advice = "If a rank needs this long, raise OMNIDIST_TIMEOUT."
-            raise CollectiveTimeout(f"{self._stall(wakers, waited)}\n{advice}")
+            raise CollectiveTimeout(f"{self._describe_stall(wait_for, waited)}\n{advice}")
         if not self._warned and waited >= settings.stall_warning:
             self._warned = True
-            if not self._is_spoken_for(wakers):
-                warn(f"{self._stall(wakers, waited)}\n{name_deadline(settings.timeout)}")
+            if not self._lower_rank_warns(wait_for):
+                warn(
+                    f"{self._describe_stall(wait_for, waited)}\n{describe_deadline(settings.timeout)}"
+                )
 
     def raise_if_deadlocked(self) -> None:
         """Another rank may have found that first, and then have sent or left."""
-        if self._waiting.looks and (cause := self._watch.declared_deadlock(self._waiting.place)):
-            self._end_deadlock(cause)
+        if self._entry.checks and (cause := self._detector.declared_deadlock(self._entry.id)):
+            self._raise_deadlock(cause)
 
     def end(self) -> None:
-        if self._waiting.wakers:
-            self._watch.withdraw_wait(self._waiting)
+        if self._entry.wait_for:
+            self._detector.withdraw_wait(self._entry)
 
-    def _raise_if_saving(self, wakers: list[int]) -> None:
+    def _raise_if_peer_is_away(self, wait_for: list[int]) -> None:
         if threading.current_thread() is threading.main_thread():
-            for rank, cause in self._watch.excuses(SAVING, self._group).items():
-                if rank in wakers:
-                    lose_peer(cause, self._call, self._group, self._watch, raised_by(cause))
+            for rank, cause in self._detector.away_members(IN_EMERGENCY_GROUP, self._group).items():
+                if rank in wait_for:
+                    raise_p2p_peer_lost(
+                        cause, self._call, self._group, self._detector, error_type_for(cause)
+                    )
 
-    def _look_for_circle(self, wakers: list[int]) -> None:
+    def _check_for_deadlock(self, wait_for: list[int]) -> None:
         self.raise_if_deadlocked()
-        looks = self._waiting.looks + bool(self._lookout.circle)  # Else the notice stays as it is.
-        self._waiting = self._waiting._replace(wakers=tuple(wakers), looks=looks)
-        self._watch.announce_wait(self._waiting)
-        if cause := self._lookout.look():
-            self._end_deadlock(cause)
+        looks = self._entry.checks + bool(
+            self._deadlock_detector.cycle
+        )  # Else the notice stays as it is.
+        self._entry = self._entry._replace(wait_for=tuple(wait_for), checks=looks)
+        self._detector.announce_wait(self._entry)
+        if cause := self._deadlock_detector.check():
+            self._raise_deadlock(cause)
 
-    def _end_deadlock(self, cause: Cause) -> NoReturn:
+    def _raise_deadlock(self, cause: Cause) -> NoReturn:
         text = f"{cause.reason}\n{cause.advice}"
-        self._watch.fail(self._watch.open_groups(cause.circle), DeadlockError, text, cause)
-        self._watch.on_failure(error := DeadlockError(text))
+        self._detector.fail_groups(
+            self._detector.find_open_groups(cause.deadlocked_groups), DeadlockError, text, cause
+        )
+        self._detector.on_failure(error := DeadlockError(text))
         raise error
 
-    def _is_spoken_for(self, wakers: list[int]) -> bool:
+    def _lower_rank_warns(self, wait_for: list[int]) -> bool:
         """Of all the actors that wait for one learner, the first warns."""
         return any(
-            list(wait.wakers) == wakers
-            for rank, status in self._watch.statuses().items()
-            if rank < self._watch.rank
+            list(wait.wait_for) == wait_for
+            for rank, status in self._detector.wait_statuses().items()
+            if rank < self._detector.rank
             for wait in status.waits
         )
 
-    def _stall(self, wakers: list[int], waited: float) -> str:
-        who = f"{'any of ' * (len(wakers) > 1)}{name_ranks(wakers)}"
-        head = f"rank {self._watch.rank} has waited {waited:.0f} s in {self._waiting.where}"
-        return "\n".join([f"{head} for {who}.", *show_ranks(wakers, self._watch)])
+    def _describe_stall(self, wait_for: list[int], waited: float) -> str:
+        who = f"{'any of ' * (len(wait_for) > 1)}{name_ranks(wait_for)}"
+        head = f"rank {self._detector.rank} has waited {waited:.0f} s in {self._entry.where}"
+        return "\n".join([f"{head} for {who}.", *describe_ranks(wait_for, self._detector)])

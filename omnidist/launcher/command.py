@@ -12,7 +12,7 @@ from omnidist.errors import LaunchError
 PYTHON_VARIABLE = "_OMNIDIST_PYTHON"
 
 _USE_LAUNCH = "Put the work in a function, and run it with omnidist.launch(fn, parallel)."
-_HOSTS = {
+_UNREPEATABLE_CALLERS = {
     "IPython": "in a notebook or IPython",
     "marimo": "in a notebook",
     "_pytest": "under pytest",
@@ -21,10 +21,10 @@ _HOSTS = {
 }
 # These turn every exit into status 0, and would have all ranks write one file.
 _WRAPPERS = ("cProfile", "profile", "profiling.tracing", "trace", "pdb")
-_DESCRIPTOR = r"(?:^|[=,@])/(?:dev|proc/self)/fd/(\d{1,9})$"
+_DESCRIPTOR_PATTERN = r"(?:^|[=,@])/(?:dev|proc/self)/fd/(\d{1,9})$"
 
 
-def split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+def split_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     """Part an interpreter's arguments into its own flags, and the program with its arguments."""
     flags: list[str] = []
     rest = list(arguments)
@@ -46,10 +46,10 @@ def split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     return flags, rest
 
 
-def interpreter() -> list[str]:
+def interpreter_command() -> list[str]:
     """This interpreter with its flags, but for -i: a rank must end, not wait at a prompt."""
     command = [sys.executable]
-    flags = iter(split(sys.orig_argv[1:])[0])
+    flags = iter(split_arguments(sys.orig_argv[1:])[0])
     for flag in flags:
         if flag in ("-W", "-X", "--check-hash-based-pycs"):
             command += [flag, next(flags)]
@@ -59,31 +59,31 @@ def interpreter() -> list[str]:
 
 
 def own_arguments() -> list[str]:
-    return split(sys.orig_argv[1:])[1]
+    return split_arguments(sys.orig_argv[1:])[1]
 
 
 def is_unbuffered() -> bool:
-    return any(re.fullmatch(r"-\w*u\w*", flag) for flag in split(sys.orig_argv[1:])[0])
+    return any(re.fullmatch(r"-\w*u\w*", flag) for flag in split_arguments(sys.orig_argv[1:])[0])
 
 
 def check_repeatable(arguments: Sequence[str]) -> None:
     """Raises `LaunchError` if an argument names a descriptor of this process, as `<(...)` does."""
     for argument in arguments:
-        if (found := re.search(_DESCRIPTOR, argument)) and int(found[1]) > 2:
+        if (found := re.search(_DESCRIPTOR_PATTERN, argument)) and int(found[1]) > 2:
             raise LaunchError(
                 f"fork() runs the command again, but {argument} is a pipe or descriptor of this "
                 "process, as from <(...), which cannot be read again. Write it to a file."
             )
 
 
-def program() -> list[str]:
+def repeatable_arguments() -> list[str]:
     """The script and its arguments. Raises `LaunchError` if running them again makes no sense."""
     arguments = own_arguments()
     packages = {
         str(frame.f_globals.get("__name__")).partition(".")[0]
         for frame, _ in traceback.walk_stack(None)
     }
-    if hosts := [where for package, where in _HOSTS.items() if package in packages]:
+    if hosts := [where for package, where in _UNREPEATABLE_CALLERS.items() if package in packages]:
         where = hosts[0]
     elif hasattr(sys, "ps1") or sys.flags.interactive:
         where = "in an interactive session"

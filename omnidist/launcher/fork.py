@@ -15,13 +15,13 @@ import torch
 
 from omnidist.cluster.placement import LONE, Placement
 from omnidist.cluster.roles import Role
-from omnidist.cluster.run_id import new_stamp
+from omnidist.cluster.run_id import new_run_id
 from omnidist.control import stores
 from omnidist.errors import LaunchError, call_site
 from omnidist.launcher import command, logs
 from omnidist.launcher.rank_processes import Job
 from omnidist.launcher.supervisor import run_job
-from omnidist.launcher.teardown import say
+from omnidist.launcher.teardown import print_to_stderr
 from omnidist.runtime.identity import local_rank, local_world_size, world_size
 from omnidist.runtime.lifecycle import init
 from omnidist.runtime.process import process
@@ -94,8 +94,10 @@ def fork(
     log_dir = logs.check_log_dir(log_dir)
     read_settings(os.environ)  # A bad value is reported once, and before anything starts.
 
-    if share := _share_of_node(parallel, size, placement):
-        _start(arguments or command.program(), share, max_restarts, placement, log_dir)
+    if share := _ranks_per_node(parallel, size, placement):
+        _run_ranks(
+            arguments or command.repeatable_arguments(), share, max_restarts, placement, log_dir
+        )
         return True
     # The default must not undo the device that an earlier call chose.
     choice = None if wanted.type == "cpu" else wanted
@@ -105,7 +107,7 @@ def fork(
         if log_dir:
             logs.log_this_process(log_dir, placement.rank)
         if size > 1 or parallel == "auto":
-            process.parent.tell("forks", call_site())
+            process.supervisor_link.report("forks", call_site())
         if bind and "bound" not in _happened:
             _happened["bound"] += 1
             if None in (placement.local_rank, placement.local_size):
@@ -114,7 +116,7 @@ def fork(
     elif size > 1:
         if placement.problem:
             raise LaunchError(placement.problem)
-        _start(arguments or command.program(), size, max_restarts, LONE, log_dir)
+        _run_ranks(arguments or command.repeatable_arguments(), size, max_restarts, LONE, log_dir)
         return True
     elif log_dir:
         logs.log_this_process(log_dir, placement.rank)
@@ -134,7 +136,7 @@ def _check_arguments(arguments: object) -> list[str]:
     return [os.fspath(item) for item in arguments]
 
 
-def _share_of_node(parallel: object, size: int, placement: Placement) -> int:
+def _ranks_per_node(parallel: object, size: int, placement: Placement) -> int:
     """How many ranks to start here, where a launcher started one process per node; else 0."""
     if not placement.one_per_node or process.world:
         return 0
@@ -146,7 +148,7 @@ def _share_of_node(parallel: object, size: int, placement: Placement) -> int:
     else:
         share = 0
     if share > 1 and not (placement.address and placement.port):
-        raise stores.no_address(placement)
+        raise stores.no_address_error(placement)
     return share if share > 1 else 0
 
 
@@ -169,7 +171,7 @@ def _check_size(size: int, placement: Placement) -> None:
         )
 
 
-def _start(
+def _run_ranks(
     arguments: list[str], size: int, max_restarts: int, node: Placement, log_dir: Path | None
 ) -> None:
     command.check_repeatable(arguments)
@@ -183,9 +185,7 @@ def _start(
     call = digest, call_site()
     _calls[call] += 1
     passed = _calls_by_ranks.get(digest)
-    if passed is not None and (
-        _calls[call] <= passed[call[1]] or process.signals.request_to_stop()
-    ):
+    if passed is not None and (_calls[call] <= passed[call[1]] or process.signals.stop_signal()):
         process.is_parent = True
         return
     repeats = _happened["fork(1)"]
@@ -196,22 +196,24 @@ def _start(
             stacklevel=3,
         )
     env = {_ANCESTRY_VARIABLE: " ".join([*ancestry, digest]), _REPEATS_VARIABLE: str(repeats)}
-    program = [*command.interpreter(), *arguments]
-    stamp = new_stamp()
+    program = [*command.interpreter_command(), *arguments]
+    stamp = new_run_id()
     if arguments == command.own_arguments():
         # The ranks repeat our calls of run_dir, and get those folders. Our later ones are new.
-        stamp, process.stamp = process.stamp, stamp
+        stamp, process.run_id = process.run_id, stamp
     directory = command.START_DIRECTORY
-    job = Job(program, size, directory, env, max_restarts, node=node, stamp=stamp, log_dir=log_dir)
+    job = Job(
+        program, size, directory, env, max_restarts, node=node, job_run_id=stamp, log_dir=log_dir
+    )
     if sys.stdout:
         sys.stdout.flush()  # What the parent printed comes first.
     with run_job(job, on_start=_become_parent) as outcome:
-        crew = outcome.crew
-        counts = (crew.journal.records[rank].forks for rank in crew.processes)
+        crew = outcome.ranks
+        counts = (crew.event_log.states[rank].fork_calls for rank in crew.processes)
         _calls_by_ranks[digest] = functools.reduce(operator.and_, counts)  # the least of each
-    status, report = outcome.verdict()
+    status, report = outcome.status_and_report()
     if status:
-        say(report)
+        print_to_stderr(report)
         raise SystemExit(status)
 
 

@@ -52,10 +52,10 @@ def launch(
     read_settings(os.environ)
     packed = tasks.pack_task(fn, args, {} if kwargs is None else kwargs, wanted.type != "cpu")
     task = pickle.dumps((wanted, log_dir, list(map(str, sys.argv)), packed))
-    program = tasks.command_for(_run_rank)
-    job = Job(program, size, max_restarts=max_restarts, relay_output=True, log_dir=log_dir)
-    with run_job(job, lambda crew: tasks.publish(crew.folder / "task", task)) as outcome:
-        folder, failure = outcome.crew.folder, outcome.failure
+    program = tasks.command_for(_run_task_on_rank)
+    job = Job(program, size, max_restarts=max_restarts, notebook_output=True, log_dir=log_dir)
+    with run_job(job, lambda crew: tasks.write_atomically(crew.folder / "task", task)) as outcome:
+        folder, failure = outcome.ranks.folder, outcome.failure
         if not outcome.signal:
             if failure and (error := folder / f"error-{failure.rank}").exists():
                 raise tasks.unpack_error(error.read_bytes(), failure.rank)
@@ -70,15 +70,15 @@ def launch(
     raise LaunchError(f"the ranks were stopped by {name_signal(outcome.signal)}")
 
 
-def _run_rank() -> None:
+def _run_task_on_rank() -> None:
     folder, rank = tasks.job_folder(), get_rank()
     device, log_dir, sys.argv[:], task = pickle.loads((folder / "task").read_bytes())
     if log_dir:  # so that a call of fork in the function counts as a later one
         logs.log_this_process(log_dir, rank)
     try:
         init(device)
-        tasks.publish(folder / f"result-{rank}", tasks.run_task(task))
+        tasks.write_atomically(folder / f"result-{rank}", tasks.run_task(task))
     except Exception as error:
         with contextlib.suppress(OSError):
-            tasks.publish(folder / f"error-{rank}", tasks.pack_error(first_failure(error)))
+            tasks.write_atomically(folder / f"error-{rank}", tasks.pack_error(first_failure(error)))
         raise

@@ -15,9 +15,9 @@ import sys
 import time
 
 _HOLD_SECONDS = 0.1  # for the rest of a line; after that it is a prompt or a progress bar
-_MOST_BYTES = 1 << 20  # of one read, which so empties a pipe; and of a line that is held
+_MAX_BYTES = 1 << 20  # of one read, which so empties a pipe; and of a line that is held
 # What a label follows. As one pattern, with no literal to search for, they are many times slower.
-_BREAKS = {b"\n": re.compile(rb"\n(?=[^\r])"), b"\r": re.compile(rb"\r(?=[^\r\n])")}
+_LINE_STARTS = {b"\n": re.compile(rb"\n(?=[^\r])"), b"\r": re.compile(rb"\r(?=[^\r\n])")}
 
 
 def open_log(path: str | bytes | os.PathLike[str]) -> int:
@@ -47,7 +47,7 @@ class _Terminal:
 
     def __init__(self, fd: int):
         self.fd = fd
-        self.problem: OSError | None = None  # the first
+        self.first_error: OSError | None = None  # the first
         self._writer: _Stream | None = None  # whose line is unfinished
         self._is_redrawn = False  # That line has had a carriage return.
         self._is_at_start = True
@@ -65,7 +65,7 @@ class _Terminal:
             return
         # One byte in front stands for where the line has got to.
         labelled = (b"\n" if not self._writer else b"\r" if self._is_at_start else b" ") + text
-        for mark, pattern in _BREAKS.items():
+        for mark, pattern in _LINE_STARTS.items():
             labelled = pattern.sub(mark + stream.label, labelled)
         self._write(labelled[1:])
         _, newline, last = text.rpartition(b"\n")
@@ -81,7 +81,7 @@ class _Terminal:
         try:
             write(self.fd, data)
         except OSError as error:
-            self.problem = self.problem or error
+            self.first_error = self.first_error or error
 
 
 class _Stream:
@@ -91,32 +91,35 @@ class _Stream:
         self.label, self.terminal = b"[rank %d] " % rank, terminal
         self.path, self.log = path, open_log(path)
         self.is_mid_line = False
-        self.held, self.due = bytearray(), 0.0  # an unfinished line, and when to show it anyway
+        self.held, self.flush_at = (
+            bytearray(),
+            0.0,
+        )  # an unfinished line, and when to show it anyway
 
     def show(self, data: bytes) -> None:
         lines, newline, rest = data.rpartition(b"\n")
         if newline:
             self.held += lines + newline
-            self.release()
+            self.flush()
         if not self.held:
-            self.due = time.monotonic() + _HOLD_SECONDS
+            self.flush_at = time.monotonic() + _HOLD_SECONDS
         self.held += rest
-        if len(self.held) >= _MOST_BYTES:
-            self.release()
+        if len(self.held) >= _MAX_BYTES:
+            self.flush()
 
-    def release(self) -> None:
+    def flush(self) -> None:
         if self.held:
             self.terminal.show(self, bytes(self.held))
             self.held.clear()
 
 
-class _Scribe:
+class _Forwarder:
     def __init__(self, token: str, control: int, pipes: list[str]):
         self._terminals = {fd: _Terminal(fd) for fd in (1, 2)}
-        self._moves = re.compile(rb"\x00%s([^\x00]+)\x00" % token.encode())
+        self._move_request = re.compile(rb"\x00%s([^\x00]+)\x00" % token.encode())
         self._control = control
         self._streams: dict[int, _Stream] = {}
-        self._said: set[object] = set()
+        self._warned: set[object] = set()
         self._selector = selectors.PollSelector()
         for pipe in pipes:
             rank, source, target, path = pipe.split(":", 3)
@@ -128,21 +131,21 @@ class _Scribe:
 
     def run(self) -> None:
         while self._streams:
-            dues = [stream.due for stream in self._streams.values() if stream.held]
+            dues = [stream.flush_at for stream in self._streams.values() if stream.held]
             ready = self._selector.select(min(dues) - time.monotonic() if dues else None)
             now = time.monotonic()  # Before a slow terminal: the rest of a line may be waiting.
             for key, _ in ready:
                 if key.fd == self._control:
-                    self._answer()
+                    self._answer_flush_request()
                 elif key.fd in self._streams:
                     self._copy(key.fd)
             for stream in self._streams.values():
-                if stream.due <= now:
-                    stream.release()
-            self._report_terminals()
-        self._catch_up()
+                if stream.flush_at <= now:
+                    stream.flush()
+            self._warn_of_terminal_errors()
+        self._flush_all()
 
-    def _answer(self) -> None:
+    def _answer_flush_request(self) -> None:
         """Whoever started us sends a byte, and gets it back once all that came before is out."""
         try:
             asked = os.read(self._control, 1)
@@ -151,66 +154,66 @@ class _Scribe:
         if not asked:
             self._selector.unregister(self._control)
             return
-        self._catch_up()
+        self._flush_all()
         if self._streams:  # Otherwise our end is the answer.
             with contextlib.suppress(OSError):
                 os.write(self._control, asked)
 
-    def _catch_up(self) -> None:
+    def _flush_all(self) -> None:
         for fd, stream in list(self._streams.items()):
             self._copy(fd)
-            stream.release()
-        self._report_terminals()
+            stream.flush()
+        self._warn_of_terminal_errors()
         for terminal in self._terminals.values():
             terminal.end_line()
 
     def _copy(self, fd: int) -> None:
         stream = self._streams[fd]
         try:
-            data = os.read(fd, _MOST_BYTES)
+            data = os.read(fd, _MAX_BYTES)
         except BlockingIOError:
             return
-        for index, part in enumerate(self._moves.split(data)):
+        for index, part in enumerate(self._move_request.split(data)):
             if index % 2:
-                self._move(stream, part)
+                self._move_log(stream, part)
             else:
                 self._log(stream, part)
                 stream.show(part)
         if not data:
-            stream.release()
-            self._report_terminals()
+            stream.flush()
+            self._warn_of_terminal_errors()
             self._selector.unregister(fd)
             del self._streams[fd]
 
-    def _move(self, stream: _Stream, path: bytes) -> None:
+    def _move_log(self, stream: _Stream, path: bytes) -> None:
         try:
             earlier, stream.log, stream.path = stream.log, open_log(path), path
             os.close(earlier)
         except OSError as error:
-            self._report_log(path, error)
+            self._warn_of_log_error(path, error)
 
     def _log(self, stream: _Stream, data: bytes) -> None:
         try:
             write(stream.log, data)
         except OSError as error:  # There may be room again later.
-            self._report_log(stream.path, error)
+            self._warn_of_log_error(stream.path, error)
 
-    def _report_log(self, path: bytes, error: OSError) -> None:
+    def _warn_of_log_error(self, path: bytes, error: OSError) -> None:
         text = f"cannot write {os.fsdecode(path)} ({error.strerror}), so it will lack output"
-        self._say_once(path, f"{text}. The job goes on.")
+        self._warn_once(path, f"{text}. The job goes on.")
 
-    def _report_terminals(self) -> None:
+    def _warn_of_terminal_errors(self) -> None:
         for name, terminal in zip(("stdout", "stderr"), self._terminals.values(), strict=True):
-            if terminal.problem and name not in self._said:
-                text = f"cannot write to {name} ({terminal.problem.strerror})"
-                line = self._say_once(name, f"{text}. The job goes on, and so do its logs.")
+            if terminal.first_error and name not in self._warned:
+                text = f"cannot write to {name} ({terminal.first_error.strerror})"
+                line = self._warn_once(name, f"{text}. The job goes on, and so do its logs.")
                 for stream in {each.path: each for each in self._streams.values()}.values():
                     self._log(stream, line)
 
-    def _say_once(self, subject: object, text: str) -> bytes:
+    def _warn_once(self, subject: object, text: str) -> bytes:
         line = os.fsencode(f"omnidist: {text}\n")
-        if subject not in self._said:
-            self._said.add(subject)
+        if subject not in self._warned:
+            self._warned.add(subject)
             for terminal in self._terminals.values():
                 terminal.end_line()
             with contextlib.suppress(OSError):
@@ -222,7 +225,7 @@ def main(token: str, control: str, *pipes: str) -> None:
     """Each pipe is "rank:its descriptor:that of the terminal:the log's path"."""
     for name in "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2":
         signal.signal(getattr(signal, name), signal.SIG_IGN)  # A scheduler signals every process.
-    scribe = _Scribe(token, int(control), list(pipes))
+    scribe = _Forwarder(token, int(control), list(pipes))
     os.chdir("/")
     # Our exit says that all is ready. It also leaves no child for a script to wait for, or to kill.
     if not os.fork():

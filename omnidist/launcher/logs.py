@@ -27,7 +27,7 @@ TOKEN_FILE = "scribe"  # in the job's folder, if the parent has started one
 # To a pipe, Python and C's stdio would hold their output back, and lose it when they are killed.
 UNBUFFERED = {"PYTHONUNBUFFERED": "1"}
 
-_CATCH_UP_SECONDS = 5  # A pager may not be reading. Then the scribe finishes without us.
+_DRAIN_SECONDS = 5  # A pager may not be reading. Then the scribe finishes without us.
 _IONBF = 2
 
 
@@ -67,7 +67,7 @@ def append(path: Path, text: str) -> None:
         log.write(start + text.encode(errors="backslashreplace") + b"\n")
 
 
-class Scribe:
+class LogForwarder:
     """The process that runs `scribe.py`."""
 
     def __init__(
@@ -90,12 +90,12 @@ class Scribe:
         with contextlib.ExitStack() as stack:
             stack.push(lambda kind, *_: self.close() if kind else None)
             with theirs:
-                sources = [_not_standard(theirs.detach())]
+                sources = [_move_above_stderr(theirs.detach())]
             stack.callback(_close, sources)
             arguments = [self.token, str(sources[0])]
             for rank, path in logs.items():
                 for target in (1,) if is_one else (1, 2):
-                    source, end = map(_not_standard, os.pipe())
+                    source, end = map(_move_above_stderr, os.pipe())
                     sources.append(source)
                     self.pipes.setdefault(rank, []).append(end)
                     arguments.append(f"{rank}:{source}:{target}:{path}")
@@ -112,11 +112,11 @@ class Scribe:
             if status:
                 raise OSError(f"the process that writes them exited with status {status}")
 
-    def catch_up(self) -> None:
+    def drain(self) -> None:
         """Wait until what has been printed so far is in the logs, and on the terminal."""
         self.close_pipes()
         with self._control, contextlib.suppress(OSError):
-            self._control.settimeout(_CATCH_UP_SECONDS)
+            self._control.settimeout(_DRAIN_SECONDS)
             self._control.send(b"?", getattr(socket, "MSG_NOSIGNAL", 0))
             self._control.recv(1)
 
@@ -134,10 +134,12 @@ class _OwnLog:
     log_dir: Path  # as last asked for
     token: str
     fds: list[int]  # that lead to the scribe, whatever the script does to stdout and stderr
-    scribe: Scribe | None = None  # unless it is the parent's
+    forwarder: LogForwarder | None = None  # unless it is the parent's
 
 
-_own: dict[int, _OwnLog] = {}  # by process id, since a forked child does not speak for the rank
+_own_logs: dict[
+    int, _OwnLog
+] = {}  # by process id, since a forked child does not speak for the rank
 _parents_pipes: list[int] = []
 
 
@@ -145,13 +147,13 @@ def log_this_process(log_dir: Path, rank: int) -> None:
     """From now on. A later call with another folder moves the log, as a sweep's rounds need."""
     if getattr(multiprocessing.current_process(), "_inheriting", False):
         return  # A spawned worker is importing the script. It already prints to its parent's log.
-    own, folder = _own.get(os.getpid()), process.parent.folder
+    own, folder = _own_logs.get(os.getpid()), process.supervisor_link.folder
     if own and own.log_dir == log_dir:
         return
     if not own and folder and (folder / TOKEN_FILE).exists():
         # This is the call that the parent has served. Its folder holds, as a time may be in it.
         token = (folder / TOKEN_FILE).read_text()
-        _own[os.getpid()] = _OwnLog(log_dir, token, _parents_pipes[:])
+        _own_logs[os.getpid()] = _OwnLog(log_dir, token, _parents_pipes[:])
         return
     path = make_log(log_dir, rank)
     flush()
@@ -160,8 +162,8 @@ def log_this_process(log_dir: Path, rank: int) -> None:
         for fd in own.fds:
             log_forwarder.write(fd, log_forwarder.request_to_move(own.token, path))
     else:
-        _own[os.getpid()] = _start_own_scribe(rank, path)
-    process.parent.tell("log", str(path))
+        _own_logs[os.getpid()] = _start_own_forwarder(rank, path)
+    process.supervisor_link.report("log", str(path))
 
 
 def keep_parents_pipes(folder: Path) -> None:
@@ -173,45 +175,45 @@ def keep_parents_pipes(folder: Path) -> None:
 
 def at_exit() -> None:
     """A launcher may end all that is left once its rank has exited, and a shell shows a prompt."""
-    if (own := _own.get(os.getpid())) and own.scribe:
+    if (own := _own_logs.get(os.getpid())) and own.forwarder:
         flush()
-        own.scribe.catch_up()
+        own.forwarder.drain()
 
 
-def wait_for_ranks_scribes(folder: Path, ranks: Iterable[int]) -> None:
+def wait_for_rank_forwarders(folder: Path, ranks: Iterable[int]) -> None:
     """In the parent, once nothing can print any more. A killed rank has not waited for its own."""
-    deadline = time.monotonic() + _CATCH_UP_SECONDS
+    deadline = time.monotonic() + _DRAIN_SECONDS
     for rank in ranks:
         with (
             contextlib.suppress(OSError),
-            open(os.open(_fifo(folder, rank), os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as fifo,
+            open(os.open(_fifo_path(folder, rank), os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as fifo,
         ):
             while fifo.read(1) is None and time.monotonic() < deadline:
                 time.sleep(0.005)
 
 
 @contextlib.contextmanager
-def _sign_of_life(rank: int) -> Iterator[list[int]]:
+def _liveness_fifo(rank: int) -> Iterator[list[int]]:
     """A FIFO for a rank's scribe to hold open, by which our parent, if any, sees it end."""
     held = []
-    if folder := process.parent.folder:
+    if folder := process.supervisor_link.folder:
         with contextlib.suppress(OSError):  # Then its last lines may follow the parent's.
-            os.mkfifo(_fifo(folder, rank))
-            held.append(_not_standard(os.open(_fifo(folder, rank), os.O_RDWR)))
+            os.mkfifo(_fifo_path(folder, rank))
+            held.append(_move_above_stderr(os.open(_fifo_path(folder, rank), os.O_RDWR)))
     try:
         yield held
     finally:
         _close(held)
 
 
-def _fifo(folder: Path, rank: int) -> Path:
+def _fifo_path(folder: Path, rank: int) -> Path:
     return folder / f"scribe-{rank}"
 
 
-def _start_own_scribe(rank: int, path: Path) -> _OwnLog:
+def _start_own_forwarder(rank: int, path: Path) -> _OwnLog:
     try:
-        with _sign_of_life(rank) as held:
-            started = Scribe({rank: path}, held=held)
+        with _liveness_fifo(rank) as held:
+            started = LogForwarder({rank: path}, held=held)
     except OSError as error:
         raise LaunchError(f"the logs cannot start: {error}") from None
     pipes = started.pipes.pop(rank)
@@ -232,12 +234,12 @@ def _standard_streams() -> list[int]:
     return [fd for fd, stream in ((1, sys.__stdout__), (2, sys.__stderr__)) if stream]
 
 
-def _not_standard(fd: int) -> int:
+def _move_above_stderr(fd: int) -> int:
     """The same file under a number above 2, which a new process does not lose to its streams."""
     if fd > 2:
         return fd
     try:
-        return _not_standard(os.dup(fd))
+        return _move_above_stderr(os.dup(fd))
     finally:
         os.close(fd)
 

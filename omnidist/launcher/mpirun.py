@@ -12,12 +12,12 @@ from pathlib import Path
 
 from omnidist.cluster import detect
 from omnidist.cluster.roles import LEADER_VARIABLE
-from omnidist.control.supervisor_link import Parent
+from omnidist.control.supervisor_link import SupervisorLink
 from omnidist.errors import LaunchError
 from omnidist.launcher import command
 from omnidist.launcher.rank_processes import Job
 from omnidist.launcher.supervisor import Outcome, run_job
-from omnidist.launcher.teardown import say
+from omnidist.launcher.teardown import print_to_stderr
 from omnidist.system import cpus, processes
 from omnidist.system.arguments import MAX_RANKS
 
@@ -58,12 +58,12 @@ class Options:
 
 
 def main(arguments: Sequence[str]) -> int:
-    outer = _outer_job()
-    outer.tell("relaunching", os.getpid())
+    outer = _link_to_outer_mpirun()
+    outer.report("relaunching", os.getpid())
     status, report = _run(arguments)
     if report:
-        say(report)
-    outer.tell("relaunched", status, report, _stderr_identity())
+        print_to_stderr(report)
+    outer.report("relaunched", status, report, _stderr_identity())
     return status
 
 
@@ -78,7 +78,7 @@ def parse(arguments: Sequence[str]) -> Options:
         if name in _WITH_VALUE:
             if not (equals or rest):
                 raise ValueError(f"{flag} needs a value")
-            _apply(options, name, flag, value if equals else rest.pop(0))
+            _apply_flag(options, name, flag, value if equals else rest.pop(0))
         elif name not in _IGNORED or equals:
             raise ValueError(f"{word} is not supported")
     if not rest:
@@ -90,7 +90,7 @@ def parse(arguments: Sequence[str]) -> Options:
     return options
 
 
-def _apply(options: Options, name: str, flag: str, value: str) -> None:
+def _apply_flag(options: Options, name: str, flag: str, value: str) -> None:
     if name in ("n", "np"):
         if not (value.isdecimal() and 1 <= int(value) <= MAX_RANKS):
             raise ValueError(f"{flag} must be a number from 1 to {MAX_RANKS}, not {value!r}")
@@ -117,7 +117,7 @@ def _check_sees_shim(words: list[str]) -> None:
     """With the real mpi4py, each rank would believe that it is the only one."""
     if _is_python(words):
         with contextlib.suppress(IndexError):  # Python will say which value is missing.
-            for flag in command.split(words[1:])[0]:
+            for flag in command.split_arguments(words[1:])[0]:
                 if re.fullmatch(r"-\w*[IE]\w*", flag):
                     raise ValueError(
                         f"python {flag} is not supported: it ignores PYTHONPATH, by which the "
@@ -129,12 +129,12 @@ def _is_python(words: Sequence[str]) -> bool:
     return os.path.basename(words[0]).startswith("python")
 
 
-def _outer_job() -> Parent:
+def _link_to_outer_mpirun() -> SupervisorLink:
     """The mpirun whose only rank has started us. It sends us its signals, and lets us report."""
     placement = detect.detect(os.environ)
     if placement.folder and placement.size == 1 and command.PYTHON_VARIABLE in os.environ:
-        return Parent(Path(placement.folder))
-    return Parent()
+        return SupervisorLink(Path(placement.folder))
+    return SupervisorLink()
 
 
 def _run(arguments: Sequence[str]) -> tuple[int, str]:
@@ -152,26 +152,26 @@ def _run(arguments: Sequence[str]) -> tuple[int, str]:
         if os.path.exists(program):
             why = "start a script with its interpreter, or as an executable file with its folder"
         return 127, f"omnidist mpirun: cannot run {program!r}: {why}."
-    job = Job(options.command, options.size, env=env, is_mpi=True, pinned=_pinned(options))
+    job = Job(options.command, options.size, env=env, is_mpi=True, pinned=_cpus_by_rank(options))
     try:
         with run_job(job) as outcome:
-            return _verdict(outcome)
+            return _status_and_report(outcome)
     except (ValueError, LaunchError) as error:
         return 1, f"omnidist: {error}"
 
 
-def _verdict(outcome: Outcome) -> tuple[int, str]:
+def _status_and_report(outcome: Outcome) -> tuple[int, str]:
     """If the only rank failed because the job that it relaunched did, that job's is the news."""
-    crew, (status, report) = outcome.crew, outcome.verdict()
-    record = crew.journal.records[0]
-    inner_status, _ = record.inner_verdict
+    crew, (status, report) = outcome.ranks, outcome.status_and_report()
+    record = crew.event_log.states[0]
+    inner_status, _ = record.inner_result
     if not inner_status or record.aborted or (record.failed and record.failed.text):
         return status, report
     if status == 1 and _is_python(crew.job.command) and record.pid != crew.processes[0].pid:
-        return record.inner_verdict  # again: without our hooks, it has printed CalledProcessError
+        return record.inner_result  # again: without our hooks, it has printed CalledProcessError
     if status != inner_status:
         return status, report
-    return (status, "") if record.inner_stderr == _stderr_identity() else record.inner_verdict
+    return (status, "") if record.inner_stderr == _stderr_identity() else record.inner_result
 
 
 def _stderr_identity() -> str:
@@ -201,10 +201,10 @@ def _environment(options: Options) -> dict[str, str]:
     return env
 
 
-def _pinned(options: Options) -> list[list[int]]:
+def _cpus_by_rank(options: Options) -> list[list[int]]:
     if not processes.LINUX or options.bind_to not in ("core", "hwthread"):
         return []
-    units = cpus.cores(cpus.allowed())
+    units = cpus.group_by_core(cpus.allowed())
     if options.bind_to == "hwthread":
         units = [[cpu] for core in units for cpu in core]
-    return [cpus.portion(units, rank, options.size) for rank in range(options.size)]
+    return [cpus.cpus_of_rank(units, rank, options.size) for rank in range(options.size)]

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 
-class Relay:
+class NotebookOutput:
     """The ranks append to a file, and `pump` copies what is new to the stream of that name.
 
     A file, since a pipe would block the ranks whenever the parent is busy.
@@ -22,7 +22,7 @@ class Relay:
     def is_needed(stream: str) -> bool:
         return getattr(sys, stream) not in (None, getattr(sys, f"__{stream}__"))
 
-    def pump(self) -> None:
+    def forward(self) -> None:
         if text := self._decoder.decode(self._reader.read()):
             with contextlib.suppress(OSError, ValueError):
                 print(text, end="", file=getattr(sys, self._stream), flush=True)

@@ -22,8 +22,18 @@ from types import ModuleType, TracebackType
 from typing import Any, NoReturn
 
 from omnidist.cluster.roles import Role
-from omnidist.control.exception_chain import first_failure, is_knock_on, status_of, uncaught_error
-from omnidist.control.supervisor_link import Parent, signal_log, sockets_folder, summarise
+from omnidist.control.exception_chain import (
+    exit_status_of,
+    first_failure,
+    is_secondary_error,
+    uncaught_error,
+)
+from omnidist.control.supervisor_link import (
+    SupervisorLink,
+    signal_log,
+    sockets_folder,
+    summarise_error,
+)
 from omnidist.errors import OmnidistError
 from omnidist.launcher import command, logs
 from omnidist.launcher.command import PYTHON_VARIABLE
@@ -36,10 +46,10 @@ _LONGEST_SOCKETS_FOLDER = 85  # bytes: with the socket's own name, a path has at
 _ABORT_SECONDS = 5  # for the parent to kill this rank, which takes it a few hundredths
 
 # The latest error that ended a thread, with how far this rank had come by then.
-_threads_error: list[tuple[tuple[int, str, bool], dict[str, int]]] = []
+_thread_error: list[tuple[tuple[int, str, bool], dict[str, int]]] = []
 
 
-def enlist() -> None:
+def install_hooks() -> None:
     """At import, since a rank may start subprocesses, or fail, before it reaches `fork`."""
     role, placement = process.identify()  # From now on, its subprocesses know they aren't ranks.
     atexit.register(logs.at_exit)
@@ -48,37 +58,37 @@ def enlist() -> None:
         threading._register_atexit(_at_script_end)  # type: ignore[attr-defined]
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(
-            before=process.signals.hold,
-            after_in_parent=process.signals.release,
+            before=process.signals.block_before_fork,
+            after_in_parent=process.signals.unblock_after_fork,
             after_in_child=process.after_fork_in_child,
         )
     if role is not Role.RANK:
         return
     folder = Path(placement.folder) if placement.folder else None
-    _show_crashes(folder, placement.rank)
-    process.signals.listen(folder and signal_log(folder, placement.rank))
+    _enable_crash_stacks(folder, placement.rank)
+    process.signals.start_logging(folder and signal_log(folder, placement.rank))
     if not folder:
         return
-    process.parent = Parent(folder, placement.rank)
-    watch_for_failures()
+    process.supervisor_link = SupervisorLink(folder, placement.rank)
+    _install_failure_hooks()
     logs.keep_parents_pipes(folder)
     if len(os.fsencode(sockets := sockets_folder(folder))) <= _LONGEST_SOCKETS_FOLDER:
         multiprocessing.current_process()._config.setdefault("tempdir", str(sockets))  # type: ignore[attr-defined]
     if isinstance(sys.stdout, io.TextIOWrapper) and not command.is_unbuffered():
         # Whole lines: those of different ranks do not mix, and none is lost when a rank is killed.
         sys.stdout.reconfigure(line_buffering=True, write_through=False)
-    process.parent.tell("ready")
+    process.supervisor_link.report("ready")
 
 
-def leave_last() -> None:
+def leave_after_exit_handlers() -> None:
     """Have even the exit handlers that were registered before the import run in the job."""
-    process.leaves_last = True
+    process.leaves_after_exit_handlers = True
     atexit.unregister(logs.at_exit)
     atexit.unregister(lifecycle.at_exit)
-    atexit.register(id, _Exit())
+    atexit.register(id, _LeaveWhenReleased())
 
 
-class _Exit:
+class _LeaveWhenReleased:
     """Python lets go of the exit handlers' arguments once it has run them all."""
 
     def __init__(self) -> None:
@@ -95,11 +105,11 @@ class _Exit:
 
 def _at_script_end() -> None:
     """Before Python waits for threads, and runs the exit handlers."""
-    tell_of_end()
+    _report_script_end()
     lifecycle.at_script_end()
 
 
-def _show_crashes(folder: Path | None, rank: int) -> None:
+def _enable_crash_stacks(folder: Path | None, rank: int) -> None:
     """Print the Python stack if native code crashes: to the parent, if it is omnidist."""
 
     def to_stderr() -> None:
@@ -116,38 +126,38 @@ def _show_crashes(folder: Path | None, rank: int) -> None:
             os.register_at_fork(after_in_child=to_stderr)
 
 
-def watch_for_failures() -> None:
+def _install_failure_hooks() -> None:
     """The script may replace any of these hooks. Then `tell_of_end` still finds its exception."""
     show, show_threads = sys.excepthook, threading.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, tb: TracebackType | None) -> None:
         if error is not uncaught_error():  # Consoles and wrappers call it while they go on.
-            process.parent.tell_unwinding(error)
-        elif _tell_of(error) and show is sys.__excepthook__:
+            process.supervisor_link.report_exception(error)
+        elif _report_failure(error) and show is sys.__excepthook__:
             return
         show(kind, error, tb)
 
     def threads_hook(details: threading.ExceptHookArgs) -> None:
         error, thread = details.exc_value, details.thread
         if error and not isinstance(error, SystemExit) and thread and not thread.daemon:
-            if is_knock_on(error):  # A thread that trains was left waiting.
-                _tell_of(error)
-            _threads_error[:] = [(summarise(error), _progress())]
+            if is_secondary_error(error):  # A thread that trains was left waiting.
+                _report_failure(error)
+            _thread_error[:] = [(summarise_error(error), _progress())]
         show_threads(details)
 
-    process.parent.tell("pid", os.getpid())
+    process.supervisor_link.report("pid", os.getpid())
     sys.excepthook, threading.excepthook = hook, threads_hook
-    atexit.register(_tell_of_thread)
-    _watch_exit(sys, "exit")
-    _watch_exit(os, "_exit")
+    atexit.register(_report_thread_error)
+    _wrap_exit(sys, "exit")
+    _wrap_exit(os, "_exit")
 
 
-def tell_of_end() -> None:
-    if process.parent.folder:
+def _report_script_end() -> None:
+    if process.supervisor_link.folder:
         if error := uncaught_error():
-            _tell_of(error)
+            _report_failure(error)
         others = set(threading.enumerate()) - {threading.main_thread()}
-        process.parent.tell("ended", all(thread.daemon for thread in others))
+        process.supervisor_link.report("ended", all(thread.daemon for thread in others))
 
 
 def abort(status: int, text: str) -> NoReturn:
@@ -156,9 +166,9 @@ def abort(status: int, text: str) -> NoReturn:
         report, knock_on = f"omnidist: {text}", False
         if error := sys.exc_info()[1] or uncaught_error():
             report = "".join(traceback.format_exception(error)) + report
-            knock_on = is_knock_on(first_failure(error))
+            knock_on = is_secondary_error(first_failure(error))
         logs.flush()
-        if process.parent.tell("aborted", status, report, knock_on):
+        if process.supervisor_link.report("aborted", status, report, knock_on):
             time.sleep(_ABORT_SECONDS)  # If it died first, the others would start to clean up.
         else:
             print(report, file=sys.stderr, flush=True)
@@ -167,45 +177,49 @@ def abort(status: int, text: str) -> NoReturn:
         os._exit(status)
 
 
-def _watch_exit(module: ModuleType, name: str) -> None:
+def _wrap_exit(module: ModuleType, name: str) -> None:
     """Hydra, like many scripts, catches an exception and exits. No hook of Python's sees that."""
     leave = getattr(module, name)
 
     @functools.wraps(leave, assigned=("__name__", "__qualname__", "__doc__"))
     def watched(*args: Any, **kwargs: Any) -> Any:
         if threading.current_thread() is threading.main_thread():
-            _tell_of_thread()
-            process.parent.tell_unwinding(error := sys.exc_info()[1])
+            _report_thread_error()
+            process.supervisor_link.report_exception(error := sys.exc_info()[1])
             if module is os and not error:
-                process.parent.tell("exiting")  # No exit handler will say so.
+                process.supervisor_link.report("exiting")  # No exit handler will say so.
         return leave(*args, **kwargs)
 
     watched.__module__ = module.__name__  # so that it still pickles
     setattr(module, name, watched)
 
 
-def _tell_of_thread() -> None:
+def _report_thread_error() -> None:
     """A thread that trained may be why the rank ends. If calls were made since, it was a helper."""
-    while _threads_error:
-        summary, before = _threads_error.pop()
+    while _thread_error:
+        summary, before = _thread_error.pop()
         if all(count <= before.get(group, 0) for group, count in _progress().items()):
-            process.parent.tell("unwinding", *summary)
+            process.supervisor_link.report("propagating", *summary)
 
 
 def _progress() -> dict[str, int]:
     peers = process.world and process.world.peers
-    return peers.watch.progress() if peers else {}
+    return peers.detector.progress() if peers else {}
 
 
-def _tell_of(error: BaseException) -> bool:
+def _report_failure(error: BaseException) -> bool:
     first = first_failure(error)
     if isinstance(first, subprocess.CalledProcessError) and _is_relaunch(first):
-        return process.parent.tell("failed", first.returncode, "", False)
+        return process.supervisor_link.report("failed", first.returncode, "", False)
     # If the script handles an error of its own all along, what ended it must not be lost either.
-    is_news = error is not first and not (isinstance(error, OmnidistError) and is_knock_on(first))
+    is_news = error is not first and not (
+        isinstance(error, OmnidistError) and is_secondary_error(first)
+    )
     sequel = "".join(traceback.format_exception(error, chain=False)) if is_news else ""
-    text = "" if type(first) is SystemExit else _format(first)
-    return process.parent.tell("failed", status_of(first), text, is_knock_on(first), sequel)
+    text = "" if type(first) is SystemExit else _format_exception(first)
+    return process.supervisor_link.report(
+        "failed", exit_status_of(first), text, is_secondary_error(first), sequel
+    )
 
 
 def _is_relaunch(error: subprocess.CalledProcessError) -> bool:
@@ -216,7 +230,7 @@ def _is_relaunch(error: subprocess.CalledProcessError) -> bool:
     return is_mpirun and is_ours and error.returncode > 0 and not (error.stderr or error.output)
 
 
-def _format(error: BaseException) -> str:
+def _format_exception(error: BaseException) -> str:
     """As Python would show it, which before 3.12 is more than `traceback` does."""
     with contextlib.redirect_stderr(io.StringIO()) as shown:
         sys.__excepthook__(type(error), error, error.__traceback__)

@@ -15,16 +15,16 @@ from pathlib import Path
 from omnidist.cluster.detect import JOB_VARIABLE
 from omnidist.cluster.placement import LONE, Placement
 from omnidist.cluster.roles import OWNER_VARIABLE
-from omnidist.cluster.run_id import STAMP_VARIABLE, new_stamp
+from omnidist.cluster.run_id import RUN_ID_VARIABLE, new_run_id
 from omnidist.control import network, stores
 from omnidist.control.supervisor_link import signal_log, sockets_folder
 from omnidist.errors import LaunchError
 from omnidist.launcher import logs, reaper
-from omnidist.launcher.event_log import Journal
-from omnidist.launcher.notebook_output import Relay
+from omnidist.launcher.event_log import EventLog
+from omnidist.launcher.notebook_output import NotebookOutput
 from omnidist.system import cpus, processes
 from omnidist.system.limits import explain_lack_of_threads
-from omnidist.system.signals import catches
+from omnidist.system.signals import has_handler
 
 _ROOM_BYTES = 64 << 10  # for each rank, in the job's folder: far more than joining takes
 _SAME_SIGNAL_SECONDS = 1
@@ -38,10 +38,10 @@ class Job:
     env: Mapping[str, str] = field(default_factory=dict)  # on top of this process's
     max_restarts: int = 0
     stdin: int | None = None  # as for Popen; by default the ranks share ours
-    relay_output: bool = False  # to sys.stdout and sys.stderr, if those have been replaced
+    notebook_output: bool = False  # to sys.stdout and sys.stderr, if those have been replaced
     node: Placement = LONE  # of a launcher that started this process as one of several nodes
-    run_id: str = field(default_factory=lambda: f"omnidist-{os.urandom(6).hex()}")
-    stamp: str = field(default_factory=new_stamp)
+    elastic_run_id: str = field(default_factory=lambda: f"omnidist-{os.urandom(6).hex()}")
+    job_run_id: str = field(default_factory=new_run_id)
     log_dir: Path | None = None
     is_mpi: bool = False  # Then each rank gets MPICH's variables, and only the first our stdin.
     pinned: Sequence[Sequence[int]] = ()  # the CPUs of each rank, if they are to be bound
@@ -52,40 +52,46 @@ class Job:
         return range(self.node.rank * self.size, (self.node.rank + 1) * self.size)
 
 
-class Crew:
+class RankProcesses:
     """Call `close` to end whatever still runs, and to remove the folder."""
 
     def __init__(self, job: Job, attempt: int = 0):
         self.job = job
         self.folder = _make_folder(job)
-        self.journal = Journal(self.folder)
+        self.event_log = EventLog(self.folder)
         self.processes: dict[int, subprocess.Popen[bytes]] = {}
         self.statuses: dict[int, int] = {}  # as of the last `update`; negative for a signal
         self.signalled: set[int] = set()  # ranks that we have told to end
         self._attempt = attempt
-        self._is_swept = False
+        self._is_terminated = False
         self._marker = f"{JOB_VARIABLE}={self.folder}" if processes.LINUX else None
-        self._janitor: subprocess.Popen[bytes] | None = None
-        self._relays: dict[str, Relay] = {}
-        self._scribe: logs.Scribe | None = None
-        self._logged: Counter[int] = Counter()  # the bytes read of each rank's log of signals
-        self._sent: Counter[tuple[int, int]] = Counter()  # by rank and signal, and not yet logged
-        self._from_outside: dict[tuple[int, int], float] = {}  # when one came that we did not send
+        self._reaper: subprocess.Popen[bytes] | None = None
+        self._notebook_outputs: dict[str, NotebookOutput] = {}
+        self._forwarder: logs.LogForwarder | None = None
+        self._signal_log_offsets: Counter[int] = (
+            Counter()
+        )  # the bytes read of each rank's log of signals
+        self._sent_signals: Counter[tuple[int, int]] = (
+            Counter()
+        )  # by rank and signal, and not yet logged
+        self._outside_signals: dict[
+            tuple[int, int], float
+        ] = {}  # when one came that we did not send
 
     def start(self) -> None:
         for stream in "stdout", "stderr":
-            if self.job.relay_output and Relay.is_needed(stream):
-                self._relays[stream] = Relay(self.folder, stream)
-        files = {stream: relay.file.fileno() for stream, relay in self._relays.items()}
+            if self.job.notebook_output and NotebookOutput.is_needed(stream):
+                self._notebook_outputs[stream] = NotebookOutput(self.folder, stream)
+        files = {stream: relay.file.fileno() for stream, relay in self._notebook_outputs.items()}
         terminals = [files.get("stdout"), files.get("stderr")]
         if log_dir := self.job.log_dir:
             paths = {rank: logs.make_log(log_dir, rank) for rank in self.job.ranks}
-            with self._explaining("the logs cannot start"):
-                self._scribe = logs.Scribe(paths, terminals)
-                (self.folder / logs.TOKEN_FILE).write_text(self._scribe.token)
+            with self._as_launch_error("the logs cannot start"):
+                self._forwarder = logs.LogForwarder(paths, terminals)
+                (self.folder / logs.TOKEN_FILE).write_text(self._forwarder.token)
         shared, folders = self._environment(), map(str, [self.folder, sockets_folder(self.folder)])
-        with self._explaining("the job cannot start"):
-            self._janitor = subprocess.Popen(
+        with self._as_launch_error("the job cannot start"):
+            self._reaper = subprocess.Popen(
                 reaper.command(str(os.getpid()), *folders, *filter(None, [self._marker])),
                 stdin=subprocess.PIPE,
                 bufsize=0,
@@ -93,18 +99,18 @@ class Crew:
                 # If we are a rank's subprocess, that job's janitor must leave ours to do its work.
                 env={name: value for name, value in os.environ.items() if name != JOB_VARIABLE},
             )
-        assert self._janitor.stdin
+        assert self._reaper.stdin
         for local_rank, rank in enumerate(self.job.ranks):
-            streams = self._scribe.pipes[rank] if self._scribe else terminals
+            streams = self._forwarder.pipes[rank] if self._forwarder else terminals
             own = {"RANK": str(rank), "ROLE_RANK": str(rank), "LOCAL_RANK": str(local_rank)}
             stdin = self.job.stdin
             if self.job.is_mpi:
                 own |= {"PMI_RANK": str(rank), "MPI_LOCALRANKID": str(local_rank)}
                 stdin = subprocess.DEVNULL if rank else stdin
-            cores = cpus.starting_rank(local_rank, self.job.size)
+            cores = cpus.affinity_for_new_rank(local_rank, self.job.size)
             if self.job.pinned:
                 cores = _pinned_to(self.job.pinned[local_rank])
-            with self._explaining(f"rank {rank} cannot start"), cores:
+            with self._as_launch_error(f"rank {rank} cannot start"), cores:
                 self.processes[rank] = subprocess.Popen(
                     self.job.command,
                     stdin=stdin,
@@ -115,75 +121,75 @@ class Crew:
                     start_new_session=True,  # Ctrl-C reaches the parent alone.
                 )
             with contextlib.suppress(BrokenPipeError):  # A signal to every process came early.
-                self._janitor.stdin.write(b"%d\n" % self.processes[rank].pid)
-        if self._scribe:
-            self._scribe.close_pipes()
+                self._reaper.stdin.write(b"%d\n" % self.processes[rank].pid)
+        if self._forwarder:
+            self._forwarder.close_pipes()
 
     def update(self) -> None:
         for rank, process in self.processes.items():
-            if rank not in self.statuses and (code := _peek(process)) is not None:
+            if rank not in self.statuses and (code := _peek_exit_code(process)) is not None:
                 self.statuses[rank] = code
                 if code == 0:
                     with contextlib.suppress(OSError):
                         Path(stores.exit_marker(str(self.folder), rank)).touch()
             self._read_signals(rank)
-        self.journal.read()  # second, since a rank writes before it exits
-        self._pump()
+        self.event_log.read()  # second, since a rank writes before it exits
+        self._forward_output()
 
     def running(self) -> list[int]:
         """As of the last `update`."""
         return [rank for rank in self.processes if rank not in self.statuses]
 
-    def have_just_got(self, number: int) -> set[int]:
+    def recently_signalled(self, number: int) -> set[int]:
         """The ranks that have handled this signal, from someone else, within the last second."""
         since = time.monotonic() - _SAME_SIGNAL_SECONDS
-        return {r for r in self.processes if self._from_outside.get((r, number), since) > since}
+        return {r for r in self.processes if self._outside_signals.get((r, number), since) > since}
 
     def catches(self, rank: int, number: int) -> bool | None:
-        return catches(self._addressee(rank), number) if processes.LINUX else None
+        return has_handler(self._signal_target(rank), number) if processes.LINUX else None
 
-    def pass_on(self, number: int, ranks: Sequence[int]) -> list[int]:
+    def forward_signal(self, number: int, ranks: Sequence[int]) -> list[int]:
         """Signal these ranks, and return those that may have a handler for it.
 
         A scheduler signals every process, and a second signal would interrupt the first's handler.
         """
-        informed = self.have_just_got(number)
+        informed = self.recently_signalled(number)
         handling = [r for r in ranks if r in informed or self.catches(r, number) is not False]
         for rank in ranks:
-            self._from_outside.pop((rank, number), None)
+            self._outside_signals.pop((rank, number), None)
             # On Windows, Ctrl-C reaches every process of the console, and os.kill is final.
             if rank not in informed and (os.name == "posix" or number != signal.SIGINT):
-                self.journal.records[rank].only_noted.discard(number)
-                self._sent[rank, number] += rank in handling
-                pids = {self._addressee(rank)}
+                self.event_log.states[rank].unhandled_signals.discard(number)
+                self._sent_signals[rank, number] += rank in handling
+                pids = {self._signal_target(rank)}
                 # A shell must not go on to its next line, nor end while the rank handles it.
                 is_final = number == signal.SIGINT or rank not in handling
-                if is_final and not self.journal.records[rank].inner_launcher:
+                if is_final and not self.event_log.states[rank].inner_launcher:
                     pids.add(self.processes[rank].pid)
-                reaper.send(pids, number)
+                reaper.send_signal(pids, number)
         return handling
 
     def kill(self, ranks: Sequence[int]) -> None:
         self.signalled.update(ranks)
-        reaper.send(self._pids(ranks), 9)
+        reaper.send_signal(self._pids(ranks), 9)
         while set(ranks).intersection(self.running()):
             time.sleep(0.005)
             self.update()
 
-    def answer_abort(self) -> None:
+    def kill_if_aborted(self) -> None:
         """If a rank has asked for it, kill all before any can notice the death of another."""
-        records = self.journal.records
+        records = self.event_log.states
         if asked := [each for rank in self.running() if (each := records[rank].aborted)]:
             self.update()  # One that died just before is the cause.
             # If the abort answers another rank's exit, only that rank's status can tell why.
-            spare = all(each.is_knock_on for each in asked)
+            spare = all(each.is_secondary for each in asked)
             ranks = [
                 rank
                 for rank in self.running()
-                if records[rank].aborted or not (spare and records[rank].is_on_its_way)
+                if records[rank].aborted or not (spare and records[rank].is_about_to_exit)
             ]
             if os.name == "posix":
-                reaper.send(self._pids(ranks), signal.SIGSTOP)
+                reaper.send_signal(self._pids(ranks), signal.SIGSTOP)
             self.kill(ranks)
 
     def subprocesses_of(self, rank: int) -> list[int]:
@@ -194,11 +200,11 @@ class Crew:
 
     def signal_all(self, number: int) -> None:
         """Signal the ranks and their subprocesses."""
-        reaper.send(self._survivors(), number)
+        reaper.send_signal(self._survivors(), number)
 
-    def sweep(self) -> None:
+    def terminate_all(self) -> None:
         """End all of its processes, within a second, and let their last output through."""
-        if self._is_swept:
+        if self._is_terminated:
             return
         self.update()
         # After a success, a process that made its own session is meant to stay, as a server is.
@@ -206,52 +212,54 @@ class Crew:
         if is_success:
             self._marker = self._marker and ""
         self.signal_all(signal.SIGTERM)
-        reaper.finish(self._survivors)
-        self._is_swept = True
-        if self._scribe:
-            self._scribe.catch_up()
+        reaper.wait_or_kill(self._survivors)
+        self._is_terminated = True
+        if self._forwarder:
+            self._forwarder.drain()
         elif not is_success:
-            records = self.journal.records
-            logs.wait_for_ranks_scribes(self.folder, [r for r in self.processes if records[r].log])
-        self._pump()
+            records = self.event_log.states
+            logs.wait_for_rank_forwarders(
+                self.folder, [r for r in self.processes if records[r].log]
+            )
+        self._forward_output()
 
     def add_to_log(self, rank: int, text: str) -> None:
         """If that rank has one."""
-        if moved := self.journal.records[rank].log:
+        if moved := self.event_log.states[rank].log:
             logs.append(moved, text)
         elif self.job.log_dir:
             logs.append(logs.log_path(self.job.log_dir, rank), text)
 
     def close(self) -> None:
         try:
-            self.sweep()
+            self.terminate_all()
         finally:
             self._release()
 
     def _release(self) -> None:
         for process in self.processes.values():
             _reap(process)
-        if self._scribe:
-            self._scribe.close()
-        self._pump()
-        for relay in self._relays.values():
+        if self._forwarder:
+            self._forwarder.close()
+        self._forward_output()
+        for relay in self._notebook_outputs.values():
             relay.close()
-        self._relays = {}
+        self._notebook_outputs = {}
         _remove(self.folder)
-        if self._janitor:  # last, in case we are killed meanwhile
-            _reap(self._janitor)
+        if self._reaper:  # last, in case we are killed meanwhile
+            _reap(self._reaper)
 
     @contextlib.contextmanager
-    def _explaining(self, what: str) -> Iterator[None]:
+    def _as_launch_error(self, what: str) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             raise LaunchError(f"{what}: {error}{explain_lack_of_threads(self.job.size)}") from None
 
-    def _addressee(self, rank: int) -> int:
+    def _signal_target(self, rank: int) -> int:
         """Whom a signal to the rank is meant for: a shell, or a script that waits for its own
         mpirun, would not pass it on."""
-        record, leader = self.journal.records[rank], self.processes[rank].pid
+        record, leader = self.event_log.states[rank], self.processes[rank].pid
         for pid in filter(None, [record.inner_launcher, record.pid]):
             with contextlib.suppress(OSError):
                 if os.name == "posix" and os.getsid(pid) == leader:  # else a stranger's by now
@@ -261,21 +269,21 @@ class Crew:
     def _pids(self, ranks: Sequence[int]) -> list[int]:
         """Those that we started, and then any that speak for them."""
         leaders = [self.processes[rank].pid for rank in ranks]
-        return list(dict.fromkeys([*leaders, *map(self._addressee, ranks)]))
+        return list(dict.fromkeys([*leaders, *map(self._signal_target, ranks)]))
 
-    def _pump(self) -> None:
-        for relay in self._relays.values():
-            relay.pump()
+    def _forward_output(self) -> None:
+        for relay in self._notebook_outputs.values():
+            relay.forward()
 
     def _read_signals(self, rank: int) -> None:
         with contextlib.suppress(OSError), open(signal_log(self.folder, rank), "rb") as log:
-            log.seek(self._logged[rank])
+            log.seek(self._signal_log_offsets[rank])
             for number in log.read():
-                self._logged[rank] += 1
-                if self._sent[rank, number]:
-                    self._sent[rank, number] -= 1
+                self._signal_log_offsets[rank] += 1
+                if self._sent_signals[rank, number]:
+                    self._sent_signals[rank, number] -= 1
                 else:
-                    self._from_outside[rank, number] = time.monotonic()
+                    self._outside_signals[rank, number] = time.monotonic()
 
     def _survivors(self) -> list[int]:
         if self._marker is None:
@@ -298,12 +306,12 @@ class Crew:
             "ROLE_NAME": "default",
             "MASTER_ADDR": node.address or network.LOOPBACK,
             "MASTER_PORT": str(node.port or network.free_port()),  # One host meets in a file.
-            "TORCHELASTIC_RUN_ID": job.run_id,
+            "TORCHELASTIC_RUN_ID": job.elastic_run_id,
             "TORCHELASTIC_RESTART_COUNT": str(self._attempt),
             "TORCHELASTIC_MAX_RESTARTS": str(job.max_restarts),
             "TORCHELASTIC_USE_AGENT_STORE": "False",
             JOB_VARIABLE: str(self.folder),
-            STAMP_VARIABLE: job.stamp,
+            RUN_ID_VARIABLE: job.job_run_id,
         }
 
 
@@ -318,7 +326,7 @@ def _pinned_to(mask: Sequence[int]) -> Iterator[None]:
         os.sched_setaffinity(0, before)
 
 
-def _peek(process: "subprocess.Popen[bytes]") -> int | None:
+def _peek_exit_code(process: "subprocess.Popen[bytes]") -> int | None:
     """The exit code, if any. On Linux the process stays a zombie, so that its id, by which we
     find its session, cannot pass to a stranger."""
     if not processes.LINUX:
@@ -347,7 +355,7 @@ def _make_folder(job: Job) -> Path:
     """Of mode 0700. A disk that fills up while the ranks join gives errors that name no cause."""
     folder = None
     try:
-        folder = Path(tempfile.mkdtemp(prefix=f"{job.run_id}-")).absolute()
+        folder = Path(tempfile.mkdtemp(prefix=f"{job.elastic_run_id}-")).absolute()
         sockets_folder(folder).mkdir(0o700)
         with tempfile.TemporaryFile(dir=folder) as probe:
             probe.write(bytes(_ROOM_BYTES * job.size))

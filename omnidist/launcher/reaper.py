@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Iterable
 
 import psutil
 
-GRACE_SECONDS = 1  # from the first signal to SIGKILL; all must be gone within 2 s
+_KILL_AFTER_SECONDS = 1  # from the first signal to SIGKILL; all must be gone within 2 s
 
 # Nothing of the user's runs in the script, not even `site`; so it is told where psutil is.
 _BOOTSTRAP = (
@@ -36,7 +36,7 @@ def survivors(leaders: Collection[int], marker: str | None) -> list[int]:
     this is not Linux, and process groups, as negative ids, stand for their members.
     """
     if marker is None:
-        return [-pid for pid in leaders if os.name == "posix" and send([-pid], 0)]
+        return [-pid for pid in leaders if os.name == "posix" and send_signal([-pid], 0)]
     name, _, value = marker.partition("=")
     found = []
     for pid in psutil.pids():
@@ -49,7 +49,7 @@ def survivors(leaders: Collection[int], marker: str | None) -> list[int]:
     return found
 
 
-def send(pids: Iterable[int], number: int) -> bool:
+def send_signal(pids: Iterable[int], number: int) -> bool:
     """Signal processes that may be gone already. Return whether any was there."""
     reached = False
     for pid in pids:
@@ -59,27 +59,27 @@ def send(pids: Iterable[int], number: int) -> bool:
     return reached
 
 
-def finish(find: Callable[[], list[int]]) -> None:
+def wait_or_kill(find: Callable[[], list[int]]) -> None:
     """Wait for signalled processes to end, and kill those that do not."""
     if os.name != "posix":
         return  # There the first signal is final.
-    send(find(), signal.SIGCONT)
-    stubborn = _wait(find, GRACE_SECONDS)
+    send_signal(find(), signal.SIGCONT)
+    stubborn = _wait_until_gone(find, _KILL_AFTER_SECONDS)
     # multiprocessing's tracker goes last: it removes the others' semaphores once they are gone.
-    send([pid for pid in stubborn if not _is_tracker(pid)], 9)
+    send_signal([pid for pid in stubborn if not _is_resource_tracker(pid)], 9)
     for _ in range(10):  # A process may fork while we kill it.
-        if not send(_wait(find, 0.2), signal.SIGKILL):
+        if not send_signal(_wait_until_gone(find, 0.2), signal.SIGKILL):
             break
 
 
-def _wait(find: Callable[[], list[int]], seconds: float) -> list[int]:
+def _wait_until_gone(find: Callable[[], list[int]], seconds: float) -> list[int]:
     deadline = time.monotonic() + seconds
     while (found := find()) and time.monotonic() < deadline:
         time.sleep(0.02)
     return found
 
 
-def _is_tracker(pid: int) -> bool:
+def _is_resource_tracker(pid: int) -> bool:
     try:
         return pid > 0 and "resource_tracker" in " ".join(psutil.Process(pid).cmdline())
     except (OSError, psutil.Error):
@@ -99,8 +99,8 @@ def main(parent: str, folder: str, sockets: str, marker: str | None = None) -> N
     while reader.is_alive() and (os.name != "posix" or os.getppid() == int(parent)):
         reader.join(0.2)
     reader.join(0.1)
-    send(survivors(leaders, marker) or leaders, signal.SIGTERM)
-    finish(lambda: survivors(leaders, marker))
+    send_signal(survivors(leaders, marker) or leaders, signal.SIGTERM)
+    wait_or_kill(lambda: survivors(leaders, marker))
     for path in folder, sockets:
         shutil.rmtree(path, ignore_errors=True)
 

@@ -11,10 +11,10 @@ from types import FrameType
 from typing import NamedTuple
 
 from omnidist.control.supervisor_link import STOP_FILE
-from omnidist.launcher.rank_processes import Crew, Job
-from omnidist.launcher.root_cause import Failure, find_cause, how_it_ended, what_was_lost
-from omnidist.launcher.tasks import publish
-from omnidist.launcher.teardown import Ending, say
+from omnidist.launcher.rank_processes import Job, RankProcesses
+from omnidist.launcher.root_cause import Failure, cleanup_report, closing_log_lines, find_root_cause
+from omnidist.launcher.tasks import write_atomically
+from omnidist.launcher.teardown import Teardown, print_to_stderr
 from omnidist.runtime.process import process
 from omnidist.system import signals
 from omnidist.system.limits import explain_lack_of_threads
@@ -23,7 +23,7 @@ from omnidist.system.signals import (
     KEYBOARD_SIGNALS,
     STOP_SIGNALS,
     USER_SIGNALS,
-    insists,
+    is_second_sigterm,
     name_signal,
 )
 
@@ -32,11 +32,11 @@ _SETTLE_SECONDS = 0.1  # for a signal that goes to every process, or twice to th
 
 
 class Outcome(NamedTuple):
-    crew: Crew  # the last, whose folder still exists
+    ranks: RankProcesses  # the last, whose folder still exists
     failure: Failure | None
     signal: int  # that which ended the job, or 0
 
-    def verdict(self) -> tuple[int, str]:
+    def status_and_report(self) -> tuple[int, str]:
         """The status for the parent to exit with, and its last lines."""
         if self.signal:
             name = name_signal(self.signal)
@@ -47,7 +47,7 @@ class Outcome(NamedTuple):
 @contextlib.contextmanager
 def run_job(
     job: Job,
-    prepare: Callable[[Crew], object] = lambda crew: None,
+    prepare: Callable[[RankProcesses], object] = lambda crew: None,
     on_start: Callable[[], None] = lambda: None,
 ) -> Iterator[Outcome]:
     """Run the job to its end. It is for the caller to report the failure or the signal."""
@@ -56,86 +56,92 @@ def run_job(
     try:
         # The ranks have sessions of their own, so the terminal's signals reach only the parent.
         with (
-            signals.handling(signals.JOB_SIGNALS, supervisor.note),
-            signals.handling(signals.SUSPEND_SIGNALS, supervisor.suspend),
+            signals.temporary_handler(signals.JOB_SIGNALS, supervisor.queue_signal),
+            signals.temporary_handler(signals.SUSPEND_SIGNALS, supervisor.suspend),
         ):
             outcome = supervisor.run(on_start)
         yield outcome
     finally:
-        if supervisor.crew:
-            supervisor.crew.close()
+        if supervisor.ranks:
+            supervisor.ranks.close()
 
 
 class _Supervisor:
-    def __init__(self, job: Job, prepare: Callable[[Crew], object]):
-        self.crew: Crew | None = None
+    def __init__(self, job: Job, prepare: Callable[[RankProcesses], object]):
+        self.ranks: RankProcesses | None = None
         self._job, self._prepare = job, prepare
         self._grace = read_settings(os.environ).grace
         self._pending: list[int] = []
-        self._request = process.signals.request_to_stop()  # An earlier job's still holds.
-        self._seen: dict[int, float] = {}  # when each signal first came
-        if self._request:
-            self._seen[self._request] = process.signals.heard()[self._request]
-        self._warned: set[int] = set()  # ranks that a scheduler has told of the end itself
+        self._stop_signal = process.signals.stop_signal()  # An earlier job's still holds.
+        self._first_seen: dict[int, float] = {}  # when each signal first came
+        if self._stop_signal:
+            self._first_seen[self._stop_signal] = process.signals.received()[self._stop_signal]
+        self._signalled_directly: set[int] = (
+            set()
+        )  # ranks that a scheduler has told of the end itself
 
-    def note(self, number: int, frame: FrameType | None) -> None:
+    def queue_signal(self, number: int, frame: FrameType | None) -> None:
         self._pending.append(number)
 
     def suspend(self, number: int, frame: FrameType | None) -> None:
-        if crew := self.crew:
+        if crew := self.ranks:
             crew.signal_all(signal.SIGSTOP)
         os.kill(os.getpid(), signal.SIGSTOP)
         if crew:
             crew.signal_all(signal.SIGCONT)
 
     def run(self, on_start: Callable[[], None]) -> Outcome:
-        sources, attempt = _sources(self._job) if self._job.max_restarts else {}, 0
+        sources, attempt = _source_mtimes(self._job) if self._job.max_restarts else {}, 0
         while True:
-            crew = self.crew = Crew(self._job, attempt)
+            crew = self.ranks = RankProcesses(self._job, attempt)
             self._prepare(crew)
-            if self._request:
-                _post_request(crew, self._request)
+            if self._stop_signal:
+                _write_stop_file(crew, self._stop_signal)
             crew.start()
             on_start()
-            outcome = self._watch(crew)
+            outcome = self._supervise(crew)
             attempt += 1
-            is_over = outcome.signal or self._request or attempt > self._job.max_restarts
+            is_over = outcome.signal or self._stop_signal or attempt > self._job.max_restarts
             if is_over or not outcome.failure:
                 return outcome
             crew.close()
-            self.crew = None
-            say(outcome.failure.report)
-            if edited := [path for path, stamp in sources.items() if _stamp(path) != stamp]:
-                say(f"omnidist: {', '.join(edited)} changed while the job ran; the new code runs.")
+            self.ranks = None
+            print_to_stderr(outcome.failure.report)
+            if edited := [path for path, stamp in sources.items() if _mtime(path) != stamp]:
+                print_to_stderr(
+                    f"omnidist: {', '.join(edited)} changed while the job ran; the new code runs."
+                )
             again = f"omnidist: starting all ranks again ({attempt} of {self._job.max_restarts})."
-            say(again)
+            print_to_stderr(again)
             for rank in crew.processes:
                 crew.add_to_log(rank, again)
 
-    def _watch(self, crew: Crew) -> Outcome:
+    def _supervise(self, crew: RankProcesses) -> Outcome:
         failure = ending = None
         while True:
             arrived = self._take_signals()
             crew.update()
-            crew.answer_abort()
+            crew.kill_if_aborted()
             for number in arrived:
                 # A terminal that closes sends SIGHUP twice, and systemd sends it after SIGTERM.
-                is_urgent = number in KEYBOARD_SIGNALS or insists(number, self._seen)
-                if self._ends_job(number, crew, is_failing=bool(failure)):
-                    ending = ending or Ending(crew, self._grace)
-                    if is_urgent or not ending.number:
+                is_urgent = number in KEYBOARD_SIGNALS or is_second_sigterm(
+                    number, self._first_seen
+                )
+                if self._handle_signal(number, crew, is_failing=bool(failure)):
+                    ending = ending or Teardown(crew, self._grace)
+                    if is_urgent or not ending.signal_number:
                         ending.interrupt(number)
-            is_signalled = bool(ending and ending.number)
-            if not (is_signalled or (failure and not failure.is_knock_on)):
-                failure = find_cause(crew)
+            is_signalled = bool(ending and ending.signal_number)
+            if not (is_signalled or (failure and not failure.is_secondary)):
+                failure = find_root_cause(crew)
             if failure:
-                ending = ending or Ending(crew, self._grace, self._warned)
+                ending = ending or Teardown(crew, self._grace, self._signalled_directly)
             if not crew.running():
-                crew.sweep()
+                crew.terminate_all()
                 if not self._pending:
-                    return self._conclude(crew, failure, ending.number if ending else 0)
+                    return self._conclude(crew, failure, ending.signal_number if ending else 0)
             if ending:
-                ending.step(cause_is_known=is_signalled or not (failure and failure.is_knock_on))
+                ending.step(cause_is_known=is_signalled or not (failure and failure.is_secondary))
             time.sleep(_POLL_SECONDS)
 
     def _take_signals(self) -> list[int]:
@@ -144,68 +150,75 @@ class _Supervisor:
         arrived, self._pending = self._pending, []
         return list(dict.fromkeys(arrived))
 
-    def _ends_job(self, number: int, crew: Crew, is_failing: bool) -> bool:
+    def _handle_signal(self, number: int, crew: RankProcesses, is_failing: bool) -> bool:
         """If not, the signal has been passed on."""
-        if number == signal.SIGTERM and number in self._seen:
-            return insists(number, self._seen)
-        self._seen.setdefault(number, time.monotonic())
-        ranks, records = crew.running(), crew.journal.records
+        if number == signal.SIGTERM and number in self._first_seen:
+            return is_second_sigterm(number, self._first_seen)
+        self._first_seen.setdefault(number, time.monotonic())
+        ranks, records = crew.running(), crew.event_log.states
         if number in STOP_SIGNALS:
-            _post_request(crew, number)
+            _write_stop_file(crew, number)
             crew.update()  # second: a rank says that it defers before it looks for that file
-            if any(record.defers for record in records.values()):
-                self._warned |= crew.have_just_got(number)
+            if any(record.uses_should_stop for record in records.values()):
+                self._signalled_directly |= crew.recently_signalled(number)
                 if not is_failing:
                     # Those without a handler would die of it. They hear of it in should_stop.
-                    crew.pass_on(
-                        number, [r for r in ranks if records[r].defers or crew.catches(r, number)]
+                    crew.forward_signal(
+                        number,
+                        [
+                            r
+                            for r in ranks
+                            if records[r].uses_should_stop or crew.catches(r, number)
+                        ],
                     )
                     return False
         if number not in USER_SIGNALS:
             return True
-        crew.pass_on(number, ranks)
+        crew.forward_signal(number, ranks)
         return False
 
-    def _conclude(self, crew: Crew, failure: Failure | None, number: int) -> Outcome:
-        if any(record.defers for record in crew.journal.records.values()):
-            for request in self._seen.keys() & STOP_SIGNALS:
-                self._request = request
-                process.signals.note(request)
-        if failure and (fatal := failure.status - 128) in self._seen:  # A rank had no handler.
+    def _conclude(self, crew: RankProcesses, failure: Failure | None, number: int) -> Outcome:
+        if any(record.uses_should_stop for record in crew.event_log.states.values()):
+            for request in self._first_seen.keys() & STOP_SIGNALS:
+                self._stop_signal = request
+                process.signals.record(request)
+        if (
+            failure and (fatal := failure.status - 128) in self._first_seen
+        ):  # A rank had no handler.
             failure, number = None, number or fatal
         if failure or number:
             for rank in crew.processes:
-                for line in how_it_ended(crew, rank, failure, number):
+                for line in closing_log_lines(crew, rank, failure, number):
                     crew.add_to_log(rank, line)
-            for line in what_was_lost(crew, failure):
-                say(line)
+            for line in cleanup_report(crew, failure):
+                print_to_stderr(line)
         if failure and number:
-            say(failure.report)
+            print_to_stderr(failure.report)
         elif failure:
             after = explain_lack_of_threads(self._job.size)
-            if self._request:
-                name = name_signal(self._request)
+            if self._stop_signal:
+                name = name_signal(self._stop_signal)
                 after = f"\nomnidist: this came after {name} asked the job to stop."
             failure = replace(failure, report=failure.report + after)
         return Outcome(crew, failure, number)
 
 
-def _post_request(crew: Crew, number: int) -> None:
+def _write_stop_file(crew: RankProcesses, number: int) -> None:
     with contextlib.suppress(OSError):  # On a full disk, the ranks that listen still hear of it.
-        publish(crew.folder / STOP_FILE, b"%d" % number)
+        write_atomically(crew.folder / STOP_FILE, b"%d" % number)
 
 
-def _sources(job: Job) -> dict[str, object]:
+def _source_mtimes(job: Job) -> dict[str, object]:
     """The job's code as far as the parent knows it, with what shows a change."""
     files = [
         getattr(module, "__dict__", {}).get("__file__") for module in sys.modules.copy().values()
     ]
     files += [os.path.join(job.directory or "", part) for part in job.command]
     paths = [os.path.normpath(file) for file in files if isinstance(file, str)]
-    return {path: _stamp(path) for path in paths if path.endswith(".py")}
+    return {path: _mtime(path) for path in paths if path.endswith(".py")}
 
 
-def _stamp(path: str) -> object:
+def _mtime(path: str) -> object:
     with contextlib.suppress(OSError, ValueError):
         return os.stat(path).st_mtime_ns
     return None

@@ -54,7 +54,13 @@ def _dumps(obj: object, is_for_gpus: bool = False) -> bytes:
 def command_for(entry: Callable[[], None]) -> list[str]:
     """The command that calls `entry` in a fresh interpreter like this one."""
     path = json.dumps([entry for entry in sys.path if isinstance(entry, str)])
-    return [*command.interpreter(), "-c", _BOOTSTRAP, f"{entry.__module__}:{entry.__name__}", path]
+    return [
+        *command.interpreter_command(),
+        "-c",
+        _BOOTSTRAP,
+        f"{entry.__module__}:{entry.__name__}",
+        path,
+    ]
 
 
 def pack_task(fn: object, args: object, kwargs: object, is_for_gpus: bool = False) -> bytes:
@@ -110,7 +116,7 @@ def job_folder() -> Path:
     return Path(folder)
 
 
-def publish(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, data: bytes) -> None:
     """Whoever sees the file sees all of it."""
     draft = path.with_suffix(".draft")
     draft.write_bytes(data)

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 
 from omnidist.errors import name_ranks
 from omnidist.launcher import reaper
-from omnidist.launcher.rank_processes import Crew
+from omnidist.launcher.rank_processes import RankProcesses
 from omnidist.system.clock import RunningTime
 
 _NOTICE_SECONDS = 0.9  # after a failure, for a waiting rank to raise PeerLostError
@@ -15,89 +15,97 @@ _SHORT_SECONDS = 1.5  # for a rank that has no claim to the grace; all must be g
 _QUIET_SECONDS = 2  # before the parent says whom it waits for
 
 
-def say(*lines: str) -> None:
+def print_to_stderr(*lines: str) -> None:
     with contextlib.suppress(OSError):  # After SIGHUP there may be no terminal to print to.
         print(*lines, sep="\n", file=sys.stderr, flush=True)
 
 
-class Ending:
+class Teardown:
     """Call `step`, after each `update` of the crew, until no rank runs."""
 
-    def __init__(self, crew: Crew, grace: float, patient: Collection[int] = ()):
+    def __init__(self, crew: RankProcesses, grace: float, given_grace: Collection[int] = ()):
         """The `patient` ranks get the grace whatever they do."""
-        self.number = 0  # of the signal to the parent that ends the job, if one does
-        self._crew, self._grace, self._patient = crew, grace, set(patient)
+        self.signal_number = 0  # of the signal to the parent that ends the job, if one does
+        self._ranks, self._grace, self._given_grace = crew, grace, set(given_grace)
         self._time = RunningTime()
         self._handled: dict[int, int] = {}  # by rank: the signal for which it has a handler
-        self._swept: dict[int, bool] = {}  # by rank: whether it had subprocesses then
-        self._has_spoken = False
+        self._had_subprocesses: dict[int, bool] = {}  # by rank: whether it had subprocesses then
+        self._has_announced_wait = False
 
     def interrupt(self, number: int) -> None:
         """Pass a signal on. After an earlier one, it ends all."""
-        crew, records = self._crew, self._crew.journal.records
-        if self.number:
+        crew, records = self._ranks, self._ranks.event_log.states
+        if self.signal_number:
             self._kill(crew.running(), "at the second signal")
             return
-        self.number, self._time, self._has_spoken = number, RunningTime(), False
+        self.signal_number, self._time, self._has_announced_wait = number, RunningTime(), False
         ready = [rank for rank in crew.running() if records[rank].is_ready]
         if number == signal.SIGINT:
-            self._patient = set(ready)
+            self._given_grace = set(ready)
         else:  # One that is busy would die of the signal, unless it has a handler.
-            self._patient = set()
+            self._given_grace = set()
             ready = [r for r in ready if not records[r].is_busy or crew.catches(r, number)]
-        self._ask(ready, number)
+        self._ask_to_end(ready, number)
 
     def step(self, cause_is_known: bool) -> None:
-        crew, records, waited = self._crew, self._crew.journal.records, self._time.seconds()
+        crew, records, waited = self._ranks, self._ranks.event_log.states, self._time.seconds()
         running = crew.running()
         self._end_subprocesses(crew.statuses)
-        owed = [rank for rank in running if self._is_owed_time(rank, cause_is_known)]
+        owed = [rank for rank in running if self._gets_grace_period(rank, cause_is_known)]
         # A rank that is on its way out may run its exit handlers, and its status may be the cause.
-        leaving = [rank for rank in running if rank not in owed and records[rank].is_on_its_way]
+        leaving = [rank for rank in running if rank not in owed and records[rank].is_about_to_exit]
         rest = [rank for rank in running if rank not in owed and rank not in leaving]
         crew.kill([rank for rank in rest if rank in crew.signalled])  # It has ignored the signal.
         # While a rank imports, it would answer Ctrl-C with a traceback.
         due = [r for r in rest if waited >= _NOTICE_SECONDS or not records[r].is_ready]
-        self._ask([rank for rank in due if rank not in crew.signalled], signal.SIGTERM)
+        self._ask_to_end([rank for rank in due if rank not in crew.signalled], signal.SIGTERM)
         if waited >= _SHORT_SECONDS:
             self._kill(leaving, f"after {_SHORT_SECONDS:g} s")
         if waited >= self._grace:
             # A rank may only be waiting for them, as at the end of a pool's `with` block.
             self._end_subprocesses(owed)
             is_last = waited >= self._grace + _SHORT_SECONDS
-            late = [rank for rank in owed if is_last or not self._swept[rank]]
+            late = [rank for rank in owed if is_last or not self._had_subprocesses[rank]]
             self._kill(late, f"after {self._grace:g} s (OMNIDIST_GRACE)")
         elif waited >= min(_QUIET_SECONDS, self._grace / 2):
-            self._say_whom([rank for rank in owed if not records[rank].is_exiting])
+            self._announce_wait([rank for rank in owed if not records[rank].is_exiting])
 
     def _end_subprocesses(self, ranks: Iterable[int]) -> None:
-        for rank in set(ranks) - self._swept.keys():
-            self._swept[rank] = reaper.send(self._crew.subprocesses_of(rank), signal.SIGTERM)
+        for rank in set(ranks) - self._had_subprocesses.keys():
+            self._had_subprocesses[rank] = reaper.send_signal(
+                self._ranks.subprocesses_of(rank), signal.SIGTERM
+            )
 
-    def _ask(self, ranks: list[int], number: int) -> None:
-        self._crew.signalled.update(ranks)
-        self._handled |= dict.fromkeys(self._crew.pass_on(number, ranks), number)
+    def _ask_to_end(self, ranks: list[int], number: int) -> None:
+        self._ranks.signalled.update(ranks)
+        self._handled |= dict.fromkeys(self._ranks.forward_signal(number, ranks), number)
 
-    def _is_owed_time(self, rank: int, cause_is_known: bool) -> bool:
-        record, number = self._crew.journal.records[rank], self._handled.get(rank)
-        if rank in self._patient or record.is_busy:
+    def _gets_grace_period(self, rank: int, cause_is_known: bool) -> bool:
+        record, number = self._ranks.event_log.states[rank], self._handled.get(rank)
+        if rank in self._given_grace or record.is_busy:
             return True
-        if number and record.is_ready and number not in record.only_noted:
+        if number and record.is_ready and number not in record.unhandled_signals:
             return True
-        if record.failed and not record.defers and self._crew.catches(rank, signal.SIGTERM):
+        if (
+            record.failed
+            and not record.uses_should_stop
+            and self._ranks.catches(rank, signal.SIGTERM)
+        ):
             return True  # It gets no signal, which would cut its exit handlers short.
-        return record.is_winding_down and not cause_is_known
+        return record.script_has_ended and not cause_is_known
 
-    def _say_whom(self, ranks: list[int]) -> None:
-        if ranks and not self._has_spoken:
-            self._has_spoken = True
-            hint = " Ctrl-C ends all now." if self.number else ""
-            say(
+    def _announce_wait(self, ranks: list[int]) -> None:
+        if ranks and not self._has_announced_wait:
+            self._has_announced_wait = True
+            hint = " Ctrl-C ends all now." if self.signal_number else ""
+            print_to_stderr(
                 f"omnidist: waiting up to {self._grace:g} s (OMNIDIST_GRACE) for "
                 f"{name_ranks(ranks)} to clean up.{hint}"
             )
 
     def _kill(self, ranks: list[int], when: str) -> None:
-        self._crew.kill(ranks)
-        if busy := [rank for rank in ranks if not self._crew.journal.records[rank].is_exiting]:
-            say(f"omnidist: killed {name_ranks(busy)} {when}, with the clean-up unfinished.")
+        self._ranks.kill(ranks)
+        if busy := [rank for rank in ranks if not self._ranks.event_log.states[rank].is_exiting]:
+            print_to_stderr(
+                f"omnidist: killed {name_ranks(busy)} {when}, with the clean-up unfinished."
+            )

@@ -5,7 +5,7 @@ from types import ModuleType
 from omnidist.system import processes
 
 
-def load_kernel() -> ModuleType:
+def load_extension() -> ModuleType:
     """Raises OSError if there is none."""
     if not processes.LINUX:
         raise OSError("it needs Linux")

@@ -16,20 +16,20 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from omnidist.arrays.digests import fingerprint
-from omnidist.arrays.modules import Leaf, optimized, optimized_names
+from omnidist.arrays.modules import TargetItem, optimizer_param_names, optimizer_params
 from omnidist.arrays.pairing import digest_labels, find_labelled, labels_of
 from omnidist.arrays.tensors import is_dense
 from omnidist.calls.call import Call
-from omnidist.calls.mismatch import name_sides
+from omnidist.calls.mismatch import name_differing_ranks
 from omnidist.calls.modes import eager
 from omnidist.calls.serialize import gather_small
-from omnidist.control.status import Topic
+from omnidist.control.status import Column
 from omnidist.errors import DesyncError, call_site, ranks_by_value, short_path, warn_at_call_site
 from omnidist.runtime.group import Group
 from omnidist.runtime.process import process
 
 CHECK_EVERY = 100  # averages, or steps
-_POSTED = 256  # digests that stay on the board, for a rank that is far behind
+_MAX_PUBLISHED = 256  # digests that stay on the board, for a rank that is far behind
 
 _IF_MEANT = "If the ranks are meant to differ, step under `with alone():`, or pass check=False."
 _DRIFTED = (
@@ -93,7 +93,7 @@ class DriftCheck:
     def __init__(
         self,
         id: str,
-        items: list[Leaf],
+        items: list[TargetItem],
         names: list[str],
         params: list[Tensor],
         advice: str = _ADDED,
@@ -103,7 +103,7 @@ class DriftCheck:
         self._id, self._advice = id, advice
         self._modules = [weakref.ref(item) for item in items if isinstance(item, Module)]
         # Through a weak reference, so that a removed replica says nothing.
-        gone = functools.partial(_on_parameter_gone, weakref.ref(self))
+        gone = functools.partial(_on_parameter_freed, weakref.ref(self))
         self._named = [(n, weakref.ref(p, gone)) for n, p in zip(names, params, strict=True)]
         self._has_learned = [param.requires_grad for param in params]
         self._has_warned = False
@@ -112,33 +112,35 @@ class DriftCheck:
         self._on_some_ranks: dict[str, list[int]] = {}
         # The rest is about the steps since the last comparison.
         self._gradients = b""
-        self._noted = weakref.WeakKeyDictionary[Optimizer, _Unreplicated]()
+        self._recorded = weakref.WeakKeyDictionary[Optimizer, _Unreplicated]()
         self._stepped: dict[tuple[int, ...], _Unreplicated] = {}  # by the parameters' ids
-        self._gone: set[str] = set()  # the kinds of those whose parameters have been freed
+        self._freed_kinds: set[str] = set()  # the kinds of those whose parameters have been freed
 
-    def note_gradients(self, params: list[Tensor]) -> None:
+    def record_gradients(self, params: list[Tensor]) -> None:
         """Keep a digest of the gradients of a step, which tells why parameters differ later."""
         prints = [fingerprint(param.grad) for param in params if param.grad is not None]
         self._gradients = _digest([self._gradients, *prints])
 
-    def note_unreplicated(self, optimizer: Optimizer) -> None:
+    def record_unreplicated(self, optimizer: Optimizer) -> None:
         """Have the next comparison cover this optimizer's parameters that are in no replica."""
-        if optimizer not in self._noted:
+        if optimizer not in self._recorded:
             names, params = [], []
-            for name, param in zip(optimized_names(optimizer), optimized(optimizer), strict=True):
+            for name, param in zip(
+                optimizer_param_names(optimizer), optimizer_params(optimizer), strict=True
+            ):
                 if param.requires_grad and id(param) not in replicated and not is_lazy(param):
                     names.append(name)
                     params.append(param)
             kind = _digest([repr(param.shape).encode() for param in params]).hex()
             name = f"the {type(optimizer).__name__} that steps at {short_path(call_site())}"
-            key, stepped, gone = tuple(map(id, params)), self._stepped, self._gone
+            key, stepped, gone = tuple(map(id, params)), self._stepped, self._freed_kinds
 
             def forget(_: object) -> None:
                 stepped.pop(key, None)
                 gone.add(kind)
 
             references = [weakref.ref(param, forget) for param in params]
-            self._noted[optimizer] = stepped[key] = _Unreplicated(kind, name, names, references)
+            self._recorded[optimizer] = stepped[key] = _Unreplicated(kind, name, names, references)
 
     @eager
     def compare(self, name: str, when: str, has_stepped: bool = False) -> None:
@@ -156,7 +158,7 @@ class DriftCheck:
             )
             reports: list[_Report] = gather_small(call, report)
         self._gradients = b""
-        for notes in self._noted, self._stepped, self._gone:
+        for notes in self._recorded, self._stepped, self._freed_kinds:
             notes.clear()
         self._on_some_ranks = {}
         if reports.count(report) == len(reports):
@@ -165,7 +167,7 @@ class DriftCheck:
         def require_equal(what: str, prints: list[object], advice: str) -> None:
             if None not in prints and len(set(prints)) > 1:
                 raise DesyncError(
-                    f"{what} differs between {name_sides(prints, call.group)}, at "
+                    f"{what} differs between {name_differing_ranks(prints, call.group)}, at "
                     f"{short_path(call_site())} ({when}).\n{advice}"
                 )
 
@@ -189,26 +191,28 @@ class DriftCheck:
                 numbers = {number for each in reports for number in each.labels.get(kind, ())}
                 self._on_some_ranks[kind] = sorted(numbers)
         for key, label, _ in watched:
-            require_equal(label, [each.own.get(key) for each in reports], _cause(reports))
+            require_equal(
+                label, [each.own.get(key) for each in reports], _explain_difference(reports)
+            )
 
-    def compare_on_board(self, optimizer: Optimizer, step: int, group: Group) -> None:
+    def compare_without_waiting(self, optimizer: Optimizer, step: int, group: Group) -> None:
         """Post a digest of what no comparison has covered, and look at those of two other ranks.
 
         It waits for nobody. So of two ranks that differ, the one that comes later raises.
         """
-        stepped, peers = self._noted.get(optimizer), process.world and process.world.peers
+        stepped, peers = self._recorded.get(optimizer), process.world and process.world.peers
         if not (stepped and stepped.params and peers) or self._pool_task != _pool_task():
             return
-        board, rank, ranks = peers.watch.board, peers.watch.rank, group.ranks
+        board, rank, ranks = peers.detector.status_table, peers.detector.rank, group.ranks
         params = _alive(stepped.params)
         which = stepped.kind + digest_labels(params).hex()
         key = f"{self._id} {group._communicator().calls} {which} {step}"
         sides = {ranks[group.rank - 1], ranks[(group.rank + 1) % len(ranks)]}
-        posted = (board.read(Topic.STEPS, [rank]) or {rank: {}})[rank]
+        posted = (board.read(Column.DIGESTS, [rank]) or {rank: {}})[rank]
         digest = _digest_tensors(params).hex()
         own = [*posted.get(key, []), digest]  # Several optimizers may be of one kind.
-        board.post(Topic.STEPS, {**dict.fromkeys(list(posted)[:-_POSTED]), key: own})
-        for other, notice in (board.read(Topic.STEPS, sides) or {}).items():
+        board.publish(Column.DIGESTS, {**dict.fromkeys(list(posted)[:-_MAX_PUBLISHED]), key: own})
+        for other, notice in (board.read(Column.DIGESTS, sides) or {}).items():
             if any(a != b for a, b in zip(own, notice.get(key, []), strict=False)):
                 gc.collect()  # A target that is only garbage must not decide the outcome.
                 if next(self._trainable(), None):
@@ -222,7 +226,9 @@ class DriftCheck:
     ) -> tuple[dict[str, list[tuple[str, list[bytes]]]], dict[str, tuple[int, ...]]]:
         """Return a `_Report`'s `others` and `labels`, for the steps since the last comparison."""
         stepped = [(each, _alive(each.params)) for each in list(self._stepped.values())]
-        found: dict[str, list[tuple[str, list[bytes]]]] = {kind: [] for kind in list(self._gone)}
+        found: dict[str, list[tuple[str, list[bytes]]]] = {
+            kind: [] for kind in list(self._freed_kinds)
+        }
         labels = {}
         for first, params in stepped:
             if first.kind not in found:
@@ -237,7 +243,7 @@ class DriftCheck:
                 ]
         return found, labels
 
-    def warn_if_cut_off(self) -> None:
+    def warn_if_all_replaced(self) -> None:
         """With no trainable parameter of its own left, no backward would reach the other checks."""
         if any((param := weak()) is not None and param.requires_grad for _, weak in self._named):
             return
@@ -265,7 +271,7 @@ class DriftCheck:
                     yield index, name, own
 
 
-def _cause(reports: list[_Report]) -> str:
+def _explain_difference(reports: list[_Report]) -> str:
     """Say why parameters differ although a replica averages their gradients."""
     if any(report.steps_in_backward for report in reports):
         return _IN_BACKWARD
@@ -277,7 +283,7 @@ def _cause(reports: list[_Report]) -> str:
 def _pool_task() -> int:
     """Number the tasks of a `RankPool`: a replica that one test leaks must not fail the next."""
     peers = process.world and process.world.peers
-    return peers.claims_round if peers else 0
+    return peers.generation if peers else 0
 
 
 def _alive(references: list[weakref.ref[Tensor]]) -> list[Tensor]:
@@ -298,12 +304,12 @@ def _digest_copies(labels: list[int]) -> bytes | None:
     return _digest_tensors(copies) if len(copies) == len(labels) else None
 
 
-def _on_parameter_gone(owner: "weakref.ref[DriftCheck]", _: object) -> None:
+def _on_parameter_freed(owner: "weakref.ref[DriftCheck]", _: object) -> None:
     if checks := owner():
-        checks.warn_if_cut_off()
+        checks.warn_if_all_replaced()
 
 
-def describe_gradients(params: list[Tensor], weight: object) -> bytes:
+def fingerprint_gradients(params: list[Tensor], weight: object) -> bytes:
     """Empty if they tell nothing of the data, as zeros do, and what an overflow leaves."""
     grads = [param.grad for param in params if param.grad is not None]
     values = [grad if is_dense(grad) else grad.to_sparse().coalesce().values() for grad in grads]
@@ -319,7 +325,7 @@ def compare_first_gradients(name: str, description: bytes) -> None:
     alike = [ranks for ranks in ranks_by_value(firsts) if len(ranks) > 1 and firsts[ranks[0]]]
     if alike and call.rank == 0:
         warn_at_call_site(
-            f"The first gradients of {call.group.name_members(alike[0])}{call.group.in_group} "
+            f"The first gradients of {call.group.name_members(alike[0])}{call.group.in_group_phrase} "
             "have the same bits, so those ranks seem to collect the same data. Seed them with "
             "seed_all(), and their environments with what it returns. If equal gradients are "
             "meant, pass check=False to replicate()."

@@ -6,17 +6,17 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from omnidist.arrays.fastpath import Collective, Kind
-from omnidist.arrays.modules import Target, leaves, order_of, parameters
+from omnidist.arrays.fastpath import FastCollective, TargetKind
+from omnidist.arrays.modules import Target, digest_order, named_parameters, target_items
 from omnidist.arrays.overlap import find_overlapping
-from omnidist.arrays.pairing import digest_labels, settle_labels
+from omnidist.arrays.pairing import digest_labels, reconcile_labels
 from omnidist.arrays.sparse import in_layout_of, sparse_mean
-from omnidist.arrays.tensors import Places, is_dense, locate, locate_all
+from omnidist.arrays.tensors import Locations, is_dense, locate, locate_all
 from omnidist.arrays.transfers import try_reduce
 from omnidist.calls.call import Call
 from omnidist.calls.mismatch import check_order
 from omnidist.calls.signature import Spec
-from omnidist.ops.values import weight_of
+from omnidist.ops.values import check_weight
 from omnidist.transport.collective.base import Op
 
 
@@ -40,9 +40,9 @@ def avg_grads(target: Target, weight: float | None = None) -> None:
 
 
 def _avg_grads(tag: int | None, call: Call, target: Target, op: Op, weight: object) -> bool:
-    names, params = parameters(leaves(target))
+    names, params = named_parameters(target_items(target))
     with torch.inference_mode(False):  # New gradients must serve later backward passes.
-        return _average(call, names, params, weight_of(call, weight), tag)
+        return _average(call, names, params, check_weight(call, weight), tag)
 
 
 def _average(
@@ -51,7 +51,7 @@ def _average(
     """Average the gradients, and return whether the ranks' tags differed."""
     dense = _dense_grads(params) if share else [None] * len(params)
     sparse = [i for i, param in enumerate(params) if share and not is_dense(param.grad)]
-    terms = order_of(names), digest_labels(params) if tag is None else b"", tag
+    terms = digest_order(names), digest_labels(params) if tag is None else b"", tag
     variant = terms, tuple((i, params[i].dtype, tuple(params[i].shape)) for i in sparse)
     if try_reduce(call, dense, Op.MEAN, share, variant) is None:
         return _average_union(call, names, params, share, terms)
@@ -85,20 +85,20 @@ def _average_union(
     """The ranks differ. If only in which gradients they have, average all that any rank has."""
     call.specs = tuple(None if is_lazy(param) else (param.dtype, param.shape) for param in params)
     infos = call.compare_calls(
-        (*terms, [_kind(param.grad if weight else None) for param in params])
+        (*terms, [_describe_grad(param.grad if weight else None) for param in params])
     )
-    orders, labels, tags, offers = zip(*(info.offer for info in infos), strict=True)
+    orders, labels, tags, offers = zip(*(info.proposal for info in infos), strict=True)
     check_order(orders, call.group)
     if len({info.specs for info in infos}) > 1:
-        raise call.mismatch(infos)
+        raise call.mismatch_error(infos)
     kinds = [set(each) - {None} for each in zip(*offers, strict=True)]
     if any(len({spec for spec, _ in each}) > 1 for each in kinds):
         as_gradients = [tuple(kind and kind[0] for kind in offer) for offer in offers]
-        raise call.mismatch(
+        raise call.mismatch_error(
             [s._replace(specs=specs) for s, specs in zip(infos, as_gradients, strict=True)]
         )
     if len(set(labels)) > 1:
-        settle_labels(call, names, params, is_average=True)
+        reconcile_labels(call, names, params, is_average=True)
 
     sparse = []
     for param, each in zip(params, kinds, strict=True):
@@ -115,16 +115,16 @@ def _average_union(
             param.grad = grad.detach().to_dense()  # It is dense on another rank.
     skipped = set(map(id, sparse))
     dense = _dense_grads([param for param in params if id(param) not in skipped])
-    call.agreed(try_reduce(call, dense, Op.MEAN, weight))
+    call.require_match(try_reduce(call, dense, Op.MEAN, weight))
     _average_sparse(call, sparse, weight)
     return len(set(tags)) > 1
 
 
-def _kind(grad: Tensor | None) -> tuple[Spec, bool] | None:
+def _describe_grad(grad: Tensor | None) -> tuple[Spec, bool] | None:
     return None if grad is None else ((grad.dtype, grad.shape), grad.layout is not torch.strided)
 
 
-def _dense_grads(params: list[Tensor]) -> Places:
+def _dense_grads(params: list[Tensor]) -> Locations:
     """The dense gradients, after replacing those that share memory by copies."""
     places = list(locate_all([grad if is_dense(grad := p.grad) else None for p in params]))
     for index in find_overlapping(places):
@@ -142,13 +142,13 @@ def _average_sparse(call: Call, params: list[Tensor], weight: float) -> None:
         param.grad = None if mean is None else in_layout_of(param, mean)
 
 
-def gradient_average(name: str, tag: int | None = None) -> Collective[object]:
+def make_gradient_average(name: str, tag: int | None = None) -> FastCollective[object]:
     """Make `avg_grads` under a name of its own, so that it pairs only with itself.
 
     It returns True if the ranks' tags differ. That costs nothing while they are equal. With a tag
     the name must tell the networks apart, since their labels are not compared.
     """
-    return Collective(name, Kind.GRADIENTS, Op.MEAN, partial(_avg_grads, tag), tag)
+    return FastCollective(name, TargetKind.GRADIENTS, Op.MEAN, partial(_avg_grads, tag), tag)
 
 
-_AVG_GRADS = gradient_average("avg_grads")
+_AVG_GRADS = make_gradient_average("avg_grads")

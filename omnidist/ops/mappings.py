@@ -10,22 +10,22 @@ import torch
 from torch import Tensor
 
 from omnidist.arrays.dtypes import (
-    Rows,
-    Typing,
-    accumulator,
-    fit_rows,
+    DtypeProposal,
+    RowsProposal,
+    agree_on_reduction,
+    agree_on_rows,
+    convert_rows,
     on_device,
+    prepare_reduction,
     read_value,
-    settle_reduction,
-    settle_rows,
 )
-from omnidist.arrays.plan import specs_of, wire_dtype
+from omnidist.arrays.plan import accumulation_dtype, specs_of
 from omnidist.arrays.tensors import locate_all, to_bytes
 from omnidist.arrays.transfers import reduce, try_gather_rows, try_reduce
 from omnidist.calls.call import Call
-from omnidist.calls.mismatch import Keyed
+from omnidist.calls.mismatch import MappingProposal
 from omnidist.calls.signature import signature_of
-from omnidist.calls.trees import Nest
+from omnidist.calls.trees import Tree
 from omnidist.transport.collective.base import Op
 
 T = TypeVar("T")
@@ -37,68 +37,72 @@ _digest = signature_of.__wrapped__  # The cache would keep every key alive.
 def reduce_mapping(call: Call, mapping: Mapping[Any, Any], op: Op, weight: float) -> dict[Any, Any]:
     def read(value: object) -> tuple[Tensor, bool, Tensor]:
         given, weak = read_value(value)
-        result = accumulator(given, op, copy=isinstance(value, Tensor))
-        wire_dtype(result.dtype, op)  # The plan would refuse it too, but knows no keys.
+        result = prepare_reduction(given, op, copy=isinstance(value, Tensor))
+        accumulation_dtype(result.dtype, op)  # The plan would refuse it too, but knows no keys.
         return given, weak, result
 
-    nest = _begin(call, mapping)
-    leaves = nest.read(read)
+    nest = _flatten(call, mapping)
+    leaves = nest.map_values(read)
     tensors, results = [leaf[0] for leaf in leaves], [leaf[2] for leaf in leaves]
     call.specs = specs_of(tensors)
-    total = try_reduce(call, locate_all(results), op, weight, _digest(nest.outline, call.specs))
+    total = try_reduce(call, locate_all(results), op, weight, _digest(nest.structure, call.specs))
     if total is None:
-        offers = [(Typing.of(given, weak), tuple(given.shape)) for given, weak, _ in leaves]
-        for index, dtype in enumerate(_settle(call, nest, offers, settle_reduction)):
+        offers = [(DtypeProposal.of(given, weak), tuple(given.shape)) for given, weak, _ in leaves]
+        for index, dtype in enumerate(_agree_on_each(call, nest, offers, agree_on_reduction)):
             if dtype is not tensors[index].dtype:
-                results[index] = accumulator(tensors[index], op, copy=True, settled=dtype)
+                results[index] = prepare_reduction(
+                    tensors[index], op, copy=True, agreed_dtype=dtype
+                )
         total = reduce(call, results, op, weight)
     if not total:
         for result in results:
             result.fill_(math.nan)
-    return _finish(nest, results, tensors)
+    return _unflatten(nest, results, tensors)
 
 
 def cat_mapping(call: Call, mapping: Mapping[Any, Any]) -> dict[Any, Any]:
-    nest = _begin(call, mapping)
-    leaves = nest.read(read_value)
+    nest = _flatten(call, mapping)
+    leaves = nest.map_values(read_value)
     tensors = [tensor for tensor, _ in leaves]
     call.specs = specs_of(tensors)
     batch = [tensor if tensor.ndim else tensor[None] for tensor in tensors]
     if call.size == 1:
-        return nest.filled([rows.clone(memory_format=torch.contiguous_format) for rows in batch])
-    if (joined := _try_join(call, nest, batch)) is None:
-        offers = [Rows.of(rows, weak) for rows, (_, weak) in zip(batch, leaves, strict=True)]
-        forms = _settle(call, nest, offers, settle_rows)
-        batch = [fit_rows(rows, *form) for rows, form in zip(batch, forms, strict=True)]
-        joined = call.agreed(_try_join(call, nest, batch))
-    return _finish(nest, joined, tensors)
+        return nest.unflatten([rows.clone(memory_format=torch.contiguous_format) for rows in batch])
+    if (joined := _try_cat(call, nest, batch)) is None:
+        offers = [
+            RowsProposal.of(rows, weak) for rows, (_, weak) in zip(batch, leaves, strict=True)
+        ]
+        forms = _agree_on_each(call, nest, offers, agree_on_rows)
+        batch = [convert_rows(rows, *form) for rows, form in zip(batch, forms, strict=True)]
+        joined = call.require_match(_try_cat(call, nest, batch))
+    return _unflatten(nest, joined, tensors)
 
 
-def _begin(call: Call, mapping: Mapping[Any, Any]) -> Nest:
+def _flatten(call: Call, mapping: Mapping[Any, Any]) -> Tree:
     # As an option, this stops a rank with a plain value from trying to settle with this one.
     call.options = f"a mapping, {call.options}" if call.options else "a mapping"
-    return Nest(mapping)
+    return Tree(mapping)
 
 
-def _finish(nest: Nest, results: Sequence[Tensor], given: Sequence[Tensor]) -> dict[Any, Any]:
+def _unflatten(nest: Tree, results: Sequence[Tensor], given: Sequence[Tensor]) -> dict[Any, Any]:
     pairs = zip(results, given, strict=True)
-    return nest.filled([on_device(result, tensor.device) for result, tensor in pairs])
+    return nest.unflatten([on_device(result, tensor.device) for result, tensor in pairs])
 
 
-def _settle(
-    call: Call, nest: Nest, offers: Sequence[Any], settle: Callable[[Sequence[Any]], T | None]
+def _agree_on_each(
+    call: Call, nest: Tree, offers: Sequence[Any], settle: Callable[[Sequence[Any]], T | None]
 ) -> list[T]:
     """What `settle` makes of all ranks' offers for each value. Raises if that is ever None."""
-    infos = call.compare_calls(Keyed(nest.outline, offers))
-    if any(info.offer.outline != nest.outline for info in infos):
-        raise call.mismatch(infos)
+    infos = call.compare_calls(MappingProposal(nest.structure, offers))
+    if any(info.proposal.structure != nest.structure for info in infos):
+        raise call.mismatch_error(infos)
     outcomes = []
     for index, path in enumerate(nest.paths):
-        if (outcome := settle([info.offer.offers[index] for info in infos])) is None:
+        if (outcome := settle([info.proposal.proposals[index] for info in infos])) is None:
             # Other values may differ too, in ways that are allowed: show only this one.
-            raise call.mismatch(
+            raise call.mismatch_error(
                 [
-                    i._replace(specs=(i.specs[index],), options=f"in {path}", offer=None)
+                    i._replace(specs=(i.specs[index],), options=f"in {path}", proposal=None)
                     for i in infos
                 ]
             )
@@ -106,7 +110,7 @@ def _settle(
     return outcomes
 
 
-def _try_join(call: Call, nest: Nest, batch: Sequence[Tensor]) -> list[Tensor] | None:
+def _try_cat(call: Call, nest: Tree, batch: Sequence[Tensor]) -> list[Tensor] | None:
     """Each rank sends one string of bytes: its numbers of rows, then the rows."""
     forms = [(rows.dtype, tuple(rows.shape[1:])) for rows in batch]
     widths = [math.prod(trailing) * dtype.itemsize for dtype, trailing in forms]
@@ -117,8 +121,8 @@ def _try_join(call: Call, nest: Nest, batch: Sequence[Tensor]) -> list[Tensor] |
         return list(accumulate(length + -length % _ALIGNMENT for length in lengths))
 
     own = list(map(len, batch))
-    packed = _pack(header.pack(*own), batch, starts_of(own))
-    if (parts := try_gather_rows(call, packed, _digest(nest.outline, forms))) is None:
+    packed = _pack_rows(header.pack(*own), batch, starts_of(own))
+    if (parts := try_gather_rows(call, packed, _digest(nest.structure, forms))) is None:
         return None
     counts = [header.unpack(to_bytes(part[: header.size])) for part in parts]
     ranks = list(zip(parts, map(starts_of, counts), counts, strict=True))
@@ -132,7 +136,7 @@ def _try_join(call: Call, nest: Nest, batch: Sequence[Tensor]) -> list[Tensor] |
     return results
 
 
-def _pack(header: bytes, batch: Sequence[Tensor], starts: Sequence[int]) -> Tensor:
+def _pack_rows(header: bytes, batch: Sequence[Tensor], starts: Sequence[int]) -> Tensor:
     """On the rows' GPU if they all have the same, so that NCCL can take it from there."""
     devices = {rows.device for rows in batch if rows.numel()}
     on_one_gpu = [device.type for device in devices] == ["cuda"]

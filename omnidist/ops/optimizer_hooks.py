@@ -29,10 +29,10 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from omnidist.arrays.modules import Leaf, optimized
+from omnidist.arrays.modules import TargetItem, optimizer_params
 from omnidist.calls.modes import is_capturing
 from omnidist.ops.drift import CHECK_EVERY, DriftCheck, replicated
-from omnidist.ops.state import state_average
+from omnidist.ops.state import make_state_average
 from omnidist.runtime.group import get_group
 from omnidist.runtime.process import process
 
@@ -51,11 +51,11 @@ _NESTING_FRAMES = 12  # enough to reach a step from one that it calls, through t
 _keys = itertools.count()
 _trackers: "weakref.WeakValueDictionary[int, StepTracker]" = weakref.WeakValueDictionary()
 # For each optimizer, its number of parameters and the keys of the trackers that its steps concern.
-_concerned: "weakref.WeakKeyDictionary[Optimizer, tuple[int, list[int]]]" = (
+_trackers_of: "weakref.WeakKeyDictionary[Optimizer, tuple[int, list[int]]]" = (
     weakref.WeakKeyDictionary()
 )
 # By id, the optimizers that are past their first steps and hold parameters of one replica alone.
-_usual: "dict[int, tuple[StepTracker, _Record, _Progress, weakref.ref[Optimizer]]]" = {}
+_simple_optimizers: "dict[int, tuple[StepTracker, _OptimizerInfo, _Progress, weakref.ref[Optimizer]]]" = {}
 
 
 @dataclass(slots=True)
@@ -67,7 +67,7 @@ class _Progress:
 
 
 @dataclass(slots=True)
-class _Record:
+class _OptimizerInfo:
     """What a tracker knows of one optimizer."""
 
     size: int  # its number of parameters
@@ -79,7 +79,7 @@ class _Record:
 class StepTracker:
     """Follows the steps that concern one target, for as long as the target lives."""
 
-    def __init__(self, name: str, items: list[Leaf], owner: object, drift: DriftCheck | None):
+    def __init__(self, name: str, items: list[TargetItem], owner: object, drift: DriftCheck | None):
         """`owner` is the target's value in `replicated`; None for DistributedDataParallel's."""
         self.averages = 0
         self.flags = 0  # since the last average
@@ -87,14 +87,14 @@ class StepTracker:
         self.drift = drift
         self._name, self._owner, self.group = f"step of {name}", owner, get_group()
         self._thread = threading.get_ident()  # the one that trains the target
-        self._records = weakref.WeakKeyDictionary[Optimizer, _Record]()
+        self._optimizers = weakref.WeakKeyDictionary[Optimizer, _OptimizerInfo]()
         modules = [item for item in items if isinstance(item, Module)]
         # Their submodules too, since the caller may not keep a container such as a ModuleList.
         self._modules = [weakref.ref(part) for module in modules for part in module.modules()]
         # By `first_own`, and not by optimizer, since one may be made anew for each step.
         self._progress: dict[int, _Progress] = {}
         self._with_buffers: list[weakref.ref[Module]] = []
-        self._average_buffers = state_average(self._name)
+        self._average_buffers = make_state_average(self._name)
         self._key = next(_keys)
         # The modules keep it alive, even once all their parameters are replaced. `id` does nothing.
         self._holders = [weakref.finalize(module, id, self) for module in modules]
@@ -112,9 +112,9 @@ class StepTracker:
 
     def _classify(self, optimizer: Optimizer) -> bool:
         """Record whose parameters the optimizer has, and return whether its steps matter here."""
-        params, record = optimized(optimizer), self._records.get(optimizer)
+        params, record = optimizer_params(optimizer), self._optimizers.get(optimizer)
         if not record or record.size != len(params):
-            record = self._records[optimizer] = _Record(len(params))
+            record = self._optimizers[optimizer] = _OptimizerInfo(len(params))
         modules = [module for reference in self._modules if (module := reference()) is not None]
         others = {id(param) for param in params if id(param) not in replicated}
         added = others and others & {id(p) for module in modules for p in module.parameters()}
@@ -143,16 +143,16 @@ class StepTracker:
 
     def _in_group(self) -> contextlib.AbstractContextManager[object]:
         # A thread other than the main one may be refused a group that it has not entered itself.
-        is_current = get_group() is self.group and process.local.thread.is_main
+        is_current = get_group() is self.group and process.thread_local.thread.is_main
         return contextlib.nullcontext() if is_current else self.group
 
     def _before_step(self, optimizer: Optimizer) -> None:
-        record, drift, group = self._records[optimizer], self.drift, get_group()
+        record, drift, group = self._optimizers[optimizer], self.drift, get_group()
         if not drift or self in paused or (group is not self.group and group.size == 1):
             return
         record.steps += 1
         if record.first_own:
-            self._note_own_step(optimizer, record, drift)
+            self._record_own_step(optimizer, record, drift)
         # Another thread's steps are in no order with the averages, and another team's are its own.
         if (
             record.has_others
@@ -161,12 +161,14 @@ class StepTracker:
             and not paused
         ):
             if record.steps == _FIRST_STEPS or record.steps % CHECK_EVERY == 1:
-                drift.compare_on_board(optimizer, record.steps, self.group)
+                drift.compare_without_waiting(optimizer, record.steps, self.group)
             wants_check = record.steps <= _FIRST_STEPS or not record.steps % CHECK_EVERY
-            drift.note_unreplicated(optimizer)
+            drift.record_unreplicated(optimizer)
             self.flags |= WANTS_CHECK * wants_check
 
-    def _note_own_step(self, optimizer: Optimizer, record: _Record, drift: DriftCheck) -> None:
+    def _record_own_step(
+        self, optimizer: Optimizer, record: _OptimizerInfo, drift: DriftCheck
+    ) -> None:
         wants_check = record.steps <= _FIRST_STEPS
         if current_pass() >= 0:  # The average follows, at the end of this pass.
             drift.steps_in_backward = True
@@ -175,22 +177,24 @@ class StepTracker:
             progress = self._progress[record.first_own]
             is_unaveraged, progress.averages = progress.averages == self.averages, self.averages
             progress.unaveraged = count = progress.unaveraged + is_unaveraged
-            is_only_tracker = _concerned.get(optimizer) == (record.size, [self._key])
+            is_only_tracker = _trackers_of.get(optimizer) == (record.size, [self._key])
             if not (wants_check or record.has_others) and is_only_tracker:
-                reference = weakref.ref(optimizer, functools.partial(_usual.pop, id(optimizer)))
-                _usual[id(optimizer)] = self, record, progress, reference
+                reference = weakref.ref(
+                    optimizer, functools.partial(_simple_optimizers.pop, id(optimizer))
+                )
+                _simple_optimizers[id(optimizer)] = self, record, progress, reference
             is_due = count <= _FIRST_STEPS or (self._owner and not count % CHECK_EVERY)
             if is_unaveraged and is_due:
                 wants_check = True
                 with self._in_group():
                     drift.compare(self._name, f"step number {record.steps}")
         if wants_check:
-            drift.note_gradients(optimized(optimizer))
+            drift.record_gradients(optimizer_params(optimizer))
         self.flags |= HAS_STEPPED | WANTS_CHECK * wants_check
 
     def _after_step(self, optimizer: Optimizer) -> None:
         is_local = self in paused or get_group().size == 1 or current_pass() >= 0
-        if self._with_buffers and self._records[optimizer].first_own and not is_local:
+        if self._with_buffers and self._optimizers[optimizer].first_own and not is_local:
             parts = [part for reference in self._with_buffers if (part := reference()) is not None]
             found = {id(buffer): buffer for part in parts for buffer in _float_buffers(part)}
             # Through `data`, since a graph that has saved a constant buffer may still be needed.
@@ -201,7 +205,7 @@ class StepTracker:
 
 def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
     """Note a usual step here and now. The caches are cold, so each call would cost microseconds."""
-    if not is_dynamo_compiling() and (usual := _usual.get(id(optimizer))):
+    if not is_dynamo_compiling() and (usual := _simple_optimizers.get(id(optimizer))):
         tracker, record, progress, _ = usual
         size = 0
         for group in optimizer.param_groups:
@@ -212,25 +216,27 @@ def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
             progress.averages, tracker._thread = tracker.averages, threading.get_ident()
             tracker.flags |= HAS_STEPPED
             return
-    _tell_trackers(StepTracker._before_step, optimizer)
+    _notify_trackers(StepTracker._before_step, optimizer)
 
 
 def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
-    _tell_trackers(StepTracker._after_step, optimizer)
+    _notify_trackers(StepTracker._after_step, optimizer)
 
 
-def _tell_trackers(method: Callable[[StepTracker, Optimizer], None], optimizer: Optimizer) -> None:
+def _notify_trackers(
+    method: Callable[[StepTracker, Optimizer], None], optimizer: Optimizer
+) -> None:
     """Call the method on the trackers that this optimizer's steps concern."""
     if is_dynamo_compiling():  # The step is being compiled: keep dynamo out of here.
-        torch.compiler.disable(_tell_trackers)(method, optimizer)  # type: ignore[no-untyped-call]
+        torch.compiler.disable(_notify_trackers)(method, optimizer)  # type: ignore[no-untyped-call]
     # A forked child has no world. In a capture nothing is stepped, and no tensor may be read.
     elif _trackers and process.world and not (is_capturing() or _is_nested()):
         size = sum([len(group["params"]) for group in optimizer.param_groups])
-        known, keys = _concerned.get(optimizer, (-1, []))
+        known, keys = _trackers_of.get(optimizer, (-1, []))
         if known != size:
-            _usual.pop(id(optimizer), None)
+            _simple_optimizers.pop(id(optimizer), None)
             keys = [key for key, each in list(_trackers.items()) if each._classify(optimizer)]
-            _concerned[optimizer] = size, keys
+            _trackers_of[optimizer] = size, keys
         for key in keys:
             if tracker := _trackers.get(key):
                 method(tracker, optimizer)
@@ -244,8 +250,8 @@ def _add_hook(register: Callable[..., Any], hook: Callable[..., None]) -> None:
 
 def _reclassify() -> None:
     """Have each optimizer's next step find its trackers anew, since those have changed."""
-    _concerned.clear()
-    _usual.clear()
+    _trackers_of.clear()
+    _simple_optimizers.clear()
 
 
 def _is_nested() -> bool:

@@ -14,19 +14,19 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.compiler import is_dynamo_compiling
 
-from omnidist.arrays.modules import Leaf, Target, leaves, parameters
+from omnidist.arrays.modules import Target, TargetItem, named_parameters, target_items
 from omnidist.calls.call import Call
 from omnidist.calls.modes import eager
-from omnidist.control.waiter import works_for_main_thread
+from omnidist.control.waiter import acts_for_main_thread
 from omnidist.errors import OmnidistError
 from omnidist.ops.drift import (
     CHECK_EVERY,
     DriftCheck,
     compare_first_gradients,
-    describe_gradients,
+    fingerprint_gradients,
     replicated,
 )
-from omnidist.ops.gradients import can_learn, gradient_average
+from omnidist.ops.gradients import can_learn, make_gradient_average
 from omnidist.ops.optimizer_hooks import HAS_STEPPED, WANTS_CHECK, StepTracker, current_pass, paused
 from omnidist.ops.state import copy_state
 from omnidist.runtime.group import get_group
@@ -67,8 +67,8 @@ def replicate(target: Target, src: int = 0, *, check: bool = True) -> "Replica":
     tensor([[1.5000]])
     """
     with Call("replicate") as call:
-        items = leaves(target)
-        names, params = parameters(items)
+        items = target_items(target)
+        names, params = named_parameters(items)
         for name, param in zip(names, params, strict=True):
             if id(param) in replicated:
                 raise ValueError(
@@ -87,7 +87,9 @@ def replicate(target: Target, src: int = 0, *, check: bool = True) -> "Replica":
         call.options = "" if check else "check=False"
         copy_state(call, items, call.check_rank("src", src))
         # Ranks may have made different numbers of replicas, in other groups.
-        number = process.replicas = 1 + max(map(int, call.all_gather(b"%d" % process.replicas)))
+        number = process.last_replica_id = 1 + max(
+            map(int, call.all_gather(b"%d" % process.last_replica_id))
+        )
     return Replica(number, items, names, params, check)
 
 
@@ -103,7 +105,7 @@ class Replica:
     def __init__(
         self,
         _number: int,
-        _items: list[Leaf],
+        _items: list[TargetItem],
         _names: list[str],
         _params: list[Tensor],
         _check: bool,
@@ -112,8 +114,8 @@ class Replica:
         self._number, name = _number, f"replica {_number}"
         self._name = f"backward of {name}"
         # One for each value of the tracker's `flags`, so that ranks whose flags differ find out.
-        self._collectives = [gradient_average(self._name, flags) for flags in range(4)]
-        self._group, self._local = get_group(), process.local  # A fork makes that anew.
+        self._collectives = [make_gradient_average(self._name, flags) for flags in range(4)]
+        self._group, self._local = get_group(), process.thread_local  # A fork makes that anew.
         self._latest_pass = -1
         self._params = []  # Weak references, since the parameters' hooks hold this object.
         for param in _params:
@@ -177,7 +179,9 @@ class Replica:
             return
         tracker = self._tracker
         drift, flags, tracker.flags, tracker.weight = tracker.drift, tracker.flags, 0, self.weight
-        first = describe_gradients(params, self.weight) if drift and not tracker.averages else b""
+        first = (
+            fingerprint_gradients(params, self.weight) if drift and not tracker.averages else b""
+        )
         have_differed = self._collectives[flags].run(params, self.weight) is True
         tracker.averages = count = tracker.averages + 1
         if drift and count == 1:
@@ -191,12 +195,12 @@ def _finish_pass() -> None:
     if is_dynamo_compiling():  # as in `_on_gradient`
         return torch.compiler.disable(_finish_pass)()  # type: ignore[no-untyped-call,no-any-return]
     reached = _reached.pop(current_pass(), {})
-    if not reached or ((node := _current_node()) and _pass_outwards(node, reached)):
+    if not reached or ((node := _current_node()) and _defer_to_outer_pass(node, reached)):
         return
-    local = process.local
+    local = process.thread_local
     thread = local.thread
     if not thread.is_main and not sys._getframe().f_back:
-        process.users.discard(thread)  # A GPU's thread only stands in for the caller's.
+        process.thread_states.discard(thread)  # A GPU's thread only stands in for the caller's.
     current = get_group() if thread.is_main else None
     try:
         for number in sorted(reached):  # The order of the graph may differ between ranks.
@@ -205,13 +209,13 @@ def _finish_pass() -> None:
                 replica._average(replica._group is current)
     except KeyboardInterrupt:
         is_usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        if thread.is_main or not (is_usual and works_for_main_thread()):
+        if thread.is_main or not (is_usual and acts_for_main_thread()):
             raise
         # The main thread has yet to handle its own Ctrl-C. A second one would end its clean-up.
         _thread.interrupt_main()
 
 
-def _pass_outwards(node: Any, reached: dict[int, Replica]) -> bool:
+def _defer_to_outer_pass(node: Any, reached: dict[int, Replica]) -> bool:
     """Leave the average to the outer pass, if this one runs inside a function's `backward`.
 
     Reentrant checkpointing runs such a pass for each segment, and ranks may differ in their number.

@@ -15,7 +15,7 @@ from omnidist.runtime.communicator import Communicator
 from omnidist.runtime.group import Group, Subgroup, close_dropped_groups
 from omnidist.runtime.lifecycle import joined_world
 from omnidist.runtime.process import process
-from omnidist.runtime.subgroups import form_group
+from omnidist.runtime.subgroups import create_group
 
 MAX_OPEN_GROUPS = 4096
 
@@ -35,26 +35,26 @@ def split(color: int | str, key: float | None = None) -> Group:
         color, key = _check_color(color), _check_key(key)
         close_dropped_groups()
         parent = call.group
-        own = color, key, process.splits, len(process.groups)
+        own = color, key, process.last_split_id, len(process.subgroups)
         colors, keys, splits, counts = zip(*gather_small(call, own), strict=True)
-        call.has_exchanged_all = True
+        call.exchanges_finished = True
         if full := [rank for rank, count in enumerate(counts) if count >= MAX_OPEN_GROUPS]:
             raise OmnidistError(
                 f"A rank may have {MAX_OPEN_GROUPS} groups open, and split() would pass that on "
                 f"{parent.name_members(full)}. Close or drop the groups that are done with."
             )
-        process.splits = number = max(splits) + 1
+        process.last_split_id = number = max(splits) + 1
         members = sorted((r for r in range(call.size) if colors[r] == color), key=keys.__getitem__)
         ranks = tuple(parent.ranks[member] for member in members)
         origin = repr((parent.id, parent.exchanges, ranks)).encode()
         label = f"group {color!r} of split {number} ({name_ranks(ranks)})"
         id = hashlib.blake2b(origin, digest_size=8).hexdigest()
         if call.size == 1:  # Under `alone()` it is local, even before the job is joined.
-            communicator = Communicator(id, label, ranks, parent.job_rank, parent.settings)
+            communicator = Communicator(id, label, ranks, parent.world_rank, parent.settings)
         else:
-            communicator = form_group(joined_world(), id, label, ranks, call.name)
+            communicator = create_group(joined_world(), id, label, ranks, call.name)
         group = Subgroup(communicator)
-        process.groups[communicator] = weakref.ref(group)
+        process.subgroups[communicator] = weakref.ref(group)
         return group
 
 

@@ -12,30 +12,30 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from omnidist.arrays.digests import digest, digest_tensor
-from omnidist.arrays.fastpath import Collective, Kind
+from omnidist.arrays.fastpath import FastCollective, TargetKind
 from omnidist.arrays.modules import (
-    Leaf,
     Target,
+    TargetItem,
+    digest_order,
     extra_state,
-    leaves,
-    optimized,
-    optimized_names,
-    order_of,
-    state,
+    named_state,
+    optimizer_param_names,
+    optimizer_params,
+    target_items,
 )
-from omnidist.arrays.overlap import check_apart
-from omnidist.arrays.pairing import digest_labels, label_synced, settle_labels
+from omnidist.arrays.overlap import check_no_overlap
+from omnidist.arrays.pairing import digest_labels, label_synced, reconcile_labels
 from omnidist.arrays.plan import specs_of
-from omnidist.arrays.sparse import overwrite, sparse_broadcast, sparse_mean
+from omnidist.arrays.sparse import overwrite_sparse, sparse_broadcast, sparse_mean
 from omnidist.arrays.tensors import is_dense, locate
 from omnidist.arrays.transfers import broadcast, reduce
 from omnidist.calls.call import Call
-from omnidist.calls.mismatch import check_order, name_sides
+from omnidist.calls.mismatch import check_order, name_differing_ranks
 from omnidist.calls.modes import eager
 from omnidist.calls.serialize import UNPICKLABLE, gather_small
-from omnidist.calls.signature import check_count
+from omnidist.calls.signature import check_tensor_count
 from omnidist.errors import DesyncError
-from omnidist.ops.values import weight_of
+from omnidist.ops.values import check_weight
 from omnidist.transport.collective.base import Op
 
 _KEEP_EQUAL = (
@@ -80,7 +80,7 @@ def sync_optimizer(optimizer: Optimizer, src: int = 0) -> None:
         src = call.check_rank("src", src)
         if call.size == 1:
             return
-        params = optimized(optimizer)
+        params = optimizer_params(optimizer)
         call.specs = specs_of(params)
 
         # Not through load_state_dict, which would round the state to the parameters' dtype.
@@ -90,16 +90,18 @@ def sync_optimizer(optimizer: Optimizer, src: int = 0) -> None:
         if call.rank == src:
             settings = [{k: v for k, v in group.items() if k != "params"} for group in groups]
             try:
-                _Outliner(outline, params, tensors).dump(
+                _StatePickler(outline, params, tensors).dump(
                     (settings, optimizer.defaults, dict(optimizer.state))
                 )
             except UNPICKLABLE as error:
                 raise TypeError(f"the optimizer's state cannot be pickled: {error}") from error
-        parts = gather_small(call, (order_of(optimized_names(optimizer)), outline.getvalue()))
+        parts = gather_small(
+            call, (digest_order(optimizer_param_names(optimizer)), outline.getvalue())
+        )
         orders, outlines = zip(*parts, strict=True)
         check_order(orders, call.group)
         if call.rank != src:
-            filler = _Filler(io.BytesIO(outlines[src]), params, tensors)
+            filler = _StateUnpickler(io.BytesIO(outlines[src]), params, tensors)
             # Later steps write to the state; and pickle heeds torch's default device.
             with torch.inference_mode(False), torch.device("cpu"):
                 settings, defaults, states = filler.load()
@@ -123,9 +125,9 @@ def check_synced(target: Target) -> None:
     hyper-parameters differ, rank 0 warns.
     """
     with Call("check_synced") as call:
-        items = leaves(target)
-        names, tensors = state(items)
-        _agree_on(call, names, tensors)
+        items = target_items(target)
+        names, tensors = named_state(items)
+        _check_tensors_match(call, names, tensors)
         if call.size == 1:
             return
         others = _other_state(items)
@@ -140,12 +142,14 @@ def check_synced(target: Target) -> None:
         if key[0] != "setting":
             _require_equal(call, name, digests, advice)
         elif len(set(digests)) > 1:
-            settings.append(f"{name} differs between {name_sides(digests, call.group)}.")
+            settings.append(f"{name} differs between {name_differing_ranks(digests, call.group)}.")
     if settings and call.rank == 0:
         warnings.warn(f"{settings[0]} The ranks will drift apart.", stacklevel=3)
 
 
-def _other_state(items: list[Leaf]) -> dict[tuple[str, int, object], tuple[str, bytes | None]]:
+def _other_state(
+    items: list[TargetItem],
+) -> dict[tuple[str, int, object], tuple[str, bytes | None]]:
     """The name and digest of all that is neither parameter nor buffer, by keys that ranks share."""
     found: dict[tuple[str, int, object], tuple[str, bytes | None]] = {}
     for item, leaf in enumerate(items):
@@ -167,7 +171,7 @@ def _optimizer_entries(optimizer: Optimizer) -> Iterator[tuple[str, str, object]
         for key, value in group.items():
             if key not in ("params", "param_names"):
                 yield "setting", f"{key!r} of group {index}", value
-    for index, param in enumerate(optimized(optimizer)):
+    for index, param in enumerate(optimizer_params(optimizer)):
         for key, value in optimizer.state.get(param, {}).items():
             yield "state", f"{key!r} of parameter {index}", value
 
@@ -178,33 +182,35 @@ def _sync_params(call: Call, target: Target, op: None, src: object) -> None:
 
 def copy_state(call: Call, target: Target, src: int) -> None:
     tensors = _writable_state(call, target, is_average=False)
-    _copy(call, tensors, src)
+    _broadcast_tensors(call, tensors, src)
     label_synced(tensors)
 
 
 def _avg_params(call: Call, target: Target, op: Op, weight: object) -> None:
-    share = weight_of(call, weight)
-    real, others = _split(_writable_state(call, target, is_average=True), _has_mean)
-    dense, sparse = _split(real, is_dense)
+    share = check_weight(call, weight)
+    real, others = _partition(_writable_state(call, target, is_average=True), _has_mean)
+    dense, sparse = _partition(real, is_dense)
     if not reduce(call, dense, op, share):
         return
     for tensor in sparse:
         if (mean := sparse_mean(call, tensor, tensor, op, share)) is not None:
-            overwrite(tensor, mean)
+            overwrite_sparse(tensor, mean)
     if others:
-        _copy(call, others, 0)
+        _broadcast_tensors(call, others, 0)
 
 
 def _require_equal(call: Call, name: str, digests: list[bytes | None], advice: str) -> None:
     if len(set(digests)) > 1:
-        raise DesyncError(f"{name} differs between {name_sides(digests, call.group)}.\n{advice}")
+        raise DesyncError(
+            f"{name} differs between {name_differing_ranks(digests, call.group)}.\n{advice}"
+        )
 
 
 def _has_mean(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def _split(
+def _partition(
     tensors: list[Tensor], test: Callable[[Tensor], bool]
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Those that pass the test, and the rest."""
@@ -216,30 +222,30 @@ def _split(
 
 
 def _writable_state(call: Call, target: Target, is_average: bool) -> list[Tensor]:
-    names, tensors = state(leaves(target))
-    check_apart([locate(tensor) for tensor in tensors if is_dense(tensor)])
-    if not _agree_on(call, names, tensors):
-        settle_labels(call, names, tensors, is_average)
+    names, tensors = named_state(target_items(target))
+    check_no_overlap([locate(tensor) for tensor in tensors if is_dense(tensor)])
+    if not _check_tensors_match(call, names, tensors):
+        reconcile_labels(call, names, tensors, is_average)
     return tensors
 
 
-def _agree_on(call: Call, names: list[str], tensors: list[Tensor]) -> bool:
+def _check_tensors_match(call: Call, names: list[str], tensors: list[Tensor]) -> bool:
     """Check that the ranks' tensors pair up, and return whether their labels are equal too."""
-    check_count(len(tensors))
+    check_tensor_count(len(tensors))
     call.specs = specs_of(tensors)
-    parts = list(map(bytes, call.all_gather(digest_labels(tensors) + order_of(names))))
+    parts = list(map(bytes, call.all_gather(digest_labels(tensors) + digest_order(names))))
     check_order([part[8:] for part in parts], call.group)
     return len({part[:8] for part in parts}) == 1
 
 
-def _copy(call: Call, tensors: list[Tensor], src: int) -> None:
-    dense, sparse = _split(tensors, is_dense)
+def _broadcast_tensors(call: Call, tensors: list[Tensor], src: int) -> None:
+    dense, sparse = _partition(tensors, is_dense)
     broadcast(call, dense, src)
     for tensor in sparse:
         sparse_broadcast(call, tensor, src)
 
 
-class _Outliner(pickle.Pickler):
+class _StatePickler(pickle.Pickler):
     """Pickles a parameter as its index, and any other dense tensor as its dtype and shape."""
 
     def __init__(self, file: io.BytesIO, params: list[Tensor], tensors: list[Tensor]):
@@ -259,7 +265,7 @@ class _Outliner(pickle.Pickler):
         return obj.dtype, tuple(obj.shape), self._owner, obj.is_cpu
 
 
-class _Filler(pickle.Unpickler):
+class _StateUnpickler(pickle.Unpickler):
     """Rebuilds an outline around this rank's parameters, with tensors that are yet to be filled."""
 
     def __init__(self, file: io.BytesIO, params: list[Tensor], tensors: list[Tensor]):
@@ -281,10 +287,10 @@ class _Filler(pickle.Unpickler):
         return tensor
 
 
-def state_average(name: str) -> Collective[None]:
+def make_state_average(name: str) -> FastCollective[None]:
     """Make `avg_params` under a name of its own, so that it pairs only with itself."""
-    return Collective(name, Kind.STATE, Op.STEADY_MEAN, _avg_params)
+    return FastCollective(name, TargetKind.STATE, Op.IDEMPOTENT_MEAN, _avg_params)
 
 
-_SYNC_PARAMS = Collective("sync_params", Kind.STATE, None, _sync_params)
-_AVG_PARAMS = state_average("avg_params")
+_SYNC_PARAMS = FastCollective("sync_params", TargetKind.STATE, None, _sync_params)
+_AVG_PARAMS = make_state_average("avg_params")

@@ -17,15 +17,15 @@ from torch import Tensor
 from omnidist.arrays.dtypes import Value, on_device, read_array, read_value
 from omnidist.calls.call import Call
 from omnidist.calls.modes import eager
-from omnidist.native import load_kernel
+from omnidist.native import load_extension
 
 # A rank's vote on the result's dtype; the highest wins. Python numbers are weakly typed.
 _WEAK, _FLOAT32, _FLOAT64 = range(3)
 _HAS_VALUES = 3  # is added to it, so that an empty rank counts only if all are empty
-_VOTES: dict[object, int] = {np.dtype(np.float32): _FLOAT32, np.dtype(np.float64): _FLOAT64}
-_MESSAGE = struct.Struct("=6dB")  # the moments, and that vote
+_PROPOSALS: dict[object, int] = {np.dtype(np.float32): _FLOAT32, np.dtype(np.float64): _FLOAT64}
+_PAYLOAD = struct.Struct("=6dB")  # the moments, and that vote
 _MOMENTS = struct.Struct("=6dx")
-_vote_of = itemgetter(-1)
+_proposal_of = itemgetter(-1)
 
 
 # The values' count, sum, mean, std, min and max.
@@ -36,7 +36,7 @@ _SMALL, _LARGE = 1e-120, 1e120  # Between these, squares neither vanish nor over
 
 def as_float64(value: object) -> tuple[NDArray[np.float64], int]:
     """The value as an array that is only to be read, and its vote on the dtype of results."""
-    if type(value) is np.ndarray and (vote := _VOTES.get(value.dtype)):  # nothing to check
+    if type(value) is np.ndarray and (vote := _PROPOSALS.get(value.dtype)):  # nothing to check
         return value.astype(np.float64, copy=False), vote
     if isinstance(value, Tensor):
         tensor = read_value(value)[0]
@@ -79,16 +79,16 @@ def dist_statistics_scalar(value: Value, with_min_and_max: bool = False) -> tupl
             call.options = "with_min_and_max=True"
         values, vote = as_float64(value)
         vote += _HAS_VALUES if values.size else 0
-        parts = call.all_gather(_MESSAGE.pack(*measure(values), vote))
-    numbers = pool(map(_MOMENTS.unpack, parts))[2 : 6 if with_min_and_max else 4]
-    scalar = np.float32 if max(map(_vote_of, parts)) % _HAS_VALUES == _FLOAT32 else np.float64
+        parts = call.all_gather(_PAYLOAD.pack(*compute_moments(values), vote))
+    numbers = pool_moments(map(_MOMENTS.unpack, parts))[2 : 6 if with_min_and_max else 4]
+    scalar = np.float32 if max(map(_proposal_of, parts)) % _HAS_VALUES == _FLOAT32 else np.float64
     if not isinstance(value, Tensor):
         return tuple(map(scalar, numbers))
     results = [torch.from_numpy(np.array(number, scalar)) for number in numbers]
     return tuple(results if value.is_cpu else [on_device(item, value.device) for item in results])
 
 
-class Spread(NamedTuple):
+class MeanVar(NamedTuple):
     """The mean and variance of each feature. The arrays are float64, and are never written to."""
 
     samples: float
@@ -96,31 +96,31 @@ class Spread(NamedTuple):
     var: NDArray[np.float64]
 
     @staticmethod
-    def of(samples: float, mean: Any, var: Any) -> "Spread":
-        return Spread(float(samples), np.array(mean, np.float64), np.array(var, np.float64))
+    def of(samples: float, mean: Any, var: Any) -> "MeanVar":
+        return MeanVar(float(samples), np.array(mean, np.float64), np.array(var, np.float64))
 
-    def merge(self, other: "Spread") -> "Spread":
+    def merge(self, other: "MeanVar") -> "MeanVar":
         if not (self.samples and other.samples):
             return other if other.samples else self
-        return Spread(*_merge(*self, *other))
+        return MeanVar(*_merge(*self, *other))
 
 
-NOTHING = Spread.of(0, 0, 1)
+NO_SAMPLES = MeanVar.of(0, 0, 1)
 
 
-def measure(values: NDArray[np.float64]) -> Moments:
+def compute_moments(values: NDArray[np.float64]) -> Moments:
     if not (count := values.size):
         return _NO_VALUES
-    total, squares, low, high = _scan(values.tobytes())
+    total, squares, low, high = _raw_moments(values.tobytes())
     if low == high and math.isfinite(low):
         return count, total, low, 0.0, low, high
     if (unit := _unit(low, high)) != 1:
         with np.errstate(under="ignore"):
-            return _times(measure(values / unit), unit, low, high)
+            return _from_units(compute_moments(values / unit), unit, low, high)
     return count, total, total / count, math.sqrt(squares / count), low, high
 
 
-def pool(moments: Iterable[Moments]) -> Moments:
+def pool_moments(moments: Iterable[Moments]) -> Moments:
     """Of the union. The same list gives the same bits."""
     parts = [part for part in moments if part[0]]
     if not parts:
@@ -134,7 +134,7 @@ def pool(moments: Iterable[Moments]) -> Moments:
         low = low if low <= least or low != low else least
         high = high if high >= most or high != high else most
     if (unit := _unit(low, high)) != 1:
-        return _times(pool(_in_units(part, unit) for part in parts), unit, low, high)
+        return _from_units(pool_moments(_in_units(part, unit) for part in parts), unit, low, high)
     # Unlike the running mean, this one is exact for whole numbers, and keeps an infinity.
     pooled = samples, total, low if low == high else total / samples, math.sqrt(var), low, high
     if var != var:  # Which of two NaNs survives depends on the instructions.
@@ -156,7 +156,7 @@ def _in_units(moments: Moments, unit: float) -> Moments:
     return count, total, mean / unit, std / unit, low / unit, high / unit
 
 
-def _times(moments: Moments, unit: float, low: float, high: float) -> Moments:
+def _from_units(moments: Moments, unit: float, low: float, high: float) -> Moments:
     """The extremes are given, since the smaller one may have vanished in those units."""
     count, total, mean, std, _, _ = moments
     return count, total * unit, mean * unit, std * unit, low, high
@@ -172,7 +172,7 @@ def _merge(
 
 
 @np.errstate(all="ignore")
-def _scan_with_numpy(doubles: bytes) -> tuple[float, float, float, float]:
+def _raw_moments_with_numpy(doubles: bytes) -> tuple[float, float, float, float]:
     """Two passes, as in the kernel: a plain sum of squares loses a small spread to a large mean."""
     values = np.frombuffer(doubles)
     total = float(values.sum())
@@ -181,6 +181,8 @@ def _scan_with_numpy(doubles: bytes) -> tuple[float, float, float, float]:
 
 
 try:
-    _scan: Callable[[bytes], tuple[float, float, float, float]] = load_kernel().scan
+    _raw_moments: Callable[[bytes], tuple[float, float, float, float]] = (
+        load_extension().compute_moments
+    )
 except OSError:
-    _scan = _scan_with_numpy
+    _raw_moments = _raw_moments_with_numpy

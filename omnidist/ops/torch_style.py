@@ -13,11 +13,11 @@ from torch.distributed import ReduceOp
 
 from omnidist.arrays import transfers
 from omnidist.arrays.dtypes import OP_NAMES, read_op
-from omnidist.arrays.fastpath import Collective, Kind
-from omnidist.arrays.overlap import check_apart
+from omnidist.arrays.fastpath import FastCollective, TargetKind
+from omnidist.arrays.overlap import check_no_overlap
 from omnidist.arrays.staging import copy_all
-from omnidist.arrays.tensors import locate, locate_all, note_written
-from omnidist.calls.call import Call, counting_errors
+from omnidist.arrays.tensors import locate, locate_all, mark_written
+from omnidist.calls.call import Call, read_argument
 from omnidist.calls.modes import eager
 from omnidist.calls.signature import Spec
 from omnidist.errors import OmnidistError
@@ -40,8 +40,8 @@ def all_reduce(
     Here and in the other torch-style calls, `group=g` with a `Group` means `with g:`.
     """
     if group is not None or async_op or config is not None:
-        return _reroute(all_reduce, (tensor, op), group, async_op, config=config)
-    _ALL_REDUCE[counting_errors(read_op, op)].run(tensor, None)
+        return _call_in_group_or_torch(all_reduce, (tensor, op), group, async_op, config=config)
+    _ALL_REDUCE[read_argument(read_op, op)].run(tensor, None)
     return None
 
 
@@ -58,13 +58,13 @@ def reduce(
 ) -> Any:
     """Reduce `tensor` over the ranks, in place on rank `dst` alone. Every rank must call it."""
     if group is not None or async_op or config is not None:
-        return _reroute(
+        return _call_in_group_or_torch(
             reduce, (tensor, dst, op), group, async_op, group_dst=group_dst, config=config
         )
     with Call("reduce") as call:
         check_tensor("tensor", tensor)
-        operation = _note_op(call, read_op(op))
-        root = call.check_rank("dst", _either("dst", dst, group_dst))
+        operation = _set_op_option(call, read_op(op))
+        root = call.check_rank("dst", _given_rank("dst", dst, group_dst))
         transfers.reduce(call, [tensor], operation, root=root)
     return None
 
@@ -80,11 +80,11 @@ def broadcast(
 ) -> Any:
     """Overwrite `tensor`, in place, with rank `src`'s. Every rank must call it."""
     if group is not None or async_op or config is not None:
-        return _reroute(
+        return _call_in_group_or_torch(
             broadcast, (tensor, src), group, async_op, group_src=group_src, config=config
         )
     if group_src is not None:
-        src = counting_errors(lambda given: _either("src", given, group_src), src)
+        src = read_argument(lambda given: _given_rank("src", given, group_src), src)
     _BROADCAST.run(tensor, src)
     return None
 
@@ -100,11 +100,13 @@ def all_gather(
 ) -> Any:
     """Fill `tensor_list`, in place, with every rank's `tensor`. Every rank must call it."""
     if group is not None or async_op or config is not None:
-        return _reroute(all_gather, (tensor_list, tensor), group, async_op, config=config)
+        return _call_in_group_or_torch(
+            all_gather, (tensor_list, tensor), group, async_op, config=config
+        )
     with Call("all_gather") as call:
         _check_list(call, "tensor_list", tensor_list, tensor, wanted=True)
-        check_apart(locate_all(tensor_list))
-        parts = call.agreed(transfers.try_gather_rows(call, tensor.detach()[None]))
+        check_no_overlap(locate_all(tensor_list))
+        parts = call.require_match(transfers.try_gather_rows(call, tensor.detach()[None]))
         _fill(tensor_list, [part[0] for part in parts])
     return None
 
@@ -125,12 +127,14 @@ def gather(
     if dst is None and group_dst is None:
         dst = 0
     if group is not None or async_op:
-        return _reroute(gather, (tensor, gather_list, dst), group, async_op, group_dst=group_dst)
+        return _call_in_group_or_torch(
+            gather, (tensor, gather_list, dst), group, async_op, group_dst=group_dst
+        )
     with Call("gather") as call:
-        dst = call.check_rank("dst", _either("dst", dst, group_dst))
+        dst = call.check_rank("dst", _given_rank("dst", dst, group_dst))
         items = _check_list(call, "gather_list", gather_list, tensor, wanted=call.rank == dst)
-        check_apart(locate_all(items))
-        _route(call, tensor, items, dst, inward=True)
+        check_no_overlap(locate_all(items))
+        _gather_scatter(call, tensor, items, dst, to_root=True)
     return None
 
 
@@ -150,12 +154,14 @@ def scatter(
     if src is None and group_src is None:
         src = 0
     if group is not None or async_op:
-        return _reroute(scatter, (tensor, scatter_list, src), group, async_op, group_src=group_src)
+        return _call_in_group_or_torch(
+            scatter, (tensor, scatter_list, src), group, async_op, group_src=group_src
+        )
     with Call("scatter") as call:
-        src = call.check_rank("src", _either("src", src, group_src))
+        src = call.check_rank("src", _given_rank("src", src, group_src))
         items = _check_list(call, "scatter_list", scatter_list, tensor, wanted=call.rank == src)
-        check_apart(locate_all([tensor]))
-        _route(call, tensor, items, src, inward=False)
+        check_no_overlap(locate_all([tensor]))
+        _gather_scatter(call, tensor, items, src, to_root=False)
     return None
 
 
@@ -170,11 +176,11 @@ def require_everyone(name: str) -> None:
         group.rejected_calls += 1
         raise OmnidistError(
             f"{name} works on torch.distributed's default group, which has all of the job's ranks, "
-            f"but was used{group.in_group}. Use it outside that group, or under `with everyone():`."
+            f"but was used{group.in_group_phrase}. Use it outside that group, or under `with everyone():`."
         )
 
 
-def _reroute(
+def _call_in_group_or_torch(
     function: Any, arguments: tuple[object, ...], group: object, async_op: bool, **newer: object
 ) -> Any:
     """Call it in the `Group`, or call torch's own. Older releases lack the keywords in `newer`."""
@@ -190,30 +196,32 @@ def _reroute(
 
 
 def _all_reduce(call: Call, tensor: object, op: Op, weight: None) -> None:
-    transfers.reduce(call, [check_tensor("tensor", tensor)], _note_op(call, op))
+    transfers.reduce(call, [check_tensor("tensor", tensor)], _set_op_option(call, op))
 
 
 def _broadcast(call: Call, tensor: object, op: None, src: object) -> None:
     transfers.broadcast(call, [check_tensor("tensor", tensor)], call.check_rank("src", src))
 
 
-def _route(call: Call, tensor: Tensor, items: Sequence[Tensor], root: int, inward: bool) -> None:
+def _gather_scatter(
+    call: Call, tensor: Tensor, items: Sequence[Tensor], root: int, to_root: bool
+) -> None:
     lengths = [tensor.nbytes] * call.size
     if call.rank != root:
-        transfers.route(call, [tensor], lengths, root, inward)
+        transfers.gather_scatter(call, [tensor], lengths, root, to_root)
         return
-    source, target = (tensor, items[root]) if inward else (items[root], tensor)
+    source, target = (tensor, items[root]) if to_root else (items[root], tensor)
     own = source.detach().clone()  # It may be a view of what is written.
-    transfers.route(call, [*items[:root], *items[root + 1 :]], lengths, root, inward)
+    transfers.gather_scatter(call, [*items[:root], *items[root + 1 :]], lengths, root, to_root)
     _fill([target], [own])
 
 
-def _note_op(call: Call, op: Op) -> Op:
+def _set_op_option(call: Call, op: Op) -> Op:
     call.options = f"op={OP_NAMES[op]}"
     return op
 
 
-def _either(name: str, rank: int | None, group_rank: int | None) -> int | None:
+def _given_rank(name: str, rank: int | None, group_rank: int | None) -> int | None:
     if rank is not None and group_rank is not None:
         raise ValueError(f"give {name} or group_{name}, not both")
     return group_rank if rank is None else rank
@@ -244,8 +252,10 @@ def _spec(name: str, value: object) -> Spec:
 
 def _fill(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     copy_all(targets, sources)
-    note_written(targets)
+    mark_written(targets)
 
 
-_ALL_REDUCE = {op: Collective("all_reduce", Kind.TENSOR, op, _all_reduce) for op in OP_NAMES}
-_BROADCAST = Collective("broadcast", Kind.TENSOR, None, _broadcast)
+_ALL_REDUCE = {
+    op: FastCollective("all_reduce", TargetKind.TENSOR, op, _all_reduce) for op in OP_NAMES
+}
+_BROADCAST = FastCollective("broadcast", TargetKind.TENSOR, None, _broadcast)

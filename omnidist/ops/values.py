@@ -14,25 +14,25 @@ from torch.distributed import ReduceOp
 from omnidist.arrays.dtypes import (
     OP_NAMES,
     USUAL_TYPES,
-    Rows,
-    Typing,
+    DtypeProposal,
+    RowsProposal,
     Value,
-    accumulator,
-    fit_rows,
+    agree_on_reduction,
+    agree_on_rows,
+    convert_rows,
     on_device,
+    prepare_reduction,
     read_op,
     read_value,
     read_weight,
-    settle_reduction,
-    settle_rows,
 )
-from omnidist.arrays.fastpath import Collective, Kind
+from omnidist.arrays.fastpath import FastCollective, TargetKind
 from omnidist.arrays.plan import specs_of
 from omnidist.arrays.tensors import locate
 from omnidist.arrays.transfers import reduce, try_gather_rows, try_reduce
-from omnidist.calls.call import Call, counting_errors
+from omnidist.calls.call import Call, read_argument
 from omnidist.calls.modes import eager
-from omnidist.calls.serialize import open_parcel, share
+from omnidist.calls.serialize import deserialize, gather_serialized
 from omnidist.ops.mappings import cat_mapping, reduce_mapping
 from omnidist.transport.collective.base import Op
 
@@ -122,17 +122,17 @@ def dist_op(value: _Given, operation: _Operation) -> _Result:
 
     A mapping gives a dict, as in `dist_sum`.
     """
-    return _DIST[counting_errors(read_op, operation)].run(value, None)
+    return _DIST[read_argument(read_op, operation)].run(value, None)
 
 
 def dist_any(flag: object) -> bool:
     """Whether `flag` is true on any rank. Every rank must call it, and gets the same answer."""
-    return any(_flags("dist_any", flag))
+    return any(_gather_flags("dist_any", flag))
 
 
 def dist_all(flag: object) -> bool:
     """Whether `flag` is true on all ranks. Every rank must call it, and gets the same answer."""
-    return all(_flags("dist_all", flag))
+    return all(_gather_flags("dist_all", flag))
 
 
 @overload
@@ -163,10 +163,10 @@ def dist_cat(value: _Given) -> _Result:
         if call.size == 1:
             return rows.clone(memory_format=torch.contiguous_format)
         if (parts := try_gather_rows(call, rows)) is None:
-            infos = call.compare_calls(Rows.of(rows, weak))
-            if (form := settle_rows([info.offer for info in infos])) is None:
-                raise call.mismatch(infos)
-            parts = call.agreed(try_gather_rows(call, fit_rows(rows, *form)))
+            infos = call.compare_calls(RowsProposal.of(rows, weak))
+            if (form := agree_on_rows([info.proposal for info in infos])) is None:
+                raise call.mismatch_error(infos)
+            parts = call.require_match(try_gather_rows(call, convert_rows(rows, *form)))
         joined = torch.cat(parts, out=parts[0].new_empty(0))  # With `out`, autocast keeps off.
         return on_device(joined, tensor.device)
 
@@ -191,19 +191,19 @@ def broadcast_object(obj: T, src: int = 0) -> T:
     """Return rank `src`'s object, sent by pickle. Every rank must call it; nothing is changed."""
     with Call("broadcast_object") as call:
         src = call.check_rank("src", src)
-        parcels = share(call, obj if call.rank == src else None, keeps_copy=False)
-    return obj if call.rank == src else open_parcel(parcels[src])
+        parcels = gather_serialized(call, obj if call.rank == src else None, keeps_copy=False)
+    return obj if call.rank == src else deserialize(parcels[src])
 
 
 @eager
 def all_gather_object(obj: Any) -> list[Any]:
     """Return every rank's object, copied by pickle, in rank order. Every rank must call it."""
     with Call("all_gather_object") as call:
-        parcels = share(call, obj, keeps_copy=True)
-    return list(map(open_parcel, parcels))
+        parcels = gather_serialized(call, obj, keeps_copy=True)
+    return list(map(deserialize, parcels))
 
 
-def weight_of(call: Call, weight: object) -> float:
+def check_weight(call: Call, weight: object) -> float:
     if weight is None:
         return 1.0
     call.options = "weighted"
@@ -219,7 +219,7 @@ def check_tensor(name: str, tensor: object) -> Tensor:
 
 
 @eager
-def _flags(name: str, flag: object) -> list[int]:
+def _gather_flags(name: str, flag: object) -> list[int]:
     with Call(name) as call:
         shape = () if type(flag) is bool else getattr(flag, "shape", None)
         if isinstance(flag, Iterable) if shape is None else math.prod(shape) != 1:
@@ -228,30 +228,31 @@ def _flags(name: str, flag: object) -> list[int]:
 
 
 def _avg_tensor(call: Call, tensor: object, op: Op, weight: object) -> None:
-    reduce(call, [check_tensor("tensor", tensor)], op, weight_of(call, weight))
+    reduce(call, [check_tensor("tensor", tensor)], op, check_weight(call, weight))
 
 
 def _reduce_value(call: Call, value: _Given, op: Op, weight: object) -> _Result:
-    weight = weight_of(call, weight)
+    weight = check_weight(call, weight)
     if type(value) not in USUAL_TYPES and isinstance(value, Mapping):
         return reduce_mapping(call, value, op, weight)
     tensor, weak = read_value(value)
     call.specs = specs_of([tensor])
-    result = accumulator(tensor, op, copy=isinstance(value, Tensor))
+    result = prepare_reduction(tensor, op, copy=isinstance(value, Tensor))
     total = try_reduce(call, [locate(result)], op, weight, tensor.dtype)
     if total is None:
-        infos = call.compare_calls((Typing.of(tensor, weak), tuple(tensor.shape)))
-        if (settled := settle_reduction([info.offer for info in infos])) is None:
-            raise call.mismatch(infos)
-        result = accumulator(tensor, op, copy=True, settled=settled)
+        infos = call.compare_calls((DtypeProposal.of(tensor, weak), tuple(tensor.shape)))
+        if (settled := agree_on_reduction([info.proposal for info in infos])) is None:
+            raise call.mismatch_error(infos)
+        result = prepare_reduction(tensor, op, copy=True, agreed_dtype=settled)
         total = reduce(call, [result], op, weight)
     if not total:
         result.fill_(math.nan)
     return on_device(result, tensor.device) if tensor.is_mps else result
 
 
-_DIST: dict[Op, Collective[_Result]] = {
-    op: Collective(f"dist_{name}", Kind.VALUE, op, _reduce_value) for op, name in OP_NAMES.items()
+_DIST: dict[Op, FastCollective[_Result]] = {
+    op: FastCollective(f"dist_{name}", TargetKind.VALUE, op, _reduce_value)
+    for op, name in OP_NAMES.items()
 }
 _DIST_SUM, _DIST_MIN, _DIST_MAX, _DIST_AVG = (_DIST[op] for op in (Op.SUM, Op.MIN, Op.MAX, Op.MEAN))
-_AVG_TENSOR = Collective("avg_tensor", Kind.TENSOR, Op.MEAN, _avg_tensor)
+_AVG_TENSOR = FastCollective("avg_tensor", TargetKind.TENSOR, Op.MEAN, _avg_tensor)

@@ -3,28 +3,30 @@
 from typing import NoReturn, TypeVar
 
 from omnidist.calls.call import Call
-from omnidist.control.exception_chain import status_of
+from omnidist.control.exception_chain import exit_status_of
 from omnidist.runtime.group import get_group
-from omnidist.runtime.p2p_context import mail_of
+from omnidist.runtime.p2p_context import p2p_context_of
 from omnidist.runtime.process import process
-from omnidist.transport.p2p.mailbox import Tray, box_number
+from omnidist.transport.p2p.mailbox import RoundRobinMailbox, make_mailbox_id
 
-Self = TypeVar("Self", bound="Outlet")
+Self = TypeVar("Self", bound="Endpoint")
 
 CLOSED = -1  # a note from the hub to all, or from another rank to the hub
 
 
-class Outlet:
+class Endpoint:
     """All ranks here are the job's."""
 
-    def _open(self, call: Call, hub: int) -> None:
+    def _open(self, call: Call, root: int) -> None:
         """Before the call's last exchange, after which the others may write."""
         group = call.group
-        self._kept = get_group()  # so that the group does not count as dropped
-        self._mail = mail_of(group)
-        self._hub, self._is_hub = group.ranks[hub], hub == group.rank
-        self._tray = self._mail.post.open(Tray(box_number(group.id, group.exchanges)))
-        self._is_closed, self._last_words = False, b""
+        self._kept_group = get_group()  # so that the group does not count as dropped
+        self._p2p = p2p_context_of(group)
+        self._root, self._is_root = group.ranks[root], root == group.rank
+        self._mailbox = self._p2p.router.open_mailbox(
+            RoundRobinMailbox(make_mailbox_id(group.id, group.exchanges))
+        )
+        self._is_closed, self._close_reason = False, b""
 
     def close(self) -> None:
         raise NotImplementedError
@@ -33,33 +35,35 @@ class Outlet:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._last_words = b"raised" if error and status_of(error) else b""
+        self._close_reason = b"raised" if error and exit_status_of(error) else b""
         self.close()
 
     def __reduce__(self) -> NoReturn:
         name = type(self).__name__
         raise TypeError(f"a {name} cannot be pickled or copied: every rank makes its own.")
 
-    def _send_note(self, rank: int, tag: int, text: bytes) -> None:
-        self._mail.post.routes[rank].send(rank, self._tray.number, tag, False, text, [])
+    def _send_control(self, rank: int, tag: int, text: bytes) -> None:
+        self._p2p.router.links[rank].send(rank, self._mailbox.id, tag, False, text, [])
 
-    def _closers(self) -> set[int]:
-        return {rank for rank, tag in list(self._tray.notes) if tag == CLOSED}
+    def _closed_ranks(self) -> set[int]:
+        return {rank for rank, tag in list(self._mailbox.control_messages) if tag == CLOSED}
 
-    def _raisers(self) -> set[int]:
+    def _ranks_closed_by_error(self) -> set[int]:
         """Those of them that an exception took out of their `with` block."""
         return {
             rank
-            for (rank, tag), note in list(self._tray.notes.items())
+            for (rank, tag), note in list(self._mailbox.control_messages.items())
             if tag == CLOSED and note[4][0]
         }
 
     def _close(self) -> None:
-        mail = self._mail
-        if self._is_closed or mail.local is not process.local:  # A forked child is not the rank.
+        mail = self._p2p
+        if (
+            self._is_closed or mail.thread_local is not process.thread_local
+        ):  # A forked child is not the rank.
             return
         if not mail.group.failure:  # If it has, the others know.
-            for rank in mail.group.others if self._is_hub else [self._hub]:
-                self._send_note(rank, CLOSED, self._last_words)
+            for rank in mail.group.other_world_ranks if self._is_root else [self._root]:
+                self._send_control(rank, CLOSED, self._close_reason)
         self._is_closed = True
-        mail.post.close_box(self._tray)
+        mail.router.close_mailbox(self._mailbox)

@@ -8,7 +8,7 @@ import numpy as np
 from omnidist.calls.call import Call
 from omnidist.calls.modes import eager
 from omnidist.calls.serialize import gather_small
-from omnidist.ops.statistics import Spread
+from omnidist.ops.statistics import MeanVar
 
 
 @eager
@@ -34,7 +34,7 @@ def sync_normalizers(env: Any, state: Mapping[str, Any] | None = None) -> dict[s
             raise ValueError(f"{env} has no NormalizeObservation or NormalizeReward wrapper")
         call.options = ", ".join(f"{name} of shape {shape}" for name, shape in shapes.items())
         if state is None:
-            parts = gather_small(call, trackers.news(with_pooled=call.rank == 0))
+            parts = gather_small(call, trackers.unsynced(with_pooled=call.rank == 0))
         else:
             call.options += ", restoring a state"
             parts = gather_small(call, _read_state(state, shapes))[:1]
@@ -45,11 +45,11 @@ def sync_normalizers(env: Any, state: Mapping[str, Any] | None = None) -> dict[s
     }
 
 
-def _read_state(state: Any, shapes: dict[str, tuple[int, ...]]) -> dict[str, tuple[Spread, str]]:
+def _read_state(state: Any, shapes: dict[str, tuple[int, ...]]) -> dict[str, tuple[MeanVar, str]]:
     saved = {}
     try:
         for name, each in state.items():
-            spread = Spread.of(each["count"], each["mean"], each["var"])
+            spread = MeanVar.of(each["count"], each["mean"], each["var"])
             saved[name] = spread, np.dtype(each["dtype"]).name
     except (AttributeError, LookupError, TypeError, ValueError):
         raise TypeError("state must be what sync_normalizers returned") from None

@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from omnidist.ops.statistics import NOTHING, Spread
+from omnidist.ops.statistics import NO_SAMPLES, MeanVar
 from omnidist.rl.sub_envs import call_on_each
 
 try:
@@ -21,7 +21,7 @@ except ImportError as error:
         f"{gymnasium.__version__}"
     ) from error
 
-Statistics = dict[str, tuple[Spread, str]]  # by name, with the dtype in which Gymnasium keeps them
+Statistics = dict[str, tuple[MeanVar, str]]  # by name, with the dtype in which Gymnasium keeps them
 
 _KINDS = {"obs_rms": "observation", "return_rms": "reward"}  # by the wrapper's attribute
 
@@ -32,15 +32,15 @@ class SharedTracker(RunningMeanStd):
     Subtracting the old statistics from the new would lose the difference in float32's rounding.
     """
 
-    pooled: Spread
-    pending: Spread
+    pooled: MeanVar
+    pending: MeanVar
 
     def is_intact(self) -> bool:
         return math.isclose(self.count, self.pooled.samples + self.pending.samples, rel_tol=1e-6)
 
     def update_from_moments(self, batch_mean: Any, batch_var: Any, batch_count: Any) -> None:
         super().update_from_moments(batch_mean, batch_var, batch_count)
-        self.pending = self.pending.merge(Spread.of(batch_count, batch_mean, batch_var))
+        self.pending = self.pending.merge(MeanVar.of(batch_count, batch_mean, batch_var))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle or a copy is Gymnasium's own class, and loads without omnidist."""
@@ -52,14 +52,14 @@ class SharedTracker(RunningMeanStd):
 ForkingPickler.register(SharedTracker, lambda tracker: (SharedTracker, (), vars(tracker)))
 
 
-def _revive(tracker: Any) -> None:
+def _restore_shared_tracker(tracker: Any) -> None:
     """A copy of a synced tracker has kept nothing apart since, so here subtracting must do."""
     tracker.__class__ = SharedTracker
-    tracker.pooled, tracker.pending = Spread(*tracker.pooled), Spread(*tracker.pending)
+    tracker.pooled, tracker.pending = MeanVar(*tracker.pooled), MeanVar(*tracker.pending)
     then = tracker.pooled.merge(tracker.pending)
     if tracker.count > then.samples + 0.5:  # Counts differ by whole samples, or by rounding.
         more, mean, var = _read(tracker).merge(then._replace(samples=-then.samples))
-        tracker.pending = tracker.pending.merge(Spread.of(more, mean, np.maximum(var, 0)))
+        tracker.pending = tracker.pending.merge(MeanVar.of(more, mean, np.maximum(var, 0)))
 
 
 class Trackers:
@@ -67,9 +67,9 @@ class Trackers:
 
     def __init__(self, env: Any):
         self._env = env
-        self._named: dict[str, list[Any]] = {}
+        self._by_name: dict[str, list[Any]] = {}
         for name, each in _visit(env, Counter(), {}):
-            known = self._named.setdefault(name, [])
+            known = self._by_name.setdefault(name, [])
             if type(each) not in (RunningMeanStd, SharedTracker):
                 raise TypeError(
                     f"the {name} statistics are a {type(each).__module__}.{type(each).__name__}; "
@@ -78,19 +78,19 @@ class Trackers:
             if known and np.shape(each.mean) != np.shape(known[0].mean):
                 raise ValueError(f"the environments' {name} statistics differ in shape")
             if type(each) is RunningMeanStd and hasattr(each, "pooled"):
-                _revive(each)
+                _restore_shared_tracker(each)
             if each not in known:
                 known.append(each)
-        self.shapes = {name: np.shape(each[0].mean) for name, each in self._named.items()}
+        self.shapes = {name: np.shape(each[0].mean) for name, each in self._by_name.items()}
 
     def first(self) -> Statistics:
         """Return the statistics of the first tracker of each name, as they are."""
-        return {name: (_read(each[0]), _dtype(each[0])) for name, each in self._named.items()}
+        return {name: (_read(each[0]), _dtype(each[0])) for name, each in self._by_name.items()}
 
-    def news(self, with_pooled: bool) -> Statistics:
+    def unsynced(self, with_pooled: bool) -> Statistics:
         """Return what the trackers have seen since the last sync, and perhaps before it too."""
         news = {}
-        for name, trackers in self._named.items():
+        for name, trackers in self._by_name.items():
             shared = [each for each in trackers if isinstance(each, SharedTracker)]
             if not all(each.is_intact() for each in shared):
                 raise ValueError(
@@ -98,7 +98,7 @@ class Trackers:
                     "would undo that. Restore statistics with sync_normalizers(env, state); under "
                     "distribute, set them before learn()."
                 )
-            total = shared[0].pooled if shared and with_pooled else NOTHING
+            total = shared[0].pooled if shared and with_pooled else NO_SAMPLES
             for each in trackers:
                 total = total.merge(
                     each.pending if isinstance(each, SharedTracker) else _read(each)
@@ -109,7 +109,7 @@ class Trackers:
     def pool(self, ranks: Sequence[Statistics]) -> Statistics:
         """Merge the ranks' statistics, give the result to every tracker, and return it."""
         pooled = {
-            name: (functools.reduce(Spread.merge, [each[name][0] for each in ranks]), dtype)
+            name: (functools.reduce(MeanVar.merge, [each[name][0] for each in ranks]), dtype)
             for name, (_, dtype) in ranks[0].items()
         }
         _visit(self._env, Counter(), pooled)
@@ -135,14 +135,14 @@ def _visit(env: Any, outer: Counter[str], statistics: Mapping[str, Any]) -> list
     return found + [each for inner in call_on_each(env, _visit, seen, statistics) for each in inner]
 
 
-def _assign(tracker: Any, pooled: Spread, dtype: str) -> None:
+def _assign(tracker: Any, pooled: MeanVar, dtype: str) -> None:
     tracker.__class__ = SharedTracker  # in place: an evaluation env may hold it too
     tracker.mean, tracker.var = np.array(pooled.mean, dtype), np.array(pooled.var, dtype)
-    tracker.count, tracker.pooled, tracker.pending = pooled.samples, pooled, NOTHING
+    tracker.count, tracker.pooled, tracker.pending = pooled.samples, pooled, NO_SAMPLES
 
 
-def _read(tracker: Any) -> Spread:
-    return Spread.of(tracker.count, tracker.mean, tracker.var)
+def _read(tracker: Any) -> MeanVar:
+    return MeanVar.of(tracker.count, tracker.mean, tracker.var)
 
 
 def _dtype(tracker: Any) -> str:

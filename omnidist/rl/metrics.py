@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from omnidist.arrays.dtypes import Value
 from omnidist.calls.call import Call
 from omnidist.calls.modes import eager
-from omnidist.calls.serialize import dump
-from omnidist.ops.statistics import Moments, as_float64, measure, pool
+from omnidist.calls.serialize import serialize_object
+from omnidist.ops.statistics import Moments, as_float64, compute_moments, pool_moments
 
 _NUMBERS = {float, int, bool, np.float32, np.float64}
 
@@ -45,7 +45,7 @@ def reduce_metrics(metrics: Mapping[str, Value]) -> dict[str, Summary]:
         if not isinstance(metrics, Mapping):
             raise TypeError(f"metrics must be a mapping, not {type(metrics).__name__}")
         parts = call.all_gather(
-            dump([(key, _measure(key, value)) for key, value in metrics.items()])
+            serialize_object([(key, _measure(key, value)) for key, value in metrics.items()])
         )
     moments: dict[str, list[Moments]] = {}
     for part in parts:
@@ -61,7 +61,7 @@ def _measure(key: object, value: object) -> Moments:
         number = float(value)
         return 1, number, number, 0.0, number, number
     try:
-        return measure(_flatten(value))
+        return compute_moments(_flatten(value))
     except TypeError as error:
         raise TypeError(f"metrics[{key!r}] is not numeric: {error}") from None
     except ValueError as error:
@@ -84,5 +84,5 @@ def _has_length(item: object) -> bool:
 
 
 def _summarise(parts: list[Moments]) -> Summary:
-    count, total, mean, std, low, high = pool(parts)
+    count, total, mean, std, low, high = pool_moments(parts)
     return Summary(mean, std, low, high, total, int(count))

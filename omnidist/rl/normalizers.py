@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from omnidist.arrays.dtypes import Value, read_value
 from omnidist.calls.call import Call
 from omnidist.calls.modes import eager
-from omnidist.calls.serialize import dump
-from omnidist.ops.statistics import NOTHING, Spread
+from omnidist.calls.serialize import serialize_object
+from omnidist.ops.statistics import NO_SAMPLES, MeanVar
 from omnidist.runtime.process import process
 from omnidist.system.arguments import check_int
 
@@ -40,7 +40,7 @@ class RunningMeanStd(nn.Module):
         self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
         self.register_buffer("var", torch.ones(shape, dtype=torch.float64))
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
-        self._pending = NOTHING
+        self._pending = NO_SAMPLES
 
     def forward(self, value: Any) -> Any:
         """`(value - mean) / std`: a tensor for a tensor, else NumPy. Floats keep their dtype."""
@@ -62,7 +62,7 @@ class RunningMeanStd(nn.Module):
         if not len(rows):
             return
         with np.errstate(all="ignore"):
-            spread = Spread.of(len(rows), rows.mean(0), rows.var(0))
+            spread = MeanVar.of(len(rows), rows.mean(0), rows.var(0))
         if not math.isfinite(spread.var.max()):
             raise ValueError(
                 "the batch holds NaN or infinity, which would spoil the statistics for good; "
@@ -78,10 +78,10 @@ class RunningMeanStd(nn.Module):
             own = self._pending
             if call.rank == 0:  # What was pooled before counts once.
                 mean, var = (each.cpu().double().numpy() for each in (self.mean, self.var))
-                own = Spread.of(self.count.item(), mean, var).merge(own)
-            parts = call.all_gather(dump(own))
-        pooled: Spread = functools.reduce(Spread.merge, map(pickle.loads, parts))
-        self._pending = NOTHING
+                own = MeanVar.of(self.count.item(), mean, var).merge(own)
+            parts = call.all_gather(serialize_object(own))
+        pooled: MeanVar = functools.reduce(MeanVar.merge, map(pickle.loads, parts))
+        self._pending = NO_SAMPLES
         self.mean.copy_(torch.from_numpy(np.array(pooled.mean)))
         self.var.copy_(torch.from_numpy(np.array(pooled.var)))
         self.count.fill_(int(pooled.samples))
@@ -104,7 +104,7 @@ class RunningMeanStd(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         attributes = {key: entry for key, entry in state.items() if key != "unsynced"}
-        super().__setstate__({"_pending": NOTHING, **attributes})
+        super().__setstate__({"_pending": NO_SAMPLES, **attributes})
         self._load_pending(state)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -129,7 +129,7 @@ class RunningMeanStd(nn.Module):
         if "unsynced" in saved:
             rank, samples, mean, var = saved["unsynced"]
             if rank == process.identify()[1].rank and np.shape(mean) == self.mean.shape:
-                self._pending = Spread.of(samples, mean, var)
+                self._pending = MeanVar.of(samples, mean, var)
 
     def _check(self, value: Tensor) -> None:
         shape = self.mean.shape

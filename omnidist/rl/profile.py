@@ -41,9 +41,9 @@ class Profile:
             table.append((str(row.rank), row.name, f"{row.calls:,}", f"{row.bytes:,}", *times))
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         pattern = "  ".join(f"{{:{a}{width}}}" for a, width in zip("><>>>>", widths, strict=True))
-        return "\n".join([*(pattern.format(*cells) for cells in table), *self._findings()])
+        return "\n".join([*(pattern.format(*cells) for cells in table), *self._conclusions()])
 
-    def _findings(self) -> Iterator[str]:
+    def _conclusions(self) -> Iterator[str]:
         moving, waiting = dict.fromkeys(self._seconds, 0.0), dict.fromkeys(self._seconds, 0.0)
         for row in self.rows:
             moving[row.rank] += row.moving
@@ -89,7 +89,7 @@ class _Recorder:
         self._rank, self._result = call.rank, Profile()
         self._rows: dict[str, Row] = {}
         self._group, self._id = get_group(), call.group.id
-        self._observers = process.observers
+        self._observers = process.call_observers
         self._observers.append(self._observe)
         self._start = time.perf_counter()
         return self._result

@@ -6,22 +6,22 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from omnidist.arrays.message_codec import Packed, open_letter, pack
-from omnidist.calls.call import Call, Errand, check_timeout, count_bytes
+from omnidist.arrays.message_codec import Encoded, decode_envelope, encode_value
+from omnidist.calls.call import Call, P2PCall, check_timeout, count_sent_bytes
 from omnidist.calls.modes import eager
 from omnidist.errors import OmnidistError
-from omnidist.rl.endpoint import CLOSED, Outlet
-from omnidist.runtime.p2p_context import Absences, Mail
+from omnidist.rl.endpoint import CLOSED, Endpoint
+from omnidist.runtime.p2p_context import LostPeers, P2PContext
 from omnidist.runtime.process import process
 from omnidist.system.arguments import check_int
-from omnidist.transport.p2p.envelope import Letter
+from omnidist.transport.p2p.envelope import Envelope
 
-_RECEIPT = -2  # a note that holds the number of the latest item that has been taken
-_UNWINDING_SECONDS = 1.0
+_ACKNOWLEDGEMENT = -2  # a note that holds the number of the latest item that has been taken
+_SENDER_FAILURE_SECONDS = 1.0
 _EMPTY, _ENDED = object(), object()
 
 
-class Queue(Outlet):
+class Queue(Endpoint):
     """Values from any rank to rank `dst`. Every rank must make it; all its calls are local.
 
     A rank may have `depth` items unread, so an item waits for at most about `depth` times the
@@ -53,7 +53,7 @@ class Queue(Outlet):
         It waits while `depth` of this rank's items are unread, but never on `dst`. Gives False, and
         takes nothing, once `dst` or this rank has closed the queue, or `dst` has finished.
         """
-        return _PUT.run(self._mail, self, value)
+        return _PUT.run(self._p2p, self, value)
 
     def get(self, timeout: float | None = None) -> Any:
         """Take the next item, serving the senders in turn. Only `dst` may call it.
@@ -61,7 +61,7 @@ class Queue(Outlet):
         Raises `queue.Empty` after `timeout` seconds, and `EOFError` once none can come any more.
         If it would have to wait, and a sender has failed, it raises `PeerLostError`.
         """
-        value = _GET.run(self._mail, self, timeout)
+        value = _GET.run(self._p2p, self, timeout)
         if value is _EMPTY:
             raise queue.Empty(f"no item has come in {timeout} s")
         if value is _ENDED:
@@ -70,7 +70,7 @@ class Queue(Outlet):
         return value
 
     def __iter__(self) -> Iterator[Any]:
-        while (value := _GET.run(self._mail, self, None)) is not _ENDED:
+        while (value := _GET.run(self._p2p, self, None)) is not _ENDED:
             yield value
 
     def close(self) -> None:
@@ -82,94 +82,96 @@ class Queue(Outlet):
         with self._lock:  # No item may follow the note.
             self._close()
 
-    def _try_to_put(self, packed: Packed) -> bool | None:
-        mail, hub, notes = self._mail, self._hub, self._tray.notes
-        absent = mail.absent(hub)
-        mail.post.sort()
+    def _try_to_put(self, packed: Encoded) -> bool | None:
+        mail, hub, notes = self._p2p, self._root, self._mailbox.control_messages
+        absent = mail.lost_peers(hub)
+        mail.router.make_progress()
         with self._lock:
             if self._is_closed or (hub, CLOSED) in notes:
                 return False
             if absent:
                 mail.raise_for_failures("put", absent)
                 return False
-            receipt = notes.get((hub, _RECEIPT))
+            receipt = notes.get((hub, _ACKNOWLEDGEMENT))
             taken = int(receipt[4][0]) if receipt else 0
-            if self._put_count - taken >= self._depth and not self._is_hub:
+            if self._put_count - taken >= self._depth and not self._is_root:
                 return None
             number = self._put_count + 1
-            mail.post.routes[hub].send(hub, self._tray.number, number, False, *packed[:2])
+            mail.router.links[hub].send(hub, self._mailbox.id, number, False, *packed[:2])
             self._put_count = number
             return True
 
     def _acknowledge(self, sender: int, number: int) -> None:
         with self._lock:  # The latest receipt counts, and threads may come in any order.
             self._taken[sender] = number = max(number, self._taken.get(sender, 0))
-            self._send_note(sender, _RECEIPT, b"%d" % number)
+            self._send_control(sender, _ACKNOWLEDGEMENT, b"%d" % number)
 
-    def _judge_senders(self, absent: Absences) -> bool | None:
+    def _on_lost_senders(self, absent: LostPeers) -> bool | None:
         """False if no item can come any more."""
         if self._is_closed:
             return False
-        if not (absent or self._tray.notes or self._mail.group.size == 1):
+        if not (absent or self._mailbox.control_messages or self._p2p.group.size == 1):
             return None
-        closed = self._closers()
-        self._mail.raise_for_failures("get", absent, closed - self._raisers())
+        closed = self._closed_ranks()
+        self._p2p.raise_for_failures("get", absent, closed - self._ranks_closed_by_error())
         # Another thread may have filed an item and a note since the attempt.
-        is_over = len({*closed, *absent}) == self._mail.group.size - 1 and not self._tray.lines
+        is_over = len({*closed, *absent}) == self._p2p.group.size - 1 and not self._mailbox.queues
         return False if is_over else None
 
-    def _await_failures(self) -> None:
+    def _wait_for_failing_senders(self) -> None:
         """A sender that an exception took out of its `with` block may catch that, or fail of it."""
 
-        def judge(absent: Absences) -> bool | None:
-            self._mail.raise_for_failures("get", absent, self._closers() - raisers)
+        def judge(absent: LostPeers) -> bool | None:
+            self._p2p.raise_for_failures("get", absent, self._closed_ranks() - raisers)
             return raisers <= absent.keys() or None
 
-        if (raisers := self._raisers()) and not self._has_ended:
-            self._mail.wait("get", lambda: None, None, judge, _UNWINDING_SECONDS)
+        if (raisers := self._ranks_closed_by_error()) and not self._has_ended:
+            self._p2p.wait("get", lambda: None, None, judge, _SENDER_FAILURE_SECONDS)
         self._has_ended = True
 
 
-def _put(mail: Mail, arguments: tuple[Queue, object]) -> bool:
+def _put(mail: P2PContext, arguments: tuple[Queue, object]) -> bool:
     self, value = arguments
-    packed = pack(value)
+    packed = encode_value(value)
     taken = self._try_to_put(packed)
     if taken is None:
-        taken = mail.wait("put", partial(self._try_to_put, packed), self._hub)
-    if taken and process.observers:
-        count_bytes(*packed[:2])
+        taken = mail.wait("put", partial(self._try_to_put, packed), self._root)
+    if taken and process.call_observers:
+        count_sent_bytes(*packed[:2])
     return bool(taken)
 
 
-def _get(mail: Mail, arguments: tuple[Queue, Any]) -> Any:
+def _get(mail: P2PContext, arguments: tuple[Queue, Any]) -> Any:
     self, timeout = arguments
-    if not self._is_hub:
+    if not self._is_root:
         raise OmnidistError(
-            f"Only rank {self._hub} can take items from this Queue{mail.group.in_group}, not rank "
-            f"{mail.group.job_rank}. Give each learner a queue of its own."
+            f"Only rank {self._root} can take items from this Queue{mail.group.in_group_phrase}, not rank "
+            f"{mail.group.world_rank}. Give each learner a queue of its own."
         )
     if timeout is not None:
         timeout = check_timeout(timeout)
-    hand: list[Letter] = []
-    post, tray, others = mail.post, self._tray, mail.group.size - 1
+    hand: list[Envelope] = []
+    post, tray, others = mail.router, self._mailbox, mail.group.size - 1
     try:
-        if not post.take_in_turn(tray, others, hand):
-            attempt = partial(post.take_in_turn, tray, others, hand)
-            found = mail.wait("get", attempt, None, self._judge_senders, timeout, self._closers)
+        if not post.take_round_robin(tray, others, hand):
+            attempt = partial(post.take_round_robin, tray, others, hand)
+            found = mail.wait(
+                "get", attempt, None, self._on_lost_senders, timeout, self._closed_ranks
+            )
             if found is None:
                 return _EMPTY
             if not found:
-                self._await_failures()
+                self._wait_for_failing_senders()
                 return _ENDED
         _, sender, number, _, _ = hand[0]
-        if sender != self._hub:
+        if sender != self._root:
             self._acknowledge(sender, number)
-        return open_letter(hand)
+        return decode_envelope(hand)
     except BaseException:
         if hand:
             post.put_back(tray, hand[0])
         raise
 
 
-_PUT = Errand("put", _put)
-_GET = Errand("get", _get, ("timeout",))
+_PUT = P2PCall("put", _put)
+_GET = P2PCall("get", _get, ("timeout",))

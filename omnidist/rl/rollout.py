@@ -9,7 +9,7 @@ from omnidist.calls.call import Call
 from omnidist.calls.modes import eager
 from omnidist.errors import call_site, short_path
 from omnidist.runtime.group import get_group
-from omnidist.runtime.process import Ban, process
+from omnidist.runtime.process import NoCollectivesScope, process
 from omnidist.system.arguments import check_int
 
 
@@ -43,18 +43,18 @@ class Rollout:
     def __iter__(self) -> Generator[int, None, None]:
         with Call("Rollout") as call:
             number = max(map(int, call.all_gather(b"%d" % call.group.calls)))
-        tally, pid = call.group.transport.tally, os.getpid()
+        tally, pid = call.group.transport.counter, os.getpid()
         needed = max(1, min(_round_up(self._quorum * call.size), call.size - 1))
-        count, fewest = tally.count, self._fewest
+        count, fewest = tally.count_arrivals, self._fewest
         self.steps_done = 0
         where = (
             f"inside the Rollout loop at {short_path(call_site())}, whose length differs by rank. "
             "Call it after the loop. If you have left the loop but keep its iterator in a "
             "variable, delete that first."
         )
-        ban = Ban(call.group, process.local.thread, where)
+        ban = NoCollectivesScope(call.group, process.thread_local.thread, where)
         _kept = get_group()  # so that the group does not count as dropped
-        process.bans.append(ban)
+        process.no_collectives_scopes.append(ban)
         try:
             for step in range(self._steps):
                 if step >= fewest and count(number) >= needed:
@@ -63,8 +63,8 @@ class Rollout:
                 yield step
         finally:  # After a `break` or an exception too: Python then closes this generator.
             if os.getpid() == pid:  # A forked child does not speak for the rank.
-                process.bans.remove(ban)
-                tally.mark(number)
+                process.no_collectives_scopes.remove(ban)
+                tally.mark_arrival(number)
 
 
 def _check_fraction(name: str, value: object) -> float:

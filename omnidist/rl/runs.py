@@ -11,7 +11,7 @@ from typing import Any, NoReturn, ParamSpec, TypeVar, cast
 from omnidist.calls.call import Call
 from omnidist.calls.modes import eager
 from omnidist.calls.serialize import gather_small
-from omnidist.cluster.run_id import job_stamp
+from omnidist.cluster.run_id import job_run_id
 from omnidist.runtime.identity import is_master
 from omnidist.runtime.process import process
 from omnidist.system.arguments import check_path
@@ -50,13 +50,15 @@ def run_dir(
                 raise OSError(first.errno, text, first.filename)
             return results
 
-        offers = on_every_rank(lambda: _offer(base, name, ranks), "find the working directory")
+        offers = on_every_rank(
+            lambda: _propose_folder(base, name, ranks), "find the working directory"
+        )
         if name is None:
             # The earliest, since a host that has joined at a restart knows only its own start.
             stamp = min(stamp for _, stamp, _ in offers)
             # One member counts, the same in any order of them, so that no number comes twice.
             number = offers[call.group.ranks.index(ranks[0])][2]
-            name = stamp + _name_team(ranks) + (f"_{number}" if number > 1 else "")
+            name = stamp + _team_suffix(ranks) + (f"_{number}" if number > 1 else "")
         folder = offers[0][0] / name
         on_every_rank(lambda: folder.mkdir(parents=True, exist_ok=True), "make the folder")
         return folder
@@ -69,17 +71,17 @@ def _check_name(name: object) -> Path:
     return path
 
 
-def _offer(base: Path, name: object, ranks: tuple[int, ...]) -> tuple[Path, str, int]:
+def _propose_folder(base: Path, name: object, ranks: tuple[int, ...]) -> tuple[Path, str, int]:
     """The base, the job's stamp and this call's number. A restart arrives at the same ones."""
     base = Path(os.path.expanduser(base)).absolute()
     if name:
         return base, "", 0
-    stamp = job_stamp(process.identify()[1], process.stamp)
-    numbers = process.run_dirs.setdefault((stamp, ranks), itertools.count(1))
+    stamp = job_run_id(process.identify()[1], process.run_id)
+    numbers = process.run_counters.setdefault((stamp, ranks), itertools.count(1))
     return base, stamp, next(numbers)
 
 
-def _name_team(ranks: tuple[int, ...]) -> str:
+def _team_suffix(ranks: tuple[int, ...]) -> str:
     if len(ranks) == process.identify()[1].size:
         return ""
     if len(ranks) == 1:

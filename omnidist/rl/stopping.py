@@ -5,7 +5,7 @@ import signal
 from omnidist.calls.call import Call
 from omnidist.calls.modes import eager
 from omnidist.runtime.process import process
-from omnidist.system.signals import insists
+from omnidist.system.signals import is_second_sigterm
 
 
 @eager
@@ -20,28 +20,30 @@ def should_stop() -> bool:
     with Call("should_stop") as call:
         signals, peers = process.signals, process.world and process.world.peers
         if not signals.are_deferred():
-            signals.defer(_answer)
-            process.parent.tell("defers")  # first: the parent writes its request before it looks
-            if asked := process.parent.request_to_stop():
-                signals.note(asked)
-        number = signals.request_to_stop()
+            signals.defer(_on_stop_signal)
+            process.supervisor_link.report(
+                "uses should_stop"
+            )  # first: the parent writes its request before it looks
+            if asked := process.supervisor_link.stop_signal():
+                signals.record(asked)
+        number = signals.stop_signal()
         if peers and number:
-            peers.watch.ask_to_stop(number)
-        elif peers and call.size < peers.watch.size:
-            number = peers.watch.request_to_stop()
+            peers.detector.announce_stop_signal(number)
+        elif peers and call.size < peers.detector.size:
+            number = peers.detector.stop_signal()
         if number := max(part[0] for part in call.all_gather(bytes([number]))):
-            signals.note(number)
+            signals.record(number)
         return bool(number)
 
 
-def _answer(number: int, script_handles_it: bool) -> None:
+def _on_stop_signal(number: int, script_handles_it: bool) -> None:
     """In the signal's handler."""
     if not script_handles_it:
-        process.parent.tell("only notes", number)
+        process.supervisor_link.report("unhandled signal", number)
     if peers := process.world and process.world.peers:
-        peers.watch.ask_to_stop(number)
+        peers.detector.announce_stop_signal(number)
     # A rank leaves this to its launcher, since it may get one signal from the scheduler too.
-    is_alone = process.identify()[1].size == 1 and not process.parent.folder
-    if is_alone and insists(number, process.signals.heard()):
+    is_alone = process.identify()[1].size == 1 and not process.supervisor_link.folder
+    if is_alone and is_second_sigterm(number, process.signals.received()):
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)

@@ -13,15 +13,15 @@ import torch.distributed as dist
 from omnidist.cluster import detect
 from omnidist.cluster.placement import Placement
 from omnidist.control import network, stores
-from omnidist.control.failure_detector import Watch
+from omnidist.control.failure_detector import FailureDetector
 from omnidist.control.membership import WORLD
 from omnidist.control.rendezvous import StoreRendezvous, share_file
-from omnidist.control.status import SharedBoard, StoreBoard
-from omnidist.control.store_client import StoreClient, StoreTally
+from omnidist.control.status import SharedStatusTable, StoreStatusTable
+from omnidist.control.store_client import StoreArrivalCounter, StoreClient
 from omnidist.errors import name_ranks, ranks_by_value, warn
 from omnidist.runtime import p2p_setup
 from omnidist.runtime.communicator import Communicator
-from omnidist.runtime.transport_choice import Options, connect
+from omnidist.runtime.transport_choice import TransportOptions, connect_transport
 from omnidist.system import cpus, devices, processes
 from omnidist.system.settings import Settings
 from omnidist.system.shared_files import SharedFile
@@ -33,14 +33,14 @@ from omnidist.transport.collective.gloo import INTERFACE_VARIABLE
 class Peers:
     """What the ranks of a job of several know of each other. Lists are by rank."""
 
-    watch: Watch
-    client: StoreClient
+    detector: FailureDetector
+    store_client: StoreClient
     hosts: list[int]
     gpus: list[str | None]  # None where NCCL is not to be used
-    options: Options  # for connecting a group
-    rank_0_serves: bool  # The store lives in its process.
-    claims_round: int = 0  # Claims to checkpoint files hold until it changes.
-    disconnecting: list[Future[Any]] = field(default_factory=list)  # groups of NCCL's
+    transport_options: TransportOptions  # for connecting a group
+    rank_0_hosts_store: bool  # The store lives in its process.
+    generation: int = 0  # Claims to checkpoint files hold until it changes.
+    nccl_disconnects: list[Future[Any]] = field(default_factory=list)  # groups of NCCL's
 
 
 @dataclass
@@ -50,7 +50,7 @@ class World:
     placement: Placement  # with nothing left unknown
     communicator: Communicator
     device: torch.device
-    why_transport: str = "there is one process"
+    transport_reason: str = "there is one process"
     threads: int | None = None  # this rank's fair share
     made_default_group: bool = False
     make_default_group: Callable[[], object] | None = None  # if that has been left to `init`
@@ -61,50 +61,52 @@ def lone_world(placement: Placement, settings: Settings, device: torch.device) -
     return World(placement, Communicator(WORLD, "", (0,), 0, settings), device)
 
 
-def form_world(
+def bootstrap_world(
     store: dist.Store,
     placement: Placement,
     settings: Settings,
     wanted: torch.device,
     backend: str | None,
     count_threads: Callable[[], int],
-    with_torch: bool = True,
+    with_default_group: bool = True,
 ) -> World:
     """Collective. `with_torch` it also initialises torch.distributed, unless the user has."""
     rank, size = placement.rank, placement.size
     if not dist.is_initialized():
-        detect.withdraw(os.environ)
-    rendezvous = StoreRendezvous(store, rank, size, settings, stores.watch_exits(placement))
+        detect.unset_stale_variables(os.environ)
+    rendezvous = StoreRendezvous(store, rank, size, settings, stores.make_exit_check(placement))
     facts = rendezvous.all_gather(
         {
-            "machine": processes.identity(),
+            "machine": processes.machine_identity(),
             "node": placement.node_rank,
             "process": processes.expose_process(os.getpid()),
             "cpus": cpus.allowed(),
-            "pinned": cpus.pinned_by_openmp(),
+            "pinned": cpus.describe_openmp_pinning(),
             "own_gpu": _users_gpu(wanted),
             "visible_gpus": torch.cuda.device_count() if wanted.type == "cuda" else 0,
             "transport": settings.transport,
             "strict": settings.strict,
-            "serves": stores.lives_here(store, placement),
+            "serves": stores.store_lives_here(store, placement),
         }
     )
     settings = replace(settings, strict=any(each["strict"] for each in facts))
     # Two agents on one machine are two hosts, as the launcher says, but they share its CPUs.
     hosts = ranks_by_value((each["machine"], each["node"]) for each in facts)
-    placement = _complete(placement, hosts)
+    placement = _complete_placement(placement, hosts)
     here = {r: each for r, each in enumerate(facts) if each["machine"] == facts[rank]["machine"]}
     masks = [set(each["cpus"]) for each in here.values()]
     threads = cpus.thread_share(len(here), sum(not m.isdisjoint(cpus.allowed()) for m in masks))
     spin = len(here) <= min(len(set().union(*masks)), cpus.quota())
-    rendezvous.neighbours = _neighbours(rendezvous, {r: e["process"] for r, e in here.items()})
+    rendezvous.local_peers = _find_local_peers(
+        rendezvous, {r: e["process"] for r, e in here.items()}
+    )
     client = StoreClient(rendezvous.store)
     shared = None
     if len(hosts) == 1:
-        create = partial(SharedBoard.create, size)
-        shared, _ = share_file(rendezvous, 0, create, partial(SharedBoard, rank))
-    board = shared or StoreBoard(rank, client)
-    watch = Watch(rank, size, board, rendezvous.neighbours, count_threads)
+        create = partial(SharedStatusTable.create, size)
+        shared, _ = share_file(rendezvous, 0, create, partial(SharedStatusTable, rank))
+    board = shared or StoreStatusTable(rank, client)
+    watch = FailureDetector(rank, size, board, rendezvous.local_peers, count_threads)
 
     # A script that has chosen no GPU is on GPU 0, in all of its ranks.
     if facts[rank]["own_gpu"] is not None and any(each["own_gpu"] for each in here.values()):
@@ -113,7 +115,7 @@ def form_world(
         device = use_device(wanted, placement)
     gpu = devices.gpu_identity(device, facts[rank]["machine"])
     gpus = rendezvous.all_gather(None if (backend or "").lower() == "gloo" else gpu)
-    has_nccl = devices.suits_nccl(gpus, dist.is_nccl_available())
+    has_nccl = devices.can_use_nccl(gpus, dist.is_nccl_available())
     if len(here) > 1 and rank == min(here):
         _warn_of_bindings(list(here.values()), has_nccl and placement.launcher == "srun")
     if len(here) == size:
@@ -124,13 +126,15 @@ def form_world(
     group = Communicator(WORLD, "", tuple(range(size)), rank, settings, watch)
     world = World(placement, group, device, threads=threads)
     if size > 1:
-        options = _options([each["transport"] for each in facts], spin, interface)
-        tally = StoreTally(client, WORLD, size)
-        group.transport, world.why_transport = connect(rendezvous, hosts, options, group, tally)
-        why_gloo = world.why_transport if group.transport.name == "gloo" else ""
+        options = _transport_options([each["transport"] for each in facts], spin, interface)
+        tally = StoreArrivalCounter(client, WORLD, size)
+        group.transport, world.transport_reason = connect_transport(
+            rendezvous, hosts, options, group, tally
+        )
+        why_gloo = world.transport_reason if group.transport.name == "gloo" else ""
         host_of = {peer: index for index, ranks in enumerate(hosts) for peer in ranks}
-        options = replace(options, why_gloo=why_gloo)
-        p2p_setup.open_post(watch.post, rendezvous, hosts, options, settings.timeout)
+        options = replace(options, gloo_reason=why_gloo)
+        p2p_setup.connect_router(watch.router, rendezvous, hosts, options, settings.timeout)
         by_rank = [host_of[peer] for peer in range(size)]
         world.peers = Peers(watch, client, by_rank, gpus, options, facts[0]["serves"])
     if not dist.is_initialized():
@@ -147,7 +151,7 @@ def form_world(
             world_size=size,
             timeout=None if leave_to_torch else stores.torch_timeout(settings),
         )
-        if with_torch or has_nccl:
+        if with_default_group or has_nccl:
             world.made_default_group = True
             rendezvous.connect(initialise)
         else:
@@ -159,7 +163,7 @@ def form_world(
     rendezvous.all_gather(None)  # No rank may leave, and close its sockets, while others connect.
     rendezvous.close()
     if size > 1:
-        _export(placement, facts[rank]["visible_gpus"])
+        _export_torchrun_variables(placement, facts[rank]["visible_gpus"])
     return world
 
 
@@ -197,7 +201,7 @@ def _warn_of_bindings(here: list[dict[str, Any]], on_slurms_gpus: bool) -> None:
         )
 
 
-def _export(placement: Placement, gpus: int) -> None:
+def _export_torchrun_variables(placement: Placement, gpus: int) -> None:
     """What torchrun would have set. OmniSafe needs both, and takes the GPU of that number."""
     local_rank = placement.local_rank or 0
     values = {"LOCAL_RANK": str(local_rank % gpus if gpus else local_rank)}
@@ -206,7 +210,7 @@ def _export(placement: Placement, gpus: int) -> None:
     detect.export(os.environ, values)
 
 
-def _complete(placement: Placement, hosts: list[list[int]]) -> Placement:
+def _complete_placement(placement: Placement, hosts: list[list[int]]) -> Placement:
     """Fill in what the launcher left unsaid from where the ranks turned out to be."""
     node = next(index for index, ranks in enumerate(hosts) if placement.rank in ranks)
     found = {
@@ -218,22 +222,22 @@ def _complete(placement: Placement, hosts: list[list[int]]) -> Placement:
     return replace(placement, **unsaid)  # type: ignore[arg-type]
 
 
-def _options(requests: list[str], spin: bool, interface: str | None) -> Options:
+def _transport_options(requests: list[str], spin: bool, interface: str | None) -> TransportOptions:
     """From each rank's OMNIDIST_TRANSPORT."""
     for_gloo = [rank for rank, name in enumerate(requests) if name == "gloo"]
     why_gloo = f"OMNIDIST_TRANSPORT is gloo on {name_ranks(for_gloo)}" if for_gloo else ""
-    return Options(spin, interface, why_gloo, shm_required="shm" in requests)
+    return TransportOptions(spin, interface, why_gloo, shm_required="shm" in requests)
 
 
-def _neighbours(
+def _find_local_peers(
     rendezvous: StoreRendezvous, exposed: dict[int, tuple[int, str, Any]]
-) -> dict[int, processes.Neighbour]:
+) -> dict[int, processes.LocalPeer]:
     """Collective. The other ranks of this machine. Each holds a lock for as long as it lives."""
     rank, create = rendezvous.rank, partial(SharedFile.create, "omnidist-locks", 0)
-    locks, _ = share_file(rendezvous, min(exposed), create, lambda file: file.hold(rank))
+    locks, _ = share_file(rendezvous, min(exposed), create, lambda file: file.lock_byte(rank))
     found = {
-        peer: processes.Neighbour(*process, partial(locks.is_held, peer) if locks else None)
+        peer: processes.LocalPeer(*process, partial(locks.is_byte_locked, peer) if locks else None)
         for peer, process in exposed.items()
         if peer != rank
     }
-    return {peer: each for peer, each in found.items() if each.can_be_watched}
+    return {peer: each for peer, each in found.items() if each.can_be_monitored}

@@ -7,10 +7,10 @@ import threading
 from abc import ABC, abstractmethod
 from typing import NoReturn
 
-from omnidist.control.status import SAME_CALLS, Cause
+from omnidist.control.status import SAME_CALLS_ADVICE, Cause
 from omnidist.errors import OmnidistError, call_site, short_path
 from omnidist.runtime.communicator import Communicator
-from omnidist.runtime.lifecycle import joined_world, refuse_in_worker
+from omnidist.runtime.lifecycle import joined_world, raise_if_in_worker
 from omnidist.runtime.process import process
 from omnidist.system.settings import read_settings
 
@@ -55,15 +55,15 @@ class Group(ABC):
     def _communicator(self) -> Communicator: ...
 
     def _check_process(self) -> None:
-        refuse_in_worker()
+        raise_if_in_worker()
 
     def __enter__(self) -> "Group":
         self._check_process()
-        process.group_stack.push(self, _caller())
+        process.group_stack.push(self, _caller_frame_id())
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        process.group_stack.pop(self, _caller())
+        process.group_stack.pop(self, _caller_frame_id())
 
     def __deepcopy__(self, memo: object) -> "Group":
         return self
@@ -79,33 +79,35 @@ class Subgroup(Group):
     """From `split` or `alone`."""
 
     def __init__(self, communicator: Communicator):
-        self._own, self._pid = communicator, os.getpid()
+        self._own_communicator, self._pid = communicator, os.getpid()
 
     def _rank(self) -> int:
-        return self._own.rank
+        return self._own_communicator.rank
 
     @property
     def size(self) -> int:
-        return self._own.size
+        return self._own_communicator.size
 
     @property
     def ranks(self) -> tuple[int, ...]:
-        return self._own.ranks
+        return self._own_communicator.ranks
 
     def close(self) -> None:
         if self._pid == os.getpid():  # A forked child does not speak for the rank.
-            _close(self._own, "closed", f"was closed at {short_path(call_site())}")
+            _close(self._own_communicator, "closed", f"was closed at {short_path(call_site())}")
 
     def _communicator(self) -> Communicator:
-        return self._own
+        return self._own_communicator
 
     def _check_process(self) -> None:
         super()._check_process()
         if self._pid != os.getpid():
-            raise OmnidistError(f"{self._own.label} belongs to the process that forked this one.")
+            raise OmnidistError(
+                f"{self._own_communicator.label} belongs to the process that forked this one."
+            )
 
     def __repr__(self) -> str:
-        return f"<omnidist.Group: rank {self.rank} in {self._own.label}>"
+        return f"<omnidist.Group: rank {self.rank} in {self._own_communicator.label}>"
 
 
 class _Everyone(Group):
@@ -133,7 +135,7 @@ class _Everyone(Group):
 
 
 _EVERYONE = _Everyone()
-_numbers = itertools.count()
+_alone_numbers = itertools.count()
 
 
 def everyone() -> Group:
@@ -151,9 +153,9 @@ def alone() -> Group:
     ...     dist_sum(1)
     tensor(1)
     """
-    rank, world = process.identify()[1].rank, process.world or process.lone
+    rank, world = process.identify()[1].rank, process.world or process.lone_world
     settings = world.communicator.settings if world else read_settings(os.environ)
-    id, label = f"alone {next(_numbers)}", f"the group of rank {rank} alone"
+    id, label = f"alone {next(_alone_numbers)}", f"the group of rank {rank} alone"
     return Subgroup(Communicator(id, label, (rank,), rank, settings))
 
 
@@ -163,7 +165,7 @@ def get_group() -> Group:
     return (stack.is_used and stack.innermost()) or _EVERYONE
 
 
-def intended_group() -> Group:
+def unambiguous_group() -> Group:
     """Return the current group, for a call whose result depends on it.
 
     Raises in a thread that has entered no group, if it may be working for one that has.
@@ -182,12 +184,12 @@ def intended_group() -> Group:
 
 def current_communicator() -> Communicator:
     """Return the current group's, for a collective or a message. Joins the job if need be."""
-    thread, stack = process.local.thread, process.group_stack
+    thread, stack = process.thread_local.thread, process.group_stack
     if stack.is_used and (group := stack.innermost()) is not None:
         return group._communicator()  # type: ignore[no-any-return]
     if not thread.is_main:
-        intended_group()
-        if process.splits:
+        unambiguous_group()
+        if process.last_split_id:
             raise _no_group_error("This process has called split()")
     return (process.world or joined_world()).communicator
 
@@ -203,17 +205,17 @@ def _no_group_error(reason: str) -> OmnidistError:
 
 def close_dropped_groups() -> None:
     """Not in a finaliser: destroying an engine inside the garbage collector can hang."""
-    for communicator, group in list(process.groups.items()):
+    for communicator, group in list(process.subgroups.items()):
         if not group():
             _close(communicator, "dropped", "was dropped")
 
 
 def _close(group: Communicator, verb: str, how: str) -> None:
-    process.groups.pop(group, None)
-    advice = f"{SAME_CALLS}, and keep the group until its last one."
-    group.close(Cause(f"rank {group.job_rank} has {verb} the group", advice, is_clean=True), how)
+    process.subgroups.pop(group, None)
+    advice = f"{SAME_CALLS_ADVICE}, and keep the group until its last one."
+    group.close(Cause(f"rank {group.world_rank} has {verb} the group", advice, is_clean=True), how)
 
 
-def _caller() -> tuple[int, object]:
+def _caller_frame_id() -> tuple[int, object]:
     frame = sys._getframe(2)
     return id(frame), frame.f_code

@@ -3,7 +3,7 @@
 import torch
 
 from omnidist.cluster.roles import Role
-from omnidist.runtime.group import intended_group
+from omnidist.runtime.group import unambiguous_group
 from omnidist.runtime.process import process
 
 
@@ -12,12 +12,12 @@ def get_rank() -> int:
 
     It is -1 in the parent of `fork` once its ranks have run, until that calls `init`.
     """
-    return intended_group().rank
+    return unambiguous_group().rank
 
 
 def world_size() -> int:
     """The number of ranks in the current group, by default the job; 1 in a lone process."""
-    return intended_group().size
+    return unambiguous_group().size
 
 
 def is_master() -> bool:

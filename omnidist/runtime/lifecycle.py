@@ -16,12 +16,12 @@ from omnidist.cluster import detect, roles
 from omnidist.cluster.placement import Placement
 from omnidist.cluster.roles import Role
 from omnidist.control import stores
-from omnidist.control.exception_chain import status_of, uncaught_error
-from omnidist.control.failure_detector import Watch
-from omnidist.control.status import FINISHED, SAME_CALLS, SEE_ITS_ERROR, Cause
+from omnidist.control.exception_chain import exit_status_of, uncaught_error
+from omnidist.control.failure_detector import FailureDetector
+from omnidist.control.status import SAME_CALLS_ADVICE, SCRIPT_ENDED, SEE_ITS_ERROR_ADVICE, Cause
 from omnidist.errors import LaunchError, OmnidistError, PeerLostError
 from omnidist.runtime import p2p_setup, store_linger
-from omnidist.runtime.bootstrap import World, form_world, lone_world, use_device
+from omnidist.runtime.bootstrap import World, bootstrap_world, lone_world, use_device
 from omnidist.runtime.process import process
 from omnidist.system import cpus
 from omnidist.system.devices import check_device
@@ -29,7 +29,7 @@ from omnidist.system.settings import Settings, read_settings, warn_of_unknown_va
 from omnidist.transport.collective.gloo import leak
 
 _DISCONNECT_SECONDS = 10
-_UNWIND_SECONDS = 1
+_DAEMON_EXIT_SECONDS = 1
 _TOGETHER_SECONDS = 2
 _RELEASE_SECONDS = 0.05  # for gloo's threads to drop a tensor, which would abort a later exit
 
@@ -56,8 +56,8 @@ def init(
     wanted = None if device is None else check_device(device)
     settings = read_settings(os.environ)
     if timeout is not None:
-        settings = replace(settings, timeout=_seconds(timeout), is_timeout_set=True)
-    _init(wanted, settings, backend, with_torch=True)
+        settings = replace(settings, timeout=_check_timeout(timeout), is_timeout_set=True)
+    _init(wanted, settings, backend, with_default_group=True)
     process.is_parent = False
     if (world := process.world) and world.make_default_group and not dist.is_initialized():
         make, world.make_default_group, world.made_default_group = (
@@ -70,10 +70,10 @@ def init(
 
 
 def _init(
-    wanted: torch.device | None, settings: Settings, backend: str | None, with_torch: bool
+    wanted: torch.device | None, settings: Settings, backend: str | None, with_default_group: bool
 ) -> None:
     # Look again: a script may have set a launcher's variables itself.
-    earlier, process.lone = process.lone, None
+    earlier, process.lone_world = process.lone_world, None
     role, placement = process.identify()
     if placement.problem:
         raise LaunchError(placement.problem)
@@ -81,16 +81,16 @@ def _init(
         warn_of_unknown_variables(os.environ)
     if role is Role.RANK and not process.world:
         if wanted is None:
-            wanted = _implied_device(dist.get_backend() if process.has_users_group() else backend)
-        _join(placement, settings, wanted, backend, with_torch)
+            wanted = _implied_device(dist.get_backend() if process.has_default_group() else backend)
+        _join(placement, settings, wanted, backend, with_default_group)
     elif wanted and wanted != process.wanted_device:  # The script may have chosen its own GPU.
         process.device = use_device(wanted, placement)
     process.wanted_device = wanted or process.wanted_device
     if role is Role.LONE:
-        process.lone = lone_world(placement, settings, process.device)
+        process.lone_world = lone_world(placement, settings, process.device)
         if earlier:  # with its messages and queues
             earlier.communicator.settings = settings
-            process.lone.communicator = earlier.communicator
+            process.lone_world.communicator = earlier.communicator
 
 
 def shutdown() -> None:
@@ -99,7 +99,9 @@ def shutdown() -> None:
     Destroys torch.distributed's default group only if omnidist made it. Calling it again does
     nothing. `init`, on every rank, forms the job's group anew.
     """
-    process.parent.tell_unwinding(sys.exc_info()[1])  # It may be killed before it shows that.
+    process.supervisor_link.report_exception(
+        sys.exc_info()[1]
+    )  # It may be killed before it shows that.
     _leave("leaving")
 
 
@@ -114,30 +116,30 @@ def setup_distributed() -> None:
         torch.set_num_threads(share)
 
 
-def joined_world(with_torch: bool = True) -> World:
+def joined_world(with_default_group: bool = True) -> World:
     """The world, joined now if need be. An mpi4py program may want torch.distributed for itself."""
     if process.world:
         return process.world
-    if process.lone and not process.has_users_group():
-        return process.lone
-    refuse_in_worker()
-    if process.identify()[0] is Role.RANK and process.joined_as and not process.has_users_group():
+    if process.lone_world and not process.has_default_group():
+        return process.lone_world
+    raise_if_in_worker()
+    if process.identify()[0] is Role.RANK and process.joined_as and not process.has_default_group():
         raise OmnidistError("This rank has called shutdown(). Call init() on every rank to go on.")
-    if not process.joining.acquire(False):
+    if not process.join_lock.acquire(False):
         raise OmnidistError(
             "A collective was called while another joins the job. Call fork() or init() first."
         )
     try:
         settings = read_settings(os.environ)
-        if not (with_torch or settings.is_timeout_set):  # MPI has no deadline for joining.
+        if not (with_default_group or settings.is_timeout_set):  # MPI has no deadline for joining.
             settings = replace(settings, timeout=math.inf)
-        _init(None, settings, None, with_torch)
+        _init(None, settings, None, with_default_group)
     finally:
-        process.joining.release()
+        process.join_lock.release()
     return joined_world()
 
 
-def refuse_in_worker() -> None:
+def raise_if_in_worker() -> None:
     role, placement = process.identify()
     if role is Role.WORKER:
         raise OmnidistError(
@@ -148,15 +150,15 @@ def refuse_in_worker() -> None:
         )
 
 
-def close_groups(cause: Cause, how: str, clean: bool = True) -> None:
+def close_subgroups(cause: Cause, how: str, clean: bool = True) -> None:
     """Those from `split`. Afterwards any thread may use the world again."""
-    groups, process.groups, process.splits = process.groups, {}, 0
+    groups, process.subgroups, process.last_split_id = process.subgroups, {}, 0
     for group in list(groups):
         group.close(cause, how, clean)
 
 
-def finished(rank: int) -> Cause:
-    advice = f"{SAME_CALLS}; decide when to stop with dist_any()."
+def finished_cause(rank: int) -> Cause:
+    advice = f"{SAME_CALLS_ADVICE}; decide when to stop with dist_any()."
     return Cause(f"rank {rank} has finished", advice, is_clean=True)
 
 
@@ -164,24 +166,28 @@ def at_script_end() -> None:
     """Threads and exit handlers may keep the process for long, and its peers must not wait."""
     process.script_has_ended = True
     if peers := process.world and process.world.peers:
-        peers.watch.script_has_ended = True
+        peers.detector.script_has_ended = True
         error, threads = uncaught_error(), threading.enumerate()
-        if error or not process.leaves_last or sum(not each.daemon for each in threads) > 1:
-            peers.watch.excuse(FINISHED, _why_leaving(peers.watch.rank, error))
+        if (
+            error
+            or not process.leaves_after_exit_handlers
+            or sum(not each.daemon for each in threads) > 1
+        ):
+            peers.detector.set_away(SCRIPT_ENDED, _leave_cause(peers.detector.rank, error))
 
 
 def at_exit() -> None:
     error = uncaught_error()
-    groups = [*process.groups, *([process.world.communicator] if process.world else [])]
+    groups = [*process.subgroups, *([process.world.communicator] if process.world else [])]
     for group in groups:
         group.is_exiting = True
     _leave("exiting", error)
     # A daemon thread that is still inside gloo when the interpreter ends aborts it.
-    deadline = time.monotonic() + _UNWIND_SECONDS
-    while not all(group.is_free() for group in groups) and time.monotonic() < deadline:
+    deadline = time.monotonic() + _DAEMON_EXIT_SECONDS
+    while not all(group.is_freed() for group in groups) and time.monotonic() < deadline:
         time.sleep(0.01)
-    if process.serving:
-        store_linger.stay(process.serving, list(process.torch_groups), clean=not error)
+    if process.hosted_world:
+        store_linger.linger(process.hosted_world, list(process.torch_groups), clean=not error)
     if process.torch_groups:  # One that is kept, as by a model, still has its threads.
         time.sleep(_RELEASE_SECONDS)
 
@@ -191,18 +197,18 @@ def _join(
     settings: Settings,
     wanted: torch.device,
     backend: str | None,
-    with_torch: bool,
+    with_default_group: bool,
 ) -> None:
-    process.parent.tell("joining")
-    if adopting := process.has_users_group():
-        roles.claim(detect.detect(os.environ))
+    process.supervisor_link.report("joining")
+    if adopting := process.has_default_group():
+        roles.claim_rank(detect.detect(os.environ))
     try:
         if not adopting and not process.store:
             process.store = stores.open_store(placement, settings)
         store = dist.distributed_c10d._get_default_store() if adopting else process.store
         assert store
-        world = form_world(
-            store, placement, settings, wanted, backend, process.count_threads, with_torch
+        world = bootstrap_world(
+            store, placement, settings, wanted, backend, process.count_threads, with_default_group
         )
     except (dist.DistNetworkError, dist.DistStoreError) as error:
         raise PeerLostError(
@@ -211,9 +217,9 @@ def _join(
         ) from None
     process.world, process.joined_as, process.device = world, world.placement, world.device
     if world.peers:
-        world.peers.watch.on_failure = process.parent.tell_call_failed
-    process.serving = world if stores.lives_here(store, placement) else None
-    process.note_torch_groups()
+        world.peers.detector.on_failure = process.supervisor_link.report_failed_call
+    process.hosted_world = world if stores.store_lives_here(store, placement) else None
+    process.record_torch_groups()
     setup_distributed()
 
 
@@ -223,7 +229,7 @@ def _implied_device(backend: str | None) -> torch.device:
     return process.wanted_device
 
 
-def _seconds(timeout: object) -> float:
+def _check_timeout(timeout: object) -> float:
     if isinstance(timeout, timedelta):
         timeout = timeout.total_seconds()
     if isinstance(timeout, bool) or not isinstance(timeout, int | float):
@@ -233,37 +239,39 @@ def _seconds(timeout: object) -> float:
     return timeout
 
 
-def _why_leaving(rank: int, error: BaseException | None) -> Cause:
+def _leave_cause(rank: int, error: BaseException | None) -> Cause:
     if not error:
-        return finished(rank)
-    return Cause(f"rank {rank} has failed with {type(error).__name__}", SEE_ITS_ERROR)
+        return finished_cause(rank)
+    return Cause(f"rank {rank} has failed with {type(error).__name__}", SEE_ITS_ERROR_ADVICE)
 
 
 def _leave(event: str, error: BaseException | None = None) -> None:
-    process.parent.tell(event)
-    process.note_torch_groups()
-    world, process.world, process.lone = process.world, None, None
-    cause = _why_leaving(world.placement.rank if world else 0, error)
+    process.supervisor_link.report(event)
+    process.record_torch_groups()
+    world, process.world, process.lone_world = process.world, None, None
+    cause = _leave_cause(world.placement.rank if world else 0, error)
     how = f"was closed {'at exit' if event == 'exiting' else 'by shutdown()'}"
     clean = not error
     if world and world.peers:  # in one notice, and before anything that might take long
-        world.peers.watch.leave(list(world.peers.watch.groups.values()), cause, for_good=True)
+        world.peers.detector.leave(
+            list(world.peers.detector.groups.values()), cause, leaves_job=True
+        )
         if clean and _uses_nccl(world):
-            clean = _all_will_disconnect(world.peers.watch, is_exiting=event == "exiting")
-    close_groups(cause, how, clean)
-    posts = [watch.post for watch in process.private_watches.values() if event == "exiting"]
+            clean = _all_will_disconnect(world.peers.detector, is_exiting=event == "exiting")
+    close_subgroups(cause, how, clean)
+    posts = [watch.router for watch in process.local_detectors.values() if event == "exiting"]
     if world:
         world.communicator.close(cause, how, clean)
     if world and world.peers:
-        p2p_setup.close_post(world.peers.watch, world.communicator.settings, clean=not error)
-        posts.insert(0, world.peers.watch.post)
+        p2p_setup.close_router(world.peers.detector, world.communicator.settings, clean=not error)
+        posts.insert(0, world.peers.detector.router)
     if not error:
-        p2p_setup.report_unread(posts)
+        p2p_setup.warn_of_unread(posts)
     if not world:
         return
     group = world.communicator
     if world.peers:  # A thread that is still inside torch when the interpreter ends aborts it.
-        wait(world.peers.disconnecting, _DISCONNECT_SECONDS)
+        wait(world.peers.nccl_disconnects, _DISCONNECT_SECONDS)
     if not dist.is_initialized():
         return
     if not clean or (group.nccl and group.is_broken):
@@ -274,19 +282,19 @@ def _leave(event: str, error: BaseException | None = None) -> None:
 
 def _uses_nccl(world: World) -> bool:
     in_default = world.made_default_group and dist.is_initialized() and "nccl" in dist.get_backend()
-    return in_default or any(group.nccl for group in (world.communicator, *process.groups))
+    return in_default or any(group.nccl for group in (world.communicator, *process.subgroups))
 
 
-def _all_will_disconnect(watch: Watch, is_exiting: bool) -> bool:
+def _all_will_disconnect(detector: FailureDetector, is_exiting: bool) -> bool:
     """Destroying NCCL's groups is collective, and hangs if a peer is still in one of their calls.
 
     To an exit handler `sys.exit(1)` looks clean. So there, all ranks must leave at about one time.
     """
     if not is_exiting:
         handled = sys.exc_info()[1]
-        return not (handled and status_of(handled))
+        return not (handled and exit_status_of(handled))
     deadline = time.monotonic() + _TOGETHER_SECONDS + 1  # One that came in time has been seen.
-    while len(times := watch.ended().values()) < watch.size:
+    while len(times := detector.ranks_that_left().values()) < detector.size:
         if time.monotonic() > deadline:
             return False
         time.sleep(0.01)

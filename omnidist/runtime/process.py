@@ -15,10 +15,10 @@ import torch.distributed as dist
 from omnidist.cluster import detect, roles
 from omnidist.cluster.placement import Placement
 from omnidist.cluster.roles import Role
-from omnidist.cluster.run_id import new_stamp
-from omnidist.control.exception_chain import chain
-from omnidist.control.failure_detector import Watch
-from omnidist.control.supervisor_link import Parent
+from omnidist.cluster.run_id import new_run_id
+from omnidist.control.exception_chain import walk_chain
+from omnidist.control.failure_detector import FailureDetector
+from omnidist.control.supervisor_link import SupervisorLink
 from omnidist.errors import call_site, short_path, warn
 from omnidist.runtime.bootstrap import World
 from omnidist.runtime.communicator import Communicator
@@ -30,18 +30,18 @@ from omnidist.transport.collective.gloo import leak
 @dataclass(eq=False)
 class ThreadState:
     is_main: bool
-    waited: float = 0.0  # for a profile: in its present call that is no collective
-    put_in: int = 0
+    seconds_waited: float = 0.0  # for a profile: in its present call that is no collective
+    bytes_sent: int = 0
 
 
-class _Local(threading.local):
-    def __init__(self, users: "weakref.WeakSet[ThreadState]"):
+class _ThreadLocal(threading.local):
+    def __init__(self, thread_states: "weakref.WeakSet[ThreadState]"):
         """Runs in each thread when it first communicates. The state ends with the thread."""
         self.thread = ThreadState(threading.current_thread() is threading.main_thread())
-        users.add(self.thread)
+        thread_states.add(self.thread)
 
 
-class Ban(NamedTuple):
+class NoCollectivesScope(NamedTuple):
     """A stretch of code that differs by rank, so that it may make no collective with others."""
 
     group: Communicator
@@ -54,48 +54,54 @@ class Process:
         self.device = torch.device("cpu")
         self.wanted_device = torch.device("cpu")  # as asked for
         self.signals = Signals()
-        self.leaves_last = False  # Then its exit handlers count as a part of the script.
-        self.parents_group: object = None  # in a forked child, torch still reports the parent's
-        self.parents_placement: Placement | None = None
+        self.leaves_after_exit_handlers = (
+            False  # Then its exit handlers count as a part of the script.
+        )
+        self.inherited_torch_group: object = (
+            None  # in a forked child, torch still reports the parent's
+        )
+        self.inherited_placement: Placement | None = None
         # From the start of `fork`'s ranks until `init`; in a forked child too, with the same model.
         self.is_parent = False
         self._has_advised_init = False
-        self._start_afresh()
+        self._reset()
 
-    def _start_afresh(self) -> None:
+    def _reset(self) -> None:
         self.world: World | None = None  # once joined
-        self.lone: World | None = None  # stands in while there is nothing to join
-        self.joining = threading.Lock()
+        self.lone_world: World | None = None  # stands in while there is nothing to join
+        self.join_lock = threading.Lock()
         self.joined_as: Placement | None = None  # outlives the world
         self.store: dist.Store | None = None  # outlives it too: rank 0 may be serving it
-        self.serving: World | None = None  # the latest, if its store lives in this process
+        self.hosted_world: World | None = None  # the latest, if its store lives in this process
         self.torch_groups: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()  # seen so far
-        self.parent = Parent()  # A forked child does not speak for the rank.
-        self.stamp = new_stamp()
-        self.run_dirs: dict[object, Iterator[int]] = {}  # their numbers, by stamp and team
+        self.supervisor_link = SupervisorLink()  # A forked child does not speak for the rank.
+        self.run_id = new_run_id()
+        self.run_counters: dict[object, Iterator[int]] = {}  # their numbers, by stamp and team
         self.script_has_ended = False
         # Those from `split` that are open, each with a weak reference to the user's `Group`.
-        self.groups: dict[Communicator, Callable[[], object]] = {}
-        self.splits = 0  # the number of the latest
-        self.replicas = 0  # likewise
-        self.users: weakref.WeakSet[ThreadState] = weakref.WeakSet()
-        self.local = _Local(self.users)
+        self.subgroups: dict[Communicator, Callable[[], object]] = {}
+        self.last_split_id = 0  # the number of the latest
+        self.last_replica_id = 0  # likewise
+        self.thread_states: weakref.WeakSet[ThreadState] = weakref.WeakSet()
+        self.thread_local = _ThreadLocal(self.thread_states)
         self.group_stack = GroupStack()
-        self.private_watches: dict[int, Watch] = {}  # for letters in groups of one, by this rank
-        self.bans: list[Ban] = []
-        self.observers: list[Callable[..., None]] = []  # of each finished call
+        self.local_detectors: dict[
+            int, FailureDetector
+        ] = {}  # for letters in groups of one, by this rank
+        self.no_collectives_scopes: list[NoCollectivesScope] = []
+        self.call_observers: list[Callable[..., None]] = []  # of each finished call
 
     def identify(self) -> tuple[Role, Placement]:
         """What this process is, and where in the job. Never joins, waits or raises."""
         if self.world:
             return Role.RANK, self.world.placement
-        if self.has_users_group():
+        if self.has_default_group():
             return Role.RANK, _adopted_placement()
-        if self.lone:
-            return Role.LONE, self.lone.placement
+        if self.lone_world:
+            return Role.LONE, self.lone_world.placement
         role, placement = roles.identify()
         if role is Role.WORKER:
-            return role, self.parents_placement or placement
+            return role, self.inherited_placement or placement
         if role is Role.RANK:
             return role, self.joined_as or placement
         return role, placement
@@ -104,11 +110,11 @@ class Process:
         """Count the threads that have communicated, and may again while this one waits."""
         this = threading.current_thread()
         is_awaited = self.script_has_ended and not (this.daemon or this is threading.main_thread())
-        return sum(not (is_awaited and user.is_main) for user in list(self.users))
+        return sum(not (is_awaited and user.is_main) for user in list(self.thread_states))
 
     def advise_init(self) -> None:
         """Tell the parent of `fork`, once, why it is not rank 0; unless it is plainly exiting."""
-        is_exiting = any(isinstance(error, SystemExit) for error in chain(sys.exc_info()[1]))
+        is_exiting = any(isinstance(error, SystemExit) for error in walk_chain(sys.exc_info()[1]))
         if not (self._has_advised_init or self.script_has_ended or is_exiting):
             self._has_advised_init = True
             warn(
@@ -116,27 +122,27 @@ class Process:
                 "nothing, so it is not rank 0 and saves nothing. To go on as rank 0, call init()."
             )
 
-    def has_users_group(self) -> bool:
+    def has_default_group(self) -> bool:
         """Whether torch.distributed has a default group that is not a forked parent's."""
-        return dist.is_initialized() and dist.group.WORLD is not self.parents_group
+        return dist.is_initialized() and dist.group.WORLD is not self.inherited_torch_group
 
-    def note_torch_groups(self) -> None:
+    def record_torch_groups(self) -> None:
         """A model may keep one connected even after it has been destroyed."""
-        if self.has_users_group():
+        if self.has_default_group():
             self.torch_groups.update(dist.distributed_c10d._world.pg_map)
 
     def after_fork_in_child(self) -> None:
         # The threads behind these did not come along, and their destructors would wait for them.
-        leak(self.world, self.groups, self.store, self.serving, self.parents_group)
-        if courier := self.world and self.world.peers and self.world.peers.watch.post.courier:
-            courier.sockets.disown()
+        leak(self.world, self.subgroups, self.store, self.hosted_world, self.inherited_torch_group)
+        if courier := self.world and self.world.peers and self.world.peers.detector.router.zmq_link:
+            courier.sockets.close_in_forked_child()
         if dist.is_initialized():
             leak(*dist.distributed_c10d._world.pg_map)
-            self.parents_group = dist.group.WORLD
+            self.inherited_torch_group = dist.group.WORLD
         if self.joined_as:
             gc.freeze()  # Garbage may hold such groups too, as an old traceback or model does.
-        self.parents_placement = self.joined_as or self.parents_placement
-        self._start_afresh()
+        self.inherited_placement = self.joined_as or self.inherited_placement
+        self._reset()
         self.signals.restore_in_child()
 
 

@@ -11,68 +11,71 @@ import torch.distributed as dist
 
 from omnidist.control import stores
 from omnidist.control.rendezvous import share_file
-from omnidist.control.status import Board, Topic
-from omnidist.control.store_client import StoreTally
+from omnidist.control.status import Column, StatusTable
+from omnidist.control.store_client import StoreArrivalCounter
 from omnidist.errors import LaunchError, ranks_by_value
 from omnidist.runtime import store_linger
 from omnidist.runtime.bootstrap import Peers, World
 from omnidist.runtime.communicator import Communicator
-from omnidist.runtime.transport_choice import connect
+from omnidist.runtime.transport_choice import connect_transport
 from omnidist.system import devices
 from omnidist.system.shared_files import SharedFile
 from omnidist.system.threads import in_background
 from omnidist.transport.collective import nccl
-from omnidist.transport.collective.gloo import POLL
+from omnidist.transport.collective.gloo import POLL_INTERVAL
 
 T = TypeVar("T")
 
 
-def form_group(
+def create_group(
     world: World, id: str, label: str, ranks: tuple[int, ...], call: str
 ) -> Communicator:
     """Collective among `ranks`, which must agree on an `id` that no other group of the job has."""
     peers, settings = world.peers, world.communicator.settings
     if peers:
-        peers.watch.has_split = True
-        store_linger.show_signs_of_life(peers, settings)
-    watch = peers.watch if peers else None
+        peers.detector.has_subgroups = True
+        store_linger.start_heartbeat(peers, settings)
+    watch = peers.detector if peers else None
     group = Communicator(id, label, ranks, world.placement.rank, settings, watch)
     if group.size == 1:
         return group
     assert peers
     group.call = call
-    rendezvous = _BoardRendezvous(group, peers.watch.board)
-    group.baton.pop()
+    rendezvous = _StatusTableRendezvous(group, peers.detector.status_table)
+    group.busy_lock.pop()
     try:
         hosts = ranks_by_value(peers.hosts[rank] for rank in ranks)
-        tally = StoreTally(peers.client, id, group.size)
+        tally = StoreArrivalCounter(peers.store_client, id, group.size)
         could_share = len(hosts) < group.size
-        options = replace(peers.options, shm_required=peers.options.shm_required and could_share)
-        group.transport, _ = connect(rendezvous, hosts, options, group, tally)
+        options = replace(
+            peers.transport_options,
+            shm_required=peers.transport_options.shm_required and could_share,
+        )
+        group.transport, _ = connect_transport(rendezvous, hosts, options, group, tally)
         group.transport.all_gather(0, b"")  # Now no member needs the rendezvous any more.
         group.exchanges += 1
     except BaseException as error:
-        group.abandon(error)
+        group.abandon_exchange(error)
         raise
     finally:
         rendezvous.close()
-        group.baton.append(True)
+        group.busy_lock.append(True)
         if group.failure:
-            group.free()
-    if devices.suits_nccl([peers.gpus[rank] for rank in ranks], dist.is_nccl_available()):
-        group.nccl = _nccl(group, peers, world.device)
+            group.free_resources()
+    if devices.can_use_nccl([peers.gpus[rank] for rank in ranks], dist.is_nccl_available()):
+        group.nccl = _create_nccl(group, peers, world.device)
     return group
 
 
-def share_in_group(
+def share_file_in_group(
     group: Communicator,
     maker: int,
     create: Callable[[], SharedFile],
     use: Callable[[SharedFile], T],
 ) -> tuple[T | None, str]:
     """`share_file`, within a call of the group."""
-    assert group.watch
-    rendezvous = _BoardRendezvous(group, group.watch.board)
+    assert group.detector
+    rendezvous = _StatusTableRendezvous(group, group.detector.status_table)
     try:
         shared = share_file(rendezvous, maker, create, use)
         group.transport.all_gather(0, b"")  # Now no member needs the rendezvous any more.
@@ -82,41 +85,41 @@ def share_in_group(
         rendezvous.close()
 
 
-def _nccl(group: Communicator, peers: Peers, device: torch.device) -> nccl.Nccl:
+def _create_nccl(group: Communicator, peers: Peers, device: torch.device) -> nccl.Nccl:
     def disconnect(engine: Any) -> None:
         """It may wait for the other members, and closing a group must not."""
-        peers.disconnecting[:] = [each for each in peers.disconnecting if not each.done()]
-        peers.disconnecting.append(in_background(partial(nccl.disconnect, engine)))
+        peers.nccl_disconnects[:] = [each for each in peers.nccl_disconnects if not each.done()]
+        peers.nccl_disconnects.append(in_background(partial(nccl.disconnect, engine)))
 
-    store = dist.PrefixStore(f"nccl/{group.id}", peers.client.store)
+    store = dist.PrefixStore(f"nccl/{group.id}", peers.store_client.store)
     timeout = stores.nccl_timeout(group.settings)
     connect = partial(nccl.connect, store, group.id, group.rank, group.ranks, timeout)
     return nccl.Nccl(device, connect, disconnect)
 
 
-class _BoardRendezvous:
+class _StatusTableRendezvous:
     """A `Rendezvous` that leaves nothing behind, where keys in the job's store would pile up."""
 
-    def __init__(self, group: Communicator, board: Board):
+    def __init__(self, group: Communicator, status_table: StatusTable):
         self.rank = group.rank
         self.ranks: Sequence[int] = group.ranks
         self._group = group
-        self._notes = _Notes(board, group.id, group.ranks)
-        self.store: dist.Store = self._notes
+        self._table_store = _StatusTableStore(status_table, group.id, group.ranks)
+        self.store: dist.Store = self._table_store
         self._rounds = 0
 
-    def all_gather(self, value: object, meanwhile: Callable[[], object] = bool) -> list[Any]:
+    def all_gather(self, value: object, while_waiting: Callable[[], object] = bool) -> list[Any]:
         def look() -> list[Any]:
-            meanwhile()
-            return self._notes.find(key, len(self.ranks))
+            while_waiting()
+            return self._table_store.find(key, len(self.ranks))
 
         self._rounds += 1
         key = f"round {self._rounds}"
-        self._notes.post(key, value)
+        self._table_store.publish(key, value)
         return self._wait_for(look)
 
-    def wait_for(self, rank: int, look: Callable[[], T | None]) -> T:
-        return self._wait_for(look)
+    def wait_for(self, rank: int, check: Callable[[], T | None]) -> T:
+        return self._wait_for(check)
 
     def connect(self, constructor: Callable[[], T]) -> T:
         future = in_background(constructor)
@@ -125,59 +128,59 @@ class _BoardRendezvous:
             return future.result()
         except RuntimeError as error:
             raise LaunchError(
-                f"rank {self._group.job_rank} cannot connect {self._group.label}. On gloo each "
+                f"rank {self._group.world_rank} cannot connect {self._group.label}. On gloo each "
                 "open group holds descriptors, so close those that are done with. "
                 f"gloo reported: {error}"
             ) from None
 
     def close(self) -> None:
-        self._notes.is_closed = True
+        self._table_store.is_closed = True
         if not self._group.failure:  # Otherwise a member may have yet to read what went wrong.
-            self._notes.board.post(Topic.FORMING, {self._group.id: None})
+            self._table_store.status_table.publish(Column.RENDEZVOUS, {self._group.id: None})
 
     def _wait_for(self, look: Callable[[], T | None]) -> T:
         start = polled = time.monotonic()
         while not (found := look()):
-            if self._notes.board.is_lost():
+            if self._table_store.status_table.is_lost():
                 advice = "Rank 0 or its launcher has exited, or is out of reach."
-                self._group.wait().lose("the job's store was lost", advice)
-            if time.monotonic() - polled >= POLL.total_seconds():
+                self._group.waiter().raise_peer_lost("the job's store was lost", advice)
+            if time.monotonic() - polled >= POLL_INTERVAL.total_seconds():
                 self._group.poll()
                 polled = time.monotonic()
-            _pause(start)
+            _back_off(start)
         return found
 
 
-class _Notes(dist.Store):
+class _StatusTableStore(dist.Store):
     """What the members tell each other while they connect. To gloo it is a store."""
 
-    def __init__(self, board: Board, id: str, ranks: Sequence[int]):
+    def __init__(self, status_table: StatusTable, id: str, ranks: Sequence[int]):
         super().__init__()
-        self.board, self._id, self._ranks = board, id, ranks
+        self.status_table, self._id, self._ranks = status_table, id, ranks
         self._own: dict[str, object] = {}
         self.is_closed = False
 
-    def post(self, key: str, value: object) -> None:
+    def publish(self, key: str, value: object) -> None:
         self._own = {**self._own, key: value}
         if not self.is_closed:
-            self.board.post(Topic.FORMING, {self._id: self._own})
+            self.status_table.publish(Column.RENDEZVOUS, {self._id: self._own})
 
     def find(self, key: str, count: int) -> list[Any]:
         """The members' values in order, once `count` of them have posted one; until then none."""
-        notices = self.board.read(Topic.FORMING, self._ranks) or {}
+        notices = self.status_table.read(Column.RENDEZVOUS, self._ranks) or {}
         notes = [notice.get(self._id, {}) for notice in notices.values()]
         values = [each[key] for each in notes if key in each]
         return values if len(values) >= count else []
 
     def set(self, key: str, value: Any) -> None:
-        self.post(key, bytes(value).hex())
+        self.publish(key, bytes(value).hex())
 
     def get(self, key: str) -> bytes:
         start = time.monotonic()
         while not (values := self.find(key, 1)):
             if self.is_closed:
                 raise RuntimeError("the group has stopped forming")
-            _pause(start)
+            _back_off(start)
         return bytes.fromhex(values[0])
 
     def wait(self, keys: list[str], timeout: object = None) -> None:
@@ -185,5 +188,5 @@ class _Notes(dist.Store):
             self.get(key)
 
 
-def _pause(start: float) -> None:
-    time.sleep(min(0.0001 + (time.monotonic() - start) / 20, POLL.total_seconds()))
+def _back_off(start: float) -> None:
+    time.sleep(min(0.0001 + (time.monotonic() - start) / 20, POLL_INTERVAL.total_seconds()))

@@ -9,25 +9,25 @@ import torch.distributed as dist
 from omnidist.control.rendezvous import Rendezvous, share_file
 from omnidist.errors import LaunchError, warn
 from omnidist.transport.collective import shm
-from omnidist.transport.collective.base import Tally, Transport, Waiter
-from omnidist.transport.collective.gloo import Gloo, connect_gloo
-from omnidist.transport.collective.hierarchical import TwoLevel
+from omnidist.transport.collective.base import ArrivalCounter, Transport, WaitHandler
+from omnidist.transport.collective.gloo import GlooTransport, connect_gloo
+from omnidist.transport.collective.hierarchical import Hierarchical
 
 
 @dataclass(frozen=True)
-class Options:
+class TransportOptions:
     spin: bool  # every rank of this machine has a core
     interface: str | None  # for gloo
-    why_gloo: str = ""  # if shared memory is not to be tried
+    gloo_reason: str = ""  # if shared memory is not to be tried
     shm_required: bool = False
 
 
-def connect(
+def connect_transport(
     rendezvous: Rendezvous,
     hosts: Sequence[Sequence[int]],
-    options: Options,
-    waiter: Waiter,
-    tally: Tally,
+    options: TransportOptions,
+    waiter: WaitHandler,
+    counter: ArrivalCounter,
 ) -> tuple[Transport, str]:
     """Return the transport, and why it was chosen.
 
@@ -36,13 +36,13 @@ def connect(
     rank, size = rendezvous.rank, len(rendezvous.ranks)
     neighbours = next(ranks for ranks in hosts if rank in ranks)
 
-    def gloo(index: int, count: int) -> Gloo:
+    def gloo(index: int, count: int) -> GlooTransport:
         store = dist.PrefixStore("gloo", rendezvous.store)
         group = rendezvous.connect(lambda: connect_gloo(store, index, count, options.interface))
-        return Gloo(group, waiter, tally)
+        return GlooTransport(group, waiter, counter)
 
-    if options.why_gloo:
-        obstacle = options.why_gloo
+    if options.gloo_reason:
+        obstacle = options.gloo_reason
     elif len(hosts) == size:
         obstacle = "each rank is alone on its host"
     else:
@@ -51,14 +51,16 @@ def connect(
             rendezvous,
             neighbours[0],
             partial(shm.create_segment, count),
-            lambda segment: shm.SharedMemory(segment, index, count, options.spin, waiter.poll),
+            lambda segment: shm.SharedMemoryTransport(
+                segment, index, count, options.spin, waiter.poll
+            ),
         )
         if local and len(hosts) == 1:
             return local, "all ranks are on one host"
         if local:
             leaders = gloo(hosts.index(neighbours), len(hosts)) if rank == neighbours[0] else None
             why = f"the ranks are on {len(hosts)} hosts"
-            return TwoLevel(rank, hosts, local, leaders, tally), why
+            return Hierarchical(rank, hosts, local, leaders, counter), why
         if rank == 0 and not options.shm_required:
             warn(f"using gloo, which is slower than shared memory: {obstacle}.")
     if options.shm_required:

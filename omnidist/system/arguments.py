@@ -37,4 +37,4 @@ def count_ranks(parallel: object, device: torch.device, hardware_threads: bool =
         return check_int("parallel", parallel, 1, MAX_RANKS, " or 'auto'")
     if device.type == "cuda":
         return torch.cuda.device_count() - (device.index or 0)
-    return min(cpus.usable(hardware_threads), MAX_RANKS)
+    return min(cpus.count_usable(hardware_threads), MAX_RANKS)

@@ -12,7 +12,7 @@ import torch
 
 from omnidist.system import processes
 
-_OPENMP_BINDERS = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"
+_OPENMP_BINDING_VARIABLES = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"
 
 
 def allowed() -> list[int]:
@@ -23,7 +23,7 @@ def allowed() -> list[int]:
     return sorted(set().union(*places) if places and mask == places[0] else mask)
 
 
-def cores(cpus: Sequence[int], root: Path = Path("/")) -> list[list[int]]:
+def group_by_core(cpus: Sequence[int], root: Path = Path("/")) -> list[list[int]]:
     """Group hardware threads by physical core."""
     by_core: dict[object, list[int]] = {}
     for cpu in cpus:
@@ -52,10 +52,12 @@ def quota(root: Path = Path("/")) -> float:
     return least
 
 
-def usable(hardware_threads: bool = False, root: Path = Path("/")) -> int:
+def count_usable(hardware_threads: bool = False, root: Path = Path("/")) -> int:
     """Physical cores, or hardware threads, within both the affinity mask and the quota."""
     cpus = allowed()
-    return max(1, int(min(len(cpus if hardware_threads else cores(cpus, root)), quota(root))))
+    return max(
+        1, int(min(len(cpus if hardware_threads else group_by_core(cpus, root)), quota(root)))
+    )
 
 
 def thread_share(ranks: int, sharing_affinity: int | None = None, root: Path = Path("/")) -> int:
@@ -66,11 +68,13 @@ def thread_share(ranks: int, sharing_affinity: int | None = None, root: Path = P
     own = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if own.isdigit() and int(own) > 0:
         return int(own)
-    share = min(len(cores(allowed(), root)) / (sharing_affinity or ranks), quota(root) / ranks)
+    share = min(
+        len(group_by_core(allowed(), root)) / (sharing_affinity or ranks), quota(root) / ranks
+    )
     return max(1, int(share))
 
 
-def portion(units: Sequence[Sequence[int]], index: int, count: int) -> list[int]:
+def cpus_of_rank(units: Sequence[Sequence[int]], index: int, count: int) -> list[int]:
     """The CPUs of one of `count` ranks: an equal run of units, or one in turn if they are few."""
     each = len(units) // count
     mine = units[index * each : (index + 1) * each] if each else [units[index % len(units)]]
@@ -81,24 +85,26 @@ def bind(index: int, count: int, hardware_threads: bool) -> None:
     """Pin every thread of this process to its portion of the allowed CPUs, on Linux."""
     if not processes.LINUX:
         return
-    units = cores(allowed())
+    units = group_by_core(allowed())
     if hardware_threads:
         units = [[cpu] for core in units for cpu in core]
-    mine = portion(units, index, count)
+    mine = cpus_of_rank(units, index, count)
     for thread in psutil.Process().threads():
         with contextlib.suppress(ProcessLookupError):
             os.sched_setaffinity(thread.id, mine)
 
 
 @contextlib.contextmanager
-def starting_rank(index: int, count: int) -> Iterator[None]:
+def affinity_for_new_rank(index: int, count: int) -> Iterator[None]:
     """A process started inside gets its portion of the CPUs, if OpenMP has pinned this one.
 
     It would inherit a single core; and given all, it would pin itself to the first.
     """
     mask = os.sched_getaffinity(0) if _openmp_places() else None
     if mask:
-        os.sched_setaffinity(0, portion(cores(allowed()), index, count))  # of this thread alone
+        os.sched_setaffinity(
+            0, cpus_of_rank(group_by_core(allowed()), index, count)
+        )  # of this thread alone
     try:
         yield
     finally:
@@ -106,26 +112,26 @@ def starting_rank(index: int, count: int) -> Iterator[None]:
             os.sched_setaffinity(0, mask)
 
 
-def pinned_by_openmp() -> str:
+def describe_openmp_pinning() -> str:
     """If it holds this thread to one core of several: a phrase that names both core and cause."""
-    if not (binder := _openmp_binder()):
+    if not (binder := _openmp_binding_variable()):
         return ""
     mask = sorted(os.sched_getaffinity(0))
-    if len(cores(mask)) > 1 or len(mask) == os.cpu_count():
+    if len(group_by_core(mask)) > 1 or len(mask) == os.cpu_count():
         return ""
     return f"CPU {mask[0]}, where {binder}={os.environ[binder]} has pinned them"
 
 
-def _openmp_binder() -> str | None:
+def _openmp_binding_variable() -> str | None:
     if not processes.LINUX or os.environ.get("OMP_PROC_BIND", "").strip().lower() == "false":
         return None
-    return next((name for name in _OPENMP_BINDERS if os.environ.get(name)), None)
+    return next((name for name in _OPENMP_BINDING_VARIABLES if os.environ.get(name)), None)
 
 
 def _openmp_places() -> list[set[int]]:
     """The CPUs to which torch's OpenMP binds threads. Importing torch binds one to the first."""
     places = []
-    if _openmp_binder():
+    if _openmp_binding_variable():
         with contextlib.suppress(OSError, AttributeError):  # a build without OpenMP
             openmp = ctypes.CDLL(torch._C.__file__)
             for place in range(openmp.omp_get_num_places()):

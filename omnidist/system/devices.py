@@ -38,6 +38,6 @@ def gpu_identity(device: torch.device, host: str) -> str | None:
     return f"{host} {getattr(torch.cuda.get_device_properties(device), 'uuid', device.index)}"
 
 
-def suits_nccl(gpus: Sequence[str | None], nccl_built: bool) -> bool:
+def can_use_nccl(gpus: Sequence[str | None], nccl_built: bool) -> bool:
     """Given each rank's `gpu_identity`. NCCL refuses two ranks on one GPU."""
     return nccl_built and None not in gpus and len(set(gpus)) == len(gpus)

@@ -9,16 +9,20 @@ import psutil
 from omnidist.system import cpus, processes
 
 _THREADS_PER_RANK = 8  # Python's, gloo's and omnidist's, besides those that compute
-_LIMITS: dict[int | None, str] = {
+_ADVICE_BY_ERRNO: dict[int | None, str] = {
     errno.EMFILE: "raise `ulimit -n`, or close what is no longer needed",
     errno.EFBIG: "shared memory needs `ulimit -f unlimited`, since it lies in sparse files",
     errno.ENOMEM: "look at `ulimit -v`",
 }
 
 
-def explain(error: OSError) -> str:
+def explain_os_error(error: OSError) -> str:
     """Return the text of an error from setting up shared memory, and name any limit behind it."""
-    return f"{error} ({_LIMITS[error.errno]})" if error.errno in _LIMITS else str(error)
+    return (
+        f"{error} ({_ADVICE_BY_ERRNO[error.errno]})"
+        if error.errno in _ADVICE_BY_ERRNO
+        else str(error)
+    )
 
 
 def explain_lack_of_threads(ranks: int) -> str:

@@ -23,7 +23,7 @@ import psutil
 LINUX = sys.platform == "linux" and "_OMNIDIST_NOT_LINUX" not in os.environ
 
 _STACK_FILE = "omnidist-stack"
-_ASK, _INSIST = 59, 60  # far from the real-time signals that libraries pick
+_DUMP_WITH_GIL, _DUMP_WITHOUT_GIL = 59, 60  # far from the real-time signals that libraries pick
 _STATES = {
     psutil.STATUS_ZOMBIE: "gone",
     psutil.STATUS_DEAD: "gone",
@@ -36,7 +36,7 @@ _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 2, 4
 
 
-def identity() -> str:
+def machine_identity() -> str:
     """Equal in processes that can share memory, and share a loopback interface."""
     parts = [socket.gethostname()]
     if LINUX:
@@ -56,7 +56,7 @@ def loopback_interface() -> str | None:
     return next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
 
 
-def memory_file(name: str, fixed_length: int | None = None) -> int:
+def create_memfd(name: str, fixed_length: int | None = None) -> int:
     """The descriptor of a new memfd that only this user may open. Raises OSError."""
     libc = _libc() if LINUX else None
     if not libc or not hasattr(libc, "memfd_create"):
@@ -77,32 +77,32 @@ def memory_file(name: str, fixed_length: int | None = None) -> int:
     return fd
 
 
-class Neighbour:
+class LocalPeer:
     """Another rank's process on this machine, from what its `expose_process` returned."""
 
     def __init__(
         self,
         pid: int,
         pid_namespace: str,
-        stacks: Sequence[int] | None,
-        lives: Callable[[], bool] | None = None,
+        stack_dumper: Sequence[int] | None,
+        is_alive: Callable[[], bool] | None = None,
     ):
         """`lives` is surer than a look at the process, which a container or hidepid may hide."""
-        self.pid, self._stacks, self._lives = pid, stacks, lives
+        self.pid, self._stack_dumper, self._is_alive = pid, stack_dumper, is_alive
         self._process = None  # It tells this process from a later one with the same id.
         if pid_namespace == namespace("pid"):
             with contextlib.suppress(psutil.Error):
                 self._process = psutil.Process(pid)
-        self.can_be_watched = bool(lives or self._process)
+        self.can_be_monitored = bool(is_alive or self._process)
 
     def state(self) -> str:
         """One of "running", "stopped" and "gone"."""
-        if self._lives and not self._lives():
+        if self._is_alive and not self._is_alive():
             return "gone"
-        seen = self._look()
-        return "running" if self._lives and seen == "gone" else seen
+        seen = self._state_from_psutil()
+        return "running" if self._is_alive and seen == "gone" else seen
 
-    def _look(self) -> str:
+    def _state_from_psutil(self) -> str:
         try:
             if not (self._process and self._process.is_running()):
                 return "gone"
@@ -114,9 +114,9 @@ class Neighbour:
 
     def stack(self) -> str:
         """A heading and its main thread's Python stack, innermost frame first; or else ""."""
-        if not self._process or not self._stacks:
+        if not self._process or not self._stack_dumper:
             return ""
-        fd, answerer, main = self._stacks
+        fd, answerer, main = self._stack_dumper
         path = f"/proc/{self.pid}/fd/{fd}"
         with contextlib.suppress(OSError):
             if _STACK_FILE not in os.readlink(path):
@@ -124,9 +124,9 @@ class Neighbour:
             with open(path, errors="replace") as dump:
                 dump.seek(0, os.SEEK_END)
                 text = ""
-                for number in _ASK, _INSIST:
+                for number in _DUMP_WITH_GIL, _DUMP_WITHOUT_GIL:
                     if not text and not _libc().tgkill(self.pid, answerer, number):
-                        text = _read_answer(dump)
+                        text = _read_dump(dump)
             found = re.search(rf"0x0*{main:x} .*\n(  .*\n)*", text)
             return found[0] if found else ""
         return ""
@@ -138,26 +138,28 @@ def expose_process(pid: int) -> tuple[int, str, Sequence[int] | None]:
     stacks = None
     if LINUX and hasattr(_libc(), "tgkill"):  # glibc 2.30
         with contextlib.suppress(OSError, RuntimeError):  # out of descriptors, or of threads
-            fd, started = memory_file(_STACK_FILE), queue.SimpleQueue[int]()
-            faulthandler.register(_INSIST, fd)
-            _thread.start_new_thread(_answer, (fd, started))  # one that `threading` does not list
+            fd, started = create_memfd(_STACK_FILE), queue.SimpleQueue[int]()
+            faulthandler.register(_DUMP_WITHOUT_GIL, fd)
+            _thread.start_new_thread(
+                _dump_stacks_on_request, (fd, started)
+            )  # one that `threading` does not list
             stacks = fd, started.get(), threading.main_thread().ident or 0
     return pid, namespace("pid"), stacks
 
 
-def _answer(fd: int, started: "queue.SimpleQueue[int]") -> None:
+def _dump_stacks_on_request(fd: int, started: "queue.SimpleQueue[int]") -> None:
     """The signals go to this thread alone: they would end another's native call with EINTR.
 
     Stacks are safe to read with the GIL, or else while native code keeps it. Only then does a peer
     insist, and faulthandler answer without it.
     """
-    signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {_INSIST})
+    signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {_DUMP_WITHOUT_GIL})
     started.put(threading.get_native_id())
-    while signal.sigwait([_ASK]):
+    while signal.sigwait([_DUMP_WITH_GIL]):
         faulthandler.dump_traceback(fd)
 
 
-def _read_answer(dump: TextIO) -> str:
+def _read_dump(dump: TextIO) -> str:
     text = ""
     for _ in range(20):
         time.sleep(0.02)

@@ -28,16 +28,16 @@ class SharedFile:
     @classmethod
     def create(cls, name: str, fixed_length: int | None = None) -> "SharedFile":
         """Raises OSError."""
-        return cls(processes.memory_file(name, fixed_length))
+        return cls(processes.create_memfd(name, fixed_length))
 
-    def hold(self, byte: int) -> "SharedFile":
+    def lock_byte(self, byte: int) -> "SharedFile":
         """Lock a byte until this process dies or closes the file. Children do not inherit that."""
         import fcntl  # not on Windows
 
         fcntl.lockf(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
         return self
 
-    def is_held(self, byte: int) -> bool:
+    def is_byte_locked(self, byte: int) -> bool:
         """By another process. If it is not, it cannot be any more."""
         import fcntl
 
@@ -48,7 +48,7 @@ class SharedFile:
         return False
 
 
-class Offer(contextlib.AbstractContextManager["Offer"]):
+class FileServer(contextlib.AbstractContextManager["FileServer"]):
     """The end that has the file. It never waits."""
 
     def __init__(self, name: str, file: SharedFile):
@@ -66,7 +66,7 @@ class Offer(contextlib.AbstractContextManager["Offer"]):
             except BlockingIOError:
                 return served
             with link, contextlib.suppress(ConnectionError):  # It has given up.
-                if _is_ours(link):
+                if _is_same_user(link):
                     link.sendmsg([b"."], [rights], socket.MSG_NOSIGNAL)
                     served.add(int(address.rpartition(b"/")[2]))
 
@@ -74,22 +74,22 @@ class Offer(contextlib.AbstractContextManager["Offer"]):
         self._listener.close()
 
 
-class Request(contextlib.AbstractContextManager["Request"]):
+class FileRequest(contextlib.AbstractContextManager["FileRequest"]):
     """The end that wants it. It never waits either."""
 
     def __init__(self, name: str, rank: int):
         """Raises OSError."""
-        self._name, self._link, self._has_asked = name, _bind(name, f"/{rank}"), False
+        self._name, self._socket, self._is_connected = name, _bind(name, f"/{rank}"), False
 
-    def answer(self) -> SharedFile | None:
+    def poll(self) -> SharedFile | None:
         """Ask for it, and give None until it has come. Raises OSError if it will not."""
         try:
-            if not self._has_asked:
-                self._link.connect(_address(self._name))  # The queue there may be full just now.
-                if not _is_ours(self._link):
+            if not self._is_connected:
+                self._socket.connect(_address(self._name))  # The queue there may be full just now.
+                if not _is_same_user(self._socket):
                     raise PermissionError("the shared memory may be another user's")
-                self._has_asked = True
-            fds = socket.recv_fds(self._link, 1, 1)[1]
+                self._is_connected = True
+            fds = socket.recv_fds(self._socket, 1, 1)[1]
         except BlockingIOError:
             return None
         if not fds:
@@ -98,7 +98,7 @@ class Request(contextlib.AbstractContextManager["Request"]):
         return SharedFile(fds[0])
 
     def __exit__(self, *_: object) -> None:
-        self._link.close()
+        self._socket.close()
 
 
 def credentials(link: socket.socket) -> tuple[int, ...]:
@@ -106,7 +106,7 @@ def credentials(link: socket.socket) -> tuple[int, ...]:
     return struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
 
 
-def _is_ours(link: socket.socket) -> bool:
+def _is_same_user(link: socket.socket) -> bool:
     user = credentials(link)[1]
     if user == _NOBODY and Path("/proc/self/uid_map").read_text().split()[2:] != [str(2**32 - 1)]:
         return False

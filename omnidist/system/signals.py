@@ -16,31 +16,31 @@ from omnidist.errors import OmnidistError
 Handler = Callable[[int, FrameType | None], object]
 
 
-def _named(*names: str) -> list[int]:
+def _existing_signals(*names: str) -> list[int]:
     return [getattr(signal, name) for name in names if hasattr(signal, name)]
 
 
-STOP_SIGNALS = _named("SIGTERM", "SIGUSR1")
-USER_SIGNALS = _named("SIGUSR1", "SIGUSR2")  # They mean what the script makes of them.
-JOB_SIGNALS = _named("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT") + USER_SIGNALS
-KEYBOARD_SIGNALS = _named("SIGINT", "SIGQUIT")
-SUSPEND_SIGNALS = _named("SIGTSTP")
+STOP_SIGNALS = _existing_signals("SIGTERM", "SIGUSR1")
+USER_SIGNALS = _existing_signals("SIGUSR1", "SIGUSR2")  # They mean what the script makes of them.
+JOB_SIGNALS = _existing_signals("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT") + USER_SIGNALS
+KEYBOARD_SIGNALS = _existing_signals("SIGINT", "SIGQUIT")
+SUSPEND_SIGNALS = _existing_signals("SIGTSTP")
 
-_ECHO_SECONDS = 1
-_LOADERS_MODULE = "torch.utils.data._utils.signal_handling"
+_DUPLICATE_SECONDS = 1
+_DATA_LOADER_MODULE = "torch.utils.data._utils.signal_handling"
 
 
 def name_signal(number: int) -> str:
     return next((each.name for each in signal.Signals if each == number), f"signal {number}")
 
 
-def insists(number: int, earlier: Mapping[int, float]) -> bool:
+def is_second_sigterm(number: int, first_seen: Mapping[int, float]) -> bool:
     """Whether this is a second SIGTERM, and no mere echo: GNU timeout sends each signal twice."""
     now = time.monotonic()
-    return number == signal.SIGTERM and now - earlier.get(number, now) > _ECHO_SECONDS
+    return number == signal.SIGTERM and now - first_seen.get(number, now) > _DUPLICATE_SECONDS
 
 
-def catches(pid: int, number: int) -> bool | None:
+def has_handler(pid: int, number: int) -> bool | None:
     """Whether that process has a handler for the signal. None if the system does not say."""
     with contextlib.suppress(OSError, IndexError):
         mask = Path(f"/proc/{pid}/status").read_bytes().split(b"SigCgt:")[1].split()[0]
@@ -49,7 +49,7 @@ def catches(pid: int, number: int) -> bool | None:
 
 
 @contextlib.contextmanager
-def handling(numbers: Iterable[int], handler: Handler) -> Iterator[None]:
+def temporary_handler(numbers: Iterable[int], handler: Handler) -> Iterator[None]:
     """In place of the present handlers. What is ignored, as under nohup, stays ignored."""
     with contextlib.ExitStack() as stack:
         for number in numbers if _is_main_thread() else ():
@@ -58,16 +58,16 @@ def handling(numbers: Iterable[int], handler: Handler) -> Iterator[None]:
         yield
 
 
-def hush_data_loaders() -> None:
+def silence_data_loaders() -> None:
     """torch's raise wherever the script is when a signal kills a worker, even in its last save.
     From now on they do so only when asked for a batch."""
-    for number in _named("SIGCHLD") if _is_main_thread() else ():
+    for number in _existing_signals("SIGCHLD") if _is_main_thread() else ():
         theirs = signal.getsignal(number)
-        if callable(theirs) and getattr(theirs, "__module__", None) == _LOADERS_MODULE:
-            signal.signal(number, _hushed(theirs))
+        if callable(theirs) and getattr(theirs, "__module__", None) == _DATA_LOADER_MODULE:
+            signal.signal(number, _silenced(theirs))
 
 
-def _hushed(theirs: Handler) -> Handler:
+def _silenced(theirs: Handler) -> Handler:
     def handler(number: int, frame: FrameType | None) -> None:
         with contextlib.suppress(RuntimeError):
             theirs(number, frame)
@@ -77,41 +77,41 @@ def _hushed(theirs: Handler) -> Handler:
 
 class Signals:
     def __init__(self) -> None:
-        self._heard: dict[int, float] = {}  # when each first came
+        self._received: dict[int, float] = {}  # when each first came
         self._handlers: dict[int, Handler] = {}  # our latest
-        self._log: int | None = None  # a descriptor
-        self._read = 0  # bytes of it
+        self._log_fd: int | None = None  # a descriptor
+        self._log_offset = 0  # bytes of it
         self._forking = threading.local()
 
-    def listen(self, path: Path | None = None) -> None:
+    def start_logging(self, path: Path | None = None) -> None:
         """Have Python log, in a file, each signal that has a handler: whoever's that is."""
-        if self._log or os.name != "posix" or not _is_main_thread():
+        if self._log_fd or os.name != "posix" or not _is_main_thread():
             return
         # Without a file we know only what our own handlers see.
         with contextlib.suppress(OSError), open(path, "a+b") if path else TemporaryFile() as file:
-            self._log = os.dup(file.fileno())
-            os.set_blocking(self._log, False)
-            if (others := signal.set_wakeup_fd(self._log)) != -1:
+            self._log_fd = os.dup(file.fileno())
+            os.set_blocking(self._log_fd, False)
+            if (others := signal.set_wakeup_fd(self._log_fd)) != -1:
                 signal.set_wakeup_fd(others)  # An event loop depends on it.
 
-    def heard(self) -> Mapping[int, float]:
+    def received(self) -> Mapping[int, float]:
         """The job's signals that have come, each with the time at which that was first seen."""
-        while self._log and (numbers := os.pread(self._log, 4096, self._read)):
-            self._read += len(numbers)
+        while self._log_fd and (numbers := os.pread(self._log_fd, 4096, self._log_offset)):
+            self._log_offset += len(numbers)
             for number in set(numbers).intersection(JOB_SIGNALS):
-                self.note(number)
-        return self._heard
+                self.record(number)
+        return self._received
 
-    def note(self, number: int) -> None:
-        self._heard.setdefault(number, time.monotonic())
+    def record(self, number: int) -> None:
+        self._received.setdefault(number, time.monotonic())
 
-    def forget(self) -> None:
-        self.heard()
-        self._heard.clear()
+    def clear(self) -> None:
+        self.received()
+        self._received.clear()
 
-    def request_to_stop(self) -> int:
+    def stop_signal(self) -> int:
         """The signal that made one, or 0."""
-        heard = self.heard()
+        heard = self.received()
         return next((number for number in STOP_SIGNALS if number in heard), 0) if heard else 0
 
     def are_deferred(self) -> bool:
@@ -119,41 +119,43 @@ class Signals:
         # The public function takes ten times as long, to make an enum.
         return all(_signal.getsignal(n) is self._handlers.get(n, self) for n in STOP_SIGNALS)
 
-    def defer(self, then: Callable[[int, bool], None]) -> None:
+    def defer(self, on_signal: Callable[[int, bool], None]) -> None:
         """From now on these signals end nothing. `then` is told of each, and whether the script
         has a handler for it too."""
         if not _is_main_thread():
             if not self._handlers:
                 raise OmnidistError("The first should_stop() must come from the main thread.")
             return
-        self.listen()
+        self.start_logging()
         for number in STOP_SIGNALS:
             if (theirs := signal.getsignal(number)) is not self._handlers.get(number, self):
-                self._handlers[number] = self._handler(theirs if callable(theirs) else None, then)
+                self._handlers[number] = self._make_handler(
+                    theirs if callable(theirs) else None, on_signal
+                )
                 signal.signal(number, self._handlers[number])
 
-    def hold(self) -> None:
+    def block_before_fork(self) -> None:
         """Across a fork. Otherwise our handler would swallow a signal meant to end the child."""
         self._forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, list(self._handlers))
 
-    def release(self) -> None:
+    def unblock_after_fork(self) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, self._forking.mask)
 
     def restore_in_child(self) -> None:
         """An environment worker must still end when its rank terminates it."""
         for number in self._handlers:
             signal.signal(number, signal.SIG_DFL)
-        if self._log and (others := signal.set_wakeup_fd(-1)) != self._log:
+        if self._log_fd and (others := signal.set_wakeup_fd(-1)) != self._log_fd:
             signal.set_wakeup_fd(others)
-        self._heard, self._handlers, self._log, self._read = {}, {}, None, 0
-        self.release()
+        self._received, self._handlers, self._log_fd, self._log_offset = {}, {}, None, 0
+        self.unblock_after_fork()
 
-    def _handler(self, theirs: Handler | None, then: Callable[[int, bool], None]) -> Handler:
+    def _make_handler(self, theirs: Handler | None, then: Callable[[int, bool], None]) -> Handler:
         def handler(number: int, frame: FrameType | None) -> None:
             # A later handler of the script's may be calling this one.
             then(number, bool(theirs) or signal.getsignal(number) is not handler)
-            self.note(number)
-            hush_data_loaders()
+            self.record(number)
+            silence_data_loaders()
             if theirs:
                 with contextlib.suppress(SystemExit):  # The loop ends the script, after its save.
                     theirs(number, frame)

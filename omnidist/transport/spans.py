@@ -25,7 +25,7 @@ def length_of(spans: Spans) -> int:
     return sum([length for _, length in spans])
 
 
-def split(spans: Spans, lengths: Sequence[int]) -> list[Spans]:
+def split_spans(spans: Spans, lengths: Sequence[int]) -> list[Spans]:
     """Consecutive messages of these lengths, from the start of the stream."""
     messages: list[Spans] = [[] for _ in lengths]
     rest, address, left = iter(spans), 0, 0
@@ -39,33 +39,35 @@ def split(spans: Spans, lengths: Sequence[int]) -> list[Spans]:
     return messages
 
 
-def portions(length: int, most: int, count: int = 0) -> list[int]:
+def chunk_lengths(length: int, max_length: int, count: int = 0) -> list[int]:
     """`length` dealt out `most` at a time: in `count` portions, or as few as it takes, but one."""
-    count = count or max(1, -(-length // most))
-    return [max(0, min(most, length - index * most)) for index in range(count)]
+    count = count or max(1, -(-length // max_length))
+    return [max(0, min(max_length, length - index * max_length)) for index in range(count)]
 
 
-def cut(spans: Spans, most: int) -> list[Spans]:
+def chunk_spans(spans: Spans, max_length: int) -> list[Spans]:
     """At least one message, and none longer than `most`."""
     length = length_of(spans)
-    return [spans] if length <= most else split(spans, portions(length, most))
+    return (
+        [spans] if length <= max_length else split_spans(spans, chunk_lengths(length, max_length))
+    )
 
 
-def pack(spans: Iterable[Span], into: Bytes) -> None:
+def copy_from_spans(spans: Iterable[Span], into: Bytes) -> None:
     at = into.ctypes.data
     for address, length in spans:
         ctypes.memmove(at, address, length)
         at += length
 
 
-def unpack(source: Bytes, spans: Spans) -> None:
+def copy_to_spans(source: Bytes, spans: Spans) -> None:
     at = source.ctypes.data
     for address, length in spans:
         ctypes.memmove(address, at, length)
         at += length
 
 
-class Scratch:
+class ScratchBuffer:
     """Memory that is kept between calls, since fresh pages cost more than the copies into them."""
 
     def __init__(self) -> None:

@@ -55,8 +55,8 @@ from omnidist.compat.mpi.operations import (
 from omnidist.compat.mpi.pickling import PICKLE as pickle
 from omnidist.compat.mpi.requests import REQUEST_NULL, Request
 from omnidist.compat.mpi.status import Status
-from omnidist.errors import look_through as _look_through
-from omnidist.launcher.rank_hooks import leave_last as _leave_last
+from omnidist.errors import hide_from_call_site as _hide_from_call_site
+from omnidist.launcher.rank_hooks import leave_after_exit_handlers as _leave_after_exit_handlers
 
 globals().update(_DATATYPES)
 BOTTOM = None  # a buffer of no elements, since there are no datatypes with absolute addresses
@@ -103,9 +103,9 @@ def Query_thread() -> int:
 
 def __getattr__(name: str) -> Datatype:
     """To mypy it also stands for the datatypes, which it cannot see."""
-    _basics.refuse("MPI", name)
+    _basics.raise_unsupported("MPI", name)
 
 
 _session.state.is_initialized = bool(_rc.initialize)
-_look_through("mpi4py")
-_leave_last()
+_hide_from_call_site("mpi4py")
+_leave_after_exit_handlers()

@@ -15,12 +15,12 @@ from omnidist.compat.mpi.constants import ERR_COUNT, IN_PLACE, MPIError
 from omnidist.compat.mpi.datatypes import BY_CODE, BYTE, DATATYPES, Datatype, as_datatype
 from omnidist.compat.mpi.memory import OPAQUE, find_memory
 from omnidist.compat.mpi.operations import MAX, MIN, PROD, SUM
-from omnidist.native import load_kernel
-from omnidist.transport.collective.base import Wire
+from omnidist.native import load_extension
+from omnidist.transport.collective.base import Accumulator
 from omnidist.transport.spans import Span, Spans, span_of
 
 _INT32, _NO_TYPE = 3, 255  # as in native/core/reduce.h and native/bind/mpi_buffers.h
-WIRES = {"f4": Wire.FLOAT32, "f8": Wire.FLOAT64, "i8": Wire.INT64}
+ACCUMULATORS = {"f4": Accumulator.FLOAT32, "f8": Accumulator.FLOAT64, "i8": Accumulator.INT64}
 
 
 def is_in_place(given: object) -> bool:
@@ -53,44 +53,44 @@ class Buffer:
         datatype = BYTE if self.is_opaque else datatype
         self.datatype = as_datatype(self._memory.code if datatype is None else datatype)
 
-    def one(self) -> Span:
-        return self.blocks(1)[0]
+    def span(self) -> Span:
+        return self.equal_blocks(1)[0]
 
-    def blocks(self, number: int) -> Spans:
+    def equal_blocks(self, number: int) -> Spans:
         """Of one count, and side by side."""
         start = operator.index(0 if self._displacements is None else self._displacements)
         if self._counts is not None:
             count = operator.index(self._counts)
         else:
-            count, rest = divmod(self._elements() - start, number)
+            count, rest = divmod(self._count_elements() - start, number)
             if rest:
                 raise ValueError(
                     f"a buffer of {count * number + rest} elements has no equal share for each of "
                     f"{number} ranks"
                 )
-        return [self._cut(start + block * count, count) for block in range(number)]
+        return [self._span_at(start + block * count, count) for block in range(number)]
 
-    def vector(self, number: int) -> Spans:
+    def vector_blocks(self, number: int) -> Spans:
         """As for the calls that end in "v". By default the first ranks get what is left over."""
         if self._counts is None:
-            share, rest = divmod(self._elements(), number)
+            share, rest = divmod(self._count_elements(), number)
             counts = [share + (block < rest) for block in range(number)]
         else:
-            counts = _numbers("counts", self._counts, [1] * number)
+            counts = _per_rank("counts", self._counts, [1] * number)
         if min(counts) < 0:
             raise MPIError(ERR_COUNT, f"the counts must not be negative: {counts}")
         if self._displacements is None:
             starts = [0, *itertools.accumulate(counts[:-1])]
         else:
-            starts = _numbers("displacements", self._displacements, range(number))
-        return list(map(self._cut, starts, counts))
+            starts = _per_rank("displacements", self._displacements, range(number))
+        return list(map(self._span_at, starts, counts))
 
-    def room(self) -> Span:
+    def receive_span(self) -> Span:
         """For a message, which need not fill it. So a count may promise more than there is."""
         if self._counts is not None:
             left = self._memory.span[1] // self.datatype.extent - (self._displacements or 0)
             self._counts = min(operator.index(self._counts), max(0, left))
-        return self.one()
+        return self.span()
 
     def check_elements(self) -> None:
         """For a reduction, where MPI would compute on garbage. Raw bytes may hold anything."""
@@ -104,13 +104,13 @@ class Buffer:
                 "would give garbage. Leave the datatype out, or convert the array."
             )
 
-    def _elements(self) -> int:
+    def _count_elements(self) -> int:
         elements, rest = divmod(length := self._memory.span[1], self.datatype.extent)
         if rest:
             raise ValueError(f"a buffer of {length} bytes is no whole number of {self.datatype}")
         return elements
 
-    def _cut(self, start: int, count: int) -> Span:
+    def _span_at(self, start: int, count: int) -> Span:
         (address, length), unit = self._memory.span, self.datatype.extent
         if count < 0 or start < 0 or (count and (start + count) * unit > length):
             raise ValueError(
@@ -120,7 +120,7 @@ class Buffer:
         return address + start * unit, count * unit
 
 
-def _numbers(name: str, given: Any, factors: Sequence[int]) -> list[int]:
+def _per_rank(name: str, given: Any, factors: Sequence[int]) -> list[int]:
     """One for each rank. A single number is multiplied by each of the factors."""
     with contextlib.suppress(TypeError):
         return [operator.index(given) * factor for factor in factors]
@@ -139,16 +139,16 @@ def _spans_of_parts(parts: list[Any]) -> Spans:
     return [span_of(np.frombuffer(part, np.uint8)) for part in parts]
 
 
-def _code_for_kernel(datatype: Datatype) -> int:
-    types = {**WIRES, "i4": _INT32}
+def _code_for_extension(datatype: Datatype) -> int:
+    types = {**ACCUMULATORS, "i4": _INT32}
     return 256 * datatype.extent + types.get(datatype._dtype.str[1:], _NO_TYPE)
 
 
-kernel: Any = None
+extension: Any = None
 spans_of_parts = _spans_of_parts  # of bytes in any form, which must outlive the spans
 with contextlib.suppress(OSError):
-    kernel = load_kernel()
-    spans_of_parts = kernel.spans_of_parts
+    extension = load_extension()
+    spans_of_parts = extension.spans_of_buffers
     _known = BY_CODE | {each: each for each in DATATYPES.values() if each}
-    _codes = {key: _code_for_kernel(each) for key, each in _known.items()}
-    kernel.know_mpi(_codes | {op: -1 - op._code for op in (SUM, PROD, MIN, MAX)}, IN_PLACE)
+    _codes = {key: _code_for_extension(each) for key, each in _known.items()}
+    extension.register_mpi(_codes | {op: -1 - op._code for op in (SUM, PROD, MIN, MAX)}, IN_PLACE)

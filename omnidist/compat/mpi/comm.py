@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from omnidist.compat.mpi import p2p
-from omnidist.compat.mpi.buffer_collectives import on_buffers
+from omnidist.compat.mpi.buffer_collectives import run_on_buffers
 from omnidist.compat.mpi.constants import (
     ANY_SOURCE,
     ANY_TAG,
@@ -20,7 +20,7 @@ from omnidist.compat.mpi.constants import (
 )
 from omnidist.compat.mpi.context import Context
 from omnidist.compat.mpi.groups import Group
-from omnidist.compat.mpi.object_collectives import for_objects, on_objects, reduce_objects
+from omnidist.compat.mpi.object_collectives import object_spec, reduce_objects, run_on_objects
 from omnidist.compat.mpi.operations import SUM
 from omnidist.compat.mpi.p2p import OBJECT, post_receive, receive, send
 from omnidist.compat.mpi.patterns import (
@@ -31,41 +31,41 @@ from omnidist.compat.mpi.patterns import (
     REDUCE,
     SCATTER,
     VECTOR,
-    Collective,
+    CollectiveSpec,
 )
-from omnidist.compat.mpi.requests import Request, is_over, request_for
-from omnidist.compat.mpi.session import check_current, check_not_a_child, join, place
+from omnidist.compat.mpi.requests import Request, request_for, wait_or_test
+from omnidist.compat.mpi.session import check_current, check_not_a_child, join, world_rank_and_size
 from omnidist.compat.mpi.status import Status
 from omnidist.errors import MismatchError, call_site, short_path
 from omnidist.launcher import rank_hooks
 from omnidist.runtime.group import Subgroup
 from omnidist.runtime.process import process
 
-_BARRIER = Collective("Barrier", BARRIER | ALL, on_buffers)
-_BCAST = Collective("Bcast", BROADCAST, on_buffers)
-_GATHER = Collective("Gather", GATHER, on_buffers)
-_GATHERV = Collective("Gatherv", GATHER | VECTOR, on_buffers)
-_ALLGATHER = Collective("Allgather", GATHER | ALL, on_buffers)
-_ALLGATHERV = Collective("Allgatherv", GATHER | ALL | VECTOR, on_buffers)
-_SCATTER = Collective("Scatter", SCATTER, on_buffers)
-_SCATTERV = Collective("Scatterv", SCATTER | VECTOR, on_buffers)
-_ALLTOALL = Collective("Alltoall", SCATTER | ALL, on_buffers)
-_REDUCE = Collective("Reduce", REDUCE, on_buffers)
-_ALLREDUCE = Collective("Allreduce", REDUCE | ALL, on_buffers)
-_BCAST_OBJECTS = for_objects("bcast", BROADCAST)
-_GATHER_OBJECTS = for_objects("gather", GATHER)
-_ALLGATHER_OBJECTS = for_objects("allgather", GATHER | ALL)
-_SCATTER_OBJECTS = for_objects("scatter", SCATTER)
-_ALLTOALL_OBJECTS = for_objects("alltoall", SCATTER | ALL)
+_BARRIER = CollectiveSpec("Barrier", BARRIER | ALL, run_on_buffers)
+_BCAST = CollectiveSpec("Bcast", BROADCAST, run_on_buffers)
+_GATHER = CollectiveSpec("Gather", GATHER, run_on_buffers)
+_GATHERV = CollectiveSpec("Gatherv", GATHER | VECTOR, run_on_buffers)
+_ALLGATHER = CollectiveSpec("Allgather", GATHER | ALL, run_on_buffers)
+_ALLGATHERV = CollectiveSpec("Allgatherv", GATHER | ALL | VECTOR, run_on_buffers)
+_SCATTER = CollectiveSpec("Scatter", SCATTER, run_on_buffers)
+_SCATTERV = CollectiveSpec("Scatterv", SCATTER | VECTOR, run_on_buffers)
+_ALLTOALL = CollectiveSpec("Alltoall", SCATTER | ALL, run_on_buffers)
+_REDUCE = CollectiveSpec("Reduce", REDUCE, run_on_buffers)
+_ALLREDUCE = CollectiveSpec("Allreduce", REDUCE | ALL, run_on_buffers)
+_BCAST_OBJECTS = object_spec("bcast", BROADCAST)
+_GATHER_OBJECTS = object_spec("gather", GATHER)
+_ALLGATHER_OBJECTS = object_spec("allgather", GATHER | ALL)
+_SCATTER_OBJECTS = object_spec("scatter", SCATTER)
+_ALLTOALL_OBJECTS = object_spec("alltoall", SCATTER | ALL)
 
 _PREDEFINED = "COMM_WORLD", "COMM_SELF"
-_UNBOUND: Any = SimpleNamespace(session=SimpleNamespace(world=object()))
+_NO_CONTEXT: Any = SimpleNamespace(session=SimpleNamespace(world=object()))
 
 
 class Comm(Handle):
     """All members must make a communicator's collectives, in the same order."""
 
-    _context: Context = _UNBOUND
+    _context: Context = _NO_CONTEXT
 
     def __new__(cls, comm: "Comm | None" = None, *_: object, **__: object) -> "Comm":
         """Not `__init__`, which a subclass in a program for mpi4py has no need to call."""
@@ -81,103 +81,103 @@ class Comm(Handle):
         if process.is_parent and self._constant == "COMM_WORLD":  # as for omnidist's `get_rank`
             process.advise_init()
             return -1
-        return self._place()[0]
+        return self._rank_and_size()[0]
 
     def Get_size(self) -> int:
         context = self._context
-        return context.size if context.session.world is process.world else self._place()[1]
+        return context.size if context.session.world is process.world else self._rank_and_size()[1]
 
     def Get_group(self) -> Group:
-        group = _ready(self).group
-        return Group(group.ranks, group.job_rank)
+        group = _context_of(self).group
+        return Group(group.ranks, group.world_rank)
 
     rank, size, group = property(Get_rank), property(Get_size), property(Get_group)
 
     # ---- Collectives on objects ----
 
     def bcast(self, obj: Any, root: int = 0) -> Any:
-        return on_objects(_ready(self), _BCAST_OBJECTS, obj, root)[0]
+        return run_on_objects(_context_of(self), _BCAST_OBJECTS, obj, root)[0]
 
     def gather(self, sendobj: Any, root: int = 0) -> list[Any] | None:
-        return on_objects(_ready(self), _GATHER_OBJECTS, sendobj, root) or None
+        return run_on_objects(_context_of(self), _GATHER_OBJECTS, sendobj, root) or None
 
     def allgather(self, sendobj: Any) -> list[Any]:
-        return on_objects(_ready(self), _ALLGATHER_OBJECTS, sendobj, 0)
+        return run_on_objects(_context_of(self), _ALLGATHER_OBJECTS, sendobj, 0)
 
     def scatter(self, sendobj: Any, root: int = 0) -> Any:
-        return on_objects(_ready(self), _SCATTER_OBJECTS, sendobj, root)[0]
+        return run_on_objects(_context_of(self), _SCATTER_OBJECTS, sendobj, root)[0]
 
     def alltoall(self, sendobj: Any) -> list[Any]:
-        return on_objects(_ready(self), _ALLTOALL_OBJECTS, sendobj, 0)
+        return run_on_objects(_context_of(self), _ALLTOALL_OBJECTS, sendobj, 0)
 
     def reduce(self, sendobj: Any, op: Any = SUM, root: int = 0) -> Any:
-        return reduce_objects(_ready(self), "reduce", sendobj, op, root)
+        return reduce_objects(_context_of(self), "reduce", sendobj, op, root)
 
     def allreduce(self, sendobj: Any, op: Any = SUM) -> Any:
-        return reduce_objects(_ready(self), "allreduce", sendobj, op, 0)
+        return reduce_objects(_context_of(self), "allreduce", sendobj, op, 0)
 
     # ---- Collectives on buffers, which write into `buf` or `recvbuf` ----
 
     def Barrier(self) -> None:
-        _ready(self).run(_BARRIER, None, None, 0, None)
+        _context_of(self).run(_BARRIER, None, None, 0, None)
 
     barrier = Barrier
 
     def Bcast(self, buf: Any, root: int = 0) -> None:
-        _ready(self).run(_BCAST, None, buf, root, None)
+        _context_of(self).run(_BCAST, None, buf, root, None)
 
     def Gather(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
-        _ready(self).run(_GATHER, sendbuf, recvbuf, root, None)
+        _context_of(self).run(_GATHER, sendbuf, recvbuf, root, None)
 
     def Gatherv(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
-        _ready(self).run(_GATHERV, sendbuf, recvbuf, root, None)
+        _context_of(self).run(_GATHERV, sendbuf, recvbuf, root, None)
 
     def Allgather(self, sendbuf: Any, recvbuf: Any) -> None:
-        _ready(self).run(_ALLGATHER, sendbuf, recvbuf, 0, None)
+        _context_of(self).run(_ALLGATHER, sendbuf, recvbuf, 0, None)
 
     def Allgatherv(self, sendbuf: Any, recvbuf: Any) -> None:
-        _ready(self).run(_ALLGATHERV, sendbuf, recvbuf, 0, None)
+        _context_of(self).run(_ALLGATHERV, sendbuf, recvbuf, 0, None)
 
     def Scatter(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
-        _ready(self).run(_SCATTER, sendbuf, recvbuf, root, None)
+        _context_of(self).run(_SCATTER, sendbuf, recvbuf, root, None)
 
     def Scatterv(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
-        _ready(self).run(_SCATTERV, sendbuf, recvbuf, root, None)
+        _context_of(self).run(_SCATTERV, sendbuf, recvbuf, root, None)
 
     def Alltoall(self, sendbuf: Any, recvbuf: Any) -> None:
-        _ready(self).run(_ALLTOALL, sendbuf, recvbuf, 0, None)
+        _context_of(self).run(_ALLTOALL, sendbuf, recvbuf, 0, None)
 
     def Reduce(self, sendbuf: Any, recvbuf: Any, op: Any = SUM, root: int = 0) -> None:
-        _ready(self).run(_REDUCE, sendbuf, recvbuf, root, op)
+        _context_of(self).run(_REDUCE, sendbuf, recvbuf, root, op)
 
     def Allreduce(self, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> None:
-        _ready(self).run(_ALLREDUCE, sendbuf, recvbuf, 0, op)
+        _context_of(self).run(_ALLREDUCE, sendbuf, recvbuf, 0, op)
 
     # ---- Messages ----
 
     def send(self, obj: Any, dest: int, tag: int = 0) -> None:
-        is_over(send(_ready(self), obj, False, dest, tag, False), "send")
+        wait_or_test(send(_context_of(self), obj, False, dest, tag, False), "send")
 
     def Send(self, buf: Any, dest: int, tag: int = 0) -> None:
-        is_over(send(_ready(self), buf, True, dest, tag, False), "Send")
+        wait_or_test(send(_context_of(self), buf, True, dest, tag, False), "Send")
 
     def ssend(self, obj: Any, dest: int, tag: int = 0) -> None:
-        is_over(send(_ready(self), obj, False, dest, tag, True), "ssend")
+        wait_or_test(send(_context_of(self), obj, False, dest, tag, True), "ssend")
 
     def Ssend(self, buf: Any, dest: int, tag: int = 0) -> None:
-        is_over(send(_ready(self), buf, True, dest, tag, True), "Ssend")
+        wait_or_test(send(_context_of(self), buf, True, dest, tag, True), "Ssend")
 
     def isend(self, obj: Any, dest: int, tag: int = 0) -> Request:
-        return request_for(send(_ready(self), obj, False, dest, tag, False))
+        return request_for(send(_context_of(self), obj, False, dest, tag, False))
 
     def Isend(self, buf: Any, dest: int, tag: int = 0) -> Request:
-        return request_for(send(_ready(self), buf, True, dest, tag, False))
+        return request_for(send(_context_of(self), buf, True, dest, tag, False))
 
     def issend(self, obj: Any, dest: int, tag: int = 0) -> Request:
-        return request_for(send(_ready(self), obj, False, dest, tag, True))
+        return request_for(send(_context_of(self), obj, False, dest, tag, True))
 
     def Issend(self, buf: Any, dest: int, tag: int = 0) -> Request:
-        return request_for(send(_ready(self), buf, True, dest, tag, True))
+        return request_for(send(_context_of(self), buf, True, dest, tag, True))
 
     def recv(
         self,
@@ -188,19 +188,19 @@ class Comm(Handle):
     ) -> Any:
         if buf is not None:  # as from recv(1), which does not mean the source
             warnings.warn("recv's first argument, buf, is deprecated and unused", stacklevel=2)
-        return receive(_ready(self), "recv", OBJECT, source, tag, status)
+        return receive(_context_of(self), "recv", OBJECT, source, tag, status)
 
     def Recv(
         self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> None:
-        receive(_ready(self), "Recv", buf, source, tag, status)
+        receive(_context_of(self), "Recv", buf, source, tag, status)
 
     def irecv(self, buf: Any = None, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
         """It needs no `buf`, and takes a message of any size."""
-        return request_for(post_receive(_ready(self), OBJECT, source, tag))
+        return request_for(post_receive(_context_of(self), OBJECT, source, tag))
 
     def Irecv(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
-        return request_for(post_receive(_ready(self), buf, source, tag))
+        return request_for(post_receive(_context_of(self), buf, source, tag))
 
     def sendrecv(
         self,
@@ -212,9 +212,9 @@ class Comm(Handle):
         recvtag: int = ANY_TAG,
         status: Status | None = None,
     ) -> Any:
-        sent = send(context := _ready(self), sendobj, False, dest, sendtag, False)
+        sent = send(context := _context_of(self), sendobj, False, dest, sendtag, False)
         received = receive(context, "sendrecv", OBJECT, source, recvtag, status)
-        is_over(sent, "sendrecv")
+        wait_or_test(sent, "sendrecv")
         return received
 
     def Sendrecv(
@@ -227,19 +227,19 @@ class Comm(Handle):
         recvtag: int = ANY_TAG,
         status: Status | None = None,
     ) -> None:
-        sent = send(context := _ready(self), sendbuf, True, dest, sendtag, False)
+        sent = send(context := _context_of(self), sendbuf, True, dest, sendtag, False)
         receive(context, "Sendrecv", recvbuf, source, recvtag, status)
-        is_over(sent, "Sendrecv")
+        wait_or_test(sent, "Sendrecv")
 
     def Probe(
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> bool:
-        return p2p.probe(_ready(self), "Probe", source, tag, status)
+        return p2p.probe(_context_of(self), "Probe", source, tag, status)
 
     def Iprobe(
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> bool:
-        return p2p.probe(_ready(self), None, source, tag, status)
+        return p2p.probe(_context_of(self), None, source, tag, status)
 
     probe, iprobe = Probe, Iprobe
 
@@ -253,7 +253,7 @@ class Comm(Handle):
     def Split_type(self, split_type: int, key: int = 0, info: object = None) -> "Comm":
         if split_type not in (COMM_TYPE_SHARED, UNDEFINED):
             raise MPIError(ERR_ARG, f"split_type must be MPI.COMM_TYPE_SHARED, not {split_type}")
-        session = _ready(self).session
+        session = _context_of(self).session
         peers = session.world.peers
         host = peers.hosts[session.group.rank] if peers else 0
         return self._split("Split_type", UNDEFINED if split_type == UNDEFINED else host, key)
@@ -266,7 +266,7 @@ class Comm(Handle):
 
     def Create(self, group: Group) -> "Comm":
         """Members of different groups may call it together, as long as those do not overlap."""
-        ranks = self._ranks_of(group)
+        ranks = self._world_ranks_of(group)
         made = self._split("Create", UNDEFINED if group.rank < 0 else ranks, group.rank)
         if made and made._context.group.ranks != ranks:
             raise MismatchError(
@@ -277,21 +277,26 @@ class Comm(Handle):
 
     def Create_group(self, group: Group, tag: int = 0) -> "Comm":
         """Only the members need call it."""
-        context, ranks = _ready(self), self._ranks_of(group)
+        context, ranks = _context_of(self), self._world_ranks_of(group)
         if group.rank < 0:
-            return self._like(_UNBOUND)
-        counts, key = context.session.creations, (context.group.id, ranks, operator.index(tag))
+            return self._new_comm(_NO_CONTEXT)
+        counts, key = (
+            context.session.create_group_counts,
+            (context.group.id, ranks, operator.index(tag)),
+        )
         counts[key] += 1
-        return self._like(context.form("Create_group", ranks, (key, counts[key])))
+        return self._new_comm(context.create_child("Create_group", ranks, (key, counts[key])))
 
     def Free(self) -> None:
         """Receives that have been posted on it are still filled."""
         if self._constant:
             raise MPIError(ERR_COMM, f"{self} is predefined, and cannot be freed")
-        Subgroup((context := _ready(self)).group).close()
-        if not context.box.posted:  # Unread messages would count against their senders for ever.
-            context.session.post.close_box(context.box)
-        self._context = _UNBOUND
+        Subgroup((context := _context_of(self)).group).close()
+        if (
+            not context.mailbox.posted_receives
+        ):  # Unread messages would count against their senders for ever.
+            context.session.router.close_mailbox(context.mailbox)
+        self._context = _NO_CONTEXT
 
     def free(self) -> None:
         if self and not self._constant:
@@ -299,36 +304,36 @@ class Comm(Handle):
 
     def Abort(self, errorcode: int = 0) -> NoReturn:
         """End the whole job at once. Its status is `errorcode`, or 1 in place of 0."""
-        text = f"rank {place()[0]} called Abort({errorcode}) at {short_path(call_site())}"
+        text = f"rank {world_rank_and_size()[0]} called Abort({errorcode}) at {short_path(call_site())}"
         rank_hooks.abort(operator.index(errorcode) % 256 or 1, text)
 
     def _split(self, call: str, color: object, key: int) -> "Comm":
-        context = _ready(self)
+        context = _context_of(self)
         group, own = context.group, (color, operator.index(key))
-        wishes = on_objects(context, for_objects(call, GATHER | ALL), own, 0)
+        wishes = run_on_objects(context, object_spec(call, GATHER | ALL), own, 0)
         if color == UNDEFINED:
-            return self._like(_UNBOUND)
+            return self._new_comm(_NO_CONTEXT)
         members = sorted((k, member) for member, (c, k) in enumerate(wishes) if c == color)
         ranks = tuple(group.ranks[member] for _, member in members)
-        return self._like(context.form(call, ranks, group.exchanges))
+        return self._new_comm(context.create_child(call, ranks, group.exchanges))
 
-    def _like(self, context: Context) -> "Comm":
+    def _new_comm(self, context: Context) -> "Comm":
         comm = Comm.__new__(type(self))
         comm._context = context
         return comm
 
-    def _ranks_of(self, group: Group) -> tuple[int, ...]:
+    def _world_ranks_of(self, group: Group) -> tuple[int, ...]:
         if not isinstance(group, Group):
             raise TypeError(f"group must be from Get_group(), not {group!r}")
-        if not _ready(self).members.keys() >= set(group._ranks):
+        if not _context_of(self).members.keys() >= set(group._world_ranks):
             raise MPIError(ERR_GROUP, "the group has ranks that are not in this communicator")
-        return group._ranks
+        return group._world_ranks
 
-    def _place(self) -> tuple[int, int]:
+    def _rank_and_size(self) -> tuple[int, int]:
         """Asking does not join the job."""
         if self._constant in _PREDEFINED:
-            return place() if self._constant == "COMM_WORLD" else (0, 1)
-        context = _ready(self) if self._context is _UNBOUND else self._context
+            return world_rank_and_size() if self._constant == "COMM_WORLD" else (0, 1)
+        context = _context_of(self) if self._context is _NO_CONTEXT else self._context
         return context.rank, context.size
 
     def _identity(self) -> object:
@@ -338,7 +343,7 @@ class Comm(Handle):
         return super().__reduce__() if self or self is COMM_NULL else (Intracomm, ())
 
     def __bool__(self) -> bool:
-        return self._identity() is not _UNBOUND
+        return self._identity() is not _NO_CONTEXT
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Comm) and self._identity() == other._identity()
@@ -350,7 +355,7 @@ class Intracomm(Comm):
     """The only kind that there is here."""
 
 
-def _ready(comm: Comm) -> Context:
+def _context_of(comm: Comm) -> Context:
     """Every call starts here. A predefined communicator stands for this process's present job."""
     context = comm._context
     if context.session.world is process.world:
@@ -360,7 +365,7 @@ def _ready(comm: Comm) -> Context:
             if comm._constant == "COMM_WORLD":
                 check_not_a_child(session)
             comm._context = Context(session, *session.predefined[comm._constant])
-    elif context is _UNBOUND:
+    elif context is _NO_CONTEXT:
         raise MPIError(ERR_COMM, "the communicator is COMM_NULL, or has been freed")
     else:
         check_current(context.session)

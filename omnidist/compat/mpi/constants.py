@@ -38,7 +38,7 @@ MPIError.__module__ = PUBLIC_MODULE
 MPIError.__name__ = MPIError.__qualname__ = "Exception"
 
 
-def lacking(name: str) -> str:
+def unsupported_message(name: str) -> str:
     return (
         f"omnidist's stand-in for mpi4py has no {name}. It has the usual collectives, messages and "
         "communicators (see its docs/mpi.md), but no windows, files, spawning, topologies, derived "
@@ -46,15 +46,15 @@ def lacking(name: str) -> str:
     )
 
 
-def refuse(owner: str, name: str) -> NoReturn:
-    raise AttributeError(lacking(f"{owner}.{name}"))
+def raise_unsupported(owner: str, name: str) -> NoReturn:
+    raise AttributeError(unsupported_message(f"{owner}.{name}"))
 
 
 class _HandleClass(type):
     if not TYPE_CHECKING:  # mypy would let any name pass.
 
         def __getattr__(cls, name):
-            refuse(f"MPI.{cls.__name__}", name)
+            raise_unsupported(f"MPI.{cls.__name__}", name)
 
 
 class Handle(metaclass=_HandleClass):
@@ -79,7 +79,7 @@ class Handle(metaclass=_HandleClass):
     if not TYPE_CHECKING:
 
         def __getattr__(self, name):
-            refuse(f"MPI.{type(self).__name__}", name)
+            raise_unsupported(f"MPI.{type(self).__name__}", name)
 
 
 class _InPlace(Handle):

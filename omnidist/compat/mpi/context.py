@@ -9,28 +9,28 @@ from typing import Any
 from torch.compiler import disable, is_dynamo_compiling
 
 from omnidist.calls.call import Call
-from omnidist.compat.mpi.buffers import kernel
+from omnidist.compat.mpi.buffers import extension
 from omnidist.compat.mpi.constants import ANY_SOURCE, ERR_OTHER, ERR_RANK, ERR_ROOT, MPIError
-from omnidist.compat.mpi.patterns import Collective
+from omnidist.compat.mpi.patterns import CollectiveSpec
 from omnidist.compat.mpi.session import Session
 from omnidist.errors import name_ranks
 from omnidist.ops.split import MAX_OPEN_GROUPS
 from omnidist.runtime.communicator import Communicator
 from omnidist.runtime.group import close_dropped_groups
 from omnidist.runtime.process import process
-from omnidist.runtime.subgroups import form_group
-from omnidist.transport.p2p.mailbox import Matcher, box_number
+from omnidist.runtime.subgroups import create_group
+from omnidist.transport.p2p.mailbox import MatchingMailbox, make_mailbox_id
 
 
 class Context:
     """A group for the collectives, and a box for the messages."""
 
-    def __init__(self, session: Session, group: Communicator, box: Matcher):
-        self.session, self.group, self.box = session, group, box
+    def __init__(self, session: Session, group: Communicator, mailbox: MatchingMailbox):
+        self.session, self.group, self.mailbox = session, group, mailbox
         self.rank, self.size = group.rank, group.size
         self.members = {rank: member for member, rank in enumerate(group.ranks)}
         self.sources: dict[int, int | None] = {ANY_SOURCE: None, **dict(enumerate(group.ranks))}
-        self._is_watched = group.settings.strict or group.settings.trace
+        self._is_strict_or_traced = group.settings.strict or group.settings.trace
 
     def check_rank(self, name: str, given: Any) -> int:
         if not 0 <= (rank := operator.index(given)) < self.size:
@@ -38,7 +38,7 @@ class Context:
             raise MPIError(ERR_ROOT if name == "root" else ERR_RANK, text)
         return rank
 
-    def run(self, collective: Collective, sent: Any, received: Any, root: Any, op: Any) -> Any:
+    def run(self, collective: CollectiveSpec, sent: Any, received: Any, root: Any, op: Any) -> Any:
         """The kernel makes the whole call, or else hands it on, as on omnidist's native path.
 
         Each further Python frame would take a tenth of a small call's time.
@@ -47,36 +47,41 @@ class Context:
             return disable(self.run)(collective, sent, received, root, op)
         group, outcome = self.group, NotImplemented
         channel = group.transport.channel
-        is_unusual = self._is_watched or process.bans or process.observers or group.failure
-        if channel and group.baton and not is_unusual:
-            process.local.thread  # noqa: B018 (Now this thread has used omnidist.)
-            group.baton.pop()
+        is_unusual = (
+            self._is_strict_or_traced
+            or process.no_collectives_scopes
+            or process.call_observers
+            or group.failure
+        )
+        if channel and group.busy_lock and not is_unusual:
+            process.thread_local.thread  # noqa: B018 (Now this thread has used omnidist.)
+            group.busy_lock.pop()
             group.call = collective.name
             group.calls += 1
             try:
                 signature, kind = collective.signature, collective.kind
-                outcome = kernel.attempt_mpi(
+                outcome = extension.try_mpi_collective(
                     channel, signature, group.rejected_calls, kind, sent, received, root, op
                 )
                 if outcome is not NotImplemented:
                     group.exchanges += 1
             except BaseException as error:
-                group.abandon(error)
+                group.abandon_exchange(error)
                 raise
             finally:
-                group.baton.append(True)
+                group.busy_lock.append(True)
                 if group.failure:
-                    group.free()
+                    group.free_resources()
             if outcome is not None and outcome is not NotImplemented:
                 if self.session.posted:
-                    self.session.post.sort()
+                    self.session.router.make_progress()
                 return outcome
             group.calls -= 1
-        return collective.plain(self, collective, sent, received, root, op, outcome is None)
+        return collective.python_path(self, collective, sent, received, root, op, outcome is None)
 
     @contextlib.contextmanager
-    def call(
-        self, collective: Collective, root: int, options: str, has_tried: bool
+    def python_call(
+        self, collective: CollectiveSpec, root: int, options: str, has_tried: bool
     ) -> Iterator[Call]:
         """For the plain path."""
         with Call(collective.name, has_tried, self.group) as call:
@@ -84,17 +89,21 @@ class Context:
             call.options = ", ".join(filter(None, [options, f"root={root}" * has_root]))
             yield call
         if self.session.posted:
-            self.session.post.sort()
+            self.session.router.make_progress()
 
-    def form(self, call: str, ranks: tuple[int, ...], origin: object) -> "Context":
+    def create_child(self, call: str, ranks: tuple[int, ...], origin: object) -> "Context":
         """Collective among these ranks of the job, which agree on what tells it from others."""
         close_dropped_groups()
-        if len(process.groups) >= MAX_OPEN_GROUPS:
+        if len(process.subgroups) >= MAX_OPEN_GROUPS:
             advice = "Free those that are done with."
             raise MPIError(ERR_OTHER, f"a rank may have {MAX_OPEN_GROUPS} communicators. {advice}")
-        id = f"{box_number(self.group.id, ranks, origin):016x}"
-        box = self.session.post.open(Matcher(box_number("MPI", id)))  # before any member can send
+        id = f"{make_mailbox_id(self.group.id, ranks, origin):016x}"
+        box = self.session.router.open_mailbox(
+            MatchingMailbox(make_mailbox_id("MPI", id))
+        )  # before any member can send
         label = f"a communicator from {call} ({name_ranks(ranks)})"
-        context = Context(self.session, form_group(self.session.world, id, label, ranks, call), box)
-        process.groups[context.group] = weakref.ref(context)
+        context = Context(
+            self.session, create_group(self.session.world, id, label, ranks, call), box
+        )
+        process.subgroups[context.group] = weakref.ref(context)
         return context

@@ -11,7 +11,7 @@ class Group(Handle):
 
     def __init__(self, ranks: Sequence[int] = (), own: int = 0):
         """Both are the job's."""
-        self._ranks, self._own = tuple(ranks), own
+        self._world_ranks, self._own_world_rank = tuple(ranks), own
         self.size = len(ranks)
         self.rank = ranks.index(own) if own in ranks else UNDEFINED
 
@@ -22,10 +22,12 @@ class Group(Handle):
         return self.rank
 
     def Incl(self, ranks: Sequence[int]) -> "Group":
-        return Group([self._ranks[rank] for rank in self._check(ranks)], self._own)
+        return Group(
+            [self._world_ranks[rank] for rank in self._check_ranks(ranks)], self._own_world_rank
+        )
 
     def Excl(self, ranks: Sequence[int]) -> "Group":
-        return self.Incl(sorted(set(range(self.size)) - set(self._check(ranks))))
+        return self.Incl(sorted(set(range(self.size)) - set(self._check_ranks(ranks))))
 
     def Free(self) -> None:
         """It holds nothing."""
@@ -33,11 +35,11 @@ class Group(Handle):
     free = Free
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Group) and self._ranks == other._ranks
+        return isinstance(other, Group) and self._world_ranks == other._world_ranks
 
     __hash__ = None  # type: ignore[assignment]
 
-    def _check(self, given: Sequence[int]) -> list[int]:
+    def _check_ranks(self, given: Sequence[int]) -> list[int]:
         ranks = [operator.index(rank) for rank in given]
         if len(set(ranks) & set(range(self.size))) < len(ranks):
             text = f"the ranks must be from 0 to {self.size - 1}, each at most once, not {ranks}"

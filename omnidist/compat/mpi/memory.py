@@ -17,7 +17,7 @@ OPAQUE = "opaque"  # the code of a tensor's type that MPI lacks, such as bfloat1
 _DLPACK_CPU, _DLPACK_PINNED = 1, 3
 # By kind and lanes. A complex long double has too many bits for one lane.
 _DLPACK_KINDS = {(0, 1): "i", (1, 1): "u", (2, 1): "f", (2, 2): "c", (5, 1): "c", (6, 1): "b"}
-_IN_PIECES = "the buffer's elements do not lie in one piece. Give MPI a contiguous copy."
+_NOT_CONTIGUOUS = "the buffer's elements do not lie in one piece. Give MPI a contiguous copy."
 _ON_A_DEVICE = "the buffer is on a GPU. Copy it to the CPU, or use omnidist's own collectives."
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -57,13 +57,13 @@ def find_memory(given: Any, writable: bool) -> Memory:
         if hasattr(given, "__dlpack__"):
             return _from_dlpack(given)
         if hasattr(given, "__cuda_array_interface__"):
-            return _from_interface(given, writable)
+            return _from_cuda_interface(given, writable)
         raise TypeError(
             f"a {type(given).__name__} is no buffer. MPI's capitalised calls take arrays and "
             "tensors; those in lower case take any object."
         ) from None
     if not view.contiguous:
-        raise BufferError(_IN_PIECES)
+        raise BufferError(_NOT_CONTIGUOUS)
     _check_access(writable, view.readonly)
     if "O" in re.sub(":[^:]*:", "", view.format):  # but for the names of fields
         raise TypeError("an array of objects is no buffer. Use the call's name in lower case.")
@@ -79,18 +79,18 @@ def _from_dlpack(given: Any) -> Memory:
     capsule = given.__dlpack__()  # As long as nobody renames it, it frees what it holds.
     tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
     shape, unit = tensor.shape[: tensor.ndim], tensor.bits * tensor.lanes // 8
-    length = _length(shape, tensor.strides and tensor.strides[: tensor.ndim], 1) * unit
+    length = _contiguous_length(shape, tensor.strides and tensor.strides[: tensor.ndim], 1) * unit
     kind = _DLPACK_KINDS.get((tensor.kind, tensor.lanes))
     code = f"{kind}{unit}" if kind else OPAQUE
     return Memory((tensor.data + tensor.offset, length), code, (capsule, given))
 
 
-def _from_interface(given: Any, writable: bool) -> Memory:
+def _from_cuda_interface(given: Any, writable: bool) -> Memory:
     """Managed and pinned memory have that interface too."""
     interface = given.__cuda_array_interface__
     (address, is_readonly), dtype = interface["data"], np.dtype(interface["typestr"])
     _check_access(writable, is_readonly)
-    length = _length(interface["shape"], interface.get("strides"), dtype.itemsize)
+    length = _contiguous_length(interface["shape"], interface.get("strides"), dtype.itemsize)
     if length and not _is_readable(address):
         raise BufferError(_ON_A_DEVICE)
     return Memory((address or 0, length), dtype.str.lstrip("|<"), given)
@@ -101,7 +101,7 @@ def _check_access(writable: bool, is_readonly: bool) -> None:
         raise BufferError("the buffer is read-only, but this call writes into it")
 
 
-def _length(shape: list[int], strides: list[int] | None, unit: int) -> int:
+def _contiguous_length(shape: list[int], strides: list[int] | None, unit: int) -> int:
     """Raises unless the elements lie in C's order or Fortran's, with no gaps."""
     axes = [axis for axis in zip(shape, strides or (), strict=False) if axis[0] > 1]
     if math.prod(shape) and not any(
@@ -111,7 +111,7 @@ def _length(shape: list[int], strides: list[int] | None, unit: int) -> int:
         )
         for order in (axes, axes[::-1])
     ):
-        raise BufferError(_IN_PIECES)
+        raise BufferError(_NOT_CONTIGUOUS)
     return math.prod(shape) * unit
 
 

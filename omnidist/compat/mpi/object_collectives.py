@@ -18,13 +18,13 @@ from omnidist.compat.mpi.patterns import (
     GATHER,
     OBJECTS,
     REDUCE,
-    Collective,
-    Route,
-    move,
+    CollectiveSpec,
+    Pattern,
+    move_data,
 )
-from omnidist.compat.mpi.pickling import Parts, dump, is_usual, load
+from omnidist.compat.mpi.pickling import Parts, dump, is_simple_array, load
 from omnidist.errors import MismatchError
-from omnidist.transport.p2p.envelope import new_part
+from omnidist.transport.p2p.envelope import new_buffer
 from omnidist.transport.spans import Spans
 
 Operation = Callable[[Any, Any], Any]
@@ -32,16 +32,18 @@ Operation = Callable[[Any, Any], Any]
 _INLINE_BYTES = 32 << 10  # So much may go to all ranks in the first exchange, from all together.
 
 
-def on_objects(context: Context, collective: Collective, given: Any, root: Any) -> list[Any]:
+def run_on_objects(
+    context: Context, collective: CollectiveSpec, given: Any, root: Any
+) -> list[Any]:
     """The object from each rank that sends to this one."""
     if is_dynamo_compiling():
-        return disable(on_objects)(context, collective, given, root)  # type: ignore[no-any-return]
+        return disable(run_on_objects)(context, collective, given, root)  # type: ignore[no-any-return]
     if type(root) is not int or not 0 <= root < context.size:
         root = context.check_rank("root", root)
     if collective.starts_at_root and context.rank != root:
         parcels = []
-    elif collective.is_personal:
-        parcels = list(map(dump, _one_for_each(given, context.size)))
+    elif collective.is_personalized:
+        parcels = list(map(dump, _one_per_rank(given, context.size)))
     else:
         parcels = [dump(given)]
     return list(map(load, context.run(collective, parcels, None, root, None)))
@@ -51,17 +53,17 @@ def reduce_objects(context: Context, name: str, given: Any, op: Operation, root:
     """For `reduce` and `allreduce`."""
     if is_dynamo_compiling():
         return disable(reduce_objects)(context, name, given, op, root)
-    if type(given) is not np.ndarray or not (op is SUM or op is PROD) or not is_usual(given):
+    if type(given) is not np.ndarray or not (op is SUM or op is PROD) or not is_simple_array(given):
         return _reduce_pickles(context, name, given, op, root, False)
     result = np.empty_like(given)
-    outcome = context.run(_on_arrays(name, given.shape), given, result, root, op)
+    outcome = context.run(_array_reduction_spec(name, given.shape), given, result, root, op)
     if outcome is not True:
         return outcome[0]
     return result if name == "allreduce" or context.rank == root else None
 
 
 @functools.lru_cache(maxsize=256)
-def _on_arrays(name: str, shape: tuple[int, ...]) -> Collective:
+def _array_reduction_spec(name: str, shape: tuple[int, ...]) -> CollectiveSpec:
     """If all ranks have such an array, the kernel gives what Python's operator would."""
 
     def plain(
@@ -69,7 +71,7 @@ def _on_arrays(name: str, shape: tuple[int, ...]) -> Collective:
     ) -> Any:
         return [_reduce_pickles(context, name, given, op, root, has_tried)]
 
-    return Collective(name, REDUCE | (ALL if name == "allreduce" else 0), plain, str(shape))
+    return CollectiveSpec(name, REDUCE | (ALL if name == "allreduce" else 0), plain, str(shape))
 
 
 def _reduce_pickles(
@@ -78,29 +80,29 @@ def _reduce_pickles(
     """In rank order, on the root. Of two ranks, each computes the result itself."""
     is_shared = name == "allreduce" and context.size > 2
     kind = GATHER | ALL if name == "allreduce" and not is_shared else GATHER
-    collective = for_objects(name, kind, name_of(op))
+    collective = object_spec(name, kind, name_of(op))
     arguments = collective, [dump(given)], None, context.check_rank("root", root), None
-    parcels = _plainly(context, *arguments, True) if has_tried else context.run(*arguments)
+    parcels = _python_path(context, *arguments, True) if has_tried else context.run(*arguments)
     if not is_shared:
         return functools.reduce(op, map(load, parcels)) if parcels else None
-    handing_out = for_objects(name, BROADCAST)
+    handing_out = object_spec(name, BROADCAST)
     try:
         answer = "", functools.reduce(op, map(load, parcels)) if parcels else None
     except Exception as error:  # The other ranks must not go on as if this one had not failed.
-        on_objects(context, handing_out, (repr(error), None), 0)
+        run_on_objects(context, handing_out, (repr(error), None), 0)
         raise
-    [(failure, result)] = on_objects(context, handing_out, answer, 0)
+    [(failure, result)] = run_on_objects(context, handing_out, answer, 0)
     if failure:
         raise MismatchError(f"allreduce failed on {context.group.name_members([0])}: {failure}")
     return result
 
 
 @functools.cache
-def for_objects(name: str, kind: int, options: str = "") -> Collective:
-    return Collective(name, kind | OBJECTS, _plainly, options)
+def object_spec(name: str, kind: int, options: str = "") -> CollectiveSpec:
+    return CollectiveSpec(name, kind | OBJECTS, _python_path, options)
 
 
-def _one_for_each(given: Any, size: int) -> list[Any]:
+def _one_per_rank(given: Any, size: int) -> list[Any]:
     items = [None] * size if given is None else list(given)
     if len(items) != size:
         raise ValueError(f"{size} ranks need as many items, not {len(items)}")
@@ -108,9 +110,9 @@ def _one_for_each(given: Any, size: int) -> list[Any]:
 
 
 @eager
-def _plainly(
+def _python_path(
     context: Context,
-    collective: Collective,
+    collective: CollectiveSpec,
     parcels: list[Parts],
     _: None,
     root: int,
@@ -118,11 +120,11 @@ def _plainly(
     has_tried: bool,
 ) -> list[Parts]:
     """All ranks first see a table of each one's parts: the short ones, and the others' lengths."""
-    route = Route(collective, root, context.rank, context.size)
+    route = Pattern(collective, root, context.rank, context.size)
     most = _INLINE_BYTES // (route.size * (len(parcels) or 1))
     table = [[len(part) if len(part) > most else part for part in each] for each in parcels]
-    index = route.rank if collective.is_personal else 0
-    with context.call(collective, root, collective.options, has_tried) as call:
+    index = route.rank if collective.is_personalized else 0
+    with context.python_call(collective, root, collective.options, has_tried) as call:
         tables = gather_small(call, table)
         call.length = sum(len(part) for each in parcels for part in each)
         received: list[Parts] = [
@@ -131,14 +133,14 @@ def _plainly(
         lengths = [[sum([n for n in parts if type(n) is int]) for parts in each] for each in tables]
         if any(map(any, lengths)):
             sent = [spans_of_parts([part for part in each if len(part) > most]) for each in parcels]
-            with call.guarded():
-                move(call, route, lengths, sent, list(map(_allot, received)))
+            with call.abandon_on_error():
+                move_data(call, route, lengths, sent, list(map(_allocate_parts, received)))
     return list(filter(None, received))
 
 
-def _allot(parts: Parts) -> Spans:
+def _allocate_parts(parts: Parts) -> Spans:
     """Replace each length with room for that much."""
     places = [at for at, part in enumerate(parts) if type(part) is int]
     for at in places:
-        parts[at] = new_part(parts[at])
+        parts[at] = new_buffer(parts[at])
     return spans_of_parts([parts[at] for at in places])

@@ -12,7 +12,9 @@ from omnidist.compat.mpi.datatypes import Datatype
 from omnidist.transport.collective import base
 
 Array = NDArray[Any]
-OnArrays = Callable[[Array, Array], object]  # writes into the second, which is the later rank's
+ArrayFunction = Callable[
+    [Array, Array], object
+]  # writes into the second, which is the later rank's
 
 
 class Op(Handle):
@@ -20,7 +22,7 @@ class Op(Handle):
         self,
         constant: str = "",
         on_objects: Callable[[Any, Any], Any] | None = None,
-        on_arrays: OnArrays | None = None,
+        on_arrays: ArrayFunction | None = None,
         kinds: str = "",
         code: int = -1,
     ):
@@ -63,7 +65,7 @@ def name_of(op: object) -> str:
     return (isinstance(op, Op) and op._constant) or "the user's operation"
 
 
-def on_arrays(op: Op, datatype: Datatype) -> OnArrays:
+def array_function(op: Op, datatype: Datatype) -> ArrayFunction:
     """Raises if MPI does not define that."""
     if function := op._function:
         return lambda x, y: function(x.view(np.uint8).data, y.view(np.uint8).data, datatype)
@@ -72,11 +74,11 @@ def on_arrays(op: Op, datatype: Datatype) -> OnArrays:
     return op._on_arrays
 
 
-def _into_second(ufunc: np.ufunc) -> OnArrays:
+def _into_second(ufunc: np.ufunc) -> ArrayFunction:
     return lambda x, y: ufunc(x, y, out=y)
 
 
-def _locating(name: str, is_better: Callable[[Any, Any], Any]) -> Op:
+def _location_op(name: str, is_better: Callable[[Any, Any], Any]) -> Op:
     """Of equal values, the one with the lower index wins."""
 
     def on_objects(x: Any, y: Any) -> tuple[Any, Any]:
@@ -97,6 +99,6 @@ MIN = Op("MIN", min, _into_second(np.minimum), "iuf", base.Op.MIN)
 MAX = Op("MAX", max, _into_second(np.maximum), "iuf", base.Op.MAX)
 LAND = Op("LAND", lambda x, y: bool(x) & bool(y), _into_second(np.logical_and), "biuf")
 LOR = Op("LOR", lambda x, y: bool(x) | bool(y), _into_second(np.logical_or), "biuf")
-MINLOC, MAXLOC = _locating("MINLOC", operator.lt), _locating("MAXLOC", operator.gt)
+MINLOC, MAXLOC = _location_op("MINLOC", operator.lt), _location_op("MAXLOC", operator.gt)
 REPLACE, NO_OP = Op("REPLACE", lambda x, y: y), Op("NO_OP", lambda x, y: x)
 OP_NULL = Op("OP_NULL")

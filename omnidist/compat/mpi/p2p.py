@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.compiler import disable, is_dynamo_compiling
 
-from omnidist.compat.mpi.buffers import Buffer, kernel, spans_of_parts
+from omnidist.compat.mpi.buffers import Buffer, extension, spans_of_parts
 from omnidist.compat.mpi.constants import (
     ANY_SOURCE,
     ANY_TAG,
@@ -21,8 +21,8 @@ from omnidist.compat.mpi.pickling import Parts, dump, load
 from omnidist.compat.mpi.session import Session
 from omnidist.compat.mpi.status import Status
 from omnidist.runtime.process import process
-from omnidist.transport.p2p.envelope import Letter
-from omnidist.transport.p2p.mailbox import Key
+from omnidist.transport.p2p.envelope import Envelope
+from omnidist.transport.p2p.mailbox import MatchKey
 from omnidist.transport.spans import array_at
 
 _MAX_TAG = (1 << 31) - 1
@@ -36,8 +36,8 @@ class Transfer:
     is_done = True
     is_cancelled = False
     session: Session | None = None
-    wakers: Sequence[int] = ()  # the ranks of the job that can complete it
-    envelope = ANY_SOURCE, ANY_TAG, 0  # for its status
+    wait_for: Sequence[int] = ()  # the ranks of the job that can complete it
+    status_fields = ANY_SOURCE, ANY_TAG, 0  # for its status
 
     def result(self, unpickle: bool) -> Any:
         """Once it is done."""
@@ -46,15 +46,15 @@ class Transfer:
         """A send has left already."""
 
 
-SENT, FROM_NOBODY = Transfer(), Transfer()
-FROM_NOBODY.envelope = PROC_NULL, ANY_TAG, 0
+SENT, FROM_PROC_NULL = Transfer(), Transfer()
+FROM_PROC_NULL.status_fields = PROC_NULL, ANY_TAG, 0
 
 
 class _Send(Transfer):
     """A send that is done once a receive has matched its message."""
 
     def __init__(self, session: Session, peer: int, is_synchronous: bool):
-        self.is_done, self.session, self.wakers = False, session, [peer]
+        self.is_done, self.session, self.wait_for = False, session, [peer]
         self._is_synchronous = is_synchronous
 
     def cancel(self) -> None:
@@ -81,20 +81,20 @@ def send(
         dest = context.check_rank("dest", dest)
     if not is_buffer:
         spans = spans_of_parts(held := dump(given))
-    elif kernel and (span := kernel.span_of_buffer(given, False)) is not NotImplemented:
+    elif extension and (span := extension.span_of_mpi_buffer(given, False)) is not NotImplemented:
         spans = [span]
     else:
-        spans = [(held := Buffer(given, False)).one()]  # type: ignore[assignment]  # noqa: F841
-    process.local.thread  # noqa: B018 (Now this thread has used omnidist.)
+        spans = [(held := Buffer(given, False)).span()]  # type: ignore[assignment]  # noqa: F841
+    process.thread_local.thread  # noqa: B018 (Now this thread has used omnidist.)
     session, peer = context.session, context.group.ranks[dest]
-    route, box = session.post.routes[peer], context.box.number
+    route, box = session.router.links[peer], context.mailbox.id
     is_eager = sum([length for _, length in spans]) < _EAGER_BYTES or dest == context.rank
     if is_eager and not is_synchronous and route.send(peer, box, tag, True, b"", spans):
         return SENT
-    ticket = next(session.tickets)
-    transfer = session.receipts.awaited[ticket] = _Send(session, peer, is_synchronous)
+    ticket = next(session.request_ids)
+    transfer = session.acks.awaited[ticket] = _Send(session, peer, is_synchronous)
     route.send(peer, box, tag, False, b"%d" % ticket, spans)
-    session.post.sort()  # Else receipts would pile up for a rank that never waits for its sends.
+    session.router.make_progress()  # Else receipts would pile up for a rank that never waits for its sends.
     return transfer
 
 
@@ -104,80 +104,80 @@ def receive(
     """It comes after all receives that have been posted, so it takes only what they leave."""
     if is_dynamo_compiling():
         return disable(receive)(context, call, buffer, source, tag, status)
-    if not (key := _key(context, source, tag, buffer)):
-        return _from_nobody(status)
-    hand: list[Letter] = []
+    if not (key := _match_key(context, source, tag, buffer)):
+        return _receive_from_proc_null(status)
+    hand: list[Envelope] = []
     session = context.session
-    take = partial(session.post.take, context.box, *key, hand)
+    take = partial(session.router.take, context.mailbox, *key, hand)
     try:
-        session.wait(call, take, _wakers(context, key))
+        session.wait(call, take, _possible_senders(context, key))
     except BaseException:
         if hand:
-            session.post.put_back(context.box, hand[0])
+            session.router.put_back(context.mailbox, hand[0])
         raise
-    parts = _accept(session, hand[0])
+    parts = _acknowledge(session, hand[0])
     if status is not None:
-        status._set(*_envelope(context, hand[0]))
-    return load(parts) if buffer is OBJECT else _fill(buffer, parts)
+        status._set(*_status_fields(context, hand[0]))
+    return load(parts) if buffer is OBJECT else _fill_buffer(buffer, parts)
 
 
 def probe(context: Context, call: str | None, source: Any, tag: Any, status: Status | None) -> bool:
     """Without the name of a `call`, it does not wait."""
-    if not (key := _key(context, source, tag, OBJECT)):
-        return not _from_nobody(status)
-    post = context.session.post
+    if not (key := _match_key(context, source, tag, OBJECT)):
+        return not _receive_from_proc_null(status)
+    post = context.session.router
 
-    def look() -> Letter | None:
-        post.sort()
+    def look() -> Envelope | None:
+        post.make_progress()
         with post.lock:
-            return context.box.find(*key)
+            return context.mailbox.find(*key)
 
-    letter = context.session.wait(call, look, _wakers(context, key))
+    letter = context.session.wait(call, look, _possible_senders(context, key))
     if letter and status is not None:
-        status._set(*_envelope(context, letter))
+        status._set(*_status_fields(context, letter))
     return bool(letter)
 
 
 def post_receive(context: Context, buffer: Any, source: Any, tag: Any) -> Transfer:
     if is_dynamo_compiling():
         return disable(post_receive)(context, buffer, source, tag)  # type: ignore[no-any-return]
-    if not (key := _key(context, source, tag, buffer)):
-        return FROM_NOBODY
+    if not (key := _match_key(context, source, tag, buffer)):
+        return FROM_PROC_NULL
     session, transfer = context.session, _Receive(context, buffer, key)
-    if kernel and not session.post.has_posted:
-        kernel.poll_early()
-    session.post.has_posted = True
-    with session.post.lock:
+    if extension and not session.router.has_posted_receives:
+        extension.enable_early_polling()
+    session.router.has_posted_receives = True
+    with session.router.lock:
         session.posted.add(transfer)
-        context.box.post(key, transfer)
+        context.mailbox.post_receive(key, transfer)
     return transfer
 
 
 class _Receive(Transfer):
-    def __init__(self, context: Context, buffer: Any, key: Key):
+    def __init__(self, context: Context, buffer: Any, key: MatchKey):
         self.is_done, self.session, self._key = False, context.session, key
-        self.wakers = _wakers(context, key)
+        self.wait_for = _possible_senders(context, key)
         self._context: Context | None = context  # until it is done
         self._buffer = tuple(buffer) if isinstance(buffer, list) else buffer
         self._parts: Parts = []
         self._error: Exception | None = None
 
-    def __call__(self, letter: Letter) -> None:
+    def __call__(self, letter: Envelope) -> None:
         """From whichever wait or thread sorts the letters; after an interrupt, again."""
         if not (context := self._context):
             return
-        parts = _accept(context.session, letter)
-        self.envelope = _envelope(context, letter)
+        parts = _acknowledge(context.session, letter)
+        self.status_fields = _status_fields(context, letter)
         try:
             if self._buffer is OBJECT:
                 self._parts = parts
             else:
-                _fill(self._buffer, parts)
+                _fill_buffer(self._buffer, parts)
         except Exception as error:
             self._error = error
-        self._end(context.session)
-        if route := context.session.post.routes.get(letter[1]):
-            route.credit(letter[1], letter[3])  # as `Post.take` does for a blocking receive
+        self._mark_done(context.session)
+        if route := context.session.router.links.get(letter[1]):
+            route.add_credit(letter[1], letter[3])  # as `Post.take` does for a blocking receive
         letter[4].clear()  # The box remembers the letter.
 
     def result(self, unpickle: bool) -> Any:
@@ -188,22 +188,22 @@ class _Receive(Transfer):
 
     def cancel(self) -> None:
         if context := self._context:
-            with context.session.post.lock:
-                if context.box.withdraw(self._key, self):
+            with context.session.router.lock:
+                if context.mailbox.cancel_receive(self._key, self):
                     self.is_cancelled = True
-                    self._end(context.session)
-            context.session.post.ring()  # Another thread may wait for it.
+                    self._mark_done(context.session)
+            context.session.router.ring_own_doorbell()  # Another thread may wait for it.
 
-    def _end(self, session: Session) -> None:
+    def _mark_done(self, session: Session) -> None:
         self.is_done, self._buffer, self._context = True, None, None
         session.posted.discard(self)
 
 
-def _wakers(context: Context, key: Key) -> Sequence[int]:
+def _possible_senders(context: Context, key: MatchKey) -> Sequence[int]:
     return context.group.ranks if key[0] is None else [key[0]]
 
 
-def _key(context: Context, source: Any, tag: Any, buffer: Any) -> Key | None:
+def _match_key(context: Context, source: Any, tag: Any, buffer: Any) -> MatchKey | None:
     """Check a receive's arguments before it takes a message. None for PROC_NULL."""
     if type(tag) is not int or not ANY_TAG <= tag <= _MAX_TAG:
         tag = ANY_TAG if operator.index(tag) == ANY_TAG else _check_tag(tag)
@@ -213,10 +213,10 @@ def _key(context: Context, source: Any, tag: Any, buffer: Any) -> Key | None:
         if source != ANY_SOURCE:
             context.check_rank("source", source)
     if buffer is not OBJECT and (
-        not kernel or kernel.span_of_buffer(buffer, True) is NotImplemented
+        not extension or extension.span_of_mpi_buffer(buffer, True) is NotImplemented
     ):
-        Buffer(buffer, True).room()
-    process.local.thread  # noqa: B018
+        Buffer(buffer, True).receive_span()
+    process.thread_local.thread  # noqa: B018
     return context.sources[source], None if tag == ANY_TAG else tag
 
 
@@ -226,28 +226,28 @@ def _check_tag(given: Any) -> int:
     return tag
 
 
-def _from_nobody(status: Status | None) -> Any:
+def _receive_from_proc_null(status: Status | None) -> Any:
     if status is not None:
-        status._set(*FROM_NOBODY.envelope)
+        status._set(*FROM_PROC_NULL.status_fields)
 
 
-def _accept(session: Session, letter: Letter) -> Parts:
+def _acknowledge(session: Session, letter: Envelope) -> Parts:
     _, sender, _, _, parts = letter
-    if parts[0] and (route := session.post.routes.get(sender)):
-        route.send(sender, session.receipts.number, int(parts[0]), False, b"", [])
+    if parts[0] and (route := session.router.links.get(sender)):
+        route.send(sender, session.acks.id, int(parts[0]), False, b"", [])
     return parts[1:]
 
 
-def _envelope(context: Context, letter: Letter) -> tuple[int, int, int]:
+def _status_fields(context: Context, letter: Envelope) -> tuple[int, int, int]:
     _, sender, tag, _, parts = letter
     return context.members[sender], tag, sum(map(len, parts[1:]))
 
 
-def _fill(given: Any, parts: Parts) -> None:
+def _fill_buffer(given: Any, parts: Parts) -> None:
     data = parts[0] if len(parts) == 1 else bytearray().join(parts)
-    if kernel and kernel.fill_buffer(given, data) is True:
+    if extension and extension.fill_mpi_buffer(given, data) is True:
         return
-    address, room = (buffer := Buffer(given, True)).room()
+    address, room = (buffer := Buffer(given, True)).receive_span()
     if len(data) > room:
         raise MPIError(
             ERR_TRUNCATE,

@@ -11,25 +11,30 @@ from omnidist.transport.spans import Spans
 
 # Numbered as in native/bind/mpi.c. With ALL, every rank is a root.
 BARRIER, BROADCAST, GATHER, SCATTER, REDUCE = range(5)
-_PATTERN, ALL, VECTOR, OBJECTS = 7, 8, 16, 32
+_BASE_KIND_MASK, ALL, VECTOR, OBJECTS = 7, 8, 16, 32
 
 
-class Collective:
-    def __init__(self, name: str, kind: int, plain: Callable[..., Any], options: str = ""):
+class CollectiveSpec:
+    def __init__(self, name: str, kind: int, python_path: Callable[..., Any], options: str = ""):
         """`plain` is the path for what the kernel does not take. Ranks must agree on `options`."""
-        self.plain = plain
-        self.name, self.kind, self.pattern, self.options = name, kind, kind & _PATTERN, options
+        self.python_path = python_path
+        self.name, self.kind, self.base_kind, self.options = (
+            name,
+            kind,
+            kind & _BASE_KIND_MASK,
+            options,
+        )
         self.signature = signature_of("MPI", name, kind, options)
         self.has_root = not kind & ALL
-        self.is_personal = self.pattern == SCATTER  # or else a rank sends the same to all
-        self.starts_at_root = self.has_root and self.pattern in (BROADCAST, SCATTER)
-        self.ends_at_root = self.has_root and self.pattern in (GATHER, REDUCE)
+        self.is_personalized = self.base_kind == SCATTER  # or else a rank sends the same to all
+        self.starts_at_root = self.has_root and self.base_kind in (BROADCAST, SCATTER)
+        self.ends_at_root = self.has_root and self.base_kind in (GATHER, REDUCE)
 
 
-class Route(NamedTuple):
+class Pattern(NamedTuple):
     """A collective as one rank sees it."""
 
-    collective: Collective
+    collective: CollectiveSpec
     root: int
     rank: int
     size: int
@@ -43,9 +48,9 @@ class Route(NamedTuple):
         return [self.root] if self.collective.ends_at_root else range(self.size)
 
 
-def move(
+def move_data(
     call: Call,
-    route: Route,
+    route: Pattern,
     lengths: list[list[int]],
     sent: list[Spans],
     received: list[Spans],
@@ -59,26 +64,30 @@ def move(
         call.group.transport,
         call.signature(),
     )
-    if collective.is_personal:
+    if collective.is_personalized:
         for sender in route.senders:
-            own = _of_others(sent, rank) if rank == sender else received[sender]
-            transport.route(signature, own, _zero_at(lengths[sender], sender), sender, False)
-    elif collective.pattern == BROADCAST:
+            own = _spans_of_others(sent, rank) if rank == sender else received[sender]
+            transport.gather_scatter(
+                signature, own, _zero_at(lengths[sender], sender), sender, False
+            )
+    elif collective.base_kind == BROADCAST:
         transport.broadcast(signature, sent[0] if rank == root else received[root], root)
     else:
-        own = _of_others(received, rank) if rank == root else sent[0]
-        transport.route(signature, own, _zero_at([each[0] for each in lengths], root), root, True)
+        own = _spans_of_others(received, rank) if rank == root else sent[0]
+        transport.gather_scatter(
+            signature, own, _zero_at([each[0] for each in lengths], root), root, True
+        )
     if rank in route.senders and rank in route.receivers:
-        own = sent[rank if collective.is_personal else 0]
+        own = sent[rank if collective.is_personalized else 0]
         for (source, length), (target, _) in zip(own, received[rank], strict=True):
             if source != target:
                 ctypes.memmove(target, source, length)
-    if not (collective.has_root or collective.is_personal):
+    if not (collective.has_root or collective.is_personalized):
         transport.broadcast(signature, list(chain(*received)), root)
     call.group.exchanges += 1
 
 
-def _of_others(messages: list[Spans], rank: int) -> Spans:
+def _spans_of_others(messages: list[Spans], rank: int) -> Spans:
     return list(chain(*messages[:rank], *messages[rank + 1 :]))
 
 

@@ -17,7 +17,7 @@ Parts = list[Any]
 _SCALARS = {type(None), bool, int, float, str}
 _LARGE_BYTES = 64 << 10  # From here on pickle hands a file the data itself.
 _REUSE_BYTES = 1 << 10  # After a longer pickle, a pickler's memo is slow to clear.
-_NUMBERS = "?bBhHiIlLfd"  # typecodes
+_SIMPLE_TYPECODES = "?bBhHiIlLfd"  # typecodes
 _END_OF_ARRAY = pickle.TUPLE + pickle.REDUCE + pickle.STOP
 _DATA_HEADER_BYTES = 9  # BYTEARRAY8, and the length
 
@@ -45,7 +45,9 @@ class Pickle:
 
 
 PICKLE = Pickle()
-_idle: list[tuple[pickle.Pickler, Parts]] = []  # Making one takes thrice as long as a small dump.
+_idle_picklers: list[
+    tuple[pickle.Pickler, Parts]
+] = []  # Making one takes thrice as long as a small dump.
 
 
 def dump(obj: Any) -> Parts:
@@ -55,19 +57,19 @@ def dump(obj: Any) -> Parts:
     if type(obj) in _SCALARS:
         return [pickle.dumps(obj, 5)]
     # NumPy's own pickle spends longer on the dtype than 64 KiB take to travel.
-    if type(obj) is np.ndarray and is_usual(obj):
+    if type(obj) is np.ndarray and is_simple_array(obj):
         start = _start_of_array(obj.shape, obj.dtype.char, obj.nbytes)
         array: Parts = [start, obj.data.cast("B"), _END_OF_ARRAY]
         return array if obj.nbytes >= _LARGE_BYTES else [b"".join(array)]
     try:
-        pickler, pieces = _idle.pop()
+        pickler, pieces = _idle_picklers.pop()
     except IndexError:
         pickler, pieces = _new_pickler()
     pickler.dump(obj)
     if len(pieces) == 1 and len(pieces[0]) < _REUSE_BYTES:
         whole = [pieces.pop()]
         pickler.clear_memo()
-        _idle.append((pickler, pieces))
+        _idle_picklers.append((pickler, pieces))
         return whole
     parts: Parts = []
     text: Parts = []
@@ -95,9 +97,9 @@ def _new_pickler() -> tuple[pickle.Pickler, Parts]:
     return pickle.Pickler(SimpleNamespace(write=pieces.append), 5), pieces
 
 
-def is_usual(array: Any) -> bool:
+def is_simple_array(array: Any) -> bool:
     """Whether it has plain numbers, in order and writable, and an axis."""
-    is_plain = array.dtype.isbuiltin == 1 and array.dtype.char in _NUMBERS
+    is_plain = array.dtype.isbuiltin == 1 and array.dtype.char in _SIMPLE_TYPECODES
     return bool(is_plain and array.flags.carray and array.size and array.ndim)
 
 

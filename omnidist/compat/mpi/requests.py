@@ -25,83 +25,83 @@ class Request(Handle):
         self._transfer: Transfer | None = None if request is None else request._transfer
 
     def Wait(self, status: Status | None = None) -> bool:
-        return _one(self, "Wait", status, False)[0]
+        return _complete_one(self, "Wait", status, False)[0]
 
     def wait(self, status: Status | None = None) -> Any:
-        return _one(self, "wait", status, True)[1]
+        return _complete_one(self, "wait", status, True)[1]
 
     def Test(self, status: Status | None = None) -> bool:
-        return _one(self, None, status, False)[0]
+        return _complete_one(self, None, status, False)[0]
 
     def test(self, status: Status | None = None) -> tuple[bool, Any]:
-        return _one(self, None, status, True)
+        return _complete_one(self, None, status, True)
 
     def Get_status(self, status: Status | None = None) -> bool:
         """A test that leaves it active."""
-        if is_done := is_over(self._transfer, None):
-            _describe(self._transfer or SENT, status)
+        if is_done := wait_or_test(self._transfer, None):
+            _fill_status(self._transfer or SENT, status)
         return is_done
 
     def Cancel(self) -> None:
         """A receive that no message has matched yet. It must still be waited for."""
-        self._active().cancel()
+        self._active_transfer().cancel()
 
     def Free(self) -> None:
         """What it stood for goes on."""
-        self._active()
+        self._active_transfer()
         self._transfer = None
 
     get_status, cancel = Get_status, Cancel
 
     @classmethod
     def Waitany(cls, requests: Requests, status: Status | None = None) -> int:
-        return _any(requests, "Waitany", status, False)[0]
+        return _complete_any(requests, "Waitany", status, False)[0]
 
     @classmethod
     def waitany(cls, requests: Requests, status: Status | None = None) -> tuple[int, Any]:
-        return _any(requests, "waitany", status, True)[::2]
+        return _complete_any(requests, "waitany", status, True)[::2]
 
     @classmethod
     def Testany(cls, requests: Requests, status: Status | None = None) -> tuple[int, bool]:
-        return _any(requests, None, status, False)[:2]
+        return _complete_any(requests, None, status, False)[:2]
 
     @classmethod
     def testany(cls, requests: Requests, status: Status | None = None) -> tuple[int, bool, Any]:
-        return _any(requests, None, status, True)
+        return _complete_any(requests, None, status, True)
 
     @classmethod
     def Waitall(cls, requests: Requests, statuses: Statuses = None) -> bool:
-        return _all(requests, "Waitall", statuses, False)[0]
+        return _complete_all(requests, "Waitall", statuses, False)[0]
 
     @classmethod
     def waitall(cls, requests: Requests, statuses: Statuses = None) -> Any:
-        return _all(requests, "waitall", statuses, True)[1]
+        return _complete_all(requests, "waitall", statuses, True)[1]
 
     @classmethod
     def Testall(cls, requests: Requests, statuses: Statuses = None) -> bool:
-        return _all(requests, None, statuses, False)[0]
+        return _complete_all(requests, None, statuses, False)[0]
 
     @classmethod
     def testall(cls, requests: Requests, statuses: Statuses = None) -> tuple[bool, Any]:
-        return _all(requests, None, statuses, True)
+        return _complete_all(requests, None, statuses, True)
 
     @classmethod
     def Waitsome(cls, requests: Requests, statuses: Statuses = None) -> list[int] | None:
-        return _some(requests, "Waitsome", statuses, False)[0]
+        return _complete_some(requests, "Waitsome", statuses, False)[0]
 
     @classmethod
     def waitsome(cls, requests: Requests, statuses: Statuses = None) -> tuple[Any, Any]:
-        return _some(requests, "waitsome", statuses, True)
+        return _complete_some(requests, "waitsome", statuses, True)
 
     @classmethod
     def Testsome(cls, requests: Requests, statuses: Statuses = None) -> list[int] | None:
-        return _some(requests, None, statuses, False)[0]
+        return _complete_some(requests, None, statuses, False)[0]
 
     @classmethod
     def testsome(cls, requests: Requests, statuses: Statuses = None) -> tuple[Any, Any]:
-        return _some(requests, None, statuses, True)
+        return _complete_some(requests, None, statuses, True)
 
-    def _active(self) -> Transfer:
+    def _active_transfer(self) -> Transfer:
         if not self._transfer:
             raise MPIError(ERR_REQUEST, "the request is REQUEST_NULL, or has been completed")
         return self._transfer
@@ -128,12 +128,12 @@ def request_for(transfer: Transfer) -> Request:
 # These wait if they are given the name of a call, and else only look.
 
 
-def _done(requests: Requests, call: str | None) -> list[int]:
+def _done_indices(requests: Requests, call: str | None) -> list[int]:
     """Of the active requests, those that are done. There must be an active one."""
     transfers = {at: each for at, request in enumerate(requests) if (each := request._transfer)}
     if pending := [each for each in transfers.values() if not each.is_done]:
         if len(pending) == len(transfers):
-            _progress(pending, call, {rank for each in pending for rank in each.wakers})
+            _progress(pending, call, {rank for each in pending for rank in each.wait_for})
         else:
             _progress(pending, None, ())
     return [at for at, each in transfers.items() if each.is_done]
@@ -146,62 +146,66 @@ def _progress(pending: Sequence[Transfer], call: str | None, wakers: Collection[
     check_current(session)
 
     def look() -> bool | None:
-        session.post.sort()
+        session.router.make_progress()
         return any(map(_IS_DONE, pending)) or None
 
     return bool(session.wait(call, look, wakers))
 
 
-def _complete(request: Request, status: Status | None, unpickle: bool) -> Any:
+def _take_result(request: Request, status: Status | None, unpickle: bool) -> Any:
     transfer, request._transfer = request._transfer or SENT, None
-    _describe(transfer, status)
+    _fill_status(transfer, status)
     return transfer.result(unpickle)
 
 
-def _describe(transfer: Transfer, status: Status | None) -> None:
+def _fill_status(transfer: Transfer, status: Status | None) -> None:
     if status is not None:
-        status._set(*transfer.envelope, transfer.is_cancelled)
+        status._set(*transfer.status_fields, transfer.is_cancelled)
 
 
-def _complete_each(requests: Requests, statuses: Statuses, unpickle: bool) -> list[Any]:
+def _take_results(requests: Requests, statuses: Statuses, unpickle: bool) -> list[Any]:
     if statuses is None:
-        return [_complete(request, None, unpickle) for request in requests]
+        return [_take_result(request, None, unpickle) for request in requests]
     statuses += [Status() for _ in requests[len(statuses) :]]
-    return [_complete(*pair, unpickle) for pair in zip(requests, statuses, strict=False)]
+    return [_take_result(*pair, unpickle) for pair in zip(requests, statuses, strict=False)]
 
 
-def is_over(transfer: Transfer | None, call: str | None) -> bool:
-    return not transfer or transfer.is_done or _progress([transfer], call, transfer.wakers)
+def wait_or_test(transfer: Transfer | None, call: str | None) -> bool:
+    return not transfer or transfer.is_done or _progress([transfer], call, transfer.wait_for)
 
 
-def _one(request: Request, call: str | None, status: Any, unpickle: bool) -> tuple[bool, Any]:
+def _complete_one(
+    request: Request, call: str | None, status: Any, unpickle: bool
+) -> tuple[bool, Any]:
     return (
-        (True, _complete(request, status, unpickle))
-        if is_over(request._transfer, call)
+        (True, _take_result(request, status, unpickle))
+        if wait_or_test(request._transfer, call)
         else (False, None)
     )
 
 
-def _any(
+def _complete_any(
     requests: Requests, call: str | None, status: Any, unpickle: bool
 ) -> tuple[int, bool, Any]:
     if not any(requests):
-        return UNDEFINED, True, _complete(REQUEST_NULL, status, unpickle)
-    if done := _done(requests, call):
-        return done[0], True, _complete(requests[done[0]], status, unpickle)
+        return UNDEFINED, True, _take_result(REQUEST_NULL, status, unpickle)
+    if done := _done_indices(requests, call):
+        return done[0], True, _take_result(requests[done[0]], status, unpickle)
     return UNDEFINED, False, None
 
 
-def _all(requests: Requests, call: str | None, statuses: Any, unpickle: bool) -> tuple[bool, Any]:
-    if all(is_over(request._transfer, call) for request in requests):
-        return True, _complete_each(requests, statuses, unpickle)
+def _complete_all(
+    requests: Requests, call: str | None, statuses: Any, unpickle: bool
+) -> tuple[bool, Any]:
+    if all(wait_or_test(request._transfer, call) for request in requests):
+        return True, _take_results(requests, statuses, unpickle)
     return False, None
 
 
-def _some(
+def _complete_some(
     requests: Requests, call: str | None, statuses: Any, unpickle: bool
 ) -> tuple[list[int] | None, Any]:
     if not any(requests):
         return None, None
-    done = _done(requests, call)
-    return done, _complete_each([requests[at] for at in done], statuses, unpickle)
+    done = _done_indices(requests, call)
+    return done, _take_results([requests[at] for at in done], statuses, unpickle)

@@ -20,34 +20,34 @@ from omnidist.launcher.command import PYTHON_VARIABLE
 from omnidist.runtime.bootstrap import World, lone_world
 from omnidist.runtime.communicator import Communicator
 from omnidist.runtime.lifecycle import joined_world
-from omnidist.runtime.p2p_context import Absences, mail_of
+from omnidist.runtime.p2p_context import LostPeers, p2p_context_of
 from omnidist.runtime.process import process
 from omnidist.system.settings import read_settings
-from omnidist.transport.p2p.envelope import Letter
-from omnidist.transport.p2p.mailbox import Box, Matcher, box_number
+from omnidist.transport.p2p.envelope import Envelope
+from omnidist.transport.p2p.mailbox import Mailbox, MatchingMailbox, make_mailbox_id
 
 T = TypeVar("T")
 
-_QUICK_LOOKS = 4  # before a proper wait, which takes longer to set up than an answer to come
+_QUICK_POLLS = 4  # before a proper wait, which takes longer to set up than an answer to come
 _FINALIZED = "finalized"  # the kind of `Excuse` by which a rank says that it has called Finalize
 
 
-class Receipts(Box):
+class AckMailbox(Mailbox):
     """A receipt is an empty letter whose tag is the ticket of a send that waits."""
 
     def __init__(self) -> None:
-        super().__init__(box_number("MPI", "receipts"))
+        super().__init__(make_mailbox_id("MPI", "receipts"))
         self.awaited: dict[int, Any] = {}
 
-    def file(self, letter: Letter) -> None:
-        if transfer := self.awaited.get(letter[2]):
+    def enqueue(self, envelope: Envelope) -> None:
+        if transfer := self.awaited.get(envelope[2]):
             transfer.is_done = True
-            del self.awaited[letter[2]]
+            del self.awaited[envelope[2]]
 
-    def put_back(self, letter: Letter) -> None:
-        self.file(letter)
+    def put_back(self, envelope: Envelope) -> None:
+        self.enqueue(envelope)
 
-    def empty(self) -> list[Letter]:
+    def drain(self) -> list[Envelope]:
         return []
 
 
@@ -61,16 +61,21 @@ class Session:
         if not settings.is_timeout_set:
             # MPI has no deadline, and its programs leave ranks idle in `recv` or `bcast` for days.
             self.group.settings = replace(settings, timeout=math.inf)
-        self.mail = mail_of(self.group)
-        self.post = self.mail.post
-        self.receipts, self.tickets = self.post.open(Receipts()), itertools.count()
+        self.p2p = p2p_context_of(self.group)
+        self.router = self.p2p.router
+        self.acks, self.request_ids = self.router.open_mailbox(AckMailbox()), itertools.count()
         self.posted: set[object] = set()  # receives, which outlive their requests
-        self.creations: Counter[object] = Counter()  # by Create_group, for each set of arguments
-        rank = self.group.job_rank
+        self.create_group_counts: Counter[object] = (
+            Counter()
+        )  # by Create_group, for each set of arguments
+        rank = self.group.world_rank
         alone = Communicator("MPI alone", "COMM_SELF", (rank,), rank, self.group.settings)
         self.predefined = {
-            "COMM_WORLD": (self.group, self.post.mpi_box),
-            "COMM_SELF": (alone, self.post.open(Matcher(box_number(alone.id)))),
+            "COMM_WORLD": (self.group, self.router.world_matching_mailbox),
+            "COMM_SELF": (
+                alone,
+                self.router.open_mailbox(MatchingMailbox(make_mailbox_id(alone.id))),
+            ),
         }
 
     def wait(
@@ -83,45 +88,47 @@ class Session:
         """
         if not call:
             if (found := attempt()) is None and wakers:
-                absent = self.mail.absent(None if len(wakers) > 1 else next(iter(wakers)))
+                absent = self.p2p.lost_peers(None if len(wakers) > 1 else next(iter(wakers)))
                 if absent:
-                    self.mail.raise_for_failures("a poll", absent, absent.keys() - wakers)
+                    self.p2p.raise_for_failures("a poll", absent, absent.keys() - wakers)
             return found
-        bell = self.post.bell
-        for _ in range(_QUICK_LOOKS):
-            rung = bell.rung()
+        bell = self.router.doorbell
+        for _ in range(_QUICK_POLLS):
+            rung = bell.doorbell_sequence()
             if (found := attempt()) is not None:
                 return found
-            bell.sleep(rung, 0.001, True)
-        others = set(wakers) - {self.post.rank}
-        whom = None if len(others) > 1 else next(iter(others), self.post.rank)
-        judge = partial(self._judge, call, others, self.post.rank in wakers)
+            bell.wait_for_doorbell(rung, 0.001, True)
+        others = set(wakers) - {self.router.rank}
+        whom = None if len(others) > 1 else next(iter(others), self.router.rank)
+        judge = partial(self._on_peer_loss, call, others, self.router.rank in wakers)
         excused = partial(set(range(self.group.size)).difference, others) if whom is None else tuple
-        return self.mail.wait(call, attempt, whom, judge, None, excused)
+        return self.p2p.wait(call, attempt, whom, judge, None, excused)
 
     def wait_for_all_to_finalize(self) -> None:
         """Wait until every other rank has called this too, or has finished without doing so."""
-        self.mail.watch.excuse(_FINALIZED, Cause("", ""))
+        self.p2p.detector.set_away(_FINALIZED, Cause("", ""))
         finalized: set[int] = set()
 
         def is_done(rank: int) -> bool | None:
-            self.post.sort()  # That rank may be waiting for a posted receive to be matched.
+            self.router.make_progress()  # That rank may be waiting for a posted receive to be matched.
             if rank not in finalized:
-                finalized.update(self.mail.watch.excuses(_FINALIZED, self.group))
+                finalized.update(self.p2p.detector.away_members(_FINALIZED, self.group))
             if rank in finalized:  # Asking whether it is absent would connect to it.
                 return True
-            cause = self.mail.absent(rank).get(rank)
+            cause = self.p2p.lost_peers(rank).get(rank)
             return (cause and cause.is_clean) or None
 
-        for rank in self.group.others:
+        for rank in self.group.other_world_ranks:
             self.wait("Finalize", partial(is_done, rank), [rank])
 
-    def _judge(self, call: str, others: set[int], may_be_own: bool, absent: Absences) -> None:
+    def _on_peer_loss(
+        self, call: str, others: set[int], may_be_own: bool, absent: LostPeers
+    ) -> None:
         if causes := {rank: cause for rank, cause in absent.items() if rank in others}:
-            self.mail.raise_for_failures(call, causes)
+            self.p2p.raise_for_failures(call, causes)
             if len(causes) == len(others) and not (may_be_own and process.count_threads() > 1):
                 reason = f"{name_ranks(others)} {'have' if len(others) > 1 else 'has'} finished"
-                self.mail.lose(call, Cause(reason, "", is_clean=True))
+                self.p2p.raise_peer_lost(call, Cause(reason, "", is_clean=True))
 
 
 class _State:
@@ -143,8 +150,8 @@ def join() -> Session:
     if state.is_finalized:
         raise MPIError(ERR_OTHER, "MPI was called after MPI.Finalize()")
     with state.lock:
-        if process.world or process.lone or process.identify()[0] is not Role.WORKER:
-            world = joined_world(with_torch=False)
+        if process.world or process.lone_world or process.identify()[0] is not Role.WORKER:
+            world = joined_world(with_default_group=False)
         elif state.session:
             world = state.session.world
         else:
@@ -155,11 +162,11 @@ def join() -> Session:
         return state.session
 
 
-def place() -> tuple[int, int]:
+def world_rank_and_size() -> tuple[int, int]:
     """Return the rank and size in COMM_WORLD without joining. A rank's worker has its parent's."""
     role, placement = process.identify()
-    if role is not Role.RANK and process.parents_placement:
-        placement = process.parents_placement
+    if role is not Role.RANK and process.inherited_placement:
+        placement = process.inherited_placement
     elif role is Role.WORKER and PYTHON_VARIABLE in os.environ and "PMI_RANK" not in os.environ:
         placement = LONE  # Baselines hides these variables so that a spawned child is alone.
     return placement.rank, placement.size
@@ -167,7 +174,7 @@ def place() -> tuple[int, int]:
 
 def check_not_a_child(session: Session) -> None:
     """Raise if COMM_WORLD has ranks that this process cannot reach."""
-    rank, size = place()
+    rank, size = world_rank_and_size()
     if size > session.group.size:
         raise OmnidistError(
             f"This process is a child of rank {rank}, so it cannot communicate in COMM_WORLD. Send "
@@ -191,5 +198,5 @@ def finalize() -> None:
         join().wait_for_all_to_finalize()
     state.is_finalized = True
     if state.session:
-        state.session.post.sort()
+        state.session.router.make_progress()
         state.session.world = replace(state.session.world)  # Every call now asks `join`.

@@ -5,11 +5,11 @@ from typing import TypeVar
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from omnidist.compat.sb3.trainer import Trainer
-from omnidist.errors import look_through
+from omnidist.errors import hide_from_call_site
 
 __all__ = ["distribute"]
 
-look_through("stable_baselines3", "sb3_contrib")
+hide_from_call_site("stable_baselines3", "sb3_contrib")
 
 _Model = TypeVar("_Model", bound=BaseAlgorithm)
 

@@ -28,7 +28,7 @@ from omnidist.runtime.identity import get_rank, world_size
 
 Method = Callable[..., Any]
 
-_ONCE = EvalCallback, CheckpointCallback, ProgressBarCallback
+_RANK_ZERO_ONLY = EvalCallback, CheckpointCallback, ProgressBarCallback
 _EVENTS = "on_training_start", "on_rollout_start", "on_step", "on_rollout_end", "on_training_end"
 _RELEASE = "_omnidist_release"
 _BRIEF = reprlib.Repr()  # By default it would show four items of a dict, and six of a list.
@@ -63,13 +63,13 @@ class RankZeroCallbacks:
         their methods afterwards, and the other ranks have never initialised them.
         """
         with contextlib.ExitStack() as stack:
-            for callback in _find(callbacks, set()):
+            for callback in _find_rank_zero_callbacks(callbacks, set()):
                 vars(callback).get(_RELEASE, lambda: None)()
                 self._patch(callback)
                 if isinstance(callback, EvalCallback):
                     self.evaluations.append(callback)
             if self._rank == 0 and self._size > 1:
-                self._watch(stack)
+                self._track_env_changes(stack)
             self._is_learning = True
             stack.callback(setattr, self, "_is_learning", False)
             yield
@@ -138,7 +138,7 @@ class RankZeroCallbacks:
         finally:
             self._is_running = was_running
 
-    def _watch(self, stack: contextlib.ExitStack) -> None:
+    def _track_env_changes(self, stack: contextlib.ExitStack) -> None:
         """Notice, until `stack` closes, what the callbacks do to the training environments."""
 
         def record_and_allow(name: str, method: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -167,10 +167,10 @@ class RankZeroCallbacks:
             if type(evaluation) is not EvalCallback and not shares_envs:
                 watched.append(evaluation)
             for callback in filter(None, watched):
-                check = functools.partial(self._check, callback)
+                check = functools.partial(self._checked_step, callback)
                 stack.callback(wrap(callback, {"_on_step": check}))
 
-    def _check(self, callback: BaseCallback, step: Method) -> Any:
+    def _checked_step(self, callback: BaseCallback, step: Method) -> Any:
         """Call a callback's `_on_step`, and refuse what it changes by plain assignment."""
         if isinstance(callback, EvalCallback) and callback.n_calls % max(callback.eval_freq, 1):
             return step()  # Describing the environments at every step would be slow.
@@ -193,18 +193,18 @@ class RankZeroCallbacks:
             self._refused.append(f"changed {', '.join(sorted(changed))}")
 
 
-def _find(item: object, seen: set[int]) -> Iterator[BaseCallback]:
+def _find_rank_zero_callbacks(item: object, seen: set[int]) -> Iterator[BaseCallback]:
     """Yield the outermost callbacks to confine, from SB3's containers and from users' own."""
     if not isinstance(item, BaseCallback | list | tuple | dict) or id(item) in seen:
         return
     seen.add(id(item))
-    if isinstance(item, _ONCE):
+    if isinstance(item, _RANK_ZERO_ONLY):
         yield item
         return
     if isinstance(item, BaseCallback):
         item = {k: v for k, v in vars(item).items() if k not in ("parent", "locals", "globals")}
     for child in item.values() if isinstance(item, dict) else item:
-        yield from _find(child, seen)
+        yield from _find_rank_zero_callbacks(child, seen)
 
 
 def _local_envs(env: Any) -> list[Any]:

@@ -18,7 +18,7 @@ def separate_monitors(envs: list[VecEnv]) -> None:
 
     Each rank has truncated such a file and written a header to it, so it may be garbled already.
     """
-    rank, own = get_rank(), _visit(envs, _file_of)
+    rank, own = get_rank(), _on_all_monitors(envs, _file_of)
     ranks = all_gather_object(own)
     if sum(map(len, ranks)) == len(set().union(*ranks)):
         return
@@ -27,15 +27,15 @@ def separate_monitors(envs: list[VecEnv]) -> None:
         if len(writers := [each for each, files in enumerate(ranks) if name in files]) > 1:
             own_name = f"{name.removesuffix(Monitor.EXT)}rank{rank}.{Monitor.EXT}"
             names[name] = name if rank == writers[0] else own_name
-    _visit(envs, _close, names)
+    _on_all_monitors(envs, _close, names)
     barrier()
     for name in names:  # on every rank, since the hosts may not share the folder
         Path(name).unlink(missing_ok=True)
     barrier()
-    _visit(envs, _reopen, names)
+    _on_all_monitors(envs, _reopen, names)
 
 
-def _visit(envs: list[VecEnv], function: Callable[..., Any], *args: Any) -> set[Any]:
+def _on_all_monitors(envs: list[VecEnv], function: Callable[..., Any], *args: Any) -> set[Any]:
     """Call `function` on each monitor that overwrites its file, and return the results."""
     results = set()
     for env in envs:

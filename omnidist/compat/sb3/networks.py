@@ -10,36 +10,36 @@ from stable_baselines3.common.vec_env import VecEnv
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from omnidist.arrays.modules import Leaf
+from omnidist.arrays.modules import TargetItem
 
-_NOT_PARTS = BaseAlgorithm, BaseCallback, VecEnv, type
+_NOT_SEARCHED = BaseAlgorithm, BaseCallback, VecEnv, type
 
 
-def learned_state(model: Any) -> list[Leaf]:
+def learned_state(model: Any) -> list[TargetItem]:
     """Its networks, its optimizers and the other tensors that it saves, in a fixed order."""
-    found: list[Leaf] = [model.policy]
+    found: list[TargetItem] = [model.policy]
     for name in model._get_torch_save_params()[1]:
         if (tensor := attrgetter(name)(model)) is not None:
             found.append(tensor)
-    found += _parts(model)
+    found += _modules_and_optimizers(model)
     return list({id(item): item for item in found}.values())
 
 
-def _parts(owner: object, depth: int = 1) -> Iterator[Module | Optimizer]:
-    for item in _members(owner):
+def _modules_and_optimizers(owner: object, depth: int = 1) -> Iterator[Module | Optimizer]:
+    for item in _attribute_values(owner):
         if isinstance(item, Optimizer):
             yield item
         elif isinstance(item, Module):
             yield item
             for module in item.modules():
                 yield from (each for each in vars(module).values() if isinstance(each, Optimizer))
-        elif depth and hasattr(item, "__dict__") and not isinstance(item, _NOT_PARTS):
-            parts = list(_parts(item, depth - 1))
+        elif depth and hasattr(item, "__dict__") and not isinstance(item, _NOT_SEARCHED):
+            parts = list(_modules_and_optimizers(item, depth - 1))
             if any(isinstance(part, Optimizer) for part in parts):  # a helper that learns
                 yield from parts
 
 
-def _members(owner: object) -> Iterator[object]:
+def _attribute_values(owner: object) -> Iterator[object]:
     for _, value in sorted(vars(owner).items()):
         if isinstance(value, dict):
             value = list(value.values())

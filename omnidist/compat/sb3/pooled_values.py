@@ -11,7 +11,7 @@ from omnidist.ops.statistics import dist_statistics_scalar
 from omnidist.ops.values import dist_avg
 
 
-def _on_the_mean(compare: Callable[[float, float], bool]) -> Callable[[Any, Any], bool]:
+def _compared_with_mean(compare: Callable[[float, float], bool]) -> Callable[[Any, Any], bool]:
     return lambda limit, local: compare(float(limit), dist_avg(float(local)).item())
 
 
@@ -28,8 +28,8 @@ class SharedLimit(float):
     """A `target_kl`. It, or a multiple, is compared with the ranks' mean of a value: collective."""
 
     __array_ufunc__ = None  # Otherwise NumPy would make the comparison itself.
-    __lt__, __le__ = _on_the_mean(operator.lt), _on_the_mean(operator.le)
-    __gt__, __ge__ = _on_the_mean(operator.gt), _on_the_mean(operator.ge)
+    __lt__, __le__ = _compared_with_mean(operator.lt), _compared_with_mean(operator.le)
+    __gt__, __ge__ = _compared_with_mean(operator.gt), _compared_with_mean(operator.ge)
     __mul__ = __rmul__ = _scaling(operator.mul)
     __truediv__ = _scaling(operator.truediv)
 
@@ -54,7 +54,7 @@ class Advantages(Tensor):
     def __getitem__(self, index: Any) -> Tensor:
         part = super().__getitem__(index)
         if self.mask is not None and isinstance(index, Tensor) and torch.equal(index, self.mask):
-            return _marked(part, self.moments, None)
+            return _as_advantages(part, self.moments, None)
         return part
 
 
@@ -72,10 +72,12 @@ def with_pooled_advantages(
         if len(advantages) == 1:  # PPO would skip normalising, though the ranks have several.
             advantages = (advantages - moments[0]) / (moments[1] + 1e-8)
             moments = torch.zeros_like(mean), torch.ones_like(std)
-        yield samples._replace(advantages=_marked(advantages, moments, mask))
+        yield samples._replace(advantages=_as_advantages(advantages, moments, mask))
 
 
-def _marked(values: Tensor, moments: tuple[Tensor, Tensor], mask: Tensor | None) -> Advantages:
+def _as_advantages(
+    values: Tensor, moments: tuple[Tensor, Tensor], mask: Tensor | None
+) -> Advantages:
     marked = values.as_subclass(Advantages)
     marked.moments, marked.mask = moments, mask
     return marked

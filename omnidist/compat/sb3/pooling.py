@@ -13,7 +13,7 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from omnidist.calls.call import Call
 from omnidist.compat.sb3.envs import has_gymnasium_normalizers, innermost, normalizers
 from omnidist.compat.sb3.settings import require_equal
-from omnidist.ops.statistics import NOTHING, Spread
+from omnidist.ops.statistics import NO_SAMPLES, MeanVar
 from omnidist.ops.values import broadcast_object
 from omnidist.runtime.identity import get_rank, world_size
 
@@ -27,9 +27,9 @@ class Episodes:
 
     def __init__(self, model: BaseAlgorithm):
         self._model = model
-        self._news: dict[str, Entries] = {name: [] for name in _WINDOWS}
+        self._pending: dict[str, Entries] = {name: [] for name in _WINDOWS}
 
-    def note(self, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def record(self, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """Call `_update_info_buffer`, and see what it adds."""
         attributes = vars(self._model)
         windows = {name: attributes[name] for name in _WINDOWS}
@@ -42,12 +42,12 @@ class Episodes:
                 added, attributes[name] = attributes[name], window
                 if added:
                     window.extend(added)
-                    self._news[name] += [(self._model.num_timesteps, entry) for entry in added]
+                    self._pending[name] += [(self._model.num_timesteps, entry) for entry in added]
 
-    def take_news(self) -> dict[str, Entries]:
+    def take_pending(self) -> dict[str, Entries]:
         """Out of the windows too, until `pool` puts them back among the other ranks'."""
         news = {}
-        for name, entries in self._news.items():
+        for name, entries in self._pending.items():
             window = getattr(self._model, name)
             news[name] = entries[len(entries) - min(len(entries), len(window)) :]
             for _ in news[name]:
@@ -73,34 +73,39 @@ class Statistics:
         self._model, self._rank = model, get_rank()
         self.pool([broadcast_object({key: _read(each) for key, each in self._trackers()})])
 
-    def leave_out(self, event: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def run_uncounted(self, event: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a callback's event, without taking its changes for samples of this rank."""
         if self._rank == 0:
             return event(*args, **kwargs)
-        before = {key: Spread(each.count, each.mean, each.var) for key, each in self._trackers()}
+        before = {key: MeanVar(each.count, each.mean, each.var) for key, each in self._trackers()}
         try:
             return event(*args, **kwargs)
         finally:
             for key, each in self._trackers():
-                then = before.get(key, NOTHING)
+                then = before.get(key, NO_SAMPLES)
                 if each.count != then.samples or each.mean is not then.mean:
-                    self._set_aside[key], self._base[key] = self._samples(key, then), _read(each)
+                    self._set_aside[key], self._base[key] = (
+                        self._new_samples(key, then),
+                        _read(each),
+                    )
 
-    def take_news(self) -> dict[object, Spread]:
+    def take_pending(self) -> dict[object, MeanVar]:
         news = {key: _read(each) for key, each in self._trackers()}
-        return {key: self._samples(key, now) for key, now in news.items()} if self._rank else news
+        return (
+            {key: self._new_samples(key, now) for key, now in news.items()} if self._rank else news
+        )
 
-    def pool(self, news: Sequence[dict[object, Spread]]) -> None:
-        self._base: dict[object, Spread] = {}  # the statistics from which new samples are counted
-        self._set_aside: dict[object, Spread] = {}  # new samples from before a callback's change
+    def pool(self, news: Sequence[dict[object, MeanVar]]) -> None:
+        self._base: dict[object, MeanVar] = {}  # the statistics from which new samples are counted
+        self._set_aside: dict[object, MeanVar] = {}  # new samples from before a callback's change
         for key, each in self._trackers():
-            pooled = functools.reduce(Spread.merge, [part.get(key, NOTHING) for part in news])
-            each.count, each.mean, each.var = Spread.of(*pooled)
+            pooled = functools.reduce(MeanVar.merge, [part.get(key, NO_SAMPLES) for part in news])
+            each.count, each.mean, each.var = MeanVar.of(*pooled)
             self._base[key] = pooled
 
-    def _samples(self, key: object, now: Spread) -> Spread:
+    def _new_samples(self, key: object, now: MeanVar) -> MeanVar:
         """Return the samples of this rank's rollout, given the statistics that they led to."""
-        base, set_aside = self._base.get(key, NOTHING), self._set_aside.get(key, NOTHING)
+        base, set_aside = self._base.get(key, NO_SAMPLES), self._set_aside.get(key, NO_SAMPLES)
         if now.samples < base.samples + 0.5:  # Counts differ by whole samples, or by rounding.
             return set_aside
         added = now.merge(base._replace(samples=-base.samples))
@@ -130,8 +135,8 @@ class WrapperStatistics:
         if self._is_needed:
             self.pool([broadcast_object(self._trackers.first())])
 
-    def take_news(self) -> Any:
-        return self._is_needed and self._find_trackers().news(with_pooled=self._rank == 0)
+    def take_pending(self) -> Any:
+        return self._is_needed and self._find_trackers().unsynced(with_pooled=self._rank == 0)
 
     def pool(self, news: Sequence[Any]) -> None:
         if self._is_needed:
@@ -146,5 +151,5 @@ class WrapperStatistics:
         return self._trackers
 
 
-def _read(tracker: RunningMeanStd) -> Spread:
-    return Spread.of(tracker.count, tracker.mean, tracker.var)
+def _read(tracker: RunningMeanStd) -> MeanVar:
+    return MeanVar.of(tracker.count, tracker.mean, tracker.var)

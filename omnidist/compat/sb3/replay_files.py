@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from omnidist.compat.sb3.saving import save_whole
+from omnidist.compat.sb3.saving import save_atomically
 from omnidist.errors import warn_at_call_site
 
 _LABEL = "_saved_as"  # As the buffer's last attribute, it lies at the end of the pickle.
@@ -29,19 +29,19 @@ def save_buffer(save: Callable[..., None], buffer: Any, run: str, rank: int, pat
     label = f"replay buffer {os.urandom(8).hex()} of run {run}, rank {rank} in {path}"
     vars(buffer)[_LABEL] = os.fsencode(label)
     try:
-        save_whole(save, _of_rank(path, rank))
+        save_atomically(save, _file_of_rank(path, rank))
     finally:
         del vars(buffer)[_LABEL]
     with _locked(path):
         match = re.search(_LABEL_PATTERN, _read_tail(path))
         owner = int(match["rank"]) if match else None
         if owner is None or rank <= owner:
-            if owner is not None and owner != rank and not _of_rank(path, owner).exists():
-                path.replace(_of_rank(path, owner))
-            _of_rank(path, rank).replace(path)
+            if owner is not None and owner != rank and not _file_of_rank(path, owner).exists():
+                path.replace(_file_of_rank(path, owner))
+            _file_of_rank(path, rank).replace(path)
 
 
-def take_own_buffer(model: Any, rank: int, path: Any = None, *args: Any, **kwargs: Any) -> None:
+def load_own_buffer(model: Any, rank: int, path: Any = None, *args: Any, **kwargs: Any) -> None:
     """If `model` has loaded another rank's buffer from `path`, load this rank's from beside it.
 
     Without `path`, look where the buffer was saved. The other arguments are `load_replay_buffer`'s.
@@ -50,7 +50,7 @@ def take_own_buffer(model: Any, rank: int, path: Any = None, *args: Any, **kwarg
     if not (match := re.match(_LABEL_PATTERN, label)) or (owner := int(match["rank"])) == rank:
         return
     loaded = _file_read(path or os.fsdecode(match["path"]))
-    own = _of_rank(loaded, rank)
+    own = _file_of_rank(loaded, rank)
     # An earlier run may have left `own`. And if a copy was loaded, the original's folder may hold
     # a later save.
     if match["run"] in _read_tail(own) and label in _read_tail(loaded):
@@ -75,7 +75,7 @@ def _file_read(path: str | os.PathLike[str]) -> Path:
     return Path(path if os.path.isfile(path) else f"{path}.pkl").resolve()
 
 
-def _of_rank(path: Path, rank: int) -> Path:
+def _file_of_rank(path: Path, rank: int) -> Path:
     return path.with_suffix(f".rank{rank}{path.suffix or '.pkl'}")
 
 

@@ -16,7 +16,7 @@ def is_file_name(path: object) -> bool:
     return isinstance(path, str | os.PathLike) and Path(path).name not in ("", "..")
 
 
-def save_whole(save: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
+def save_atomically(save: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
     """SB3 is given a path, since it chooses the suffix, and a subclass may put files beside it."""
     if not is_file_name(path):
         return save(path, *args, **kwargs)

@@ -56,7 +56,7 @@ def check_model(name: str, model: Any) -> None:
         )
 
 
-def check_equal(model: BaseAlgorithm, method: str) -> None:
+def check_learned_state(model: BaseAlgorithm, method: str) -> None:
     """Collective. What learns without `backward()`, or briefly, escapes the replica's own check."""
     try:
         check_synced(learned_state(model))
@@ -80,7 +80,7 @@ def require_equal(call: Call, settings: Mapping[str, object]) -> None:
     if lines:
         raise MismatchError(
             f"the ranks' settings differ in {call.name} at {short_path(call_site())}"
-            f"{call.group.in_group}:\n{''.join(lines)}"
+            f"{call.group.in_group_phrase}:\n{''.join(lines)}"
             "Every number that SB3 is given is per rank, and must be equal on all."
         )
 
@@ -105,13 +105,13 @@ def check_gpus(model: BaseAlgorithm) -> None:
 def settings_of(model: BaseAlgorithm) -> dict[str, object]:
     """Return the numbers that the model and its `VecNormalize` were given, by name."""
     found = {"the algorithm": type(model).__name__, "n_envs": getattr(model, "n_envs", None)}
-    found |= _given("", model)
+    found |= _constructor_settings("", model)
     for depth, wrapper in enumerate(normalizers(model.env)):
-        found |= _given(f"{'the inner ' * bool(depth)}VecNormalize's ", wrapper)
+        found |= _constructor_settings(f"{'the inner ' * bool(depth)}VecNormalize's ", wrapper)
     return found
 
 
-def _given(prefix: str, item: object) -> Iterator[tuple[str, Any]]:
+def _constructor_settings(prefix: str, item: object) -> Iterator[tuple[str, Any]]:
     """The numbers in the attributes that are named after its constructors' arguments."""
     constructors = [
         vars(kind)["__init__"] for kind in type(item).__mro__ if "__init__" in vars(kind)

@@ -13,7 +13,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from omnidist.calls.call import Call
-from omnidist.calls.serialize import open_parcel, share
+from omnidist.calls.serialize import deserialize, gather_serialized
 from omnidist.compat.sb3.callbacks import RankZeroCallbacks
 from omnidist.compat.sb3.envs import normalizers
 from omnidist.compat.sb3.monitors import separate_monitors
@@ -21,9 +21,9 @@ from omnidist.compat.sb3.networks import learned_state
 from omnidist.compat.sb3.patches import patch, wrap, wrapped
 from omnidist.compat.sb3.pooled_values import SharedLimit, with_pooled_advantages
 from omnidist.compat.sb3.pooling import Episodes, Statistics, WrapperStatistics
-from omnidist.compat.sb3.replay_files import save_buffer, take_own_buffer
-from omnidist.compat.sb3.saving import is_file_name, save_whole
-from omnidist.compat.sb3.settings import check_equal, check_gpus, check_model, require_equal
+from omnidist.compat.sb3.replay_files import load_own_buffer, save_buffer
+from omnidist.compat.sb3.saving import is_file_name, save_atomically
+from omnidist.compat.sb3.settings import check_gpus, check_learned_state, check_model, require_equal
 from omnidist.errors import MismatchError, OmnidistError
 from omnidist.ops.replicate import Replica, replicate
 from omnidist.ops.state import avg_params, sync_optimizer, sync_params
@@ -33,7 +33,7 @@ from omnidist.runtime.group import get_group
 
 Method = Callable[..., Any]
 
-_OWN = "_omnidist_trainer"
+_TRAINER_ATTRIBUTE = "_omnidist_trainer"
 _COUNTERS = (
     "num_timesteps",
     "exploration_rate",
@@ -50,40 +50,40 @@ class Trainer:
         self._model, self._group, self._episodes = model, get_group(), Episodes(model)
         self._prepare("distribute")
         check_gpus(model)
-        self._run: str = broadcast_object(os.urandom(8).hex())  # labels the saved replay buffers
+        self._run_id: str = broadcast_object(os.urandom(8).hex())  # labels the saved replay buffers
         self._installed: dict[str, Any] = {}
         self._uninstall: Callable[[], None] = lambda: None
         # The rest belongs to the present `learn`.
-        self._until_done: contextlib.ExitStack | None = None
+        self._learn_stack: contextlib.ExitStack | None = None
         self._replica: Replica | None = None
         self._with_buffers: list[Module] = []
         self._is_checked = False
-        self._all_go_on: bool | None = None  # after this rollout; None until the ranks have met
+        self._all_continue: bool | None = None  # after this rollout; None until the ranks have met
         self._mismatch: MismatchError | None = None  # in this rollout
 
     def install(self) -> None:
         """Collective."""
         model = self._model
-        take_own_buffer(model, self._group.rank)
-        if earlier := vars(model).get(_OWN):
+        load_own_buffer(model, self._group.rank)
+        if earlier := vars(model).get(_TRAINER_ATTRIBUTE):
             earlier._uninstall()
         elif self._group.rank:
-            self._seed_apart(model.seed)
+            self._seed_own_streams(model.seed)
             model._last_obs = None  # A loaded model's episodes would be the same on all ranks.
         wrappers: dict[str, Method] = {
-            "learn": self._together,
+            "learn": self._run_in_sync,
             "_init_callback": self._init_callback,
-            "collect_rollouts": functools.partial(self._replicated, self._collect_rollouts),
-            "_update_info_buffer": self._episodes.note,
-            "train": functools.partial(self._replicated, self._train),
+            "collect_rollouts": functools.partial(self._run_replicated, self._collect_rollouts),
+            "_update_info_buffer": self._episodes.record,
+            "train": functools.partial(self._run_replicated, self._train),
             "set_env": self._set_env,
             "set_random_seed": self._set_random_seed,
-            "save": save_whole,
+            "save": save_atomically,
             "save_replay_buffer": self._save_replay_buffer,
             "load_replay_buffer": self._load_replay_buffer,
             "_excluded_save_params": lambda excluded: [*excluded(), *added, "__getstate__"],
         }
-        added: dict[str, Any] = {_OWN: self}
+        added: dict[str, Any] = {_TRAINER_ATTRIBUTE: self}
         added |= {
             name: wrapped(model, name, wrapper)
             for name, wrapper in wrappers.items()
@@ -98,32 +98,32 @@ class Trainer:
         self._statistics = Statistics(model)
         self._wrapper_statistics = WrapperStatistics(name, model)
         self._callbacks = RankZeroCallbacks(model, self._paused)
-        self._follow_rank_0()
+        self._copy_from_rank_0()
         for wrapper in normalizers(model.env):
             if "save" not in vars(wrapper):
                 wrap(wrapper, {"save": _save_statistics})
 
-    def _together(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+    def _run_in_sync(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
         """The frame of `learn`, or of a part called without it. The ranks start and end equal."""
-        if self._until_done:
+        if self._learn_stack:
             return method(*args, **kwargs)
         model = self._model
         with self._group, contextlib.ExitStack() as stack:
             self._prepare("learn")
             if self._group.rank:
                 model.set_logger(Logger(None, []))
-            self._until_done, self._is_checked = stack, False
+            self._learn_stack, self._is_checked = stack, False
             stack.callback(self._finish)
             outcome = method(*args, **kwargs)
             self._share_effects()
-            check_equal(model, "learn")
+            check_learned_state(model, "learn")
             return outcome
 
-    def _replicated(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+    def _run_replicated(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
         """The replica comes late, since setting up may add networks. It goes when `learn` ends, so
         that elsewhere one rank may make a backward alone."""
-        if not self._until_done:
-            return self._together(self._replicated, method, *args, **kwargs)
+        if not self._learn_stack:
+            return self._run_in_sync(self._run_replicated, method, *args, **kwargs)
         if not self._replica:
             state = learned_state(self._model)
             self._with_buffers = [m for m in state if isinstance(m, Module) and list(m.buffers())]
@@ -133,14 +133,14 @@ class Trainer:
     def _finish(self) -> None:
         if self._replica:
             self._replica.remove()
-        self._replica = self._until_done = None
+        self._replica = self._learn_stack = None
 
     def _paused(self) -> contextlib.AbstractContextManager[None]:
         return self._replica.paused() if self._replica else contextlib.nullcontext()
 
     def _init_callback(self, init: Method, callback: Any, progress_bar: bool = False) -> Any:
         """SB3 calls it last in `_setup_learn`, when it has counted the steps and made a logger."""
-        model, stack = self._model, self._until_done
+        model, stack = self._model, self._learn_stack
         if not stack:
             return init(callback, progress_bar)
         with Call("learn") as call:
@@ -150,19 +150,19 @@ class Trainer:
         stack.enter_context(self._callbacks.confine(callback))
         if self._group.size > 1:
             separate_monitors([model.env, *(each.eval_env for each in self._callbacks.evaluations)])
-        root = self._tell(init, callback, progress_bar and self._group.rank == 0)
+        root = self._call_callbacks(init, callback, progress_bar and self._group.rank == 0)
         events: dict[str, Method] = {
             "on_training_start": self._on_training_start,
-            "on_rollout_start": self._tell,
+            "on_rollout_start": self._call_callbacks,
             "on_step": self._on_step,
             "on_rollout_end": self._on_rollout_end,
         }
         stack.callback(wrap(root, events))
         return root
 
-    def _tell(self, event: Method, /, *args: Any, **kwargs: Any) -> Any:
+    def _call_callbacks(self, event: Method, /, *args: Any, **kwargs: Any) -> Any:
         """Pass an event to the callbacks, and refuse to go on if the model's loops are replaced."""
-        outcome = self._statistics.leave_out(event, *args, **kwargs)
+        outcome = self._statistics.run_uncounted(event, *args, **kwargs)
         for name in ("train", "collect_rollouts") if self._group.size > 1 else ():
             if vars(self._model).get(name) is not self._installed[name]:
                 raise OmnidistError(
@@ -173,7 +173,7 @@ class Trainer:
         return outcome
 
     def _on_training_start(self, event: Method, /, *args: Any, **kwargs: Any) -> None:
-        self._tell(event, *args, **kwargs)
+        self._call_callbacks(event, *args, **kwargs)
         self._share_effects()
 
     def _share_effects(self) -> None:
@@ -181,45 +181,45 @@ class Trainer:
 
     def _on_step(self, event: Method) -> Any:
         try:
-            return self._statistics.leave_out(event)
+            return self._statistics.run_uncounted(event)
         except MismatchError as error:
             # A callback's collective may have met a rank that has stopped; `_pool` finds out.
             self._mismatch = error
             return False
 
     def _collect_rollouts(self, collect: Method, /, *args: Any, **kwargs: Any) -> Any:
-        self._all_go_on = self._mismatch = None
+        self._all_continue = self._mismatch = None
         outcome = collect(*args, **kwargs)  # a bool, or off policy a named tuple
-        if self._all_go_on is None:
+        if self._all_continue is None:
             self._pool(bool(getattr(outcome, "continue_training", outcome)))
-        if self._all_go_on:
+        if self._all_continue:
             return outcome
         return outcome._replace(continue_training=False) if hasattr(outcome, "_replace") else False
 
     def _on_rollout_end(self, tell_callbacks: Method) -> None:
         """A rank that stops skips this event. So must all, or a collective in it would not pair."""
         self._pool(goes_on=True)
-        if self._all_go_on:
-            self._tell(tell_callbacks)
+        if self._all_continue:
+            self._call_callbacks(tell_callbacks)
 
     def _pool(self, goes_on: bool) -> None:
         """Share what the ranks have learnt in a rollout, and whether any has stopped."""
         parts: list[Any] = [self._episodes, self._statistics, self._wrapper_statistics]
-        news = [part.take_news() for part in parts]
+        news = [part.take_pending() for part in parts]
         own = goes_on or bool(self._mismatch), self._callbacks.take_effects(), *news
         try:
-            ranks = _gather(own)
+            ranks = _all_gather(own)
         except MismatchError as error:  # The ranks that were in a callback's collective come now.
-            self._mismatch, ranks = error, _gather(own)
+            self._mismatch, ranks = error, _all_gather(own)
         wishes, effects, *all_news = zip(*ranks, strict=True)
         for part, each in zip(parts, all_news, strict=True):
             part.pool(each)
-        self._all_go_on = all(wishes)
-        if self._mismatch and self._all_go_on:
+        self._all_continue = all(wishes)
+        if self._mismatch and self._all_continue:
             raise self._mismatch
         self._callbacks.apply(effects[0])
-        if not self._all_go_on:
-            self._follow_rank_0()  # The ranks stopped at different steps.
+        if not self._all_continue:
+            self._copy_from_rank_0()  # The ranks stopped at different steps.
 
     def _train(self, train: Method, /, *args: Any, **kwargs: Any) -> Any:
         model, size = self._model, self._group.size
@@ -239,7 +239,7 @@ class Trainer:
         if self._with_buffers:
             avg_params([buffer for module in self._with_buffers for buffer in module.buffers()])
         if not self._is_checked:
-            check_equal(model, "train")
+            check_learned_state(model, "train")
             self._is_checked = True
         return outcome
 
@@ -248,7 +248,7 @@ class Trainer:
         if isinstance(limit := self._model.target_kl, SharedLimit):
             self._model.target_kl = float(limit)
 
-    def _follow_rank_0(self) -> None:
+    def _copy_from_rank_0(self) -> None:
         model, state = self._model, learned_state(self._model)
         sync_params(state)
         for item in state:
@@ -261,14 +261,14 @@ class Trainer:
         model = self._model
         is_standard = type(model).save_replay_buffer is OffPolicyAlgorithm.save_replay_buffer
         if not (is_standard and is_file_name(path) and self._group.size > 1):
-            return save_whole(save, path, *args, **kwargs)
+            return save_atomically(save, path, *args, **kwargs)
         self._callbacks.record("save_replay_buffer", path)
-        save_buffer(save, model.replay_buffer, self._run, self._group.rank, path)
+        save_buffer(save, model.replay_buffer, self._run_id, self._group.rank, path)
 
     def _load_replay_buffer(self, load: Method, path: Any, *args: Any, **kwargs: Any) -> None:
         load(path, *args, **kwargs)
         name = path if is_file_name(path) else None
-        take_own_buffer(self._model, self._group.rank, name, *args, **kwargs)
+        load_own_buffer(self._model, self._group.rank, name, *args, **kwargs)
 
     def _set_env(self, set_env: Method, /, *args: Any, **kwargs: Any) -> None:
         set_env(*args, **kwargs)
@@ -278,9 +278,9 @@ class Trainer:
     def _set_random_seed(self, set_random_seed: Method, seed: int | None = None) -> None:
         set_random_seed(seed)
         if seed is not None and self._group.rank:
-            self._seed_apart(seed)
+            self._seed_own_streams(seed)
 
-    def _seed_apart(self, seed: int | None) -> None:
+    def _seed_own_streams(self, seed: int | None) -> None:
         """Not on rank 0. That keeps its streams, so a lone process gives what plain SB3 does."""
         with self._group:
             own = seed_all(np.random.randint(2**31 - 1) if seed is None else seed)
@@ -289,11 +289,11 @@ class Trainer:
             self._model.env.seed(own)
 
 
-def _gather(own: object) -> list[Any]:
+def _all_gather(own: object) -> list[Any]:
     with Call("collect_rollouts") as call:
-        parcels = share(call, own, keeps_copy=True)
-    return list(map(open_parcel, parcels))
+        parcels = gather_serialized(call, own, keeps_copy=True)
+    return list(map(deserialize, parcels))
 
 
 def _save_statistics(save: Method, save_path: Any) -> None:
-    save_whole(save, save_path)
+    save_atomically(save, save_path)

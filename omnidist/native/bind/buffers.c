@@ -109,7 +109,7 @@ static PyObject *py_new_part(PyObject *Py_UNUSED(module), PyObject *length) {
 }
 
 PyMethodDef part_functions[] = {
-    {"new_part", py_new_part, METH_O, NULL},
+    {"new_buffer", py_new_part, METH_O, NULL},
     {"flatten", py_flatten, METH_VARARGS, NULL},
     {"unflatten", py_unflatten, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

@@ -13,9 +13,9 @@ static PyObject *py_scan(PyObject *Py_UNUSED(module), PyObject *doubles) {
 }
 
 static PyMethodDef functions[] = {
-    {"know_torch", py_know_torch, METH_VARARGS, NULL},
-    {"attempt", FAST(py_attempt)},
-    {"scan", py_scan, METH_O, NULL},
+    {"register_torch", py_know_torch, METH_VARARGS, NULL},
+    {"try_collective", FAST(py_attempt)},
+    {"compute_moments", py_scan, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -164,10 +164,10 @@ static PyObject *py_know_mpi(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 PyMethodDef mpi_functions[] = {
-    {"know_mpi", py_know_mpi, METH_VARARGS, NULL},
-    {"attempt_mpi", FAST(py_attempt_mpi)},
-    {"span_of_buffer", FAST(py_span_of_buffer)},
-    {"spans_of_parts", py_spans_of_parts, METH_O, NULL},
-    {"fill_buffer", FAST(py_fill_buffer)},
+    {"register_mpi", py_know_mpi, METH_VARARGS, NULL},
+    {"try_mpi_collective", FAST(py_attempt_mpi)},
+    {"span_of_mpi_buffer", FAST(py_span_of_buffer)},
+    {"spans_of_buffers", py_spans_of_parts, METH_O, NULL},
+    {"fill_mpi_buffer", FAST(py_fill_buffer)},
     {NULL, NULL, 0, NULL},
 };

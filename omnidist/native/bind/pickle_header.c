@@ -136,7 +136,7 @@ static PyObject *py_unpack(PyObject *Py_UNUSED(module), PyObject *parts) {
 }
 
 PyMethodDef outline_functions[] = {
-    {"pack", py_pack, METH_O, NULL},
-    {"unpack", py_unpack, METH_O, NULL},
+    {"encode_value", py_pack, METH_O, NULL},
+    {"decode_value", py_unpack, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };

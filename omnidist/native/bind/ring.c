@@ -225,13 +225,13 @@ static PyObject *py_close(PyObject *capsule, PyObject *Py_UNUSED(nothing)) {
 
 static PyMethodDef methods[] = {
     {"send", FAST(py_send)},
-    {"collect", py_collect, METH_NOARGS, NULL},
-    {"credit", FAST(py_credit)},
-    {"rung", py_rung, METH_NOARGS, NULL},
-    {"ring", py_ring, METH_O, NULL},
-    {"sleep", FAST(py_sleep)},
-    {"announce", py_announce, METH_NOARGS, NULL},
-    {"news", py_news, METH_NOARGS, NULL},
+    {"deliver_next", py_collect, METH_NOARGS, NULL},
+    {"add_credit", FAST(py_credit)},
+    {"doorbell_sequence", py_rung, METH_NOARGS, NULL},
+    {"ring_doorbell", py_ring, METH_O, NULL},
+    {"wait_for_doorbell", FAST(py_sleep)},
+    {"announce_change", py_announce, METH_NOARGS, NULL},
+    {"change_count", py_news, METH_NOARGS, NULL},
     {"close", py_close, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
@@ -271,7 +271,7 @@ static PyObject *py_open_lanes(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 PyMethodDef lanes_functions[] = {
-    {"lanes_bytes", py_lanes_bytes, METH_VARARGS, NULL},
-    {"open_lanes", py_open_lanes, METH_VARARGS, NULL},
+    {"rings_bytes", py_lanes_bytes, METH_VARARGS, NULL},
+    {"open_rings", py_open_lanes, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

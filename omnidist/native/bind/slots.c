@@ -86,8 +86,8 @@ static PyObject *py_ask(PyObject *capsule, PyObject *Py_UNUSED(nothing)) {
 static PyMethodDef methods[] = {
     {"write", FAST(py_write)},
     {"read", py_read, METH_O, NULL},
-    {"count", py_count, METH_NOARGS, NULL},
-    {"ask", py_ask, METH_NOARGS, NULL},
+    {"newest_version", py_count, METH_NOARGS, NULL},
+    {"request_wakeup", py_ask, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 
@@ -113,7 +113,7 @@ static PyObject *py_open_shelf(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 PyMethodDef shelf_functions[] = {
-    {"shelf_bytes", py_shelf_bytes, METH_VARARGS, NULL},
-    {"open_shelf", py_open_shelf, METH_VARARGS, NULL},
+    {"slots_bytes", py_shelf_bytes, METH_VARARGS, NULL},
+    {"open_slots", py_open_shelf, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -122,9 +122,9 @@ static PyObject *py_read_state(PyObject *Py_UNUSED(module), PyObject *target) {
 }
 
 PyMethodDef tensor_functions[] = {
-    {"know_dtypes", py_know_dtypes, METH_O, NULL},
-    {"describe", py_describe, METH_O, NULL},
-    {"adopt", FAST(py_adopt)},
+    {"register_dtypes", py_know_dtypes, METH_O, NULL},
+    {"describe_tensor", py_describe, METH_O, NULL},
+    {"tensor_from_buffer", FAST(py_adopt)},
     {"read_state", py_read_state, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };

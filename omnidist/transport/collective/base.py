@@ -8,7 +8,7 @@ from omnidist.transport.spans import Spans
 EVERYONE = -1  # in place of a root; as in native/core/collective.h
 
 
-class Wire(IntEnum):
+class Accumulator(IntEnum):
     """The types in which reductions are computed. Numbered as in native/core/reduce.h."""
 
     FLOAT32 = 0
@@ -21,7 +21,7 @@ class Op(IntEnum):
 
     SUM = 0
     MEAN = 1
-    STEADY_MEAN = 2  # leaves alone a value that is already equal on all ranks
+    IDEMPOTENT_MEAN = 2  # leaves alone a value that is already equal on all ranks
     MIN = 3
     MAX = 4
     PRODUCT = 5
@@ -30,23 +30,23 @@ class Op(IntEnum):
     BXOR = 8
 
 
-class Tally(Protocol):
+class ArrivalCounter(Protocol):
     """A shared counter outside the exchanges, which waits for nobody. Rounds count from 1."""
 
-    def mark(self, round: int, /) -> None:
+    def mark_arrival(self, round: int, /) -> None:
         """Count this rank, once, in this round."""
 
-    def count(self, round: int, /) -> int:
+    def count_arrivals(self, round: int, /) -> int:
         """How many ranks have marked this round and no later one. It may lag a little."""
 
 
-class Waiter(Protocol):
+class WaitHandler(Protocol):
     """Whoever decides when a transport must stop waiting."""
 
     def poll(self) -> None:
         """Called about ten times a second during a wait. Raises to end it."""
 
-    def lose_connection(self, detail: str, /) -> NoReturn:
+    def raise_connection_lost(self, detail: str, /) -> NoReturn:
         """The transport has lost a peer, and does not know which."""
 
 
@@ -58,22 +58,29 @@ class Transport(Protocol):
     """
 
     name: str
-    tally: Tally
+    counter: ArrivalCounter
     channel: object  # the kernel's, if that is all there is to this transport; or else None
 
-    def waited(self) -> float:
+    def seconds_waited(self) -> float:
         """The seconds spent so far in waiting for other ranks, as opposed to moving data."""
 
     def reduce(
-        self, signature: int, spans: Spans, wire: Wire, op: Op, weight: float, root: int, /
+        self,
+        signature: int,
+        spans: Spans,
+        accumulator: Accumulator,
+        op: Op,
+        weight: float,
+        root: int,
+        /,
     ) -> float | None:
         """Combine in place on the root, leaving out ranks of weight 0. Return the weights' sum."""
 
     def broadcast(self, signature: int, spans: Spans, source: int, /) -> bool:
         """Overwrite the message with the source's."""
 
-    def route(
-        self, signature: int, spans: Spans, lengths: list[int], root: int, inward: bool, /
+    def gather_scatter(
+        self, signature: int, spans: Spans, lengths: list[int], root: int, to_root: bool, /
     ) -> bool:
         """Move each rank's message to the root, or else from it.
 
@@ -87,35 +94,41 @@ class Transport(Protocol):
         """Free memory, sockets and threads, also after a wait that failed. Waits for no peer."""
 
 
-class Lone:
+class LoneTransport:
     """A group of one: every message is its own result."""
 
     name = "lone"
     channel: object = None
 
     def __init__(self) -> None:
-        self.tally: Tally = self
+        self.counter: ArrivalCounter = self
         self._round = 0
 
-    def mark(self, round: int) -> None:
+    def mark_arrival(self, round: int) -> None:
         self._round = round
 
-    def count(self, round: int) -> int:
+    def count_arrivals(self, round: int) -> int:
         return int(self._round == round)
 
-    def waited(self) -> float:
+    def seconds_waited(self) -> float:
         return 0.0
 
     def reduce(
-        self, signature: int, spans: Spans, wire: Wire, op: Op, weight: float, root: int
+        self,
+        signature: int,
+        spans: Spans,
+        accumulator: Accumulator,
+        op: Op,
+        weight: float,
+        root: int,
     ) -> float:
         return weight
 
     def broadcast(self, signature: int, spans: Spans, source: int) -> bool:
         return True
 
-    def route(
-        self, signature: int, spans: Spans, lengths: list[int], root: int, inward: bool
+    def gather_scatter(
+        self, signature: int, spans: Spans, lengths: list[int], root: int, to_root: bool
     ) -> bool:
         return True
 

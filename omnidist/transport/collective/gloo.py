@@ -15,29 +15,35 @@ import torch
 import torch.distributed as dist
 
 from omnidist.system import processes
-from omnidist.transport.collective.base import EVERYONE, Op, Tally, Waiter, Wire
-from omnidist.transport.collective.reduce import DTYPES, fold, is_finite
+from omnidist.transport.collective.base import (
+    EVERYONE,
+    Accumulator,
+    ArrivalCounter,
+    Op,
+    WaitHandler,
+)
+from omnidist.transport.collective.reduce import DTYPES, is_finite, reduce_rows
 from omnidist.transport.spans import (
     Bytes,
-    Scratch,
+    ScratchBuffer,
     Spans,
     array_at,
-    cut,
+    chunk_lengths,
+    chunk_spans,
+    copy_from_spans,
+    copy_to_spans,
     length_of,
-    pack,
-    portions,
     span_of,
-    split,
-    unpack,
+    split_spans,
 )
 
 INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
-POLL = timedelta(seconds=0.1)
+POLL_INTERVAL = timedelta(seconds=0.1)
 # The watch keeps the deadline. gloo's own must never come first, and overflows beyond 24 days.
 LONGEST_WAIT = timedelta(days=24)
 PIECE_BYTES = 4 << 20  # A longer message goes in pieces, which bounds what is allocated.
 
-_MOMENT = timedelta(milliseconds=1)
+_ABORT_TIMEOUT = timedelta(milliseconds=1)
 _UNUSED_TAG = 0x6F6D6E00
 _HEADER = struct.Struct("=QQQd")  # signature, length, the longest that the sender has, weight
 _HOP_BYTES = 128 << 10  # Sending about so many takes as long as one more hop.
@@ -60,23 +66,23 @@ def connect_gloo(store: dist.Store, rank: int, size: int, interface: str | None)
     return engine(store, rank, size, options)
 
 
-def sever(group: Any) -> None:
+def abort_gloo(group: Any) -> None:
     """Close the connections of a group of gloo's, so that all work on them fails, the peers' too.
 
     gloo has no call for that, but does it when a receive times out.
     """
     for peer in set(range(group.size())) - {group.rank()}:
         with contextlib.suppress(RuntimeError):
-            group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(_MOMENT)
+            group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(_ABORT_TIMEOUT)
 
 
-class _Opened(NamedTuple):
+class _Frames(NamedTuple):
     weights: Sequence[float]
     lengths: Sequence[int]
     rows: list[Bytes] | None  # what each rank has sent here; None if some message was too long
 
 
-class Gloo:
+class GlooTransport:
     """Every exchange opens with a frame, which holds the signature and, if it fits, the message.
 
     gloo aborts the process when more arrives than was expected, so all ranks expect a full frame.
@@ -88,91 +94,103 @@ class Gloo:
     name = "gloo"
     channel: object = None
 
-    def __init__(self, group: Any, waiter: Waiter, tally: Tally):
+    def __init__(self, group: Any, wait_handler: WaitHandler, counter: ArrivalCounter):
         """`group` is from `connect_gloo`."""
-        self.tally = tally
-        self._group, self._waiter = group, waiter
+        self.counter = counter
+        self._group, self._wait_handler = group, wait_handler
         self._rank, self._size = group.rank(), group.size()
-        self._waited = 0.0
+        self._seconds_waited = 0.0
         self._pending: list[Any] = []  # the work that was started, until it has succeeded
         frames = PIECE_BYTES if processes.LINUX else _HOP_BYTES // 2
-        self._room = max(256, -(-frames // (64 * self._size)) * 64)
-        self._padding = np.zeros(0 if processes.LINUX else self._room, np.uint8)
+        self._frame_capacity = max(256, -(-frames // (64 * self._size)) * 64)
+        self._padding = np.zeros(0 if processes.LINUX else self._frame_capacity, np.uint8)
         self._headers = np.zeros((self._size, _HEADER.size), np.uint8)
         self._header_spans = [span_of(header) for header in self._headers]
-        self._sent, self._received, self._result = Scratch(), Scratch(), Scratch()
+        self._sent, self._received, self._result = ScratchBuffer(), ScratchBuffer(), ScratchBuffer()
 
-    def waited(self) -> float:
-        return self._waited  # It includes the frame's own way, which cannot be told apart.
+    def seconds_waited(self) -> float:
+        return self._seconds_waited  # It includes the frame's own way, which cannot be told apart.
 
     def reduce(
-        self, signature: int, spans: Spans, wire: Wire, op: Op, weight: float, root: int
+        self,
+        signature: int,
+        spans: Spans,
+        accumulator: Accumulator,
+        op: Op,
+        weight: float,
+        root: int,
     ) -> float | None:
         is_pairs_sum = self._size == 2 and root == EVERYONE and op in (Op.SUM, Op.MEAN)
         if is_pairs_sum and length_of(spans) > PIECE_BYTES // 2:
-            if not (opened := self._open(signature, [[], []], weight)):
+            if not (opened := self._exchange_frames(signature, [[], []], weight)):
                 return None
             if opened.weights[0] == opened.weights[1] > 0:
-                for piece in cut(spans, PIECE_BYTES):
-                    if not self._let_gloo_add(piece, wire, 0.5 if op is Op.MEAN else 1):
-                        self._reduce_piece(signature, piece, wire, op, weight, root)
+                for piece in chunk_spans(spans, PIECE_BYTES):
+                    if not self._try_gloo_allreduce(
+                        piece, accumulator, 0.5 if op is Op.MEAN else 1
+                    ):
+                        self._reduce_piece(signature, piece, accumulator, op, weight, root)
                 return 2 * weight
         total = None
-        for piece in cut(spans, PIECE_BYTES):
-            if not (total := self._reduce_piece(signature, piece, wire, op, weight, root)):
+        for piece in chunk_spans(spans, PIECE_BYTES):
+            if not (total := self._reduce_piece(signature, piece, accumulator, op, weight, root)):
                 break
         return total
 
     def broadcast(self, signature: int, spans: Spans, source: int) -> bool:
         length, receives = length_of(spans), self._rank != source
-        fits = length <= self._room and length * (self._size - 2) <= _HOP_BYTES
-        opened = self._open(signature, [spans if fits and not receives else []] * self._size)
+        fits = length <= self._frame_capacity and length * (self._size - 2) <= _HOP_BYTES
+        opened = self._exchange_frames(
+            signature, [spans if fits and not receives else []] * self._size
+        )
         if not opened:
             return False
         if not fits:
-            self._spread(spans, source)
+            self._broadcast_pieces(spans, source)
         elif receives and opened.rows:
-            unpack(opened.rows[source], spans)
+            copy_to_spans(opened.rows[source], spans)
         return True
 
-    def route(
-        self, signature: int, spans: Spans, lengths: list[int], root: int, inward: bool
+    def gather_scatter(
+        self, signature: int, spans: Spans, lengths: list[int], root: int, to_root: bool
     ) -> bool:
         nothing: list[Spans] = [[]] * self._size
         if self._rank == root:
-            wholes = split(spans, lengths)
+            wholes = split_spans(spans, lengths)
         else:
             wholes = [spans if rank == root else [] for rank in range(self._size)]
         most = max(_HOP_BYTES, PIECE_BYTES // self._size)
-        rounds = len(portions(max(lengths), most))
-        pieces = [split(whole, portions(length_of(whole), most, rounds)) for whole in wholes]
-        receives = (self._rank == root) == inward
+        rounds = len(chunk_lengths(max(lengths), most))
+        pieces = [
+            split_spans(whole, chunk_lengths(length_of(whole), most, rounds)) for whole in wholes
+        ]
+        receives = (self._rank == root) == to_root
         for messages in zip(*pieces, strict=True):
             sent = nothing if receives else messages
-            if not (opened := self._open(signature, sent)):
+            if not (opened := self._exchange_frames(signature, sent)):
                 return False
-            rows = opened.rows or self._swap(sent, opened.lengths)
+            rows = opened.rows or self._all_to_all(sent, opened.lengths)
             for row, message in zip(rows, messages if receives else nothing, strict=True):
-                unpack(row, message)
+                copy_to_spans(row, message)
         return True
 
     def all_gather(self, signature: int, payload: bytes) -> list[bytearray] | None:
         own = np.frombuffer(payload, np.uint8)
-        if not (opened := self._open(signature, [[span_of(own)]] * self._size)):
+        if not (opened := self._exchange_frames(signature, [[span_of(own)]] * self._size)):
             return None
         if opened.rows:
             return [bytearray(row.data) for row in opened.rows]
         parts = []
         for rank, length in enumerate(opened.lengths):
             parts.append(bytearray(payload) if rank == self._rank else bytearray(length))
-            self._spread([span_of(np.frombuffer(parts[rank], np.uint8))], rank)
+            self._broadcast_pieces([span_of(np.frombuffer(parts[rank], np.uint8))], rank)
         return parts
 
     def close(self) -> None:
         for work in self._pending:
-            sever(self._group)  # The destructor would wait for that work.
+            abort_gloo(self._group)  # The destructor would wait for that work.
             with contextlib.suppress(RuntimeError):
-                work.wait(10 * POLL)
+                work.wait(10 * POLL_INTERVAL)
             if not work.is_completed():
                 leak(self, self._group, work)
         self._pending.clear()
@@ -181,7 +199,13 @@ class Gloo:
     __del__ = close  # in case Ctrl-C has cut that short
 
     def _reduce_piece(
-        self, signature: int, spans: Spans, wire: Wire, op: Op, weight: float, root: int
+        self,
+        signature: int,
+        spans: Spans,
+        accumulator: Accumulator,
+        op: Op,
+        weight: float,
+        root: int,
     ) -> float | None:
         """Whoever wants the result folds all of it, or else each rank folds a slice for them."""
         size, length = self._size, length_of(spans)
@@ -190,62 +214,64 @@ class Gloo:
         if is_whole:
             messages = [spans if wanted else [] for wanted in wants]
         else:
-            widths = portions(length, -(-length // (8 * size)) * 8, size)
-            messages = split(spans, widths)
-        if not (opened := self._open(signature, messages, weight)):
+            widths = chunk_lengths(length, -(-length // (8 * size)) * 8, size)
+            messages = split_spans(spans, widths)
+        if not (opened := self._exchange_frames(signature, messages, weight)):
             return None
         if not any(opened.weights):
             return 0.0
-        rows = opened.rows or self._swap(messages, opened.lengths)
-        result, dtype = self._result.borrow(len(rows[0])), DTYPES[wire]
-        fold([row.view(dtype) for row in rows], op, opened.weights, result.view(dtype))
+        rows = opened.rows or self._all_to_all(messages, opened.lengths)
+        result, dtype = self._result.borrow(len(rows[0])), DTYPES[accumulator]
+        reduce_rows([row.view(dtype) for row in rows], op, opened.weights, result.view(dtype))
         if is_whole:
-            unpack(result, messages[self._rank])
+            copy_to_spans(result, messages[self._rank])
         else:
             sent = [[span_of(result)] if wanted else [] for wanted in wants]
-            rows = self._swap(sent, widths if wants[self._rank] else [0] * size)
+            rows = self._all_to_all(sent, widths if wants[self._rank] else [0] * size)
             for row, message in zip(rows, messages if wants[self._rank] else (), strict=False):
-                unpack(row, message)
+                copy_to_spans(row, message)
         return sum(opened.weights)
 
-    def _let_gloo_add(self, spans: Spans, wire: Wire, factor: float) -> bool:
+    def _try_gloo_allreduce(self, spans: Spans, accumulator: Accumulator, factor: float) -> bool:
         """It adds while it receives. Its order is its own, but two terms have only one sum.
 
         A sum that is not finite is for `fold`: then both ranks return False, and write nothing.
         """
         total = self._sent.borrow(length_of(spans))
-        pack(spans, total)
-        self._start(self._group.allreduce, torch.from_numpy(total.view(DTYPES[wire])))
+        copy_from_spans(spans, total)
+        self._start(self._group.allreduce, torch.from_numpy(total.view(DTYPES[accumulator])))
         self._wait()
-        if not is_finite(total.view(DTYPES[wire])):
+        if not is_finite(total.view(DTYPES[accumulator])):
             return False
         starts = accumulate((length for _, length in spans), initial=0)
         with np.errstate(all="ignore"):
             for span, start in zip(spans, starts, strict=False):
-                out = array_at(span).view(DTYPES[wire])
+                out = array_at(span).view(DTYPES[accumulator])
                 np.multiply(total[start : start + span[1]].view(out.dtype), factor, out=out)
         return True
 
-    def _open(self, signature: int, messages: Sequence[Spans], weight: float = 0) -> _Opened | None:
+    def _exchange_frames(
+        self, signature: int, messages: Sequence[Spans], weight: float = 0
+    ) -> _Frames | None:
         """Send each rank a frame with its message. None if the signatures differ."""
         lengths = [length_of(message) for message in messages]
         longest, frames = max(lengths), []
         for rank, length in enumerate(lengths):
             _HEADER.pack_into(self._headers[rank].data, 0, signature, length, longest, weight)
-            content = messages[rank] if longest <= self._room else []
+            content = messages[rank] if longest <= self._frame_capacity else []
             padding = span_of(self._padding[length_of(content) :])
             frames.append([self._header_spans[rank], *content, padding])
         start = time.perf_counter()
-        received = self._swap(frames, [_HEADER.size + self._room] * self._size)
-        self._waited += time.perf_counter() - start
+        received = self._all_to_all(frames, [_HEADER.size + self._frame_capacity] * self._size)
+        self._seconds_waited += time.perf_counter() - start
         headers = [_HEADER.unpack_from(frame.data) for frame in received]
         signatures, arrived, longests, weights = zip(*headers, strict=True)
         if set(signatures) != {signature}:
             return None
         rows = [frame[_HEADER.size :][:n] for frame, n in zip(received, arrived, strict=True)]
-        return _Opened(weights, arrived, rows if max(longests) <= self._room else None)
+        return _Frames(weights, arrived, rows if max(longests) <= self._frame_capacity else None)
 
-    def _swap(self, messages: Sequence[Spans], expected: Sequence[int]) -> list[Bytes]:
+    def _all_to_all(self, messages: Sequence[Spans], expected: Sequence[int]) -> list[Bytes]:
         """Send each rank its message, and return theirs. This rank's own does not go by gloo."""
         rank, own = self._rank, messages[self._rank]
         outgoing, incoming = [length_of(message) for message in messages], list(expected)
@@ -253,24 +279,24 @@ class Gloo:
         starts = [0, *accumulate(incoming)]
         sent = self._sent.borrow(sum(outgoing))
         received = self._received.borrow(starts[-1] + length_of(own))
-        pack(chain(*messages[:rank], *messages[rank + 1 :]), sent)
+        copy_from_spans(chain(*messages[:rank], *messages[rank + 1 :]), sent)
         tensors = map(torch.from_numpy, (received[: starts[-1]], sent))
         self._start(self._group.alltoall_base, *tensors, incoming, outgoing)
         rows = [received[start:end] for start, end in pairwise(starts)]
         rows[rank] = received[starts[-1] :]
-        pack(own, rows[rank])
+        copy_from_spans(own, rows[rank])
         self._wait()
         return rows
 
-    def _spread(self, spans: Spans, source: int) -> None:
-        for piece in cut(spans, PIECE_BYTES):
+    def _broadcast_pieces(self, spans: Spans, source: int) -> None:
+        for piece in chunk_spans(spans, PIECE_BYTES):
             message = self._sent.borrow(length_of(piece))
             if self._rank == source:
-                pack(piece, message)
+                copy_from_spans(piece, message)
             self._start(self._group.broadcast, torch.from_numpy(message), source)
             self._wait()
             if self._rank != source:
-                unpack(message, piece)
+                copy_to_spans(message, piece)
 
     def _start(self, operation: Callable[..., Any], *arguments: object) -> None:
         # All in C, so that no Ctrl-C can come between starting the work and noting it.
@@ -282,10 +308,10 @@ class Gloo:
         while pending := self._pending:
             completed = pending[0].is_completed()
             try:
-                pending[0].wait(POLL)
+                pending[0].wait(POLL_INTERVAL)
                 pending.clear()
             except RuntimeError as error:
                 if completed:
-                    self._waiter.lose_connection(str(error))
+                    self._wait_handler.raise_connection_lost(str(error))
             if pending and not pending[0].is_completed():
-                self._waiter.poll()
+                self._wait_handler.poll()

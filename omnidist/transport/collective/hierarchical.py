@@ -7,25 +7,25 @@ from itertools import chain
 
 import numpy as np
 
-from omnidist.transport.collective.base import EVERYONE, Op, Tally, Transport, Wire
+from omnidist.transport.collective.base import EVERYONE, Accumulator, ArrivalCounter, Op, Transport
 from omnidist.transport.collective.gloo import PIECE_BYTES
 from omnidist.transport.spans import (
-    Scratch,
+    ScratchBuffer,
     Spans,
-    cut,
+    chunk_lengths,
+    chunk_spans,
+    copy_from_spans,
+    copy_to_spans,
     length_of,
-    pack,
-    portions,
     span_of,
-    split,
-    unpack,
+    split_spans,
 )
 
-_MISMATCH = 0  # the signature of a host whose own ranks differ
-_SHRINK = 2.0**-10  # keeps the sum of a host's weights finite, and rounds nothing
+_MISMATCH_SIGNATURE = 0  # the signature of a host whose own ranks differ
+_WEIGHT_SCALE = 2.0**-10  # keeps the sum of a host's weights finite, and rounds nothing
 
 
-class TwoLevel:
+class Hierarchical:
     """Each exchange goes up to the leader, across, and down again.
 
     The leader works on a copy, a piece at a time, since nothing may be written until every host's
@@ -41,50 +41,58 @@ class TwoLevel:
         hosts: Sequence[Sequence[int]],
         local: Transport,
         leaders: Transport | None,  # None but on a host's first rank
-        tally: Tally,
+        counter: ArrivalCounter,
     ):
-        self.tally = tally
+        self.counter = counter
         self._rank, self._hosts, self._local, self._leaders = rank, hosts, local, leaders
-        self._neighbours = hosts[self._host_of(rank)]
-        self._verdict = np.zeros(1)  # the total weight, or NaN for a mismatch
-        self._scratch = Scratch()
+        self._host_ranks = hosts[self._host_of(rank)]
+        self._outcome = np.zeros(1)  # the total weight, or NaN for a mismatch
+        self._scratch = ScratchBuffer()
 
-    def waited(self) -> float:
-        return self._local.waited() + (self._leaders.waited() if self._leaders else 0)
+    def seconds_waited(self) -> float:
+        return self._local.seconds_waited() + (
+            self._leaders.seconds_waited() if self._leaders else 0
+        )
 
     def reduce(
-        self, signature: int, spans: Spans, wire: Wire, op: Op, weight: float, root: int
+        self,
+        signature: int,
+        spans: Spans,
+        accumulator: Accumulator,
+        op: Op,
+        weight: float,
+        root: int,
     ) -> float | None:
-        shrunk, total = weight and max(weight * _SHRINK, math.ulp(0)), None
+        shrunk, total = weight and max(weight * _WEIGHT_SCALE, math.ulp(0)), None
         root_host = root if root == EVERYONE else self._host_of(root)
-        for piece in cut(spans, PIECE_BYTES):
+        for piece in chunk_spans(spans, PIECE_BYTES):
             copy = self._scratch.borrow(length_of(piece))
             if self._leaders:
-                pack(piece, copy)
+                copy_from_spans(piece, copy)
             way = [span_of(copy)] if self._leaders else piece
-            total = self._local.reduce(signature, way, wire, op, shrunk, 0)
+            total = self._local.reduce(signature, way, accumulator, op, shrunk, 0)
             if total is None:
                 self._report_mismatch()
                 return None
             if self._leaders:
-                total = self._leaders.reduce(signature, way, wire, op, total, root_host)
-            if not (total := self._hand_down(signature, total)):
+                total = self._leaders.reduce(signature, way, accumulator, op, total, root_host)
+            if not (total := self._broadcast_outcome(signature, total)):
                 return total
             wants = root in (self._rank, EVERYONE)
-            if root == EVERYONE or root in self._neighbours[1:]:
+            if root == EVERYONE or root in self._host_ranks[1:]:
                 self._local.broadcast(signature, way if wants else [span_of(copy)], 0)
             if wants and self._leaders:
-                unpack(copy, piece)
-        return total and total / _SHRINK
+                copy_to_spans(copy, piece)
+        return total and total / _WEIGHT_SCALE
 
     def broadcast(self, signature: int, spans: Spans, source: int) -> bool:
         # The source's neighbours learn of other hosts' signatures only after they have been served.
-        is_near = source in self._neighbours
-        for piece in cut(spans, PIECE_BYTES):
+        is_near = source in self._host_ranks
+        for piece in chunk_spans(spans, PIECE_BYTES):
             copy = self._scratch.borrow(length_of(piece))
             way = piece if self._rank == source else [span_of(copy)]
             if is_near:
-                agreed = self._local.broadcast(signature, way, self._neighbours.index(source))
+                agreed = self._local.broadcast(signature, way, self._host_ranks.index(source))
             else:
                 agreed = self._local.all_gather(signature, b"") is not None
             if not agreed:
@@ -92,35 +100,39 @@ class TwoLevel:
                 return False
             if self._leaders:
                 agreed = self._leaders.broadcast(signature, way, self._host_of(source))
-            if not self._hand_down(signature, 1 if agreed else None):
+            if not self._broadcast_outcome(signature, 1 if agreed else None):
                 return False
             if not is_near:
                 self._local.broadcast(signature, way, 0)
             if self._rank != source:
-                unpack(copy, piece)
+                copy_to_spans(copy, piece)
         return True
 
-    def route(
-        self, signature: int, spans: Spans, lengths: list[int], root: int, inward: bool
+    def gather_scatter(
+        self, signature: int, spans: Spans, lengths: list[int], root: int, to_root: bool
     ) -> bool:
         if self.all_gather(signature, b"") is None:
             return False
         most = max(1 << 16, PIECE_BYTES // len(lengths))
-        rounds = len(portions(max(lengths), most))
-        sizes = [portions(length, most, rounds) for length in lengths]
-        held = dict(enumerate(split(spans, lengths))) if self._rank == root else {self._rank: spans}
-        pieces = {rank: split(message, sizes[rank]) for rank, message in held.items()}
-        hops = self._hops_to(root)[:: 1 if inward else -1]
+        rounds = len(chunk_lengths(max(lengths), most))
+        sizes = [chunk_lengths(length, most, rounds) for length in lengths]
+        held = (
+            dict(enumerate(split_spans(spans, lengths)))
+            if self._rank == root
+            else {self._rank: spans}
+        )
+        pieces = {rank: split_spans(message, sizes[rank]) for rank, message in held.items()}
+        hops = self._hops_to(root)[:: 1 if to_root else -1]
         passing = sorted({rank for *_, carried in hops for rank in carried} - set(held))
         for index, size in enumerate(zip(*sizes, strict=True)):
             copy = self._scratch.borrow(sum(size[rank] for rank in passing))
-            places = split([span_of(copy)], [size[rank] for rank in passing])
+            places = split_spans([span_of(copy)], [size[rank] for rank in passing])
             place = dict(zip(passing, places, strict=True))
             place |= {rank: each[index] for rank, each in pieces.items()}
             for transport, hub, cargo, carried in hops:
                 way = [span for rank in carried for span in place[rank]]
                 loads = [sum(size[rank] for rank in ranks) for ranks in cargo]
-                transport.route(signature, way, loads, hub, inward)
+                transport.gather_scatter(signature, way, loads, hub, to_root)
         return True
 
     def all_gather(self, signature: int, payload: bytes) -> list[bytearray] | None:
@@ -147,12 +159,12 @@ class TwoLevel:
     def _report_mismatch(self) -> None:
         """This host's ranks know of the mismatch already; the other hosts wait to hear of it."""
         if self._leaders:
-            self._leaders.all_gather(_MISMATCH, b"")
+            self._leaders.all_gather(_MISMATCH_SIGNATURE, b"")
 
-    def _hand_down(self, signature: int, total: float | None) -> float | None:
-        self._verdict[0] = math.nan if total is None else total
-        self._local.broadcast(signature, [span_of(self._verdict)], 0)
-        verdict: float = self._verdict.item()
+    def _broadcast_outcome(self, signature: int, total: float | None) -> float | None:
+        self._outcome[0] = math.nan if total is None else total
+        self._local.broadcast(signature, [span_of(self._outcome)], 0)
+        verdict: float = self._outcome.item()
         return None if math.isnan(verdict) else verdict
 
     def _host_of(self, rank: int) -> int:
@@ -160,7 +172,7 @@ class TwoLevel:
 
     def _hops_to(self, root: int) -> list["_Hop"]:
         """Of those to the leader, to the root's leader and to the root, the ones made here."""
-        near, hosts = self._neighbours, self._hosts
+        near, hosts = self._host_ranks, self._hosts
         index = near.index(self._rank)
         hops = [_hop(self._local, index, 0, [[], *([rank] for rank in near[1:])])]
         if self._leaders:
@@ -176,5 +188,5 @@ class TwoLevel:
 _Hop = tuple[Transport, int, Sequence[Sequence[int]], Sequence[int]]
 
 
-def _hop(transport: Transport, index: int, hub: int, cargo: Sequence[Sequence[int]]) -> _Hop:
-    return transport, hub, cargo, list(chain(*cargo)) if index == hub else cargo[index]
+def _hop(transport: Transport, index: int, root: int, owners: Sequence[Sequence[int]]) -> _Hop:
+    return transport, root, owners, list(chain(*owners)) if index == root else owners[index]

@@ -25,11 +25,11 @@ from omnidist.transport.collective.gloo import leak
 from omnidist.transport.collective.reduce import scale_weights
 
 # The others go through the host: NCCL's min and max drop NaN, and it has no bitwise operations.
-OPS = (Op.SUM, Op.MEAN, Op.STEADY_MEAN)
+OPS = (Op.SUM, Op.MEAN, Op.IDEMPOTENT_MEAN)
 # Shorter messages, such as scalars, also go through the host, and save the extra round.
 SHORTEST_BYTES = 4096
 BUCKET_BYTES = 25 << 20  # as in DistributedDataParallel
-_ON_ERROR = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+_ERROR_HANDLING_VARIABLE = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 _ABORT_SECONDS = 3  # An abort can hang too, and the script may have yet to save.
 
 # Returns once the given test has passed on every rank, and raises if a rank is lost first.
@@ -45,13 +45,13 @@ def connect(
     options._timeout, options.group_name, options.global_ranks_in_group = timeout, name, list(ranks)
     # By default torch kills a rank whose peer has gone, before it can save. It has no option for
     # that, and reads the variable as it makes a group. The script's own groups must keep theirs.
-    earlier, os.environ[_ON_ERROR] = os.environ.get(_ON_ERROR), "0"
+    earlier, os.environ[_ERROR_HANDLING_VARIABLE] = os.environ.get(_ERROR_HANDLING_VARIABLE), "0"
     try:
         return engine(store, rank, len(ranks), options)
     finally:
-        del os.environ[_ON_ERROR]
+        del os.environ[_ERROR_HANDLING_VARIABLE]
         if earlier is not None:
-            os.environ[_ON_ERROR] = earlier
+            os.environ[_ERROR_HANDLING_VARIABLE] = earlier
 
 
 def disconnect(group: Any) -> None:
@@ -88,7 +88,7 @@ class Nccl:
         scaled, divisor = scale_weights(weights)
         unit = 2.0 ** -math.ceil(math.log2(divisor))  # so that the sum cannot overflow
         own, divisor = scaled[group.rank()] * unit, divisor * unit
-        if op is Op.STEADY_MEAN:
+        if op is Op.IDEMPOTENT_MEAN:
             bounds = torch.stack([values, -values])
             if not own:
                 bounds.fill_(-math.inf)
@@ -99,20 +99,20 @@ class Nccl:
             values.mul_(own)
         _finish(wait, add_up(values))
         values.div_(values.new_full((), divisor))  # Given a number, CUDA multiplies by 1/divisor.
-        if op is Op.STEADY_MEAN:
+        if op is Op.IDEMPOTENT_MEAN:
             same = (bounds[0] == -bounds[1]) & ~values.isnan()
             torch.where(same, bounds[0], values, out=values)
 
     def broadcast(self, wait: WaitForAll, flat: Tensor, source: int) -> None:
         _finish(wait, self._connected(wait).broadcast(flat.view(torch.uint8), source))
 
-    def route(
+    def gather_scatter(
         self,
         wait: WaitForAll,
         tensors: Sequence[Tensor],
         lengths: list[int],
         root: int,
-        inward: bool,
+        to_root: bool,
     ) -> list[Tensor]:
         """As `Transport.route`. What arrives is returned, in new tensors like the given ones."""
         group = self._connected(wait)
@@ -120,7 +120,7 @@ class Nccl:
         if rank != root:
             lengths = [lengths[rank] if peer == root else 0 for peer in range(len(lengths))]
         nothing = torch.empty(0, dtype=torch.uint8, device=self.device)
-        if (rank == root) != inward:
+        if (rank == root) != to_root:
             sent = torch.cat([nothing, *map(_as_bytes, tensors)])
             _finish(wait, group.alltoall_base(nothing, sent, silent, lengths))
             return []

@@ -11,11 +11,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from omnidist.transport.collective.base import Op, Wire
+from omnidist.transport.collective.base import Accumulator, Op
 
-DTYPES = {Wire.FLOAT32: np.float32, Wire.FLOAT64: np.float64, Wire.INT64: np.int64}
+DTYPES = {
+    Accumulator.FLOAT32: np.float32,
+    Accumulator.FLOAT64: np.float64,
+    Accumulator.INT64: np.int64,
+}
 
-_SHRINK = 2.0**-12  # Scaled weights are under 2, so this keeps a sum over 1,024 ranks finite.
+_OVERFLOW_SCALE = (
+    2.0**-12
+)  # Scaled weights are under 2, so this keeps a sum over 1,024 ranks finite.
 _UFUNCS: dict[Op, np.ufunc] = {
     Op.SUM: np.add,
     Op.MIN: np.minimum,
@@ -38,7 +44,9 @@ def scale_weights(weights: Sequence[float]) -> tuple[list[float], float]:
 
 
 @np.errstate(all="ignore")
-def fold(rows: Sequence[NDArray[Any]], op: Op, weights: Sequence[float], out: NDArray[Any]) -> None:
+def reduce_rows(
+    rows: Sequence[NDArray[Any]], op: Op, weights: Sequence[float], out: NDArray[Any]
+) -> None:
     """Combine one row per rank into `out`, which is none of them. A weight must be above 0."""
     live = [rows[rank] for rank, weight in enumerate(weights) if weight > 0]
     if op in _UFUNCS:
@@ -48,7 +56,7 @@ def fold(rows: Sequence[NDArray[Any]], op: Op, weights: Sequence[float], out: ND
         _mean(live, scaled, divisor, out)
     if out.dtype.kind != "f":
         return
-    if op is Op.STEADY_MEAN:
+    if op is Op.IDEMPOTENT_MEAN:
         same = functools.reduce(np.logical_and, (row == live[0] for row in live))
         np.copyto(out, live[0], where=same)
     elif op in (Op.MIN, Op.MAX) and (zeros := out == 0).any():
@@ -59,7 +67,7 @@ def fold(rows: Sequence[NDArray[Any]], op: Op, weights: Sequence[float], out: ND
     if op not in _UFUNCS:  # It may only have overflowed on the way.
         odd = np.flatnonzero(~np.isfinite(out))
         values, means = np.stack([row[odd] for row in live]), out[odd]
-        _mean(list(values * _SHRINK), scaled, divisor * _SHRINK, means)
+        _mean(list(values * _OVERFLOW_SCALE), scaled, divisor * _OVERFLOW_SCALE, means)
         out[odd] = means.clip(values.min(0), values.max(0))
     out[np.isnan(out)] = math.nan  # Which of two NaNs survives depends on the instructions.
 

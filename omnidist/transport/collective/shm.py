@@ -4,9 +4,9 @@ from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
 
-from omnidist.native import load_kernel
+from omnidist.native import load_extension
 from omnidist.system.shared_files import SharedFile
-from omnidist.transport.collective.base import Tally
+from omnidist.transport.collective.base import ArrivalCounter
 
 # Measured with benchmarks/kernel_tuning.py. Larger chunks fall out of the cache, and smaller ones
 # cost more steps. Slices beat the single step from a few KiB on.
@@ -16,10 +16,10 @@ SLICED_FROM_BYTES = 4 << 10
 
 def create_segment(size: int) -> SharedFile:
     """Raises OSError."""
-    return SharedFile.create("omnidist", load_kernel().segment_bytes(size))
+    return SharedFile.create("omnidist", load_extension().segment_bytes(size))
 
 
-class SharedMemory:
+class SharedMemoryTransport:
     """A `Transport` whose methods are the kernel's own, with no Python frame in between."""
 
     name = "shm"
@@ -28,15 +28,16 @@ class SharedMemory:
         self, segment: SharedFile, rank: int, size: int, spin: bool, poll: Callable[[], None]
     ):
         """`spin` says that every rank has a core. Raises OSError if the segment cannot be had."""
-        kernel = load_kernel()
+        kernel = load_extension()
         channel = kernel.attach(segment.fd, rank, size, spin, CHUNK_BYTES, SLICED_FROM_BYTES, poll)
         self.channel: object = channel
         self.reduce = partial(kernel.reduce, channel)
         self.broadcast = partial(kernel.broadcast, channel)
-        self.route = partial(kernel.route, channel)
+        self.gather_scatter = partial(kernel.gather_scatter, channel)
         self.all_gather = partial(kernel.all_gather, channel)
-        self.waited = partial(kernel.waited, channel)
+        self.seconds_waited = partial(kernel.seconds_waited, channel)
         self.close = partial(kernel.close, channel)
-        self.tally: Tally = SimpleNamespace(
-            mark=partial(kernel.mark, channel), count=partial(kernel.count, channel)
+        self.counter: ArrivalCounter = SimpleNamespace(
+            mark_arrival=partial(kernel.mark_arrival, channel),
+            count_arrivals=partial(kernel.count_arrivals, channel),
         )

@@ -7,46 +7,48 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from omnidist.native import load_kernel
+from omnidist.native import load_extension
 from omnidist.transport.spans import Spans, array_at
 
 BACKLOG_BYTES = 64 << 20  # A counted letter waits while this much from its sender is unread.
 # What an unread letter and each of its parts take besides their bytes, at most: Python's objects.
-LETTER_OVERHEAD, PART_OVERHEAD = 1536, 256
+ENVELOPE_OVERHEAD, BUFFER_OVERHEAD = 1536, 256
 
 # A tuple, since the kernel makes it: its box, sender, tag, cost against the backlog, and parts.
 # They are the receiver's own bytearrays, and the first is the outline.
-Letter = tuple[int, int, int, int, list[Any]]
+Envelope = tuple[int, int, int, int, list[Any]]
 
-_kernel: Any = None
+_extension: Any = None
 with contextlib.suppress(OSError):
-    _kernel = load_kernel()
+    _extension = load_extension()
 
 # Of that length, with any contents. The kernel reuses long ones, which spares fresh pages.
-new_part: Callable[[int], bytearray] = _kernel.new_part if _kernel else bytearray
+new_buffer: Callable[[int], bytearray] = _extension.new_buffer if _extension else bytearray
 
 
-def cost_of(length: int, parts: int) -> int:
+def backlog_cost(length: int, buffer_count: int) -> int:
     """Return what a letter counts against the backlog. The lanes compute the same in C."""
-    return length + LETTER_OVERHEAD + parts * PART_OVERHEAD
+    return length + ENVELOPE_OVERHEAD + buffer_count * BUFFER_OVERHEAD
 
 
-def flatten(outline: bytes, spans: Spans, room: int = 0) -> bytearray:
+def flatten(pickle_header: bytes, spans: Spans, offset: int = 0) -> bytearray:
     """A copy in one piece: `room` unset bytes, the number of parts, their lengths, the parts."""
-    if _kernel:
-        return _kernel.flatten(outline, spans, room)  # type: ignore[no-any-return]
-    lengths = [len(outline), *(length for _, length in spans)]
-    lead = bytes(room) + struct.pack(f"={1 + len(lengths)}Q", len(lengths), *lengths) + outline
+    if _extension:
+        return _extension.flatten(pickle_header, spans, offset)  # type: ignore[no-any-return]
+    lengths = [len(pickle_header), *(length for _, length in spans)]
+    lead = (
+        bytes(offset) + struct.pack(f"={1 + len(lengths)}Q", len(lengths), *lengths) + pickle_header
+    )
     return bytearray().join([lead, *(array_at(span).data for span in spans if span[1])])
 
 
-def unflatten(flat: bytearray | memoryview, room: int = 0) -> list[bytearray]:
+def unflatten(flat: bytearray | memoryview, offset: int = 0) -> list[bytearray]:
     """Copies of the parts."""
-    if _kernel:
-        return _kernel.unflatten([(address_of(flat) + room, len(flat) - room)])  # type: ignore[no-any-return]
-    (count,) = struct.unpack_from("=Q", flat, room)
-    lengths = struct.unpack_from(f"={count}Q", flat, room + 8)
-    edges = itertools.accumulate(lengths, initial=room + 8 * (1 + count))
+    if _extension:
+        return _extension.unflatten([(address_of(flat) + offset, len(flat) - offset)])  # type: ignore[no-any-return]
+    (count,) = struct.unpack_from("=Q", flat, offset)
+    lengths = struct.unpack_from(f"={count}Q", flat, offset + 8)
+    edges = itertools.accumulate(lengths, initial=offset + 8 * (1 + count))
     return [bytearray(memoryview(flat)[start:end]) for start, end in itertools.pairwise(edges)]
 
 

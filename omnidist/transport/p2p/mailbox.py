@@ -9,153 +9,158 @@ from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Collection
 
-from omnidist.transport.p2p.envelope import Letter
+from omnidist.transport.p2p.envelope import Envelope
 
-Key = tuple[int | None, int | None]  # a sender and a tag; None is any
-Receive = Callable[[Letter], None]
+MatchKey = tuple[int | None, int | None]  # a sender and a tag; None is any
+OnMatch = Callable[[Envelope], None]
 
 
-def box_number(*names: object) -> int:
+def make_mailbox_id(*names: object) -> int:
     """Equal on all ranks for equal names."""
     return int.from_bytes(hashlib.blake2b(repr(names).encode(), digest_size=8).digest(), "little")
 
 
-class Box(ABC):
+class Mailbox(ABC):
     """It gets the letters that bear its number, for as long as it is open and somebody holds it."""
 
-    def __init__(self, number: int):
-        self.number = number
+    def __init__(self, id: int):
+        self.id = id
 
     @abstractmethod
-    def file(self, letter: Letter) -> None: ...
+    def enqueue(self, envelope: Envelope) -> None: ...
 
     @abstractmethod
-    def put_back(self, letter: Letter) -> None:
+    def put_back(self, envelope: Envelope) -> None:
         """At the front, whether or not it has been taken."""
 
     @abstractmethod
-    def empty(self) -> list[Letter]:
+    def drain(self) -> list[Envelope]:
         """Take out all, and return those that have a cost."""
 
 
-class Index(Box):
+class TagMailbox(Mailbox):
     """Finds the oldest letter by sender, tag, both or neither, in constant time."""
 
-    posted: Collection[object] = ()  # whatever must see a letter before it can be found
+    posted_receives: Collection[object] = ()  # whatever must see a letter before it can be found
 
-    def __init__(self, number: int, unread: "Counter[int]"):
-        super().__init__(number)
+    def __init__(self, id: int, unread: "Counter[int]"):
+        super().__init__(id)
         self._unread = unread  # by sender, in all of this process's indexes
         # Every letter is in four lines. If it is not in this one, it has been taken.
-        self.all: OrderedDict[int, Letter] = OrderedDict()
-        self._lines: dict[Key, OrderedDict[int, Letter]] = {}
+        self.envelopes: OrderedDict[int, Envelope] = OrderedDict()
+        self._by_key: dict[MatchKey, OrderedDict[int, Envelope]] = {}
 
-    def file(self, letter: Letter, first: bool = False) -> None:
-        is_new = id(letter) not in self.all
+    def enqueue(self, envelope: Envelope, at_front: bool = False) -> None:
+        is_new = id(envelope) not in self.envelopes
         for line in (
-            *[self._lines.setdefault(key, OrderedDict()) for key in _keys(letter)],
-            self.all,
+            *[self._by_key.setdefault(key, OrderedDict()) for key in _match_keys(envelope)],
+            self.envelopes,
         ):
-            line[id(letter)] = letter
-            line.move_to_end(id(letter), last=not first)
-        self._unread[letter[1]] += is_new
+            line[id(envelope)] = envelope
+            line.move_to_end(id(envelope), last=not at_front)
+        self._unread[envelope[1]] += is_new
 
-    def put_back(self, letter: Letter) -> None:
-        self.file(letter, first=True)
+    def put_back(self, envelope: Envelope) -> None:
+        self.enqueue(envelope, at_front=True)
 
-    def find(self, src: int | None, tag: int | None) -> Letter | None:
-        line = self.all if src is None and tag is None else self._lines.get((src, tag))
+    def find(self, src: int | None, tag: int | None) -> Envelope | None:
+        line = self.envelopes if src is None and tag is None else self._by_key.get((src, tag))
         return next(iter(line.values())) if line else None
 
-    def remove(self, letter: Letter) -> None:
-        del self.all[id(letter)]
-        self._unread[letter[1]] -= 1
-        for key in _keys(letter):
-            del self._lines[key][id(letter)]
-            if not self._lines[key]:
-                del self._lines[key]
+    def remove(self, envelope: Envelope) -> None:
+        del self.envelopes[id(envelope)]
+        self._unread[envelope[1]] -= 1
+        for key in _match_keys(envelope):
+            del self._by_key[key][id(envelope)]
+            if not self._by_key[key]:
+                del self._by_key[key]
 
-    def empty(self) -> list[Letter]:
-        letters = list(self.all.values())
+    def drain(self) -> list[Envelope]:
+        letters = list(self.envelopes.values())
         for letter in letters:
             self.remove(letter)
         return letters
 
 
-class Matcher(Index):
+class MatchingMailbox(TagMailbox):
     """For MPI: a letter goes to the first posted receive that it matches, or else into the index.
 
     Nobody reports those that stay unread.
     """
 
-    def __init__(self, number: int):
-        super().__init__(number, Counter())
-        self.posted: dict[Key, OrderedDict[Receive, int]] = {}  # each with its turn
-        self._turns = itertools.count()
-        self._latest: tuple[Letter, Key, Receive] | None = None
+    def __init__(self, id: int):
+        super().__init__(id, Counter())
+        self.posted_receives: dict[MatchKey, OrderedDict[OnMatch, int]] = {}  # each with its turn
+        self._posting_order = itertools.count()
+        self._latest_match: tuple[Envelope, MatchKey, OnMatch] | None = None
 
-    def post(self, key: Key, receive: Receive) -> None:
+    def post_receive(self, key: MatchKey, receive: OnMatch) -> None:
         if letter := self.find(*key):
             self.remove(letter)
             receive(letter)
         else:
-            self.posted.setdefault(key, OrderedDict())[receive] = next(self._turns)
+            self.posted_receives.setdefault(key, OrderedDict())[receive] = next(self._posting_order)
 
-    def withdraw(self, key: Key, receive: Receive) -> bool:
+    def cancel_receive(self, key: MatchKey, receive: OnMatch) -> bool:
         """Whether it was still waiting."""
-        if receive not in (line := self.posted.get(key, ())):
+        if receive not in (line := self.posted_receives.get(key, ())):
             return False
         if len(line) == 1:
-            del self.posted[key]
+            del self.posted_receives[key]
         else:
-            del self.posted[key][receive]
+            del self.posted_receives[key][receive]
         return True
 
-    def file(self, letter: Letter, first: bool = False) -> None:
-        if not self._latest or self._latest[0] is not letter:
-            _, src, tag, _, _ = letter
-            keys = self.posted.keys() & ((src, tag), (src, None), (None, tag), (None, None))
+    def enqueue(self, envelope: Envelope, at_front: bool = False) -> None:
+        if not self._latest_match or self._latest_match[0] is not envelope:
+            _, src, tag, _, _ = envelope
+            keys = self.posted_receives.keys() & (
+                (src, tag),
+                (src, None),
+                (None, tag),
+                (None, None),
+            )
             if not keys:
-                return super().file(letter, first)
-            key = keys.pop() if len(keys) == 1 else min(keys, key=self._first_turn)
-            self._latest = letter, key, next(iter(self.posted[key]))
-        _, key, receive = self._latest
-        self.withdraw(key, receive)
-        receive(letter)
+                return super().enqueue(envelope, at_front)
+            key = keys.pop() if len(keys) == 1 else min(keys, key=self._oldest_posting)
+            self._latest_match = envelope, key, next(iter(self.posted_receives[key]))
+        _, key, receive = self._latest_match
+        self.cancel_receive(key, receive)
+        receive(envelope)
 
-    def _first_turn(self, key: Key) -> int:
-        return next(iter(self.posted[key].values()))
+    def _oldest_posting(self, key: MatchKey) -> int:
+        return next(iter(self.posted_receives[key].values()))
 
 
-class Tray(Box):
+class RoundRobinMailbox(Mailbox):
     """Lines up each sender's items, which have tags from 0 up. A letter with a negative tag is a
     note, which replaces that sender's last one of its tag."""
 
-    def __init__(self, number: int):
-        super().__init__(number)
-        self.lines: OrderedDict[int, deque[Letter]] = OrderedDict()  # in turn
-        self.notes: dict[tuple[int, int], Letter] = {}
+    def __init__(self, id: int):
+        super().__init__(id)
+        self.queues: OrderedDict[int, deque[Envelope]] = OrderedDict()  # in turn
+        self.control_messages: dict[tuple[int, int], Envelope] = {}
 
-    def file(self, letter: Letter) -> None:
-        _, src, tag, _, _ = letter
+    def enqueue(self, envelope: Envelope) -> None:
+        _, src, tag, _, _ = envelope
         if tag < 0:
-            self.notes[src, tag] = letter
-        elif not (line := self.lines.get(src)):
-            self.lines[src] = deque([letter])
-        elif line[-1] is not letter:
-            line.append(letter)
+            self.control_messages[src, tag] = envelope
+        elif not (line := self.queues.get(src)):
+            self.queues[src] = deque([envelope])
+        elif line[-1] is not envelope:
+            line.append(envelope)
 
-    def put_back(self, letter: Letter) -> None:
-        line = self.lines.setdefault(letter[1], deque())
-        if not line or line[0] is not letter:
-            line.appendleft(letter)
+    def put_back(self, envelope: Envelope) -> None:
+        line = self.queues.setdefault(envelope[1], deque())
+        if not line or line[0] is not envelope:
+            line.appendleft(envelope)
 
-    def empty(self) -> list[Letter]:
-        self.lines.clear()
-        self.notes.clear()
+    def drain(self) -> list[Envelope]:
+        self.queues.clear()
+        self.control_messages.clear()
         return []
 
 
-def _keys(letter: Letter) -> list[Key]:
-    _, src, tag, _, _ = letter
+def _match_keys(envelope: Envelope) -> list[MatchKey]:
+    _, src, tag, _, _ = envelope
     return [(src, tag), (src, None), (None, tag)]

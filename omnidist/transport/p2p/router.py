@@ -6,148 +6,164 @@ from collections import Counter, deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
-from omnidist.transport.p2p.envelope import Letter, flatten, unflatten
-from omnidist.transport.p2p.mailbox import Box, Index, Matcher, Tray, box_number
-from omnidist.transport.p2p.shm import Lanes
+from omnidist.transport.p2p.envelope import Envelope, flatten, unflatten
+from omnidist.transport.p2p.mailbox import (
+    Mailbox,
+    MatchingMailbox,
+    RoundRobinMailbox,
+    TagMailbox,
+    make_mailbox_id,
+)
+from omnidist.transport.p2p.shm import Rings
 from omnidist.transport.spans import Spans
 
 if TYPE_CHECKING:  # Most jobs never need ZeroMQ, whose import takes a while.
-    from omnidist.transport.p2p.zmq import Courier
+    from omnidist.transport.p2p.zmq import ZmqLink
 
-B = TypeVar("B", bound=Box)
+B = TypeVar("B", bound=Mailbox)
 
 
-class Route(Protocol):
+class Link(Protocol):
     @property
     def send(self) -> Callable[[int, int, int, bool, bytes, Spans], bool]:
         """Copies a letter: its receiver, box and tag, whether it counts against the backlog, and
         its parts. False if that is too long just now. It never waits."""
 
     @property
-    def credit(self) -> Callable[[int, int], None]:
+    def add_credit(self) -> Callable[[int, int], None]:
         """A sender, with the cost of a letter that has been read."""
 
 
-class _Bell:
+class _LocalDoorbell:
     """Where there are no lanes, which have their own."""
 
     def __init__(self) -> None:
-        self._count = self._news = 0
+        self._sequence = self._changes = 0
         self._sleepers: list[threading.Lock] = []  # A `Condition` does not survive interrupts.
 
-    def rung(self) -> int:
-        return self._count
+    def doorbell_sequence(self) -> int:
+        return self._sequence
 
-    def ring(self, rank: int) -> None:
-        self._count += 1
+    def ring_doorbell(self, rank: int) -> None:
+        self._sequence += 1
         for sleeper in self._sleepers[:]:
             try:  # noqa: SIM105 (quicker)
                 sleeper.release()
             except RuntimeError:
                 pass
 
-    def sleep(self, rung: int, seconds: float, spin_first: bool) -> None:
+    def wait_for_doorbell(self, sequence: int, seconds: float, spin_first: bool) -> None:
         sleeper = threading.Lock()
         sleeper.acquire()
         try:
             self._sleepers.append(sleeper)
-            if self._count == rung:
+            if self._sequence == sequence:
                 sleeper.acquire(timeout=seconds)
         finally:
             self._sleepers.remove(sleeper)
 
-    def announce(self) -> None:
-        self._news += 1
-        self.ring(0)
+    def announce_change(self) -> None:
+        self._changes += 1
+        self.ring_doorbell(0)
 
-    def news(self) -> int:
-        return self._news
+    def change_count(self) -> int:
+        return self._changes
 
 
-class Post:
+class Router:
     """It starts with the route to this rank itself, and is that route."""
 
     def __init__(self, rank: int):
         self.rank = rank
-        self.routes: dict[int, Route] = {rank: self}
-        self.lanes: Lanes | None = None
-        self.courier: Courier | None = None
-        self.bell: Lanes | _Bell = _Bell()
+        self.links: dict[int, Link] = {rank: self}
+        self.rings: Rings | None = None
+        self.zmq_link: ZmqLink | None = None
+        self.doorbell: Rings | _LocalDoorbell = _LocalDoorbell()
         self.lock = threading.RLock()  # for the boxes and the arrivals
         # Whether this is a signal handler that has come in between. It must leave them alone.
-        self.is_nested: Callable[[], bool] = self.lock._is_owned  # type: ignore[attr-defined]
-        self.arrivals: deque[Letter] = deque()  # collected, and not yet in their boxes
-        self.collect: Callable[[], bool] = bool
+        self.is_reentered: Callable[[], bool] = self.lock._is_owned  # type: ignore[attr-defined]
+        self.arrivals: deque[Envelope] = deque()  # collected, and not yet in their boxes
+        self.deliver_next: Callable[[], bool] = bool
         self.unread: Counter[int] = Counter()  # messages by sender, also in boxes that are gone
-        self._boxes: weakref.WeakValueDictionary[int, Box] = weakref.WeakValueDictionary()
+        self._mailboxes: weakref.WeakValueDictionary[int, Mailbox] = weakref.WeakValueDictionary()
         # COMM_WORLD's. Its letters may come before this rank has imported the stand-in for MPI.
-        self.mpi_box = self.open(Matcher(box_number("MPI")))
-        self.has_posted = False  # any receive, so that every wait must sort the letters
+        self.world_matching_mailbox = self.open_mailbox(MatchingMailbox(make_mailbox_id("MPI")))
+        self.has_posted_receives = False  # any receive, so that every wait must sort the letters
 
-    def use_lanes(self, lanes: Lanes) -> None:
-        self.lanes = self.bell = lanes
-        self.collect = lanes.collect
-        self.routes |= {rank: lanes for rank in lanes.ranks if rank != self.rank}
+    def use_rings(self, rings: Rings) -> None:
+        self.rings = self.doorbell = rings
+        self.deliver_next = rings.deliver_next
+        self.links |= {rank: rings for rank in rings.ranks if rank != self.rank}
 
-    def use_courier(self, courier: "Courier", addresses: list[str]) -> None:
+    def use_zmq_link(self, zmq_link: "ZmqLink", addresses: list[str]) -> None:
         """For all ranks that have no route yet."""
-        self.courier = courier
-        self.routes = dict.fromkeys(range(len(addresses)), courier) | self.routes
-        courier.start(addresses, self.deliver, self.ring, self.bell.announce)
+        self.zmq_link = zmq_link
+        self.links = dict.fromkeys(range(len(addresses)), zmq_link) | self.links
+        zmq_link.start(
+            addresses, self.deliver, self.ring_own_doorbell, self.doorbell.announce_change
+        )
 
-    def open(self, box: B) -> B:
+    def open_mailbox(self, mailbox: B) -> B:
         """Before any rank can know of it: a letter that finds no box is dropped."""
-        self._boxes[box.number] = box
-        return box
+        self._mailboxes[mailbox.id] = mailbox
+        return mailbox
 
-    def close_box(self, box: Box) -> None:
-        is_nested = self.is_nested()
-        self.sort()
+    def close_mailbox(self, mailbox: Mailbox) -> None:
+        is_nested = self.is_reentered()
+        self.make_progress()
         with self.lock:
-            if self._boxes.get(box.number) is box:
-                del self._boxes[box.number]
-            for letter in [] if is_nested else box.empty():
+            if self._mailboxes.get(mailbox.id) is mailbox:
+                del self._mailboxes[mailbox.id]
+            for letter in [] if is_nested else mailbox.drain():
                 self._drop(letter)
-        self.ring()
+        self.ring_own_doorbell()
 
     def send(
-        self, dst: int, box: int, tag: int, is_counted: bool, outline: bytes, spans: Spans
+        self,
+        dst: int,
+        mailbox_id: int,
+        tag: int,
+        is_counted: bool,
+        pickle_header: bytes,
+        spans: Spans,
     ) -> bool:
-        flat = flatten(outline, spans)
-        self.deliver((box, dst, tag, int(is_counted), unflatten(flat)))
-        self.ring()
+        flat = flatten(pickle_header, spans)
+        self.deliver((mailbox_id, dst, tag, int(is_counted), unflatten(flat)))
+        self.ring_own_doorbell()
         return True
 
-    def credit(self, src: int, cost: int) -> None:
+    def add_credit(self, src: int, cost: int) -> None:
         """This rank never waits for itself."""
 
-    def ring(self) -> None:
-        self.bell.ring(self.rank)
+    def ring_own_doorbell(self) -> None:
+        self.doorbell.ring_doorbell(self.rank)
 
-    def announce(self) -> None:
+    def announce_change(self) -> None:
         """Wake the ranks that may wait for this one, and make them look at the board."""
-        self.bell.announce()
-        if self.courier:
-            self.courier.announce()
+        self.doorbell.announce_change()
+        if self.zmq_link:
+            self.zmq_link.announce_change()
 
-    def deliver(self, letter: Letter) -> None:
+    def deliver(self, envelope: Envelope) -> None:
         """One that has not come through the lanes. What is in those was there before it."""
-        if self.lanes:
-            self.sort()
-        self.arrivals.append(letter)
-        self.sort()
+        if self.rings:
+            self.make_progress()
+        self.arrivals.append(envelope)
+        self.make_progress()
 
-    def sort(self) -> None:
+    def make_progress(self) -> None:
         """Put every letter that has come into its box."""
-        if not self.is_nested():
+        if not self.is_reentered():
             with self.lock:
-                while self.arrivals or self.collect():
-                    self._file_arrivals()
+                while self.arrivals or self.deliver_next():
+                    self._enqueue_arrivals()
 
-    def take(self, box: Index, src: int | None, tag: int | None, hand: list[Letter]) -> bool | None:
+    def take(
+        self, mailbox: TagMailbox, src: int | None, tag: int | None, in_flight: list[Envelope]
+    ) -> bool | None:
         """Move the oldest letter that matches into `hand`, from which `put_back` can undo that."""
         arrivals = self.arrivals
-        if self.is_nested():
+        if self.is_reentered():
             return None
         with self.lock:
             while True:
@@ -155,34 +171,42 @@ class Post:
                     number, sender, its_tag, cost, _ = letter = arrivals[0]
                     # The usual letter is the one that is wanted, and need not be filed.
                     is_wanted = src in (sender, None) and tag in (its_tag, None)
-                    if is_wanted and number == box.number and not (box.all or box.posted):
-                        hand += (letter,)
+                    if (
+                        is_wanted
+                        and number == mailbox.id
+                        and not (mailbox.envelopes or mailbox.posted_receives)
+                    ):
+                        in_flight += (letter,)
                         del arrivals[0]
                         break
-                    self._file_arrivals()
-                if box.all and (found := box.find(src, tag)):
+                    self._enqueue_arrivals()
+                if mailbox.envelopes and (found := mailbox.find(src, tag)):
                     _, sender, _, cost, _ = found
-                    hand += (found,)
-                    box.remove(found)
+                    in_flight += (found,)
+                    mailbox.remove(found)
                     break
-                if not self.collect():
+                if not self.deliver_next():
                     return None
-            self.routes[sender].credit(sender, cost)
+            self.links[sender].add_credit(sender, cost)
         return True
 
-    def take_in_turn(self, tray: Tray, others: int, hand: list[Letter]) -> bool | None:
+    def take_round_robin(
+        self, mailbox: RoundRobinMailbox, other_senders: int, in_flight: list[Envelope]
+    ) -> bool | None:
         """Likewise the next item, of so many other senders."""
-        if self.is_nested():
+        if self.is_reentered():
             return None
-        lines = tray.lines
+        lines = mailbox.queues
         with self.lock:
             # No more than it takes to know whose turn it is: the sender waits for its receipt.
-            while self.arrivals or (len(lines) - (self.rank in lines) < others and self.collect()):
-                self._file_arrivals()
+            while self.arrivals or (
+                len(lines) - (self.rank in lines) < other_senders and self.deliver_next()
+            ):
+                self._enqueue_arrivals()
             while lines:
                 sender, line = next(iter(lines.items()))
                 if line:
-                    hand += (line[0],)
+                    in_flight += (line[0],)
                     del line[0]
                     if line:
                         lines.move_to_end(sender)
@@ -192,35 +216,35 @@ class Post:
                 del lines[sender]
         return None
 
-    def put_back(self, box: Box, letter: Letter) -> None:
+    def put_back(self, mailbox: Mailbox, envelope: Envelope) -> None:
         """Its sender may be credited twice, which only lets that send a little more."""
         with self.lock:
-            box.put_back(letter)
+            mailbox.put_back(envelope)
 
     def close(self) -> None:
         """Afterwards `unread` is final."""
-        if self.courier:
-            self.courier.close()
-        self.sort()
-        self.ring()
+        if self.zmq_link:
+            self.zmq_link.close()
+        self.make_progress()
+        self.ring_own_doorbell()
         with self.lock:
-            if self.lanes:
-                self.lanes.close()
-            self.routes, self.lanes, self.courier = {}, None, None
-            self.collect, self.bell = bool, _Bell()
+            if self.rings:
+                self.rings.close()
+            self.links, self.rings, self.zmq_link = {}, None, None
+            self.deliver_next, self.doorbell = bool, _LocalDoorbell()
 
-    def _file_arrivals(self) -> None:
+    def _enqueue_arrivals(self) -> None:
         while self.arrivals:
             letter = self.arrivals[0]
-            if box := self._boxes.get(letter[0]):
-                box.file(letter)
+            if box := self._mailboxes.get(letter[0]):
+                box.enqueue(letter)
             else:
                 self._drop(letter)
             del self.arrivals[0]
 
-    def _drop(self, letter: Letter) -> None:
-        _, src, _, cost, _ = letter
+    def _drop(self, envelope: Envelope) -> None:
+        _, src, _, cost, _ = envelope
         if cost:
             self.unread[src] += 1
-            if route := self.routes.get(src):
-                route.credit(src, cost)
+            if route := self.links.get(src):
+                route.add_credit(src, cost)

@@ -11,15 +11,21 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from omnidist.transport.p2p.envelope import BACKLOG_BYTES, Letter, cost_of, flatten, unflatten
-from omnidist.transport.p2p.zmq_sockets import SharedFrame, Sockets, share
+from omnidist.transport.p2p.envelope import (
+    BACKLOG_BYTES,
+    Envelope,
+    backlog_cost,
+    flatten,
+    unflatten,
+)
+from omnidist.transport.p2p.zmq_sockets import SharedFrame, ZmqSockets, to_shared_frame
 from omnidist.transport.spans import Spans
 
 # The sender; the frame's number on its link; the latest number that has arrived the other way, and
 # the costs read there; what it asks for; and the letter's box, tag and cost.
 _HEADER = struct.Struct("=qqqqqQqq")
-_RECEIPT, _LOOK_AT_THE_BOARD = 1, 2
-_CONFIRM_BYTES = 1 << 20  # The receiver confirms unasked after so much, for the sender to free it.
+_REQUEST_ACK, _STATUS_CHANGED = 1, 2
+_ACK_BYTES = 1 << 20  # The receiver confirms unasked after so much, for the sender to free it.
 _FRAME_OVERHEAD = 256  # what the sender needs to keep a frame, besides its bytes
 _SHARED_FROM_BYTES = 64 << 10  # A longer frame is kept in ZeroMQ's own memory, to spare a copy.
 
@@ -27,21 +33,21 @@ _Frames = tuple[bytearray | SharedFrame, ...]  # any version, and then a numbere
 
 
 @dataclass
-class _Link:
+class _PeerState:
     """What has passed between this rank and one other. Numbers and costs only ever add up."""
 
-    confirmed: int = 0  # the number of the latest frame that is known to have arrived
-    unconfirmed: dict[int, _Frames] = field(default_factory=dict)  # all after it, by number
+    acked: int = 0  # the number of the latest frame that is known to have arrived
+    unacked: dict[int, _Frames] = field(default_factory=dict)  # all after it, by number
     written: int = 0  # the number of the latest that ZeroMQ has been given
-    last_letter: int = 0  # of the latest that must arrive
-    spent: int = 0  # the costs of the letters sent
-    credited: int = 0  # of those known to be read
+    last_envelope: int = 0  # of the latest that must arrive
+    cost_sent: int = 0  # the costs of the letters sent
+    cost_credited: int = 0  # of those known to be read
     # The other way:
     arrived: int = 0
-    bytes_to_confirm: int = 0
-    received: int = 0
-    read: int = 0
-    told_read: int = 0
+    bytes_to_ack: int = 0
+    cost_received: int = 0
+    cost_read: int = 0
+    cost_reported: int = 0
     serials: dict[int, int] = field(default_factory=dict)  # of the latest version, by box
     # By box: the number that follows the latest version sent, and the version that waits for it.
     versions: dict[int, tuple[int, SharedFrame | None]] = field(default_factory=dict)
@@ -49,109 +55,123 @@ class _Link:
     @property
     def sent(self) -> int:
         """The number of the latest frame."""
-        return self.confirmed + len(self.unconfirmed)
+        return self.acked + len(self.unacked)
 
-    def confirm(self, number: int) -> None:
-        while self.confirmed < number:
-            self.confirmed += 1
-            del self.unconfirmed[self.confirmed]
+    def acknowledge(self, number: int) -> None:
+        while self.acked < number:
+            self.acked += 1
+            del self.unacked[self.acked]
 
 
-class Courier:
-    def __init__(self, rank: int, sockets: Sockets):
+class ZmqLink:
+    def __init__(self, rank: int, sockets: ZmqSockets):
         self._rank, self.sockets = rank, sockets
-        self._links: dict[int, _Link] = {}
+        self._peers: dict[int, _PeerState] = {}
         self._serials = itertools.count(1)
         self._lock = threading.RLock()  # for both. A signal handler may come in between.
-        self.is_nested: Callable[[], bool] = self._lock._is_owned  # type: ignore[attr-defined]
+        self.is_reentered: Callable[[], bool] = self._lock._is_owned  # type: ignore[attr-defined]
 
     def start(
         self,
         addresses: Sequence[str],
-        deliver: Callable[[Letter], object],
-        ring: Callable[[], object],
-        announce: Callable[[], object],
+        deliver: Callable[[Envelope], object],
+        ring_doorbell: Callable[[], object],
+        on_status_change: Callable[[], object],
     ) -> None:
         """The thread calls `deliver` with each letter, `announce` if another rank has, and `ring`
         after anything that has come."""
-        self._deliver, self._pass_on_news = deliver, announce
-        self.sockets.start(addresses, self._take_in, ring, self._resend)
+        self._deliver, self._on_status_change = deliver, on_status_change
+        self.sockets.start(addresses, self._receive_frame, ring_doorbell, self._resend)
 
     def send(
-        self, dst: int, box: int, tag: int, is_counted: bool, outline: bytes, spans: Spans
+        self,
+        dst: int,
+        mailbox_id: int,
+        tag: int,
+        is_counted: bool,
+        pickle_header: bytes,
+        spans: Spans,
     ) -> bool:
         """False if it must wait, since too much is unread."""
-        link = self._link(dst)
-        if is_counted and link.spent - link.credited >= BACKLOG_BYTES:
+        link = self._peer_state(dst)
+        if is_counted and link.cost_sent - link.cost_credited >= BACKLOG_BYTES:
             return False
-        flat = flatten(outline, spans, _HEADER.size)
-        cost = cost_of(len(flat), 1 + len(spans)) if is_counted else 0
+        flat = flatten(pickle_header, spans, _HEADER.size)
+        cost = backlog_cost(len(flat), 1 + len(spans)) if is_counted else 0
         with self._lock:
-            if box in link.versions:  # The note that no more will follow must not overtake one.
-                self._send_version(dst, box, at_once=True)
-            self._transmit(dst, flat, box, tag, cost)
-            link.last_letter = link.sent
-            link.spent += cost
+            if (
+                mailbox_id in link.versions
+            ):  # The note that no more will follow must not overtake one.
+                self._send_version(dst, mailbox_id, at_once=True)
+            self._transmit(dst, flat, mailbox_id, tag, cost)
+            link.last_envelope = link.sent
+            link.cost_sent += cost
         return True
 
-    def offer(self, readers: Sequence[int], box: int, tag: int, spans: Spans, lead: bytes) -> None:
+    def send_latest(
+        self, readers: Sequence[int], mailbox_id: int, tag: int, spans: Spans, prefix: bytes
+    ) -> None:
         """A version. While an earlier one is on its way to a reader, only the newest waits.
 
         It arrives as two views: of the lead, and of all the spans.
         """
-        flat = flatten(lead, spans, _HEADER.size)
+        flat = flatten(prefix, spans, _HEADER.size)
         # It has no number. In place of a receipt, it says where the lead starts and ends; in place
         # of a cost it has a serial, by which a reader knows one that was sent again.
         start, serial = _HEADER.size + 8 * (2 + len(spans)), next(self._serials)
-        _HEADER.pack_into(flat, 0, self._rank, 0, start, start + len(lead), 0, box, tag, serial)
-        frame = share(flat)
+        _HEADER.pack_into(
+            flat, 0, self._rank, 0, start, start + len(prefix), 0, mailbox_id, tag, serial
+        )
+        frame = to_shared_frame(flat)
         with self._lock:
             for reader in readers:
-                versions = self._link(reader).versions
-                versions[box] = versions.get(box, (0, None))[0], frame
-                self._send_version(reader, box)
+                versions = self._peer_state(reader).versions
+                versions[mailbox_id] = versions.get(mailbox_id, (0, None))[0], frame
+                self._send_version(reader, mailbox_id)
 
-    def credit(self, src: int, cost: int) -> None:
+    def add_credit(self, src: int, cost: int) -> None:
         with self._lock:
-            self._link(src).read += cost
-            self._tell_of_reading(src)
+            self._peer_state(src).cost_read += cost
+            self._report_credit(src)
 
-    def ask_for_receipts(self) -> None:
+    def request_acks(self) -> None:
         """For everything that has been sent or offered."""
         with self._lock:
-            for peer, link in list(self._links.items()):
+            for peer, link in list(self._peers.items()):
                 for box in list(link.versions):
                     self._send_version(peer, box, at_once=True)
-                if link.confirmed < link.last_letter:
-                    self._transmit(peer, wish=_RECEIPT)
+                if link.acked < link.last_envelope:
+                    self._transmit(peer, request=_REQUEST_ACK)
 
-    def announce(self) -> None:
+    def announce_change(self) -> None:
         with self._lock:
-            for peer in self.sockets.connected():
-                self._transmit(peer, wish=_LOOK_AT_THE_BOARD)
+            for peer in self.sockets.connected_ranks():
+                self._transmit(peer, request=_STATUS_CHANGED)
 
-    def unconfirmed(self) -> list[int]:
+    def unacked_ranks(self) -> list[int]:
         """The ranks that a letter may not have reached yet, but still can."""
-        links = list(self._links.items())
+        links = list(self._peers.items())
         with self._lock:
-            ranks = [r for r, link in links if link.confirmed < link.last_letter]
+            ranks = [r for r, link in links if link.acked < link.last_envelope]
             return [rank for rank in ranks if not self.sockets.is_closed(rank)]
 
-    def counts(self) -> dict[int, tuple[int, int]]:
+    def frame_counts(self) -> dict[int, tuple[int, int]]:
         """For each rank that has had any, the frames that have arrived and been sent."""
         with self._lock:
-            return {peer: (link.arrived, link.sent) for peer, link in list(self._links.items())}
+            return {peer: (link.arrived, link.sent) for peer, link in list(self._peers.items())}
 
-    def last_letters(self) -> dict[int, int]:
+    def last_envelope_numbers(self) -> dict[int, int]:
         """The number that must have arrived at each rank for it to have all letters so far."""
-        return {peer: link.last_letter for peer, link in list(self._links.items())}
+        return {peer: link.last_envelope for peer, link in list(self._peers.items())}
 
-    def lost(self, peers: Sequence[int]) -> list[int]:
+    def lost_peers(self, peers: Sequence[int]) -> list[int]:
         """Return those that have closed or are out of reach. The first call only connects."""
         sockets = self.sockets
         with self._lock:
             for peer in peers:
-                sockets.require(peer, peer in self._links and self._links[peer].arrived > 0)
+                sockets.ensure_connecting(
+                    peer, peer in self._peers and self._peers[peer].arrived > 0
+                )
             return [r for r in peers if sockets.is_closed(r) or sockets.is_unreachable(r)]
 
     def close(self) -> None:
@@ -159,72 +179,79 @@ class Courier:
         with self._lock:
             self.sockets.disconnect()
         self.sockets.stop()
-        self._links.clear()
+        self._peers.clear()
 
-    def _link(self, peer: int) -> _Link:
-        return self._links.get(peer) or self._links.setdefault(peer, _Link())
+    def _peer_state(self, peer: int) -> _PeerState:
+        return self._peers.get(peer) or self._peers.setdefault(peer, _PeerState())
 
     def _transmit(
         self,
         peer: int,
         flat: bytearray | None = None,
-        box: int = 0,
+        mailbox_id: int = 0,
         tag: int = 0,
         cost: int = 0,
-        wish: int = 0,
+        request: int = 0,
         version: tuple[SharedFrame, ...] = (),
     ) -> None:
         """Every frame is a receipt too. One without a letter is nothing else."""
-        link, flat = self._link(peer), flat or bytearray(_HEADER.size)
+        link, flat = self._peer_state(peer), flat or bytearray(_HEADER.size)
         while True:  # A signal handler that sends in between takes the number.
-            number, read = link.sent + 1, link.read
-            _HEADER.pack_into(flat, 0, self._rank, number, link.arrived, read, wish, box, tag, cost)
-            frames = *version, flat if len(flat) < _SHARED_FROM_BYTES else share(flat)
-            if link.unconfirmed.setdefault(number, frames) is frames:
+            number, read = link.sent + 1, link.cost_read
+            _HEADER.pack_into(
+                flat, 0, self._rank, number, link.arrived, read, request, mailbox_id, tag, cost
+            )
+            frames = *version, flat if len(flat) < _SHARED_FROM_BYTES else to_shared_frame(flat)
+            if link.unacked.setdefault(number, frames) is frames:
                 break
-        link.told_read, link.bytes_to_confirm = read, 0
+        link.cost_reported, link.bytes_to_ack = read, 0
         self._flush(peer, link)
 
-    def _flush(self, peer: int, link: _Link) -> None:
+    def _flush(self, peer: int, state: _PeerState) -> None:
         """Give ZeroMQ what it has not had. After an interrupt it may get a frame twice."""
-        number = max(link.written, link.confirmed) + 1
-        while frames := link.unconfirmed.get(number):
+        number = max(state.written, state.acked) + 1
+        while frames := state.unacked.get(number):
             for frame in frames:
-                if not self.sockets.put(peer, frame):
+                if not self.sockets.send_frame(peer, frame):
                     return
-            link.written, number = number, number + 1
+            state.written, number = number, number + 1
 
     def _resend(self) -> None:
         """Send again what broken connections may have lost, and what could not be sent before."""
         with self._lock:
             broken = self.sockets.find_broken()
-            for peer, link in list(self._links.items()):
-                if link.unconfirmed and self.sockets.is_closed(peer):
-                    link.confirm(link.sent)  # which frees them
+            for peer, link in list(self._peers.items()):
+                if link.unacked and self.sockets.is_closed(peer):
+                    link.acknowledge(link.sent)  # which frees them
                 if peer in broken:
-                    link.written = link.confirmed
+                    link.written = link.acked
                 self._flush(peer, link)
 
-    def _send_version(self, peer: int, box: int, at_once: bool = False) -> None:
-        link = self._link(peer)
-        awaited, frame = link.versions[box]
-        if frame is not None and (at_once or link.confirmed >= awaited):
+    def _send_version(self, peer: int, mailbox_id: int, at_once: bool = False) -> None:
+        link = self._peer_state(peer)
+        awaited, frame = link.versions[mailbox_id]
+        if frame is not None and (at_once or link.acked >= awaited):
             # The numbered frame names the version, and counts only if that has arrived.
             serial = _HEADER.unpack_from(frame.buffer)[-1]
-            self._transmit(peer, box=box, tag=serial, wish=_RECEIPT, version=(frame,))
-            link.versions[box], link.last_letter = (link.sent, None), link.sent
-        elif link.confirmed >= awaited:
-            del link.versions[box]
+            self._transmit(
+                peer, mailbox_id=mailbox_id, tag=serial, request=_REQUEST_ACK, version=(frame,)
+            )
+            link.versions[mailbox_id], link.last_envelope = (link.sent, None), link.sent
+        elif link.acked >= awaited:
+            del link.versions[mailbox_id]
 
-    def _tell_of_reading(self, peer: int) -> None:
+    def _report_credit(self, peer: int) -> None:
         """Only if the sender may be near its limit: a receipt takes as long as a letter."""
-        link = self._link(peer)
-        if link.read != link.told_read and link.received - link.told_read >= BACKLOG_BYTES // 2:
+        link = self._peer_state(peer)
+        if (
+            link.cost_read != link.cost_reported
+            and link.cost_received - link.cost_reported >= BACKLOG_BYTES // 2
+        ):
             self._transmit(peer)
 
-    def _take_in(self, frame: memoryview) -> None:
+    def _receive_frame(self, frame: memoryview) -> None:
         src, number, confirmed, credited, wish, box, tag, cost = _HEADER.unpack_from(frame)
-        link = self._link(src)
+        link = self._peer_state(src)
         if not number and cost > link.serials.get(box, 0):  # a version, which all readers get alike
             link.serials[box] = cost
             self._deliver((box, src, tag, 0, [frame[confirmed:credited], frame[credited:]]))
@@ -235,14 +262,14 @@ class Courier:
         elif tag > link.serials.get(box, 0):  # The version before it was lost. Both come again.
             return
         with self._lock:
-            link.arrived, link.credited = number, credited
-            link.confirm(confirmed)
-            link.received += cost
-            link.bytes_to_confirm += len(frame) + _FRAME_OVERHEAD
+            link.arrived, link.cost_credited = number, credited
+            link.acknowledge(confirmed)
+            link.cost_received += cost
+            link.bytes_to_ack += len(frame) + _FRAME_OVERHEAD
             for each in list(link.versions):
                 self._send_version(src, each)
-            if wish == _RECEIPT or link.bytes_to_confirm >= _CONFIRM_BYTES:
+            if wish == _REQUEST_ACK or link.bytes_to_ack >= _ACK_BYTES:
                 self._transmit(src)
-            self._tell_of_reading(src)
-        if wish == _LOOK_AT_THE_BOARD:
-            self._pass_on_news()
+            self._report_credit(src)
+        if wish == _STATUS_CHANGED:
+            self._on_status_change()

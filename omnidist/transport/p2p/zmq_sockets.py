@@ -22,7 +22,7 @@ from omnidist.system.arguments import MAX_RANKS
 _BATCH_BYTES = 256 << 10
 _EVENTS, _DONTWAIT = int(zmq.EVENTS), int(zmq.DONTWAIT)  # quicker
 _POLLIN, _POLLOUT = int(zmq.POLLIN), int(zmq.POLLOUT)
-_GUARD = "inproc://zeromq.zap.01"  # where ZeroMQ asks whether to let a connection in
+_ZAP_ADDRESS = "inproc://zeromq.zap.01"  # where ZeroMQ asks whether to let a connection in
 _TICK_SECONDS = 0.25  # between checks of the connections
 _PROBE_SECONDS = 10  # between TCP's keepalive probes
 _OUTAGE_SECONDS = 900  # about as long as Linux retransmits on the job's other connections
@@ -30,7 +30,7 @@ _OUTAGE_SECONDS = 900  # about as long as Linux retransmits on the job's other c
 SharedFrame = zmq.Frame
 
 
-def share(data: bytearray) -> SharedFrame:
+def to_shared_frame(data: bytearray) -> SharedFrame:
     """A copy that can be sent any number of times without another."""
     with memoryview(data) as view:  # The frame would keep the bytearray itself alive.
         return zmq.Frame(view, copy=True)
@@ -44,7 +44,7 @@ class _Connection:
     seconds_down: float = 0  # counted in ticks, so that a suspended job uses up none
 
 
-class Sockets:
+class ZmqSockets:
     """One to listen on, and one to each rank that has been needed. For one thread at a time."""
 
     def __init__(self, token: str, host: str | None, timeout: float):
@@ -76,8 +76,8 @@ class Sockets:
         ]:
             context.setsockopt(option, value)
         try:
-            self._guard, self._inbox = context.socket(zmq.REP), context.socket(zmq.PULL)
-            self._guard.bind(_GUARD)
+            self._authenticator, self._inbox = context.socket(zmq.REP), context.socket(zmq.PULL)
+            self._authenticator.bind(_ZAP_ADDRESS)
             self._inbox.plain_server = True
             if host is None:
                 self._inbox.set(zmq.IPC_FILTER_UID, os.geteuid())
@@ -93,16 +93,18 @@ class Sockets:
     def start(
         self,
         addresses: Sequence[str],
-        take_in: Callable[[memoryview], object],
-        ring: Callable[[], object],
-        tick: Callable[[], object],
+        on_frame: Callable[[memoryview], object],
+        after_batch: Callable[[], object],
+        on_tick: Callable[[], object],
     ) -> None:
         """Start a thread that calls `take_in` with each frame, `ring` after each batch of them, and
         `tick` a few times a second."""
-        self._addresses, calls = addresses, (take_in, ring, tick)
-        threading.Thread(target=self._serve, args=calls, name="omnidist-post", daemon=True).start()
+        self._addresses, calls = addresses, (on_frame, after_batch, on_tick)
+        threading.Thread(
+            target=self._receive_loop, args=calls, name="omnidist-post", daemon=True
+        ).start()
 
-    def put(self, peer: int, frame: bytearray | SharedFrame) -> bool:
+    def send_frame(self, peer: int, frame: bytearray | SharedFrame) -> bool:
         """Queue a frame without waiting. Return False if there is no socket for it just now."""
         try:
             if not self._is_stopped:
@@ -113,10 +115,10 @@ class Sockets:
             return False
         return True
 
-    def connected(self) -> list[int]:
+    def connected_ranks(self) -> list[int]:
         return list(self._outgoing)
 
-    def require(self, peer: int, has_connected_back: bool) -> None:
+    def ensure_connecting(self, peer: int, has_connected_back: bool) -> None:
         """Start to connect to the rank. Raise if descriptors are lacking for either direction.
 
         ZeroMQ itself would keep trying in silence.
@@ -173,7 +175,7 @@ class Sockets:
         """After `disconnect`. It waits for the thread, so hold nothing that `take_in` needs."""
         self._context.term()
 
-    def disown(self) -> None:
+    def close_in_forked_child(self) -> None:
         """In a forked child, whose copies of the sockets would hide this rank's death."""
         port = self.address.rpartition(":")[2]
         with contextlib.suppress(OSError, psutil.Error), open(os.devnull) as nothing:
@@ -195,39 +197,39 @@ class Sockets:
                 stack.pop_all()  # If not, a signal handler has connected in between.
         return self._outgoing[peer]
 
-    def _serve(
+    def _receive_loop(
         self,
-        take_in: Callable[[memoryview], object],
-        ring: Callable[[], object],
-        tick: Callable[[], object],
+        on_frame: Callable[[memoryview], object],
+        after_batch: Callable[[], object],
+        on_tick: Callable[[], object],
     ) -> None:
         poller, inbox, next_tick = zmq.Poller(), self._inbox, 0.0
         with (
-            self._guard,
+            self._authenticator,
             inbox,
             contextlib.suppress(zmq.ContextTerminated),
             contextlib.ExitStack() as stack,
         ):
             # If this thread fails, as for memory, no wait must go on for frames that cannot come.
             stack.callback(setattr, self, "_is_stopped", True)
-            poller.register(self._guard, zmq.POLLIN)
+            poller.register(self._authenticator, zmq.POLLIN)
             poller.register(inbox, zmq.POLLIN)
             while True:
-                if self._guard in dict(poller.poll(int(_TICK_SECONDS * 1000))):
+                if self._authenticator in dict(poller.poll(int(_TICK_SECONDS * 1000))):
                     self._check_token()
                 # Several at a time: a thread that is woken for each would fight for the GIL.
                 taken = 0
                 while taken < _BATCH_BYTES and int(inbox.get(_EVENTS)) & _POLLIN:
-                    take_in(frame := inbox.recv(0, False).buffer)
+                    on_frame(frame := inbox.recv(0, False).buffer)
                     taken += len(frame) + 1024
                     del frame  # It may be long, and the next may be long in coming.
                 if taken:
-                    ring()
+                    after_batch()
                 if (now := time.monotonic()) >= next_tick:
                     next_tick = now + _TICK_SECONDS
-                    tick()
+                    on_tick()
 
     def _check_token(self) -> None:
-        version, request, *_, password = self._guard.recv_multipart()
+        version, request, *_, password = self._authenticator.recv_multipart()
         status = b"200" if hmac.compare_digest(password, self._token) else b"400"
-        self._guard.send_multipart([version, request, status, b"", b"", b""])
+        self._authenticator.send_multipart([version, request, status, b"", b"", b""])

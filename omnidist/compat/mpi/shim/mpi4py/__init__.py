@@ -22,6 +22,6 @@ def __getattr__(name: str) -> object:
         return importlib.import_module("mpi4py.rc")
     if name in ("MPI", "run") or name.startswith("__"):  # `from mpi4py import MPI` asks first.
         raise AttributeError(f"module 'mpi4py' (omnidist's) has no attribute {name!r}")
-    from omnidist.compat.mpi.constants import lacking
+    from omnidist.compat.mpi.constants import unsupported_message
 
-    raise AttributeError(lacking(f"mpi4py.{name}"))
+    raise AttributeError(unsupported_message(f"mpi4py.{name}"))

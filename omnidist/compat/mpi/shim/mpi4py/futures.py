@@ -1,3 +1,3 @@
-from omnidist.compat.mpi.constants import lacking
+from omnidist.compat.mpi.constants import unsupported_message
 
-raise ImportError(lacking("mpi4py.futures"), name=__name__)
+raise ImportError(unsupported_message("mpi4py.futures"), name=__name__)

@@ -1,3 +1,3 @@
-from omnidist.compat.mpi.constants import lacking
+from omnidist.compat.mpi.constants import unsupported_message
 
-raise ImportError(lacking("mpi4py.typing"), name=__name__)
+raise ImportError(unsupported_message("mpi4py.typing"), name=__name__)
