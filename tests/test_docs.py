@@ -24,7 +24,15 @@ from ranks import agreed, mlp, noise
 
 PAGES = sorted([*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")])
 # These pages list or mention names without explaining them.
-NOT_THE_MANUAL = ("reference", "performance", "transport", "migrating", "platforms", "examples")
+NOT_THE_MANUAL = (
+    "reference",
+    "performance",
+    "transport",
+    "internals",
+    "migrating",
+    "platforms",
+    "examples",
+)
 SOURCES = sorted((REPOSITORY / "omnidist").rglob("*.py"))
 
 
@@ -32,8 +40,16 @@ def read(path):
     return (REPOSITORY / path).read_text(encoding="utf-8")
 
 
-def code_in(page):
-    return re.findall(r"^```python\n(.*?)^```", read(page), re.DOTALL | re.MULTILINE)
+def section(page, heading):
+    """Return the text under a second-level heading, with its subsections."""
+    [text] = re.findall(rf"(?ms)^## {heading}\n(.*?)(?=^## |\Z)", read(page))
+    return text
+
+
+def code_in(page, heading=None):
+    """Return the Python blocks of a page, or of one of its sections."""
+    text = section(page, heading) if heading else read(page)
+    return re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
 def test_the_readmes_loop_trains_equal_actors(jobs):
@@ -51,7 +67,7 @@ loss = lambda actor, x: (actor(x) - x.sum(1, keepdim=True)).square().mean()
 
 
 def test_the_guides_script_learns(jobs):
-    script, _ = code_in("docs/guide.md")
+    script, _config, _profile = code_in("docs/guide.md")  # Tests below run the other two.
     (jobs.folder / "guide.py").write_text(script)
     result = jobs.start([sys.executable, "guide.py"]).finish()
     result.succeeded()
@@ -65,7 +81,14 @@ def test_the_guide_gives_all_ranks_one_random_configuration(pools):
         exec(block, names := {"od": omnidist, "random": random})
         return names["config"]
 
-    assert 1e-4 <= agreed(pools(2, "shm"), run, code_in("docs/guide.md")[1])["lr"] <= 1e-2
+    [block] = code_in("docs/guide.md", "Traps")
+    assert 1e-4 <= agreed(pools(2, "shm"), run, block)["lr"] <= 1e-2
+
+
+def test_the_replicate_pages_script_trains_equal_models(jobs):
+    [script] = code_in("docs/replicate.md")
+    first, second = jobs.run(script + "report(model.weight[0].tolist())").succeeded()
+    assert first == second == pytest.approx([1, 1, 1], abs=1e-3)
 
 
 def test_the_parent_that_goes_on_scores_what_its_ranks_have_saved(jobs):
@@ -77,7 +100,7 @@ def test_the_parent_that_goes_on_scores_what_its_ranks_have_saved(jobs):
 
 
 def recipe(marker):
-    [block] = [block for block in code_in("docs/recipes.md") if marker in block]
+    [block] = [block for block in code_in("docs/rl.md", "Recipes") if marker in block]
     return block
 
 
@@ -138,8 +161,11 @@ def test_the_rl_helpers_code_runs(tmp_path):
         return names["summaries"]["return"].mean, names["normalizer"].mean[0].item(), names["local"]
 
     with RankPool(2) as pool:  # of its own, since the code changes the folder and signal handlers
-        pages = ("rl", "checkpoints", "speedup", "stopping")
-        blocks = [block for page in pages for block in code_in(f"docs/{page}.md")]
+        recipes = code_in("docs/rl.md", "Recipes")
+        blocks = [block for block in code_in("docs/rl.md") if block not in recipes]
+        blocks += code_in("docs/checkpoints.md")
+        blocks += code_in("docs/guide.md", "When more ranks pay")
+        blocks += code_in("docs/stopping.md")
         assert pool.run(run, blocks) == [(0.5, 0.5, 0), (0.5, 0.5, 1)]
 
 
@@ -208,7 +234,7 @@ def test_the_reference_is_up_to_date():
 
 
 def test_no_page_but_the_reference_lists_signatures():
-    for page in ("api", "rl", "checkpoints", "launching", "settings", "groups", "messages"):
+    for page in ("api", "rl", "checkpoints", "launching", "groups", "messages"):
         assert re.findall(r"^\| `\w+\(\w.*", read(f"docs/{page}.md"), re.MULTILINE) == [], page
 
 
@@ -217,7 +243,8 @@ def test_every_public_name_and_setting_is_explained():
     text = "".join(read(page) for page in pages if page.stem not in NOT_THE_MANUAL)
     assert [name for name in omnidist.__all__ if not re.search(rf"`{name}\b", text)] == []
     settings = set(re.findall(r"\bOMNIDIST_[A-Z_]+", "".join(map(read, SOURCES))))
-    assert settings == set(re.findall(r"(?m)^\| `(OMNIDIST_\w+)`", read("docs/settings.md")))
+    table = section("docs/api.md", "Settings")
+    assert settings == set(re.findall(r"(?m)^\| `(OMNIDIST_\w+)`", table))
     public = {name for name, item in vars(omnidist).items() if not inspect.ismodule(item)}
     assert {name for name in public if name[0] != "_"} == {*omnidist.__all__, "Profile", "Row"}
 
