@@ -1,5 +1,5 @@
 /* Collectives over one shared segment. Plain C: it knows neither Python nor torch.
- * docs/transport.md explains the protocol and why it is correct. */
+ * docs/internals.md explains the protocol and why it is correct. */
 #pragma once
 
 #include <stdint.h>

@@ -1,5 +1,5 @@
 /* A stream of bytes from each rank of a host to each other, in one shared file. Plain C.
- * docs/transport.md explains the protocol. One thread at a time may write, and one read. */
+ * docs/internals.md explains the protocol. One thread at a time may write, and one read. */
 #pragma once
 
 #include <stdbool.h>

@@ -1,5 +1,5 @@
 /* The newest of the versions that one rank publishes, for any number of readers. Plain C.
- * docs/transport.md explains the protocol. Each rank may make one call at a time. */
+ * docs/internals.md explains the protocol. Each rank may make one call at a time. */
 #pragma once
 
 #include <stdbool.h>
