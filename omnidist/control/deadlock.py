@@ -30,21 +30,21 @@ class DeadlockDetector:
     def check(self) -> Cause | None:
         """The deadlock, once it is sure. Then the other ranks in it have been told."""
         statuses = self._detector.wait_statuses()
-        circle = find_cycle(self._wait_id, statuses)
-        if not circle or _without_check_counts(circle) != _without_check_counts(self.cycle):
-            self.cycle = circle
+        cycle = find_cycle(self._wait_id, statuses)
+        if not cycle or _without_check_counts(cycle) != _without_check_counts(self.cycle):
+            self.cycle = cycle
             return None
         # Each wait for a letter must have had a whole look since all the others began.
-        pairs = zip(circle, self.cycle, strict=True)
+        pairs = zip(cycle, self.cycle, strict=True)
         if any(now.wait_for and now.checks < then.checks + 2 for now, then in pairs):
             return None
-        text, advice = _describe_with_advice(circle)
-        threaded = {r for ranks in circle.values() for r in ranks if statuses[r].has_threads}
+        text, advice = _describe_with_advice(cycle)
+        threaded = {r for ranks in cycle.values() for r in ranks if statuses[r].has_threads}
         if not threaded:
             cause = Cause(
-                text, advice, deadlocked_groups=[wait.group for wait in circle if not wait.wait_for]
+                text, advice, deadlocked_groups=[wait.group for wait in cycle if not wait.wait_for]
             )
-            self._detector.declare_deadlock(cause, [wait.id for wait in circle if wait.wait_for])
+            self._detector.declare_deadlock(cause, [wait.id for wait in cycle if wait.wait_for])
             return cause
         if not self.has_warned:
             self.has_warned = True
@@ -63,34 +63,32 @@ def find_cycle(start: WaitId, statuses: Mapping[int, WaitStatus]) -> Cycle:
     A wait for a letter is on a circle only if all the ranks that could end it are.
     """
     waits = {wait.id: wait for status in statuses.values() for wait in status.waits}
-    exchanges = [place for place, wait in waits.items() if not wait.wait_for]
+    exchanges = [wait_id for wait_id, wait in waits.items() if not wait.wait_for]
     needs: dict[WaitId, set[WaitId]] = defaultdict(set)
-    places_of = {rank: {wait.id for wait in each.waits} for rank, each in statuses.items()}
+    waits_of = {rank: {wait.id for wait in each.waits} for rank, each in statuses.items()}
     for rank, status in statuses.items():
         entered = {wait.group for wait in status.waits if not wait.wait_for}
         for group, number in exchanges:
             if group not in entered and status.progress.get(group, number + 1) <= number:
-                needs[group, number] |= places_of[rank]
+                needs[group, number] |= waits_of[rank]
         for wait in status.waits:
-            if wait.wait_for and all(
-                _cannot_wake(rank, waker, statuses) for waker in wait.wait_for
-            ):
-                needs[wait.id] = set().union(*(places_of[waker] for waker in wait.wait_for))
+            if wait.wait_for and all(_cannot_wake(rank, peer, statuses) for peer in wait.wait_for):
+                needs[wait.id] = set().union(*(waits_of[peer] for peer in wait.wait_for))
 
-    while on_circle := _waits_on_cycles(start, needs):
-        loose = [
-            p for p in on_circle if any(not places_of[r] & on_circle for r in waits[p].wait_for)
+    while on_cycle := _waits_on_cycles(start, needs):
+        can_end = [
+            p for p in on_cycle if any(not waits_of[r] & on_cycle for r in waits[p].wait_for)
         ]
-        if not loose:
+        if not can_end:
             break
-        for place in loose:
-            del needs[place]
-    circle: Cycle = {}
+        for wait_id in can_end:
+            del needs[wait_id]
+    cycle: Cycle = {}
     for rank in sorted(statuses):
         for wait in statuses[rank].waits:
-            if wait.id in on_circle:
-                circle.setdefault(wait, []).append(rank)
-    return circle
+            if wait.id in on_cycle:
+                cycle.setdefault(wait, []).append(rank)
+    return cycle
 
 
 def _cannot_wake(rank: int, other: int, statuses: Mapping[int, WaitStatus]) -> bool:
@@ -103,9 +101,9 @@ def _cannot_wake(rank: int, other: int, statuses: Mapping[int, WaitStatus]) -> b
 
 def _waits_on_cycles(start: WaitId, needs: Mapping[WaitId, set[WaitId]]) -> set[WaitId]:
     needed_by: dict[WaitId, set[WaitId]] = defaultdict(set)
-    for place in (ahead := _reachable(start, needs)):
-        for needed in needs.get(place, ()):
-            needed_by[needed].add(place)
+    for wait_id in (ahead := _reachable(start, needs)):
+        for needed in needs.get(wait_id, ()):
+            needed_by[needed].add(wait_id)
     return ahead & _reachable(start, needed_by)
 
 
@@ -127,10 +125,10 @@ def _without_check_counts(cycle: Cycle) -> list[object]:
 def _describe_with_advice(cycle: Cycle) -> tuple[str, str]:
     """And advise."""
     ranks = set().union(*cycle.values())
-    has_letters = any(wait.wait_for for wait in cycle)
+    has_messages = any(wait.wait_for for wait in cycle)
     how = "wait for each other" if len(ranks) > 1 else "waits for itself"
-    head = f"{name_ranks(ranks)} {how}{'' if has_letters else ', in different groups'}:"
+    head = f"{name_ranks(ranks)} {how}{'' if has_messages else ', in different groups'}:"
     rows = [f"  {name_ranks(ranks)}: {wait.where}" for wait, ranks in cycle.items()]
     return "\n".join(
         [head, *rows]
-    ), _ADVICE_FOR_MESSAGES if has_letters else _ADVICE_FOR_COLLECTIVES
+    ), _ADVICE_FOR_MESSAGES if has_messages else _ADVICE_FOR_COLLECTIVES

@@ -13,12 +13,12 @@ _LOST_CONNECTION = ("Connection closed by peer", "Connection reset by peer", "gl
 def first_failure(error: BaseException) -> BaseException:
     """Look behind what a `finally` or `except` block has added: a call that fails for want of the
     other ranks, or an exit."""
-    links = [error, *filter(_is_failure_caught_by_script, list(walk_chain(error))[1:])]
-    oldest_knock_on = max(
-        (i for i, each in enumerate(links) if is_secondary_error(each)), default=-1
+    errors = [error, *filter(_is_failure_caught_by_script, list(walk_chain(error))[1:])]
+    oldest_secondary = max(
+        (i for i, each in enumerate(errors) if is_secondary_error(each)), default=-1
     )
-    links = links[oldest_knock_on + 1 :] or [links[oldest_knock_on]]
-    return next((each for each in links if not isinstance(each, SystemExit)), links[0])
+    errors = errors[oldest_secondary + 1 :] or [errors[oldest_secondary]]
+    return next((each for each in errors if not isinstance(each, SystemExit)), errors[0])
 
 
 def uncaught_error() -> BaseException | None:

@@ -114,18 +114,18 @@ class FailureDetector:
         """Whether the job has used `split` or messages, so that ranks may go their own ways."""
         if self.has_subgroups or self.uses_p2p:
             return True
-        return any(_P2P in notice for notice in self._read_all(Column.GROUPS).values())
+        return any(_P2P in record for record in self._read_all(Column.GROUPS).values())
 
     def lost_peers(self, group: Membership, ranks: Iterable[int]) -> dict[int, Cause]:
         """Those of its members from which no letter can come any more, and why."""
-        ranks, courier, found = sorted(ranks), self.router.zmq_link, {}
+        ranks, zmq_link, found = sorted(ranks), self.router.zmq_link, {}
         gone = self.local_peers_in_state(
             ranks, "gone"
         )  # first: a rank announces its departure before it goes
-        remote = [rank for rank in ranks if self.router.links.get(rank) is courier]
-        cut_off = courier.lost_peers(remote) if courier else []
-        notices = self.status_table.read(Column.GROUPS, ranks)
-        if notices is not None or self.status_table.is_lost():
+        remote = [rank for rank in ranks if self.router.links.get(rank) is zmq_link]
+        cut_off = zmq_link.lost_peers(remote) if zmq_link else []
+        records = self.status_table.read(Column.GROUPS, ranks)
+        if records is not None or self.status_table.is_lost():
             self._status_table_deadline = math.inf
         elif gone or cut_off:  # Only the board can tell whether they finished or died.
             self._status_table_deadline = min(
@@ -133,13 +133,13 @@ class FailureDetector:
             )
             if time.monotonic() < self._status_table_deadline:
                 gone = []
-                cut_off = [r for r in cut_off if courier and courier.sockets.is_unreachable(r)]
-        frames = courier.frame_counts() if courier else {}
+                cut_off = [r for r in cut_off if zmq_link and zmq_link.sockets.is_unreachable(r)]
+        frames = zmq_link.frame_counts() if zmq_link else {}
         for rank in ranks:
-            notice = (notices or {}).get(rank, {})
-            cause = _why_no_more_messages(notice, group)
-            has_all = frames.get(rank, (0, 0))[0] >= notice.get(_P2P, {}).get(str(self.rank), 0)
-            is_cut_off = rank in cut_off or _CUT_OFF.format(self.rank) in notice
+            record = (records or {}).get(rank, {})
+            cause = _why_no_more_messages(record, group)
+            has_all = frames.get(rank, (0, 0))[0] >= record.get(_P2P, {}).get(str(self.rank), 0)
+            is_cut_off = rank in cut_off or _CUT_OFF.format(self.rank) in record
             # A rank whose last letters were lost has not finished well, whatever it says.
             if cause and (has_all or (not cause.is_clean and (rank in gone or is_cut_off))):
                 found[rank] = cause
@@ -152,9 +152,9 @@ class FailureDetector:
 
     def leave_records(self, group: Membership) -> list[LeaveRecord]:
         """In the order of leaving, as far as the hosts' clocks agree."""
-        notices = self.status_table.read(Column.GROUPS, group.other_world_ranks) or {}
+        records = self.status_table.read(Column.GROUPS, group.other_world_ranks) or {}
         return sorted(
-            filter(None, (_parse_leave_record(notice, group) for notice in notices.values()))
+            filter(None, (_parse_leave_record(record, group) for record in records.values()))
         )
 
     def set_away(self, kind: str, cause: Cause | None, for_ranks: Sequence[int] = ()) -> None:
@@ -164,12 +164,14 @@ class FailureDetector:
     def away_members(self, kind: str, group: Membership) -> dict[int, Cause]:
         """Of the members that will not come to its present exchange."""
         found = {}
-        for rank, notice in (
+        for rank, record in (
             self.status_table.read(Column.GROUPS, group.other_world_ranks) or {}
         ).items():
-            if kind in notice:
-                cause, progress, whom = notice[kind]
-                if progress.get(group.id, 0) <= group.exchanges and (self.rank in whom or not whom):
+            if kind in record:
+                cause, progress, for_ranks = record[kind]
+                if progress.get(group.id, 0) <= group.exchanges and (
+                    self.rank in for_ranks or not for_ranks
+                ):
                     found[rank] = Cause(*cause)
         return found
 
@@ -178,14 +180,14 @@ class FailureDetector:
 
     def stop_signal(self) -> int:
         """The signal by which any rank was asked, or 0."""
-        notices = self._read_all(Column.GROUPS)
-        return max((notice.get(_STOP_SIGNAL, 0) for notice in notices.values()), default=0)
+        records = self._read_all(Column.GROUPS)
+        return max((record.get(_STOP_SIGNAL, 0) for record in records.values()), default=0)
 
     def ranks_that_left(self) -> dict[int, float]:
         """The ranks that have left the job, and when."""
-        notices = self._read_all(Column.GROUPS)
+        records = self._read_all(Column.GROUPS)
         return {
-            rank: notice[_LEFT_JOB][0] for rank, notice in notices.items() if _LEFT_JOB in notice
+            rank: record[_LEFT_JOB][0] for rank, record in records.items() if _LEFT_JOB in record
         }
 
     def announce_wait(self, wait: WaitEntry) -> None:
@@ -202,22 +204,22 @@ class FailureDetector:
         self.status_table.publish(Column.WAITS, {_DEADLOCK: [cause, wait_ids]})
 
     def declared_deadlock(self, wait_id: WaitId) -> Cause | None:
-        for notice in self._read_all(Column.WAITS).values():
-            cause, places = notice.get(_DEADLOCK, (None, ()))
-            if wait_id in map(tuple, places):
+        for record in self._read_all(Column.WAITS).values():
+            cause, wait_ids = record.get(_DEADLOCK, (None, ()))
+            if wait_id in map(tuple, wait_ids):
                 return Cause(*cause)
         return None
 
     def missing_members(self, group: Membership) -> list[int] | None:
         """The members that do not wait in its present exchange; None if the board is silent."""
-        notices = self.status_table.read(Column.WAITS, group.other_world_ranks)
-        if notices is None:
+        records = self.status_table.read(Column.WAITS, group.other_world_ranks)
+        if records is None:
             return None
         here = group.id, group.exchanges
         return [
             rank
-            for rank, notice in notices.items()
-            if here not in [wait.id for wait in _parse_wait_status(notice).waits]
+            for rank, record in records.items()
+            if here not in [wait.id for wait in _parse_wait_status(record).waits]
         ]
 
     def wait_statuses(self) -> dict[int, WaitStatus]:
@@ -253,31 +255,31 @@ class FailureDetector:
 
     def _publish_and_wake(self, changes: Mapping[str, object]) -> None:
         """Of something that ends waits for this rank, once its letters so far have come."""
-        if self.uses_p2p and (courier := self.router.zmq_link):
-            courier.request_acks()
-            changes = {**changes, _P2P: courier.last_envelope_numbers()}
+        if self.uses_p2p and (zmq_link := self.router.zmq_link):
+            zmq_link.request_acks()
+            changes = {**changes, _P2P: zmq_link.last_envelope_numbers()}
         self.status_table.publish(Column.GROUPS, changes)
         self.router.announce_change()
 
     def _publish_waits(self) -> None:
-        progress, courier = self.progress(), self.router.zmq_link
+        progress, zmq_link = self.progress(), self.router.zmq_link
         waits = list(self._waits.values())
         waits = [
             wait for wait in waits if wait.wait_for or progress.get(wait.group) == wait.exchange
         ]
-        frames = {str(r): each for r, each in courier.frame_counts().items()} if courier else {}
+        frames = {str(r): each for r, each in zmq_link.frame_counts().items()} if zmq_link else {}
         status = WaitStatus(waits, progress, self._count_threads() > 1, frames)
         self.status_table.publish(Column.WAITS, status._asdict())
 
     def _prune_left_groups(self) -> list[str]:
         """The groups that all members have left, so that nobody needs our departure any more."""
         left = dict(self._left_groups)
-        notices = (
+        records = (
             self.status_table.read(Column.GROUPS, set().union(*left.values())) if left else None
         )
-        if notices is None:
+        if records is None:
             return []
-        done = [g for g in left if all(notices[rank].get(g) != _OPEN for rank in left[g])]
+        done = [g for g in left if all(records[rank].get(g) != _OPEN for rank in left[g])]
         for group in done:
             self._left_groups.pop(group, None)
         return done
@@ -294,8 +296,8 @@ def _parse_leave_record(record: Record, group: Membership) -> LeaveRecord | None
 
 def _why_no_more_messages(record: Record, group: Membership) -> Cause | None:
     """A script that has ended well may still send, from its threads and exit handlers."""
-    if departure := _parse_leave_record(record, group):
-        return departure.cause
+    if leave_record := _parse_leave_record(record, group):
+        return leave_record.cause
     cause = Cause(*record[SCRIPT_ENDED][0]) if SCRIPT_ENDED in record else None
     return None if cause and cause.is_clean else cause
 

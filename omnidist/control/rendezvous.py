@@ -97,16 +97,16 @@ def share_file(
 
     If that raises OSError on any rank, all get None and the reason.
     """
-    result = offer = name = problem = None
+    result = server = name = problem = None
     with contextlib.ExitStack() as stack:
         try:
             if rendezvous.rank == creator:
-                file, fresh = create(), os.urandom(16).hex()
-                offer = stack.enter_context(FileServer(fresh, file))
-                result, name = use(file), fresh
+                file, new_name = create(), os.urandom(16).hex()
+                server = stack.enter_context(FileServer(new_name, file))
+                result, name = use(file), new_name
         except OSError as error:
             problem = limits.explain_os_error(error)
-        if (name := rendezvous.all_gather(name)[creator]) and not offer:
+        if (name := rendezvous.all_gather(name)[creator]) and not server:
             try:
                 with FileRequest(name, rendezvous.rank) as request:
                     result = use(rendezvous.wait_for(creator, request.poll))
@@ -115,8 +115,8 @@ def share_file(
 
         def serve() -> None:
             try:
-                if offer:
-                    offer.serve()
+                if server:
+                    server.serve()
             except OSError:
                 stack.close()  # Those that still wait for it then report a problem.
 

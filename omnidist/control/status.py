@@ -50,17 +50,17 @@ class Column(IntEnum):
 class StatusTable(ABC):
     def __init__(self, rank: int):
         self._rank = rank
-        self._own_records: dict[Column, Record] = {topic: {} for topic in Column}
+        self._own_records: dict[Column, Record] = {column: {} for column in Column}
         self._lock = threading.RLock()  # A signal handler may come in between.
 
     def publish(self, column: Column, changes: Mapping[str, object]) -> None:
         """Change entries of this rank's notice, all at once. Values are JSON; None removes one."""
         with self._lock:
             merged = {**self._own_records[column], **changes}
-            notice = {key: value for key, value in merged.items() if value is not None}
-            if notice != self._own_records[column]:
-                self._own_records[column] = notice
-                self._write(column, json.dumps(notice, separators=(",", ":")))
+            record = {key: value for key, value in merged.items() if value is not None}
+            if record != self._own_records[column]:
+                self._own_records[column] = record
+                self._write(column, json.dumps(record, separators=(",", ":")))
 
     @abstractmethod
     def read(self, column: Column, ranks: Iterable[int]) -> dict[int, Record] | None:
@@ -88,19 +88,19 @@ class SharedStatusTable(StatusTable):
         return SharedFile.create("omnidist-board", _offset(Column(0), size))
 
     def read(self, column: Column, ranks: Iterable[int]) -> dict[int, Record] | None:
-        notices = {}
+        records = {}
         for rank in ranks:
-            if (notice := self._read(_offset(column, rank))) is None:
+            if (record := self._read(_offset(column, rank))) is None:
                 return None  # An older notice will not do: what it lacks would count as gone.
-            notices[rank] = notice
-        return notices
+            records[rank] = record
+        return records
 
     def _read(self, offset: int) -> Record | None:
-        known, notice = self._cache.get(offset, (bytes(_HEADER.size), {}))
+        known, record = self._cache.get(offset, (bytes(_HEADER.size), {}))
         for _ in range(_READ_ATTEMPTS):
             header = os.pread(self._file.fd, _HEADER.size, offset)
             if header == known:
-                return notice
+                return record
             length, checksum = _HEADER.unpack(header)
             data = os.pread(self._file.fd, length, offset + _HEADER.size)
             if data and zlib.crc32(data) == checksum:
@@ -137,7 +137,7 @@ class StoreStatusTable(StatusTable):
         self._cache: dict[
             Column, tuple[bytes, dict[int, Record]]
         ] = {}  # a version, and its notices
-        keys = [key for topic in Column for key in _store_keys(topic, rank)]
+        keys = [key for column in Column for key in _store_keys(column, rank)]
         _multi_set(client.store, dict.fromkeys(keys, "{}"))  # Reading a missing key would block.
 
     def read(self, column: Column, ranks: Iterable[int]) -> dict[int, Record] | None:
@@ -145,11 +145,11 @@ class StoreStatusTable(StatusTable):
             version = store.get(_store_keys(column, self._rank)[1])
             if column not in self._cache or self._cache[column][0] != version:
                 self._cache[column] = version, {}
-            notices = self._cache[column][1]
-            if unread := [rank for rank in wanted if rank not in notices]:
+            records = self._cache[column][1]
+            if unread := [rank for rank in wanted if rank not in records]:
                 texts = store.multi_get([_store_keys(column, rank)[0] for rank in unread])
-                notices.update(zip(unread, map(json.loads, texts), strict=True))
-            return {rank: notices[rank] for rank in wanted}
+                records.update(zip(unread, map(json.loads, texts), strict=True))
+            return {rank: records[rank] for rank in wanted}
 
         wanted = list(ranks)
         return self._client.read(request)
@@ -159,9 +159,9 @@ class StoreStatusTable(StatusTable):
 
     def _write(self, column: Column, text: str) -> None:
         # One request that needs no answer, so that it also works while the interpreter exits.
-        notice, version = _store_keys(column, self._rank)
+        record, version = _store_keys(column, self._rank)
         self._client.write(
-            lambda store: _multi_set(store, {notice: text, version: os.urandom(8).hex()})
+            lambda store: _multi_set(store, {record: text, version: os.urandom(8).hex()})
         )
 
 

@@ -48,11 +48,11 @@ def open_store(placement: Placement, settings: Settings) -> dist.Store:
     server = f"{'the launcher' if placement.agent_store else 'rank 0'} at {address}:{port}"
     why = "no answer yet"
     while True:
-        knocking = in_background(partial(_open_probe, address, port))
-        while not knocking.done():
+        probing = in_background(partial(_open_probe, address, port))
+        while not probing.done():
             deadline.sleep_or_raise(f"{server} ({why})")
         try:
-            probe = knocking.result()
+            probe = probing.result()
         except (OSError, UnicodeError) as error:
             why = getattr(error, "strerror", None) or str(error)
             deadline.sleep_or_raise(f"{server} ({why})")
@@ -63,8 +63,8 @@ def open_store(placement: Placement, settings: Settings) -> dist.Store:
                 deadline.sleep_or_raise(f"{server} (what listens there does not answer as a store)")
             with contextlib.suppress(RuntimeError):  # The store has just gone.
                 if client.done():
-                    store, spent = client.result()
-                    if placement.agent_store or not spent:
+                    store, is_used_up = client.result()
+                    if placement.agent_store or not is_used_up:
                         return store
             # After a restart, one host's new ranks may be up before another's old ones are gone.
             while not _has_hung_up(probe):
@@ -150,8 +150,8 @@ def make_exit_check(placement: Placement) -> Callable[[int], bool]:
     """Tells, as far as can be known, whether a rank that has yet to join has exited."""
     if folder := placement.folder:
         return lambda rank: os.path.exists(exit_marker(folder, rank))
-    is_kept_going = placement.launcher == "srun" or placement.launcher_fd is not None
-    if is_kept_going and placement.local_size == placement.size:
+    job_outlives_a_rank = placement.launcher == "srun" or placement.launcher_fd is not None
+    if job_outlives_a_rank and placement.local_size == placement.size:
         return process_tree.SiblingProcesses(placement.rank, placement.launcher_fd).has_exited
     return lambda rank: False
 
@@ -183,11 +183,11 @@ def _share_store_file(placement: Placement, settings: Settings) -> SharedFile:
             wait_for([0], f" ({error.strerror or error})")
     file, missing = SharedFile.create("omnidist-store"), set(range(1, placement.size))
     try:
-        offer = FileServer(name, file)
+        server = FileServer(name, file)
     except OSError as error:
         raise LaunchError(f"Another process is already rank 0 of this job ({error}).") from None
-    with offer:
-        while missing := missing - offer.serve():
+    with server:
+        while missing := missing - server.serve():
             wait_for(missing)
     return file
 

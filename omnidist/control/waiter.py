@@ -81,8 +81,8 @@ class CollectiveWaiter:
         # only if the transport has looked once more, and is still waiting.
         if self._suspects_loss:
             self._raise_if_lost()
-        answer_at = min(_ANNOUNCE_SECONDS, settings.stall_warning / 4, settings.timeout / 4)
-        if not self._announced and waited >= answer_at:
+        announce_at = min(_ANNOUNCE_SECONDS, settings.stall_warning / 4, settings.timeout / 4)
+        if not self._announced and waited >= announce_at:
             self._announce()
         if (
             waited >= self._next_peer_check
@@ -150,24 +150,24 @@ class CollectiveWaiter:
 
     def _leave_records(self) -> list[LeaveRecord]:
         """Of the ranks that left without completing this exchange."""
-        departures = self._detector.leave_records(self._group)
+        leave_records = self._detector.leave_records(self._group)
         self._left_after_exchange |= {
-            each.rank for each in departures if each.exchanges > self.exchange
+            each.rank for each in leave_records if each.exchanges > self.exchange
         }
-        return [each for each in departures if each.rank not in self._left_after_exchange]
+        return [each for each in leave_records if each.rank not in self._left_after_exchange]
 
     def _away_causes(self, *kinds: str) -> list[Cause]:
         """Threads and exit handlers may go on making calls, so these end only the script's own."""
         if not acts_for_main_thread():
             return []
-        waived = {
+        ignored = {
             IN_EMERGENCY_GROUP: self._is_emergency_group,
             SCRIPT_ENDED: self._detector.script_has_ended,
         }
         return [
             cause
-            for kind in kinds or waived
-            if not waived[kind]
+            for kind in kinds or ignored
+            if not ignored[kind]
             for rank, cause in self._detector.away_members(kind, self._group).items()
             if rank not in self._left_after_exchange
         ]
@@ -181,13 +181,13 @@ class CollectiveWaiter:
         gone = self._local_peers_in_state(
             "gone"
         )  # first: a rank announces its departure before it goes
-        departures = self._leave_records()
-        if silent := set(gone) - {each.rank for each in departures} - self._left_after_exchange:
-            self._raise_peer_lost(cause_for_dead_ranks(sorted(silent)))
+        leave_records = self._leave_records()
+        if dead := set(gone) - {each.rank for each in leave_records} - self._left_after_exchange:
+            self._raise_peer_lost(cause_for_dead_ranks(sorted(dead)))
         for cause in self._away_causes(IN_EMERGENCY_GROUP):
             self._raise_peer_lost(cause, error_type_for(cause))
-        if departures:
-            cause = departures[0].cause
+        if leave_records:
+            cause = leave_records[0].cause
             if cause.deadlocked_groups:
                 self._raise_deadlock(cause)
             if cause.overdue and self._world_rank not in cause.overdue:
@@ -225,20 +225,20 @@ class CollectiveWaiter:
 
     def _missing_ranks(self) -> list[int]:
         stopped = self._local_peers_in_state("stopped")
-        absent = self._detector.missing_members(self._group)
-        if absent is None:  # Whoever keeps the store from answering is stopped, or out of reach.
+        missing = self._detector.missing_members(self._group)
+        if missing is None:  # Whoever keeps the store from answering is stopped, or out of reach.
             remote = [
                 rank
                 for rank in self._group.other_world_ranks
                 if rank not in self._detector.local_peers
             ]
-            absent = (
+            missing = (
                 stopped
                 or self._local_peers_in_state("gone")
                 or remote
                 or self._group.other_world_ranks
             )
-        return sorted({*absent, *stopped})
+        return sorted({*missing, *stopped})
 
     def _describe_stall(self, missing: list[int], waited: float) -> str:
         text = f"rank {self._world_rank} has waited {waited:.0f} s in {self._where}"
@@ -336,8 +336,8 @@ class MessageWaiter:
             self._raise_if_peer_is_away(wait_for)
             if not self._has_timeout:
                 self._check_for_deadlock(wait_for)
-            is_near = self._deadlock_detector.cycle and not self._deadlock_detector.has_warned
-            self._next_check = waited + (0 if is_near else min(waited, _DEADLOCK_GAP_SECONDS))
+            sees_cycle = self._deadlock_detector.cycle and not self._deadlock_detector.has_warned
+            self._next_check = waited + (0 if sees_cycle else min(waited, _DEADLOCK_GAP_SECONDS))
         if self._has_timeout:
             return
         if waited >= settings.timeout:
@@ -369,10 +369,10 @@ class MessageWaiter:
 
     def _check_for_deadlock(self, wait_for: list[int]) -> None:
         self.raise_if_deadlocked()
-        looks = self._entry.checks + bool(
+        checks = self._entry.checks + bool(
             self._deadlock_detector.cycle
         )  # Else the notice stays as it is.
-        self._entry = self._entry._replace(wait_for=tuple(wait_for), checks=looks)
+        self._entry = self._entry._replace(wait_for=tuple(wait_for), checks=checks)
         self._detector.announce_wait(self._entry)
         if cause := self._deadlock_detector.check():
             self._raise_deadlock(cause)

@@ -101,8 +101,8 @@ class GlooTransport:
         self._rank, self._size = group.rank(), group.size()
         self._seconds_waited = 0.0
         self._pending: list[Any] = []  # the work that was started, until it has succeeded
-        frames = PIECE_BYTES if processes.LINUX else _HOP_BYTES // 2
-        self._frame_capacity = max(256, -(-frames // (64 * self._size)) * 64)
+        all_frames = PIECE_BYTES if processes.LINUX else _HOP_BYTES // 2
+        self._frame_capacity = max(256, -(-all_frames // (64 * self._size)) * 64)
         self._padding = np.zeros(0 if processes.LINUX else self._frame_capacity, np.uint8)
         self._headers = np.zeros((self._size, _HEADER.size), np.uint8)
         self._header_spans = [span_of(header) for header in self._headers]
@@ -120,11 +120,11 @@ class GlooTransport:
         weight: float,
         root: int,
     ) -> float | None:
-        is_pairs_sum = self._size == 2 and root == EVERYONE and op in (Op.SUM, Op.MEAN)
-        if is_pairs_sum and length_of(spans) > PIECE_BYTES // 2:
-            if not (opened := self._exchange_frames(signature, [[], []], weight)):
+        is_two_rank_sum = self._size == 2 and root == EVERYONE and op in (Op.SUM, Op.MEAN)
+        if is_two_rank_sum and length_of(spans) > PIECE_BYTES // 2:
+            if not (frames := self._exchange_frames(signature, [[], []], weight)):
                 return None
-            if opened.weights[0] == opened.weights[1] > 0:
+            if frames.weights[0] == frames.weights[1] > 0:
                 for piece in chunk_spans(spans, PIECE_BYTES):
                     if not self._try_gloo_allreduce(
                         piece, accumulator, 0.5 if op is Op.MEAN else 1
@@ -140,15 +140,15 @@ class GlooTransport:
     def broadcast(self, signature: int, spans: Spans, source: int) -> bool:
         length, receives = length_of(spans), self._rank != source
         fits = length <= self._frame_capacity and length * (self._size - 2) <= _HOP_BYTES
-        opened = self._exchange_frames(
+        frames = self._exchange_frames(
             signature, [spans if fits and not receives else []] * self._size
         )
-        if not opened:
+        if not frames:
             return False
         if not fits:
             self._broadcast_pieces(spans, source)
-        elif receives and opened.rows:
-            copy_to_spans(opened.rows[source], spans)
+        elif receives and frames.rows:
+            copy_to_spans(frames.rows[source], spans)
         return True
 
     def gather_scatter(
@@ -159,29 +159,30 @@ class GlooTransport:
             wholes = split_spans(spans, lengths)
         else:
             wholes = [spans if rank == root else [] for rank in range(self._size)]
-        most = max(_HOP_BYTES, PIECE_BYTES // self._size)
-        rounds = len(chunk_lengths(max(lengths), most))
+        max_length = max(_HOP_BYTES, PIECE_BYTES // self._size)
+        rounds = len(chunk_lengths(max(lengths), max_length))
         pieces = [
-            split_spans(whole, chunk_lengths(length_of(whole), most, rounds)) for whole in wholes
+            split_spans(whole, chunk_lengths(length_of(whole), max_length, rounds))
+            for whole in wholes
         ]
         receives = (self._rank == root) == to_root
         for messages in zip(*pieces, strict=True):
             sent = nothing if receives else messages
-            if not (opened := self._exchange_frames(signature, sent)):
+            if not (frames := self._exchange_frames(signature, sent)):
                 return False
-            rows = opened.rows or self._all_to_all(sent, opened.lengths)
+            rows = frames.rows or self._all_to_all(sent, frames.lengths)
             for row, message in zip(rows, messages if receives else nothing, strict=True):
                 copy_to_spans(row, message)
         return True
 
     def all_gather(self, signature: int, payload: bytes) -> list[bytearray] | None:
         own = np.frombuffer(payload, np.uint8)
-        if not (opened := self._exchange_frames(signature, [[span_of(own)]] * self._size)):
+        if not (frames := self._exchange_frames(signature, [[span_of(own)]] * self._size)):
             return None
-        if opened.rows:
-            return [bytearray(row.data) for row in opened.rows]
+        if frames.rows:
+            return [bytearray(row.data) for row in frames.rows]
         parts = []
-        for rank, length in enumerate(opened.lengths):
+        for rank, length in enumerate(frames.lengths):
             parts.append(bytearray(payload) if rank == self._rank else bytearray(length))
             self._broadcast_pieces([span_of(np.frombuffer(parts[rank], np.uint8))], rank)
         return parts
@@ -216,13 +217,13 @@ class GlooTransport:
         else:
             widths = chunk_lengths(length, -(-length // (8 * size)) * 8, size)
             messages = split_spans(spans, widths)
-        if not (opened := self._exchange_frames(signature, messages, weight)):
+        if not (frames := self._exchange_frames(signature, messages, weight)):
             return None
-        if not any(opened.weights):
+        if not any(frames.weights):
             return 0.0
-        rows = opened.rows or self._all_to_all(messages, opened.lengths)
+        rows = frames.rows or self._all_to_all(messages, frames.lengths)
         result, dtype = self._result.borrow(len(rows[0])), DTYPES[accumulator]
-        reduce_rows([row.view(dtype) for row in rows], op, opened.weights, result.view(dtype))
+        reduce_rows([row.view(dtype) for row in rows], op, frames.weights, result.view(dtype))
         if is_whole:
             copy_to_spans(result, messages[self._rank])
         else:
@@ -230,7 +231,7 @@ class GlooTransport:
             rows = self._all_to_all(sent, widths if wants[self._rank] else [0] * size)
             for row, message in zip(rows, messages if wants[self._rank] else (), strict=False):
                 copy_to_spans(row, message)
-        return sum(opened.weights)
+        return sum(frames.weights)
 
     def _try_gloo_allreduce(self, spans: Spans, accumulator: Accumulator, factor: float) -> bool:
         """It adds while it receives. Its order is its own, but two terms have only one sum.
@@ -255,14 +256,14 @@ class GlooTransport:
     ) -> _Frames | None:
         """Send each rank a frame with its message. None if the signatures differ."""
         lengths = [length_of(message) for message in messages]
-        longest, frames = max(lengths), []
+        longest, outgoing = max(lengths), []
         for rank, length in enumerate(lengths):
             _HEADER.pack_into(self._headers[rank].data, 0, signature, length, longest, weight)
             content = messages[rank] if longest <= self._frame_capacity else []
             padding = span_of(self._padding[length_of(content) :])
-            frames.append([self._header_spans[rank], *content, padding])
+            outgoing.append([self._header_spans[rank], *content, padding])
         start = time.perf_counter()
-        received = self._all_to_all(frames, [_HEADER.size + self._frame_capacity] * self._size)
+        received = self._all_to_all(outgoing, [_HEADER.size + self._frame_capacity] * self._size)
         self._seconds_waited += time.perf_counter() - start
         headers = [_HEADER.unpack_from(frame.data) for frame in received]
         signatures, arrived, longests, weights = zip(*headers, strict=True)

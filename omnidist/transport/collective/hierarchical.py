@@ -63,47 +63,47 @@ class Hierarchical:
         weight: float,
         root: int,
     ) -> float | None:
-        shrunk, total = weight and max(weight * _WEIGHT_SCALE, math.ulp(0)), None
+        scaled_weight, total = weight and max(weight * _WEIGHT_SCALE, math.ulp(0)), None
         root_host = root if root == EVERYONE else self._host_of(root)
         for piece in chunk_spans(spans, PIECE_BYTES):
             copy = self._scratch.borrow(length_of(piece))
             if self._leaders:
                 copy_from_spans(piece, copy)
-            way = [span_of(copy)] if self._leaders else piece
-            total = self._local.reduce(signature, way, accumulator, op, shrunk, 0)
+            operand = [span_of(copy)] if self._leaders else piece
+            total = self._local.reduce(signature, operand, accumulator, op, scaled_weight, 0)
             if total is None:
                 self._report_mismatch()
                 return None
             if self._leaders:
-                total = self._leaders.reduce(signature, way, accumulator, op, total, root_host)
+                total = self._leaders.reduce(signature, operand, accumulator, op, total, root_host)
             if not (total := self._broadcast_outcome(signature, total)):
                 return total
             wants = root in (self._rank, EVERYONE)
             if root == EVERYONE or root in self._host_ranks[1:]:
-                self._local.broadcast(signature, way if wants else [span_of(copy)], 0)
+                self._local.broadcast(signature, operand if wants else [span_of(copy)], 0)
             if wants and self._leaders:
                 copy_to_spans(copy, piece)
         return total and total / _WEIGHT_SCALE
 
     def broadcast(self, signature: int, spans: Spans, source: int) -> bool:
         # The source's neighbours learn of other hosts' signatures only after they have been served.
-        is_near = source in self._host_ranks
+        is_local = source in self._host_ranks
         for piece in chunk_spans(spans, PIECE_BYTES):
             copy = self._scratch.borrow(length_of(piece))
-            way = piece if self._rank == source else [span_of(copy)]
-            if is_near:
-                agreed = self._local.broadcast(signature, way, self._host_ranks.index(source))
+            operand = piece if self._rank == source else [span_of(copy)]
+            if is_local:
+                agreed = self._local.broadcast(signature, operand, self._host_ranks.index(source))
             else:
                 agreed = self._local.all_gather(signature, b"") is not None
             if not agreed:
                 self._report_mismatch()
                 return False
             if self._leaders:
-                agreed = self._leaders.broadcast(signature, way, self._host_of(source))
+                agreed = self._leaders.broadcast(signature, operand, self._host_of(source))
             if not self._broadcast_outcome(signature, 1 if agreed else None):
                 return False
-            if not is_near:
-                self._local.broadcast(signature, way, 0)
+            if not is_local:
+                self._local.broadcast(signature, operand, 0)
             if self._rank != source:
                 copy_to_spans(copy, piece)
         return True
@@ -113,9 +113,9 @@ class Hierarchical:
     ) -> bool:
         if self.all_gather(signature, b"") is None:
             return False
-        most = max(1 << 16, PIECE_BYTES // len(lengths))
-        rounds = len(chunk_lengths(max(lengths), most))
-        sizes = [chunk_lengths(length, most, rounds) for length in lengths]
+        max_length = max(1 << 16, PIECE_BYTES // len(lengths))
+        rounds = len(chunk_lengths(max(lengths), max_length))
+        sizes = [chunk_lengths(length, max_length, rounds) for length in lengths]
         held = (
             dict(enumerate(split_spans(spans, lengths)))
             if self._rank == root
@@ -123,16 +123,16 @@ class Hierarchical:
         )
         pieces = {rank: split_spans(message, sizes[rank]) for rank, message in held.items()}
         hops = self._hops_to(root)[:: 1 if to_root else -1]
-        passing = sorted({rank for *_, carried in hops for rank in carried} - set(held))
+        forwarded = sorted({rank for *_, carried in hops for rank in carried} - set(held))
         for index, size in enumerate(zip(*sizes, strict=True)):
-            copy = self._scratch.borrow(sum(size[rank] for rank in passing))
-            places = split_spans([span_of(copy)], [size[rank] for rank in passing])
-            place = dict(zip(passing, places, strict=True))
-            place |= {rank: each[index] for rank, each in pieces.items()}
-            for transport, hub, cargo, carried in hops:
-                way = [span for rank in carried for span in place[rank]]
-                loads = [sum(size[rank] for rank in ranks) for ranks in cargo]
-                transport.gather_scatter(signature, way, loads, hub, to_root)
+            copy = self._scratch.borrow(sum(size[rank] for rank in forwarded))
+            scratch_spans = split_spans([span_of(copy)], [size[rank] for rank in forwarded])
+            spans_of = dict(zip(forwarded, scratch_spans, strict=True))
+            spans_of |= {rank: each[index] for rank, each in pieces.items()}
+            for transport, hop_root, owners, carried in hops:
+                operand = [span for rank in carried for span in spans_of[rank]]
+                hop_lengths = [sum(size[rank] for rank in ranks) for ranks in owners]
+                transport.gather_scatter(signature, operand, hop_lengths, hop_root, to_root)
         return True
 
     def all_gather(self, signature: int, payload: bytes) -> list[bytearray] | None:
@@ -141,8 +141,8 @@ class Hierarchical:
             self._report_mismatch()
             return None
         bundles = self._leaders and self._leaders.all_gather(signature, pickle.dumps(ours))
-        handed = self._local.all_gather(signature, pickle.dumps(bundles))
-        if not handed or not (bundles := pickle.loads(handed[0])):
+        from_leader = self._local.all_gather(signature, pickle.dumps(bundles))
+        if not from_leader or not (bundles := pickle.loads(from_leader[0])):
             return None
         parts = {
             rank: part
@@ -164,23 +164,23 @@ class Hierarchical:
     def _broadcast_outcome(self, signature: int, total: float | None) -> float | None:
         self._outcome[0] = math.nan if total is None else total
         self._local.broadcast(signature, [span_of(self._outcome)], 0)
-        verdict: float = self._outcome.item()
-        return None if math.isnan(verdict) else verdict
+        outcome: float = self._outcome.item()
+        return None if math.isnan(outcome) else outcome
 
     def _host_of(self, rank: int) -> int:
         return next(index for index, ranks in enumerate(self._hosts) if rank in ranks)
 
     def _hops_to(self, root: int) -> list["_Hop"]:
         """Of those to the leader, to the root's leader and to the root, the ones made here."""
-        near, hosts = self._host_ranks, self._hosts
-        index = near.index(self._rank)
-        hops = [_hop(self._local, index, 0, [[], *([rank] for rank in near[1:])])]
+        local_ranks, hosts = self._host_ranks, self._hosts
+        index = local_ranks.index(self._rank)
+        hops = [_hop(self._local, index, 0, [[], *([rank] for rank in local_ranks[1:])])]
         if self._leaders:
-            cargo = [[] if root in ranks else ranks for ranks in hosts]
-            hops.append(_hop(self._leaders, self._host_of(self._rank), self._host_of(root), cargo))
-        if root in near[1:]:
-            cargo = [list(chain(*hosts)), *[[]] * (len(near) - 1)]
-            hops.append(_hop(self._local, index, near.index(root), cargo))
+            owners = [[] if root in ranks else ranks for ranks in hosts]
+            hops.append(_hop(self._leaders, self._host_of(self._rank), self._host_of(root), owners))
+        if root in local_ranks[1:]:
+            owners = [list(chain(*hosts)), *[[]] * (len(local_ranks) - 1)]
+            hops.append(_hop(self._local, index, local_ranks.index(root), owners))
         return hops
 
 

@@ -116,16 +116,16 @@ class Nccl:
     ) -> list[Tensor]:
         """As `Transport.route`. What arrives is returned, in new tensors like the given ones."""
         group = self._connected(wait)
-        rank, silent = group.rank(), [0] * len(lengths)
+        rank, zeros = group.rank(), [0] * len(lengths)
         if rank != root:
             lengths = [lengths[rank] if peer == root else 0 for peer in range(len(lengths))]
         nothing = torch.empty(0, dtype=torch.uint8, device=self.device)
         if (rank == root) != to_root:
             sent = torch.cat([nothing, *map(_as_bytes, tensors)])
-            _finish(wait, group.alltoall_base(nothing, sent, silent, lengths))
+            _finish(wait, group.alltoall_base(nothing, sent, zeros, lengths))
             return []
         received = nothing.new_empty(sum(lengths))
-        _finish(wait, group.alltoall_base(received, nothing, lengths, silent))
+        _finish(wait, group.alltoall_base(received, nothing, lengths, zeros))
         parts = zip(received.split([each.nbytes for each in tensors]), tensors, strict=False)
         return [part.view(like.dtype).view(like.shape) for part, like in parts]
 

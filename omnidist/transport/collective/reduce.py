@@ -65,10 +65,10 @@ def reduce_rows(
     if is_finite(out):
         return
     if op not in _UFUNCS:  # It may only have overflowed on the way.
-        odd = np.flatnonzero(~np.isfinite(out))
-        values, means = np.stack([row[odd] for row in live]), out[odd]
+        non_finite = np.flatnonzero(~np.isfinite(out))
+        values, means = np.stack([row[non_finite] for row in live]), out[non_finite]
         _mean(list(values * _OVERFLOW_SCALE), scaled, divisor * _OVERFLOW_SCALE, means)
-        out[odd] = means.clip(values.min(0), values.max(0))
+        out[non_finite] = means.clip(values.min(0), values.max(0))
     out[np.isnan(out)] = math.nan  # Which of two NaNs survives depends on the instructions.
 
 

@@ -28,16 +28,18 @@ class SharedMemoryTransport:
         self, segment: SharedFile, rank: int, size: int, spin: bool, poll: Callable[[], None]
     ):
         """`spin` says that every rank has a core. Raises OSError if the segment cannot be had."""
-        kernel = load_extension()
-        channel = kernel.attach(segment.fd, rank, size, spin, CHUNK_BYTES, SLICED_FROM_BYTES, poll)
+        extension = load_extension()
+        channel = extension.attach(
+            segment.fd, rank, size, spin, CHUNK_BYTES, SLICED_FROM_BYTES, poll
+        )
         self.channel: object = channel
-        self.reduce = partial(kernel.reduce, channel)
-        self.broadcast = partial(kernel.broadcast, channel)
-        self.gather_scatter = partial(kernel.gather_scatter, channel)
-        self.all_gather = partial(kernel.all_gather, channel)
-        self.seconds_waited = partial(kernel.seconds_waited, channel)
-        self.close = partial(kernel.close, channel)
+        self.reduce = partial(extension.reduce, channel)
+        self.broadcast = partial(extension.broadcast, channel)
+        self.gather_scatter = partial(extension.gather_scatter, channel)
+        self.all_gather = partial(extension.all_gather, channel)
+        self.seconds_waited = partial(extension.seconds_waited, channel)
+        self.close = partial(extension.close, channel)
         self.counter: ArrivalCounter = SimpleNamespace(
-            mark_arrival=partial(kernel.mark_arrival, channel),
-            count_arrivals=partial(kernel.count_arrivals, channel),
+            mark_arrival=partial(extension.mark_arrival, channel),
+            count_arrivals=partial(extension.count_arrivals, channel),
         )

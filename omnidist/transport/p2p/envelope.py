@@ -36,10 +36,10 @@ def flatten(pickle_header: bytes, spans: Spans, offset: int = 0) -> bytearray:
     if _extension:
         return _extension.flatten(pickle_header, spans, offset)  # type: ignore[no-any-return]
     lengths = [len(pickle_header), *(length for _, length in spans)]
-    lead = (
+    head = (
         bytes(offset) + struct.pack(f"={1 + len(lengths)}Q", len(lengths), *lengths) + pickle_header
     )
-    return bytearray().join([lead, *(array_at(span).data for span in spans if span[1])])
+    return bytearray().join([head, *(array_at(span).data for span in spans if span[1])])
 
 
 def unflatten(flat: bytearray | memoryview, offset: int = 0) -> list[bytearray]:

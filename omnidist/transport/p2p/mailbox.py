@@ -52,20 +52,20 @@ class TagMailbox(Mailbox):
 
     def enqueue(self, envelope: Envelope, at_front: bool = False) -> None:
         is_new = id(envelope) not in self.envelopes
-        for line in (
+        for queue in (
             *[self._by_key.setdefault(key, OrderedDict()) for key in _match_keys(envelope)],
             self.envelopes,
         ):
-            line[id(envelope)] = envelope
-            line.move_to_end(id(envelope), last=not at_front)
+            queue[id(envelope)] = envelope
+            queue.move_to_end(id(envelope), last=not at_front)
         self._unread[envelope[1]] += is_new
 
     def put_back(self, envelope: Envelope) -> None:
         self.enqueue(envelope, at_front=True)
 
     def find(self, src: int | None, tag: int | None) -> Envelope | None:
-        line = self.envelopes if src is None and tag is None else self._by_key.get((src, tag))
-        return next(iter(line.values())) if line else None
+        queue = self.envelopes if src is None and tag is None else self._by_key.get((src, tag))
+        return next(iter(queue.values())) if queue else None
 
     def remove(self, envelope: Envelope) -> None:
         del self.envelopes[id(envelope)]
@@ -76,10 +76,10 @@ class TagMailbox(Mailbox):
                 del self._by_key[key]
 
     def drain(self) -> list[Envelope]:
-        letters = list(self.envelopes.values())
-        for letter in letters:
-            self.remove(letter)
-        return letters
+        envelopes = list(self.envelopes.values())
+        for envelope in envelopes:
+            self.remove(envelope)
+        return envelopes
 
 
 class MatchingMailbox(TagMailbox):
@@ -95,17 +95,17 @@ class MatchingMailbox(TagMailbox):
         self._latest_match: tuple[Envelope, MatchKey, OnMatch] | None = None
 
     def post_receive(self, key: MatchKey, receive: OnMatch) -> None:
-        if letter := self.find(*key):
-            self.remove(letter)
-            receive(letter)
+        if envelope := self.find(*key):
+            self.remove(envelope)
+            receive(envelope)
         else:
             self.posted_receives.setdefault(key, OrderedDict())[receive] = next(self._posting_order)
 
     def cancel_receive(self, key: MatchKey, receive: OnMatch) -> bool:
         """Whether it was still waiting."""
-        if receive not in (line := self.posted_receives.get(key, ())):
+        if receive not in (queue := self.posted_receives.get(key, ())):
             return False
-        if len(line) == 1:
+        if len(queue) == 1:
             del self.posted_receives[key]
         else:
             del self.posted_receives[key][receive]
@@ -145,15 +145,15 @@ class RoundRobinMailbox(Mailbox):
         _, src, tag, _, _ = envelope
         if tag < 0:
             self.control_messages[src, tag] = envelope
-        elif not (line := self.queues.get(src)):
+        elif not (queue := self.queues.get(src)):
             self.queues[src] = deque([envelope])
-        elif line[-1] is not envelope:
-            line.append(envelope)
+        elif queue[-1] is not envelope:
+            queue.append(envelope)
 
     def put_back(self, envelope: Envelope) -> None:
-        line = self.queues.setdefault(envelope[1], deque())
-        if not line or line[0] is not envelope:
-            line.appendleft(envelope)
+        queue = self.queues.setdefault(envelope[1], deque())
+        if not queue or queue[0] is not envelope:
+            queue.appendleft(envelope)
 
     def drain(self) -> list[Envelope]:
         self.queues.clear()

@@ -109,13 +109,13 @@ class Router:
         return mailbox
 
     def close_mailbox(self, mailbox: Mailbox) -> None:
-        is_nested = self.is_reentered()
+        is_reentered = self.is_reentered()
         self.make_progress()
         with self.lock:
             if self._mailboxes.get(mailbox.id) is mailbox:
                 del self._mailboxes[mailbox.id]
-            for letter in [] if is_nested else mailbox.drain():
-                self._drop(letter)
+            for envelope in [] if is_reentered else mailbox.drain():
+                self._drop(envelope)
         self.ring_own_doorbell()
 
     def send(
@@ -168,15 +168,15 @@ class Router:
         with self.lock:
             while True:
                 if arrivals:
-                    number, sender, its_tag, cost, _ = letter = arrivals[0]
+                    mailbox_id, sender, its_tag, cost, _ = envelope = arrivals[0]
                     # The usual letter is the one that is wanted, and need not be filed.
                     is_wanted = src in (sender, None) and tag in (its_tag, None)
                     if (
                         is_wanted
-                        and number == mailbox.id
+                        and mailbox_id == mailbox.id
                         and not (mailbox.envelopes or mailbox.posted_receives)
                     ):
-                        in_flight += (letter,)
+                        in_flight += (envelope,)
                         del arrivals[0]
                         break
                     self._enqueue_arrivals()
@@ -196,24 +196,24 @@ class Router:
         """Likewise the next item, of so many other senders."""
         if self.is_reentered():
             return None
-        lines = mailbox.queues
+        queues = mailbox.queues
         with self.lock:
             # No more than it takes to know whose turn it is: the sender waits for its receipt.
             while self.arrivals or (
-                len(lines) - (self.rank in lines) < other_senders and self.deliver_next()
+                len(queues) - (self.rank in queues) < other_senders and self.deliver_next()
             ):
                 self._enqueue_arrivals()
-            while lines:
-                sender, line = next(iter(lines.items()))
-                if line:
-                    in_flight += (line[0],)
-                    del line[0]
-                    if line:
-                        lines.move_to_end(sender)
+            while queues:
+                sender, queue = next(iter(queues.items()))
+                if queue:
+                    in_flight += (queue[0],)
+                    del queue[0]
+                    if queue:
+                        queues.move_to_end(sender)
                     else:
-                        del lines[sender]
+                        del queues[sender]
                     return True
-                del lines[sender]
+                del queues[sender]
         return None
 
     def put_back(self, mailbox: Mailbox, envelope: Envelope) -> None:
@@ -235,16 +235,16 @@ class Router:
 
     def _enqueue_arrivals(self) -> None:
         while self.arrivals:
-            letter = self.arrivals[0]
-            if box := self._mailboxes.get(letter[0]):
-                box.enqueue(letter)
+            envelope = self.arrivals[0]
+            if mailbox := self._mailboxes.get(envelope[0]):
+                mailbox.enqueue(envelope)
             else:
-                self._drop(letter)
+                self._drop(envelope)
             del self.arrivals[0]
 
     def _drop(self, envelope: Envelope) -> None:
         _, src, _, cost, _ = envelope
         if cost:
             self.unread[src] += 1
-            if route := self.links.get(src):
-                route.add_credit(src, cost)
+            if link := self.links.get(src):
+                link.add_credit(src, cost)

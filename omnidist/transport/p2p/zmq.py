@@ -93,19 +93,19 @@ class ZmqLink:
         spans: Spans,
     ) -> bool:
         """False if it must wait, since too much is unread."""
-        link = self._peer_state(dst)
-        if is_counted and link.cost_sent - link.cost_credited >= BACKLOG_BYTES:
+        state = self._peer_state(dst)
+        if is_counted and state.cost_sent - state.cost_credited >= BACKLOG_BYTES:
             return False
         flat = flatten(pickle_header, spans, _HEADER.size)
         cost = backlog_cost(len(flat), 1 + len(spans)) if is_counted else 0
         with self._lock:
             if (
-                mailbox_id in link.versions
+                mailbox_id in state.versions
             ):  # The note that no more will follow must not overtake one.
                 self._send_version(dst, mailbox_id, at_once=True)
             self._transmit(dst, flat, mailbox_id, tag, cost)
-            link.last_envelope = link.sent
-            link.cost_sent += cost
+            state.last_envelope = state.sent
+            state.cost_sent += cost
         return True
 
     def send_latest(
@@ -137,10 +137,10 @@ class ZmqLink:
     def request_acks(self) -> None:
         """For everything that has been sent or offered."""
         with self._lock:
-            for peer, link in list(self._peers.items()):
-                for box in list(link.versions):
-                    self._send_version(peer, box, at_once=True)
-                if link.acked < link.last_envelope:
+            for peer, state in list(self._peers.items()):
+                for mailbox_id in list(state.versions):
+                    self._send_version(peer, mailbox_id, at_once=True)
+                if state.acked < state.last_envelope:
                     self._transmit(peer, request=_REQUEST_ACK)
 
     def announce_change(self) -> None:
@@ -150,19 +150,19 @@ class ZmqLink:
 
     def unacked_ranks(self) -> list[int]:
         """The ranks that a letter may not have reached yet, but still can."""
-        links = list(self._peers.items())
+        peers = list(self._peers.items())
         with self._lock:
-            ranks = [r for r, link in links if link.acked < link.last_envelope]
+            ranks = [r for r, state in peers if state.acked < state.last_envelope]
             return [rank for rank in ranks if not self.sockets.is_closed(rank)]
 
     def frame_counts(self) -> dict[int, tuple[int, int]]:
         """For each rank that has had any, the frames that have arrived and been sent."""
         with self._lock:
-            return {peer: (link.arrived, link.sent) for peer, link in list(self._peers.items())}
+            return {peer: (state.arrived, state.sent) for peer, state in list(self._peers.items())}
 
     def last_envelope_numbers(self) -> dict[int, int]:
         """The number that must have arrived at each rank for it to have all letters so far."""
-        return {peer: link.last_envelope for peer, link in list(self._peers.items())}
+        return {peer: state.last_envelope for peer, state in list(self._peers.items())}
 
     def lost_peers(self, peers: Sequence[int]) -> list[int]:
         """Return those that have closed or are out of reach. The first call only connects."""
@@ -195,17 +195,17 @@ class ZmqLink:
         version: tuple[SharedFrame, ...] = (),
     ) -> None:
         """Every frame is a receipt too. One without a letter is nothing else."""
-        link, flat = self._peer_state(peer), flat or bytearray(_HEADER.size)
+        state, flat = self._peer_state(peer), flat or bytearray(_HEADER.size)
         while True:  # A signal handler that sends in between takes the number.
-            number, read = link.sent + 1, link.cost_read
+            number, read = state.sent + 1, state.cost_read
             _HEADER.pack_into(
-                flat, 0, self._rank, number, link.arrived, read, request, mailbox_id, tag, cost
+                flat, 0, self._rank, number, state.arrived, read, request, mailbox_id, tag, cost
             )
             frames = *version, flat if len(flat) < _SHARED_FROM_BYTES else to_shared_frame(flat)
-            if link.unacked.setdefault(number, frames) is frames:
+            if state.unacked.setdefault(number, frames) is frames:
                 break
-        link.cost_reported, link.bytes_to_ack = read, 0
-        self._flush(peer, link)
+        state.cost_reported, state.bytes_to_ack = read, 0
+        self._flush(peer, state)
 
     def _flush(self, peer: int, state: _PeerState) -> None:
         """Give ZeroMQ what it has not had. After an interrupt it may get a frame twice."""
@@ -220,56 +220,60 @@ class ZmqLink:
         """Send again what broken connections may have lost, and what could not be sent before."""
         with self._lock:
             broken = self.sockets.find_broken()
-            for peer, link in list(self._peers.items()):
-                if link.unacked and self.sockets.is_closed(peer):
-                    link.acknowledge(link.sent)  # which frees them
+            for peer, state in list(self._peers.items()):
+                if state.unacked and self.sockets.is_closed(peer):
+                    state.acknowledge(state.sent)  # which frees them
                 if peer in broken:
-                    link.written = link.acked
-                self._flush(peer, link)
+                    state.written = state.acked
+                self._flush(peer, state)
 
     def _send_version(self, peer: int, mailbox_id: int, at_once: bool = False) -> None:
-        link = self._peer_state(peer)
-        awaited, frame = link.versions[mailbox_id]
-        if frame is not None and (at_once or link.acked >= awaited):
+        state = self._peer_state(peer)
+        awaited, frame = state.versions[mailbox_id]
+        if frame is not None and (at_once or state.acked >= awaited):
             # The numbered frame names the version, and counts only if that has arrived.
             serial = _HEADER.unpack_from(frame.buffer)[-1]
             self._transmit(
                 peer, mailbox_id=mailbox_id, tag=serial, request=_REQUEST_ACK, version=(frame,)
             )
-            link.versions[mailbox_id], link.last_envelope = (link.sent, None), link.sent
-        elif link.acked >= awaited:
-            del link.versions[mailbox_id]
+            state.versions[mailbox_id], state.last_envelope = (state.sent, None), state.sent
+        elif state.acked >= awaited:
+            del state.versions[mailbox_id]
 
     def _report_credit(self, peer: int) -> None:
         """Only if the sender may be near its limit: a receipt takes as long as a letter."""
-        link = self._peer_state(peer)
+        state = self._peer_state(peer)
         if (
-            link.cost_read != link.cost_reported
-            and link.cost_received - link.cost_reported >= BACKLOG_BYTES // 2
+            state.cost_read != state.cost_reported
+            and state.cost_received - state.cost_reported >= BACKLOG_BYTES // 2
         ):
             self._transmit(peer)
 
     def _receive_frame(self, frame: memoryview) -> None:
-        src, number, confirmed, credited, wish, box, tag, cost = _HEADER.unpack_from(frame)
-        link = self._peer_state(src)
-        if not number and cost > link.serials.get(box, 0):  # a version, which all readers get alike
-            link.serials[box] = cost
-            self._deliver((box, src, tag, 0, [frame[confirmed:credited], frame[credited:]]))
-        if number != link.arrived + 1:  # It has come before, or will come again behind a lost one.
+        src, number, acked, credited, request, mailbox_id, tag, cost = _HEADER.unpack_from(frame)
+        state = self._peer_state(src)
+        if not number and cost > state.serials.get(
+            mailbox_id, 0
+        ):  # a version, which all readers get alike
+            state.serials[mailbox_id] = cost
+            self._deliver((mailbox_id, src, tag, 0, [frame[acked:credited], frame[credited:]]))
+        if number != state.arrived + 1:  # It has come before, or will come again behind a lost one.
             return
         if len(frame) > _HEADER.size:
-            self._deliver((box, src, tag, cost, unflatten(frame, _HEADER.size)))
-        elif tag > link.serials.get(box, 0):  # The version before it was lost. Both come again.
+            self._deliver((mailbox_id, src, tag, cost, unflatten(frame, _HEADER.size)))
+        elif tag > state.serials.get(
+            mailbox_id, 0
+        ):  # The version before it was lost. Both come again.
             return
         with self._lock:
-            link.arrived, link.cost_credited = number, credited
-            link.acknowledge(confirmed)
-            link.cost_received += cost
-            link.bytes_to_ack += len(frame) + _FRAME_OVERHEAD
-            for each in list(link.versions):
+            state.arrived, state.cost_credited = number, credited
+            state.acknowledge(acked)
+            state.cost_received += cost
+            state.bytes_to_ack += len(frame) + _FRAME_OVERHEAD
+            for each in list(state.versions):
                 self._send_version(src, each)
-            if wish == _REQUEST_ACK or link.bytes_to_ack >= _ACK_BYTES:
+            if request == _REQUEST_ACK or state.bytes_to_ack >= _ACK_BYTES:
                 self._transmit(src)
             self._report_credit(src)
-        if wish == _STATUS_CHANGED:
+        if request == _STATUS_CHANGED:
             self._on_status_change()
