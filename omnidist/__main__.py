@@ -90,12 +90,12 @@ def _print_on_rank_0(text: str) -> None:
 
 def _show_group() -> None:
     world = joined_world()
-    place, group = world.placement, world.communicator
+    placement, group = world.placement, world.communicator
     own = {
-        "rank": place.rank,
+        "rank": placement.rank,
         "host": socket.gethostname(),
-        "node": place.node_rank,
-        "local rank": f"{place.local_rank} of {place.local_size}",
+        "node": placement.node_rank,
+        "local rank": f"{placement.local_rank} of {placement.local_size}",
         "usable cores": cpus.count_usable(),
         "threads": torch.get_num_threads(),
         "visible GPUs": torch.cuda.device_count(),
@@ -108,15 +108,15 @@ def _show_group() -> None:
     )
     for row in rows:
         _print_on_rank_0("  ".join(map(str.ljust, row, widths)).rstrip())
-    _print_on_rank_0(f"\nlauncher:  {place.launcher}")
+    _print_on_rank_0(f"\nlauncher:  {placement.launcher}")
     _print_on_rank_0(f"transport: {group.transport.name}, because {world.transport_reason}")
-    if post := world.peers and world.peers.detector.router:
-        routes = {
-            "shared memory": post.rings and len(post.rings.ranks) > 1,
-            "ZeroMQ": post.zmq_link,
+    if router := world.peers and world.peers.detector.router:
+        links = {
+            "shared memory": router.rings and len(router.rings.ranks) > 1,
+            "ZeroMQ": router.zmq_link,
         }
-        _print_on_rank_0(f"messages:  by {' and '.join(name for name in routes if routes[name])}")
-    if omnidist.get_device().type != "cpu" and place.size > 1:
+        _print_on_rank_0(f"messages:  by {' and '.join(name for name in links if links[name])}")
+    if omnidist.get_device().type != "cpu" and placement.size > 1:
         _print_on_rank_0(
             f"devices:   {'large tensors go by NCCL' if group.nccl else 'through host memory'}"
         )
@@ -136,15 +136,15 @@ def _find_wrong_results() -> list[str]:
     rank, size, device = omnidist.get_rank(), omnidist.world_size(), omnidist.get_device()
     total = size * (size - 1) // 2
     pattern = (torch.arange(_LARGE_ELEMENTS) % 251).float().to(device)
-    weights = nn.Parameter(pattern + rank)
-    weights.grad = pattern + 2 * rank
-    omnidist.avg_grads(weights)
-    omnidist.sync_params(weights, src=size - 1)
+    param = nn.Parameter(pattern + rank)
+    param.grad = pattern + 2 * rank
+    omnidist.avg_grads(param)
+    omnidist.sync_params(param, src=size - 1)
     right = {
         "dist_sum": omnidist.dist_sum(rank).item() == total,
         "dist_cat": omnidist.dist_cat([rank]).tolist() == list(range(size)),
-        "avg_grads": torch.allclose(weights.grad, pattern + (size - 1), rtol=1e-4, atol=0),
-        "sync_params": torch.equal(weights, pattern + (size - 1)),
+        "avg_grads": torch.allclose(param.grad, pattern + (size - 1), rtol=1e-4, atol=0),
+        "sync_params": torch.equal(param, pattern + (size - 1)),
         **_verify_messages(pattern),
     }
     verdicts = omnidist.all_gather_object(right)
@@ -160,14 +160,14 @@ def _verify_messages(pattern: torch.Tensor) -> dict[str, bool]:
     omnidist.send({"values": pattern + rank}, (rank + 1) % size)
     message = omnidist.recv()
     right = {"send": torch.equal(message.value["values"], pattern + (rank - 1) % size)}
-    weights = torch.zeros_like(pattern)
-    with omnidist.Queue() as queue, omnidist.PublishedParams(weights) as params:
+    tensor = torch.zeros_like(pattern)
+    with omnidist.Queue() as queue, omnidist.PublishedParams(tensor) as params:
         queue.put(rank)
         if rank == 0:
-            weights += pattern
+            tensor += pattern
             params.publish()
         right["Queue"] = rank > 0 or sorted(queue.get() for _ in range(size)) == list(range(size))
-        right["PublishedParams"] = params.refresh(at_least=1) == 1 and torch.equal(weights, pattern)
+        right["PublishedParams"] = params.refresh(at_least=1) == 1 and torch.equal(tensor, pattern)
     return right
 
 

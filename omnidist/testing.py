@@ -88,9 +88,9 @@ class RankPool:
 
     def close(self) -> None:
         """End the ranks. A later `run` starts new ones."""
-        crew, self._rank_processes, self._must_rejoin = self._rank_processes, None, True
-        if crew:
-            crew.close()
+        ranks, self._rank_processes, self._must_rejoin = self._rank_processes, None, True
+        if ranks:
+            ranks.close()
 
     def __enter__(self) -> "RankPool":
         return self
@@ -129,18 +129,16 @@ class RankPool:
                 os.write(child.stdin.fileno(), b"\n")
         return self._rank_processes
 
-    def _collect_outcomes(
-        self, rank_processes: RankProcesses, timeout: float
-    ) -> dict[int, _Outcome]:
+    def _collect_outcomes(self, ranks: RankProcesses, timeout: float) -> dict[int, _Outcome]:
         """Every rank's outcome; or fewer, if one has failed and others keep running."""
         start = time.monotonic()
         deadline = start + timeout
         outcomes: dict[int, _Outcome] = {}
         while missing := [rank for rank in range(self.size) if rank not in outcomes]:
-            rank_processes.update()
-            if failure := find_root_cause(rank_processes):
+            ranks.update()
+            if failure := find_root_cause(ranks):
                 raise LaunchError(failure.report.removeprefix("omnidist: "))
-            if exited := rank_processes.statuses:
+            if exited := ranks.statuses:
                 raise LaunchError(f"{name_ranks(exited)} exited in the middle of a task")
             if time.monotonic() > deadline:
                 if any(outcome.failed for outcome in outcomes.values()):
@@ -151,7 +149,7 @@ class RankPool:
                 raise CollectiveTimeout(text)
             time.sleep(min(0.001 + (time.monotonic() - start) / 20, 0.05))
             for rank in missing:
-                if (path := rank_processes.folder / f"outcome-{rank}").exists():
+                if (path := ranks.folder / f"outcome-{rank}").exists():
                     outcomes[rank] = pickle.loads(path.read_bytes())
                     path.unlink()
                     if outcomes[rank].failed:
@@ -185,9 +183,9 @@ def _run_tasks_in_rank() -> None:
         if process.world and process.world.peers:
             process.world.peers.generation += 1
         group = process.world and process.world.communicator
-        watches = [*process.local_detectors.values(), group and group.detector]
-        has_letters = any(watch and watch.uses_p2p for watch in watches)
+        detectors = [*process.local_detectors.values(), group and group.detector]
+        used_p2p = any(each and each.uses_p2p for each in detectors)
         process.local_detectors.clear()
-        fresh = bool(group and not (group.failure or group.rejected_calls or has_letters))
-        outcome = _Outcome(data, failed, fresh)
+        is_reusable = bool(group and not (group.failure or group.rejected_calls or used_p2p))
+        outcome = _Outcome(data, failed, is_reusable)
         tasks.write_atomically(folder / f"outcome-{rank}", pickle.dumps(outcome))

@@ -70,8 +70,8 @@ def unset_stale_variables(env: MutableMapping[str, str]) -> None:
 
 def _exported_names(env: Mapping[str, str]) -> list[str]:
     pairs = (pair.partition("=") for pair in env.get(_EXPORTED_VARIABLE, "").split())
-    anew = ("MASTER_ADDR", "LOCAL_RANK") if "RANK" in env else ()  # perhaps to the same values
-    return [name for name, _, text in pairs if env.get(name) == text and name not in anew]
+    set_again = ("MASTER_ADDR", "LOCAL_RANK") if "RANK" in env else ()  # perhaps to the same values
+    return [name for name, _, text in pairs if env.get(name) == text and name not in set_again]
 
 
 def _inherited_names(
@@ -80,14 +80,14 @@ def _inherited_names(
     """The variables of outer launchers, which srun and mpirun pass on to their own tasks."""
     if sum(name in env for name in (_TORCHRUN, OPEN_MPI, HYDRA, SRUN)) < 2:
         return []
-    launcher, at_birth = innermost(env.get(SRUN, ""))
-    stale = [name for name in (OPEN_MPI, HYDRA) if name != launcher and name in at_birth]
-    if _TORCHRUN in at_birth and all(
-        env.get(name) == at_birth.get(name) for name in _TORCHRUN_RANK_VARIABLES
+    launcher, initial_env = innermost(env.get(SRUN, ""))
+    stale = [name for name in (OPEN_MPI, HYDRA) if name != launcher and name in initial_env]
+    if _TORCHRUN in initial_env and all(
+        env.get(name) == initial_env.get(name) for name in _TORCHRUN_RANK_VARIABLES
     ):
         names = [*_TORCHRUN_RANK_VARIABLES, "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_PORT"]
         names += ["MASTER_ADDR"] if launcher == SRUN else []  # mpirun's tasks have no other.
-        stale += [name for name in names if env.get(name) == at_birth.get(name)]
+        stale += [name for name in names if env.get(name) == initial_env.get(name)]
     return stale
 
 
@@ -188,11 +188,11 @@ def _from_pals(env: Mapping[str, str]) -> Placement | None:
 
 
 def _mpi_placement(env: Mapping[str, str], names: list[str], job: str) -> Placement:
-    place = read_placement(env, *names)
+    placement = read_placement(env, *names)
     return replace(
-        place,
+        placement,
         launcher="mpirun",
-        node_rank=0 if place.local_size == place.size else None,
+        node_rank=0 if placement.local_size == placement.size else None,
         address=env.get("MASTER_ADDR") or None,
         port=read_port(env, "MASTER_PORT") or derive_port(job),
         job=job,

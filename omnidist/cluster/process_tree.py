@@ -44,9 +44,9 @@ def pid_at_socket(fd: int | None) -> int:
     """The id of the process at the other end of an inherited socket, or 0."""
     if fd is not None and processes.LINUX:
         with contextlib.suppress(OSError, OverflowError):
-            link = socket.fromfd(fd, socket.AF_UNIX, socket.SOCK_STREAM)
-            with link:
-                return credentials(link)[0]
+            sock = socket.fromfd(fd, socket.AF_UNIX, socket.SOCK_STREAM)
+            with sock:
+                return credentials(sock)[0]
     return 0
 
 

@@ -23,7 +23,7 @@ def job_run_id(placement: Placement, own: str) -> str:
     # torchrun's agent has a folder of its own, with attempt_<n>/<local rank>/error.json in it.
     rank_folder = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parent
     if placement.launcher == "torchrun" and rank_folder.parent.name.startswith("attempt_"):
-        file = rank_folder.parent.with_name(f"omnidist-stamp-{rank_folder.name}")
+        file = rank_folder.parent.with_name(f"omnidist-run-id-{rank_folder.name}")
         with contextlib.suppress(OSError, ValueError):
             if re.fullmatch(r"[\d_-]{20}[\da-f]{8}", earlier := file.read_text()):
                 return earlier

@@ -86,7 +86,7 @@ def bootstrap_world(
             "visible_gpus": torch.cuda.device_count() if wanted.type == "cuda" else 0,
             "transport": settings.transport,
             "strict": settings.strict,
-            "serves": stores.store_lives_here(store, placement),
+            "hosts_store": stores.store_lives_here(store, placement),
         }
     )
     settings = replace(settings, strict=any(each["strict"] for each in facts))
@@ -105,8 +105,8 @@ def bootstrap_world(
     if len(hosts) == 1:
         create = partial(SharedStatusTable.create, size)
         shared, _ = share_file(rendezvous, 0, create, partial(SharedStatusTable, rank))
-    board = shared or StoreStatusTable(rank, client)
-    watch = FailureDetector(rank, size, board, rendezvous.local_peers, count_threads)
+    status_table = shared or StoreStatusTable(rank, client)
+    detector = FailureDetector(rank, size, status_table, rendezvous.local_peers, count_threads)
 
     # A script that has chosen no GPU is on GPU 0, in all of its ranks.
     if facts[rank]["own_gpu"] is not None and any(each["own_gpu"] for each in here.values()):
@@ -123,24 +123,24 @@ def bootstrap_world(
     else:
         interface = network.choose_interface(rendezvous, stores.address_of(store, placement))
 
-    group = Communicator(WORLD, "", tuple(range(size)), rank, settings, watch)
+    group = Communicator(WORLD, "", tuple(range(size)), rank, settings, detector)
     world = World(placement, group, device, threads=threads)
     if size > 1:
         options = _transport_options([each["transport"] for each in facts], spin, interface)
-        tally = StoreArrivalCounter(client, WORLD, size)
+        counter = StoreArrivalCounter(client, WORLD, size)
         group.transport, world.transport_reason = connect_transport(
-            rendezvous, hosts, options, group, tally
+            rendezvous, hosts, options, group, counter
         )
-        why_gloo = world.transport_reason if group.transport.name == "gloo" else ""
+        gloo_reason = world.transport_reason if group.transport.name == "gloo" else ""
         host_of = {peer: index for index, ranks in enumerate(hosts) for peer in ranks}
-        options = replace(options, gloo_reason=why_gloo)
-        p2p_setup.connect_router(watch.router, rendezvous, hosts, options, settings.timeout)
+        options = replace(options, gloo_reason=gloo_reason)
+        p2p_setup.connect_router(detector.router, rendezvous, hosts, options, settings.timeout)
         by_rank = [host_of[peer] for peer in range(size)]
-        world.peers = Peers(watch, client, by_rank, gpus, options, facts[0]["serves"])
+        world.peers = Peers(detector, client, by_rank, gpus, options, facts[0]["hosts_store"])
     if not dist.is_initialized():
         backend = backend or ("cpu:gloo,cuda:nccl" if has_nccl else "gloo")
         # Only torch's own deadline ends the script's call on NCCL when a peer has died.
-        leave_to_torch = "nccl" in backend.lower() and not settings.is_timeout_set
+        use_torch_timeout = "nccl" in backend.lower() and not settings.is_timeout_set
         if interface:  # also for its subgroups
             detect.export(os.environ, {INTERFACE_VARIABLE: interface})
         initialise = partial(
@@ -149,7 +149,7 @@ def bootstrap_world(
             store=dist.PrefixStore("default", rendezvous.store),
             rank=rank,
             world_size=size,
-            timeout=None if leave_to_torch else stores.torch_timeout(settings),
+            timeout=None if use_torch_timeout else stores.torch_timeout(settings),
         )
         if with_default_group or has_nccl:
             world.made_default_group = True
@@ -218,15 +218,15 @@ def _complete_placement(placement: Placement, hosts: list[list[int]]) -> Placeme
         "local_rank": hosts[node].index(placement.rank),
         "local_size": len(hosts[node]),
     }
-    unsaid = {name: value for name, value in found.items() if getattr(placement, name) is None}
-    return replace(placement, **unsaid)  # type: ignore[arg-type]
+    missing = {name: value for name, value in found.items() if getattr(placement, name) is None}
+    return replace(placement, **missing)  # type: ignore[arg-type]
 
 
 def _transport_options(requests: list[str], spin: bool, interface: str | None) -> TransportOptions:
     """From each rank's OMNIDIST_TRANSPORT."""
     for_gloo = [rank for rank, name in enumerate(requests) if name == "gloo"]
-    why_gloo = f"OMNIDIST_TRANSPORT is gloo on {name_ranks(for_gloo)}" if for_gloo else ""
-    return TransportOptions(spin, interface, why_gloo, shm_required="shm" in requests)
+    gloo_reason = f"OMNIDIST_TRANSPORT is gloo on {name_ranks(for_gloo)}" if for_gloo else ""
+    return TransportOptions(spin, interface, gloo_reason, shm_required="shm" in requests)
 
 
 def _find_local_peers(

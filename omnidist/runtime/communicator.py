@@ -100,9 +100,9 @@ class Communicator(Membership):
 
     def free_resources(self) -> None:
         """Once it has failed or is closed. If a call is running, that does it as it ends."""
-        box, self.mailbox, self.p2p = self.mailbox, None, None
-        if box and self.detector:
-            self.detector.router.close_mailbox(box)
+        mailbox, self.mailbox, self.p2p = self.mailbox, None, None
+        if mailbox and self.detector:
+            self.detector.router.close_mailbox(mailbox)
         try:
             self.busy_lock.pop()
         except IndexError:

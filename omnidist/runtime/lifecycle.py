@@ -259,14 +259,16 @@ def _leave(event: str, error: BaseException | None = None) -> None:
         if clean and _uses_nccl(world):
             clean = _all_will_disconnect(world.peers.detector, is_exiting=event == "exiting")
     close_subgroups(cause, how, clean)
-    posts = [watch.router for watch in process.local_detectors.values() if event == "exiting"]
+    routers = [
+        detector.router for detector in process.local_detectors.values() if event == "exiting"
+    ]
     if world:
         world.communicator.close(cause, how, clean)
     if world and world.peers:
         p2p_setup.close_router(world.peers.detector, world.communicator.settings, clean=not error)
-        posts.insert(0, world.peers.detector.router)
+        routers.insert(0, world.peers.detector.router)
     if not error:
-        p2p_setup.warn_of_unread(posts)
+        p2p_setup.warn_of_unread(routers)
     if not world:
         return
     group = world.communicator

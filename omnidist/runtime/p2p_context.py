@@ -36,17 +36,17 @@ class P2PContext:
 
     def lost_peers(self, world_rank: int | None) -> LostPeers:
         """That rank, or with None any other, if it has left and all its letters have come."""
-        news, now = self.router.doorbell.change_count(), monotonic()
-        known = self._lost_cache.get(world_rank)
-        if not known or known[0] != news or known[1] < now:
+        changes, now = self.router.doorbell.change_count(), monotonic()
+        cached = self._lost_cache.get(world_rank)
+        if not cached or cached[0] != changes or cached[1] < now:
             ranks = {*(self.group.ranks if world_rank is None else [world_rank])} - {
                 self.detector.rank
             }
             found = self.detector.lost_peers(self.group, ranks)
             # What was once seen stays, since the board may fall silent.
-            known = news, now + _CHECK_SECONDS, found | (known[2] if known else {})
-            self._lost_cache[world_rank] = known
-        return known[2]
+            cached = changes, now + _CHECK_SECONDS, found | (cached[2] if cached else {})
+            self._lost_cache[world_rank] = cached
+        return cached[2]
 
     def wait(
         self,
@@ -63,8 +63,8 @@ class P2PContext:
         in vain, `judge` is told who of those is absent. It may raise, or give a result itself.
         Without one the attempt is a send, which sees to that, and cannot be undone.
         """
-        group, post, long_wait = self.group, self.router, None
-        if post.is_reentered() or (post.zmq_link and post.zmq_link.is_reentered()):
+        group, router, waiter = self.group, self.router, None
+        if router.is_reentered() or (router.zmq_link and router.zmq_link.is_reentered()):
             if timeout == 0:
                 return None
             raise OmnidistError(
@@ -73,40 +73,40 @@ class P2PContext:
             )
         polled = monotonic()
         deadline = math.inf if timeout is None else polled + timeout
-        bell, absent = post.doorbell, _NO_LOST_PEERS
+        doorbell, lost = router.doorbell, _NO_LOST_PEERS
         try:
             while True:
                 # Whoever is absent now was so before the attempt, which sees all that they sent.
-                rung = bell.doorbell_sequence()
-                if long_wait and not on_peer_loss:
-                    long_wait.raise_if_deadlocked()
+                sequence = doorbell.doorbell_sequence()
+                if waiter and not on_peer_loss:
+                    waiter.raise_if_deadlocked()
                 if group.failure or group.is_exiting:
                     group.raise_if_unusable()
                 found = try_once()
-                if long_wait and on_peer_loss:
-                    long_wait.raise_if_deadlocked()
+                if waiter and on_peer_loss:
+                    waiter.raise_if_deadlocked()
                 if found is not None or (
-                    on_peer_loss and (found := on_peer_loss(absent)) is not None
+                    on_peer_loss and (found := on_peer_loss(lost)) is not None
                 ):
                     return found
-                judged, absent = absent, self.lost_peers(world_rank)
-                if len(absent) > len(judged):
+                lost_before, lost = lost, self.lost_peers(world_rank)
+                if len(lost) > len(lost_before):
                     continue
                 if (now := monotonic()) >= deadline:
                     return None
                 if now - polled >= _POLL_SECONDS:
                     polled, has_timeout = now, timeout is not None
-                    long_wait = long_wait or MessageWaiter(call, group, self.detector, has_timeout)
+                    waiter = waiter or MessageWaiter(call, group, self.detector, has_timeout)
                     ranks = group.other_world_ranks if world_rank is None else [world_rank]
-                    gone = {*absent, *not_awaited()}
-                    long_wait.poll([r for r in ranks if r not in gone] or [self.detector.rank])
-                nap = _CHECK_SECONDS if long_wait else _POLL_SECONDS
-                bell.wait_for_doorbell(rung, min(nap, deadline - now), not long_wait)
+                    gone = {*lost, *not_awaited()}
+                    waiter.poll([r for r in ranks if r not in gone] or [self.detector.rank])
+                interval = _CHECK_SECONDS if waiter else _POLL_SECONDS
+                doorbell.wait_for_doorbell(sequence, min(interval, deadline - now), not waiter)
                 if process.call_observers:
                     process.thread_local.thread.seconds_waited += monotonic() - now
         finally:
-            if long_wait:
-                long_wait.end()
+            if waiter:
+                waiter.end()
 
     def raise_peer_lost(self, call: str, cause: Cause) -> NoReturn:
         raise_p2p_peer_lost(cause, call, self.group, self.detector, PeerLostError)
@@ -120,18 +120,20 @@ class P2PContext:
 def p2p_context_of(group: Communicator) -> P2PContext:
     """Made at the group's first use of messages."""
     group.raise_if_failed()
-    watch = group.detector or _local_detector(group.world_rank)
-    watch.announce_p2p_use()
+    detector = group.detector or _local_detector(group.world_rank)
+    detector.announce_p2p_use()
     if group.detector and process.world and process.world.peers:
         store_linger.start_heartbeat(process.world.peers, group.settings)
-    with watch.router.lock:
-        mail = group.p2p = group.p2p or P2PContext(group, watch)
-    return mail
+    with detector.router.lock:
+        p2p = group.p2p = group.p2p or P2PContext(group, detector)
+    return p2p
 
 
 def _local_detector(rank: int) -> FailureDetector:
     """For the groups of this rank alone, which need no job."""
     if rank not in process.local_detectors:
-        watch = FailureDetector(rank, rank + 1, LocalStatusTable(rank), {}, process.count_threads)
-        process.local_detectors.setdefault(rank, watch)
+        detector = FailureDetector(
+            rank, rank + 1, LocalStatusTable(rank), {}, process.count_threads
+        )
+        process.local_detectors.setdefault(rank, detector)
     return process.local_detectors[rank]

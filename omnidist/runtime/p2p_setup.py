@@ -29,20 +29,20 @@ def connect_router(
     """Collective."""
     here = next(tuple(ranks) for ranks in hosts if router.rank in ranks)
     if not options.gloo_reason:
-        lanes, obstacle = share_file(
+        rings, problem = share_file(
             rendezvous,
             here[0],
             partial(Rings.create, len(here)),
             lambda file: Rings(file, here, router.rank, options.spin, router.arrivals.append),
         )
-        if lanes:
-            router.use_rings(lanes)
+        if rings:
+            router.use_rings(rings)
         elif options.shm_required:
             raise LaunchError(
-                f"OMNIDIST_TRANSPORT=shm, but messages cannot have shared memory: {obstacle}."
+                f"OMNIDIST_TRANSPORT=shm, but messages cannot have shared memory: {problem}."
             )
         elif router.rank == 0:
-            warn(f"messages use ZeroMQ, which is slower than shared memory: {obstacle}.")
+            warn(f"messages use ZeroMQ, which is slower than shared memory: {problem}.")
     if len(router.links) == rendezvous.size:
         return
 
@@ -78,8 +78,8 @@ def close_router(detector: FailureDetector, settings: Settings, clean: bool) -> 
 
 
 def warn_of_unread(routers: Sequence[Router]) -> None:
-    if senders := [rank for post in routers for rank in +post.unread]:
-        count = sum((+post.unread).total() for post in routers)
+    if senders := [rank for router in routers for rank in +router.unread]:
+        count = sum((+router.unread).total() for router in routers)
         warn(
             f"rank {routers[0].rank} leaves {count} message{'s' * (count > 1)} unread, from "
             f"{name_ranks(set(senders))}."
@@ -88,16 +88,16 @@ def warn_of_unread(routers: Sequence[Router]) -> None:
 
 def _wait_for_delivery(detector: FailureDetector, settings: Settings, limit: float) -> None:
     """Those in shared memory outlive their sender. Those on the network would not."""
-    courier, bell = detector.router.zmq_link, detector.router.doorbell
-    time, warned = RunningTime(), False
-    while courier:
-        rung, waited = bell.doorbell_sequence(), time.seconds()
-        ranks = set(courier.unacked_ranks())
+    zmq_link, doorbell = detector.router.zmq_link, detector.router.doorbell
+    clock, warned = RunningTime(), False
+    while zmq_link:
+        sequence, waited = doorbell.doorbell_sequence(), clock.seconds()
+        ranks = set(zmq_link.unacked_ranks())
         if ranks and waited > 0.05:
             ranks -= {*detector.ranks_that_left(), *detector.local_peers_in_state(ranks, "gone")}
         if not ranks:
             return
-        if waited >= limit or all(map(courier.sockets.is_unreachable, ranks)):
+        if waited >= limit or all(map(zmq_link.sockets.is_unreachable, ranks)):
             warn(
                 f"rank {detector.rank} leaves before its messages have reached {name_ranks(ranks)}."
             )
@@ -112,4 +112,4 @@ def _wait_for_delivery(detector: FailureDetector, settings: Settings, limit: flo
                 *describe_ranks(sorted(ranks), detector),
             ]
             warn("\n".join(lines))
-        bell.wait_for_doorbell(rung, 0.1, False)
+        doorbell.wait_for_doorbell(sequence, 0.1, False)

@@ -110,7 +110,7 @@ class Process:
         """Count the threads that have communicated, and may again while this one waits."""
         this = threading.current_thread()
         is_awaited = self.script_has_ended and not (this.daemon or this is threading.main_thread())
-        return sum(not (is_awaited and user.is_main) for user in list(self.thread_states))
+        return sum(not (is_awaited and each.is_main) for each in list(self.thread_states))
 
     def advise_init(self) -> None:
         """Tell the parent of `fork`, once, why it is not rank 0; unless it is plainly exiting."""
@@ -134,8 +134,8 @@ class Process:
     def after_fork_in_child(self) -> None:
         # The threads behind these did not come along, and their destructors would wait for them.
         leak(self.world, self.subgroups, self.store, self.hosted_world, self.inherited_torch_group)
-        if courier := self.world and self.world.peers and self.world.peers.detector.router.zmq_link:
-            courier.sockets.close_in_forked_child()
+        if link := self.world and self.world.peers and self.world.peers.detector.router.zmq_link:
+            link.sockets.close_in_forked_child()
         if dist.is_initialized():
             leak(*dist.distributed_c10d._world.pg_map)
             self.inherited_torch_group = dist.group.WORLD

@@ -26,38 +26,38 @@ def linger(world: World, torch_groups: Iterable[Any], clean: bool) -> None:
     """At the exit of the rank that serves the store."""
     if not world.peers:
         return
-    watch = world.peers.detector
-    if clean and watch.can_deadlock():
+    detector = world.peers.detector
+    if clean and detector.can_deadlock():
         # A peer that waits for this rank in one of torch's own calls must see it go.
         for group in torch_groups:
             with contextlib.suppress(RuntimeError):  # It has nothing for the CPU.
                 backend = group._get_backend(torch.device("cpu"))
                 if isinstance(backend, dist.ProcessGroupGloo):
                     abort_gloo(backend)
-        _wait_for_other_ranks(watch, world.communicator.settings)
-    elif watch.size > 2 and watch.has_lost_a_peer:
+        _wait_for_other_ranks(detector, world.communicator.settings)
+    elif detector.size > 2 and detector.has_lost_a_peer:
         # The rest need time to read the cause, or they would blame this rank.
         time.sleep(_READ_CAUSE_SECONDS)
 
 
 def start_heartbeat(peers: Peers, settings: Settings) -> None:
     """From now on, if rank 0 will wait for this rank and cannot see its process."""
-    watch = peers.detector
+    detector = peers.detector
 
     def beat() -> None:
         for count in itertools.count():
-            if watch.has_left_job:
+            if detector.has_left_job:
                 return
-            watch.status_table.publish(Column.HEARTBEAT, {"beat": count})
+            detector.status_table.publish(Column.HEARTBEAT, {"beat": count})
             time.sleep(min(_HEARTBEAT_SECONDS, settings.timeout / 4))
 
     if (
         peers.rank_0_hosts_store
-        and watch.rank
-        and 0 not in watch.local_peers
-        and not watch.sends_heartbeats
+        and detector.rank
+        and 0 not in detector.local_peers
+        and not detector.sends_heartbeats
     ):
-        watch.sends_heartbeats = True
+        detector.sends_heartbeats = True
         threading.Thread(target=beat, name="omnidist-heartbeat", daemon=True).start()
 
 
@@ -65,21 +65,26 @@ def _wait_for_other_ranks(detector: FailureDetector, settings: Settings) -> None
     """Other teams may go on for hours, so there is no deadline for ranks that live."""
     start = time.monotonic()
     silence = min(_SILENCE_SECONDS, settings.timeout)
-    heard = dict.fromkeys(range(1, detector.size), start)  # of those that are still to end
+    last_seen = dict.fromkeys(range(1, detector.size), start)  # of those that are still to end
     beats: dict[int, object] = {}
     warned = False
     while True:
         now = time.monotonic()
-        earlier, beats = beats, dict(detector.status_table.read(Column.HEARTBEAT, heard) or beats)
+        earlier, beats = (
+            beats,
+            dict(detector.status_table.read(Column.HEARTBEAT, last_seen) or beats),
+        )
         beating = [rank for rank in beats if beats[rank] != earlier.get(rank)]
-        heard |= {
-            r: now for r in beating + detector.local_peers_in_state(heard, "running") if r in heard
+        last_seen |= {
+            r: now
+            for r in beating + detector.local_peers_in_state(last_seen, "running")
+            if r in last_seen
         }
-        over = {*detector.ranks_that_left(), *detector.local_peers_in_state(heard, "gone")}
-        heard = {r: at for r, at in heard.items() if r not in over and now - at < silence}
-        if not heard:
+        ended = {*detector.ranks_that_left(), *detector.local_peers_in_state(last_seen, "gone")}
+        last_seen = {r: at for r, at in last_seen.items() if r not in ended and now - at < silence}
+        if not last_seen:
             return
         if not warned and now - start >= settings.stall_warning:
             warned = True
-            warn(f"rank 0 has finished, but stays to serve the store for {name_ranks(heard)}.")
+            warn(f"rank 0 has finished, but stays to serve the store for {name_ranks(last_seen)}.")
         time.sleep(min(0.005 + (now - start) / 10, 0.5))

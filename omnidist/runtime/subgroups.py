@@ -35,8 +35,8 @@ def create_group(
     if peers:
         peers.detector.has_subgroups = True
         store_linger.start_heartbeat(peers, settings)
-    watch = peers.detector if peers else None
-    group = Communicator(id, label, ranks, world.placement.rank, settings, watch)
+    detector = peers.detector if peers else None
+    group = Communicator(id, label, ranks, world.placement.rank, settings, detector)
     if group.size == 1:
         return group
     assert peers
@@ -45,13 +45,13 @@ def create_group(
     group.busy_lock.pop()
     try:
         hosts = ranks_by_value(peers.hosts[rank] for rank in ranks)
-        tally = StoreArrivalCounter(peers.store_client, id, group.size)
+        counter = StoreArrivalCounter(peers.store_client, id, group.size)
         could_share = len(hosts) < group.size
         options = replace(
             peers.transport_options,
             shm_required=peers.transport_options.shm_required and could_share,
         )
-        group.transport, _ = connect_transport(rendezvous, hosts, options, group, tally)
+        group.transport, _ = connect_transport(rendezvous, hosts, options, group, counter)
         group.transport.all_gather(0, b"")  # Now no member needs the rendezvous any more.
         group.exchanges += 1
     except BaseException as error:
@@ -86,10 +86,10 @@ def share_file_in_group(
 
 
 def _create_nccl(group: Communicator, peers: Peers, device: torch.device) -> nccl.Nccl:
-    def disconnect(engine: Any) -> None:
+    def disconnect(backend: Any) -> None:
         """It may wait for the other members, and closing a group must not."""
         peers.nccl_disconnects[:] = [each for each in peers.nccl_disconnects if not each.done()]
-        peers.nccl_disconnects.append(in_background(partial(nccl.disconnect, engine)))
+        peers.nccl_disconnects.append(in_background(partial(nccl.disconnect, backend)))
 
     store = dist.PrefixStore(f"nccl/{group.id}", peers.store_client.store)
     timeout = stores.nccl_timeout(group.settings)
@@ -109,14 +109,14 @@ class _StatusTableRendezvous:
         self._rounds = 0
 
     def all_gather(self, value: object, while_waiting: Callable[[], object] = bool) -> list[Any]:
-        def look() -> list[Any]:
+        def check() -> list[Any]:
             while_waiting()
             return self._table_store.find(key, len(self.ranks))
 
         self._rounds += 1
         key = f"round {self._rounds}"
         self._table_store.publish(key, value)
-        return self._wait_for(look)
+        return self._wait_for(check)
 
     def wait_for(self, rank: int, check: Callable[[], T | None]) -> T:
         return self._wait_for(check)
@@ -138,9 +138,9 @@ class _StatusTableRendezvous:
         if not self._group.failure:  # Otherwise a member may have yet to read what went wrong.
             self._table_store.status_table.publish(Column.RENDEZVOUS, {self._group.id: None})
 
-    def _wait_for(self, look: Callable[[], T | None]) -> T:
+    def _wait_for(self, check: Callable[[], T | None]) -> T:
         start = polled = time.monotonic()
-        while not (found := look()):
+        while not (found := check()):
             if self._table_store.status_table.is_lost():
                 advice = "Rank 0 or its launcher has exited, or is out of reach."
                 self._group.waiter().raise_peer_lost("the job's store was lost", advice)
@@ -167,9 +167,9 @@ class _StatusTableStore(dist.Store):
 
     def find(self, key: str, count: int) -> list[Any]:
         """The members' values in order, once `count` of them have posted one; until then none."""
-        notices = self.status_table.read(Column.RENDEZVOUS, self._ranks) or {}
-        notes = [notice.get(self._id, {}) for notice in notices.values()]
-        values = [each[key] for each in notes if key in each]
+        records = self.status_table.read(Column.RENDEZVOUS, self._ranks) or {}
+        entries = [record.get(self._id, {}) for record in records.values()]
+        values = [each[key] for each in entries if key in each]
         return values if len(values) >= count else []
 
     def set(self, key: str, value: Any) -> None:

@@ -34,7 +34,7 @@ def connect_transport(
     `hosts` lists the ranks of each host. `tally` serves those that share no memory.
     """
     rank, size = rendezvous.rank, len(rendezvous.ranks)
-    neighbours = next(ranks for ranks in hosts if rank in ranks)
+    here = next(ranks for ranks in hosts if rank in ranks)
 
     def gloo(index: int, count: int) -> GlooTransport:
         store = dist.PrefixStore("gloo", rendezvous.store)
@@ -42,14 +42,14 @@ def connect_transport(
         return GlooTransport(group, waiter, counter)
 
     if options.gloo_reason:
-        obstacle = options.gloo_reason
+        reason = options.gloo_reason
     elif len(hosts) == size:
-        obstacle = "each rank is alone on its host"
+        reason = "each rank is alone on its host"
     else:
-        index, count = neighbours.index(rank), len(neighbours)
-        local, obstacle = share_file(
+        index, count = here.index(rank), len(here)
+        local, reason = share_file(
             rendezvous,
-            neighbours[0],
+            here[0],
             partial(shm.create_segment, count),
             lambda segment: shm.SharedMemoryTransport(
                 segment, index, count, options.spin, waiter.poll
@@ -58,11 +58,11 @@ def connect_transport(
         if local and len(hosts) == 1:
             return local, "all ranks are on one host"
         if local:
-            leaders = gloo(hosts.index(neighbours), len(hosts)) if rank == neighbours[0] else None
+            leaders = gloo(hosts.index(here), len(hosts)) if rank == here[0] else None
             why = f"the ranks are on {len(hosts)} hosts"
             return Hierarchical(rank, hosts, local, leaders, counter), why
         if rank == 0 and not options.shm_required:
-            warn(f"using gloo, which is slower than shared memory: {obstacle}.")
+            warn(f"using gloo, which is slower than shared memory: {reason}.")
     if options.shm_required:
-        raise LaunchError(f"OMNIDIST_TRANSPORT=shm, but shared memory cannot be had: {obstacle}.")
-    return gloo(rank, size), obstacle
+        raise LaunchError(f"OMNIDIST_TRANSPORT=shm, but shared memory cannot be had: {reason}.")
+    return gloo(rank, size), reason

@@ -114,12 +114,12 @@ def affinity_for_new_rank(index: int, count: int) -> Iterator[None]:
 
 def describe_openmp_pinning() -> str:
     """If it holds this thread to one core of several: a phrase that names both core and cause."""
-    if not (binder := _openmp_binding_variable()):
+    if not (variable := _openmp_binding_variable()):
         return ""
     mask = sorted(os.sched_getaffinity(0))
     if len(group_by_core(mask)) > 1 or len(mask) == os.cpu_count():
         return ""
-    return f"CPU {mask[0]}, where {binder}={os.environ[binder]} has pinned them"
+    return f"CPU {mask[0]}, where {variable}={os.environ[variable]} has pinned them"
 
 
 def _openmp_binding_variable() -> str | None:

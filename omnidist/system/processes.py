@@ -116,7 +116,7 @@ class LocalPeer:
         """A heading and its main thread's Python stack, innermost frame first; or else ""."""
         if not self._process or not self._stack_dumper:
             return ""
-        fd, answerer, main = self._stack_dumper
+        fd, thread_id, main = self._stack_dumper
         path = f"/proc/{self.pid}/fd/{fd}"
         with contextlib.suppress(OSError):
             if _STACK_FILE not in os.readlink(path):
@@ -125,7 +125,7 @@ class LocalPeer:
                 dump.seek(0, os.SEEK_END)
                 text = ""
                 for number in _DUMP_WITH_GIL, _DUMP_WITHOUT_GIL:
-                    if not text and not _libc().tgkill(self.pid, answerer, number):
+                    if not text and not _libc().tgkill(self.pid, thread_id, number):
                         text = _read_dump(dump)
             found = re.search(rf"0x0*{main:x} .*\n(  .*\n)*", text)
             return found[0] if found else ""
@@ -135,7 +135,7 @@ class LocalPeer:
 @functools.cache
 def expose_process(pid: int) -> tuple[int, str, Sequence[int] | None]:
     """Let peers watch this process, whose id is `pid`."""
-    stacks = None
+    dumper = None
     if LINUX and hasattr(_libc(), "tgkill"):  # glibc 2.30
         with contextlib.suppress(OSError, RuntimeError):  # out of descriptors, or of threads
             fd, started = create_memfd(_STACK_FILE), queue.SimpleQueue[int]()
@@ -143,8 +143,8 @@ def expose_process(pid: int) -> tuple[int, str, Sequence[int] | None]:
             _thread.start_new_thread(
                 _dump_stacks_on_request, (fd, started)
             )  # one that `threading` does not list
-            stacks = fd, started.get(), threading.main_thread().ident or 0
-    return pid, namespace("pid"), stacks
+            dumper = fd, started.get(), threading.main_thread().ident or 0
+    return pid, namespace("pid"), dumper
 
 
 def _dump_stacks_on_request(fd: int, started: "queue.SimpleQueue[int]") -> None:

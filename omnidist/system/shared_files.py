@@ -62,12 +62,12 @@ class FileServer(contextlib.AbstractContextManager["FileServer"]):
         rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", self._file.fd)
         while True:
             try:
-                link, address = self._listener.accept()
+                sock, address = self._listener.accept()
             except BlockingIOError:
                 return served
-            with link, contextlib.suppress(ConnectionError):  # It has given up.
-                if _is_same_user(link):
-                    link.sendmsg([b"."], [rights], socket.MSG_NOSIGNAL)
+            with sock, contextlib.suppress(ConnectionError):  # It has given up.
+                if _is_same_user(sock):
+                    sock.sendmsg([b"."], [rights], socket.MSG_NOSIGNAL)
                     served.add(int(address.rpartition(b"/")[2]))
 
     def __exit__(self, *_: object) -> None:
@@ -101,13 +101,13 @@ class FileRequest(contextlib.AbstractContextManager["FileRequest"]):
         self._socket.close()
 
 
-def credentials(link: socket.socket) -> tuple[int, ...]:
+def credentials(sock: socket.socket) -> tuple[int, ...]:
     """The process, user and group at the other end. The process is 0 if it is out of sight."""
-    return struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
 
 
-def _is_same_user(link: socket.socket) -> bool:
-    user = credentials(link)[1]
+def _is_same_user(sock: socket.socket) -> bool:
+    user = credentials(sock)[1]
     if user == _NOBODY and Path("/proc/self/uid_map").read_text().split()[2:] != [str(2**32 - 1)]:
         return False
     return user == os.geteuid()
@@ -119,9 +119,9 @@ def _address(name: str, suffix: str = "") -> str:
 
 def _bind(name: str, suffix: str = "") -> socket.socket:
     with contextlib.ExitStack() as stack:
-        link = stack.enter_context(socket.socket(socket.AF_UNIX))
-        link.dup().close()  # Either end needs one more descriptor later, and could not say so then.
-        link.setblocking(False)
-        link.bind(_address(name, suffix))
+        sock = stack.enter_context(socket.socket(socket.AF_UNIX))
+        sock.dup().close()  # Either end needs one more descriptor later, and could not say so then.
+        sock.setblocking(False)
+        sock.bind(_address(name, suffix))
         stack.pop_all()
-    return link
+    return sock

@@ -62,15 +62,15 @@ def silence_data_loaders() -> None:
     """torch's raise wherever the script is when a signal kills a worker, even in its last save.
     From now on they do so only when asked for a batch."""
     for number in _existing_signals("SIGCHLD") if _is_main_thread() else ():
-        theirs = signal.getsignal(number)
-        if callable(theirs) and getattr(theirs, "__module__", None) == _DATA_LOADER_MODULE:
-            signal.signal(number, _silenced(theirs))
+        previous = signal.getsignal(number)
+        if callable(previous) and getattr(previous, "__module__", None) == _DATA_LOADER_MODULE:
+            signal.signal(number, _silenced(previous))
 
 
-def _silenced(theirs: Handler) -> Handler:
+def _silenced(previous: Handler) -> Handler:
     def handler(number: int, frame: FrameType | None) -> None:
         with contextlib.suppress(RuntimeError):
-            theirs(number, frame)
+            previous(number, frame)
 
     return handler
 
@@ -91,8 +91,8 @@ class Signals:
         with contextlib.suppress(OSError), open(path, "a+b") if path else TemporaryFile() as file:
             self._log_fd = os.dup(file.fileno())
             os.set_blocking(self._log_fd, False)
-            if (others := signal.set_wakeup_fd(self._log_fd)) != -1:
-                signal.set_wakeup_fd(others)  # An event loop depends on it.
+            if (other_fd := signal.set_wakeup_fd(self._log_fd)) != -1:
+                signal.set_wakeup_fd(other_fd)  # An event loop depends on it.
 
     def received(self) -> Mapping[int, float]:
         """The job's signals that have come, each with the time at which that was first seen."""
@@ -111,8 +111,8 @@ class Signals:
 
     def stop_signal(self) -> int:
         """The signal that made one, or 0."""
-        heard = self.received()
-        return next((number for number in STOP_SIGNALS if number in heard), 0) if heard else 0
+        received = self.received()
+        return next((number for number in STOP_SIGNALS if number in received), 0) if received else 0
 
     def are_deferred(self) -> bool:
         """Whether our handlers are in place. The script may have set its own since."""
@@ -128,9 +128,9 @@ class Signals:
             return
         self.start_logging()
         for number in STOP_SIGNALS:
-            if (theirs := signal.getsignal(number)) is not self._handlers.get(number, self):
+            if (previous := signal.getsignal(number)) is not self._handlers.get(number, self):
                 self._handlers[number] = self._make_handler(
-                    theirs if callable(theirs) else None, on_signal
+                    previous if callable(previous) else None, on_signal
                 )
                 signal.signal(number, self._handlers[number])
 
@@ -145,20 +145,22 @@ class Signals:
         """An environment worker must still end when its rank terminates it."""
         for number in self._handlers:
             signal.signal(number, signal.SIG_DFL)
-        if self._log_fd and (others := signal.set_wakeup_fd(-1)) != self._log_fd:
-            signal.set_wakeup_fd(others)
+        if self._log_fd and (other_fd := signal.set_wakeup_fd(-1)) != self._log_fd:
+            signal.set_wakeup_fd(other_fd)
         self._received, self._handlers, self._log_fd, self._log_offset = {}, {}, None, 0
         self.unblock_after_fork()
 
-    def _make_handler(self, theirs: Handler | None, then: Callable[[int, bool], None]) -> Handler:
+    def _make_handler(
+        self, previous: Handler | None, on_signal: Callable[[int, bool], None]
+    ) -> Handler:
         def handler(number: int, frame: FrameType | None) -> None:
             # A later handler of the script's may be calling this one.
-            then(number, bool(theirs) or signal.getsignal(number) is not handler)
+            on_signal(number, bool(previous) or signal.getsignal(number) is not handler)
             self.record(number)
             silence_data_loaders()
-            if theirs:
+            if previous:
                 with contextlib.suppress(SystemExit):  # The loop ends the script, after its save.
-                    theirs(number, frame)
+                    previous(number, frame)
 
         return handler
 
