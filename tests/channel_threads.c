@@ -18,8 +18,8 @@ static char *segment;
 static bool always(void *context) { return context == NULL; }
 static double input(int rank, int round, size_t i) { return (double)((rank * 31 + round + i) % 97); }
 
-static void check_route(Channel *channel, int round, size_t count, int root, bool inward) {
-    const bool is_root = channel->rank == root, sends = is_root != inward;
+static void check_gather_scatter(Channel *channel, int round, size_t count, int root, bool to_root) {
+    const bool is_root = channel->rank == root, sends = is_root != to_root;
     size_t lengths[MAX_RANKS], bytes = 0;
     for (int peer = 0; peer < size; peer++) {
         lengths[peer] = peer == root ? 0 : count * (size_t)((peer + round) % 3) * 8;
@@ -30,26 +30,26 @@ static void check_route(Channel *channel, int round, size_t count, int root, boo
         for (size_t i = 0; (is_root || peer == channel->rank) && i < lengths[peer] / 8; i++)
             *next++ = input(peer, round, i);
     if (sends) memcpy(data, right, bytes);
-    CHECK(channel_route(channel, 7, &(Span){(char *)data, bytes}, lengths, root, inward) == DONE);
+    CHECK(channel_gather_scatter(channel, 7, &(Span){(char *)data, bytes}, lengths, root, to_root) == DONE);
     CHECK(!memcmp(data, right, bytes));
     free(data);
     free(right);
 }
 
 /* The rank `odd` expects an element too many, and then nothing may be written. */
-static void check_deal(Channel *channel, int round, size_t count, bool is_one_for_all, int odd) {
+static void check_alltoallv(Channel *channel, int round, size_t count, bool same_for_all, int wrong_rank) {
     const int rank = channel->rank;
     Span out[MAX_RANKS], in[MAX_RANKS];
     for (int peer = 0; peer < size; peer++) {
-        size_t sent = count * (size_t)((rank + round + !is_one_for_all * peer) % 3);
-        size_t expected = count * (size_t)((peer + round + !is_one_for_all * rank) % 3) + (rank == odd && !peer);
+        size_t sent = count * (size_t)((rank + round + !same_for_all * peer) % 3);
+        size_t expected = count * (size_t)((peer + round + !same_for_all * rank) % 3) + (rank == wrong_rank && !peer);
         out[peer] = (Span){malloc(sent * 8), sent * 8}, in[peer] = (Span){calloc(expected, 8), expected * 8};
-        for (size_t i = 0; i < sent; i++) ((double *)out[peer].data)[i] = input(rank, round + !is_one_for_all * peer, i);
+        for (size_t i = 0; i < sent; i++) ((double *)out[peer].data)[i] = input(rank, round + !same_for_all * peer, i);
     }
-    CHECK(channel_deal(channel, 7, out, in, is_one_for_all) == (odd < 0 ? DONE : MISMATCH));
+    CHECK(channel_alltoallv(channel, 7, out, in, same_for_all) == (wrong_rank < 0 ? DONE : MISMATCH));
     for (int peer = 0; peer < size; peer++) {
         for (size_t i = 0; i < in[peer].size / 8; i++)
-            CHECK(((double *)in[peer].data)[i] == (odd < 0 ? input(peer, round + !is_one_for_all * rank, i) : 0));
+            CHECK(((double *)in[peer].data)[i] == (wrong_rank < 0 ? input(peer, round + !same_for_all * rank, i) : 0));
         free(out[peer].data);
         free(in[peer].data);
     }
@@ -60,24 +60,24 @@ static void *run_rank(void *argument) {
     Channel *channel = malloc(sizeof *channel);
     *channel = (Channel){.segment = segment, .rank = rank, .size = size, .spin = rank % 2,
                          .chunk_bytes = 8192, .sliced_from = 1000, .keep_waiting = always};
-    unsigned dice = 1, own_dice = (unsigned)rank + 2;
+    unsigned seed = 1, own_seed = (unsigned)rank + 2;
     for (int round = 1; round <= rounds; round++) {
-        size_t count = (size_t)rand_r(&dice) % (round % 3 ? 200 : LONGEST);
-        int kind = rand_r(&dice) % 7, chosen = rand_r(&dice) % size;
-        int root = rand_r(&dice) % 3 ? EVERYONE : rand_r(&dice) % size;
+        size_t count = (size_t)rand_r(&seed) % (round % 3 ? 200 : LONGEST);
+        int kind = rand_r(&seed) % 7, chosen = rand_r(&seed) % size;
+        int root = rand_r(&seed) % 3 ? EVERYONE : rand_r(&seed) % size;
         if (kind == 3) count = count * (size_t)rank / (size_t)size;
         /* Exactly as long as the message, so that AddressSanitizer sees any overrun. */
         double *data = malloc(count * 8), total;
         for (size_t i = 0; i < count; i++) data[i] = input(rank, round, i);
-        size_t cut = (size_t)rand_r(&own_dice) % (count + 1);
+        size_t cut = (size_t)rand_r(&own_seed) % (count + 1);
         Span spans[] = {{(char *)data, cut * 8}, {NULL, 0}, {(char *)(data + cut), (count - cut) * 8}};
-        if (rand_r(&own_dice) % 50 == 0) usleep((useconds_t)rand_r(&own_dice) % 2000);
-        channel_mark(channel, (uint32_t)round);
-        CHECK(channel_count(channel, (uint32_t)round) >= 1);
+        if (rand_r(&own_seed) % 50 == 0) usleep((useconds_t)rand_r(&own_seed) % 2000);
+        channel_mark_arrival(channel, (uint32_t)round);
+        CHECK(channel_count_arrivals(channel, (uint32_t)round) >= 1);
 
         if (kind <= 1) { /* a sum, or a mean without the chosen rank */
             double weight = kind == 1 && rank == chosen ? 0 : 1;
-            double *result = rand_r(&own_dice) % 2 ? data : malloc(count * 8);
+            double *result = rand_r(&own_seed) % 2 ? data : malloc(count * 8);
             Span results[] = {{(char *)result, cut * 8}, {NULL, 0}, {(char *)(result + cut), (count - cut) * 8}};
             CHECK(channel_reduce(channel, 7, spans, results, count * 8, FLOAT64, kind ? MEAN : SUM, weight, root, &total) == DONE);
             CHECK(total == size - kind);
@@ -93,24 +93,24 @@ static void *run_rank(void *argument) {
             CHECK(channel_broadcast(channel, 7, spans, count * 8, chosen) == DONE);
             for (size_t i = 0; i < count; i++) CHECK(data[i] == input(chosen, round, i));
         } else if (kind == 3) {
-            Span own = {(char *)data, count * 8}, parts[MAX_RANKS];
-            CHECK(channel_all_gather_sizes(channel, 7, own, parts) == DONE);
-            CHECK(parts[rank].size == own.size);
-            for (int peer = 0; peer < size; peer++) parts[peer].data = malloc(parts[peer].size);
-            CHECK(channel_all_gather_data(channel, own, parts) == DONE);
+            Span own = {(char *)data, count * 8}, payloads[MAX_RANKS];
+            CHECK(channel_all_gather_sizes(channel, 7, own, payloads) == DONE);
+            CHECK(payloads[rank].size == own.size);
+            for (int peer = 0; peer < size; peer++) payloads[peer].data = malloc(payloads[peer].size);
+            CHECK(channel_all_gather_data(channel, own, payloads) == DONE);
             for (int peer = 0; peer < size; peer++) {
-                for (size_t i = 0; i < parts[peer].size / 8; i++)
-                    CHECK(((double *)parts[peer].data)[i] == input(peer, round, i));
-                free(parts[peer].data);
+                for (size_t i = 0; i < payloads[peer].size / 8; i++)
+                    CHECK(((double *)payloads[peer].data)[i] == input(peer, round, i));
+                free(payloads[peer].data);
             }
         } else if (kind == 4) {
-            check_route(channel, round, count, chosen, root == EVERYONE);
+            check_gather_scatter(channel, round, count, chosen, root == EVERYONE);
         } else if (kind == 5) {
-            check_deal(channel, round, count, root == EVERYONE, round % 5 ? -1 : chosen);
+            check_alltoallv(channel, round, count, root == EVERYONE, round % 5 ? -1 : chosen);
         } else { /* a mismatch, which must write nothing */
             size_t lengths[MAX_RANKS] = {0};
             lengths[(rank + 1) % size] = count * 8;
-            CHECK((rank == chosen ? channel_route(channel, 8, spans, lengths, rank, false)
+            CHECK((rank == chosen ? channel_gather_scatter(channel, 8, spans, lengths, rank, false)
                                   : channel_reduce(channel, 7, spans, spans, count * 8, FLOAT64, SUM, 1, root, &total)) == MISMATCH);
             for (size_t i = 0; i < count; i++) CHECK(data[i] == input(rank, round, i));
         }

@@ -5,14 +5,14 @@
 
 #include "../core/collective.h"
 
-typedef enum { READY, BUSY, BROKEN } State; /* BROKEN: closed, or abandoned halfway */
+typedef enum { READY, BUSY, BROKEN } HandleState; /* BROKEN: closed, or abandoned halfway */
 
 typedef struct {
     Channel channel; /* its segment is NULL once closed */
     PyObject *poll;
     PyThreadState *thread;
-    State state;
-} Handle;
+    HandleState state;
+} ChannelHandle;
 
 /* After ABORTED, an exception has been raised. */
 #define WITHOUT_GIL(handle, status, call)                   \
@@ -25,4 +25,4 @@ typedef struct {
     } while (0)
 
 /* Sets a `Handle *`, or raises and returns 0. */
-int usable_handle(PyObject *capsule, void *out);
+int parse_ready_handle(PyObject *capsule, void *out);

@@ -5,7 +5,7 @@
 
 #include "../core/reduce.h"
 
-PyObject *refuse(const char *why) {
+PyObject *value_error(const char *why) {
     PyErr_SetString(PyExc_ValueError, why);
     return NULL;
 }
@@ -15,39 +15,39 @@ PyObject *raise_errno(int error) {
     return PyErr_SetFromErrno(PyExc_OSError);
 }
 
-PyObject *declined(void) {
+PyObject *not_implemented(void) {
     if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return NULL;
     PyErr_Clear(); /* The plain path meets the same obstacle, and has the words for it. */
     return Py_NewRef(Py_NotImplemented);
 }
 
-int number_of_ranks(PyObject *number, void *out) {
+int parse_rank_count(PyObject *number, void *out) {
     long size = PyLong_AsLong(number);
     *(int *)out = (int)size;
-    return (size >= 1 && size <= MAX_RANKS) || refuse("the number of ranks is out of range");
+    return (size >= 1 && size <= MAX_RANKS) || value_error("the number of ranks is out of range");
 }
 
-Span *read_spans(PyObject *pairs, size_t room, size_t unit, size_t *bytes) {
+Span *parse_spans(PyObject *pairs, size_t reserved, size_t unit, size_t *bytes) {
     Py_ssize_t count = PyList_Size(pairs);
-    Span *spans = PyMem_New(Span, room + (size_t)count);
+    Span *spans = PyMem_New(Span, reserved + (size_t)count);
     if (!spans) return PyErr_NoMemory(), NULL;
     *bytes = 0;
     for (Py_ssize_t at = 0; at < count; at++) {
-        Span *span = spans + room + at;
+        Span *span = spans + reserved + at;
         PyObject *pair = PyList_GetItem(pairs, at);
-        if (!PyTuple_Check(pair) || PyTuple_Size(pair) != 2) refuse("a span is an address and a length");
+        if (!PyTuple_Check(pair) || PyTuple_Size(pair) != 2) value_error("a span is an address and a length");
         else span->data = PyLong_AsVoidPtr(PyTuple_GetItem(pair, 0));
         if (!PyErr_Occurred()) span->size = PyLong_AsSize_t(PyTuple_GetItem(pair, 1));
         if (!PyErr_Occurred() &&
             (span->size % unit || (span->size && !span->data) || span->size > PY_SSIZE_T_MAX - *bytes))
-            refuse("a span is null, too long, or not a whole number of elements");
+            value_error("a span is null, too long, or not a whole number of elements");
         if (PyErr_Occurred()) return PyMem_Free(spans), NULL;
         *bytes += span->size;
     }
     return spans;
 }
 
-PyObject *pair_of(Span span) {
+PyObject *span_to_pair(Span span) {
     PyObject *address = PyLong_FromVoidPtr(span.data), *length = PyLong_FromSize_t(span.size);
     PyObject *pair = address && length ? PyTuple_Pack(2, address, length) : NULL;
     Py_XDECREF(address);
@@ -55,12 +55,12 @@ PyObject *pair_of(Span span) {
     return pair;
 }
 
-char *map_front(int fd, uint64_t file_bytes, size_t bytes) {
+char *map_file_start(int fd, uint64_t file_bytes, size_t bytes) {
     struct stat file;
     if (fstat(fd, &file)) return raise_errno(errno), NULL;
-    if ((uint64_t)file.st_size != file_bytes) return refuse("the file has the wrong size"), NULL;
-    char *front = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    return front == MAP_FAILED ? (raise_errno(errno), NULL) : front;
+    if ((uint64_t)file.st_size != file_bytes) return value_error("the file has the wrong size"), NULL;
+    char *mapping = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    return mapping == MAP_FAILED ? (raise_errno(errno), NULL) : mapping;
 }
 
 PyObject *bind_methods(PyObject *capsule, PyMethodDef *methods) {
@@ -74,8 +74,8 @@ PyObject *bind_methods(PyObject *capsule, PyMethodDef *methods) {
     return bound;
 }
 
-bool keep(PyObject *list, PyObject *new) {
-    bool is_kept = new && !PyList_Append(list, new);
+bool append_new(PyObject *list, PyObject *new) {
+    bool ok = new && !PyList_Append(list, new);
     Py_XDECREF(new);
-    return is_kept;
+    return ok;
 }

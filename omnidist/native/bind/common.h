@@ -19,38 +19,38 @@
 
 #include "../core/span.h"
 
-#define FAST(function) (PyCFunction)(void (*)(void))function, METH_FASTCALL, NULL
+#define FASTCALL(function) (PyCFunction)(void (*)(void))function, METH_FASTCALL, NULL
 #define LONG_COPY (64 << 10) /* worth giving up the GIL for */
 #define ALIGNMENT 64 /* of torch's own tensors. The bits of a product may depend on it. */
 
-PyObject *refuse(const char *why);
+PyObject *value_error(const char *why);
 PyObject *raise_errno(int error);
 
 /* NotImplemented, in place of any ordinary exception that has been raised. */
-PyObject *declined(void);
+PyObject *not_implemented(void);
 
 /* Sets an int; for PyArg_ParseTuple's "O&". */
-int number_of_ranks(PyObject *number, void *out);
+int parse_rank_count(PyObject *number, void *out);
 
 /* From a list of addresses, each with its length, behind `room` unset spans. The caller frees them. */
-Span *read_spans(PyObject *pairs, size_t room, size_t unit, size_t *bytes);
-PyObject *pair_of(Span span);
+Span *parse_spans(PyObject *pairs, size_t reserved, size_t unit, size_t *bytes);
+PyObject *span_to_pair(Span span);
 
 /* Maps the start of a file, which must have the given length. */
-char *map_front(int fd, uint64_t file_bytes, size_t bytes);
+char *map_file_start(int fd, uint64_t file_bytes, size_t bytes);
 
 /* A dict of the methods, bound to the capsule, whose reference it takes over. NULL without methods. */
 PyObject *bind_methods(PyObject *capsule, PyMethodDef *methods);
 
 /* Appends a new reference, or NULL, and gives it up. */
-bool keep(PyObject *list, PyObject *new);
+bool append_new(PyObject *list, PyObject *new);
 
 /* An unset bytearray. Unless it is short, its data is aligned. */
-PyObject *new_part(size_t bytes);
+PyObject *new_buffer(size_t bytes);
 
 /* A letter as it travels: `room` unset bytes, the number of its parts, their lengths, and the parts.
  * The first span holds all but the parts. The caller frees the spans. */
-Span *lay_out(PyObject *outline, PyObject *pairs, size_t room, size_t *bytes);
+Span *lay_out_envelope(PyObject *header, PyObject *pairs, size_t reserved, size_t *bytes);
 
-extern PyMethodDef channel_functions[], lanes_functions[], shelf_functions[], tensor_functions[], part_functions[],
-    outline_functions[], mpi_functions[];
+extern PyMethodDef channel_functions[], ring_functions[], slot_functions[], tensor_functions[], buffer_functions[],
+    pickle_header_functions[], mpi_functions[];

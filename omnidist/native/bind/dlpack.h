@@ -36,6 +36,6 @@ typedef struct Managed {
 typedef struct {
     uint32_t major, minor;
     void *older_table, *allocate, *export_managed;
-    int (*adopt)(Managed *managed, void **tensor);
-    int (*describe)(void *tensor, Layout *layout); /* valid until Python code runs */
+    int (*to_tensor)(Managed *managed, void **tensor);
+    int (*get_layout)(void *tensor, Layout *layout); /* valid until Python code runs */
 } ExchangeTable;

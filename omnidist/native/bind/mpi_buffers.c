@@ -2,7 +2,7 @@
 
 #include "torch_targets.h"
 
-enum { WRITABLE = 0x1, WITH_FORMAT = 0x4, IN_ONE_PIECE = 0x98 };
+enum { WRITABLE = 0x1, WITH_FORMAT = 0x4, ANY_CONTIGUOUS = 0x98 };
 
 PyObject *mpi_codes;
 
@@ -13,9 +13,9 @@ long code_of(PyObject *key) {
 }
 
 static long code_of_format(const char *format) {
-    static long of_letters[256];
+    static long by_character[256];
     if (!format) format = "B";
-    long *known = format[0] && !format[1] ? &of_letters[(unsigned char)format[0]] : NULL;
+    long *known = format[0] && !format[1] ? &by_character[(unsigned char)format[0]] : NULL;
     if (known && *known) return *known;
     PyObject *key = PyUnicode_FromString(format);
     long code = code_of(key);
@@ -25,8 +25,8 @@ static long code_of_format(const char *format) {
 
 /* These find the memory, and return the code of its own type, or 0. */
 
-static long read_view(Buffer *buffer, PyObject *object, bool writable) {
-    if (PyObject_GetBuffer(object, &buffer->view, IN_ONE_PIECE | WITH_FORMAT | (writable ? WRITABLE : 0))) return 0;
+static long read_view(MpiBuffer *buffer, PyObject *object, bool writable) {
+    if (PyObject_GetBuffer(object, &buffer->view, ANY_CONTIGUOUS | WITH_FORMAT | (writable ? WRITABLE : 0))) return 0;
     buffer->whole = (Span){buffer->view.buf, (size_t)buffer->view.len};
     /* Memory that another object lends may not outlive the view, as a message's span must. */
     return buffer->view.obj == object ? code_of_format(buffer->view.format) : 0;
@@ -40,7 +40,7 @@ bool span_of_bytes(PyObject *object, Span *span) {
     return true;
 }
 
-static long read_tensor(Buffer *buffer, PyObject *tensor) {
+static long read_tensor(MpiBuffer *buffer, PyObject *tensor) {
     static PyObject *name;
     if (!name && !(name = PyUnicode_InternFromString("requires_grad"))) return 0;
     PyObject *requires_grad = PyObject_GetAttr(tensor, name);
@@ -52,24 +52,24 @@ static long read_tensor(Buffer *buffer, PyObject *tensor) {
     return code_of_format(layout.dtype.kind == DLPACK_FLOAT ? (is_long ? "d" : "f") : (is_long ? "q" : "i"));
 }
 
-static PyObject *item(PyObject *tuple, Py_ssize_t index) {
+static PyObject *optional_item(PyObject *tuple, Py_ssize_t index) {
     PyObject *found = PyTuple_GetItem(tuple, index);
     return found == Py_None ? NULL : found;
 }
 
-bool buffer_read(Buffer *buffer, PyObject *given, bool writable) {
+bool mpi_buffer_parse(MpiBuffer *buffer, PyObject *given, bool writable) {
     long declared = 0;
     if (PyList_CheckExact(given) || PyTuple_CheckExact(given)) {
         PyObject *items = buffer->items = PySequence_Tuple(given);
         Py_ssize_t count = items ? PyTuple_Size(items) : 0;
         if (count < 2 || count > 4) return false;
         given = PyTuple_GetItem(items, 0);
-        if ((declared = code_of(item(items, count - 1))) < 0) return false;
-        if (!declared && count > 2 && item(items, count - 1)) return false;
-        PyObject *counts = buffer->counts = count > 2 || !declared ? item(items, 1) : NULL;
-        if (count == 4) buffer->displacements = item(items, 2);
+        if ((declared = code_of(optional_item(items, count - 1))) < 0) return false;
+        if (!declared && count > 2 && optional_item(items, count - 1)) return false;
+        PyObject *counts = buffer->counts = count > 2 || !declared ? optional_item(items, 1) : NULL;
+        if (count == 4) buffer->displacements = optional_item(items, 2);
         else if (counts && PyTuple_Check(counts) && PyTuple_Size(counts) != 2) return false;
-        else if (counts && PyTuple_Check(counts)) buffer->counts = item(counts, 0), buffer->displacements = item(counts, 1);
+        else if (counts && PyTuple_Check(counts)) buffer->counts = optional_item(counts, 0), buffer->displacements = optional_item(counts, 1);
     }
     const bool is_tensor = torch.table && (PyObject *)Py_TYPE(given) == torch.tensor;
     const long own = is_tensor ? read_tensor(buffer, given) : read_view(buffer, given, writable);
@@ -78,45 +78,45 @@ bool buffer_read(Buffer *buffer, PyObject *given, bool writable) {
     return own;
 }
 
-void buffer_release(Buffer *buffer) {
+void mpi_buffer_release(MpiBuffer *buffer) {
     if (buffer->view.obj) PyBuffer_Release(&buffer->view);
     Py_XDECREF(buffer->items);
     Py_XDECREF(buffer->storage);
 }
 
 /* Whatever is negative, or no int, comes out too large for any buffer. */
-static size_t number(PyObject *object) { return object ? (size_t)PyNumber_AsSsize_t(object, NULL) : SIZE_MAX; }
+static size_t to_size(PyObject *object) { return object ? (size_t)PyNumber_AsSsize_t(object, NULL) : SIZE_MAX; }
 
-static size_t number_at(PyObject *sequence, int index, int length) {
+static size_t size_at(PyObject *sequence, int index, int length) {
     PyObject *found = PySequence_Size(sequence) == length ? PySequence_GetItem(sequence, index) : NULL;
-    size_t value = number(found);
+    size_t value = to_size(found);
     Py_XDECREF(found);
     return value;
 }
 
-static bool cut(const Buffer *buffer, size_t start, size_t count, Span *span) {
+static bool slice_buffer(const MpiBuffer *buffer, size_t start, size_t count, Span *span) {
     const size_t units = buffer->whole.size / buffer->unit;
     if (start > units || count > units - start) return false;
     *span = (Span){buffer->whole.size ? buffer->whole.data + start * buffer->unit : NULL, count * buffer->unit};
     return true;
 }
 
-bool buffer_blocks(const Buffer *buffer, int blocks, Span *spans) {
+bool split_evenly(const MpiBuffer *buffer, int blocks, Span *spans) {
     const size_t stride = buffer->unit * (size_t)blocks;
     if (buffer->displacements || (!buffer->counts && buffer->whole.size % stride)) return false;
-    const size_t count = buffer->counts ? number(buffer->counts) : buffer->whole.size / stride;
+    const size_t count = buffer->counts ? to_size(buffer->counts) : buffer->whole.size / stride;
     for (int block = 0; block < blocks; block++)
-        if (!cut(buffer, (size_t)block * count, count, &spans[block])) return false;
+        if (!slice_buffer(buffer, (size_t)block * count, count, &spans[block])) return false;
     return true;
 }
 
-bool buffer_vector(const Buffer *buffer, int blocks, Span *spans) {
-    if (!buffer->counts || PyLong_CheckExact(buffer->counts)) return buffer_blocks(buffer, blocks, spans);
+bool split_by_counts(const MpiBuffer *buffer, int blocks, Span *spans) {
+    if (!buffer->counts || PyLong_CheckExact(buffer->counts)) return split_evenly(buffer, blocks, spans);
     size_t start = 0;
     for (int block = 0; block < blocks; block++) {
-        size_t count = number_at(buffer->counts, block, blocks);
-        if (buffer->displacements && !PyErr_Occurred()) start = number_at(buffer->displacements, block, blocks);
-        if (!cut(buffer, start, count, &spans[block])) return false;
+        size_t count = size_at(buffer->counts, block, blocks);
+        if (buffer->displacements && !PyErr_Occurred()) start = size_at(buffer->displacements, block, blocks);
+        if (!slice_buffer(buffer, start, count, &spans[block])) return false;
         start += count;
     }
     return true;

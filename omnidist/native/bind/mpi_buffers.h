@@ -27,7 +27,7 @@ typedef struct {
     Span whole;
     size_t unit;
     int type; /* in which it can be reduced, or NO_TYPE */
-} Buffer;
+} MpiBuffer;
 
 /* A dict from datatypes, typecodes and formats to 256 * their unit + their type; and from operations
  * to -1 - the kernel's. `code_of` gives 0 for any other key. */
@@ -35,12 +35,12 @@ extern PyObject *mpi_codes;
 long code_of(PyObject *key);
 
 /* The buffer must be zero at first, and be released whatever the outcome. */
-bool buffer_read(Buffer *buffer, PyObject *given, bool writable);
-void buffer_release(Buffer *buffer);
+bool mpi_buffer_parse(MpiBuffer *buffer, PyObject *given, bool writable);
+void mpi_buffer_release(MpiBuffer *buffer);
 
 /* Of anything that is bytes in one piece. The object must outlive the span. */
 bool span_of_bytes(PyObject *object, Span *span);
 
 /* Cuts it into blocks: of one count and side by side, or else as for MPI's calls that end in "v". */
-bool buffer_blocks(const Buffer *buffer, int blocks, Span *spans);
-bool buffer_vector(const Buffer *buffer, int blocks, Span *spans);
+bool split_evenly(const MpiBuffer *buffer, int blocks, Span *spans);
+bool split_by_counts(const MpiBuffer *buffer, int blocks, Span *spans);

@@ -3,7 +3,7 @@
  * in which each tensor is the next of the buffers. Writing that here takes a third of pickle's time. */
 #include "torch_tensors.h"
 
-#define MOST 128 /* tensors and containers */
+#define MAX_OBJECTS 128 /* tensors and containers */
 #define PICKLE_BYTES 4096
 #define START "\x80\x05"
 #define NEXT_BUFFER "\x97"
@@ -11,98 +11,98 @@
 
 typedef struct {
     PyObject *spans, *held;
-    size_t count, form_bytes, pickle_bytes;
-    PyObject *seen[MOST]; /* held. Only pickle itself can say that two are one. */
-    char text[MOST * sizeof(Form) + PICKLE_BYTES], pickle[PICKLE_BYTES];
-} Outline;
+    size_t count, meta_bytes, pickle_bytes;
+    PyObject *seen[MAX_OBJECTS]; /* held. Only pickle itself can say that two are one. */
+    char text[MAX_OBJECTS * sizeof(TensorMeta) + PICKLE_BYTES], pickle[PICKLE_BYTES];
+} Writer;
 
-static bool put(Outline *outline, const void *bytes, size_t length) {
-    if (length > PICKLE_BYTES - outline->pickle_bytes) return false;
-    memcpy(outline->pickle + outline->pickle_bytes, bytes, length);
-    outline->pickle_bytes += length;
+static bool put(Writer *writer, const void *bytes, size_t length) {
+    if (length > PICKLE_BYTES - writer->pickle_bytes) return false;
+    memcpy(writer->pickle + writer->pickle_bytes, bytes, length);
+    writer->pickle_bytes += length;
     return true;
 }
 
-#define PUT(outline, opcodes) put(outline, opcodes, sizeof opcodes - 1)
+#define PUT(writer, opcodes) put(writer, opcodes, sizeof opcodes - 1)
 
-static bool put_number(Outline *outline, uint64_t number, int bytes, bool is_big_endian) {
+static bool put_number(Writer *writer, uint64_t number, int bytes, bool is_big_endian) {
     unsigned char digits[8];
     for (int at = 0; at < bytes; at++) digits[is_big_endian ? bytes - 1 - at : at] = (unsigned char)(number >> 8 * at);
-    return put(outline, digits, (size_t)bytes);
+    return put(writer, digits, (size_t)bytes);
 }
 
-static bool is_new(Outline *outline, PyObject *value) {
-    for (size_t at = 0; at < outline->count; at++)
-        if (outline->seen[at] == value) return false;
-    if (outline->count == MOST) return false;
-    outline->seen[outline->count++] = Py_NewRef(value);
+static bool record_if_new(Writer *writer, PyObject *value) {
+    for (size_t at = 0; at < writer->count; at++)
+        if (writer->seen[at] == value) return false;
+    if (writer->count == MAX_OBJECTS) return false;
+    writer->seen[writer->count++] = Py_NewRef(value);
     return true;
 }
 
-static bool put_tensor(Outline *outline, PyObject *tensor) {
-    Form form;
+static bool put_tensor(Writer *writer, PyObject *tensor) {
+    TensorMeta meta;
     Span span;
-    if (!keep(outline->held, tensor_describe(tensor, &form, &span)) || !keep(outline->spans, pair_of(span))) return false;
-    memcpy(outline->text + outline->form_bytes, &form, form_bytes(&form));
-    outline->form_bytes += form_bytes(&form);
-    return PUT(outline, NEXT_BUFFER);
+    if (!append_new(writer->held, describe_tensor(tensor, &meta, &span)) || !append_new(writer->spans, span_to_pair(span))) return false;
+    memcpy(writer->text + writer->meta_bytes, &meta, meta_bytes(&meta));
+    writer->meta_bytes += meta_bytes(&meta);
+    return PUT(writer, NEXT_BUFFER);
 }
 
-static bool put_value(Outline *outline, PyObject *value);
+static bool put_value(Writer *writer, PyObject *value);
 
 /* From a copy, since Python code may run while a tensor is looked at, and change the container. */
-static bool put_items(Outline *outline, PyObject *copy) {
-    bool understood = copy && PUT(outline, "(");
+static bool put_items(Writer *writer, PyObject *copy) {
+    bool ok = copy && PUT(writer, "(");
     PyObject *key, *item;
-    if (understood && PyDict_CheckExact(copy))
-        for (Py_ssize_t at = 0; understood && PyDict_Next(copy, &at, &key, &item);)
-            understood = put_value(outline, key) && put_value(outline, item);
+    if (ok && PyDict_CheckExact(copy))
+        for (Py_ssize_t at = 0; ok && PyDict_Next(copy, &at, &key, &item);)
+            ok = put_value(writer, key) && put_value(writer, item);
     else
-        for (Py_ssize_t at = 0; understood && at < PyTuple_Size(copy); at++)
-            understood = put_value(outline, PyTuple_GetItem(copy, at));
+        for (Py_ssize_t at = 0; ok && at < PyTuple_Size(copy); at++)
+            ok = put_value(writer, PyTuple_GetItem(copy, at));
     Py_XDECREF(copy);
-    return understood;
+    return ok;
 }
 
-static bool put_value(Outline *outline, PyObject *value) {
+static bool put_value(Writer *writer, PyObject *value) {
     if (PyUnicode_CheckExact(value)) {
         Py_ssize_t length;
         const char *text = PyUnicode_GetLength(value) > PICKLE_BYTES ? NULL : PyUnicode_AsUTF8AndSize(value, &length);
-        return text && PUT(outline, "X") && put_number(outline, (uint64_t)length, 4, false) && put(outline, text, (size_t)length);
+        return text && PUT(writer, "X") && put_number(writer, (uint64_t)length, 4, false) && put(writer, text, (size_t)length);
     }
     if (PyLong_CheckExact(value)) {
         long long number = PyLong_AsLongLong(value);
-        return !PyErr_Occurred() && PUT(outline, "\x8a\x08") && put_number(outline, (uint64_t)number, 8, false);
+        return !PyErr_Occurred() && PUT(writer, "\x8a\x08") && put_number(writer, (uint64_t)number, 8, false);
     }
     if (PyFloat_CheckExact(value)) {
         union { double real; uint64_t bits; } number = {PyFloat_AsDouble(value)};
-        return PUT(outline, "G") && put_number(outline, number.bits, 8, true);
+        return PUT(writer, "G") && put_number(writer, number.bits, 8, true);
     }
-    if (value == Py_None) return PUT(outline, "N");
-    if (PyBool_Check(value)) return value == Py_True ? PUT(outline, "\x88") : PUT(outline, "\x89");
-    if (!is_new(outline, value)) return false;
-    if (!PyDict_CheckExact(value) && !PyList_CheckExact(value) && !PyTuple_CheckExact(value)) return put_tensor(outline, value);
+    if (value == Py_None) return PUT(writer, "N");
+    if (PyBool_Check(value)) return value == Py_True ? PUT(writer, "\x88") : PUT(writer, "\x89");
+    if (!record_if_new(writer, value)) return false;
+    if (!PyDict_CheckExact(value) && !PyList_CheckExact(value) && !PyTuple_CheckExact(value)) return put_tensor(writer, value);
     if (PyObject_Size(value) > PICKLE_BYTES) return false;
-    if (PyDict_CheckExact(value)) return put_items(outline, PyDict_Copy(value)) && PUT(outline, "d");
-    return put_items(outline, PySequence_Tuple(value)) && (PyList_CheckExact(value) ? PUT(outline, "l") : PUT(outline, "t"));
+    if (PyDict_CheckExact(value)) return put_items(writer, PyDict_Copy(value)) && PUT(writer, "d");
+    return put_items(writer, PySequence_Tuple(value)) && (PyList_CheckExact(value) ? PUT(writer, "l") : PUT(writer, "t"));
 }
 
-static PyObject *py_pack(PyObject *Py_UNUSED(module), PyObject *value) {
-    Outline outline; /* no initialiser: that would clear all the text */
-    outline.count = outline.form_bytes = outline.pickle_bytes = 0;
-    outline.spans = PyList_New(0), outline.held = PyList_New(0);
+static PyObject *py_encode_value(PyObject *Py_UNUSED(module), PyObject *value) {
+    Writer writer; /* no initialiser: that would clear all the text */
+    writer.count = writer.meta_bytes = writer.pickle_bytes = 0;
+    writer.spans = PyList_New(0), writer.held = PyList_New(0);
     PyObject *answer;
-    if (outline.spans && outline.held && PUT(&outline, START) && put_value(&outline, value) && PUT(&outline, ".")) {
-        memcpy(outline.text + outline.form_bytes, outline.pickle, outline.pickle_bytes);
-        PyObject *text = PyBytes_FromStringAndSize(outline.text, (Py_ssize_t)(outline.form_bytes + outline.pickle_bytes));
-        answer = text ? PyTuple_Pack(3, text, outline.spans, outline.held) : NULL;
+    if (writer.spans && writer.held && PUT(&writer, START) && put_value(&writer, value) && PUT(&writer, ".")) {
+        memcpy(writer.text + writer.meta_bytes, writer.pickle, writer.pickle_bytes);
+        PyObject *text = PyBytes_FromStringAndSize(writer.text, (Py_ssize_t)(writer.meta_bytes + writer.pickle_bytes));
+        answer = text ? PyTuple_Pack(3, text, writer.spans, writer.held) : NULL;
         Py_XDECREF(text);
     } else {
-        answer = declined();
+        answer = not_implemented();
     }
-    while (outline.count) Py_DecRef(outline.seen[--outline.count]);
-    Py_XDECREF(outline.spans);
-    Py_XDECREF(outline.held);
+    while (writer.count) Py_DecRef(writer.seen[--writer.count]);
+    Py_XDECREF(writer.spans);
+    Py_XDECREF(writer.held);
     return answer;
 }
 
@@ -119,24 +119,24 @@ static PyObject *unpickle(Span pickle, PyObject *buffers) {
     return value;
 }
 
-static PyObject *py_unpack(PyObject *Py_UNUSED(module), PyObject *parts) {
-    PyObject *outline = PyList_Check(parts) ? PyList_GetItem(parts, 0) : NULL;
-    if (!outline || !PyByteArray_Check(outline) || !pickle_loads) return refuse("see _native.pyi");
-    Py_INCREF(outline);
-    Span rest = {PyByteArray_AsString(outline), (size_t)PyByteArray_Size(outline)};
-    PyObject *buffers = PyList_GetSlice(parts, 1, PY_SSIZE_T_MAX);
+static PyObject *py_decode_value(PyObject *Py_UNUSED(module), PyObject *given) {
+    PyObject *header = PyList_Check(given) ? PyList_GetItem(given, 0) : NULL;
+    if (!header || !PyByteArray_Check(header) || !pickle_loads) return value_error("see _native.pyi");
+    Py_INCREF(header);
+    Span rest = {PyByteArray_AsString(header), (size_t)PyByteArray_Size(header)};
+    PyObject *buffers = PyList_GetSlice(given, 1, PY_SSIZE_T_MAX);
     for (Py_ssize_t at = 0; buffers && rest.size && *rest.data != *START; at++) {
-        PyObject *data = PyList_GetItem(buffers, at), *tensor = data ? tensor_adopt(data, &rest) : NULL;
+        PyObject *data = PyList_GetItem(buffers, at), *tensor = data ? tensor_from_buffer(data, &rest) : NULL;
         if (!tensor || PyList_SetItem(buffers, at, tensor)) Py_CLEAR(buffers);
     }
     PyObject *value = buffers ? unpickle(rest, buffers) : NULL;
     Py_XDECREF(buffers);
-    Py_DECREF(outline);
+    Py_DECREF(header);
     return value;
 }
 
-PyMethodDef outline_functions[] = {
-    {"encode_value", py_pack, METH_O, NULL},
-    {"decode_value", py_unpack, METH_O, NULL},
+PyMethodDef pickle_header_functions[] = {
+    {"encode_value", py_encode_value, METH_O, NULL},
+    {"decode_value", py_decode_value, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -8,112 +8,112 @@
 #define CAPSULE "omnidist.shelf"
 
 typedef struct {
-    Shelf shelf;
+    Slots slots;
     PyObject *file;
     bool is_busy;
-} Holder;
+} SlotsHandle;
 
-static Holder *holder_of(PyObject *capsule) { return PyCapsule_GetPointer(capsule, CAPSULE); }
+static SlotsHandle *handle_of(PyObject *capsule) { return PyCapsule_GetPointer(capsule, CAPSULE); }
 
-static void free_holder(PyObject *capsule) {
-    Holder *holder = holder_of(capsule);
-    shelf_unmap_slots(&holder->shelf);
-    if (holder->shelf.front) munmap(holder->shelf.front, shelf_front_bytes());
-    Py_XDECREF(holder->file);
-    PyMem_Free(holder);
+static void free_handle(PyObject *capsule) {
+    SlotsHandle *handle = handle_of(capsule);
+    slots_unmap(&handle->slots);
+    if (handle->slots.mapping) munmap(handle->slots.mapping, slots_mapped_bytes());
+    Py_XDECREF(handle->file);
+    PyMem_Free(handle);
 }
 
 /* The caller frees the spans, and clears `is_busy`. */
-static Span *begin_copy(Holder *holder, PyObject *pairs) {
+static Span *begin_copy(SlotsHandle *handle, PyObject *pairs) {
     size_t bytes;
-    if (holder->is_busy || !PyList_Check(pairs)) return refuse("the shelf is busy, or these are no spans"), NULL;
-    Span *spans = read_spans(pairs, 0, 1, &bytes);
-    if (spans && bytes != holder->shelf.bytes) return PyMem_Free(spans), refuse("the spans do not fit the shelf"), NULL;
-    holder->is_busy = spans != NULL;
+    if (handle->is_busy || !PyList_Check(pairs)) return value_error("the shelf is busy, or these are no spans"), NULL;
+    Span *spans = parse_spans(pairs, 0, 1, &bytes);
+    if (spans && bytes != handle->slots.bytes) return PyMem_Free(spans), value_error("the spans do not fit the shelf"), NULL;
+    handle->is_busy = spans != NULL;
     return spans;
 }
 
 static PyObject *py_write(PyObject *capsule, PyObject *const *args, Py_ssize_t count) {
-    if (count != 3 || !PyBytes_Check(args[2])) return refuse("see _native.pyi");
-    uint64_t number = PyLong_AsUnsignedLongLong(args[1]);
+    if (count != 3 || !PyBytes_Check(args[2])) return value_error("see _native.pyi");
+    uint64_t version = PyLong_AsUnsignedLongLong(args[1]);
     if (PyErr_Occurred()) return NULL;
-    Holder *holder = holder_of(capsule);
-    Span extra = {PyBytes_AsString(args[2]), (size_t)PyBytes_Size(args[2])}, *spans = begin_copy(holder, args[0]);
+    SlotsHandle *handle = handle_of(capsule);
+    Span extra = {PyBytes_AsString(args[2]), (size_t)PyBytes_Size(args[2])}, *spans = begin_copy(handle, args[0]);
     if (!spans) return NULL;
     int error;
     Py_BEGIN_ALLOW_THREADS
-    error = shelf_write(&holder->shelf, spans, number, extra);
+    error = slots_write(&handle->slots, spans, version, extra);
     Py_END_ALLOW_THREADS
-    holder->is_busy = false;
+    handle->is_busy = false;
     PyMem_Free(spans);
     PyObject *readers = error ? raise_errno(error) : PyList_New(0);
-    for (int reader = 0; readers && reader < holder->shelf.size; reader++) {
-        if (shelf_take_request(&holder->shelf, reader) && !keep(readers, PyLong_FromLong(reader))) Py_CLEAR(readers);
+    for (int reader = 0; readers && reader < handle->slots.size; reader++) {
+        if (slots_take_request(&handle->slots, reader) && !append_new(readers, PyLong_FromLong(reader))) Py_CLEAR(readers);
     }
     return readers;
 }
 
 static PyObject *py_read(PyObject *capsule, PyObject *pairs) {
-    Holder *holder = holder_of(capsule);
-    if (!shelf_count(&holder->shelf)) return refuse("the shelf is empty");
-    Span extra, *spans = begin_copy(holder, pairs);
+    SlotsHandle *handle = handle_of(capsule);
+    if (!slots_newest_version(&handle->slots)) return value_error("the shelf is empty");
+    Span extra, *spans = begin_copy(handle, pairs);
     if (!spans) return NULL;
-    unsigned long long count = shelf_pin(&holder->shelf, &extra.size);
+    unsigned long long version = slots_pin(&handle->slots, &extra.size);
     PyObject *bytes = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)extra.size);
     int error = 0;
     if (bytes) {
         extra.data = PyBytes_AsString(bytes);
         Py_BEGIN_ALLOW_THREADS
-        error = shelf_read(&holder->shelf, spans, extra);
+        error = slots_read(&handle->slots, spans, extra);
         Py_END_ALLOW_THREADS
     }
-    shelf_unpin(&holder->shelf);
-    holder->is_busy = false;
+    slots_unpin(&handle->slots);
+    handle->is_busy = false;
     PyMem_Free(spans);
     if (error) return Py_DecRef(bytes), raise_errno(error);
-    return bytes ? Py_BuildValue("KN", count, bytes) : NULL;
+    return bytes ? Py_BuildValue("KN", version, bytes) : NULL;
 }
 
-static PyObject *py_count(PyObject *capsule, PyObject *Py_UNUSED(nothing)) {
-    return PyLong_FromUnsignedLongLong(shelf_count(&holder_of(capsule)->shelf));
+static PyObject *py_newest_version(PyObject *capsule, PyObject *Py_UNUSED(nothing)) {
+    return PyLong_FromUnsignedLongLong(slots_newest_version(&handle_of(capsule)->slots));
 }
 
-static PyObject *py_ask(PyObject *capsule, PyObject *Py_UNUSED(nothing)) {
-    shelf_ask(&holder_of(capsule)->shelf);
+static PyObject *py_request_wakeup(PyObject *capsule, PyObject *Py_UNUSED(nothing)) {
+    slots_request_wakeup(&handle_of(capsule)->slots);
     Py_RETURN_NONE;
 }
 
 static PyMethodDef methods[] = {
-    {"write", FAST(py_write)},
+    {"write", FASTCALL(py_write)},
     {"read", py_read, METH_O, NULL},
-    {"newest_version", py_count, METH_NOARGS, NULL},
-    {"request_wakeup", py_ask, METH_NOARGS, NULL},
+    {"newest_version", py_newest_version, METH_NOARGS, NULL},
+    {"request_wakeup", py_request_wakeup, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 
-static PyObject *py_shelf_bytes(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *py_slots_bytes(PyObject *Py_UNUSED(module), PyObject *args) {
     int size;
-    if (!PyArg_ParseTuple(args, "O&", number_of_ranks, &size)) return NULL;
-    return PyLong_FromUnsignedLongLong(shelf_file_bytes(size));
+    if (!PyArg_ParseTuple(args, "O&", parse_rank_count, &size)) return NULL;
+    return PyLong_FromUnsignedLongLong(slots_file_bytes(size));
 }
 
-static PyObject *py_open_shelf(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *py_open_slots(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *file;
     int fd, rank, size;
     Py_ssize_t bytes;
-    if (!PyArg_ParseTuple(args, "OiiO&n", &file, &fd, &rank, number_of_ranks, &size, &bytes)) return NULL;
-    if (rank < 0 || rank >= size || bytes < 0 || (uint64_t)bytes >> 39) return refuse("the rank or the length is out of range");
-    Holder *holder = PyMem_Calloc(1, sizeof *holder);
-    PyObject *capsule = holder ? PyCapsule_New(holder, CAPSULE, free_holder) : PyErr_NoMemory();
-    if (!capsule) return PyMem_Free(holder), NULL;
-    holder->file = Py_NewRef(file);
-    holder->shelf.fd = fd, holder->shelf.rank = rank, holder->shelf.size = size, holder->shelf.bytes = (size_t)bytes;
-    holder->shelf.front = map_front(fd, shelf_file_bytes(size), shelf_front_bytes());
-    return bind_methods(capsule, holder->shelf.front ? methods : NULL);
+    if (!PyArg_ParseTuple(args, "OiiO&n", &file, &fd, &rank, parse_rank_count, &size, &bytes)) return NULL;
+    if (rank < 0 || rank >= size || bytes < 0 || (uint64_t)bytes >> 39) return value_error("the rank or the length is out of range");
+    SlotsHandle *handle = PyMem_Calloc(1, sizeof *handle);
+    PyObject *capsule = handle ? PyCapsule_New(handle, CAPSULE, free_handle) : PyErr_NoMemory();
+    if (!capsule) return PyMem_Free(handle), NULL;
+    handle->file = Py_NewRef(file);
+    handle->slots.fd = fd, handle->slots.rank = rank, handle->slots.size = size, handle->slots.bytes = (size_t)bytes;
+    handle->slots.mapping = map_file_start(fd, slots_file_bytes(size), slots_mapped_bytes());
+    return bind_methods(capsule, handle->slots.mapping ? methods : NULL);
 }
 
-PyMethodDef shelf_functions[] = {
-    {"slots_bytes", py_shelf_bytes, METH_VARARGS, NULL},
-    {"open_slots", py_open_shelf, METH_VARARGS, NULL},
+PyMethodDef slot_functions[] = {
+    {"slots_bytes", py_slots_bytes, METH_VARARGS, NULL},
+    {"open_slots", py_open_slots, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

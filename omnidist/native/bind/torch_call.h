@@ -3,5 +3,5 @@
 
 #include "collective.h"
 
-PyObject *py_know_torch(PyObject *module, PyObject *args);
-PyObject *py_attempt(PyObject *module, PyObject *const *args, Py_ssize_t count);
+PyObject *py_register_torch(PyObject *module, PyObject *args);
+PyObject *py_try_collective(PyObject *module, PyObject *const *args, Py_ssize_t count);

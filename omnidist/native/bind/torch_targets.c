@@ -18,7 +18,7 @@ static const char *const spellings[NAMES] = {
     "grad", "is_neg", "untyped_storage", "data_ptr", "nbytes"};
 static PyObject *names[NAMES], *module_methods[METHODS], *is_neg, *storage_of;
 
-bool message_prepare(void) {
+bool look_up_torch_names(void) {
     for (int name = 0; name < NAMES; name++)
         if (!(names[name] = PyUnicode_InternFromString(spellings[name]))) return false;
     for (int name = 0; name < METHODS; name++)
@@ -29,29 +29,29 @@ bool message_prepare(void) {
 
 /* ---- The signature ---- */
 
-void message_mix(Message *message, uint64_t term) {
-    uint64_t product = (message->signature + term + 1) * 0x9E3779B97F4A7C15;
-    message->signature = product ^ product >> 29;
+void mix_number(TensorList *list, uint64_t term) {
+    uint64_t product = (list->signature + term + 1) * 0x9E3779B97F4A7C15;
+    list->signature = product ^ product >> 29;
 }
 
-void message_mix_name(Message *message, PyObject *name) {
+void mix_name(TensorList *list, PyObject *name) {
     Py_ssize_t length = 0;
     const char *text = PyUnicode_AsUTF8AndSize(name, &length);
     if (!text) PyErr_Clear(), length = 0; /* torch would make no name of it either */
-    message_mix(message, (uint64_t)length);
-    for (Py_ssize_t at = 0; at < length; at++) message_mix(message, (unsigned char)text[at]);
+    mix_number(list, (uint64_t)length);
+    for (Py_ssize_t at = 0; at < length; at++) mix_number(list, (unsigned char)text[at]);
 }
 
-void message_mix_layout(Message *message, const Layout *layout) {
-    message_mix(message, (uint64_t)layout->ndim << 16 | layout->dtype.kind << 8 | layout->dtype.bits);
-    for (int axis = 0; axis < layout->ndim; axis++) message_mix(message, (uint64_t)layout->shape[axis]);
+void mix_layout(TensorList *list, const Layout *layout) {
+    mix_number(list, (uint64_t)layout->ndim << 16 | layout->dtype.kind << 8 | layout->dtype.bits);
+    for (int axis = 0; axis < layout->ndim; axis++) mix_number(list, (uint64_t)layout->shape[axis]);
 }
 
 /* ---- The walk, in the order of arrays/modules.py. Python code may run at any look-up, so it
  * holds a reference to whatever it is looking at. ---- */
 
 typedef struct {
-    Message *message;
+    TensorList *list;
     Kind kind;
     int table; /* PARAMETER_TABLE or BUFFER_TABLE */
     int depth;
@@ -63,28 +63,28 @@ static bool is_plain(PyObject *item) {
     return (PyObject *)Py_TYPE(item) == torch.parameter || (PyObject *)Py_TYPE(item) == torch.tensor;
 }
 
-static bool keeps_method(PyObject *module, int name) {
+static bool inherits_method(PyObject *module, int name) {
     PyObject *method = PyObject_GetAttr((PyObject *)Py_TYPE(module), names[name]);
     Py_XDECREF(method);
     return method == module_methods[name];
 }
 
 static bool visit_deeper(Walk walk, PyObject *borrowed, Visit *visit) {
-    if (++walk.depth > MAX_DEPTH || ++walk.message->visits > MAX_VISITS) return false;
+    if (++walk.depth > MAX_DEPTH || ++walk.list->visits > MAX_VISITS) return false;
     Py_INCREF(borrowed);
-    bool understood = visit(walk, borrowed);
+    bool ok = visit(walk, borrowed);
     Py_DECREF(borrowed);
-    return understood;
+    return ok;
 }
 
 static bool visit_items(Walk walk, PyObject *sequence, Visit *visit) {
     if (!sequence || !(PyList_CheckExact(sequence) || PyTuple_CheckExact(sequence))) return false;
     PyObject *items = PySequence_Tuple(sequence);
-    bool understood = items != NULL;
-    for (Py_ssize_t at = 0; understood && at < PyTuple_Size(items); at++)
-        understood = visit_deeper(walk, PyTuple_GetItem(items, at), visit);
+    bool ok = items != NULL;
+    for (Py_ssize_t at = 0; ok && at < PyTuple_Size(items); at++)
+        ok = visit_deeper(walk, PyTuple_GetItem(items, at), visit);
     Py_XDECREF(items);
-    return understood;
+    return ok;
 }
 
 static bool visit_table(Walk walk, PyObject *module, int name, Visit *visit) {
@@ -94,29 +94,29 @@ static bool visit_table(Walk walk, PyObject *module, int name, Visit *visit) {
         table = PyObject_CallFunctionObjArgs((PyObject *)&PyDict_Type, ordered, NULL);
         Py_DECREF(ordered);
     }
-    bool understood = table && PyDict_CheckExact(table);
-    for (Py_ssize_t at = 0; understood && PyDict_Next(table, &at, &key, &value);) {
+    bool ok = table && PyDict_CheckExact(table);
+    for (Py_ssize_t at = 0; ok && PyDict_Next(table, &at, &key, &value);) {
         if (value == Py_None) continue;
-        message_mix_name(walk.message, key);
-        understood = visit_deeper(walk, value, visit);
+        mix_name(walk.list, key);
+        ok = visit_deeper(walk, value, visit);
     }
-    message_mix(walk.message, (uint64_t)name);
+    mix_number(walk.list, (uint64_t)name);
     Py_XDECREF(table);
-    return understood;
+    return ok;
 }
 
-static bool mix_label(Message *message, PyObject *tensor) {
+static bool mix_label(TensorList *list, PyObject *tensor) {
     PyObject *id = PyLong_FromVoidPtr(tensor), *label = id ? PyDict_GetItem(torch.labels, id) : NULL;
     Py_XDECREF(id);
-    message_mix(message, label ? PyLong_AsUnsignedLongLongMask(PyTuple_GetItem(label, 0)) : 0);
-    message->lacks_labels |= !label;
+    mix_number(list, label ? PyLong_AsUnsignedLongLongMask(PyTuple_GetItem(label, 0)) : 0);
+    list->lacks_labels |= !label;
     return id != NULL;
 }
 
 static bool visit_tensor(Walk walk, PyObject *tensor) {
-    bool has_label = walk.message->mixes_labels && walk.table == PARAMETER_TABLE;
-    return is_plain(tensor) && (!has_label || mix_label(walk.message, tensor)) &&
-           !PyList_Append(walk.message->members, tensor);
+    bool has_label = walk.list->mixes_labels && walk.table == PARAMETER_TABLE;
+    return is_plain(tensor) && (!has_label || mix_label(walk.list, tensor)) &&
+           !PyList_Append(walk.list->members, tensor);
 }
 
 /* A quantized layer keeps its weights in such an object, and in neither of its tables. */
@@ -131,11 +131,11 @@ static bool has_script_object(PyObject *module) {
 
 static bool visit_module(Walk walk, PyObject *module) {
     if (walk.table == BUFFER_TABLE && has_script_object(module)) return false;
-    return keeps_method(module, NAMED_MODULES) && visit_table(walk, module, walk.table, visit_tensor) &&
+    return inherits_method(module, NAMED_MODULES) && visit_table(walk, module, walk.table, visit_tensor) &&
            visit_table(walk, module, MODULE_TABLE, visit_module);
 }
 
-static bool visit_name(Walk walk, PyObject *name) { return message_mix_name(walk.message, name), true; }
+static bool visit_name(Walk walk, PyObject *name) { return mix_name(walk.list, name), true; }
 
 static bool visit_group(Walk walk, PyObject *group) {
     if (!PyDict_CheckExact(group)) return false;
@@ -147,18 +147,18 @@ static bool visit_group(Walk walk, PyObject *group) {
 static bool visit_target(Walk walk, PyObject *target) {
     if (is_plain(target)) return visit_tensor(walk, target);
     if (PyType_IsSubtype(Py_TYPE(target), (PyTypeObject *)torch.module)) {
-        if (!keeps_method(target, PARAMETERS) || !keeps_method(target, NAMED_PARAMETERS) ||
+        if (!inherits_method(target, PARAMETERS) || !inherits_method(target, NAMED_PARAMETERS) ||
             !visit_module(walk, target))
             return false;
         walk.table = BUFFER_TABLE;
-        return walk.kind != STATE || (keeps_method(target, NAMED_BUFFERS) && visit_module(walk, target));
+        return walk.kind != STATE || (inherits_method(target, NAMED_BUFFERS) && visit_module(walk, target));
     }
     if (!PyType_IsSubtype(Py_TYPE(target), (PyTypeObject *)torch.optimizer))
         return visit_items(walk, target, visit_target);
     PyObject *groups = PyObject_GetAttr(target, names[GROUPS]);
-    bool understood = visit_items(walk, groups, visit_group);
+    bool ok = visit_items(walk, groups, visit_group);
     Py_XDECREF(groups);
-    return understood;
+    return ok;
 }
 
 /* ---- Layouts ---- */
@@ -180,7 +180,7 @@ static bool find_span(const Layout *layout, Span *span) {
     return is_contiguous || !elements;
 }
 
-static size_t ask(PyObject *storage, int name) {
+static size_t call_for_size(PyObject *storage, int name) {
     PyObject *answer = PyObject_CallMethodObjArgs(storage, names[name], NULL);
     size_t number = answer ? PyLong_AsSize_t(answer) : 0;
     Py_XDECREF(answer);
@@ -193,32 +193,32 @@ PyObject *locate_tensor(PyObject *tensor, Layout *layout, Span *span) {
     PyObject *storage = negated == Py_False ? PyObject_CallFunctionObjArgs(storage_of, tensor, NULL) : NULL;
     if (!storage) return NULL;
     /* It may have been freed or shrunk under its tensor, or have no memory at all. */
-    size_t start = ask(storage, STORAGE_ADDRESS), length = start ? ask(storage, STORAGE_LENGTH) : 0;
-    if (PyErr_Occurred() || torch.table->describe(tensor, layout) || layout->device != DLPACK_CPU || !find_span(layout, span) ||
+    size_t start = call_for_size(storage, STORAGE_ADDRESS), length = start ? call_for_size(storage, STORAGE_LENGTH) : 0;
+    if (PyErr_Occurred() || torch.table->get_layout(tensor, layout) || layout->device != DLPACK_CPU || !find_span(layout, span) ||
         (span->size && (span->size > length || (size_t)span->data - start > length - span->size)))
         Py_CLEAR(storage);
     return storage;
 }
 
-static bool add_tensor(Message *message, PyObject *tensor, Span *span) {
-    if (!is_plain(tensor) || PyList_Append(message->tensors, tensor)) return false;
+static bool add_tensor(TensorList *list, PyObject *tensor, Span *span) {
+    if (!is_plain(tensor) || PyList_Append(list->tensors, tensor)) return false;
     Layout layout;
     PyObject *storage = locate_tensor(tensor, &layout, span);
-    bool understood = storage && is_unambiguous(layout.dtype) && !PyList_Append(message->storages, storage);
+    bool ok = storage && is_unambiguous(layout.dtype) && !PyList_Append(list->storages, storage);
     Py_XDECREF(storage);
-    if (!understood) return false;
-    message_mix_layout(message, &layout);
-    if (!message->dtype.lanes) message->dtype = layout.dtype;
-    message->mixed |= memcmp(&message->dtype, &layout.dtype, sizeof(Dtype)) != 0;
+    if (!ok) return false;
+    mix_layout(list, &layout);
+    if (!list->dtype.lanes) list->dtype = layout.dtype;
+    list->mixed |= memcmp(&list->dtype, &layout.dtype, sizeof(Dtype)) != 0;
     return true;
 }
 
-static bool add_gradient(Message *message, PyObject *parameter, Span *span) {
+static bool add_gradient(TensorList *list, PyObject *parameter, Span *span) {
     PyObject *gradient = PyObject_GetAttr(parameter, names[GRAD]);
-    message_mix(message, gradient == Py_None);
-    bool understood = gradient && (gradient == Py_None || add_tensor(message, gradient, span));
+    mix_number(list, gradient == Py_None);
+    bool ok = gradient && (gradient == Py_None || add_tensor(list, gradient, span));
     Py_XDECREF(gradient);
-    return understood;
+    return ok;
 }
 
 /* ---- Overlap ---- */
@@ -230,9 +230,9 @@ static int by_address(const void *left, const void *right) {
 }
 
 /* Empties the spans of a member that has come up before. Any other overlap is not understood. */
-static bool drop_repeats(Message *message, Span **sorted) {
+static bool drop_repeats(TensorList *list, Span **sorted) {
     size_t count = 0;
-    for (Span *span = message->spans; span < message->spans + message->count; span++)
+    for (Span *span = list->spans; span < list->spans + list->count; span++)
         if (span->size) sorted[count++] = span;
     qsort(sorted, count, sizeof *sorted, by_address);
     for (size_t at = 1, last = 0; at < count; at++) {
@@ -240,48 +240,48 @@ static bool drop_repeats(Message *message, Span **sorted) {
             last = at;
             continue;
         }
-        Py_ssize_t first = sorted[last] - message->spans, repeat = sorted[at] - message->spans;
-        if (PyList_GetItem(message->members, first) != PyList_GetItem(message->members, repeat)) return false;
+        Py_ssize_t first = sorted[last] - list->spans, repeat = sorted[at] - list->spans;
+        if (PyList_GetItem(list->members, first) != PyList_GetItem(list->members, repeat)) return false;
         sorted[at]->size = 0;
     }
     return true;
 }
 
-bool message_read(Message *message, PyObject *target, Kind kind) {
-    Walk walk = {message, kind, PARAMETER_TABLE, 0};
-    if (!(message->members = PyList_New(0)) || !(message->tensors = PyList_New(0)) ||
-        !(message->storages = PyList_New(0)) ||
+bool tensor_list_read(TensorList *list, PyObject *target, Kind kind) {
+    Walk walk = {list, kind, PARAMETER_TABLE, 0};
+    if (!(list->members = PyList_New(0)) || !(list->tensors = PyList_New(0)) ||
+        !(list->storages = PyList_New(0)) ||
         !(kind == GRADIENTS || kind == STATE ? visit_target : visit_tensor)(walk, target))
         return false;
-    size_t count = message->count = (size_t)PyList_Size(message->members);
+    size_t count = list->count = (size_t)PyList_Size(list->members);
     /* Behind the spans is the room to sort them in. */
-    if (count > MAX_TENSORS || !(message->spans = PyMem_Calloc(count, sizeof(Span) + sizeof(Span *))))
+    if (count > MAX_TENSORS || !(list->spans = PyMem_Calloc(count, sizeof(Span) + sizeof(Span *))))
         return false;
     for (size_t at = 0; at < count; at++) {
-        PyObject *member = PyList_GetItem(message->members, (Py_ssize_t)at);
-        if (!(kind == GRADIENTS ? add_gradient : add_tensor)(message, member, &message->spans[at]))
+        PyObject *member = PyList_GetItem(list->members, (Py_ssize_t)at);
+        if (!(kind == GRADIENTS ? add_gradient : add_tensor)(list, member, &list->spans[at]))
             return false;
     }
-    if (!drop_repeats(message, (Span **)(message->spans + count))) return false;
+    if (!drop_repeats(list, (Span **)(list->spans + count))) return false;
     for (size_t at = 0; at < count; at++) {
-        message_mix(message, message->spans[at].size);
-        message->bytes += message->spans[at].size;
+        mix_number(list, list->spans[at].size);
+        list->bytes += list->spans[at].size;
     }
-    return message->bytes > 0;
+    return list->bytes > 0;
 }
 
-PyObject *list_of_spans(const Message *message) {
-    PyObject *pairs = PyList_New((Py_ssize_t)message->count);
-    for (size_t at = 0; pairs && at < message->count; at++) {
-        PyObject *pair = pair_of(message->spans[at]);
+PyObject *spans_to_pairs(const TensorList *list) {
+    PyObject *pairs = PyList_New((Py_ssize_t)list->count);
+    for (size_t at = 0; pairs && at < list->count; at++) {
+        PyObject *pair = span_to_pair(list->spans[at]);
         if (!pair || PyList_SetItem(pairs, (Py_ssize_t)at, pair)) Py_CLEAR(pairs);
     }
     return pairs;
 }
 
-void message_release(Message *message) {
-    Py_XDECREF(message->members);
-    Py_XDECREF(message->tensors);
-    Py_XDECREF(message->storages);
-    PyMem_Free(message->spans);
+void tensor_list_release(TensorList *list) {
+    Py_XDECREF(list->members);
+    Py_XDECREF(list->tensors);
+    Py_XDECREF(list->storages);
+    PyMem_Free(list->spans);
 }

@@ -21,7 +21,7 @@ typedef struct {
     int visits;
     bool mixes_labels; /* set by the caller, for the signature to hold the parameters' labels */
     bool lacks_labels; /* whether one of those has none */
-} Message;
+} TensorList;
 
 typedef struct {
     const ExchangeTable *table;
@@ -33,16 +33,16 @@ typedef struct {
 extern Torch torch;
 
 /* Once, when `torch` has been filled in. */
-bool message_prepare(void);
+bool look_up_torch_names(void);
 
-void message_mix(Message *message, uint64_t term);
-void message_mix_name(Message *message, PyObject *name);
-void message_mix_layout(Message *message, const Layout *layout);
+void mix_number(TensorList *list, uint64_t term);
+void mix_name(TensorList *list, PyObject *name);
+void mix_layout(TensorList *list, const Layout *layout);
 
 /* The message must be zero but for what the caller sets, and be released whatever the outcome. */
-bool message_read(Message *message, PyObject *target, Kind kind);
-void message_release(Message *message);
-PyObject *list_of_spans(const Message *message);
+bool tensor_list_read(TensorList *list, PyObject *target, Kind kind);
+void tensor_list_release(TensorList *list);
+PyObject *spans_to_pairs(const TensorList *list);
 
 /* For a plain tensor whose elements lie in order on the CPU, a new reference to its storage. */
 PyObject *locate_tensor(PyObject *tensor, Layout *layout, Span *span);

@@ -8,14 +8,14 @@
 /* As it travels, it ends with the last axis. */
 typedef struct {
     int64_t dtype, ndim, shape[MAX_AXES];
-} Form;
+} TensorMeta;
 
-static inline size_t form_bytes(const Form *form) { return (2 + (size_t)form->ndim) * sizeof(int64_t); }
+static inline size_t meta_bytes(const TensorMeta *meta) { return (2 + (size_t)meta->ndim) * sizeof(int64_t); }
 
 /* A new reference to the tensor's storage; or NULL, with or without an exception. */
-PyObject *tensor_describe(PyObject *value, Form *form, Span *span);
+PyObject *describe_tensor(PyObject *value, TensorMeta *meta, Span *span);
 
 /* A tensor over a bytearray, of the form at the start of `forms`, which it moves on. */
-PyObject *tensor_adopt(PyObject *data, Span *forms);
+PyObject *tensor_from_buffer(PyObject *data, Span *metas);
 
 extern PyObject *pickle_loads;

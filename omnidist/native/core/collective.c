@@ -4,19 +4,19 @@
 #define POLL_NANOSECONDS 100000000
 #define FEW_RANKS 4
 
-_Atomic bool channels_ask_early;
+_Atomic bool channels_poll_early;
 
 typedef struct {
     uint64_t signature;
     uint64_t bytes;
     double weight;
-    uint64_t balance;
-    _Alignas(LINE) char data[SLOT_BYTES];
+    uint64_t checksum;
+    _Alignas(CACHE_LINE) char data[SLOT_BYTES];
 } Slot;
 
 typedef struct {
-    Gate gate; /* counts the arrivals of all ranks, at all steps so far */
-    _Atomic uint32_t marks[MAX_RANKS];
+    Futex futex; /* counts the arrivals of all ranks, at all steps so far */
+    _Atomic uint32_t rounds[MAX_RANKS];
     Slot slots[][2];
 } Segment;
 
@@ -31,11 +31,11 @@ static Slot *slot(const Channel *channel, int rank, uint32_t step) {
 }
 
 /* What this rank fills for the coming step, and what a rank filled for the step just passed. */
-static Slot *outbox(const Channel *channel) { return slot(channel, channel->rank, channel->step + 1); }
-static Slot *inbox(const Channel *channel, int rank) { return slot(channel, rank, channel->step); }
+static Slot *send_slot(const Channel *channel) { return slot(channel, channel->rank, channel->step + 1); }
+static Slot *recv_slot(const Channel *channel, int rank) { return slot(channel, rank, channel->step); }
 
 /* Copies into a slot that the other ranks are only going to read. */
-static void publish(Channel *channel, Cursor *cursor, char *to, size_t bytes) {
+static void copy_to_slot(Channel *channel, Cursor *cursor, char *to, size_t bytes) {
     copier_begin(&channel->copier, bytes);
     copier_pack(&channel->copier, cursor, to, bytes);
     copier_end(&channel->copier, bytes);
@@ -44,20 +44,20 @@ static void publish(Channel *channel, Cursor *cursor, char *to, size_t bytes) {
 /* ---- Waiting ---- */
 
 /* Publishes the outbox and waits until every rank has published its own. */
-static Status step(Channel *channel) {
-    Gate *gate = &segment(channel)->gate;
+static Status run_step(Channel *channel) {
+    Futex *futex = &segment(channel)->futex;
     uint32_t goal = ++channel->step * (uint32_t)channel->size;
     /* The last to arrive then has their slots by the time it knows that it is the last. */
     for (int rank = 0; channel->size <= FEW_RANKS && rank < channel->size; rank++) {
-        __builtin_prefetch(inbox(channel, rank));
-        __builtin_prefetch(inbox(channel, rank)->data);
+        __builtin_prefetch(recv_slot(channel, rank));
+        __builtin_prefetch(recv_slot(channel, rank)->data);
     }
-    if (atomic_fetch_add(&gate->count, 1) + 1 == goal) return wake(gate), DONE;
-    int64_t start = now(), waited = 0;
-    for (; !is_open(gate, goal); waited = now() - start) {
-        if (linger(channel->spin, waited)) continue;
-        sleep_at(gate, goal, channels_ask_early && waited / 4 < POLL_NANOSECONDS ? waited / 4 : POLL_NANOSECONDS);
-        if (!is_open(gate, goal) && !channel->keep_waiting(channel->context)) return ABORTED;
+    if (atomic_fetch_add(&futex->count, 1) + 1 == goal) return futex_wake(futex), DONE;
+    int64_t start = now_ns(), waited = 0;
+    for (; !futex_reached(futex, goal); waited = now_ns() - start) {
+        if (spin_or_yield(channel->spin, waited)) continue;
+        futex_wait(futex, goal, channels_poll_early && waited / 4 < POLL_NANOSECONDS ? waited / 4 : POLL_NANOSECONDS);
+        if (!futex_reached(futex, goal) && !channel->keep_waiting(channel->context)) return ABORTED;
     }
     channel->waited_nanoseconds += waited;
     return DONE;
@@ -66,11 +66,11 @@ static Status step(Channel *channel) {
 /* The first step of a collective. Lengths are compared too, so that even a collision of
  * signatures cannot make ranks disagree on the number of steps. */
 static Status first_step(Channel *channel, uint64_t signature, size_t bytes, bool same_length) {
-    outbox(channel)->signature = signature;
-    outbox(channel)->bytes = bytes;
-    if (step(channel) == ABORTED) return ABORTED;
+    send_slot(channel)->signature = signature;
+    send_slot(channel)->bytes = bytes;
+    if (run_step(channel) == ABORTED) return ABORTED;
     for (int rank = 0; rank < channel->size; rank++) {
-        const Slot *theirs = inbox(channel, rank);
+        const Slot *theirs = recv_slot(channel, rank);
         if (theirs->signature != signature || (same_length && theirs->bytes != bytes)) return MISMATCH;
     }
     return DONE;
@@ -82,43 +82,43 @@ typedef struct {
     uint64_t signature;
     const Span *spans, *results;
     size_t bytes;
-    bool wanted; /* by this rank */
+    bool wants_result; /* by this rank */
     double total_weight;
     int ranks[MAX_RANKS]; /* of the fold's sources */
 } Reduction;
 
 /* A step of a reduction. The first also learns who contributes, and with what weight. */
 static Status reduction_step(Channel *channel, Reduction *reduction, bool first) {
-    if (!first) return step(channel);
+    if (!first) return run_step(channel);
     Status status = first_step(channel, reduction->signature, reduction->bytes, true);
     if (status != DONE) return status;
-    Fold *fold = &channel->fold;
-    fold->count = 0;
+    Reducer *reducer = &channel->reducer;
+    reducer->count = 0;
     for (int rank = 0; rank < channel->size; rank++) {
-        double weight = inbox(channel, rank)->weight;
+        double weight = recv_slot(channel, rank)->weight;
         if (!(weight > 0)) continue;
         reduction->total_weight += weight;
-        reduction->ranks[fold->count] = rank;
-        fold->weights[fold->count++] = weight;
+        reduction->ranks[reducer->count] = rank;
+        reducer->weights[reducer->count++] = weight;
     }
-    if (fold->count) fold_scale_weights(fold);
+    if (reducer->count) scale_weights(reducer);
     return DONE;
 }
 
 /* Folds the peers' inboxes, from offset `at`, with the caller's memory at the cursor. The result goes
  * to that place in the results if it is wanted, and to the same offset in `shared` if that is given. */
-static void fold_inboxes(Channel *channel, const Reduction *reduction, Cursor *cursor, size_t at,
-                         size_t bytes, char *shared) {
-    Fold *fold = &channel->fold;
+static void reduce_from_slots(Channel *channel, const Reduction *reduction, Cursor *cursor, size_t at,
+                              size_t bytes, char *shared) {
+    Reducer *reducer = &channel->reducer;
     for (Span piece; bytes; at += piece.size, bytes -= piece.size) {
-        piece = take(cursor, bytes);
-        for (int source = 0; source < fold->count; source++) {
+        piece = cursor_next(cursor, bytes);
+        for (int source = 0; source < reducer->count; source++) {
             int rank = reduction->ranks[source];
-            fold->sources[source] = rank == channel->rank ? piece.data : inbox(channel, rank)->data + at;
+            reducer->sources[source] = rank == channel->rank ? piece.data : recv_slot(channel, rank)->data + at;
         }
         char *result = reduction->results[cursor->span - reduction->spans].data + cursor->offset - piece.size;
-        if (reduction->wanted) fold_into(fold, result, shared ? shared + at : NULL, piece.size);
-        else if (shared) fold_into(fold, shared + at, NULL, piece.size);
+        if (reduction->wants_result) reduce_into(reducer, result, shared ? shared + at : NULL, piece.size);
+        else if (shared) reduce_into(reducer, shared + at, NULL, piece.size);
     }
 }
 
@@ -127,11 +127,11 @@ static Status reduce_whole(Channel *channel, Reduction *reduction) {
     Cursor in = {reduction->spans, 0}, mine = in;
     size_t done = 0;
     do {
-        size_t chunk = least(channel->chunk_bytes, reduction->bytes - done);
-        pack(&in, outbox(channel)->data, chunk);
+        size_t chunk = min_size(channel->chunk_bytes, reduction->bytes - done);
+        cursor_pack(&in, send_slot(channel)->data, chunk);
         Status status = reduction_step(channel, reduction, done == 0);
-        if (status != DONE || channel->fold.count == 0) return status;
-        fold_inboxes(channel, reduction, &mine, 0, chunk, NULL);
+        if (status != DONE || channel->reducer.count == 0) return status;
+        reduce_from_slots(channel, reduction, &mine, 0, chunk, NULL);
         done += chunk;
     } while (done < reduction->bytes);
     return DONE;
@@ -139,50 +139,50 @@ static Status reduce_whole(Channel *channel, Reduction *reduction) {
 
 /* The length of the slice that starts at `at`: shorter, or 0, at the end of the message. */
 static size_t slice_length(size_t bytes, size_t at, size_t slice) {
-    return at < bytes ? least(slice, bytes - at) : 0;
+    return at < bytes ? min_size(slice, bytes - at) : 0;
 }
 
 /* Where a rank leaves the result of the slice that it folds after this step: in its own next slot.
  * But one of a pair writes over the input, whose cache lines it has just fetched. */
-static char *results_of(const Channel *channel, int rank, uint32_t step) {
+static char *result_area(const Channel *channel, int rank, uint32_t step) {
     return (channel->size == 2 ? slot(channel, 1 - rank, step) : slot(channel, rank, step + 1))->data;
 }
 
 /* One of a pair finds the results in its own slot, which it is about to fill again. */
-static void collect(const Channel *channel, Cursor *cursor, const char *from, size_t bytes) {
-    for (; channel->size == 2 && bytes > STRIDE; from += STRIDE, bytes -= STRIDE) {
-        claim_ahead(from, least(STRIDE, bytes - STRIDE));
-        unpack(cursor, from, STRIDE);
+static void unpack_results(const Channel *channel, Cursor *cursor, const char *from, size_t bytes) {
+    for (; channel->size == 2 && bytes > PREFETCH_BYTES; from += PREFETCH_BYTES, bytes -= PREFETCH_BYTES) {
+        prefetch_to_write(from, min_size(PREFETCH_BYTES, bytes - PREFETCH_BYTES));
+        cursor_unpack(cursor, from, PREFETCH_BYTES);
     }
-    unpack(cursor, from, bytes);
+    cursor_unpack(cursor, from, bytes);
 }
 
 /* Every rank folds one slice of each chunk. A step publishes both the input of one chunk and the
  * results of the one before. */
 static Status reduce_sliced(Channel *channel, Reduction *reduction) {
     const size_t bytes = reduction->bytes, size = (size_t)channel->size, me = (size_t)channel->rank;
-    const size_t chunks = divide_up(bytes, channel->chunk_bytes / size / LINE * LINE * size);
-    const size_t slice = divide_up(bytes, chunks * size * LINE) * LINE, chunk = slice * size;
+    const size_t chunks = divide_up(bytes, channel->chunk_bytes / size / CACHE_LINE * CACHE_LINE * size);
+    const size_t slice = divide_up(bytes, chunks * size * CACHE_LINE) * CACHE_LINE, chunk = slice * size;
     Cursor in = {reduction->spans, 0}, mine = in, out = {reduction->results, 0};
     for (size_t start = 0; start < bytes + chunk; start += chunk) {
         for (size_t rank = 0; rank < size; rank++) {
             size_t length = slice_length(bytes, start + rank * slice, slice);
             if (rank == me) {
                 mine = in;
-                skip(&in, length);
+                cursor_skip(&in, length);
             } else {
-                pack(&in, outbox(channel)->data + rank * slice, length);
+                cursor_pack(&in, send_slot(channel)->data + rank * slice, length);
             }
         }
         Status status = reduction_step(channel, reduction, start == 0);
-        if (status != DONE || channel->fold.count == 0) return status;
-        for (size_t rank = 0; reduction->wanted && start > 0 && rank < size; rank++) {
+        if (status != DONE || channel->reducer.count == 0) return status;
+        for (size_t rank = 0; reduction->wants_result && start > 0 && rank < size; rank++) {
             size_t length = slice_length(bytes, start - chunk + rank * slice, slice);
-            if (rank == me) skip(&out, length);
-            else collect(channel, &out, results_of(channel, (int)rank, channel->step - 1) + rank * slice, length);
+            if (rank == me) cursor_skip(&out, length);
+            else unpack_results(channel, &out, result_area(channel, (int)rank, channel->step - 1) + rank * slice, length);
         }
-        fold_inboxes(channel, reduction, &mine, me * slice, slice_length(bytes, start + me * slice, slice),
-                     results_of(channel, channel->rank, channel->step));
+        reduce_from_slots(channel, reduction, &mine, me * slice, slice_length(bytes, start + me * slice, slice),
+                          result_area(channel, channel->rank, channel->step));
     }
     return DONE;
 }
@@ -194,11 +194,11 @@ Status channel_reduce(Channel *channel, uint64_t signature, const Span *spans, c
     reduction.spans = spans;
     reduction.results = results;
     reduction.bytes = bytes;
-    reduction.wanted = root == EVERYONE || root == channel->rank;
+    reduction.wants_result = root == EVERYONE || root == channel->rank;
     reduction.total_weight = 0;
-    channel->fold.type = type;
-    channel->fold.op = op;
-    outbox(channel)->weight = weight;
+    channel->reducer.type = type;
+    channel->reducer.op = op;
+    send_slot(channel)->weight = weight;
     Status status = bytes > 0 && bytes >= channel->sliced_from
                         ? reduce_sliced(channel, &reduction)
                         : reduce_whole(channel, &reduction);
@@ -213,11 +213,11 @@ Status channel_broadcast(Channel *channel, uint64_t signature, const Span *spans
     Cursor cursor = {spans, 0};
     size_t done = 0;
     do {
-        size_t chunk = least(channel->chunk_bytes, bytes - done);
-        if (channel->rank == source) pack(&cursor, outbox(channel)->data, chunk);
-        Status status = done == 0 ? first_step(channel, signature, bytes, true) : step(channel);
+        size_t chunk = min_size(channel->chunk_bytes, bytes - done);
+        if (channel->rank == source) cursor_pack(&cursor, send_slot(channel)->data, chunk);
+        Status status = done == 0 ? first_step(channel, signature, bytes, true) : run_step(channel);
         if (status != DONE) return status;
-        if (channel->rank != source) unpack(&cursor, inbox(channel, source)->data, chunk);
+        if (channel->rank != source) cursor_unpack(&cursor, recv_slot(channel, source)->data, chunk);
         done += chunk;
     } while (done < bytes);
     return DONE;
@@ -225,14 +225,14 @@ Status channel_broadcast(Channel *channel, uint64_t signature, const Span *spans
 
 /* Each rank's message passes through that rank's own slots, whichever way it goes. So the first
  * step carries no data: the root may write there only once it knows that their owners will not. */
-Status channel_route(Channel *channel, uint64_t signature, const Span *spans, const size_t *lengths,
-                     int root, bool inward) {
-    const bool is_root = channel->rank == root, sends = is_root != inward;
+Status channel_gather_scatter(Channel *channel, uint64_t signature, const Span *spans, const size_t *lengths,
+                              int root, bool to_root) {
+    const bool is_root = channel->rank == root, sends = is_root != to_root;
     const int first = is_root ? 0 : channel->rank, end = is_root ? channel->size : first + 1;
     Cursor cursors[MAX_RANKS], next = {spans, 0};
     for (int rank = first; rank < end; rank++) {
         cursors[rank] = next;
-        skip(&next, lengths[rank]);
+        cursor_skip(&next, lengths[rank]);
     }
     size_t longest = 0;
     for (int rank = 0; rank < channel->size; rank++)
@@ -241,119 +241,119 @@ Status channel_route(Channel *channel, uint64_t signature, const Span *spans, co
     Status status = first_step(channel, signature, longest, true);
     for (size_t at = 0; status == DONE && at < longest; at += channel->chunk_bytes) {
         for (int rank = first; sends && rank < end; rank++)
-            pack(&cursors[rank], slot(channel, rank, channel->step + 1)->data,
-                 slice_length(lengths[rank], at, channel->chunk_bytes));
-        status = step(channel);
+            cursor_pack(&cursors[rank], slot(channel, rank, channel->step + 1)->data,
+                        slice_length(lengths[rank], at, channel->chunk_bytes));
+        status = run_step(channel);
         for (int rank = first; !sends && status == DONE && rank < end; rank++)
-            unpack(&cursors[rank], inbox(channel, rank)->data,
-                   slice_length(lengths[rank], at, channel->chunk_bytes));
+            cursor_unpack(&cursors[rank], recv_slot(channel, rank)->data,
+                          slice_length(lengths[rank], at, channel->chunk_bytes));
     }
     return status;
 }
 
 /* A sender adds this to its balance and the receiver takes it off, so the sum is 0 if all agree. */
-static uint64_t entry(int sender, int receiver, size_t bytes) {
+static uint64_t checksum_term(int sender, int receiver, size_t bytes) {
     uint64_t mixed = (bytes * MAX_RANKS * MAX_RANKS + (uint64_t)sender * MAX_RANKS + (uint64_t)receiver) * 0x9E3779B97F4A7C15;
     mixed = (mixed ^ mixed >> 31) * 0xBF58476D1CE4E5B9;
     return mixed ^ mixed >> 29;
 }
 
 /* A rank's slot holds one compartment for each receiver, or else one for all. */
-static char *compartment(Slot *slot, const Deal *deal, int receiver) {
-    return slot->data + (deal->is_one_for_all ? 0 : (size_t)receiver * deal->room);
+static char *peer_block(Slot *slot, const Alltoallv *streams, int receiver) {
+    return slot->data + (streams->same_for_all ? 0 : (size_t)receiver * streams->block_bytes);
 }
 
-static Status open_deal(Channel *channel, Deal *deal) {
-    outbox(channel)->balance = deal->balance;
-    Status status = first_step(channel, deal->signature, deal->longest, false);
+static Status first_alltoallv_step(Channel *channel, Alltoallv *streams) {
+    send_slot(channel)->checksum = streams->checksum;
+    Status status = first_step(channel, streams->signature, streams->longest, false);
     uint64_t total = 0;
     for (int rank = 0; status == DONE && rank < channel->size; rank++) {
-        total += inbox(channel, rank)->balance;
-        if (inbox(channel, rank)->bytes > deal->longest) deal->longest = inbox(channel, rank)->bytes;
+        total += recv_slot(channel, rank)->checksum;
+        if (recv_slot(channel, rank)->bytes > streams->longest) streams->longest = recv_slot(channel, rank)->bytes;
     }
     return total ? MISMATCH : status;
 }
 
-Status channel_deal_step(Channel *channel, Deal *deal) {
-    const size_t at = deal->dealt, size = (size_t)channel->size;
+Status channel_alltoallv_step(Channel *channel, Alltoallv *streams) {
+    const size_t at = streams->moved, size = (size_t)channel->size;
     if (!at) {
-        deal->room = channel->chunk_bytes / (deal->is_one_for_all ? 1 : size) / LINE * LINE;
-        deal->lengths[channel->rank] = deal->longest = 0;
+        streams->block_bytes = channel->chunk_bytes / (streams->same_for_all ? 1 : size) / CACHE_LINE * CACHE_LINE;
+        streams->lengths[channel->rank] = streams->longest = 0;
         for (size_t rank = 0; rank < size; rank++)
-            if (deal->lengths[rank] > deal->longest) deal->longest = deal->lengths[rank];
+            if (streams->lengths[rank] > streams->longest) streams->longest = streams->lengths[rank];
     }
     for (int rank = 0; rank < channel->size; rank++) {
-        size_t length = slice_length(deal->lengths[rank], at, deal->room);
-        publish(channel, &deal->cursors[rank], compartment(outbox(channel), deal, rank), length);
-        if (length && deal->is_one_for_all) break;
+        size_t length = slice_length(streams->lengths[rank], at, streams->block_bytes);
+        copy_to_slot(channel, &streams->cursors[rank], peer_block(send_slot(channel), streams, rank), length);
+        if (length && streams->same_for_all) break;
     }
-    deal->dealt += deal->room;
-    return at ? step(channel) : open_deal(channel, deal);
+    streams->moved += streams->block_bytes;
+    return at ? run_step(channel) : first_alltoallv_step(channel, streams);
 }
 
-const char *channel_dealt(const Channel *channel, const Deal *deal, int sender) {
-    return compartment(inbox(channel, sender), deal, channel->rank);
+const char *channel_received_block(const Channel *channel, const Alltoallv *streams, int sender) {
+    return peer_block(recv_slot(channel, sender), streams, channel->rank);
 }
 
-Status channel_deal(Channel *channel, uint64_t signature, const Span *out, const Span *in, bool is_one_for_all) {
+Status channel_alltoallv(Channel *channel, uint64_t signature, const Span *out, const Span *in, bool same_for_all) {
     const int me = channel->rank;
-    Deal deal; /* no initialiser: that would clear the streams of all possible ranks */
-    deal.signature = signature, deal.is_one_for_all = is_one_for_all, deal.balance = deal.dealt = 0;
+    Alltoallv streams; /* no initialiser: that would clear the streams of all possible ranks */
+    streams.signature = signature, streams.same_for_all = same_for_all, streams.checksum = streams.moved = 0;
     for (int rank = 0; rank < channel->size; rank++) {
-        deal.balance += entry(me, rank, out[rank].size) - entry(rank, me, in[rank].size);
-        deal.cursors[rank] = (Cursor){&out[rank], 0}, deal.lengths[rank] = out[rank].size;
+        streams.checksum += checksum_term(me, rank, out[rank].size) - checksum_term(rank, me, in[rank].size);
+        streams.cursors[rank] = (Cursor){&out[rank], 0}, streams.lengths[rank] = out[rank].size;
     }
     do {
-        const size_t at = deal.dealt;
-        Status status = channel_deal_step(channel, &deal);
+        const size_t at = streams.moved;
+        Status status = channel_alltoallv_step(channel, &streams);
         if (status != DONE) return status;
         for (int rank = 0; rank < channel->size; rank++) {
             /* This rank's own block keeps pace with the others, and is finished in the last step. */
-            size_t length = slice_length(in[rank].size, at, rank == me && deal.dealt >= deal.longest ? SIZE_MAX : deal.room);
+            size_t length = slice_length(in[rank].size, at, rank == me && streams.moved >= streams.longest ? SIZE_MAX : streams.block_bytes);
             if (!length || (rank == me && in[me].data == out[me].data)) continue;
-            copy_bytes(in[rank].data + at, rank == me ? out[me].data + at : channel_dealt(channel, &deal, rank), length);
+            copy_bytes(in[rank].data + at, rank == me ? out[me].data + at : channel_received_block(channel, &streams, rank), length);
         }
-    } while (deal.dealt < deal.longest);
+    } while (streams.moved < streams.longest);
     return DONE;
 }
 
-static void offer(Channel *channel, Span own, size_t at) {
+static void stage_chunk(Channel *channel, Span own, size_t at) {
     size_t length = slice_length(own.size, at, channel->chunk_bytes);
-    if (length) memcpy(outbox(channel)->data, own.data + at, length);
+    if (length) memcpy(send_slot(channel)->data, own.data + at, length);
 }
 
-Status channel_all_gather_sizes(Channel *channel, uint64_t signature, Span own, Span *parts) {
-    offer(channel, own, 0);
+Status channel_all_gather_sizes(Channel *channel, uint64_t signature, Span own, Span *payloads) {
+    stage_chunk(channel, own, 0);
     Status status = first_step(channel, signature, own.size, false);
     for (int rank = 0; status == DONE && rank < channel->size; rank++)
-        parts[rank].size = inbox(channel, rank)->bytes;
+        payloads[rank].size = recv_slot(channel, rank)->bytes;
     return status;
 }
 
-Status channel_all_gather_data(Channel *channel, Span own, const Span *parts) {
+Status channel_all_gather_data(Channel *channel, Span own, const Span *payloads) {
     for (size_t at = 0;;) {
         bool more = false;
         for (int rank = 0; rank < channel->size; rank++) {
-            size_t length = slice_length(parts[rank].size, at, channel->chunk_bytes);
-            if (length) memcpy(parts[rank].data + at, inbox(channel, rank)->data, length);
-            more |= at + length < parts[rank].size;
+            size_t length = slice_length(payloads[rank].size, at, channel->chunk_bytes);
+            if (length) memcpy(payloads[rank].data + at, recv_slot(channel, rank)->data, length);
+            more |= at + length < payloads[rank].size;
         }
         if (!more) return DONE;
         at += channel->chunk_bytes;
-        offer(channel, own, at);
-        if (step(channel) == ABORTED) return ABORTED;
+        stage_chunk(channel, own, at);
+        if (run_step(channel) == ABORTED) return ABORTED;
     }
 }
 
 /* ---- The tally. It guards no other memory, so relaxed order will do. ---- */
 
-void channel_mark(const Channel *channel, uint32_t round) {
-    atomic_store_explicit(&segment(channel)->marks[channel->rank], round, memory_order_relaxed);
+void channel_mark_arrival(const Channel *channel, uint32_t round) {
+    atomic_store_explicit(&segment(channel)->rounds[channel->rank], round, memory_order_relaxed);
 }
 
-int channel_count(const Channel *channel, uint32_t round) {
+int channel_count_arrivals(const Channel *channel, uint32_t round) {
     int count = 0;
     for (int rank = 0; rank < channel->size; rank++)
-        count += atomic_load_explicit(&segment(channel)->marks[rank], memory_order_relaxed) == round;
+        count += atomic_load_explicit(&segment(channel)->rounds[rank], memory_order_relaxed) == round;
     return count;
 }

@@ -24,14 +24,14 @@ typedef struct {
 
     uint32_t step;
     int64_t waited_nanoseconds; /* for other ranks, in all steps so far */
-    Fold fold;
+    Reducer reducer;
     Copier copier;
 } Channel;
 
 size_t segment_bytes(int size);
 
 /* Whether `keep_waiting` has work to do that another rank may wait for, and is to be asked early. */
-extern _Atomic bool channels_ask_early;
+extern _Atomic bool channels_poll_early;
 
 /* Every collective starts by comparing signatures. On MISMATCH, which all ranks see alike,
  * nothing has been written and the channel stays usable. After ABORTED it is not. */
@@ -46,32 +46,32 @@ Status channel_broadcast(Channel *channel, uint64_t signature, const Span *spans
 
 /* Moves lengths[rank] bytes from each rank to the root, or else back. The root's message is all of
  * those in rank order, and its own length is 0. */
-Status channel_route(Channel *channel, uint64_t signature, const Span *spans, const size_t *lengths,
-                     int root, bool inward);
+Status channel_gather_scatter(Channel *channel, uint64_t signature, const Span *spans, const size_t *lengths,
+                              int root, bool to_root);
 
 /* A stream of bytes from each rank to each other. The first block of fields is the caller's to fill. */
 typedef struct {
     uint64_t signature;
-    uint64_t balance;    /* Unless those of all ranks add up to 0, the deal is a MISMATCH. */
-    bool is_one_for_all; /* on all ranks or none: a rank's streams are all the same, or empty */
+    uint64_t checksum;    /* Unless those of all ranks add up to 0, the deal is a MISMATCH. */
+    bool same_for_all; /* on all ranks or none: a rank's streams are all the same, or empty */
     Cursor cursors[MAX_RANKS];
     size_t lengths[MAX_RANKS]; /* by receiver; this rank's own is ignored */
 
-    size_t dealt, longest, room; /* `dealt` starts at 0. The deal is over when it reaches `longest`. */
-} Deal;
+    size_t moved, longest, block_bytes; /* `dealt` starts at 0. The deal is over when it reaches `longest`. */
+} Alltoallv;
 
 /* Moves the next `room` bytes of every stream. Until the next step, `channel_dealt` finds them. */
-Status channel_deal_step(Channel *channel, Deal *deal);
-const char *channel_dealt(const Channel *channel, const Deal *deal, int sender);
+Status channel_alltoallv_step(Channel *channel, Alltoallv *streams);
+const char *channel_received_block(const Channel *channel, const Alltoallv *streams, int sender);
 
 /* Copies each rank's out[receiver] to that receiver's in[sender]. Lengths that differ are a MISMATCH. */
-Status channel_deal(Channel *channel, uint64_t signature, const Span *out, const Span *in, bool is_one_for_all);
+Status channel_alltoallv(Channel *channel, uint64_t signature, const Span *out, const Span *in, bool same_for_all);
 
 /* An all-gather has two halves, so that the caller can allocate in between: the first sets each
  * rank's parts[rank].size, the second fills parts[rank].data. */
-Status channel_all_gather_sizes(Channel *channel, uint64_t signature, Span own, Span *parts);
-Status channel_all_gather_data(Channel *channel, Span own, const Span *parts);
+Status channel_all_gather_sizes(Channel *channel, uint64_t signature, Span own, Span *payloads);
+Status channel_all_gather_data(Channel *channel, Span own, const Span *payloads);
 
 /* A tally outside the collectives: a rank marks a round, and anyone counts the ranks that have. */
-void channel_mark(const Channel *channel, uint32_t round);
-int channel_count(const Channel *channel, uint32_t round);
+void channel_mark_arrival(const Channel *channel, uint32_t round);
+int channel_count_arrivals(const Channel *channel, uint32_t round);

@@ -10,42 +10,42 @@
 #include <emmintrin.h>
 #endif
 
-#define COPIER_FROM (128 << 10)
+#define COPIER_MIN_BYTES (128 << 10)
 #define COPIER_PERIOD 64 /* copies; the first three are plain, and the next is not */
 
 typedef struct {
-    unsigned round;
-    bool bypasses;
+    unsigned copies;
+    bool bypass_cache;
     int64_t start;
     double cost[2]; /* of a byte in the latest copy, by `bypasses` */
 } Copier;
 
 static inline void copier_begin(Copier *copier, size_t bytes) {
-    copier->bypasses = false;
-    if (bytes < COPIER_FROM) return;
-    unsigned phase = copier->round++ % COPIER_PERIOD;
+    copier->bypass_cache = false;
+    if (bytes < COPIER_MIN_BYTES) return;
+    unsigned phase = copier->copies++ % COPIER_PERIOD;
     /* With a margin, since the reader then has to fetch it from memory. */
-    copier->bypasses = phase == 3 || (phase > 3 && copier->cost[false] > 1.5 * copier->cost[true]);
-    copier->start = now();
+    copier->bypass_cache = phase == 3 || (phase > 3 && copier->cost[false] > 1.5 * copier->cost[true]);
+    copier->start = now_ns();
 }
 
 static inline void copier_end(Copier *copier, size_t bytes) {
-    if (bytes >= COPIER_FROM) copier->cost[copier->bypasses] = (double)(now() - copier->start) / (double)bytes;
+    if (bytes >= COPIER_MIN_BYTES) copier->cost[copier->bypass_cache] = (double)(now_ns() - copier->start) / (double)bytes;
 }
 
 static inline void copier_pack(const Copier *copier, Cursor *cursor, char *to, size_t bytes) {
 #ifdef __x86_64__
-    for (Span piece; copier->bypasses && bytes; to += piece.size, bytes -= piece.size) {
-        piece = take(cursor, bytes);
-        size_t at = least(piece.size, -(size_t)to % LINE);
+    for (Span piece; copier->bypass_cache && bytes; to += piece.size, bytes -= piece.size) {
+        piece = cursor_next(cursor, bytes);
+        size_t at = min_size(piece.size, -(size_t)to % CACHE_LINE);
         memcpy(to, piece.data, at);
-        for (size_t end = at + (piece.size - at) / LINE * LINE; at < end; at += sizeof(__m128i))
+        for (size_t end = at + (piece.size - at) / CACHE_LINE * CACHE_LINE; at < end; at += sizeof(__m128i))
             _mm_stream_si128((__m128i *)(to + at), _mm_loadu_si128((const __m128i *)(piece.data + at)));
         memcpy(to + at, piece.data + at, piece.size - at);
     }
-    if (copier->bypasses) _mm_sfence(); /* No release orders such stores. */
+    if (copier->bypass_cache) _mm_sfence(); /* No release orders such stores. */
 #else
     (void)copier;
 #endif
-    pack(cursor, to, bytes);
+    cursor_pack(cursor, to, bytes);
 }

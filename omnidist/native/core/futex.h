@@ -11,16 +11,16 @@
 #include <time.h>
 #include <unistd.h>
 
-#define LINE 64
+#define CACHE_LINE 64
 #define SPIN_NANOSECONDS 100000
 #define YIELD_NANOSECONDS 500000
 
 typedef struct {
-    _Alignas(2 * LINE) _Atomic uint32_t count; /* wraps */
-    _Alignas(2 * LINE) _Atomic uint32_t sleepers;
-} Gate;
+    _Alignas(2 * CACHE_LINE) _Atomic uint32_t count; /* wraps */
+    _Alignas(2 * CACHE_LINE) _Atomic uint32_t sleepers;
+} Futex;
 
-static inline int64_t now(void) {
+static inline int64_t now_ns(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
@@ -28,12 +28,12 @@ static inline int64_t now(void) {
 
 static inline bool reached(uint32_t count, uint32_t goal) { return (int32_t)(count - goal) >= 0; }
 
-static inline bool is_open(Gate *gate, uint32_t goal) {
-    return reached(atomic_load_explicit(&gate->count, memory_order_acquire), goal);
+static inline bool futex_reached(Futex *futex, uint32_t goal) {
+    return reached(atomic_load_explicit(&futex->count, memory_order_acquire), goal);
 }
 
 /* Lets a moment pass without sleeping; or returns false, once it has waited too long for that. */
-static inline bool linger(bool spin, int64_t waited) {
+static inline bool spin_or_yield(bool spin, int64_t waited) {
     if (spin && waited < SPIN_NANOSECONDS) {
 #if defined(__x86_64__)
         __builtin_ia32_pause();
@@ -48,14 +48,14 @@ static inline bool linger(bool spin, int64_t waited) {
 
 /* For under a second. Sequentially consistent, as is whoever adds to the count and then calls
  * `wake`: either that sees a sleeper, or we see the new count. */
-static inline void sleep_at(Gate *gate, uint32_t goal, long nanoseconds) {
+static inline void futex_wait(Futex *futex, uint32_t goal, long nanoseconds) {
     struct timespec limit = {0, nanoseconds};
-    atomic_fetch_add(&gate->sleepers, 1);
-    uint32_t seen = atomic_load(&gate->count);
-    if (!reached(seen, goal)) syscall(SYS_futex, &gate->count, FUTEX_WAIT, seen, &limit, NULL, 0);
-    atomic_fetch_sub(&gate->sleepers, 1);
+    atomic_fetch_add(&futex->sleepers, 1);
+    uint32_t seen = atomic_load(&futex->count);
+    if (!reached(seen, goal)) syscall(SYS_futex, &futex->count, FUTEX_WAIT, seen, &limit, NULL, 0);
+    atomic_fetch_sub(&futex->sleepers, 1);
 }
 
-static inline void wake(Gate *gate) {
-    if (atomic_load(&gate->sleepers)) syscall(SYS_futex, &gate->count, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+static inline void futex_wake(Futex *futex) {
+    if (atomic_load(&futex->sleepers)) syscall(SYS_futex, &futex->count, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }

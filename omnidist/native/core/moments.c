@@ -26,7 +26,7 @@ typedef double f64 __attribute__((aligned(1)));
 DEFINE_SUM(sum_of_distances, distance)
 DEFINE_SUM(sum_of_squares, distance * distance)
 
-static void find_extremes(const f64 *x, size_t n, Scan *result) {
+static void find_extremes(const f64 *x, size_t n, Moments *result) {
     double low[LANES], high[LANES];
     for (size_t lane = 0; lane < LANES; lane++) low[lane] = high[lane] = x[0];
     IN_LANES(low[lane] = x[i] < low[lane] ? x[i] : low[lane];
@@ -38,9 +38,9 @@ static void find_extremes(const f64 *x, size_t n, Scan *result) {
     }
 }
 
-Scan scan(const char *values, size_t count) {
+Moments compute_moments(const char *values, size_t count) {
     const f64 *x = (const f64 *)values;
-    Scan result = {.sum = sum_of_distances(x, count, 0)};
+    Moments result = {.sum = sum_of_distances(x, count, 0)};
     result.squares = sum_of_squares(x, count, result.sum / (double)count);
     find_extremes(x, count, &result);
     if (isnan(result.sum)) /* or else infinities of both signs have met */

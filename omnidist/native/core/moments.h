@@ -7,7 +7,7 @@ typedef struct {
     double sum;
     double squares; /* of the distances from the mean */
     double min, max; /* NaN if any value is */
-} Scan;
+} Moments;
 
 /* Of `count` doubles, at least one. They need not be aligned. */
-Scan scan(const char *values, size_t count);
+Moments compute_moments(const char *values, size_t count);

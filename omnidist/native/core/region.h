@@ -20,7 +20,7 @@ static inline int access_region(int fd, uint64_t region, uint64_t at, Span span,
     for (size_t done = 0; done < span.size;) {
         uint64_t within = (at + done) % REGION_BYTES;
         off_t offset = (off_t)(region * REGION_BYTES + within);
-        ssize_t count = (ssize_t)least(span.size - done, REGION_BYTES - within);
+        ssize_t count = (ssize_t)min_size(span.size - done, REGION_BYTES - within);
         if (access == READ) count = pread(fd, span.data + done, (size_t)count, offset);
         else if (access == WRITE) count = pwrite(fd, span.data + done, (size_t)count, offset);
         else if (fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, count)) count = -1;
@@ -30,6 +30,6 @@ static inline int access_region(int fd, uint64_t region, uint64_t at, Span span,
     return 0;
 }
 
-static inline void punch(int fd, uint64_t region, uint64_t from, uint64_t to) {
+static inline void punch_hole(int fd, uint64_t region, uint64_t from, uint64_t to) {
     access_region(fd, region, from, (Span){NULL, to - from}, PUNCH); /* Failing only wastes memory. */
 }

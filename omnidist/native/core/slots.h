@@ -12,31 +12,31 @@
 
 /* One rank's private view. The first block of fields is the caller's to fill; the rest is zero. */
 typedef struct {
-    char *front; /* the file's first shelf_front_bytes() */
+    char *mapping; /* the file's first shelf_front_bytes() */
     int fd, rank, size;
     size_t bytes; /* of a version, without its extra */
 
     int pinned;
     Copier copier;
-    char *slots[MAX_SLOTS]; /* mapped when first needed */
+    char *memory[MAX_SLOTS]; /* mapped when first needed */
     size_t filled[MAX_SLOTS]; /* by the writer, in bytes */
-} Shelf;
+} Slots;
 
-size_t shelf_front_bytes(void);
-uint64_t shelf_file_bytes(int size);
-void shelf_unmap_slots(Shelf *shelf);
+size_t slots_mapped_bytes(void);
+uint64_t slots_file_bytes(int size);
+void slots_unmap(Slots *slots);
 
 /* That which the writer gave the newest version; 0 before the first. */
-uint64_t shelf_count(const Shelf *shelf);
+uint64_t slots_newest_version(const Slots *slots);
 
 /* Never waits. Returns 0, or else an errno, and then has published nothing. */
-int shelf_write(Shelf *shelf, const Span *spans, uint64_t count, Span extra);
+int slots_write(Slots *slots, const Span *spans, uint64_t version, Span extra);
 
 /* Keeps the newest version from being overwritten until `shelf_unpin`, and returns its count. */
-uint64_t shelf_pin(Shelf *shelf, size_t *extra_bytes);
-int shelf_read(Shelf *shelf, const Span *spans, Span extra);
-void shelf_unpin(const Shelf *shelf);
+uint64_t slots_pin(Slots *slots, size_t *extra_bytes);
+int slots_read(Slots *slots, const Span *spans, Span extra);
+void slots_unpin(const Slots *slots);
 
 /* A reader asks to be woken by the next version. The writer takes each request once. */
-void shelf_ask(const Shelf *shelf);
-bool shelf_take_request(const Shelf *shelf, int reader);
+void slots_request_wakeup(const Slots *slots);
+bool slots_take_request(const Slots *slots, int reader);

@@ -14,41 +14,41 @@ typedef struct {
     size_t offset;
 } Cursor;
 
-static inline size_t least(size_t a, size_t b) { return a < b ? a : b; }
+static inline size_t min_size(size_t a, size_t b) { return a < b ? a : b; }
 
 /* On AMD's Zen, glibc's long copy takes four times as long if the target lies just a few bytes further
  * into its page than the source, as malloc's blocks often do. Short copies use other instructions. */
 static inline void copy_bytes(char *to, const char *from, size_t bytes) {
-    const size_t most = ((size_t)to - (size_t)from - 1) % 4096 < 31 ? 2048 : bytes;
-    for (size_t at = 0; at < bytes; at += most) {
-        size_t length = least(most, bytes - at);
+    const size_t limit = ((size_t)to - (size_t)from - 1) % 4096 < 31 ? 2048 : bytes;
+    for (size_t at = 0; at < bytes; at += limit) {
+        size_t length = min_size(limit, bytes - at);
         __asm__("" : "+r"(length)); /* A compiler that knows it to be short would inline the slow way. */
         memcpy(to + at, from + at, length);
     }
 }
 
 /* The next contiguous piece, of at most `most` bytes. There must be bytes left. */
-static inline Span take(Cursor *cursor, size_t most) {
+static inline Span cursor_next(Cursor *cursor, size_t limit) {
     while (cursor->offset == cursor->span->size) *cursor = (Cursor){cursor->span + 1, 0};
-    Span piece = {cursor->span->data + cursor->offset, least(most, cursor->span->size - cursor->offset)};
+    Span piece = {cursor->span->data + cursor->offset, min_size(limit, cursor->span->size - cursor->offset)};
     cursor->offset += piece.size;
     return piece;
 }
 
-static inline void skip(Cursor *cursor, size_t bytes) {
-    while (bytes) bytes -= take(cursor, bytes).size;
+static inline void cursor_skip(Cursor *cursor, size_t bytes) {
+    while (bytes) bytes -= cursor_next(cursor, bytes).size;
 }
 
-static inline void pack(Cursor *cursor, char *to, size_t bytes) {
+static inline void cursor_pack(Cursor *cursor, char *to, size_t bytes) {
     for (Span piece; bytes; to += piece.size, bytes -= piece.size) {
-        piece = take(cursor, bytes);
+        piece = cursor_next(cursor, bytes);
         copy_bytes(to, piece.data, piece.size);
     }
 }
 
-static inline void unpack(Cursor *cursor, const char *from, size_t bytes) {
+static inline void cursor_unpack(Cursor *cursor, const char *from, size_t bytes) {
     for (Span piece; bytes; from += piece.size, bytes -= piece.size) {
-        piece = take(cursor, bytes);
+        piece = cursor_next(cursor, bytes);
         copy_bytes(piece.data, from, piece.size);
     }
 }
