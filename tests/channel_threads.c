@@ -1,5 +1,5 @@
-/* The kernel's protocol with threads as ranks, so that the sanitizers can see all of it.
- * Usage: channel_threads RANKS ROUNDS. Exits with status 1 on a wrong result. */
+/* Runs the channel's collectives with threads as ranks, so that the sanitizers see every access.
+ * Usage: PROGRAM RANKS ROUNDS. Exits with status 1 on a wrong result. */
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -36,7 +36,7 @@ static void check_gather_scatter(Channel *channel, int round, size_t count, int 
     free(right);
 }
 
-/* The rank `odd` expects an element too many, and then nothing may be written. */
+/* Unless `wrong_rank` is -1, that rank expects an element too many, and nothing may be written. */
 static void check_alltoallv(Channel *channel, int round, size_t count, bool same_for_all, int wrong_rank) {
     const int rank = channel->rank;
     Span out[MAX_RANKS], in[MAX_RANKS];
@@ -66,7 +66,7 @@ static void *run_rank(void *argument) {
         int kind = rand_r(&seed) % 7, chosen = rand_r(&seed) % size;
         int root = rand_r(&seed) % 3 ? EVERYONE : rand_r(&seed) % size;
         if (kind == 3) count = count * (size_t)rank / (size_t)size;
-        /* Exactly as long as the message, so that AddressSanitizer sees any overrun. */
+        /* Exactly as long as the data, so that AddressSanitizer sees any overrun. */
         double *data = malloc(count * 8), total;
         for (size_t i = 0; i < count; i++) data[i] = input(rank, round, i);
         size_t cut = (size_t)rand_r(&own_seed) % (count + 1);

@@ -1,5 +1,5 @@
-/* The lanes and the shelf with threads as ranks, so that the sanitizers can see all of them.
- * Usage: letter_threads RANKS ROUNDS. Exits with status 1 on a wrong result. */
+/* Runs the rings and the slots with threads as ranks, so that the sanitizers see every access.
+ * Usage: PROGRAM RANKS ROUNDS. Exits with status 1 on a wrong result. */
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <stdio.h>
@@ -23,8 +23,8 @@ static char *map(int fd, size_t bytes, uint64_t offset) {
     return memory;
 }
 
-/* Mostly a word or two, so that the warm pieces run out; now and then several pieces; and once,
- * while the others read, more than all pieces hold. */
+/* Returns the length of a round's write. Most are a word or two, so that the pool runs out. Some
+ * fill several buffers, and one, made while the peer reads, is longer than the whole pool. */
 static size_t words_of(int round) { return round == 300 && size == 2 ? 600000 : 1 + (size_t)(round % 97 ? round % 3 : round * 17 % 9000); }
 static uint64_t word_at(int writer, int reader, uint64_t index) { return index * 4099 + (uint64_t)(writer * 64 + reader); }
 
@@ -36,7 +36,7 @@ static void write_words(Rings *rings, int reader, uint64_t first, size_t count) 
     free(words);
 }
 
-/* Returns whether anything had come. Words straddle pieces, so it reads and checks bytes. */
+/* Returns whether anything had arrived. Words straddle buffers, so it reads and checks bytes. */
 static bool read_bytes(Rings *rings, int writer, uint64_t *done, size_t most) {
     char *bytes = malloc(most);
     Span unfilled = {bytes, most};
@@ -71,7 +71,7 @@ static void *run_rank(void *argument) {
     rings->mapping = rings_mapping, rings->fd = rings_fd, rings->rank = rank, rings->size = size;
     slots->mapping = slots_mapping, slots->fd = slots_fd, slots->rank = rank, slots->size = size;
     slots->bytes = VERSION_WORDS * 8;
-    memcpy(slots->memory, slot_memory, sizeof slot_memory); /* The sanitizer knows memory by its address. */
+    memcpy(slots->memory, slot_memory, sizeof slot_memory); /* The sanitizer goes by address. */
     uint64_t written = 0, done[MAX_RANKS] = {0};
     unsigned seed = (unsigned)rank;
     for (int round = 1; round <= rounds; written += words_of(round++)) {

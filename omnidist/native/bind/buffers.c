@@ -1,8 +1,8 @@
-/* The memory of a letter's parts, and the native path of transport/p2p/envelope.py. */
+/* Allocates and lays out the buffers of envelopes: the fast path of transport/p2p/envelope.py. */
 #include "common.h"
 
-/* malloc would give long parts back to the system, and fresh pages cost several times the copy. So
- * the latest are kept, and one that nobody else holds any more is used again. */
+/* malloc would give long buffers back to the system, and fresh pages cost several times the copy.
+ * So the latest buffers are cached, and one is reused when nothing else refers to it. */
 #define MIN_CACHED_BYTES (128 << 10)
 #define MAX_CACHE_BYTES (16 << 20)
 
@@ -11,7 +11,7 @@ typedef struct {
     size_t capacity;
 } Cached;
 
-static Cached cache[MAX_CACHE_BYTES / MIN_CACHED_BYTES]; /* the oldest first; the GIL guards them */
+static Cached cache[MAX_CACHE_BYTES / MIN_CACHED_BYTES]; /* oldest first; guarded by the GIL */
 static size_t cache_count, cache_bytes;
 
 static Cached remove_cached(size_t index) {
@@ -29,7 +29,7 @@ static Cached reuse_or_allocate(size_t bytes) {
     return (Cached){buffer, bytes};
 }
 
-/* A bytearray that loses a little at either end stays where it is. */
+/* Aligning relies on CPython leaving a bytearray's data in place when it is trimmed a little. */
 PyObject *new_buffer(size_t bytes) {
     if (bytes < 4 * ALIGNMENT) return PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)bytes);
     Cached found = reuse_or_allocate(bytes);

@@ -1,4 +1,4 @@
-/* The Python face of a channel: checks arguments and hands the GIL back and forth. */
+/* Exposes the channel's collectives to Python: checks the arguments, and releases the GIL. */
 #include "collective.h"
 
 #include <math.h>
@@ -111,7 +111,7 @@ static PyObject *py_broadcast(PyObject *Py_UNUSED(module), PyObject *args) {
     return status == ABORTED ? NULL : PyBool_FromLong(status == DONE);
 }
 
-/* Whether there is a length for each rank, and they account for this rank's `bytes`. */
+/* Fills `lengths`. Returns whether each rank has one, and they match this rank's `bytes`. */
 static bool read_lengths(const Channel *channel, PyObject *list, int root, size_t bytes, size_t *lengths) {
     if (root < 0 || root >= channel->size || PyList_Size(list) != channel->size) return false;
     for (int rank = 0; rank < channel->size; rank++) {
@@ -142,7 +142,7 @@ static PyObject *py_gather_scatter(PyObject *Py_UNUSED(module), PyObject *args) 
     return status == ABORTED ? NULL : PyBool_FromLong(status == DONE);
 }
 
-/* A list with a bytearray for each part; points the parts at them. */
+/* Returns a list with a new bytearray for each payload, and points the payloads' spans at them. */
 static PyObject *allocate_payloads(Span *payloads, int count) {
     PyObject *list = PyList_New(count);
     for (int rank = 0; list && rank < count; rank++) {
@@ -165,7 +165,7 @@ static PyObject *py_all_gather(PyObject *Py_UNUSED(module), PyObject *args) {
     WITHOUT_GIL(handle, status, channel_all_gather_sizes(&handle->channel, signature, own, payloads));
     if (status != DONE) return status == ABORTED ? NULL : Py_NewRef(Py_None);
 
-    handle->state = BUSY; /* allocating may run the collector, and so any code */
+    handle->state = BUSY; /* Allocating may run the garbage collector, and so any code. */
     PyObject *list = allocate_payloads(payloads, handle->channel.size);
     if (!list) return handle->state = BROKEN, NULL;
     WITHOUT_GIL(handle, status, channel_all_gather_data(&handle->channel, own, payloads));

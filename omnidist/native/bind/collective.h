@@ -1,4 +1,4 @@
-/* A channel as Python holds it, and the functions of the module that work on one. */
+/* Declares the handle by which Python holds a channel, and how to call it without the GIL. */
 #pragma once
 
 #include "common.h"
@@ -14,7 +14,7 @@ typedef struct {
     HandleState state;
 } ChannelHandle;
 
-/* After ABORTED, an exception has been raised. */
+/* Runs `call` without the GIL, and sets `status`. After ABORTED, an exception has been raised. */
 #define WITHOUT_GIL(handle, status, call)                   \
     do {                                                    \
         handle->state = BUSY;                               \
@@ -24,5 +24,5 @@ typedef struct {
         handle->state = status == ABORTED ? BROKEN : READY; \
     } while (0)
 
-/* Sets a `Handle *`, or raises and returns 0. */
+/* Converts a capsule to a `ChannelHandle *`. Raises and returns 0 unless the channel is READY. */
 int parse_ready_handle(PyObject *capsule, void *out);

@@ -1,3 +1,4 @@
+/* Raises errors, parses spans and maps files, for all the bindings. */
 #include "common.h"
 
 #include <sys/mman.h>
@@ -17,7 +18,7 @@ PyObject *raise_errno(int error) {
 
 PyObject *not_implemented(void) {
     if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return NULL;
-    PyErr_Clear(); /* The plain path meets the same obstacle, and has the words for it. */
+    PyErr_Clear(); /* The Python path meets the same problem, and reports it properly. */
     return Py_NewRef(Py_NotImplemented);
 }
 

@@ -1,5 +1,6 @@
-/* As much of DLPack's binary interface, version 1, as it takes to read and make torch's tensors
- * without torch's headers. Sizes and order are the standard's. */
+/* Declares enough of DLPack's binary interface, version 1, to read and create torch's tensors
+ * without torch's headers. The fields have the standard's sizes and order, but shorter names. The
+ * structs are its DLDataType, DLTensor, DLManagedTensorVersioned and DLPackExchangeAPI. */
 #pragma once
 
 #include <stdint.h>

@@ -1,4 +1,4 @@
-/* The kernel as a Python module. _native.pyi documents the functions. */
+/* Defines the module omnidist.native._native. _native.pyi documents its functions. */
 #include "collective.h"
 #include "torch_call.h"
 #include "../core/moments.h"

@@ -1,4 +1,4 @@
-/* The native path of compat/mpi: a whole collective on buffers, and the buffer of a message. */
+/* Runs MPI's collectives and finds the buffers of its messages: the fast path of compat/mpi. */
 #include "mpi_buffers.h"
 #include "mpi_objects.h"
 
@@ -52,7 +52,7 @@ static bool plan_scatter(MpiCall *call) {
     return read_one_block(&call->received, call->recvbuf, true, &call->in[call->root]);
 }
 
-/* Sets the first span each way, and the type of what is sent. */
+/* Sets out[0], in[0] and the type of the data that is sent. */
 static bool plan_reduce(MpiCall *call) {
     Span *out = call->out, *in = call->in;
     const bool receives = is_root(call, call->rank);
@@ -85,7 +85,7 @@ static Status exchange(Channel *channel, uint64_t signature, const MpiCall *call
                           call->sent.type, (Op)op, 1, call->root, &total_weight);
 }
 
-/* Flushing denormals to 0, as torch can, would give this rank other bits. */
+/* A rank that flushes denormals to 0, as torch can, would compute other bits than its peers. */
 static bool keeps_denormals(void) {
     volatile float tiny = 0x1p-140f;
     return tiny != 0;
@@ -158,7 +158,7 @@ static PyObject *py_fill_mpi_buffer(PyObject *Py_UNUSED(module), PyObject *const
 static PyObject *py_register_mpi(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *types, *marker;
     if (!PyArg_ParseTuple(args, "O!O", &PyDict_Type, &types, &marker)) return NULL;
-    Py_INCREF(args); /* for good */
+    Py_INCREF(args); /* never released, so the borrowed references stay valid */
     mpi_codes = types, in_place = marker;
     Py_RETURN_NONE;
 }

@@ -1,14 +1,16 @@
+/* Parses the buffer arguments of mpi4py's calls: the fast path of compat/mpi/buffers.py. */
 #include "mpi_buffers.h"
 
 #include "torch_targets.h"
 
+/* Python's PyBUF_ flags. */
 enum { WRITABLE = 0x1, WITH_FORMAT = 0x4, ANY_CONTIGUOUS = 0x98 };
 
 PyObject *mpi_codes;
 
 long code_of(PyObject *key) {
     PyObject *code = key && !PyList_CheckExact(key) ? PyDict_GetItemWithError(mpi_codes, key) : NULL;
-    if (!code && PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_TypeError)) PyErr_Clear(); /* Counts have no hash. */
+    if (!code && PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_TypeError)) PyErr_Clear(); /* Counts may be unhashable. */
     return code ? PyLong_AsLong(code) : 0;
 }
 
@@ -23,12 +25,12 @@ static long code_of_format(const char *format) {
     return known ? *known = code : code;
 }
 
-/* These find the memory, and return the code of its own type, or 0. */
+/* `read_view` and `read_tensor` find the memory, and return the code of its own type, or 0. */
 
 static long read_view(MpiBuffer *buffer, PyObject *object, bool writable) {
     if (PyObject_GetBuffer(object, &buffer->view, ANY_CONTIGUOUS | WITH_FORMAT | (writable ? WRITABLE : 0))) return 0;
     buffer->whole = (Span){buffer->view.buf, (size_t)buffer->view.len};
-    /* Memory that another object lends may not outlive the view, as a message's span must. */
+    /* A message's span must outlive the view, which memory lent by another object may not. */
     return buffer->view.obj == object ? code_of_format(buffer->view.format) : 0;
 }
 
@@ -84,7 +86,7 @@ void mpi_buffer_release(MpiBuffer *buffer) {
     Py_XDECREF(buffer->storage);
 }
 
-/* Whatever is negative, or no int, comes out too large for any buffer. */
+/* Converts a count. One that is negative or not an int comes out too large for any buffer. */
 static size_t to_size(PyObject *object) { return object ? (size_t)PyNumber_AsSsize_t(object, NULL) : SIZE_MAX; }
 
 static size_t size_at(PyObject *sequence, int index, int length) {

@@ -1,11 +1,10 @@
-/* A buffer as mpi4py's callers give it: bare, or in a list with counts, displacements and a type.
- * The native path of compat/mpi/buffers.py. Whatever is not plainly right makes a function return
- * false, with or without an exception. */
+/* Declares the parser of mpi4py's buffer arguments: bare, or listed with counts, displacements and
+ * a type. On anything unusual a function returns false, with or without an exception. */
 #pragma once
 
 #include "common.h"
 
-#ifdef Py_LIMITED_API /* The stable ABI names these from 3.11 on, and 3.10 has the same. */
+#ifdef Py_LIMITED_API /* The stable ABI declares these from 3.11 on. 3.10 has them too. */
 typedef struct {
     void *buf;
     PyObject *obj;
@@ -22,25 +21,25 @@ void PyBuffer_Release(Py_buffer *view);
 
 typedef struct {
     Py_buffer view;
-    PyObject *items, *storage; /* They hold what the rest points to. */
+    PyObject *items, *storage; /* These keep alive what the other fields point to. */
     PyObject *counts, *displacements; /* NULL if not given */
     Span whole;
     size_t unit;
-    int type; /* in which it can be reduced, or NO_TYPE */
+    int type; /* the `Type` in which it can be reduced, or NO_TYPE */
 } MpiBuffer;
 
-/* A dict from datatypes, typecodes and formats to 256 * their unit + their type; and from operations
- * to -1 - the kernel's. `code_of` gives 0 for any other key. */
+/* A dict that maps datatypes, typecodes and formats to 256 * (bytes per element) + `Type`, and
+ * operations to -1 - `Op`. `code_of` looks a key up, and returns 0 if it is missing. */
 extern PyObject *mpi_codes;
 long code_of(PyObject *key);
 
-/* The buffer must be zero at first, and be released whatever the outcome. */
+/* The buffer must be zero at first. Release it even after a failure. */
 bool mpi_buffer_parse(MpiBuffer *buffer, PyObject *given, bool writable);
 void mpi_buffer_release(MpiBuffer *buffer);
 
-/* Of anything that is bytes in one piece. The object must outlive the span. */
+/* Finds the span of any contiguous bytes-like object. The object must outlive the span. */
 bool span_of_bytes(PyObject *object, Span *span);
 
-/* Cuts it into blocks: of one count and side by side, or else as for MPI's calls that end in "v". */
+/* Split a buffer into equal, adjacent blocks, or as MPI's calls that end in "v" do. */
 bool split_evenly(const MpiBuffer *buffer, int blocks, Span *spans);
 bool split_by_counts(const MpiBuffer *buffer, int blocks, Span *spans);

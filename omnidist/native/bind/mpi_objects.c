@@ -1,16 +1,17 @@
-/* In a stream a parcel is the number of its parts, and then each one's length and bytes. */
+/* Exchanges serialized objects: the fast path of compat/mpi/object_collectives.py. In a stream, an
+ * object is the number of its buffers, and then each buffer's length and bytes. */
 #include "mpi_objects.h"
 
 #include "mpi_buffers.h"
 
 typedef struct {
     enum { COUNT, LENGTH, BUFFER, COMPLETE } stage;
-    Span unfilled; /* the rest of that stage */
+    Span unfilled; /* what the current stage still lacks */
     uint64_t count, length;
     PyObject *buffers;
 } Reader;
 
-/* Returns false if it has raised. */
+/* Passes the next bytes of a stream to its reader. Returns false if it has raised an error. */
 static bool feed(Reader *reader, const char *data, size_t bytes) {
     while (reader->stage != COMPLETE) {
         const size_t length = min_size(reader->unfilled.size, bytes);
@@ -29,7 +30,7 @@ static bool feed(Reader *reader, const char *data, size_t bytes) {
     return true;
 }
 
-/* Its spans, with the numbers behind them, for the caller to free. The parts must outlive them. */
+/* Returns an object's stream as spans, which the caller frees. The buffers must outlive them. */
 static Span *lay_out_object(PyObject *buffers, size_t *bytes) {
     if (!PyList_CheckExact(buffers)) return value_error("a parcel is a list"), NULL;
     const size_t count = (size_t)PyList_Size(buffers);
@@ -58,7 +59,7 @@ static Status exchange_and_read(ChannelHandle *handle, Alltoallv *streams, Reade
     do {
         WITHOUT_GIL(handle, status, channel_alltoallv_step(channel, streams));
         if (status != DONE) return status;
-        handle->state = BUSY; /* allocating may run the collector, and so any code */
+        handle->state = BUSY; /* Allocating may run the garbage collector, and so any code. */
         for (int rank = 0; rank < channel->size; rank++)
             if (rank != channel->rank && readers[rank].buffers && !feed(&readers[rank], channel_received_block(channel, streams, rank), streams->block_bytes))
                 return handle->state = BROKEN, ABORTED;

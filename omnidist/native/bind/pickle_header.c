@@ -1,6 +1,7 @@
-/* The native path of arrays/message_codec.py, for a small tree of dicts, lists and tuples with plain
- * tensors, numbers and strings in it. The outline is the tensors' forms and then an ordinary pickle,
- * in which each tensor is the next of the buffers. Writing that here takes a third of pickle's time. */
+/* Encodes and decodes messages: the fast path of arrays/message_codec.py. It encodes a small tree
+ * of dicts, lists and tuples that holds plain tensors, numbers and strings, in a third of pickle's
+ * time. The header is the tensors' metadata and then an ordinary pickle, in which each tensor is
+ * the next out-of-band buffer. The string literals below are pickle's opcodes. */
 #include "torch_tensors.h"
 
 #define MAX_OBJECTS 128 /* tensors and containers */
@@ -12,7 +13,7 @@
 typedef struct {
     PyObject *spans, *held;
     size_t count, meta_bytes, pickle_bytes;
-    PyObject *seen[MAX_OBJECTS]; /* held. Only pickle itself can say that two are one. */
+    PyObject *seen[MAX_OBJECTS]; /* owned references. A repeated object is left to pickle itself. */
     char text[MAX_OBJECTS * sizeof(TensorMeta) + PICKLE_BYTES], pickle[PICKLE_BYTES];
 } Writer;
 
@@ -50,7 +51,8 @@ static bool put_tensor(Writer *writer, PyObject *tensor) {
 
 static bool put_value(Writer *writer, PyObject *value);
 
-/* From a copy, since Python code may run while a tensor is looked at, and change the container. */
+/* Writes the items of a container's copy, and steals the copy. The container itself could change,
+ * since Python code may run while a tensor is inspected. */
 static bool put_items(Writer *writer, PyObject *copy) {
     bool ok = copy && PUT(writer, "(");
     PyObject *key, *item;
@@ -111,7 +113,7 @@ static PyObject *unpickle(Span pickle, PyObject *buffers) {
         return Py_XNewRef(PyList_GetItem(buffers, 0));
     static PyObject *keyword;
     if (!keyword && !(keyword = PyUnicode_InternFromString("buffers"))) return NULL;
-    PyObject *args = Py_BuildValue("(N)", PyMemoryView_FromMemory(pickle.data, (Py_ssize_t)pickle.size, 0x100 /* to read */));
+    PyObject *args = Py_BuildValue("(N)", PyMemoryView_FromMemory(pickle.data, (Py_ssize_t)pickle.size, 0x100 /* PyBUF_READ */));
     PyObject *keywords = args ? PyDict_New() : NULL;
     PyObject *value = keywords && !PyDict_SetItem(keywords, keyword, buffers) ? PyObject_Call(pickle_loads, args, keywords) : NULL;
     Py_XDECREF(keywords);

@@ -1,4 +1,4 @@
-/* The Python face of the lanes: a letter goes in as spans, and comes out as bytearrays. */
+/* Sends and receives envelopes over the rings: they go in as spans, and come out as bytearrays. */
 #include "common.h"
 
 #include <sys/mman.h>
@@ -8,7 +8,7 @@
 
 #define CAPSULE "omnidist.lanes"
 
-/* In a lane it is followed by the parts' lengths, and then by the parts. */
+/* Starts each envelope in a ring. The buffers' lengths follow, and then the buffers. */
 typedef struct {
     int64_t sent_at;
     uint64_t mailbox;
@@ -16,7 +16,7 @@ typedef struct {
     uint64_t cost, buffers;
 } Frame;
 
-/* The letter that is being read from one lane. `gap` is the rest of the stage that it is at. */
+/* The envelope that is being read from one ring. `unfilled` is the rest of its current stage. */
 typedef struct {
     enum { IDLE, FRAME, LENGTHS, BUFFERS } stage;
     Span unfilled;
@@ -27,7 +27,7 @@ typedef struct {
 
 typedef struct {
     Rings rings;
-    int index_of[MAX_RANKS], world_ranks[MAX_RANKS]; /* between the job's ranks and this host's */
+    int index_of[MAX_RANKS], world_ranks[MAX_RANKS]; /* from world rank to ring index, and back */
     PyObject *file, *deliver;
     PyThread_type_lock write_lock;
     bool is_reading, is_closed;
@@ -62,7 +62,7 @@ static int peer_of(const RingsHandle *handle, PyObject *rank) {
 
 /* ---- Sending ---- */
 
-/* Returns 0, an errno, or else -1 if the reader has too much unread. */
+/* Returns 0, an errno, or -1 if the reader has too much unread. */
 static int write_envelope(RingsHandle *handle, int peer, const Span *spans, size_t bytes, uint64_t cost) {
     int64_t *spent = &handle->peers[peer].spent;
     if (cost && !rings_has_credit(&handle->rings, peer, *spent - handle->backlog_limit + 1)) return -1;
@@ -95,7 +95,7 @@ static PyObject *py_send(PyObject *capsule, PyObject *const *args, Py_ssize_t co
     return error > 0 ? raise_errno(error) : PyBool_FromLong(!error);
 }
 
-/* ---- Collecting. These return 1 if the stage is complete, 0 if more must come, or -1 and raise. ---- */
+/* ---- Receiving. These return 1 when done, 0 if more bytes must arrive, or -1 on an error. ---- */
 
 static int fill_stage(RingsHandle *handle, int peer) {
     Span *unfilled = &handle->peers[peer].incoming.unfilled;
@@ -111,7 +111,7 @@ static int read_frame(RingsHandle *handle, int peer) {
     return incoming->stage == FRAME ? fill_stage(handle, peer) : 1;
 }
 
-/* After a failure it can be tried again: a stage begins only once its memory is there. */
+/* Reads the lengths and the buffers. It can be retried, since each stage allocates first. */
 static int read_rest(RingsHandle *handle, int peer) {
     Incoming *incoming = &handle->peers[peer].incoming;
     if (incoming->stage == FRAME) {
@@ -143,7 +143,7 @@ static int deliver_envelope(RingsHandle *handle, int peer) {
     return answer ? 1 : -1;
 }
 
-/* The oldest letter that is whole. One that is still being written holds up no other. */
+/* Delivers the oldest complete envelope. One that is still being written holds up no other. */
 static int deliver_next(RingsHandle *handle) {
     uint64_t unfinished[MAX_RANKS / 64] = {0};
     for (;;) {
@@ -164,14 +164,14 @@ static int deliver_next(RingsHandle *handle) {
 
 static PyObject *py_deliver_next(PyObject *capsule, PyObject *Py_UNUSED(nothing)) {
     RingsHandle *handle = handle_of(capsule);
-    if (handle->is_reading || handle->is_closed) Py_RETURN_FALSE; /* A finaliser may come in between. */
+    if (handle->is_reading || handle->is_closed) Py_RETURN_FALSE; /* from a finaliser, mid-read */
     handle->is_reading = true;
     int outcome = deliver_next(handle);
     handle->is_reading = false;
     return outcome < 0 ? NULL : PyBool_FromLong(outcome);
 }
 
-/* ---- The rest ---- */
+/* ---- Credit, doorbells, opening and closing ---- */
 
 static PyObject *py_add_credit(PyObject *capsule, PyObject *const *args, Py_ssize_t count) {
     if (count != 2) return value_error("see _native.pyi");

@@ -1,4 +1,4 @@
-/* The Python face of a shelf. */
+/* Exposes the versioned slots to Python, as the methods of `Slots` in transport/p2p/shm.py. */
 #include "common.h"
 
 #include <sys/mman.h>
@@ -23,7 +23,7 @@ static void free_handle(PyObject *capsule) {
     PyMem_Free(handle);
 }
 
-/* The caller frees the spans, and clears `is_busy`. */
+/* Parses the spans of a version and sets `is_busy`. The caller frees them, and clears the flag. */
 static Span *begin_copy(SlotsHandle *handle, PyObject *pairs) {
     size_t bytes;
     if (handle->is_busy || !PyList_Check(pairs)) return value_error("the shelf is busy, or these are no spans"), NULL;

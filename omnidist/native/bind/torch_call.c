@@ -1,4 +1,4 @@
-/* A whole collective in C, from the user's target to the result. */
+/* Runs a whole collective on torch's objects, as the C half of arrays/fastpath.py. */
 #include "torch_call.h"
 
 #include <math.h>
@@ -17,7 +17,7 @@ typedef struct {
 
 static PyObject *failure_result(Status status) { return status == MISMATCH ? Py_NewRef(Py_None) : NULL; }
 
-/* The source of a broadcast, or the weight of a reduction. */
+/* Reads the source of a broadcast, or the weight of a reduction. Returns whether it is usable. */
 static bool read_argument(Exchange *exchange, TensorList *list, PyObject *argument, long size) {
     if (exchange->op == BROADCAST) {
         long source = PyLong_CheckExact(argument) ? PyLong_AsLong(argument) : -1;
@@ -31,7 +31,7 @@ static bool read_argument(Exchange *exchange, TensorList *list, PyObject *argume
     return exchange->weight > 0 && isfinite(exchange->weight);
 }
 
-/* Whether the message can be exchanged as it lies. */
+/* Chooses the reduction's type. Returns whether the tensors can be exchanged without conversion. */
 static bool choose_type(Exchange *exchange, const TensorList *list) {
     Dtype dtype = list->dtype;
     if (exchange->op == BROADCAST) return true;
@@ -74,7 +74,7 @@ static PyObject *run_in_place(Exchange *exchange, TensorList *list, PyObject *ta
     if (!tensor_list_read(list, target, kind) || !choose_type(exchange, list)) return not_implemented();
     Status status = run_exchange(exchange, list);
     if (status != DONE) return failure_result(status);
-    /* Writing by pointer goes unseen by autograd, which could then use a stale saved tensor. */
+    /* Autograd does not see writes through a pointer, and could then use a stale saved tensor. */
     PyObject *done = PyObject_CallFunctionObjArgs(torch.increment_version, list->tensors, NULL);
     Py_XDECREF(done);
     if (done && exchange->op == BROADCAST && list->lacks_labels) {
@@ -85,7 +85,7 @@ static PyObject *run_in_place(Exchange *exchange, TensorList *list, PyObject *ta
 }
 
 static PyObject *run_on_tensor(Exchange *exchange, TensorList *list, PyObject *tensor) {
-    TensorList original = {0}; /* read first, since torch itself would crash on freed storage */
+    TensorList original = {0}; /* read before cloning, since torch would crash on freed storage */
     bool ok = tensor_list_read(&original, tensor, VALUE) && choose_type(exchange, &original);
     PyObject *detached = ok ? PyObject_CallFunctionObjArgs(torch.detach, tensor, NULL) : NULL;
     PyObject *copy = detached ? PyObject_CallFunctionObjArgs(torch.clone, detached, NULL) : NULL, *answer;
@@ -165,7 +165,7 @@ PyObject *py_register_torch(PyObject *Py_UNUSED(module), PyObject *args) {
         return NULL;
     known.table = PyCapsule_IsValid(capsule, DLPACK_CAPSULE) ? PyCapsule_GetPointer(capsule, DLPACK_CAPSULE) : NULL;
     if (!known.table || known.table->major != DLPACK_MAJOR || !known.table->get_layout) return Py_NewRef(Py_False);
-    Py_INCREF(args); /* for good */
+    Py_INCREF(args); /* never released, so the borrowed references stay valid */
     torch = known;
     if (!look_up_torch_names()) return torch.table = NULL, NULL;
     return Py_NewRef(Py_True);

@@ -1,4 +1,4 @@
-/* The native path. _native.pyi documents both functions. */
+/* Declares the fast path's two entry points. _native.pyi documents them. */
 #pragma once
 
 #include "collective.h"

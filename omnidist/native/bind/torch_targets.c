@@ -1,14 +1,15 @@
+/* Walks a module, optimizer or tensor to find its memory, and computes the call's signature. */
 #include "torch_targets.h"
 
 #include <string.h>
 
-#define MAX_TENSORS 100000 /* as in arrays/plan.py */
+#define MAX_TENSORS 100000 /* as in calls/signature.py */
 #define MAX_VISITS (4 * MAX_TENSORS)
 #define MAX_DEPTH 64 /* ends the walk of a module that holds itself */
 
 Torch torch;
 
-/* The first four are the methods of a module that the walk stands in for. */
+/* The first four are the module's methods that the walk replaces. It stops at an override. */
 enum { NAMED_MODULES, PARAMETERS, NAMED_PARAMETERS, NAMED_BUFFERS, METHODS,
        MODULE_TABLE = METHODS, PARAMETER_TABLE, BUFFER_TABLE, GROUPS, GROUP_TENSORS, GROUP_NAMES,
        GRAD, IS_NEG, STORAGE, STORAGE_ADDRESS, STORAGE_LENGTH, NAMES };
@@ -47,8 +48,8 @@ void mix_layout(TensorList *list, const Layout *layout) {
     for (int axis = 0; axis < layout->ndim; axis++) mix_number(list, (uint64_t)layout->shape[axis]);
 }
 
-/* ---- The walk, in the order of arrays/modules.py. Python code may run at any look-up, so it
- * holds a reference to whatever it is looking at. ---- */
+/* ---- The walk, in the order of arrays/modules.py. Python code may run at any look-up, so the walk
+ * holds a reference to the object that it is visiting. ---- */
 
 typedef struct {
     TensorList *list;
@@ -58,7 +59,7 @@ typedef struct {
 } Walk;
 typedef bool Visit(Walk walk, PyObject *item);
 
-/* A subclass may answer for its shape or its address in any way it likes. */
+/* Subclasses are not plain, since they may report any shape or address. */
 static bool is_plain(PyObject *item) {
     return (PyObject *)Py_TYPE(item) == torch.parameter || (PyObject *)Py_TYPE(item) == torch.tensor;
 }
@@ -89,7 +90,7 @@ static bool visit_items(Walk walk, PyObject *sequence, Visit *visit) {
 
 static bool visit_table(Walk walk, PyObject *module, int name, Visit *visit) {
     PyObject *table = PyObject_GenericGetAttr(module, names[name]), *key, *value;
-    if (table && PyDict_Check(table) && !PyDict_CheckExact(table)) { /* It has an order of its own. */
+    if (table && PyDict_Check(table) && !PyDict_CheckExact(table)) { /* It keeps its own order. */
         PyObject *ordered = table;
         table = PyObject_CallFunctionObjArgs((PyObject *)&PyDict_Type, ordered, NULL);
         Py_DECREF(ordered);
@@ -119,7 +120,7 @@ static bool visit_tensor(Walk walk, PyObject *tensor) {
            !PyList_Append(walk.list->members, tensor);
 }
 
-/* A quantized layer keeps its weights in such an object, and in neither of its tables. */
+/* A quantized layer keeps its weights in a ScriptObject, not among its parameters or buffers. */
 static bool has_script_object(PyObject *module) {
     PyObject *attributes = PyObject_GenericGetDict(module, NULL), *value;
     bool found = !attributes;
@@ -163,12 +164,12 @@ static bool visit_target(Walk walk, PyObject *target) {
 
 /* ---- Layouts ---- */
 
-/* DLPack cannot say that a view is conjugated, and passes 4-bit integers off as bytes. */
+/* DLPack cannot say that a view is conjugated, and describes 4-bit integers as bytes. */
 static bool is_unambiguous(Dtype dtype) {
     return dtype.lanes == 1 && dtype.kind != DLPACK_COMPLEX && (dtype.bits >= 16 || dtype.kind == DLPACK_BOOL);
 }
 
-/* False unless the elements lie in logical order, without gaps. */
+/* Sets `span`. Returns false unless the elements lie in logical order, without gaps. */
 static bool find_span(const Layout *layout, Span *span) {
     size_t elements = 1;
     bool is_contiguous = true;
@@ -192,7 +193,7 @@ PyObject *locate_tensor(PyObject *tensor, Layout *layout, Span *span) {
     Py_XDECREF(negated);
     PyObject *storage = negated == Py_False ? PyObject_CallFunctionObjArgs(storage_of, tensor, NULL) : NULL;
     if (!storage) return NULL;
-    /* It may have been freed or shrunk under its tensor, or have no memory at all. */
+    /* The storage may have been freed or shrunk under its tensor, or have no memory at all. */
     size_t start = call_for_size(storage, STORAGE_ADDRESS), length = start ? call_for_size(storage, STORAGE_LENGTH) : 0;
     if (PyErr_Occurred() || torch.table->get_layout(tensor, layout) || layout->device != DLPACK_CPU || !find_span(layout, span) ||
         (span->size && (span->size > length || (size_t)span->data - start > length - span->size)))
@@ -229,7 +230,7 @@ static int by_address(const void *left, const void *right) {
     return a < b ? -1 : a > b;
 }
 
-/* Empties the spans of a member that has come up before. Any other overlap is not understood. */
+/* Empties the span of each member that occurred earlier. Returns false for any other overlap. */
 static bool drop_repeats(TensorList *list, Span **sorted) {
     size_t count = 0;
     for (Span *span = list->spans; span < list->spans + list->count; span++)
@@ -254,7 +255,7 @@ bool tensor_list_read(TensorList *list, PyObject *target, Kind kind) {
         !(kind == GRADIENTS || kind == STATE ? visit_target : visit_tensor)(walk, target))
         return false;
     size_t count = list->count = (size_t)PyList_Size(list->members);
-    /* Behind the spans is the room to sort them in. */
+    /* The room to sort pointers to the spans follows the spans themselves. */
     if (count > MAX_TENSORS || !(list->spans = PyMem_Calloc(count, sizeof(Span) + sizeof(Span *))))
         return false;
     for (size_t at = 0; at < count; at++) {

@@ -1,6 +1,7 @@
+/* Describes plain tensors for sending, and creates tensors over received buffers, by DLPack. */
 #include "torch_tensors.h"
 
-/* As in arrays/message_codec.py, which gives torch's names for them. */
+/* In the order of `_DTYPES` in arrays/message_codec.py. */
 static const Dtype dtypes[] = {
     {DLPACK_FLOAT, 32, 1}, {DLPACK_INT, 64, 1}, {DLPACK_UINT, 8, 1}, {DLPACK_BOOL, 8, 1},
     {DLPACK_FLOAT, 64, 1}, {DLPACK_FLOAT, 16, 1}, {DLPACK_BFLOAT, 16, 1}, {DLPACK_INT, 32, 1},
@@ -21,7 +22,8 @@ static PyObject *py_register_dtypes(PyObject *Py_UNUSED(module), PyObject *known
     Py_RETURN_NONE;
 }
 
-/* From torch's own dtype, since DLPack passes 4-bit integers off as bytes. */
+/* Returns the tensor's index in `dtypes`, or else DTYPES. It asks torch for the dtype, since DLPack
+ * describes 4-bit integers as bytes. */
 static Py_ssize_t dtype_of(PyObject *tensor) {
     PyObject *dtype = PyObject_GetAttr(tensor, dtype_name);
     Py_XDECREF(dtype);
@@ -57,11 +59,11 @@ static PyObject *py_describe_tensor(PyObject *Py_UNUSED(module), PyObject *value
 }
 
 typedef struct {
-    Managed managed; /* Its context is the bytearray, or else NULL if the data follows. */
+    Managed managed; /* Its context is the bytearray, or NULL if a copy follows the axes. */
     int64_t axes[];  /* the shape, then the strides */
 } Wrapper;
 
-/* Any thread may drop a tensor. */
+/* Takes the GIL, since any thread may drop a tensor. */
 static void free_wrapper(Managed *managed) {
     if (managed->context && Py_IsInitialized()) {
         PyGILState_STATE state = PyGILState_Ensure();

@@ -1,21 +1,22 @@
-/* Plain tensors on their way into and out of letters. */
+/* Declares how a plain tensor becomes metadata and bytes for a message, and back. */
 #pragma once
 
 #include "torch_targets.h"
 
 #define MAX_AXES 16
 
-/* As it travels, it ends with the last axis. */
+/* A tensor's metadata. Only the first `ndim` entries of `shape` are sent. */
 typedef struct {
     int64_t dtype, ndim, shape[MAX_AXES];
 } TensorMeta;
 
 static inline size_t meta_bytes(const TensorMeta *meta) { return (2 + (size_t)meta->ndim) * sizeof(int64_t); }
 
-/* A new reference to the tensor's storage; or NULL, with or without an exception. */
+/* Fills `meta` and `span` for a plain tensor, and returns a new reference to its storage. For any
+ * other value it returns NULL, with or without an exception. */
 PyObject *describe_tensor(PyObject *value, TensorMeta *meta, Span *span);
 
-/* A tensor over a bytearray, of the form at the start of `forms`, which it moves on. */
+/* Returns a tensor over a bytearray. It consumes one TensorMeta from the start of `metas`. */
 PyObject *tensor_from_buffer(PyObject *data, Span *metas);
 
 extern PyObject *pickle_loads;

@@ -1,3 +1,5 @@
+/* Runs reduce, broadcast, gather, scatter, all-to-all-v and all-gather over shared memory. Each is
+ * a series of steps: a rank fills one of its two slots, waits for all, and reads theirs. */
 #define _GNU_SOURCE
 #include "collective.h"
 
@@ -15,7 +17,7 @@ typedef struct {
 } Slot;
 
 typedef struct {
-    Futex futex; /* counts the arrivals of all ranks, at all steps so far */
+    Futex futex; /* counts how many steps all ranks together have entered */
     _Atomic uint32_t rounds[MAX_RANKS];
     Slot slots[][2];
 } Segment;
@@ -30,7 +32,7 @@ static Slot *slot(const Channel *channel, int rank, uint32_t step) {
     return &segment(channel)->slots[rank][step % 2];
 }
 
-/* What this rank fills for the coming step, and what a rank filled for the step just passed. */
+/* The slot that this rank fills for the next step, and the one that `rank` filled for the last. */
 static Slot *send_slot(const Channel *channel) { return slot(channel, channel->rank, channel->step + 1); }
 static Slot *recv_slot(const Channel *channel, int rank) { return slot(channel, rank, channel->step); }
 
@@ -43,11 +45,11 @@ static void copy_to_slot(Channel *channel, Cursor *cursor, char *to, size_t byte
 
 /* ---- Waiting ---- */
 
-/* Publishes the outbox and waits until every rank has published its own. */
+/* Publishes this rank's slot, and waits until every rank has published its own. */
 static Status run_step(Channel *channel) {
     Futex *futex = &segment(channel)->futex;
     uint32_t goal = ++channel->step * (uint32_t)channel->size;
-    /* The last to arrive then has their slots by the time it knows that it is the last. */
+    /* With a prefetch, the last rank to arrive has the slots by the time it knows it is last. */
     for (int rank = 0; channel->size <= FEW_RANKS && rank < channel->size; rank++) {
         __builtin_prefetch(recv_slot(channel, rank));
         __builtin_prefetch(recv_slot(channel, rank)->data);
@@ -63,8 +65,8 @@ static Status run_step(Channel *channel) {
     return DONE;
 }
 
-/* The first step of a collective. Lengths are compared too, so that even a collision of
- * signatures cannot make ranks disagree on the number of steps. */
+/* Runs the first step of a collective, and compares the signatures. Lengths are compared too, so
+ * that even a collision of signatures cannot make ranks disagree on the number of steps. */
 static Status first_step(Channel *channel, uint64_t signature, size_t bytes, bool same_length) {
     send_slot(channel)->signature = signature;
     send_slot(channel)->bytes = bytes;
@@ -82,12 +84,12 @@ typedef struct {
     uint64_t signature;
     const Span *spans, *results;
     size_t bytes;
-    bool wants_result; /* by this rank */
+    bool wants_result; /* whether this rank is a root */
     double total_weight;
-    int ranks[MAX_RANKS]; /* of the fold's sources */
+    int ranks[MAX_RANKS]; /* the rank of each of the reducer's sources */
 } Reduction;
 
-/* A step of a reduction. The first also learns who contributes, and with what weight. */
+/* Runs a step of a reduction. The first also learns which ranks contribute, and their weights. */
 static Status reduction_step(Channel *channel, Reduction *reduction, bool first) {
     if (!first) return run_step(channel);
     Status status = first_step(channel, reduction->signature, reduction->bytes, true);
@@ -105,8 +107,9 @@ static Status reduction_step(Channel *channel, Reduction *reduction, bool first)
     return DONE;
 }
 
-/* Folds the peers' inboxes, from offset `at`, with the caller's memory at the cursor. The result goes
- * to that place in the results if it is wanted, and to the same offset in `shared` if that is given. */
+/* Reduces the peers' slots, from offset `at`, with this rank's own input at the cursor. A root
+ * writes the result to the matching place in `results`. If `shared` is not NULL, the result is
+ * written to it at offset `at`, for the other ranks. */
 static void reduce_from_slots(Channel *channel, const Reduction *reduction, Cursor *cursor, size_t at,
                               size_t bytes, char *shared) {
     Reducer *reducer = &channel->reducer;
@@ -122,7 +125,7 @@ static void reduce_from_slots(Channel *channel, const Reduction *reduction, Curs
     }
 }
 
-/* Every rank folds everything: one step for a small message. */
+/* Reduces with every rank computing the whole result, which takes one step for a short input. */
 static Status reduce_whole(Channel *channel, Reduction *reduction) {
     Cursor in = {reduction->spans, 0}, mine = in;
     size_t done = 0;
@@ -137,18 +140,19 @@ static Status reduce_whole(Channel *channel, Reduction *reduction) {
     return DONE;
 }
 
-/* The length of the slice that starts at `at`: shorter, or 0, at the end of the message. */
+/* Returns the length of the slice that starts at `at`: shorter, or 0, at the end of the data. */
 static size_t slice_length(size_t bytes, size_t at, size_t slice) {
     return at < bytes ? min_size(slice, bytes - at) : 0;
 }
 
-/* Where a rank leaves the result of the slice that it folds after this step: in its own next slot.
- * But one of a pair writes over the input, whose cache lines it has just fetched. */
+/* Returns where `rank` leaves the result of the slice that it reduces after `step`: in its own next
+ * slot. With two ranks it overwrites its peer's input, whose cache lines it has just fetched. */
 static char *result_area(const Channel *channel, int rank, uint32_t step) {
     return (channel->size == 2 ? slot(channel, 1 - rank, step) : slot(channel, rank, step + 1))->data;
 }
 
-/* One of a pair finds the results in its own slot, which it is about to fill again. */
+/* Copies out a peer's results. With two ranks they lie in this rank's own slot, which it is about
+ * to fill again, so it prefetches them for writing. */
 static void unpack_results(const Channel *channel, Cursor *cursor, const char *from, size_t bytes) {
     for (; channel->size == 2 && bytes > PREFETCH_BYTES; from += PREFETCH_BYTES, bytes -= PREFETCH_BYTES) {
         prefetch_to_write(from, min_size(PREFETCH_BYTES, bytes - PREFETCH_BYTES));
@@ -157,8 +161,8 @@ static void unpack_results(const Channel *channel, Cursor *cursor, const char *f
     cursor_unpack(cursor, from, bytes);
 }
 
-/* Every rank folds one slice of each chunk. A step publishes both the input of one chunk and the
- * results of the one before. */
+/* Reduces with each rank computing one slice of each chunk. A step publishes both the input of one
+ * chunk and the results of the chunk before. */
 static Status reduce_sliced(Channel *channel, Reduction *reduction) {
     const size_t bytes = reduction->bytes, size = (size_t)channel->size, me = (size_t)channel->rank;
     const size_t chunks = divide_up(bytes, channel->chunk_bytes / size / CACHE_LINE * CACHE_LINE * size);
@@ -206,7 +210,7 @@ Status channel_reduce(Channel *channel, uint64_t signature, const Span *spans, c
     return status;
 }
 
-/* ---- Broadcast, route, deal and all-gather ---- */
+/* ---- Broadcast, gather and scatter, all-to-all-v and all-gather ---- */
 
 Status channel_broadcast(Channel *channel, uint64_t signature, const Span *spans, size_t bytes,
                          int source) {
@@ -223,8 +227,8 @@ Status channel_broadcast(Channel *channel, uint64_t signature, const Span *spans
     return DONE;
 }
 
-/* Each rank's message passes through that rank's own slots, whichever way it goes. So the first
- * step carries no data: the root may write there only once it knows that their owners will not. */
+/* The data passes through the slots of the rank that is not the root, in either direction. The root
+ * may write there only once it knows that their owners will not, so the first step has no data. */
 Status channel_gather_scatter(Channel *channel, uint64_t signature, const Span *spans, const size_t *lengths,
                               int root, bool to_root) {
     const bool is_root = channel->rank == root, sends = is_root != to_root;
@@ -251,14 +255,15 @@ Status channel_gather_scatter(Channel *channel, uint64_t signature, const Span *
     return status;
 }
 
-/* A sender adds this to its balance and the receiver takes it off, so the sum is 0 if all agree. */
+/* Hashes one transfer. The sender adds the hash to its checksum and the receiver subtracts it, so
+ * the checksums add up to 0 if all ranks agree on the lengths. */
 static uint64_t checksum_term(int sender, int receiver, size_t bytes) {
     uint64_t mixed = (bytes * MAX_RANKS * MAX_RANKS + (uint64_t)sender * MAX_RANKS + (uint64_t)receiver) * 0x9E3779B97F4A7C15;
     mixed = (mixed ^ mixed >> 31) * 0xBF58476D1CE4E5B9;
     return mixed ^ mixed >> 29;
 }
 
-/* A rank's slot holds one compartment for each receiver, or else one for all. */
+/* Returns the receiver's block of a slot. A slot has one for each receiver, or one for all. */
 static char *peer_block(Slot *slot, const Alltoallv *streams, int receiver) {
     return slot->data + (streams->same_for_all ? 0 : (size_t)receiver * streams->block_bytes);
 }
@@ -308,7 +313,7 @@ Status channel_alltoallv(Channel *channel, uint64_t signature, const Span *out, 
         Status status = channel_alltoallv_step(channel, &streams);
         if (status != DONE) return status;
         for (int rank = 0; rank < channel->size; rank++) {
-            /* This rank's own block keeps pace with the others, and is finished in the last step. */
+            /* This rank's own block keeps pace with the others, and ends in the last step. */
             size_t length = slice_length(in[rank].size, at, rank == me && streams.moved >= streams.longest ? SIZE_MAX : streams.block_bytes);
             if (!length || (rank == me && in[me].data == out[me].data)) continue;
             copy_bytes(in[rank].data + at, rank == me ? out[me].data + at : channel_received_block(channel, &streams, rank), length);
@@ -345,7 +350,7 @@ Status channel_all_gather_data(Channel *channel, Span own, const Span *payloads)
     }
 }
 
-/* ---- The tally. It guards no other memory, so relaxed order will do. ---- */
+/* ---- The arrival counter. It guards no other memory, so relaxed order is enough. ---- */
 
 void channel_mark_arrival(const Channel *channel, uint32_t round) {
     atomic_store_explicit(&segment(channel)->rounds[channel->rank], round, memory_order_relaxed);

@@ -1,6 +1,7 @@
-/* Long copies into memory that another core has just read. If the two cores share a cache, plain
- * stores are the quickest. If not, as between sockets or chiplets, each must first take its line back,
- * and stores that bypass the caches are several times quicker. Only timing both tells which it is. */
+/* Chooses the quicker way to make a long copy into memory that another core has just read. If the
+ * two cores share a cache, plain stores are quickest. If not, as between sockets or chiplets, a
+ * plain store must first fetch its cache line back, and stores that bypass the caches are several
+ * times quicker. Only timing both ways tells which case applies. */
 #pragma once
 
 #include "futex.h"
@@ -11,20 +12,20 @@
 #endif
 
 #define COPIER_MIN_BYTES (128 << 10)
-#define COPIER_PERIOD 64 /* copies; the first three are plain, and the next is not */
+#define COPIER_PERIOD 64 /* Of every 64 copies, three plain ones and a bypassing one are trials. */
 
 typedef struct {
     unsigned copies;
     bool bypass_cache;
     int64_t start;
-    double cost[2]; /* of a byte in the latest copy, by `bypasses` */
+    double cost[2]; /* nanoseconds per byte in the latest copy, indexed by `bypass_cache` */
 } Copier;
 
 static inline void copier_begin(Copier *copier, size_t bytes) {
     copier->bypass_cache = false;
     if (bytes < COPIER_MIN_BYTES) return;
     unsigned phase = copier->copies++ % COPIER_PERIOD;
-    /* With a margin, since the reader then has to fetch it from memory. */
+    /* Bypassing must win by a margin, since the reader then has to fetch from main memory. */
     copier->bypass_cache = phase == 3 || (phase > 3 && copier->cost[false] > 1.5 * copier->cost[true]);
     copier->start = now_ns();
 }
@@ -43,7 +44,7 @@ static inline void copier_pack(const Copier *copier, Cursor *cursor, char *to, s
             _mm_stream_si128((__m128i *)(to + at), _mm_loadu_si128((const __m128i *)(piece.data + at)));
         memcpy(to + at, piece.data + at, piece.size - at);
     }
-    if (copier->bypass_cache) _mm_sfence(); /* No release orders such stores. */
+    if (copier->bypass_cache) _mm_sfence(); /* A release store does not order streaming stores. */
 #else
     (void)copier;
 #endif

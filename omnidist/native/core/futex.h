@@ -1,4 +1,4 @@
-/* A counter in shared memory, and waiting until it reaches a goal. Needs _GNU_SOURCE. */
+/* Waits until a counter in shared memory reaches a goal. Needs _GNU_SOURCE. */
 #pragma once
 
 #include <limits.h>
@@ -32,7 +32,7 @@ static inline bool futex_reached(Futex *futex, uint32_t goal) {
     return reached(atomic_load_explicit(&futex->count, memory_order_acquire), goal);
 }
 
-/* Lets a moment pass without sleeping; or returns false, once it has waited too long for that. */
+/* Spins or yields once. Returns false if the wait has lasted so long that it is time to sleep. */
 static inline bool spin_or_yield(bool spin, int64_t waited) {
     if (spin && waited < SPIN_NANOSECONDS) {
 #if defined(__x86_64__)
@@ -46,8 +46,9 @@ static inline bool spin_or_yield(bool spin, int64_t waited) {
     return waited < YIELD_NANOSECONDS;
 }
 
-/* For under a second. Sequentially consistent, as is whoever adds to the count and then calls
- * `wake`: either that sees a sleeper, or we see the new count. */
+/* Sleeps until woken, for at most `nanoseconds` (under a second). This side and the side that adds
+ * to the count and calls `futex_wake` are both sequentially consistent, so either the waker sees
+ * the sleeper, or the sleeper sees the new count. */
 static inline void futex_wait(Futex *futex, uint32_t goal, long nanoseconds) {
     struct timespec limit = {0, nanoseconds};
     atomic_fetch_add(&futex->sleepers, 1);

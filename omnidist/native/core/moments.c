@@ -1,9 +1,10 @@
+/* Computes the sum, squared deviations, minimum and maximum of an array of doubles. */
 #include "moments.h"
 
 #include <math.h>
 
 #define LANES 8         /* independent accumulators, which the compiler turns into vectors */
-#define LONGEST_RUN 256 /* Longer sums are halved, so that rounding errors do not pile up. */
+#define LONGEST_RUN 256 /* Longer runs are summed in halves, to limit rounding errors. */
 
 typedef double f64 __attribute__((aligned(1)));
 
@@ -43,7 +44,7 @@ Moments compute_moments(const char *values, size_t count) {
     Moments result = {.sum = sum_of_distances(x, count, 0)};
     result.squares = sum_of_squares(x, count, result.sum / (double)count);
     find_extremes(x, count, &result);
-    if (isnan(result.sum)) /* or else infinities of both signs have met */
+    if (isnan(result.sum)) /* Either a value is NaN, or there are infinities of both signs. */
         for (size_t i = 0; i < count; i++)
             if (isnan(x[i])) result.min = result.max = NAN;
     return result;

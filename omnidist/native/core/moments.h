@@ -1,4 +1,4 @@
-/* The statistics of one rank's own values. NumPy would take five calls for them. */
+/* Declares the statistics of one rank's own values, for which NumPy would take five calls. */
 #pragma once
 
 #include <stddef.h>
@@ -9,5 +9,5 @@ typedef struct {
     double min, max; /* NaN if any value is */
 } Moments;
 
-/* Of `count` doubles, at least one. They need not be aligned. */
+/* Takes `count` doubles, at least one. They need not be aligned. */
 Moments compute_moments(const char *values, size_t count);

@@ -1,3 +1,4 @@
+/* Computes sums, means and the other reductions, with one vectorized loop for each type and op. */
 #include "reduce.h"
 
 #include <math.h>
@@ -7,7 +8,7 @@
 #define INLINE static inline __attribute__((always_inline))
 #define FOR_EACH for (size_t i = 0; i < n; i++)
 #define FOR_FOUR _Pragma("GCC unroll 4") for (int v = 0; v < 4; v++)
-#define BLOCK_BYTES 128 /* four AVX2 registers: a block stays in them from source to source */
+#define BLOCK_BYTES 128 /* four AVX2 registers, which hold a block while all sources are added */
 #define SHRINK 0x1p-12  /* Weights are under 2, so this keeps a sum over MAX_RANKS finite. */
 
 /* A tensor over somebody else's buffer need not be aligned. */
@@ -16,8 +17,8 @@ typedef double f64 __attribute__((aligned(1)));
 typedef int64_t i64 __attribute__((aligned(1)));
 typedef int32_t i32 __attribute__((aligned(1)));
 
-/* Defines name(fold, out, bytes). NEXT continues the accumulator acc[i] with x, the current source;
- * LAST is the result. */
+/* Defines name(reducer, out, bytes). The expression NEXT combines the accumulator acc[i] with x[i]
+ * of the current source. The expression LAST gives the result. */
 #define DEFINE_OP(name, T, NEXT, LAST)                                                             \
     INLINE void name##_block(const Reducer *reducer, char *out, size_t at, size_t n) {             \
         T acc[BLOCK_BYTES / sizeof(T)];                                                            \
@@ -37,7 +38,7 @@ typedef int32_t i32 __attribute__((aligned(1)));
         name##_block(reducer, out, at, (bytes - at) / sizeof(T));                                  \
     }
 #define DEFINE_INT_OP(name, T, NEXT) DEFINE_OP(name, T, NEXT, acc[i])
-/* Which of two NaNs survives depends on the instructions, so all are made the same one. */
+/* Which of two NaNs survives depends on the instructions, so every NaN result becomes NAN. */
 #define DEFINE_FLOAT_OP(name, T, NEXT) DEFINE_OP(name, T, NEXT, acc[i] == acc[i] ? acc[i] : (T)NAN)
 #define DEFINE_FLOAT_OPS(T)                                                                        \
     DEFINE_FLOAT_OP(product_##T, T, acc[i] * x[i])                                                 \
@@ -58,9 +59,9 @@ DEFINE_INT_OP(and_i64, i64, acc[i] & x[i])
 DEFINE_INT_OP(or_i64, i64, acc[i] | x[i])
 DEFINE_INT_OP(xor_i64, i64, acc[i] ^ x[i])
 
-/* The mean of one element. If it is not finite it may only have overflowed on the way: then it is
- * taken again in smaller units, and held between its least and its greatest source.
- * A sum is a mean with weights of 1 and a divisor of 1, which may overflow. */
+/* Computes means one element at a time. A mean that is not finite may only have overflowed on the
+ * way, so it is computed again from scaled-down values, and clamped between the smallest and the
+ * largest source. A sum is a mean with weights of 1 and a divisor of 1, and may overflow. */
 #define DEFINE_ONE_MEAN(T)                                                                         \
     INLINE T scaled_mean_##T(const Reducer *reducer, size_t at, T scale, T *low, T *high) {        \
         T sum = -0.0;                                                                              \
@@ -88,8 +89,9 @@ DEFINE_INT_OP(xor_i64, i64, acc[i] ^ x[i])
         }                                                                                          \
     }
 
-/* The same for whole blocks of finite means. It fills both places from registers. If `plain`, the
- * weights are 1 and the divisor is a power of two, so that multiplying is exact. */
+/* Computes means a block at a time, and writes both `out` and `copy` from registers. A block with a
+ * mean that is not finite falls back to the code above. If `unweighted`, the weights are 1 and the
+ * divisor is a power of two, so multiplying by its reciprocal is exact. */
 #define DEFINE_MEAN(T, BASE)                                                                       \
     DEFINE_ONE_MEAN(T)                                                                             \
     INLINE void mean_##T(const Reducer *reducer, char *out, char *copy, size_t bytes, bool unweighted, bool idempotent) { \
@@ -139,7 +141,7 @@ DEFINE_MEAN(f64, double)
 
 INLINE void dispatch(const Reducer *reducer, char *out, char *copy, size_t bytes) {
     if (reducer->type == FLOAT32 && reducer->op == MEAN && reducer->equal_weights && !(reducer->count & (reducer->count - 1))) {
-        mean_f32(reducer, out, copy, bytes, true, false); /* that of gradients, as a rule */
+        mean_f32(reducer, out, copy, bytes, true, false); /* the usual case for gradients */
         return;
     }
     switch (reducer->type * 16 + reducer->op) {
@@ -186,7 +188,7 @@ void scale_weights(Reducer *reducer) {
     reducer->divisor = 0;
     for (int source = 0; source < reducer->count; source++) {
         double *weight = &reducer->weights[source];
-        /* A power of two rounds nothing; equal weights give exactly the plain mean. */
+        /* Scaling by a power of two rounds nothing. Equal weights give exactly the plain mean. */
         *weight = reducer->equal_weights ? 1 : ldexp(*weight, -ilogb(largest));
         reducer->divisor += *weight;
     }

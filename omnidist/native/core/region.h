@@ -1,5 +1,6 @@
-/* Regions of a sparse file in memory. Each is a ring, far longer than any machine's memory, of
- * which only what has been written and not punched out takes any. Needs _GNU_SOURCE. */
+/* Reads, writes and frees regions of a sparse file in memory. A region is far longer than any
+ * machine's memory, and offsets in it wrap around. Only the pages that have been written and not
+ * punched out take memory. Needs _GNU_SOURCE. */
 #pragma once
 
 #include <errno.h>
@@ -15,7 +16,7 @@ typedef enum { READ, WRITE, PUNCH } Access;
 
 static inline uint64_t page_floor(uint64_t at) { return at - at % (uint64_t)getpagesize(); }
 
-/* Returns 0 or an errno. For PUNCH the span has only a size. */
+/* Reads, writes or frees the bytes from `at`. Returns 0 or an errno. PUNCH ignores `span.data`. */
 static inline int access_region(int fd, uint64_t region, uint64_t at, Span span, Access access) {
     for (size_t done = 0; done < span.size;) {
         uint64_t within = (at + done) % REGION_BYTES;

@@ -1,40 +1,44 @@
+/* Carries streams of bytes between the ranks of one host. A writer puts bytes into its own pool of
+ * reused buffers. What does not fit goes to the stream's overflow area: two sparse file regions. */
 #define _GNU_SOURCE
 #include "ring.h"
 
 #include "region.h"
 
 #define BUFFER_BYTES ((32 << 10) - CACHE_LINE)
-#define BYTES_PER_NANOSECOND 6 /* a slow copy */
+#define BYTES_PER_NANOSECOND 6 /* the speed of a slow copy */
+/* After a wait for pool room has failed, only every fourth shortage waits. */
 #define RETRY_PERIOD 4
 #define POOL_BYTES (POOL_SIZE * BUFFER_BYTES)
-#define POOL_WAIT_NANOSECONDS 300000 /* for a reader to free one more piece */
-#define PUNCH_STEP (256 << 10) /* read so much of a region between punches */
+#define POOL_WAIT_NANOSECONDS 300000 /* for a reader to free one more buffer */
+#define PUNCH_STEP (256 << 10) /* Free the overflow area each time this much has been read. */
 
-/* Stands in for a stretch of one of its writer's streams. */
+/* Holds the bytes [start, start + length) of one of its writer's streams. */
 typedef struct {
     uint64_t start, length;
     _Alignas(CACHE_LINE) char data[BUFFER_BYTES];
 } PoolBuffer;
 
+/* The shared state of the stream from one writer to one reader. */
 typedef struct {
     _Alignas(2 * CACHE_LINE) _Atomic uint64_t written; /* bytes */
     _Atomic uint32_t buffers_written;
-    uint8_t buffers[POOL_SIZE]; /* which of the writer's, by their number in this lane */
+    uint8_t buffers[POOL_SIZE]; /* indices into the writer's pool, in the order of writing */
     _Alignas(2 * CACHE_LINE) _Atomic int64_t credit;
     _Atomic uint32_t buffers_read;
     _Atomic bool wants_credit;
-    _Atomic uint64_t aborted_end; /* of a write that failed halfway, until the reader has passed it */
-    _Atomic uint64_t switch_at; /* where the stream goes over to its other region, until the reader has */
+    _Atomic uint64_t aborted_end; /* of a write that failed halfway, until the reader is past it */
+    _Atomic uint64_t switch_at; /* where the stream changes region; 0 once the reader is there */
 } Ring;
 
 typedef struct {
     Futex doorbell;
-    _Atomic uint64_t writers[MAX_RANKS / 64]; /* so that lanes which nobody uses are never touched */
+    _Atomic uint64_t writers[MAX_RANKS / 64]; /* a bit for each, so unused rings are not touched */
     _Atomic bool is_closed;
     _Alignas(4096) PoolBuffer pool[POOL_SIZE];
 } RankHeader;
 
-/* Behind the desks come the lanes, by reader and writer. */
+/* The start of the file. The rings follow the ranks' headers, ordered by reader and writer. */
 typedef struct {
     _Atomic uint32_t changes;
     RankHeader ranks[];
@@ -59,7 +63,7 @@ static uint64_t overflow_region(const Rings *rings, int writer, int reader, bool
 
 /* ---- Writing ---- */
 
-/* Takes back the pieces that have been read, and returns how many are free. */
+/* Takes back the buffers that have been read, and returns how many are free. */
 static size_t reclaim_buffers(Rings *rings) {
     size_t free = POOL_SIZE;
     for (int word = 0; word < POOL_SIZE / 64; word++) {
@@ -75,8 +79,8 @@ static size_t reclaim_buffers(Rings *rings) {
     return free;
 }
 
-/* How many of the bytes fit. Fresh pages cost many times the copy, so it gives a reader that keeps up
- * a moment to free some pieces. If that is in vain, it does not try again for a while. */
+/* Returns how many of the bytes fit in the pool. Fresh pages in the overflow area cost many times
+ * the copy, so it gives the readers a moment to free some buffers. */
 static size_t find_pool_room(Rings *rings, size_t bytes) {
     size_t room = reclaim_buffers(rings) * BUFFER_BYTES;
     if (room < bytes && bytes <= POOL_BYTES && rings->shortages++ % RETRY_PERIOD == 0) {
@@ -90,7 +94,7 @@ static size_t find_pool_room(Rings *rings, size_t bytes) {
     return min_size(room, bytes);
 }
 
-/* The lowest, so that light traffic touches little memory. */
+/* Takes the first free buffer, so that light traffic touches little memory. Returns its index. */
 static int take_buffer(Rings *rings, int reader, uint32_t number) {
     int word = 0;
     while (!~rings->in_use[word]) word++;
@@ -101,8 +105,9 @@ static int take_buffer(Rings *rings, int reader, uint32_t number) {
     return index;
 }
 
-/* Starts at the front of the other region whenever the reader has left that. So memory is used again,
- * and stays bounded even where holes cannot be punched, as under gVisor. */
+/* Writes the stream's bytes [from, to) to the overflow area. It switches to the start of the other
+ * region whenever the reader has left that region. Memory is thus reused, and stays bounded even
+ * where holes cannot be punched, as under gVisor. */
 static int write_overflow(Rings *rings, int reader, Cursor cursor, uint64_t from, uint64_t to) {
     _Atomic uint64_t *switch_at = &ring_between(rings, rings->rank, reader)->switch_at;
     const bool switches = from && from < to && !atomic_load(switch_at);
@@ -124,7 +129,7 @@ static void publish(const Rings *rings, int reader, uint64_t written) {
     doorbell_ring(rings, reader);
 }
 
-/* Piece by piece, so that a reader that waits copies one while the next is written. */
+/* Publishes buffer by buffer, so that the reader can copy one while the next is written. */
 static void write_pooled(Rings *rings, int reader, Cursor *cursor, uint64_t at, uint64_t end) {
     Ring *ring = ring_between(rings, rings->rank, reader);
     Copier *copier = &rings->copiers[reader];
@@ -144,7 +149,7 @@ static void write_pooled(Rings *rings, int reader, Cursor *cursor, uint64_t at, 
     copier_end(copier, bytes);
 }
 
-/* The bytes that are free, after waiting for a good many as long as readers keep freeing more. */
+/* Waits for a quarter of the pool, as long as readers keep freeing it. Returns the free bytes. */
 static size_t wait_for_pool_room(Rings *rings) {
     size_t free = reclaim_buffers(rings);
     for (int64_t since = now_ns(), waited = 0; free < POOL_SIZE / 4 && waited < POOL_WAIT_NANOSECONDS; waited = now_ns() - since) {
@@ -155,7 +160,7 @@ static size_t wait_for_pool_room(Rings *rings) {
     return free * BUFFER_BYTES;
 }
 
-/* For more than all pieces hold. They are used again and again, for as long as the reader keeps up. */
+/* Writes more than the pool holds, by reusing its buffers for as long as the reader keeps up. */
 static int write_long(Rings *rings, int reader, Cursor cursor, uint64_t at, uint64_t end) {
     for (size_t room; at < end && (room = min_size(wait_for_pool_room(rings), end - at)); at += room)
         write_pooled(rings, reader, &cursor, at, at + room);
@@ -175,7 +180,7 @@ int rings_write(Rings *rings, int reader, const Span *spans, size_t bytes) {
     if (bytes > POOL_BYTES && pooled_end - at >= spans[0].size && !atomic_load(&ring->aborted_end))
         return write_long(rings, reader, cursor, at, end);
 
-    /* Only this can fail, so it comes before anything is published. */
+    /* Only the overflow write can fail, so it comes before anything is published. */
     if (pooled_end < end) {
         cursor_skip(&rest, pooled_end - at);
         int error = write_overflow(rings, reader, rest, pooled_end, end);
@@ -247,7 +252,7 @@ void rings_close(Rings *rings) {
         for (int side = 0; side < 2; side++) punch_hole(rings->fd, overflow_region(rings, writer, rings->rank, side), 0, REGION_BYTES);
 }
 
-/* ---- Credit, bells and news ---- */
+/* ---- Credit, doorbells and the change counter ---- */
 
 void rings_add_credit(const Rings *rings, int writer, int64_t amount) {
     Ring *ring = ring_between(rings, writer, rings->rank);

@@ -1,3 +1,5 @@
+/* Publishes versions of fixed length in shared memory, so that the writer never waits for
+ * readers. */
 #define _GNU_SOURCE
 #include "slots.h"
 
@@ -6,11 +8,11 @@
 
 #include "region.h"
 
-#define KEPT_SLOTS 3 /* The others are freed as soon as nobody reads them. */
+#define KEPT_SLOTS 3 /* These keep their memory. Others are freed once nobody reads them. */
 
-/* Slot i is region 1 + i of the file: a version's bytes, and then its extra. */
+/* The start of the file. Slot i is region 1 + i: a version's bytes, and then its extra bytes. */
 typedef struct {
-    _Atomic uint64_t newest; /* count * MAX_SLOTS + slot */
+    _Atomic uint64_t newest; /* version * MAX_SLOTS + slot */
     _Alignas(128) _Atomic uint16_t pins[MAX_RANKS]; /* 1 + the slot that the rank reads, or 0 */
     _Atomic bool requests[MAX_RANKS];
     uint64_t extra_bytes[MAX_SLOTS];
@@ -37,7 +39,7 @@ void slots_unmap(Slots *slots) {
 
 uint64_t slots_newest_version(const Slots *slots) { return atomic_load(&file_header(slots)->newest) / MAX_SLOTS; }
 
-/* Frees what lies behind the first `bytes` of a slot. */
+/* Frees the memory of a slot beyond its first `bytes`. */
 static void trim(Slots *slots, int slot, size_t bytes) {
     if (page_floor(slots->filled[slot]) > bytes || (slots->filled[slot] && !bytes))
         punch_hole(slots->fd, 1 + (uint64_t)slot, bytes, REGION_BYTES);
@@ -48,7 +50,7 @@ int slots_write(Slots *slots, const Span *spans, uint64_t version, Span extra) {
     const uint64_t newest = atomic_load(&file_header(slots)->newest);
     bool is_taken[MAX_SLOTS + 1];
     memset(is_taken, 0, (size_t)slots->size + 2);
-    bool *taken = is_taken + 1; /* A rank with no pin marks the one before the first. */
+    bool *taken = is_taken + 1; /* A rank that has pinned nothing sets taken[-1]. */
     taken[newest % MAX_SLOTS] = true;
     for (int rank = 0; rank < slots->size; rank++) taken[atomic_load(&file_header(slots)->pins[rank]) - 1] = true;
     int slot = 0;
@@ -67,8 +69,8 @@ int slots_write(Slots *slots, const Span *spans, uint64_t version, Span extra) {
     return 0;
 }
 
-/* All sequentially consistent: a slot that is still the newest after the pin is there, the writer
- * can choose only after another version, and then it sees the pin. */
+/* All accesses are sequentially consistent. If the slot is still the newest after the pin has been
+ * stored, the writer can choose it only after publishing another version, and then sees the pin. */
 uint64_t slots_pin(Slots *slots, size_t *extra_bytes) {
     uint64_t newest = atomic_load(&file_header(slots)->newest);
     do {

@@ -1,4 +1,4 @@
-/* Reading and writing a list of pieces of memory as one stream. */
+/* Reads and writes a list of spans of memory as if it were one stream of bytes. */
 #pragma once
 
 #include <stddef.h>
@@ -16,18 +16,19 @@ typedef struct {
 
 static inline size_t min_size(size_t a, size_t b) { return a < b ? a : b; }
 
-/* On AMD's Zen, glibc's long copy takes four times as long if the target lies just a few bytes further
- * into its page than the source, as malloc's blocks often do. Short copies use other instructions. */
+/* Copies like memcpy. On AMD's Zen, glibc's long copy takes four times as long if the target lies a
+ * few bytes further into its page than the source, as malloc's blocks often do. That case is split
+ * into short copies, which use other instructions. */
 static inline void copy_bytes(char *to, const char *from, size_t bytes) {
     const size_t limit = ((size_t)to - (size_t)from - 1) % 4096 < 31 ? 2048 : bytes;
     for (size_t at = 0; at < bytes; at += limit) {
         size_t length = min_size(limit, bytes - at);
-        __asm__("" : "+r"(length)); /* A compiler that knows it to be short would inline the slow way. */
+        __asm__("" : "+r"(length)); /* Hides the length, or the compiler inlines a slow copy. */
         memcpy(to + at, from + at, length);
     }
 }
 
-/* The next contiguous piece, of at most `most` bytes. There must be bytes left. */
+/* Returns the next contiguous piece, of at most `limit` bytes. There must be bytes left. */
 static inline Span cursor_next(Cursor *cursor, size_t limit) {
     while (cursor->offset == cursor->span->size) *cursor = (Cursor){cursor->span + 1, 0};
     Span piece = {cursor->span->data + cursor->offset, min_size(limit, cursor->span->size - cursor->offset)};
