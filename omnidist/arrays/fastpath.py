@@ -52,7 +52,7 @@ class FastCollective(Generic[T]):
         This is `Call`'s frame over again, for the usual case: that one costs more than the kernel.
         """
         if not is_guarded and (through := mode_guard()):
-            return through(self.run, target, argument, original, is_safe=True)  # type: ignore[no-any-return]
+            return through(self.run, target, argument, original, is_guarded=True)  # type: ignore[no-any-return]
         group, outcome = current_communicator(), NotImplemented
         settings = group.settings
         if try_collective and not (

@@ -67,7 +67,7 @@ def sparse_mean(
 
 def sparse_broadcast(call: Call, tensor: Tensor, source: int) -> None:
     parts = call.all_gather(pickle.dumps(SparseEntries.of(tensor)) if call.rank == source else b"")
-    overwrite_sparse(tensor, pickle.loads(parts[source]).like(tensor))
+    overwrite_sparse(tensor, pickle.loads(parts[source]).to_tensor_like(tensor))
 
 
 @torch.no_grad()

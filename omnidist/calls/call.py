@@ -240,7 +240,7 @@ class P2PCall(Generic[T]):
     def run(self, p2p: P2PContext | None, *arguments: Any, is_guarded: bool = False) -> T:
         """With None, in the current group."""
         if not is_guarded and (through := mode_guard(False)):
-            return through(self.run, p2p, *arguments, is_safe=True)  # type: ignore[no-any-return]
+            return through(self.run, p2p, *arguments, is_guarded=True)  # type: ignore[no-any-return]
         if p2p is None:
             group = current_communicator()
             p2p = group.p2p or p2p_context_of(group)
