@@ -23,9 +23,11 @@ static Cached remove_cached(size_t index) {
 
 static Cached reuse_or_allocate(size_t bytes) {
     for (size_t index = bytes < MIN_CACHED_BYTES ? 0 : cache_count; index--;)
-        if (Py_REFCNT(cache[index].buffer) == 1 && cache[index].capacity - bytes <= bytes / 2) return remove_cached(index);
+        if (Py_REFCNT(cache[index].buffer) == 1 && cache[index].capacity - bytes <= bytes / 2)
+            return remove_cached(index);
     PyObject *buffer = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)bytes + ALIGNMENT);
-    if (buffer && PySequence_DelSlice(buffer, 0, (Py_ssize_t)(-(size_t)PyByteArray_AsString(buffer) % ALIGNMENT))) Py_CLEAR(buffer);
+    if (buffer && PySequence_DelSlice(buffer, 0, (Py_ssize_t)(-(size_t)PyByteArray_AsString(buffer) % ALIGNMENT)))
+        Py_CLEAR(buffer);
     return (Cached){buffer, bytes};
 }
 
@@ -63,7 +65,8 @@ static PyObject *py_flatten(PyObject *Py_UNUSED(module), PyObject *args) {
     unsigned char reserved;
     size_t bytes;
     if (!PyArg_ParseTuple(args, "OOb", &header, &pairs, &reserved)) return NULL;
-    Span *spans = reserved % 8 ? (Span *)value_error("the room is not whole words") : lay_out_envelope(header, pairs, reserved, &bytes);
+    Span *spans = reserved % 8 ? (Span *)value_error("the room is not whole words")
+                               : lay_out_envelope(header, pairs, reserved, &bytes);
     PyObject *flat = spans ? new_buffer(bytes) : NULL;
     if (flat) {
         char *to = PyByteArray_AsString(flat);

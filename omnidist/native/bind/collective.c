@@ -88,7 +88,8 @@ static PyObject *py_reduce(PyObject *Py_UNUSED(module), PyObject *args) {
     Span *spans = parse_spans(pairs, 0, type_size(type), &bytes);
     if (!spans) return NULL;
     WITHOUT_GIL(handle, status,
-                channel_reduce(&handle->channel, signature, spans, spans, bytes, type, op, weight, root, &total_weight));
+                channel_reduce(&handle->channel, signature, spans, spans, bytes, type, op,
+                               weight, root, &total_weight));
     PyMem_Free(spans);
     if (status == ABORTED) return NULL;
     return status == MISMATCH ? Py_NewRef(Py_None) : PyFloat_FromDouble(total_weight);

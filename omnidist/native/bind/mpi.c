@@ -63,7 +63,9 @@ static bool plan_reduce(MpiCall *call) {
     return in->size == out->size && call->sent.type == call->received.type;
 }
 
-static bool overlap(Span a, Span b) { return (size_t)a.data - (size_t)b.data < b.size || (size_t)b.data - (size_t)a.data < a.size; }
+static bool overlap(Span a, Span b) {
+    return (size_t)a.data - (size_t)b.data < b.size || (size_t)b.data - (size_t)a.data < a.size;
+}
 
 static bool plan(MpiCall *call, long op) {
     memset(call->out, 0, (size_t)call->size * sizeof(Span));
@@ -81,7 +83,8 @@ static Status exchange(Channel *channel, uint64_t signature, const MpiCall *call
     double total_weight;
     if ((call->kind & PATTERN) != REDUCE)
         return channel_alltoallv(channel, signature, call->out, call->in, (call->kind & PATTERN) != SCATTER);
-    return channel_reduce(channel, signature + (uint64_t)(op << 8 | call->sent.type), call->out, call->in, call->out->size,
+    return channel_reduce(channel, signature + (uint64_t)(op << 8 | call->sent.type),
+                          call->out, call->in, call->out->size,
                           call->sent.type, (Op)op, 1, call->root, &total_weight);
 }
 
@@ -101,10 +104,12 @@ static PyObject *py_try_mpi_collective(PyObject *Py_UNUSED(module), PyObject *co
     const long pattern = call.kind & PATTERN, root = PyLong_AsLong(args[6]);
     if (PyErr_Occurred() || root < 0 || root >= call.size) return not_implemented();
     call.root = call.kind & ALL ? EVERYONE : (int)root;
-    const uint64_t signature = PyLong_AsUnsignedLongLongMask(args[1]) + (PyLong_AsUnsignedLongLongMask(args[2]) << 32) + ((uint64_t)root << 16) + 1;
+    const uint64_t signature = PyLong_AsUnsignedLongLongMask(args[1]) +
+                               (PyLong_AsUnsignedLongLongMask(args[2]) << 32) + ((uint64_t)root << 16) + 1;
     if (call.kind & OBJECTS) {
         const bool from_root = pattern == BROADCAST || pattern == SCATTER;
-        return alltoallv_objects(handle, signature, call.sendbuf, pattern != SCATTER, from_root ? call.root : EVERYONE, from_root ? EVERYONE : call.root);
+        return alltoallv_objects(handle, signature, call.sendbuf, pattern != SCATTER,
+                                 from_root ? call.root : EVERYONE, from_root ? EVERYONE : call.root);
     }
     const long op = pattern == REDUCE && keeps_denormals() ? -1 - code_of(args[7]) : -1;
     call.sent = call.received = (MpiBuffer){0};
@@ -126,7 +131,8 @@ static PyObject *py_span_of_mpi_buffer(PyObject *Py_UNUSED(module), PyObject *co
     if (count != 2 || !mpi_codes) return value_error("see _native.pyi");
     MpiBuffer buffer = {0};
     Span span;
-    PyObject *answer = read_one_block(&buffer, args[0], args[1] == Py_True, &span) ? span_to_pair(span) : not_implemented();
+    PyObject *answer = read_one_block(&buffer, args[0], args[1] == Py_True, &span)
+        ? span_to_pair(span) : not_implemented();
     mpi_buffer_release(&buffer);
     return answer;
 }
@@ -135,7 +141,8 @@ static PyObject *py_spans_of_buffers(PyObject *Py_UNUSED(module), PyObject *buff
     PyObject *pairs = PyList_Check(buffers) ? PyList_New(0) : value_error("see _native.pyi");
     Span span;
     for (Py_ssize_t at = 0; pairs && at < PyList_Size(buffers); at++)
-        if (!span_of_bytes(PyList_GetItem(buffers, at), &span) || !append_new(pairs, span_to_pair(span))) Py_CLEAR(pairs);
+        if (!span_of_bytes(PyList_GetItem(buffers, at), &span) || !append_new(pairs, span_to_pair(span)))
+            Py_CLEAR(pairs);
     return pairs;
 }
 

@@ -10,7 +10,8 @@ PyObject *mpi_codes;
 
 long code_of(PyObject *key) {
     PyObject *code = key && !PyList_CheckExact(key) ? PyDict_GetItemWithError(mpi_codes, key) : NULL;
-    if (!code && PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_TypeError)) PyErr_Clear(); /* Counts may be unhashable. */
+    if (!code && PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_TypeError))
+        PyErr_Clear(); /* Counts may be unhashable. */
     return code ? PyLong_AsLong(code) : 0;
 }
 
@@ -71,7 +72,8 @@ bool mpi_buffer_parse(MpiBuffer *buffer, PyObject *given, bool writable) {
         PyObject *counts = buffer->counts = count > 2 || !declared ? optional_item(items, 1) : NULL;
         if (count == 4) buffer->displacements = optional_item(items, 2);
         else if (counts && PyTuple_Check(counts) && PyTuple_Size(counts) != 2) return false;
-        else if (counts && PyTuple_Check(counts)) buffer->counts = optional_item(counts, 0), buffer->displacements = optional_item(counts, 1);
+        else if (counts && PyTuple_Check(counts))
+            buffer->counts = optional_item(counts, 0), buffer->displacements = optional_item(counts, 1);
     }
     const bool is_tensor = torch.table && (PyObject *)Py_TYPE(given) == torch.tensor;
     const long own = is_tensor ? read_tensor(buffer, given) : read_view(buffer, given, writable);

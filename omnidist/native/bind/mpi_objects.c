@@ -61,14 +61,16 @@ static Status exchange_and_read(ChannelHandle *handle, Alltoallv *streams, Reade
         if (status != DONE) return status;
         handle->state = BUSY; /* Allocating may run the garbage collector, and so any code. */
         for (int rank = 0; rank < channel->size; rank++)
-            if (rank != channel->rank && readers[rank].buffers && !feed(&readers[rank], channel_received_block(channel, streams, rank), streams->block_bytes))
+            if (rank != channel->rank && readers[rank].buffers &&
+                !feed(&readers[rank], channel_received_block(channel, streams, rank), streams->block_bytes))
                 return handle->state = BROKEN, ABORTED;
         handle->state = READY;
     } while (streams->moved < streams->longest);
     return DONE;
 }
 
-PyObject *alltoallv_objects(ChannelHandle *handle, uint64_t signature, PyObject *given, bool same_for_all, int sender, int receiver) {
+PyObject *alltoallv_objects(ChannelHandle *handle, uint64_t signature, PyObject *given,
+                            bool same_for_all, int sender, int receiver) {
     const int me = handle->channel.rank, size = handle->channel.size;
     const int count = sender != EVERYONE && sender != me ? 0 : same_for_all ? 1 : size;
     if (!PyList_CheckExact(given) || PyList_Size(given) != count) return value_error("the parcels do not fit the call");
@@ -79,7 +81,8 @@ PyObject *alltoallv_objects(ChannelHandle *handle, uint64_t signature, PyObject 
     streams.signature = signature, streams.same_for_all = same_for_all, streams.checksum = streams.moved = 0;
 
     int laid_out = 0;
-    while (laid_out < count && (layouts[laid_out] = lay_out_object(PyList_GetItem(given, laid_out), &lengths[laid_out]))) laid_out++;
+    while (laid_out < count &&
+           (layouts[laid_out] = lay_out_object(PyList_GetItem(given, laid_out), &lengths[laid_out]))) laid_out++;
     PyObject *received = laid_out == count ? PyList_New(0) : NULL;
     for (int rank = 0; received && rank < size; rank++) {
         const bool sends = count && (receiver == EVERYONE || receiver == rank);

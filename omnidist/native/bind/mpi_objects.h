@@ -6,4 +6,5 @@
 /* `given` lists this rank's serialized objects: one for each rank, one for all, or none. Only
  * `sender` sends, and only to `receiver`, unless they are EVERYONE. Returns the objects that were
  * received, each as a list of bytearrays; or None if the signatures differ. */
-PyObject *alltoallv_objects(ChannelHandle *handle, uint64_t signature, PyObject *given, bool same_for_all, int sender, int receiver);
+PyObject *alltoallv_objects(ChannelHandle *handle, uint64_t signature, PyObject *given,
+                            bool same_for_all, int sender, int receiver);

@@ -43,7 +43,8 @@ static bool record_if_new(Writer *writer, PyObject *value) {
 static bool put_tensor(Writer *writer, PyObject *tensor) {
     TensorMeta meta;
     Span span;
-    if (!append_new(writer->held, describe_tensor(tensor, &meta, &span)) || !append_new(writer->spans, span_to_pair(span))) return false;
+    if (!append_new(writer->held, describe_tensor(tensor, &meta, &span)) ||
+        !append_new(writer->spans, span_to_pair(span))) return false;
     memcpy(writer->text + writer->meta_bytes, &meta, meta_bytes(&meta));
     writer->meta_bytes += meta_bytes(&meta);
     return PUT(writer, NEXT_BUFFER);
@@ -70,7 +71,8 @@ static bool put_value(Writer *writer, PyObject *value) {
     if (PyUnicode_CheckExact(value)) {
         Py_ssize_t length;
         const char *text = PyUnicode_GetLength(value) > PICKLE_BYTES ? NULL : PyUnicode_AsUTF8AndSize(value, &length);
-        return text && PUT(writer, "X") && put_number(writer, (uint64_t)length, 4, false) && put(writer, text, (size_t)length);
+        return text && PUT(writer, "X") && put_number(writer, (uint64_t)length, 4, false) &&
+               put(writer, text, (size_t)length);
     }
     if (PyLong_CheckExact(value)) {
         long long number = PyLong_AsLongLong(value);
@@ -83,10 +85,12 @@ static bool put_value(Writer *writer, PyObject *value) {
     if (value == Py_None) return PUT(writer, "N");
     if (PyBool_Check(value)) return value == Py_True ? PUT(writer, "\x88") : PUT(writer, "\x89");
     if (!record_if_new(writer, value)) return false;
-    if (!PyDict_CheckExact(value) && !PyList_CheckExact(value) && !PyTuple_CheckExact(value)) return put_tensor(writer, value);
+    if (!PyDict_CheckExact(value) && !PyList_CheckExact(value) && !PyTuple_CheckExact(value))
+        return put_tensor(writer, value);
     if (PyObject_Size(value) > PICKLE_BYTES) return false;
     if (PyDict_CheckExact(value)) return put_items(writer, PyDict_Copy(value)) && PUT(writer, "d");
-    return put_items(writer, PySequence_Tuple(value)) && (PyList_CheckExact(value) ? PUT(writer, "l") : PUT(writer, "t"));
+    return put_items(writer, PySequence_Tuple(value)) &&
+           (PyList_CheckExact(value) ? PUT(writer, "l") : PUT(writer, "t"));
 }
 
 static PyObject *py_encode_value(PyObject *Py_UNUSED(module), PyObject *value) {
@@ -113,9 +117,11 @@ static PyObject *unpickle(Span pickle, PyObject *buffers) {
         return Py_XNewRef(PyList_GetItem(buffers, 0));
     static PyObject *keyword;
     if (!keyword && !(keyword = PyUnicode_InternFromString("buffers"))) return NULL;
-    PyObject *args = Py_BuildValue("(N)", PyMemoryView_FromMemory(pickle.data, (Py_ssize_t)pickle.size, 0x100 /* PyBUF_READ */));
+    PyObject *args = Py_BuildValue(
+        "(N)", PyMemoryView_FromMemory(pickle.data, (Py_ssize_t)pickle.size, 0x100 /* PyBUF_READ */));
     PyObject *keywords = args ? PyDict_New() : NULL;
-    PyObject *value = keywords && !PyDict_SetItem(keywords, keyword, buffers) ? PyObject_Call(pickle_loads, args, keywords) : NULL;
+    PyObject *value = keywords && !PyDict_SetItem(keywords, keyword, buffers)
+        ? PyObject_Call(pickle_loads, args, keywords) : NULL;
     Py_XDECREF(keywords);
     Py_XDECREF(args);
     return value;

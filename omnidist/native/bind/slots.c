@@ -28,7 +28,8 @@ static Span *begin_copy(SlotsHandle *handle, PyObject *pairs) {
     size_t bytes;
     if (handle->is_busy || !PyList_Check(pairs)) return value_error("the shelf is busy, or these are no spans"), NULL;
     Span *spans = parse_spans(pairs, 0, 1, &bytes);
-    if (spans && bytes != handle->slots.bytes) return PyMem_Free(spans), value_error("the spans do not fit the shelf"), NULL;
+    if (spans && bytes != handle->slots.bytes)
+        return PyMem_Free(spans), value_error("the spans do not fit the shelf"), NULL;
     handle->is_busy = spans != NULL;
     return spans;
 }
@@ -48,7 +49,8 @@ static PyObject *py_write(PyObject *capsule, PyObject *const *args, Py_ssize_t c
     PyMem_Free(spans);
     PyObject *readers = error ? raise_errno(error) : PyList_New(0);
     for (int reader = 0; readers && reader < handle->slots.size; reader++) {
-        if (slots_take_request(&handle->slots, reader) && !append_new(readers, PyLong_FromLong(reader))) Py_CLEAR(readers);
+        if (slots_take_request(&handle->slots, reader) && !append_new(readers, PyLong_FromLong(reader)))
+            Py_CLEAR(readers);
     }
     return readers;
 }
@@ -102,7 +104,8 @@ static PyObject *py_open_slots(PyObject *Py_UNUSED(module), PyObject *args) {
     int fd, rank, size;
     Py_ssize_t bytes;
     if (!PyArg_ParseTuple(args, "OiiO&n", &file, &fd, &rank, parse_rank_count, &size, &bytes)) return NULL;
-    if (rank < 0 || rank >= size || bytes < 0 || (uint64_t)bytes >> 39) return value_error("the rank or the length is out of range");
+    if (rank < 0 || rank >= size || bytes < 0 || (uint64_t)bytes >> 39)
+        return value_error("the rank or the length is out of range");
     SlotsHandle *handle = PyMem_Calloc(1, sizeof *handle);
     PyObject *capsule = handle ? PyCapsule_New(handle, CAPSULE, free_handle) : PyErr_NoMemory();
     if (!capsule) return PyMem_Free(handle), NULL;

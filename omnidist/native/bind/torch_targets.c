@@ -195,7 +195,8 @@ PyObject *locate_tensor(PyObject *tensor, Layout *layout, Span *span) {
     if (!storage) return NULL;
     /* The storage may have been freed or shrunk under its tensor, or have no memory at all. */
     size_t start = call_for_size(storage, STORAGE_ADDRESS), length = start ? call_for_size(storage, STORAGE_LENGTH) : 0;
-    if (PyErr_Occurred() || torch.table->get_layout(tensor, layout) || layout->device != DLPACK_CPU || !find_span(layout, span) ||
+    if (PyErr_Occurred() || torch.table->get_layout(tensor, layout) ||
+        layout->device != DLPACK_CPU || !find_span(layout, span) ||
         (span->size && (span->size > length || (size_t)span->data - start > length - span->size)))
         Py_CLEAR(storage);
     return storage;

@@ -84,11 +84,13 @@ static bool read_meta(Span *metas, TensorMeta *meta) {
 
 PyObject *tensor_from_buffer(PyObject *buffer, Span *metas) {
     TensorMeta meta;
-    if (!torch_dtypes || !PyByteArray_Check(buffer) || !read_meta(metas, &meta)) return value_error("this is no tensor's form and data");
+    if (!torch_dtypes || !PyByteArray_Check(buffer) || !read_meta(metas, &meta))
+        return value_error("this is no tensor's form and data");
     Span data = {PyByteArray_AsString(buffer), (size_t)PyByteArray_Size(buffer)};
     const size_t ndim = (size_t)meta.ndim;
     const bool copies = (size_t)data.data % ALIGNMENT || !data.size;
-    Wrapper *wrapper = malloc(sizeof *wrapper + (2 * ndim + 1) * sizeof(int64_t) + (copies ? data.size + ALIGNMENT : 0));
+    Wrapper *wrapper = malloc(sizeof *wrapper + (2 * ndim + 1) * sizeof(int64_t) +
+                              (copies ? data.size + ALIGNMENT : 0));
     if (!wrapper) return PyErr_NoMemory();
     int64_t *shape = wrapper->axes, *strides = shape + ndim, stride = 1;
     bool overflows = false, is_empty = false;
@@ -117,7 +119,8 @@ static PyObject *py_tensor_from_buffer(PyObject *Py_UNUSED(module), PyObject *co
 static PyObject *py_read_state(PyObject *Py_UNUSED(module), PyObject *target) {
     TensorList list = {0};
     PyObject *pairs = torch.table && tensor_list_read(&list, target, STATE) ? spans_to_pairs(&list) : NULL;
-    PyObject *answer = pairs ? Py_BuildValue("KNOO", (unsigned long long)list.signature, pairs, list.tensors, list.storages)
+    PyObject *answer = pairs ? Py_BuildValue("KNOO", (unsigned long long)list.signature, pairs,
+                                             list.tensors, list.storages)
                              : not_implemented();
     tensor_list_release(&list);
     return answer;

@@ -183,7 +183,8 @@ static Status reduce_sliced(Channel *channel, Reduction *reduction) {
         for (size_t rank = 0; reduction->wants_result && start > 0 && rank < size; rank++) {
             size_t length = slice_length(bytes, start - chunk + rank * slice, slice);
             if (rank == me) cursor_skip(&out, length);
-            else unpack_results(channel, &out, result_area(channel, (int)rank, channel->step - 1) + rank * slice, length);
+            else unpack_results(channel, &out,
+                                result_area(channel, (int)rank, channel->step - 1) + rank * slice, length);
         }
         reduce_from_slots(channel, reduction, &mine, me * slice, slice_length(bytes, start + me * slice, slice),
                           result_area(channel, channel->rank, channel->step));
@@ -258,7 +259,8 @@ Status channel_gather_scatter(Channel *channel, uint64_t signature, const Span *
 /* Hashes one transfer. The sender adds the hash to its checksum and the receiver subtracts it, so
  * the checksums add up to 0 if all ranks agree on the lengths. */
 static uint64_t checksum_term(int sender, int receiver, size_t bytes) {
-    uint64_t mixed = (bytes * MAX_RANKS * MAX_RANKS + (uint64_t)sender * MAX_RANKS + (uint64_t)receiver) * 0x9E3779B97F4A7C15;
+    uint64_t mixed =
+        (bytes * MAX_RANKS * MAX_RANKS + (uint64_t)sender * MAX_RANKS + (uint64_t)receiver) * 0x9E3779B97F4A7C15;
     mixed = (mixed ^ mixed >> 31) * 0xBF58476D1CE4E5B9;
     return mixed ^ mixed >> 29;
 }
@@ -314,9 +316,11 @@ Status channel_alltoallv(Channel *channel, uint64_t signature, const Span *out, 
         if (status != DONE) return status;
         for (int rank = 0; rank < channel->size; rank++) {
             /* This rank's own block keeps pace with the others, and ends in the last step. */
-            size_t length = slice_length(in[rank].size, at, rank == me && streams.moved >= streams.longest ? SIZE_MAX : streams.block_bytes);
+            size_t length = slice_length(in[rank].size, at,
+                                         rank == me && streams.moved >= streams.longest ? SIZE_MAX : streams.block_bytes);
             if (!length || (rank == me && in[me].data == out[me].data)) continue;
-            copy_bytes(in[rank].data + at, rank == me ? out[me].data + at : channel_received_block(channel, &streams, rank), length);
+            copy_bytes(in[rank].data + at,
+                       rank == me ? out[me].data + at : channel_received_block(channel, &streams, rank), length);
         }
     } while (streams.moved < streams.longest);
     return DONE;

@@ -31,7 +31,8 @@ static inline void copier_begin(Copier *copier, size_t bytes) {
 }
 
 static inline void copier_end(Copier *copier, size_t bytes) {
-    if (bytes >= COPIER_MIN_BYTES) copier->cost[copier->bypass_cache] = (double)(now_ns() - copier->start) / (double)bytes;
+    if (bytes >= COPIER_MIN_BYTES)
+        copier->cost[copier->bypass_cache] = (double)(now_ns() - copier->start) / (double)bytes;
 }
 
 static inline void copier_pack(const Copier *copier, Cursor *cursor, char *to, size_t bytes) {

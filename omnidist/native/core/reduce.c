@@ -94,7 +94,8 @@ DEFINE_INT_OP(xor_i64, i64, acc[i] ^ x[i])
  * divisor is a power of two, so multiplying by its reciprocal is exact. */
 #define DEFINE_MEAN(T, BASE)                                                                       \
     DEFINE_ONE_MEAN(T)                                                                             \
-    INLINE void mean_##T(const Reducer *reducer, char *out, char *copy, size_t bytes, bool unweighted, bool idempotent) { \
+    INLINE void mean_##T(const Reducer *reducer, char *out, char *copy, size_t bytes,              \
+                         bool unweighted, bool idempotent) {                                       \
         typedef BASE Vector __attribute__((vector_size(BLOCK_BYTES / 4), aligned(1), may_alias));  \
         typedef uint64_t Bits __attribute__((vector_size(BLOCK_BYTES / 4)));                       \
         const int count = reducer->count;                                                          \
@@ -140,7 +141,8 @@ DEFINE_MEAN(f64, double)
     case TYPE * 16 + IDEMPOTENT_MEAN: mean_##T(reducer, out, copy, bytes, false, true); return;
 
 INLINE void dispatch(const Reducer *reducer, char *out, char *copy, size_t bytes) {
-    if (reducer->type == FLOAT32 && reducer->op == MEAN && reducer->equal_weights && !(reducer->count & (reducer->count - 1))) {
+    if (reducer->type == FLOAT32 && reducer->op == MEAN && reducer->equal_weights &&
+        !(reducer->count & (reducer->count - 1))) {
         mean_f32(reducer, out, copy, bytes, true, false); /* the usual case for gradients */
         return;
     }

@@ -152,7 +152,8 @@ static void write_pooled(Rings *rings, int reader, Cursor *cursor, uint64_t at, 
 /* Waits for a quarter of the pool, as long as readers keep freeing it. Returns the free bytes. */
 static size_t wait_for_pool_room(Rings *rings) {
     size_t free = reclaim_buffers(rings);
-    for (int64_t since = now_ns(), waited = 0; free < POOL_SIZE / 4 && waited < POOL_WAIT_NANOSECONDS; waited = now_ns() - since) {
+    for (int64_t since = now_ns(), waited = 0; free < POOL_SIZE / 4 && waited < POOL_WAIT_NANOSECONDS;
+         waited = now_ns() - since) {
         spin_or_yield(rings->spin, waited);
         const size_t before = free;
         if ((free = reclaim_buffers(rings)) > before) since = now_ns();
@@ -197,10 +198,12 @@ int rings_read(Rings *rings, int writer, Span *span) {
     Ring *ring = ring_between(rings, writer, rings->rank);
     __auto_type state = &rings->reading[writer];
     for (uint64_t written; span->size && state->at < (written = atomic_load(&ring->written));) {
-        const uint64_t region = overflow_region(rings, writer, rings->rank, state->overflow.side), origin = state->overflow.origin;
+        const uint64_t region = overflow_region(rings, writer, rings->rank, state->overflow.side);
+        const uint64_t origin = state->overflow.origin;
         uint32_t number = atomic_load_explicit(&ring->buffers_read, memory_order_relaxed);
         const PoolBuffer *buffer = NULL;
-        if (number != atomic_load(&ring->buffers_written)) buffer = &rank_header(rings, writer)->pool[ring->buffers[number % POOL_SIZE]];
+        if (number != atomic_load(&ring->buffers_written))
+            buffer = &rank_header(rings, writer)->pool[ring->buffers[number % POOL_SIZE]];
         size_t length;
         if (buffer && buffer->start <= state->at) {
             size_t offset = state->at - buffer->start, left = buffer->length - offset;
@@ -215,7 +218,8 @@ int rings_read(Rings *rings, int writer, Span *span) {
                 atomic_store(&ring->switch_at, 0);
                 continue;
             }
-            length = min_size(min_size(span->size, PUNCH_STEP), (buffer ? min_size(buffer->start, written) : written) - state->at);
+            length = min_size(min_size(span->size, PUNCH_STEP),
+                              (buffer ? min_size(buffer->start, written) : written) - state->at);
             if (switch_at) length = min_size(length, switch_at - state->at);
             int error = access_region(rings->fd, region, state->at - origin, (Span){span->data, length}, READ);
             if (error) return error;
@@ -224,7 +228,8 @@ int rings_read(Rings *rings, int writer, Span *span) {
         }
         state->at += length;
         *span = (Span){span->data + length, span->size - length};
-        if (state->overflow_end > state->punched && (state->at == written || state->at - state->punched >= PUNCH_STEP)) {
+        if (state->overflow_end > state->punched &&
+            (state->at == written || state->at - state->punched >= PUNCH_STEP)) {
             punch_hole(rings->fd, region, state->punched - origin, page_floor(state->at) - origin);
             state->punched = page_floor(state->at);
         }
@@ -249,7 +254,8 @@ int rings_next_writer(const Rings *rings, int from) {
 void rings_close(Rings *rings) {
     atomic_store(&rank_header(rings, rings->rank)->is_closed, true);
     for (int writer = -1; (writer = rings_next_writer(rings, writer + 1)) >= 0;)
-        for (int side = 0; side < 2; side++) punch_hole(rings->fd, overflow_region(rings, writer, rings->rank, side), 0, REGION_BYTES);
+        for (int side = 0; side < 2; side++)
+            punch_hole(rings->fd, overflow_region(rings, writer, rings->rank, side), 0, REGION_BYTES);
 }
 
 /* ---- Credit, doorbells and the change counter ---- */
@@ -276,7 +282,8 @@ void doorbell_ring(const Rings *rings, int rank) {
 
 void doorbell_wait(const Rings *rings, uint32_t sequence, long nanoseconds, bool spin_first) {
     Futex *doorbell = &rank_header(rings, rings->rank)->doorbell;
-    for (int64_t start = now_ns(), waited = 0; !futex_reached(doorbell, sequence + 1) && waited < nanoseconds; waited = now_ns() - start) {
+    for (int64_t start = now_ns(), waited = 0;
+         !futex_reached(doorbell, sequence + 1) && waited < nanoseconds; waited = now_ns() - start) {
         if (spin_first && spin_or_yield(rings->spin, waited)) continue;
         futex_wait(doorbell, sequence + 1, nanoseconds - waited);
         return;
