@@ -1,4 +1,4 @@
-"""The C extension and its one loader. `core/` is plain C, and `bind/` is its Python API."""
+"""Loads the C extension, whose plain C is in `core/` and whose Python bindings are in `bind/`."""
 
 from types import ModuleType
 
@@ -6,11 +6,11 @@ from omnidist.system import processes
 
 
 def load_extension() -> ModuleType:
-    """Raises OSError if there is none."""
+    """Return the C extension. Raises OSError, with the reason, if it is not available."""
     if not processes.LINUX:
         raise OSError("it needs Linux")
     try:
         from omnidist.native import _native
     except ImportError as error:
-        raise OSError("the C kernel is not built; install again with a C compiler") from error
+        raise OSError("the C extension is not built; install again with a C compiler") from error
     return _native

@@ -1,4 +1,4 @@
-"""The kernel, built from kernel/*.c. The exchanges are those of `Transport`."""
+"""Declares the C extension's functions. `Transport` documents the four exchanges."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ from omnidist.transport.spans import Spans
 class Channel: ...
 
 def segment_bytes(size: int, /) -> int:
-    """The size of the segment for `size` ranks."""
+    """Return the size of the shared-memory segment for `size` ranks."""
 
 def attach(
     fd: int,
@@ -21,10 +21,10 @@ def attach(
     poll: Callable[[], object],
     /,
 ) -> Channel:
-    """Map the segment. A long wait calls `poll`, which may raise."""
+    """Map the segment and return this rank's channel. A long wait calls `poll`, which may raise."""
 
 def close(channel: Channel, /) -> None:
-    """Unmap the segment. From then on a mark is ignored, and a count is 0."""
+    """Unmap the segment. Later arrivals are ignored, and `count_arrivals` returns 0."""
 
 def reduce(
     channel: Channel,
@@ -43,12 +43,12 @@ def gather_scatter(
 def all_gather(channel: Channel, signature: int, payload: bytes, /) -> list[bytearray] | None: ...
 def seconds_waited(channel: Channel, /) -> float: ...
 def enable_early_polling() -> None:
-    """From now on, every long wait calls `poll` after a quarter of the time that it has taken."""
+    """Make every long wait sleep for at most a quarter of its time so far before calling `poll`."""
 
 def mark_arrival(channel: Channel, round: int, /) -> None: ...
 def count_arrivals(channel: Channel, round: int, /) -> int: ...
 def compute_moments(doubles: bytes, /) -> tuple[float, float, float, float]:
-    """Their sum, the sum of their squared distances from the mean, their min and their max."""
+    """Return the sum, the sum of squared distances from the mean, the min and the max."""
 
 def register_torch(
     exchange_table: object,
@@ -64,7 +64,7 @@ def register_torch(
     label_synced: Callable[[list[Any]], None],
     /,
 ) -> bool:
-    """Whether `attempt` can be used: the table is DLPack's, in a version that the kernel knows."""
+    """Store torch's classes and functions. Return False if the DLPack table is not usable."""
 
 def try_collective(
     transport: object,
@@ -78,53 +78,57 @@ def try_collective(
     tag: int | None,
     /,
 ) -> Any:
-    """A whole collective, as one exchange on a `Channel` or any `Transport`.
+    """Run a whole collective, as one exchange on a `Channel` or any `Transport`.
 
-    With `op` None it is a broadcast from the rank `argument`, which otherwise is a weight or None.
-    Returns the new tensor for a value, and else the number of bytes. Returns NotImplemented if it
-    has made no exchange, and None if the signatures differed; then nothing has been written.
+    If `op` is None, broadcast from the rank `argument`. Otherwise `argument` is a weight or None.
+    Returns the new tensor if the target is a value, or else the number of bytes. Returns
+    NotImplemented if it made no exchange, and None if the signatures differed. In those two cases
+    nothing has been written. `register_torch` must have returned True.
     """
 
 def rings_bytes(size: int, /) -> int:
-    """The length of the file for the lanes among `size` ranks."""
+    """Return the length of the file for the rings among `size` ranks."""
 
 def open_rings(
     file: object,
     fd: int,
-    ranks: tuple[int, ...],
-    rank: int,
+    world_ranks: tuple[int, ...],
+    world_rank: int,
     spin: bool,
-    backlog: tuple[int, int, int],  # its limit, and the overheads of a letter and of a part
+    backlog: tuple[int, int, int],  # the limit, and the overheads of an envelope and of a buffer
     deliver: Callable[[Envelope], object],
     /,
 ) -> dict[str, Any]:
-    """The methods of `Lanes`. They hold the `file`, and the mapping ends with the last of them."""
+    """Map the file and return the methods of `Rings`, which keep `file` and the mapping alive."""
 
 def slots_bytes(size: int, /) -> int: ...
 def open_slots(file: object, fd: int, rank: int, size: int, length: int, /) -> dict[str, Any]:
-    """Likewise, the methods of `Shelf`."""
+    """Map the file and return the methods of `Slots`, which keep `file` and the mapping alive."""
 
 def new_buffer(length: int, /) -> bytearray: ...
-def flatten(outline: bytes, spans: Spans, room: int, /) -> bytearray: ...
+def flatten(pickle_header: bytes, spans: Spans, offset: int, /) -> bytearray: ...
 def unflatten(flat: Spans, /) -> list[bytearray]: ...
 def register_dtypes(dtypes: tuple[object, ...], /) -> None:
-    """After `know_torch`. A tensor's form is int64s: an index into these, ndim and shape."""
+    """Store the dtypes by which tensor metadata is numbered. Call it after `register_torch`."""
 
 def describe_tensor(value: object, /) -> Any:
-    """A plain tensor's form, span and storage; for any other value NotImplemented."""
+    """Return a plain tensor's metadata, span and storage, or NotImplemented for any other value.
 
-def tensor_from_buffer(data: bytearray, form: bytes, /) -> Any:
-    """A tensor over the data, or over a copy if that is not aligned."""
+    The metadata is a series of int64s: the dtype's number, ndim and the shape.
+    """
+
+def tensor_from_buffer(data: bytearray, metadata: bytes, /) -> Any:
+    """Return a tensor over the data, or over a copy if the data is not aligned."""
 
 def encode_value(value: object, /) -> Any:
-    """Its outline, its spans and their storages; or else NotImplemented."""
+    """Return the value's pickle header, its tensors' spans and storages, or else NotImplemented."""
 
-def decode_value(parts: list[bytearray], /) -> Any: ...
+def decode_value(buffers: list[bytearray], /) -> Any: ...
 def read_state(target: object, /) -> Any:
-    """Its signature, spans, tensors and storages; or else NotImplemented."""
+    """Return the target's signature, spans, tensors and storages, or else NotImplemented."""
 
 def register_mpi(codes: dict[object, int], in_place: object, /) -> None:
-    """native/bind/mpi_buffers.h says what the codes of the datatypes and operations are."""
+    """Store `IN_PLACE` and the codes of datatypes and operations; see bind/mpi_buffers.h."""
 
 def try_mpi_collective(
     channel: Channel,
@@ -137,14 +141,14 @@ def try_mpi_collective(
     op: object,
     /,
 ) -> Any:
-    """One of MPI's collectives: on two buffers, or on a list of parcels to be `sent`.
+    """Run one of MPI's collectives, on two buffers or on the serialized objects listed in `sent`.
 
-    Returns True, or the parcels that have come; or else NotImplemented or None, as `attempt` does.
+    Returns True, or the objects received. NotImplemented and None are as for `try_collective`.
     """
 
 def span_of_mpi_buffer(buffer: object, writable: bool, /) -> Any:
-    """In any of mpi4py's forms; or else NotImplemented."""
+    """Return the span of a buffer argument in any of mpi4py's forms, or else NotImplemented."""
 
-def spans_of_buffers(parts: list[Any], /) -> Spans: ...
+def spans_of_buffers(buffers: list[Any], /) -> Spans: ...
 def fill_mpi_buffer(buffer: object, data: bytearray, /) -> Any:
-    """Copy the data to its start, and return True; or else NotImplemented."""
+    """Copy the data to the start of the buffer and return True, or else return NotImplemented."""

@@ -31,7 +31,7 @@ static Cached reuse_or_allocate(size_t bytes) {
     return (Cached){buffer, bytes};
 }
 
-/* Aligning relies on CPython leaving a bytearray's data in place when it is trimmed a little. */
+/* Aligning relies on CPython leaving a bytearray's data in place when an end is trimmed. */
 PyObject *new_buffer(size_t bytes) {
     if (bytes < 4 * ALIGNMENT) return PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)bytes);
     Cached found = reuse_or_allocate(bytes);
@@ -45,7 +45,7 @@ PyObject *new_buffer(size_t bytes) {
 }
 
 Span *lay_out_envelope(PyObject *header, PyObject *pairs, size_t reserved, size_t *bytes) {
-    if (!PyBytes_Check(header) || !PyList_Check(pairs)) return value_error("an outline and a list of spans"), NULL;
+    if (!PyBytes_Check(header) || !PyList_Check(pairs)) return value_error("expected a header and spans"), NULL;
     const size_t count = 1 + (size_t)PyList_Size(pairs), prefix = reserved + (1 + count) * sizeof(uint64_t);
     Span *spans = parse_spans(pairs, 2, 1, bytes);
     Span *longer = spans ? PyMem_Realloc(spans, (1 + count) * sizeof *spans + prefix) : NULL;
@@ -65,7 +65,7 @@ static PyObject *py_flatten(PyObject *Py_UNUSED(module), PyObject *args) {
     unsigned char reserved;
     size_t bytes;
     if (!PyArg_ParseTuple(args, "OOb", &header, &pairs, &reserved)) return NULL;
-    Span *spans = reserved % 8 ? (Span *)value_error("the room is not whole words")
+    Span *spans = reserved % 8 ? (Span *)value_error("the offset is not whole words")
                                : lay_out_envelope(header, pairs, reserved, &bytes);
     PyObject *flat = spans ? new_buffer(bytes) : NULL;
     if (flat) {
@@ -87,12 +87,12 @@ static PyObject *py_unflatten(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!spans) return NULL;
     Cursor lengths = {spans, 0};
     if (left >= sizeof count) cursor_pack(&lengths, (char *)&count, sizeof count);
-    buffers = count < left / sizeof count ? PyList_New(0) : value_error("this is no flat letter");
+    buffers = count < left / sizeof count ? PyList_New(0) : value_error("this is not a flattened envelope");
     Cursor data = lengths;
     if (buffers) cursor_skip(&data, count * sizeof count), left -= (1 + count) * sizeof count;
     for (size_t at = 0; buffers && at < count; at++, left -= length) {
         cursor_pack(&lengths, (char *)&length, sizeof length);
-        PyObject *buffer = length <= left ? new_buffer(length) : value_error("this is no flat letter");
+        PyObject *buffer = length <= left ? new_buffer(length) : value_error("this is not a flattened envelope");
         if (!append_new(buffers, buffer)) {
             Py_CLEAR(buffers);
             break;

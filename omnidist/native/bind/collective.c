@@ -138,7 +138,7 @@ static PyObject *py_gather_scatter(PyObject *Py_UNUSED(module), PyObject *args) 
     if (read_lengths(&handle->channel, list, root, bytes, lengths))
         WITHOUT_GIL(handle, status, channel_gather_scatter(&handle->channel, signature, spans, lengths, root, to_root));
     else
-        value_error("the root and the lengths do not fit the message");
+        value_error("the root and the lengths do not fit the spans");
     PyMem_Free(spans);
     return status == ABORTED ? NULL : PyBool_FromLong(status == DONE);
 }

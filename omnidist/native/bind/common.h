@@ -21,7 +21,7 @@
 
 #define FASTCALL(function) (PyCFunction)(void (*)(void))function, METH_FASTCALL, NULL
 #define LONG_COPY (64 << 10) /* bytes that are worth releasing the GIL for */
-#define ALIGNMENT 64 /* as of torch's tensors. The last bits of a product may depend on it. */
+#define ALIGNMENT 64 /* like torch's tensors. The last bits of a product may depend on it. */
 
 PyObject *value_error(const char *why);
 PyObject *raise_errno(int error);
@@ -40,7 +40,8 @@ PyObject *span_to_pair(Span span);
 /* Maps the start of a file, which must have the given length. */
 char *map_file_start(int fd, uint64_t file_bytes, size_t bytes);
 
-/* Returns a dict of the methods, bound to the capsule; NULL if `methods` is. Steals the capsule. */
+/* Returns a dict of the methods, bound to the capsule, or NULL if `methods` is NULL. Either way it
+ * steals the reference to the capsule. */
 PyObject *bind_methods(PyObject *capsule, PyMethodDef *methods);
 
 /* Appends `new` and steals the reference. Returns false if `new` is NULL or the append fails. */

@@ -32,7 +32,7 @@ static bool feed(Reader *reader, const char *data, size_t bytes) {
 
 /* Returns an object's stream as spans, which the caller frees. The buffers must outlive them. */
 static Span *lay_out_object(PyObject *buffers, size_t *bytes) {
-    if (!PyList_CheckExact(buffers)) return value_error("a parcel is a list"), NULL;
+    if (!PyList_CheckExact(buffers)) return value_error("a serialized object is a list"), NULL;
     const size_t count = (size_t)PyList_Size(buffers);
     Span *spans = PyMem_Malloc((1 + 2 * count) * sizeof(Span) + (1 + count) * sizeof(uint64_t));
     if (!spans) return PyErr_NoMemory(), NULL;
@@ -73,7 +73,7 @@ PyObject *alltoallv_objects(ChannelHandle *handle, uint64_t signature, PyObject 
                             bool same_for_all, int sender, int receiver) {
     const int me = handle->channel.rank, size = handle->channel.size;
     const int count = sender != EVERYONE && sender != me ? 0 : same_for_all ? 1 : size;
-    if (!PyList_CheckExact(given) || PyList_Size(given) != count) return value_error("the parcels do not fit the call");
+    if (!PyList_CheckExact(given) || PyList_Size(given) != count) return value_error("the objects do not fit the call");
     Alltoallv streams; /* no initialisers: they would clear the streams of all possible ranks */
     Reader readers[MAX_RANKS];
     Span *layouts[MAX_RANKS];

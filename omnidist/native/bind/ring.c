@@ -6,7 +6,7 @@
 #include "../core/futex.h"
 #include "../core/ring.h"
 
-#define CAPSULE "omnidist.lanes"
+#define CAPSULE "omnidist.rings"
 
 /* Starts each envelope in a ring. The buffers' lengths follow, and then the buffers. */
 typedef struct {
@@ -216,7 +216,7 @@ static PyObject *py_change_count(PyObject *capsule, PyObject *Py_UNUSED(nothing)
 
 static PyObject *py_close(PyObject *capsule, PyObject *Py_UNUSED(nothing)) {
     RingsHandle *handle = handle_of(capsule);
-    if (handle->is_reading) return value_error("the lanes are being read");
+    if (handle->is_reading) return value_error("the rings are being read");
     handle->is_closed = true;
     rings_close(&handle->rings);
     for (int peer = 0; peer < handle->rings.size; peer++) drop_incoming(&handle->peers[peer].incoming);

@@ -5,7 +5,7 @@
 
 #include "../core/slots.h"
 
-#define CAPSULE "omnidist.shelf"
+#define CAPSULE "omnidist.slots"
 
 typedef struct {
     Slots slots;
@@ -26,10 +26,10 @@ static void free_handle(PyObject *capsule) {
 /* Parses the spans of a version and sets `is_busy`. The caller frees them, and clears the flag. */
 static Span *begin_copy(SlotsHandle *handle, PyObject *pairs) {
     size_t bytes;
-    if (handle->is_busy || !PyList_Check(pairs)) return value_error("the shelf is busy, or these are no spans"), NULL;
+    if (handle->is_busy || !PyList_Check(pairs)) return value_error("the slots are busy, or these are not spans"), NULL;
     Span *spans = parse_spans(pairs, 0, 1, &bytes);
     if (spans && bytes != handle->slots.bytes)
-        return PyMem_Free(spans), value_error("the spans do not fit the shelf"), NULL;
+        return PyMem_Free(spans), value_error("the spans do not fit a slot"), NULL;
     handle->is_busy = spans != NULL;
     return spans;
 }
@@ -57,7 +57,7 @@ static PyObject *py_write(PyObject *capsule, PyObject *const *args, Py_ssize_t c
 
 static PyObject *py_read(PyObject *capsule, PyObject *pairs) {
     SlotsHandle *handle = handle_of(capsule);
-    if (!slots_newest_version(&handle->slots)) return value_error("the shelf is empty");
+    if (!slots_newest_version(&handle->slots)) return value_error("the slots are empty");
     Span extra, *spans = begin_copy(handle, pairs);
     if (!spans) return NULL;
     unsigned long long version = slots_pin(&handle->slots, &extra.size);

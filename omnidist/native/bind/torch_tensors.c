@@ -85,7 +85,7 @@ static bool read_meta(Span *metas, TensorMeta *meta) {
 PyObject *tensor_from_buffer(PyObject *buffer, Span *metas) {
     TensorMeta meta;
     if (!torch_dtypes || !PyByteArray_Check(buffer) || !read_meta(metas, &meta))
-        return value_error("this is no tensor's form and data");
+        return value_error("this is not a tensor's metadata and data");
     Span data = {PyByteArray_AsString(buffer), (size_t)PyByteArray_Size(buffer)};
     const size_t ndim = (size_t)meta.ndim;
     const bool copies = (size_t)data.data % ALIGNMENT || !data.size;
@@ -102,7 +102,7 @@ PyObject *tensor_from_buffer(PyObject *buffer, Span *metas) {
     }
     const Dtype dtype = dtypes[meta.dtype];
     if (overflows || data.size % (dtype.bits / 8) || data.size / (dtype.bits / 8) != (is_empty ? 0 : (size_t)stride))
-        return free(wrapper), value_error("the data does not fit the tensor's form");
+        return free(wrapper), value_error("the data does not fit the tensor's metadata");
     char *tail = (char *)(strides + ndim);
     if (copies) data.data = memcpy(tail + -(size_t)tail % ALIGNMENT, data.data, data.size);
     wrapper->managed = (Managed){DLPACK_MAJOR, 0, copies ? NULL : Py_NewRef(buffer), free_wrapper, 0,

@@ -316,8 +316,8 @@ Status channel_alltoallv(Channel *channel, uint64_t signature, const Span *out, 
         if (status != DONE) return status;
         for (int rank = 0; rank < channel->size; rank++) {
             /* This rank's own block keeps pace with the others, and ends in the last step. */
-            size_t length = slice_length(in[rank].size, at,
-                                         rank == me && streams.moved >= streams.longest ? SIZE_MAX : streams.block_bytes);
+            size_t length = slice_length(
+                in[rank].size, at, rank == me && streams.moved >= streams.longest ? SIZE_MAX : streams.block_bytes);
             if (!length || (rank == me && in[me].data == out[me].data)) continue;
             copy_bytes(in[rank].data + at,
                        rank == me ? out[me].data + at : channel_received_block(channel, &streams, rank), length);

@@ -49,15 +49,16 @@ Status channel_broadcast(Channel *channel, uint64_t signature, const Span *spans
 Status channel_gather_scatter(Channel *channel, uint64_t signature, const Span *spans, const size_t *lengths,
                               int root, bool to_root);
 
-/* An all-to-all-v: a stream from each rank to each other. The caller fills in the first block. */
+/* An all-to-all-v: a stream of bytes from each rank to each other. The caller fills in the fields
+ * down to `lengths`, and sets `moved` to 0. */
 typedef struct {
     uint64_t signature;
-    uint64_t checksum;    /* of the lengths; a MISMATCH unless all ranks' checksums add up to 0 */
+    uint64_t checksum; /* of the lengths; a MISMATCH unless all ranks' checksums add up to 0 */
     bool same_for_all; /* Each rank's streams are identical or empty. All ranks must agree. */
     Cursor cursors[MAX_RANKS];
     size_t lengths[MAX_RANKS]; /* by receiver; this rank's own is ignored */
 
-    size_t moved, longest, block_bytes; /* `moved` starts at 0, and ends at `longest` or more. */
+    size_t moved, longest, block_bytes; /* It is over when `moved` reaches `longest`. */
 } Alltoallv;
 
 /* Moves the next block of every stream. A received block stays valid until the next step. */

@@ -33,7 +33,7 @@ typedef struct {
 
 typedef struct {
     Futex doorbell;
-    _Atomic uint64_t writers[MAX_RANKS / 64]; /* a bit for each, so unused rings are not touched */
+    _Atomic uint64_t writers[MAX_RANKS / 64]; /* a bit per writer, to skip unused rings */
     _Atomic bool is_closed;
     _Alignas(4096) PoolBuffer pool[POOL_SIZE];
 } RankHeader;

@@ -1,5 +1,4 @@
-/* Publishes versions of fixed length in shared memory, so that the writer never waits for
- * readers. */
+/* Publishes fixed-length versions in shared memory. The writer never waits for a reader. */
 #define _GNU_SOURCE
 #include "slots.h"
 
