@@ -48,14 +48,14 @@ def save_checkpoint(
     if process.is_parent:
         process.advise_init()
         return
-    tell, name = process.supervisor_link.report, str(path)
-    tell("saving", name)
+    report, name = process.supervisor_link.report, str(path)
+    report("saving", name)
     try:
         call, paths = save_with_fallback(lambda: _save(path, shared, local, allow_pickle), name)
     except BaseException as error:
-        tell("unsaved", name, traceback.format_exception_only(error)[-1].strip())
+        report("unsaved", name, traceback.format_exception_only(error)[-1].strip())
         raise
-    tell("saved", name)
+    report("saved", name)
     _warn_if_paths_differ(call, paths)
 
 
@@ -64,13 +64,13 @@ def _save(path: Any, shared: Any, local: Any, allow_pickle: bool) -> tuple[Call,
         path = _check_path(path)
         _check_allow_pickle(allow_pickle)
         failure = f"cannot save the checkpoint {path}{call.group.in_group_phrase}"
-        with _SharedFailure(call, failure, (TypeError, ValueError)) as notes:
+        with _SharedFailure(call, failure, (TypeError, ValueError)) as results:
             trees = encode({"shared": shared}, allow_pickle) if call.rank == 0 else {}
             own = tree_to_bytes(
                 encode({"local": local, "random": _get_random_states()}, allow_pickle)
             )
-            notes.append((len(own), path))
-        lengths, paths = map(list, zip(*notes, strict=True))
+            results.append((len(own), path))
+        lengths, paths = map(list, zip(*results, strict=True))
         with _SharedFailure(call, failure):
             ranks = [own, *map(_empty_bytes, lengths[1:] if call.rank == 0 else ())]
         gather_scatter(call, ranks[1:] if call.rank == 0 else ranks, lengths, 0, to_root=True)
@@ -100,18 +100,18 @@ def load_checkpoint(
         failure = f"cannot load the checkpoint {path}{call.group.in_group_phrase}"
         trees, ranks, messages = {}, [], []
         paths = [os.fsdecode(bytes(each)) for each in call.all_gather(os.fsencode(path))]
-        with _SharedFailure(call, failure) as notes:
+        with _SharedFailure(call, failure) as results:
             if call.rank == 0 and (content := archive.read(path)):
                 trees, ranks = content, content.pop("ranks")
                 same_size = len(ranks) == call.size
                 if call.size > 1:  # The first message is for all, each other for one rank.
                     messages = [tree_to_bytes(trees), *(ranks[1:] if same_size else [])]
                 seed = None if same_size else _fresh_seed(ranks[0], call.size)
-                notes.append((len(ranks), seed, [len(message) for message in messages]))
-        if not notes:
+                results.append((len(ranks), seed, [len(message) for message in messages]))
+        if not results:
             _warn_if_paths_differ(call, paths)
             return None
-        saved_size, seed, lengths = notes[0]
+        saved_size, seed, lengths = results[0]
         with _SharedFailure(call, failure):
             if call.rank != 0:
                 messages = [_empty_bytes(lengths[at]) for at in (0, call.rank) if at < len(lengths)]
@@ -134,8 +134,8 @@ def load_checkpoint(
     if seed is not None and call.rank == 0:
         warnings.warn(
             f"{path} was saved at world size {saved_size}, and is loaded at {call.size}"
-            f"{call.group.in_group_phrase}: `shared` is whole, but `local` is None and the random streams "
-            "start afresh.",
+            f"{call.group.in_group_phrase}: `shared` is whole, but `local` is None and the "
+            "random streams start afresh.",
             stacklevel=3,
         )
     return shared, own.get("local")
@@ -163,15 +163,15 @@ class _SharedFailure:
         for rank, (problem, _) in enumerate(reports):
             if problem:
                 raise problem from (error if rank == self._call.rank else None)
-        self._results[:] = [note for _, notes in reports for note in notes]
+        self._results[:] = [result for _, results in reports for result in results]
 
     def _error_for_all_ranks(self, error: BaseException) -> Exception:
         where = f"on rank {rank}, " if (rank := self._call.group.world_rank) else ""
         if _is_out_of_memory(error):
             return OmnidistError(f"{self._failure}: {where}memory ran out")
         kind = next((kind for kind in self._kept if isinstance(error, kind)), OmnidistError)
-        speaks_for_itself = isinstance(error, (OmnidistError, OSError, *self._kept))
-        return kind(f"{self._failure}: {where}{error if speaks_for_itself else repr(error)}")
+        has_clear_message = isinstance(error, (OmnidistError, OSError, *self._kept))
+        return kind(f"{self._failure}: {where}{error if has_clear_message else repr(error)}")
 
 
 def _is_out_of_memory(error: BaseException) -> bool:

@@ -25,24 +25,26 @@ def replace(path: str | os.PathLike[str], fill: Callable[[IO[bytes]], None]) -> 
     mode, folder = mode_of(path), os.path.dirname(path)
     os.makedirs(folder, exist_ok=True)
     # A process id means nothing in another container, even one on the host's network.
-    here = hashlib.sha256(
+    host_id = hashlib.sha256(
         os.fsencode(processes.machine_identity() + processes.namespace("pid"))
     ).hexdigest()[:16]
     with contextlib.suppress(OSError):  # A folder may be writable and not readable.
-        _remove_abandoned_files(folder, here)
-    draft = os.path.join(folder, f".omnidist-{here}-{os.getpid()}-{os.urandom(8).hex()}.partial")
+        _remove_abandoned_files(folder, host_id)
+    temporary = os.path.join(
+        folder, f".omnidist-{host_id}-{os.getpid()}-{os.urandom(8).hex()}.partial"
+    )
     try:
-        with open(draft, "x+b") as file:
+        with open(temporary, "x+b") as file:
             if mode is not None:
                 with contextlib.suppress(OSError):  # Not every file system has permissions.
-                    os.chmod(draft, mode)
+                    os.chmod(temporary, mode)
             fill(file)
             file.flush()
             os.fsync(file.fileno())
-        os.replace(draft, path)
+        os.replace(temporary, path)
     except BaseException:
         with contextlib.suppress(OSError):
-            os.unlink(draft)
+            os.unlink(temporary)
         raise
     _flush_folder(folder)
 
@@ -58,18 +60,18 @@ def mode_of(path: str) -> int | None:
     return stat.S_IMODE(mode)
 
 
-def _remove_abandoned_files(folder: str, here: str) -> None:
+def _remove_abandoned_files(folder: str, host_id: str) -> None:
     """Remove dead writers' drafts. Locks cannot tell: on many clusters they end at the host."""
     for match in filter(None, map(_TEMPORARY_NAME.fullmatch, os.listdir(folder))):
-        draft, pid = os.path.join(folder, match[0]), int(match[2] or 0)
+        temporary, pid = os.path.join(folder, match[0]), int(match[2] or 0)
         with contextlib.suppress(OSError):
             # Our own id may be another thread's, or that of a dead writer in an earlier container.
-            if match[1] == here and pid != os.getpid():
+            if match[1] == host_id and pid != os.getpid():
                 is_dead = not psutil.pid_exists(pid)
             else:
-                is_dead = time.time() - os.stat(draft).st_mtime > _ABANDONED_SECONDS
+                is_dead = time.time() - os.stat(temporary).st_mtime > _ABANDONED_SECONDS
             if is_dead:
-                os.unlink(draft)
+                os.unlink(temporary)
 
 
 def _flush_folder(folder: str) -> None:

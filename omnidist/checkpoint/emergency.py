@@ -40,19 +40,19 @@ def save_with_fallback(save: Callable[[], T], path: str) -> T:
             return save()
         except BaseException as error:
             # The others may have found the group unfit, and wait for this rank in the second.
-            was_left = group.failure and group.failure[0] is PeerLostError
+            lost_a_peer = group.failure and group.failure[0] is PeerLostError
             if group.size == 1 or not (
-                (was_left or is_secondary_error(error)) and _received_signal(handled)
+                (lost_a_peer or is_secondary_error(error)) and _received_signal(handled)
             ):
                 raise
-    number = _received_signal(handled)
+    signum = _received_signal(handled)
     process.supervisor_link.report("cleaning up")
     # The signal may have reached only a peer so far, or a launcher may pass it on once more. Its
     # handler would start this anew. Only a second Ctrl-C is let through.
-    heard = process.signals.received().keys()
-    with temporary_handler({number, *heard} - (heard & {signal.SIGINT}), lambda *_: None):
+    received = process.signals.received().keys()
+    with temporary_handler({signum, *received} - (received & {signal.SIGINT}), lambda *_: None):
         while True:
-            with _emergency_group(group, number):
+            with _emergency_group(group, signum):
                 if _all_make_same_save((call_site(), path), bool(handled)):
                     return save()
 
@@ -71,46 +71,46 @@ def _needs_emergency_group(group: Communicator, handled: BaseException | None) -
         return bool(_received_signal(handled))
     if not handled or group.size == 1:
         return False
-    number = _received_signal(handled)  # SIGUSR1 may only ask the script to print its statistics.
-    return process.signals.are_deferred() if number in USER_SIGNALS else bool(number)
+    signum = _received_signal(handled)  # SIGUSR1 may only ask the script to print its statistics.
+    return process.signals.are_deferred() if signum in USER_SIGNALS else bool(signum)
 
 
 @contextlib.contextmanager
-def _emergency_group(group: Communicator, number: int) -> Iterator[None]:
+def _emergency_group(group: Communicator, signum: int) -> Iterator[None]:
     world = joined_world()
     group.emergency_groups += 1
     id = f"{EMERGENCY_PREFIX} {group.emergency_groups} of {group.id}"
     reason = (
         f"rank {group.world_rank} has gone to save_checkpoint at {short_path(call_site())} after "
-        f"{name_signal(number)}"
+        f"{name_signal(signum)}"
     )
-    excuse = world.peers.detector.set_away if world.peers and group.size > 1 else lambda *_: None
-    excuse(
+    set_away = world.peers.detector.set_away if world.peers and group.size > 1 else lambda *_: None
+    set_away(
         IN_EMERGENCY_GROUP,
-        Cause(reason, "Every rank must make that save.", signal=number),
+        Cause(reason, "Every rank must make that save.", signal=signum),
         group.ranks,
     )
     try:
-        second = create_group(world, id, group.label, group.ranks, "save_checkpoint")
+        emergency = create_group(world, id, group.label, group.ranks, "save_checkpoint")
     finally:
-        excuse(IN_EMERGENCY_GROUP, None)
+        set_away(IN_EMERGENCY_GROUP, None)
     try:
-        with Subgroup(second):
+        with Subgroup(emergency):
             yield
     finally:
-        second.close(finished_cause(group.world_rank), "was closed after its save")
+        emergency.close(finished_cause(group.world_rank), "was closed after its save")
 
 
-def _all_make_same_save(purpose: tuple[str, str], is_handling: bool) -> bool:
+def _all_make_same_save(own_save: tuple[str, str], is_handling: bool) -> bool:
     """A rank may have come from another save, that of its training loop. It then raises, so as to
     reach the one that the others are making; and they try again."""
     with Call("save_checkpoint") as call:
-        reports = gather_small(call, (purpose, is_handling))
+        reports = gather_small(call, (own_save, is_handling))
     wanted = [each for each, handles in reports if handles] or [reports[0][0]]
-    if purpose not in wanted:
+    if own_save not in wanted:
         raise PeerLostError(
             f"The job is stopping, and other ranks have gone to save_checkpoint at "
             f"{short_path(wanted[0][0])}, while rank {call.group.world_rank} makes the one at "
-            f"{short_path(purpose[0])}.\n{SAME_CALLS_ADVICE}."
+            f"{short_path(own_save[0])}.\n{SAME_CALLS_ADVICE}."
         )
     return all(each in wanted for each, _ in reports)

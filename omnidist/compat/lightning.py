@@ -90,12 +90,12 @@ class SimpleCluster(*_BASES):  # type: ignore[misc]
         return self._placement.rank
 
     def local_rank(self) -> int:
-        said = self._placement.local_rank
-        return self.global_rank() % self._ranks_per_node if said is None else said
+        given = self._placement.local_rank
+        return self.global_rank() % self._ranks_per_node if given is None else given
 
     def node_rank(self) -> int:
-        said = self._placement.node_rank
-        return self.global_rank() // self._ranks_per_node if said is None else said
+        given = self._placement.node_rank
+        return self.global_rank() // self._ranks_per_node if given is None else given
 
     def set_world_size(self, size: int) -> None:
         """Ignored: the launcher decides."""

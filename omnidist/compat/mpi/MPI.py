@@ -5,7 +5,7 @@
 import socket as _socket
 import time as _time
 
-from omnidist.compat.mpi import constants as _basics
+from omnidist.compat.mpi import constants as _constants
 from omnidist.compat.mpi import rc as _rc
 from omnidist.compat.mpi import session as _session
 from omnidist.compat.mpi.comm import COMM_NULL, COMM_SELF, COMM_WORLD, Comm, Intracomm
@@ -103,7 +103,7 @@ def Query_thread() -> int:
 
 def __getattr__(name: str) -> Datatype:
     """To mypy it also stands for the datatypes, which it cannot see."""
-    _basics.raise_unsupported("MPI", name)
+    _constants.raise_unsupported("MPI", name)
 
 
 _session.state.is_initialized = bool(_rc.initialize)

@@ -40,53 +40,53 @@ def run_on_buffers(
     recvbuf: Any,
     root: Any,
     op: Any,
-    has_tried: bool,
+    tried_fast_path: bool,
 ) -> None:
-    route = Pattern(collective, context.check_rank("root", root), context.rank, context.size)
+    pattern = Pattern(collective, context.check_rank("root", root), context.rank, context.size)
     held: list[object] = []
     options = ""
     exchange: Callable[[Call], Any] = Call.all_gather
     # Before the call begins: as in MPI, one that is refused does not count.
     if collective.base_kind == REDUCE:
-        options, exchange = _plan_reduction(route, sendbuf, recvbuf, op, held)
+        options, exchange = _plan_reduction(pattern, sendbuf, recvbuf, op, held)
     elif collective.base_kind != BARRIER:
-        exchange = partial(_transfer, route, *_plan_transfer(route, sendbuf, recvbuf, held))
-    with context.python_call(collective, route.root, options, has_tried) as call:
+        exchange = partial(_transfer, pattern, *_plan_transfer(pattern, sendbuf, recvbuf, held))
+    with context.python_call(collective, pattern.root, options, tried_fast_path) as call:
         exchange(call)
 
 
 def _plan_transfer(
-    route: Pattern, sendbuf: Any, recvbuf: Any, held: list[object]
+    pattern: Pattern, sendbuf: Any, recvbuf: Any, held: list[object]
 ) -> tuple[Spans, Spans]:
     """What this rank sends, to each or to all, and its room for what each rank sends."""
-    collective, root, rank, size = route
+    collective, root, rank, size = pattern
 
-    def one(given: Any, writable: bool) -> Span:
+    def whole(given: Any, writable: bool) -> Span:
         held.append(buffer := Buffer(given, writable))
         return buffer.span()
 
-    def each(given: Any, writable: bool) -> Spans:
+    def blocks(given: Any, writable: bool) -> Spans:
         held.append(buffer := Buffer(given, writable, bool(collective.kind & VECTOR)))
         return buffer.vector_blocks(size) if collective.kind & VECTOR else buffer.equal_blocks(size)
 
     received = [_EMPTY_SPAN] * size
     if collective.base_kind == BROADCAST:
-        received[root] = one(recvbuf, rank != root)
+        received[root] = whole(recvbuf, rank != root)
         return [received[root]] if rank == root else [], received
     if collective.base_kind == GATHER:
-        if rank in route.receivers:
-            received = each(recvbuf, True)
+        if rank in pattern.receivers:
+            received = blocks(recvbuf, True)
             if is_in_place(sendbuf):
                 return [received[rank]], received
-        sent = [one(sendbuf, False)]
+        sent = [whole(sendbuf, False)]
     elif collective.has_root:
-        sent = each(sendbuf, False) if rank == root else []
+        sent = blocks(sendbuf, False) if rank == root else []
         if sent and is_in_place(recvbuf):
             return sent, [sent[root] if peer == root else _EMPTY_SPAN for peer in range(size)]
-        received[root] = one(recvbuf, True)
+        received[root] = whole(recvbuf, True)
     else:
-        received = each(recvbuf, True)
-        sent = received if is_in_place(sendbuf) else each(sendbuf, False)
+        received = blocks(recvbuf, True)
+        sent = received if is_in_place(sendbuf) else blocks(sendbuf, False)
     return _copy_if_overlapping(sent, received, held), received
 
 
@@ -100,39 +100,39 @@ def _copy_if_overlapping(sent: Spans, received: Spans, held: list[object]) -> Sp
     return list(map(span_of, copies))
 
 
-def _transfer(route: Pattern, sent: Spans, received: Spans, call: Call) -> None:
+def _transfer(pattern: Pattern, sent: Spans, received: Spans, call: Call) -> None:
     own = [length for _, length in sent], [length for _, length in received]
-    lengths, rooms = zip(*gather_small(call, own), strict=True)
+    lengths, capacities = zip(*gather_small(call, own), strict=True)
     call.length = sum(own[0])
-    for receiver in route.receivers:
-        for sender in route.senders:
-            length = lengths[sender][receiver if route.collective.is_personalized else 0]
-            if length != rooms[receiver][sender]:
-                raise _length_mismatch(call, sender, length, receiver, rooms[receiver][sender])
+    for receiver in pattern.receivers:
+        for sender in pattern.senders:
+            length = lengths[sender][receiver if pattern.collective.is_personalized else 0]
+            if length != capacities[receiver][sender]:
+                raise _length_mismatch(call, sender, length, receiver, capacities[receiver][sender])
     with call.abandon_on_error():
         messages = ([[span] for span in spans] for spans in (sent, received))
-        move_data(call, route, list(lengths), *messages)
+        move_data(call, pattern, list(lengths), *messages)
 
 
 def _length_mismatch(
-    call: Call, sender: int, length: int, receiver: int, room: int
+    call: Call, sender: int, length: int, receiver: int, expected: int
 ) -> MismatchError:
     """All ranks raise it, with each one's line."""
     infos, name = call.compare_calls(), lambda rank: call.group.name_members([rank])
     return MismatchError(
         f"the buffers of {call.name} do not fit{call.group.in_group_phrase}:\n"
         f"  {name(sender)} sends {length} bytes, at {short_path(infos[sender].site)}\n"
-        f"  {name(receiver)} expects {room} from it, at {short_path(infos[receiver].site)}"
+        f"  {name(receiver)} expects {expected} from it, at {short_path(infos[receiver].site)}"
     )
 
 
 def _plan_reduction(
-    route: Pattern, sendbuf: Any, recvbuf: Any, op: Op, held: list[object]
+    pattern: Pattern, sendbuf: Any, recvbuf: Any, op: Op, held: list[object]
 ) -> tuple[str, Callable[[Call], Any]]:
     """What the ranks must agree on, and the exchanges."""
     if not isinstance(op, Op):
         raise TypeError(f"op must be one of MPI's operations, such as MPI.SUM, not {op!r}")
-    target = Buffer(recvbuf, True) if route.rank in route.receivers else None
+    target = Buffer(recvbuf, True) if pattern.rank in pattern.receivers else None
     source = target if target and is_in_place(sendbuf) else Buffer(sendbuf, False)
     held += source, target
     if source.is_opaque and not op._function:
@@ -140,33 +140,33 @@ def _plan_reduction(
     values, results = _as_array(source), _as_array(target or source)
     if (values.dtype, values.size) != (results.dtype, results.size):
         raise ValueError(
-            f"{route.collective.name} was given {values.size} {values.dtype} to send, but room for "
-            f"{results.size} {results.dtype}"
+            f"{pattern.collective.name} was given {values.size} {values.dtype} to send, but room "
+            f"for {results.size} {results.dtype}"
         )
     if target and source is not target and np.may_share_memory(values, results):
         values = values.copy()
-    exchange = partial(_reduce, route, values, results, op, array_function(op, source.datatype))
+    exchange = partial(_reduce, pattern, values, results, op, array_function(op, source.datatype))
     return f"{values.size} {values.dtype}, {name_of(op)}", exchange
 
 
 def _reduce(
-    route: Pattern, values: Array, results: Array, op: Op, combine: ArrayFunction, call: Call
+    pattern: Pattern, values: Array, results: Array, op: Op, combine: ArrayFunction, call: Call
 ) -> None:
     call.all_gather()  # Nothing is written unless the ranks agree.
-    call.length, wire = values.nbytes, ACCUMULATORS.get(values.dtype.str[1:])
-    if wire is not None and op._code >= 0:
-        if route.rank in route.receivers:
+    call.length, accumulator = values.nbytes, ACCUMULATORS.get(values.dtype.str[1:])
+    if accumulator is not None and op._code >= 0:
+        if pattern.rank in pattern.receivers:
             results[:] = values
-        root = route.root if route.collective.has_root else base.EVERYONE
-        arguments = [span_of(results)], wire, base.Op(op._code), 1.0, root
+        root = pattern.root if pattern.collective.has_root else base.EVERYONE
+        arguments = [span_of(results)], accumulator, base.Op(op._code), 1.0, root
         call.require_match(call.exchange(call.group.transport.reduce, call.signature(), *arguments))
         return
     # A user's function may count on seeing all elements at once.
-    step = max(1, values.size if op._function else BUCKET_BYTES // (values.itemsize * route.size))
+    step = max(1, values.size if op._function else BUCKET_BYTES // (values.itemsize * pattern.size))
     with call.abandon_on_error():
         for start in range(0, values.size, step):
             _reduce_at_root(
-                call, route, values[start : start + step], results[start : start + step], combine
+                call, pattern, values[start : start + step], results[start : start + step], combine
             )
 
 
@@ -176,14 +176,14 @@ def _as_array(buffer: Buffer) -> Array:
 
 
 def _reduce_at_root(
-    call: Call, route: Pattern, values: Array, results: Array, combine: ArrayFunction
+    call: Call, pattern: Pattern, values: Array, results: Array, combine: ArrayFunction
 ) -> None:
     """On the root, in rank order."""
-    collective, root, rank, size = route
+    collective, root, rank, size = pattern
     rows = np.empty((size if rank == root else 0, values.size), values.dtype)
-    gathering = route._replace(collective=_GATHER)
-    places = [[span_of(row)] for row in rows]
-    move_data(call, gathering, [[values.nbytes]] * size, [[span_of(values)]], places)
+    gathering = pattern._replace(collective=_GATHER)
+    targets = [[span_of(row)] for row in rows]
+    move_data(call, gathering, [[values.nbytes]] * size, [[span_of(values)]], targets)
     if rank == root:
         with np.errstate(all="ignore"):
             for earlier, later in itertools.pairwise(rows):

@@ -304,16 +304,17 @@ class Comm(Handle):
 
     def Abort(self, errorcode: int = 0) -> NoReturn:
         """End the whole job at once. Its status is `errorcode`, or 1 in place of 0."""
-        text = f"rank {world_rank_and_size()[0]} called Abort({errorcode}) at {short_path(call_site())}"
+        rank = world_rank_and_size()[0]
+        text = f"rank {rank} called Abort({errorcode}) at {short_path(call_site())}"
         rank_hooks.abort(operator.index(errorcode) % 256 or 1, text)
 
     def _split(self, call: str, color: object, key: int) -> "Comm":
         context = _context_of(self)
         group, own = context.group, (color, operator.index(key))
-        wishes = run_on_objects(context, object_spec(call, GATHER | ALL), own, 0)
+        colors_and_keys = run_on_objects(context, object_spec(call, GATHER | ALL), own, 0)
         if color == UNDEFINED:
             return self._new_comm(_NO_CONTEXT)
-        members = sorted((k, member) for member, (c, k) in enumerate(wishes) if c == color)
+        members = sorted((k, member) for member, (c, k) in enumerate(colors_and_keys) if c == color)
         ranks = tuple(group.ranks[member] for _, member in members)
         return self._new_comm(context.create_child(call, ranks, group.exchanges))
 

@@ -47,13 +47,13 @@ class Context:
             return disable(self.run)(collective, sent, received, root, op)
         group, outcome = self.group, NotImplemented
         channel = group.transport.channel
-        is_unusual = (
+        needs_python = (
             self._is_strict_or_traced
             or process.no_collectives_scopes
             or process.call_observers
             or group.failure
         )
-        if channel and group.busy_lock and not is_unusual:
+        if channel and group.busy_lock and not needs_python:
             process.thread_local.thread  # noqa: B018 (Now this thread has used omnidist.)
             group.busy_lock.pop()
             group.call = collective.name
@@ -81,10 +81,10 @@ class Context:
 
     @contextlib.contextmanager
     def python_call(
-        self, collective: CollectiveSpec, root: int, options: str, has_tried: bool
+        self, collective: CollectiveSpec, root: int, options: str, tried_fast_path: bool
     ) -> Iterator[Call]:
         """For the plain path."""
-        with Call(collective.name, has_tried, self.group) as call:
+        with Call(collective.name, tried_fast_path, self.group) as call:
             has_root = collective.has_root and collective.name != "allreduce"  # It uses rank 0.
             call.options = ", ".join(filter(None, [options, f"root={root}" * has_root]))
             yield call
@@ -98,12 +98,12 @@ class Context:
             advice = "Free those that are done with."
             raise MPIError(ERR_OTHER, f"a rank may have {MAX_OPEN_GROUPS} communicators. {advice}")
         id = f"{make_mailbox_id(self.group.id, ranks, origin):016x}"
-        box = self.session.router.open_mailbox(
+        mailbox = self.session.router.open_mailbox(
             MatchingMailbox(make_mailbox_id("MPI", id))
         )  # before any member can send
         label = f"a communicator from {call} ({name_ranks(ranks)})"
         context = Context(
-            self.session, create_group(self.session.world, id, label, ranks, call), box
+            self.session, create_group(self.session.world, id, label, ranks, call), mailbox
         )
         process.subgroups[context.group] = weakref.ref(context)
         return context

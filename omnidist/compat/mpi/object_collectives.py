@@ -41,12 +41,12 @@ def run_on_objects(
     if type(root) is not int or not 0 <= root < context.size:
         root = context.check_rank("root", root)
     if collective.starts_at_root and context.rank != root:
-        parcels = []
+        pickles = []
     elif collective.is_personalized:
-        parcels = list(map(dump, _one_per_rank(given, context.size)))
+        pickles = list(map(dump, _one_per_rank(given, context.size)))
     else:
-        parcels = [dump(given)]
-    return list(map(load, context.run(collective, parcels, None, root, None)))
+        pickles = [dump(given)]
+    return list(map(load, context.run(collective, pickles, None, root, None)))
 
 
 def reduce_objects(context: Context, name: str, given: Any, op: Operation, root: Any) -> Any:
@@ -66,32 +66,36 @@ def reduce_objects(context: Context, name: str, given: Any, op: Operation, root:
 def _array_reduction_spec(name: str, shape: tuple[int, ...]) -> CollectiveSpec:
     """If all ranks have such an array, the kernel gives what Python's operator would."""
 
-    def plain(
-        context: Context, _: object, given: Any, __: Any, root: Any, op: Any, has_tried: bool
+    def python_path(
+        context: Context, _: object, given: Any, __: Any, root: Any, op: Any, tried_fast_path: bool
     ) -> Any:
-        return [_reduce_pickles(context, name, given, op, root, has_tried)]
+        return [_reduce_pickles(context, name, given, op, root, tried_fast_path)]
 
-    return CollectiveSpec(name, REDUCE | (ALL if name == "allreduce" else 0), plain, str(shape))
+    return CollectiveSpec(
+        name, REDUCE | (ALL if name == "allreduce" else 0), python_path, str(shape)
+    )
 
 
 def _reduce_pickles(
-    context: Context, name: str, given: Any, op: Operation, root: Any, has_tried: bool
+    context: Context, name: str, given: Any, op: Operation, root: Any, tried_fast_path: bool
 ) -> Any:
     """In rank order, on the root. Of two ranks, each computes the result itself."""
-    is_shared = name == "allreduce" and context.size > 2
-    kind = GATHER | ALL if name == "allreduce" and not is_shared else GATHER
+    broadcasts_result = name == "allreduce" and context.size > 2
+    kind = GATHER | ALL if name == "allreduce" and not broadcasts_result else GATHER
     collective = object_spec(name, kind, name_of(op))
     arguments = collective, [dump(given)], None, context.check_rank("root", root), None
-    parcels = _python_path(context, *arguments, True) if has_tried else context.run(*arguments)
-    if not is_shared:
-        return functools.reduce(op, map(load, parcels)) if parcels else None
-    handing_out = object_spec(name, BROADCAST)
+    pickles = (
+        _python_path(context, *arguments, True) if tried_fast_path else context.run(*arguments)
+    )
+    if not broadcasts_result:
+        return functools.reduce(op, map(load, pickles)) if pickles else None
+    broadcast = object_spec(name, BROADCAST)
     try:
-        answer = "", functools.reduce(op, map(load, parcels)) if parcels else None
+        answer = "", functools.reduce(op, map(load, pickles)) if pickles else None
     except Exception as error:  # The other ranks must not go on as if this one had not failed.
-        run_on_objects(context, handing_out, (repr(error), None), 0)
+        run_on_objects(context, broadcast, (repr(error), None), 0)
         raise
-    [(failure, result)] = run_on_objects(context, handing_out, answer, 0)
+    [(failure, result)] = run_on_objects(context, broadcast, answer, 0)
     if failure:
         raise MismatchError(f"allreduce failed on {context.group.name_members([0])}: {failure}")
     return result
@@ -113,34 +117,36 @@ def _one_per_rank(given: Any, size: int) -> list[Any]:
 def _python_path(
     context: Context,
     collective: CollectiveSpec,
-    parcels: list[Parts],
+    pickles: list[Parts],
     _: None,
     root: int,
     __: None,
-    has_tried: bool,
+    tried_fast_path: bool,
 ) -> list[Parts]:
     """All ranks first see a table of each one's parts: the short ones, and the others' lengths."""
-    route = Pattern(collective, root, context.rank, context.size)
-    most = _INLINE_BYTES // (route.size * (len(parcels) or 1))
-    table = [[len(part) if len(part) > most else part for part in each] for each in parcels]
-    index = route.rank if collective.is_personalized else 0
-    with context.python_call(collective, root, collective.options, has_tried) as call:
+    pattern = Pattern(collective, root, context.rank, context.size)
+    limit = _INLINE_BYTES // (pattern.size * (len(pickles) or 1))
+    table = [[len(part) if len(part) > limit else part for part in each] for each in pickles]
+    index = pattern.rank if collective.is_personalized else 0
+    with context.python_call(collective, root, collective.options, tried_fast_path) as call:
         tables = gather_small(call, table)
-        call.length = sum(len(part) for each in parcels for part in each)
+        call.length = sum(len(part) for each in pickles for part in each)
         received: list[Parts] = [
-            each[index] if each and route.rank in route.receivers else [] for each in tables
+            each[index] if each and pattern.rank in pattern.receivers else [] for each in tables
         ]
         lengths = [[sum([n for n in parts if type(n) is int]) for parts in each] for each in tables]
         if any(map(any, lengths)):
-            sent = [spans_of_parts([part for part in each if len(part) > most]) for each in parcels]
+            sent = [
+                spans_of_parts([part for part in each if len(part) > limit]) for each in pickles
+            ]
             with call.abandon_on_error():
-                move_data(call, route, lengths, sent, list(map(_allocate_parts, received)))
+                move_data(call, pattern, lengths, sent, list(map(_allocate_parts, received)))
     return list(filter(None, received))
 
 
 def _allocate_parts(parts: Parts) -> Spans:
     """Replace each length with room for that much."""
-    places = [at for at, part in enumerate(parts) if type(part) is int]
-    for at in places:
+    indices = [at for at, part in enumerate(parts) if type(part) is int]
+    for at in indices:
         parts[at] = new_buffer(parts[at])
-    return spans_of_parts([parts[at] for at in places])
+    return spans_of_parts([parts[at] for at in indices])

@@ -87,14 +87,15 @@ def send(
         spans = [(held := Buffer(given, False)).span()]  # type: ignore[assignment]  # noqa: F841
     process.thread_local.thread  # noqa: B018 (Now this thread has used omnidist.)
     session, peer = context.session, context.group.ranks[dest]
-    route, box = session.router.links[peer], context.mailbox.id
+    link, mailbox_id = session.router.links[peer], context.mailbox.id
     is_eager = sum([length for _, length in spans]) < _EAGER_BYTES or dest == context.rank
-    if is_eager and not is_synchronous and route.send(peer, box, tag, True, b"", spans):
+    if is_eager and not is_synchronous and link.send(peer, mailbox_id, tag, True, b"", spans):
         return SENT
-    ticket = next(session.request_ids)
-    transfer = session.acks.awaited[ticket] = _Send(session, peer, is_synchronous)
-    route.send(peer, box, tag, False, b"%d" % ticket, spans)
-    session.router.make_progress()  # Else receipts would pile up for a rank that never waits for its sends.
+    request_id = next(session.request_ids)
+    transfer = session.acks.awaited[request_id] = _Send(session, peer, is_synchronous)
+    link.send(peer, mailbox_id, tag, False, b"%d" % request_id, spans)
+    # Otherwise acknowledgements would pile up on a rank that never waits for its sends.
+    session.router.make_progress()
     return transfer
 
 
@@ -106,18 +107,18 @@ def receive(
         return disable(receive)(context, call, buffer, source, tag, status)
     if not (key := _match_key(context, source, tag, buffer)):
         return _receive_from_proc_null(status)
-    hand: list[Envelope] = []
+    in_flight: list[Envelope] = []
     session = context.session
-    take = partial(session.router.take, context.mailbox, *key, hand)
+    take = partial(session.router.take, context.mailbox, *key, in_flight)
     try:
         session.wait(call, take, _possible_senders(context, key))
     except BaseException:
-        if hand:
-            session.router.put_back(context.mailbox, hand[0])
+        if in_flight:
+            session.router.put_back(context.mailbox, in_flight[0])
         raise
-    parts = _acknowledge(session, hand[0])
+    parts = _acknowledge(session, in_flight[0])
     if status is not None:
-        status._set(*_status_fields(context, hand[0]))
+        status._set(*_status_fields(context, in_flight[0]))
     return load(parts) if buffer is OBJECT else _fill_buffer(buffer, parts)
 
 
@@ -125,17 +126,17 @@ def probe(context: Context, call: str | None, source: Any, tag: Any, status: Sta
     """Without the name of a `call`, it does not wait."""
     if not (key := _match_key(context, source, tag, OBJECT)):
         return not _receive_from_proc_null(status)
-    post = context.session.router
+    router = context.session.router
 
-    def look() -> Envelope | None:
-        post.make_progress()
-        with post.lock:
+    def find() -> Envelope | None:
+        router.make_progress()
+        with router.lock:
             return context.mailbox.find(*key)
 
-    letter = context.session.wait(call, look, _possible_senders(context, key))
-    if letter and status is not None:
-        status._set(*_status_fields(context, letter))
-    return bool(letter)
+    envelope = context.session.wait(call, find, _possible_senders(context, key))
+    if envelope and status is not None:
+        status._set(*_status_fields(context, envelope))
+    return bool(envelope)
 
 
 def post_receive(context: Context, buffer: Any, source: Any, tag: Any) -> Transfer:
@@ -162,12 +163,12 @@ class _Receive(Transfer):
         self._parts: Parts = []
         self._error: Exception | None = None
 
-    def __call__(self, letter: Envelope) -> None:
+    def __call__(self, envelope: Envelope) -> None:
         """From whichever wait or thread sorts the letters; after an interrupt, again."""
         if not (context := self._context):
             return
-        parts = _acknowledge(context.session, letter)
-        self.status_fields = _status_fields(context, letter)
+        parts = _acknowledge(context.session, envelope)
+        self.status_fields = _status_fields(context, envelope)
         try:
             if self._buffer is OBJECT:
                 self._parts = parts
@@ -176,9 +177,9 @@ class _Receive(Transfer):
         except Exception as error:
             self._error = error
         self._mark_done(context.session)
-        if route := context.session.router.links.get(letter[1]):
-            route.add_credit(letter[1], letter[3])  # as `Post.take` does for a blocking receive
-        letter[4].clear()  # The box remembers the letter.
+        if link := context.session.router.links.get(envelope[1]):
+            link.add_credit(envelope[1], envelope[3])  # as `Post.take` does for a blocking receive
+        envelope[4].clear()  # The box remembers the letter.
 
     def result(self, unpickle: bool) -> Any:
         parts, self._parts = self._parts, []
@@ -231,15 +232,15 @@ def _receive_from_proc_null(status: Status | None) -> Any:
         status._set(*FROM_PROC_NULL.status_fields)
 
 
-def _acknowledge(session: Session, letter: Envelope) -> Parts:
-    _, sender, _, _, parts = letter
-    if parts[0] and (route := session.router.links.get(sender)):
-        route.send(sender, session.acks.id, int(parts[0]), False, b"", [])
+def _acknowledge(session: Session, envelope: Envelope) -> Parts:
+    _, sender, _, _, parts = envelope
+    if parts[0] and (link := session.router.links.get(sender)):
+        link.send(sender, session.acks.id, int(parts[0]), False, b"", [])
     return parts[1:]
 
 
-def _status_fields(context: Context, letter: Envelope) -> tuple[int, int, int]:
-    _, sender, tag, _, parts = letter
+def _status_fields(context: Context, envelope: Envelope) -> tuple[int, int, int]:
+    _, sender, tag, _, parts = envelope
     return context.members[sender], tag, sum(map(len, parts[1:]))
 
 
@@ -247,11 +248,11 @@ def _fill_buffer(given: Any, parts: Parts) -> None:
     data = parts[0] if len(parts) == 1 else bytearray().join(parts)
     if extension and extension.fill_mpi_buffer(given, data) is True:
         return
-    address, room = (buffer := Buffer(given, True)).receive_span()
-    if len(data) > room:
+    address, capacity = (buffer := Buffer(given, True)).receive_span()
+    if len(data) > capacity:
         raise MPIError(
             ERR_TRUNCATE,
-            f"message truncated: it has {len(data)} bytes, but the buffer has room for {room} "
-            f"({room // buffer.datatype.extent} {buffer.datatype}). It has been dropped.",
+            f"message truncated: it has {len(data)} bytes, but the buffer has room for {capacity} "
+            f"({capacity // buffer.datatype.extent} {buffer.datatype}). It has been dropped.",
         )
     array_at((address, len(data))).data[:] = data

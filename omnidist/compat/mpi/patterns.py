@@ -50,7 +50,7 @@ class Pattern(NamedTuple):
 
 def move_data(
     call: Call,
-    route: Pattern,
+    pattern: Pattern,
     lengths: list[list[int]],
     sent: list[Spans],
     received: list[Spans],
@@ -60,12 +60,12 @@ def move_data(
     `sent` has a message for each rank, or else one for all; `received` has one from each rank.
     """
     (collective, root, rank, _), transport, signature = (
-        route,
+        pattern,
         call.group.transport,
         call.signature(),
     )
     if collective.is_personalized:
-        for sender in route.senders:
+        for sender in pattern.senders:
             own = _spans_of_others(sent, rank) if rank == sender else received[sender]
             transport.gather_scatter(
                 signature, own, _zero_at(lengths[sender], sender), sender, False
@@ -77,7 +77,7 @@ def move_data(
         transport.gather_scatter(
             signature, own, _zero_at([each[0] for each in lengths], root), root, True
         )
-    if rank in route.senders and rank in route.receivers:
+    if rank in pattern.senders and rank in pattern.receivers:
         own = sent[rank if collective.is_personalized else 0]
         for (source, length), (target, _) in zip(own, received[rank], strict=True):
             if source != target:

@@ -139,17 +139,17 @@ def _done_indices(requests: Requests, call: str | None) -> list[int]:
     return [at for at, each in transfers.items() if each.is_done]
 
 
-def _progress(pending: Sequence[Transfer], call: str | None, wakers: Collection[int]) -> bool:
+def _progress(pending: Sequence[Transfer], call: str | None, wait_for: Collection[int]) -> bool:
     """Whether any is done."""
     session = pending[0].session
     assert session
     check_current(session)
 
-    def look() -> bool | None:
+    def any_done() -> bool | None:
         session.router.make_progress()
         return any(map(_IS_DONE, pending)) or None
 
-    return bool(session.wait(call, look, wakers))
+    return bool(session.wait(call, any_done, wait_for))
 
 
 def _take_result(request: Request, status: Status | None, unpickle: bool) -> Any:

@@ -79,7 +79,7 @@ class Session:
         }
 
     def wait(
-        self, call: str | None, attempt: Callable[[], T | None], wakers: Collection[int]
+        self, call: str | None, try_once: Callable[[], T | None], wait_for: Collection[int]
     ) -> T | None:
         """Repeat the `attempt` until it gives something, which only the `wakers` can bring about.
 
@@ -87,22 +87,24 @@ class Session:
         since not every launcher would end a loop that polls.
         """
         if not call:
-            if (found := attempt()) is None and wakers:
-                absent = self.p2p.lost_peers(None if len(wakers) > 1 else next(iter(wakers)))
-                if absent:
-                    self.p2p.raise_for_failures("a poll", absent, absent.keys() - wakers)
+            if (found := try_once()) is None and wait_for:
+                lost = self.p2p.lost_peers(None if len(wait_for) > 1 else next(iter(wait_for)))
+                if lost:
+                    self.p2p.raise_for_failures("a poll", lost, lost.keys() - wait_for)
             return found
-        bell = self.router.doorbell
+        doorbell = self.router.doorbell
         for _ in range(_QUICK_POLLS):
-            rung = bell.doorbell_sequence()
-            if (found := attempt()) is not None:
+            sequence = doorbell.doorbell_sequence()
+            if (found := try_once()) is not None:
                 return found
-            bell.wait_for_doorbell(rung, 0.001, True)
-        others = set(wakers) - {self.router.rank}
-        whom = None if len(others) > 1 else next(iter(others), self.router.rank)
-        judge = partial(self._on_peer_loss, call, others, self.router.rank in wakers)
-        excused = partial(set(range(self.group.size)).difference, others) if whom is None else tuple
-        return self.p2p.wait(call, attempt, whom, judge, None, excused)
+            doorbell.wait_for_doorbell(sequence, 0.001, True)
+        others = set(wait_for) - {self.router.rank}
+        peer = None if len(others) > 1 else next(iter(others), self.router.rank)
+        on_peer_loss = partial(self._on_peer_loss, call, others, self.router.rank in wait_for)
+        not_awaited = (
+            partial(set(range(self.group.size)).difference, others) if peer is None else tuple
+        )
+        return self.p2p.wait(call, try_once, peer, on_peer_loss, None, not_awaited)
 
     def wait_for_all_to_finalize(self) -> None:
         """Wait until every other rank has called this too, or has finished without doing so."""
@@ -110,7 +112,7 @@ class Session:
         finalized: set[int] = set()
 
         def is_done(rank: int) -> bool | None:
-            self.router.make_progress()  # That rank may be waiting for a posted receive to be matched.
+            self.router.make_progress()  # That rank's send may wait for a receive posted here.
             if rank not in finalized:
                 finalized.update(self.p2p.detector.away_members(_FINALIZED, self.group))
             if rank in finalized:  # Asking whether it is absent would connect to it.
@@ -122,11 +124,11 @@ class Session:
             self.wait("Finalize", partial(is_done, rank), [rank])
 
     def _on_peer_loss(
-        self, call: str, others: set[int], may_be_own: bool, absent: LostPeers
+        self, call: str, others: set[int], includes_self: bool, lost: LostPeers
     ) -> None:
-        if causes := {rank: cause for rank, cause in absent.items() if rank in others}:
+        if causes := {rank: cause for rank, cause in lost.items() if rank in others}:
             self.p2p.raise_for_failures(call, causes)
-            if len(causes) == len(others) and not (may_be_own and process.count_threads() > 1):
+            if len(causes) == len(others) and not (includes_self and process.count_threads() > 1):
                 reason = f"{name_ranks(others)} {'have' if len(others) > 1 else 'has'} finished"
                 self.p2p.raise_peer_lost(call, Cause(reason, "", is_clean=True))
 

@@ -46,18 +46,18 @@ class Episodes:
 
     def take_pending(self) -> dict[str, Entries]:
         """Out of the windows too, until `pool` puts them back among the other ranks'."""
-        news = {}
+        pending = {}
         for name, entries in self._pending.items():
             window = getattr(self._model, name)
-            news[name] = entries[len(entries) - min(len(entries), len(window)) :]
-            for _ in news[name]:
+            pending[name] = entries[len(entries) - min(len(entries), len(window)) :]
+            for _ in pending[name]:
                 window.pop()
             entries.clear()
-        return news
+        return pending
 
-    def pool(self, news: Sequence[dict[str, Entries]]) -> None:
+    def pool(self, pending: Sequence[dict[str, Entries]]) -> None:
         for name in _WINDOWS:
-            entries = sorted((entry for each in news for entry in each[name]), key=itemgetter(0))
+            entries = sorted((entry for each in pending for entry in each[name]), key=itemgetter(0))
             getattr(self._model, name).extend(map(itemgetter(1), entries))
 
 
@@ -90,16 +90,20 @@ class Statistics:
                     )
 
     def take_pending(self) -> dict[object, MeanVar]:
-        news = {key: _read(each) for key, each in self._trackers()}
+        pending = {key: _read(each) for key, each in self._trackers()}
         return (
-            {key: self._new_samples(key, now) for key, now in news.items()} if self._rank else news
+            {key: self._new_samples(key, now) for key, now in pending.items()}
+            if self._rank
+            else pending
         )
 
-    def pool(self, news: Sequence[dict[object, MeanVar]]) -> None:
+    def pool(self, pending: Sequence[dict[object, MeanVar]]) -> None:
         self._base: dict[object, MeanVar] = {}  # the statistics from which new samples are counted
         self._set_aside: dict[object, MeanVar] = {}  # new samples from before a callback's change
         for key, each in self._trackers():
-            pooled = functools.reduce(MeanVar.merge, [part.get(key, NO_SAMPLES) for part in news])
+            pooled = functools.reduce(
+                MeanVar.merge, [part.get(key, NO_SAMPLES) for part in pending]
+            )
             each.count, each.mean, each.var = MeanVar.of(*pooled)
             self._base[key] = pooled
 
@@ -138,9 +142,9 @@ class WrapperStatistics:
     def take_pending(self) -> Any:
         return self._is_needed and self._find_trackers().unsynced(with_pooled=self._rank == 0)
 
-    def pool(self, news: Sequence[Any]) -> None:
+    def pool(self, pending: Sequence[Any]) -> None:
         if self._is_needed:
-            self._trackers.pool(news)
+            self._trackers.pool(pending)
 
     def _find_trackers(self) -> Any:
         # Imported here, since SB3 itself works with an older Gymnasium.

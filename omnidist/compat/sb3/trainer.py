@@ -196,25 +196,25 @@ class Trainer:
             return outcome
         return outcome._replace(continue_training=False) if hasattr(outcome, "_replace") else False
 
-    def _on_rollout_end(self, tell_callbacks: Method) -> None:
+    def _on_rollout_end(self, event: Method) -> None:
         """A rank that stops skips this event. So must all, or a collective in it would not pair."""
-        self._pool(goes_on=True)
+        self._pool(continues=True)
         if self._all_continue:
-            self._call_callbacks(tell_callbacks)
+            self._call_callbacks(event)
 
-    def _pool(self, goes_on: bool) -> None:
+    def _pool(self, continues: bool) -> None:
         """Share what the ranks have learnt in a rollout, and whether any has stopped."""
         parts: list[Any] = [self._episodes, self._statistics, self._wrapper_statistics]
-        news = [part.take_pending() for part in parts]
-        own = goes_on or bool(self._mismatch), self._callbacks.take_effects(), *news
+        pending = [part.take_pending() for part in parts]
+        own = continues or bool(self._mismatch), self._callbacks.take_effects(), *pending
         try:
             ranks = _all_gather(own)
         except MismatchError as error:  # The ranks that were in a callback's collective come now.
             self._mismatch, ranks = error, _all_gather(own)
-        wishes, effects, *all_news = zip(*ranks, strict=True)
-        for part, each in zip(parts, all_news, strict=True):
+        continue_flags, effects, *all_pending = zip(*ranks, strict=True)
+        for part, each in zip(parts, all_pending, strict=True):
             part.pool(each)
-        self._all_continue = all(wishes)
+        self._all_continue = all(continue_flags)
         if self._mismatch and self._all_continue:
             raise self._mismatch
         self._callbacks.apply(effects[0])
@@ -291,8 +291,8 @@ class Trainer:
 
 def _all_gather(own: object) -> list[Any]:
     with Call("collect_rollouts") as call:
-        parcels = gather_serialized(call, own, keeps_copy=True)
-    return list(map(deserialize, parcels))
+        serialized = gather_serialized(call, own, keeps_copy=True)
+    return list(map(deserialize, serialized))
 
 
 def _save_statistics(save: Method, save_path: Any) -> None:
