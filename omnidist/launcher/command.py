@@ -83,8 +83,10 @@ def repeatable_arguments() -> list[str]:
         str(frame.f_globals.get("__name__")).partition(".")[0]
         for frame, _ in traceback.walk_stack(None)
     }
-    if hosts := [where for package, where in _UNREPEATABLE_CALLERS.items() if package in packages]:
-        where = hosts[0]
+    if callers := [
+        where for package, where in _UNREPEATABLE_CALLERS.items() if package in packages
+    ]:
+        where = callers[0]
     elif hasattr(sys, "ps1") or sys.flags.interactive:
         where = "in an interactive session"
     elif not arguments or not (arguments[0] in ("-c", "-m", "--") or _is_script(arguments[0])):
@@ -102,8 +104,8 @@ def _refuse_wrappers(arguments: list[str], packages: set[str]) -> None:
             "a failure's status, and all ranks would share its output. Use it from inside the "
             "script, after fork(), with a file for each rank; or run a single process."
         )
-    measuring = "coverage" in packages and sys.modules["coverage"].Coverage.current()
-    if measuring and not measuring.get_option("run:parallel"):
+    active_coverage = "coverage" in packages and sys.modules["coverage"].Coverage.current()
+    if active_coverage and not active_coverage.get_option("run:parallel"):
         raise LaunchError(
             "fork() runs the command again, so under `coverage run` all ranks would write one "
             "file. Use `coverage run -p`, and then `coverage combine`."

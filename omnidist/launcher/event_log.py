@@ -75,45 +75,45 @@ class EventLog:
                     self._apply(*json.loads(line))
 
     def _apply(self, rank: int, event: str, *details: Any) -> None:
-        record = self.states[rank]
+        state = self.states[rank]
         match event:
             case "ready":
-                record.is_ready = True
+                state.is_ready = True
             case "pid":
-                record.pid = details[0]
+                state.pid = details[0]
             case "relaunching":
-                record.is_ready, record.inner_launcher = True, details[0]
+                state.is_ready, state.inner_launcher = True, details[0]
             case "relaunched":
-                record.inner_launcher, record.inner_result = 0, (details[0], details[1])
-                record.inner_stderr = details[2]
+                state.inner_launcher, state.inner_result = 0, (details[0], details[1])
+                state.inner_stderr = details[2]
             case "forks":
-                record.fork_calls[details[0]] += 1
+                state.fork_calls[details[0]] += 1
             case "log":
-                record.log = Path(details[0])
+                state.log = Path(details[0])
             case "uses should_stop":
-                record.uses_should_stop = True
+                state.uses_should_stop = True
             case "unhandled signal":
-                record.unhandled_signals.add(details[0])
+                state.unhandled_signals.add(details[0])
             case "saving":
-                record.unsaved[details[0]] = _SAVE_IN_PROGRESS
+                state.unsaved[details[0]] = _SAVE_IN_PROGRESS
             case "unsaved":
-                record.unsaved[details[0]] = details[1]
+                state.unsaved[details[0]] = details[1]
             case "saved":
-                record.unsaved.pop(details[0], None)
+                state.unsaved.pop(details[0], None)
             case "propagating":
-                record.propagating = RankError(*details)
+                state.propagating = RankError(*details)
             case "cleaning up":
-                record.is_cleaning_up = True
+                state.is_cleaning_up = True
             case "failed":
-                record.failed = record.failed or RankError(*details)
+                state.failed = state.failed or RankError(*details)
             case "aborted":
-                record.aborted = record.aborted or RankError(*details)
+                state.aborted = state.aborted or RankError(*details)
             case "ended":
-                record.script_has_ended = details[0]
+                state.script_has_ended = details[0]
             case "exiting":
-                record.script_has_ended = record.is_exiting = True
+                state.script_has_ended = state.is_exiting = True
             case "joining":  # After shutdown() and init() it is no longer on its way out.
                 self.leaving = [other for other in self.leaving if other != rank]
-                record.propagating, record.is_cleaning_up = None, False
+                state.propagating, state.is_cleaning_up = None, False
         if event in _EXIT_EVENTS and rank not in self.leaving:
             self.leaving.append(rank)

@@ -100,7 +100,7 @@ def fork(
         )
         return True
     # The default must not undo the device that an earlier call chose.
-    choice = None if wanted.type == "cpu" else wanted
+    chosen_device = None if wanted.type == "cpu" else wanted
     if role is Role.RANK and (placement.size > 1 or size == 1 or placement.launcher == "omnidist"):
         if parallel != "auto":
             _check_size(size, placement)
@@ -111,7 +111,7 @@ def fork(
         if bind and "bound" not in _happened:
             _happened["bound"] += 1
             if None in (placement.local_rank, placement.local_size):
-                init(choice)  # Only the rendezvous tells who shares this host.
+                init(chosen_device)  # Only the rendezvous tells who shares this host.
             cpus.bind(local_rank(), local_world_size(), threads)
     elif size > 1:
         if placement.problem:
@@ -122,7 +122,7 @@ def fork(
         logs.log_this_process(log_dir, placement.rank)
     if size == 1:
         _happened["fork(1)"] += 1
-    init(choice)
+    init(chosen_device)
     return False
 
 
@@ -142,8 +142,8 @@ def _ranks_per_node(parallel: object, size: int, placement: Placement) -> int:
         return 0
     if parallel != "auto":
         share = 0 if size % placement.size else size // placement.size
-    elif wish := placement.wanted_per_node:
-        share = int(wish) if wish.isdecimal() else size
+    elif requested := placement.wanted_per_node:
+        share = int(requested) if requested.isdecimal() else size
         check_int("parallel", share * placement.size, 1, MAX_RANKS)
     else:
         share = 0
@@ -184,12 +184,14 @@ def _run_ranks(
         )
     call = digest, call_site()
     _calls[call] += 1
-    passed = _calls_by_ranks.get(digest)
-    if passed is not None and (_calls[call] <= passed[call[1]] or process.signals.stop_signal()):
+    ranks_calls = _calls_by_ranks.get(digest)
+    if ranks_calls is not None and (
+        _calls[call] <= ranks_calls[call[1]] or process.signals.stop_signal()
+    ):
         process.is_parent = True
         return
     repeats = _happened["fork(1)"]
-    if repeats or (passed is not None and arguments == command.own_arguments()):
+    if repeats or (ranks_calls is not None and arguments == command.own_arguments()):
         warnings.warn(
             f"fork({size}) runs the script again from its start, so every rank will repeat the "
             f"work that was done since {'fork(1)' if repeats else 'the first fork'}.",
@@ -197,19 +199,19 @@ def _run_ranks(
         )
     env = {_ANCESTRY_VARIABLE: " ".join([*ancestry, digest]), _REPEATS_VARIABLE: str(repeats)}
     program = [*command.interpreter_command(), *arguments]
-    stamp = new_run_id()
+    run_id = new_run_id()
     if arguments == command.own_arguments():
         # The ranks repeat our calls of run_dir, and get those folders. Our later ones are new.
-        stamp, process.run_id = process.run_id, stamp
+        run_id, process.run_id = process.run_id, run_id
     directory = command.START_DIRECTORY
     job = Job(
-        program, size, directory, env, max_restarts, node=node, job_run_id=stamp, log_dir=log_dir
+        program, size, directory, env, max_restarts, node=node, run_id=run_id, log_dir=log_dir
     )
     if sys.stdout:
         sys.stdout.flush()  # What the parent printed comes first.
     with run_job(job, on_start=_become_parent) as outcome:
-        crew = outcome.ranks
-        counts = (crew.event_log.states[rank].fork_calls for rank in crew.processes)
+        ranks = outcome.ranks
+        counts = (ranks.event_log.states[rank].fork_calls for rank in ranks.processes)
         _calls_by_ranks[digest] = functools.reduce(operator.and_, counts)  # the least of each
     status, report = outcome.status_and_report()
     if status:

@@ -54,7 +54,7 @@ def launch(
     task = pickle.dumps((wanted, log_dir, list(map(str, sys.argv)), packed))
     program = tasks.command_for(_run_task_on_rank)
     job = Job(program, size, max_restarts=max_restarts, notebook_output=True, log_dir=log_dir)
-    with run_job(job, lambda crew: tasks.write_atomically(crew.folder / "task", task)) as outcome:
+    with run_job(job, lambda ranks: tasks.write_atomically(ranks.folder / "task", task)) as outcome:
         folder, failure = outcome.ranks.folder, outcome.failure
         if not outcome.signal:
             if failure and (error := folder / f"error-{failure.rank}").exists():

@@ -131,8 +131,8 @@ class _Forwarder:
 
     def run(self) -> None:
         while self._streams:
-            dues = [stream.flush_at for stream in self._streams.values() if stream.held]
-            ready = self._selector.select(min(dues) - time.monotonic() if dues else None)
+            deadlines = [stream.flush_at for stream in self._streams.values() if stream.held]
+            ready = self._selector.select(min(deadlines) - time.monotonic() if deadlines else None)
             now = time.monotonic()  # Before a slow terminal: the rest of a line may be waiting.
             for key, _ in ready:
                 if key.fd == self._control:
@@ -148,16 +148,16 @@ class _Forwarder:
     def _answer_flush_request(self) -> None:
         """Whoever started us sends a byte, and gets it back once all that came before is out."""
         try:
-            asked = os.read(self._control, 1)
+            request = os.read(self._control, 1)
         except OSError:
-            asked = b""
-        if not asked:
+            request = b""
+        if not request:
             self._selector.unregister(self._control)
             return
         self._flush_all()
         if self._streams:  # Otherwise our end is the answer.
             with contextlib.suppress(OSError):
-                os.write(self._control, asked)
+                os.write(self._control, request)
 
     def _flush_all(self) -> None:
         for fd, stream in list(self._streams.items()):
@@ -225,11 +225,11 @@ def main(token: str, control: str, *pipes: str) -> None:
     """Each pipe is "rank:its descriptor:that of the terminal:the log's path"."""
     for name in "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2":
         signal.signal(getattr(signal, name), signal.SIG_IGN)  # A scheduler signals every process.
-    scribe = _Forwarder(token, int(control), list(pipes))
+    forwarder = _Forwarder(token, int(control), list(pipes))
     os.chdir("/")
     # Our exit says that all is ready. It also leaves no child for a script to wait for, or to kill.
     if not os.fork():
-        scribe.run()
+        forwarder.run()
 
 
 if __name__ == "__main__":

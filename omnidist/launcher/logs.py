@@ -23,7 +23,7 @@ from omnidist.runtime.process import process
 from omnidist.system import processes
 from omnidist.system.arguments import check_path
 
-TOKEN_FILE = "scribe"  # in the job's folder, if the parent has started one
+TOKEN_FILE = "forwarder"  # in the job's folder, if the parent has started one
 # To a pipe, Python and C's stdio would hold their output back, and lose it when they are killed.
 UNBUFFERED = {"PYTHONUNBUFFERED": "1"}
 
@@ -83,18 +83,18 @@ class LogForwarder:
             for fd, own in zip(terminals, (1, 2), strict=True)
         )
         # Where both go to one place anyway, one pipe keeps their order.
-        is_one = min(out, err) >= 0 and os.path.sameopenfile(out, err)
+        is_same_file = min(out, err) >= 0 and os.path.sameopenfile(out, err)
         self.token = os.urandom(16).hex()
         self.pipes: dict[int, list[int]] = {}  # by rank: the ends for stdout, and last for stderr
-        self._control, theirs = socket.socketpair()
+        self._control, forwarders_end = socket.socketpair()
         with contextlib.ExitStack() as stack:
             stack.push(lambda kind, *_: self.close() if kind else None)
-            with theirs:
-                sources = [_move_above_stderr(theirs.detach())]
+            with forwarders_end:
+                sources = [_move_above_stderr(forwarders_end.detach())]
             stack.callback(_close, sources)
             arguments = [self.token, str(sources[0])]
             for rank, path in logs.items():
-                for target in (1,) if is_one else (1, 2):
+                for target in (1,) if is_same_file else (1, 2):
                     source, end = map(_move_above_stderr, os.pipe())
                     sources.append(source)
                     self.pipes.setdefault(rank, []).append(end)
@@ -207,16 +207,16 @@ def _liveness_fifo(rank: int) -> Iterator[list[int]]:
 
 
 def _fifo_path(folder: Path, rank: int) -> Path:
-    return folder / f"scribe-{rank}"
+    return folder / f"forwarder-{rank}"
 
 
 def _start_own_forwarder(rank: int, path: Path) -> _OwnLog:
     try:
         with _liveness_fifo(rank) as held:
-            started = LogForwarder({rank: path}, held=held)
+            forwarder = LogForwarder({rank: path}, held=held)
     except OSError as error:
         raise LaunchError(f"the logs cannot start: {error}") from None
-    pipes = started.pipes.pop(rank)
+    pipes = forwarder.pipes.pop(rank)
     for fd in _standard_streams():
         os.dup2(pipes[0 if fd == 1 else -1], fd)
     os.environ.update(UNBUFFERED)
@@ -226,7 +226,7 @@ def _start_own_forwarder(rank: int, path: Path) -> _OwnLog:
     if processes.LINUX:  # It is too late for the variable to do this.
         libc = ctypes.CDLL(None)
         libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _IONBF, ctypes.c_size_t(0))
-    return _OwnLog(path.parent, started.token, pipes, started)
+    return _OwnLog(path.parent, forwarder.token, pipes, forwarder)
 
 
 def _standard_streams() -> list[int]:

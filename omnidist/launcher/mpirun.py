@@ -162,16 +162,16 @@ def _run(arguments: Sequence[str]) -> tuple[int, str]:
 
 def _status_and_report(outcome: Outcome) -> tuple[int, str]:
     """If the only rank failed because the job that it relaunched did, that job's is the news."""
-    crew, (status, report) = outcome.ranks, outcome.status_and_report()
-    record = crew.event_log.states[0]
-    inner_status, _ = record.inner_result
-    if not inner_status or record.aborted or (record.failed and record.failed.text):
+    ranks, (status, report) = outcome.ranks, outcome.status_and_report()
+    state = ranks.event_log.states[0]
+    inner_status, _ = state.inner_result
+    if not inner_status or state.aborted or (state.failed and state.failed.text):
         return status, report
-    if status == 1 and _is_python(crew.job.command) and record.pid != crew.processes[0].pid:
-        return record.inner_result  # again: without our hooks, it has printed CalledProcessError
+    if status == 1 and _is_python(ranks.job.command) and state.pid != ranks.processes[0].pid:
+        return state.inner_result  # again: without our hooks, it has printed CalledProcessError
     if status != inner_status:
         return status, report
-    return (status, "") if record.inner_stderr == _stderr_identity() else record.inner_result
+    return (status, "") if state.inner_stderr == _stderr_identity() else state.inner_result
 
 
 def _stderr_identity() -> str:

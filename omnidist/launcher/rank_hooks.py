@@ -128,25 +128,25 @@ def _enable_crash_stacks(folder: Path | None, rank: int) -> None:
 
 def _install_failure_hooks() -> None:
     """The script may replace any of these hooks. Then `tell_of_end` still finds its exception."""
-    show, show_threads = sys.excepthook, threading.excepthook
+    previous_hook, previous_thread_hook = sys.excepthook, threading.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, tb: TracebackType | None) -> None:
         if error is not uncaught_error():  # Consoles and wrappers call it while they go on.
             process.supervisor_link.report_exception(error)
-        elif _report_failure(error) and show is sys.__excepthook__:
+        elif _report_failure(error) and previous_hook is sys.__excepthook__:
             return
-        show(kind, error, tb)
+        previous_hook(kind, error, tb)
 
-    def threads_hook(details: threading.ExceptHookArgs) -> None:
+    def thread_hook(details: threading.ExceptHookArgs) -> None:
         error, thread = details.exc_value, details.thread
         if error and not isinstance(error, SystemExit) and thread and not thread.daemon:
             if is_secondary_error(error):  # A thread that trains was left waiting.
                 _report_failure(error)
             _thread_error[:] = [(summarise_error(error), _progress())]
-        show_threads(details)
+        previous_thread_hook(details)
 
     process.supervisor_link.report("pid", os.getpid())
-    sys.excepthook, threading.excepthook = hook, threads_hook
+    sys.excepthook, threading.excepthook = hook, thread_hook
     atexit.register(_report_thread_error)
     _wrap_exit(sys, "exit")
     _wrap_exit(os, "_exit")
@@ -163,12 +163,12 @@ def _report_script_end() -> None:
 def abort(status: int, text: str) -> NoReturn:
     """End the job with this status, and run no clean-up on any rank. Any thread may call it."""
     try:
-        report, knock_on = f"omnidist: {text}", False
+        report, is_secondary = f"omnidist: {text}", False
         if error := sys.exc_info()[1] or uncaught_error():
             report = "".join(traceback.format_exception(error)) + report
-            knock_on = is_secondary_error(first_failure(error))
+            is_secondary = is_secondary_error(first_failure(error))
         logs.flush()
-        if process.supervisor_link.report("aborted", status, report, knock_on):
+        if process.supervisor_link.report("aborted", status, report, is_secondary):
             time.sleep(_ABORT_SECONDS)  # If it died first, the others would start to clean up.
         else:
             print(report, file=sys.stderr, flush=True)
@@ -179,19 +179,19 @@ def abort(status: int, text: str) -> NoReturn:
 
 def _wrap_exit(module: ModuleType, name: str) -> None:
     """Hydra, like many scripts, catches an exception and exits. No hook of Python's sees that."""
-    leave = getattr(module, name)
+    original = getattr(module, name)
 
-    @functools.wraps(leave, assigned=("__name__", "__qualname__", "__doc__"))
-    def watched(*args: Any, **kwargs: Any) -> Any:
+    @functools.wraps(original, assigned=("__name__", "__qualname__", "__doc__"))
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
         if threading.current_thread() is threading.main_thread():
             _report_thread_error()
             process.supervisor_link.report_exception(error := sys.exc_info()[1])
             if module is os and not error:
                 process.supervisor_link.report("exiting")  # No exit handler will say so.
-        return leave(*args, **kwargs)
+        return original(*args, **kwargs)
 
-    watched.__module__ = module.__name__  # so that it still pickles
-    setattr(module, name, watched)
+    wrapper.__module__ = module.__name__  # so that it still pickles
+    setattr(module, name, wrapper)
 
 
 def _report_thread_error() -> None:
@@ -212,13 +212,13 @@ def _report_failure(error: BaseException) -> bool:
     if isinstance(first, subprocess.CalledProcessError) and _is_relaunch(first):
         return process.supervisor_link.report("failed", first.returncode, "", False)
     # If the script handles an error of its own all along, what ended it must not be lost either.
-    is_news = error is not first and not (
+    adds_detail = error is not first and not (
         isinstance(error, OmnidistError) and is_secondary_error(first)
     )
-    sequel = "".join(traceback.format_exception(error, chain=False)) if is_news else ""
+    cleanup_error = "".join(traceback.format_exception(error, chain=False)) if adds_detail else ""
     text = "" if type(first) is SystemExit else _format_exception(first)
     return process.supervisor_link.report(
-        "failed", exit_status_of(first), text, is_secondary_error(first), sequel
+        "failed", exit_status_of(first), text, is_secondary_error(first), cleanup_error
     )
 
 

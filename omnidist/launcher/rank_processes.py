@@ -41,7 +41,7 @@ class Job:
     notebook_output: bool = False  # to sys.stdout and sys.stderr, if those have been replaced
     node: Placement = LONE  # of a launcher that started this process as one of several nodes
     elastic_run_id: str = field(default_factory=lambda: f"omnidist-{os.urandom(6).hex()}")
-    job_run_id: str = field(default_factory=new_run_id)
+    run_id: str = field(default_factory=new_run_id)
     log_dir: Path | None = None
     is_mpi: bool = False  # Then each rank gets MPICH's variables, and only the first our stdin.
     pinned: Sequence[Sequence[int]] = ()  # the CPUs of each rank, if they are to be bound
@@ -82,7 +82,7 @@ class RankProcesses:
         for stream in "stdout", "stderr":
             if self.job.notebook_output and NotebookOutput.is_needed(stream):
                 self._notebook_outputs[stream] = NotebookOutput(self.folder, stream)
-        files = {stream: relay.file.fileno() for stream, relay in self._notebook_outputs.items()}
+        files = {stream: output.file.fileno() for stream, output in self._notebook_outputs.items()}
         terminals = [files.get("stdout"), files.get("stderr")]
         if log_dir := self.job.log_dir:
             paths = {rank: logs.make_log(log_dir, rank) for rank in self.job.ranks}
@@ -145,7 +145,7 @@ class RankProcesses:
         since = time.monotonic() - _SAME_SIGNAL_SECONDS
         return {r for r in self.processes if self._outside_signals.get((r, number), since) > since}
 
-    def catches(self, rank: int, number: int) -> bool | None:
+    def has_handler(self, rank: int, number: int) -> bool | None:
         return has_handler(self._signal_target(rank), number) if processes.LINUX else None
 
     def forward_signal(self, number: int, ranks: Sequence[int]) -> list[int]:
@@ -153,12 +153,14 @@ class RankProcesses:
 
         A scheduler signals every process, and a second signal would interrupt the first's handler.
         """
-        informed = self.recently_signalled(number)
-        handling = [r for r in ranks if r in informed or self.catches(r, number) is not False]
+        already_got = self.recently_signalled(number)
+        handling = [
+            r for r in ranks if r in already_got or self.has_handler(r, number) is not False
+        ]
         for rank in ranks:
             self._outside_signals.pop((rank, number), None)
             # On Windows, Ctrl-C reaches every process of the console, and os.kill is final.
-            if rank not in informed and (os.name == "posix" or number != signal.SIGINT):
+            if rank not in already_got and (os.name == "posix" or number != signal.SIGINT):
                 self.event_log.states[rank].unhandled_signals.discard(number)
                 self._sent_signals[rank, number] += rank in handling
                 pids = {self._signal_target(rank)}
@@ -178,15 +180,15 @@ class RankProcesses:
 
     def kill_if_aborted(self) -> None:
         """If a rank has asked for it, kill all before any can notice the death of another."""
-        records = self.event_log.states
-        if asked := [each for rank in self.running() if (each := records[rank].aborted)]:
+        states = self.event_log.states
+        if aborts := [each for rank in self.running() if (each := states[rank].aborted)]:
             self.update()  # One that died just before is the cause.
             # If the abort answers another rank's exit, only that rank's status can tell why.
-            spare = all(each.is_secondary for each in asked)
+            spare_exiting = all(each.is_secondary for each in aborts)
             ranks = [
                 rank
                 for rank in self.running()
-                if records[rank].aborted or not (spare and records[rank].is_about_to_exit)
+                if states[rank].aborted or not (spare_exiting and states[rank].is_about_to_exit)
             ]
             if os.name == "posix":
                 reaper.send_signal(self._pids(ranks), signal.SIGSTOP)
@@ -217,16 +219,14 @@ class RankProcesses:
         if self._forwarder:
             self._forwarder.drain()
         elif not is_success:
-            records = self.event_log.states
-            logs.wait_for_rank_forwarders(
-                self.folder, [r for r in self.processes if records[r].log]
-            )
+            states = self.event_log.states
+            logs.wait_for_rank_forwarders(self.folder, [r for r in self.processes if states[r].log])
         self._forward_output()
 
     def add_to_log(self, rank: int, text: str) -> None:
         """If that rank has one."""
-        if moved := self.event_log.states[rank].log:
-            logs.append(moved, text)
+        if own_log := self.event_log.states[rank].log:
+            logs.append(own_log, text)
         elif self.job.log_dir:
             logs.append(logs.log_path(self.job.log_dir, rank), text)
 
@@ -242,8 +242,8 @@ class RankProcesses:
         if self._forwarder:
             self._forwarder.close()
         self._forward_output()
-        for relay in self._notebook_outputs.values():
-            relay.close()
+        for output in self._notebook_outputs.values():
+            output.close()
         self._notebook_outputs = {}
         _remove(self.folder)
         if self._reaper:  # last, in case we are killed meanwhile
@@ -259,8 +259,8 @@ class RankProcesses:
     def _signal_target(self, rank: int) -> int:
         """Whom a signal to the rank is meant for: a shell, or a script that waits for its own
         mpirun, would not pass it on."""
-        record, leader = self.event_log.states[rank], self.processes[rank].pid
-        for pid in filter(None, [record.inner_launcher, record.pid]):
+        state, leader = self.event_log.states[rank], self.processes[rank].pid
+        for pid in filter(None, [state.inner_launcher, state.pid]):
             with contextlib.suppress(OSError):
                 if os.name == "posix" and os.getsid(pid) == leader:  # else a stranger's by now
                     return pid
@@ -272,8 +272,8 @@ class RankProcesses:
         return list(dict.fromkeys([*leaders, *map(self._signal_target, ranks)]))
 
     def _forward_output(self) -> None:
-        for relay in self._notebook_outputs.values():
-            relay.forward()
+        for output in self._notebook_outputs.values():
+            output.forward()
 
     def _read_signals(self, rank: int) -> None:
         with contextlib.suppress(OSError), open(signal_log(self.folder, rank), "rb") as log:
@@ -311,7 +311,7 @@ class RankProcesses:
             "TORCHELASTIC_MAX_RESTARTS": str(job.max_restarts),
             "TORCHELASTIC_USE_AGENT_STORE": "False",
             JOB_VARIABLE: str(self.folder),
-            RUN_ID_VARIABLE: job.job_run_id,
+            RUN_ID_VARIABLE: job.run_id,
         }
 
 

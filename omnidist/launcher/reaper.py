@@ -64,9 +64,9 @@ def wait_or_kill(find: Callable[[], list[int]]) -> None:
     if os.name != "posix":
         return  # There the first signal is final.
     send_signal(find(), signal.SIGCONT)
-    stubborn = _wait_until_gone(find, _KILL_AFTER_SECONDS)
+    remaining = _wait_until_gone(find, _KILL_AFTER_SECONDS)
     # multiprocessing's tracker goes last: it removes the others' semaphores once they are gone.
-    send_signal([pid for pid in stubborn if not _is_resource_tracker(pid)], 9)
+    send_signal([pid for pid in remaining if not _is_resource_tracker(pid)], 9)
     for _ in range(10):  # A process may fork while we kill it.
         if not send_signal(_wait_until_gone(find, 0.2), signal.SIGKILL):
             break

@@ -32,7 +32,7 @@ _SETTLE_SECONDS = 0.1  # for a signal that goes to every process, or twice to th
 
 
 class Outcome(NamedTuple):
-    ranks: RankProcesses  # the last, whose folder still exists
+    running: RankProcesses  # the last, whose folder still exists
     failure: Failure | None
     signal: int  # that which ended the job, or 0
 
@@ -47,7 +47,7 @@ class Outcome(NamedTuple):
 @contextlib.contextmanager
 def run_job(
     job: Job,
-    prepare: Callable[[RankProcesses], object] = lambda crew: None,
+    prepare: Callable[[RankProcesses], object] = lambda ranks: None,
     on_start: Callable[[], None] = lambda: None,
 ) -> Iterator[Outcome]:
     """Run the job to its end. It is for the caller to report the failure or the signal."""
@@ -84,64 +84,64 @@ class _Supervisor:
         self._pending.append(number)
 
     def suspend(self, number: int, frame: FrameType | None) -> None:
-        if crew := self.ranks:
-            crew.signal_all(signal.SIGSTOP)
+        if ranks := self.ranks:
+            ranks.signal_all(signal.SIGSTOP)
         os.kill(os.getpid(), signal.SIGSTOP)
-        if crew:
-            crew.signal_all(signal.SIGCONT)
+        if ranks:
+            ranks.signal_all(signal.SIGCONT)
 
     def run(self, on_start: Callable[[], None]) -> Outcome:
         sources, attempt = _source_mtimes(self._job) if self._job.max_restarts else {}, 0
         while True:
-            crew = self.ranks = RankProcesses(self._job, attempt)
-            self._prepare(crew)
+            ranks = self.ranks = RankProcesses(self._job, attempt)
+            self._prepare(ranks)
             if self._stop_signal:
-                _write_stop_file(crew, self._stop_signal)
-            crew.start()
+                _write_stop_file(ranks, self._stop_signal)
+            ranks.start()
             on_start()
-            outcome = self._supervise(crew)
+            outcome = self._supervise(ranks)
             attempt += 1
             is_over = outcome.signal or self._stop_signal or attempt > self._job.max_restarts
             if is_over or not outcome.failure:
                 return outcome
-            crew.close()
+            ranks.close()
             self.ranks = None
             print_to_stderr(outcome.failure.report)
-            if edited := [path for path, stamp in sources.items() if _mtime(path) != stamp]:
+            if edited := [path for path, mtime in sources.items() if _mtime(path) != mtime]:
                 print_to_stderr(
                     f"omnidist: {', '.join(edited)} changed while the job ran; the new code runs."
                 )
-            again = f"omnidist: starting all ranks again ({attempt} of {self._job.max_restarts})."
-            print_to_stderr(again)
-            for rank in crew.processes:
-                crew.add_to_log(rank, again)
+            message = f"omnidist: starting all ranks again ({attempt} of {self._job.max_restarts})."
+            print_to_stderr(message)
+            for rank in ranks.processes:
+                ranks.add_to_log(rank, message)
 
-    def _supervise(self, crew: RankProcesses) -> Outcome:
-        failure = ending = None
+    def _supervise(self, ranks: RankProcesses) -> Outcome:
+        failure = teardown = None
         while True:
             arrived = self._take_signals()
-            crew.update()
-            crew.kill_if_aborted()
+            ranks.update()
+            ranks.kill_if_aborted()
             for number in arrived:
                 # A terminal that closes sends SIGHUP twice, and systemd sends it after SIGTERM.
                 is_urgent = number in KEYBOARD_SIGNALS or is_second_sigterm(
                     number, self._first_seen
                 )
-                if self._handle_signal(number, crew, is_failing=bool(failure)):
-                    ending = ending or Teardown(crew, self._grace)
-                    if is_urgent or not ending.signal_number:
-                        ending.interrupt(number)
-            is_signalled = bool(ending and ending.signal_number)
+                if self._handle_signal(number, ranks, is_failing=bool(failure)):
+                    teardown = teardown or Teardown(ranks, self._grace)
+                    if is_urgent or not teardown.signal_number:
+                        teardown.interrupt(number)
+            is_signalled = bool(teardown and teardown.signal_number)
             if not (is_signalled or (failure and not failure.is_secondary)):
-                failure = find_root_cause(crew)
+                failure = find_root_cause(ranks)
             if failure:
-                ending = ending or Teardown(crew, self._grace, self._signalled_directly)
-            if not crew.running():
-                crew.terminate_all()
+                teardown = teardown or Teardown(ranks, self._grace, self._signalled_directly)
+            if not ranks.running():
+                ranks.terminate_all()
                 if not self._pending:
-                    return self._conclude(crew, failure, ending.signal_number if ending else 0)
-            if ending:
-                ending.step(cause_is_known=is_signalled or not (failure and failure.is_secondary))
+                    return self._conclude(ranks, failure, teardown.signal_number if teardown else 0)
+            if teardown:
+                teardown.step(cause_is_known=is_signalled or not (failure and failure.is_secondary))
             time.sleep(_POLL_SECONDS)
 
     def _take_signals(self) -> list[int]:
@@ -150,62 +150,62 @@ class _Supervisor:
         arrived, self._pending = self._pending, []
         return list(dict.fromkeys(arrived))
 
-    def _handle_signal(self, number: int, crew: RankProcesses, is_failing: bool) -> bool:
+    def _handle_signal(self, number: int, ranks: RankProcesses, is_failing: bool) -> bool:
         """If not, the signal has been passed on."""
         if number == signal.SIGTERM and number in self._first_seen:
             return is_second_sigterm(number, self._first_seen)
         self._first_seen.setdefault(number, time.monotonic())
-        ranks, records = crew.running(), crew.event_log.states
+        running, states = ranks.running(), ranks.event_log.states
         if number in STOP_SIGNALS:
-            _write_stop_file(crew, number)
-            crew.update()  # second: a rank says that it defers before it looks for that file
-            if any(record.uses_should_stop for record in records.values()):
-                self._signalled_directly |= crew.recently_signalled(number)
+            _write_stop_file(ranks, number)
+            ranks.update()  # second: a rank says that it defers before it looks for that file
+            if any(state.uses_should_stop for state in states.values()):
+                self._signalled_directly |= ranks.recently_signalled(number)
                 if not is_failing:
                     # Those without a handler would die of it. They hear of it in should_stop.
-                    crew.forward_signal(
+                    ranks.forward_signal(
                         number,
                         [
                             r
-                            for r in ranks
-                            if records[r].uses_should_stop or crew.catches(r, number)
+                            for r in running
+                            if states[r].uses_should_stop or ranks.has_handler(r, number)
                         ],
                     )
                     return False
         if number not in USER_SIGNALS:
             return True
-        crew.forward_signal(number, ranks)
+        ranks.forward_signal(number, running)
         return False
 
-    def _conclude(self, crew: RankProcesses, failure: Failure | None, number: int) -> Outcome:
-        if any(record.uses_should_stop for record in crew.event_log.states.values()):
-            for request in self._first_seen.keys() & STOP_SIGNALS:
-                self._stop_signal = request
-                process.signals.record(request)
+    def _conclude(self, ranks: RankProcesses, failure: Failure | None, number: int) -> Outcome:
+        if any(state.uses_should_stop for state in ranks.event_log.states.values()):
+            for stop_signal in self._first_seen.keys() & STOP_SIGNALS:
+                self._stop_signal = stop_signal
+                process.signals.record(stop_signal)
         if (
             failure and (fatal := failure.status - 128) in self._first_seen
         ):  # A rank had no handler.
             failure, number = None, number or fatal
         if failure or number:
-            for rank in crew.processes:
-                for line in closing_log_lines(crew, rank, failure, number):
-                    crew.add_to_log(rank, line)
-            for line in cleanup_report(crew, failure):
+            for rank in ranks.processes:
+                for line in closing_log_lines(ranks, rank, failure, number):
+                    ranks.add_to_log(rank, line)
+            for line in cleanup_report(ranks, failure):
                 print_to_stderr(line)
         if failure and number:
             print_to_stderr(failure.report)
         elif failure:
-            after = explain_lack_of_threads(self._job.size)
+            hint = explain_lack_of_threads(self._job.size)
             if self._stop_signal:
                 name = name_signal(self._stop_signal)
-                after = f"\nomnidist: this came after {name} asked the job to stop."
-            failure = replace(failure, report=failure.report + after)
-        return Outcome(crew, failure, number)
+                hint = f"\nomnidist: this came after {name} asked the job to stop."
+            failure = replace(failure, report=failure.report + hint)
+        return Outcome(ranks, failure, number)
 
 
-def _write_stop_file(crew: RankProcesses, number: int) -> None:
+def _write_stop_file(ranks: RankProcesses, number: int) -> None:
     with contextlib.suppress(OSError):  # On a full disk, the ranks that listen still hear of it.
-        write_atomically(crew.folder / STOP_FILE, b"%d" % number)
+        write_atomically(ranks.folder / STOP_FILE, b"%d" % number)
 
 
 def _source_mtimes(job: Job) -> dict[str, object]:

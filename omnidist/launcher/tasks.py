@@ -118,6 +118,6 @@ def job_folder() -> Path:
 
 def write_atomically(path: Path, data: bytes) -> None:
     """Whoever sees the file sees all of it."""
-    draft = path.with_suffix(".draft")
-    draft.write_bytes(data)
-    os.replace(draft, path)
+    temporary = path.with_suffix(".tmp")
+    temporary.write_bytes(data)
+    os.replace(temporary, path)

@@ -52,18 +52,18 @@ class Endpoint:
         """Those of them that an exception took out of their `with` block."""
         return {
             rank
-            for (rank, tag), note in list(self._mailbox.control_messages.items())
-            if tag == CLOSED and note[4][0]
+            for (rank, tag), envelope in list(self._mailbox.control_messages.items())
+            if tag == CLOSED and envelope[4][0]
         }
 
     def _close(self) -> None:
-        mail = self._p2p
+        p2p = self._p2p
         if (
-            self._is_closed or mail.thread_local is not process.thread_local
+            self._is_closed or p2p.thread_local is not process.thread_local
         ):  # A forked child is not the rank.
             return
-        if not mail.group.failure:  # If it has, the others know.
-            for rank in mail.group.other_world_ranks if self._is_root else [self._root]:
+        if not p2p.group.failure:  # If it has, the others know.
+            for rank in p2p.group.other_world_ranks if self._is_root else [self._root]:
                 self._send_control(rank, CLOSED, self._close_reason)
         self._is_closed = True
-        mail.router.close_mailbox(self._mailbox)
+        p2p.router.close_mailbox(self._mailbox)

@@ -49,13 +49,13 @@ def _read_state(state: Any, shapes: dict[str, tuple[int, ...]]) -> dict[str, tup
     saved = {}
     try:
         for name, each in state.items():
-            spread = MeanVar.of(each["count"], each["mean"], each["var"])
-            saved[name] = spread, np.dtype(each["dtype"]).name
+            mean_var = MeanVar.of(each["count"], each["mean"], each["var"])
+            saved[name] = mean_var, np.dtype(each["dtype"]).name
     except (AttributeError, LookupError, TypeError, ValueError):
         raise TypeError("state must be what sync_normalizers returned") from None
     # A kind's wrappers are named "reward", "reward 2" and so on.
     wanted = {name: each for name, each in saved.items() if str(name).split(" ")[0] in shapes}
-    if {name: spread.mean.shape for name, (spread, _) in wanted.items()} != shapes:
-        saved_shapes = {name: spread.mean.shape for name, (spread, _) in saved.items()}
+    if {name: mean_var.mean.shape for name, (mean_var, _) in wanted.items()} != shapes:
+        saved_shapes = {name: mean_var.mean.shape for name, (mean_var, _) in saved.items()}
         raise ValueError(f"state has statistics of the shapes {saved_shapes}, but env of {shapes}")
     return wanted

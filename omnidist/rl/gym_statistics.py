@@ -56,9 +56,9 @@ def _restore_shared_tracker(tracker: Any) -> None:
     """A copy of a synced tracker has kept nothing apart since, so here subtracting must do."""
     tracker.__class__ = SharedTracker
     tracker.pooled, tracker.pending = MeanVar(*tracker.pooled), MeanVar(*tracker.pending)
-    then = tracker.pooled.merge(tracker.pending)
-    if tracker.count > then.samples + 0.5:  # Counts differ by whole samples, or by rounding.
-        more, mean, var = _read(tracker).merge(then._replace(samples=-then.samples))
+    at_copy = tracker.pooled.merge(tracker.pending)
+    if tracker.count > at_copy.samples + 0.5:  # Counts differ by whole samples, or by rounding.
+        more, mean, var = _read(tracker).merge(at_copy._replace(samples=-at_copy.samples))
         tracker.pending = tracker.pending.merge(MeanVar.of(more, mean, np.maximum(var, 0)))
 
 
@@ -89,7 +89,7 @@ class Trackers:
 
     def unsynced(self, with_pooled: bool) -> Statistics:
         """Return what the trackers have seen since the last sync, and perhaps before it too."""
-        news = {}
+        statistics = {}
         for name, trackers in self._by_name.items():
             shared = [each for each in trackers if isinstance(each, SharedTracker)]
             if not all(each.is_intact() for each in shared):
@@ -103,8 +103,8 @@ class Trackers:
                 total = total.merge(
                     each.pending if isinstance(each, SharedTracker) else _read(each)
                 )
-            news[name] = total, _dtype(trackers[0])
-        return news
+            statistics[name] = total, _dtype(trackers[0])
+        return statistics
 
     def pool(self, ranks: Sequence[Statistics]) -> Statistics:
         """Merge the ranks' statistics, give the result to every tracker, and return it."""

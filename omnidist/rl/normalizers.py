@@ -62,13 +62,13 @@ class RunningMeanStd(nn.Module):
         if not len(rows):
             return
         with np.errstate(all="ignore"):
-            spread = MeanVar.of(len(rows), rows.mean(0), rows.var(0))
-        if not math.isfinite(spread.var.max()):
+            mean_var = MeanVar.of(len(rows), rows.mean(0), rows.var(0))
+        if not math.isfinite(mean_var.var.max()):
             raise ValueError(
                 "the batch holds NaN or infinity, which would spoil the statistics for good; "
                 "none of it was added"
             )
-        self._pending = self._pending.merge(spread)
+        self._pending = self._pending.merge(mean_var)
 
     @eager
     def sync(self) -> None:

@@ -21,8 +21,7 @@ from omnidist.runtime.subgroups import share_file_in_group
 from omnidist.system.arguments import check_int
 from omnidist.transport.p2p.envelope import Envelope, flatten, unflatten
 from omnidist.transport.p2p.shm import Slots
-from omnidist.transport.spans import Spans
-from omnidist.transport.spans import copy_to_spans as unpack_spans
+from omnidist.transport.spans import Spans, copy_to_spans
 
 _VERSION = -2  # a note: the version's count and its extra, and then its tensors
 _COUNT_BYTES = 8
@@ -87,13 +86,13 @@ class PublishedParams(Endpoint):
         With nothing new, as on `src`, it copies nothing. It must not run beside a forward pass.
         If nothing is new and `src` has failed or is out of reach, it raises `PeerLostError`.
         """
-        mail = self._p2p
-        is_seen = is_dynamo_compiling() or process.call_observers or mail.group.settings.trace
-        is_current = at_least is None and not is_seen and self._newest_count() == self._count
+        p2p = self._p2p
+        is_observed = is_dynamo_compiling() or process.call_observers or p2p.group.settings.trace
+        is_current = at_least is None and not is_observed and self._newest_count() == self._count
         if is_current and not self._lost_source():
             process.thread_local.thread  # noqa: B018 (Now this thread has used omnidist.)
             return self._first_version + self._count  # Actors may ask at every step.
-        return _REFRESH.run(mail, self, at_least)
+        return _REFRESH.run(p2p, self, at_least)
 
     def close(self) -> None:
         """Local. On `src` it says that no version will follow, so that no `refresh` waits.
@@ -106,29 +105,29 @@ class PublishedParams(Endpoint):
                 self._slots = None
 
     def _shares_memory_with(self, rank: int) -> bool:
-        post = self._p2p.router
-        return post.links[rank] is post.rings
+        router = self._p2p.router
+        return router.links[rank] is router.rings
 
     def _share_slots(self, call: Call) -> Slots | None:
         """Among `src` and the ranks of its host."""
         group = call.group
         if group.size == 1:
             return None
-        lanes = self._p2p.router.rings
-        here = [rank for rank in group.ranks if lanes and rank in lanes.ranks]
-        shares = self._root in here and len(here) > 1
+        rings = self._p2p.router.rings
+        local_ranks = [rank for rank in group.ranks if rings and rank in rings.ranks]
+        shares = self._root in local_ranks and len(local_ranks) > 1
         if not any(map(any, call.all_gather(bytes([shares])))):
             return None
         with call.abandon_on_error():
-            shelf, problem = share_file_in_group(
+            slots, problem = share_file_in_group(
                 group,
                 group.ranks.index(self._root) if shares else group.rank,
                 partial(Slots.create, group.size),
                 lambda file: Slots(file, group.rank, group.size, self._parameter_spans.length),
             )
-        if not shelf:
+        if not slots:
             raise OmnidistError(f"PublishedParams cannot have shared memory: {problem}.")
-        return shelf if shares else None
+        return slots if shares else None
 
     def _set_current(self, count: int, flat_extra: bytes) -> None:
         self._flat_extra, self._extra = flat_extra, _NOT_UNPICKLED if flat_extra else None
@@ -136,66 +135,66 @@ class PublishedParams(Endpoint):
 
     def _write(self, spans: Spans, flat_extra: bytes) -> None:
         self._issued_count += 1  # first: after an interrupt, readers may have had this number
-        post, count = self._p2p.router, self._issued_count
-        if self._remote_readers and post.zmq_link:
+        router, count = self._p2p.router, self._issued_count
+        if self._remote_readers and router.zmq_link:
             self._p2p.lost_peers(
                 None
             )  # A reader that is out of reach learns of that from this look.
-            gone = self._closed_ranks()
-            readers = [rank for rank in self._remote_readers if rank not in gone]
-            lead = count.to_bytes(_COUNT_BYTES, "little") + flat_extra
-            post.zmq_link.send_latest(readers, self._mailbox.id, _VERSION, spans, lead)
+            closed = self._closed_ranks()
+            readers = [rank for rank in self._remote_readers if rank not in closed]
+            prefix = count.to_bytes(_COUNT_BYTES, "little") + flat_extra
+            router.zmq_link.send_latest(readers, self._mailbox.id, _VERSION, spans, prefix)
         if self._slots:
             for reader in self._slots.write(spans, count, flat_extra):
-                post.doorbell.ring_doorbell(self._p2p.group.ranks[reader])
+                router.doorbell.ring_doorbell(self._p2p.group.ranks[reader])
         self._set_current(count, flat_extra)
 
     def _newest_count(self) -> int:
         """The count."""
-        if shelf := self._slots:
-            return shelf.newest_version()
-        note = self._mailbox.control_messages.get((self._root, _VERSION))
-        return _count_of(note) if note else self._count
+        if slots := self._slots:
+            return slots.newest_version()
+        envelope = self._mailbox.control_messages.get((self._root, _VERSION))
+        return _count_of(envelope) if envelope else self._count
 
     def _read(self, spans: Spans) -> tuple[int, bytes]:
         if self._slots:
             return self._slots.read(spans)
-        note = self._mailbox.control_messages[self._root, _VERSION]
-        lead, tensors = note[4]
-        unpack_spans(np.frombuffer(tensors, np.uint8), spans)
-        return _count_of(note), bytes(lead[_COUNT_BYTES:])
+        envelope = self._mailbox.control_messages[self._root, _VERSION]
+        prefix, tensors = envelope[4]
+        copy_to_spans(np.frombuffer(tensors, np.uint8), spans)
+        return _count_of(envelope), bytes(prefix[_COUNT_BYTES:])
 
     def _lost_source(self) -> LostPeers:
         """Return `src` with the cause, if it has gone while this rank still follows it."""
-        mail = self._p2p
+        p2p = self._p2p
         is_over = (
-            self._is_closed or mail.group.failure or mail.thread_local is not process.thread_local
+            self._is_closed or p2p.group.failure or p2p.thread_local is not process.thread_local
         )
-        return {} if is_over or self._is_root else mail.lost_peers(self._root)
+        return {} if is_over or self._is_root else p2p.lost_peers(self._root)
 
     def _poll_version(self, version: int) -> bool | None:
-        if shelf := self._slots:
-            shelf.request_wakeup()
+        if slots := self._slots:
+            slots.request_wakeup()
         self._p2p.router.make_progress()
         is_over = self._is_closed or (self._root, CLOSED) in self._mailbox.control_messages
         return is_over or self._first_version + self._newest_count() >= version or None
 
-    def _on_lost_source(self, absent: LostPeers) -> bool | None:
-        self._p2p.raise_for_failures("refresh", absent)
-        return bool(absent) or None
+    def _on_lost_source(self, lost: LostPeers) -> bool | None:
+        self._p2p.raise_for_failures("refresh", lost)
+        return bool(lost) or None
 
 
-def _publish(mail: P2PContext, arguments: tuple[PublishedParams, object]) -> int:
+def _publish(p2p: P2PContext, arguments: tuple[PublishedParams, object]) -> int:
     self, extra = arguments
     if not self._is_root:
         raise OmnidistError(
-            f"Only rank {self._root} can publish these parameters{mail.group.in_group_phrase}, not rank "
-            f"{mail.group.world_rank}."
+            f"Only rank {self._root} can publish these parameters{p2p.group.in_group_phrase}, "
+            f"not rank {p2p.group.world_rank}."
         )
     flat_extra = b""
     if extra is not None:
-        outline, spans, _held = encode_value(extra)
-        flat_extra = bytes(flatten(outline, spans))
+        header, spans, _held = encode_value(extra)
+        flat_extra = bytes(flatten(header, spans))
     with self._copy_lock:
         if self._is_closed:
             raise OmnidistError("publish was called after these parameters were closed.")
@@ -204,21 +203,19 @@ def _publish(mail: P2PContext, arguments: tuple[PublishedParams, object]) -> int
     if process.call_observers:
         process.thread_local.thread.bytes_sent += self._parameter_spans.length + len(flat_extra)
     if len(process.thread_states) > 1:  # Another thread may wait for it.
-        mail.router.ring_own_doorbell()
+        p2p.router.ring_own_doorbell()
     return version
 
 
-def _refresh(mail: P2PContext, arguments: tuple[PublishedParams, Any]) -> int:
+def _refresh(p2p: P2PContext, arguments: tuple[PublishedParams, Any]) -> int:
     self, at_least = arguments
     if at_least is not None:
         # An actor that allows itself some lag asks for a negative one at first.
         at_least = check_int("at_least", at_least, None, hint=" or None")
     if at_least is not None and self._first_version + self._newest_count() < at_least:
-        mail.wait(
-            "refresh", partial(self._poll_version, at_least), self._root, self._on_lost_source
-        )
-    elif (absent := self._lost_source()) and not self._poll_version(self.version + 1):
-        self._on_lost_source(absent)
+        p2p.wait("refresh", partial(self._poll_version, at_least), self._root, self._on_lost_source)
+    elif (lost := self._lost_source()) and not self._poll_version(self.version + 1):
+        self._on_lost_source(lost)
     if self._newest_count() > self._count and not self._is_root:
         with self._copy_lock:
             if not self._is_closed:
@@ -226,8 +223,8 @@ def _refresh(mail: P2PContext, arguments: tuple[PublishedParams, Any]) -> int:
     return self._first_version + self._count
 
 
-def _count_of(note: Envelope) -> int:
-    return int.from_bytes(note[4][0][:_COUNT_BYTES], "little")
+def _count_of(envelope: Envelope) -> int:
+    return int.from_bytes(envelope[4][0][:_COUNT_BYTES], "little")
 
 
 _PUBLISH = P2PCall("publish", _publish)

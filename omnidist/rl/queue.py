@@ -82,22 +82,22 @@ class Queue(Endpoint):
         with self._lock:  # No item may follow the note.
             self._close()
 
-    def _try_to_put(self, packed: Encoded) -> bool | None:
-        mail, hub, notes = self._p2p, self._root, self._mailbox.control_messages
-        absent = mail.lost_peers(hub)
-        mail.router.make_progress()
+    def _try_to_put(self, encoded: Encoded) -> bool | None:
+        p2p, root, control_messages = self._p2p, self._root, self._mailbox.control_messages
+        lost = p2p.lost_peers(root)
+        p2p.router.make_progress()
         with self._lock:
-            if self._is_closed or (hub, CLOSED) in notes:
+            if self._is_closed or (root, CLOSED) in control_messages:
                 return False
-            if absent:
-                mail.raise_for_failures("put", absent)
+            if lost:
+                p2p.raise_for_failures("put", lost)
                 return False
-            receipt = notes.get((hub, _ACKNOWLEDGEMENT))
-            taken = int(receipt[4][0]) if receipt else 0
+            acknowledgement = control_messages.get((root, _ACKNOWLEDGEMENT))
+            taken = int(acknowledgement[4][0]) if acknowledgement else 0
             if self._put_count - taken >= self._depth and not self._is_root:
                 return None
             number = self._put_count + 1
-            mail.router.links[hub].send(hub, self._mailbox.id, number, False, *packed[:2])
+            p2p.router.links[root].send(root, self._mailbox.id, number, False, *encoded[:2])
             self._put_count = number
             return True
 
@@ -106,70 +106,70 @@ class Queue(Endpoint):
             self._taken[sender] = number = max(number, self._taken.get(sender, 0))
             self._send_control(sender, _ACKNOWLEDGEMENT, b"%d" % number)
 
-    def _on_lost_senders(self, absent: LostPeers) -> bool | None:
+    def _on_lost_senders(self, lost: LostPeers) -> bool | None:
         """False if no item can come any more."""
         if self._is_closed:
             return False
-        if not (absent or self._mailbox.control_messages or self._p2p.group.size == 1):
+        if not (lost or self._mailbox.control_messages or self._p2p.group.size == 1):
             return None
         closed = self._closed_ranks()
-        self._p2p.raise_for_failures("get", absent, closed - self._ranks_closed_by_error())
+        self._p2p.raise_for_failures("get", lost, closed - self._ranks_closed_by_error())
         # Another thread may have filed an item and a note since the attempt.
-        is_over = len({*closed, *absent}) == self._p2p.group.size - 1 and not self._mailbox.queues
+        is_over = len({*closed, *lost}) == self._p2p.group.size - 1 and not self._mailbox.queues
         return False if is_over else None
 
     def _wait_for_failing_senders(self) -> None:
         """A sender that an exception took out of its `with` block may catch that, or fail of it."""
 
-        def judge(absent: LostPeers) -> bool | None:
-            self._p2p.raise_for_failures("get", absent, self._closed_ranks() - raisers)
-            return raisers <= absent.keys() or None
+        def on_peer_loss(lost: LostPeers) -> bool | None:
+            self._p2p.raise_for_failures("get", lost, self._closed_ranks() - failing)
+            return failing <= lost.keys() or None
 
-        if (raisers := self._ranks_closed_by_error()) and not self._has_ended:
-            self._p2p.wait("get", lambda: None, None, judge, _SENDER_FAILURE_SECONDS)
+        if (failing := self._ranks_closed_by_error()) and not self._has_ended:
+            self._p2p.wait("get", lambda: None, None, on_peer_loss, _SENDER_FAILURE_SECONDS)
         self._has_ended = True
 
 
-def _put(mail: P2PContext, arguments: tuple[Queue, object]) -> bool:
+def _put(p2p: P2PContext, arguments: tuple[Queue, object]) -> bool:
     self, value = arguments
-    packed = encode_value(value)
-    taken = self._try_to_put(packed)
-    if taken is None:
-        taken = mail.wait("put", partial(self._try_to_put, packed), self._root)
-    if taken and process.call_observers:
-        count_sent_bytes(*packed[:2])
-    return bool(taken)
+    encoded = encode_value(value)
+    is_queued = self._try_to_put(encoded)
+    if is_queued is None:
+        is_queued = p2p.wait("put", partial(self._try_to_put, encoded), self._root)
+    if is_queued and process.call_observers:
+        count_sent_bytes(*encoded[:2])
+    return bool(is_queued)
 
 
-def _get(mail: P2PContext, arguments: tuple[Queue, Any]) -> Any:
+def _get(p2p: P2PContext, arguments: tuple[Queue, Any]) -> Any:
     self, timeout = arguments
     if not self._is_root:
         raise OmnidistError(
-            f"Only rank {self._root} can take items from this Queue{mail.group.in_group_phrase}, not rank "
-            f"{mail.group.world_rank}. Give each learner a queue of its own."
+            f"Only rank {self._root} can take items from this Queue{p2p.group.in_group_phrase}, "
+            f"not rank {p2p.group.world_rank}. Give each learner a queue of its own."
         )
     if timeout is not None:
         timeout = check_timeout(timeout)
-    hand: list[Envelope] = []
-    post, tray, others = mail.router, self._mailbox, mail.group.size - 1
+    in_flight: list[Envelope] = []
+    router, mailbox, others = p2p.router, self._mailbox, p2p.group.size - 1
     try:
-        if not post.take_round_robin(tray, others, hand):
-            attempt = partial(post.take_round_robin, tray, others, hand)
-            found = mail.wait(
-                "get", attempt, None, self._on_lost_senders, timeout, self._closed_ranks
+        if not router.take_round_robin(mailbox, others, in_flight):
+            try_once = partial(router.take_round_robin, mailbox, others, in_flight)
+            found = p2p.wait(
+                "get", try_once, None, self._on_lost_senders, timeout, self._closed_ranks
             )
             if found is None:
                 return _EMPTY
             if not found:
                 self._wait_for_failing_senders()
                 return _ENDED
-        _, sender, number, _, _ = hand[0]
+        _, sender, number, _, _ = in_flight[0]
         if sender != self._root:
             self._acknowledge(sender, number)
-        return decode_envelope(hand)
+        return decode_envelope(in_flight)
     except BaseException:
-        if hand:
-            post.put_back(tray, hand[0])
+        if in_flight:
+            router.put_back(mailbox, in_flight[0])
         raise
 
 

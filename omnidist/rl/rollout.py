@@ -42,29 +42,29 @@ class Rollout:
     @eager
     def __iter__(self) -> Generator[int, None, None]:
         with Call("Rollout") as call:
-            number = max(map(int, call.all_gather(b"%d" % call.group.calls)))
-        tally, pid = call.group.transport.counter, os.getpid()
+            loop_id = max(map(int, call.all_gather(b"%d" % call.group.calls)))
+        counter, pid = call.group.transport.counter, os.getpid()
         needed = max(1, min(_round_up(self._quorum * call.size), call.size - 1))
-        count, fewest = tally.count_arrivals, self._fewest
+        count, fewest = counter.count_arrivals, self._fewest
         self.steps_done = 0
         where = (
             f"inside the Rollout loop at {short_path(call_site())}, whose length differs by rank. "
             "Call it after the loop. If you have left the loop but keep its iterator in a "
             "variable, delete that first."
         )
-        ban = NoCollectivesScope(call.group, process.thread_local.thread, where)
+        scope = NoCollectivesScope(call.group, process.thread_local.thread, where)
         _kept = get_group()  # so that the group does not count as dropped
-        process.no_collectives_scopes.append(ban)
+        process.no_collectives_scopes.append(scope)
         try:
             for step in range(self._steps):
-                if step >= fewest and count(number) >= needed:
+                if step >= fewest and count(loop_id) >= needed:
                     break
                 self.steps_done = step + 1
                 yield step
         finally:  # After a `break` or an exception too: Python then closes this generator.
             if os.getpid() == pid:  # A forked child does not speak for the rank.
-                process.no_collectives_scopes.remove(ban)
-                tally.mark_arrival(number)
+                process.no_collectives_scopes.remove(scope)
+                counter.mark_arrival(loop_id)
 
 
 def _check_fraction(name: str, value: object) -> float:

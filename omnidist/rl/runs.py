@@ -50,16 +50,16 @@ def run_dir(
                 raise OSError(first.errno, text, first.filename)
             return results
 
-        offers = on_every_rank(
+        proposals = on_every_rank(
             lambda: _propose_folder(base, name, ranks), "find the working directory"
         )
         if name is None:
             # The earliest, since a host that has joined at a restart knows only its own start.
-            stamp = min(stamp for _, stamp, _ in offers)
+            run_id = min(run_id for _, run_id, _ in proposals)
             # One member counts, the same in any order of them, so that no number comes twice.
-            number = offers[call.group.ranks.index(ranks[0])][2]
-            name = stamp + _team_suffix(ranks) + (f"_{number}" if number > 1 else "")
-        folder = offers[0][0] / name
+            number = proposals[call.group.ranks.index(ranks[0])][2]
+            name = run_id + _team_suffix(ranks) + (f"_{number}" if number > 1 else "")
+        folder = proposals[0][0] / name
         on_every_rank(lambda: folder.mkdir(parents=True, exist_ok=True), "make the folder")
         return folder
 
@@ -76,9 +76,9 @@ def _propose_folder(base: Path, name: object, ranks: tuple[int, ...]) -> tuple[P
     base = Path(os.path.expanduser(base)).absolute()
     if name:
         return base, "", 0
-    stamp = job_run_id(process.identify()[1], process.run_id)
-    numbers = process.run_counters.setdefault((stamp, ranks), itertools.count(1))
-    return base, stamp, next(numbers)
+    run_id = job_run_id(process.identify()[1], process.run_id)
+    numbers = process.run_counters.setdefault((run_id, ranks), itertools.count(1))
+    return base, run_id, next(numbers)
 
 
 def _team_suffix(ranks: tuple[int, ...]) -> str:

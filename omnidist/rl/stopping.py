@@ -24,8 +24,8 @@ def should_stop() -> bool:
             process.supervisor_link.report(
                 "uses should_stop"
             )  # first: the parent writes its request before it looks
-            if asked := process.supervisor_link.stop_signal():
-                signals.record(asked)
+            if parents_signal := process.supervisor_link.stop_signal():
+                signals.record(parents_signal)
         number = signals.stop_signal()
         if peers and number:
             peers.detector.announce_stop_signal(number)
