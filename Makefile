@@ -71,16 +71,16 @@ dist: .venv/test.installed
 	$(BIN)/python -m build
 
 soak: .venv/test.installed
-	$(BIN)/python tests/soak.py
+	PYTHONPATH=tests $(BIN)/python -m stress.soak $(FLAGS)
 
 chaos: .venv/test.installed
-	$(BIN)/python tests/chaos.py
+	PYTHONPATH=tests $(BIN)/python -m stress.chaos $(FLAGS)
 
 fuzz: .venv/test.installed
-	$(BIN)/python tests/fuzz_checkpoint.py
+	$(BIN)/python tests/stress/fuzz_checkpoint.py $(FLAGS)
 
 mpi4py-tests: .venv/test.installed build/mpi4py-$(MPI4PY)/test
-	$(BIN)/python tests/mpi4py_suite.py build/mpi4py-$(MPI4PY)/test
+	$(BIN)/python tests/stress/mpi4py_suite.py build/mpi4py-$(MPI4PY)/test
 
 # In a copy, so that the C extension in this tree stays as it is. Python itself leaks, by design;
 # and the sanitizer holds on to freed memory, which a test of memory use would count.

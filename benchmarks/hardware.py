@@ -171,7 +171,7 @@ def gpu_tests(available: set[str]) -> Iterator[Step]:
     files = [
         str(path.relative_to(ROOT))
         for path in sorted(ROOT.glob("tests/test_*.py"))
-        if re.search(r"(?m)^from gpus import|mark\.cuda\b", path.read_text("utf-8"))
+        if re.search(r"(?m)^from support\.gpus import|mark\.cuda\b", path.read_text("utf-8"))
     ]
     pytest = ["-m", "pytest", *files, "-m", "cuda", "-v", "--tb=short", "--timeout=70", "-k"]
     missing = [need for need in FOR_TESTS if need not in available]

@@ -26,7 +26,7 @@ STEPS = 4000
 def train(module: str) -> None:
     """OmniSafe's defaults and its toy environment, but with the same work in every epoch."""
     sys.path.append(str(TESTS))
-    importlib.import_module("omnisafe_stand_ins").install()
+    importlib.import_module("support.omnisafe_mocks").install()
     if module == "omnidist":
         sys.modules["omnisafe.utils.distributed"] = importlib.import_module("omnidist")
     settings = {

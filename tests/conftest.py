@@ -9,10 +9,10 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import omnidist
-from jobs import Jobs, with_site
 from omnidist.runtime.group import current_communicator
 from omnidist.runtime.process import process
 from omnidist.testing import RankPool
+from support.jobs import Jobs, with_site
 
 settings.register_profile(
     "quick",

@@ -15,8 +15,8 @@ import pytest
 import torch
 
 import omnidist
-from jobs import REPOSITORY, wait_until
-from ranks import bits
+from support.jobs import REPOSITORY, wait_until
+from support.ranks import bits
 
 EXAMPLES = REPOSITORY / "examples"
 

@@ -15,7 +15,7 @@ from torch import nn
 
 import omnidist as od
 from omnidist import MismatchError, OmnidistError, PublishedParams, Queue, get_rank, recv, send
-from ranks import bits, laid_out, linux, mlp, noise, own, peak_growth_mib, plain_path
+from support.ranks import bits, laid_out, linux, mlp, noise, own, peak_growth_mib, plain_path
 from test_messages import shared_mib
 
 

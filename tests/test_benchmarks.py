@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from jobs import REPOSITORY
+from support.jobs import REPOSITORY
 from test_launchers import needs_mpich
 
 QUICKLY = "--seconds 0 --mpi mpich"

@@ -1,7 +1,5 @@
 """From variables to a placement. The files in fixtures/slurm are what Slurm 22.05 really set."""
 
-from pathlib import Path
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,6 +10,7 @@ from omnidist.cluster.placement import LONE
 from omnidist.cluster.slurm import TaskKind, inspect_task
 from omnidist.control import stores
 from omnidist.system.arguments import MAX_RANKS
+from support.jobs import FIXTURES
 
 
 def variables(text):
@@ -19,7 +18,7 @@ def variables(text):
 
 
 def recorded(name):
-    return variables((Path(__file__).parent / "fixtures/slurm" / f"{name}.env").read_text())
+    return variables((FIXTURES / "slurm" / f"{name}.env").read_text())
 
 
 def detect(env, task=TaskKind.UNKNOWN, innermost=("", {})):

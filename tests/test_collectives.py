@@ -15,7 +15,7 @@ import omnidist as od
 from omnidist import ReduceOp, get_rank
 from omnidist.calls import serialize
 from omnidist.runtime.group import current_communicator
-from ranks import Wrapper, agreed, assert_same, defaults, noise, own
+from support.ranks import Wrapper, agreed, assert_same, defaults, noise, own
 
 F64, I64 = torch.float64, torch.int64
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, F64)

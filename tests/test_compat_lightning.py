@@ -10,10 +10,10 @@ from unittest import mock
 import pytest
 
 import omnidist
-from jobs import free_port
 from omnidist.cluster import detect
 from omnidist.cluster.roles import Role
 from omnidist.runtime.process import process
+from support.jobs import free_port
 
 # Two ranks hold 1 and 2, so that the mean gradient of `weight * x` is 1.5.
 FABRIC = """

@@ -38,8 +38,8 @@ import omnidist
 from omnidist import DesyncError, MismatchError, OmnidistError, get_rank
 from omnidist.compat.sb3 import distribute
 from omnidist.compat.sb3.pooled_values import with_pooled_advantages
-from ranks import agreed, bits, own
-from sb3_parts import (
+from support.ranks import agreed, bits, own
+from support.sb3_models import (
     ENVS,
     Levels,
     Watcher,

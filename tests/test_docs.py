@@ -18,9 +18,9 @@ import torch
 
 import omnidist
 import reference
-from jobs import REPOSITORY
 from omnidist.testing import RankPool
-from ranks import agreed, mlp, noise
+from support.jobs import REPOSITORY
+from support.ranks import agreed, mlp, noise
 
 PAGES = sorted([*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")])
 # These pages list or mention names without explaining them.

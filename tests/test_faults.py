@@ -8,7 +8,7 @@ import time
 import psutil
 import pytest
 
-from jobs import REPOSITORY, wait_until
+from support.jobs import TESTS, importing_from, wait_until
 
 both = pytest.mark.parametrize("transport", ["shm", "gloo"])
 
@@ -259,7 +259,6 @@ def test_the_parent_passes_on_suspension_and_requests_to_stop(jobs):
 
 
 def test_short_chaos(jobs):
-    command = [sys.executable, REPOSITORY / "tests/chaos.py", "--faults=1", "--clean=1"]
-    command.append("--endings=1")
-    result = jobs.start(command).finish(170)
+    command = [sys.executable, "-m", "stress.chaos", "--faults=1", "--clean=1", "--endings=1"]
+    result = jobs.start(command, importing_from(TESTS)).finish(170)
     assert result.status == 0 and "3 passed" in result.stderr, result

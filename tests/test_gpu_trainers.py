@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import omnidist
-from gpus import device, gpu_pair, on_gpus, two  # noqa: F401
 from omnidist import DeadlockError, MismatchError, get_device, get_rank, replicate
 from omnidist.testing import RankPool
-from ranks import agreed, bits, grads, mlp, noise, own
+from support.gpus import device, gpu_pair, on_gpus, two  # noqa: F401
+from support.ranks import agreed, bits, grads, mlp, noise, own
 
 
 def train(model, batches):
@@ -134,7 +134,7 @@ def test_errors_give_the_users_line_and_deadlocks_are_named(two):
 @pytest.mark.parametrize("device", [on_gpus("cuda")])  # test_compat_sb3.py has the CPU.
 def test_sb3(two, device, name, settings):
     pytest.importorskip("sb3_contrib")
-    from sb3_parts import learn_and_record, learn_from_records
+    from support.sb3_models import learn_and_record, learn_from_records
 
     settings = settings | {"device": device}
     _, ends, records = zip(*two.run(learn_and_record, name, 64, **settings), strict=True)

@@ -10,11 +10,11 @@ import pytest
 import torch
 
 import omnidist as od
-from gpus import device, gpu_pair, two  # noqa: F401
 from omnidist import get_device, get_rank
 from omnidist.calls import modes
 from omnidist.launcher import tasks
-from ranks import assert_same, bits, mlp, this_process
+from support.gpus import device, gpu_pair, two  # noqa: F401
+from support.ranks import assert_same, bits, mlp, this_process
 
 
 class SelfPickling(torch.Tensor):

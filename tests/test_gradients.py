@@ -13,7 +13,7 @@ import omnidist as od
 from omnidist import avg_grads, get_rank
 from omnidist.arrays import plan
 from omnidist.runtime.group import current_communicator
-from ranks import (
+from support.ranks import (
     agreed,
     assert_same,
     defaults,

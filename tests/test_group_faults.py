@@ -19,15 +19,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import omnidist as od
-from jobs import free_port, wait_until
 from omnidist import DeadlockError, PeerLostError, everyone, get_rank, split
 from omnidist.control import deadlock, status
 from omnidist.control.status import Column, SharedStatusTable, WaitEntry, WaitStatus
 from omnidist.control.store_client import StoreClient
 from omnidist.runtime.group import current_communicator
 from omnidist.transport.collective import shm
-from ranks import own, this_process
-from usage import usage
+from support.jobs import free_port, wait_until
+from support.ranks import own, this_process
+from support.usage import usage
 
 
 def wait_in(group):

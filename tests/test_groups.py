@@ -19,11 +19,11 @@ import torch
 import torch.distributed as dist
 
 import omnidist as od
-from jobs import wait_until
 from omnidist import OmnidistError, alone, everyone, get_group, get_rank, split, world_size
 from omnidist.compat import ddp, spinup
 from omnidist.runtime.group import current_communicator
-from ranks import agreed, bits, grads, mlp, noise, own
+from support.jobs import wait_until
+from support.ranks import agreed, bits, grads, mlp, noise, own
 
 
 def members():

@@ -7,8 +7,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from jobs import REPOSITORY, wait_until
-from ranks import linux
+from support.jobs import REPOSITORY, wait_until
+from support.ranks import linux
 
 spec = importlib.util.spec_from_file_location("hardware", REPOSITORY / "benchmarks/hardware.py")
 hardware = importlib.util.module_from_spec(spec)

@@ -12,8 +12,8 @@ import sys
 
 import pytest
 
-from jobs import wait_until
 from omnidist.cluster import detect
+from support.jobs import wait_until
 
 NAMES = ["alpha", "beta"]
 ADDRESSES = ["10.99.0.1", "10.99.0.2"]

@@ -3,7 +3,7 @@
 import ast
 import graphlib
 
-from jobs import REPOSITORY
+from support.jobs import REPOSITORY
 
 PACKAGE = REPOSITORY / "omnidist"
 

@@ -8,11 +8,11 @@ import sysconfig
 import numpy as np
 import pytest
 
-import soak
-from jobs import REPOSITORY
 from omnidist.native import _native
 from omnidist.transport.collective import shm
 from omnidist.transport.collective.base import EVERYONE, Accumulator, Op
+from stress import soak
+from support.jobs import REPOSITORY
 
 KERNEL = REPOSITORY / "omnidist/native"
 COMPILE = ["cc", "-std=gnu11", "-Wall", "-Wextra", "-Werror", f"-I{KERNEL}/core"]
@@ -26,12 +26,12 @@ def test_builds_without_warnings(tmp_path):
 
 @pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])
 @pytest.mark.parametrize(
-    ("name", "parts"), [("channel_threads", "collective reduce"), ("letter_threads", "ring slots")]
+    ("name", "parts"), [("channel_threads", "collective reduce"), ("ring_threads", "ring slots")]
 )
 def test_protocol_with_threads_as_ranks(name, parts, sanitizer, tmp_path):
     program = tmp_path / name
     sources = [
-        REPOSITORY / f"tests/{name}.c",
+        REPOSITORY / f"tests/stress/{name}.c",
         *(KERNEL / f"core/{part}.c" for part in parts.split()),
     ]
     flags = [f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-g", "-pthread"]

@@ -12,7 +12,7 @@ import psutil
 import pytest
 import yaml
 
-from jobs import REPOSITORY, free_port, wait_until
+from support.jobs import REPOSITORY, free_port, wait_until
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 MPICH = Path(sys.executable).with_name("mpiexec")

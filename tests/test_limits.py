@@ -9,7 +9,7 @@ import torch
 
 import omnidist as od
 from omnidist import OmnidistError, PublishedParams, get_rank, recv, send
-from ranks import linux, peak_growth_mib
+from support.ranks import linux, peak_growth_mib
 
 pytestmark = [linux, pytest.mark.timeout(240)]
 

@@ -14,7 +14,7 @@ import omnidist as od
 from omnidist import PeerLostError, PublishedParams, Queue, get_rank, recv, send
 from omnidist.control.status import Cause
 from omnidist.runtime.group import current_communicator
-from ranks import linux
+from support.ranks import linux
 from test_group_faults import error_of
 from test_hosts import hosts, start_ranks  # noqa: F401 (a fixture)
 

@@ -13,12 +13,12 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import omnidist
-from jobs import REPOSITORY, free_port, wait_until
 from omnidist.cluster.placement import Placement
 from omnidist.launcher.log_forwarder import request_to_move, write
 from omnidist.launcher.logs import LogForwarder
 from omnidist.launcher.rank_processes import Job
 from omnidist.launcher.supervisor import run_job
+from support.jobs import REPOSITORY, free_port, wait_until
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full, or glibc")
 

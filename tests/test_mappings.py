@@ -17,7 +17,7 @@ from torch import tensor
 import omnidist as od
 from omnidist import MismatchError, get_rank
 from omnidist.runtime.group import current_communicator
-from ranks import Wrapper, agreed, bits, defaults, laid_out, noise, own, plain_path
+from support.ranks import Wrapper, agreed, bits, defaults, laid_out, noise, own, plain_path
 from test_nccl import LONG, on_nccl, stand_down, stand_in
 
 REDUCTIONS = od.dist_sum, od.dist_avg, od.dist_min, od.dist_max

@@ -28,7 +28,7 @@ from omnidist.control.status import Cause, WaitEntry, WaitStatus
 from omnidist.runtime.group import current_communicator
 from omnidist.transport.p2p.zmq import ZmqLink
 from omnidist.transport.p2p.zmq_sockets import ZmqSockets
-from ranks import linux, own, this_process
+from support.ranks import linux, own, this_process
 from test_group_faults import error_of, wait_in
 from test_hosts import hosts, reports_of, start_ranks  # noqa: F401 (a fixture)
 

@@ -21,7 +21,7 @@ import omnidist as od
 from omnidist import get_rank, recv, send
 from omnidist.arrays import message_codec
 from omnidist.calls import serialize
-from ranks import Wrapper, bits, defaults, laid_out, mlp, noise, plain_path
+from support.ranks import Wrapper, bits, defaults, laid_out, mlp, noise, plain_path
 
 PATHS = [contextlib.nullcontext, plain_path]
 DTYPES = [

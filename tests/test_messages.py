@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 import omnidist as od
 from omnidist import Message, OmnidistError, get_rank, recv, send, split
 from omnidist.runtime.group import current_communicator
-from ranks import linux, mlp, noise
+from support.ranks import linux, mlp, noise
 
 MIB = 1 << 20
 

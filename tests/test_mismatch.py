@@ -13,7 +13,7 @@ from torch import nn, ones, zeros
 import omnidist as od
 from omnidist import MismatchError, get_rank
 from omnidist.runtime.group import current_communicator
-from ranks import agreed, assert_same, grads, mlp, noise, own
+from support.ranks import agreed, assert_same, grads, mlp, noise, own
 
 
 def mismatch(*calls):

@@ -16,14 +16,14 @@ import pytest
 import torch
 
 import omnidist as od
-from jobs import free_port
-from mpi_programs import DLPackOnly, blank, ramp, ring
 from omnidist import CollectiveTimeout, DeadlockError, MismatchError, PeerLostError, get_rank
 from omnidist.compat import mpi
 from omnidist.compat.mpi import MPI
 from omnidist.runtime.group import current_communicator
 from omnidist.system.clock import RunningTime
-from ranks import own
+from support.jobs import free_port
+from support.mpi_programs import DLPackOnly, blank, ramp, ring
+from support.ranks import own
 from test_group_faults import error_of
 
 WORLD = MPI.COMM_WORLD

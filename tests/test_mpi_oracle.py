@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pytest
 
-import mpi_programs
 from conftest import pool_fixture
-from jobs import Running
-from mpi_programs import PROGRAMS, SWEEPS, describe, run_all
 from omnidist.compat.mpi import MPI
+from support import mpi_programs
+from support.jobs import TESTS, Running
+from support.mpi_programs import PROGRAMS, SWEEPS, describe, run_all
 from test_portable import customize
 
 MPIEXEC = Path(sys.prefix, "bin/mpiexec")
@@ -121,7 +121,7 @@ def test_without_the_kernel_the_programs_see_the_same_and_finalize_ends_mpi(jobs
         mpi.rc.initialize = False
         if fork(2):
             sys.exit()
-        from mpi_programs import outcome, run_all
+        from support.mpi_programs import outcome, run_all
         from omnidist.compat.mpi import MPI
         assert not MPI.Is_initialized()
         MPI.Init()
@@ -139,7 +139,7 @@ def test_without_the_kernel_the_programs_see_the_same_and_finalize_ends_mpi(jobs
         """
     )
     env = customize(jobs, 'sys.modules["omnidist.native._native"] = None')
-    env["PYTHONPATH"] += os.pathsep + str(Path(__file__).parent)
+    env["PYTHONPATH"] += os.pathsep + str(TESTS)
     result = jobs.start([sys.executable, script], env).finish()
     assert result.status == 0 and "using gloo" in result.stderr, result
     assert result.reports == [[True, True, ["MPI.Exception", MPI.ERR_OTHER], 2]] * 2

@@ -8,10 +8,10 @@ import textwrap
 
 import pytest
 
-from jobs import Result, with_site
 from omnidist.__main__ import main
 from omnidist.launcher.mpirun import SHIM, Options, parse
 from omnidist.system import cpus
+from support.jobs import Result, with_site
 
 MPIRUN = [sys.executable, "-m", "omnidist", "mpirun"]
 PYTHON = sys.executable

@@ -19,11 +19,22 @@ from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
 import omnidist as od
-from jobs import wait_until
 from omnidist import MismatchError, get_rank, world_size
 from omnidist.arrays import fastpath, plan
 from omnidist.runtime.group import current_communicator
-from ranks import Wrapper, agreed, assert_same, bits, grads, laid_out, mlp, noise, own, plain_path
+from support.jobs import wait_until
+from support.ranks import (
+    Wrapper,
+    agreed,
+    assert_same,
+    bits,
+    grads,
+    laid_out,
+    mlp,
+    noise,
+    own,
+    plain_path,
+)
 
 needs_native = pytest.mark.skipif(
     not fastpath.try_collective, reason="needs the kernel and a newer torch"

@@ -17,8 +17,6 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import omnidist as od
-from gpus import on_gpus, pool_on_one_gpu
-from jobs import wait_until
 from omnidist import get_rank
 from omnidist.arrays import fastpath, transfers
 from omnidist.arrays.staging import StagedBucket
@@ -29,7 +27,9 @@ from omnidist.transport.collective import nccl as nccl_module
 from omnidist.transport.collective.base import EVERYONE
 from omnidist.transport.collective.gloo import connect_gloo
 from omnidist.transport.collective.nccl import SHORTEST_BYTES, Nccl
-from ranks import agreed, assert_same, grads, laid_out, noise, own, this_process
+from support.gpus import on_gpus, pool_on_one_gpu
+from support.jobs import wait_until
+from support.ranks import agreed, assert_same, grads, laid_out, noise, own, this_process
 
 LONG = SHORTEST_BYTES  # in elements, so long enough in any dtype
 

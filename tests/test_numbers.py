@@ -18,7 +18,7 @@ from torch import nn, tensor
 import omnidist as od
 from omnidist import DesyncError, OmnidistError, get_rank, world_size
 from omnidist.calls import serialize
-from ranks import (
+from support.ranks import (
     agreed,
     assert_same,
     bits,

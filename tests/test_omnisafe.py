@@ -2,11 +2,11 @@
 
 import csv
 import importlib.util
-import os
-from pathlib import Path
 
 import numpy as np
 import pytest
+
+from support.jobs import TESTS, importing_from
 
 pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("omnisafe"), reason="needs OmniSafe, which `make test` installs"
@@ -14,8 +14,8 @@ pytestmark = pytest.mark.skipif(
 
 TRAINING = """
     import contextlib, io
-    import omnisafe_stand_ins
-    omnisafe_stand_ins.install()
+    from support import omnisafe_mocks
+    omnisafe_mocks.install()
     sys.modules["omnisafe.utils.distributed"] = omnidist
     import omnisafe
 
@@ -46,8 +46,7 @@ TRAINING = """
 
 
 def test_omnisafe_trains_on_two_ranks(jobs):
-    path = os.pathsep.join([str(Path(__file__).parent), os.environ["PYTHONPATH"]])
-    result = jobs.run(TRAINING, env={"PYTHONPATH": path})
+    result = jobs.run(TRAINING, env=importing_from(TESTS))
     assert result.status == 0, result.stderr
     reports = result.reports
     assert len(reports) == 4

@@ -13,7 +13,7 @@ import zipfile
 
 import pytest
 
-from jobs import REPOSITORY, SITE
+from support.jobs import REPOSITORY, SITE
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the kernel is built on Linux")
 

@@ -10,7 +10,7 @@ import omnidist as od
 from omnidist import MismatchError, avg_grads, get_rank, sync_params
 from omnidist.arrays import pairing
 from omnidist.runtime.group import current_communicator
-from ranks import agreed, mlp, own, plain_path
+from support.ranks import agreed, mlp, own, plain_path
 
 
 def with_gradients(model, value):

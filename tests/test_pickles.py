@@ -13,10 +13,9 @@ import torch
 
 import omnidist
 import reference
-from jobs import REPOSITORY
 from omnidist.compat.ddp import DDPHandler
+from support.jobs import FIXTURES, REPOSITORY
 
-FIXTURES = REPOSITORY / "tests" / "fixtures"
 ERRORS = "OmnidistError MismatchError PeerLostError CollectiveTimeout DesyncError LaunchError"
 
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from jobs import SITE, free_port
+from support.jobs import SITE, free_port
 from test_launchers import MPICH, needs_mpich, plain
 
 # Runs before anything else in each process, the parent and the ranks.

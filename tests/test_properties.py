@@ -17,7 +17,7 @@ from omnidist.arrays import overlap, plan, staging, tensors
 from omnidist.runtime.group import current_communicator
 from omnidist.system import processes
 from omnidist.transport.collective import gloo, shm
-from ranks import agreed, bits, laid_out, noise
+from support.ranks import agreed, bits, laid_out, noise
 
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 INTEGERS = [torch.int64, torch.int32, torch.uint8, torch.bool]

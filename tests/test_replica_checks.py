@@ -15,7 +15,7 @@ import omnidist as od
 from omnidist import DesyncError, get_rank, replicate
 from omnidist.compat.ddp import DDPHandler
 from omnidist.runtime.group import current_communicator
-from ranks import agreed, assert_same, bits, mlp, noise, own, plain_path
+from support.ranks import agreed, assert_same, bits, mlp, noise, own, plain_path
 
 
 def rows(step, rank=None):

@@ -11,7 +11,7 @@ from torch import nn, tensor
 
 import omnidist as od
 from omnidist import DesyncError, get_rank
-from ranks import agreed, assert_same, defaults, mlp, noise, own, plain_path, scripted
+from support.ranks import agreed, assert_same, defaults, mlp, noise, own, plain_path, scripted
 
 
 def trained(seed):

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 import omnidist
 from omnidist import DesyncError, MismatchError, OmnidistError, get_rank, replicate, world_size
 from omnidist.arrays.digests import fingerprint
-from ranks import agreed, assert_same, bits, grads, mlp, noise, own, plain_path
+from support.ranks import agreed, assert_same, bits, grads, mlp, noise, own, plain_path
 
 ROWS = 6
 

@@ -25,7 +25,7 @@ from omnidist import (
     world,
 )
 from omnidist.runtime.group import current_communicator
-from ranks import this_process
+from support.ranks import this_process
 
 
 def test_seeds_repeat_and_differ_by_rank_and_by_seed(pool):

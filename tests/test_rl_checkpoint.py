@@ -10,7 +10,6 @@ import signal
 import sys
 import types
 import warnings
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -19,8 +18,9 @@ import torch
 
 import omnidist
 from omnidist import OmnidistError, get_rank, load_checkpoint, save_checkpoint, seed_all
+from support.jobs import FIXTURES
 
-VERSION_1 = Path(__file__).parent / "fixtures" / "checkpoint_v1.pt"
+VERSION_1 = FIXTURES / "checkpoint_v1.pt"
 
 
 def every_kind():

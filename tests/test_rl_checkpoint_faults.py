@@ -12,9 +12,9 @@ import psutil
 import pytest
 import torch
 
-import fuzz_checkpoint
 from omnidist import OmnidistError, get_rank, load_checkpoint, save_checkpoint
 from omnidist.checkpoint import archive
+from stress import fuzz_checkpoint
 
 
 def test_truncations_and_flipped_bits_give_the_values_or_an_error(jobs):

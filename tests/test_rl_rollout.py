@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import omnidist
-from jobs import wait_until
 from omnidist import MismatchError, OmnidistError, Rollout, get_rank
 from omnidist.runtime.group import current_communicator
+from support.jobs import wait_until
 
 
 def wait_for_finishers(count):

@@ -6,7 +6,7 @@ import torch
 import omnidist as od
 from omnidist import get_rank, world_size
 from omnidist.transport.collective import gloo, shm
-from ranks import assert_same, laid_out, linux, own, peak_growth_mib
+from support.ranks import assert_same, laid_out, linux, own, peak_growth_mib
 
 MIB = 1 << 20
 

@@ -10,7 +10,7 @@ from torch import tensor
 
 from omnidist import dist_statistics_scalar, get_rank
 from omnidist.runtime.group import current_communicator
-from ranks import agreed, noise, own
+from support.ranks import agreed, noise, own
 
 NAN = math.nan
 

@@ -11,13 +11,13 @@ import pytest
 import torch
 
 import omnidist
-from jobs import wait_until
 from omnidist.arrays import transfers
 from omnidist.arrays.plan import BUCKET_BYTES
 from omnidist.runtime.group import current_communicator
 from omnidist.runtime.process import process
 from omnidist.system.clock import RunningTime
 from omnidist.transport.collective.gloo import GlooTransport
+from support.jobs import wait_until
 
 FORK = """
         if fork(2):

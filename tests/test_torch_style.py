@@ -11,7 +11,7 @@ from torch import tensor
 import omnidist as od
 from omnidist import ReduceOp, get_rank
 from omnidist.runtime.group import current_communicator
-from ranks import assert_same, own
+from support.ranks import assert_same, own
 
 NAMES = ("all_reduce", "reduce", "broadcast", "all_gather", "gather", "scatter")
 

@@ -11,7 +11,7 @@ from torch import nn
 import omnidist as od
 from omnidist import DesyncError, get_rank
 from omnidist.testing import RankPool
-from ranks import agreed, bits
+from support.ranks import agreed, bits
 
 UPDATES, BATCH = 8, 16
 

@@ -17,10 +17,10 @@ import pytest
 import torch
 
 import omnidist
-from jobs import free_port, wait_until
 from omnidist.cluster.detect import detect
 from omnidist.runtime.group import current_communicator
 from omnidist.system.settings import Settings, read_settings
+from support.jobs import free_port, wait_until
 
 
 @contextlib.contextmanager

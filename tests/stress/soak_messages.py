@@ -1,4 +1,4 @@
-"""The messages of tests/soak.py: `send` and `recv`, queues and published parameters."""
+"""The messages of soak.py: `send` and `recv`, queues and published parameters."""
 
 import collections
 import contextlib
@@ -14,8 +14,8 @@ import numpy as np
 import torch
 
 import omnidist
-from soaking import LONGEST, TEAMS, WrongValue, dawdle, regroup
-from usage import usage
+from stress.soak_common import LONGEST, TEAMS, WrongValue, dawdle, regroup
+from support.usage import usage
 
 WARM = 4 << 20  # bytes of shared memory that a sender may keep
 KEPT = 16 << 20  # bytes of private memory that a rank may

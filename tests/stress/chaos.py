@@ -1,7 +1,7 @@
 """Ends jobs at random moments: no hang, no wrong value, no lost checkpoint, no leftover.
 
-    python tests/chaos.py                    # 200 trials of each kind
-    python tests/chaos.py --messages 20      # only the kinds that are named
+    make chaos                          # 200 trials of each kind
+    make chaos FLAGS="--messages 20"    # only the kinds that are named
 
 A fault kills or stops a random rank. An ending is Ctrl-C, SIGTERM to the parent, or SIGTERM to
 every process, in a job that saves checkpoints and has vector environments. Clean runs end on a
@@ -24,16 +24,16 @@ from pathlib import Path
 import psutil
 
 import omnidist
-from chaos_messages import WAYS, Tally
-from jobs import Jobs, wait_until
 from omnidist.checkpoint import archive
 from omnidist.checkpoint.codec import decode, unpack
+from stress.chaos_messages import WAYS, Tally
+from support.jobs import TESTS, Jobs, wait_until
 
 TIMEOUT = 5
 
 RANK = f"""
-sys.path.insert(0, {str(Path(__file__).parent.absolute())!r})
-from soak import soak
+sys.path.insert(0, {str(TESTS)!r})
+from stress.soak import soak
 fork(world_size())
 open(f"{{sys.argv[1]}}/ready-{{get_rank()}}", "w").close()
 soak(int(sys.argv[2]), int(sys.argv[3]))
@@ -41,8 +41,8 @@ all_gather_object(torch.ones(3))
 """
 
 MESSAGES = f"""
-sys.path.insert(0, {str(Path(__file__).parent.absolute())!r})
-from chaos_messages import take_part
+sys.path.insert(0, {str(TESTS)!r})
+from stress.chaos_messages import take_part
 fork(world_size())
 take_part(sys.argv[1], sys.argv[2], int(sys.argv[3]))
 """

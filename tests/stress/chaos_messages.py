@@ -1,4 +1,4 @@
-"""The ranks in tests/chaos.py's trials of messages, which run until one is killed.
+"""The ranks in chaos.py's trials of messages, which run until one is killed.
 
 Rank 0 receives from all the others, or publishes to them. Every element of a value says whose it
 is and which, so a mixture of two would show.
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 import omnidist
-from soaking import WrongValue
+from stress.soak_common import WrongValue
 
 WAYS = ("send", "put", "publish")
 LENGTHS = (6_000_000, 700_000, 3_000_000, 3_000, 5_000_000)  # within the warm memory, and beyond

@@ -1,7 +1,7 @@
 """Damages a checkpoint. Each load must give the saved values, or say that the file is damaged.
 
-    python tests/fuzz_checkpoint.py                # every truncation and every bit of a small file
-    python tests/fuzz_checkpoint.py --sample 500   # as many of each, chosen by --seed
+    make fuzz                         # every truncation and every bit of a small file
+    make fuzz FLAGS="--sample 500"    # as many of each, chosen by --seed
 
 Memory and each load's time are capped. It prints the counts, and fails if any load did otherwise.
 """

@@ -16,8 +16,10 @@ from pathlib import Path
 
 import psutil
 
-REPOSITORY = Path(__file__).parent.parent
-SITE = REPOSITORY / "tests" / "site"
+REPOSITORY = Path(__file__).parents[2]
+TESTS = REPOSITORY / "tests"
+FIXTURES = TESTS / "fixtures"
+SITE = TESTS / "site"
 
 # Every script starts with this. `report` prints one line that `Result.reports` reads back.
 PRELUDE = """\
@@ -141,6 +143,12 @@ def with_site(env):
     """The variables, with our sitecustomize.py last on the path."""
     path = env.get("PYTHONPATH", os.environ.get("PYTHONPATH", "")).split(os.pathsep)
     return env | {"PYTHONPATH": os.pathsep.join(dict.fromkeys(filter(None, [*path, str(SITE)])))}
+
+
+def importing_from(*folders):
+    """Return the variable that lets a job import from `folders`: from `TESTS`, for the helpers."""
+    path = [*map(str, folders), os.environ.get("PYTHONPATH")]
+    return {"PYTHONPATH": os.pathsep.join(filter(None, path))}
 
 
 def wait_until(condition, seconds):

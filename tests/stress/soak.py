@@ -1,8 +1,8 @@
 """Collectives and messages of random kinds and sizes, with random delays, and all results checked.
 
-    python tests/soak.py                       # a million of each, on 2, 3 and 8 ranks
-    python tests/soak.py --calls 100000        # only collectives
-    python tests/soak.py --messages 100000     # only messages, queues and published parameters
+    make soak                              # a million of each, on 2, 3 and 8 ranks
+    make soak FLAGS="--calls 100000"       # only collectives
+    make soak FLAGS="--messages 100000"    # only messages, queues and published parameters
 
 They are made in the whole job, and in overlapping groups that come and go. Memory, descriptors,
 threads, segments and the store must stay flat. The suite runs a short version.
@@ -16,10 +16,10 @@ import numpy as np
 import torch
 
 import omnidist
-import soak_messages
 from omnidist.testing import RankPool
-from soaking import LONGEST, TEAMS, WrongValue, dawdle, regroup, require
-from usage import Usage, usage
+from stress import soak_messages
+from stress.soak_common import LONGEST, TEAMS, WrongValue, dawdle, regroup, require
+from support.usage import Usage, usage
 
 RSS_SLACK = 8 << 20
 TRANSPORTS = ["shm", "gloo", "shm+gloo"]  # Beside gloo, messages travel by ZeroMQ.
