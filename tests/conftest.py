@@ -9,11 +9,13 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import omnidist
-from omnidist.runtime.group import current_communicator
 from omnidist.runtime.process import process
 from omnidist.testing import RankPool
+from support.hosts import hosts  # noqa: F401 (a fixture)
 from support.jobs import Jobs, with_site
+from support.pools import pool_fixture, use_transport
 
+pytest.register_assert_rewrite("support.checkpoints", "support.nccl")
 settings.register_profile(
     "quick",
     derandomize=True,
@@ -60,25 +62,6 @@ def pytest_collection_modifyitems(config, items):
         items.sort(key=lambda item: order.index(group_of(item)))
 
 
-class ThisProcess:
-    """A lone process, with the interface of a pool."""
-
-    size = 1
-
-    def run(self, fn, /, *args, **kwargs):
-        return [fn(*args, **kwargs)]
-
-
-def use_transport(name):
-    """In a pool's rank. For two levels, the even ranks get one host and the odd ones another."""
-    if name == "shm+gloo" and current_communicator().transport.name != name:
-        os.environ["GROUP_RANK"] = str(omnidist.get_rank() % 2)
-        omnidist.shutdown()
-        process.joined_as = None
-    omnidist.init()
-    return current_communicator().transport.name
-
-
 @pytest.fixture(scope="session")
 def pools():
     """`pools(size, transport)`: started when first needed, and kept."""
@@ -95,14 +78,6 @@ def pools():
     yield get
     for pool in started.values():
         pool.close()
-
-
-def pool_fixture(*shapes):
-    @pytest.fixture(params=shapes, ids=lambda shape: "{1}-{0}".format(*shape))
-    def fixture(request, pools):
-        return ThisProcess() if request.param[1] == "lone" else pools(*request.param)
-
-    return fixture
 
 
 PAIRS = [(2, "shm"), (2, "gloo")]

@@ -15,8 +15,17 @@ from torch import nn
 
 import omnidist as od
 from omnidist import MismatchError, OmnidistError, PublishedParams, Queue, get_rank, recv, send
-from support.ranks import bits, laid_out, linux, mlp, noise, own, peak_growth_mib, plain_path
-from test_messages import shared_mib
+from support.ranks import (
+    bits,
+    laid_out,
+    linux,
+    mlp,
+    noise,
+    own,
+    peak_growth_mib,
+    plain_path,
+    shared_mib,
+)
 
 
 def state_of(model):

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from support.jobs import REPOSITORY
-from test_launchers import needs_mpich
+from support.launchers import needs_mpich
 
 QUICKLY = "--seconds 0 --mpi mpich"
 

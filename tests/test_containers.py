@@ -10,7 +10,7 @@ import pytest
 
 from omnidist.system import shared_files
 from omnidist.system.shared_files import FileRequest, FileServer, SharedFile
-from test_launchers import MPICH, needs_mpich
+from support.launchers import MPICH, needs_mpich
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 

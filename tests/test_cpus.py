@@ -9,7 +9,7 @@ import torch
 import omnidist
 from omnidist.runtime.lifecycle import joined_world
 from omnidist.system import cpus
-from test_launchers import MPICH, needs_mpich
+from support.launchers import MPICH, needs_mpich
 
 
 @pytest.fixture

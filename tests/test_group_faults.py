@@ -26,13 +26,8 @@ from omnidist.control.store_client import StoreClient
 from omnidist.runtime.group import current_communicator
 from omnidist.transport.collective import shm
 from support.jobs import free_port, wait_until
-from support.ranks import own, this_process
+from support.ranks import error_of, own, this_process, wait_in
 from support.usage import usage
-
-
-def wait_in(group):
-    with group:
-        od.barrier()
 
 
 def sum_in(group):
@@ -40,14 +35,9 @@ def sum_in(group):
         return od.dist_sum(1).item()
 
 
-def error_of(kind, call, *arguments):
-    with pytest.raises(kind) as caught:
-        call(*arguments)
-    return str(caught.value)
-
-
 def place_of(function):
-    return f"test_group_faults.py:{function.__code__.co_firstlineno + 2}"
+    code = function.__code__
+    return f"{os.path.basename(code.co_filename)}:{code.co_firstlineno + 2}"
 
 
 def pairs_in_a_circle():

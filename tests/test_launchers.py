@@ -6,19 +6,16 @@ import shutil
 import signal
 import socket
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
 import yaml
 
 from support.jobs import REPOSITORY, free_port, wait_until
+from support.launchers import MPICH, needs_mpich, plain
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
-MPICH = Path(sys.executable).with_name("mpiexec")
 OPEN_MPI = shutil.which("mpirun.openmpi")
-
-needs_mpich = pytest.mark.skipif(not MPICH.exists(), reason="needs the mpich package")
 
 DESCRIBE = """
     if fork({parallel}):
@@ -48,11 +45,6 @@ def reports_of(*running):
 def torchrun(port, per_node=2):
     meeting_place = ["--master-addr=127.0.0.1", f"--master-port={port}"]
     return [*TORCHRUN, f"--nproc-per-node={per_node}", *meeting_place]
-
-
-def plain(rank, port, size=2, address="127.0.0.1"):
-    names = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-    return dict(zip(names, map(str, (rank, size, address, port)), strict=True))
 
 
 def pod(index, port, per_node):

@@ -14,9 +14,8 @@ import omnidist as od
 from omnidist import PeerLostError, PublishedParams, Queue, get_rank, recv, send
 from omnidist.control.status import Cause
 from omnidist.runtime.group import current_communicator
-from support.ranks import linux
-from test_group_faults import error_of
-from test_hosts import hosts, start_ranks  # noqa: F401 (a fixture)
+from support.hosts import start_ranks
+from support.ranks import error_of, linux
 
 pytestmark = [linux, pytest.mark.timeout(240)]
 
@@ -32,7 +31,7 @@ def refresh_for(params, seconds):
         time.sleep(0.01)
 
 
-def test_a_cut_link_loses_nothing_and_a_host_that_stays_away_is_noticed(jobs, hosts):  # noqa: F811
+def test_a_cut_link_loses_nothing_and_a_host_that_stays_away_is_noticed(jobs, hosts):
     body = """
         import psutil, subprocess
         def wait_until(condition):

@@ -17,8 +17,8 @@ from torch import tensor
 import omnidist as od
 from omnidist import MismatchError, get_rank
 from omnidist.runtime.group import current_communicator
+from support.nccl import LONG, on_nccl, stand_down, stand_in
 from support.ranks import Wrapper, agreed, bits, defaults, laid_out, noise, own, plain_path
-from test_nccl import LONG, on_nccl, stand_down, stand_in
 
 REDUCTIONS = od.dist_sum, od.dist_avg, od.dist_min, od.dist_max
 

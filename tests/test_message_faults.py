@@ -28,9 +28,8 @@ from omnidist.control.status import Cause, WaitEntry, WaitStatus
 from omnidist.runtime.group import current_communicator
 from omnidist.transport.p2p.zmq import ZmqLink
 from omnidist.transport.p2p.zmq_sockets import ZmqSockets
-from support.ranks import linux, own, this_process
-from test_group_faults import error_of, wait_in
-from test_hosts import hosts, reports_of, start_ranks  # noqa: F401 (a fixture)
+from support.hosts import reports_of, start_ranks
+from support.ranks import error_of, linux, own, this_process, wait_in
 
 
 @contextlib.contextmanager
@@ -466,7 +465,7 @@ def test_an_actor_that_dies_in_mid_put_tears_nothing_and_is_named(jobs):
     assert result.status == 128 + signal.SIGBUS and "rank 1 was killed by SIGBUS" in result.stderr
 
 
-def test_between_hosts_rank_0_stays_and_failures_are_told_from_finishing(jobs, hosts):  # noqa: F811
+def test_between_hosts_rank_0_stays_and_failures_are_told_from_finishing(jobs, hosts):
     body = """
         init()
         rank, weights = get_rank(), torch.zeros(3)

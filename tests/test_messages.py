@@ -8,7 +8,6 @@ import re
 import threading
 import time
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,18 +18,7 @@ from hypothesis import strategies as st
 import omnidist as od
 from omnidist import Message, OmnidistError, get_rank, recv, send, split
 from omnidist.runtime.group import current_communicator
-from support.ranks import linux, mlp, noise
-
-MIB = 1 << 20
-
-
-def shared_mib(name="omnidist-mail"):
-    """What that file really takes."""
-    total = 0
-    for link in Path("/proc/self/fd").iterdir():
-        with contextlib.suppress(OSError):
-            total += link.stat().st_blocks * 512 if name in os.readlink(link) else 0
-    return total / MIB
+from support.ranks import MIB, linux, mlp, noise, shared_mib
 
 
 def test_a_ring_and_the_caller_may_change_the_value_at_once(pool):

@@ -23,8 +23,7 @@ from omnidist.runtime.group import current_communicator
 from omnidist.system.clock import RunningTime
 from support.jobs import free_port
 from support.mpi_programs import DLPackOnly, blank, ramp, ring
-from support.ranks import own
-from test_group_faults import error_of
+from support.ranks import error_of, own
 
 WORLD = MPI.COMM_WORLD
 

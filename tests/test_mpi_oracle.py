@@ -10,12 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from conftest import pool_fixture
 from omnidist.compat.mpi import MPI
 from support import mpi_programs
-from support.jobs import TESTS, Running
+from support.jobs import TESTS, Running, customize
 from support.mpi_programs import PROGRAMS, SWEEPS, describe, run_all
-from test_portable import customize
+from support.pools import pool_fixture
 
 MPIEXEC = Path(sys.prefix, "bin/mpiexec")
 ON_EVERY_TRANSPORT = [name for name in PROGRAMS if name not in SWEEPS]

@@ -26,28 +26,11 @@ from omnidist.testing import RankPool
 from omnidist.transport.collective import nccl as nccl_module
 from omnidist.transport.collective.base import EVERYONE
 from omnidist.transport.collective.gloo import connect_gloo
-from omnidist.transport.collective.nccl import SHORTEST_BYTES, Nccl
+from omnidist.transport.collective.nccl import Nccl
 from support.gpus import on_gpus, pool_on_one_gpu
 from support.jobs import wait_until
+from support.nccl import LONG, on_nccl, stand_down, stand_in
 from support.ranks import agreed, assert_same, grads, laid_out, noise, own, this_process
-
-LONG = SHORTEST_BYTES  # in elements, so long enough in any dtype
-
-
-def stand_in():
-    cpu, group = torch.device("cpu"), dist.new_group(backend="gloo")
-    nccl = Nccl(cpu, lambda: group._get_backend(cpu), lambda _: dist.destroy_process_group(group))
-    current_communicator().nccl = nccl
-    # The native path leaves a GPU's tensors alone, but would take these.
-    mock.patch.object(fastpath, "try_collective", None).start()
-
-
-def stand_down():
-    group = current_communicator()
-    if group.nccl:
-        group.nccl.close(clean=True)
-    group.nccl = None
-    mock.patch.stopall()
 
 
 def pose_as_a_host():
@@ -100,18 +83,6 @@ def job(request, pools, own_pools):
 def spare_job(request, pools, own_pools):
     """For tests that leave threads behind. It names `pools` to share a worker with the others."""
     return own_pools(request.param)
-
-
-@contextlib.contextmanager
-def on_nccl(expected):
-    """Check whether the calls inside use NCCL. Ranks that share a GPU never do."""
-    nccl = current_communicator().nccl
-    if not nccl:
-        yield
-        return
-    with mock.patch.object(nccl, "_connected", wraps=nccl._connected) as connected:
-        yield
-    assert connected.called == expected
 
 
 def ramp(scale, count=LONG, dtype=torch.float32):

@@ -1,12 +1,11 @@
 """The paths that other systems and other builds of Python take, with calls taken away here."""
 
-import os
 import sys
 
 import pytest
 
-from support.jobs import SITE, free_port
-from test_launchers import MPICH, needs_mpich, plain
+from support.jobs import customize, free_port
+from support.launchers import MPICH, needs_mpich, plain
 
 # Runs before anything else in each process, the parent and the ranks.
 ELSEWHERE = """
@@ -24,12 +23,6 @@ for name in ("sched_getaffinity", "sched_setaffinity", "waitid"):
     forbid(os, name)
 del signal.SIGRTMAX, socket.SO_PEERCRED
 """
-
-
-def customize(jobs, code):
-    """Returns the variable that has every Python run `code` first, beside the tests' own."""
-    (jobs.folder / "sitecustomize.py").write_text((SITE / "sitecustomize.py").read_text() + code)
-    return {"PYTHONPATH": os.pathsep.join([str(jobs.folder), os.environ["PYTHONPATH"]])}
 
 
 @pytest.fixture

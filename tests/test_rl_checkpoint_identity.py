@@ -16,8 +16,17 @@ from hypothesis import strategies as st
 from torch import nn
 
 from omnidist import OmnidistError, RunningMeanStd, get_rank, load_checkpoint, save_checkpoint
-from test_rl_checkpoint import VERSION_1, Boom, assert_same, error_of
-from test_rl_checkpoint_types import Algorithm, Config, loading, saving, version_of
+from support.checkpoints import (
+    VERSION_1,
+    Algorithm,
+    Boom,
+    Config,
+    assert_same,
+    error_of,
+    loading,
+    saving,
+    version_of,
+)
 
 VERSION_3 = VERSION_1.with_name("checkpoint_v3.pt")
 Transition = collections.namedtuple("Transition", "before after")

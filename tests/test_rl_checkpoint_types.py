@@ -1,7 +1,6 @@
 """What configs are made of, pickled objects, and the format that holds them."""
 
 import collections
-import dataclasses
 import enum
 import os
 import threading
@@ -16,30 +15,24 @@ import torch
 from torch.torch_version import TorchVersion
 
 from omnidist import OmnidistError, get_rank, load_checkpoint, save_checkpoint, seed_all
-from test_rl_checkpoint import (
+from support.checkpoints import (
     VERSION_1,
+    Algorithm,
     Boom,
+    Config,
     assert_same,
     draws,
     error_of,
     every_kind,
+    loading,
+    saving,
     the_same,
+    version_of,
     with_storage_of,
 )
 
 VERSION_2 = VERSION_1.with_name("checkpoint_v2.pt")
 BIT_GENERATORS = "MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64"
-
-
-class Algorithm(enum.Enum):
-    PPO = 1
-    SAC = 2
-
-
-@dataclasses.dataclass
-class Config:
-    algorithm: object = Algorithm.PPO
-    extra: object = None
 
 
 def used_generator(name):
@@ -67,18 +60,6 @@ def pickled_kinds():
     """The rest of it. Only classes that will always be there."""
     counts = collections.UserList([torch.arange(3), range(2)])
     return {"counts": counts, "class": collections.UserDict, range(1): slice(1, None)}
-
-
-def version_of(path):
-    return torch.load(path, weights_only=True)["version"]
-
-
-def saving(*arguments):
-    save_checkpoint(*arguments, allow_pickle=True)
-
-
-def loading(path):
-    return load_checkpoint(path, allow_pickle=True)
 
 
 def test_the_new_types_come_back_without_pickle(pair, tmp_path):

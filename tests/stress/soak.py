@@ -174,7 +174,7 @@ def soak_collectives(size, seed, calls):
 
 
 def soak_the_post(size, transport, seed, messages):
-    from conftest import use_transport  # Not above: the ranks of chaos.py would import pytest.
+    from support.pools import use_transport  # Not above: the ranks of chaos.py would import pytest.
 
     env = {"OMNIDIST_TRANSPORT": transport.partition("+")[0]}
     with RankPool(size, env=env, timeout=60 + messages / 100) as pool:

@@ -164,3 +164,9 @@ def free_port():
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
     raise AssertionError("no port is free")
+
+
+def customize(jobs, code):
+    """Returns the variable that has every Python run `code` first, beside the tests' own."""
+    (jobs.folder / "sitecustomize.py").write_text((SITE / "sitecustomize.py").read_text() + code)
+    return importing_from(jobs.folder)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import os
 import re
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ import pytest
 import torch
 from torch import nn
 
+import omnidist as od
 from omnidist import get_rank
 from omnidist.arrays import fastpath
 from omnidist.runtime.process import process
@@ -140,3 +142,26 @@ def laid_out(tensor, layout):
     if layout == "offset":
         return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
     return tensor.clone()
+
+
+def wait_in(group):
+    with group:
+        od.barrier()
+
+
+def error_of(kind, call, *arguments):
+    with pytest.raises(kind) as caught:
+        call(*arguments)
+    return str(caught.value)
+
+
+MIB = 1 << 20
+
+
+def shared_mib(name="omnidist-mail"):
+    """What that file really takes."""
+    total = 0
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            total += link.stat().st_blocks * 512 if name in os.readlink(link) else 0
+    return total / MIB

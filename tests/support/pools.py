@@ -1,0 +1,36 @@
+"""Fixtures that run a test on pools of several sizes and transports."""
+
+import os
+
+import pytest
+
+import omnidist
+from omnidist.runtime.group import current_communicator
+from omnidist.runtime.process import process
+
+
+class ThisProcess:
+    """A lone process, with the interface of a pool."""
+
+    size = 1
+
+    def run(self, fn, /, *args, **kwargs):
+        return [fn(*args, **kwargs)]
+
+
+def use_transport(name):
+    """In a pool's rank. For two levels, the even ranks get one host and the odd ones another."""
+    if name == "shm+gloo" and current_communicator().transport.name != name:
+        os.environ["GROUP_RANK"] = str(omnidist.get_rank() % 2)
+        omnidist.shutdown()
+        process.joined_as = None
+    omnidist.init()
+    return current_communicator().transport.name
+
+
+def pool_fixture(*shapes):
+    @pytest.fixture(params=shapes, ids=lambda shape: "{1}-{0}".format(*shape))
+    def fixture(request, pools):
+        return ThisProcess() if request.param[1] == "lone" else pools(*request.param)
+
+    return fixture
