@@ -1,7 +1,7 @@
-"""An MPI-style multiprocessing backend for reinforcement learning, on torch.distributed.
+"""omnidist is an MPI-style multiprocessing backend for RL, built on torch.distributed.
 
-The names below, `omnidist.testing` and `omnidist.compat` are public.
-All other modules are private.
+The names in `__all__`, `omnidist.testing` and `omnidist.compat` are public. All other modules are
+private.
 """
 
 from torch.distributed import ReduceOp
@@ -148,7 +148,7 @@ __all__ = [
 ]
 
 # A pickle names the module of each function and class in it. With the public name there, stored
-# files still load when a private module moves. Users get the last three as results.
+# files still load when a private module moves. The last three are types that calls return.
 for _item in (*map(globals().get, __all__), Profile, Row, _Inert):
     if _item is not ReduceOp:
         _item.__module__ = __name__

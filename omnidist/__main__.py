@@ -1,4 +1,4 @@
-"""`python -m omnidist`: form a group, show what it found, check its results and time it.
+"""Implements `python -m omnidist`, which starts ranks, checks their results and times them.
 
 `python -m omnidist mpirun` is in `launcher/mpirun.py`.
 """
@@ -24,9 +24,7 @@ from omnidist.runtime.lifecycle import joined_world
 from omnidist.system import cpus
 
 _DEFAULT_RANKS = 2
-_LARGE_ELEMENTS = (
-    1_000_003  # elements: several chunks and a ragged end, and enough for NCCL to be used
-)
+_LARGE_ELEMENTS = 1_000_003  # several chunks and a partial one, and enough for NCCL to be used
 _TIMING_SECONDS = 0.25
 
 
@@ -63,9 +61,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if faults := _find_wrong_results():
         if omnidist.is_master():
             print(f"omnidist: WRONG RESULTS: {'; '.join(faults)}", file=sys.stderr, flush=True)
-        omnidist.barrier()  # The first rank to fail ends the others.
+        omnidist.barrier()  # Rank 0 must print first: a rank that fails ends the others.
         return 1
-    _print_on_rank_0("results:   right on every rank")
+    _print_once("results:   right on every rank")
     _show_latency()
     return 0
 
@@ -83,7 +81,7 @@ def _version() -> str:
         return "(not installed)"
 
 
-def _print_on_rank_0(text: str) -> None:
+def _print_once(text: str) -> None:
     if omnidist.is_master():
         print(text, flush=True)
 
@@ -103,36 +101,33 @@ def _show_group() -> None:
     }
     rows = [list(own), *omnidist.all_gather_object([str(item) for item in own.values()])]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    _print_on_rank_0(
+    _print_once(
         f"omnidist {_version()}, torch {torch.__version__}, Python {platform.python_version()}\n"
     )
     for row in rows:
-        _print_on_rank_0("  ".join(map(str.ljust, row, widths)).rstrip())
-    _print_on_rank_0(f"\nlauncher:  {placement.launcher}")
-    _print_on_rank_0(f"transport: {group.transport.name}, because {world.transport_reason}")
+        _print_once("  ".join(map(str.ljust, row, widths)).rstrip())
+    _print_once(f"\nlauncher:  {placement.launcher}")
+    _print_once(f"transport: {group.transport.name}, because {world.transport_reason}")
     if router := world.peers and world.peers.detector.router:
-        links = {
-            "shared memory": router.rings and len(router.rings.ranks) > 1,
-            "ZeroMQ": router.zmq_link,
-        }
-        _print_on_rank_0(f"messages:  by {' and '.join(name for name in links if links[name])}")
+        uses_rings = router.rings and len(router.rings.ranks) > 1
+        links = {"shared memory": uses_rings, "ZeroMQ": router.zmq_link}
+        _print_once(f"messages:  by {' and '.join(name for name in links if links[name])}")
     if omnidist.get_device().type != "cpu" and placement.size > 1:
-        _print_on_rank_0(
-            f"devices:   {'large tensors go by NCCL' if group.nccl else 'through host memory'}"
-        )
-    _print_on_rank_0(f"mpi4py:    {_which_mpi4py()}")
+        how = "large tensors go by NCCL" if group.nccl else "through host memory"
+        _print_once(f"devices:   {how}")
+    _print_once(f"mpi4py:    {_which_mpi4py()}")
 
 
 def _which_mpi4py() -> str:
     spec = importlib.util.find_spec("mpi4py")
     if spec and spec.origin and Path(spec.origin).is_relative_to(mpirun.SHIM):
-        return "omnidist's stand-in"
+        return "omnidist's shim"
     found = "the real one" if spec else "none"
-    return f"{found}; under `python -m omnidist mpirun`, omnidist's stand-in"
+    return f"{found}; under `python -m omnidist mpirun`, omnidist's shim"
 
 
 def _find_wrong_results() -> list[str]:
-    """What went wrong, and on which ranks. The values are small integers, so sums are exact."""
+    """Return which calls went wrong on which ranks. Values are small integers: sums are exact."""
     rank, size, device = omnidist.get_rank(), omnidist.world_size(), omnidist.get_device()
     total = size * (size - 1) // 2
     pattern = (torch.arange(_LARGE_ELEMENTS) % 251).float().to(device)
@@ -183,13 +178,13 @@ def _show_latency() -> None:
     number = _median_seconds(lambda: omnidist.dist_avg(1.0))
     gradients = _median_seconds(lambda: omnidist.avg_grads(model))
     message = _median_seconds(_send_number_to_next_rank)
-    _print_on_rank_0(f"latency:   {number * 1e6:,.1f} us for dist_avg of a number")
-    _print_on_rank_0(f"           {gradients * 1e6:,.1f} us for avg_grads of a 17-64-64-6 MLP")
-    _print_on_rank_0(f"           {message * 1e6:,.1f} us for send and recv of a number")
+    _print_once(f"latency:   {number * 1e6:,.1f} us for dist_avg of a number")
+    _print_once(f"           {gradients * 1e6:,.1f} us for avg_grads of a 17-64-64-6 MLP")
+    _print_once(f"           {message * 1e6:,.1f} us for send and recv of a number")
 
 
 def _median_seconds(step: Callable[[], object]) -> float:
-    """On the slowest rank."""
+    """Time `step` repeatedly, and return the median of the slowest rank."""
     seconds: list[float] = []
     while omnidist.dist_all(sum(seconds) < _TIMING_SECONDS):
         for _ in range(20):

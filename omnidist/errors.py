@@ -1,4 +1,4 @@
-"""The errors that omnidist raises, and the phrases that its messages share."""
+"""Defines omnidist's errors, and helpers for messages: naming ranks, finding the user's line."""
 
 import logging
 import os
@@ -9,10 +9,8 @@ from itertools import groupby
 from types import FrameType
 
 _PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
-_DYNAMO_FOLDER = os.path.join(
-    os.sep, "torch", "_dynamo", ""
-)  # comes between two frames of the package
-_hidden_packages = {"omnidist", "torch", "contextlib"}  # whose lines are not the user's
+_DYNAMO_FOLDER = os.path.join(os.sep, "torch", "_dynamo", "")  # appears between omnidist's frames
+_hidden_packages = {"omnidist", "torch", "contextlib"}  # `call_site` skips their frames
 
 
 class OmnidistError(RuntimeError):
@@ -44,7 +42,7 @@ class LaunchError(OmnidistError):
 
 
 def warn(text: str) -> None:
-    """Through the logger, unless `logging.config` has switched it off, as it does by default."""
+    """Log a warning. Print it if the logger is disabled, as `logging.config` does by default."""
     logger = logging.getLogger("omnidist")
     if logger.disabled:
         print(f"omnidist: {text}", file=sys.stderr)
@@ -76,21 +74,21 @@ def is_omnidist_file(file: str) -> bool:
 
 
 def call_site() -> str:
-    """The file and line from which the user's code entered omnidist."""
+    """Return the file and line from which the user's code entered omnidist."""
     frame = _users_frame(sys._getframe())
-    if not frame:  # A backward on a GPU runs in a thread of torch's, while the user's waits.
+    if not frame:  # A backward on a GPU runs in torch's thread, while the user's thread waits.
         tops = sys._current_frames().values()
         frame = _users_frame(next(filter(is_in_backward, tops), None))
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown line"
 
 
 def hide_from_call_site(*packages: str) -> None:
-    """Have `call_site` give the line that called these, where they call omnidist."""
+    """Make `call_site` skip these packages' frames too, and give the line that called them."""
     _hidden_packages.update(packages)
 
 
 def warn_at_call_site(text: str) -> None:
-    """A `UserWarning`, however many frames lie between here and the user's line."""
+    """Issue a `UserWarning` that points at the user's line, however many frames away that is."""
     file, _, line = call_site().rpartition(":")
     warnings.warn_explicit(text, UserWarning, file or line, int(line) if file else 0)
 
@@ -107,7 +105,7 @@ def is_in_backward(frame: FrameType) -> bool:
 
 
 def short_path(site: str) -> str:
-    """Leave out the working directory. Only for display: it may differ between ranks."""
+    """Strip the working directory from a path. Only for display: ranks may differ in theirs."""
     try:
         return site.removeprefix(os.getcwd() + os.sep)
     except OSError:

@@ -1,4 +1,4 @@
-"""A pool of ranks that stays up between tests, since starting ranks takes seconds."""
+"""Provides `RankPool`, whose ranks stay up between tests, since starting ranks takes seconds."""
 
 import contextlib
 import os
@@ -32,23 +32,23 @@ _SECONDS_AFTER_FAILURE = 3
 
 
 class _Outcome(NamedTuple):
-    data: bytes  # the result or the error
-    failed: tuple[bool, float] | None  # whether another rank may be to blame, and when
-    world_is_reusable: bool  # nothing in its group would show in the next test
+    data: bytes  # the pickled result or error
+    failed: tuple[bool, float] | None  # whether the error is secondary, and when it was raised
+    world_is_reusable: bool  # nothing is left in the world that could affect the next test
 
 
 class RankPool:
-    """`size` ranks in one group, which run the functions that they are given.
+    """A job of `size` ranks that stay up, and run each function that you pass to `run`.
 
-    A test that fails leaves nothing broken for the next: the pool forms a new group, or if it
-    must, starts new processes. Groups from `split`, queues and unread messages end with each run.
-    Other state in the ranks, such as globals and seeds, carries over. A rank whose function has
-    returned has not finished, so a queue ends only when its senders close it.
+    A failed test does not affect the next: the ranks join again, or the pool starts new processes
+    if it must. Groups from `split`, queues and unread messages end with each run. Other state in
+    the ranks, such as globals and seeds, carries over. A rank does not count as finished when its
+    function returns, so a queue ends only when its senders close it.
 
     Args:
         size: The number of ranks.
-        env: Environment variables for them, such as `{"OMNIDIST_TRANSPORT": "gloo"}`.
-        device: As for `fork`.
+        env: Environment variables for the ranks, such as `{"OMNIDIST_TRANSPORT": "gloo"}`.
+        device: The ranks' device, as for `fork`.
         timeout: The seconds that each `run` may take.
 
     >>> with RankPool(2) as pool:
@@ -78,8 +78,8 @@ class RankPool:
     def run(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> list[T]:
         """Call `fn(*args, **kwargs)` on every rank, and return the results in rank order.
 
-        Closures and lambdas work. If a rank raises, so does this, with the rank's traceback as
-        the cause. Raises `CollectiveTimeout` if it takes too long, `LaunchError` if a rank dies.
+        Closures and lambdas work. If a rank raises, `run` raises that error, with the rank's
+        traceback as its cause. A timeout raises `CollectiveTimeout`, a dead rank `LaunchError`.
         """
         task = tasks.pack_task(fn, args, kwargs, self._device.type != "cpu")
         if self._must_rejoin:
@@ -114,23 +114,19 @@ class RankPool:
 
     def _send_task(self, task: bytes) -> RankProcesses:
         if not self._rank_processes:
-            job = Job(
-                tasks.command_for(_run_tasks_in_rank),
-                self.size,
-                env=self._env,
-                stdin=subprocess.PIPE,
-            )
+            command = tasks.command_for(_run_tasks_in_rank)
+            job = Job(command, self.size, env=self._env, stdin=subprocess.PIPE)
             self._rank_processes = RankProcesses(job)
             self._rank_processes.start()
         tasks.write_atomically(self._rank_processes.folder / "task", task)
         for child in self._rank_processes.processes.values():
             assert child.stdin
-            with contextlib.suppress(BrokenPipeError):  # `_collect` reports a rank that is gone.
+            with contextlib.suppress(BrokenPipeError):  # `_collect_outcomes` reports a dead rank.
                 os.write(child.stdin.fileno(), b"\n")
         return self._rank_processes
 
     def _collect_outcomes(self, ranks: RankProcesses, timeout: float) -> dict[int, _Outcome]:
-        """Every rank's outcome; or fewer, if one has failed and others keep running."""
+        """Wait for every rank's outcome. Return fewer if one fails and others keep running."""
         start = time.monotonic()
         deadline = start + timeout
         outcomes: dict[int, _Outcome] = {}
@@ -163,11 +159,10 @@ def _rejoin(device: Any) -> None:
 
 
 def _run_tasks_in_rank() -> None:
-    """A rank's life: run the task each time that the pool writes a line."""
+    """Run the task file each time that the pool writes a line. This is a rank's main loop."""
     folder, rank = tasks.job_folder(), get_rank()
-    process.supervisor_link = (
-        SupervisorLink()
-    )  # Here leaving a group does not mean that the rank will exit.
+    # Report nothing to the supervisor: in a pool, a rank that leaves the job is not about to exit.
+    process.supervisor_link = SupervisorLink()
     while sys.stdin.buffer.readline():
         try:
             data, failed = tasks.run_task((folder / "task").read_bytes()), None

@@ -1,4 +1,4 @@
-"""Environment variables -> a frozen Placement. Pure, but for the functions that it is given."""
+"""Works out this process's `Placement` from the environment variables that launchers set."""
 
 from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import replace
@@ -23,12 +23,8 @@ JOB_VARIABLE = "_OMNIDIST_JOB"
 # What `export` has set, as "NAME=value" for each.
 _EXPORTED_VARIABLE = "_OMNIDIST_EXPORTED"
 _TORCHRUN = "TORCHELASTIC_RUN_ID"
-_TORCHRUN_RANK_VARIABLES = (
-    _TORCHRUN,
-    "TORCHELASTIC_ERROR_FILE",
-    "RANK",
-    "WORLD_SIZE",
-)  # tell its workers apart
+# Together these identify one rank of one torchrun.
+_TORCHRUN_RANK_VARIABLES = _TORCHRUN, "TORCHELASTIC_ERROR_FILE", "RANK", "WORLD_SIZE"
 
 
 def detect(
@@ -36,7 +32,10 @@ def detect(
     inspect: Callable[[int], TaskKind] = inspect_task,
     innermost: Callable[[str], tuple[str, Mapping[str, str]]] = innermost_task,
 ) -> Placement:
-    """Never raises, since asking for the rank is always safe: joining reports a `problem`."""
+    """Return the placement that `env` describes. Only `inspect` and `innermost` look elsewhere.
+
+    Asking for the rank must never raise, so an error is stored in `problem` and raised on joining.
+    """
     if stale := _exported_names(env) + _inherited_names(env, innermost):
         env = {name: value for name, value in env.items() if name not in stale}
     try:
@@ -54,8 +53,10 @@ def detect(
 
 
 def export(env: MutableMapping[str, str], values: Mapping[str, str]) -> None:
-    """Set those that are unset, for other libraries. They are marked as ours, so that they cannot
-    mislead a job that this one starts or submits."""
+    """Set those of the variables that are unset, for other libraries to read.
+
+    They are recorded as ours, so that they cannot mislead a job that this one starts or submits.
+    """
     for name, text in values.items():
         if not env.get(name):
             env[name] = text
@@ -63,21 +64,22 @@ def export(env: MutableMapping[str, str], values: Mapping[str, str]) -> None:
 
 
 def unset_stale_variables(env: MutableMapping[str, str]) -> None:
-    """Unset what `detect` passes over: an outer launcher's variables, and what was exported."""
+    """Unset the variables that `detect` ignores: an outer launcher's, and those from `export`."""
     for name in *_exported_names(env), *_inherited_names(env, innermost_task), _EXPORTED_VARIABLE:
         env.pop(name, None)
 
 
 def _exported_names(env: Mapping[str, str]) -> list[str]:
     pairs = (pair.partition("=") for pair in env.get(_EXPORTED_VARIABLE, "").split())
-    set_again = ("MASTER_ADDR", "LOCAL_RANK") if "RANK" in env else ()  # perhaps to the same values
+    # A launcher that sets RANK has set these two again, perhaps to the values that we exported.
+    set_again = ("MASTER_ADDR", "LOCAL_RANK") if "RANK" in env else ()
     return [name for name, _, text in pairs if env.get(name) == text and name not in set_again]
 
 
 def _inherited_names(
     env: Mapping[str, str], innermost: Callable[[str], tuple[str, Mapping[str, str]]]
 ) -> list[str]:
-    """The variables of outer launchers, which srun and mpirun pass on to their own tasks."""
+    """Return the outer launchers' variables that an inner srun or mpirun has passed on to us."""
     if sum(name in env for name in (_TORCHRUN, OPEN_MPI, HYDRA, SRUN)) < 2:
         return []
     launcher, initial_env = innermost(env.get(SRUN, ""))
@@ -86,7 +88,7 @@ def _inherited_names(
         env.get(name) == initial_env.get(name) for name in _TORCHRUN_RANK_VARIABLES
     ):
         names = [*_TORCHRUN_RANK_VARIABLES, "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_PORT"]
-        names += ["MASTER_ADDR"] if launcher == SRUN else []  # mpirun's tasks have no other.
+        names += ["MASTER_ADDR"] if launcher == SRUN else []  # mpirun offers no other address.
         stale += [name for name in names if env.get(name) == initial_env.get(name)]
     return stale
 
@@ -94,28 +96,28 @@ def _inherited_names(
 def _from_other_launcher(
     env: Mapping[str, str], inspect: Callable[[int], TaskKind], trust_terminal: bool
 ) -> Placement | None:
-    """Launchers nest, as mpirun does within sbatch, and the innermost counts."""
+    """Try every launcher but torchrun. If they nest, as mpirun in sbatch, the innermost counts."""
     outer = _from_mpirun(env) or _from_kubeflow(env) or from_srun(env, inspect, trust_terminal)
     # A single pod has WORLD_SIZE too, which counts ranks that nobody has started yet.
     if not outer or (outer.size == 1 and outer.launcher != "Kubeflow"):
         return _from_rank_and_world_size(env) or (None if outer else _from_pals(env))
-    # Some tool between the launcher and us has started several ranks for each of its tasks.
-    if (
-        env.get("LOCAL_RANK")
-        and (plain := _from_rank_and_world_size(env))
-        and plain.size > outer.size
-    ):
-        return plain
-    return outer
+    # Some tool between the launcher and us may have started several ranks for each of its tasks.
+    plain = _from_rank_and_world_size(env) if env.get("LOCAL_RANK") else None
+    return plain if plain and plain.size > outer.size else outer
 
 
 def _job_folder(env: Mapping[str, str]) -> str | None:
-    """A torchrun that one of our ranks started inherits the folder, but has its own run id."""
+    """Return the job's folder, if omnidist's own launcher started this process.
+
+    A torchrun that one of our ranks starts inherits the folder, but has another
+    TORCHELASTIC_RUN_ID.
+    """
     job, folder = env.get(_TORCHRUN, ""), env.get(JOB_VARIABLE, "")
     return folder if job.startswith("omnidist-") and job in folder else None
 
 
 def _from_torchrun(env: Mapping[str, str]) -> Placement | None:
+    """Read the variables of torchrun, which omnidist's own launcher sets too."""
     job, folder = env.get(_TORCHRUN), _job_folder(env)
     if not job or not env.get("RANK") or not env.get("WORLD_SIZE"):
         return None
@@ -132,7 +134,7 @@ def _from_torchrun(env: Mapping[str, str]) -> Placement | None:
 
 
 def _from_kubeflow(env: Mapping[str, str]) -> Placement | None:
-    """A pod of a PyTorchJob. Its RANK and WORLD_SIZE may count different things, pods and ranks."""
+    """Read a PyTorchJob's variables. There RANK may count pods while WORLD_SIZE counts ranks."""
     nodes = env.get("PET_NNODES")
     if not nodes:
         return None
@@ -170,8 +172,8 @@ def _from_mpirun(env: Mapping[str, str]) -> Placement | None:
 
 
 def _from_pals(env: Mapping[str, str]) -> Placement | None:
-    """The mpiexec of HPE Cray machines. Slurm imitates it there, also in a step that is no job."""
-    if env.get("SLURM_STEP_NUM_TASKS"):
+    """Read the variables of PALS, the mpiexec of HPE Cray machines."""
+    if env.get("SLURM_STEP_NUM_TASKS"):  # Slurm imitates PALS there, even for `srun --pty`.
         return None
     if env.get("PMI_SIZE") and env.get("PMI_LOCAL_RANK"):
         names = ["PMI_RANK", "PMI_SIZE", "PMI_LOCAL_RANK", "PMI_LOCAL_SIZE"]
@@ -181,8 +183,8 @@ def _from_pals(env: Mapping[str, str]) -> Placement | None:
         return _mpi_placement(env, names, env.get("PALS_APID", ""))
     if read_number(env, "PALS_RANKID") or (read_number(env, "PALS_LOCAL_SIZE") or 0) > 1:
         raise LaunchError(
-            f"{format_variables(env, 'PALS_RANKID')}, but PALS does not say how many ranks there are. Set "
-            "WORLD_SIZE to that number; or, for independent runs, OMNIDIST_LAUNCHER=none."
+            f"{format_variables(env, 'PALS_RANKID')}, but PALS does not say how many ranks there "
+            "are. Set WORLD_SIZE to that number; or, for independent runs, OMNIDIST_LAUNCHER=none."
         )
     return None
 
@@ -213,7 +215,7 @@ def _from_rank_and_world_size(env: Mapping[str, str]) -> Placement | None:
 
 
 def _read_address(env: Mapping[str, str], name: str) -> str | None:
-    """Older Kubeflow operators give the master pod localhost, and the others that pod's name."""
+    """Read an address. Old Kubeflow operators give the master pod localhost: use its name."""
     pod = env.get("HOSTNAME", "") if env.get("KUBERNETES_SERVICE_HOST") else ""
     is_master_pod = env.get(name) == "localhost" and pod.endswith("-master-0")
     return pod if is_master_pod else env.get(name) or None

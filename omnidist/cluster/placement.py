@@ -1,4 +1,4 @@
-"""Where a launcher put this process, and how to read that from variables."""
+"""Defines `Placement`, a process's position in its job, and reads its parts from variables."""
 
 import zlib
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from omnidist.system.arguments import MAX_RANKS
 
 @dataclass(frozen=True)
 class Placement:
-    """Where a launcher put this process. What the launcher did not say is None."""
+    """Where a launcher put this process. A field is None if the launcher did not give it."""
 
     launcher: str = "none"
     rank: int = 0
@@ -20,14 +20,14 @@ class Placement:
     node_rank: int | None = 0
     address: str | None = None  # of the store at which the ranks meet
     port: int | None = None
-    job: str = ""  # tells this launch from others
-    launcher_fd: int | None = None  # a socket to the launcher, which does so where `job` cannot
-    one_per_node: bool = False  # so `fork` may start each node's share of the ranks
-    wanted_per_node: str | None = None  # Kubeflow's wish for that share
-    agent_store: bool = False  # the launcher serves the store; otherwise rank 0 does
-    folder: str | None = None  # the job's, if omnidist started this process
-    problem: str | None = None  # why the variables describe no group that could form
-    variables: str = ""  # those that gave the rank and size, for messages
+    job: str = ""  # an id that distinguishes this launch from others
+    launcher_fd: int | None = None  # a socket to the launcher; identifies a launch with no `job`
+    one_per_node: bool = False  # one task per node, so `fork` may start each node's ranks
+    wanted_per_node: str | None = None  # how many ranks Kubeflow asks for on each node
+    agent_store: bool = False  # whether the launcher hosts the store; otherwise rank 0 does
+    folder: str | None = None  # the job's folder, if omnidist started this process
+    problem: str | None = None  # the error to raise on joining, if the variables are invalid
+    variables: str = ""  # the variables that gave the rank and size, for error messages
 
 
 LONE = Placement()
@@ -36,7 +36,7 @@ LONE = Placement()
 def read_placement(
     env: Mapping[str, str], rank: str, size: str, local_rank: str, local_size: str
 ) -> Placement:
-    """From the variables of these names. The local ones may be unset."""
+    """Read a placement from the variables with these names. The two local ones may be unset."""
     index, total = read_index(env, rank, size)
     local, here = read_number(env, local_rank), read_number(env, local_size)
     if local is not None:
@@ -47,6 +47,7 @@ def read_placement(
 
 
 def read_index(env: Mapping[str, str], index_name: str, size_name: str) -> tuple[int, int]:
+    """Read an index and a size, such as RANK and WORLD_SIZE, and check that they fit."""
     index, size = read_number(env, index_name), read_number(env, size_name)
     if index is None or size is None or index >= size:
         raise inconsistency_error(env, index_name, size_name)
@@ -63,7 +64,7 @@ def read_port(env: Mapping[str, str], name: str) -> int | None:
 
 
 def derive_port(job: str) -> int:
-    """The same on every rank of a job, and below the ports that Linux hands out by itself."""
+    """Derive a port from the job's id, below the range that Linux assigns by itself."""
     return 20000 + zlib.crc32(job.encode()) % 9000
 
 

@@ -1,4 +1,4 @@
-"""What the processes around this one tell of its launcher, and the variables cannot."""
+"""Inspects this process's ancestors and siblings, for what a launcher's variables do not say."""
 
 import contextlib
 import functools
@@ -13,19 +13,20 @@ import psutil
 from omnidist.system import processes
 from omnidist.system.shared_files import credentials
 
-# The variable that shows each launcher, and the programs that are its tasks' parents.
+# Each launcher is identified by one of its variables, and by the programs that start its tasks.
 SRUN, OPEN_MPI, HYDRA = "SLURM_TASK_PID", "OMPI_COMM_WORLD_SIZE", "MPI_LOCALNRANKS"
 _LAUNCHER_PROGRAMS = {OPEN_MPI: ("mpirun", "mpiexec", "orte", "prte"), HYDRA: ("hydra_pmi_proxy",)}
 
-_CHECK_SECONDS = 0.25
-_MISSING_SECONDS = 2  # A rank may be yet to start, and the kernel's list may skip one.
+_CHECK_SECONDS = 0.25  # between readings of the process list
+_MISSING_SECONDS = 2  # A missing rank may still be starting, or Linux's list may have skipped it.
 
 
 @functools.cache
 def innermost_task(slurm_task: str) -> tuple[str, Mapping[str, str]]:
-    """The nearest launcher that passes its own variables on, and those that its task was born with.
+    """Find the nearest srun or mpirun above this process, given SLURM_TASK_PID.
 
-    The task is this process or an ancestor. Both are empty if there is none in sight.
+    Return the variable that identifies the launcher, and the initial environment of the task that
+    it started: this process or an ancestor. Both are empty if no such launcher is visible.
     """
     with contextlib.suppress(OSError, psutil.Error):
         process = psutil.Process()
@@ -41,7 +42,7 @@ def innermost_task(slurm_task: str) -> tuple[str, Mapping[str, str]]:
 
 
 def pid_at_socket(fd: int | None) -> int:
-    """The id of the process at the other end of an inherited socket, or 0."""
+    """Return the id of the process at the other end of an inherited socket, or 0."""
     if fd is not None and processes.LINUX:
         with contextlib.suppress(OSError, OverflowError):
             sock = socket.fromfd(fd, socket.AF_UNIX, socket.SOCK_STREAM)
@@ -51,7 +52,7 @@ def pid_at_socket(fd: int | None) -> int:
 
 
 class SiblingProcesses:
-    """The tasks of MPICH or Slurm on this host. Neither tells the rest when one ends."""
+    """Notices when another task of MPICH or Slurm on this host ends. Neither launcher tells us."""
 
     def __init__(self, rank: int, launcher_fd: int | None):
         self._rank, self._variable = rank, "SLURM_PROCID" if launcher_fd is None else "PMI_RANK"
@@ -63,21 +64,19 @@ class SiblingProcesses:
         self._last_seen: dict[str, float] = {}
 
     def has_exited(self, rank: int) -> bool:
-        """Of a rank that belongs here. False whenever there is a doubt."""
+        """Return whether a rank that belongs on this host has exited; False if in doubt."""
         if (now := time.monotonic()) > self._last_check + _CHECK_SECONDS:
             self._last_check, living = now, self._living_ranks()
             if str(self._rank) in living:
                 self._last_seen |= dict.fromkeys(living, now)
             else:
                 self._last_unsure = now
-        return (
-            self._last_check - max(self._last_unsure, self._last_seen.get(str(rank), 0))
-            > _MISSING_SECONDS
-        )
+        missing_since = max(self._last_unsure, self._last_seen.get(str(rank), 0))
+        return self._last_check - missing_since > _MISSING_SECONDS
 
     def _living_ranks(self) -> list[str]:
-        """Their ranks; none at all if any is unclear. psutil's list would lack hidden ones."""
-        try:
+        """Return the ranks of the launcher's living children, or [] if any cannot be read."""
+        try:  # not psutil's `children`, which would silently omit hidden processes
             lists = (
                 Path(f"/proc/{self._launcher}/task").glob("*/children") if processes.LINUX else []
             )

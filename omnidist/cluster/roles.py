@@ -1,4 +1,4 @@
-"""Tells a rank from its subprocesses, which inherit its variables and so look just like it."""
+"""Distinguishes a rank from its subprocesses, which inherit its variables and so resemble it."""
 
 import hashlib
 import multiprocessing
@@ -8,9 +8,9 @@ from enum import Enum
 from omnidist.cluster import detect
 from omnidist.cluster.placement import LONE, Placement
 
-# "<pid> <digest of the placement>". A subprocess with another placement was launched afresh.
+# "<the rank's pid> <digest of its placement>". A subprocess with another placement is a new rank.
 OWNER_VARIABLE = "_OMNIDIST_OWNER"
-# If it is set, the rank is the very process that our launcher started, whatever that imports.
+# If set, only the process that our launcher started is the rank, even if it never imports omnidist.
 LEADER_VARIABLE = "_OMNIDIST_LEADER"
 
 
@@ -21,17 +21,17 @@ class Role(Enum):
 
 
 def claim_rank(placement: Placement) -> None:
-    """Record, for its subprocesses to see, that this process is the rank."""
+    """Record in the environment that this process is the rank, for its subprocesses to see."""
     os.environ[OWNER_VARIABLE] = f"{os.getpid()} {_digest(placement)}"
 
 
 def identify() -> tuple[Role, Placement]:
-    """What this process is. The first process to see a placement becomes its rank."""
+    """Return this process's role and placement. The first process to see a placement claims it."""
     placement = detect.detect(os.environ)
     owner, _, digest = os.environ.get(OWNER_VARIABLE, "").partition(" ")
     if digest == _digest(placement) and owner != str(os.getpid()):
         return (Role.WORKER, placement) if _from_multiprocessing() else (Role.LONE, LONE)
-    if placement.folder and _from_multiprocessing():  # Its rank has yet to import omnidist.
+    if placement.folder and _from_multiprocessing():  # Its rank has not imported omnidist yet.
         return Role.WORKER, placement
     if placement.launcher == LONE.launcher:
         return Role.LONE, placement

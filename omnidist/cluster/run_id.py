@@ -1,4 +1,4 @@
-"""A job's stamp: when it started, and a random part. Its restarts have the same one."""
+"""Gives a job its run id: the start time and a random part. A restarted job keeps its id."""
 
 import contextlib
 import os
@@ -8,19 +8,19 @@ from pathlib import Path
 
 from omnidist.cluster.placement import Placement
 
-RUN_ID_VARIABLE = "_OMNIDIST_RUN_ID"  # set by our parent
+RUN_ID_VARIABLE = "_OMNIDIST_RUN_ID"  # set by omnidist's launcher
 
 
 def new_run_id() -> str:
-    """Stamps sort by time."""
+    """Return a new run id. Run ids sort by time."""
     return f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{os.urandom(4).hex()}"
 
 
 def job_run_id(placement: Placement, own: str) -> str:
-    """As this rank knows it. Where no launcher outlives the ranks, it is the process's `own`."""
+    """Return the run id that the launcher keeps across restarts, or else this process's `own`."""
     if placement.folder:
         return os.environ.get(RUN_ID_VARIABLE, own)
-    # torchrun's agent has a folder of its own, with attempt_<n>/<local rank>/error.json in it.
+    # Keep the id in the folder of torchrun's agent, above attempt_<n>/<local rank>/error.json.
     rank_folder = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parent
     if placement.launcher == "torchrun" and rank_folder.parent.name.startswith("attempt_"):
         file = rank_folder.parent.with_name(f"omnidist-run-id-{rank_folder.name}")

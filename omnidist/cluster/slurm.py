@@ -1,4 +1,4 @@
-"""Slurm's variables -> a Placement. A step or job inherits those of its submitter, too."""
+"""Works out a `Placement` from Slurm's variables, some of which may be the submitter's."""
 
 import functools
 import itertools
@@ -31,12 +31,12 @@ class TaskKind(Enum):
     BATCH = "a batch script"
     TERMINAL = "a task of srun --pty"
     PIPED = "a task of any other srun"
-    UNKNOWN = "out of sight, as from a container"
+    UNKNOWN = "not visible, as from inside a container"
 
 
 @functools.cache
 def inspect_task(pid: int) -> TaskKind:
-    """Look at the process that Slurm started: this one or an ancestor, named by SLURM_TASK_PID."""
+    """Classify the process that Slurm started (SLURM_TASK_PID): this one or an ancestor."""
     if not processes.LINUX:
         return TaskKind.UNKNOWN
     try:
@@ -55,14 +55,17 @@ def inspect_task(pid: int) -> TaskKind:
 def from_srun(
     env: Mapping[str, str], inspect: Callable[[int], TaskKind], trust_terminal: bool
 ) -> Placement | None:
-    """A task of srun. A batch script and an allocation's shell have SLURM_PROCID too."""
+    """Return the placement of a task of srun, or None if this process is not one.
+
+    SLURM_PROCID is no proof: a batch script and an allocation's shell have it too.
+    """
     step = env.get("SLURM_STEP_ID", "")
     if not (env.get("SLURM_STEP_NUM_TASKS") and is_number(step) and int(step) < 0xFFFFFFF0):
         return None
     pid = read_number(env, "SLURM_TASK_PID")
     task = inspect(pid) if pid else TaskKind.UNKNOWN
     if task is TaskKind.BATCH:
-        return None  # It has the variables of the step from which it was submitted.
+        return None  # A batch script inherits the variables of the step that submitted it.
     if env.get("SLURM_PTY_PORT") and task is not TaskKind.PIPED and not trust_terminal:
         return None  # `srun -n8 --pty bash` is a step of eight tasks, but only one has a shell.
     rank, size = read_index(env, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
@@ -77,7 +80,7 @@ def from_srun(
     here = env["SLURM_GTIDS"].split(",") if env.get("SLURM_GTIDS") else []
     is_step = 1 in counts and env.get("SLURM_TASKS_PER_NODE") == env.get(_TASKS_PER_NODE)
     if here == ["0"] and counts[node] > 1 and not is_step:
-        return None  # Such a batch script again: it is the only task of its node.
+        return None  # Also a batch script: its node has one task, and the counts say more.
     local_rank, local_size = read_number(env, "SLURM_LOCALID"), len(here) or counts[node]
     if (local_rank or 0) >= local_size or local_size > size:
         raise inconsistency_error(env, "SLURM_LOCALID", "SLURM_GTIDS" if here else _TASKS_PER_NODE)
@@ -98,8 +101,9 @@ def from_srun(
 
 
 def _node_of_rank_0(env: Mapping[str, str], here: list[str]) -> str | None:
-    """The step's first; but its list is sorted, while a heterogeneous job goes by components."""
+    """Return the name of the step's first node, and raise if rank 0 is evidently elsewhere."""
     nodes = list(host_names(env.get("SLURM_STEP_NODELIST", "")))
+    # The step's list is sorted, but a heterogeneous job numbers its ranks component by component.
     parts = [
         env.get(f"SLURM_JOB_NODELIST_{kind}_GROUP_{index}", "")
         for index in range(min(read_number(env, "SLURM_HET_SIZE") or 0, MAX_RANKS))
@@ -132,7 +136,7 @@ def host_names(node_list: str) -> Iterator[str]:
 
 
 def tasks_per_node(counts: str) -> list[int]:
-    """Expand Slurm's "2(x3),1"."""
+    """Expand Slurm's task counts: "2(x3),1" gives [2, 2, 2, 1]."""
     runs = [re.fullmatch(r"(\d{1,4})(?:\(x(\d{1,4})\))?", run) for run in counts.split(",")]
     if not all(runs):
         raise LaunchError(f"{_TASKS_PER_NODE}={counts!r} is no list of task counts.")

@@ -1,1 +1,1 @@
-"""This process and its groups: joining the job, creating groups, and leaving."""
+"""Holds the state of this process and its groups: joining the job, creating groups, leaving."""

@@ -1,4 +1,4 @@
-"""Forming the world: the ranks meet, and agree on hosts, devices and a transport."""
+"""Creates the world group: the ranks meet, and agree on hosts, devices and a transport."""
 
 import os
 from collections.abc import Callable
@@ -31,30 +31,32 @@ from omnidist.transport.collective.gloo import INTERFACE_VARIABLE
 
 @dataclass
 class Peers:
-    """What the ranks of a job of several know of each other. Lists are by rank."""
+    """What a rank knows of the other ranks, and how it reaches them. Lists are by world rank."""
 
     detector: FailureDetector
     store_client: StoreClient
-    hosts: list[int]
-    gpus: list[str | None]  # None where NCCL is not to be used
-    transport_options: TransportOptions  # for connecting a group
-    rank_0_hosts_store: bool  # The store lives in its process.
-    generation: int = 0  # Claims to checkpoint files hold until it changes.
-    nccl_disconnects: list[Future[Any]] = field(default_factory=list)  # groups of NCCL's
+    hosts: list[int]  # the index of each rank's host
+    gpus: list[str | None]  # each rank's `gpu_identity`, or None if it is not to use NCCL
+    transport_options: TransportOptions  # for connecting a new group
+    rank_0_hosts_store: bool
+    # Counts the independent tasks that reuse this world. State that is kept for one task, such as
+    # a claim to a checkpoint file, holds until it changes.
+    generation: int = 0
+    nccl_disconnects: list[Future[Any]] = field(default_factory=list)  # running in the background
 
 
 @dataclass
 class World:
-    """This process in its job."""
+    """This process's membership of the job: its placement, device and world communicator."""
 
-    placement: Placement  # with nothing left unknown
+    placement: Placement  # with the local rank, local size and node rank filled in
     communicator: Communicator
     device: torch.device
     transport_reason: str = "there is one process"
-    threads: int | None = None  # this rank's fair share
-    made_default_group: bool = False
-    make_default_group: Callable[[], object] | None = None  # if that has been left to `init`
-    peers: Peers | None = None
+    threads: int | None = None  # this rank's fair share of the CPUs
+    made_default_group: bool = False  # omnidist, not the user, initialised torch.distributed
+    make_default_group: Callable[[], object] | None = None  # set if that is postponed until `init`
+    peers: Peers | None = None  # None in a job of one rank
 
 
 def lone_world(placement: Placement, settings: Settings, device: torch.device) -> World:
@@ -70,7 +72,11 @@ def bootstrap_world(
     count_threads: Callable[[], int],
     with_default_group: bool = True,
 ) -> World:
-    """Collective. `with_torch` it also initialises torch.distributed, unless the user has."""
+    """Meet the other ranks at `store`, connect to them, and return the world. Collective.
+
+    It also creates torch.distributed's default group, unless the user has. Without
+    `with_default_group` that is postponed until `init`, except when the ranks use NCCL.
+    """
     rank, size = placement.rank, placement.size
     if not dist.is_initialized():
         detect.unset_stale_variables(os.environ)
@@ -90,16 +96,15 @@ def bootstrap_world(
         }
     )
     settings = replace(settings, strict=any(each["strict"] for each in facts))
-    # Two agents on one machine are two hosts, as the launcher says, but they share its CPUs.
+    # Two of the launcher's nodes on one machine count as two hosts, but they share its CPUs.
     hosts = ranks_by_value((each["machine"], each["node"]) for each in facts)
     placement = _complete_placement(placement, hosts)
     here = {r: each for r, each in enumerate(facts) if each["machine"] == facts[rank]["machine"]}
     masks = [set(each["cpus"]) for each in here.values()]
     threads = cpus.thread_share(len(here), sum(not m.isdisjoint(cpus.allowed()) for m in masks))
     spin = len(here) <= min(len(set().union(*masks)), cpus.quota())
-    rendezvous.local_peers = _find_local_peers(
-        rendezvous, {r: e["process"] for r, e in here.items()}
-    )
+    exposed = {r: each["process"] for r, each in here.items()}
+    rendezvous.local_peers = _find_local_peers(rendezvous, exposed)
     client = StoreClient(rendezvous.store)
     shared = None
     if len(hosts) == 1:
@@ -108,7 +113,7 @@ def bootstrap_world(
     status_table = shared or StoreStatusTable(rank, client)
     detector = FailureDetector(rank, size, status_table, rendezvous.local_peers, count_threads)
 
-    # A script that has chosen no GPU is on GPU 0, in all of its ranks.
+    # Keep the GPU that the script chose. If all ranks here are on GPU 0, it has not chosen one.
     if facts[rank]["own_gpu"] is not None and any(each["own_gpu"] for each in here.values()):
         device = torch.device("cuda", facts[rank]["own_gpu"])
     else:
@@ -139,9 +144,9 @@ def bootstrap_world(
         world.peers = Peers(detector, client, by_rank, gpus, options, facts[0]["hosts_store"])
     if not dist.is_initialized():
         backend = backend or ("cpu:gloo,cuda:nccl" if has_nccl else "gloo")
-        # Only torch's own deadline ends the script's call on NCCL when a peer has died.
+        # When a peer dies, only torch's timeout ends the script's own NCCL call, so keep it.
         use_torch_timeout = "nccl" in backend.lower() and not settings.is_timeout_set
-        if interface:  # also for its subgroups
+        if interface:  # as a variable, so that torch's later groups use it too
             detect.export(os.environ, {INTERFACE_VARIABLE: interface})
         initialise = partial(
             dist.init_process_group,
@@ -177,7 +182,7 @@ def use_device(wanted: torch.device, placement: Placement) -> torch.device:
 
 
 def _users_gpu(wanted: torch.device) -> int | None:
-    """That of the script's own group of NCCL's, if there is one and no index was asked for."""
+    """Return the GPU of the script's own NCCL group, if it has one and `wanted` has no index."""
     if wanted != torch.device("cuda") or not dist.is_initialized():
         return None
     if "nccl" not in dist.get_backend_config().lower():
@@ -187,7 +192,7 @@ def _users_gpu(wanted: torch.device) -> int | None:
 
 
 def _warn_of_bindings(here: list[dict[str, Any]], on_slurms_gpus: bool) -> None:
-    """Given the facts of this machine's ranks."""
+    """Warn if this machine's ranks are all pinned to one core, or cannot see each other's GPUs."""
     if (pinned := here[0]["pinned"]) and all(each["pinned"] == pinned for each in here):
         warn(
             f"all {len(here)} ranks of this host run on {pinned}. Unset that variable, or have the "
@@ -202,7 +207,7 @@ def _warn_of_bindings(here: list[dict[str, Any]], on_slurms_gpus: bool) -> None:
 
 
 def _export_torchrun_variables(placement: Placement, gpus: int) -> None:
-    """What torchrun would have set. OmniSafe needs both, and takes the GPU of that number."""
+    """Set LOCAL_RANK and MASTER_ADDR. OmniSafe needs both, and uses LOCAL_RANK as a GPU index."""
     local_rank = placement.local_rank or 0
     values = {"LOCAL_RANK": str(local_rank % gpus if gpus else local_rank)}
     if placement.address or placement.local_size == placement.size:
@@ -211,7 +216,7 @@ def _export_torchrun_variables(placement: Placement, gpus: int) -> None:
 
 
 def _complete_placement(placement: Placement, hosts: list[list[int]]) -> Placement:
-    """Fill in what the launcher left unsaid from where the ranks turned out to be."""
+    """Fill in the fields that the launcher did not give, from the ranks on each host."""
     node = next(index for index, ranks in enumerate(hosts) if placement.rank in ranks)
     found = {
         "node_rank": node,
@@ -223,7 +228,7 @@ def _complete_placement(placement: Placement, hosts: list[list[int]]) -> Placeme
 
 
 def _transport_options(requests: list[str], spin: bool, interface: str | None) -> TransportOptions:
-    """From each rank's OMNIDIST_TRANSPORT."""
+    """Combine the ranks' values of OMNIDIST_TRANSPORT into the job's transport options."""
     for_gloo = [rank for rank, name in enumerate(requests) if name == "gloo"]
     gloo_reason = f"OMNIDIST_TRANSPORT is gloo on {name_ranks(for_gloo)}" if for_gloo else ""
     return TransportOptions(spin, interface, gloo_reason, shm_required="shm" in requests)
@@ -232,7 +237,10 @@ def _transport_options(requests: list[str], spin: bool, interface: str | None) -
 def _find_local_peers(
     rendezvous: StoreRendezvous, exposed: dict[int, tuple[int, str, Any]]
 ) -> dict[int, processes.LocalPeer]:
-    """Collective. The other ranks of this machine. Each holds a lock for as long as it lives."""
+    """Return the other ranks of this machine that can be monitored. Collective.
+
+    Each rank locks one byte of a shared file for as long as it lives, so its death can be seen.
+    """
     rank, create = rendezvous.rank, partial(SharedFile.create, "omnidist-locks", 0)
     locks, _ = share_file(rendezvous, min(exposed), create, lambda file: file.lock_byte(rank))
     found = {

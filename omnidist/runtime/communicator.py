@@ -1,4 +1,4 @@
-"""What a group needs for its calls: its own transport, lock and buffers."""
+"""Defines `Communicator`, the internal side of a group: its transport, lock and buffers."""
 
 import signal
 from collections.abc import Hashable
@@ -19,7 +19,7 @@ from omnidist.transport.p2p.mailbox import TagMailbox, make_mailbox_id
 
 
 class Communicator(Membership):
-    """It is also its transport's `Waiter`."""
+    """Everything that a call needs from a group. It is also its transport's `WaitHandler`."""
 
     def __init__(
         self,
@@ -30,23 +30,23 @@ class Communicator(Membership):
         settings: Settings,
         detector: FailureDetector | None = None,
     ):
-        """With several ranks, whoever makes it must give the watch, and connect a transport."""
+        """For several ranks, the caller must pass a `detector`, and then set `transport`."""
         super().__init__(id, label, ranks, world_rank, settings)
         self.transport: Transport = LoneTransport()
         self.nccl: Nccl | None = None
-        # A call takes this, and puts it back: a lock that never waits, at a third of the cost.
+        # A non-blocking lock, at a third of the cost of a real one: a call pops the item, and
+        # appends it when it ends. So the list is empty while the group is busy.
         self.busy_lock = [True]
-        self.staging_buffers: dict[Hashable, Any] = {}  # its buffers, once they have been needed
-        self.rejected_calls = 0  # since the last mismatch
+        self.staging_buffers: dict[Hashable, Any] = {}  # allocated on first use
+        self.rejected_calls = 0  # calls rejected before their exchange, since the last mismatch
         self.detector = detector if self.size > 1 else None
         self._waiter: CollectiveWaiter | None = None
-        self._first_poll = -1, 0.0  # in which exchange, and when
-        self.mailbox: TagMailbox | None = None  # for its messages
-        self.p2p: Any = None  # its `Mail`, once that has been needed
+        self._first_poll = -1, 0.0  # an exchange, and the time of its first poll
+        self.mailbox: TagMailbox | None = None  # for the group's messages
+        self.p2p: Any = None  # the group's `P2PContext`, created on first use
         if self.detector:
-            self.mailbox = self.detector.router.open_mailbox(
-                TagMailbox(make_mailbox_id(id), self.detector.router.unread)
-            )
+            router = self.detector.router
+            self.mailbox = router.open_mailbox(TagMailbox(make_mailbox_id(id), router.unread))
             self.detector.add_group(self)
 
     def raise_if_unusable(self) -> None:
@@ -54,10 +54,12 @@ class Communicator(Membership):
         self.raise_if_failed()  # Another thread may have closed the group.
 
     def poll(self) -> None:
+        """Raise if the exchange in progress must stop waiting. The transport calls this."""
         self.raise_if_unusable()
         if self.detector and self.detector.router.has_posted_receives:
-            self.detector.router.make_progress()  # The rank that we wait for may first need its receipt.
-            # For that we are called early, but the rest can wait as long as it otherwise does.
+            # The rank that we wait for may first need us to acknowledge a message. The transport
+            # polls early for that, but the waiter's checks keep their usual delay.
+            self.detector.router.make_progress()
             if self._first_poll[0] != self.exchanges:
                 self._first_poll = self.exchanges, monotonic()
             if monotonic() - self._first_poll[1] < POLL_INTERVAL.total_seconds():
@@ -68,7 +70,7 @@ class Communicator(Membership):
         self.waiter().raise_connection_lost(detail)
 
     def waiter(self) -> CollectiveWaiter:
-        """That of the present exchange."""
+        """Return the waiter for the exchange in progress."""
         assert self.detector
         if not self._waiter or self._waiter.exchange != self.exchanges:
             self._waiter = CollectiveWaiter(self, self.detector)
@@ -79,19 +81,18 @@ class Communicator(Membership):
         self.free_resources()
 
     def abandon_exchange(self, error: BaseException) -> None:
-        """An exchange was left halfway, so this rank can take part in no other."""
+        """Fail and leave the group: after `error` interrupted an exchange, no other can follow."""
         hide_internal_context(error)
         if self.detector:
-            reason = (
-                f"rank {self.world_rank} was interrupted by {type(error).__name__} in {self.call}"
-            )
+            kind = type(error).__name__
+            reason = f"rank {self.world_rank} was interrupted by {kind} in {self.call}"
             self.fail(OmnidistError, f"{reason} at {short_path(call_site())}")
             number = int(signal.SIGINT) if isinstance(error, KeyboardInterrupt) else 0
             self.detector.leave([self], Cause(reason, SEE_ITS_ERROR_ADVICE, signal=number))
             self.detector.on_failure(error)
 
     def close(self, cause: Cause, how: str, clean: bool = True) -> None:
-        """Leave the group. The members hear the `cause`, and later calls here say `how`."""
+        """Leave the group. Members are told the `cause`; later calls here raise, quoting `how`."""
         self.is_broken |= not clean
         self.failure = self.failure or (OmnidistError, f"{self.label or 'the group'} {how}")
         if self.detector:
@@ -99,7 +100,7 @@ class Communicator(Membership):
         self.free_resources()
 
     def free_resources(self) -> None:
-        """Once it has failed or is closed. If a call is running, that does it as it ends."""
+        """Free a failed or closed group. A running call keeps the transport until it ends."""
         mailbox, self.mailbox, self.p2p = self.mailbox, None, None
         if mailbox and self.detector:
             self.detector.router.close_mailbox(mailbox)

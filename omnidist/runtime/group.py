@@ -1,4 +1,4 @@
-"""`Group`, and which one is current."""
+"""Defines the public `Group`, and finds the current group of a thread or task."""
 
 import itertools
 import os
@@ -16,11 +16,11 @@ from omnidist.system.settings import read_settings
 
 
 class Group(ABC):
-    """Some of the job's ranks. It comes from `split`, `alone`, `everyone` or `get_group`.
+    """A set of the job's ranks. Get one from `split`, `alone`, `everyone` or `get_group`.
 
-    Inside `with group:` it is this thread's or task's current group, to which every collective and
-    `get_rank`, `world_size` and `is_master` refer. Entering is local, may be repeated and nested,
-    and leaving does not close the group.
+    Inside `with group:` it is the current group of this thread or asyncio task. Every collective
+    uses the current group, as do `get_rank`, `world_size` and `is_master`. Entering a group is
+    local, and may be repeated and nested. Leaving the block does not close the group.
     """
 
     @property
@@ -45,7 +45,7 @@ class Group(ABC):
     def close(self) -> None:
         """Free the group. Local; members that wait for this rank raise `PeerLostError`.
 
-        Calling it again does nothing. A group that is dropped is closed at the next `split`.
+        Calling it again does nothing. A group with no references is closed at the next `split`.
         """
 
     @abstractmethod
@@ -76,42 +76,40 @@ class Group(ABC):
 
 
 class Subgroup(Group):
-    """From `split` or `alone`."""
+    """A group that `split` or `alone` created."""
 
     def __init__(self, communicator: Communicator):
-        self._own_communicator, self._pid = communicator, os.getpid()
+        self._comm, self._pid = communicator, os.getpid()
 
     def _rank(self) -> int:
-        return self._own_communicator.rank
+        return self._comm.rank
 
     @property
     def size(self) -> int:
-        return self._own_communicator.size
+        return self._comm.size
 
     @property
     def ranks(self) -> tuple[int, ...]:
-        return self._own_communicator.ranks
+        return self._comm.ranks
 
     def close(self) -> None:
-        if self._pid == os.getpid():  # A forked child does not speak for the rank.
-            _close(self._own_communicator, "closed", f"was closed at {short_path(call_site())}")
+        if self._pid == os.getpid():  # A forked child must not close the rank's group.
+            _close(self._comm, "closed", f"was closed at {short_path(call_site())}")
 
     def _communicator(self) -> Communicator:
-        return self._own_communicator
+        return self._comm
 
     def _check_process(self) -> None:
         super()._check_process()
         if self._pid != os.getpid():
-            raise OmnidistError(
-                f"{self._own_communicator.label} belongs to the process that forked this one."
-            )
+            raise OmnidistError(f"{self._comm.label} belongs to the process that forked this one.")
 
     def __repr__(self) -> str:
-        return f"<omnidist.Group: rank {self.rank} in {self._own_communicator.label}>"
+        return f"<omnidist.Group: rank {self.rank} in {self._comm.label}>"
 
 
 class _Everyone(Group):
-    """It stands for whichever world this process has when it is asked."""
+    """The group of the whole job. Each use looks up the world that this process has then."""
 
     def _rank(self) -> int:
         return process.identify()[1].rank
@@ -139,12 +137,12 @@ _alone_numbers = itertools.count()
 
 
 def everyone() -> Group:
-    """The group of the whole job. Local. It stays valid across `fork`, `init` and `shutdown`."""
+    """Return the group of all ranks. Local. It stays valid across `fork`, `init` and `shutdown`."""
     return _EVERYONE
 
 
 def alone() -> Group:
-    """A new group of just this rank. Local.
+    """Return a new group of just this rank. Local.
 
     `with alone():` lets one rank run code that makes collectives, such as an evaluation, while the
     others go on. On two ranks:
@@ -168,7 +166,8 @@ def get_group() -> Group:
 def unambiguous_group() -> Group:
     """Return the current group, for a call whose result depends on it.
 
-    Raises in a thread that has entered no group, if it may be working for one that has.
+    Raises if a secondary thread has entered no group while another thread is inside one, since it
+    may be working for that thread.
     """
     stack = process.group_stack
     if not stack.is_used:
@@ -183,12 +182,12 @@ def unambiguous_group() -> Group:
 
 
 def current_communicator() -> Communicator:
-    """Return the current group's, for a collective or a message. Joins the job if need be."""
+    """Return the current group's communicator, joining the job first if necessary."""
     thread, stack = process.thread_local.thread, process.group_stack
     if stack.is_used and (group := stack.innermost()) is not None:
         return group._communicator()  # type: ignore[no-any-return]
     if not thread.is_main:
-        unambiguous_group()
+        unambiguous_group()  # only for its check
         if process.last_split_id:
             raise _no_group_error("This process has called split()")
     return (process.world or joined_world()).communicator
@@ -204,7 +203,10 @@ def _no_group_error(reason: str) -> OmnidistError:
 
 
 def close_dropped_groups() -> None:
-    """Not in a finaliser: destroying an engine inside the garbage collector can hang."""
+    """Close the groups that the user no longer references.
+
+    A finaliser must not do this: destroying a gloo or NCCL group in the garbage collector can hang.
+    """
     for communicator, group in list(process.subgroups.items()):
         if not group():
             _close(communicator, "dropped", "was dropped")

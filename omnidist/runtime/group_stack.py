@@ -1,4 +1,4 @@
-"""The open `with group:` blocks of a process, which decide each thread's and task's group."""
+"""Tracks the open `with group:` blocks, which decide each thread's and task's current group."""
 
 import contextvars
 import threading
@@ -9,17 +9,17 @@ from typing import Any
 @dataclass(eq=False, slots=True)
 class _Block:
     group: Any
-    frame: object  # Tells it from other blocks of this group, and holds no variables.
+    frame: object  # identifies the frame that opened the block, without keeping its variables alive
     thread: threading.Thread
-    token: Any = None  # Only the context that opened the block can use it.
+    token: Any = None  # from `ContextVar.set`; valid only in the context that opened the block
     is_abandoned: bool = False  # It was closed from another thread or task.
 
 
 class GroupStack:
-    """Each context has its own stack. An asyncio task starts with a copy of its creator's."""
+    """One stack of blocks per context. An asyncio task starts with a copy of its creator's."""
 
     def __init__(self) -> None:
-        # dynamo cannot trace a ContextVar. With this, only a program that uses groups reads it.
+        # dynamo cannot trace a ContextVar, so callers read the stack only if this flag is set.
         self.is_used = False
         self._stack = contextvars.ContextVar[tuple[_Block, ...]]("omnidist groups", default=())
         self._open: list[_Block] = []  # of all threads and tasks
@@ -33,12 +33,12 @@ class GroupStack:
     def pop(self, group: object, frame: object) -> None:
         """Close the group's block that `frame` opened, or else its innermost one.
 
-        A generator's block may end out of order, or in another thread or task. An ExitStack leaves
-        from another frame than it entered from.
+        A generator's block may end out of order, or in another thread or task. An ExitStack may
+        enter a block from one frame and leave it from another.
         """
         own = self._stack.get()
         blocks = [block for block in self._open[::-1] if block.group is group]
-        if not blocks:  # They were opened before a fork, or in an earlier task of a pool.
+        if not blocks:  # The block was opened before a fork, or in an earlier task of a `RankPool`.
             return
         block = max(blocks, key=lambda each: (each.frame == frame, each in own))
         self._open.remove(block)

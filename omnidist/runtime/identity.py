@@ -1,4 +1,4 @@
-"""Who am I. These questions are local: they never join the job or wait."""
+"""Returns this process's rank, world size and device. No function here joins the job or waits."""
 
 import torch
 
@@ -8,20 +8,20 @@ from omnidist.runtime.process import process
 
 
 def get_rank() -> int:
-    """This process's rank in the current group, from 0. Outside any `with group:`, in the job.
+    """Return this process's rank, from 0, in the current group, which by default is the job.
 
-    It is -1 in the parent of `fork` once its ranks have run, until that calls `init`.
+    In the parent of `fork` it is -1 once the ranks have run, until the parent calls `init`.
     """
     return unambiguous_group().rank
 
 
 def world_size() -> int:
-    """The number of ranks in the current group, by default the job; 1 in a lone process."""
+    """Return the number of ranks in the current group (by default the job); 1 if run alone."""
     return unambiguous_group().size
 
 
 def is_master() -> bool:
-    """Whether this is rank 0 of the current group.
+    """Return whether this is rank 0 of the current group.
 
     False in a rank's environment workers, and in the parent of `fork` once its ranks have run.
     """
@@ -29,20 +29,20 @@ def is_master() -> bool:
 
 
 def local_rank() -> int:
-    """This process's rank among those of its host, whatever the current group."""
+    """Return this process's rank among the ranks of its host, whatever the current group."""
     return process.identify()[1].local_rank or 0
 
 
 def local_world_size() -> int:
-    """The number of the job's ranks on this host."""
+    """Return the number of the job's ranks on this host."""
     return process.identify()[1].local_size or 1
 
 
 def node_rank() -> int:
-    """The number of this host, from 0."""
+    """Return the index of this host in the job, from 0."""
     return process.identify()[1].node_rank or 0
 
 
 def get_device() -> torch.device:
-    """This rank's device, as chosen by `fork` or `init`; the CPU before that."""
+    """Return this rank's device, as chosen by `fork` or `init`; the CPU before that."""
     return process.device

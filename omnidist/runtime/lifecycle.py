@@ -1,4 +1,4 @@
-"""Joining the job, and leaving it."""
+"""Joins the job (`init`), and leaves it (`shutdown`, and the handlers that run at exit)."""
 
 import math
 import os
@@ -28,10 +28,10 @@ from omnidist.system.devices import check_device
 from omnidist.system.settings import Settings, read_settings, warn_of_unknown_variables
 from omnidist.transport.collective.gloo import leak
 
-_DISCONNECT_SECONDS = 10
-_DAEMON_EXIT_SECONDS = 1
-_TOGETHER_SECONDS = 2
-_RELEASE_SECONDS = 0.05  # for gloo's threads to drop a tensor, which would abort a later exit
+_DISCONNECT_SECONDS = 10  # for NCCL groups that are being destroyed in the background
+_DAEMON_EXIT_SECONDS = 1  # for daemon threads to leave their calls
+_TOGETHER_SECONDS = 2  # Ranks that leave within this time count as leaving together.
+_RELEASE_SECONDS = 0.05  # for gloo's threads to drop a tensor; doing it later aborts the exit
 
 
 def init(
@@ -42,11 +42,11 @@ def init(
 ) -> torch.device:
     """Join the job that a launcher described, or adopt torch.distributed's default group.
 
-    Every rank must call it, though `fork` and the first collective do so themselves. A later call
-    changes nothing but the `device`, if one is given. Returns this rank's device. It makes the
-    parent of `fork` rank 0 again.
+    Every rank must call it, though `fork` and the first collective do so themselves. It returns
+    this rank's device. A later call changes only the `device`, if one is given. In the parent of
+    `fork`, it makes that process rank 0 again.
 
-    `backend` is for torch.distributed's default group. `timeout`, in seconds, takes the place of
+    `backend` is the backend of torch.distributed's default group. `timeout`, in seconds, overrides
     OMNIDIST_TIMEOUT.
     """
     if backend is not None and not isinstance(backend, str):
@@ -60,11 +60,8 @@ def init(
     _init(wanted, settings, backend, with_default_group=True)
     process.is_parent = False
     if (world := process.world) and world.make_default_group and not dist.is_initialized():
-        make, world.make_default_group, world.made_default_group = (
-            world.make_default_group,
-            None,
-            True,
-        )
+        make, world.make_default_group = world.make_default_group, None
+        world.made_default_group = True
         make()
     return process.device
 
@@ -72,12 +69,12 @@ def init(
 def _init(
     wanted: torch.device | None, settings: Settings, backend: str | None, with_default_group: bool
 ) -> None:
-    # Look again: a script may have set a launcher's variables itself.
+    # Detect the placement again: the script may have set a launcher's variables itself.
     earlier, process.lone_world = process.lone_world, None
     role, placement = process.identify()
     if placement.problem:
         raise LaunchError(placement.problem)
-    if placement.rank == 0 and not placement.folder:  # Our own launcher's parent has done it.
+    if placement.rank == 0 and not placement.folder:  # Our own launcher does this itself.
         warn_of_unknown_variables(os.environ)
     if role is Role.RANK and not process.world:
         if wanted is None:
@@ -88,7 +85,7 @@ def _init(
     process.wanted_device = wanted or process.wanted_device
     if role is Role.LONE:
         process.lone_world = lone_world(placement, settings, process.device)
-        if earlier:  # with its messages and queues
+        if earlier:  # Keep its communicator, which holds its messages and queues.
             earlier.communicator.settings = settings
             process.lone_world.communicator = earlier.communicator
 
@@ -97,18 +94,17 @@ def shutdown() -> None:
     """Leave the job and close all groups, without waiting for the other ranks. Also runs at exit.
 
     Destroys torch.distributed's default group only if omnidist made it. Calling it again does
-    nothing. `init`, on every rank, forms the job's group anew.
+    nothing. To join the job again, call `init` on every rank.
     """
-    process.supervisor_link.report_exception(
-        sys.exc_info()[1]
-    )  # It may be killed before it shows that.
+    # If an exception is propagating, this rank may be killed before it prints the traceback.
+    process.supervisor_link.report_exception(sys.exc_info()[1])
     _leave("leaving")
 
 
 def setup_distributed() -> None:
     """Lower torch's thread count to this rank's fair share of the CPUs; never raise it.
 
-    Local: any rank may call it alone. In a rank, `init` already does.
+    It is local, so any rank may call it alone. In a rank, `init` already calls it.
     """
     local_size = process.identify()[1].local_size or 1
     share = (process.world and process.world.threads) or cpus.thread_share(local_size)
@@ -117,7 +113,10 @@ def setup_distributed() -> None:
 
 
 def joined_world(with_default_group: bool = True) -> World:
-    """The world, joined now if need be. An mpi4py program may want torch.distributed for itself."""
+    """Return the world, joining the job first if necessary.
+
+    The mpi4py shim asks for no default group, since its program may create one itself.
+    """
     if process.world:
         return process.world
     if process.lone_world and not process.has_default_group():
@@ -151,7 +150,7 @@ def raise_if_in_worker() -> None:
 
 
 def close_subgroups(cause: Cause, how: str, clean: bool = True) -> None:
-    """Those from `split`. Afterwards any thread may use the world again."""
+    """Close all groups from `split`. Afterwards any thread may use the world again."""
     groups, process.subgroups, process.last_split_id = process.subgroups, {}, 0
     for group in list(groups):
         group.close(cause, how, clean)
@@ -163,32 +162,30 @@ def finished_cause(rank: int) -> Cause:
 
 
 def at_script_end() -> None:
-    """Threads and exit handlers may keep the process for long, and its peers must not wait."""
+    """Tell the peers that the script has ended: threads and exit handlers may still take long."""
     process.script_has_ended = True
     if peers := process.world and process.world.peers:
         peers.detector.script_has_ended = True
         error, threads = uncaught_error(), threading.enumerate()
-        if (
-            error
-            or not process.leaves_after_exit_handlers
-            or sum(not each.daemon for each in threads) > 1
-        ):
+        has_threads = sum(not each.daemon for each in threads) > 1
+        if error or has_threads or not process.leaves_after_exit_handlers:
             peers.detector.set_away(SCRIPT_ENDED, _leave_cause(peers.detector.rank, error))
 
 
 def at_exit() -> None:
+    """Leave the job, and wait until this process can end without harming itself or its peers."""
     error = uncaught_error()
     groups = [*process.subgroups, *([process.world.communicator] if process.world else [])]
     for group in groups:
         group.is_exiting = True
     _leave("exiting", error)
-    # A daemon thread that is still inside gloo when the interpreter ends aborts it.
+    # A daemon thread that is still inside gloo when the interpreter ends aborts the process.
     deadline = time.monotonic() + _DAEMON_EXIT_SECONDS
     while not all(group.is_freed() for group in groups) and time.monotonic() < deadline:
         time.sleep(0.01)
     if process.hosted_world:
         store_linger.linger(process.hosted_world, list(process.torch_groups), clean=not error)
-    if process.torch_groups:  # One that is kept, as by a model, still has its threads.
+    if process.torch_groups:  # A group that is still referenced, as by a model, keeps its threads.
         time.sleep(_RELEASE_SECONDS)
 
 
@@ -224,6 +221,7 @@ def _join(
 
 
 def _implied_device(backend: str | None) -> torch.device:
+    """Return the device to use when the caller named none: a GPU if the backend is NCCL."""
     if process.device.type == "cpu" and backend and "nccl" in backend.lower():
         return check_device("cuda")
     return process.wanted_device
@@ -246,22 +244,20 @@ def _leave_cause(rank: int, error: BaseException | None) -> Cause:
 
 
 def _leave(event: str, error: BaseException | None = None) -> None:
+    """Leave the job and close every group. `event` is "leaving", or "exiting" at exit."""
     process.supervisor_link.report(event)
     process.record_torch_groups()
     world, process.world, process.lone_world = process.world, None, None
     cause = _leave_cause(world.placement.rank if world else 0, error)
     how = f"was closed {'at exit' if event == 'exiting' else 'by shutdown()'}"
     clean = not error
-    if world and world.peers:  # in one notice, and before anything that might take long
-        world.peers.detector.leave(
-            list(world.peers.detector.groups.values()), cause, leaves_job=True
-        )
+    if world and world.peers:  # Tell the peers in one write, before anything that might take long.
+        detector = world.peers.detector
+        detector.leave(list(detector.groups.values()), cause, leaves_job=True)
         if clean and _uses_nccl(world):
-            clean = _all_will_disconnect(world.peers.detector, is_exiting=event == "exiting")
+            clean = _all_will_disconnect(detector, is_exiting=event == "exiting")
     close_subgroups(cause, how, clean)
-    routers = [
-        detector.router for detector in process.local_detectors.values() if event == "exiting"
-    ]
+    routers = [each.router for each in process.local_detectors.values() if event == "exiting"]
     if world:
         world.communicator.close(cause, how, clean)
     if world and world.peers:
@@ -272,12 +268,12 @@ def _leave(event: str, error: BaseException | None = None) -> None:
     if not world:
         return
     group = world.communicator
-    if world.peers:  # A thread that is still inside torch when the interpreter ends aborts it.
+    if world.peers:  # A thread still inside torch when the interpreter ends aborts the process.
         wait(world.peers.nccl_disconnects, _DISCONNECT_SECONDS)
     if not dist.is_initialized():
         return
     if not clean or (group.nccl and group.is_broken):
-        leak(dist.group.WORLD)  # Destroying waits for pending work; NCCL's, for peers.
+        leak(dist.group.WORLD)  # Destroying it waits for pending work, and on NCCL for peers.
     elif world.made_default_group:
         dist.destroy_process_group()
 
@@ -288,14 +284,15 @@ def _uses_nccl(world: World) -> bool:
 
 
 def _all_will_disconnect(detector: FailureDetector, is_exiting: bool) -> bool:
-    """Destroying NCCL's groups is collective, and hangs if a peer is still in one of their calls.
+    """Return whether every rank is leaving cleanly, so that NCCL groups can be destroyed.
 
-    To an exit handler `sys.exit(1)` looks clean. So there, all ranks must leave at about one time.
+    Destroying one is collective, and hangs if a peer is still in one of its calls. An exit handler
+    cannot tell `sys.exit(1)` from a clean exit, so at exit all ranks must leave at about one time.
     """
     if not is_exiting:
         handled = sys.exc_info()[1]
         return not (handled and exit_status_of(handled))
-    deadline = time.monotonic() + _TOGETHER_SECONDS + 1  # One that came in time has been seen.
+    deadline = time.monotonic() + _TOGETHER_SECONDS + 1  # 1 s more, to see the last rank leave
     while len(times := detector.ranks_that_left().values()) < detector.size:
         if time.monotonic() > deadline:
             return False

@@ -1,4 +1,4 @@
-"""A group's letters: who can still write one, and waiting for that. Ranks here are the job's."""
+"""Runs the waits of a group's point-to-point calls, and notices the peers that are lost."""
 
 import math
 from collections.abc import Callable, Collection
@@ -15,35 +15,38 @@ from omnidist.runtime.process import process
 from omnidist.transport.p2p.mailbox import TagMailbox, make_mailbox_id
 
 T = TypeVar("T")
-LostPeers = dict[int, Cause]
+LostPeers = dict[int, Cause]  # by world rank: why no more messages can come from it
 
-_POLL_SECONDS = 0.1  # until a wait counts as long
-_CHECK_SECONDS = 0.33  # between looks for deaths: well within the parent's patience
+_POLL_SECONDS = 0.1  # A wait that lasts this long gets a `MessageWaiter`.
+_CHECK_SECONDS = 0.33  # between checks for dead peers: well within the supervisor's grace period
 _NO_LOST_PEERS: LostPeers = {}
 
 
 class P2PContext:
+    """What a group needs to send and receive: the router, its mailbox, and its lost peers."""
+
     def __init__(self, group: Communicator, detector: FailureDetector):
-        self.group, self.thread_local = group, process.thread_local  # A forked child has another.
+        self.group = group
+        self.thread_local = process.thread_local  # kept to detect use in a forked child
         self.group_rank_of = {rank: member for member, rank in enumerate(group.ranks)}
         self.detector, self.router = detector, detector.router
         self.mailbox = group.mailbox or self.router.open_mailbox(
             TagMailbox(make_mailbox_id(group.id), self.router.unread)
         )
-        self._lost_cache: dict[
-            int | None, tuple[int, float, LostPeers]
-        ] = {}  # news, and until when
+        # Results of `lost_peers`, each valid for one value of the change counter and until a time.
+        self._lost_cache: dict[int | None, tuple[int, float, LostPeers]] = {}
 
     def lost_peers(self, world_rank: int | None) -> LostPeers:
-        """That rank, or with None any other, if it has left and all its letters have come."""
+        """Check whether one rank is lost, or each other member if `world_rank` is None.
+
+        A peer counts as lost once it has left or died and no more of its messages can arrive.
+        """
         changes, now = self.router.doorbell.change_count(), monotonic()
         cached = self._lost_cache.get(world_rank)
         if not cached or cached[0] != changes or cached[1] < now:
-            ranks = {*(self.group.ranks if world_rank is None else [world_rank])} - {
-                self.detector.rank
-            }
-            found = self.detector.lost_peers(self.group, ranks)
-            # What was once seen stays, since the board may fall silent.
+            ranks = self.group.ranks if world_rank is None else [world_rank]
+            found = self.detector.lost_peers(self.group, {*ranks} - {self.detector.rank})
+            # Keep the peers found earlier, since the status table may stop answering.
             cached = changes, now + _CHECK_SECONDS, found | (cached[2] if cached else {})
             self._lost_cache[world_rank] = cached
         return cached[2]
@@ -57,11 +60,12 @@ class P2PContext:
         timeout: float | None = None,
         not_awaited: Callable[[], Collection[int]] = tuple,
     ) -> T | None:
-        """Until the `attempt` gives something; or None, after `timeout` seconds.
+        """Repeat `try_once` until it returns a result. Return None after `timeout` seconds.
 
-        It waits for the rank `whom`, or with None for any that is not `excused`. After each attempt
-        in vain, `judge` is told who of those is absent. It may raise, or give a result itself.
-        Without one the attempt is a send, which sees to that, and cannot be undone.
+        The wait is for `world_rank`, or, if that is None, for any member not in `not_awaited`.
+        After each failed try, `on_peer_loss` gets the lost peers, and may raise or return a result.
+        A send passes no `on_peer_loss`: it handles a lost peer itself. A send also cannot be
+        undone, so a deadlock is raised before each try, where a receive raises it afterwards.
         """
         group, router, waiter = self.group, self.router, None
         if router.is_reentered() or (router.zmq_link and router.zmq_link.is_reentered()):
@@ -76,7 +80,7 @@ class P2PContext:
         doorbell, lost = router.doorbell, _NO_LOST_PEERS
         try:
             while True:
-                # Whoever is absent now was so before the attempt, which sees all that they sent.
+                # `lost` was read before this try, so the try sees all that those peers sent.
                 sequence = doorbell.doorbell_sequence()
                 if waiter and not on_peer_loss:
                     waiter.raise_if_deadlocked()
@@ -85,9 +89,9 @@ class P2PContext:
                 found = try_once()
                 if waiter and on_peer_loss:
                     waiter.raise_if_deadlocked()
-                if found is not None or (
-                    on_peer_loss and (found := on_peer_loss(lost)) is not None
-                ):
+                if found is None and on_peer_loss:
+                    found = on_peer_loss(lost)
+                if found is not None:
                     return found
                 lost_before, lost = lost, self.lost_peers(world_rank)
                 if len(lost) > len(lost_before):
@@ -112,13 +116,14 @@ class P2PContext:
         raise_p2p_peer_lost(cause, call, self.group, self.detector, PeerLostError)
 
     def raise_for_failures(self, call: str, lost: LostPeers, ignored: Collection[int] = ()) -> None:
+        """Raise `PeerLostError` if a lost peer that is not `ignored` did not leave cleanly."""
         for rank, cause in lost.items():
             if not cause.is_clean and rank not in ignored:
                 self.raise_peer_lost(call, cause)
 
 
 def p2p_context_of(group: Communicator) -> P2PContext:
-    """Made at the group's first use of messages."""
+    """Return the group's `P2PContext`, creating it when the group first uses messages."""
     group.raise_if_failed()
     detector = group.detector or _local_detector(group.world_rank)
     detector.announce_p2p_use()
@@ -130,10 +135,9 @@ def p2p_context_of(group: Communicator) -> P2PContext:
 
 
 def _local_detector(rank: int) -> FailureDetector:
-    """For the groups of this rank alone, which need no job."""
+    """Return the detector, and so the router, for groups of one rank. It needs no job."""
     if rank not in process.local_detectors:
-        detector = FailureDetector(
-            rank, rank + 1, LocalStatusTable(rank), {}, process.count_threads
-        )
+        status_table = LocalStatusTable(rank)
+        detector = FailureDetector(rank, rank + 1, status_table, {}, process.count_threads)
         process.local_detectors.setdefault(rank, detector)
     return process.local_detectors[rank]

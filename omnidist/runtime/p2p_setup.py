@@ -1,4 +1,4 @@
-"""Opening this process's post as the job forms, and closing it so that no letter is lost."""
+"""Connects this rank's message router at bootstrap, and closes it without losing messages."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ from omnidist.system.settings import Settings
 from omnidist.transport.p2p.router import Router
 from omnidist.transport.p2p.shm import Rings
 
-_DELIVERY_SECONDS_ON_FAILURE = 1  # for the letters of a rank that fails
+_DELIVERY_SECONDS_ON_FAILURE = 1  # how long a failing rank waits for its messages to arrive
 
 
 def connect_router(
@@ -26,7 +26,7 @@ def connect_router(
     options: TransportOptions,
     timeout: float,
 ) -> None:
-    """Collective."""
+    """Link the router to every rank, by shared memory or else by ZeroMQ. Collective."""
     here = next(tuple(ranks) for ranks in hosts if router.rank in ranks)
     if not options.gloo_reason:
         rings, problem = share_file(
@@ -47,32 +47,28 @@ def connect_router(
         return
 
     if not router.rings:
-        with contextlib.suppress(OSError):  # only for their bell, which is the quicker
-            alone = (router.rank,)
-            router.use_rings(
-                Rings(Rings.create(1), alone, router.rank, False, router.arrivals.append)
-            )
+        with contextlib.suppress(OSError):  # rings for one rank, only for their faster doorbell
+            alone, on_arrival = (router.rank,), router.arrivals.append
+            router.use_rings(Rings(Rings.create(1), alone, router.rank, False, on_arrival))
 
-    # Most jobs are spared importing ZeroMQ.
+    # Imported here, since most jobs never need ZeroMQ.
     from omnidist.transport.p2p.zmq import ZmqLink
     from omnidist.transport.p2p.zmq_sockets import ZmqSockets
 
     token = rendezvous.all_gather(os.urandom(16).hex())[0]
     try:
-        sockets = ZmqSockets(
-            token, network.listening_address(options.interface, len(hosts) == 1), timeout
-        )
+        address = network.listening_address(options.interface, len(hosts) == 1)
+        sockets = ZmqSockets(token, address, timeout)
     except OSError as error:
         raise LaunchError(f"rank {router.rank} cannot listen for messages: {error}") from None
     router.use_zmq_link(ZmqLink(router.rank, sockets), rendezvous.all_gather(sockets.address))
 
 
 def close_router(detector: FailureDetector, settings: Settings, clean: bool) -> None:
-    """After this rank has said that it leaves."""
+    """Deliver what was sent, and close the router. The rank must have announced that it leaves."""
+    limit = settings.timeout if clean else _DELIVERY_SECONDS_ON_FAILURE
     try:
-        _wait_for_delivery(
-            detector, settings, settings.timeout if clean else _DELIVERY_SECONDS_ON_FAILURE
-        )
+        _wait_for_delivery(detector, settings, limit)
     finally:
         detector.router.close()
 
@@ -87,9 +83,9 @@ def warn_of_unread(routers: Sequence[Router]) -> None:
 
 
 def _wait_for_delivery(detector: FailureDetector, settings: Settings, limit: float) -> None:
-    """Those in shared memory outlive their sender. Those on the network would not."""
+    """Wait for ZeroMQ messages to arrive. Unlike those in shared memory, exiting loses them."""
     zmq_link, doorbell = detector.router.zmq_link, detector.router.doorbell
-    clock, warned = RunningTime(), False
+    rank, clock, warned = detector.rank, RunningTime(), False
     while zmq_link:
         sequence, waited = doorbell.doorbell_sequence(), clock.seconds()
         ranks = set(zmq_link.unacked_ranks())
@@ -98,18 +94,11 @@ def _wait_for_delivery(detector: FailureDetector, settings: Settings, limit: flo
         if not ranks:
             return
         if waited >= limit or all(map(zmq_link.sockets.is_unreachable, ranks)):
-            warn(
-                f"rank {detector.rank} leaves before its messages have reached {name_ranks(ranks)}."
-            )
+            warn(f"rank {rank} leaves before its messages have reached {name_ranks(ranks)}.")
             return
         if not warned and waited >= settings.stall_warning:
             warned = True
-            head = (
-                f"rank {detector.rank} has finished, but has waited {waited:.0f} s for its messages"
-            )
-            lines = [
-                f"{head} to reach {name_ranks(ranks)}.",
-                *describe_ranks(sorted(ranks), detector),
-            ]
-            warn("\n".join(lines))
+            head = f"rank {rank} has finished, but has waited {waited:.0f} s for its messages"
+            details = describe_ranks(sorted(ranks), detector)
+            warn("\n".join([f"{head} to reach {name_ranks(ranks)}.", *details]))
         doorbell.wait_for_doorbell(sequence, 0.1, False)

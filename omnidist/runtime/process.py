@@ -1,4 +1,4 @@
-"""What exists once in a process. `process` is the package's global state."""
+"""Holds the package's global state, in the single object `process`."""
 
 import gc
 import os
@@ -30,19 +30,20 @@ from omnidist.transport.collective.gloo import leak
 @dataclass(eq=False)
 class ThreadState:
     is_main: bool
-    seconds_waited: float = 0.0  # for a profile: in its present call that is no collective
+    # For the call observers, about the thread's point-to-point call in progress:
+    seconds_waited: float = 0.0
     bytes_sent: int = 0
 
 
 class _ThreadLocal(threading.local):
     def __init__(self, thread_states: "weakref.WeakSet[ThreadState]"):
-        """Runs in each thread when it first communicates. The state ends with the thread."""
+        """Register a thread when it first communicates. Its state ends with the thread."""
         self.thread = ThreadState(threading.current_thread() is threading.main_thread())
         thread_states.add(self.thread)
 
 
 class NoCollectivesScope(NamedTuple):
-    """A stretch of code that differs by rank, so that it may make no collective with others."""
+    """A block of code that differs between ranks, so that collectives are refused inside it."""
 
     group: Communicator
     thread: ThreadState
@@ -52,47 +53,44 @@ class NoCollectivesScope(NamedTuple):
 class Process:
     def __init__(self) -> None:
         self.device = torch.device("cpu")
-        self.wanted_device = torch.device("cpu")  # as asked for
+        self.wanted_device = torch.device("cpu")  # as the user gave it, before a GPU was assigned
         self.signals = Signals()
-        self.leaves_after_exit_handlers = (
-            False  # Then its exit handlers count as a part of the script.
-        )
-        self.inherited_torch_group: object = (
-            None  # in a forked child, torch still reports the parent's
-        )
+        self.leaves_after_exit_handlers = False  # If True, they count as part of the script.
+        # In a forked child: the parent's default group, which torch still reports, and placement.
+        self.inherited_torch_group: object = None
         self.inherited_placement: Placement | None = None
-        # From the start of `fork`'s ranks until `init`; in a forked child too, with the same model.
+        # True in the parent of `fork`, from the start of its ranks until it calls `init`. A forked
+        # child keeps the flag, since it has the parent's untrained model too.
         self.is_parent = False
         self._has_advised_init = False
         self._reset()
 
     def _reset(self) -> None:
+        """Initialise the state that a forked child must not inherit."""
         self.world: World | None = None  # once joined
-        self.lone_world: World | None = None  # stands in while there is nothing to join
+        self.lone_world: World | None = None  # used instead while there is no job to join
         self.join_lock = threading.Lock()
-        self.joined_as: Placement | None = None  # outlives the world
-        self.store: dist.Store | None = None  # outlives it too: rank 0 may be serving it
-        self.hosted_world: World | None = None  # the latest, if its store lives in this process
+        self.joined_as: Placement | None = None  # kept after `shutdown`
+        self.store: dist.Store | None = None  # kept after `shutdown`: rank 0 may be hosting it
+        self.hosted_world: World | None = None  # the latest world, if this process hosts its store
         self.torch_groups: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()  # seen so far
-        self.supervisor_link = SupervisorLink()  # A forked child does not speak for the rank.
+        self.supervisor_link = SupervisorLink()  # unconnected, so a forked child reports nothing
         self.run_id = new_run_id()
-        self.run_counters: dict[object, Iterator[int]] = {}  # their numbers, by stamp and team
+        self.run_counters: dict[object, Iterator[int]] = {}  # for `run_dir`, by run id and team
         self.script_has_ended = False
-        # Those from `split` that are open, each with a weak reference to the user's `Group`.
+        # The open groups from `split`, each with a weak reference to the user's `Group`.
         self.subgroups: dict[Communicator, Callable[[], object]] = {}
-        self.last_split_id = 0  # the number of the latest
-        self.last_replica_id = 0  # likewise
+        self.last_split_id = 0
+        self.last_replica_id = 0
         self.thread_states: weakref.WeakSet[ThreadState] = weakref.WeakSet()
         self.thread_local = _ThreadLocal(self.thread_states)
         self.group_stack = GroupStack()
-        self.local_detectors: dict[
-            int, FailureDetector
-        ] = {}  # for letters in groups of one, by this rank
+        self.local_detectors: dict[int, FailureDetector] = {}  # for groups of one, by world rank
         self.no_collectives_scopes: list[NoCollectivesScope] = []
-        self.call_observers: list[Callable[..., None]] = []  # of each finished call
+        self.call_observers: list[Callable[..., None]] = []  # told of each call as it finishes
 
     def identify(self) -> tuple[Role, Placement]:
-        """What this process is, and where in the job. Never joins, waits or raises."""
+        """Return this process's role and placement. It never joins, waits or raises."""
         if self.world:
             return Role.RANK, self.world.placement
         if self.has_default_group():
@@ -107,13 +105,14 @@ class Process:
         return role, placement
 
     def count_threads(self) -> int:
-        """Count the threads that have communicated, and may again while this one waits."""
+        """Count the threads that have communicated, and may do so again while this one waits."""
         this = threading.current_thread()
+        # After the script's end, the main thread only waits for non-daemon threads such as this.
         is_awaited = self.script_has_ended and not (this.daemon or this is threading.main_thread())
         return sum(not (is_awaited and each.is_main) for each in list(self.thread_states))
 
     def advise_init(self) -> None:
-        """Tell the parent of `fork`, once, why it is not rank 0; unless it is plainly exiting."""
+        """Warn the parent of `fork` once that it is not rank 0, unless it is already exiting."""
         is_exiting = any(isinstance(error, SystemExit) for error in walk_chain(sys.exc_info()[1]))
         if not (self._has_advised_init or self.script_has_ended or is_exiting):
             self._has_advised_init = True
@@ -123,16 +122,16 @@ class Process:
             )
 
     def has_default_group(self) -> bool:
-        """Whether torch.distributed has a default group that is not a forked parent's."""
+        """Return whether torch.distributed has a default group, other than an inherited one."""
         return dist.is_initialized() and dist.group.WORLD is not self.inherited_torch_group
 
     def record_torch_groups(self) -> None:
-        """A model may keep one connected even after it has been destroyed."""
+        """Remember torch's groups: a model may keep one connected even after it is destroyed."""
         if self.has_default_group():
             self.torch_groups.update(dist.distributed_c10d._world.pg_map)
 
     def after_fork_in_child(self) -> None:
-        # The threads behind these did not come along, and their destructors would wait for them.
+        # A fork does not copy these objects' threads, and their destructors would wait for them.
         leak(self.world, self.subgroups, self.store, self.hosted_world, self.inherited_torch_group)
         if link := self.world and self.world.peers and self.world.peers.detector.router.zmq_link:
             link.sockets.close_in_forked_child()
@@ -147,6 +146,7 @@ class Process:
 
 
 def _adopted_placement() -> Placement:
+    """Return the placement in the user's default group; the launcher's, if the two agree."""
     rank, size = dist.get_rank(), dist.get_world_size()
     described = detect.detect(os.environ)
     if (described.rank, described.size) == (rank, size) and not described.problem:

@@ -1,4 +1,4 @@
-"""A store that lives in rank 0's process ends with it. So that rank may have to stay a while."""
+"""Keeps rank 0 alive after its script ends, while other ranks need the store that it hosts."""
 
 import contextlib
 import itertools
@@ -17,31 +17,31 @@ from omnidist.runtime.bootstrap import Peers, World
 from omnidist.system.settings import Settings
 from omnidist.transport.collective.gloo import abort_gloo
 
-_SILENCE_SECONDS = 60  # after which a rank that gives no sign of life counts as gone
+_SILENCE_SECONDS = 60  # A rank with no sign of life for this long counts as gone.
 _HEARTBEAT_SECONDS = 2
 _READ_CAUSE_SECONDS = 1.5
 
 
 def linger(world: World, torch_groups: Iterable[Any], clean: bool) -> None:
-    """At the exit of the rank that serves the store."""
+    """Delay the exit of the rank that hosts the store, for as long as others may need it."""
     if not world.peers:
         return
     detector = world.peers.detector
     if clean and detector.can_deadlock():
-        # A peer that waits for this rank in one of torch's own calls must see it go.
+        # Abort torch's groups, so that a peer that waits for this rank in one of them raises.
         for group in torch_groups:
-            with contextlib.suppress(RuntimeError):  # It has nothing for the CPU.
+            with contextlib.suppress(RuntimeError):  # The group has no CPU backend.
                 backend = group._get_backend(torch.device("cpu"))
                 if isinstance(backend, dist.ProcessGroupGloo):
                     abort_gloo(backend)
         _wait_for_other_ranks(detector, world.communicator.settings)
     elif detector.size > 2 and detector.has_lost_a_peer:
-        # The rest need time to read the cause, or they would blame this rank.
+        # The other ranks need time to read the cause in the store, or they would blame this rank.
         time.sleep(_READ_CAUSE_SECONDS)
 
 
 def start_heartbeat(peers: Peers, settings: Settings) -> None:
-    """From now on, if rank 0 will wait for this rank and cannot see its process."""
+    """Start publishing heartbeats, if rank 0 will wait for this rank but cannot see its process."""
     detector = peers.detector
 
     def beat() -> None:
@@ -51,35 +51,26 @@ def start_heartbeat(peers: Peers, settings: Settings) -> None:
             detector.status_table.publish(Column.HEARTBEAT, {"beat": count})
             time.sleep(min(_HEARTBEAT_SECONDS, settings.timeout / 4))
 
-    if (
-        peers.rank_0_hosts_store
-        and detector.rank
-        and 0 not in detector.local_peers
-        and not detector.sends_heartbeats
-    ):
+    is_unseen = detector.rank != 0 and 0 not in detector.local_peers
+    if peers.rank_0_hosts_store and is_unseen and not detector.sends_heartbeats:
         detector.sends_heartbeats = True
         threading.Thread(target=beat, name="omnidist-heartbeat", daemon=True).start()
 
 
 def _wait_for_other_ranks(detector: FailureDetector, settings: Settings) -> None:
-    """Other teams may go on for hours, so there is no deadline for ranks that live."""
+    """Wait until all other ranks have ended, with no deadline: other teams may run for hours."""
     start = time.monotonic()
     silence = min(_SILENCE_SECONDS, settings.timeout)
-    last_seen = dict.fromkeys(range(1, detector.size), start)  # of those that are still to end
+    last_seen = dict.fromkeys(range(1, detector.size), start)  # the ranks that have not ended
     beats: dict[int, object] = {}
     warned = False
     while True:
         now = time.monotonic()
-        earlier, beats = (
-            beats,
-            dict(detector.status_table.read(Column.HEARTBEAT, last_seen) or beats),
-        )
+        earlier = beats
+        beats = dict(detector.status_table.read(Column.HEARTBEAT, last_seen) or beats)
         beating = [rank for rank in beats if beats[rank] != earlier.get(rank)]
-        last_seen |= {
-            r: now
-            for r in beating + detector.local_peers_in_state(last_seen, "running")
-            if r in last_seen
-        }
+        running = detector.local_peers_in_state(last_seen, "running")
+        last_seen |= {r: now for r in beating + running if r in last_seen}
         ended = {*detector.ranks_that_left(), *detector.local_peers_in_state(last_seen, "gone")}
         last_seen = {r: at for r, at in last_seen.items() if r not in ended and now - at < silence}
         if not last_seen:

@@ -1,4 +1,4 @@
-"""Forming a group from a list of its members. The job's other ranks take no part."""
+"""Creates a group from a list of its members. The job's other ranks take no part."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -30,7 +30,7 @@ T = TypeVar("T")
 def create_group(
     world: World, id: str, label: str, ranks: tuple[int, ...], call: str
 ) -> Communicator:
-    """Collective among `ranks`, which must agree on an `id` that no other group of the job has."""
+    """Connect a new group. All `ranks` must call it, with one `id` that is unique in the job."""
     peers, settings = world.peers, world.communicator.settings
     if peers:
         peers.detector.has_subgroups = True
@@ -46,13 +46,10 @@ def create_group(
     try:
         hosts = ranks_by_value(peers.hosts[rank] for rank in ranks)
         counter = StoreArrivalCounter(peers.store_client, id, group.size)
-        could_share = len(hosts) < group.size
-        options = replace(
-            peers.transport_options,
-            shm_required=peers.transport_options.shm_required and could_share,
-        )
+        options, could_share = peers.transport_options, len(hosts) < group.size
+        options = replace(options, shm_required=options.shm_required and could_share)
         group.transport, _ = connect_transport(rendezvous, hosts, options, group, counter)
-        group.transport.all_gather(0, b"")  # Now no member needs the rendezvous any more.
+        group.transport.all_gather(0, b"")  # a barrier: all are done with the rendezvous
         group.exchanges += 1
     except BaseException as error:
         group.abandon_exchange(error)
@@ -73,12 +70,12 @@ def share_file_in_group(
     create: Callable[[], SharedFile],
     use: Callable[[SharedFile], T],
 ) -> tuple[T | None, str]:
-    """`share_file`, within a call of the group."""
+    """Run `share_file` among the group's members, from inside one of the group's calls."""
     assert group.detector
     rendezvous = _StatusTableRendezvous(group, group.detector.status_table)
     try:
         shared = share_file(rendezvous, maker, create, use)
-        group.transport.all_gather(0, b"")  # Now no member needs the rendezvous any more.
+        group.transport.all_gather(0, b"")  # a barrier: all are done with the rendezvous
         group.exchanges += 1
         return shared
     finally:
@@ -87,7 +84,7 @@ def share_file_in_group(
 
 def _create_nccl(group: Communicator, peers: Peers, device: torch.device) -> nccl.Nccl:
     def disconnect(backend: Any) -> None:
-        """It may wait for the other members, and closing a group must not."""
+        """Disconnect in the background: it may wait for peers, and closing a group must not."""
         peers.nccl_disconnects[:] = [each for each in peers.nccl_disconnects if not each.done()]
         peers.nccl_disconnects.append(in_background(partial(nccl.disconnect, backend)))
 
@@ -98,7 +95,7 @@ def _create_nccl(group: Communicator, peers: Peers, device: torch.device) -> ncc
 
 
 class _StatusTableRendezvous:
-    """A `Rendezvous` that leaves nothing behind, where keys in the job's store would pile up."""
+    """A `Rendezvous` through the status table, since keys in the job's store would pile up."""
 
     def __init__(self, group: Communicator, status_table: StatusTable):
         self.rank = group.rank
@@ -135,7 +132,7 @@ class _StatusTableRendezvous:
 
     def close(self) -> None:
         self._table_store.is_closed = True
-        if not self._group.failure:  # Otherwise a member may have yet to read what went wrong.
+        if not self._group.failure:  # After a failure, a member may still need to read the entry.
             self._table_store.status_table.publish(Column.RENDEZVOUS, {self._group.id: None})
 
     def _wait_for(self, check: Callable[[], T | None]) -> T:
@@ -152,7 +149,7 @@ class _StatusTableRendezvous:
 
 
 class _StatusTableStore(dist.Store):
-    """What the members tell each other while they connect. To gloo it is a store."""
+    """A `dist.Store` on the status table, which gloo and the members use while they connect."""
 
     def __init__(self, status_table: StatusTable, id: str, ranks: Sequence[int]):
         super().__init__()
@@ -166,7 +163,7 @@ class _StatusTableStore(dist.Store):
             self.status_table.publish(Column.RENDEZVOUS, {self._id: self._own})
 
     def find(self, key: str, count: int) -> list[Any]:
-        """The members' values in order, once `count` of them have posted one; until then none."""
+        """Return the members' values for `key` in order, or [] until `count` are published."""
         records = self.status_table.read(Column.RENDEZVOUS, self._ranks) or {}
         entries = [record.get(self._id, {}) for record in records.values()]
         values = [each[key] for each in entries if key in each]

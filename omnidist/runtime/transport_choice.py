@@ -1,4 +1,4 @@
-"""Choosing a transport, so that all ranks choose the same."""
+"""Chooses and connects a group's transport for collectives, the same one on every member."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,9 +16,9 @@ from omnidist.transport.collective.hierarchical import Hierarchical
 
 @dataclass(frozen=True)
 class TransportOptions:
-    spin: bool  # every rank of this machine has a core
-    interface: str | None  # for gloo
-    gloo_reason: str = ""  # if shared memory is not to be tried
+    spin: bool  # Waits may spin, since every rank of this machine has a CPU.
+    interface: str | None  # the network interface for gloo and ZeroMQ
+    gloo_reason: str = ""  # why shared memory must not be tried, or empty
     shm_required: bool = False
 
 
@@ -29,9 +29,9 @@ def connect_transport(
     waiter: WaitHandler,
     counter: ArrivalCounter,
 ) -> tuple[Transport, str]:
-    """Return the transport, and why it was chosen.
+    """Connect the group's transport, and return it with the reason for the choice. Collective.
 
-    `hosts` lists the ranks of each host. `tally` serves those that share no memory.
+    `hosts` lists the ranks of each host. `counter` is used if the ranks do not all share memory.
     """
     rank, size = rendezvous.rank, len(rendezvous.ranks)
     here = next(ranks for ranks in hosts if rank in ranks)

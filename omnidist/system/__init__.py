@@ -1,1 +1,1 @@
-"""This machine: its CPUs, devices, processes and signals, and the user's settings."""
+"""Deals with this machine: its CPUs, devices, processes and signals, and the user's settings."""

@@ -1,4 +1,4 @@
-"""Checks of users' arguments: whole numbers, such as the number of ranks, and paths."""
+"""Checks the user's arguments: integers, paths and the number of ranks."""
 
 import operator
 import os
@@ -33,6 +33,7 @@ def check_path(name: str, value: object) -> str:
 
 
 def count_ranks(parallel: object, device: torch.device, hardware_threads: bool = False) -> int:
+    """Return how many ranks `parallel` asks for. "auto" means one for each GPU, or each core."""
     if not (isinstance(parallel, str) and parallel == "auto"):
         return check_int("parallel", parallel, 1, MAX_RANKS, " or 'auto'")
     if device.type == "cuda":

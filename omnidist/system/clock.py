@@ -1,4 +1,4 @@
-"""Time that passes only while the job runs, so that Ctrl-Z uses up no deadline."""
+"""Measures time without the periods of suspension, so that Ctrl-Z uses up no deadline."""
 
 import time
 
@@ -6,7 +6,7 @@ _LONGEST_STEP_SECONDS = 1.0
 
 
 class RunningTime:
-    """Read it several times a second: a longer gap means that the process was suspended."""
+    """A stopwatch. Read it several times a second: a long gap is taken for a suspension."""
 
     def __init__(self, seconds: float = 0.0):
         self._seconds, self._read_at = seconds, time.monotonic()

@@ -1,4 +1,4 @@
-"""How many CPUs a process may use, and how ranks share them."""
+"""Finds how many CPUs this process may use, and divides them among the ranks of a host."""
 
 import contextlib
 import ctypes
@@ -16,7 +16,7 @@ _OPENMP_BINDING_VARIABLES = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"
 
 
 def allowed() -> list[int]:
-    """The hardware threads in this process's affinity mask, as it was before OpenMP pinned it."""
+    """Return the CPUs in this process's affinity mask, as it was before OpenMP narrowed it."""
     if not processes.LINUX:
         return list(range(os.cpu_count() or 1))
     mask, places = os.sched_getaffinity(0), _openmp_places()
@@ -33,13 +33,13 @@ def group_by_core(cpus: Sequence[int], root: Path = Path("/")) -> list[list[int]
 
 
 def quota(root: Path = Path("/")) -> float:
-    """The CPUs' worth of time that cgroups grant: the least on the way up the tree, or inf."""
+    """Return the tightest CPU quota of this process's cgroup and its ancestors, or inf."""
     least = math.inf
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):
             continue
-        # In a container the path is the host's, and only its upper end exists.
+        # In a container the path is the host's, and only its top levels exist.
         group = Path(path.lstrip("/"))
         for ancestor in (group, *group.parents):
             folder = root / "sys/fs/cgroup" / controllers / ancestor
@@ -53,36 +53,33 @@ def quota(root: Path = Path("/")) -> float:
 
 
 def count_usable(hardware_threads: bool = False, root: Path = Path("/")) -> int:
-    """Physical cores, or hardware threads, within both the affinity mask and the quota."""
+    """Count the cores (or hardware threads) that the affinity mask and the quota allow."""
     cpus = allowed()
-    return max(
-        1, int(min(len(cpus if hardware_threads else group_by_core(cpus, root)), quota(root)))
-    )
+    units = len(cpus if hardware_threads else group_by_core(cpus, root))
+    return max(1, int(min(units, quota(root))))
 
 
 def thread_share(ranks: int, sharing_affinity: int | None = None, root: Path = Path("/")) -> int:
-    """The threads for one of a host's `ranks`. A user's own OMP_NUM_THREADS wins.
+    """Return how many threads each of a host's `ranks` should use, unless OMP_NUM_THREADS says.
 
-    A launcher may have pinned the ranks, and then only `sharing_affinity` of them share our cores.
+    If a launcher has pinned the ranks, only `sharing_affinity` of them share this rank's cores.
     """
     own = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if own.isdigit() and int(own) > 0:
         return int(own)
-    share = min(
-        len(group_by_core(allowed(), root)) / (sharing_affinity or ranks), quota(root) / ranks
-    )
-    return max(1, int(share))
+    cores = len(group_by_core(allowed(), root))
+    return max(1, int(min(cores / (sharing_affinity or ranks), quota(root) / ranks)))
 
 
 def cpus_of_rank(units: Sequence[Sequence[int]], index: int, count: int) -> list[int]:
-    """The CPUs of one of `count` ranks: an equal run of units, or one in turn if they are few."""
+    """Return one rank's equal share of the `units` (cores). With too few, ranks overlap."""
     each = len(units) // count
     mine = units[index * each : (index + 1) * each] if each else [units[index % len(units)]]
     return [cpu for unit in mine for cpu in unit]
 
 
 def bind(index: int, count: int, hardware_threads: bool) -> None:
-    """Pin every thread of this process to its portion of the allowed CPUs, on Linux."""
+    """Pin every thread of this process to its share of the allowed CPUs, on Linux."""
     if not processes.LINUX:
         return
     units = group_by_core(allowed())
@@ -96,15 +93,14 @@ def bind(index: int, count: int, hardware_threads: bool) -> None:
 
 @contextlib.contextmanager
 def affinity_for_new_rank(index: int, count: int) -> Iterator[None]:
-    """A process started inside gets its portion of the CPUs, if OpenMP has pinned this one.
+    """Give a rank that is started in this block its share of the CPUs, if OpenMP has pinned us.
 
-    It would inherit a single core; and given all, it would pin itself to the first.
+    Otherwise the rank would inherit a single core. Given all cores, it would pin itself to the
+    first.
     """
     mask = os.sched_getaffinity(0) if _openmp_places() else None
-    if mask:
-        os.sched_setaffinity(
-            0, cpus_of_rank(group_by_core(allowed()), index, count)
-        )  # of this thread alone
+    if mask:  # Only this thread's affinity changes.
+        os.sched_setaffinity(0, cpus_of_rank(group_by_core(allowed()), index, count))
     try:
         yield
     finally:
@@ -113,7 +109,7 @@ def affinity_for_new_rank(index: int, count: int) -> Iterator[None]:
 
 
 def describe_openmp_pinning() -> str:
-    """If it holds this thread to one core of several: a phrase that names both core and cause."""
+    """Name the CPU and the variable if OpenMP has pinned this thread to one core; else ""."""
     if not (variable := _openmp_binding_variable()):
         return ""
     mask = sorted(os.sched_getaffinity(0))
@@ -129,7 +125,7 @@ def _openmp_binding_variable() -> str | None:
 
 
 def _openmp_places() -> list[set[int]]:
-    """The CPUs to which torch's OpenMP binds threads. Importing torch binds one to the first."""
+    """Return the CPU sets of torch's OpenMP. Importing torch pins a thread to the first set."""
     places = []
     if _openmp_binding_variable():
         with contextlib.suppress(OSError, AttributeError):  # a build without OpenMP

@@ -1,4 +1,4 @@
-"""Which device a rank gets, and which back end serves it."""
+"""Chooses each rank's device, and decides whether the ranks can use NCCL."""
 
 from collections.abc import Sequence
 
@@ -24,7 +24,7 @@ def check_device(device: object) -> torch.device:
 
 
 def device_of_rank(wanted: torch.device, local_rank: int, gpus: int) -> torch.device:
-    """GPUs go by local rank, from the index asked for; ranks share them if they are too few."""
+    """Assign GPUs by local rank, from the wanted index up. Ranks share GPUs if they must."""
     if wanted.type != "cuda":
         return torch.device(wanted.type)
     first = wanted.index or 0
@@ -32,12 +32,12 @@ def device_of_rank(wanted: torch.device, local_rank: int, gpus: int) -> torch.de
 
 
 def gpu_identity(device: torch.device, host: str) -> str | None:
-    """Equal for two ranks on one GPU, even if CUDA_VISIBLE_DEVICES numbers it differently."""
+    """Return a name for the GPU that does not depend on how CUDA_VISIBLE_DEVICES numbers it."""
     if device.type != "cuda":
         return None
     return f"{host} {getattr(torch.cuda.get_device_properties(device), 'uuid', device.index)}"
 
 
 def can_use_nccl(gpus: Sequence[str | None], nccl_built: bool) -> bool:
-    """Given each rank's `gpu_identity`. NCCL refuses two ranks on one GPU."""
+    """Return whether ranks with these GPU identities can use NCCL, which needs a GPU for each."""
     return nccl_built and None not in gpus and len(set(gpus)) == len(gpus)

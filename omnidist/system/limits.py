@@ -1,4 +1,4 @@
-"""Limits that the system enforces without naming them."""
+"""Names the `ulimit` that probably caused an error, since the system's own message does not."""
 
 import contextlib
 import errno
@@ -8,7 +8,7 @@ import psutil
 
 from omnidist.system import cpus, processes
 
-_THREADS_PER_RANK = 8  # Python's, gloo's and omnidist's, besides those that compute
+_THREADS_PER_RANK = 8  # of Python, gloo and omnidist, besides the compute threads
 _ADVICE_BY_ERRNO: dict[int | None, str] = {
     errno.EMFILE: "raise `ulimit -n`, or close what is no longer needed",
     errno.EFBIG: "shared memory needs `ulimit -f unlimited`, since it lies in sparse files",
@@ -26,8 +26,8 @@ def explain_os_error(error: OSError) -> str:
 
 
 def explain_lack_of_threads(ranks: int) -> str:
-    """A line to follow an error, if `ulimit -u` leaves too little for that many ranks; else ""."""
-    if not processes.LINUX or os.getuid() == 0:  # The limit does not bind root.
+    """Return a hint to append to an error if `ulimit -u` is too low for the ranks, else ""."""
+    if not processes.LINUX or os.getuid() == 0:  # The limit does not apply to root.
         return ""
     limit = psutil.Process().rlimit(psutil.RLIMIT_NPROC)[0]
     used = 0

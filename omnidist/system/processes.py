@@ -1,4 +1,7 @@
-"""This machine and its processes. Every Linux-only call in the package is behind `LINUX`."""
+"""Identifies this machine, and lets its ranks see each other's state and Python stack.
+
+Every Linux-only call in the package is guarded by this module's `LINUX`.
+"""
 
 import _thread
 import contextlib
@@ -19,11 +22,12 @@ from typing import TextIO
 
 import psutil
 
-# The variable lets the tests walk, on Linux, the path that macOS and Windows take.
+# The variable lets the tests run the code for macOS and Windows on Linux.
 LINUX = sys.platform == "linux" and "_OMNIDIST_NOT_LINUX" not in os.environ
 
 _STACK_FILE = "omnidist-stack"
-_DUMP_WITH_GIL, _DUMP_WITHOUT_GIL = 59, 60  # far from the real-time signals that libraries pick
+# Real-time signals that request a stack dump, far from the numbers that libraries pick.
+_DUMP_WITH_GIL, _DUMP_WITHOUT_GIL = 59, 60
 _STATES = {
     psutil.STATUS_ZOMBIE: "gone",
     psutil.STATUS_DEAD: "gone",
@@ -31,16 +35,16 @@ _STATES = {
     psutil.STATUS_TRACING_STOP: "stopped",
 }
 
-# Linux's own numbers. Python lacks them if it was built for an old C library, as conda's is.
+# Linux's constants. Python lacks them if it was built for an old C library, as conda's is.
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 2, 4
 
 
 def machine_identity() -> str:
-    """Equal in processes that can share memory, and share a loopback interface."""
+    """Return a string that is equal in processes that can share memory and use loopback."""
     parts = [socket.gethostname()]
     if LINUX:
-        with contextlib.suppress(OSError):  # A sandbox without these; sharing still proves it.
+        with contextlib.suppress(OSError):  # A sandbox may lack it. Sharing is tested anyway.
             parts.append(Path("/proc/sys/kernel/random/boot_id").read_text().strip())
     return " ".join([*parts, namespace("net")])
 
@@ -57,7 +61,7 @@ def loopback_interface() -> str | None:
 
 
 def create_memfd(name: str, fixed_length: int | None = None) -> int:
-    """The descriptor of a new memfd that only this user may open. Raises OSError."""
+    """Create a memfd that only this user may open, and return its descriptor. Raises OSError."""
     libc = _libc() if LINUX else None
     if not libc or not hasattr(libc, "memfd_create"):
         raise OSError("it needs Linux, with glibc 2.27 or later")
@@ -78,7 +82,7 @@ def create_memfd(name: str, fixed_length: int | None = None) -> int:
 
 
 class LocalPeer:
-    """Another rank's process on this machine, from what its `expose_process` returned."""
+    """Another rank's process on this machine. Built from what its `expose_process` returned."""
 
     def __init__(
         self,
@@ -87,16 +91,16 @@ class LocalPeer:
         stack_dumper: Sequence[int] | None,
         is_alive: Callable[[], bool] | None = None,
     ):
-        """`lives` is surer than a look at the process, which a container or hidepid may hide."""
+        """`is_alive` overrides psutil, from which a container or hidepid may hide a process."""
         self.pid, self._stack_dumper, self._is_alive = pid, stack_dumper, is_alive
-        self._process = None  # It tells this process from a later one with the same id.
+        self._process = None  # psutil notices if a later process reuses the pid.
         if pid_namespace == namespace("pid"):
             with contextlib.suppress(psutil.Error):
                 self._process = psutil.Process(pid)
         self.can_be_monitored = bool(is_alive or self._process)
 
     def state(self) -> str:
-        """One of "running", "stopped" and "gone"."""
+        """Return "running", "stopped" or "gone"."""
         if self._is_alive and not self._is_alive():
             return "gone"
         seen = self._state_from_psutil()
@@ -110,17 +114,17 @@ class LocalPeer:
         except psutil.NoSuchProcess:
             return "gone"
         except (OSError, psutil.Error):
-            return "running"  # Out of descriptors, say: no evidence against it.
+            return "running"  # An error such as running out of descriptors proves no death.
 
     def stack(self) -> str:
-        """A heading and its main thread's Python stack, innermost frame first; or else ""."""
+        """Return the peer's main thread's stack (a heading, then innermost frame first), or ""."""
         if not self._process or not self._stack_dumper:
             return ""
         fd, thread_id, main = self._stack_dumper
         path = f"/proc/{self.pid}/fd/{fd}"
         with contextlib.suppress(OSError):
             if _STACK_FILE not in os.readlink(path):
-                return ""  # It has become another program, which the signal would kill.
+                return ""  # The pid belongs to another program, which the signal would kill.
             with open(path, errors="replace") as dump:
                 dump.seek(0, os.SEEK_END)
                 text = ""
@@ -134,24 +138,23 @@ class LocalPeer:
 
 @functools.cache
 def expose_process(pid: int) -> tuple[int, str, Sequence[int] | None]:
-    """Let peers watch this process, whose id is `pid`."""
+    """Let peers monitor this process, whose id is `pid`. Return the arguments for `LocalPeer`."""
     dumper = None
     if LINUX and hasattr(_libc(), "tgkill"):  # glibc 2.30
         with contextlib.suppress(OSError, RuntimeError):  # out of descriptors, or of threads
             fd, started = create_memfd(_STACK_FILE), queue.SimpleQueue[int]()
             faulthandler.register(_DUMP_WITHOUT_GIL, fd)
-            _thread.start_new_thread(
-                _dump_stacks_on_request, (fd, started)
-            )  # one that `threading` does not list
+            _thread.start_new_thread(_dump_stacks_on_request, (fd, started))  # unseen by threading
             dumper = fd, started.get(), threading.main_thread().ident or 0
     return pid, namespace("pid"), dumper
 
 
 def _dump_stacks_on_request(fd: int, started: "queue.SimpleQueue[int]") -> None:
-    """The signals go to this thread alone: they would end another's native call with EINTR.
+    """Write all threads' stacks to `fd` whenever a peer sends this thread a dump signal.
 
-    Stacks are safe to read with the GIL, or else while native code keeps it. Only then does a peer
-    insist, and faulthandler answer without it.
+    The signals go only to this thread, since in another they would end a native call with EINTR.
+    Reading stacks is safe with the GIL, or while native code keeps the GIL. So a peer first sends
+    `_DUMP_WITH_GIL`, and sends `_DUMP_WITHOUT_GIL` only if that gets no answer.
     """
     signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {_DUMP_WITHOUT_GIL})
     started.put(threading.get_native_id())

@@ -1,4 +1,4 @@
-"""The OMNIDIST_* environment variables, checked and typed."""
+"""Reads and checks the OMNIDIST_* environment variables."""
 
 import difflib
 import functools
@@ -27,7 +27,7 @@ class Settings:
 
 
 def read_settings(env: Mapping[str, str]) -> Settings:
-    """Raise a `ValueError` that names any variable with a bad value. Empty means unset."""
+    """Parse the variables; an empty one counts as unset. A bad value raises `ValueError`."""
     transport = read_word(env, "OMNIDIST_TRANSPORT") or Settings.transport
     if transport not in ("auto", "shm", "gloo"):
         raise ValueError(f"OMNIDIST_TRANSPORT must be auto, shm or gloo, not {transport!r}")
@@ -58,7 +58,7 @@ def read_switch(env: Mapping[str, str], name: str) -> bool:
 
 
 def warn_of_unknown_variables(env: Mapping[str, str]) -> None:
-    """Warn, once for each, of the variables that start as ours do and yet mean nothing."""
+    """Warn once about each variable that starts with OMNIDIST_ but is not a setting."""
     for name in env:
         if name.upper().startswith(_PREFIX) and name not in _VARIABLES:
             _warn_of_variable(name)

@@ -1,8 +1,8 @@
-"""Passing a file in memory to this user's other processes, on Linux.
+"""Passes an in-memory file (a memfd) to this user's other processes, on Linux.
 
-The descriptor travels over an abstract socket. That leaves nothing on disk, and unlike /proc it
-reaches into other containers, if they share the network. Such sockets have no permissions, so both
-ends check the user.
+The descriptor travels over an abstract Unix socket. That leaves nothing on disk, and unlike /proc
+it reaches other containers, if they share the network. Abstract sockets have no permissions, so
+each end checks the other's user.
 """
 
 import contextlib
@@ -15,11 +15,11 @@ from pathlib import Path
 
 from omnidist.system import processes
 
-_NOBODY = 65534  # also stands for every user whom this user namespace does not know
+_NOBODY = 65534  # Linux also reports this uid for any user that the user namespace does not map.
 
 
 class SharedFile:
-    """It closes with its last reference."""
+    """The descriptor of an in-memory file, closed when the last reference is dropped."""
 
     def __init__(self, fd: int):
         self.fd = fd
@@ -27,18 +27,18 @@ class SharedFile:
 
     @classmethod
     def create(cls, name: str, fixed_length: int | None = None) -> "SharedFile":
-        """Raises OSError."""
+        """Create a file that only this user may open. Raises OSError."""
         return cls(processes.create_memfd(name, fixed_length))
 
     def lock_byte(self, byte: int) -> "SharedFile":
-        """Lock a byte until this process dies or closes the file. Children do not inherit that."""
+        """Lock a byte until this process dies or closes the file. Children do not inherit it."""
         import fcntl  # not on Windows
 
         fcntl.lockf(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
         return self
 
     def is_byte_locked(self, byte: int) -> bool:
-        """By another process. If it is not, it cannot be any more."""
+        """Return whether another process has locked the byte. If not, none can lock it later."""
         import fcntl
 
         try:
@@ -49,15 +49,14 @@ class SharedFile:
 
 
 class FileServer(contextlib.AbstractContextManager["FileServer"]):
-    """The end that has the file. It never waits."""
+    """Hands a file to each `FileRequest`, without blocking. Raises OSError if `name` is taken."""
 
     def __init__(self, name: str, file: SharedFile):
-        """Raises OSError if the name is taken."""
         self._file, self._listener = file, _bind(name)
         self._listener.listen()
 
     def serve(self) -> set[int]:
-        """Answer the requests that have come, and return their ranks. Raises OSError."""
+        """Answer the pending requests, and return the ranks that made them. Raises OSError."""
         served: set[int] = set()
         rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", self._file.fd)
         while True:
@@ -65,7 +64,7 @@ class FileServer(contextlib.AbstractContextManager["FileServer"]):
                 sock, address = self._listener.accept()
             except BlockingIOError:
                 return served
-            with sock, contextlib.suppress(ConnectionError):  # It has given up.
+            with sock, contextlib.suppress(ConnectionError):  # The requester has given up.
                 if _is_same_user(sock):
                     sock.sendmsg([b"."], [rights], socket.MSG_NOSIGNAL)
                     served.add(int(address.rpartition(b"/")[2]))
@@ -75,17 +74,16 @@ class FileServer(contextlib.AbstractContextManager["FileServer"]):
 
 
 class FileRequest(contextlib.AbstractContextManager["FileRequest"]):
-    """The end that wants it. It never waits either."""
+    """Fetches the file from the `FileServer` of that name, without blocking. Raises OSError."""
 
     def __init__(self, name: str, rank: int):
-        """Raises OSError."""
         self._name, self._socket, self._is_connected = name, _bind(name, f"/{rank}"), False
 
     def poll(self) -> SharedFile | None:
-        """Ask for it, and give None until it has come. Raises OSError if it will not."""
+        """Return the file, or None if it has not arrived yet. Raises OSError if it never will."""
         try:
             if not self._is_connected:
-                self._socket.connect(_address(self._name))  # The queue there may be full just now.
+                self._socket.connect(_address(self._name))  # The server's backlog may be full.
                 if not _is_same_user(self._socket):
                     raise PermissionError("the shared memory may be another user's")
                 self._is_connected = True
@@ -102,7 +100,7 @@ class FileRequest(contextlib.AbstractContextManager["FileRequest"]):
 
 
 def credentials(sock: socket.socket) -> tuple[int, ...]:
-    """The process, user and group at the other end. The process is 0 if it is out of sight."""
+    """Return the pid, uid and gid of the socket's other end. The pid is 0 if it is invisible."""
     return struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
 
 
@@ -120,7 +118,7 @@ def _address(name: str, suffix: str = "") -> str:
 def _bind(name: str, suffix: str = "") -> socket.socket:
     with contextlib.ExitStack() as stack:
         sock = stack.enter_context(socket.socket(socket.AF_UNIX))
-        sock.dup().close()  # Either end needs one more descriptor later, and could not say so then.
+        sock.dup().close()  # A second descriptor is needed later, when a lack cannot be reported.
         sock.setblocking(False)
         sock.bind(_address(name, suffix))
         stack.pop_all()

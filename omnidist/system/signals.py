@@ -1,4 +1,4 @@
-"""Which signals this process has got, and turning two of them into a request to stop."""
+"""Records the signals that this process receives, and turns two of them into a stop request."""
 
 import _signal  # type: ignore[import-not-found]
 import contextlib
@@ -21,12 +21,12 @@ def _existing_signals(*names: str) -> list[int]:
 
 
 STOP_SIGNALS = _existing_signals("SIGTERM", "SIGUSR1")
-USER_SIGNALS = _existing_signals("SIGUSR1", "SIGUSR2")  # They mean what the script makes of them.
+USER_SIGNALS = _existing_signals("SIGUSR1", "SIGUSR2")  # The script decides what they mean.
 JOB_SIGNALS = _existing_signals("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT") + USER_SIGNALS
 KEYBOARD_SIGNALS = _existing_signals("SIGINT", "SIGQUIT")
 SUSPEND_SIGNALS = _existing_signals("SIGTSTP")
 
-_DUPLICATE_SECONDS = 1
+_DUPLICATE_SECONDS = 1  # GNU timeout sends each signal twice. Within this time, two count as one.
 _DATA_LOADER_MODULE = "torch.utils.data._utils.signal_handling"
 
 
@@ -35,13 +35,13 @@ def name_signal(number: int) -> str:
 
 
 def is_second_sigterm(number: int, first_seen: Mapping[int, float]) -> bool:
-    """Whether this is a second SIGTERM, and no mere echo: GNU timeout sends each signal twice."""
+    """Return whether this signal is a SIGTERM that deliberately repeats an earlier one."""
     now = time.monotonic()
     return number == signal.SIGTERM and now - first_seen.get(number, now) > _DUPLICATE_SECONDS
 
 
 def has_handler(pid: int, number: int) -> bool | None:
-    """Whether that process has a handler for the signal. None if the system does not say."""
+    """Return whether a process handles the signal, or None if the system does not say."""
     with contextlib.suppress(OSError, IndexError):
         mask = Path(f"/proc/{pid}/status").read_bytes().split(b"SigCgt:")[1].split()[0]
         return bool(int(mask, 16) >> (number - 1) & 1)
@@ -50,7 +50,7 @@ def has_handler(pid: int, number: int) -> bool | None:
 
 @contextlib.contextmanager
 def temporary_handler(numbers: Iterable[int], handler: Handler) -> Iterator[None]:
-    """In place of the present handlers. What is ignored, as under nohup, stays ignored."""
+    """Install `handler` for the block. A signal that is ignored, as under nohup, stays so."""
     with contextlib.ExitStack() as stack:
         for number in numbers if _is_main_thread() else ():
             if signal.getsignal(number) not in (signal.SIG_IGN, None):
@@ -59,8 +59,11 @@ def temporary_handler(numbers: Iterable[int], handler: Handler) -> Iterator[None
 
 
 def silence_data_loaders() -> None:
-    """torch's raise wherever the script is when a signal kills a worker, even in its last save.
-    From now on they do so only when asked for a batch."""
+    """Stop torch's SIGCHLD handler from raising when a signal kills a DataLoader's worker.
+
+    It would raise wherever the script is, even in its last save. After this call, a DataLoader
+    raises only when it is asked for a batch.
+    """
     for number in _existing_signals("SIGCHLD") if _is_main_thread() else ():
         previous = signal.getsignal(number)
         if callable(previous) and getattr(previous, "__module__", None) == _DATA_LOADER_MODULE:
@@ -76,15 +79,17 @@ def _silenced(previous: Handler) -> Handler:
 
 
 class Signals:
+    """The signals that this process has received, and the handlers behind `should_stop`."""
+
     def __init__(self) -> None:
-        self._received: dict[int, float] = {}  # when each first came
-        self._handlers: dict[int, Handler] = {}  # our latest
-        self._log_fd: int | None = None  # a descriptor
-        self._log_offset = 0  # bytes of it
+        self._received: dict[int, float] = {}  # when each signal was first seen
+        self._handlers: dict[int, Handler] = {}  # our latest handler for each signal
+        self._log_fd: int | None = None  # a file with one byte for each signal received
+        self._log_offset = 0  # how much of that file has been read
         self._forking = threading.local()
 
     def start_logging(self, path: Path | None = None) -> None:
-        """Have Python log, in a file, each signal that has a handler: whoever's that is."""
+        """Have Python log each handled signal to a file, whoever installed the handler."""
         if self._log_fd or os.name != "posix" or not _is_main_thread():
             return
         # Without a file we know only what our own handlers see.
@@ -92,10 +97,10 @@ class Signals:
             self._log_fd = os.dup(file.fileno())
             os.set_blocking(self._log_fd, False)
             if (other_fd := signal.set_wakeup_fd(self._log_fd)) != -1:
-                signal.set_wakeup_fd(other_fd)  # An event loop depends on it.
+                signal.set_wakeup_fd(other_fd)  # Restore it, since an event loop depends on it.
 
     def received(self) -> Mapping[int, float]:
-        """The job's signals that have come, each with the time at which that was first seen."""
+        """Return the `JOB_SIGNALS` received so far, each with the time it was first seen."""
         while self._log_fd and (numbers := os.pread(self._log_fd, 4096, self._log_offset)):
             self._log_offset += len(numbers)
             for number in set(numbers).intersection(JOB_SIGNALS):
@@ -110,18 +115,20 @@ class Signals:
         self._received.clear()
 
     def stop_signal(self) -> int:
-        """The signal that made one, or 0."""
+        """Return the signal that asked this process to stop, or 0."""
         received = self.received()
         return next((number for number in STOP_SIGNALS if number in received), 0) if received else 0
 
     def are_deferred(self) -> bool:
-        """Whether our handlers are in place. The script may have set its own since."""
-        # The public function takes ten times as long, to make an enum.
+        """Return whether `defer`'s handlers are installed. The script may have replaced them."""
+        # The public `signal.getsignal` takes ten times as long, because it makes an enum.
         return all(_signal.getsignal(n) is self._handlers.get(n, self) for n in STOP_SIGNALS)
 
     def defer(self, on_signal: Callable[[int, bool], None]) -> None:
-        """From now on these signals end nothing. `then` is told of each, and whether the script
-        has a handler for it too."""
+        """Make the `STOP_SIGNALS` request a stop instead of ending the process.
+
+        `on_signal` gets each signal's number, and whether the script has a handler for it too.
+        """
         if not _is_main_thread():
             if not self._handlers:
                 raise OmnidistError("The first should_stop() must come from the main thread.")
@@ -129,20 +136,19 @@ class Signals:
         self.start_logging()
         for number in STOP_SIGNALS:
             if (previous := signal.getsignal(number)) is not self._handlers.get(number, self):
-                self._handlers[number] = self._make_handler(
-                    previous if callable(previous) else None, on_signal
-                )
+                chained = previous if callable(previous) else None
+                self._handlers[number] = self._make_handler(chained, on_signal)
                 signal.signal(number, self._handlers[number])
 
     def block_before_fork(self) -> None:
-        """Across a fork. Otherwise our handler would swallow a signal meant to end the child."""
+        """Block the deferred signals, so that our handler cannot swallow one sent to the child."""
         self._forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, list(self._handlers))
 
     def unblock_after_fork(self) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, self._forking.mask)
 
     def restore_in_child(self) -> None:
-        """An environment worker must still end when its rank terminates it."""
+        """Restore the default handlers, so that a rank can still terminate its forked workers."""
         for number in self._handlers:
             signal.signal(number, signal.SIG_DFL)
         if self._log_fd and (other_fd := signal.set_wakeup_fd(-1)) != self._log_fd:
@@ -154,12 +160,12 @@ class Signals:
         self, previous: Handler | None, on_signal: Callable[[int, bool], None]
     ) -> Handler:
         def handler(number: int, frame: FrameType | None) -> None:
-            # A later handler of the script's may be calling this one.
+            # The script may have installed a handler after ours, which is calling this one.
             on_signal(number, bool(previous) or signal.getsignal(number) is not handler)
             self.record(number)
             silence_data_loaders()
             if previous:
-                with contextlib.suppress(SystemExit):  # The loop ends the script, after its save.
+                with contextlib.suppress(SystemExit):  # The training loop saves, and then exits.
                     previous(number, frame)
 
         return handler

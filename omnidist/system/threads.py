@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def in_background(function: Callable[[], T]) -> "Future[T]":
-    """For calls into torch that may block for hours, without a word and deaf to Ctrl-C."""
+    """Start `function` in a thread. Some torch calls block silently for hours, ignoring Ctrl-C."""
     future: Future[T] = Future()
 
     def run() -> None:
