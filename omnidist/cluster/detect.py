@@ -109,8 +109,7 @@ def _from_other_launcher(
 def _job_folder(env: Mapping[str, str]) -> str | None:
     """Return the job's folder, if omnidist's own launcher started this process.
 
-    A torchrun that one of our ranks starts inherits the folder, but has another
-    TORCHELASTIC_RUN_ID.
+    A torchrun that one of our ranks starts inherits the folder, but sets its own job id.
     """
     job, folder = env.get(_TORCHRUN, ""), env.get(JOB_VARIABLE, "")
     return folder if job.startswith("omnidist-") and job in folder else None

@@ -39,8 +39,7 @@ class Peers:
     gpus: list[str | None]  # each rank's `gpu_identity`, or None if it is not to use NCCL
     transport_options: TransportOptions  # for connecting a new group
     rank_0_hosts_store: bool
-    # Counts the independent tasks that reuse this world. State that is kept for one task, such as
-    # a claim to a checkpoint file, holds until it changes.
+    # Counts the tasks that reuse this world. A task's claims to files expire when it changes.
     generation: int = 0
     nccl_disconnects: list[Future[Any]] = field(default_factory=list)  # running in the background
 

@@ -95,8 +95,7 @@ def bind(index: int, count: int, hardware_threads: bool) -> None:
 def affinity_for_new_rank(index: int, count: int) -> Iterator[None]:
     """Give a rank that is started in this block its share of the CPUs, if OpenMP has pinned us.
 
-    Otherwise the rank would inherit a single core. Given all cores, it would pin itself to the
-    first.
+    Otherwise the rank would inherit one core. Given all cores, it would pin itself to the first.
     """
     mask = os.sched_getaffinity(0) if _openmp_places() else None
     if mask:  # Only this thread's affinity changes.

@@ -44,7 +44,7 @@ def machine_identity() -> str:
     """Return a string that is equal in processes that can share memory and use loopback."""
     parts = [socket.gethostname()]
     if LINUX:
-        with contextlib.suppress(OSError):  # A sandbox may lack it. Sharing is tested anyway.
+        with contextlib.suppress(OSError):  # A sandbox may lack it; ranks test sharing anyway.
             parts.append(Path("/proc/sys/kernel/random/boot_id").read_text().strip())
     return " ".join([*parts, namespace("net")])
 
@@ -114,7 +114,7 @@ class LocalPeer:
         except psutil.NoSuchProcess:
             return "gone"
         except (OSError, psutil.Error):
-            return "running"  # An error such as running out of descriptors proves no death.
+            return "running"  # We may be out of descriptors, which says nothing of the peer.
 
     def stack(self) -> str:
         """Return the peer's main thread's stack (a heading, then innermost frame first), or ""."""

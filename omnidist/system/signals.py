@@ -165,7 +165,7 @@ class Signals:
             self.record(number)
             silence_data_loaders()
             if previous:
-                with contextlib.suppress(SystemExit):  # The training loop saves, and then exits.
+                with contextlib.suppress(SystemExit):  # The loop must get to save before it exits.
                     previous(number, frame)
 
         return handler
