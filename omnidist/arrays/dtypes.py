@@ -149,9 +149,8 @@ class DtypeProposal(NamedTuple):
         if not weak or not tensor.numel():
             return DtypeProposal(tensor.dtype, weak, not tensor.numel())
         whole = not tensor.is_floating_point() or bool((tensor.frac() == 0).all())
-        return DtypeProposal(
-            tensor.dtype, True, False, whole, tensor.min().item(), tensor.max().item()
-        )
+        low, high = tensor.min().item(), tensor.max().item()
+        return DtypeProposal(tensor.dtype, True, False, whole, low, high)
 
 
 class RowsProposal(NamedTuple):
@@ -177,8 +176,8 @@ def agree_on_rows(proposals: Sequence[RowsProposal]) -> tuple[torch.dtype, Shape
 
 def agree_on_reduction(proposals: Sequence[tuple[DtypeProposal, Shape]]) -> torch.dtype | None:
     """The dtype that all ranks can take, if there is one and their shapes are equal."""
-    typings, shapes = zip(*proposals, strict=True)
-    return agree_on_dtype(typings) if len(set(shapes)) == 1 else None
+    dtypes, shapes = zip(*proposals, strict=True)
+    return agree_on_dtype(dtypes) if len(set(shapes)) == 1 else None
 
 
 def agree_on_dtype(proposals: Sequence[DtypeProposal]) -> torch.dtype | None:
@@ -186,12 +185,12 @@ def agree_on_dtype(proposals: Sequence[DtypeProposal]) -> torch.dtype | None:
     present = [each for each in proposals if not each.empty]
     if not present:
         return min(proposals, key=lambda each: each.weak).dtype
-    firm = {each.dtype for each in present if not each.weak}
+    strong = {each.dtype for each in present if not each.weak}
     weak = [each for each in present if each.weak]
-    if not firm:
+    if not strong:
         return torch.float64 if any(e.dtype.is_floating_point for e in weak) else torch.int64
-    dtype = firm.pop()
-    if firm:
+    dtype = strong.pop()
+    if strong:
         return None
     if dtype.is_floating_point or dtype.is_complex:
         extremes = [abs(bound) for each in weak for bound in (each.low, each.high)]
@@ -211,11 +210,8 @@ def _bounds(dtype: torch.dtype) -> tuple[int, int]:
 def _to_python_numbers(value: object) -> object:
     """Python numbers, in nested lists."""
     if isinstance(value, Tensor | np.ndarray | np.generic):
-        return (
-            _to_python_numbers(value.tolist())
-            if not isinstance(value, np.longdouble)
-            else float(value)
-        )
+        is_long_double = isinstance(value, np.longdouble)  # `tolist` leaves one as it is.
+        return float(value) if is_long_double else _to_python_numbers(value.tolist())
     if isinstance(value, int) and value >= 1 << 63:
         raise ValueError(_OUT_OF_RANGE)  # Beside a smaller one, NumPy would round it to a float.
     if isinstance(value, float | int | complex):

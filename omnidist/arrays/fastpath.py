@@ -51,8 +51,8 @@ class FastCollective(Generic[T]):
 
         This is `Call`'s frame over again, for the usual case: that one costs more than the kernel.
         """
-        if not is_guarded and (through := mode_guard()):
-            return through(self.run, target, argument, original, is_guarded=True)  # type: ignore[no-any-return]
+        if not is_guarded and (guard := mode_guard()):
+            return guard(self.run, target, argument, original, is_guarded=True)  # type: ignore[no-any-return]
         group, outcome = current_communicator(), NotImplemented
         settings = group.settings
         if try_collective and not (
@@ -60,10 +60,8 @@ class FastCollective(Generic[T]):
         ):
             try:
                 group.busy_lock.pop()
-            except IndexError:
-                return self._fall_back(
-                    target, argument, original, tried_fast_path=False
-                )  # `Call` says why.
+            except IndexError:  # The group is busy, and `Call` raises the error for that.
+                return self._fall_back(target, argument, original, tried_fast_path=False)
             group.call = self.name
             group.calls += 1
             stopwatch = Stopwatch(group) if process.call_observers else None
@@ -100,12 +98,8 @@ class FastCollective(Generic[T]):
     ) -> T:
         # The kernel reads neither arrays nor iterators. It gets one more look, at what they hold.
         # A mapping has only the plain path.
-        if (
-            try_collective
-            and original is None
-            and not tried_fast_path
-            and not isinstance(target, TargetItem)
-        ):
+        may_retry = try_collective and original is None and not tried_fast_path
+        if may_retry and not isinstance(target, TargetItem):
             if self.kind is TargetKind.VALUE:
                 if type(target) in USUAL_TYPES or not isinstance(target, Mapping):
                     return self.run(read_argument(read_value, target)[0], argument, original=target)
@@ -113,22 +107,23 @@ class FastCollective(Generic[T]):
                 items = read_argument(target_items, target)
                 return self.run(items, argument, original=items)
         with Call(self.name, tried_fast_path) as call:
-            return self.python_path(
-                call, target if original is None else original, self.op, argument
-            )
+            given = target if original is None else original
+            return self.python_path(call, given, self.op, argument)
 
 
 def _load_fast_path() -> Callable[..., Any] | None:
     """None without the kernel, and with a torch that does not offer it DLPack's table."""
     try:
-        kernel = load_extension()
+        extension = load_extension()
     except OSError:
         return None
     table = getattr(Tensor, "__dlpack_c_exchange_api__", None)
     classes = Tensor, torch.nn.Parameter, torch.nn.Module, torch.optim.Optimizer, torch.ScriptObject
     clone = partial(torch.clone, memory_format=torch.contiguous_format)
     functions = Tensor.detach, clone, increment_version, labels, label_synced
-    return kernel.try_collective if kernel.register_torch(table, *classes, *functions) else None
+    return (
+        extension.try_collective if extension.register_torch(table, *classes, *functions) else None
+    )
 
 
 try_collective = _load_fast_path()

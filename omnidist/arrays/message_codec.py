@@ -40,28 +40,29 @@ Encoded = tuple[bytes, Spans, object]  # the outline, the other parts, and what 
 
 def encode_value(value: object) -> Encoded:
     """The spans point into the value itself, where they can."""
-    if fastpath.try_collective and (packed := _extension.encode_value(value)) is not NotImplemented:
-        return packed  # type: ignore[no-any-return]
+    encoded = _extension.encode_value(value) if fastpath.try_collective else NotImplemented
+    if encoded is not NotImplemented:
+        return encoded  # type: ignore[no-any-return]
     file = LimitedFile(None, "Tensors and arrays in a message do not count.")
-    outliner = _HeaderPickler(file, pickle.HIGHEST_PROTOCOL, buffer_callback=_IS_IN_BAND)
-    outliner.spans, outliner.held = [], []
+    pickler = _HeaderPickler(file, pickle.HIGHEST_PROTOCOL, buffer_callback=_IS_IN_BAND)
+    pickler.spans, pickler.held = [], []
     try:
-        outliner.dump(value)
+        pickler.dump(value)
     except UNPICKLABLE as error:
         raise TypeError(f"the value cannot be pickled: {error}") from error
-    return b"".join(file.pieces), outliner.spans, outliner.held
+    return b"".join(file.pieces), pickler.spans, pickler.held
 
 
 def decode_value(parts: list[Any]) -> Any:
     """It may run any code. The result takes over the parts."""
     if fastpath.try_collective:
         return _extension.decode_value(parts)
-    outline, buffers = memoryview(parts[0]), parts[1:]
+    header, buffers = memoryview(parts[0]), parts[1:]
     for index, data in enumerate(buffers):
-        if outline[0] != _PICKLE_START:
-            buffers[index] = _tensor_from_metadata(data, outline)
-            outline = outline[_METADATA.size + 8 * buffers[index].ndim :]
-    return pickle.loads(outline, buffers=buffers)
+        if header[0] != _PICKLE_START:
+            buffers[index] = _tensor_from_metadata(data, header)
+            header = header[_METADATA.size + 8 * buffers[index].ndim :]
+    return pickle.loads(header, buffers=buffers)
 
 
 def decode_envelope(in_flight: list[Envelope]) -> Any:
@@ -84,14 +85,12 @@ class _HeaderPickler(pickle.Pickler):
     held: list[object]
 
     def reducer_override(self, obj: Any) -> Any:
-        if (
-            fastpath.try_collective
-            and (described := _extension.describe_tensor(obj)) is not NotImplemented
-        ):
-            form, span, storage = described
+        described = _extension.describe_tensor(obj) if fastpath.try_collective else NotImplemented
+        if described is not NotImplemented:
+            metadata, span, storage = described
             self.spans.append(span)
             self.held.append(storage)
-            return _tensor_from_metadata, (_NEXT_BUFFER, form)
+            return _tensor_from_metadata, (_NEXT_BUFFER, metadata)
         if isinstance(obj, Tensor) and _pickles_as(obj, Tensor):
             return self._reduce_tensor(obj)
         if isinstance(obj, np.ndarray) and _pickles_as(obj, np.ndarray) and not obj.dtype.hasobject:
@@ -113,12 +112,11 @@ class _HeaderPickler(pickle.Pickler):
             return _on_own_device, (bare.cpu(),)
         if bare.layout is not torch.strided or bare.is_meta or bare.is_nested or bare.is_quantized:
             # torch takes it apart into plain tensors, or pickles the storage of this copy.
-            return (bare.clone() if bare.is_quantized else bare).__reduce_ex__(
-                pickle.HIGHEST_PROTOCOL
-            )
-        place = in_host_memory(locate(bare))
-        self.spans.append(place.span)
-        self.held.append(place.tensor)
+            pickled = bare.clone() if bare.is_quantized else bare
+            return pickled.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        location = in_host_memory(locate(bare))
+        self.spans.append(location.span)
+        self.held.append(location.tensor)
         return _tensor_from_bytes, (_NEXT_BUFFER, bare.dtype, tuple(bare.shape))
 
     def _reduce_array(self, values: NDArray[Any]) -> Any:
@@ -143,13 +141,12 @@ def _pickles_as(obj: object, base: type) -> bool:
 # Outlines name the functions below. They are never stored, so the names may change.
 
 
-def _tensor_from_metadata(data: bytearray, form: Any) -> Tensor:
+def _tensor_from_metadata(data: bytearray, metadata: Any) -> Tensor:
     if fastpath.try_collective:
-        return _extension.tensor_from_buffer(data, form)  # type: ignore[no-any-return]
-    code, ndim = _METADATA.unpack_from(form)
-    return _tensor_from_bytes(
-        data, _DTYPES[code], struct.unpack_from(f"={ndim}q", form, _METADATA.size)
-    )
+        return _extension.tensor_from_buffer(data, metadata)  # type: ignore[no-any-return]
+    code, ndim = _METADATA.unpack_from(metadata)
+    shape = struct.unpack_from(f"={ndim}q", metadata, _METADATA.size)
+    return _tensor_from_bytes(data, _DTYPES[code], shape)
 
 
 def _tensor_from_bytes(data: bytearray, dtype: torch.dtype, shape: Any) -> Tensor:

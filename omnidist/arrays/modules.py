@@ -29,7 +29,7 @@ def target_items(target: object) -> list[TargetItem]:
             "target must be a module, an optimizer, a tensor or an iterable of those, "
             f"but it is or holds a {type(target).__name__}"
         )
-    return [leaf for item in target for leaf in target_items(item)]
+    return [item for part in target for item in target_items(part)]
 
 
 def named_parameters(items: list[TargetItem]) -> NamedTensors:
@@ -39,8 +39,8 @@ def named_parameters(items: list[TargetItem]) -> NamedTensors:
 
 def named_state(items: list[TargetItem]) -> NamedTensors:
     """Each parameter and buffer once. Raises if one of them has no values to exchange."""
-    for leaf in items:
-        if isinstance(leaf, Module) and (name := next(_packed_weights(leaf), None)):
+    for item in items:
+        if isinstance(item, Module) and (name := next(_packed_weights(item), None)):
             raise TypeError(
                 f"{name!r} holds quantized weights, which cannot be exchanged. Make the call on "
                 "the model before it is quantized; to leave them out, pass its .parameters()."
@@ -97,26 +97,26 @@ def _packed_weights(root: Module) -> Iterator[str]:
                 yield f"{name}.{key}" if name else key
 
 
-def _named_tensors(leaf: TargetItem, with_buffers: bool) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(leaf, Optimizer):
-        yield from zip(optimizer_param_names(leaf), optimizer_params(leaf), strict=True)
-    elif isinstance(leaf, Tensor):
-        yield "the tensor", leaf
-    elif with_buffers or type(leaf).parameters is Module.parameters:
-        yield from ((repr(name), tensor) for name, tensor in leaf.named_parameters())
+def _named_tensors(item: TargetItem, with_buffers: bool) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(item, Optimizer):
+        yield from zip(optimizer_param_names(item), optimizer_params(item), strict=True)
+    elif isinstance(item, Tensor):
+        yield "the tensor", item
+    elif with_buffers or type(item).parameters is Module.parameters:
+        yield from ((repr(name), tensor) for name, tensor in item.named_parameters())
         if with_buffers:
-            yield from ((repr(name), tensor) for name, tensor in leaf.named_buffers())
+            yield from ((repr(name), tensor) for name, tensor in item.named_buffers())
     else:  # It has a list of its own.
-        known = {id(tensor): repr(name) for name, tensor in leaf.named_parameters()}
-        yield from ((known.get(id(tensor), "a parameter"), tensor) for tensor in leaf.parameters())
+        known = {id(tensor): repr(name) for name, tensor in item.named_parameters()}
+        yield from ((known.get(id(tensor), "a parameter"), tensor) for tensor in item.parameters())
 
 
 def _collect(items: list[TargetItem], with_buffers: bool) -> NamedTensors:
     found: dict[int, tuple[str, Tensor]] = {}  # An id is unique only while its tensor lives.
-    for index, leaf in enumerate(items):
-        place = f" of item {index}" if len(items) > 1 else ""
-        for name, tensor in _named_tensors(leaf, with_buffers):
-            found.setdefault(id(tensor), (name + place, tensor))
+    for index, item in enumerate(items):
+        suffix = f" of item {index}" if len(items) > 1 else ""
+        for name, tensor in _named_tensors(item, with_buffers):
+            found.setdefault(id(tensor), (name + suffix, tensor))
     if not found:
         raise ValueError(
             "target holds no tensors. A generator such as model.parameters() can be read only "

@@ -25,8 +25,8 @@ class _Region(NamedTuple):
     def axes(self) -> list[tuple[int, int]]:
         """The step in bytes and the length of each axis that has several elements, by step."""
         tensor = self.tensor
-        steps = (step * tensor.itemsize for step in tensor.stride())
-        return sorted((step, n) for step, n in zip(steps, tensor.shape, strict=True) if n > 1)
+        strides = (stride * tensor.itemsize for stride in tensor.stride())
+        return sorted((stride, n) for stride, n in zip(strides, tensor.shape, strict=True) if n > 1)
 
     def footprint(self) -> NDArray[Any]:
         """An array at the same addresses, to be compared and never read: it may be on a GPU."""
@@ -36,7 +36,7 @@ class _Region(NamedTuple):
             "data": (self.start, True),
             "typestr": f"|V{self.tensor.itemsize}",
             "shape": tuple(n for _, n in axes),
-            "strides": tuple(step for step, _ in axes),
+            "strides": tuple(stride for stride, _ in axes),
         }
         return np.asarray(SimpleNamespace(__array_interface__=interface))
 
@@ -58,53 +58,53 @@ def find_overlapping(locations: Locations) -> list[int]:
     """
     found: set[int] = set()
     by_device: dict[object, list[_Region]] = {}
-    for index, place in enumerate(locations):
-        if place and place.start:
-            region = _Region(place.start, place.end, index, place.tensor)
-            device = None if place.tensor.is_cpu else place.tensor.device
+    for index, location in enumerate(locations):
+        if location and location.start:
+            region = _Region(location.start, location.end, index, location.tensor)
+            device = None if location.tensor.is_cpu else location.tensor.device
             by_device.setdefault(device, []).append(region)
-            if not place.tensor.is_contiguous() and _overlaps_itself(region):
+            if not location.tensor.is_contiguous() and _overlaps_itself(region):
                 found.add(index)
-        elif place and place.tensor._is_zerotensor():  # All its elements are one zero.
+        elif location and location.tensor._is_zerotensor():  # All its elements are one zero.
             found.add(index)
-    crowds = list(by_device.values())
-    while crowds:
-        if len(crowd := crowds.pop()) < 2:
+    pending = list(by_device.values())
+    while pending:
+        if len(regions := pending.pop()) < 2:
             continue
-        if parts := next((parts for parts in _partitions(crowd) if len(parts) > 1), None):
-            crowds += parts
+        if parts := next((parts for parts in _partitions(regions) if len(parts) > 1), None):
+            pending += parts
             continue
         # A few odd ones, such as a diagonal, may be all that holds the columns together.
-        rows = set(_commonest_strides(crowd)[:1])
-        usual = [region for region in crowd if rows & dict(region.axes()).keys()]
-        odd = [region for region in crowd if not rows & dict(region.axes()).keys()]
-        if usual and odd:
-            crowds += [usual, odd]
-            for pair in product(usual, odd):
+        rows = set(_commonest_strides(regions)[:1])
+        usual = [region for region in regions if rows & dict(region.axes()).keys()]
+        others = [region for region in regions if not rows & dict(region.axes()).keys()]
+        if usual and others:
+            pending += [usual, others]
+            for pair in product(usual, others):
                 found |= _compare_exactly(pair)
         else:
-            found |= _compare_exactly(crowd)
+            found |= _compare_exactly(regions)
     return sorted(found)
 
 
-def _commonest_strides(crowd: list[_Region]) -> list[int]:
-    steps = Counter(step for region in crowd for step, _ in region.axes() if step)
-    return [step for step, _ in steps.most_common(4)]
+def _commonest_strides(regions: list[_Region]) -> list[int]:
+    strides = Counter(stride for region in regions for stride, _ in region.axes() if stride)
+    return [stride for stride, _ in strides.most_common(4)]
 
 
-def _partitions(crowd: list[_Region]) -> Iterator[list[list[_Region]]]:
+def _partitions(regions: list[_Region]) -> Iterator[list[list[_Region]]]:
     """Ways to sort regions into parts that cannot meet: by address, and by place within a row."""
-    yield _split_at_gaps([(region.start, region.end) for region in crowd], crowd)
-    origin = min(region.start for region in crowd)
-    for row in _commonest_strides(crowd):
-        places = []
-        for region in crowd:
+    yield _split_at_gaps([(region.start, region.end) for region in regions], regions)
+    origin = min(region.start for region in regions)
+    for row in _commonest_strides(regions):
+        intervals = []
+        for region in regions:
             start = (region.start - origin) % row
-            reach = sum(step % row * (n - 1) for step, n in region.axes())
-            places.append((start, start + reach + region.tensor.itemsize))
-        parts = _split_at_gaps(places, crowd)
+            reach = sum(stride % row * (n - 1) for stride, n in region.axes())
+            intervals.append((start, start + reach + region.tensor.itemsize))
+        parts = _split_at_gaps(intervals, regions)
         # One that runs over the row's end may meet the first ones of the next row.
-        spill = max(end for _, end in places) - row
+        spill = max(end for _, end in intervals) - row
         while len(parts) > 1 and min((each.start - origin) % row for each in parts[0]) < spill:
             parts[-1] += parts.pop(0)
         yield parts
@@ -122,17 +122,17 @@ def _split_at_gaps(intervals: list[tuple[int, int]], regions: list[_Region]) -> 
     return runs
 
 
-def _compare_exactly(crowd: Sequence[_Region]) -> set[int]:
+def _compare_exactly(regions: Sequence[_Region]) -> set[int]:
     """The largest go first. One that is known to clash is compared only with those that are not."""
     clear: dict[int, NDArray[Any]] = {}
-    clashing: dict[int, NDArray[Any]] = {}
-    for region in sorted(crowd, key=lambda region: -region.tensor.numel()):
+    overlapping: dict[int, NDArray[Any]] = {}
+    for region in sorted(regions, key=lambda region: -region.tensor.numel()):
         own = region.footprint()
-        met = [index for index, other in clear.items() if np.shares_memory(own, other)]
-        clashing |= {index: clear.pop(index) for index in met}
-        clashes = met or any(np.shares_memory(own, other) for other in clashing.values())
-        (clashing if clashes else clear)[region.position] = own
-    return set(clashing)
+        hits = [index for index, other in clear.items() if np.shares_memory(own, other)]
+        overlapping |= {index: clear.pop(index) for index in hits}
+        overlaps = hits or any(np.shares_memory(own, other) for other in overlapping.values())
+        (overlapping if overlaps else clear)[region.position] = own
+    return set(overlapping)
 
 
 def _overlaps_itself(region: _Region) -> bool:

@@ -77,8 +77,9 @@ def reconcile_labels(
         if is_average and len({number for number, is_shared in found if is_shared}) > 1:
             raise MismatchError(
                 f"{call.name} at {short_path(call_site())} was given different networks of the "
-                f"same shape: {name} is not the tensor that {name_differing_ranks(numbers, call.group)} "
-                "have synced with each other. Average the networks in the same order on all ranks."
+                f"same shape: {name} is not the tensor that "
+                f"{name_differing_ranks(numbers, call.group)} have synced with each other. "
+                "Average the networks in the same order on all ranks."
             )
         if len(set(numbers)) > 1:
             _set_label(tensor, _PAIRS_WITH_ANY, ())

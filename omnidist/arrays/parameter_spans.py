@@ -24,8 +24,8 @@ class ParameterSpans:
 
     def __init__(self, target: object, items: list[TargetItem]):
         """`items` are the target's leaves. They stand in for it if it cannot be read again."""
-        is_lasting = list(map(id, target_items(target))) == list(map(id, items))
-        self._target = target if is_lasting else items
+        is_rereadable = list(map(id, target_items(target))) == list(map(id, items))
+        self._target = target if is_rereadable else items
         tensors = named_state(items)[1]
         self._replacements = ReplacementDetector(items)
         self._specs = specs_of([locate(tensor).tensor for tensor in tensors])
@@ -36,8 +36,8 @@ class ParameterSpans:
         """`copy` is given the spans, and the arguments."""
         if found := self._try_fast_path():
             return copy(found[1], *arguments)
-        places = [in_host_memory(locate(tensor)) for tensor in self._checked_tensors()]
-        return copy([place.span for place in places], *arguments)
+        locations = [in_host_memory(locate(tensor)) for tensor in self._checked_tensors()]
+        return copy([location.span for location in locations], *arguments)
 
     def overwrite(self, fill: Callable[[Spans], T]) -> T:
         if found := self._try_fast_path():
@@ -45,13 +45,13 @@ class ParameterSpans:
             fastpath.increment_version(found[2])
             return result
         tensors = self._checked_tensors()
-        places = [locate(tensor) for tensor in tensors]
-        staged = [in_host_memory(place, with_values=False) for place in places]
-        result = fill([place.span for place in staged])
-        for place, copy in zip(places, staged, strict=True):
-            if copy is not place:
-                with torch.inference_mode(place.tensor.is_inference()), torch.no_grad():
-                    place.tensor.copy_(copy.tensor)
+        locations = [locate(tensor) for tensor in tensors]
+        staged = [in_host_memory(location, with_values=False) for location in locations]
+        result = fill([location.span for location in staged])
+        for location, copy in zip(locations, staged, strict=True):
+            if copy is not location:
+                with torch.inference_mode(location.tensor.is_inference()), torch.no_grad():
+                    location.tensor.copy_(copy.tensor)
         mark_written(tensors)
         return result
 

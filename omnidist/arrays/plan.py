@@ -59,12 +59,9 @@ def make_plan(terms: Hashable, specs: tuple[Spec, ...], op: Op | None, bucket_by
             if count := torch.Size(spec[1]).numel():
                 by_dtype.setdefault(dtype, []).append((index, spec[0], count))
                 length += count * spec[0].itemsize
-    buckets = [
-        bucket for item in by_dtype.items() for bucket in _cut_into_buckets(*item, bucket_bytes)
-    ]
-    empty = Bucket(
-        torch.int64, Accumulator.FLOAT32 if op in _MEANS else Accumulator.INT64, [], 0, False
-    )
+    buckets = [each for item in by_dtype.items() for each in _cut_into_buckets(*item, bucket_bytes)]
+    accumulator = Accumulator.FLOAT32 if op in _MEANS else Accumulator.INT64
+    empty = Bucket(torch.int64, accumulator, [], 0, False)
     return Plan(signature_of.__wrapped__(terms, specs, op), specs, op, buckets or [empty], length)
 
 

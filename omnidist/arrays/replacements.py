@@ -60,8 +60,8 @@ def _on_assignment(module: Module, name: str, new: object) -> None:
     tables = module._parameters, module._buffers, module._modules
     old = [table[name] for table in tables if name in table]
     for reference in list(_detectors()) if old else ():
-        if watcher := reference():
-            watcher.record(module, name, _addresses(*old))
+        if detector := reference():
+            detector.record(module, name, _addresses(*old))
 
 
 def _addresses(*holders: object) -> set[int]:

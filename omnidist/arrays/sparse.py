@@ -27,20 +27,20 @@ class SparseEntries(NamedTuple):
         indices = coo.indices()
         return SparseEntries(to_bytes(indices), to_bytes(coo.values()), *indices.shape)
 
-    def to_tensor_like(self, model: Tensor) -> Tensor:
+    def to_tensor_like(self, template: Tensor) -> Tensor:
         """A COO tensor on the CPU, of the model's dtype and shape."""
         indices = from_bytes(
             bytearray(self.indices), torch.int64, (self.sparse_dims, self.nonzeros)
         )
-        shape = (self.nonzeros, *model.shape[self.sparse_dims :])
-        values = from_bytes(bytearray(self.values), model.dtype, shape)
+        shape = (self.nonzeros, *template.shape[self.sparse_dims :])
+        values = from_bytes(bytearray(self.values), template.dtype, shape)
         return torch.sparse_coo_tensor(
-            indices, values, model.shape, device="cpu", check_invariants=False, is_coalesced=True
+            indices, values, template.shape, device="cpu", check_invariants=False, is_coalesced=True
         )
 
 
 def sparse_mean(
-    call: Call, own: Tensor | None, model: Tensor, op: Op, weight: float
+    call: Call, own: Tensor | None, template: Tensor, op: Op, weight: float
 ) -> Tensor | None:
     """The weighted mean, as a COO tensor on the CPU. None counts as zero.
 
@@ -54,12 +54,12 @@ def sparse_mean(
     if not listed:
         return None
     indices = torch.from_numpy(np.concatenate(listed, axis=1))
-    shape = indices.shape[1], *model.shape[len(indices) :]
-    values = torch.zeros(shape, dtype=model.dtype, device="cpu")
+    shape = indices.shape[1], *template.shape[len(indices) :]
+    values = torch.zeros(shape, dtype=template.dtype, device="cpu")
     if coo is not None:
         values[len(values) - len(coo.values()) :] = coo.values()
     mean = torch.sparse_coo_tensor(
-        indices, values, model.shape, device="cpu", check_invariants=False
+        indices, values, template.shape, device="cpu", check_invariants=False
     ).coalesce()
     reduce(call, [mean.values()], op, weight)
     return mean
@@ -79,9 +79,9 @@ def overwrite_sparse(tensor: Tensor, coo: Tensor) -> None:
     tensor.copy_(new)
 
 
-def in_layout_of(model: Tensor, coo: Tensor) -> Tensor:
-    if model.layout in (torch.strided, torch.sparse_coo):
-        return coo.to(model.device)
-    blocked = model.layout in (torch.sparse_bsr, torch.sparse_bsc)
-    blocks = tuple(model.values().shape[1:3]) if blocked else None
-    return coo.to_sparse(layout=model.layout, blocksize=blocks).to(model.device)
+def in_layout_of(template: Tensor, coo: Tensor) -> Tensor:
+    if template.layout in (torch.strided, torch.sparse_coo):
+        return coo.to(template.device)
+    blocked = template.layout in (torch.sparse_bsr, torch.sparse_bsc)
+    blocks = tuple(template.values().shape[1:3]) if blocked else None
+    return coo.to_sparse(layout=template.layout, blocksize=blocks).to(template.device)

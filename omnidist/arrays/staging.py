@@ -22,18 +22,18 @@ class StagedBucket:
     """
 
     def __init__(
-        self, kept: dict[Hashable, Any], bucket: Bucket, places: Locations, device: torch.device
+        self, cache: dict[Hashable, Any], bucket: Bucket, locations: Locations, device: torch.device
     ):
         self._pieces = [
             view
             for index, start, stop in bucket.pieces
-            if (place := places[index])
-            for view in _views(place.tensor, start, stop)
+            if (location := locations[index])
+            for view in _views(location.tensor, start, stop)
         ]
         self._rounds = bucket.converted and any(p.dtype in _HALVES for p in self._pieces)
         # Work on another stream may still be using that stream's buffer.
         key = device, device.type == "cuda" and torch.cuda.current_stream(device)
-        buffer, views = kept.get(key, (None, {}))
+        buffer, views = cache.get(key, (None, {}))
         if buffer is None or len(buffer) < bucket.length or len(views) > _MAX_CACHED_BUCKETS:
             length = max(bucket.length, BUCKET_BYTES)
             buffer, views = torch.empty(length, dtype=torch.uint8, device=device), {}
@@ -43,7 +43,7 @@ class StagedBucket:
             parts = flat.split([piece.numel() for piece in self._pieces])
             shaped = zip(parts, self._pieces, strict=True)
             views[bucket] = flat, [part.view(piece.shape) for part, piece in shaped]
-            kept[key] = buffer, views
+            cache[key] = buffer, views
         self.flat: Tensor = views[bucket][0]
         self._parts: list[Tensor] = views[bucket][1]
 

@@ -37,6 +37,7 @@ from omnidist.transport.collective.gloo import POLL_INTERVAL
 from omnidist.transport.spans import Spans
 
 T = TypeVar("T")
+_Exchange = Callable[[Bucket, Spans], T]  # passes one bucket's memory to the transport
 
 _NCCL_PROPOSAL = struct.Struct("=d?")
 # Two groups' kernels on one GPU can deadlock, unless every rank launches them in the same order.
@@ -47,10 +48,10 @@ def reduce(
     call: Call, tensors: Tensors, op: Op, weight: float = 1.0, root: int = EVERYONE
 ) -> float:
     """In place on the root. Returns the sum of the weights; if that is 0, nothing was written."""
-    places = locate_all(tensors)
+    locations = locate_all(tensors)
     if root in (call.rank, EVERYONE):
-        check_no_overlap(places)
-    return call.require_match(try_reduce(call, places, op, weight, root=root))
+        check_no_overlap(locations)
+    return call.require_match(try_reduce(call, locations, op, weight, root=root))
 
 
 def try_reduce(
@@ -73,9 +74,8 @@ def try_reduce(
         return total
 
     def exchange(bucket: Bucket, spans: Spans) -> float | None:
-        return call.exchange(
-            transport.reduce, plan.signature, spans, bucket.accumulator, op, weight, root
-        )
+        accumulator = bucket.accumulator
+        return call.exchange(transport.reduce, plan.signature, spans, accumulator, op, weight, root)
 
     length = op in nccl.OPS and plan.length
     total = _try_nccl(call, plan.signature, tensors, weight, length, over_nccl)
@@ -87,23 +87,21 @@ def try_reduce(
 
 
 def broadcast(call: Call, tensors: Tensors, source: int) -> None:
-    check_no_overlap(places := locate_all(tensors))
-    plan, tensors = _plan(call, places, None, source)
+    check_no_overlap(locations := locate_all(tensors))
+    plan, tensors = _plan(call, locations, None, source)
     writes, transport = call.rank != source, call.group.transport
 
     def over_nccl(engine: nccl.Nccl, wait: nccl.WaitForAll, _: object) -> bool:
         return _exchange_on_gpus(
-            call, plan, places, writes, lambda x: engine.broadcast(wait, x, source)
+            call, plan, locations, writes, lambda x: engine.broadcast(wait, x, source)
         )
 
     def exchange(bucket: Bucket, spans: Spans) -> bool:
         return call.exchange(transport.broadcast, plan.signature, spans, source)
 
-    outcome = call.require_match(
-        _try_nccl(call, plan.signature, tensors, 1, plan.length, over_nccl)
-    )
-    if outcome is NotImplemented:
-        call.require_match(_exchange_on_host(call, plan, places, writes, exchange))
+    outcome = _try_nccl(call, plan.signature, tensors, 1, plan.length, over_nccl)
+    if call.require_match(outcome) is NotImplemented:
+        call.require_match(_exchange_on_host(call, plan, locations, writes, exchange))
     mark_written(tensors)
 
 
@@ -118,7 +116,7 @@ def gather_scatter(
     lengths = [0 if rank == root else length for rank, length in enumerate(lengths)]
     signature = call.signature((call.specs, tuple(lengths), root, to_root))
     call.length += 0 if receives else sum(tensor.nbytes for tensor in tensors)
-    places = list(map(locate, tensors))
+    locations = list(map(locate, tensors))
 
     def over_nccl(engine: nccl.Nccl, wait: nccl.WaitForAll, _: object) -> list[Tensor]:
         return engine.gather_scatter(wait, tensors, lengths, root, to_root)
@@ -127,12 +125,12 @@ def gather_scatter(
     if arrived is not NotImplemented:
         copies = list(zip(tensors, arrived, strict=False))
     else:
-        way = [in_host_memory(place, with_values=not receives) for place in places]
-        arguments = [place.span for place in way], lengths, root, to_root
-        call.require_match(
-            call.exchange(call.group.transport.gather_scatter, signature, *arguments)
-        )
-        copies = [(a.tensor, b.tensor) for a, b in zip(places, way, strict=True) if a is not b]
+        on_host = [in_host_memory(location, with_values=not receives) for location in locations]
+        arguments = [location.span for location in on_host], lengths, root, to_root
+        outcome = call.exchange(call.group.transport.gather_scatter, signature, *arguments)
+        call.require_match(outcome)
+        pairs = zip(locations, on_host, strict=True)
+        copies = [(given.tensor, copy.tensor) for given, copy in pairs if given is not copy]
     if receives:
         copy_all([target for target, _ in copies], [source for _, source in copies])
         mark_written(tensors)
@@ -172,8 +170,10 @@ def try_gather_rows(call: Call, rows: Tensor, terms: Hashable = None) -> list[Te
     ]
 
 
-def _plan(call: Call, places: Locations, op: Op | None, variant: Hashable) -> tuple[Plan, Tensors]:
-    tensors = [place.tensor if place else None for place in places]
+def _plan(
+    call: Call, locations: Locations, op: Op | None, variant: Hashable
+) -> tuple[Plan, Tensors]:
+    tensors = [location.tensor if location else None for location in locations]
     plan = make_plan((call.name, call.options, variant), specs_of(tensors), op, BUCKET_BYTES)
     call.specs = call.specs or plan.specs
     call.length += plan.length
@@ -199,10 +199,11 @@ def _try_nccl(
     with call.abandon_on_error(), contextlib.ExitStack() as stack:
         if is_able := is_able and _thread_may_use_nccl() and _NCCL_LOCK.acquire(blocking=False):
             stack.callback(_NCCL_LOCK.release)
-        vote = _NCCL_PROPOSAL.pack(amount, is_able)
-        if (votes := call.exchange(call.group.transport.all_gather, signature, vote)) is None:
+        proposal = _NCCL_PROPOSAL.pack(amount, is_able)
+        proposals = call.exchange(call.group.transport.all_gather, signature, proposal)
+        if proposals is None:
             return None
-        amounts, able = zip(*map(_NCCL_PROPOSAL.unpack, votes), strict=True)
+        amounts, able = zip(*map(_NCCL_PROPOSAL.unpack, proposals), strict=True)
         return run(engine, partial(_wait_for_all, call), amounts) if all(able) else NotImplemented
 
 
@@ -231,67 +232,60 @@ def _wait_for_all(call: Call, is_done: Callable[[], bool]) -> None:
 
 
 def _exchange_on_host(
-    call: Call, plan: Plan, places: Locations, writes: bool, exchange: Callable[[Bucket, Spans], T]
+    call: Call, plan: Plan, locations: Locations, writes: bool, exchange: _Exchange[T]
 ) -> T:
     """Exchange each bucket, until one fails. Returns the last outcome."""
     if len(plan.buckets) == 1:
-        return _exchange_bucket(call, plan.buckets[0], places, writes, exchange)
+        return _exchange_bucket(call, plan.buckets[0], locations, writes, exchange)
     with call.abandon_on_error():
         for bucket in plan.buckets:
-            if not (outcome := _exchange_bucket(call, bucket, places, writes, exchange)):
+            if not (outcome := _exchange_bucket(call, bucket, locations, writes, exchange)):
                 break
     return outcome
 
 
 def _exchange_bucket(
-    call: Call,
-    bucket: Bucket,
-    places: Locations,
-    writes: bool,
-    exchange: Callable[[Bucket, Spans], T],
+    call: Call, bucket: Bucket, locations: Locations, writes: bool, exchange: _Exchange[T]
 ) -> T:
     size = bucket.dtype.itemsize
     spans = [
-        (place.start + start * size, (stop - start) * size)
+        (location.start + start * size, (stop - start) * size)
         for index, start, stop in bucket.pieces
-        if (place := places[index]) and place.is_direct
+        if (location := locations[index]) and location.is_direct
     ]
     if call.size == 1 or (len(spans) == len(bucket.pieces) and not bucket.converted):
         return exchange(bucket, spans)
     with torch.inference_mode():
-        return _exchange_staged(call, bucket, places, writes, exchange)
+        return _exchange_staged(call, bucket, locations, writes, exchange)
 
 
 def _exchange_staged(
-    call: Call,
-    bucket: Bucket,
-    places: Locations,
-    writes: bool,
-    exchange: Callable[[Bucket, Spans], T],
+    call: Call, bucket: Bucket, locations: Locations, writes: bool, exchange: _Exchange[T]
 ) -> T:
-    first = places[bucket.pieces[0][0]]
+    first = locations[bucket.pieces[0][0]]
     assert first
-    stage = host = StagedBucket(call.group.staging_buffers, bucket, places, first.tensor.device)
-    stage.copy_in()
+    staged = host = StagedBucket(call.group.staging_buffers, bucket, locations, first.tensor.device)
+    staged.copy_in()
     if not first.tensor.is_cpu:  # Joined on their own device, the pieces cross in one copy.
-        host = StagedBucket(call.group.staging_buffers, bucket, places, torch.device("cpu"))
-        host.flat.copy_(stage.flat)
+        host = StagedBucket(call.group.staging_buffers, bucket, locations, torch.device("cpu"))
+        host.flat.copy_(staged.flat)
     outcome = exchange(bucket, [(host.flat.data_ptr(), bucket.length)])
     if outcome and writes:
-        if host is not stage:
-            stage.flat.copy_(host.flat)
-        stage.copy_out()
+        if host is not staged:
+            staged.flat.copy_(host.flat)
+        staged.copy_out()
     return outcome
 
 
 def _exchange_on_gpus(
-    call: Call, plan: Plan, places: Locations, writes: bool, exchange: Callable[[Tensor], None]
+    call: Call, plan: Plan, locations: Locations, writes: bool, exchange: Callable[[Tensor], None]
 ) -> bool:
-    assert call.group.nccl
+    group = call.group
+    assert group.nccl
     with torch.inference_mode():
         for bucket in make_plan(None, plan.specs, plan.op, nccl.BUCKET_BYTES).buckets:
-            stage = StagedBucket(call.group.staging_buffers, bucket, places, call.group.nccl.device)
-            exchange(stage.copy_in())
+            staged = StagedBucket(group.staging_buffers, bucket, locations, group.nccl.device)
+            exchange(staged.copy_in())
             if writes:
-                stage.copy_out()
+                staged.copy_out()
     return True

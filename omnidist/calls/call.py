@@ -24,9 +24,7 @@ from omnidist.transport.spans import length_of
 T = TypeVar("T")
 
 _COMPARE_SIGNATURE = signature_of("infos")
-_SIGNATURE_STEP = (
-    0x9E3779B97F4A7C15  # odd, so that each exchange within a call has its own signature
-)
+_SIGNATURE_STEP = 0x9E3779B97F4A7C15  # odd, so each exchange of a call has its own signature
 _64_BITS = (1 << 64) - 1
 
 
@@ -176,11 +174,11 @@ class Call:
             parts = self.exchange(group.transport.all_gather, _COMPARE_SIGNATURE, pickle.dumps(own))
         infos: list[CallInfo] = [pickle.loads(part) for part in parts]
         strict = group.settings.strict
-        firm = {
+        distinct_calls = {
             (each.name, each.options, each.rejected_calls, each.exchanges, strict and each.site)
             for each in infos
         }
-        if len(firm) > 1:
+        if len(distinct_calls) > 1:
             raise self.mismatch_error(infos)
         return infos
 
@@ -206,13 +204,12 @@ class Call:
         group = self.group
         try:
             group.raise_if_failed()
-            for ban in process.no_collectives_scopes[:]:
-                with_others = group.size > 1 and ban.group.size > 1
-                if ban.group is group or (
-                    with_others and ban.thread is process.thread_local.thread
-                ):
+            for scope in process.no_collectives_scopes[:]:
+                with_others = group.size > 1 and scope.group.size > 1
+                in_this_thread = with_others and scope.thread is process.thread_local.thread
+                if scope.group is group or in_this_thread:
                     group.rejected_calls += 1
-                    raise OmnidistError(f"{self.name} was called {ban.where}")
+                    raise OmnidistError(f"{self.name} was called {scope.where}")
         except BaseException:
             group.busy_lock.append(True)
             if group.failure:
@@ -239,8 +236,8 @@ class P2PCall(Generic[T]):
 
     def run(self, p2p: P2PContext | None, *arguments: Any, is_guarded: bool = False) -> T:
         """With None, in the current group."""
-        if not is_guarded and (through := mode_guard(False)):
-            return through(self.run, p2p, *arguments, is_guarded=True)  # type: ignore[no-any-return]
+        if not is_guarded and (guard := mode_guard(False)):
+            return guard(self.run, p2p, *arguments, is_guarded=True)  # type: ignore[no-any-return]
         if p2p is None:
             group = current_communicator()
             p2p = group.p2p or p2p_context_of(group)
@@ -248,8 +245,8 @@ class P2PCall(Generic[T]):
             group = p2p.group
             if p2p.thread_local is not process.thread_local:
                 raise OmnidistError(
-                    f"{self.name} was called in a forked child of rank {group.world_rank}, which is "
-                    "no rank. Send the value to the rank, and make the call there."
+                    f"{self.name} was called in a forked child of rank {group.world_rank}, which "
+                    "is no rank. Send the value to the rank, and make the call there."
                 )
             process.thread_local.thread  # noqa: B018 (Now this thread has used omnidist.)
         if group.failure:
@@ -276,7 +273,8 @@ class P2PCall(Generic[T]):
                 options = ", ".join(map("{}={}".format, self.traced_arguments, values))
                 sys.stderr.write(
                     f"omnidist: rank {group.world_rank} {self.name}({options}) at "
-                    f"{short_path(call_site())}{group.in_group_phrase} {outcome} {seconds * 1e6:.0f} us\n"
+                    f"{short_path(call_site())}{group.in_group_phrase} {outcome} "
+                    f"{seconds * 1e6:.0f} us\n"
                 )
 
 

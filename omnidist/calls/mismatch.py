@@ -41,27 +41,24 @@ def describe_call(name: str, options: str, specs: Sequence[Spec]) -> str:
 
 def mismatch_error(infos: Sequence[CallInfo], group: Membership) -> MismatchError:
     # Mappings are told apart by their keys: the position of a tensor would mean nothing.
-    infos = [
-        each._replace(specs=()) if isinstance(each.proposal, MappingProposal) else each
-        for each in infos
-    ]
+    infos = [i._replace(specs=()) if isinstance(i.proposal, MappingProposal) else i for i in infos]
     calls = [describe_call(each.name, each.options, each.specs) for each in infos]
     for alike in ranks_by_value(calls):
-        for rank, extra in zip(
-            alike, _describe_first_difference([infos[rank] for rank in alike]), strict=True
-        ):
-            calls[rank] += extra
+        details = _describe_first_difference([infos[rank] for rank in alike])
+        for rank, detail in zip(alike, details, strict=True):
+            calls[rank] += detail
     calls = [call + keys for call, keys in zip(calls, _describe_unshared_keys(infos), strict=True)]
-    places = [f"at {short_path(each.site)}{_describe_progress(each, infos)}" for each in infos]
-    groups = ranks_by_value(zip(calls, places, strict=True))
-    labels = [group.name_members(ranks) + ":" for ranks in groups]
+    sites = [f"at {short_path(each.site)}{_describe_progress(each, infos)}" for each in infos]
+    rank_sets = ranks_by_value(zip(calls, sites, strict=True))
+    labels = [group.name_members(ranks) + ":" for ranks in rank_sets]
     rows = [
         f"  {label:{max(map(len, labels))}} {calls[ranks[0]]:{max(map(len, calls))}}   "
-        + places[ranks[0]]
-        for label, ranks in zip(labels, groups, strict=True)
+        + sites[ranks[0]]
+        for label, ranks in zip(labels, rank_sets, strict=True)
     ]
     return MismatchError(
-        f"the ranks made different calls{group.in_group_phrase} (collective number {group.calls}):\n"
+        f"the ranks made different calls{group.in_group_phrase} "
+        f"(collective number {group.calls}):\n"
         + "\n".join(rows)
         + "\nEvery rank must make the same calls in the same order. If a branch depends on\n"
         "local data, decide it with dist_any() or dist_avg()."
@@ -73,8 +70,9 @@ def check_order(orders: Sequence[bytes], group: Membership) -> None:
     if len({order[8:] for order in orders}) < len(set(orders)):
         raise MismatchError(
             f"{group.call} at {short_path(call_site())} was given the same names in another order, "
-            f"so its tensors come in different orders on {name_differing_ranks(orders, group)}. Build the "
-            "model in one order everywhere; that of a set of strings differs between processes."
+            f"so its tensors come in different orders on {name_differing_ranks(orders, group)}. "
+            "Build the model in one order everywhere; that of a set of strings differs between "
+            "processes."
         )
 
 
@@ -93,14 +91,12 @@ def _describe_first_difference(infos: Sequence[CallInfo]) -> list[str]:
 
 def _describe_unshared_keys(infos: Sequence[CallInfo]) -> list[str]:
     """For each rank with a mapping, the keys that not all ranks have."""
-    outlines = [
-        set(each.proposal.structure if isinstance(each.proposal, MappingProposal) else ())
-        for each in infos
-    ]
-    odd = set.union(*outlines) - set.intersection(*outlines)
+    proposals = [info.proposal for info in infos]
+    key_sets = [set(p.structure if isinstance(p, MappingProposal) else ()) for p in proposals]
+    unshared = set.union(*key_sets) - set.intersection(*key_sets)
     return [
-        _list_keys("with", odd & own) + _list_keys("without", odd - own) if own else ""
-        for own in outlines
+        _list_keys("with", unshared & own) + _list_keys("without", unshared - own) if own else ""
+        for own in key_sets
     ]
 
 

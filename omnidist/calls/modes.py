@@ -38,8 +38,8 @@ def eager(collective: Callable[P, T]) -> Callable[P, T]:
     """Make it take the `detour`."""
 
     def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
-        if through := mode_guard():
-            return through(collective, *args, **kwargs)  # type: ignore[no-any-return]
+        if guard := mode_guard():
+            return guard(collective, *args, **kwargs)  # type: ignore[no-any-return]
         return collective(*args, **kwargs)
 
     # dynamo warns if it meets one code object with many kinds of arguments.

@@ -55,8 +55,8 @@ def gather_serialized(call: Call, obj: object, keeps_copy: bool) -> list[Seriali
     payload = serialize_object(obj, large)
     if large:  # Their lengths and their number follow the pickle, where no reader of it looks.
         payload += np.array([*map(len, large), len(large)], _LENGTH).tobytes()
-    parcels: list[Serialized] = [(part, []) for part in call.all_gather(payload)]
-    for rank, (part, buffers) in enumerate(parcels):
+    objects: list[Serialized] = [(part, []) for part in call.all_gather(payload)]
+    for rank, (part, buffers) in enumerate(objects):
         if rank == call.rank and large:
             call.length += sum(map(len, large))
             _broadcast(call, large, rank)
@@ -65,8 +65,8 @@ def gather_serialized(call: Call, obj: object, keeps_copy: bool) -> list[Seriali
             buffers += [_new_bytearray(None, n) for n in tail[-1 - tail[-1] : -1].tolist()]
             _broadcast(call, buffers, rank)
     if keeps_copy:
-        parcels[call.rank][1].extend(map(bytearray, large))
-    return parcels
+        objects[call.rank][1].extend(map(bytearray, large))
+    return objects
 
 
 def deserialize(serialized: Serialized) -> Any:
@@ -76,9 +76,8 @@ def deserialize(serialized: Serialized) -> Any:
 
 def _broadcast(call: Call, buffers: Sequence[bytearray | memoryview], source: int) -> None:
     spans = [span_of(np.frombuffer(buffer, np.uint8)) for buffer in buffers]
-    call.require_match(
-        call.exchange(call.group.transport.broadcast, call.signature(), spans, source)
-    )
+    outcome = call.exchange(call.group.transport.broadcast, call.signature(), spans, source)
+    call.require_match(outcome)
 
 
 class LimitedFile:
@@ -101,11 +100,11 @@ class LimitedFile:
         self._keep(view, self._large)
         return False
 
-    def _keep(self, piece: bytes | memoryview, place: list[Any]) -> None:
+    def _keep(self, piece: bytes | memoryview, destination: list[Any]) -> None:
         self._length += len(piece)
         if self._length > MAX_OBJECT_BYTES:
             raise _size_error(self._length, self._advice)
-        place.append(piece)
+        destination.append(piece)
 
 
 def _reduce_array(array: NDArray[Any]) -> Any:

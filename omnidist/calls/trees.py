@@ -28,35 +28,35 @@ class Tree:
         self._leaves: list[_TreeLeaf] = []
         self._empty: list[str] = []
         self._result = self._walk(mapping, "value", ())
-        self._leaves.sort(key=lambda slot: slot.path)
-        self.paths = tuple([slot.path for slot in self._leaves])
+        self._leaves.sort(key=lambda leaf: leaf.path)
+        self.paths = tuple([leaf.path for leaf in self._leaves])
         self.structure = (*self.paths, *sorted(self._empty))  # equal only for equal structures
 
     def map_values(self, function: Callable[[Any], T]) -> list[T]:
         """Apply it to each value. A refusal gets the value's path."""
         results = []
-        for slot in self._leaves:
+        for leaf in self._leaves:
             try:
-                results.append(function(slot.value))
+                results.append(function(leaf.value))
             except (TypeError, ValueError) as error:
                 kind = TypeError if isinstance(error, TypeError) else ValueError
-                raise kind(f"{slot.path}: {error}") from None
+                raise kind(f"{leaf.path}: {error}") from None
         return results
 
     def unflatten(self, values: Sequence[object]) -> dict[Any, Any]:
         """Dicts with the caller's keys, in the caller's order, that hold these values."""
-        for slot, value in zip(self._leaves, values, strict=True):
-            slot.container[slot.key] = value
+        for leaf, value in zip(self._leaves, values, strict=True):
+            leaf.container[leaf.key] = value
         return self._result
 
     def _walk(
-        self, mapping: Mapping[Any, object], where: str, above: tuple[int, ...]
+        self, mapping: Mapping[Any, object], where: str, ancestors: tuple[int, ...]
     ) -> dict[Any, Any]:
-        if id(mapping) in above:
+        if id(mapping) in ancestors:
             raise ValueError(f"{where} is a mapping that contains itself")
-        if len(above) > _MAX_DEPTH:
+        if len(ancestors) > _MAX_DEPTH:
             raise ValueError(f"{where[:80]}... is over {_MAX_DEPTH} levels deep")
-        home: dict[Any, Any] = {}
+        container: dict[Any, Any] = {}
         paths = set()
         for key, value in mapping.items():
             path = f"{where}[{_format_key(key, where)}]"
@@ -64,14 +64,14 @@ class Tree:
                 raise ValueError(f"two keys read {path}, so other ranks cannot tell them apart")
             paths.add(path)
             if isinstance(value, Mapping):
-                home[key] = self._walk(value, path, (*above, id(mapping)))
+                container[key] = self._walk(value, path, (*ancestors, id(mapping)))
             else:
-                home[key] = None  # keeps its place in the order
-                self._leaves.append(_TreeLeaf(path, value, home, key))
-        if not home:
+                container[key] = None  # keeps its place in the order
+                self._leaves.append(_TreeLeaf(path, value, container, key))
+        if not container:
             self._empty.append(f"{where} = {{}}")
         check_tensor_count(len(self._leaves) + len(self._empty))
-        return home
+        return container
 
 
 def _format_key(key: object, where: str) -> str:

@@ -118,16 +118,15 @@ class DriftCheck:
 
     def record_gradients(self, params: list[Tensor]) -> None:
         """Keep a digest of the gradients of a step, which tells why parameters differ later."""
-        prints = [fingerprint(param.grad) for param in params if param.grad is not None]
-        self._gradients = _digest([self._gradients, *prints])
+        fingerprints = [fingerprint(param.grad) for param in params if param.grad is not None]
+        self._gradients = _digest([self._gradients, *fingerprints])
 
     def record_unreplicated(self, optimizer: Optimizer) -> None:
         """Have the next comparison cover this optimizer's parameters that are in no replica."""
         if optimizer not in self._recorded:
             names, params = [], []
-            for name, param in zip(
-                optimizer_param_names(optimizer), optimizer_params(optimizer), strict=True
-            ):
+            all_names = optimizer_param_names(optimizer)
+            for name, param in zip(all_names, optimizer_params(optimizer), strict=True):
                 if param.requires_grad and id(param) not in replicated and not is_lazy(param):
                     names.append(name)
                     params.append(param)
@@ -149,8 +148,8 @@ class DriftCheck:
             call.options = "comparing the parameters"
             if call.size == 1:
                 return
-            watched = list(self._trainable())
-            own = {key: fingerprint(param) for key, _, param in watched}
+            trainable = list(self._trainable())
+            own = {key: fingerprint(param) for key, _, param in trainable}
             copies = {kind: _digest_copies(each) for kind, each in self._on_some_ranks.items()}
             others, labels = self._describe_unreplicated()
             report = _Report(
@@ -158,20 +157,20 @@ class DriftCheck:
             )
             reports: list[_Report] = gather_small(call, report)
         self._gradients = b""
-        for notes in self._recorded, self._stepped, self._freed_kinds:
-            notes.clear()
+        for records in self._recorded, self._stepped, self._freed_kinds:
+            records.clear()
         self._on_some_ranks = {}
         if reports.count(report) == len(reports):
             return
 
-        def require_equal(what: str, prints: list[object], advice: str) -> None:
-            if None not in prints and len(set(prints)) > 1:
+        def require_equal(what: str, fingerprints: list[object], advice: str) -> None:
+            if None not in fingerprints and len(set(fingerprints)) > 1:
                 raise DesyncError(
-                    f"{what} differs between {name_differing_ranks(prints, call.group)}, at "
+                    f"{what} differs between {name_differing_ranks(fingerprints, call.group)}, at "
                     f"{short_path(call_site())} ({when}).\n{advice}"
                 )
 
-        for key, label, _ in watched:
+        for key, label, _ in trainable:
             if not isinstance(key, int):
                 require_equal(label, [each.own.get(key) for each in reports], self._advice)
         for kind, params in {k: v for each in reports for k, v in each.others.items() if v}.items():
@@ -182,18 +181,17 @@ class DriftCheck:
             is_unsynced = kind in copies and (None in digests or len(digests) > 1)
             for position, (label, _) in enumerate(params):
                 if None not in found:
-                    prints = [tuple(each[position][1]) if each else None for each in found]
-                    require_equal(label, [*prints], _NOT_REPLICATED)
+                    fingerprints = [tuple(each[position][1]) if each else None for each in found]
+                    require_equal(label, [*fingerprints], _NOT_REPLICATED)
                 elif is_unsynced:
                     advice = f"Only some ranks step it, and no sync_params() follows. {_IF_MEANT}"
                     require_equal(label, [each is None for each in found], advice)
             if None in found:
                 numbers = {number for each in reports for number in each.labels.get(kind, ())}
                 self._on_some_ranks[kind] = sorted(numbers)
-        for key, label, _ in watched:
-            require_equal(
-                label, [each.own.get(key) for each in reports], _explain_difference(reports)
-            )
+        for key, label, _ in trainable:
+            advice = _explain_difference(reports)
+            require_equal(label, [each.own.get(key) for each in reports], advice)
 
     def compare_without_waiting(self, optimizer: Optimizer, step: int, group: Group) -> None:
         """Post a digest of what no comparison has covered, and look at those of two other ranks.
@@ -203,17 +201,19 @@ class DriftCheck:
         stepped, peers = self._recorded.get(optimizer), process.world and process.world.peers
         if not (stepped and stepped.params and peers) or self._pool_task != _pool_task():
             return
-        board, rank, ranks = peers.detector.status_table, peers.detector.rank, group.ranks
+        status_table, rank, ranks = peers.detector.status_table, peers.detector.rank, group.ranks
         params = _alive(stepped.params)
         which = stepped.kind + digest_labels(params).hex()
         key = f"{self._id} {group._communicator().calls} {which} {step}"
-        sides = {ranks[group.rank - 1], ranks[(group.rank + 1) % len(ranks)]}
-        posted = (board.read(Column.DIGESTS, [rank]) or {rank: {}})[rank]
+        adjacent = {ranks[group.rank - 1], ranks[(group.rank + 1) % len(ranks)]}
+        published = (status_table.read(Column.DIGESTS, [rank]) or {rank: {}})[rank]
         digest = _digest_tensors(params).hex()
-        own = [*posted.get(key, []), digest]  # Several optimizers may be of one kind.
-        board.publish(Column.DIGESTS, {**dict.fromkeys(list(posted)[:-_MAX_PUBLISHED]), key: own})
-        for other, notice in (board.read(Column.DIGESTS, sides) or {}).items():
-            if any(a != b for a, b in zip(own, notice.get(key, []), strict=False)):
+        own = [*published.get(key, []), digest]  # Several optimizers may be of one kind.
+        status_table.publish(
+            Column.DIGESTS, {**dict.fromkeys(list(published)[:-_MAX_PUBLISHED]), key: own}
+        )
+        for other, record in (status_table.read(Column.DIGESTS, adjacent) or {}).items():
+            if any(a != b for a, b in zip(own, record.get(key, []), strict=False)):
                 gc.collect()  # A target that is only garbage must not decide the outcome.
                 if next(self._trainable(), None):
                     raise DesyncError(
@@ -313,8 +313,10 @@ def fingerprint_gradients(params: list[Tensor], weight: object) -> bytes:
     """Empty if they tell nothing of the data, as zeros do, and what an overflow leaves."""
     grads = [param.grad for param in params if param.grad is not None]
     values = [grad if is_dense(grad) else grad.to_sparse().coalesce().values() for grad in grads]
-    is_telling = any(map(Tensor.any, values)) and all(each.isfinite().all() for each in values)
-    return b"".join(map(fingerprint, grads)) if is_telling and (weight is None or weight) else b""
+    is_informative = any(map(Tensor.any, values)) and all(each.isfinite().all() for each in values)
+    return (
+        b"".join(map(fingerprint, grads)) if is_informative and (weight is None or weight) else b""
+    )
 
 
 @eager
@@ -325,8 +327,8 @@ def compare_first_gradients(name: str, description: bytes) -> None:
     alike = [ranks for ranks in ranks_by_value(firsts) if len(ranks) > 1 and firsts[ranks[0]]]
     if alike and call.rank == 0:
         warn_at_call_site(
-            f"The first gradients of {call.group.name_members(alike[0])}{call.group.in_group_phrase} "
-            "have the same bits, so those ranks seem to collect the same data. Seed them with "
-            "seed_all(), and their environments with what it returns. If equal gradients are "
-            "meant, pass check=False to replicate()."
+            f"The first gradients of {call.group.name_members(alike[0])}"
+            f"{call.group.in_group_phrase} have the same bits, so those ranks seem to collect the "
+            "same data. Seed them with seed_all(), and their environments with what it returns. "
+            "If equal gradients are meant, pass check=False to replicate()."
         )

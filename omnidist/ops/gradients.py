@@ -46,16 +46,16 @@ def _avg_grads(tag: int | None, call: Call, target: Target, op: Op, weight: obje
 
 
 def _average(
-    call: Call, names: list[str], params: list[Tensor], share: float, tag: int | None
+    call: Call, names: list[str], params: list[Tensor], weight: float, tag: int | None
 ) -> bool:
     """Average the gradients, and return whether the ranks' tags differed."""
-    dense = _dense_grads(params) if share else [None] * len(params)
-    sparse = [i for i, param in enumerate(params) if share and not is_dense(param.grad)]
+    dense = _dense_grads(params) if weight else [None] * len(params)
+    sparse = [i for i, param in enumerate(params) if weight and not is_dense(param.grad)]
     terms = digest_order(names), digest_labels(params) if tag is None else b"", tag
     variant = terms, tuple((i, params[i].dtype, tuple(params[i].shape)) for i in sparse)
-    if try_reduce(call, dense, Op.MEAN, share, variant) is None:
-        return _average_union(call, names, params, share, terms)
-    if not share:  # The signatures matched ours, so no rank has a gradient.
+    if try_reduce(call, dense, Op.MEAN, weight, variant) is None:
+        return _average_union(call, names, params, weight, terms)
+    if not weight:  # The signatures matched ours, so no rank has a gradient.
         for param in params:
             param.grad = None
     elif not call.length and not any(map(can_learn, params)):
@@ -64,7 +64,7 @@ def _average(
             "nor could get one. If they are gradients themselves, use avg_tensor() on each."
         )
     else:
-        _average_sparse(call, [params[i] for i in sparse], share)
+        _average_sparse(call, [params[i] for i in sparse], weight)
     return False
 
 
@@ -87,13 +87,13 @@ def _average_union(
     infos = call.compare_calls(
         (*terms, [_describe_grad(param.grad if weight else None) for param in params])
     )
-    orders, labels, tags, offers = zip(*(info.proposal for info in infos), strict=True)
+    orders, labels, tags, proposals = zip(*(info.proposal for info in infos), strict=True)
     check_order(orders, call.group)
     if len({info.specs for info in infos}) > 1:
         raise call.mismatch_error(infos)
-    kinds = [set(each) - {None} for each in zip(*offers, strict=True)]
+    kinds = [set(each) - {None} for each in zip(*proposals, strict=True)]
     if any(len({spec for spec, _ in each}) > 1 for each in kinds):
-        as_gradients = [tuple(kind and kind[0] for kind in offer) for offer in offers]
+        as_gradients = [tuple(kind and kind[0] for kind in proposal) for proposal in proposals]
         raise call.mismatch_error(
             [s._replace(specs=specs) for s, specs in zip(infos, as_gradients, strict=True)]
         )
@@ -126,13 +126,13 @@ def _describe_grad(grad: Tensor | None) -> tuple[Spec, bool] | None:
 
 def _dense_grads(params: list[Tensor]) -> Locations:
     """The dense gradients, after replacing those that share memory by copies."""
-    places = list(locate_all([grad if is_dense(grad := p.grad) else None for p in params]))
-    for index in find_overlapping(places):
-        place = places[index]
-        assert place
-        params[index].grad = copy = place.tensor.detach().clone()
-        places[index] = locate(copy)
-    return places
+    locations = list(locate_all([grad if is_dense(grad := p.grad) else None for p in params]))
+    for index in find_overlapping(locations):
+        location = locations[index]
+        assert location
+        params[index].grad = copy = location.tensor.detach().clone()
+        locations[index] = locate(copy)
+    return locations
 
 
 def _average_sparse(call: Call, params: list[Tensor], weight: float) -> None:

@@ -41,41 +41,38 @@ def reduce_mapping(call: Call, mapping: Mapping[Any, Any], op: Op, weight: float
         accumulation_dtype(result.dtype, op)  # The plan would refuse it too, but knows no keys.
         return given, weak, result
 
-    nest = _flatten(call, mapping)
-    leaves = nest.map_values(read)
+    tree = _flatten(call, mapping)
+    leaves = tree.map_values(read)
     tensors, results = [leaf[0] for leaf in leaves], [leaf[2] for leaf in leaves]
     call.specs = specs_of(tensors)
-    total = try_reduce(call, locate_all(results), op, weight, _digest(nest.structure, call.specs))
+    total = try_reduce(call, locate_all(results), op, weight, _digest(tree.structure, call.specs))
     if total is None:
-        offers = [(DtypeProposal.of(given, weak), tuple(given.shape)) for given, weak, _ in leaves]
-        for index, dtype in enumerate(_agree_on_each(call, nest, offers, agree_on_reduction)):
-            if dtype is not tensors[index].dtype:
-                results[index] = prepare_reduction(
-                    tensors[index], op, copy=True, agreed_dtype=dtype
-                )
+        proposals = [(DtypeProposal.of(each, weak), tuple(each.shape)) for each, weak, _ in leaves]
+        for index, dtype in enumerate(_agree_on_each(call, tree, proposals, agree_on_reduction)):
+            if dtype is not (tensor := tensors[index]).dtype:
+                results[index] = prepare_reduction(tensor, op, copy=True, agreed_dtype=dtype)
         total = reduce(call, results, op, weight)
     if not total:
         for result in results:
             result.fill_(math.nan)
-    return _unflatten(nest, results, tensors)
+    return _unflatten(tree, results, tensors)
 
 
 def cat_mapping(call: Call, mapping: Mapping[Any, Any]) -> dict[Any, Any]:
-    nest = _flatten(call, mapping)
-    leaves = nest.map_values(read_value)
+    tree = _flatten(call, mapping)
+    leaves = tree.map_values(read_value)
     tensors = [tensor for tensor, _ in leaves]
     call.specs = specs_of(tensors)
     batch = [tensor if tensor.ndim else tensor[None] for tensor in tensors]
     if call.size == 1:
-        return nest.unflatten([rows.clone(memory_format=torch.contiguous_format) for rows in batch])
-    if (joined := _try_cat(call, nest, batch)) is None:
-        offers = [
-            RowsProposal.of(rows, weak) for rows, (_, weak) in zip(batch, leaves, strict=True)
-        ]
-        forms = _agree_on_each(call, nest, offers, agree_on_rows)
-        batch = [convert_rows(rows, *form) for rows, form in zip(batch, forms, strict=True)]
-        joined = call.require_match(_try_cat(call, nest, batch))
-    return _unflatten(nest, joined, tensors)
+        return tree.unflatten([rows.clone(memory_format=torch.contiguous_format) for rows in batch])
+    if (joined := _try_cat(call, tree, batch)) is None:
+        pairs = zip(batch, leaves, strict=True)
+        proposals = [RowsProposal.of(rows, weak) for rows, (_, weak) in pairs]
+        layouts = _agree_on_each(call, tree, proposals, agree_on_rows)
+        batch = [convert_rows(rows, *layout) for rows, layout in zip(batch, layouts, strict=True)]
+        joined = call.require_match(_try_cat(call, tree, batch))
+    return _unflatten(tree, joined, tensors)
 
 
 def _flatten(call: Call, mapping: Mapping[Any, Any]) -> Tree:
@@ -84,21 +81,21 @@ def _flatten(call: Call, mapping: Mapping[Any, Any]) -> Tree:
     return Tree(mapping)
 
 
-def _unflatten(nest: Tree, results: Sequence[Tensor], given: Sequence[Tensor]) -> dict[Any, Any]:
+def _unflatten(tree: Tree, results: Sequence[Tensor], given: Sequence[Tensor]) -> dict[Any, Any]:
     pairs = zip(results, given, strict=True)
-    return nest.unflatten([on_device(result, tensor.device) for result, tensor in pairs])
+    return tree.unflatten([on_device(result, tensor.device) for result, tensor in pairs])
 
 
 def _agree_on_each(
-    call: Call, nest: Tree, offers: Sequence[Any], settle: Callable[[Sequence[Any]], T | None]
+    call: Call, tree: Tree, proposals: Sequence[Any], agree: Callable[[Sequence[Any]], T | None]
 ) -> list[T]:
     """What `settle` makes of all ranks' offers for each value. Raises if that is ever None."""
-    infos = call.compare_calls(MappingProposal(nest.structure, offers))
-    if any(info.proposal.structure != nest.structure for info in infos):
+    infos = call.compare_calls(MappingProposal(tree.structure, proposals))
+    if any(info.proposal.structure != tree.structure for info in infos):
         raise call.mismatch_error(infos)
     outcomes = []
-    for index, path in enumerate(nest.paths):
-        if (outcome := settle([info.proposal.proposals[index] for info in infos])) is None:
+    for index, path in enumerate(tree.paths):
+        if (outcome := agree([info.proposal.proposals[index] for info in infos])) is None:
             # Other values may differ too, in ways that are allowed: show only this one.
             raise call.mismatch_error(
                 [
@@ -110,10 +107,10 @@ def _agree_on_each(
     return outcomes
 
 
-def _try_cat(call: Call, nest: Tree, batch: Sequence[Tensor]) -> list[Tensor] | None:
+def _try_cat(call: Call, tree: Tree, batch: Sequence[Tensor]) -> list[Tensor] | None:
     """Each rank sends one string of bytes: its numbers of rows, then the rows."""
-    forms = [(rows.dtype, tuple(rows.shape[1:])) for rows in batch]
-    widths = [math.prod(trailing) * dtype.itemsize for dtype, trailing in forms]
+    layouts = [(rows.dtype, tuple(rows.shape[1:])) for rows in batch]
+    widths = [math.prod(trailing) * dtype.itemsize for dtype, trailing in layouts]
     header = struct.Struct(f"={len(batch)}q")
 
     def starts_of(counts: Sequence[int]) -> list[int]:
@@ -122,12 +119,12 @@ def _try_cat(call: Call, nest: Tree, batch: Sequence[Tensor]) -> list[Tensor] | 
 
     own = list(map(len, batch))
     packed = _pack_rows(header.pack(*own), batch, starts_of(own))
-    if (parts := try_gather_rows(call, packed, _digest(nest.structure, forms))) is None:
+    if (parts := try_gather_rows(call, packed, _digest(tree.structure, layouts))) is None:
         return None
     counts = [header.unpack(to_bytes(part[: header.size])) for part in parts]
     ranks = list(zip(parts, map(starts_of, counts), counts, strict=True))
     results = []
-    for at, ((dtype, trailing), width) in enumerate(zip(forms, widths, strict=True)):
+    for at, ((dtype, trailing), width) in enumerate(zip(layouts, widths, strict=True)):
         result = parts[0].new_empty((sum(n[at] for n in counts), *trailing), dtype=dtype)
         if result.numel():
             pieces = [part.narrow(0, starts[at], n[at] * width) for part, starts, n in ranks]

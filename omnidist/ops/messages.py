@@ -51,30 +51,30 @@ def recv(
     return _RECV.run(None, src, tag, timeout)
 
 
-def _send(mail: P2PContext, arguments: tuple[object, Any, Any]) -> None:
-    group, (value, dst, tag) = mail.group, arguments
+def _send(p2p: P2PContext, arguments: tuple[object, Any, Any]) -> None:
+    group, (value, dst, tag) = p2p.group, arguments
     if type(dst) is not int or not 0 <= dst < group.size:
         dst = group.check_rank("dst", dst)
     if type(tag) is not int or not 0 <= tag <= _MAX_TAG:
         tag = check_int("tag", tag, 0, _MAX_TAG)
     peer = group.ranks[dst]
-    packed = encode_value(value)
-    if not _try_to_send(mail, peer, tag, packed):
-        mail.wait("send", partial(_try_to_send, mail, peer, tag, packed), peer)
+    encoded = encode_value(value)
+    if not _try_to_send(p2p, peer, tag, encoded):
+        p2p.wait("send", partial(_try_to_send, p2p, peer, tag, encoded), peer)
     if process.call_observers:
-        count_sent_bytes(*packed[:2])
+        count_sent_bytes(*encoded[:2])
 
 
-def _try_to_send(mail: P2PContext, peer: int, tag: int, packed: Encoded) -> bool | None:
-    if absent := mail.lost_peers(peer):
-        mail.raise_peer_lost("send", absent[peer])
-    route = mail.router.links[peer]
-    return route.send(peer, mail.mailbox.id, tag, True, packed[0], packed[1]) or None
+def _try_to_send(p2p: P2PContext, peer: int, tag: int, encoded: Encoded) -> bool | None:
+    if lost := p2p.lost_peers(peer):
+        p2p.raise_peer_lost("send", lost[peer])
+    link = p2p.router.links[peer]
+    return link.send(peer, p2p.mailbox.id, tag, True, encoded[0], encoded[1]) or None
 
 
-def _recv(mail: P2PContext, arguments: tuple[Any, Any, Any]) -> Message | None:
+def _recv(p2p: P2PContext, arguments: tuple[Any, Any, Any]) -> Message | None:
     src, tag, timeout = arguments
-    group, post, box = mail.group, mail.router, mail.mailbox
+    group, router, mailbox = p2p.group, p2p.router, p2p.mailbox
     if src is not None and (type(src) is not int or not 0 <= src < group.size):
         src = group.check_rank("src", src)
     if tag is not None and (type(tag) is not int or not 0 <= tag <= _MAX_TAG):
@@ -82,34 +82,33 @@ def _recv(mail: P2PContext, arguments: tuple[Any, Any, Any]) -> Message | None:
     if timeout is not None:
         timeout = check_timeout(timeout)
     peer = None if src is None else group.ranks[src]
-    hand: list[Envelope] = []
+    in_flight: list[Envelope] = []
     try:
-        if not post.take(box, peer, tag, hand):
-            attempt = partial(post.take, box, peer, tag, hand)
-            if not mail.wait(
-                "recv", attempt, peer, partial(_handle_lost_peers, mail, peer, timeout), timeout
-            ):
+        if not router.take(mailbox, peer, tag, in_flight):
+            try_take = partial(router.take, mailbox, peer, tag, in_flight)
+            on_peer_loss = partial(_handle_lost_peers, p2p, peer, timeout)
+            if not p2p.wait("recv", try_take, peer, on_peer_loss, timeout):
                 return None
-        _, sender, tag, _, _ = hand[0]
-        return _new(Message, (decode_envelope(hand), mail.group_rank_of[sender], tag))
+        _, sender, tag, _, _ = in_flight[0]
+        return _new(Message, (decode_envelope(in_flight), p2p.group_rank_of[sender], tag))
     except BaseException:
-        if hand:
-            post.put_back(box, hand[0])
+        if in_flight:
+            router.put_back(mailbox, in_flight[0])
         raise
 
 
 def _handle_lost_peers(
-    mail: P2PContext, peer: int | None, timeout: float | None, absent: LostPeers
+    p2p: P2PContext, peer: int | None, timeout: float | None, lost: LostPeers
 ) -> None:
     if peer is not None:
-        if absent:
-            mail.raise_peer_lost("recv", absent[peer])
+        if lost:
+            p2p.raise_peer_lost("recv", lost[peer])
         return
-    mail.raise_for_failures("recv", absent)
+    p2p.raise_for_failures("recv", lost)
     # One that was alone all along may yet write to itself, after this look or from another thread.
-    is_last = len(absent) == mail.group.size - 1
-    if is_last and (absent or (timeout is None and process.count_threads() == 1)):
-        mail.raise_peer_lost("recv", _NO_SENDER_LEFT)
+    is_last = len(lost) == p2p.group.size - 1
+    if is_last and (lost or (timeout is None and process.count_threads() == 1)):
+        p2p.raise_peer_lost("recv", _NO_SENDER_LEFT)
 
 
 _new = tuple.__new__  # A named tuple's own is Python.

@@ -55,7 +55,7 @@ _trackers_of: "weakref.WeakKeyDictionary[Optimizer, tuple[int, list[int]]]" = (
     weakref.WeakKeyDictionary()
 )
 # By id, the optimizers that are past their first steps and hold parameters of one replica alone.
-_simple_optimizers: "dict[int, tuple[StepTracker, _OptimizerInfo, _Progress, weakref.ref[Optimizer]]]" = {}
+_simple_optimizers: "dict[int, tuple[StepTracker, _OptimizerInfo, _Progress, object]]" = {}
 
 
 @dataclass(slots=True)
@@ -112,9 +112,9 @@ class StepTracker:
 
     def _classify(self, optimizer: Optimizer) -> bool:
         """Record whose parameters the optimizer has, and return whether its steps matter here."""
-        params, record = optimizer_params(optimizer), self._optimizers.get(optimizer)
-        if not record or record.size != len(params):
-            record = self._optimizers[optimizer] = _OptimizerInfo(len(params))
+        params, info = optimizer_params(optimizer), self._optimizers.get(optimizer)
+        if not info or info.size != len(params):
+            info = self._optimizers[optimizer] = _OptimizerInfo(len(params))
         modules = [module for reference in self._modules if (module := reference()) is not None]
         others = {id(param) for param in params if id(param) not in replicated}
         added = others and others & {id(p) for module in modules for p in module.parameters()}
@@ -128,8 +128,8 @@ class StepTracker:
             self._progress[first_own] = _Progress()
             if self._owner:
                 self._find_buffers(modules)  # only now, since a first forward pass may add some
-        record.first_own, record.has_others = first_own, bool(others and self._owner and self.drift)
-        return bool(first_own or record.has_others)
+        info.first_own, info.has_others = first_own, bool(others and self._owner and self.drift)
+        return bool(first_own or info.has_others)
 
     def _find_buffers(self, modules: list[Module]) -> None:
         parts = dict.fromkeys(part for module in modules for part in module.modules())
@@ -147,47 +147,46 @@ class StepTracker:
         return contextlib.nullcontext() if is_current else self.group
 
     def _before_step(self, optimizer: Optimizer) -> None:
-        record, drift, group = self._optimizers[optimizer], self.drift, get_group()
+        info, drift, group = self._optimizers[optimizer], self.drift, get_group()
         if not drift or self in paused or (group is not self.group and group.size == 1):
             return
-        record.steps += 1
-        if record.first_own:
-            self._record_own_step(optimizer, record, drift)
+        info.steps += 1
+        if info.first_own:
+            self._record_own_step(optimizer, info, drift)
         # Another thread's steps are in no order with the averages, and another team's are its own.
         if (
-            record.has_others
+            info.has_others
             and threading.get_ident() == self._thread
             and (group is self.group or set(self.group.ranks) <= set(group.ranks))
             and not paused
         ):
-            if record.steps == _FIRST_STEPS or record.steps % CHECK_EVERY == 1:
-                drift.compare_without_waiting(optimizer, record.steps, self.group)
-            wants_check = record.steps <= _FIRST_STEPS or not record.steps % CHECK_EVERY
+            if info.steps == _FIRST_STEPS or info.steps % CHECK_EVERY == 1:
+                drift.compare_without_waiting(optimizer, info.steps, self.group)
+            wants_check = info.steps <= _FIRST_STEPS or not info.steps % CHECK_EVERY
             drift.record_unreplicated(optimizer)
             self.flags |= WANTS_CHECK * wants_check
 
     def _record_own_step(
-        self, optimizer: Optimizer, record: _OptimizerInfo, drift: DriftCheck
+        self, optimizer: Optimizer, info: _OptimizerInfo, drift: DriftCheck
     ) -> None:
-        wants_check = record.steps <= _FIRST_STEPS
+        wants_check = info.steps <= _FIRST_STEPS
         if current_pass() >= 0:  # The average follows, at the end of this pass.
             drift.steps_in_backward = True
         else:
             self._thread = threading.get_ident()
-            progress = self._progress[record.first_own]
+            progress = self._progress[info.first_own]
             is_unaveraged, progress.averages = progress.averages == self.averages, self.averages
             progress.unaveraged = count = progress.unaveraged + is_unaveraged
-            is_only_tracker = _trackers_of.get(optimizer) == (record.size, [self._key])
-            if not (wants_check or record.has_others) and is_only_tracker:
-                reference = weakref.ref(
-                    optimizer, functools.partial(_simple_optimizers.pop, id(optimizer))
-                )
-                _simple_optimizers[id(optimizer)] = self, record, progress, reference
+            is_only_tracker = _trackers_of.get(optimizer) == (info.size, [self._key])
+            if not (wants_check or info.has_others) and is_only_tracker:
+                forget = functools.partial(_simple_optimizers.pop, id(optimizer))
+                reference = weakref.ref(optimizer, forget)
+                _simple_optimizers[id(optimizer)] = self, info, progress, reference
             is_due = count <= _FIRST_STEPS or (self._owner and not count % CHECK_EVERY)
             if is_unaveraged and is_due:
                 wants_check = True
                 with self._in_group():
-                    drift.compare(self._name, f"step number {record.steps}")
+                    drift.compare(self._name, f"step number {info.steps}")
         if wants_check:
             drift.record_gradients(optimizer_params(optimizer))
         self.flags |= HAS_STEPPED | WANTS_CHECK * wants_check
@@ -205,14 +204,14 @@ class StepTracker:
 
 def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
     """Note a usual step here and now. The caches are cold, so each call would cost microseconds."""
-    if not is_dynamo_compiling() and (usual := _simple_optimizers.get(id(optimizer))):
-        tracker, record, progress, _ = usual
+    if not is_dynamo_compiling() and (simple := _simple_optimizers.get(id(optimizer))):
+        tracker, info, progress, _ = simple
         size = 0
         for group in optimizer.param_groups:
             size += len(group["params"])
         is_local = paused or (process.group_stack.is_used and get_group() is not tracker.group)
-        if size == record.size and progress.averages != tracker.averages and not is_local:
-            record.steps += 1
+        if size == info.size and progress.averages != tracker.averages and not is_local:
+            info.steps += 1
             progress.averages, tracker._thread = tracker.averages, threading.get_ident()
             tracker.flags |= HAS_STEPPED
             return

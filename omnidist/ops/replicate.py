@@ -87,9 +87,8 @@ def replicate(target: Target, src: int = 0, *, check: bool = True) -> "Replica":
         call.options = "" if check else "check=False"
         copy_state(call, items, call.check_rank("src", src))
         # Ranks may have made different numbers of replicas, in other groups.
-        number = process.last_replica_id = 1 + max(
-            map(int, call.all_gather(b"%d" % process.last_replica_id))
-        )
+        last_ids = call.all_gather(b"%d" % process.last_replica_id)
+        number = process.last_replica_id = 1 + max(map(int, last_ids))
     return Replica(number, items, names, params, check)
 
 
@@ -179,9 +178,8 @@ class Replica:
             return
         tracker = self._tracker
         drift, flags, tracker.flags, tracker.weight = tracker.drift, tracker.flags, 0, self.weight
-        first = (
-            fingerprint_gradients(params, self.weight) if drift and not tracker.averages else b""
-        )
+        checks_first = drift and not tracker.averages
+        first = fingerprint_gradients(params, self.weight) if checks_first else b""
         have_differed = self._collectives[flags].run(params, self.weight) is True
         tracker.averages = count = tracker.averages + 1
         if drift and count == 1:

@@ -85,26 +85,24 @@ def sync_optimizer(optimizer: Optimizer, src: int = 0) -> None:
 
         # Not through load_state_dict, which would round the state to the parameters' dtype.
         # The outline goes by pickle, and the tensors in it, which may be large, by broadcast.
-        outline = io.BytesIO()
+        header = io.BytesIO()
         tensors: list[Tensor] = []
         if call.rank == src:
             settings = [{k: v for k, v in group.items() if k != "params"} for group in groups]
             try:
-                _StatePickler(outline, params, tensors).dump(
+                _StatePickler(header, params, tensors).dump(
                     (settings, optimizer.defaults, dict(optimizer.state))
                 )
             except UNPICKLABLE as error:
                 raise TypeError(f"the optimizer's state cannot be pickled: {error}") from error
-        parts = gather_small(
-            call, (digest_order(optimizer_param_names(optimizer)), outline.getvalue())
-        )
-        orders, outlines = zip(*parts, strict=True)
+        own = digest_order(optimizer_param_names(optimizer)), header.getvalue()
+        orders, headers = zip(*gather_small(call, own), strict=True)
         check_order(orders, call.group)
         if call.rank != src:
-            filler = _StateUnpickler(io.BytesIO(outlines[src]), params, tensors)
+            unpickler = _StateUnpickler(io.BytesIO(headers[src]), params, tensors)
             # Later steps write to the state; and pickle heeds torch's default device.
             with torch.inference_mode(False), torch.device("cpu"):
-                settings, defaults, states = filler.load()
+                settings, defaults, states = unpickler.load()
         broadcast(call, tensors, src)
         if call.rank != src:
             optimizer.defaults.update(defaults)  # for groups that are added later
@@ -132,9 +130,11 @@ def check_synced(target: Target) -> None:
             return
         others = _other_state(items)
         own = [digest_tensor(tensor) for tensor in tensors], others
-        replicas, states = zip(*gather_small(call, own), strict=True)
+        tensor_digests, states = zip(*gather_small(call, own), strict=True)
     for index, name in enumerate(names):
-        _require_equal(call, name, [each[index] for each in replicas], _KEEP_EQUAL % "sync_params")
+        _require_equal(
+            call, name, [each[index] for each in tensor_digests], _KEEP_EQUAL % "sync_params"
+        )
     settings = []
     for key, (name, _) in {key: entry for each in states for key, entry in each.items()}.items():
         advice = _COPY_EXTRA if key[0] == "module" else _KEEP_EQUAL % "sync_optimizer"
@@ -187,13 +187,13 @@ def copy_state(call: Call, target: Target, src: int) -> None:
 
 
 def _avg_params(call: Call, target: Target, op: Op, weight: object) -> None:
-    share = check_weight(call, weight)
+    own_weight = check_weight(call, weight)
     real, others = _partition(_writable_state(call, target, is_average=True), _has_mean)
     dense, sparse = _partition(real, is_dense)
-    if not reduce(call, dense, op, share):
+    if not reduce(call, dense, op, own_weight):
         return
     for tensor in sparse:
-        if (mean := sparse_mean(call, tensor, tensor, op, share)) is not None:
+        if (mean := sparse_mean(call, tensor, tensor, op, own_weight)) is not None:
             overwrite_sparse(tensor, mean)
     if others:
         _broadcast_tensors(call, others, 0)

@@ -36,8 +36,8 @@ _SMALL, _LARGE = 1e-120, 1e120  # Between these, squares neither vanish nor over
 
 def as_float64(value: object) -> tuple[NDArray[np.float64], int]:
     """The value as an array that is only to be read, and its vote on the dtype of results."""
-    if type(value) is np.ndarray and (vote := _PROPOSALS.get(value.dtype)):  # nothing to check
-        return value.astype(np.float64, copy=False), vote
+    if type(value) is np.ndarray and (proposal := _PROPOSALS.get(value.dtype)):  # nothing to check
+        return value.astype(np.float64, copy=False), proposal
     if isinstance(value, Tensor):
         tensor = read_value(value)[0]
         if tensor.dtype is torch.bfloat16 or (tensor.is_floating_point() and tensor.itemsize == 1):
@@ -48,8 +48,8 @@ def as_float64(value: object) -> tuple[NDArray[np.float64], int]:
     if array.dtype.kind == "c":
         raise TypeError("statistics need real numbers, not complex ones")
     narrow = array.dtype.kind == "f" and array.itemsize <= 4
-    vote = _WEAK if weak else _FLOAT32 if narrow else _FLOAT64
-    return array.astype(np.float64, copy=False), vote
+    proposal = _WEAK if weak else _FLOAT32 if narrow else _FLOAT64
+    return array.astype(np.float64, copy=False), proposal
 
 
 @overload
@@ -77,9 +77,9 @@ def dist_statistics_scalar(value: Value, with_min_and_max: bool = False) -> tupl
     with Call("dist_statistics_scalar") as call:
         if with_min_and_max:
             call.options = "with_min_and_max=True"
-        values, vote = as_float64(value)
-        vote += _HAS_VALUES if values.size else 0
-        parts = call.all_gather(_PAYLOAD.pack(*compute_moments(values), vote))
+        values, proposal = as_float64(value)
+        proposal += _HAS_VALUES if values.size else 0
+        parts = call.all_gather(_PAYLOAD.pack(*compute_moments(values), proposal))
     numbers = pool_moments(map(_MOMENTS.unpack, parts))[2 : 6 if with_min_and_max else 4]
     scalar = np.float32 if max(map(_proposal_of, parts)) % _HAS_VALUES == _FLOAT32 else np.float64
     if not isinstance(value, Tensor):

@@ -176,7 +176,8 @@ def require_everyone(name: str) -> None:
         group.rejected_calls += 1
         raise OmnidistError(
             f"{name} works on torch.distributed's default group, which has all of the job's ranks, "
-            f"but was used{group.in_group_phrase}. Use it outside that group, or under `with everyone():`."
+            f"but was used{group.in_group_phrase}. Use it outside that group, or under "
+            "`with everyone():`."
         )
 
 

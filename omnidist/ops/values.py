@@ -164,9 +164,9 @@ def dist_cat(value: _Given) -> _Result:
             return rows.clone(memory_format=torch.contiguous_format)
         if (parts := try_gather_rows(call, rows)) is None:
             infos = call.compare_calls(RowsProposal.of(rows, weak))
-            if (form := agree_on_rows([info.proposal for info in infos])) is None:
+            if (layout := agree_on_rows([info.proposal for info in infos])) is None:
                 raise call.mismatch_error(infos)
-            parts = call.require_match(try_gather_rows(call, convert_rows(rows, *form)))
+            parts = call.require_match(try_gather_rows(call, convert_rows(rows, *layout)))
         joined = torch.cat(parts, out=parts[0].new_empty(0))  # With `out`, autocast keeps off.
         return on_device(joined, tensor.device)
 
@@ -191,16 +191,16 @@ def broadcast_object(obj: T, src: int = 0) -> T:
     """Return rank `src`'s object, sent by pickle. Every rank must call it; nothing is changed."""
     with Call("broadcast_object") as call:
         src = call.check_rank("src", src)
-        parcels = gather_serialized(call, obj if call.rank == src else None, keeps_copy=False)
-    return obj if call.rank == src else deserialize(parcels[src])
+        objects = gather_serialized(call, obj if call.rank == src else None, keeps_copy=False)
+    return obj if call.rank == src else deserialize(objects[src])
 
 
 @eager
 def all_gather_object(obj: Any) -> list[Any]:
     """Return every rank's object, copied by pickle, in rank order. Every rank must call it."""
     with Call("all_gather_object") as call:
-        parcels = gather_serialized(call, obj, keeps_copy=True)
-    return list(map(deserialize, parcels))
+        objects = gather_serialized(call, obj, keeps_copy=True)
+    return list(map(deserialize, objects))
 
 
 def check_weight(call: Call, weight: object) -> float:
@@ -241,9 +241,9 @@ def _reduce_value(call: Call, value: _Given, op: Op, weight: object) -> _Result:
     total = try_reduce(call, [locate(result)], op, weight, tensor.dtype)
     if total is None:
         infos = call.compare_calls((DtypeProposal.of(tensor, weak), tuple(tensor.shape)))
-        if (settled := agree_on_reduction([info.proposal for info in infos])) is None:
+        if (agreed_dtype := agree_on_reduction([info.proposal for info in infos])) is None:
             raise call.mismatch_error(infos)
-        result = prepare_reduction(tensor, op, copy=True, agreed_dtype=settled)
+        result = prepare_reduction(tensor, op, copy=True, agreed_dtype=agreed_dtype)
         total = reduce(call, [result], op, weight)
     if not total:
         result.fill_(math.nan)
