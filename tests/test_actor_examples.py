@@ -22,8 +22,8 @@ EXAMPLES = REPOSITORY / "examples"
 
 
 def load(name):
-    with mock.patch.object(sys, "path", [str(EXAMPLES), *sys.path]):
-        return importlib.import_module(name)
+    """Import an example. pyproject.toml puts their folder on the path."""
+    return importlib.import_module(name)
 
 
 def run_main(name, flags, csv):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from support.jobs import REPOSITORY
+from support.jobs import REPOSITORY, importing_from
 from support.launchers import needs_mpich
 
 QUICKLY = "--seconds 0 --mpi mpich"
@@ -60,8 +60,7 @@ def test_scaling(jobs):
 
 def test_time_to_result(jobs):
     """With an easy target, and without the shapes that only cost time here."""
-    script = f"""
-        sys.path.insert(0, {str(REPOSITORY / "benchmarks")!r})
+    script = """
         import time_to_result as benchmark
         for name in "cartpole", "sb3-cartpole":
             benchmark.TASKS[name] = benchmark.TASKS[name]._replace(target=1)
@@ -74,7 +73,8 @@ def test_time_to_result(jobs):
         benchmark.main()
     """
     flags = "--tasks cartpole sb3-cartpole --parallel 2 --seeds 1 --out out"
-    done = jobs.start_script(script, *flags.split(), env={"SB3_LOGDIR": "sb3"}).finish(170)
+    env = importing_from(REPOSITORY / "benchmarks") | {"SB3_LOGDIR": "sb3"}
+    done = jobs.start_script(script, *flags.split(), env=env).finish(170)
     assert done.status == 0, done.stderr
     results = json.loads((jobs.folder / "out.json").read_text())["results"]
     names = ["a learner and 1 actor", "AsyncVectorEnv", "2 ranks in lock step", "SubprocVecEnv"]

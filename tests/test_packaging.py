@@ -18,7 +18,7 @@ from support.jobs import REPOSITORY, SITE
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the kernel is built on Linux")
 
 SOURCES = """
-    benchmarks docs examples omnidist tests
+    benchmarks docs examples omnidist tests tools
     CONTRIBUTING.md MANIFEST.in Makefile README.md pyproject.toml setup.cfg setup.py
 """
 TOUR = """

@@ -51,7 +51,7 @@ def test_a_signature_may_only_gain_optional_arguments(new, fine):
 
 
 def test_every_released_name_takes_its_released_arguments():
-    assert sorted(PROMISES) == sorted(ITEMS), "a name is gone; or for a new one, run released.py"
+    assert sorted(PROMISES) == sorted(ITEMS), "a name is gone, or is new: run tools/released.py"
     for name, promise in PROMISES.items():
         now = released.promise_of(ITEMS[name])
         if "arguments" in promise:

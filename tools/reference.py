@@ -3,7 +3,9 @@
 import importlib
 import inspect
 import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 PAGE = Path(__file__).parent.parent / "docs" / "reference.md"
 MODULES = [
@@ -23,7 +25,7 @@ date. The rules that the calls share are in [api.md](api.md), and the names of
 """
 
 
-def signature(function):
+def signature(function: Callable[..., object]) -> str:
     """Without annotations, which Python and NumPy spell differently from release to release."""
     parameters = [
         each.replace(annotation=each.empty)
@@ -33,7 +35,7 @@ def signature(function):
     return re.sub(r"<RedOpType\.(\w+): \d+>", r"ReduceOp.\1", str(inspect.Signature(parameters)))
 
 
-def prose(item):
+def prose(item: Any) -> str:
     """The docstring, with its sections as lists and its examples as code."""
     paragraphs = []
     for paragraph in inspect.cleandoc(item.__doc__).split("\n\n"):
@@ -46,7 +48,7 @@ def prose(item):
     return "\n\n".join(paragraphs)
 
 
-def entry(name, item, first_name):
+def entry(name: str, item: Any, first_name: str | None) -> str:
     if not item.__module__.startswith("omnidist"):
         return f"### `{name}`\n\nThat of `{item.__module__}`."
     if first_name:
@@ -54,6 +56,7 @@ def entry(name, item, first_name):
     if not inspect.isclass(item):
         return f"### `{name}{signature(item)}`\n\n{prose(item)}"
     if issubclass(item, Exception):
+        assert item.__base__
         return f"### `{name}`\n\nBase: `{item.__base__.__name__}`. {prose(item)}"
     arguments = signature(item.__init__) if "__init__" in vars(item) else "()"
     if inspect.isabstract(item) or arguments.startswith("(_"):  # Users do not make one themselves.
@@ -67,8 +70,9 @@ def entry(name, item, first_name):
     return "\n\n".join(parts)
 
 
-def render():
-    parts, seen = [HEAD.rstrip()], {}
+def render() -> str:
+    parts = [HEAD.rstrip()]
+    seen: dict[object, str] = {}
     for module in map(importlib.import_module, MODULES):
         parts.append(f"## `{module.__name__}`")
         for name in sorted(module.__all__, key=lambda name: (name[0].isupper(), name)):

@@ -1,6 +1,6 @@
 """Records what a release promises: its public names, and their arguments.
 
-    python tests/released.py
+    python tools/released.py
 
 Run it when public names are added. It adds to the fixtures, and changes nothing that is in them.
 """
@@ -8,15 +8,16 @@ Run it when public names are added. It adds to the fixtures, and changes nothing
 import importlib
 import inspect
 import json
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import reference
 
-FIXTURES = Path(__file__).parent / "fixtures"
-NAMES = FIXTURES / "released_names.json"
+NAMES = Path(__file__).parent.parent / "tests" / "fixtures" / "released_names.json"
 
 
-def public_items():
+def public_items() -> Iterator[tuple[str, Any]]:
     """Every public name, and every public method and property of omnidist's own classes."""
     for module in map(importlib.import_module, reference.MODULES):
         for name in module.__all__:
@@ -28,7 +29,7 @@ def public_items():
                         yield f"{module.__name__}:{name}.{key}", member
 
 
-def promise_of(item):
+def promise_of(item: Any) -> dict[str, str]:
     """A callable's arguments, an exception's bases, or else nothing but that the name exists."""
     if not getattr(item, "__module__", "").startswith("omnidist") or not callable(item):
         return {}
@@ -40,7 +41,7 @@ def promise_of(item):
     return promise
 
 
-def main():
+def main() -> None:
     known = json.loads(NAMES.read_text()) if NAMES.exists() else {}
     names = {name: promise_of(item) for name, item in public_items()} | known
     lines = [f" {json.dumps(name)}: {json.dumps(names[name])}" for name in sorted(names)]
