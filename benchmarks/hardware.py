@@ -170,7 +170,7 @@ def gpu_tests(available: set[str]) -> Iterator[Step]:
     """Collecting the other test files would need all of the tests' packages."""
     files = [
         str(path.relative_to(ROOT))
-        for path in sorted(ROOT.glob("tests/test_*.py"))
+        for path in sorted(ROOT.glob("tests/**/test_*.py"))
         if re.search(r"(?m)^from support\.gpus import|mark\.cuda\b", path.read_text("utf-8"))
     ]
     pytest = ["-m", "pytest", *files, "-m", "cuda", "-v", "--tb=short", "--timeout=70", "-k"]

@@ -220,7 +220,7 @@ def test_training_that_nothing_averages_is_an_error_within_three_steps(
 ):
     number, message = agreed(pair, lambda: first_error(make(start) if start else make()))
     assert (start or 1) <= number < (start or 1) + 3
-    assert what in message and cause in message and "test_replica_checks.py" in message
+    assert what in message and cause in message and "test_drift.py" in message
 
 
 def test_ranks_on_different_paths_agree_on_when_to_compare(pools):

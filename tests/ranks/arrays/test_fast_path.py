@@ -413,6 +413,6 @@ def test_every_call_is_a_graph_break_under_compile(pools):
                 x = torch.arange(1.0, length + get_rank()) + get_rank()
                 assert bits(compiled(x, model)) == bits(step(x, model))
         assert not complain.called, complain.call_args
-        with pytest.raises(MismatchError, match=r"at \S*test_native.py"):
+        with pytest.raises(MismatchError, match=r"at \S*test_fast_path.py"):
             torch.compile(clash, backend="eager")(torch.ones(1))
         torch._dynamo.reset()

@@ -422,7 +422,7 @@ def test_what_cannot_work_is_refused_at_once_on_every_rank(two):
         }.items():
             refused(MismatchError, match, model)
         model = distribute(make("PPO"))
-        line = r"test_compat_sb3\.py:\d+:\s+total_timesteps is 32 on rank 0, 64 on rank 1"
+        line = r"test_sb3\.py:\d+:\s+total_timesteps is 32 on rank 0, 64 on rank 1"
         with pytest.raises(MismatchError, match=line):
             model.learn(own(32, 64))
         model.n_epochs = own(1, 2)

@@ -90,7 +90,7 @@ def test_every_way_out_counts_as_finished(pair, way):
 
 def call_inside_the_loop():
     rollout = Rollout(1)
-    inside = r"was called inside the Rollout loop at .*test_rl_rollout.py"
+    inside = r"was called inside the Rollout loop at .*test_rollout.py"
     for _ in rollout:
         with pytest.raises(OmnidistError, match="dist_sum " + inside):
             omnidist.dist_sum(1)
@@ -112,7 +112,7 @@ def test_a_collective_inside_the_loop_raises(pool):
 
 
 def loop_on_rank_0():
-    with pytest.raises(MismatchError, match=r"rank 0: Rollout .*test_rl_rollout.py"):
+    with pytest.raises(MismatchError, match=r"rank 0: Rollout .*test_rollout.py"):
         omnidist.barrier() if get_rank() else list(Rollout(4))
     return straggle(Rollout(4), [0], 1)
 

@@ -82,4 +82,5 @@ def test_each_benchmark_gets_the_cores_that_the_machine_has():
 def test_the_cuda_tests_are_found_and_need_a_gpu():
     _, first, second = hardware.gpu_tests({"pytest", "pytest_timeout", "hypothesis"})
     assert first.missing == second.missing == ["a GPU"]
-    assert {"tests/test_nccl.py", "tests/test_gpu_trainers.py"} < set(first.arguments)
+    files = {"tests/ranks/transport/test_nccl.py", "tests/ranks/ops/test_gpu_trainers.py"}
+    assert files < set(first.arguments)

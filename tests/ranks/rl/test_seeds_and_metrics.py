@@ -186,7 +186,9 @@ def test_an_exception_ends_the_profile_without_waiting_for_other_ranks(pair):
 
 
 def profile_on_rank_0():
-    with pytest.raises(MismatchError, match=r"rank 0: profile\(start\) .*test_rl_basics.py"):
+    with pytest.raises(
+        MismatchError, match=r"rank 0: profile\(start\) .*test_seeds_and_metrics.py"
+    ):
         if get_rank() == 0:
             with profile():
                 pass

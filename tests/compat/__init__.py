@@ -1,0 +1,1 @@
+"""Compatibility with other libraries, and with earlier releases of omnidist."""

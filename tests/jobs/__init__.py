@@ -1,0 +1,1 @@
+"""Tests that start whole jobs from scripts, as a user would."""

@@ -1,0 +1,1 @@
+"""How a job ends when a rank fails, leaves or is told to stop."""

@@ -1,0 +1,1 @@
+"""Jobs on several hosts, in containers, and on other platforms."""

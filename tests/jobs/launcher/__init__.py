@@ -1,0 +1,1 @@
+"""Starting a job, with omnidist's launcher or another."""

@@ -1,0 +1,1 @@
+"""Tests that run functions on pools of ranks. The folders are those of the package."""

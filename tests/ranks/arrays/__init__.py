@@ -1,0 +1,1 @@
+"""Tensors and arrays on their way through a collective or a message."""

@@ -1,0 +1,1 @@
+"""What every call does: the check that all ranks make the same call."""

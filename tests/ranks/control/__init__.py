@@ -1,0 +1,1 @@
+"""Waiting for other ranks, and noticing failures and deadlocks."""

@@ -1,0 +1,1 @@
+"""The public collectives and point-to-point calls."""

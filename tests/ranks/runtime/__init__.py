@@ -1,0 +1,1 @@
+"""Groups, and the device that a rank uses."""

@@ -1,0 +1,1 @@
+"""Shared memory, ZeroMQ and NCCL, and their limits and faults."""

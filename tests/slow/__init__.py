@@ -1,0 +1,1 @@
+"""The packaging, the examples, the benchmarks and the docs."""
