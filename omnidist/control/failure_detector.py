@@ -27,9 +27,7 @@ _DIED_OR_BLOCKED = (
     "between the hosts."
 )
 
-_STATUS_TABLE_TIMEOUT = (
-    30  # seconds without the board's answer, after which a gone rank counts as dead
-)
+_TABLE_SECONDS = 30  # seconds without the board's answer, after which a gone rank counts as dead
 
 _OPEN = "open"  # in a notice on groups, in place of a departure
 # There too, in place of a group, as are the kinds of `Excuse`:
@@ -66,9 +64,7 @@ class FailureDetector:
         self.peer_signal = 0  # that which led another rank to end a wait of this one's
         self.on_failure: Callable[[BaseException], None] = lambda error: None  # of an exchange
         self._count_threads = count_threads
-        self._status_table_deadline = (
-            math.inf
-        )  # until when `absences` waits for the board to answer
+        self._table_deadline = math.inf  # until when `absences` waits for the board to answer
         self._left_groups: dict[
             str, list[int]
         ] = {}  # the other members of groups that may still be open
@@ -126,12 +122,10 @@ class FailureDetector:
         cut_off = zmq_link.lost_peers(remote) if zmq_link else []
         records = self.status_table.read(Column.GROUPS, ranks)
         if records is not None or self.status_table.is_lost():
-            self._status_table_deadline = math.inf
+            self._table_deadline = math.inf
         elif gone or cut_off:  # Only the board can tell whether they finished or died.
-            self._status_table_deadline = min(
-                self._status_table_deadline, time.monotonic() + _STATUS_TABLE_TIMEOUT
-            )
-            if time.monotonic() < self._status_table_deadline:
+            self._table_deadline = min(self._table_deadline, time.monotonic() + _TABLE_SECONDS)
+            if time.monotonic() < self._table_deadline:
                 gone = []
                 cut_off = [r for r in cut_off if zmq_link and zmq_link.sockets.is_unreachable(r)]
         frames = zmq_link.frame_counts() if zmq_link else {}

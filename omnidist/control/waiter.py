@@ -65,9 +65,7 @@ class CollectiveWaiter:
         self._is_emergency_group = group.id.startswith(EMERGENCY_PREFIX)
         self._next_deadlock_check = math.inf if self._is_emergency_group else deadlock.CHECK_SECONDS
         self._suspects_loss = self._announced = self._warned = False
-        self._left_after_exchange: set[int] = (
-            set()
-        )  # ranks that left after completing this exchange
+        self._finished_ranks: set[int] = set()  # ranks that left after completing this exchange
         self._deadlock_detector = deadlock.DeadlockDetector(detector, (group.id, self.exchange))
         self._where = (
             f"{group.call} at {short_path(call_site())} "
@@ -89,7 +87,7 @@ class CollectiveWaiter:
         ):  # ever more rarely: looks are most of what waiting costs
             self._next_peer_check = waited + min(waited, _LONGEST_GAP_SECONDS)
             self._suspects_loss = bool(
-                self._leave_records() or self._local_peers_in_state("gone") or self._away_causes()
+                self._leave_records() or self._peers_in_state("gone") or self._away_causes()
             )
         if waited >= self._next_deadlock_check and not self._suspects_loss:
             self._next_deadlock_check = waited + deadlock.CHECK_SECONDS
@@ -109,9 +107,7 @@ class CollectiveWaiter:
             time.sleep(0.02)
         # Those that live have had time to answer.
         missing = self._missing_ranks()
-        busy = self._local_peers_in_state(
-            "running"
-        )  # on this host, and merely not in the collective yet
+        busy = self._peers_in_state("running")  # on this host, and merely not in the collective yet
         missing = [rank for rank in missing if rank not in busy] or missing
         who = name_ranks(missing) if missing else "another rank"
         if len(missing) > 1:  # On another host, one that is late looks like one that is lost.
@@ -151,10 +147,10 @@ class CollectiveWaiter:
     def _leave_records(self) -> list[LeaveRecord]:
         """Of the ranks that left without completing this exchange."""
         leave_records = self._detector.leave_records(self._group)
-        self._left_after_exchange |= {
+        self._finished_ranks |= {
             each.rank for each in leave_records if each.exchanges > self.exchange
         }
-        return [each for each in leave_records if each.rank not in self._left_after_exchange]
+        return [each for each in leave_records if each.rank not in self._finished_ranks]
 
     def _away_causes(self, *kinds: str) -> list[Cause]:
         """Threads and exit handlers may go on making calls, so these end only the script's own."""
@@ -169,20 +165,18 @@ class CollectiveWaiter:
             for kind in kinds or ignored
             if not ignored[kind]
             for rank, cause in self._detector.away_members(kind, self._group).items()
-            if rank not in self._left_after_exchange
+            if rank not in self._finished_ranks
         ]
 
-    def _local_peers_in_state(self, state: str) -> list[int]:
+    def _peers_in_state(self, state: str) -> list[int]:
         return self._detector.local_peers_in_state(
-            sorted(set(self._group.other_world_ranks) - self._left_after_exchange), state
+            sorted(set(self._group.other_world_ranks) - self._finished_ranks), state
         )
 
     def _raise_if_lost(self) -> None:
-        gone = self._local_peers_in_state(
-            "gone"
-        )  # first: a rank announces its departure before it goes
+        gone = self._peers_in_state("gone")  # first: a rank announces its departure before it goes
         leave_records = self._leave_records()
-        if dead := set(gone) - {each.rank for each in leave_records} - self._left_after_exchange:
+        if dead := set(gone) - {each.rank for each in leave_records} - self._finished_ranks:
             self._raise_peer_lost(cause_for_dead_ranks(sorted(dead)))
         for cause in self._away_causes(IN_EMERGENCY_GROUP):
             self._raise_peer_lost(cause, error_type_for(cause))
@@ -224,7 +218,7 @@ class CollectiveWaiter:
             )
 
     def _missing_ranks(self) -> list[int]:
-        stopped = self._local_peers_in_state("stopped")
+        stopped = self._peers_in_state("stopped")
         missing = self._detector.missing_members(self._group)
         if missing is None:  # Whoever keeps the store from answering is stopped, or out of reach.
             remote = [
@@ -233,10 +227,7 @@ class CollectiveWaiter:
                 if rank not in self._detector.local_peers
             ]
             missing = (
-                stopped
-                or self._local_peers_in_state("gone")
-                or remote
-                or self._group.other_world_ranks
+                stopped or self._peers_in_state("gone") or remote or self._group.other_world_ranks
             )
         return sorted({*missing, *stopped})
 

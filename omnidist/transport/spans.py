@@ -27,16 +27,16 @@ def length_of(spans: Spans) -> int:
 
 def split_spans(spans: Spans, lengths: Sequence[int]) -> list[Spans]:
     """Consecutive messages of these lengths, from the start of the stream."""
-    messages: list[Spans] = [[] for _ in lengths]
+    streams: list[Spans] = [[] for _ in lengths]
     rest, address, left = iter(spans), 0, 0
-    for message, length in zip(messages, lengths, strict=True):
+    for stream, length in zip(streams, lengths, strict=True):
         while length:
             if not left:
                 address, left = next(rest)
             taken = min(left, length)
-            message.append((address, taken))
+            stream.append((address, taken))
             address, left, length = address + taken, left - taken, length - taken
-    return messages
+    return streams
 
 
 def chunk_lengths(length: int, max_length: int, count: int = 0) -> list[int]:

@@ -166,13 +166,13 @@ class GlooTransport:
             for whole in wholes
         ]
         receives = (self._rank == root) == to_root
-        for messages in zip(*pieces, strict=True):
-            sent = nothing if receives else messages
+        for streams in zip(*pieces, strict=True):
+            sent = nothing if receives else streams
             if not (frames := self._exchange_frames(signature, sent)):
                 return False
             rows = frames.rows or self._all_to_all(sent, frames.lengths)
-            for row, message in zip(rows, messages if receives else nothing, strict=True):
-                copy_to_spans(row, message)
+            for row, stream in zip(rows, streams if receives else nothing, strict=True):
+                copy_to_spans(row, stream)
         return True
 
     def all_gather(self, signature: int, payload: bytes) -> list[bytearray] | None:
@@ -213,24 +213,24 @@ class GlooTransport:
         wants = [root in (rank, EVERYONE) for rank in range(size)]
         is_whole = length * (size - 2) <= _HOP_BYTES
         if is_whole:
-            messages = [spans if wanted else [] for wanted in wants]
+            streams = [spans if wanted else [] for wanted in wants]
         else:
             widths = chunk_lengths(length, -(-length // (8 * size)) * 8, size)
-            messages = split_spans(spans, widths)
-        if not (frames := self._exchange_frames(signature, messages, weight)):
+            streams = split_spans(spans, widths)
+        if not (frames := self._exchange_frames(signature, streams, weight)):
             return None
         if not any(frames.weights):
             return 0.0
-        rows = frames.rows or self._all_to_all(messages, frames.lengths)
+        rows = frames.rows or self._all_to_all(streams, frames.lengths)
         result, dtype = self._result.borrow(len(rows[0])), DTYPES[accumulator]
         reduce_rows([row.view(dtype) for row in rows], op, frames.weights, result.view(dtype))
         if is_whole:
-            copy_to_spans(result, messages[self._rank])
+            copy_to_spans(result, streams[self._rank])
         else:
             sent = [[span_of(result)] if wanted else [] for wanted in wants]
             rows = self._all_to_all(sent, widths if wants[self._rank] else [0] * size)
-            for row, message in zip(rows, messages if wants[self._rank] else (), strict=False):
-                copy_to_spans(row, message)
+            for row, stream in zip(rows, streams if wants[self._rank] else (), strict=False):
+                copy_to_spans(row, stream)
         return sum(frames.weights)
 
     def _try_gloo_allreduce(self, spans: Spans, accumulator: Accumulator, factor: float) -> bool:
@@ -252,14 +252,14 @@ class GlooTransport:
         return True
 
     def _exchange_frames(
-        self, signature: int, messages: Sequence[Spans], weight: float = 0
+        self, signature: int, streams: Sequence[Spans], weight: float = 0
     ) -> _Frames | None:
         """Send each rank a frame with its message. None if the signatures differ."""
-        lengths = [length_of(message) for message in messages]
+        lengths = [length_of(stream) for stream in streams]
         longest, outgoing = max(lengths), []
         for rank, length in enumerate(lengths):
             _HEADER.pack_into(self._headers[rank].data, 0, signature, length, longest, weight)
-            content = messages[rank] if longest <= self._frame_capacity else []
+            content = streams[rank] if longest <= self._frame_capacity else []
             padding = span_of(self._padding[length_of(content) :])
             outgoing.append([self._header_spans[rank], *content, padding])
         start = time.perf_counter()
@@ -272,15 +272,15 @@ class GlooTransport:
         rows = [frame[_HEADER.size :][:n] for frame, n in zip(received, arrived, strict=True)]
         return _Frames(weights, arrived, rows if max(longests) <= self._frame_capacity else None)
 
-    def _all_to_all(self, messages: Sequence[Spans], expected: Sequence[int]) -> list[Bytes]:
+    def _all_to_all(self, streams: Sequence[Spans], expected: Sequence[int]) -> list[Bytes]:
         """Send each rank its message, and return theirs. This rank's own does not go by gloo."""
-        rank, own = self._rank, messages[self._rank]
-        outgoing, incoming = [length_of(message) for message in messages], list(expected)
+        rank, own = self._rank, streams[self._rank]
+        outgoing, incoming = [length_of(stream) for stream in streams], list(expected)
         outgoing[rank] = incoming[rank] = 0
         starts = [0, *accumulate(incoming)]
         sent = self._sent.borrow(sum(outgoing))
         received = self._received.borrow(starts[-1] + length_of(own))
-        copy_from_spans(chain(*messages[:rank], *messages[rank + 1 :]), sent)
+        copy_from_spans(chain(*streams[:rank], *streams[rank + 1 :]), sent)
         tensors = map(torch.from_numpy, (received[: starts[-1]], sent))
         self._start(self._group.alltoall_base, *tensors, incoming, outgoing)
         rows = [received[start:end] for start, end in pairwise(starts)]
@@ -291,13 +291,13 @@ class GlooTransport:
 
     def _broadcast_pieces(self, spans: Spans, source: int) -> None:
         for piece in chunk_spans(spans, PIECE_BYTES):
-            message = self._sent.borrow(length_of(piece))
+            stream = self._sent.borrow(length_of(piece))
             if self._rank == source:
-                copy_from_spans(piece, message)
-            self._start(self._group.broadcast, torch.from_numpy(message), source)
+                copy_from_spans(piece, stream)
+            self._start(self._group.broadcast, torch.from_numpy(stream), source)
             self._wait()
             if self._rank != source:
-                copy_to_spans(message, piece)
+                copy_to_spans(stream, piece)
 
     def _start(self, operation: Callable[..., Any], *arguments: object) -> None:
         # All in C, so that no Ctrl-C can come between starting the work and noting it.

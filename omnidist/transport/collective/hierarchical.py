@@ -121,7 +121,7 @@ class Hierarchical:
             if self._rank == root
             else {self._rank: spans}
         )
-        pieces = {rank: split_spans(message, sizes[rank]) for rank, message in held.items()}
+        pieces = {rank: split_spans(stream, sizes[rank]) for rank, stream in held.items()}
         hops = self._hops_to(root)[:: 1 if to_root else -1]
         forwarded = sorted({rank for *_, carried in hops for rank in carried} - set(held))
         for index, size in enumerate(zip(*sizes, strict=True)):
