@@ -1,4 +1,4 @@
-"""Where MPI hangs, crashes or gives garbage; and the stand-in beside omnidist's own calls."""
+"""The mpi4py shim's errors where MPI would hang or crash, and its use beside omnidist's calls."""
 
 import copy
 import os

@@ -1,4 +1,4 @@
-"""The stand-in for mpi4py against the real one on MPICH: both run mpi_programs.py."""
+"""The mpi4py shim against the real mpi4py on MPICH: both run support/mpi_programs.py."""
 
 import fcntl
 import functools

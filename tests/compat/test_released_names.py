@@ -1,4 +1,4 @@
-"""Programs written against a release keep working."""
+"""Every public name of a release still exists, and takes the arguments that it took then."""
 
 import ast
 import json

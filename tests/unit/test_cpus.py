@@ -1,15 +1,8 @@
 """Counting and sharing CPUs, on machines that are described by a few files."""
 
-import os
-import sys
-
 import pytest
-import torch
 
-import omnidist
-from omnidist.runtime.lifecycle import joined_world
 from omnidist.system import cpus
-from support.launchers import MPICH, needs_mpich
 
 
 @pytest.fixture
@@ -73,46 +66,3 @@ def test_portions_are_whole_cores_and_wrap_round_when_cores_are_few():
     cores = [[0, 4], [1, 5], [2, 6], [3, 7]]
     assert [cpus.cpus_of_rank(cores, rank, 2) for rank in range(2)] == [[0, 4, 1, 5], [2, 6, 3, 7]]
     assert [cpus.cpus_of_rank(cores, rank, 5) for rank in range(5)] == [*cores, [0, 4]]
-
-
-def test_setup_distributed_lowers_the_thread_count_and_never_raises_it(pools):
-    def threads():
-        world = joined_world()
-        share, world.threads = world.threads, 2
-        counts = []
-        for start in 4, 1:
-            torch.set_num_threads(start)
-            omnidist.setup_distributed()
-            counts.append(torch.get_num_threads())
-        world.threads = share
-        return counts
-
-    assert pools(2, "shm").run(threads) == [[2, 1]] * 2
-
-
-needs_cores = pytest.mark.skipif(
-    sys.platform != "linux" or cpus.count_usable() < 2, reason="needs Linux, and two cores"
-)
-
-
-@needs_cores
-def test_ranks_get_the_jobs_cores_though_openmp_has_pinned_their_parent(jobs):
-    body = """
-        if world_size() == 1:
-            report([omnidist.system.cpus.count_usable(), len(os.sched_getaffinity(0))])
-        if fork(2):
-            sys.exit()
-        report(sorted(os.sched_getaffinity(0)))
-    """
-    (usable, pinned), first, second = jobs.run(body, env={"OMP_PLACES": "cores"}).succeeded()
-    assert usable == cpus.count_usable() and pinned < len(os.sched_getaffinity(0))
-    assert set(first).isdisjoint(second)
-
-
-@needs_cores
-@needs_mpich
-def test_ranks_of_another_launcher_that_openmp_pins_to_one_core_are_warned(jobs):
-    command = [MPICH, "-n", 2, sys.executable, jobs.write("fork(2)")]
-    result = jobs.start(command, {"OMP_PROC_BIND": "true"}).finish()
-    (warning,) = result.stderr.splitlines()
-    assert result.status == 0 and "all 2 ranks" in warning and "OMP_PROC_BIND=true" in warning

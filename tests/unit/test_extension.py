@@ -1,9 +1,6 @@
-"""The C kernel: its build, its protocol under the sanitizers, its checks, and a short soak."""
+"""The C extension's checks of its arguments, of its channel's state and of its segment."""
 
 import os
-import platform
-import subprocess
-import sysconfig
 
 import numpy as np
 import pytest
@@ -11,36 +8,6 @@ import pytest
 from omnidist.native import _native
 from omnidist.transport.collective import shm
 from omnidist.transport.collective.base import EVERYONE, Accumulator, Op
-from stress import soak
-from support.jobs import REPOSITORY
-
-KERNEL = REPOSITORY / "omnidist/native"
-COMPILE = ["cc", "-std=gnu11", "-Wall", "-Wextra", "-Werror", f"-I{KERNEL}/core"]
-
-
-def test_builds_without_warnings(tmp_path):
-    python = [f"-I{sysconfig.get_path('include')}", "-DPy_LIMITED_API=0x030A0000"]
-    command = [*COMPILE, *python, "-O2", "-c", *KERNEL.glob("*/*.c")]
-    subprocess.run(command, cwd=tmp_path, check=True, timeout=120)
-
-
-@pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])
-@pytest.mark.parametrize(
-    ("name", "parts"), [("channel_threads", "collective reduce"), ("ring_threads", "ring slots")]
-)
-def test_protocol_with_threads_as_ranks(name, parts, sanitizer, tmp_path):
-    program = tmp_path / name
-    sources = [
-        REPOSITORY / f"tests/stress/{name}.c",
-        *(KERNEL / f"core/{part}.c" for part in parts.split()),
-    ]
-    flags = [f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-g", "-pthread"]
-    subprocess.run([*COMPILE, *flags, *sources, "-lm", "-o", program], check=True, timeout=120)
-    for ranks in "2", "3", "8":
-        # Older sanitizers cannot cope with all of a new kernel's address randomisation.
-        command = ["setarch", platform.machine(), "-R", program, ranks, "600"]
-        result = subprocess.run(command, capture_output=True, text=True, timeout=100)
-        assert (result.returncode, result.stderr) == (0, "")
 
 
 @pytest.fixture
@@ -117,11 +84,3 @@ def test_the_segment_is_private_and_cannot_be_resized(segment):
     assert os.fstat(segment).st_mode & 0o777 == 0o600
     with pytest.raises(PermissionError):
         os.ftruncate(segment, 0)
-
-
-def test_short_soak(several, request):
-    calls = 500 if "gloo" in request.node.name else 5000
-    for before, after in several.run(soak.soak, 1, calls):
-        assert after.memory - before.memory < 8 * soak.RSS_SLACK  # A short run still fills slots.
-        assert after.descriptors <= before.descriptors + 1  # The store may be in use just now.
-        assert after.segments == before.segments

@@ -1,4 +1,4 @@
-"""One rank's moments, by the kernel and by NumPy, against exact sums."""
+"""One rank's moments, by the C extension and by NumPy, against exact sums."""
 
 import math
 

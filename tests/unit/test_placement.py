@@ -1,4 +1,7 @@
-"""From variables to a placement. The files in fixtures/slurm are what Slurm 22.05 really set."""
+"""Reading a rank's placement from its launcher's variables.
+
+The files in fixtures/slurm are what Slurm 22.05 really set.
+"""
 
 import pytest
 from hypothesis import given

@@ -1,4 +1,4 @@
-"""The first failure comes last, with a failing status, whatever the script does about it."""
+"""A job reports its first failure last, with a failing status, whatever the script does."""
 
 import os
 import shutil

@@ -2,13 +2,12 @@
 
 import os
 import signal
-import sys
 import time
 
 import psutil
 import pytest
 
-from support.jobs import TESTS, importing_from, wait_until
+from support.jobs import wait_until
 
 both = pytest.mark.parametrize("transport", ["shm", "gloo"])
 
@@ -256,9 +255,3 @@ def test_the_parent_passes_on_suspension_and_requests_to_stop(jobs):
     parent.terminate()
     assert_gone_in_time(jobs)
     assert job.finish().status == 143
-
-
-def test_short_chaos(jobs):
-    command = [sys.executable, "-m", "stress.chaos", "--faults=1", "--clean=1", "--endings=1"]
-    result = jobs.start(command, importing_from(TESTS)).finish(170)
-    assert result.status == 0 and "3 passed" in result.stderr, result

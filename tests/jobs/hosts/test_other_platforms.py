@@ -1,4 +1,4 @@
-"""The paths that other systems and other builds of Python take, with calls taken away here."""
+"""The code for other systems and other builds of Python, run here by removing system calls."""
 
 import sys
 

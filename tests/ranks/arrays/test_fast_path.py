@@ -1,4 +1,4 @@
-"""The native path gives the plain path's bits, and hands on whatever it does not understand."""
+"""The fast path (C) gives the same bits as the Python path, and falls back to it when it must."""
 
 import contextlib
 import gc

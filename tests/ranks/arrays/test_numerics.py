@@ -1,4 +1,4 @@
-"""No silent wrong value: at the ends of the range, in torch's modes, and in state that hides."""
+"""No wrong value goes unnoticed: at a dtype's limits, in torch's modes, or in hidden state."""
 
 import contextlib
 import math

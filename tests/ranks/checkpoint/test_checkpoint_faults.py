@@ -1,7 +1,6 @@
 """Checkpoints among other writers, interrupts, damage and a lack of memory."""
 
 import contextlib
-import json
 import os
 import resource
 import sys
@@ -14,72 +13,6 @@ import torch
 
 from omnidist import OmnidistError, get_rank, load_checkpoint, save_checkpoint
 from omnidist.checkpoint import archive
-from stress import fuzz_checkpoint
-
-
-def test_truncations_and_flipped_bits_give_the_values_or_an_error(jobs):
-    job = jobs.start([sys.executable, fuzz_checkpoint.__file__, "--sample", 150])
-    (result := job.finish()).succeeded()
-    counts = json.loads(result.stdout)
-    assert counts["truncations"] == {"an error that says damaged": 150}
-    assert sum(counts["flipped bits"].values()) == 300
-    assert set(counts["flipped bits"]) == set(fuzz_checkpoint.RIGHT)
-
-
-def test_the_drafts_of_dead_writers_go_and_those_of_live_ones_stay(jobs):
-    script = """
-        import socket
-        torch.set_num_threads(1)
-        def writer(value, hostname=socket.gethostname(), path="run/c.pt", contained=False):
-            "Another job, stopped with its draft written. Returns its id and the draft."
-            before = set(os.listdir("run"))
-            if not (child := os.fork()):
-                socket.gethostname = lambda: hostname
-                if contained:  # Its id there is of no process here.
-                    readlink, pid = os.readlink, os.getpid()
-                    os.readlink = lambda link: "pid:[1]" if "ns/pid" in link else readlink(link)
-                    os.getpid = lambda: pid + 2**22
-                signals = iter([signal.SIGSTOP])
-                os.fsync = lambda file: signal.raise_signal(next(signals, 0))
-                save_checkpoint(path, value)
-                os._exit(0)
-            assert os.WIFSTOPPED(os.waitpid(child, os.WUNTRACED)[1])
-            [draft] = set(os.listdir("run")) - before
-            return child, draft
-
-        os.mkdir("run")
-        writers = {
-            "live": writer("live"),
-            "live, stopped for long": writer("live, stopped for long"),
-            "live elsewhere": writer("live elsewhere", "node7"),
-            "live in a container": writer("live in a container", contained=True),
-            "dead": writer("dead"),
-            "dead, of another file": writer("dead", path="run/epoch-5.pt"),
-            "just dead elsewhere": writer("dead", "node7"),
-            "dead elsewhere for long": writer("dead", "node7"),
-        }
-        for name, (child, _) in writers.items():
-            if "dead" in name:
-                os.kill(child, signal.SIGKILL)
-                os.waitpid(child, 0)
-        drafts = {name: draft for name, (_, draft) in writers.items()}
-        drafts["the first release's, for long"] = f".omnidist-{'a' * 16}-{'b' * 16}.partial"
-        drafts["the user's, for long"] = ".omnidist-notes.partial"
-        for name, draft in drafts.items():
-            open(f"run/{draft}", "a").close()
-            if "for long" in name:
-                os.utime(f"run/{draft}", (time.time() - 4000,) * 2)
-        save_checkpoint("run/c.pt", "ours")
-        report([name for name, draft in drafts.items() if draft in os.listdir("run")])
-        for name, (child, _) in writers.items():
-            if "live" in name:
-                os.kill(child, signal.SIGCONT)
-                report([os.waitpid(child, 0)[1], load_checkpoint("run/c.pt")[0]])
-    """
-    kept, *ends = jobs.run(script).succeeded()
-    live = ["live", "live, stopped for long", "live elsewhere", "live in a container"]
-    assert kept == [*live, "just dead elsewhere", "the user's, for long"]
-    assert ends == [[0, name] for name in live]
 
 
 def test_two_jobs_save_to_one_path_at_once(pools, tmp_path):

@@ -1,4 +1,4 @@
-"""What configs are made of, pickled objects, and the format that holds them."""
+"""The types that a checkpoint holds: those of configs, pickled objects, and their format."""
 
 import collections
 import enum

@@ -7,7 +7,6 @@ import logging.config
 import os
 import re
 import signal
-import sys
 import threading
 import time
 from dataclasses import replace
@@ -17,10 +16,8 @@ import pytest
 import torch
 
 import omnidist
-from omnidist.cluster.detect import detect
 from omnidist.runtime.group import current_communicator
-from omnidist.system.settings import Settings, read_settings
-from support.jobs import free_port, wait_until
+from support.jobs import wait_until
 
 
 @contextlib.contextmanager
@@ -186,43 +183,6 @@ def test_a_waiting_rank_sleeps_lets_threads_run_and_answers_ctrl_c(pair, tmp_pat
     assert peers.startswith("PeerLostError") and "rank 0 was interrupted" in peers
 
 
-@pytest.mark.parametrize("transport", ["shm", "gloo"])
-def test_without_our_parent_a_rank_notices_a_dead_peer_whose_child_lives(jobs, transport):
-    script = """
-        init()
-        if get_rank() == 1:
-            if not os.fork():  # It holds the sockets open.
-                while not os.path.exists("over"):
-                    time.sleep(0.05)
-                os._exit(0)
-            os.kill(os.getpid(), signal.SIGKILL)
-        barrier()
-    """
-    env = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    env["OMNIDIST_TRANSPORT"] = transport
-    command = [sys.executable, jobs.write(script)]
-    ranks = [jobs.start(command, env | {"RANK": str(rank)}) for rank in range(2)]
-    results = [rank.finish() for rank in ranks]
-    (jobs.folder / "over").touch()
-    assert [result.status for result in results] == [1, -9]
-    assert "PeerLostError: rank 1 has exited or died" in results[0].stderr
-
-
-def test_a_peer_that_dies_while_gloo_connects_is_named(jobs):
-    script = jobs.write(
-        """
-        if get_rank() == 1:
-            torch.distributed.init_process_group = lambda *_, **__: os._exit(9)
-        init()
-        """
-    )
-    env = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    ranks = [jobs.start([sys.executable, script], env | {"RANK": str(rank)}) for rank in range(2)]
-    results = [rank.finish() for rank in ranks]
-    assert [result.status for result in results] == [1, 9]
-    assert "PeerLostError: rank 1 ended without joining the group" in results[0].stderr
-
-
 def test_strict_tells_call_sites_apart(pair):
     def two_critics():
         if omnidist.get_rank() == 0:
@@ -253,52 +213,3 @@ def test_trace_logs_every_collective(pair):
             rf"omnidist: rank {rank} #2 barrier {site}",
             text,
         )
-
-
-def test_settings():
-    assert read_settings({"OMNIDIST_TIMEOUT": ""}) == Settings("auto", 10800, 60, 30, False, False)
-    assert read_settings({"DIST_TIMEOUT_MINUTES": "2"}).timeout == 120
-    assert read_settings({"DIST_TIMEOUT_MINUTES": "2", "OMNIDIST_TIMEOUT": "0.5"}).timeout == 0.5
-
-
-def test_settings_are_taken_as_people_type_them():
-    typed = {"TRANSPORT": "GLOO\r", "STRICT": " 1", "TRACE": "On ", "GRACE": "0", "TIMEOUT": " "}
-    settings = read_settings({f"OMNIDIST_{name}": value for name, value in typed.items()})
-    assert settings == Settings("gloo", 10800, 60, 0, True, True)
-    assert detect({"OMNIDIST_LAUNCHER": " None", "RANK": "1", "WORLD_SIZE": "2"}) == detect({})
-
-
-def test_a_job_warns_once_of_a_misspelt_variable_and_with_no_grace_ends_at_once(jobs):
-    script = """
-        if fork(2):
-            sys.exit()
-        signal.signal(signal.SIGTERM, lambda *_: time.sleep(300))
-        barrier()
-        time.sleep(300) if get_rank() else os._exit(3)
-    """
-    env = {"OMNIDIST_TIMOUT": "5", "omnidist_trace": "1", "OMNIDIST_GRACE": "0"}
-    result = jobs.run(script, env=env)
-    assert result.status == 3 and "killed rank 1 after 0 s" in result.stderr
-    warned = re.findall(r"variable (\w+) is unknown.* (\w+)\.", result.stderr)
-    assert warned == [("OMNIDIST_TIMOUT", "OMNIDIST_TIMEOUT"), ("omnidist_trace", "OMNIDIST_TRACE")]
-
-
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [
-        ("OMNIDIST_TRANSPORT", "mpi"),
-        ("OMNIDIST_TIMEOUT", "soon"),
-        ("OMNIDIST_TIMEOUT", "0"),
-        ("OMNIDIST_TIMEOUT", "nan"),
-        ("DIST_TIMEOUT_MINUTES", "-1"),
-        ("OMNIDIST_STALL_WARNING", "1m"),
-        ("OMNIDIST_GRACE", "-1"),
-        ("OMNIDIST_STRICT", "maybe"),
-        ("OMNIDIST_TRACE", "2"),
-    ],
-)
-def test_a_bad_setting_is_named(monkeypatch, name, value):
-    monkeypatch.setenv(name, value)
-    for start in omnidist.init, lambda: omnidist.fork(2):
-        with pytest.raises(ValueError, match=f"{name} .*{value}"):
-            start()

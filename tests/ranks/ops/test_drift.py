@@ -1,4 +1,4 @@
-"""Whatever an optimizer steps beside a replica stays equal on all ranks, or is an early error."""
+"""Drift checks: what an optimizer steps beside a replica stays equal on all ranks, or raises."""
 
 import contextlib
 import copy

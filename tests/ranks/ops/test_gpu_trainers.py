@@ -1,4 +1,4 @@
-"""On a GPU, autograd ends a backward pass in a thread of its own."""
+"""Training on a GPU, where autograd ends a backward pass in a thread of its own."""
 
 # ruff: noqa: F811
 
@@ -131,7 +131,7 @@ def test_errors_give_the_users_line_and_deadlocks_are_named(two):
     ("name", "settings"), [("PPO", {"target_kl": 0.1}), ("SAC", {}), ("DQN", {})]
 )
 @pytest.mark.filterwarnings("ignore:You are trying to run PPO on the GPU")
-@pytest.mark.parametrize("device", [on_gpus("cuda")])  # test_compat_sb3.py has the CPU.
+@pytest.mark.parametrize("device", [on_gpus("cuda")])  # compat/test_sb3.py has the CPU.
 def test_sb3(two, device, name, settings):
     pytest.importorskip("sb3_contrib")
     from support.sb3_models import learn_and_record, learn_from_records
