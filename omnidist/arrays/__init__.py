@@ -1,1 +1,1 @@
-"""Turns tensors and modules into the buffers that transports move."""
+"""Turns tensors, arrays and modules into the buffers that transports move."""

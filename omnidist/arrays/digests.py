@@ -1,4 +1,4 @@
-"""Short digests of tensors and other values, by which ranks compare them without sending them."""
+"""Computes short digests of tensors and other values, so that ranks can compare them cheaply."""
 
 import hashlib
 import pickle
@@ -14,19 +14,20 @@ from omnidist.arrays.tensors import is_dense, to_bytes
 from omnidist.calls.serialize import UNPICKLABLE
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
-_SUMS = 1021  # a prime, so that no layer's rows or columns line up with them
+_SUMS = 1021  # sums in a fingerprint: a prime, so no layer's rows or columns line up with them
 
 
 def digest_tensor(tensor: Tensor) -> bytes:
-    """Of its elements alone, whatever its device and its strides."""
+    """Hash the tensor's elements. Its device and strides do not affect the result."""
     data = to_bytes(tensor) if is_dense(tensor) else pickle.dumps(tuple(SparseEntries.of(tensor)))
     return hashlib.sha256(data).digest()[:16]
 
 
 def fingerprint(tensor: Tensor) -> bytes:
-    """Many times quicker for a large tensor, whose bits are first summed, on its own device.
+    """Hash a tensor like `digest_tensor`, but many times faster if the tensor is large.
 
-    Differences go unseen only if they cancel exactly in each of the sums.
+    A large tensor's bits are first reduced to `_SUMS` sums, on its own device. A difference goes
+    unnoticed only if it cancels exactly in each of the sums.
     """
     if not is_dense(tensor) or type(tensor) not in (Tensor, Parameter) or tensor.nbytes < 1 << 16:
         return digest_tensor(tensor)
@@ -37,7 +38,7 @@ def fingerprint(tensor: Tensor) -> bytes:
 
 
 def digest(value: object) -> bytes | None:
-    """None if it cannot be pickled, or holds itself."""
+    """Hash any value. Returns None if the value cannot be pickled, or contains itself."""
     try:
         return _digest(value)
     except (*UNPICKLABLE, ValueError, RuntimeError):
@@ -47,13 +48,13 @@ def digest(value: object) -> bytes | None:
 def _digest(value: object) -> bytes:
     hasher = hashlib.sha256()
     pickler = _CanonicalPickler(SimpleNamespace(write=hasher.update))
-    pickler.fast = True  # Its memo would tell equal objects from identical ones.
+    pickler.fast = True  # No memo: one object twice must hash like two equal objects.
     pickler.dump(value)
     return hasher.digest()[:16]
 
 
 class _CanonicalPickler(pickle.Pickler):
-    """Leaves out what equal values may differ in: addresses, layouts, and the order of keys."""
+    """Pickles equal values alike, whatever their addresses, memory layouts and order of keys."""
 
     def persistent_id(self, obj: object) -> bytes | None:
         if isinstance(obj, Tensor):
@@ -62,6 +63,6 @@ class _CanonicalPickler(pickle.Pickler):
             return f"{obj.dtype}{obj.shape}".encode() + hashlib.sha256(obj.tobytes()).digest()
         if isinstance(obj, dict | set | frozenset):
             return b"".join(sorted(map(_digest, obj.items() if isinstance(obj, dict) else obj)))
-        if isinstance(obj, FunctionType | MethodType):  # A lambda too is known by its name.
+        if isinstance(obj, FunctionType | MethodType):  # by name, which works for lambdas too
             return obj.__qualname__.encode()
         return None

@@ -1,4 +1,8 @@
-"""Users' values as tensors, and how ranks that were given different types settle on one."""
+"""Converts users' values to tensors, and picks a common dtype when the ranks' dtypes differ.
+
+Real Python numbers and lists are *weakly typed*: they take the dtype of other ranks' tensors or
+arrays, if they fit in it.
+"""
 
 import math
 import numbers
@@ -28,15 +32,18 @@ _OPS = {
     "bxor": Op.BXOR,
 }
 OP_NAMES = {op: name for name, op in _OPS.items()}
-# Asking `Mapping` whether a value is one takes longer than looking here first.
+# Types that are not mappings. Looking here first is quicker than `isinstance(value, Mapping)`.
 USUAL_TYPES = frozenset({Tensor, np.ndarray, float, int, list})
-_WIDENED = {Op.MEAN: torch.float64, Op.SUM: torch.int64, Op.PRODUCT: torch.int64}  # of integers
+_WIDENED = {Op.MEAN: torch.float64, Op.SUM: torch.int64, Op.PRODUCT: torch.int64}  # for integers
 _NUMPY = (np.ndarray, np.generic)
 _OUT_OF_RANGE = "integers must fit in int64; convert the value to float"
 
 
 def read_value(value: object) -> tuple[Tensor, bool]:
-    """Return a detached tensor, and whether its type is weak. Only a tensor is not copied."""
+    """Return `value` as a detached tensor, and whether it is weakly typed.
+
+    The result may share memory with `value` only if that is a tensor.
+    """
     if not isinstance(value, Tensor):
         array, weak = read_array(value)
         return torch.from_numpy(array), weak
@@ -45,7 +52,7 @@ def read_value(value: object) -> tuple[Tensor, bool]:
     tensor = value.detach()
     if tensor.layout is not torch.strided:
         tensor = tensor.to_dense()
-    locate(tensor)  # torch itself would crash on freed storage.
+    locate(tensor)  # Raises if the storage has been freed, where torch itself would crash.
     if tensor.dtype is torch.uint64:
         tensor = tensor.to(torch.int64)
         if (tensor < 0).any():
@@ -54,7 +61,7 @@ def read_value(value: object) -> tuple[Tensor, bool]:
 
 
 def read_array(value: object) -> tuple[NDArray[Any], bool]:
-    """Like `read_value`, for anything but a tensor. The array is new, native and contiguous."""
+    """Like `read_value` for a non-tensor, but return a new C-order array in native byte order."""
     if type(value) is float:
         return np.array(value), True
     if type(value) is int and -(1 << 63) <= value < 1 << 63:
@@ -110,7 +117,7 @@ def read_op(operation: object) -> Op:
 def prepare_reduction(
     tensor: Tensor, op: Op, copy: bool, agreed_dtype: torch.dtype | None = None
 ) -> Tensor:
-    """The tensor in the dtype of the result, ready to be reduced in place."""
+    """Return the tensor in the dtype of the result, ready to be reduced in place."""
     if tensor.is_mps:
         tensor = tensor.cpu()
     if agreed_dtype:
@@ -124,7 +131,7 @@ def prepare_reduction(
 
 
 def convert_rows(rows: Tensor, dtype: torch.dtype, trailing: Shape) -> Tensor:
-    """In the form that `settle_rows` has chosen."""
+    """Give the rows the dtype and trailing shape that `agree_on_rows` has chosen."""
     return (rows.cpu() if rows.is_mps else rows).to(dtype).reshape(len(rows), *trailing)
 
 
@@ -135,12 +142,12 @@ def on_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 class DtypeProposal(NamedTuple):
-    """One rank's vote on the dtype."""
+    """Describes one rank's value, so that the ranks can agree on a dtype."""
 
     dtype: torch.dtype
     weak: bool
     empty: bool
-    whole: bool = True  # of a weak value: it has no fraction, and lies from `low` to `high`
+    whole: bool = True  # This and the rest describe a weak value: no fractions, and its range.
     low: float = 0
     high: float = 0
 
@@ -154,7 +161,7 @@ class DtypeProposal(NamedTuple):
 
 
 class RowsProposal(NamedTuple):
-    """One rank's vote on the form of rows that are joined."""
+    """Describes one rank's input to `dist_cat`, so that the ranks can agree on dtype and shape."""
 
     dtype_proposal: DtypeProposal
     row_count: int
@@ -166,7 +173,7 @@ class RowsProposal(NamedTuple):
 
 
 def agree_on_rows(proposals: Sequence[RowsProposal]) -> tuple[torch.dtype, Shape] | None:
-    """The dtype and the trailing shape that all ranks can take, if there are any."""
+    """Return the dtype and trailing shape that all ranks can use, or None if there are none."""
     dtype = agree_on_dtype([each.dtype_proposal for each in proposals])
     shapes = {each.trailing for each in proposals if each.row_count}
     if dtype is None or len(shapes) > 1:
@@ -175,13 +182,13 @@ def agree_on_rows(proposals: Sequence[RowsProposal]) -> tuple[torch.dtype, Shape
 
 
 def agree_on_reduction(proposals: Sequence[tuple[DtypeProposal, Shape]]) -> torch.dtype | None:
-    """The dtype that all ranks can take, if there is one and their shapes are equal."""
+    """Return the dtype that all ranks can use, or None if there is none or the shapes differ."""
     dtypes, shapes = zip(*proposals, strict=True)
     return agree_on_dtype(dtypes) if len(set(shapes)) == 1 else None
 
 
 def agree_on_dtype(proposals: Sequence[DtypeProposal]) -> torch.dtype | None:
-    """The dtype that all ranks can take, or None if tensors or arrays disagree."""
+    """Return the dtype that all ranks can use, or None if their tensors or arrays disagree."""
     present = [each for each in proposals if not each.empty]
     if not present:
         return min(proposals, key=lambda each: each.weak).dtype
@@ -208,19 +215,19 @@ def _bounds(dtype: torch.dtype) -> tuple[int, int]:
 
 
 def _to_python_numbers(value: object) -> object:
-    """Python numbers, in nested lists."""
+    """Convert a value to a Python number, or to nested lists of Python numbers."""
     if isinstance(value, Tensor | np.ndarray | np.generic):
         is_long_double = isinstance(value, np.longdouble)  # `tolist` leaves one as it is.
         return float(value) if is_long_double else _to_python_numbers(value.tolist())
     if isinstance(value, int) and value >= 1 << 63:
-        raise ValueError(_OUT_OF_RANGE)  # Beside a smaller one, NumPy would round it to a float.
+        raise ValueError(_OUT_OF_RANGE)  # In a list with smaller ints, NumPy would make it a float.
     if isinstance(value, float | int | complex):
         return value
     if isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray):
         if not (kinds := set(map(type, value))) <= {float, int, bool}:
             return [_to_python_numbers(item) for item in value]
         if kinds and float not in kinds:
-            _to_python_numbers(max(value))
+            _to_python_numbers(max(value))  # Raises if the largest int is out of range.
         return list(value)
     raise TypeError(
         "the value must be a tensor, a NumPy array, a number or a list of numbers, "

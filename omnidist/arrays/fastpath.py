@@ -1,4 +1,4 @@
-"""The native path: the kernel makes the whole call, or else hands it on to the plain path."""
+"""Runs a whole collective in the C extension (the fast path), or falls back to the Python path."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -26,30 +26,34 @@ increment_version = getattr(torch._C, "_increment_version", torch.autograd.graph
 
 
 class TargetKind(IntEnum):
-    """What a collective exchanges of its target. Numbered as in native/bind/torch_targets.h."""
+    """Which tensors a collective exchanges. Numbered as in native/bind/torch_targets.h."""
 
     GRADIENTS = 0
     STATE = 1  # parameters and buffers
     TENSOR = 2
-    VALUE = 3  # a copy, which it returns
+    VALUE = 3  # a copy of the argument, which the call returns
 
 
 @dataclass(frozen=True)  # Without slots: under torch 2.4, dynamo takes a weak reference.
 class FastCollective(Generic[T]):
-    """One that has both paths. They give the same bits, and each rank takes whichever it can."""
+    """A collective that has both a fast path and a Python path.
+
+    The two paths give the same bits, so each rank takes whichever one it can.
+    """
 
     name: str
     kind: TargetKind
     op: Op | None  # None for a broadcast
-    python_path: Callable[[Call, Any, Any, Any], T]  # is given the target, `op` and the argument
-    tag: int | None = None  # goes into the native path's signature, in place of the labels
+    python_path: Callable[[Call, Any, Any, Any], T]  # takes the target, `op` and the argument
+    tag: int | None = None  # goes into the fast path's signature, instead of the parameters' labels
 
     def run(
         self, target: object, argument: object, original: object = None, is_guarded: bool = False
     ) -> T:
-        """The argument is a broadcast's source, or else a weight. `given` is for `_hand_on`.
+        """Run the collective. `argument` is the source rank of a broadcast, or else a weight.
 
-        This is `Call`'s frame over again, for the usual case: that one costs more than the kernel.
+        `original` is set by `_fall_back`, and is what the Python path gets in place of `target`.
+        This repeats `Call`'s bookkeeping for the usual case: a `Call` costs more than the C code.
         """
         if not is_guarded and (guard := mode_guard()):
             return guard(self.run, target, argument, original, is_guarded=True)  # type: ignore[no-any-return]
@@ -96,8 +100,8 @@ class FastCollective(Generic[T]):
     def _fall_back(
         self, target: object, argument: object, original: object, tried_fast_path: bool
     ) -> T:
-        # The kernel reads neither arrays nor iterators. It gets one more look, at what they hold.
-        # A mapping has only the plain path.
+        # The C extension reads neither arrays nor iterators, so convert those and try it once more.
+        # Anything else, such as a mapping, takes the Python path.
         may_retry = try_collective and original is None and not tried_fast_path
         if may_retry and not isinstance(target, TargetItem):
             if self.kind is TargetKind.VALUE:
@@ -112,7 +116,7 @@ class FastCollective(Generic[T]):
 
 
 def _load_fast_path() -> Callable[..., Any] | None:
-    """None without the kernel, and with a torch that does not offer it DLPack's table."""
+    """Return the C function, or None if the extension or torch's DLPack C table is missing."""
     try:
         extension = load_extension()
     except OSError:

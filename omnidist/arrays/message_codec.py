@@ -1,6 +1,6 @@
-"""A value as a letter's parts: an outline, and each tensor's and array's bytes.
+"""Encodes a message's value as a pickle header plus one buffer for each tensor and array.
 
-An outline is a pickle. Those that the kernel writes have the tensors' forms in front of it.
+A header that the C extension writes has each tensor's metadata in front of the pickle.
 """
 
 import copyreg
@@ -30,16 +30,16 @@ _DTYPES = (
 )
 _METADATA = struct.Struct("=qq")  # the dtype and the number of axes; the shape follows
 _ALIGNMENT = 64  # as in native/bind/common.h
-_PICKLE_START = pickle.PROTO[0]  # Every pickle starts with it, and no form does.
-# Stands in the outline for the next part, whose own memory may be read-only, or no buffer at all.
+_PICKLE_START = pickle.PROTO[0]  # the first byte of every pickle, and never of tensor metadata
+# A placeholder in the header for the next buffer, whose memory may be read-only or not a buffer.
 _NEXT_BUFFER = pickle.PickleBuffer(bytearray())
 _IS_IN_BAND = partial(is_not, _NEXT_BUFFER)
 
-Encoded = tuple[bytes, Spans, object]  # the outline, the other parts, and what holds their memory
+Encoded = tuple[bytes, Spans, object]  # the header, the buffers, and what keeps their memory alive
 
 
 def encode_value(value: object) -> Encoded:
-    """The spans point into the value itself, where they can."""
+    """Encode a value for sending. Where possible, the spans point into the value's own memory."""
     encoded = _extension.encode_value(value) if fastpath.try_collective else NotImplemented
     if encoded is not NotImplemented:
         return encoded  # type: ignore[no-any-return]
@@ -54,7 +54,7 @@ def encode_value(value: object) -> Encoded:
 
 
 def decode_value(parts: list[Any]) -> Any:
-    """It may run any code. The result takes over the parts."""
+    """Rebuild a value from its header and buffers, whose memory it keeps. This may run any code."""
     if fastpath.try_collective:
         return _extension.decode_value(parts)
     header, buffers = memoryview(parts[0]), parts[1:]
@@ -66,19 +66,25 @@ def decode_value(parts: list[Any]) -> Any:
 
 
 def decode_envelope(in_flight: list[Envelope]) -> Any:
-    """Unpack the one in it. If that never will unpickle, drop it: it would hold up all the rest."""
+    """Decode the envelope in `in_flight`.
+
+    An envelope that fails twice is dropped, since putting it back would block all later messages.
+    """
     try:
         return decode_value(in_flight[0][4])
     except Exception:
         try:
-            decode_value(in_flight[0][4])  # The error may have been a signal handler's.
+            decode_value(in_flight[0][4])  # A signal handler may have raised the first error.
         except Exception:
             in_flight.clear()
         raise
 
 
 class _HeaderPickler(pickle.Pickler):
-    """Pickle's own memory makes one tensor of one that occurs twice."""
+    """Pickles a value without the data of its tensors and arrays, which it lists in `spans`.
+
+    Thanks to pickle's memo, a tensor that occurs twice in the value is sent once.
+    """
 
     __slots__ = ("held", "spans")
     spans: Spans
@@ -95,9 +101,9 @@ class _HeaderPickler(pickle.Pickler):
             return self._reduce_tensor(obj)
         if isinstance(obj, np.ndarray) and _pickles_as(obj, np.ndarray) and not obj.dtype.hasobject:
             return self._reduce_array(obj)
-        if torch.is_storage(obj):  # of a tensor that pickles itself in its own way
+        if torch.is_storage(obj):  # belongs to a tensor that has its own way of pickling
             return reduce_storage(obj)
-        return NotImplemented  # also for a `Parameter`, which hands pickle its data as a tensor
+        return NotImplemented  # also for a `Parameter`, whose data comes back here as a tensor
 
     def _reduce_tensor(self, tensor: Tensor) -> Any:
         if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
@@ -106,12 +112,12 @@ class _HeaderPickler(pickle.Pickler):
             bare = tensor.detach()
         state = torch._utils._get_obj_state(tensor) or None
         if state is not None or type(tensor) is not Tensor:
-            # Its state follows the tensor itself, to which it may refer.
+            # Pickle the state after the tensor, since the state may refer to the tensor.
             return _as_class, (bare, type(tensor)), state, None, None, _set_state
         if not (bare.is_cpu or bare.is_meta):
             return _on_own_device, (bare.cpu(),)
         if bare.layout is not torch.strided or bare.is_meta or bare.is_nested or bare.is_quantized:
-            # torch takes it apart into plain tensors, or pickles the storage of this copy.
+            # torch splits such a tensor into ordinary ones, or pickles the storage of our copy.
             pickled = bare.clone() if bare.is_quantized else bare
             return pickled.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         location = in_host_memory(locate(bare))
@@ -123,12 +129,13 @@ class _HeaderPickler(pickle.Pickler):
         dtype, ordered = values.dtype, np.asarray(values, order="C")
         self.spans.append(span_of(ordered))
         self.held.append(ordered)
-        name = dtype.str if dtype.isbuiltin == 1 and dtype.char not in "qQ" else dtype  # quicker
+        # A built-in dtype's name is quicker to pickle than the dtype.
+        name = dtype.str if dtype.isbuiltin == 1 and dtype.char not in "qQ" else dtype
         return _array_from_bytes, (_NEXT_BUFFER, name, values.shape, type(values))
 
 
 def _pickles_as(obj: object, base: type) -> bool:
-    """Whether its class leaves pickling to `base`."""
+    """Return whether the object's class inherits its pickling from `base`, unchanged."""
     kind = type(obj)
     return kind is base or (
         kind not in copyreg.dispatch_table
@@ -138,7 +145,7 @@ def _pickles_as(obj: object, base: type) -> bool:
     )
 
 
-# Outlines name the functions below. They are never stored, so the names may change.
+# Pickle headers refer to the functions below. Headers are never stored, so the names may change.
 
 
 def _tensor_from_metadata(data: bytearray, metadata: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""A `target` as a list of tensors: a module, an optimizer, a tensor, or an iterable of those."""
+"""Lists the tensors of a `target`: a module, an optimizer, a tensor, or an iterable of those."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, MappingView, Sequence, Set
@@ -17,7 +17,7 @@ NamedTensors = tuple[list[str], list[Tensor]]
 
 
 def target_items(target: object) -> list[TargetItem]:
-    """The modules, optimizers and tensors in `target`. It may be a generator: read it only once."""
+    """Return the modules, optimizers and tensors in `target`. A generator is used up by this."""
     if isinstance(target, TargetItem):
         return [target]
     if isinstance(target, Set) and not isinstance(target, MappingView):
@@ -33,12 +33,12 @@ def target_items(target: object) -> list[TargetItem]:
 
 
 def named_parameters(items: list[TargetItem]) -> NamedTensors:
-    """Each parameter once, in the order of `Module.parameters()`."""
+    """Return the parameters' names and tensors, each once, in `Module.parameters()` order."""
     return _collect(items, with_buffers=False)
 
 
 def named_state(items: list[TargetItem]) -> NamedTensors:
-    """Each parameter and buffer once. Raises if one of them has no values to exchange."""
+    """Return the names and tensors of parameters and buffers. Raises if one cannot be exchanged."""
     for item in items:
         if isinstance(item, Module) and (name := next(_packed_weights(item), None)):
             raise TypeError(
@@ -57,7 +57,7 @@ def named_state(items: list[TargetItem]) -> NamedTensors:
 
 
 def extra_state(root: Module) -> dict[str, object]:
-    """What modules save besides parameters and buffers, as through `get_extra_state`."""
+    """Return the state dict's other entries, such as those that come from `get_extra_state`."""
     found: dict[str, object] = {}
     for name, module in root.named_modules():
         if not isinstance(module, ScriptModule):
@@ -74,20 +74,20 @@ def optimizer_params(optimizer: Optimizer) -> list[Tensor]:
 
 
 def optimizer_param_names(optimizer: Optimizer) -> list[str]:
-    """An optimizer knows them if it was given `named_parameters()`."""
+    """Return the names that the optimizer got from `named_parameters()`, or else numbered ones."""
     names = [repr(name) for g in optimizer.param_groups for name in g.get("param_names", ())]
     count = len(optimizer_params(optimizer))
     return names if len(names) == count else [f"parameter {index}" for index in range(count)]
 
 
 def digest_order(names: Sequence[str]) -> bytes:
-    """A digest of the names in their order, followed by one of the names in any order."""
+    """Return an 8-byte digest of the names in order, followed by one that ignores their order."""
     texts = ("\n".join(each).encode() for each in (names, sorted(names)))
     return b"".join([hashlib.blake2b(text, digest_size=8).digest() for text in texts])
 
 
 def _packed_weights(root: Module) -> Iterator[str]:
-    """Quantized layers keep them in objects of torch's, which are neither parameter nor buffer."""
+    """Yield the names of quantized layers' packed weights, which are not parameters or buffers."""
     for name, module in root.named_modules():
         held: Iterable[tuple[str, Any]] = vars(module).items()
         if isinstance(module, ScriptModule):
@@ -106,7 +106,7 @@ def _named_tensors(item: TargetItem, with_buffers: bool) -> Iterator[tuple[str, 
         yield from ((repr(name), tensor) for name, tensor in item.named_parameters())
         if with_buffers:
             yield from ((repr(name), tensor) for name, tensor in item.named_buffers())
-    else:  # It has a list of its own.
+    else:  # The module overrides `parameters()`.
         known = {id(tensor): repr(name) for name, tensor in item.named_parameters()}
         yield from ((known.get(id(tensor), "a parameter"), tensor) for tensor in item.parameters())
 

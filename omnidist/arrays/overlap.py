@@ -1,6 +1,7 @@
-"""Finding tensors that share memory, which an in-place collective would write twice.
+"""Finds tensors that share memory, which an in-place collective would write twice.
 
-It reads layouts alone. Sorting sets apart what cannot meet; NumPy then decides the rest exactly.
+Only addresses and strides are read. Sorting separates the tensors that cannot overlap, and
+`np.shares_memory` decides the remaining cases exactly.
 """
 
 from collections import Counter
@@ -17,19 +18,21 @@ from omnidist.arrays.tensors import Locations
 
 
 class _Region(NamedTuple):
+    """The range of addresses that a tensor spans."""
+
     start: int
     end: int
-    position: int  # in the list
+    position: int  # the tensor's index in the caller's list
     tensor: Tensor
 
     def axes(self) -> list[tuple[int, int]]:
-        """The step in bytes and the length of each axis that has several elements, by step."""
+        """Return (stride in bytes, length) for each axis longer than 1, sorted by stride."""
         tensor = self.tensor
         strides = (stride * tensor.itemsize for stride in tensor.stride())
         return sorted((stride, n) for stride, n in zip(strides, tensor.shape, strict=True) if n > 1)
 
     def footprint(self) -> NDArray[Any]:
-        """An array at the same addresses, to be compared and never read: it may be on a GPU."""
+        """Return an array at the tensor's addresses. Never read it: the memory may be a GPU's."""
         axes = self.axes()[::-1]
         interface = {
             "version": 3,
@@ -52,9 +55,9 @@ def check_no_overlap(locations: Locations) -> None:
 
 
 def find_overlapping(locations: Locations) -> list[int]:
-    """The indices of the tensors that share an element with another, or with themselves.
+    """Return the indices of the tensors that share an element with another, or with themselves.
 
-    Exact: the columns of one matrix interleave, but do not overlap.
+    The answer is exact. For example, the columns of one matrix interleave, but do not overlap.
     """
     found: set[int] = set()
     by_device: dict[object, list[_Region]] = {}
@@ -65,7 +68,7 @@ def find_overlapping(locations: Locations) -> list[int]:
             by_device.setdefault(device, []).append(region)
             if not location.tensor.is_contiguous() and _overlaps_itself(region):
                 found.add(index)
-        elif location and location.tensor._is_zerotensor():  # All its elements are one zero.
+        elif location and location.tensor._is_zerotensor():  # Its elements share a single zero.
             found.add(index)
     pending = list(by_device.values())
     while pending:
@@ -74,7 +77,7 @@ def find_overlapping(locations: Locations) -> list[int]:
         if parts := next((parts for parts in _partitions(regions) if len(parts) > 1), None):
             pending += parts
             continue
-        # A few odd ones, such as a diagonal, may be all that holds the columns together.
+        # A few tensors with unusual strides, such as a diagonal, may be what prevents a split.
         rows = set(_commonest_strides(regions)[:1])
         usual = [region for region in regions if rows & dict(region.axes()).keys()]
         others = [region for region in regions if not rows & dict(region.axes()).keys()]
@@ -93,7 +96,7 @@ def _commonest_strides(regions: list[_Region]) -> list[int]:
 
 
 def _partitions(regions: list[_Region]) -> Iterator[list[list[_Region]]]:
-    """Ways to sort regions into parts that cannot meet: by address, and by place within a row."""
+    """Yield ways to split regions into parts that cannot overlap: by address, then by column."""
     yield _split_at_gaps([(region.start, region.end) for region in regions], regions)
     origin = min(region.start for region in regions)
     for row in _commonest_strides(regions):
@@ -103,7 +106,7 @@ def _partitions(regions: list[_Region]) -> Iterator[list[list[_Region]]]:
             reach = sum(stride % row * (n - 1) for stride, n in region.axes())
             intervals.append((start, start + reach + region.tensor.itemsize))
         parts = _split_at_gaps(intervals, regions)
-        # One that runs over the row's end may meet the first ones of the next row.
+        # A region that runs past the end of a row may overlap the first ones of the next row.
         spill = max(end for _, end in intervals) - row
         while len(parts) > 1 and min((each.start - origin) % row for each in parts[0]) < spill:
             parts[-1] += parts.pop(0)
@@ -111,7 +114,7 @@ def _partitions(regions: list[_Region]) -> Iterator[list[list[_Region]]]:
 
 
 def _split_at_gaps(intervals: list[tuple[int, int]], regions: list[_Region]) -> list[list[_Region]]:
-    """The regions in order of their intervals, cut wherever no interval spans the gap."""
+    """Sort the regions by their intervals, and split them at each gap that no interval covers."""
     runs: list[list[_Region]] = []
     reach = -1
     for (start, end), region in sorted(zip(intervals, regions, strict=True)):
@@ -123,7 +126,10 @@ def _split_at_gaps(intervals: list[tuple[int, int]], regions: list[_Region]) -> 
 
 
 def _compare_exactly(regions: Sequence[_Region]) -> set[int]:
-    """The largest go first. One that is known to clash is compared only with those that are not."""
+    """Return the positions of the regions that overlap another one, comparing them in pairs.
+
+    The largest go first, and no comparison is made once both regions are known to overlap another.
+    """
     clear: dict[int, NDArray[Any]] = {}
     overlapping: dict[int, NDArray[Any]] = {}
     for region in sorted(regions, key=lambda region: -region.tensor.numel()):
@@ -138,7 +144,8 @@ def _compare_exactly(regions: Sequence[_Region]) -> set[int]:
 def _overlaps_itself(region: _Region) -> bool:
     if region.tensor.nbytes > region.end - region.start:
         return True
-    # Two elements that coincide differ first on some axis. Shifting both makes one index 0 there.
+    # If two elements share an address, take the first axis on which their indices differ. Both can
+    # be shifted until one has index 0 there, so it is enough to compare slice 0 with the rest.
     array = region.footprint()
     while array.ndim:
         if np.shares_memory(array[:1], array[1:]):

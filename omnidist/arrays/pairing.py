@@ -1,4 +1,4 @@
-"""Labels that tell two networks of one shape apart.
+"""Labels parameters, so that two networks of the same shape can be told apart.
 
 The first `sync_params` of a parameter gives it a label, the same on all ranks. Later calls put the
 labels into their signatures, so one rank's first critic is never averaged with another's second.
@@ -20,20 +20,19 @@ from omnidist.errors import MismatchError, call_site, short_path
 from omnidist.runtime.group import current_communicator
 
 _UNLABELLED = 0
-_PAIRS_WITH_ANY = 1  # The ranks have rightly paired it with a tensor of another label.
+_PAIRS_WITH_ANY = 1  # for a tensor that was legitimately paired with one of another label
 
 
 class _Label(NamedTuple):
-    number: int  # The kernel reads this first field.
-    ranks: tuple[int, ...]  # those of the job that were given the same number
-    reference: "weakref.ref[Tensor]"  # It removes the label with the tensor.
+    number: int  # The C extension reads this field, and expects it first.
+    ranks: tuple[int, ...]  # the world ranks that were given the same number
+    reference: "weakref.ref[Tensor]"  # Its callback removes the label when the tensor is freed.
 
 
 labels: dict[int, _Label] = {}  # by the tensor's id
 
 
 def labels_of(tensors: Sequence[Tensor]) -> tuple[int, ...]:
-    """Return the number of each tensor's label."""
     return tuple([label[0] if (label := labels.get(id(each))) else _UNLABELLED for each in tensors])
 
 
@@ -43,14 +42,14 @@ def digest_labels(tensors: Sequence[Tensor]) -> bytes:
 
 
 def find_labelled(numbers: Sequence[int]) -> list[Tensor]:
-    """Return this rank's tensors with these labels, leaving out any label that identifies none."""
+    """Return this rank's tensors that have these labels, skipping labels that match no tensor."""
     by_number = {label.number: label.reference() for label in list(labels.values())}
     found = [by_number.get(number) for number in numbers if number > _PAIRS_WITH_ANY]
     return [tensor for tensor in found if tensor is not None]
 
 
 def label_synced(tensors: Sequence[Tensor]) -> None:
-    """Label those parameters that have no label yet, once the current group has synced them."""
+    """Label the parameters that have no label yet. Call it after the current group synced them."""
     group = current_communicator()
     for index, tensor in enumerate(tensors if group.size > 1 else ()):
         can_learn = tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
@@ -62,10 +61,10 @@ def label_synced(tensors: Sequence[Tensor]) -> None:
 def reconcile_labels(
     call: Call, names: Sequence[str], tensors: Sequence[Tensor], is_average: bool
 ) -> None:
-    """Compare the labels, whose digests differed. Raise if an average would mix two networks.
+    """Compare the ranks' labels after their digests differed. Raise if an average mixes networks.
 
     Labels also differ if one rank has replaced a tensor, if teams have synced it separately, or if
-    this call copies one network into another. Those tensors pair with any from now on.
+    this call copies one network into another. Such a tensor may pair with any other from then on.
     """
     members = set(call.group.ranks)
     own = [
@@ -86,7 +85,7 @@ def reconcile_labels(
 
 
 def _set_label(tensor: Tensor, number: int, ranks: tuple[int, ...]) -> None:
-    # With this setting `Module.to` swaps tensors, which torch refuses if one has a weak reference.
+    # No label under this setting: `Module.to` swaps tensors, and a weak reference prevents that.
     if not torch.__future__.get_swap_module_params_on_conversion():
         reference = weakref.ref(tensor, functools.partial(labels.pop, id(tensor)))
         labels[id(tensor)] = _Label(number, ranks, reference)

@@ -1,4 +1,4 @@
-"""A target's parameters and buffers as spans of memory, found anew at each copy."""
+"""Finds the memory of a target's parameters and buffers, for `PublishedParams` to copy."""
 
 import itertools
 from collections.abc import Callable
@@ -20,26 +20,27 @@ T = TypeVar("T")
 
 
 class ParameterSpans:
-    """Their dtypes and shapes must stay as they are at the start."""
+    """Looks up a target's tensors again at each copy. Their dtypes and shapes must not change."""
 
     def __init__(self, target: object, items: list[TargetItem]):
-        """`items` are the target's leaves. They stand in for it if it cannot be read again."""
+        """Keep `target`, or else its `items` if it can be read only once, like a generator."""
         is_rereadable = list(map(id, target_items(target))) == list(map(id, items))
         self._target = target if is_rereadable else items
         tensors = named_state(items)[1]
         self._replacements = ReplacementDetector(items)
         self._specs = specs_of([locate(tensor).tensor for tensor in tensors])
         self.length = sum(tensor.numel() * tensor.itemsize for tensor in tensors)
-        self._signature = None  # the kernel's, of a target that the plain path has passed
+        self._signature = None  # from the C extension, when the tensors last passed the check
 
     def read(self, copy: Callable[..., T], *arguments: object) -> T:
-        """`copy` is given the spans, and the arguments."""
+        """Return `copy(spans, *arguments)`, where the spans hold the tensors' values."""
         if found := self._try_fast_path():
             return copy(found[1], *arguments)
         locations = [in_host_memory(locate(tensor)) for tensor in self._checked_tensors()]
         return copy([location.span for location in locations], *arguments)
 
     def overwrite(self, fill: Callable[[Spans], T]) -> T:
+        """Overwrite the tensors with what `fill(spans)` writes, and return `fill`'s result."""
         if found := self._try_fast_path():
             result = fill(found[1])
             fastpath.increment_version(found[2])
@@ -56,6 +57,7 @@ class ParameterSpans:
         return result
 
     def _try_fast_path(self) -> Any:
+        """Return the C extension's (signature, spans, tensors, storages), or None if it cannot."""
         self._replacements.check(items := target_items(self._target))
         found = _read_state(items) if fastpath.try_collective else NotImplemented
         if found is NotImplemented:

@@ -1,5 +1,8 @@
-"""Cutting a list of tensors into buckets. The plan depends only on dtypes and shapes, never on
-strides or devices, so ranks whose signatures agree also make the same exchanges."""
+"""Cuts a list of tensors into buckets, each of which is sent in one exchange.
+
+The plan depends only on dtypes and shapes, never on strides or devices, so ranks whose signatures
+agree also make the same exchanges.
+"""
 
 import functools
 from collections.abc import Hashable, Iterable
@@ -10,7 +13,7 @@ import torch
 from omnidist.calls.signature import Spec, check_tensor_count, signature_of
 from omnidist.transport.collective.base import Accumulator, Op
 
-BUCKET_BYTES = 4 << 20  # on the host; bounds what staging allocates
+BUCKET_BYTES = 4 << 20  # a bucket's size in host memory, which bounds the staging buffers
 
 _ACCUMULATORS = {
     torch.float32: Accumulator.FLOAT32,
@@ -25,13 +28,13 @@ _MEANS = (Op.MEAN, Op.IDEMPOTENT_MEAN)
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Bucket:
-    """One exchange: pieces of tensors that travel in the same dtype."""
+    """The pieces of tensors that are sent in one exchange, all in the same dtype."""
 
     dtype: torch.dtype
     accumulator: Accumulator
-    pieces: list[tuple[int, int, int]]  # which tensor; first and end element, in logical order
+    pieces: list[tuple[int, int, int]]  # (tensor index, start, stop), in row-major order
     length: int  # in bytes
-    converted: bool  # whether some piece has another dtype
+    converted: bool  # whether any piece must be converted to `dtype`
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +52,7 @@ def specs_of(tensors: Iterable[torch.Tensor | None]) -> tuple[Spec, ...]:
 
 @functools.lru_cache(maxsize=256)
 def make_plan(terms: Hashable, specs: tuple[Spec, ...], op: Op | None, bucket_bytes: int) -> Plan:
-    """Plan a reduction, or with `op` None a broadcast. `terms` only go into the signature."""
+    """Plan a reduction, or a broadcast if `op` is None. `terms` only go into the signature."""
     check_tensor_count(len(specs))
     length = 0
     by_dtype: dict[torch.dtype, list[tuple[int, torch.dtype, int]]] = {}
@@ -66,7 +69,7 @@ def make_plan(terms: Hashable, specs: tuple[Spec, ...], op: Op | None, bucket_by
 
 
 def accumulation_dtype(dtype: torch.dtype, op: Op) -> torch.dtype:
-    """The dtype in which `op` is computed. Raises `TypeError` if it has no meaning for `dtype`."""
+    """Return the dtype in which `op` is computed, or raise `TypeError` if `dtype` has no `op`."""
     name = "mean" if op in _MEANS else op.name.lower()
     if dtype.is_complex:
         if op is Op.SUM or op in _MEANS:
@@ -101,7 +104,7 @@ def _cut_into_buckets(
     return [
         Bucket(
             dtype,
-            _ACCUMULATORS.get(dtype, Accumulator.INT64),  # A broadcast has no use for it.
+            _ACCUMULATORS.get(dtype, Accumulator.INT64),  # A broadcast ignores the accumulator.
             pieces,
             sum(stop - start for _, start, stop in pieces) * dtype.itemsize,
             any(index in converted for index, _, _ in pieces),

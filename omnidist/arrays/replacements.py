@@ -1,6 +1,6 @@
-"""Noticing that a module has replaced a tensor which a target holds directly.
+"""Detects that a module has replaced a tensor while a target still holds the old one.
 
-A target such as `model.parameters()` does not lead back to its module, so torch's global hooks
+A target such as `model.parameters()` has no reference to its module, so torch's global hooks
 report the assignments instead.
 """
 
@@ -18,7 +18,7 @@ from omnidist.errors import MismatchError
 
 
 class ReplacementDetector:
-    """Watches the tensors and optimizers among a target's leaves, for as long as it lives."""
+    """Records replacements of the tensors that a target holds directly or through an optimizer."""
 
     def __init__(self, items: list[TargetItem]):
         self._items: list[TargetItem] = []
@@ -26,7 +26,7 @@ class ReplacementDetector:
         self.check(items)
 
     def check(self, items: list[TargetItem]) -> None:
-        """Raise if the present leaves hold a tensor that its module has replaced."""
+        """Raise if the target's current `items` hold a tensor that its module has replaced."""
         had_any, self._items = self._items, [each for each in items if not isinstance(each, Module)]
         if self._items and not had_any:
             _detectors().add(weakref.ref(self, _detectors().discard))
@@ -46,7 +46,7 @@ class ReplacementDetector:
 
 @functools.cache
 def _detectors() -> set[weakref.ref[ReplacementDetector]]:
-    """Install the hooks at the first call, and return the set of those that they report to."""
+    """Return the live detectors. The first call installs the hooks that report to them."""
     modules.register_module_parameter_registration_hook(_on_assignment)
     modules.register_module_buffer_registration_hook(_on_assignment)
     modules.register_module_module_registration_hook(_on_assignment)
@@ -56,7 +56,7 @@ def _detectors() -> set[weakref.ref[ReplacementDetector]]:
 def _on_assignment(module: Module, name: str, new: object) -> None:
     if torch.compiler.is_compiling():
         return
-    # Not by `getattr`, which a wrapper may pass on to a module that it does not have yet.
+    # Avoid `getattr`: a wrapper may forward it to an inner module that is not assigned yet.
     tables = module._parameters, module._buffers, module._modules
     old = [table[name] for table in tables if name in table]
     for reference in list(_detectors()) if old else ():
@@ -65,7 +65,7 @@ def _on_assignment(module: Module, name: str, new: object) -> None:
 
 
 def _addresses(*holders: object) -> set[int]:
-    """Identify their tensors by memory, which the values of a `state_dict` share with them."""
+    """Return the addresses of the holders' tensors. Unlike ids, they match a `state_dict`'s too."""
     tensors: list[Tensor] = []
     for holder in holders:
         if isinstance(holder, Module):

@@ -1,4 +1,4 @@
-"""Sparse tensors, whose entries differ between ranks in number and in place."""
+"""Averages and broadcasts sparse tensors, whose entries differ in number and position by rank."""
 
 import pickle
 from typing import NamedTuple
@@ -28,7 +28,7 @@ class SparseEntries(NamedTuple):
         return SparseEntries(to_bytes(indices), to_bytes(coo.values()), *indices.shape)
 
     def to_tensor_like(self, template: Tensor) -> Tensor:
-        """A COO tensor on the CPU, of the model's dtype and shape."""
+        """Return a COO tensor on the CPU, with the template's dtype and shape."""
         indices = from_bytes(
             bytearray(self.indices), torch.int64, (self.sparse_dims, self.nonzeros)
         )
@@ -42,10 +42,10 @@ class SparseEntries(NamedTuple):
 def sparse_mean(
     call: Call, own: Tensor | None, template: Tensor, op: Op, weight: float
 ) -> Tensor | None:
-    """The weighted mean, as a COO tensor on the CPU. None counts as zero.
+    """Return the weighted mean as a COO tensor on the CPU, or None if all weights are 0.
 
-    The ranks learn where any of them has an entry, and reduce the values there as dense ones.
-    Returns None if all weights are 0.
+    If `own` is None, it counts as zero. The ranks first gather the indices at which any of them has
+    an entry, and then reduce the values at those indices as a dense tensor.
     """
     coo = own.detach().to_sparse().coalesce().cpu() if own is not None and weight else None
     parts = call.all_gather(pickle.dumps(None if coo is None else coo.indices().numpy()))

@@ -1,4 +1,4 @@
-"""Tensors that cannot go by pointer are copied, a bucket at a time, in logical order."""
+"""Copies tensors through a contiguous buffer when a transport cannot use their own memory."""
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
@@ -10,15 +10,16 @@ from torch import Tensor
 from omnidist.arrays.plan import BUCKET_BYTES, Bucket
 from omnidist.arrays.tensors import Locations, locate
 
-_MAX_CACHED_BUCKETS = 256  # whose views of a buffer are kept
+_MAX_CACHED_BUCKETS = 256  # for which views of a buffer are kept
 _BATCHED = {torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64}
 _HALVES = {torch.float16, torch.bfloat16}
 
 
 class StagedBucket:
-    """A bucket's pieces side by side, in a buffer on `device` that the group keeps.
+    """A bucket's pieces laid end to end, in a buffer on `device` that the group reuses.
 
-    Fresh aligned blocks would fragment the heap, and fresh views take an operation for each piece.
+    The buffer and its views are kept in `cache`. New aligned buffers would fragment the heap, and
+    new views would cost one torch operation for each piece.
     """
 
     def __init__(
@@ -31,7 +32,7 @@ class StagedBucket:
             for view in _views(location.tensor, start, stop)
         ]
         self._rounds = bucket.converted and any(p.dtype in _HALVES for p in self._pieces)
-        # Work on another stream may still be using that stream's buffer.
+        # Each CUDA stream gets its own buffer, since work on another stream may still be running.
         key = device, device.type == "cuda" and torch.cuda.current_stream(device)
         buffer, views = cache.get(key, (None, {}))
         if buffer is None or len(buffer) < bucket.length or len(views) > _MAX_CACHED_BUCKETS:
@@ -39,7 +40,7 @@ class StagedBucket:
             buffer, views = torch.empty(length, dtype=torch.uint8, device=device), {}
         if bucket not in views:
             flat = buffer[: bucket.length].view(bucket.dtype)
-            locate(flat)  # What is made under a transform of torch.func must not be kept.
+            locate(flat)  # Raises inside a torch.func transform, whose tensors must not be cached.
             parts = flat.split([piece.numel() for piece in self._pieces])
             shaped = zip(parts, self._pieces, strict=True)
             views[bucket] = flat, [part.view(piece.shape) for part, piece in shaped]
@@ -61,7 +62,7 @@ class StagedBucket:
 
 @torch.inference_mode()  # the only mode in which inference tensors can be written too
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """In one operation for all ordinary tensors of a dtype, which on a GPU is one kernel."""
+    """Copy each source to its target, batching ordinary tensors of a dtype into one GPU kernel."""
     batches: dict[Hashable, tuple[list[Tensor], list[Tensor]]] = {}
     for target, source in zip(targets, sources, strict=True):
         if _is_ordinary(target) and _is_ordinary(source) and target.device == source.device:
@@ -84,7 +85,7 @@ def _is_ordinary(tensor: Tensor) -> bool:
 
 
 def _views(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:
-    """Views that cover elements `start` to `stop`: a part of a row, whole rows, a part of a row."""
+    """Yield views of elements `start` to `stop`: the end of a row, whole rows, a row's start."""
     if stop - start == tensor.numel():
         yield tensor
         return

@@ -1,4 +1,4 @@
-"""Where a tensor's elements lie, and copies of them for when that will not do."""
+"""Finds a tensor's elements in memory, and copies them if they are not contiguous on the CPU."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -22,12 +22,12 @@ def is_dense(tensor: Tensor | None) -> bool:
 
 
 class Location(NamedTuple):
-    """Where a dense tensor's elements are, on its device."""
+    """Where a dense tensor's elements are in its device's memory."""
 
-    tensor: Tensor  # On the CPU an alias, which keeps its memory whatever other threads assign.
-    start: int = 0  # stays 0 if there is no element, or if only torch knows how to get at them
+    tensor: Tensor  # on the CPU, an alias: it keeps the memory even if a thread replaces the data
+    start: int = 0  # an address; 0 if the tensor is empty, or if only torch can reach its elements
     end: int = 0
-    is_direct: bool = False  # The values lie there in logical order, on the CPU.
+    is_direct: bool = False  # whether the values are stored there in row-major order, on the CPU
 
     @property
     def span(self) -> Span:
@@ -38,7 +38,7 @@ Locations = Sequence[Location | None]
 
 
 def locate(tensor: Tensor) -> Location:
-    """Raises unless the tensor is dense and has values."""
+    """Return the tensor's `Location`. Raises `TypeError` unless it is dense and has values."""
     if tensor.layout is not torch.strided:
         raise TypeError(f"this needs a dense tensor, not {tensor.layout}; use .to_dense()")
     if tensor.is_meta:
@@ -76,7 +76,7 @@ def locate_all(tensors: Tensors) -> Locations:
 
 
 def in_host_memory(location: Location, with_values: bool = True) -> Location:
-    """The same place if it is direct, and else that of a new tensor like it."""
+    """Return `location` if it is direct, or else the location of a contiguous copy on the CPU."""
     if location.is_direct:
         return location
     like = torch.empty(location.tensor.shape, dtype=location.tensor.dtype, device="cpu")
@@ -84,20 +84,20 @@ def in_host_memory(location: Location, with_values: bool = True) -> Location:
 
 
 def to_bytes(tensor: Tensor) -> bytes:
-    """The elements in logical order."""
-    place = in_host_memory(locate(tensor))
-    return array_at(place.span).tobytes()
+    """Return the tensor's elements in row-major order."""
+    location = in_host_memory(locate(tensor))
+    return array_at(location.span).tobytes()
 
 
 def from_bytes(data: bytearray, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
-    """A CPU tensor over `data`."""
+    """Return a CPU tensor that shares its memory with `data`."""
     if not data:
         return torch.empty(shape, dtype=dtype, device="cpu")
     return torch.frombuffer(data, dtype=dtype).view(shape)
 
 
 def mark_written(tensors: Tensors) -> None:
-    """Writing by pointer goes unseen by autograd, which could then use a stale saved tensor."""
+    """Tell autograd of a write through a pointer, so that it does not use a stale saved tensor."""
     for tensor in tensors:
         if tensor is not None and not tensor.is_inference():
             torch.autograd.graph.increment_version(tensor)

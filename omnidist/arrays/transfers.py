@@ -1,6 +1,6 @@
-"""The plain path: tensors of any kind through a call's exchanges, on the host or over NCCL.
+"""Reduces, broadcasts and gathers tensors on the Python path, through host memory or NCCL.
 
-The `try_` functions return None if the signatures differ, as `Call`'s methods do.
+The `try_` functions return None if the ranks' signatures differ, as `Call.exchange` does.
 """
 
 import contextlib
@@ -39,7 +39,7 @@ from omnidist.transport.spans import Spans
 T = TypeVar("T")
 _Exchange = Callable[[Bucket, Spans], T]  # passes one bucket's memory to the transport
 
-_NCCL_PROPOSAL = struct.Struct("=d?")
+_NCCL_PROPOSAL = struct.Struct("=d?")  # a rank's `amount`, and whether it can use NCCL
 # Two groups' kernels on one GPU can deadlock, unless every rank launches them in the same order.
 _NCCL_LOCK = Lock()
 
@@ -47,7 +47,7 @@ _NCCL_LOCK = Lock()
 def reduce(
     call: Call, tensors: Tensors, op: Op, weight: float = 1.0, root: int = EVERYONE
 ) -> float:
-    """In place on the root. Returns the sum of the weights; if that is 0, nothing was written."""
+    """Reduce in place on `root`, and return the weights' sum. If that is 0, nothing is written."""
     locations = locate_all(tensors)
     if root in (call.rank, EVERYONE):
         check_no_overlap(locations)
@@ -62,7 +62,7 @@ def try_reduce(
     variant: Hashable = None,
     root: int = EVERYONE,
 ) -> float | None:
-    """The tensors must not overlap. `variant` is a part of the signature that ranks may settle."""
+    """Like `reduce`, for tensors known not to overlap. `variant` is added to the signature."""
     plan, tensors = _plan(call, locations, op, variant)
     writes, transport = root in (call.rank, EVERYONE), call.group.transport
 
@@ -108,9 +108,10 @@ def broadcast(call: Call, tensors: Tensors, source: int) -> None:
 def gather_scatter(
     call: Call, tensors: Sequence[Tensor], lengths: list[int], root: int, to_root: bool
 ) -> None:
-    """Move a tensor from each rank to the root, or else back, and past nobody else.
+    """Move one tensor from each rank to the root if `to_root`, or else from the root to each rank.
 
-    The root gives one for each other rank that takes part; `lengths` has every rank's in bytes.
+    No third rank sees the data. The root passes one tensor for each other rank that takes part.
+    `lengths` holds the size of every rank's tensor, in bytes.
     """
     receives = (call.rank == root) == to_root
     lengths = [0 if rank == root else length for rank, length in enumerate(lengths)]
@@ -137,9 +138,9 @@ def gather_scatter(
 
 
 def try_gather_rows(call: Call, rows: Tensor, terms: Hashable = None) -> list[Tensor] | None:
-    """Every rank's rows, on the CPU or on their GPU. Only their number may differ.
+    """Return every rank's rows, on the CPU or the GPU. Only the number of rows may differ by rank.
 
-    They must have values: see `locate`. `terms` only go into the signature.
+    `rows` must have passed `locate`. `terms` only go into the signature.
     """
     dtype, trailing = rows.dtype, tuple(rows.shape[1:])
     variant = dtype, trailing, terms
@@ -153,12 +154,12 @@ def try_gather_rows(call: Call, rows: Tensor, terms: Hashable = None) -> list[Te
         call.length += rows.nbytes
         return engine.all_gather(wait, rows, list(map(int, counts)))
 
-    # The others' lengths are not known yet, so there is always a vote.
+    # The other ranks' lengths are not known yet, so ask about NCCL whatever our length is.
     signature = call.signature(variant)
     gathered = _try_nccl(call, signature, [rows], len(rows), nccl.SHORTEST_BYTES, over_nccl)
     if gathered is not NotImplemented:
         return gathered
-    # Rows without elements are sent as their number.
+    # If the rows have no elements, send the number of rows instead.
     parts = call.try_all_gather(to_bytes(rows) if row_length else b"%d" % len(rows), variant)
     if parts is None:
         return None
@@ -188,9 +189,10 @@ def _try_nccl(
     length: int,
     run: Callable[[nccl.Nccl, nccl.WaitForAll, Sequence[float]], T],
 ) -> T | None:
-    """Let the ranks vote on NCCL for a message of this length, and `run` it if all are able.
+    """If `length` bytes are worth NCCL and every rank can use it, return the result of `run`.
 
-    `run` is given every rank's `amount`. Returns NotImplemented if the host must carry the message.
+    `run` is given every rank's `amount`, such as its weight. Returns NotImplemented if the data
+    must go through host memory instead, and None if the signatures differ.
     """
     engine = call.group.nccl
     if not engine or length < nccl.SHORTEST_BYTES:
@@ -208,9 +210,10 @@ def _try_nccl(
 
 
 def _thread_may_use_nccl() -> bool:
-    """With several groups, keep other threads out, or a race for the lock would decide the bits.
+    """Return whether this thread may use NCCL. With several groups, only the main thread may.
 
-    On a GPU a backward pass ends in torch's own thread, which cannot tell who has started it.
+    Otherwise a race for `_NCCL_LOCK` would choose the transport, and so the result's bits. Backward
+    passes are exempt: on a GPU they end in torch's own thread, which cannot tell who started them.
     """
     in_backward = torch._C._current_graph_task_id() != -1
     return not process.subgroups or in_backward or current_thread() is main_thread()
@@ -227,14 +230,14 @@ def _wait_for_all(call: Call, is_done: Callable[[], bool]) -> None:
             time.sleep(min((now - start) / 20, POLL_INTERVAL.total_seconds()))
     except DistBackendError as error:
         call.group.raise_connection_lost(str(error))
-    # When a peer aborts, this rank's kernel may end as usual, with garbage for a result.
+    # Confirm with all ranks: if a peer aborts, our GPU kernel may end normally, but with garbage.
     call.require_match(call.exchange(call.group.transport.all_gather, call.signature(), b""))
 
 
 def _exchange_on_host(
     call: Call, plan: Plan, locations: Locations, writes: bool, exchange: _Exchange[T]
 ) -> T:
-    """Exchange each bucket, until one fails. Returns the last outcome."""
+    """Exchange the buckets in turn, stopping at a false outcome, and return the last outcome."""
     if len(plan.buckets) == 1:
         return _exchange_bucket(call, plan.buckets[0], locations, writes, exchange)
     with call.abandon_on_error():
@@ -266,7 +269,7 @@ def _exchange_staged(
     assert first
     staged = host = StagedBucket(call.group.staging_buffers, bucket, locations, first.tensor.device)
     staged.copy_in()
-    if not first.tensor.is_cpu:  # Joined on their own device, the pieces cross in one copy.
+    if not first.tensor.is_cpu:  # Join the pieces on their device, so one copy moves them all.
         host = StagedBucket(call.group.staging_buffers, bucket, locations, torch.device("cpu"))
         host.flat.copy_(staged.flat)
     outcome = exchange(bucket, [(host.flat.data_ptr(), bucket.length)])

@@ -1,1 +1,1 @@
-"""What every checked call shares: its frame, its signature, mismatch errors and serialisation."""
+"""Provides what all calls share: set-up and clean-up, signatures, mismatch errors and pickling."""

@@ -1,7 +1,4 @@
-"""One call of a collective, on one rank.
-
-The frame of a call that is no collective: what `Call` does for tracing and profiles.
-"""
+"""Does the checks and bookkeeping around each collective (`Call`) and message call (`P2PCall`)."""
 
 import contextlib
 import pickle
@@ -29,7 +26,7 @@ _64_BITS = (1 << 64) - 1
 
 
 def read_argument(read: Callable[[Any], T], argument: object) -> T:
-    """Read an argument ahead of its call. An error counts as that call's rejection."""
+    """Convert an argument before its `Call` begins. If that raises, count the call as rejected."""
     try:
         return read(argument)
     except BaseException:
@@ -38,14 +35,14 @@ def read_argument(read: Callable[[Any], T], argument: object) -> T:
 
 
 class Stopwatch:
-    """Times a call for the process's observers."""
+    """Times a collective for `process.call_observers`, such as an open profile."""
 
     def __init__(self, group: Communicator):
         self._group, self._waited = group, group.transport.seconds_waited()
         self._start = time.perf_counter()
 
     def report(self, name: str, length: int) -> float:
-        """`length` is the bytes that this rank put in. Returns the seconds."""
+        """Tell the observers of a call that sent `length` bytes, and return its seconds."""
         seconds = time.perf_counter() - self._start
         waited = self._group.transport.seconds_waited() - self._waited
         for observer in process.call_observers[:]:
@@ -54,26 +51,26 @@ class Stopwatch:
 
 
 class Call:
-    """The frame of a collective on the plain path: `with Call("dist_sum") as call: ...`.
+    """Wraps one collective on the Python path: `with Call("dist_sum") as call: ...`.
 
-    Check the arguments inside the block, so that a rejected call is counted. Then set `options`
-    to whatever all ranks must agree on besides the name and the tensors.
+    Check the arguments inside the block. A call that raises before its first exchange is counted as
+    rejected, so that this rank's next call cannot pair with the one that the other ranks are in.
+    Then set `options` to whatever all ranks must agree on besides the name and the tensors.
 
     `exchange` and `try_all_gather` return None if the ranks' signatures differ. The caller must
-    then `compare_calls`, and either settle the difference or raise `mismatch`, as `agreed` does.
+    then call `compare_calls`, and either resolve the difference or raise `mismatch_error`.
 
-    A call's first exchange gets a second try, since some ranks may have spent the first on the
-    native path, whose signatures are its own.
+    If a call's first exchange finds different signatures, it is tried once more: some ranks may
+    have made that exchange on the fast path, which computes other signatures.
     """
 
-    exchanges_finished = False  # If set, an interrupt leaves the group usable.
+    exchanges_finished = False  # Once the caller sets this, an interrupt leaves the group usable.
 
     def __init__(self, name: str, tried_fast_path: bool = False, group: Communicator | None = None):
-        """By default it is made in the current group."""
         self.name, self._given_group = name, group
         self.options = ""
-        self.specs: tuple[Spec, ...] = ()  # what messages show as the call's tensors
-        self.length = 0  # in bytes, of what this rank put in
+        self.specs: tuple[Spec, ...] = ()  # the call's tensors, as errors and traces show them
+        self.length = 0  # the bytes that this rank has contributed, for a profile
         self._exchanges = self._salt = 0
         self._may_retry = not tried_fast_path
         self._stopwatch: Stopwatch | None = None
@@ -99,7 +96,7 @@ class Call:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         group = self.group
         if kind and not self._exchanges:
-            # The peers did not see this call. Their next signature must not match ours.
+            # The other ranks did not see this call, so our next signature must not match theirs.
             group.rejected_calls += 1
             group.calls -= 1
         elif isinstance(error, MismatchError):
@@ -113,10 +110,11 @@ class Call:
             group.free_resources()
 
     def signature(self, variant: Hashable = None) -> int:
+        """Hash the call's name and options, and `variant`: what else must be equal on all ranks."""
         return signature_of(self.name, self.options, variant)
 
     def exchange(self, method: Callable[..., T], signature: int, *arguments: object) -> T:
-        """Call one of the transport's methods."""
+        """Make one exchange by calling `method`, which belongs to the group's transport."""
         signature = (signature + self._salt + self._exchanges * _SIGNATURE_STEP) & _64_BITS
         self._exchanges += 1
         try:
@@ -133,7 +131,7 @@ class Call:
 
     @contextlib.contextmanager
     def abandon_on_error(self) -> Iterator[None]:
-        """For work that the ranks do together outside the transport, and cannot leave halfway."""
+        """Wrap work that the ranks must finish together. If it raises, the group is unusable."""
         try:
             yield
         except BaseException as error:
@@ -141,7 +139,7 @@ class Call:
             raise
 
     def require_match(self, outcome: T | Literal[False] | None) -> T:
-        """The outcome of an exchange, unless that says that the signatures differed."""
+        """Return an exchange's outcome, or raise `MismatchError` if the signatures differed."""
         if outcome is None or outcome is False:
             raise self.mismatch_error(self.compare_calls())
         return outcome
@@ -151,12 +149,15 @@ class Call:
         return self.exchange(self.group.transport.all_gather, self.signature(variant), payload)
 
     def all_gather(self, payload: bytes = b"") -> list[bytearray]:
-        """Every rank's payload. The ranks must agree on `specs` too."""
+        """Return every rank's payload. Raises `MismatchError` if the calls or `specs` differ."""
         specs = self.specs and tuple([spec and (spec[0], tuple(spec[1])) for spec in self.specs])
         return self.require_match(self.try_all_gather(payload, specs))
 
     def compare_calls(self, proposal: object = None) -> list[CallInfo]:
-        """After a mismatch, learn what every rank is doing. Raises unless it is this same call."""
+        """Return every rank's `CallInfo`, after an exchange has found different signatures.
+
+        Raises `MismatchError` unless all ranks are in the same call, with the same options.
+        """
         group = self.group
         own = CallInfo(
             self.name,
@@ -169,7 +170,7 @@ class Call:
         )
         self._salt = group.rejected_calls = 0
         parts = None
-        while parts is None:  # A rank that has a try left, or was interrupted, comes later.
+        while parts is None:  # A rank that is retrying, or was interrupted, arrives later.
             self._exchanges = 0
             parts = self.exchange(group.transport.all_gather, _COMPARE_SIGNATURE, pickle.dumps(own))
         infos: list[CallInfo] = [pickle.loads(part) for part in parts]
@@ -186,7 +187,7 @@ class Call:
         return mismatch_error(infos, self.group)
 
     def check_rank(self, name: str, rank: Any) -> int:
-        """Check an argument such as `src`, and make it one of the call's options."""
+        """Check a rank argument such as `src`, and add it to the call's options."""
         index = self.group.check_rank(name, rank)
         self.options += f"{', ' if self.options else ''}{name}={index}"
         return index
@@ -201,6 +202,7 @@ class Call:
         )
 
     def _check_allowed(self) -> None:
+        """Release the group and raise if it has failed, or if collectives are forbidden here."""
         group = self.group
         try:
             group.raise_if_failed()
@@ -229,13 +231,16 @@ class Call:
 
 @dataclass(frozen=True)  # Without slots: under torch 2.4, dynamo takes a weak reference.
 class P2PCall(Generic[T]):
+    """Wraps a point-to-point function, such as `send`, with checks, tracing and profiling."""
+
     name: str
-    # Python would look for signals after a call with `*`, and an interrupt there loses a message.
-    function: Callable[[P2PContext, Any], T]  # is given the arguments as a tuple
+    # It takes its arguments as one tuple. After a call with `*arguments` Python would run signal
+    # handlers, and an interrupt at that point would lose the message that was just received.
+    function: Callable[[P2PContext, Any], T]
     traced_arguments: tuple[str, ...] = ()  # the names of the last arguments, for the trace
 
     def run(self, p2p: P2PContext | None, *arguments: Any, is_guarded: bool = False) -> T:
-        """With None, in the current group."""
+        """Call the function in the group of `p2p`, or in the current group if `p2p` is None."""
         if not is_guarded and (guard := mode_guard(False)):
             return guard(self.run, p2p, *arguments, is_guarded=True)  # type: ignore[no-any-return]
         if p2p is None:
@@ -248,7 +253,7 @@ class P2PCall(Generic[T]):
                     f"{self.name} was called in a forked child of rank {group.world_rank}, which "
                     "is no rank. Send the value to the rank, and make the call there."
                 )
-            process.thread_local.thread  # noqa: B018 (Now this thread has used omnidist.)
+            process.thread_local.thread  # noqa: B018 (Reading it registers this thread.)
         if group.failure:
             group.raise_if_unusable()
         if process.call_observers or group.settings.trace:
@@ -279,7 +284,7 @@ class P2PCall(Generic[T]):
 
 
 def count_sent_bytes(header: bytes, spans: list[tuple[int, int]]) -> None:
-    """For a profile."""
+    """Add a message's size to what a profile shows for this thread's call."""
     process.thread_local.thread.bytes_sent += len(header) + length_of(spans)
 
 

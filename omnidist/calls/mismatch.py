@@ -1,4 +1,4 @@
-"""What ranks tell each other once their signatures have differed, and the error made of it."""
+"""Builds the `MismatchError` that shows what each rank was calling when signatures differed."""
 
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
@@ -8,28 +8,30 @@ from omnidist.calls.signature import Spec
 from omnidist.control.membership import Membership
 from omnidist.errors import MismatchError, call_site, ranks_by_value, short_path
 
-_MAX_LISTED_KEYS = 5  # that an error lists for a rank
+_MAX_LISTED_KEYS = 5  # for each rank, in an error about mappings
 
 
 class CallInfo(NamedTuple):
+    """What one rank tells the others about its call, after their signatures have differed."""
+
     name: str
     options: str
     specs: tuple[Spec, ...]
     site: str
     rejected_calls: int
     exchanges: int  # already made within this call
-    proposal: Any  # for differences that the call knows how to settle
+    proposal: Any  # what the call needs to resolve a harmless difference, such as in dtypes
 
 
 class MappingProposal(NamedTuple):
-    """The offer of a call that was given a mapping."""
+    """The `proposal` of a call that was given a mapping."""
 
-    structure: tuple[str, ...]  # its key paths
+    structure: tuple[str, ...]  # the mapping's `Tree.structure`
     proposals: Sequence[Any]  # one for each value
 
 
 def describe_call(name: str, options: str, specs: Sequence[Spec]) -> str:
-    """Such as "dist_sum(float32, shape (3,))" or "sync_params(6 tensors, float32, src=0)"."""
+    """Format a call, as in "dist_sum(float32, shape (3,))" or "sync_params(6 tensors, float32)"."""
     parts = [describe_spec(specs[0])] if len(specs) == 1 else []
     if len(specs) > 1:
         dtypes = dict.fromkeys(_dtype_name(spec[0]) for spec in specs if spec)
@@ -40,7 +42,8 @@ def describe_call(name: str, options: str, specs: Sequence[Spec]) -> str:
 
 
 def mismatch_error(infos: Sequence[CallInfo], group: Membership) -> MismatchError:
-    # Mappings are told apart by their keys: the position of a tensor would mean nothing.
+    """Return an error with one line for each distinct call: its ranks, arguments and call site."""
+    # Describe a mapping by its keys, since the position of a tensor in it would mean nothing.
     infos = [i._replace(specs=()) if isinstance(i.proposal, MappingProposal) else i for i in infos]
     calls = [describe_call(each.name, each.options, each.specs) for each in infos]
     for alike in ranks_by_value(calls):
@@ -66,7 +69,10 @@ def mismatch_error(infos: Sequence[CallInfo], group: Membership) -> MismatchErro
 
 
 def check_order(orders: Sequence[bytes], group: Membership) -> None:
-    """Given each rank's `order_of`. Names may differ, as under a wrapper, but not just in order."""
+    """Raise if ranks have the same tensor names in different orders, given their `digest_order`s.
+
+    Different names are allowed, since one rank may have wrapped its model.
+    """
     if len({order[8:] for order in orders}) < len(set(orders)):
         raise MismatchError(
             f"{group.call} at {short_path(call_site())} was given the same names in another order, "
@@ -77,12 +83,12 @@ def check_order(orders: Sequence[bytes], group: Membership) -> None:
 
 
 def name_differing_ranks(values: Iterable[object], group: Membership) -> str:
-    """Such as "ranks 0-1 and rank 2", given each rank's value."""
+    """Group the ranks by their entry in `values`, and name them: "ranks 0-1 and rank 2"."""
     return " and ".join(map(group.name_members, ranks_by_value(values))) + group.in_group_phrase
 
 
 def _describe_first_difference(infos: Sequence[CallInfo]) -> list[str]:
-    """Tell calls that read alike apart by the first tensor that differs."""
+    """Describe, for each of these calls, the first tensor in which the calls differ."""
     for index, specs in enumerate(zip_longest(*(each.specs for each in infos))):
         if len(set(specs)) > 1:
             return [f", tensor {index} is {describe_spec(spec)}" for spec in specs]
@@ -90,7 +96,7 @@ def _describe_first_difference(infos: Sequence[CallInfo]) -> list[str]:
 
 
 def _describe_unshared_keys(infos: Sequence[CallInfo]) -> list[str]:
-    """For each rank with a mapping, the keys that not all ranks have."""
+    """List, for each rank that passed a mapping, the keys that only some ranks have."""
     proposals = [info.proposal for info in infos]
     key_sets = [set(p.structure if isinstance(p, MappingProposal) else ()) for p in proposals]
     unshared = set.union(*key_sets) - set.intersection(*key_sets)
@@ -106,6 +112,7 @@ def _list_keys(word: str, paths: set[str]) -> str:
 
 
 def _describe_progress(info: CallInfo, infos: Sequence[CallInfo]) -> str:
+    """Say if this rank has had more rejected calls, or made more exchanges, than another."""
     extra = info.rejected_calls - min(each.rejected_calls for each in infos)
     if extra:
         return f", after {extra} call{'s' * (extra > 1)} that raised there and not on other ranks"

@@ -1,4 +1,4 @@
-"""Collectives in a thread that is compiling, tracing, capturing a graph or flushing denormals."""
+"""Guards calls made while torch compiles, traces, captures a CUDA graph or flushes denormals."""
 
 import functools
 import inspect
@@ -20,42 +20,46 @@ from omnidist.runtime.group import current_communicator
 T = TypeVar("T")
 P = ParamSpec("P")
 
-(_DENORMAL,) = struct.unpack("<d", b"\1".ljust(8, b"\0"))  # Arithmetic might flush it.
-# fx replaces this while it traces. Its own flag is private, and differs between releases.
+# It tests false while this thread flushes denormals. Computing it could itself give 0.
+(_DENORMAL,) = struct.unpack("<d", b"\1".ljust(8, b"\0"))
+# fx replaces this method while it traces. fx's own flag is private, and differs between releases.
 _GETATTR = Module.__getattr__
 _HAS_CUDA = torch.backends.cuda.is_built()
 
 
 def mode_guard(is_collective: bool = True) -> Callable[..., Any] | None:
-    """In such a mode, a function through which to make the call. Every call asks: keep it quick."""
-    if is_dynamo_compiling():  # A graph break. Disabling it outright would import dynamo.
+    """Return None in normal execution, or else a guard to call as `guard(function, *arguments)`.
+
+    Every collective and message call begins with this check, so it must stay quick.
+    """
+    if is_dynamo_compiling():  # Break the graph. `disable` as a decorator would import dynamo.
         return torch.compiler.disable(_GUARDS[is_collective])  # type: ignore[no-untyped-call,no-any-return]
     is_usual = Module.__getattr__ is _GETATTR and _DENORMAL and not is_jit_tracing()
     return None if is_usual and not (_HAS_CUDA and is_capturing()) else _GUARDS[is_collective]
 
 
 def eager(collective: Callable[P, T]) -> Callable[P, T]:
-    """Make it take the `detour`."""
+    """Decorate a collective so that it runs through `mode_guard`, outside any compiled graph."""
 
     def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
         if guard := mode_guard():
             return guard(collective, *args, **kwargs)  # type: ignore[no-any-return]
         return collective(*args, **kwargs)
 
-    # dynamo warns if it meets one code object with many kinds of arguments.
+    # Copy the code object: dynamo warns if it meets the same one with many kinds of arguments.
     guarded.__code__ = guarded.__code__.replace(co_name=collective.__name__)
     return functools.wraps(collective)(guarded)
 
 
 def _guard_collective(collective: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-    if _is_tracing() or is_capturing():  # The peers do not see this call.
+    if _is_tracing() or is_capturing():  # The call will raise, unseen by the other ranks.
         current_communicator().rejected_calls += 1
     return _guard_call(collective, *args, **kwargs)
 
 
 def _guard_call(collective: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-    """Call it with the arithmetic that the other ranks have, unless a trace would lose it."""
-    if _is_tracing():  # also in a lone process, whose trace may later run in a job
+    """Raise if the call is being traced or captured, and else make it with denormals enabled."""
+    if _is_tracing():  # even in a lone process, because its trace may later run in a job
         raise OmnidistError(
             "omnidist was called while torch traces the code, as torch.jit.trace, torch.fx, "
             "make_fx and torch.export do. The trace would leave it out, or keep today's result as "
@@ -89,14 +93,17 @@ def _is_tracing() -> bool:
 
 
 def _is_fx_recording() -> bool:
-    """The trace may be another thread's. And make_fx keeps a custom operator's call whole."""
-    from torch.fx.experimental import proxy_tensor  # slow in older releases, unless it is in use
+    """Return whether fx would record a call that this thread makes here.
 
-    trace = inspect.unwrap(Tracer.trace).__code__  # The first torch.compile wraps it.
+    Another thread may be the one that traces, and make_fx does not look inside a custom operator.
+    """
+    from torch.fx.experimental import proxy_tensor  # here, as it is slow in older releases
+
+    trace = inspect.unwrap(Tracer.trace).__code__  # The first torch.compile wraps `trace`.
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code is not trace:
         frame = frame.f_back
     if frame and not isinstance(frame.f_locals["self"], proxy_tensor.PythonKeyTracer):
-        return True  # A symbolic trace has no mode to ask for.
+        return True  # It is a symbolic trace, which sets no dispatch mode.
     key = torch._C._TorchDispatchModeKey.PROXY
     return bool(torch._C._get_dispatch_mode(key) or torch._ops._get_dispatch_mode_pre_dispatch(key))  # type: ignore[no-untyped-call]

@@ -1,4 +1,4 @@
-"""Python objects as payloads."""
+"""Pickles objects for collectives, with a size limit and without copying large arrays."""
 
 import copyreg
 import ctypes
@@ -18,20 +18,20 @@ from omnidist.transport.spans import span_of
 MAX_OBJECT_BYTES = 1 << 30
 UNPICKLABLE = (pickle.PicklingError, AttributeError, TypeError)
 
-_LARGE_BYTES = 64 << 10  # From here on an array is sent from where it lies, not inside the pickle.
+_LARGE_BYTES = 64 << 10  # A buffer this large is sent from its own memory, outside the pickle.
 _USE_TENSORS = "Send large tensors with broadcast() or dist_cat()."
 _SCALAR_TYPES = {type(None), bool, int, float}
-_LENGTH = np.dtype("<i8")  # Its last byte is 0, unlike a pickle's.
-# `bytearray(length)` would fill it with zeros first, which takes as long as half the exchange.
+_LENGTH = np.dtype("<i8")  # A length's last byte is 0, whereas a pickle ends with STOP.
+# Allocates without zeroing. `bytearray(length)` zeroes, which takes as long as half the exchange.
 _new_bytearray = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
     ("PyByteArray_FromStringAndSize", ctypes.pythonapi)
 )
 
-Serialized = tuple[bytearray, list[bytearray]]  # a pickle, and the large buffers that it left out
+Serialized = tuple[bytearray, list[bytearray]]  # a pickle and its out-of-band buffers
 
 
 def serialize_object(obj: object, large: list[memoryview] | None = None) -> bytes:
-    """Given a list, it leaves the object's large buffers out, and puts them there."""
+    """Pickle `obj`. If `large` is a list, large buffers are appended to it instead of pickled."""
     if type(obj) in _SCALAR_TYPES:
         return pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
     file = LimitedFile(large)
@@ -45,15 +45,18 @@ def serialize_object(obj: object, large: list[memoryview] | None = None) -> byte
 
 
 def gather_small(call: Call, obj: object) -> list[Any]:
-    """A copy of every rank's, in one exchange. For omnidist's own values; `share` is for users'."""
+    """Return a copy of every rank's `obj`, in one exchange. It is for omnidist's own values."""
     return list(map(pickle.loads, call.all_gather(serialize_object(obj))))
 
 
 def gather_serialized(call: Call, obj: object, keeps_copy: bool) -> list[Serialized]:
-    """Every rank's object. This rank's own can be opened only if it keeps a copy."""
+    """Return every rank's `obj`, still serialized. Large buffers follow in separate broadcasts.
+
+    This rank's own entry can be deserialized only with `keeps_copy`.
+    """
     large: list[memoryview] = []
     payload = serialize_object(obj, large)
-    if large:  # Their lengths and their number follow the pickle, where no reader of it looks.
+    if large:  # Append the buffers' lengths and count. Unpickling ignores what follows a pickle.
         payload += np.array([*map(len, large), len(large)], _LENGTH).tobytes()
     objects: list[Serialized] = [(part, []) for part in call.all_gather(payload)]
     for rank, (part, buffers) in enumerate(objects):
@@ -70,7 +73,7 @@ def gather_serialized(call: Call, obj: object, keeps_copy: bool) -> list[Seriali
 
 
 def deserialize(serialized: Serialized) -> Any:
-    """Do it after the call: unpickling may run any code."""
+    """Rebuild an object. Call this outside the `Call`, since unpickling may run any code."""
     return pickle.loads(serialized[0], buffers=serialized[1])
 
 
@@ -81,7 +84,7 @@ def _broadcast(call: Call, buffers: Sequence[bytearray | memoryview], source: in
 
 
 class LimitedFile:
-    """Takes a pickle as it is made, and stops that as soon as the limit is passed."""
+    """A file that collects a pickler's output, and raises once that exceeds `MAX_OBJECT_BYTES`."""
 
     __slots__ = ("_advice", "_large", "_length", "pieces")
 
@@ -90,11 +93,11 @@ class LimitedFile:
         self._large, self._length, self._advice = large, 0, advice
 
     def write(self, piece: Any) -> None:
-        """A long string of bytes, or a buffer, comes as it is: uncopied."""
+        """Keep a piece without copying it. The pickler passes long bytes and buffers as is."""
         self._keep(piece.raw() if type(piece) is pickle.PickleBuffer else piece, self.pieces)
 
     def is_in_band(self, buffer: pickle.PickleBuffer) -> bool:
-        # One that is read-only must arrive as bytes, which cannot be written into.
+        # A read-only buffer must arrive as `bytes`, which a broadcast cannot write into.
         if self._large is None or (view := buffer.raw()).nbytes < _LARGE_BYTES or view.readonly:
             return True
         self._keep(view, self._large)
@@ -120,9 +123,9 @@ def _reduce_checked_storage(storage: Any) -> Any:
 
 
 def reduce_storage(storage: Any) -> Any:
-    """Pickle a tensor's storage so that one on a GPU is loaded onto the receiver's own device."""
+    """Pickle a tensor's storage so that a GPU tensor is loaded onto the receiver's own device."""
     untyped = getattr(storage, "_untyped_storage", storage)
-    if storage is untyped:  # as for float8. torch pickles it, but cannot load that.
+    if storage is untyped:  # as for float8: torch can pickle an untyped storage, but not load it
         storage = torch.TypedStorage(wrap_storage=untyped, dtype=torch.uint8, _internal=True)
     load, saved = storage.__reduce__()
     stays = torch.serialization.location_tag(untyped) in ("cpu", "meta")
@@ -140,7 +143,7 @@ def _size_error(length: int, advice: str = _USE_TENSORS) -> ValueError:
     )
 
 
-# These may copy themselves whole before the file sees any of it.
+# Pickling these may copy all their data before `LimitedFile` sees any, so check their size first.
 _SELF_COPYING: dict[type, Any] = {
     np.ndarray: _reduce_array,
     torch.TypedStorage: _reduce_checked_storage,

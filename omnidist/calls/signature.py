@@ -1,4 +1,4 @@
-"""The signature of a call: a hash of its name and shapes, which the ranks compare."""
+"""Computes a call's signature: a hash of its name, options and shapes that the ranks compare."""
 
 import functools
 import hashlib
@@ -14,7 +14,7 @@ Spec = tuple[torch.dtype, tuple[int, ...]] | None
 
 @functools.lru_cache(maxsize=1024)
 def signature_of(*terms: Hashable) -> int:
-    """64 bits that are equal on all ranks for equal terms, unlike `hash`."""
+    """Return a 64-bit hash of `terms` that, unlike `hash`, is the same in every process."""
     return int.from_bytes(hashlib.blake2b(repr(terms).encode(), digest_size=8).digest(), "little")
 
 

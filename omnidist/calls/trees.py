@@ -1,4 +1,4 @@
-"""Nested mappings as flat lists of values, in an order on which all ranks agree."""
+"""Flattens nested mappings into lists of values, in an order on which all ranks agree."""
 
 import numbers
 from collections.abc import Callable, Mapping, Sequence
@@ -17,12 +17,12 @@ _MAX_DEPTH = 100
 class _TreeLeaf(NamedTuple):
     path: str
     value: object
-    container: dict[Any, Any]  # in the result
+    container: dict[Any, Any]  # the dict in the result that holds this leaf
     key: object
 
 
 class Tree:
-    """A mapping's values, sorted by their key paths, such as `value['obs'][0]`."""
+    """The values of a nested mapping, sorted by their key paths, such as `value['obs'][0]`."""
 
     def __init__(self, mapping: Mapping[Any, object]):
         self._leaves: list[_TreeLeaf] = []
@@ -33,7 +33,7 @@ class Tree:
         self.structure = (*self.paths, *sorted(self._empty))  # equal only for equal structures
 
     def map_values(self, function: Callable[[Any], T]) -> list[T]:
-        """Apply it to each value. A refusal gets the value's path."""
+        """Apply `function` to each value. A TypeError or ValueError gets the value's path."""
         results = []
         for leaf in self._leaves:
             try:
@@ -44,7 +44,7 @@ class Tree:
         return results
 
     def unflatten(self, values: Sequence[object]) -> dict[Any, Any]:
-        """Dicts with the caller's keys, in the caller's order, that hold these values."""
+        """Put `values` into nested dicts that have the caller's keys, in the caller's order."""
         for leaf, value in zip(self._leaves, values, strict=True):
             leaf.container[leaf.key] = value
         return self._result
@@ -66,7 +66,7 @@ class Tree:
             if isinstance(value, Mapping):
                 container[key] = self._walk(value, path, (*ancestors, id(mapping)))
             else:
-                container[key] = None  # keeps its place in the order
+                container[key] = None  # reserves the key's position in the dict
                 self._leaves.append(_TreeLeaf(path, value, container, key))
         if not container:
             self._empty.append(f"{where} = {{}}")
@@ -75,7 +75,7 @@ class Tree:
 
 
 def _format_key(key: object, where: str) -> str:
-    """The same text in every process, and for keys that a dict takes as one, such as 1 and 1.0."""
+    """Format a key alike in every process, and alike for keys that are equal, such as 1 and 1.0."""
     if isinstance(key, str):
         return str.__repr__(key)
     if isinstance(key, bytes):
@@ -86,9 +86,9 @@ def _format_key(key: object, where: str) -> str:
         return repr(int(key) if float(key).is_integer() else float(key))
     if isinstance(key, tuple):
         return f"({', '.join([_format_key(part, where) for part in key])}{',' * (len(key) == 1)})"
-    if isinstance(key, frozenset):  # Its own order depends on the process's hash seed.
+    if isinstance(key, frozenset):  # Sort it, since its order depends on the process's hash seed.
         return f"{{{', '.join(sorted([_format_key(part, where) for part in key]))}}}"
-    if isinstance(key, Enum):  # Its repr has its value's, which may be an address.
+    if isinstance(key, Enum):  # Its repr includes that of its value, which may hold an address.
         return f"{type(key).__name__}.{key.name or key.value}"
     if " at 0x" in (text := repr(key)):
         raise TypeError(

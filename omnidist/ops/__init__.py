@@ -1,1 +1,1 @@
-"""What a user calls: collectives, gradients, replicas and statistics."""
+"""Implements the public calls: collectives, gradient averaging, replicas, messages and `split`."""

@@ -1,7 +1,4 @@
-"""Comparing trained parameters between the ranks, and saying why they differ.
-
-A replica's warning that several ranks collect the same data.
-"""
+"""Runs a replica's checks: that parameters stay equal, and that ranks collect different data."""
 
 import functools
 import gc
@@ -28,8 +25,8 @@ from omnidist.errors import DesyncError, call_site, ranks_by_value, short_path, 
 from omnidist.runtime.group import Group
 from omnidist.runtime.process import process
 
-CHECK_EVERY = 100  # averages, or steps
-_MAX_PUBLISHED = 256  # digests that stay on the board, for a rank that is far behind
+CHECK_EVERY = 100  # averages or optimizer steps between two comparisons
+_MAX_PUBLISHED = 256  # digests kept in the status table, for a rank that is far behind
 
 _IF_MEANT = "If the ranks are meant to differ, step under `with alone():`, or pass check=False."
 _DRIFTED = (
@@ -58,37 +55,37 @@ _NOT_REPLICATED = (
     f"tensor that is learned beside it; or use sync_params() and avg_grads(). {_IF_MEANT}"
 )
 
-# By id, each replicated parameter's owner, and a reference that removes the entry with it.
+# Maps a replicated parameter's id to its owner, and to a weak reference that removes the entry.
 replicated: "dict[int, tuple[object, weakref.ref[Tensor]]]" = {}
 
 
 class _Unreplicated(NamedTuple):
     """The trainable parameters of one optimizer that are in no replica."""
 
-    kind: str  # Tells optimizers apart, in the same way on all ranks.
+    kind: str  # a digest of the shapes, which identifies the optimizer on all ranks
     name: str
     names: list[str]
-    params: list[weakref.ref[Tensor]]  # They may outlive an optimizer that is made for each step.
+    params: list[weakref.ref[Tensor]]  # These may outlive an optimizer that is made for each step.
 
 
 class _Report(NamedTuple):
-    """What one rank brings to a comparison."""
+    """What one rank sends to the others in a comparison."""
 
     own: dict[object, bytes]  # the fingerprints of the target's parameters
-    # By kind of optimizer, for each parameter: its name, and the fingerprints of all optimizers of
-    # that kind. It is empty if the parameters of one of them no longer exist.
+    # The unreplicated parameters, by kind of optimizer: each one's name, and its fingerprints in
+    # all optimizers of that kind. The list is empty if one optimizer's parameters have been freed.
     others: dict[str, list[tuple[str, list[bytes]]]]
-    labels: dict[str, tuple[int, ...]]  # of those parameters, by kind
+    labels: dict[str, tuple[int, ...]]  # the pairing labels of those parameters, by kind
     # For each kind that only some ranks had stepped at the previous comparison: a digest of this
     # rank's copies of its parameters, or None if they were never synced.
     copies: dict[str, bytes | None]
-    gradients: bytes
+    gradients: bytes  # a digest of the gradients that `record_gradients` has seen
     has_stepped: bool
     steps_in_backward: bool
 
 
 class DriftCheck:
-    """Compares, between the ranks, a target's parameters and whatever else optimizers step."""
+    """Checks that a target's parameters, and any that optimizers update, are equal on all ranks."""
 
     def __init__(
         self,
@@ -98,11 +95,11 @@ class DriftCheck:
         params: list[Tensor],
         advice: str = _ADDED,
     ):
-        """`params` are those that a replica averages. `advice` is for the modules' other ones."""
+        """`params` are the averaged parameters. `advice` ends the error if another one differs."""
         self.steps_in_backward = False
         self._id, self._advice = id, advice
         self._modules = [weakref.ref(item) for item in items if isinstance(item, Module)]
-        # Through a weak reference, so that a removed replica says nothing.
+        # The callback refers to `self` weakly, so that a removed replica does not warn.
         gone = functools.partial(_on_parameter_freed, weakref.ref(self))
         self._named = [(n, weakref.ref(p, gone)) for n, p in zip(names, params, strict=True)]
         self._has_learned = [param.requires_grad for param in params]
@@ -110,14 +107,14 @@ class DriftCheck:
         self._pool_task = _pool_task()
         # By kind of optimizer, the labels of what only some ranks stepped before the last check.
         self._on_some_ranks: dict[str, list[int]] = {}
-        # The rest is about the steps since the last comparison.
+        # The remaining attributes describe the steps since the last comparison.
         self._gradients = b""
         self._recorded = weakref.WeakKeyDictionary[Optimizer, _Unreplicated]()
         self._stepped: dict[tuple[int, ...], _Unreplicated] = {}  # by the parameters' ids
-        self._freed_kinds: set[str] = set()  # the kinds of those whose parameters have been freed
+        self._freed_kinds: set[str] = set()  # of optimizers whose parameters have been freed
 
     def record_gradients(self, params: list[Tensor]) -> None:
-        """Keep a digest of the gradients of a step, which tells why parameters differ later."""
+        """Keep a digest of a step's gradients, to explain later why the parameters differ."""
         fingerprints = [fingerprint(param.grad) for param in params if param.grad is not None]
         self._gradients = _digest([self._gradients, *fingerprints])
 
@@ -176,8 +173,8 @@ class DriftCheck:
         for kind, params in {k: v for each in reports for k, v in each.others.items() if v}.items():
             found = [each.others.get(kind) for each in reports]
             digests = {each.copies.get(kind) for each in reports}
-            # What only some ranks step may be synced afterwards, so it is an error only if the
-            # ranks' copies still differ at the next comparison.
+            # Parameters that only some ranks update may be synced afterwards, so they are an error
+            # only if the ranks' copies still differ at the next comparison.
             is_unsynced = kind in copies and (None in digests or len(digests) > 1)
             for position, (label, _) in enumerate(params):
                 if None not in found:
@@ -194,9 +191,10 @@ class DriftCheck:
             require_equal(label, [each.own.get(key) for each in reports], advice)
 
     def compare_without_waiting(self, optimizer: Optimizer, step: int, group: Group) -> None:
-        """Post a digest of what no comparison has covered, and look at those of two other ranks.
+        """Publish a digest of unreplicated parameters, and compare it with two adjacent ranks'.
 
-        It waits for nobody. So of two ranks that differ, the one that comes later raises.
+        This covers steps that no `compare` has covered. It never waits, so if two ranks differ, the
+        one that gets here later raises.
         """
         stepped, peers = self._recorded.get(optimizer), process.world and process.world.peers
         if not (stepped and stepped.params and peers) or self._pool_task != _pool_task():
@@ -214,7 +212,7 @@ class DriftCheck:
         )
         for other, record in (status_table.read(Column.DIGESTS, adjacent) or {}).items():
             if any(a != b for a, b in zip(own, record.get(key, []), strict=False)):
-                gc.collect()  # A target that is only garbage must not decide the outcome.
+                gc.collect()  # Do not raise for a target that only awaits garbage collection.
                 if next(self._trainable(), None):
                     raise DesyncError(
                         f"The parameters of {stepped.name} differ between rank {rank} and rank "
@@ -244,7 +242,7 @@ class DriftCheck:
         return found, labels
 
     def warn_if_all_replaced(self) -> None:
-        """With no trainable parameter of its own left, no backward would reach the other checks."""
+        """Warn if all trainable parameters were replaced, as no backward pass then runs a check."""
         if any((param := weak()) is not None and param.requires_grad for _, weak in self._named):
             return
         first = next(self._trainable(), None)
@@ -257,7 +255,10 @@ class DriftCheck:
             )
 
     def _trainable(self) -> Iterator[tuple[object, str, Tensor]]:
-        """Yield each trainable parameter after its name and a key that the ranks share."""
+        """Yield (key, name, tensor) for each trainable parameter. Keys are equal on all ranks.
+
+        The key is an int for a replicated parameter, and a tuple for one that was added later.
+        """
         for index, reference in enumerate(self._modules):
             module = reference()
             for name, param in () if module is None else module.named_parameters():
@@ -265,7 +266,7 @@ class DriftCheck:
                     yield (index, name), repr(name), param
         for index, (name, weak) in enumerate(self._named):
             if (own := weak()) is not None:
-                # A critic may be frozen during each backward pass of the actor's.
+                # Keep checking a frozen parameter: a critic may be frozen while the actor learns.
                 self._has_learned[index] |= own.requires_grad
                 if self._has_learned[index]:
                     yield index, name, own
@@ -281,7 +282,7 @@ def _explain_difference(reports: list[_Report]) -> str:
 
 
 def _pool_task() -> int:
-    """Number the tasks of a `RankPool`: a replica that one test leaks must not fail the next."""
+    """Return the number of the `RankPool` task. One test's leaked replica must not fail another."""
     peers = process.world and process.world.peers
     return peers.generation if peers else 0
 
@@ -310,7 +311,10 @@ def _on_parameter_freed(owner: "weakref.ref[DriftCheck]", _: object) -> None:
 
 
 def fingerprint_gradients(params: list[Tensor], weight: object) -> bytes:
-    """Empty if they tell nothing of the data, as zeros do, and what an overflow leaves."""
+    """Hash the gradients, or return b"" if they reveal nothing about this rank's data.
+
+    That is the case if they are all zero, if any is not finite, or if `weight` is 0.
+    """
     grads = [param.grad for param in params if param.grad is not None]
     values = [grad if is_dense(grad) else grad.to_sparse().coalesce().values() for grad in grads]
     is_informative = any(map(Tensor.any, values)) and all(each.isfinite().all() for each in values)
@@ -321,6 +325,7 @@ def fingerprint_gradients(params: list[Tensor], weight: object) -> bytes:
 
 @eager
 def compare_first_gradients(name: str, description: bytes) -> None:
+    """Warn on rank 0 if several ranks have the same result of `fingerprint_gradients`."""
     with Call(name) as call:
         call.options = "comparing the first gradients"
         firsts = list(map(bytes, call.all_gather(description)))

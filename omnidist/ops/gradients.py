@@ -1,4 +1,4 @@
-"""`avg_grads`: one exchange when all ranks have the same gradients, and a second round if not."""
+"""Implements `avg_grads`, with an extra round if the ranks hold different sets of gradients."""
 
 from functools import partial
 
@@ -21,14 +21,15 @@ from omnidist.transport.collective.base import Op
 
 
 def avg_grads(target: Target, weight: float | None = None) -> None:
-    """Replace each `.grad` in `target`, in place, by its mean over the ranks.
+    """Average the gradients of `target` over the ranks, in place. Every rank must call it.
 
-    Every rank must call it. A gradient that is missing on some ranks counts as zero there, and is
-    created; one that is missing on all stays None. Gradients that share memory are replaced by
-    copies.
+    Call it between `backward()` and the optimizer's step. `target` is a module, an optimizer, a
+    tensor, or an iterable of those. If a parameter has no `.grad` on some ranks, it counts as zero
+    there, and those ranks get the average too. A `.grad` that is None on all ranks stays None.
+    Gradients that share memory are replaced by copies.
 
-    All ranks or none give a `weight`, usually the number of samples behind a loss that is a mean.
-    A rank of weight 0 counts as having no gradients. On two ranks:
+    For a weighted mean, every rank passes a `weight`: usually the number of samples that its loss
+    is the mean of. A rank whose weight is 0 counts as having no gradients. On two ranks:
 
     >>> layer = torch.nn.Linear(1, 1)
     >>> layer(torch.tensor([1.0 + get_rank()])).backward()
@@ -41,7 +42,7 @@ def avg_grads(target: Target, weight: float | None = None) -> None:
 
 def _avg_grads(tag: int | None, call: Call, target: Target, op: Op, weight: object) -> bool:
     names, params = named_parameters(target_items(target))
-    with torch.inference_mode(False):  # New gradients must serve later backward passes.
+    with torch.inference_mode(False):  # Later backward passes must be able to use new gradients.
         return _average(call, names, params, check_weight(call, weight), tag)
 
 
@@ -82,7 +83,7 @@ def _average_union(
     weight: float,
     terms: tuple[bytes, bytes, int | None],
 ) -> bool:
-    """The ranks differ. If only in which gradients they have, average all that any rank has."""
+    """After a mismatch, average each gradient that any rank has. Raise if anything else differs."""
     call.specs = tuple(None if is_lazy(param) else (param.dtype, param.shape) for param in params)
     infos = call.compare_calls(
         (*terms, [_describe_grad(param.grad if weight else None) for param in params])
@@ -121,11 +122,12 @@ def _average_union(
 
 
 def _describe_grad(grad: Tensor | None) -> tuple[Spec, bool] | None:
+    """Return the gradient's dtype and shape, and whether it is sparse."""
     return None if grad is None else ((grad.dtype, grad.shape), grad.layout is not torch.strided)
 
 
 def _dense_grads(params: list[Tensor]) -> Locations:
-    """The dense gradients, after replacing those that share memory by copies."""
+    """Locate the dense gradients, after replacing those that share memory by copies."""
     locations = list(locate_all([grad if is_dense(grad := p.grad) else None for p in params]))
     for index in find_overlapping(locations):
         location = locations[index]
@@ -143,10 +145,10 @@ def _average_sparse(call: Call, params: list[Tensor], weight: float) -> None:
 
 
 def make_gradient_average(name: str, tag: int | None = None) -> FastCollective[object]:
-    """Make `avg_grads` under a name of its own, so that it pairs only with itself.
+    """Return an `avg_grads` with its own name, so that it matches only calls of that name.
 
-    It returns True if the ranks' tags differ. That costs nothing while they are equal. With a tag
-    the name must tell the networks apart, since their labels are not compared.
+    Its `run` returns True if the ranks' tags differ, a check that is free while they are equal.
+    With a tag the parameters' labels are not compared, so the name must identify the network.
     """
     return FastCollective(name, TargetKind.GRADIENTS, Op.MEAN, partial(_avg_grads, tag), tag)
 

@@ -1,4 +1,4 @@
-"""Reducing and joining nested mappings: each value as it would be alone, but all at once."""
+"""Reduces and concatenates nested mappings, sending all of their values together."""
 
 import math
 import struct
@@ -31,14 +31,14 @@ from omnidist.transport.collective.base import Op
 T = TypeVar("T")
 
 _ALIGNMENT = 16  # torch views bytes as a wider dtype only at a multiple of its size.
-_digest = signature_of.__wrapped__  # The cache would keep every key alive.
+_digest = signature_of.__wrapped__  # without the cache, which would keep every key alive
 
 
 def reduce_mapping(call: Call, mapping: Mapping[Any, Any], op: Op, weight: float) -> dict[Any, Any]:
     def read(value: object) -> tuple[Tensor, bool, Tensor]:
         given, weak = read_value(value)
         result = prepare_reduction(given, op, copy=isinstance(value, Tensor))
-        accumulation_dtype(result.dtype, op)  # The plan would refuse it too, but knows no keys.
+        accumulation_dtype(result.dtype, op)  # Raise here, where the error can name the key.
         return given, weak, result
 
     tree = _flatten(call, mapping)
@@ -76,7 +76,7 @@ def cat_mapping(call: Call, mapping: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def _flatten(call: Call, mapping: Mapping[Any, Any]) -> Tree:
-    # As an option, this stops a rank with a plain value from trying to settle with this one.
+    # With this option, a rank that passed a plain value gets a mismatch before any dtype promotion.
     call.options = f"a mapping, {call.options}" if call.options else "a mapping"
     return Tree(mapping)
 
@@ -89,7 +89,7 @@ def _unflatten(tree: Tree, results: Sequence[Tensor], given: Sequence[Tensor]) -
 def _agree_on_each(
     call: Call, tree: Tree, proposals: Sequence[Any], agree: Callable[[Sequence[Any]], T | None]
 ) -> list[T]:
-    """What `settle` makes of all ranks' offers for each value. Raises if that is ever None."""
+    """Apply `agree` to all ranks' proposals for each value. Raises if it returns None for any."""
     infos = call.compare_calls(MappingProposal(tree.structure, proposals))
     if any(info.proposal.structure != tree.structure for info in infos):
         raise call.mismatch_error(infos)
@@ -108,7 +108,7 @@ def _agree_on_each(
 
 
 def _try_cat(call: Call, tree: Tree, batch: Sequence[Tensor]) -> list[Tensor] | None:
-    """Each rank sends one string of bytes: its numbers of rows, then the rows."""
+    """Concatenate all values in one gather. Each rank sends its row counts, and then its rows."""
     layouts = [(rows.dtype, tuple(rows.shape[1:])) for rows in batch]
     widths = [math.prod(trailing) * dtype.itemsize for dtype, trailing in layouts]
     header = struct.Struct(f"={len(batch)}q")
@@ -134,7 +134,7 @@ def _try_cat(call: Call, tree: Tree, batch: Sequence[Tensor]) -> list[Tensor] | 
 
 
 def _pack_rows(header: bytes, batch: Sequence[Tensor], starts: Sequence[int]) -> Tensor:
-    """On the rows' GPU if they all have the same, so that NCCL can take it from there."""
+    """Join the header and rows as bytes. If the rows share a GPU, stay there for NCCL."""
     devices = {rows.device for rows in batch if rows.numel()}
     on_one_gpu = [device.type for device in devices] == ["cuda"]
     packed = torch.zeros(

@@ -1,4 +1,4 @@
-"""`send` and `recv`: a value from one rank to one other."""
+"""Implements `send` and `recv`, which pass a value from one rank to another."""
 
 from functools import partial
 from typing import Any, NamedTuple, overload
@@ -16,7 +16,7 @@ _NO_SENDER_LEFT = Cause("no other rank is left to send anything", "", is_clean=T
 
 
 class Message(NamedTuple):
-    """What `recv` gives: the `value`, its sender `src` as a rank in the group, and its `tag`."""
+    """The result of `recv`: the `value`, the sender's rank `src` in the group, and the `tag`."""
 
     value: Any
     src: int
@@ -24,10 +24,11 @@ class Message(NamedTuple):
 
 
 def send(value: object, dst: int, tag: int = 0) -> None:
-    """Copy `value`, anything that pickles, for rank `dst` to `recv`. Only the sender calls it.
+    """Send a copy of `value` to rank `dst`, which gets it with `recv`. Only the sender calls it.
 
-    It waits only while `dst` has 64 MiB or more from this rank unread, and never for this rank
-    itself. Raises `PeerLostError` if `dst` has left. On two ranks:
+    `value` can be anything that can be pickled. The call returns without waiting for the receiver,
+    unless `dst` already has 64 MiB or more of unread messages from this rank. A rank that sends to
+    itself never waits. Raises `PeerLostError` if `dst` has left. On two ranks:
 
     >>> send({"step": 7, "reward": torch.ones(2)}, dst=1 - get_rank())
     >>> recv().value
@@ -43,10 +44,11 @@ def recv(src: int | None = None, tag: int | None = 0, *, timeout: float) -> Mess
 def recv(
     src: int | None = None, tag: int | None = 0, *, timeout: float | None = None
 ) -> Message | None:
-    """Take the oldest `Message` from rank `src` with that `tag`. Only the receiver calls it.
+    """Wait for a message from rank `src` with this `tag`, and return the oldest as a `Message`.
 
-    None as `src` or `tag` matches any. It waits for one, or gives None after `timeout` seconds;
-    0 only looks. Raises `PeerLostError` if none can come any more, or a possible sender has failed.
+    Only the receiver calls it. `src=None` matches any sender, and `tag=None` matches any tag. With
+    a `timeout`, it returns None if nothing arrives within that many seconds; `timeout=0` never
+    waits. Raises `PeerLostError` if no possible sender is left, or if one of them has failed.
     """
     return _RECV.run(None, src, tag, timeout)
 
@@ -100,17 +102,18 @@ def _recv(p2p: P2PContext, arguments: tuple[Any, Any, Any]) -> Message | None:
 def _handle_lost_peers(
     p2p: P2PContext, peer: int | None, timeout: float | None, lost: LostPeers
 ) -> None:
+    """Raise `PeerLostError` if a `recv` from `peer`, or from any rank, should stop waiting."""
     if peer is not None:
         if lost:
             p2p.raise_peer_lost("recv", lost[peer])
         return
     p2p.raise_for_failures("recv", lost)
-    # One that was alone all along may yet write to itself, after this look or from another thread.
+    # In a group of one, the rank may still send to itself: after a timeout, or from another thread.
     is_last = len(lost) == p2p.group.size - 1
     if is_last and (lost or (timeout is None and process.count_threads() == 1)):
         p2p.raise_peer_lost("recv", _NO_SENDER_LEFT)
 
 
-_new = tuple.__new__  # A named tuple's own is Python.
+_new = tuple.__new__  # faster than a named tuple's constructor, which is written in Python
 _SEND = P2PCall("send", _send, ("dst", "tag"))
 _RECV = P2PCall("recv", _recv, ("src", "tag", "timeout"))

@@ -1,12 +1,13 @@
-"""What a replica does around the steps of optimizers, through torch's global hooks.
+"""Runs a replica's checks and buffer averaging around optimizer steps, via torch's global hooks.
 
-A step is local, so the hook mostly just takes notes. An optimizer's first three steps ask the next
-average to compare the ranks' parameters. Two cases have no such average to rely on:
+A step normally involves no other rank, so the hook mostly just records it. Each of an optimizer's
+first three steps makes the next gradient average compare the ranks' parameters. In two cases no
+such average follows:
 
 - If replicated parameters are stepped twice with no average in between, the ranks compare them in
   the step itself, which is then a collective.
-- If the same happens to parameters that are in no replica, each rank posts a digest of them for two
-  others to read. Nobody waits, since those parameters may have nothing to do with the replica.
+- If the same happens to parameters that are in no replica, each rank publishes a digest of them for
+  two other ranks to read. Nobody waits, as those parameters may be unrelated to the replica.
 """
 
 import contextlib
@@ -36,17 +37,17 @@ from omnidist.ops.state import make_state_average
 from omnidist.runtime.group import get_group
 from omnidist.runtime.process import process
 
-# This is private. It gives the number of the backward pass that runs in this thread, or else -1.
+# Private to torch. Returns the number of the backward pass that runs in this thread, or else -1.
 current_pass = torch._C._current_graph_task_id
 
 HAS_STEPPED, WANTS_CHECK = 1, 2  # the bits of `StepTracker.flags`
 
-_FIRST_STEPS = 3  # Adam's first has the same size for any gradient, so one would not do.
+_FIRST_STEPS = 3  # One is too few: Adam's first step has the same size for any gradient.
 
-paused: "list[StepTracker]" = []  # once for each open `paused()` block
+paused: "list[StepTracker]" = []  # one entry for each open `paused()` block
 
 _HOOKED_STEP = Optimizer.profile_hook_step(lambda: None).__code__  # the code that calls the hooks
-_NESTING_FRAMES = 12  # enough to reach a step from one that it calls, through torch's decorators
+_NESTING_FRAMES = 12  # enough to see from an inner step to the outer one, past torch's decorators
 
 _keys = itertools.count()
 _trackers: "weakref.WeakValueDictionary[int, StepTracker]" = weakref.WeakValueDictionary()
@@ -54,49 +55,50 @@ _trackers: "weakref.WeakValueDictionary[int, StepTracker]" = weakref.WeakValueDi
 _trackers_of: "weakref.WeakKeyDictionary[Optimizer, tuple[int, list[int]]]" = (
     weakref.WeakKeyDictionary()
 )
-# By id, the optimizers that are past their first steps and hold parameters of one replica alone.
+# By id, the optimizers that are past their first steps and hold only one replica's parameters.
+# An entry's last item is a weak reference that removes the entry when the optimizer is freed.
 _simple_optimizers: "dict[int, tuple[StepTracker, _OptimizerInfo, _Progress, object]]" = {}
 
 
 @dataclass(slots=True)
 class _Progress:
-    """How the steps of some of a target's parameters relate to its averages."""
+    """Tracks whether the gradients of some parameters were averaged between their steps."""
 
-    averages: int = -1  # the target's number of them, at the last step
-    unaveraged: int = 0  # the steps that have had no average since the one before
+    averages: int = -1  # the tracker's count of averages at the last step
+    unaveraged: int = 0  # how many steps came with no average since the previous step
 
 
 @dataclass(slots=True)
 class _OptimizerInfo:
-    """What a tracker knows of one optimizer."""
+    """What a tracker knows about one optimizer."""
 
     size: int  # its number of parameters
-    first_own: int = 0  # the id of the first of those that belongs to the tracker's target, if any
-    has_others: bool = False  # whether any are in no replica
+    first_own: int = 0  # the id of its first parameter that belongs to the tracker's target, or 0
+    has_others: bool = False  # whether any of its parameters is in no replica
     steps: int = 0
 
 
 class StepTracker:
-    """Follows the steps that concern one target, for as long as the target lives."""
+    """Follows the optimizer steps that concern one target, for as long as the target lives."""
 
     def __init__(self, name: str, items: list[TargetItem], owner: object, drift: DriftCheck | None):
-        """`owner` is the target's value in `replicated`; None for DistributedDataParallel's."""
+        """`owner` identifies the target in `replicated`, or is None for DistributedDataParallel."""
         self.averages = 0
-        self.flags = 0  # since the last average
+        self.flags = 0  # what steps have set since the last average
         self.weight: float | None = None  # of the last average
         self.drift = drift
         self._name, self._owner, self.group = f"step of {name}", owner, get_group()
         self._thread = threading.get_ident()  # the one that trains the target
         self._optimizers = weakref.WeakKeyDictionary[Optimizer, _OptimizerInfo]()
         modules = [item for item in items if isinstance(item, Module)]
-        # Their submodules too, since the caller may not keep a container such as a ModuleList.
+        # Include submodules, since the caller may drop a container such as a ModuleList.
         self._modules = [weakref.ref(part) for module in modules for part in module.modules()]
-        # By `first_own`, and not by optimizer, since one may be made anew for each step.
+        # Keyed by `first_own`, since a script may create a new optimizer for each step.
         self._progress: dict[int, _Progress] = {}
         self._with_buffers: list[weakref.ref[Module]] = []
         self._average_buffers = make_state_average(self._name)
         self._key = next(_keys)
-        # The modules keep it alive, even once all their parameters are replaced. `id` does nothing.
+        # Each module keeps `self` alive, even if its parameters are replaced. `id` is a no-op here.
         self._holders = [weakref.finalize(module, id, self) for module in modules]
         if self.group.size > 1:
             _trackers[self._key] = self
@@ -127,7 +129,7 @@ class StepTracker:
         if first_own and first_own not in self._progress:
             self._progress[first_own] = _Progress()
             if self._owner:
-                self._find_buffers(modules)  # only now, since a first forward pass may add some
+                self._find_buffers(modules)  # not earlier: a first forward pass may add buffers
         info.first_own, info.has_others = first_own, bool(others and self._owner and self.drift)
         return bool(first_own or info.has_others)
 
@@ -153,7 +155,7 @@ class StepTracker:
         info.steps += 1
         if info.first_own:
             self._record_own_step(optimizer, info, drift)
-        # Another thread's steps are in no order with the averages, and another team's are its own.
+        # Skip steps of other threads, which are not ordered with the averages, and of other teams.
         if (
             info.has_others
             and threading.get_ident() == self._thread
@@ -196,14 +198,14 @@ class StepTracker:
         if self._with_buffers and self._optimizers[optimizer].first_own and not is_local:
             parts = [part for reference in self._with_buffers if (part := reference()) is not None]
             found = {id(buffer): buffer for part in parts for buffer in _float_buffers(part)}
-            # Through `data`, since a graph that has saved a constant buffer may still be needed.
+            # `data` hides the write from autograd: a live graph may have saved a constant buffer.
             if buffers := [buffer.data for buffer in found.values()]:
                 with self._in_group():
                     self._average_buffers.run(buffers, self.weight)
 
 
 def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
-    """Note a usual step here and now. The caches are cold, so each call would cost microseconds."""
+    """Record a step. The usual case is inline: with cold CPU caches a call costs microseconds."""
     if not is_dynamo_compiling() and (simple := _simple_optimizers.get(id(optimizer))):
         tracker, info, progress, _ = simple
         size = 0
@@ -228,7 +230,7 @@ def _notify_trackers(
     """Call the method on the trackers that this optimizer's steps concern."""
     if is_dynamo_compiling():  # The step is being compiled: keep dynamo out of here.
         torch.compiler.disable(_notify_trackers)(method, optimizer)  # type: ignore[no-untyped-call]
-    # A forked child has no world. In a capture nothing is stepped, and no tensor may be read.
+    # A forked child has no world. A CUDA graph capture runs no step, and must not read tensors.
     elif _trackers and process.world and not (is_capturing() or _is_nested()):
         size = sum([len(group["params"]) for group in optimizer.param_groups])
         known, keys = _trackers_of.get(optimizer, (-1, []))
@@ -243,12 +245,12 @@ def _notify_trackers(
 
 @functools.cache
 def _add_hook(register: Callable[..., Any], hook: Callable[..., None]) -> None:
-    """Register the hook once, for good: removing it could break a step in another thread."""
+    """Register the hook once and never remove it, which could break a step in another thread."""
     register(hook)
 
 
 def _reclassify() -> None:
-    """Have each optimizer's next step find its trackers anew, since those have changed."""
+    """Make each optimizer look up its trackers again at its next step."""
     _trackers_of.clear()
     _simple_optimizers.clear()
 
@@ -256,7 +258,7 @@ def _reclassify() -> None:
 def _is_nested() -> bool:
     """Return whether another step has called this one, as a subclass or a sharding wrapper does.
 
-    Only the outer one counts, since the inner one and its hooks may differ between the ranks.
+    Only the outer step counts, since the inner step and its hooks may differ between the ranks.
     """
     frame, steps = sys._getframe(2), 0
     for _ in range(_NESTING_FRAMES):

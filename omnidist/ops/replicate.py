@@ -1,4 +1,4 @@
-"""`replicate`: gradients that average themselves at the end of each backward pass."""
+"""Implements `replicate`, which averages gradients at the end of each backward pass."""
 
 import _thread
 import contextlib
@@ -32,8 +32,8 @@ from omnidist.ops.state import copy_state
 from omnidist.runtime.group import get_group
 from omnidist.runtime.process import process
 
-# Both are private. DistributedDataParallel rests on the second; the public hook for several
-# gradients fires before the last of them has been accumulated.
+# Both are private to torch; DistributedDataParallel uses the second too. torch's public hook for
+# several gradients is no substitute: it fires before the last gradient has been accumulated.
 _current_node = torch._C._current_autograd_node
 _at_end_of_pass = torch.autograd.Variable._execution_engine.queue_callback
 
@@ -42,23 +42,25 @@ _COMPILED = (
     "Switch that off, or use sync_params() and avg_grads()."
 )
 
-# By pass, the replicas that it has reached, by their numbers. A pass that fails leaves its entry.
+# For each backward pass, the replicas it has reached, by number. A failed pass leaves its entry.
 _reached: "dict[int, dict[int, Replica]]" = {}
 
 
 @eager
 def replicate(target: Target, src: int = 0, *, check: bool = True) -> "Replica":
-    """`sync_params` now, and `avg_grads` at the end of every `backward()` that reaches `target`.
+    """Keep `target` equal on all ranks, by averaging its gradients after every `backward()`.
 
-    Every rank must call it, and from then on must make the same such `backward()` calls. Clipping,
-    a `GradScaler` and the optimizer then see the average. After each optimizer step, the
-    floating-point buffers of `target` are averaged in place. Nothing is wrapped, and copies and
-    pickles of `target` are plain. Parameters that are replaced later need a new `replicate`.
+    `target` is a module, an optimizer, a tensor, or an iterable of those. Its parameters and
+    buffers are first overwritten with rank `src`'s. Every rank must call it, and from then on all
+    must make the same `backward()` calls through `target`. Clipping, a `GradScaler` and the
+    optimizer see the averaged gradients. After each optimizer step, the floating-point buffers of
+    `target` are averaged in place too. `target` is not wrapped, and its copies and pickles are not
+    replicated. If you later replace a parameter, call `replicate` again. Returns a `Replica`.
 
-    With `check`, whatever an optimizer steps must stay equal on all ranks, replicated or not.
-    Otherwise `DesyncError` is raised within three steps, or for a later drift within 100. Steps
-    under `alone()` or `paused()` are local. Rank 0 also warns if several ranks have the same first
-    gradients. On two ranks:
+    Unless `check=False`, every parameter that an optimizer updates must stay equal on all ranks,
+    even if it is not in `target`. A difference raises `DesyncError` within the first three steps,
+    or within 100 steps if it begins later. Steps under `alone()` or `paused()` are not checked.
+    Rank 0 also warns if several ranks have identical first gradients. On two ranks:
 
     >>> layer = torch.nn.Linear(1, 1)
     >>> replica = replicate(layer)
@@ -93,12 +95,13 @@ def replicate(target: Target, src: int = 0, *, check: bool = True) -> "Replica":
 
 
 class Replica:
-    """What `replicate` returns. It lasts as long as the parameters, whether or not you keep it.
+    """Controls the gradient averaging that `replicate` has started.
 
-    It keeps the group in which it was made. In a copy or a pickle it becomes `None`.
+    The averaging lasts as long as the parameters do, whether or not you keep this object. It always
+    runs in the group in which you called `replicate`. A copied or pickled `Replica` becomes `None`.
 
     Attributes:
-        weight: Is passed to each average, as in `avg_grads`. At first `None`.
+        weight: This rank's weight in each average, as in `avg_grads`. The default is `None`.
     """
 
     def __init__(
@@ -112,9 +115,9 @@ class Replica:
         self.weight: float | None = None
         self._number, name = _number, f"replica {_number}"
         self._name = f"backward of {name}"
-        # One for each value of the tracker's `flags`, so that ranks whose flags differ find out.
+        # One for each value of the tracker's `flags`, so that the ranks notice if theirs differ.
         self._collectives = [make_gradient_average(self._name, flags) for flags in range(4)]
-        self._group, self._local = get_group(), process.thread_local  # A fork makes that anew.
+        self._group, self._local = get_group(), process.thread_local  # Differs in a forked child.
         self._latest_pass = -1
         self._params = []  # Weak references, since the parameters' hooks hold this object.
         for param in _params:
@@ -127,10 +130,10 @@ class Replica:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Inside `with replica.paused():`, gradients only accumulate on this rank. Local.
+        """Pause the averaging on this rank, for all its threads, inside `with replica.paused():`.
 
-        The next `backward()` outside averages the sums. Optimizer steps inside are local too. It
-        holds for all threads.
+        In the block, gradients only accumulate, and optimizer steps involve no other rank. The next
+        `backward()` after the block averages the accumulated gradients.
         """
         paused.append(self._tracker)
         try:
@@ -139,7 +142,10 @@ class Replica:
             paused.remove(self._tracker)
 
     def remove(self) -> None:
-        """End the averaging. Local, but every rank must do it. Calling it again does nothing."""
+        """Stop the averaging for good. Every rank must call it, but none waits for the others.
+
+        Calling it again does nothing.
+        """
         for handle in self._handles:
             handle.remove()
         for reference in self._params:
@@ -151,7 +157,9 @@ class Replica:
         return type(None), ()
 
     def _hook(self, param: Tensor) -> Any:
-        was_trainable = param.requires_grad  # A frozen one may thaw, but torch would not hook it.
+        was_trainable = (
+            param.requires_grad
+        )  # torch cannot hook a frozen one, which may be unfrozen.
         handle = param.requires_grad_().register_post_accumulate_grad_hook(self._on_gradient)
         param.requires_grad_(was_trainable)
         return handle
@@ -159,7 +167,7 @@ class Replica:
     def _on_gradient(self, param: object) -> None:
         if is_dynamo_compiling():  # Compiled code has called backward(): keep dynamo out of here.
             torch.compiler.disable(Replica._on_gradient)(self, param)  # type: ignore[no-untyped-call]
-        # By the pass's number: a flag would stay set after a pass that fails.
+        # Compare pass numbers, because a flag would stay set after a pass that fails.
         elif (number := current_pass()) != self._latest_pass and self._tracker not in paused:
             compiler = sys.modules.get("torch._dynamo.compiled_autograd")
             if getattr(compiler, "in_compiled_autograd_region", False):
@@ -169,7 +177,7 @@ class Replica:
             _at_end_of_pass(_finish_pass)
 
     def _average(self, is_in_group: bool) -> None:
-        """This runs between passes of a network, with cold caches, where each call costs a µs."""
+        """Average the gradients and run due checks. With cold CPU caches, each call costs a µs."""
         if not is_in_group:
             with self._group:
                 return self._average(is_in_group=True)
@@ -189,7 +197,7 @@ class Replica:
 
 
 def _finish_pass() -> None:
-    """Average the replicas that this pass has reached. The first of their calls serves all."""
+    """Average the replicas that this pass reached. If queued several times, the first does all."""
     if is_dynamo_compiling():  # as in `_on_gradient`
         return torch.compiler.disable(_finish_pass)()  # type: ignore[no-untyped-call,no-any-return]
     reached = _reached.pop(current_pass(), {})
@@ -198,26 +206,26 @@ def _finish_pass() -> None:
     local = process.thread_local
     thread = local.thread
     if not thread.is_main and not sys._getframe().f_back:
-        process.thread_states.discard(thread)  # A GPU's thread only stands in for the caller's.
+        process.thread_states.discard(thread)  # torch's GPU thread only acts for the caller's.
     current = get_group() if thread.is_main else None
     try:
-        for number in sorted(reached):  # The order of the graph may differ between ranks.
+        for number in sorted(reached):  # Ranks may have reached them in different orders.
             replica = reached[number]
-            if replica._local is local:  # A forked child has a copy, which is plain.
+            if replica._local is local:  # A forked child's copy averages nothing.
                 replica._average(replica._group is current)
     except KeyboardInterrupt:
         is_usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
         if thread.is_main or not (is_usual and acts_for_main_thread()):
             raise
-        # The main thread has yet to handle its own Ctrl-C. A second one would end its clean-up.
+        # The main thread has yet to handle this Ctrl-C. Raising too would interrupt its clean-up.
         _thread.interrupt_main()
 
 
 def _defer_to_outer_pass(node: Any, reached: dict[int, Replica]) -> bool:
-    """Leave the average to the outer pass, if this one runs inside a function's `backward`.
+    """If this pass is nested in a function's `backward`, defer the average and return True.
 
-    Reentrant checkpointing runs such a pass for each segment, and ranks may differ in their number.
-    A callback cannot be queued on the outer pass from here, so its next node does that.
+    Reentrant checkpointing runs such a pass for each segment, and ranks may differ in how many they
+    run. A callback cannot be queued on the outer pass from here, so its next node queues it.
     """
     inputs = node.next_functions if isinstance(node, BackwardCFunction) else ()
     following = next((function for function, _ in inputs if function), None)

@@ -1,4 +1,4 @@
-"""`split`: new groups from the current one."""
+"""Implements `split`, which divides the current group into new groups."""
 
 import hashlib
 import math
@@ -22,10 +22,11 @@ MAX_OPEN_GROUPS = 4096
 
 @eager
 def split(color: int | str, key: float | None = None) -> Group:
-    """Divide the current group: ranks of equal `color` form a new one. Every rank must call it.
+    """Divide the current group into new groups, and return the one that this rank is in.
 
-    The members are ordered by `key`, then by their present rank; no key counts as 0. The current
-    group does not change until the result is entered. On two ranks:
+    Every rank must call it. Ranks that pass the same `color` form one group, in which they are
+    ordered by `key` and then by their current rank. `key=None` counts as 0. Calls use the new group
+    only inside `with group:`. On two ranks:
 
     >>> with split("both", key=-get_rank()) as group:
     ...     group.ranks, dist_cat([everyone().rank])
@@ -49,7 +50,7 @@ def split(color: int | str, key: float | None = None) -> Group:
         origin = repr((parent.id, parent.exchanges, ranks)).encode()
         label = f"group {color!r} of split {number} ({name_ranks(ranks)})"
         id = hashlib.blake2b(origin, digest_size=8).hexdigest()
-        if call.size == 1:  # Under `alone()` it is local, even before the job is joined.
+        if call.size == 1:  # as under `alone()`: this must work even before the job is joined
             communicator = Communicator(id, label, ranks, parent.world_rank, parent.settings)
         else:
             communicator = create_group(joined_world(), id, label, ranks, call.name)
@@ -60,7 +61,7 @@ def split(color: int | str, key: float | None = None) -> Group:
 
 def _check_color(color: object) -> int | str:
     if isinstance(color, str):
-        return str.__str__(color)  # plain, even of an enum's member
+        return str.__str__(color)  # an exact `str`, even for a member of an enum
     if isinstance(color, int | np.integer | np.bool_):
         return int(color)
     raise TypeError(
@@ -73,7 +74,7 @@ def _check_key(key: object) -> float:
     if key is None:
         return 0
     if isinstance(key, numbers.Integral):
-        return int(key)  # A float could round it.
+        return int(key)  # not `float(key)`, which could round a large integer
     if not isinstance(key, numbers.Real):
         raise TypeError(f"key must be a number or None, not {type(key).__name__}")
     if math.isnan(key):

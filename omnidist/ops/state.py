@@ -1,4 +1,4 @@
-"""Keeping the ranks' copies of a model and its optimizer equal."""
+"""Copies, averages and compares the ranks' parameters, buffers and optimizer state."""
 
 import io
 import pickle
@@ -49,28 +49,32 @@ _COPY_EXTRA = (
 
 
 def sync_params(target: Target, src: int = 0) -> None:
-    """Overwrite the parameters and buffers in `target`, in place, with rank `src`'s.
+    """Overwrite the parameters and buffers of `target`, in place, with those of rank `src`.
 
-    Every rank must call it. A module's extra state is not copied, and quantized layers are refused.
-    From then on, averaging one rank's `target` with another synced network is a `MismatchError`.
+    Every rank must call it. `target` is a module, an optimizer, a tensor, or an iterable of those.
+    A module's extra state is not copied, and quantized layers raise `TypeError`.
+
+    It also remembers which parameters it has paired. If one rank later averages `target` while
+    another rank passes a different synced network, they get a `MismatchError`.
     """
     _SYNC_PARAMS.run(target, src)
 
 
 def avg_params(target: Target, weight: float | None = None) -> None:
-    """Replace the parameters and floating-point buffers in `target`, in place, by their means.
+    """Average the parameters and floating-point buffers of `target` over the ranks, in place.
 
     Every rank must call it. Other buffers, such as counters, are copied from rank 0. A value that
-    is already equal on all ranks stays exactly as it is. `weight` is as in `avg_tensor`.
+    is already equal on all ranks stays exactly as it is. For a weighted mean, every rank passes a
+    `weight`. If all weights are 0, nothing changes.
     """
     _AVG_PARAMS.run(target, weight)
 
 
 @eager
 def sync_optimizer(optimizer: Optimizer, src: int = 0) -> None:
-    """Replace the optimizer's state and hyper-parameters, in place, with rank `src`'s.
+    """Replace the optimizer's state and hyper-parameters, in place, with those of rank `src`.
 
-    Every rank must call it, also those that have no state yet. The parameters are not touched.
+    Every rank must call it, even if its optimizer has no state yet. Parameters are not changed.
     """
     with Call("sync_optimizer") as call:
         if not isinstance(optimizer, Optimizer):
@@ -83,8 +87,8 @@ def sync_optimizer(optimizer: Optimizer, src: int = 0) -> None:
         params = optimizer_params(optimizer)
         call.specs = specs_of(params)
 
-        # Not through load_state_dict, which would round the state to the parameters' dtype.
-        # The outline goes by pickle, and the tensors in it, which may be large, by broadcast.
+        # Avoid load_state_dict, which would round the state to the parameters' dtype.
+        # The state's structure is pickled, and its tensors, which may be large, are broadcast.
         header = io.BytesIO()
         tensors: list[Tensor] = []
         if call.rank == src:
@@ -100,7 +104,7 @@ def sync_optimizer(optimizer: Optimizer, src: int = 0) -> None:
         check_order(orders, call.group)
         if call.rank != src:
             unpickler = _StateUnpickler(io.BytesIO(headers[src]), params, tensors)
-            # Later steps write to the state; and pickle heeds torch's default device.
+            # Later steps must be able to write the state. Unpickling uses torch's default device.
             with torch.inference_mode(False), torch.device("cpu"):
                 settings, defaults, states = unpickler.load()
         broadcast(call, tensors, src)
@@ -116,11 +120,11 @@ def sync_optimizer(optimizer: Optimizer, src: int = 0) -> None:
 
 @eager
 def check_synced(target: Target) -> None:
-    """Raise `DesyncError`, on every rank, unless `target` is the same on all of them, bit for bit.
+    """Raise `DesyncError` on every rank unless `target` is bit for bit the same on all ranks.
 
-    Every rank must call it; nothing is changed. It compares digests of parameters, buffers and a
-    module's extra state, and of an optimizer's class and state. If only an optimizer's
-    hyper-parameters differ, rank 0 warns.
+    Every rank must call it, and nothing is changed. For a module, it compares digests of the
+    parameters, buffers and extra state. For an optimizer, it compares the parameters, class and
+    state. If only an optimizer's hyper-parameters differ, rank 0 warns and no rank raises.
     """
     with Call("check_synced") as call:
         items = target_items(target)
@@ -150,14 +154,14 @@ def check_synced(target: Target) -> None:
 def _other_state(
     items: list[TargetItem],
 ) -> dict[tuple[str, int, object], tuple[str, bytes | None]]:
-    """The name and digest of all that is neither parameter nor buffer, by keys that ranks share."""
+    """Return names and digests of extra state and optimizer state, under keys that ranks share."""
     found: dict[tuple[str, int, object], tuple[str, bytes | None]] = {}
     for item, leaf in enumerate(items):
         if isinstance(leaf, Module):
             for index, (name, value) in enumerate(extra_state(leaf).items()):
                 if (own := digest(value)) is None:
                     raise TypeError(f"{name!r} cannot be compared: it does not pickle as a tree")
-                found["module", item, index] = repr(name), own  # Under a wrapper, names differ.
+                found["module", item, index] = repr(name), own  # by index: wrappers change names
         elif isinstance(leaf, Optimizer):
             for kind, name, value in _optimizer_entries(leaf):
                 found[kind, item, name] = f"the optimizer's {name}", digest(value)
@@ -181,6 +185,7 @@ def _sync_params(call: Call, target: Target, op: None, src: object) -> None:
 
 
 def copy_state(call: Call, target: Target, src: int) -> None:
+    """Do the work of `sync_params` inside another collective's `call`."""
     tensors = _writable_state(call, target, is_average=False)
     _broadcast_tensors(call, tensors, src)
     label_synced(tensors)
@@ -213,7 +218,7 @@ def _has_mean(tensor: Tensor) -> bool:
 def _partition(
     tensors: list[Tensor], test: Callable[[Tensor], bool]
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """Those that pass the test, and the rest."""
+    """Return the tensors that pass the test, and those that do not."""
     passed: list[Tensor] = []
     rest: list[Tensor] = []
     for tensor in tensors:
@@ -256,7 +261,7 @@ class _StatePickler(pickle.Pickler):
 
     def persistent_id(self, obj: object) -> object:
         if id(obj) in self._indices:
-            self._owner = self._indices[id(obj)]  # A key of the state; its tensors come next.
+            self._owner = self._indices[id(obj)]  # This parameter's state tensors come next.
             return self._owner
         if not isinstance(obj, Tensor) or obj.layout is not torch.strided:
             return None
@@ -266,7 +271,7 @@ class _StatePickler(pickle.Pickler):
 
 
 class _StateUnpickler(pickle.Unpickler):
-    """Rebuilds an outline around this rank's parameters, with tensors that are yet to be filled."""
+    """Rebuilds the state around this rank's parameters, with empty tensors to broadcast into."""
 
     def __init__(self, file: io.BytesIO, params: list[Tensor], tensors: list[Tensor]):
         super().__init__(file)
@@ -288,7 +293,7 @@ class _StateUnpickler(pickle.Unpickler):
 
 
 def make_state_average(name: str) -> FastCollective[None]:
-    """Make `avg_params` under a name of its own, so that it pairs only with itself."""
+    """Return an `avg_params` with its own name, so that it matches only calls of that name."""
     return FastCollective(name, TargetKind.STATE, Op.IDEMPOTENT_MEAN, _avg_params)
 
 

@@ -1,7 +1,4 @@
-"""`dist_statistics_scalar`: statistics of all ranks' values pooled.
-
-Moments of one rank's values, which merge with other ranks' without loss.
-"""
+"""Computes the moments of each rank's values, and pools them into statistics over all ranks."""
 
 import math
 import struct
@@ -19,23 +16,22 @@ from omnidist.calls.call import Call
 from omnidist.calls.modes import eager
 from omnidist.native import load_extension
 
-# A rank's vote on the result's dtype; the highest wins. Python numbers are weakly typed.
+# The dtype that a rank proposes for the result; the highest wins. Python numbers propose `_WEAK`.
 _WEAK, _FLOAT32, _FLOAT64 = range(3)
-_HAS_VALUES = 3  # is added to it, so that an empty rank counts only if all are empty
+_HAS_VALUES = 3  # added to a proposal, so that a rank without values counts only if all lack them
 _PROPOSALS: dict[object, int] = {np.dtype(np.float32): _FLOAT32, np.dtype(np.float64): _FLOAT64}
-_PAYLOAD = struct.Struct("=6dB")  # the moments, and that vote
+_PAYLOAD = struct.Struct("=6dB")  # the moments and the proposal
 _MOMENTS = struct.Struct("=6dx")
 _proposal_of = itemgetter(-1)
-
 
 # The values' count, sum, mean, std, min and max.
 Moments = tuple[float, float, float, float, float, float]
 _NO_VALUES = (0, 0.0, math.nan, math.nan, math.nan, math.nan)
-_SMALL, _LARGE = 1e-120, 1e120  # Between these, squares neither vanish nor overflow.
+_SMALL, _LARGE = 1e-120, 1e120  # Between these, squares neither underflow nor overflow.
 
 
 def as_float64(value: object) -> tuple[NDArray[np.float64], int]:
-    """The value as an array that is only to be read, and its vote on the dtype of results."""
+    """Return `value` as a float64 array that must not be written to, and its dtype proposal."""
     if type(value) is np.ndarray and (proposal := _PROPOSALS.get(value.dtype)):  # nothing to check
         return value.astype(np.float64, copy=False), proposal
     if isinstance(value, Tensor):
@@ -64,12 +60,14 @@ def dist_statistics_scalar(
 def dist_statistics_scalar(value: Value, with_min_and_max: bool) -> tuple[Any, ...]: ...
 @eager
 def dist_statistics_scalar(value: Value, with_min_and_max: bool = False) -> tuple[Any, ...]:
-    """`(mean, std)` or `(mean, std, min, max)` of all ranks' elements pooled.
+    """Return `(mean, std)` over all elements of `value` on all ranks. Every rank must call it.
 
-    Every rank must call it, with any shape and any number of elements; nothing is changed. The
-    std is the population's. Results are 0-d tensors for a tensor, else NumPy scalars: float32 if
-    the ranks gave float32 or half, else float64. With no elements at all they are NaN.
-    On two ranks:
+    With `with_min_and_max`, it returns `(mean, std, min, max)`. The ranks may pass different shapes
+    and numbers of elements, and `value` is not changed. `std` is the population standard deviation.
+    If no rank has any elements, the results are NaN.
+
+    The results are 0-d tensors if `value` is a tensor, and NumPy scalars otherwise. They are
+    float32 if the ranks passed float32 or half precision, and float64 otherwise. On two ranks:
 
     >>> dist_statistics_scalar(torch.tensor([[1.0], [1.0, 5.0, 5.0]][get_rank()]))
     (tensor(3.), tensor(2.))
@@ -121,7 +119,7 @@ def compute_moments(values: NDArray[np.float64]) -> Moments:
 
 
 def pool_moments(moments: Iterable[Moments]) -> Moments:
-    """Of the union. The same list gives the same bits."""
+    """Return the moments of all the sets together. The same list always gives the same bits."""
     parts = [part for part in moments if part[0]]
     if not parts:
         return _NO_VALUES
@@ -135,15 +133,15 @@ def pool_moments(moments: Iterable[Moments]) -> Moments:
         high = high if high >= most or high != high else most
     if (unit := _unit(low, high)) != 1:
         return _from_units(pool_moments(_in_units(part, unit) for part in parts), unit, low, high)
-    # Unlike the running mean, this one is exact for whole numbers, and keeps an infinity.
+    # Unlike the running mean, `total / samples` is exact for whole numbers, and keeps an infinity.
     pooled = samples, total, low if low == high else total / samples, math.sqrt(var), low, high
-    if var != var:  # Which of two NaNs survives depends on the instructions.
+    if var != var:  # Use one NaN: which of two survives an operation depends on the instructions.
         return cast(Moments, tuple([each if each == each else math.nan for each in pooled]))
     return pooled
 
 
 def _unit(low: float, high: float) -> float:
-    """A power of two, in which such values can be squared. Mostly 1."""
+    """Return a power of two to divide such values by so that they can be squared, usually 1."""
     peak = high if high > -low else -low
     if _SMALL < peak < _LARGE or not 0 < peak < math.inf:
         return 1.0
@@ -157,7 +155,7 @@ def _in_units(moments: Moments, unit: float) -> Moments:
 
 
 def _from_units(moments: Moments, unit: float, low: float, high: float) -> Moments:
-    """The extremes are given, since the smaller one may have vanished in those units."""
+    """Undo `_in_units`. The extremes are passed in, since scaling may have rounded one to 0."""
     count, total, mean, std, _, _ = moments
     return count, total * unit, mean * unit, std * unit, low, high
 
@@ -165,7 +163,7 @@ def _from_units(moments: Moments, unit: float, low: float, high: float) -> Momen
 def _merge(
     samples: float, mean: Any, var: Any, more: float, their_mean: Any, their_var: Any
 ) -> tuple[float, Any, Any]:
-    """The count, mean and variance of two sets together, for numbers and for arrays."""
+    """Return the count, mean and variance of two sets together, for numbers or for arrays."""
     total = samples + more
     ours, theirs, gap = samples / total, more / total, their_mean - mean
     return total, mean + theirs * gap, ours * var + theirs * their_var + ours * theirs * gap * gap
@@ -173,7 +171,10 @@ def _merge(
 
 @np.errstate(all="ignore")
 def _raw_moments_with_numpy(doubles: bytes) -> tuple[float, float, float, float]:
-    """Two passes, as in the kernel: a plain sum of squares loses a small spread to a large mean."""
+    """Return the sum, the sum of squared distances from the mean, the min and the max.
+
+    It takes two passes, like the C code: with a large mean, one pass would lose a small variance.
+    """
     values = np.frombuffer(doubles)
     total = float(values.sum())
     distances = values - total / len(values)

@@ -1,7 +1,7 @@
-"""torch.distributed's collectives, with its signatures, over omnidist's checked transports.
+"""Provides collectives with torch.distributed's signatures, on omnidist's checked transports.
 
-With an omnidist `Group`, `group=g` means `with g:`. With one of torch's groups, `async_op=True` or
-`config=`, each is torch.distributed's own, and nothing is checked.
+Passing an omnidist `Group` as `group=g` is the same as calling inside `with g:`. With one of
+torch's groups, `async_op=True` or `config=`, the call goes to torch.distributed, unchecked.
 """
 
 from collections.abc import Sequence
@@ -35,9 +35,11 @@ def all_reduce(
     *,
     config: Any = None,
 ) -> Any:
-    """Reduce `tensor` over the ranks, in place on all of them. Every rank must call it.
+    """Combine the ranks' tensors with `op`, and write the result into `tensor` on every rank.
 
-    Here and in the other torch-style calls, `group=g` with a `Group` means `with g:`.
+    Every rank must call it. In this and the other torch-style calls, passing an omnidist `Group` as
+    `group=g` is the same as calling inside `with g:`. With one of torch's groups, `async_op=True`
+    or `config=`, the call goes to torch.distributed, and omnidist does not check it.
     """
     if group is not None or async_op or config is not None:
         return _call_in_group_or_torch(all_reduce, (tensor, op), group, async_op, config=config)
@@ -56,7 +58,7 @@ def reduce(
     *,
     config: Any = None,
 ) -> Any:
-    """Reduce `tensor` over the ranks, in place on rank `dst` alone. Every rank must call it."""
+    """Like `all_reduce`, but overwrite `tensor` only on rank `dst`. Every rank must call it."""
     if group is not None or async_op or config is not None:
         return _call_in_group_or_torch(
             reduce, (tensor, dst, op), group, async_op, group_dst=group_dst, config=config
@@ -78,7 +80,7 @@ def broadcast(
     *,
     config: Any = None,
 ) -> Any:
-    """Overwrite `tensor`, in place, with rank `src`'s. Every rank must call it."""
+    """Overwrite `tensor`, in place, with the `tensor` of rank `src`. Every rank must call it."""
     if group is not None or async_op or config is not None:
         return _call_in_group_or_torch(
             broadcast, (tensor, src), group, async_op, group_src=group_src, config=config
@@ -98,7 +100,7 @@ def all_gather(
     *,
     config: Any = None,
 ) -> Any:
-    """Fill `tensor_list`, in place, with every rank's `tensor`. Every rank must call it."""
+    """Copy each rank's `tensor` into `tensor_list[rank]`, on all ranks. Every rank must call it."""
     if group is not None or async_op or config is not None:
         return _call_in_group_or_torch(
             all_gather, (tensor_list, tensor), group, async_op, config=config
@@ -120,9 +122,9 @@ def gather(
     async_op: bool = False,
     group_dst: int | None = None,
 ) -> Any:
-    """Fill rank `dst`'s `gather_list`, in place, with every rank's `tensor`.
+    """Copy each rank's `tensor` into `gather_list[rank]` on rank `dst`, which is 0 by default.
 
-    Every rank must call it; only `dst`, by default 0, gives a list.
+    Every rank must call it, but only `dst` passes a list.
     """
     if dst is None and group_dst is None:
         dst = 0
@@ -147,9 +149,9 @@ def scatter(
     async_op: bool = False,
     group_src: int | None = None,
 ) -> Any:
-    """Overwrite `tensor`, in place, with this rank's item of rank `src`'s `scatter_list`.
+    """Overwrite each rank's `tensor` with `scatter_list[rank]` from rank `src`, 0 by default.
 
-    Every rank must call it; only `src`, by default 0, gives a list.
+    Every rank must call it, but only `src` passes a list.
     """
     if src is None and group_src is None:
         src = 0
@@ -170,7 +172,7 @@ allgather = all_gather
 
 
 def require_everyone(name: str) -> None:
-    """For what runs on torch's default group, and so would pool the teams."""
+    """Raise inside a subgroup, for a feature that always runs on torch's default group."""
     if get_group() is not everyone():
         group = current_communicator()
         group.rejected_calls += 1
@@ -184,13 +186,16 @@ def require_everyone(name: str) -> None:
 def _call_in_group_or_torch(
     function: Any, arguments: tuple[object, ...], group: object, async_op: bool, **newer: object
 ) -> Any:
-    """Call it in the `Group`, or call torch's own. Older releases lack the keywords in `newer`."""
+    """Call `function` inside an omnidist `Group`, or else call torch's function of that name.
+
+    Older releases of torch lack the keywords in `newer`, so torch gets only those that are set.
+    """
     if isinstance(group, Group):
         with group:
             return function(*arguments, None, async_op, **newer)
     if group is None:
         require_everyone("async_op" if async_op else "config")
-        current_communicator()  # A thread that has entered no group may be refused too.
+        current_communicator()  # It may also raise in a thread that has entered no group.
     joined_world()
     given = {key: item for key, item in newer.items() if item is not None}
     return getattr(dist, function.__name__)(*arguments, group, async_op, **given)
@@ -212,7 +217,7 @@ def _gather_scatter(
         transfers.gather_scatter(call, [tensor], lengths, root, to_root)
         return
     source, target = (tensor, items[root]) if to_root else (items[root], tensor)
-    own = source.detach().clone()  # It may be a view of what is written.
+    own = source.detach().clone()  # The source may be a view of a tensor that is written.
     transfers.gather_scatter(call, [*items[:root], *items[root + 1 :]], lengths, root, to_root)
     _fill([target], [own])
 

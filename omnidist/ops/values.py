@@ -1,7 +1,4 @@
-"""The `dist_*` family, `avg_tensor`, `barrier` and the object collectives.
-
-Every rank must make the same calls in the same order.
-"""
+"""Implements the `dist_*` collectives, `avg_tensor`, `barrier` and the object collectives."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -51,10 +48,11 @@ def dist_sum(value: Mapping[K, Value]) -> dict[K, Tensor]: ...
 @overload
 def dist_sum(value: Mapping[K, object]) -> dict[K, Any]: ...
 def dist_sum(value: _Given) -> _Result:
-    """The sum over the ranks, element by element, as a new tensor. Every rank must call it.
+    """Return the element-wise sum of `value` over the ranks. Every rank must call it.
 
-    Integers and bools are summed in int64. A nested mapping of values gives a dict of the same
-    structure; all ranks need the same keys, in any order. On two ranks:
+    `value` is a tensor, a NumPy array, a number or a list of numbers, and the result is a new
+    tensor. Integers and bools are summed in int64. A mapping of values, which may be nested, gives
+    a dict of the same structure. All ranks need the same keys, in any order. On two ranks:
 
     >>> dist_sum([get_rank(), 10])
     tensor([ 1, 20])
@@ -71,9 +69,9 @@ def dist_min(value: Mapping[K, Value]) -> dict[K, Tensor]: ...
 @overload
 def dist_min(value: Mapping[K, object]) -> dict[K, Any]: ...
 def dist_min(value: _Given) -> _Result:
-    """The minimum over the ranks, element by element, as a new tensor. Every rank must call it.
+    """Return the element-wise minimum of `value` over the ranks. Every rank must call it.
 
-    A mapping gives a dict, as in `dist_sum`.
+    As in `dist_sum`, the result is a new tensor, or a dict of them if `value` is a mapping.
     """
     return _DIST_MIN.run(value, None)
 
@@ -85,9 +83,9 @@ def dist_max(value: Mapping[K, Value]) -> dict[K, Tensor]: ...
 @overload
 def dist_max(value: Mapping[K, object]) -> dict[K, Any]: ...
 def dist_max(value: _Given) -> _Result:
-    """The maximum over the ranks, element by element, as a new tensor. Every rank must call it.
+    """Return the element-wise maximum of `value` over the ranks. Every rank must call it.
 
-    A mapping gives a dict, as in `dist_sum`.
+    As in `dist_sum`, the result is a new tensor, or a dict of them if `value` is a mapping.
     """
     return _DIST_MAX.run(value, None)
 
@@ -99,11 +97,12 @@ def dist_avg(value: Mapping[K, Value], weight: float | None = None) -> dict[K, T
 @overload
 def dist_avg(value: Mapping[K, object], weight: float | None = None) -> dict[K, Any]: ...
 def dist_avg(value: _Given, weight: float | None = None) -> _Result:
-    """The mean over the ranks, element by element, as a new tensor. Every rank must call it.
+    """Return the element-wise mean of `value` over the ranks. Every rank must call it.
 
-    All ranks or none give a `weight`, usually their number of samples. A rank of weight 0 adds
-    nothing, not even a NaN; if all weights are 0 the mean is NaN. Integers give float64.
-    A mapping gives a dict, as in `dist_sum`, with the one weight for all its values. On two ranks:
+    As in `dist_sum`, the result is a new tensor, or a dict of them if `value` is a mapping. The
+    mean of integers is float64. For a weighted mean, every rank passes a `weight`, usually its
+    number of samples; it applies to all values of a mapping. A rank whose weight is 0 is ignored,
+    even if it passes NaN. If all weights are 0, the mean is NaN. On two ranks:
 
     >>> dist_avg([2.0, 6.0][get_rank()], weight=[3, 1][get_rank()])
     tensor(3., dtype=torch.float64)
@@ -118,20 +117,21 @@ def dist_op(value: Mapping[K, Value], operation: _Operation) -> dict[K, Tensor]:
 @overload
 def dist_op(value: Mapping[K, object], operation: _Operation) -> dict[K, Any]: ...
 def dist_op(value: _Given, operation: _Operation) -> _Result:
-    """Reduce with a `ReduceOp` or its lower-case name, as a new tensor. Every rank must call it.
+    """Combine the ranks' values element-wise with `operation`. Every rank must call it.
 
-    A mapping gives a dict, as in `dist_sum`.
+    `operation` is a `ReduceOp` or its name in lower case, such as `"product"`. As in `dist_sum`,
+    the result is a new tensor, or a dict of them if `value` is a mapping.
     """
     return _DIST[read_argument(read_op, operation)].run(value, None)
 
 
 def dist_any(flag: object) -> bool:
-    """Whether `flag` is true on any rank. Every rank must call it, and gets the same answer."""
+    """Return whether `flag` is true on any rank. Every rank must call it; all get one answer."""
     return any(_gather_flags("dist_any", flag))
 
 
 def dist_all(flag: object) -> bool:
-    """Whether `flag` is true on all ranks. Every rank must call it, and gets the same answer."""
+    """Return whether `flag` is true on all ranks. Every rank must call it; all get one answer."""
     return all(_gather_flags("dist_all", flag))
 
 
@@ -143,11 +143,11 @@ def dist_cat(value: Mapping[K, Value]) -> dict[K, Tensor]: ...
 def dist_cat(value: Mapping[K, object]) -> dict[K, Any]: ...
 @eager
 def dist_cat(value: _Given) -> _Result:
-    """Every rank's rows, in rank order, as a new tensor. Every rank must call it.
+    """Concatenate the ranks' values along the first dimension, in rank order, into a new tensor.
 
-    The first dimension may differ between ranks. A scalar is one row. An input without rows takes
-    the others' dtype and trailing shape. A mapping gives a dict, as in `dist_sum`; each of its
-    values may have its own number of rows. On two ranks:
+    Every rank must call it. The number of rows may differ between ranks, and a scalar counts as one
+    row. An input with no rows takes its dtype and other dimensions from the other ranks. A mapping
+    gives a dict, as in `dist_sum`, and its values may have different numbers of rows. On two ranks:
 
     >>> dist_cat([[7], [8, 9]][get_rank()])
     tensor([7, 8, 9])
@@ -167,28 +167,28 @@ def dist_cat(value: _Given) -> _Result:
             if (layout := agree_on_rows([info.proposal for info in infos])) is None:
                 raise call.mismatch_error(infos)
             parts = call.require_match(try_gather_rows(call, convert_rows(rows, *layout)))
-        joined = torch.cat(parts, out=parts[0].new_empty(0))  # With `out`, autocast keeps off.
+        joined = torch.cat(parts, out=parts[0].new_empty(0))  # `out` turns autocast off.
         return on_device(joined, tensor.device)
 
 
 def avg_tensor(tensor: Tensor, weight: float | None = None) -> None:
-    """Replace a floating-point tensor, in place, by its mean over the ranks.
+    """Average a floating-point tensor over the ranks, in place. Every rank must call it.
 
-    Every rank must call it. `weight` is as in `dist_avg`, but nothing changes if all are 0.
+    For a weighted mean, every rank passes a `weight`. If all weights are 0, nothing changes.
     """
     _AVG_TENSOR.run(tensor, weight)
 
 
 @eager
 def barrier() -> None:
-    """Wait until every rank has called it."""
+    """Wait until every rank has called `barrier()`."""
     with Call("barrier") as call:
         call.all_gather()
 
 
 @eager
 def broadcast_object(obj: T, src: int = 0) -> T:
-    """Return rank `src`'s object, sent by pickle. Every rank must call it; nothing is changed."""
+    """Return the `obj` of rank `src`, sent to the others by pickle. Every rank must call it."""
     with Call("broadcast_object") as call:
         src = call.check_rank("src", src)
         objects = gather_serialized(call, obj if call.rank == src else None, keeps_copy=False)
@@ -197,13 +197,14 @@ def broadcast_object(obj: T, src: int = 0) -> T:
 
 @eager
 def all_gather_object(obj: Any) -> list[Any]:
-    """Return every rank's object, copied by pickle, in rank order. Every rank must call it."""
+    """Return each rank's `obj`, copied by pickle, in rank order. Every rank must call it."""
     with Call("all_gather_object") as call:
         objects = gather_serialized(call, obj, keeps_copy=True)
     return list(map(deserialize, objects))
 
 
 def check_weight(call: Call, weight: object) -> float:
+    """Return the weight as a float, 1 for None. If one rank passes a weight, all must."""
     if weight is None:
         return 1.0
     call.options = "weighted"
