@@ -1,1 +1,1 @@
-"""How ranks find each other, notice that one has left or died, and decide when a wait must end."""
+"""Lets ranks find each other, notices a rank that has left or died, and ends waits for it."""

@@ -1,4 +1,4 @@
-"""Finding ranks that wait for each other: in different groups, or for messages."""
+"""Detects deadlocks: ranks that wait for each other in different groups, or for messages."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -7,9 +7,9 @@ from omnidist.control.failure_detector import FailureDetector
 from omnidist.control.status import Cause, WaitEntry, WaitId, WaitStatus
 from omnidist.errors import name_ranks, warn
 
-CHECK_SECONDS = 0.5  # into a wait, and between looks
+CHECK_SECONDS = 0.5  # before a wait's first check, and between its checks
 
-Cycle = dict[WaitEntry, list[int]]  # the ranks that wait at each place
+Cycle = dict[WaitEntry, list[int]]  # each wait on the cycle, with the ranks that are in it
 
 _ADVICE_FOR_COLLECTIVES = (
     "Ranks that share several groups must make their calls in them in the same order."
@@ -20,47 +20,47 @@ _ADVICE_FOR_MESSAGES = (
 
 
 class DeadlockDetector:
-    """For one wait."""
+    """Checks repeatedly whether one wait is on a cycle of waits that can never end."""
 
     def __init__(self, detector: FailureDetector, wait_id: WaitId):
         self._detector, self._wait_id = detector, wait_id
-        self.cycle: Cycle = {}  # as first seen
+        self.cycle: Cycle = {}  # the suspected cycle, as it was when first seen
         self.has_warned = False
 
     def check(self) -> Cause | None:
-        """The deadlock, once it is sure. Then the other ranks in it have been told."""
+        """Return the deadlock's cause once it is certain, after telling the other ranks."""
         statuses = self._detector.wait_statuses()
         cycle = find_cycle(self._wait_id, statuses)
         if not cycle or _without_check_counts(cycle) != _without_check_counts(self.cycle):
             self.cycle = cycle
             return None
-        # Each wait for a letter must have had a whole look since all the others began.
+        # Every wait for a message must have made one whole check since the cycle was first seen.
+        # Otherwise a message may have arrived that its rank has not noticed yet.
         pairs = zip(cycle, self.cycle, strict=True)
         if any(now.wait_for and now.checks < then.checks + 2 for now, then in pairs):
             return None
         text, advice = _describe_with_advice(cycle)
         threaded = {r for ranks in cycle.values() for r in ranks if statuses[r].has_threads}
         if not threaded:
-            cause = Cause(
-                text, advice, deadlocked_groups=[wait.group for wait in cycle if not wait.wait_for]
-            )
+            groups = [wait.group for wait in cycle if not wait.wait_for]
+            cause = Cause(text, advice, deadlocked_groups=groups)
             self._detector.declare_deadlock(cause, [wait.id for wait in cycle if wait.wait_for])
             return cause
         if not self.has_warned:
             self.has_warned = True
             warn(
                 f"{text}\nAnother thread on {name_ranks(threaded)} has used omnidist, and may yet "
-                f"break this circle, so rank {self._detector.rank} waits on. {advice}"
+                f"break this cycle, so rank {self._detector.rank} keeps waiting. {advice}"
             )
         return None
 
 
 def find_cycle(start: WaitId, statuses: Mapping[int, WaitStatus]) -> Cycle:
-    """The waits on the circles through `start`; none if there is no circle.
+    """Return the waits on the cycles through `start`, or nothing if there is no cycle.
 
-    An exchange needs another wait to end first if a member that has not entered it is in that wait.
-    That is so at any later time too, so a status that is out of date makes no false circle.
-    A wait for a letter is on a circle only if all the ranks that could end it are.
+    An exchange needs another wait to end first if a member that has not entered the exchange is in
+    that wait. This stays true later, so a status that is out of date causes no false cycle. A wait
+    for a message is on a cycle only if all the ranks that could end it are on the cycle too.
     """
     waits = {wait.id: wait for status in statuses.values() for wait in status.waits}
     exchanges = [wait_id for wait_id, wait in waits.items() if not wait.wait_for]
@@ -92,7 +92,7 @@ def find_cycle(start: WaitId, statuses: Mapping[int, WaitStatus]) -> Cycle:
 
 
 def _cannot_wake(rank: int, other: int, statuses: Mapping[int, WaitStatus]) -> bool:
-    """Whether that one waits too, and nothing is on the network between the two."""
+    """Return whether `other` is waiting too, with no frame in transit between it and `rank`."""
     if other not in statuses or not statuses[other].waits:
         return False
     arrived, sent = statuses[rank].frames.get(str(other), (0, 0))
@@ -108,7 +108,7 @@ def _waits_on_cycles(start: WaitId, needs: Mapping[WaitId, set[WaitId]]) -> set[
 
 
 def _reachable(start: WaitId, edges: Mapping[WaitId, set[WaitId]]) -> set[WaitId]:
-    """In one step or more."""
+    """Return the waits that can be reached from `start` in one step or more."""
     found: set[WaitId] = set()
     frontier = [start]
     while frontier:
@@ -123,12 +123,11 @@ def _without_check_counts(cycle: Cycle) -> list[object]:
 
 
 def _describe_with_advice(cycle: Cycle) -> tuple[str, str]:
-    """And advise."""
+    """Return the text that lists who waits where, and the advice on how to fix the deadlock."""
     ranks = set().union(*cycle.values())
     has_messages = any(wait.wait_for for wait in cycle)
     how = "wait for each other" if len(ranks) > 1 else "waits for itself"
     head = f"{name_ranks(ranks)} {how}{'' if has_messages else ', in different groups'}:"
     rows = [f"  {name_ranks(ranks)}: {wait.where}" for wait, ranks in cycle.items()]
-    return "\n".join(
-        [head, *rows]
-    ), _ADVICE_FOR_MESSAGES if has_messages else _ADVICE_FOR_COLLECTIVES
+    advice = _ADVICE_FOR_MESSAGES if has_messages else _ADVICE_FOR_COLLECTIVES
+    return "\n".join([head, *rows]), advice

@@ -1,4 +1,4 @@
-"""Which exception of a chain came first, and whether it is this rank's own."""
+"""Finds the original failure in a chain of exceptions, and whether another rank may be to blame."""
 
 import sys
 from collections.abc import Iterator
@@ -11,18 +11,20 @@ _LOST_CONNECTION = ("Connection closed by peer", "Connection reset by peer", "gl
 
 
 def first_failure(error: BaseException) -> BaseException:
-    """Look behind what a `finally` or `except` block has added: a call that fails for want of the
-    other ranks, or an exit."""
+    """Return the exception in the chain of `error` that started this rank's failure.
+
+    It skips what a `finally` or `except` block has added: an exit, or a secondary error from a call
+    that the other ranks did not join.
+    """
     errors = [error, *filter(_is_failure_caught_by_script, list(walk_chain(error))[1:])]
-    oldest_secondary = max(
-        (i for i, each in enumerate(errors) if is_secondary_error(each)), default=-1
-    )
+    oldest_secondary = max((i for i, e in enumerate(errors) if is_secondary_error(e)), default=-1)
     errors = errors[oldest_secondary + 1 :] or [errors[oldest_secondary]]
     return next((each for each in errors if not isinstance(each, SystemExit)), errors[0])
 
 
 def uncaught_error() -> BaseException | None:
-    """The one that ends the script, if any. Consoles and GUI libraries note theirs here too."""
+    """Return the exception that is ending the script, if there is one."""
+    # Consoles and GUI libraries also set `sys.last_value`, so check that it reached the top frame.
     tb = None if hasattr(sys, "ps1") else getattr(sys, "last_traceback", None)
     frame = tb and tb.tb_frame
     if frame and not frame.f_back and frame.f_code.co_name in ("<module>", "_run_module_as_main"):
@@ -31,14 +33,13 @@ def uncaught_error() -> BaseException | None:
 
 
 def hide_internal_context(error: BaseException) -> None:
-    """Its traceback then shows what the script was handling, and nothing that a transport was."""
-    error.__context__ = next(
-        filter(_is_failure_caught_by_script, walk_chain(error.__context__)), None
-    )
+    """Make the traceback show what the script was handling, and not a transport's own errors."""
+    earlier = walk_chain(error.__context__)
+    error.__context__ = next(filter(_is_failure_caught_by_script, earlier), None)
 
 
 def walk_chain(error: BaseException | None) -> Iterator[BaseException]:
-    """The exception, the one that was being handled when it was raised, and so on."""
+    """Yield the exception, then the one that was being handled when it was raised, and so on."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
@@ -47,22 +48,22 @@ def walk_chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def is_secondary_error(error: BaseException) -> bool:
-    """Whether another rank may be to blame. The script's own torch.distributed calls lose peers
-    too, and gloo says so only in words."""
+    """Return whether another rank may have caused this error."""
     if isinstance(error, PeerLostError | MismatchError | DeadlockError | dist.DistError):
         return True
+    # The script's own torch.distributed calls lose peers too, and only gloo's text shows that.
     return type(error) is RuntimeError and any(text in str(error) for text in _LOST_CONNECTION)
 
 
 def exit_status_of(error: BaseException) -> int:
-    """That with which it would end a process, as a shell reports it."""
+    """Return the status, as a shell reports it, with which this exception would end a process."""
     if isinstance(error, SystemExit):
         return error.code if isinstance(error.code, int) else int(error.code is not None)
     return 130 if isinstance(error, KeyboardInterrupt) else 1
 
 
 def _is_failure_caught_by_script(error: BaseException) -> bool:
-    """Whether it is a failure, and was caught outside this package."""
+    """Return whether the exception is a failure, and was caught outside omnidist."""
     caught_in = error.__traceback__
     if not caught_in or isinstance(error, GeneratorExit) or not exit_status_of(error):
         return False

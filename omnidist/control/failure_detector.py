@@ -1,4 +1,4 @@
-"""What this process knows of the other ranks, and tells them: who has left, died, or waits."""
+"""Detects that a peer has left or died, and publishes this rank's own status."""
 
 import math
 import time
@@ -27,19 +27,25 @@ _DIED_OR_BLOCKED = (
     "between the hosts."
 )
 
-_TABLE_SECONDS = 30  # seconds without the board's answer, after which a gone rank counts as dead
+_TABLE_SECONDS = 30  # If the status table is silent this long, a gone rank counts as dead.
 
-_OPEN = "open"  # in a notice on groups, in place of a departure
-# There too, in place of a group, as are the kinds of `Excuse`:
-_LEFT_JOB = "end"  # the rank has left the job
-_STOP_SIGNAL = "stop"  # it has been asked to stop, by this signal
-_P2P = "mail"  # it uses messages; as it leaves, the last that it has sent over the network
-_CUT_OFF = "cut off {}"  # it cannot reach that rank, which may not notice by itself
-_DEADLOCK = "deadlock"  # in a notice on waits: the latest that the rank has found
+# A rank's record in `Column.GROUPS` maps the id of each group to a `LeaveRecord`, or to this:
+_OPEN = "open"
+# That record may also have a key for each kind of `AwayStatus`, and these keys:
+_LEFT_JOB = "left job"  # the `LeaveRecord` with which the rank left the job
+_STOP_SIGNAL = "stop"  # the signal that has asked the rank to stop
+_P2P = "p2p"  # The rank uses messages. As it leaves: by peer, the last envelope sent on ZeroMQ.
+_CUT_OFF = "cut off {}"  # The rank cannot reach that peer, which may not notice by itself.
+
+_DEADLOCK = "deadlock"  # a key in `Column.WAITS`: the latest deadlock that the rank has found
 
 
 class FailureDetector:
-    """One for all of a process's groups. All ranks here are the job's."""
+    """Tells which peers have left, died or are waiting, and publishes the same about this rank.
+
+    It reads the status table, the processes on this host and the ZeroMQ connections. A process has
+    one for all of its groups, so every rank here is a world rank.
+    """
 
     def __init__(
         self,
@@ -49,35 +55,29 @@ class FailureDetector:
         local_peers: Mapping[int, LocalPeer],
         count_threads: Callable[[], int],
     ):
-        self.rank, self.size, self.status_table, self.local_peers = (
-            rank,
-            size,
-            status_table,
-            local_peers,
-        )
-        self.groups: dict[str, Membership] = {}  # those that are open
+        self.rank, self.size = rank, size
+        self.status_table, self.local_peers = status_table, local_peers
+        self.groups: dict[str, Membership] = {}  # the open groups, by id
         self.router = Router(rank)
         self.has_subgroups = self.uses_p2p = self.sends_heartbeats = False
         self.has_lost_a_peer = False
         self.has_left_job = False
         self.script_has_ended = False
-        self.peer_signal = 0  # that which led another rank to end a wait of this one's
-        self.on_failure: Callable[[BaseException], None] = lambda error: None  # of an exchange
+        self.peer_signal = 0  # the signal that made a peer end one of this rank's waits
+        self.on_failure: Callable[[BaseException], None] = lambda error: None  # when a call fails
         self._count_threads = count_threads
-        self._table_deadline = math.inf  # until when `absences` waits for the board to answer
-        self._left_groups: dict[
-            str, list[int]
-        ] = {}  # the other members of groups that may still be open
-        self._waits: dict[str | WaitId, WaitEntry] = {}  # by group, or for a letter by place
+        self._table_deadline = math.inf  # until when `lost_peers` waits for a silent status table
+        # The groups that this rank has left, each with the members that may still have it open.
+        self._left_groups: dict[str, list[int]] = {}
+        self._waits: dict[str | WaitId, WaitEntry] = {}  # exchanges by group, messages by wait id
 
     def add_group(self, group: Membership) -> None:
         self.groups[group.id] = group
-        self.status_table.publish(
-            Column.GROUPS, {**dict.fromkeys(self._prune_left_groups()), group.id: _OPEN}
-        )
+        removals = dict.fromkeys(self._prune_left_groups())
+        self.status_table.publish(Column.GROUPS, {**removals, group.id: _OPEN})
 
     def leave(self, groups: Iterable[Membership], cause: Cause, leaves_job: bool = False) -> None:
-        """Tell the members not to wait for this rank. Only the first cause counts."""
+        """Tell the groups' members not to wait for this rank. Only a group's first cause counts."""
         now = time.time()
         self.has_left_job |= leaves_job
         changes = {_LEFT_JOB: LeaveRecord(now, self.rank, 0, cause)} if leaves_job else {}
@@ -85,14 +85,14 @@ class FailureDetector:
             if self.groups.pop(group.id, None):
                 changes[group.id] = LeaveRecord(now, self.rank, group.exchanges, cause)
                 self._waits.pop(group.id, None)
-                if group.exchanges:  # If not, a member may have yet to open it.
+                if group.exchanges:  # Otherwise a member may not have opened the group yet.
                     self._left_groups[group.id] = group.other_world_ranks
         self._publish_and_wake(changes)
 
     def fail_groups(
         self, groups: Sequence[Membership], kind: type[OmnidistError], text: str, cause: Cause
     ) -> None:
-        """Leave them for want of a peer. Their later calls raise."""
+        """Leave the groups because a peer is missing, and make their later calls raise."""
         self.has_lost_a_peer = True
         self.leave(groups, cause._replace(is_clean=False))
         for group in groups:
@@ -107,23 +107,22 @@ class FailureDetector:
             self.status_table.publish(Column.GROUPS, {_P2P: {}})
 
     def can_deadlock(self) -> bool:
-        """Whether the job has used `split` or messages, so that ranks may go their own ways."""
+        """Return whether the job has used `split` or messages, which a deadlock requires."""
         if self.has_subgroups or self.uses_p2p:
             return True
         return any(_P2P in record for record in self._read_all(Column.GROUPS).values())
 
     def lost_peers(self, group: Membership, ranks: Iterable[int]) -> dict[int, Cause]:
-        """Those of its members from which no letter can come any more, and why."""
+        """Return those of `ranks` from which no more messages can come in the group, and why."""
         ranks, zmq_link, found = sorted(ranks), self.router.zmq_link, {}
-        gone = self.local_peers_in_state(
-            ranks, "gone"
-        )  # first: a rank announces its departure before it goes
+        # Check the processes before the table: a rank publishes its leave record before it exits.
+        gone = self.local_peers_in_state(ranks, "gone")
         remote = [rank for rank in ranks if self.router.links.get(rank) is zmq_link]
         cut_off = zmq_link.lost_peers(remote) if zmq_link else []
         records = self.status_table.read(Column.GROUPS, ranks)
         if records is not None or self.status_table.is_lost():
             self._table_deadline = math.inf
-        elif gone or cut_off:  # Only the board can tell whether they finished or died.
+        elif gone or cut_off:  # Only the status table can tell whether they finished or died.
             self._table_deadline = min(self._table_deadline, time.monotonic() + _TABLE_SECONDS)
             if time.monotonic() < self._table_deadline:
                 gone = []
@@ -134,7 +133,7 @@ class FailureDetector:
             cause = _why_no_more_messages(record, group)
             has_all = frames.get(rank, (0, 0))[0] >= record.get(_P2P, {}).get(str(self.rank), 0)
             is_cut_off = rank in cut_off or _CUT_OFF.format(self.rank) in record
-            # A rank whose last letters were lost has not finished well, whatever it says.
+            # A rank whose last messages were lost has not finished well, whatever its record says.
             if cause and (has_all or (not cause.is_clean and (rank in gone or is_cut_off))):
                 found[rank] = cause
             elif rank in gone:
@@ -145,27 +144,23 @@ class FailureDetector:
         return found
 
     def leave_records(self, group: Membership) -> list[LeaveRecord]:
-        """In the order of leaving, as far as the hosts' clocks agree."""
+        """Return the members' leave records, oldest first as far as the hosts' clocks agree."""
         records = self.status_table.read(Column.GROUPS, group.other_world_ranks) or {}
-        return sorted(
-            filter(None, (_parse_leave_record(record, group) for record in records.values()))
-        )
+        return sorted(filter(None, (_parse_leave_record(each, group) for each in records.values())))
 
     def set_away(self, kind: str, cause: Cause | None, for_ranks: Sequence[int] = ()) -> None:
-        """None takes it back."""
+        """Publish that this rank enters no exchange for now. A `cause` of None withdraws that."""
         self._publish_and_wake({kind: cause and AwayStatus(cause, self.progress(), for_ranks)})
 
     def away_members(self, kind: str, group: Membership) -> dict[int, Cause]:
-        """Of the members that will not come to its present exchange."""
+        """Return the members that are away and will not enter the current exchange, and why."""
         found = {}
-        for rank, record in (
-            self.status_table.read(Column.GROUPS, group.other_world_ranks) or {}
-        ).items():
+        records = self.status_table.read(Column.GROUPS, group.other_world_ranks) or {}
+        for rank, record in records.items():
             if kind in record:
                 cause, progress, for_ranks = record[kind]
-                if progress.get(group.id, 0) <= group.exchanges and (
-                    self.rank in for_ranks or not for_ranks
-                ):
+                applies = self.rank in for_ranks or not for_ranks
+                if applies and progress.get(group.id, 0) <= group.exchanges:
                     found[rank] = Cause(*cause)
         return found
 
@@ -173,19 +168,17 @@ class FailureDetector:
         self.status_table.publish(Column.GROUPS, {_STOP_SIGNAL: int(signal)})
 
     def stop_signal(self) -> int:
-        """The signal by which any rank was asked, or 0."""
+        """Return the signal that has asked any rank to stop, or 0."""
         records = self._read_all(Column.GROUPS)
         return max((record.get(_STOP_SIGNAL, 0) for record in records.values()), default=0)
 
     def ranks_that_left(self) -> dict[int, float]:
-        """The ranks that have left the job, and when."""
+        """Return the ranks that have left the job, each with the time at which it left."""
         records = self._read_all(Column.GROUPS)
-        return {
-            rank: record[_LEFT_JOB][0] for rank, record in records.items() if _LEFT_JOB in record
-        }
+        return {rank: each[_LEFT_JOB][0] for rank, each in records.items() if _LEFT_JOB in each}
 
     def announce_wait(self, wait: WaitEntry) -> None:
-        """Nothing takes back one in an exchange, which would cost every call some time."""
+        """Publish a wait. One in an exchange is never withdrawn, as that would slow every call."""
         self._waits[wait.id if wait.wait_for else wait.group] = wait
         self._publish_waits()
 
@@ -194,7 +187,10 @@ class FailureDetector:
         self._publish_waits()
 
     def declare_deadlock(self, cause: Cause, wait_ids: Sequence[WaitId]) -> None:
-        """To the waits for letters. Those in exchanges hear of it as ranks leave their groups."""
+        """Tell these waits for messages that they are deadlocked.
+
+        Ranks that wait in an exchange find out when the others leave the group.
+        """
         self.status_table.publish(Column.WAITS, {_DEADLOCK: [cause, wait_ids]})
 
     def declared_deadlock(self, wait_id: WaitId) -> Cause | None:
@@ -205,7 +201,7 @@ class FailureDetector:
         return None
 
     def missing_members(self, group: Membership) -> list[int] | None:
-        """The members that do not wait in its present exchange; None if the board is silent."""
+        """Return the members that are not in the current exchange; None if the table is silent."""
         records = self.status_table.read(Column.WAITS, group.other_world_ranks)
         if records is None:
             return None
@@ -217,7 +213,10 @@ class FailureDetector:
         ]
 
     def wait_statuses(self) -> dict[int, WaitStatus]:
-        """Of all ranks, less their exchanges in groups that somebody has left: those end anyway."""
+        """Return each rank's waits. Exchanges in a group that a rank has left are omitted.
+
+        Those exchanges are about to fail anyway.
+        """
         waits, groups = self._read_all(Column.WAITS), self._read_all(Column.GROUPS)
         statuses = {}
         for rank in waits.keys() & groups.keys():
@@ -236,19 +235,22 @@ class FailureDetector:
         return statuses
 
     def local_peers_in_state(self, ranks: Iterable[int], state: str) -> list[int]:
-        """Those of them that are on this host, and in that state."""
+        """Return those of `ranks` that run on this host, and whose process is in that state."""
         return [r for r in ranks if r in self.local_peers and self.local_peers[r].state() == state]
 
     def progress(self) -> dict[str, int]:
-        """The exchanges that this rank has completed in each of its open groups."""
+        """Return how many exchanges this rank has completed in each of its open groups."""
         return {each.id: each.exchanges for each in list(self.groups.values())}
 
     def _read_all(self, column: Column) -> dict[int, Record]:
-        """Every rank's notice; none if the board is silent."""
+        """Return every rank's record, or nothing if the status table does not answer."""
         return self.status_table.read(column, range(self.size)) or {}
 
     def _publish_and_wake(self, changes: Mapping[str, object]) -> None:
-        """Of something that ends waits for this rank, once its letters so far have come."""
+        """Publish a change that ends waits for this rank, and wake the ranks that wait.
+
+        The record also names the last envelopes sent on ZeroMQ, so peers receive those first.
+        """
         if self.uses_p2p and (zmq_link := self.router.zmq_link):
             zmq_link.request_acks()
             changes = {**changes, _P2P: zmq_link.last_envelope_numbers()}
@@ -258,15 +260,13 @@ class FailureDetector:
     def _publish_waits(self) -> None:
         progress, zmq_link = self.progress(), self.router.zmq_link
         waits = list(self._waits.values())
-        waits = [
-            wait for wait in waits if wait.wait_for or progress.get(wait.group) == wait.exchange
-        ]
+        waits = [w for w in waits if w.wait_for or progress.get(w.group) == w.exchange]
         frames = {str(r): each for r, each in zmq_link.frame_counts().items()} if zmq_link else {}
         status = WaitStatus(waits, progress, self._count_threads() > 1, frames)
         self.status_table.publish(Column.WAITS, status._asdict())
 
     def _prune_left_groups(self) -> list[str]:
-        """The groups that all members have left, so that nobody needs our departure any more."""
+        """Forget and return the groups that all members have left: nobody needs their records."""
         left = dict(self._left_groups)
         records = (
             self.status_table.read(Column.GROUPS, set().union(*left.values())) if left else None
@@ -280,7 +280,7 @@ class FailureDetector:
 
 
 def _parse_leave_record(record: Record, group: Membership) -> LeaveRecord | None:
-    """From the group, or else from the job."""
+    """Return the rank's leave record for the group, or else for the job, if it has one."""
     entry = record.get(group.id) or record.get(_LEFT_JOB)
     if not entry or entry == _OPEN:
         return None
@@ -289,10 +289,11 @@ def _parse_leave_record(record: Record, group: Membership) -> LeaveRecord | None
 
 
 def _why_no_more_messages(record: Record, group: Membership) -> Cause | None:
-    """A script that has ended well may still send, from its threads and exit handlers."""
+    """Return why the rank with this record will send nothing more, or None if it still may."""
     if leave_record := _parse_leave_record(record, group):
         return leave_record.cause
     cause = Cause(*record[SCRIPT_ENDED][0]) if SCRIPT_ENDED in record else None
+    # A script that has ended well may still send, from its threads and exit handlers.
     return None if cause and cause.is_clean else cause
 
 

@@ -1,4 +1,4 @@
-"""One rank's place in one group, and how far it has come there."""
+"""Describes this rank's membership of one group: who else is in it, and how far its calls are."""
 
 import operator
 from collections.abc import Iterable
@@ -8,45 +8,48 @@ from omnidist.errors import OmnidistError, name_ranks
 from omnidist.system.settings import Settings
 
 WORLD = "world"
-EMERGENCY_PREFIX = "rescue"  # starts the id of a group that forms only for a save
+# Starts the id of an emergency group, in which ranks meet when their usual group may be broken.
+EMERGENCY_PREFIX = "emergency"
 
 
 class Membership:
-    """Whoever runs the exchanges keeps `call`, `calls` and `exchanges` up to date."""
+    """The state of a group that waiters and the failure detector need.
+
+    The code that runs the exchanges keeps `call`, `calls` and `exchanges` up to date.
+    """
 
     def __init__(
         self, id: str, label: str, ranks: tuple[int, ...], world_rank: int, settings: Settings
     ):
         self.id = id  # the same on all members, and on no other group of the job
-        self.label = label  # for messages; the world has none
-        self.ranks = ranks  # the members' ranks in the job
+        self.label = label  # names the group in error messages; empty for the world
+        self.ranks = ranks  # the members' world ranks
         self.world_rank, self.rank, self.size = world_rank, ranks.index(world_rank), len(ranks)
         self.settings = settings
-        self.call = ""
+        self.call = ""  # the name of the current or latest collective
         self.calls = 0
-        self.exchanges = 0
-        self.emergency_groups = 0
-        # What every later collective raises. Not the error itself, which would hold its frames.
+        self.exchanges = 0  # completed so far
+        self.emergency_groups = 0  # created from this group so far
+        # The type and text that later collectives raise. An exception would keep its frames alive.
         self.failure: tuple[type[OmnidistError], str] | None = None
-        self.is_broken = False  # It has failed, as opposed to being closed.
+        self.is_broken = False  # The group has failed, as opposed to being closed.
         self.is_exiting = False
 
     @property
     def other_world_ranks(self) -> list[int]:
-        """In the job."""
         return [rank for rank in self.ranks if rank != self.world_rank]
 
     @property
     def in_group_phrase(self) -> str:
-        """To follow a phrase in a message."""
+        """The words " in <label>" for an error message, or "" for the world."""
         return f" in {self.label}" if self.label else ""
 
     def name_members(self, members: Iterable[int]) -> str:
-        """Messages give the job's ranks, by which the user finds the processes."""
+        """Name these members by their world ranks, by which the user finds the processes."""
         return name_ranks(self.ranks[member] for member in members)
 
     def check_rank(self, name: str, rank: Any) -> int:
-        """An argument such as `src`."""
+        """Return an argument such as `src` as an int, or raise if it is no rank of this group."""
         try:
             index = operator.index(rank)
         except TypeError:
@@ -66,7 +69,7 @@ class Membership:
 
     def raise_if_exiting(self) -> None:
         if self.is_exiting:
-            raise SystemExit  # This is a daemon thread, which ends without a word.
+            raise SystemExit  # Only a daemon thread gets here, and this ends it silently.
 
     def raise_if_failed(self) -> None:
         if self.failure:

@@ -1,7 +1,7 @@
-"""Which interface gloo and ZeroMQ listen on.
+"""Chooses the network interface on which gloo and ZeroMQ listen.
 
-Left to itself gloo takes the address that the host's name resolves to. That is too public for a job
-on one host, and for several it is often 127.0.1.1, which no other host can reach.
+By default gloo takes the address that the host's name resolves to. That is too public for a job on
+one host. For several hosts it is often 127.0.1.1, which no other host can reach.
 """
 
 import contextlib
@@ -20,13 +20,16 @@ LOOPBACK = "127.0.0.1"
 
 
 def choose_interface(rendezvous: StoreRendezvous, store_address: str | None) -> str | None:
-    """Collective, for ranks on several hosts. None leaves the choice to gloo, or to the user."""
+    """Return the interface that leads to the other hosts. Every rank must call it.
+
+    None leaves the choice to gloo, or to the user's GLOO_SOCKET_IFNAME.
+    """
     source = store_address and _source_address_for(store_address)
     sources = rendezvous.all_gather(source)
     outward = [each for each in sources if each and not is_loopback(each)]
     if all(sources) and not outward:
         return processes.loopback_interface()  # containers that share the network of one machine
-    if outward and source not in outward:  # The store's own host may know it by a loopback address.
+    if outward and source not in outward:  # The store's host may reach the store by loopback.
         source = _source_address_for(outward[0])
     interface = _interface_with_address(source) if source and processes.LINUX else None
     reachable = bool(interface or os.environ.get(INTERFACE_VARIABLE)) or _host_name_is_reachable()
@@ -41,7 +44,7 @@ def choose_interface(rendezvous: StoreRendezvous, store_address: str | None) -> 
 
 
 def listening_address(interface: str | None, on_one_host: bool) -> str | None:
-    """That on which gloo listens; or None where a socket for this user alone will do."""
+    """Return the address for ZeroMQ, the same as gloo's; or None if a Unix socket will do."""
     if on_one_host:
         return None if processes.LINUX else LOOPBACK
     name = os.environ.get(INTERFACE_VARIABLE, "").split(",")[0] or interface
@@ -61,7 +64,7 @@ def is_loopback(address: str) -> bool:
 
 
 def _source_address_for(address: str) -> str | None:
-    """This host's end of the route. Connecting a datagram socket sends nothing."""
+    """Return this host's address on the route to `address`. The UDP probe sends nothing."""
     with contextlib.suppress(OSError, UnicodeError):
         routes = socket.getaddrinfo(address, 1, type=socket.SOCK_DGRAM)
         for family, kind, _, _, target in sorted(routes, key=lambda r: r[0] != socket.AF_INET):

@@ -1,4 +1,4 @@
-"""How ranks talk before they have a transport: through the launcher's key-value store."""
+"""Lets ranks exchange small values through a key-value store, before they have a transport."""
 
 import contextlib
 import errno
@@ -35,7 +35,7 @@ _THREADS_ADVICE = (
 
 
 def has_served_a_job(store: dist.Store) -> bool:
-    """Whether a group has met at this store. One that rank 0 serves then takes no new process."""
+    """Return whether a job has met at this store. If rank 0 hosts it, no new process can join."""
     return bool(dist.PrefixStore("omnidist", store).check(["formed"]))
 
 
@@ -47,7 +47,7 @@ def never_joined_error(gone: Iterable[int], rank: int) -> PeerLostError:
 
 
 class JoinDeadline:
-    """One wait for the group to form. Unlike torch's own waits, it warns and answers Ctrl-C."""
+    """Paces one wait during bootstrap. Unlike torch's waits, it warns and responds to Ctrl-C."""
 
     def __init__(self, settings: Settings, rank: int):
         self._settings, self._rank = settings, rank
@@ -55,7 +55,7 @@ class JoinDeadline:
         self._warned = False
 
     def sleep_or_raise(self, missing: str, may_warn: bool = True) -> None:
-        """Sleep a little. Call it again, at once, for as long as somebody is `missing`."""
+        """Sleep briefly, or raise at the deadline. Call it in a loop while somebody is missing."""
         waited = self._time.seconds()
         overdue = waited >= self._settings.timeout
         if overdue or (may_warn and waited >= self._settings.stall_warning and not self._warned):
@@ -71,20 +71,20 @@ class JoinDeadline:
 
 
 class Rendezvous(Protocol):
-    """What ranks need in order to connect a transport."""
+    """The operations that ranks need in order to connect a transport."""
 
     rank: int
-    ranks: Sequence[int]  # in the job, for messages
-    store: dist.Store  # at which gloo's ranks meet
+    ranks: Sequence[int]  # the members' world ranks, for error messages
+    store: dist.Store  # the store that gloo uses to connect
 
     def all_gather(self, value: object, while_waiting: Callable[[], object] = bool) -> list[Any]:
-        """Every rank's `value`, which must be JSON. It calls `meanwhile` as it waits."""
+        """Return every rank's `value`, which must be JSON. Calls `while_waiting` as it waits."""
 
     def wait_for(self, rank: int, check: Callable[[], T | None]) -> T:
-        """Look until there is something, which that rank is to bring about."""
+        """Call `check` until it returns a result, which depends on `rank`. Return that result."""
 
     def connect(self, constructor: Callable[[], T]) -> T:
-        """Make one of torch's groups, which waits until its ranks have connected to each other."""
+        """Return `constructor()`, a torch process group. It blocks until all have connected."""
 
 
 def share_file(
@@ -93,9 +93,10 @@ def share_file(
     create: Callable[[], SharedFile],
     use: Callable[[SharedFile], T],
 ) -> tuple[T | None, str]:
-    """Collective. Each rank uses the file of the `maker` that it names, which is on its machine.
+    """Return `use(file)` and "", where `file` is made by `creator`. Every rank must call it.
 
-    If that raises OSError on any rank, all get None and the reason.
+    Each rank names a creator on its own host, so there may be several files. If any rank gets an
+    OSError, all ranks return None and the reason.
     """
     result = server = name = problem = None
     with contextlib.ExitStack() as stack:
@@ -118,7 +119,7 @@ def share_file(
                 if server:
                     server.serve()
             except OSError:
-                stack.close()  # Those that still wait for it then report a problem.
+                stack.close()  # Ranks that still wait for the file then report a problem.
 
         problems = rendezvous.all_gather(problem, serve)
     for rank, problem in zip(rendezvous.ranks, problems, strict=True):
@@ -128,7 +129,7 @@ def share_file(
 
 
 class StoreRendezvous:
-    """A fresh corner of a store, which may still hold the keys of earlier attempts."""
+    """A `Rendezvous` under a random key prefix, as the store may hold keys of earlier attempts."""
 
     def __init__(
         self,
@@ -141,7 +142,7 @@ class StoreRendezvous:
         self.rank, self.size = rank, size
         self.ranks: Sequence[int] = range(size)
         self._settings, self._has_exited = settings, has_exited
-        self.local_peers: dict[int, LocalPeer] = {}  # once the ranks have introduced themselves
+        self.local_peers: dict[int, LocalPeer] = {}  # filled in later in the bootstrap
         self._rounds = 0
         shared = dist.PrefixStore("omnidist", store)
         nonce = self._distribute_nonce(shared) if rank == 0 else self._request_nonce(shared)
@@ -177,13 +178,14 @@ class StoreRendezvous:
             raise LaunchError(f"rank {self.rank} cannot connect ({why}): {error}") from None
 
     def close(self) -> None:
-        """Hold rank 0, which may be serving the store, until the others have done with it."""
+        """Make rank 0, which may be hosting the store, wait until all ranks are done with it."""
         self.store.set(f"done/{self.rank}", "")
         if self.rank == 0:
             self._wait(range(self.size), lambda rank: self.store.check([f"done/{rank}"]))
 
-    # Restart counts differ between torchrun's agents, so they cannot name an attempt. Instead each
-    # rank asks under a new random token, which only a live rank 0 can answer.
+    # The key prefix is a nonce that rank 0 draws. The restart count would not do, since it differs
+    # between torchrun's agents. Each rank asks for the nonce under a new random token, so that only
+    # a live rank 0 can answer.
 
     def _request_nonce(self, store: dist.Store) -> str:
         token = os.urandom(8).hex()
@@ -192,7 +194,7 @@ class StoreRendezvous:
         def answered(_: int = 0) -> bool:
             return bool(store.check([f"answer/{token}"]))
 
-        # Rank 0 answers once all have asked, so until then it is not the one to blame.
+        # Rank 0 answers only when all have asked, so first wait for the others, and name them.
         self._wait(range(self.size), lambda rank: store.check([f"asks/{rank}"]) or answered())
         self._wait([0], answered)
         nonce, size = store.get(f"answer/{token}").decode().split()
@@ -220,7 +222,7 @@ class StoreRendezvous:
         def knows(rank: int) -> bool:
             return has_asked(rank, answer=True) and store.check([f"{nonce}/knows/{rank}"])
 
-        # No answer before all are here: a rank that waits may yet be stopped, and started again.
+        # Answer only when all have asked: a waiting rank may still be stopped and restarted.
         store.set("asks/0", "")
         self._wait(range(1, self.size), has_asked)
         self._wait(range(1, self.size), knows)

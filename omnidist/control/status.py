@@ -1,9 +1,7 @@
-"""The notice board: what ranks tell each other outside the collectives.
+"""Defines the status table, in which ranks publish why they left and what they wait for.
 
-Each rank has one notice on each topic, which it rewrites. So the board does not grow with the
-life of the job, and a notice outlives the rank that wrote it.
-
-What ranks tell each other on the board: why they leave, and what they wait for.
+The table works outside the collectives. Each rank has one record in each column, and rewrites it.
+So the table does not grow as the job runs, and a record outlives the rank that wrote it.
 """
 
 import json
@@ -25,36 +23,38 @@ from omnidist.system.shared_files import SharedFile
 
 Record = dict[str, Any]
 
-_RECORD_BYTES = 256 << 20  # far more than any notice. Only what is written takes memory.
-_HEADER = struct.Struct("=II")  # the notice's length and checksum
-_READ_ATTEMPTS = 100  # The writer may have died halfway.
-
+_RECORD_BYTES = 256 << 20  # far more than any record needs. Only written pages take memory.
+_HEADER = struct.Struct("=II")  # the record's length and checksum
+_READ_ATTEMPTS = 100  # limited, because the writer may have died halfway
 
 SAME_CALLS_ADVICE = "Every rank must make the same calls in the same order"
 SEE_ITS_ERROR_ADVICE = "Look for that rank's own error, above or in its log."
 
-IN_EMERGENCY_GROUP = "saving"  # an `Excuse`: it waits for the others to save with it
-SCRIPT_ENDED = "finished"  # an `Excuse`: its script has ended, though its process may live on
+# The kinds of `AwayStatus`:
+IN_EMERGENCY_GROUP = "emergency"  # The rank waits for the others to join an emergency group.
+SCRIPT_ENDED = "script ended"  # The rank's script has ended, though its process may live on.
 
-WaitId = tuple[str, int]  # of a wait: its group, and its `exchange`
+WaitId = tuple[str, int]  # the `group` and `exchange` of a `WaitEntry`
 
 
 class Column(IntEnum):
-    GROUPS = 0  # which groups the rank has open, and how it left the others
-    WAITS = 1  # what it waits for
-    RENDEZVOUS = 2  # what it tells the members of a new group
-    HEARTBEAT = 3  # its heartbeat
-    DIGESTS = 4  # digests of parameters that it has trained without a collective
+    GROUPS = 0  # which groups the rank has open, and why it left the others
+    WAITS = 1  # what the rank waits for: a `WaitStatus`
+    RENDEZVOUS = 2  # values for the other members of a group that is being created
+    HEARTBEAT = 3  # a counter that shows that the rank is alive
+    DIGESTS = 4  # digests of data that should be equal on all ranks
 
 
 class StatusTable(ABC):
+    """This rank's view of the table: it writes its own records, and reads any rank's."""
+
     def __init__(self, rank: int):
         self._rank = rank
         self._own_records: dict[Column, Record] = {column: {} for column in Column}
-        self._lock = threading.RLock()  # A signal handler may come in between.
+        self._lock = threading.RLock()  # reentrant, since a signal handler may publish too
 
     def publish(self, column: Column, changes: Mapping[str, object]) -> None:
-        """Change entries of this rank's notice, all at once. Values are JSON; None removes one."""
+        """Update this rank's record atomically. Values must be JSON; None removes a key."""
         with self._lock:
             merged = {**self._own_records[column], **changes}
             record = {key: value for key, value in merged.items() if value is not None}
@@ -64,10 +64,10 @@ class StatusTable(ABC):
 
     @abstractmethod
     def read(self, column: Column, ranks: Iterable[int]) -> dict[int, Record] | None:
-        """These ranks' notices, not to be changed. None if the board does not answer."""
+        """Return these ranks' records (read-only), or None if the table does not answer."""
 
     def is_lost(self) -> bool:
-        """Whether it will never answer again."""
+        """Return whether the table will never answer again."""
         return False
 
     @abstractmethod
@@ -75,23 +75,23 @@ class StatusTable(ABC):
 
 
 class SharedStatusTable(StatusTable):
-    """For a job on one host: a sparse file in memory, which needs no server."""
+    """The status table of a job on one host: a sparse file in memory, which needs no server."""
 
     def __init__(self, rank: int, file: SharedFile):
         super().__init__(rank)
         self._file = file
-        self._cache: dict[int, tuple[bytes, Record]] = {}  # by offset: the header, and its notice
+        self._cache: dict[int, tuple[bytes, Record]] = {}  # header and record, by offset
 
     @staticmethod
     def create(size: int) -> SharedFile:
-        """Raises OSError."""
-        return SharedFile.create("omnidist-board", _offset(Column(0), size))
+        """Create the table's file for `size` ranks, or raise OSError."""
+        return SharedFile.create("omnidist-status", _offset(Column(0), size))
 
     def read(self, column: Column, ranks: Iterable[int]) -> dict[int, Record] | None:
         records = {}
         for rank in ranks:
             if (record := self._read(_offset(column, rank))) is None:
-                return None  # An older notice will not do: what it lacks would count as gone.
+                return None  # A cached record will not do: its missing keys would look removed.
             records[rank] = record
         return records
 
@@ -107,7 +107,7 @@ class SharedStatusTable(StatusTable):
                 fresh: Record = json.loads(data)
                 self._cache[offset] = header, fresh
                 return fresh
-            time.sleep(0.0001)  # It is being written just now.
+            time.sleep(0.0001)  # The record is being written.
         return None
 
     def _write(self, column: Column, text: str) -> None:
@@ -117,7 +117,7 @@ class SharedStatusTable(StatusTable):
 
 
 class LocalStatusTable(StatusTable):
-    """For a rank that is alone."""
+    """The status table of a rank that has no peers."""
 
     def read(self, column: Column, ranks: Iterable[int]) -> dict[int, Record]:
         return {rank: self._own_records[column] if rank == self._rank else {} for rank in ranks}
@@ -127,16 +127,17 @@ class LocalStatusTable(StatusTable):
 
 
 class StoreStatusTable(StatusTable):
-    """For any job. Every write also changes its topic's version, so that a look at notices that
-    have not changed costs one request, however many ranks there are."""
+    """A status table in the job's key-value store, which works across hosts.
+
+    Every write also changes its column's version. So reading records that have not changed costs
+    one request, however many ranks there are.
+    """
 
     def __init__(self, rank: int, client: StoreClient):
-        """Every rank must have made its own before any reads."""
+        """Create this rank's keys. Every rank must have done so before any rank reads."""
         super().__init__(rank)
         self._client = client
-        self._cache: dict[
-            Column, tuple[bytes, dict[int, Record]]
-        ] = {}  # a version, and its notices
+        self._cache: dict[Column, tuple[bytes, dict[int, Record]]] = {}  # version and records
         keys = [key for column in Column for key in _store_keys(column, rank)]
         _multi_set(client.store, dict.fromkeys(keys, "{}"))  # Reading a missing key would block.
 
@@ -159,9 +160,9 @@ class StoreStatusTable(StatusTable):
 
     def _write(self, column: Column, text: str) -> None:
         # One request that needs no answer, so that it also works while the interpreter exits.
-        record, version = _store_keys(column, self._rank)
+        key, version = _store_keys(column, self._rank)
         self._client.write(
-            lambda store: _multi_set(store, {record: text, version: os.urandom(8).hex()})
+            lambda store: _multi_set(store, {key: text, version: os.urandom(8).hex()})
         )
 
 
@@ -170,8 +171,8 @@ def _offset(column: Column, rank: int) -> int:
 
 
 def _store_keys(column: Column, rank: int) -> list[str]:
-    """Those of the rank's notice, and of the topic's version."""
-    return [f"board/{column.name}/{rank}", f"board/{column.name}"]
+    """Return the keys of the rank's record and of the column's version."""
+    return [f"status/{column.name}/{rank}", f"status/{column.name}"]
 
 
 def _multi_set(store: Any, values: Mapping[str, str]) -> None:
@@ -179,14 +180,14 @@ def _multi_set(store: Any, values: Mapping[str, str]) -> None:
 
 
 class Cause(NamedTuple):
-    """Why a rank leaves a group. Those that leave because of it pass it on."""
+    """Says why a rank leaves a group. Ranks that leave as a result pass the same cause on."""
 
     reason: str  # a clause, such as "rank 1 has finished"
     advice: str
-    overdue: Sequence[int] = ()  # if it timed out: the ranks that it waited for
-    deadlocked_groups: Sequence[str] = ()  # if it was deadlocked: the groups in which ranks waited
-    signal: int = 0  # if one led to it
-    is_clean: bool = False  # It has finished, as opposed to having failed.
+    overdue: Sequence[int] = ()  # after a timeout: the ranks that had not arrived
+    deadlocked_groups: Sequence[str] = ()  # after a deadlock: the groups in which ranks waited
+    signal: int = 0  # the signal that made the rank leave, or 0
+    is_clean: bool = False  # The rank has finished, as opposed to having failed.
 
 
 def cause_for_dead_ranks(ranks: Sequence[int]) -> Cause:
@@ -197,26 +198,30 @@ def cause_for_dead_ranks(ranks: Sequence[int]) -> Cause:
 
 
 class LeaveRecord(NamedTuple):
+    """Says when and why a rank left a group or the job."""
+
     time: float
     rank: int
-    exchanges: int  # that it had completed
+    exchanges: int  # how many the rank had completed in the group
     cause: Cause
 
 
 class AwayStatus(NamedTuple):
-    """Why a rank will enter no further exchange for now. It has not left its groups."""
+    """Says why a rank will enter no further exchange for now, though its groups are still open."""
 
     cause: Cause
-    progress: dict[str, int]  # the exchanges that it has completed in each of them
-    for_ranks: Sequence[int]  # the ranks that should not wait for it
+    progress: dict[str, int]  # how many exchanges the rank has completed in each group
+    for_ranks: Sequence[int]  # the ranks that should not wait for it; empty for all
 
 
 class WaitEntry(NamedTuple):
+    """Describes one long wait: in an exchange if `wait_for` is empty, and else for a message."""
+
     group: str
-    exchange: int  # For a letter it is negative.
+    exchange: int  # the exchange's number; for a message, a unique negative number
     where: str  # the call, its line and its group
-    wait_for: tuple[int, ...] = ()  # for a letter: the ranks of which any could end the wait
-    checks: int = 0  # for a letter: in vain, since it saw a circle
+    wait_for: tuple[int, ...] = ()  # for a message: the ranks of which any could end the wait
+    checks: int = 0  # for a message: how many checks it has made while it saw a cycle
 
     @property
     def id(self) -> WaitId:
@@ -224,9 +229,9 @@ class WaitEntry(NamedTuple):
 
 
 class WaitStatus(NamedTuple):
-    """What a rank said while it waited. It may have gone on since."""
+    """What a rank published while it waited. The rank may have moved on since."""
 
     waits: list[WaitEntry]
-    progress: dict[str, int]  # the exchanges that it had completed in each of its groups
-    has_threads: bool  # others that have used omnidist
-    frames: Mapping[str, Sequence[int]] = {}  # by rank: those that have arrived and been sent
+    progress: dict[str, int]  # how many exchanges the rank had completed in each group
+    has_threads: bool  # whether more than one of its threads has used omnidist
+    frames: Mapping[str, Sequence[int]] = {}  # by peer: ZeroMQ frames received and sent

@@ -1,4 +1,4 @@
-"""The job's store, for what decides no result: a store that fails or falls silent is no error."""
+"""Wraps the job's store for uses that decide no result, so that a failing store is no error."""
 
 import threading
 import time
@@ -18,19 +18,21 @@ _COUNT_EVERY_SECONDS = 0.01
 
 
 class StoreClient:
-    """The store's server may be stopped or cut off, and torch's client then blocks and ignores
-    Ctrl-C. So requests run in another thread, in order, and no caller waits long for one."""
+    """Runs requests to the store in a background thread, in order, so that no caller waits long.
+
+    The store's server may be stopped or cut off, and torch's client then blocks and ignores Ctrl-C.
+    """
 
     def __init__(self, store: dist.Store):
         self.store = store
         self.is_lost = False  # A request has failed. torch would log each further one at length.
-        self._is_overdue = False  # The request in flight is overdue.
+        self._is_overdue = False  # The running request has taken over `_REQUEST_SECONDS`.
         self._requests: deque[tuple[Callable[[dist.Store], Any], Future[Any]]] = deque()
         self._thread: Future[None] | None = None
-        self._lock = threading.RLock()  # A signal handler or a finaliser may come in between.
+        self._lock = threading.RLock()  # reentrant, for signal handlers and finalisers
 
     def write(self, request: Callable[[dist.Store], T]) -> T | None:
-        """Run the request, however late. Its result, if that comes in time."""
+        """Queue the request, which runs however late. Return its result if that comes in time."""
         if self.is_lost:
             return None
         answer: Future[T | None] = Future()
@@ -45,7 +47,7 @@ class StoreClient:
         return None
 
     def read(self, request: Callable[[dist.Store], T]) -> T | None:
-        """The same, but it does not queue up behind a request that is overdue."""
+        """Like `write`, but skip the request and return None while an earlier one is overdue."""
         return None if self._is_overdue and self._thread else self.write(request)
 
     def _run_requests(self) -> None:
@@ -64,15 +66,15 @@ class StoreClient:
 
 
 class StoreArrivalCounter:
-    """The `Tally` of ranks that share no memory."""
+    """An `ArrivalCounter` in the job's store, for ranks that share no memory."""
 
     def __init__(self, client: StoreClient, name: str, size: int):
-        self._client, self._prefix, self._size = client, f"tally/{name}/", size
-        self._cached = (0, 0, 0.0)  # the round, its count, and until when that will do
+        self._client, self._prefix, self._size = client, f"arrivals/{name}/", size
+        self._cached = (0, 0, 0.0)  # the round, its count, and when that count expires
 
     def mark_arrival(self, round: int) -> None:
         key = f"{self._prefix}{round}"
-        # A rank counts only until it has marked, so the last one tidies up.
+        # A rank stops reading the count once it has arrived, so the last to arrive deletes the key.
         self._client.write(lambda store: store.add(key, 1) == self._size and store.delete_key(key))
 
     def count_arrivals(self, round: int) -> int:

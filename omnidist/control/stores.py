@@ -1,4 +1,4 @@
-"""Opening the store at which the ranks of a placement meet."""
+"""Opens the key-value store at which a job's ranks meet: a file on one host, else a TCP store."""
 
 import contextlib
 import os
@@ -24,15 +24,16 @@ from omnidist.system.shared_files import FileRequest, FileServer, SharedFile
 from omnidist.system.threads import in_background
 from omnidist.transport.collective.gloo import LONGEST_WAIT
 
-# torch 2.4 takes no descriptor with libuv, and builds for Windows may lack it. From 2.16 on there
-# is no other way, and asking for one draws a warning.
+# With libuv, torch 2.4 cannot take a listening socket, and builds for Windows may lack libuv. From
+# torch 2.16 on libuv is the only backend, and `use_libuv=False` causes a warning.
 _AVOID_LIBUV: dict[str, Any] = {"use_libuv": False} if torch.__version__ < "2.16.0.dev0" else {}
 
 
 def open_store(placement: Placement, settings: Settings) -> dist.Store:
+    """Create the job's store or connect to it, waiting for its server to come up."""
     timeout = torch_timeout(settings)
     address, port = placement.address, placement.port
-    if placement.local_size == placement.size:  # One host: a file, so that nothing listens.
+    if placement.local_size == placement.size:  # On one host use a file, so no port is open.
         if placement.folder:
             return _file_store(os.path.join(placement.folder, "store"), timeout)
         if placement.launcher in ("mpirun", "srun"):
@@ -76,17 +77,17 @@ def open_store(placement: Placement, settings: Settings) -> dist.Store:
 
 
 def hosts_store(placement: Placement) -> bool:
-    """Whether a TCP store, if there is one, lives in this rank's process."""
+    """Return whether this rank's process runs the TCP store's server, if the job has one."""
     return placement.rank == 0 and not placement.agent_store
 
 
 def store_lives_here(store: dist.Store, placement: Placement) -> bool:
-    """Whether the store ends with this process. It may be the user's own."""
+    """Return whether the store, which may be the user's own, ends with this process."""
     return isinstance(_innermost(store), dist.TCPStore) and hosts_store(placement)
 
 
 def address_of(store: dist.Store, placement: Placement) -> str | None:
-    """An address on the network that joins the hosts."""
+    """Return the store's address, which is on the network that joins the hosts."""
     store = _innermost(store)
     return store.host if isinstance(store, dist.TCPStore) else placement.address
 
@@ -107,13 +108,14 @@ def no_address_error(placement: Placement) -> LaunchError:
 
 
 def _host_store(address: str, port: int, timeout: timedelta) -> dist.TCPStore:
-    """Left to itself, torch would listen on every interface even for a loopback address."""
-    # Tenants share a server, so that the script's own env:// can still use this port.
+    """Start the store's server in this process."""
+    # `multi_tenant` shares the server, so that the script's own env:// can still use this port.
     options: dict[str, Any] = {"is_master": True, "wait_for_workers": False, "multi_tenant": True}
     try:
         if not is_loopback(address):
             options |= _AVOID_LIBUV if sys.platform == "win32" else {}
             return dist.TCPStore(address, port, timeout=timeout, **options)
+        # Bind here: torch would listen on every interface, even for a loopback address.
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         listener = socket.create_server((address, port), family=family, backlog=1024)
         return dist.TCPStore(
@@ -132,22 +134,22 @@ def _host_store(address: str, port: int, timeout: timedelta) -> dist.TCPStore:
 
 
 def torch_timeout(settings: Settings) -> timedelta:
-    """The deadline for torch's own waits. Starting up takes a while, however short ours is."""
+    """Return the timeout for torch's own waits: at least 10 s, since starting up takes a while."""
     return timedelta(seconds=min(max(settings.timeout, 10), LONGEST_WAIT.total_seconds()))
 
 
 def nccl_timeout(settings: Settings) -> timedelta:
-    """For our own calls on NCCL. All ranks have arrived by then, so a long wait means a death."""
+    """Return the timeout for NCCL calls. All ranks have arrived, so a long wait means a death."""
     return min(torch_timeout(settings), timedelta(minutes=10))  # torch's default
 
 
 def exit_marker(folder: str, rank: int) -> str:
-    """The file by which the launcher tells waiting ranks that this rank has exited."""
+    """Return the file that the supervisor creates to tell waiting ranks that `rank` has exited."""
     return os.path.join(folder, f"exited-{rank}")
 
 
 def make_exit_check(placement: Placement) -> Callable[[int], bool]:
-    """Tells, as far as can be known, whether a rank that has yet to join has exited."""
+    """Return a function that says whether a rank that has not joined is known to have exited."""
     if folder := placement.folder:
         return lambda rank: os.path.exists(exit_marker(folder, rank))
     job_outlives_a_rank = placement.launcher == "srun" or placement.launcher_fd is not None
@@ -164,7 +166,7 @@ def _file_store(path: str, timeout: timedelta) -> dist.Store:
 
 
 def _share_store_file(placement: Placement, settings: Settings) -> SharedFile:
-    """Rank 0 hands a memfd to the job's other ranks: there is no port to pick, no file to leak."""
+    """Pass a memfd from rank 0 to all ranks, so there is no port to pick and no file to leak."""
     name = f"{os.geteuid()} {placement.launcher} {_launch_id(placement)}"
     deadline, has_exited = JoinDeadline(settings, placement.rank), make_exit_check(placement)
 
@@ -193,7 +195,7 @@ def _share_store_file(placement: Placement, settings: Settings) -> SharedFile:
 
 
 def _launch_id(placement: Placement) -> str:
-    """Tells this launch from the host's others, even through a shell script or a container."""
+    """Return an id of this launch that is unique on the host, even via a shell or a container."""
     if placement.job:
         return placement.job
     if pid := process_tree.pid_at_socket(placement.launcher_fd):
@@ -204,9 +206,9 @@ def _launch_id(placement: Placement) -> str:
 
 
 def _open_probe(address: str, port: int) -> socket.socket:
-    """A bare connection to the server. torch's own retries are noisy, and deaf to Ctrl-C."""
+    """Open a plain connection to the server. torch's own retries are noisy, and ignore Ctrl-C."""
     probe = socket.create_connection((address, port), timeout=3)
-    # Linux connects a socket to itself if it happens to draw the very port.
+    # Linux connects a socket to itself if its random source port happens to equal `port`.
     if probe.getsockname() == probe.getpeername():
         probe.close()
         raise OSError("not up yet")
@@ -226,8 +228,10 @@ def _has_hung_up(probe: socket.socket) -> bool:
 def _connect_in_background(
     address: str, port: int, timeout: timedelta
 ) -> "Future[tuple[dist.Store, bool]]":
-    """A client, and whether the store has served its group. In a thread, since torch blocks for
-    good if some other server holds the port."""
+    """Return a future of the store's client, and of whether the store has already served a job.
+
+    It connects in a thread, since torch blocks for ever if some other server holds the port.
+    """
 
     def run() -> tuple[dist.Store, bool]:
         store = dist.TCPStore(address, port, is_master=False, timeout=timeout, **_AVOID_LIBUV)

@@ -1,6 +1,7 @@
-"""Why a wait must end: a peer that left, a deadlock, the deadline. The same for every transport.
+"""Decides when a long wait must end: a peer has left, there is a deadlock, or time has run out.
 
-A wait for a letter that takes long. Unlike a collective, it leaves its group usable.
+The rules are the same for every transport. `CollectiveWaiter` applies them to an exchange, and
+`MessageWaiter` to a point-to-point call. All ranks in this module are world ranks.
 """
 
 import itertools
@@ -40,28 +41,27 @@ from omnidist.errors import (
 from omnidist.system.arguments import MAX_RANKS
 from omnidist.system.clock import RunningTime
 
-_LONGEST_GAP_SECONDS = 0.25  # between looks at the peers: well within the parent's patience
+_LONGEST_GAP_SECONDS = 0.25  # between checks of the peers; well within the parent's grace period
+_DEADLOCK_GAP_SECONDS = 1.0  # between a message wait's deadlock checks, which are much of its cost
+_IDENTIFY_PEER_SECONDS = 1.0  # after a lost connection, for the live ranks to publish their waits
+_ANNOUNCE_SECONDS = 0.25  # before a rank publishes its wait; well within `_IDENTIFY_PEER_SECONDS`
 _SIGINT_SKEW_SECONDS = 0.2  # for a launcher to pass one Ctrl-C on to all of its ranks
 _SHOWN_STACKS = 3
 _SHOWN_FRAMES = 8
-_IDENTIFY_PEER_SECONDS = 1.0
-_ANNOUNCE_SECONDS = 0.25  # into a wait, a rank says that it waits: well within a roll call
 
-
-_DEADLOCK_GAP_SECONDS = 1.0  # between looks for a deadlock. They are much of what waiting costs.
 _COUNT_MESSAGES_ADVICE = "Count the messages that are to come, or end with one that says so."
 _message_wait_numbers = itertools.count(1)
 
 
 class CollectiveWaiter:
-    """One exchange that takes long. All ranks here are the job's."""
+    """Monitors one exchange that is taking long. If the wait fails, the group becomes unusable."""
 
     def __init__(self, group: Membership, detector: FailureDetector):
         self.exchange = group.exchanges
         self._group, self._detector, self._world_rank = group, detector, group.world_rank
-        self._time = RunningTime(0.1)  # The transport waited that long before it asked.
+        self._time = RunningTime(0.1)  # The transport waits this long before its first poll.
         self._next_peer_check = 0.0
-        # A save's group forms whatever its members were waiting for elsewhere.
+        # Members join an emergency group whatever they waited for elsewhere, so it cannot deadlock.
         self._is_emergency_group = group.id.startswith(EMERGENCY_PREFIX)
         self._next_deadlock_check = math.inf if self._is_emergency_group else deadlock.CHECK_SECONDS
         self._suspects_loss = self._announced = self._warned = False
@@ -73,18 +73,16 @@ class CollectiveWaiter:
         )
 
     def poll(self) -> None:
-        """Raises to end the wait."""
+        """Run the checks that are due, and raise if the wait must end."""
         waited, settings = self._time.seconds(), self._group.settings
         # A peer may finish this exchange and leave just before we see it end. So a loss counts
-        # only if the transport has looked once more, and is still waiting.
+        # only if the transport has checked once more, and is still waiting.
         if self._suspects_loss:
             self._raise_if_lost()
         announce_at = min(_ANNOUNCE_SECONDS, settings.stall_warning / 4, settings.timeout / 4)
         if not self._announced and waited >= announce_at:
             self._announce()
-        if (
-            waited >= self._next_peer_check
-        ):  # ever more rarely: looks are most of what waiting costs
+        if waited >= self._next_peer_check:  # ever more rarely: checks are most of a wait's cost
             self._next_peer_check = waited + min(waited, _LONGEST_GAP_SECONDS)
             self._suspects_loss = bool(
                 self._leave_records() or self._peers_in_state("gone") or self._away_causes()
@@ -100,17 +98,18 @@ class CollectiveWaiter:
             self._warn_of_stall(waited)
 
     def raise_connection_lost(self, detail: str) -> NoReturn:
+        """Find out which peer the transport has lost, and raise an error that names it."""
         self._announce()
         deadline = time.monotonic() + _IDENTIFY_PEER_SECONDS
         while time.monotonic() < deadline:
             self._raise_if_lost()
             time.sleep(0.02)
-        # Those that live have had time to answer.
+        # By now the live ranks have had time to publish their waits.
         missing = self._missing_ranks()
-        busy = self._peers_in_state("running")  # on this host, and merely not in the collective yet
+        busy = self._peers_in_state("running")  # alive on this host, but not in the collective yet
         missing = [rank for rank in missing if rank not in busy] or missing
         who = name_ranks(missing) if missing else "another rank"
-        if len(missing) > 1:  # On another host, one that is late looks like one that is lost.
+        if len(missing) > 1:  # On another host, a late rank looks the same as a lost one.
             who = f"one or more of {who}"
         self.raise_peer_lost(f"the connection to {who} was lost", f"torch reported: {detail}")
 
@@ -133,10 +132,10 @@ class CollectiveWaiter:
         cause: Cause,
         raised: type[BaseException] | None = None,
     ) -> NoReturn:
+        """Leave the group and raise `raised`, by default `kind`. Later calls raise `kind`."""
         self._group.raise_if_exiting()  # The peers may have left because this rank has.
-        others = self._detector.find_open_groups(
-            cause.deadlocked_groups
-        )  # Ranks that wait there must hear of it.
+        # Leave the other groups of a deadlock too, so that the ranks that wait in them find out.
+        others = self._detector.find_open_groups(cause.deadlocked_groups)
         self._detector.fail_groups([self._group, *others], kind, text, cause)
         raise (raised or kind)(text)
 
@@ -145,15 +144,14 @@ class CollectiveWaiter:
         self._announced = True
 
     def _leave_records(self) -> list[LeaveRecord]:
-        """Of the ranks that left without completing this exchange."""
-        leave_records = self._detector.leave_records(self._group)
-        self._finished_ranks |= {
-            each.rank for each in leave_records if each.exchanges > self.exchange
-        }
-        return [each for each in leave_records if each.rank not in self._finished_ranks]
+        """Return the leave records of the ranks that left without completing this exchange."""
+        records = self._detector.leave_records(self._group)
+        self._finished_ranks |= {each.rank for each in records if each.exchanges > self.exchange}
+        return [each for each in records if each.rank not in self._finished_ranks]
 
     def _away_causes(self, *kinds: str) -> list[Cause]:
-        """Threads and exit handlers may go on making calls, so these end only the script's own."""
+        """Return why members are away, for these kinds of `AwayStatus`, or by default for all."""
+        # An away rank's threads and exit handlers may still make calls, so ours keep waiting.
         if not acts_for_main_thread():
             return []
         ignored = {
@@ -169,12 +167,12 @@ class CollectiveWaiter:
         ]
 
     def _peers_in_state(self, state: str) -> list[int]:
-        return self._detector.local_peers_in_state(
-            sorted(set(self._group.other_world_ranks) - self._finished_ranks), state
-        )
+        awaited = sorted(set(self._group.other_world_ranks) - self._finished_ranks)
+        return self._detector.local_peers_in_state(awaited, state)
 
     def _raise_if_lost(self) -> None:
-        gone = self._peers_in_state("gone")  # first: a rank announces its departure before it goes
+        # Check the processes before the table: a rank publishes its leave record before it exits.
+        gone = self._peers_in_state("gone")
         leave_records = self._leave_records()
         if dead := set(gone) - {each.rank for each in leave_records} - self._finished_ranks:
             self._raise_peer_lost(cause_for_dead_ranks(sorted(dead)))
@@ -191,7 +189,7 @@ class CollectiveWaiter:
             self._raise_peer_lost(cause)
 
     def _check_for_deadlock(self) -> None:
-        self._announce()  # again: this process's other threads may have come, gone or moved on
+        self._announce()  # again, since other threads may have started, ended or moved on
         if cause := self._deadlock_detector.check():
             self._raise_deadlock(cause)
 
@@ -202,48 +200,38 @@ class CollectiveWaiter:
         who = name_ranks(missing) if missing else "the others"
         reason = f"rank {self._world_rank} gave up waiting for {who} after {waited:.0f} s"
         cause = Cause(reason, SEE_ITS_ERROR_ADVICE, missing)
-        self._detector.leave([self._group], cause)  # at once: the stacks take a while
+        self._detector.leave([self._group], cause)  # first, since collecting the stacks is slow
         advice = f"{SAME_CALLS_ADVICE}. If a rank needs this long, raise OMNIDIST_TIMEOUT."
-        self._fail_and_raise(
-            CollectiveTimeout, f"{self._describe_stall(missing, waited)}\n{advice}", cause
-        )
+        text = f"{self._describe_stall(missing, waited)}\n{advice}"
+        self._fail_and_raise(CollectiveTimeout, text, cause)
 
     def _warn_of_stall(self, waited: float) -> None:
         missing = self._missing_ranks()
-        if self._world_rank == min(
-            set(self._group.ranks) - set(missing)
-        ):  # The first that waits speaks.
-            warn(
-                f"{self._describe_stall(missing, waited)}\n{describe_deadline(self._group.settings.timeout)}"
-            )
+        if self._world_rank == min(set(self._group.ranks) - set(missing)):  # Only one rank warns.
+            deadline = describe_deadline(self._group.settings.timeout)
+            warn(f"{self._describe_stall(missing, waited)}\n{deadline}")
 
     def _missing_ranks(self) -> list[int]:
         stopped = self._peers_in_state("stopped")
         missing = self._detector.missing_members(self._group)
-        if missing is None:  # Whoever keeps the store from answering is stopped, or out of reach.
-            remote = [
-                rank
-                for rank in self._group.other_world_ranks
-                if rank not in self._detector.local_peers
-            ]
-            missing = (
-                stopped or self._peers_in_state("gone") or remote or self._group.other_world_ranks
-            )
+        if missing is None:  # The store is silent, so some rank is stopped or out of reach.
+            others = self._group.other_world_ranks
+            remote = [rank for rank in others if rank not in self._detector.local_peers]
+            missing = stopped or self._peers_in_state("gone") or remote or others
         return sorted({*missing, *stopped})
 
     def _describe_stall(self, missing: list[int], waited: float) -> str:
         text = f"rank {self._world_rank} has waited {waited:.0f} s in {self._where}"
         if not missing:
             return f"{text}. All ranks have arrived, but no data moves: check the network."
-        return "\n".join(
-            [f"{text} for {name_ranks(missing)}.", *describe_ranks(missing, self._detector)]
-        )
+        details = describe_ranks(missing, self._detector)
+        return "\n".join([f"{text} for {name_ranks(missing)}.", *details])
 
 
 def acts_for_main_thread() -> bool:
-    """Return whether this is the main thread, or torch's, running a backward pass for it."""
+    """Return whether this is the main thread, or a torch thread that runs its backward pass."""
     this, main = threading.current_thread(), threading.main_thread()
-    if this is main or not isinstance(this, threading._DummyThread):  # Python did not start it.
+    if this is main or not isinstance(this, threading._DummyThread):  # a thread Python started
         return this is main
     frame = sys._current_frames().get(main.ident or 0)
     return bool(frame and is_in_backward(frame))
@@ -257,20 +245,21 @@ def describe_deadline(timeout: float) -> str:
 
 
 def record_peer_signal(cause: Cause, detector: FailureDetector) -> None:
-    """Before a wait ends for it."""
+    """Record the signal behind a peer's `cause`. Call it before raising because of that peer."""
     detector.peer_signal = detector.peer_signal or cause.signal
     if cause.signal == signal.SIGINT:
-        time.sleep(_SIGINT_SKEW_SECONDS)  # If not here, this rank's own would come in its clean-up.
+        # Let this rank's own Ctrl-C arrive now. Otherwise it would interrupt the clean-up.
+        time.sleep(_SIGINT_SKEW_SECONDS)
 
 
 def error_type_for(cause: Cause) -> type[BaseException]:
-    """In a rank that waits for one that has gone to save."""
+    """Return the exception to raise when an awaited peer has gone to an emergency group."""
     return KeyboardInterrupt if cause.signal == signal.SIGINT else PeerLostError
 
 
 def describe_ranks(missing: list[int], detector: FailureDetector) -> Iterator[str]:
-    """Lines on what they are doing, as far as they are on this host."""
-    # One that is stopped may be holding up the missing ranks, in another group.
+    """Yield lines that show the state or stack of the missing ranks that are on this host."""
+    # A stopped rank may be holding up the missing ranks, in another group.
     stopped = detector.local_peers_in_state(detector.local_peers, "stopped")
     shown = [rank for rank in dict.fromkeys(stopped + missing) if rank in detector.local_peers]
     for rank in shown[:_SHOWN_STACKS]:
@@ -290,38 +279,34 @@ def describe_call_site(call: str, group: Membership) -> str:
 def raise_p2p_peer_lost(
     cause: Cause, call: str, group: Membership, detector: FailureDetector, kind: type[BaseException]
 ) -> NoReturn:
+    """Raise `kind` because a point-to-point call has lost its peer. The group stays usable."""
     group.raise_if_exiting()
     record_peer_signal(cause, detector)
     detector.has_lost_a_peer = True
     where = describe_call_site(call, group)
     advice = _COUNT_MESSAGES_ADVICE if cause.is_clean else cause.advice
     error = kind(f"{cause.reason}, while rank {detector.rank} is in {where}.\n{advice}")
-    if not cause.is_clean:  # Else the job is not ending, and the script may well go on.
+    if not cause.is_clean:  # After a clean exit the job is not ending, and the script may go on.
         detector.on_failure(error)
     raise error
 
 
 class MessageWaiter:
-    """All ranks here are the job's."""
+    """Monitors one long point-to-point wait. Unlike a collective, it leaves its group usable."""
 
     def __init__(self, call: str, group: Membership, detector: FailureDetector, has_timeout: bool):
-        self._call, self._group, self._detector, self._has_timeout = (
-            call,
-            group,
-            detector,
-            has_timeout,
-        )
+        self._call, self._group, self._detector = call, group, detector
+        self._has_timeout = has_timeout  # The caller has its own, so the wait cannot hang.
         self._time = RunningTime(0.1)
-        number = (
-            -next(_message_wait_numbers) * MAX_RANKS - detector.rank
-        )  # like no exchange, and no other rank's
+        # Negative, unlike any exchange's number, and different from every other rank's.
+        number = -next(_message_wait_numbers) * MAX_RANKS - detector.rank
         self._entry = WaitEntry(group.id, number, describe_call_site(call, group))
         self._deadlock_detector = deadlock.DeadlockDetector(detector, self._entry.id)
         self._next_check = deadlock.CHECK_SECONDS / 2
         self._warned = False
 
     def poll(self, wait_for: list[int]) -> None:
-        """After a look in vain, with the ranks that could end the wait. Raises to end it."""
+        """Raise if the wait must end. `wait_for` has the ranks that could still satisfy it."""
         waited, settings = self._time.seconds(), self._group.settings
         if waited >= self._next_check:
             self._raise_if_peer_is_away(wait_for)
@@ -337,12 +322,11 @@ class MessageWaiter:
         if not self._warned and waited >= settings.stall_warning:
             self._warned = True
             if not self._lower_rank_warns(wait_for):
-                warn(
-                    f"{self._describe_stall(wait_for, waited)}\n{describe_deadline(settings.timeout)}"
-                )
+                deadline = describe_deadline(settings.timeout)
+                warn(f"{self._describe_stall(wait_for, waited)}\n{deadline}")
 
     def raise_if_deadlocked(self) -> None:
-        """Another rank may have found that first, and then have sent or left."""
+        """Raise if another rank has declared this wait deadlocked, even if it then sent or left."""
         if self._entry.checks and (cause := self._detector.declared_deadlock(self._entry.id)):
             self._raise_deadlock(cause)
 
@@ -354,15 +338,13 @@ class MessageWaiter:
         if threading.current_thread() is threading.main_thread():
             for rank, cause in self._detector.away_members(IN_EMERGENCY_GROUP, self._group).items():
                 if rank in wait_for:
-                    raise_p2p_peer_lost(
-                        cause, self._call, self._group, self._detector, error_type_for(cause)
-                    )
+                    kind = error_type_for(cause)
+                    raise_p2p_peer_lost(cause, self._call, self._group, self._detector, kind)
 
     def _check_for_deadlock(self, wait_for: list[int]) -> None:
         self.raise_if_deadlocked()
-        checks = self._entry.checks + bool(
-            self._deadlock_detector.cycle
-        )  # Else the notice stays as it is.
+        # Count only while a cycle is suspected, so that the record otherwise needs no rewriting.
+        checks = self._entry.checks + bool(self._deadlock_detector.cycle)
         self._entry = self._entry._replace(wait_for=tuple(wait_for), checks=checks)
         self._detector.announce_wait(self._entry)
         if cause := self._deadlock_detector.check():
@@ -370,14 +352,13 @@ class MessageWaiter:
 
     def _raise_deadlock(self, cause: Cause) -> NoReturn:
         text = f"{cause.reason}\n{cause.advice}"
-        self._detector.fail_groups(
-            self._detector.find_open_groups(cause.deadlocked_groups), DeadlockError, text, cause
-        )
+        groups = self._detector.find_open_groups(cause.deadlocked_groups)
+        self._detector.fail_groups(groups, DeadlockError, text, cause)
         self._detector.on_failure(error := DeadlockError(text))
         raise error
 
     def _lower_rank_warns(self, wait_for: list[int]) -> bool:
-        """Of all the actors that wait for one learner, the first warns."""
+        """Return whether a lower rank waits for the same ranks. Only the lowest of them warns."""
         return any(
             list(wait.wait_for) == wait_for
             for rank, status in self._detector.wait_statuses().items()
