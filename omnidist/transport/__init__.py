@@ -1,1 +1,1 @@
-"""How bytes move between ranks. `base.Transport` is the interface; `connect` picks one."""
+"""Moves bytes between ranks: `collective` within a whole group, and `p2p` from one rank to one."""

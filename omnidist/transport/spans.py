@@ -1,4 +1,7 @@
-"""A message is a list of spans of memory, read as one stream. Ranks may cut it differently."""
+"""Splits and copies spans of memory, which describe data by address so that it needs no packing.
+
+A list of spans is read as one stream of bytes. Two ranks may divide the same stream differently.
+"""
 
 import ctypes
 from collections.abc import Iterable, Sequence
@@ -13,11 +16,12 @@ Bytes = NDArray[np.uint8]
 
 
 def span_of(array: NDArray[Any]) -> Span:
-    """The array must be contiguous, and outlive the span."""
+    """Return the array's span. The array must be contiguous, and must outlive the span."""
     return array.ctypes.data, array.nbytes
 
 
 def array_at(span: Span) -> Bytes:
+    """Return an array of bytes over the span's memory, without a copy."""
     return np.frombuffer(memoryview((ctypes.c_char * span[1]).from_address(span[0])), np.uint8)
 
 
@@ -26,7 +30,7 @@ def length_of(spans: Spans) -> int:
 
 
 def split_spans(spans: Spans, lengths: Sequence[int]) -> list[Spans]:
-    """Consecutive messages of these lengths, from the start of the stream."""
+    """Split the start of a stream into consecutive streams of these lengths."""
     streams: list[Spans] = [[] for _ in lengths]
     rest, address, left = iter(spans), 0, 0
     for stream, length in zip(streams, lengths, strict=True):
@@ -40,17 +44,21 @@ def split_spans(spans: Spans, lengths: Sequence[int]) -> list[Spans]:
 
 
 def chunk_lengths(length: int, max_length: int, count: int = 0) -> list[int]:
-    """`length` dealt out `most` at a time: in `count` portions, or as few as it takes, but one."""
+    """Return the lengths of the chunks, each at most `max_length`, that make up `length`.
+
+    There are `count` chunks, of which the last may be empty. By default there are as few as
+    possible, but at least one.
+    """
     count = count or max(1, -(-length // max_length))
     return [max(0, min(max_length, length - index * max_length)) for index in range(count)]
 
 
 def chunk_spans(spans: Spans, max_length: int) -> list[Spans]:
-    """At least one message, and none longer than `most`."""
+    """Split a stream into one or more streams, none longer than `max_length`."""
     length = length_of(spans)
-    return (
-        [spans] if length <= max_length else split_spans(spans, chunk_lengths(length, max_length))
-    )
+    if length <= max_length:
+        return [spans]
+    return split_spans(spans, chunk_lengths(length, max_length))
 
 
 def copy_from_spans(spans: Iterable[Span], into: Bytes) -> None:
@@ -68,13 +76,13 @@ def copy_to_spans(source: Bytes, spans: Spans) -> None:
 
 
 class ScratchBuffer:
-    """Memory that is kept between calls, since fresh pages cost more than the copies into them."""
+    """A buffer that is kept between calls, since fresh pages cost more than copying into them."""
 
     def __init__(self) -> None:
         self._bytes = np.zeros(0, np.uint8)
 
     def borrow(self, length: int) -> Bytes:
-        """Valid until the next is borrowed."""
+        """Return `length` bytes of the buffer, which are valid until the next `borrow`."""
         if length > len(self._bytes):
             self._bytes = np.zeros(length, np.uint8)
         return self._bytes[:length]

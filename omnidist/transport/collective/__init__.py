@@ -1,1 +1,1 @@
-"""The transports of collectives. `base.Transport` is their interface."""
+"""Carries collectives on shared memory, gloo or NCCL. `base.Transport` is the CPU's interface."""

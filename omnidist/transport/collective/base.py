@@ -1,15 +1,15 @@
-"""The interface of every transport, and the transport of a lone process."""
+"""Defines the interface of the transports for collectives, and the transport of a lone process."""
 
 from enum import IntEnum
 from typing import NoReturn, Protocol
 
 from omnidist.transport.spans import Spans
 
-EVERYONE = -1  # in place of a root; as in native/core/collective.h
+EVERYONE = -1  # as a root: every rank gets the result. The same as in native/core/collective.h
 
 
 class Accumulator(IntEnum):
-    """The types in which reductions are computed. Numbered as in native/core/reduce.h."""
+    """The dtypes in which reductions are computed, numbered as in native/core/reduce.h."""
 
     FLOAT32 = 0
     FLOAT64 = 1
@@ -17,11 +17,11 @@ class Accumulator(IntEnum):
 
 
 class Op(IntEnum):
-    """Numbered as in native/core/reduce.h."""
+    """The reduction operations, numbered as in native/core/reduce.h."""
 
     SUM = 0
     MEAN = 1
-    IDEMPOTENT_MEAN = 2  # leaves alone a value that is already equal on all ranks
+    IDEMPOTENT_MEAN = 2  # a mean that keeps the exact bits of a value that is equal on all ranks
     MIN = 3
     MAX = 4
     PRODUCT = 5
@@ -31,38 +31,38 @@ class Op(IntEnum):
 
 
 class ArrivalCounter(Protocol):
-    """A shared counter outside the exchanges, which waits for nobody. Rounds count from 1."""
+    """Counts the ranks that have reached a point, without any waiting. Rounds count from 1."""
 
     def mark_arrival(self, round: int, /) -> None:
-        """Count this rank, once, in this round."""
+        """Count this rank as arrived in this round. Call it once for each round."""
 
     def count_arrivals(self, round: int, /) -> int:
-        """How many ranks have marked this round and no later one. It may lag a little."""
+        """Return how many ranks have marked this round and no later one. It may lag a little."""
 
 
 class WaitHandler(Protocol):
-    """Whoever decides when a transport must stop waiting."""
+    """Decides when a transport must stop waiting for other ranks."""
 
     def poll(self) -> None:
-        """Called about ten times a second during a wait. Raises to end it."""
+        """Raise if the wait must end. A waiting transport calls this about ten times a second."""
 
     def raise_connection_lost(self, detail: str, /) -> NoReturn:
-        """The transport has lost a peer, and does not know which."""
+        """Raise the error for a lost peer, when the transport does not know which peer it is."""
 
 
 class Transport(Protocol):
-    """Four exchanges. Every rank enters each, with a 64-bit signature of what it is doing.
+    """Moves a group's data, in four kinds of exchange that every rank must enter.
 
-    If the signatures differ, every rank gets None (or False), nothing has been written, and the
-    transport is still usable.
+    Each rank passes a 64-bit signature of what it is doing. If the signatures differ, every rank
+    gets None (or False), nothing has been written, and the transport is still usable.
     """
 
     name: str
     counter: ArrivalCounter
-    channel: object  # the kernel's, if that is all there is to this transport; or else None
+    channel: object  # the C extension's channel, if it alone carries the exchanges; else None
 
     def seconds_waited(self) -> float:
-        """The seconds spent so far in waiting for other ranks, as opposed to moving data."""
+        """Return the time spent so far in waiting for other ranks, as opposed to moving data."""
 
     def reduce(
         self,
@@ -74,28 +74,29 @@ class Transport(Protocol):
         root: int,
         /,
     ) -> float | None:
-        """Combine in place on the root, leaving out ranks of weight 0. Return the weights' sum."""
+        """Reduce into the root's spans, leaving out ranks of weight 0. Return the weights' sum."""
 
     def broadcast(self, signature: int, spans: Spans, source: int, /) -> bool:
-        """Overwrite the message with the source's."""
+        """Overwrite every rank's spans with the source's data."""
 
     def gather_scatter(
         self, signature: int, spans: Spans, lengths: list[int], root: int, to_root: bool, /
     ) -> bool:
-        """Move each rank's message to the root, or else from it.
+        """Move each rank's data to the root (gatherv), or else from the root (scatterv).
 
-        The root's message is all the others' in rank order, and its own entry in `lengths` is 0.
+        The root's spans hold all the other ranks' data in rank order. Its own entry in `lengths` is
+        0.
         """
 
     def all_gather(self, signature: int, payload: bytes, /) -> list[bytearray] | None:
         """Return every rank's payload. Their lengths may differ."""
 
     def close(self) -> None:
-        """Free memory, sockets and threads, also after a wait that failed. Waits for no peer."""
+        """Free memory, sockets and threads without waiting for peers, even after a failed wait."""
 
 
 class LoneTransport:
-    """A group of one: every message is its own result."""
+    """The transport of a group of one rank, whose data is already the result."""
 
     name = "lone"
     channel: object = None

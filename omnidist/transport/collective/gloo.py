@@ -1,4 +1,4 @@
-"""torch.distributed's gloo as a `Transport`."""
+"""Carries collectives over torch.distributed's gloo, for ranks that share no memory."""
 
 import contextlib
 import ctypes
@@ -39,24 +39,24 @@ from omnidist.transport.spans import (
 
 INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 POLL_INTERVAL = timedelta(seconds=0.1)
-# The watch keeps the deadline. gloo's own must never come first, and overflows beyond 24 days.
+# omnidist's waiter enforces the deadline, so gloo's must never come first. More would overflow.
 LONGEST_WAIT = timedelta(days=24)
-PIECE_BYTES = 4 << 20  # A longer message goes in pieces, which bounds what is allocated.
+PIECE_BYTES = 4 << 20  # Longer data travels in pieces, which bounds the memory that is allocated.
 
 _ABORT_TIMEOUT = timedelta(milliseconds=1)
 _UNUSED_TAG = 0x6F6D6E00
-_HEADER = struct.Struct("=QQQd")  # signature, length, the longest that the sender has, weight
-_HOP_BYTES = 128 << 10  # Sending about so many takes as long as one more hop.
+_HEADER = struct.Struct("=QQQd")  # signature, length, the sender's longest stream, weight
+_HOP_BYTES = 128 << 10  # Sending about this many bytes takes as long as one more hop.
 
 
 def leak(*objects: object) -> None:
-    """Never run these objects' destructors: they would wait for threads or peers that are gone."""
+    """Keep these objects' destructors from running: they would wait for lost threads or peers."""
     for item in objects:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(item))
 
 
 def connect_gloo(store: dist.Store, rank: int, size: int, interface: str | None) -> Any:
-    """Blocks until all ranks have connected. The user's own choice of interface wins."""
+    """Return a gloo group once all ranks have connected. GLOO_SOCKET_IFNAME beats `interface`."""
     engine: Any = dist.ProcessGroupGloo
     if not interface or os.environ.get(INTERFACE_VARIABLE):
         return engine(store, rank, size, LONGEST_WAIT)
@@ -67,9 +67,9 @@ def connect_gloo(store: dist.Store, rank: int, size: int, interface: str | None)
 
 
 def abort_gloo(group: Any) -> None:
-    """Close the connections of a group of gloo's, so that all work on them fails, the peers' too.
+    """Close a gloo group's connections, so that all work on them fails, on the peers too.
 
-    gloo has no call for that, but does it when a receive times out.
+    gloo has no call for that, but it closes them when a receive times out.
     """
     for peer in set(range(group.size())) - {group.rank()}:
         with contextlib.suppress(RuntimeError):
@@ -77,16 +77,19 @@ def abort_gloo(group: Any) -> None:
 
 
 class _Frames(NamedTuple):
+    """The contents of the frames that opened an exchange, by sender."""
+
     weights: Sequence[float]
     lengths: Sequence[int]
-    rows: list[Bytes] | None  # what each rank has sent here; None if some message was too long
+    rows: list[Bytes] | None  # the data sent to this rank; None if any rank's data did not fit
 
 
 class GlooTransport:
-    """Every exchange opens with a frame, which holds the signature and, if it fits, the message.
+    """A `Transport` that opens each exchange with a frame: the signature, and the data if it fits.
 
     gloo aborts the process when more arrives than was expected, so all ranks expect a full frame.
-    On Linux less may arrive, and frames are roomy. Elsewhere they are small, and are padded.
+    On Linux gloo accepts a shorter one, so frames can be large. Elsewhere they are small, and are
+    padded.
 
     All-to-all does nearly all the work: it is gloo's quickest collective, a single hop.
     """
@@ -95,12 +98,12 @@ class GlooTransport:
     channel: object = None
 
     def __init__(self, group: Any, wait_handler: WaitHandler, counter: ArrivalCounter):
-        """`group` is from `connect_gloo`."""
+        """Wrap a `group` that `connect_gloo` has returned."""
         self.counter = counter
         self._group, self._wait_handler = group, wait_handler
         self._rank, self._size = group.rank(), group.size()
         self._seconds_waited = 0.0
-        self._pending: list[Any] = []  # the work that was started, until it has succeeded
+        self._pending: list[Any] = []  # gloo's work, from its start until it has succeeded
         all_frames = PIECE_BYTES if processes.LINUX else _HOP_BYTES // 2
         self._frame_capacity = max(256, -(-all_frames // (64 * self._size)) * 64)
         self._padding = np.zeros(0 if processes.LINUX else self._frame_capacity, np.uint8)
@@ -109,7 +112,7 @@ class GlooTransport:
         self._sent, self._received, self._result = ScratchBuffer(), ScratchBuffer(), ScratchBuffer()
 
     def seconds_waited(self) -> float:
-        return self._seconds_waited  # It includes the frame's own way, which cannot be told apart.
+        return self._seconds_waited  # with the frames' transit time, which cannot be separated
 
     def reduce(
         self,
@@ -125,10 +128,9 @@ class GlooTransport:
             if not (frames := self._exchange_frames(signature, [[], []], weight)):
                 return None
             if frames.weights[0] == frames.weights[1] > 0:
+                factor = 0.5 if op is Op.MEAN else 1
                 for piece in chunk_spans(spans, PIECE_BYTES):
-                    if not self._try_gloo_allreduce(
-                        piece, accumulator, 0.5 if op is Op.MEAN else 1
-                    ):
+                    if not self._try_gloo_allreduce(piece, accumulator, factor):
                         self._reduce_piece(signature, piece, accumulator, op, weight, root)
                 return 2 * weight
         total = None
@@ -140,10 +142,8 @@ class GlooTransport:
     def broadcast(self, signature: int, spans: Spans, source: int) -> bool:
         length, receives = length_of(spans), self._rank != source
         fits = length <= self._frame_capacity and length * (self._size - 2) <= _HOP_BYTES
-        frames = self._exchange_frames(
-            signature, [spans if fits and not receives else []] * self._size
-        )
-        if not frames:
+        sent = spans if fits and not receives else []
+        if not (frames := self._exchange_frames(signature, [sent] * self._size)):
             return False
         if not fits:
             self._broadcast_pieces(spans, source)
@@ -189,7 +189,7 @@ class GlooTransport:
 
     def close(self) -> None:
         for work in self._pending:
-            abort_gloo(self._group)  # The destructor would wait for that work.
+            abort_gloo(self._group)  # Otherwise the group's destructor would wait for that work.
             with contextlib.suppress(RuntimeError):
                 work.wait(10 * POLL_INTERVAL)
             if not work.is_completed():
@@ -197,7 +197,7 @@ class GlooTransport:
         self._pending.clear()
         self._group = None
 
-    __del__ = close  # in case Ctrl-C has cut that short
+    __del__ = close  # in case Ctrl-C has interrupted `close`
 
     def _reduce_piece(
         self,
@@ -208,7 +208,11 @@ class GlooTransport:
         weight: float,
         root: int,
     ) -> float | None:
-        """Whoever wants the result folds all of it, or else each rank folds a slice for them."""
+        """Reduce one piece of the data, and return as `reduce` does.
+
+        Each rank that wants the result reduces all of a short piece. Of a long piece every rank
+        reduces one slice, and sends it to those ranks.
+        """
         size, length = self._size, length_of(spans)
         wants = [root in (rank, EVERYONE) for rank in range(size)]
         is_whole = length * (size - 2) <= _HOP_BYTES
@@ -234,9 +238,10 @@ class GlooTransport:
         return sum(frames.weights)
 
     def _try_gloo_allreduce(self, spans: Spans, accumulator: Accumulator, factor: float) -> bool:
-        """It adds while it receives. Its order is its own, but two terms have only one sum.
+        """Let gloo sum two ranks' data as it receives it. Two terms give one sum in any order.
 
-        A sum that is not finite is for `fold`: then both ranks return False, and write nothing.
+        If the sum is not finite, both ranks write nothing and return False, and the caller falls
+        back to `reduce_rows`.
         """
         total = self._sent.borrow(length_of(spans))
         copy_from_spans(spans, total)
@@ -254,7 +259,7 @@ class GlooTransport:
     def _exchange_frames(
         self, signature: int, streams: Sequence[Spans], weight: float = 0
     ) -> _Frames | None:
-        """Send each rank a frame with its message. None if the signatures differ."""
+        """Swap frames with every rank. Return what arrived, or None if the signatures differ."""
         lengths = [length_of(stream) for stream in streams]
         longest, outgoing = max(lengths), []
         for rank, length in enumerate(lengths):
@@ -273,7 +278,7 @@ class GlooTransport:
         return _Frames(weights, arrived, rows if max(longests) <= self._frame_capacity else None)
 
     def _all_to_all(self, streams: Sequence[Spans], expected: Sequence[int]) -> list[Bytes]:
-        """Send each rank its message, and return theirs. This rank's own does not go by gloo."""
+        """Send each rank its stream, and return what each sent here. Our own bypasses gloo."""
         rank, own = self._rank, streams[self._rank]
         outgoing, incoming = [length_of(stream) for stream in streams], list(expected)
         outgoing[rank] = incoming[rank] = 0
@@ -300,11 +305,11 @@ class GlooTransport:
                 copy_to_spans(stream, piece)
 
     def _start(self, operation: Callable[..., Any], *arguments: object) -> None:
-        # All in C, so that no Ctrl-C can come between starting the work and noting it.
+        # This line runs wholly in C, so no Ctrl-C can come between starting and recording the work.
         self._pending.extend(starmap(operation, [arguments]))
 
     def _wait(self) -> None:
-        # In short spells, because Python handles no signal while gloo blocks.
+        # Wait in short intervals, because Python handles no signal while gloo blocks.
         # No local holds the work or its tensors, since a traceback would keep them past `close`.
         while pending := self._pending:
             completed = pending[0].is_completed()

@@ -1,4 +1,4 @@
-"""Several hosts: shared memory within each, and gloo among one leader per host."""
+"""Carries collectives across hosts: shared memory within each, and gloo among their leaders."""
 
 import math
 import pickle
@@ -26,10 +26,11 @@ _WEIGHT_SCALE = 2.0**-10  # keeps the sum of a host's weights finite, and rounds
 
 
 class Hierarchical:
-    """Each exchange goes up to the leader, across, and down again.
+    """A `Transport` that moves data up to each host's leader, among the leaders, and down again.
 
-    The leader works on a copy, a piece at a time, since nothing may be written until every host's
-    signature is known to agree. The way down starts with that verdict.
+    The leader is the host's first rank. It works on a copy, a piece at a time, since nothing may be
+    written until every host's signature is known to agree. On the way down it first tells its host
+    whether they agreed.
     """
 
     name = "shm+gloo"
@@ -40,7 +41,7 @@ class Hierarchical:
         rank: int,
         hosts: Sequence[Sequence[int]],
         local: Transport,
-        leaders: Transport | None,  # None but on a host's first rank
+        leaders: Transport | None,  # None unless this rank is its host's leader
         counter: ArrivalCounter,
     ):
         self.counter = counter
@@ -50,9 +51,8 @@ class Hierarchical:
         self._scratch = ScratchBuffer()
 
     def seconds_waited(self) -> float:
-        return self._local.seconds_waited() + (
-            self._leaders.seconds_waited() if self._leaders else 0
-        )
+        among_leaders = self._leaders.seconds_waited() if self._leaders else 0
+        return self._local.seconds_waited() + among_leaders
 
     def reduce(
         self,
@@ -86,7 +86,8 @@ class Hierarchical:
         return total and total / _WEIGHT_SCALE
 
     def broadcast(self, signature: int, spans: Spans, source: int) -> bool:
-        # The source's neighbours learn of other hosts' signatures only after they have been served.
+        # Ranks on the source's host get the data before they know whether the other hosts agree, so
+        # they too receive into a copy.
         is_local = source in self._host_ranks
         for piece in chunk_spans(spans, PIECE_BYTES):
             copy = self._scratch.borrow(length_of(piece))
@@ -116,11 +117,8 @@ class Hierarchical:
         max_length = max(1 << 16, PIECE_BYTES // len(lengths))
         rounds = len(chunk_lengths(max(lengths), max_length))
         sizes = [chunk_lengths(length, max_length, rounds) for length in lengths]
-        held = (
-            dict(enumerate(split_spans(spans, lengths)))
-            if self._rank == root
-            else {self._rank: spans}
-        )
+        is_root = self._rank == root
+        held = dict(enumerate(split_spans(spans, lengths))) if is_root else {self._rank: spans}
         pieces = {rank: split_spans(stream, sizes[rank]) for rank, stream in held.items()}
         hops = self._hops_to(root)[:: 1 if to_root else -1]
         forwarded = sorted({rank for *_, carried in hops for rank in carried} - set(held))
@@ -157,11 +155,12 @@ class Hierarchical:
             self._leaders.close()
 
     def _report_mismatch(self) -> None:
-        """This host's ranks know of the mismatch already; the other hosts wait to hear of it."""
+        """Tell the other hosts, which are waiting, that this host's signatures differed."""
         if self._leaders:
             self._leaders.all_gather(_MISMATCH_SIGNATURE, b"")
 
     def _broadcast_outcome(self, signature: int, total: float | None) -> float | None:
+        """Return the leader's `total` on every rank of this host. None stands for a mismatch."""
         self._outcome[0] = math.nan if total is None else total
         self._local.broadcast(signature, [span_of(self._outcome)], 0)
         outcome: float = self._outcome.item()
@@ -171,7 +170,10 @@ class Hierarchical:
         return next(index for index, ranks in enumerate(self._hosts) if rank in ranks)
 
     def _hops_to(self, root: int) -> list["_Hop"]:
-        """Of those to the leader, to the root's leader and to the root, the ones made here."""
+        """Return the hops of a gather that this rank takes part in.
+
+        There are up to three: to the host's leader, to the root's leader, and to the root.
+        """
         local_ranks, hosts = self._host_ranks, self._hosts
         index = local_ranks.index(self._rank)
         hops = [_hop(self._local, index, 0, [[], *([rank] for rank in local_ranks[1:])])]
@@ -184,7 +186,8 @@ class Hierarchical:
         return hops
 
 
-# A transport and its hub; whose messages go between each member and the hub; and through this rank.
+# One gather or scatter on the way: its transport; its root; for each member, the ranks whose data
+# moves between that member and the root; and the ranks whose data passes through this rank.
 _Hop = tuple[Transport, int, Sequence[Sequence[int]], Sequence[int]]
 
 

@@ -1,10 +1,10 @@
-"""NCCL, for large messages that every rank holds on its own GPU.
+"""Carries collectives over NCCL, for large tensors that every rank holds on its own GPU.
 
-It stands beside the CPU's transport, which first compares the signatures and passes the weights.
-So a mismatch, a stall or a lost rank is reported there, before NCCL could hang on it.
+The CPU's transport first compares the signatures and passes the weights. So a mismatch, a stall or
+a lost rank is reported there, before NCCL could hang on it.
 
-A rank can still fail after that, and its peers' kernels would then spin for ever. So the host
-waits for each operation, and only a finished one is joined to the caller's stream.
+A rank can still fail after that, and its peers' GPU kernels would then spin for ever. So the host
+waits for each operation, and makes the caller's stream depend only on a finished one.
 """
 
 import math
@@ -24,27 +24,27 @@ from omnidist.transport.collective.base import EVERYONE, Op
 from omnidist.transport.collective.gloo import leak
 from omnidist.transport.collective.reduce import scale_weights
 
-# The others go through the host: NCCL's min and max drop NaN, and it has no bitwise operations.
+# Other operations use the CPU's transport: NCCL's min and max drop NaN, and it has no bitwise ones.
 OPS = (Op.SUM, Op.MEAN, Op.IDEMPOTENT_MEAN)
-# Shorter messages, such as scalars, also go through the host, and save the extra round.
+# Shorter data, such as a scalar, also uses the CPU's transport, which saves the extra round.
 SHORTEST_BYTES = 4096
 BUCKET_BYTES = 25 << 20  # as in DistributedDataParallel
 _ERROR_HANDLING_VARIABLE = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
-_ABORT_SECONDS = 3  # An abort can hang too, and the script may have yet to save.
+_ABORT_SECONDS = 3  # An abort can hang too, and the script may still need to clean up.
 
-# Returns once the given test has passed on every rank, and raises if a rank is lost first.
+# Returns once the given check has passed on every rank, and raises if a rank is lost first.
 WaitForAll = Callable[[Callable[[], bool]], None]
 
 
 def connect(
     store: dist.Store, name: str, rank: int, ranks: Sequence[int], timeout: timedelta
 ) -> Any:
-    """A group of NCCL's among `ranks` of the job. `new_group` would need the other ranks too."""
+    """Return an NCCL group among these world ranks. `new_group` would need all the others too."""
     engine: Any = dist.ProcessGroupNCCL
     options = engine.Options()
     options._timeout, options.group_name, options.global_ranks_in_group = timeout, name, list(ranks)
-    # By default torch kills a rank whose peer has gone, before it can save. It has no option for
-    # that, and reads the variable as it makes a group. The script's own groups must keep theirs.
+    # By default torch kills a rank whose peer has gone, before it can clean up. Only this variable
+    # turns that off, and torch reads it as it creates a group. Restore it for the script's groups.
     earlier, os.environ[_ERROR_HANDLING_VARIABLE] = os.environ.get(_ERROR_HANDLING_VARIABLE), "0"
     try:
         return engine(store, rank, len(ranks), options)
@@ -55,22 +55,22 @@ def connect(
 
 
 def disconnect(group: Any) -> None:
-    """May wait for the other ranks."""
-    (getattr(group, "shutdown", None) or group._shutdown)()  # the latter before torch 2.7
+    """Shut the group down cleanly, which may wait for the other ranks."""
+    (getattr(group, "shutdown", None) or group._shutdown)()  # `_shutdown` before torch 2.7
 
 
 def abort(group: Any) -> None:
-    """Stop this rank's kernels. Each peer has to do the same for its own."""
-    (getattr(group, "abort", None) or group._shutdown)()  # In torch 2.4 the latter aborts.
+    """Stop this rank's GPU kernels. Each peer has to stop its own."""
+    (getattr(group, "abort", None) or group._shutdown)()  # In torch 2.4 `_shutdown` aborts.
 
 
 class Nccl:
-    """Runs collectives on tensors that are on `device`. The tests also run it on gloo."""
+    """Runs collectives on tensors that are on `device`, in any torch process group."""
 
     def __init__(
         self, device: torch.device, connect: Callable[[], Any], disconnect: Callable[[Any], object]
     ):
-        """`connect` gives one of torch's groups. It is called at first use, if there is any."""
+        """Keep `connect`, which returns the process group, to be called at the first collective."""
         self.device = device
         self._connect, self._disconnect = connect, disconnect
         self._group: Any = None
@@ -78,7 +78,7 @@ class Nccl:
     def reduce(
         self, wait: WaitForAll, flat: Tensor, op: Op, weights: Sequence[float], root: int
     ) -> None:
-        """In place; but only the root's result counts. At least one weight is above 0."""
+        """Reduce in place. Only the root's result is valid. Some weight must be above 0."""
         group = self._connected(wait)
         values = torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
         add_up = group.allreduce if root == EVERYONE else partial(group.reduce, root=root)
@@ -114,7 +114,7 @@ class Nccl:
         root: int,
         to_root: bool,
     ) -> list[Tensor]:
-        """As `Transport.route`. What arrives is returned, in new tensors like the given ones."""
+        """Like `Transport.gather_scatter`, but return what arrives, shaped like `tensors`."""
         group = self._connected(wait)
         rank, zeros = group.rank(), [0] * len(lengths)
         if rank != root:
@@ -130,7 +130,7 @@ class Nccl:
         return [part.view(like.dtype).view(like.shape) for part, like in parts]
 
     def all_gather(self, wait: WaitForAll, rows: Tensor, counts: Sequence[int]) -> list[Tensor]:
-        """Every rank's rows, given their numbers. NCCL wants equal lengths, so they are padded."""
+        """Return every rank's rows, given their counts. They travel padded to one length."""
         shape = max(counts), *rows.shape[1:]
         own = torch.empty(shape, dtype=rows.dtype, device=self.device)
         own[: len(rows)] = rows.detach()
@@ -139,7 +139,7 @@ class Nccl:
         return [part[:count] for part, count in zip(joined, counts, strict=True)]
 
     def close(self, clean: bool) -> None:
-        """Disconnecting waits for the peers, so after a failure the group is aborted instead."""
+        """Disconnect if `clean`. Otherwise abort, since disconnecting waits for the peers."""
         group, self._group = self._group, None
         if group is None:
             return
@@ -152,8 +152,8 @@ class Nccl:
     def _connected(self, wait: WaitForAll) -> Any:
         if self._group is None:
             group = self._group = self._connect()
-            # The first launch blocks its thread, deaf to signals, until every rank has made it. So
-            # a rank on which it fails must raise without waiting for the others.
+            # The first launch blocks its thread, ignoring signals, until every rank has made it. So
+            # it runs in the background, and a rank on which it fails raises without waiting.
             launch = in_background(lambda: group.allreduce(torch.zeros(1, device=self.device)))
             wait(lambda: launch.done() and _has_finished(launch.result()))
         return self._group
@@ -164,11 +164,11 @@ def _finish(wait: WaitForAll, work: Any) -> None:
 
 
 def _has_finished(work: Any) -> bool:
-    """NCCL's `work.wait()` raises the work's error, and makes the current stream depend on it."""
+    """Poll the work. `wait()` raises its error, and makes the current stream depend on it."""
     return bool(work.is_completed() and work.wait())
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:
-    """A view where it can be one. NCCL lacks some dtypes."""
+    """Return the tensor's bytes, as a view if possible, since NCCL lacks some dtypes."""
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # One element may have any stride.

@@ -1,4 +1,4 @@
-"""The kernel's arithmetic in NumPy, for gloo: the same order, and so the same bits.
+"""Reduces in NumPy for gloo, in the same order as the C extension, and so to the same bits.
 
 gloo's own reductions lose NaN under min and max, know no weights, and add in ring order.
 """
@@ -19,9 +19,8 @@ DTYPES = {
     Accumulator.INT64: np.int64,
 }
 
-_OVERFLOW_SCALE = (
-    2.0**-12
-)  # Scaled weights are under 2, so this keeps a sum over 1,024 ranks finite.
+# Scaled weights are under 2, so this factor keeps a sum over 1,024 ranks finite.
+_OVERFLOW_SCALE = 2.0**-12
 _UFUNCS: dict[Op, np.ufunc] = {
     Op.SUM: np.add,
     Op.MIN: np.minimum,
@@ -47,7 +46,7 @@ def scale_weights(weights: Sequence[float]) -> tuple[list[float], float]:
 def reduce_rows(
     rows: Sequence[NDArray[Any]], op: Op, weights: Sequence[float], out: NDArray[Any]
 ) -> None:
-    """Combine one row per rank into `out`, which is none of them. A weight must be above 0."""
+    """Reduce one row per rank into `out`, a separate array. Some weight must be above 0."""
     live = [rows[rank] for rank, weight in enumerate(weights) if weight > 0]
     if op in _UFUNCS:
         np.copyto(out, functools.reduce(functools.partial(_UFUNCS[op], out=out), live))
@@ -60,16 +59,16 @@ def reduce_rows(
         same = functools.reduce(np.logical_and, (row == live[0] for row in live))
         np.copyto(out, live[0], where=same)
     elif op in (Op.MIN, Op.MAX) and (zeros := out == 0).any():
-        for row in live[::-1]:  # Of 0 and -0, NumPy may take either. The kernel takes the first.
+        for row in live[::-1]:  # Of 0 and -0, NumPy may take either. The C code takes the first.
             np.copyto(out, row, where=zeros & (row == 0))
     if is_finite(out):
         return
-    if op not in _UFUNCS:  # It may only have overflowed on the way.
+    if op not in _UFUNCS:  # Perhaps only the mean's sum overflowed, so try again scaled down.
         non_finite = np.flatnonzero(~np.isfinite(out))
         values, means = np.stack([row[non_finite] for row in live]), out[non_finite]
         _mean(list(values * _OVERFLOW_SCALE), scaled, divisor * _OVERFLOW_SCALE, means)
         out[non_finite] = means.clip(values.min(0), values.max(0))
-    out[np.isnan(out)] = math.nan  # Which of two NaNs survives depends on the instructions.
+    out[np.isnan(out)] = math.nan  # one NaN for all: which of two survives depends on the CPU code
 
 
 def is_finite(values: NDArray[Any]) -> bool:

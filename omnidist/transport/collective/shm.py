@@ -1,4 +1,4 @@
-"""Shared memory among the ranks of one Linux host: the segment, and the C kernel over it."""
+"""Carries collectives among the ranks of one Linux host, in shared memory, by the C extension."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,29 +9,28 @@ from omnidist.system.shared_files import SharedFile
 from omnidist.transport.collective.base import ArrivalCounter
 
 # Measured with benchmarks/kernel_tuning.py. Larger chunks fall out of the cache, and smaller ones
-# cost more steps. Slices beat the single step from a few KiB on.
+# cost more steps. From a few KiB on, it is quicker for each rank to reduce only one slice.
 CHUNK_BYTES = 256 << 10
 SLICED_FROM_BYTES = 4 << 10
 
 
 def create_segment(size: int) -> SharedFile:
-    """Raises OSError."""
+    """Create the shared memory for `size` ranks, or raise OSError."""
     return SharedFile.create("omnidist", load_extension().segment_bytes(size))
 
 
 class SharedMemoryTransport:
-    """A `Transport` whose methods are the kernel's own, with no Python frame in between."""
+    """A `Transport` whose methods are the C extension's, with no Python frame in between."""
 
     name = "shm"
 
     def __init__(
         self, segment: SharedFile, rank: int, size: int, spin: bool, poll: Callable[[], None]
     ):
-        """`spin` says that every rank has a core. Raises OSError if the segment cannot be had."""
+        """Map the segment, or raise OSError. `spin` says that every rank has a core to spin on."""
         extension = load_extension()
-        channel = extension.attach(
-            segment.fd, rank, size, spin, CHUNK_BYTES, SLICED_FROM_BYTES, poll
-        )
+        tuning = CHUNK_BYTES, SLICED_FROM_BYTES
+        channel = extension.attach(segment.fd, rank, size, spin, *tuning, poll)
         self.channel: object = channel
         self.reduce = partial(extension.reduce, channel)
         self.broadcast = partial(extension.broadcast, channel)

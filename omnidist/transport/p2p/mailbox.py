@@ -1,6 +1,7 @@
-"""Where letters lie until they are read. Senders are ranks of the job.
+"""Defines the mailboxes, which hold the envelopes that have arrived until they are read.
 
-Filing a letter twice in a row is the same as once, so an interrupt neither loses nor doubles it.
+Enqueuing an envelope twice in a row has the same effect as once. So a caller that was interrupted
+can repeat the call, and the envelope is neither lost nor duplicated.
 """
 
 import hashlib
@@ -11,17 +12,17 @@ from collections.abc import Callable, Collection
 
 from omnidist.transport.p2p.envelope import Envelope
 
-MatchKey = tuple[int | None, int | None]  # a sender and a tag; None is any
+MatchKey = tuple[int | None, int | None]  # a sender and a tag; None matches any
 OnMatch = Callable[[Envelope], None]
 
 
 def make_mailbox_id(*names: object) -> int:
-    """Equal on all ranks for equal names."""
+    """Return a 64-bit id that is the same on all ranks for the same names."""
     return int.from_bytes(hashlib.blake2b(repr(names).encode(), digest_size=8).digest(), "little")
 
 
 class Mailbox(ABC):
-    """It gets the letters that bear its number, for as long as it is open and somebody holds it."""
+    """Gets the envelopes with its id, while it is open and somebody holds a reference to it."""
 
     def __init__(self, id: int):
         self.id = id
@@ -31,22 +32,22 @@ class Mailbox(ABC):
 
     @abstractmethod
     def put_back(self, envelope: Envelope) -> None:
-        """At the front, whether or not it has been taken."""
+        """Put the envelope at the front, whether or not it has been removed yet."""
 
     @abstractmethod
     def drain(self) -> list[Envelope]:
-        """Take out all, and return those that have a cost."""
+        """Remove all envelopes, and return those that count against the backlog."""
 
 
 class TagMailbox(Mailbox):
-    """Finds the oldest letter by sender, tag, both or neither, in constant time."""
+    """Finds the oldest envelope by sender, tag, both or neither, in constant time."""
 
-    posted_receives: Collection[object] = ()  # whatever must see a letter before it can be found
+    posted_receives: Collection[object] = ()  # receives that get the first claim on an arrival
 
     def __init__(self, id: int, unread: "Counter[int]"):
         super().__init__(id)
-        self._unread = unread  # by sender, in all of this process's indexes
-        # Every letter is in four lines. If it is not in this one, it has been taken.
+        self._unread = unread  # a count by sender, shared by this process's mailboxes
+        # Each envelope is in this queue and in three of `_by_key`. If it is not here, it was taken.
         self.envelopes: OrderedDict[int, Envelope] = OrderedDict()
         self._by_key: dict[MatchKey, OrderedDict[int, Envelope]] = {}
 
@@ -83,18 +84,19 @@ class TagMailbox(Mailbox):
 
 
 class MatchingMailbox(TagMailbox):
-    """For MPI: a letter goes to the first posted receive that it matches, or else into the index.
+    """Gives each envelope to the first posted receive that it matches, or else keeps it.
 
-    Nobody reports those that stay unread.
+    Envelopes that stay unread here are left out of the warning at exit.
     """
 
     def __init__(self, id: int):
         super().__init__(id, Counter())
-        self.posted_receives: dict[MatchKey, OrderedDict[OnMatch, int]] = {}  # each with its turn
+        self.posted_receives: dict[MatchKey, OrderedDict[OnMatch, int]] = {}  # with posting order
         self._posting_order = itertools.count()
         self._latest_match: tuple[Envelope, MatchKey, OnMatch] | None = None
 
     def post_receive(self, key: MatchKey, receive: OnMatch) -> None:
+        """Call `receive` with the oldest envelope that matches, now or when one arrives."""
         if envelope := self.find(*key):
             self.remove(envelope)
             receive(envelope)
@@ -102,7 +104,7 @@ class MatchingMailbox(TagMailbox):
             self.posted_receives.setdefault(key, OrderedDict())[receive] = next(self._posting_order)
 
     def cancel_receive(self, key: MatchKey, receive: OnMatch) -> bool:
-        """Whether it was still waiting."""
+        """Withdraw a posted receive, and return whether it was still waiting."""
         if receive not in (queue := self.posted_receives.get(key, ())):
             return False
         if len(queue) == 1:
@@ -114,12 +116,8 @@ class MatchingMailbox(TagMailbox):
     def enqueue(self, envelope: Envelope, at_front: bool = False) -> None:
         if not self._latest_match or self._latest_match[0] is not envelope:
             _, src, tag, _, _ = envelope
-            keys = self.posted_receives.keys() & (
-                (src, tag),
-                (src, None),
-                (None, tag),
-                (None, None),
-            )
+            matching = (src, tag), (src, None), (None, tag), (None, None)
+            keys = self.posted_receives.keys() & matching
             if not keys:
                 return super().enqueue(envelope, at_front)
             key = keys.pop() if len(keys) == 1 else min(keys, key=self._oldest_posting)
@@ -133,12 +131,15 @@ class MatchingMailbox(TagMailbox):
 
 
 class RoundRobinMailbox(Mailbox):
-    """Lines up each sender's items, which have tags from 0 up. A letter with a negative tag is a
-    note, which replaces that sender's last one of its tag."""
+    """Keeps a queue of items for each sender, so that the senders can be served in turn.
+
+    Items have tags from 0 up. An envelope with a negative tag is a control message, which replaces
+    the last one with the same sender and tag.
+    """
 
     def __init__(self, id: int):
         super().__init__(id)
-        self.queues: OrderedDict[int, deque[Envelope]] = OrderedDict()  # in turn
+        self.queues: OrderedDict[int, deque[Envelope]] = OrderedDict()  # by sender, next first
         self.control_messages: dict[tuple[int, int], Envelope] = {}
 
     def enqueue(self, envelope: Envelope) -> None:

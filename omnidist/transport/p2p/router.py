@@ -1,4 +1,4 @@
-"""This process's letters: the way to each rank, the boxes, and the bell. Ranks are the job's."""
+"""Holds this process's link to each rank, and puts the envelopes that arrive in their mailboxes."""
 
 import threading
 import weakref
@@ -24,18 +24,23 @@ B = TypeVar("B", bound=Mailbox)
 
 
 class Link(Protocol):
+    """Carries envelopes to some ranks: `Rings`, `ZmqLink`, or the `Router` for this rank itself."""
+
     @property
     def send(self) -> Callable[[int, int, int, bool, bytes, Spans], bool]:
-        """Copies a letter: its receiver, box and tag, whether it counts against the backlog, and
-        its parts. False if that is too long just now. It never waits."""
+        """`send(dst, mailbox_id, tag, is_counted, pickle_header, spans)` sends a copy of the data.
+
+        It never waits. It returns False, and sends nothing, if the envelope is counted and the
+        receiver's backlog is full.
+        """
 
     @property
     def add_credit(self) -> Callable[[int, int], None]:
-        """A sender, with the cost of a letter that has been read."""
+        """`add_credit(src, cost)` lets a sender know that an envelope of that cost was read."""
 
 
 class _LocalDoorbell:
-    """Where there are no lanes, which have their own."""
+    """Wakes this process's waiting threads when there are no `Rings`, which have a doorbell."""
 
     def __init__(self) -> None:
         self._sequence = self._changes = 0
@@ -71,7 +76,7 @@ class _LocalDoorbell:
 
 
 class Router:
-    """It starts with the route to this rank itself, and is that route."""
+    """Sorts arriving envelopes into mailboxes, and is also the `Link` from this rank to itself."""
 
     def __init__(self, rank: int):
         self.rank = rank
@@ -79,16 +84,16 @@ class Router:
         self.rings: Rings | None = None
         self.zmq_link: ZmqLink | None = None
         self.doorbell: Rings | _LocalDoorbell = _LocalDoorbell()
-        self.lock = threading.RLock()  # for the boxes and the arrivals
-        # Whether this is a signal handler that has come in between. It must leave them alone.
+        self.lock = threading.RLock()  # guards the mailboxes and `arrivals`
+        # True in a signal handler that has interrupted the lock's holder, and so must not use them.
         self.is_reentered: Callable[[], bool] = self.lock._is_owned  # type: ignore[attr-defined]
-        self.arrivals: deque[Envelope] = deque()  # collected, and not yet in their boxes
-        self.deliver_next: Callable[[], bool] = bool
-        self.unread: Counter[int] = Counter()  # messages by sender, also in boxes that are gone
+        self.arrivals: deque[Envelope] = deque()  # received, but not yet in their mailboxes
+        self.deliver_next: Callable[[], bool] = bool  # moves one from the rings to `arrivals`
+        self.unread: Counter[int] = Counter()  # by sender; includes those of closed mailboxes
         self._mailboxes: weakref.WeakValueDictionary[int, Mailbox] = weakref.WeakValueDictionary()
-        # COMM_WORLD's. Its letters may come before this rank has imported the stand-in for MPI.
-        self.world_matching_mailbox = self.open_mailbox(MatchingMailbox(make_mailbox_id("MPI")))
-        self.has_posted_receives = False  # any receive, so that every wait must sort the letters
+        # Open from the start: envelopes may arrive before this rank imports the code that reads it.
+        self.world_matching_mailbox = self.open_mailbox(MatchingMailbox(make_mailbox_id("match")))
+        self.has_posted_receives = False  # If so, waits in collectives must make progress too.
 
     def use_rings(self, rings: Rings) -> None:
         self.rings = self.doorbell = rings
@@ -96,7 +101,7 @@ class Router:
         self.links |= {rank: rings for rank in rings.ranks if rank != self.rank}
 
     def use_zmq_link(self, zmq_link: "ZmqLink", addresses: list[str]) -> None:
-        """For all ranks that have no route yet."""
+        """Start the ZeroMQ link, and use it for all ranks that have no link yet."""
         self.zmq_link = zmq_link
         self.links = dict.fromkeys(range(len(addresses)), zmq_link) | self.links
         zmq_link.start(
@@ -104,7 +109,7 @@ class Router:
         )
 
     def open_mailbox(self, mailbox: B) -> B:
-        """Before any rank can know of it: a letter that finds no box is dropped."""
+        """Register a mailbox. Do so before any rank sends to it, or the envelope is dropped."""
         self._mailboxes[mailbox.id] = mailbox
         return mailbox
 
@@ -133,26 +138,26 @@ class Router:
         return True
 
     def add_credit(self, src: int, cost: int) -> None:
-        """This rank never waits for itself."""
+        """Do nothing: a rank's sends to itself are never held back."""
 
     def ring_own_doorbell(self) -> None:
         self.doorbell.ring_doorbell(self.rank)
 
     def announce_change(self) -> None:
-        """Wake the ranks that may wait for this one, and make them look at the board."""
+        """Wake the ranks that may wait for this one, and make them read the status table."""
         self.doorbell.announce_change()
         if self.zmq_link:
             self.zmq_link.announce_change()
 
     def deliver(self, envelope: Envelope) -> None:
-        """One that has not come through the lanes. What is in those was there before it."""
+        """Enqueue an envelope from another link, after those in the rings, which came earlier."""
         if self.rings:
             self.make_progress()
         self.arrivals.append(envelope)
         self.make_progress()
 
     def make_progress(self) -> None:
-        """Put every letter that has come into its box."""
+        """Put every envelope that has arrived into its mailbox."""
         if not self.is_reentered():
             with self.lock:
                 while self.arrivals or self.deliver_next():
@@ -161,7 +166,10 @@ class Router:
     def take(
         self, mailbox: TagMailbox, src: int | None, tag: int | None, in_flight: list[Envelope]
     ) -> bool | None:
-        """Move the oldest letter that matches into `hand`, from which `put_back` can undo that."""
+        """Move the oldest matching envelope to `in_flight` and return True; or else return None.
+
+        If the caller is interrupted, it finds the envelope in `in_flight` and can call `put_back`.
+        """
         arrivals = self.arrivals
         if self.is_reentered():
             return None
@@ -169,7 +177,7 @@ class Router:
             while True:
                 if arrivals:
                     mailbox_id, sender, its_tag, cost, _ = envelope = arrivals[0]
-                    # The usual letter is the one that is wanted, and need not be filed.
+                    # Usually the first arrival is the wanted one, and can bypass the mailbox.
                     is_wanted = src in (sender, None) and tag in (its_tag, None)
                     if (
                         is_wanted
@@ -193,12 +201,13 @@ class Router:
     def take_round_robin(
         self, mailbox: RoundRobinMailbox, other_senders: int, in_flight: list[Envelope]
     ) -> bool | None:
-        """Likewise the next item, of so many other senders."""
+        """Like `take`, but take an item from the sender whose turn it is."""
         if self.is_reentered():
             return None
         queues = mailbox.queues
         with self.lock:
-            # No more than it takes to know whose turn it is: the sender waits for its receipt.
+            # Read the rings only until each of the `other_senders` has an item here, which settles
+            # whose turn it is. Reading more would delay the acknowledgement that a sender awaits.
             while self.arrivals or (
                 len(queues) - (self.rank in queues) < other_senders and self.deliver_next()
             ):
@@ -217,12 +226,12 @@ class Router:
         return None
 
     def put_back(self, mailbox: Mailbox, envelope: Envelope) -> None:
-        """Its sender may be credited twice, which only lets that send a little more."""
+        """Undo a `take`. The sender may be credited twice, which only lets it send a bit more."""
         with self.lock:
             mailbox.put_back(envelope)
 
     def close(self) -> None:
-        """Afterwards `unread` is final."""
+        """Close all links. Afterwards `unread` is final."""
         if self.zmq_link:
             self.zmq_link.close()
         self.make_progress()

@@ -1,4 +1,4 @@
-"""Letters and published versions among the ranks of one Linux host: the kernel's two files."""
+"""Wraps the C extension's shared-memory rings, for envelopes, and its slots, for versioned data."""
 
 from collections.abc import Callable
 
@@ -14,18 +14,16 @@ from omnidist.transport.spans import Spans
 
 
 class Rings:
-    """Its methods are the kernel's own. All ranks are the job's."""
+    """The `Link` among the ranks of one Linux host, with a doorbell for each. Its methods are C."""
 
-    # To a rank: the box, the tag, whether it is counted, and the parts. False if that must wait.
-    send: Callable[[int, int, int, bool, bytes, Spans], bool]
-    deliver_next: Callable[[], bool]  # delivers the oldest letter that is whole, if there is one
-    add_credit: Callable[[int, int], None]  # a sender, with the cost of a letter that has been read
-    doorbell_sequence: Callable[[], int]  # how often this rank's bell has rung
-    ring_doorbell: Callable[[int], None]
-    wait_for_doorbell: Callable[
-        [int, float, bool], None
-    ]  # until it has rung more often; whether to spin first
-    announce_change: Callable[[], None]  # changes the `news` of all, and rings their bells
+    send: Callable[[int, int, int, bool, bytes, Spans], bool]  # as in `Link`
+    add_credit: Callable[[int, int], None]  # as in `Link`
+    deliver_next: Callable[[], bool]  # calls `deliver` with the oldest whole envelope, if any
+    doorbell_sequence: Callable[[], int]  # returns how often this rank's doorbell has rung
+    ring_doorbell: Callable[[int], None]  # wakes that rank
+    # (sequence, seconds, spin_first): sleeps until this rank's doorbell has passed the sequence.
+    wait_for_doorbell: Callable[[int, float, bool], None]
+    announce_change: Callable[[], None]  # raises `change_count` for all ranks, and wakes them
     change_count: Callable[[], int]
     close: Callable[[], None]
 
@@ -37,7 +35,7 @@ class Rings:
         spin: bool,
         deliver: Callable[[Envelope], object],
     ):
-        """Raises OSError."""
+        """Map the file, or raise OSError. `spin` says that every rank has a core to spin on."""
         self.ranks = ranks
         backlog = BACKLOG_BYTES, ENVELOPE_OVERHEAD, BUFFER_OVERHEAD
         arguments = file, file.fd, ranks, rank, spin, backlog, deliver
@@ -46,24 +44,28 @@ class Rings:
 
     @staticmethod
     def create(size: int) -> SharedFile:
-        """Raises OSError."""
+        """Create the file for `size` ranks, or raise OSError."""
         return SharedFile.create("omnidist-mail", load_extension().rings_bytes(size))
 
 
 class Slots:
-    """Holds the newest of one rank's versions, each of the same length and with any extra bytes."""
+    """Holds the newest version of the data that one rank writes, for readers on the same host.
 
-    write: Callable[[Spans, int, bytes], list[int]]  # gives the readers that asked to be woken
-    read: Callable[[Spans], tuple[int, bytes]]  # gives the count of the version, and its extra
+    All versions have the same `length`, and each may come with any number of extra bytes.
+    """
+
+    # (spans, version, extra): returns the readers that have called `request_wakeup`.
+    write: Callable[[Spans, int, bytes], list[int]]
+    read: Callable[[Spans], tuple[int, bytes]]  # fills the spans; returns the version and its extra
     newest_version: Callable[[], int]
     request_wakeup: Callable[[], None]
 
     def __init__(self, file: SharedFile, rank: int, size: int, length: int):
-        """Raises OSError."""
+        """Map the file, or raise OSError."""
         for name, method in load_extension().open_slots(file, file.fd, rank, size, length).items():
             setattr(self, name, method)
 
     @staticmethod
     def create(size: int) -> SharedFile:
-        """Raises OSError."""
+        """Create the file for `size` ranks, or raise OSError."""
         return SharedFile.create("omnidist-params", load_extension().slots_bytes(size))

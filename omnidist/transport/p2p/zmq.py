@@ -1,8 +1,8 @@
-"""Letters on ZeroMQ, for ranks that share no memory. All ranks here are the job's.
+"""Carries envelopes over ZeroMQ, reliably and in order, between ranks that share no memory.
 
-Each letter is one frame, so an interrupt cannot tear it. A thread takes in what comes, so that a
-letter reaches this process whatever the script is doing. The sender keeps each frame until it is
-confirmed, and sends it again if the connection breaks. The receiver takes each once, and in order.
+Each envelope is one frame, so an interrupt cannot tear it. A thread receives the frames, so they
+reach this process whatever the script is doing. The sender keeps each frame until it is
+acknowledged, and sends it again if the connection breaks. The receiver accepts each only once.
 """
 
 import itertools
@@ -21,40 +21,41 @@ from omnidist.transport.p2p.envelope import (
 from omnidist.transport.p2p.zmq_sockets import SharedFrame, ZmqSockets, to_shared_frame
 from omnidist.transport.spans import Spans
 
-# The sender; the frame's number on its link; the latest number that has arrived the other way, and
-# the costs read there; what it asks for; and the letter's box, tag and cost.
+# A frame's header: the sender; the frame's number; the latest frame that the sender has received
+# from this peer, and the total cost that it has read; a request; the mailbox id, tag and cost.
 _HEADER = struct.Struct("=qqqqqQqq")
-_REQUEST_ACK, _STATUS_CHANGED = 1, 2
-_ACK_BYTES = 1 << 20  # The receiver confirms unasked after so much, for the sender to free it.
-_FRAME_OVERHEAD = 256  # what the sender needs to keep a frame, besides its bytes
+_REQUEST_ACK, _STATUS_CHANGED = 1, 2  # the requests
+_ACK_BYTES = 1 << 20  # The receiver acknowledges unasked after this much, so the sender frees it.
+_FRAME_OVERHEAD = 256  # the memory that the sender needs to keep a frame, besides its bytes
 _SHARED_FROM_BYTES = 64 << 10  # A longer frame is kept in ZeroMQ's own memory, to spare a copy.
 
-_Frames = tuple[bytearray | SharedFrame, ...]  # any version, and then a numbered frame
+_Frames = tuple[bytearray | SharedFrame, ...]  # a numbered frame, which a version may precede
 
 
 @dataclass
 class _PeerState:
-    """What has passed between this rank and one other. Numbers and costs only ever add up."""
+    """Tracks the frames between this rank and one peer. Frame numbers and costs only increase."""
 
-    acked: int = 0  # the number of the latest frame that is known to have arrived
-    unacked: dict[int, _Frames] = field(default_factory=dict)  # all after it, by number
-    written: int = 0  # the number of the latest that ZeroMQ has been given
-    last_envelope: int = 0  # of the latest that must arrive
-    cost_sent: int = 0  # the costs of the letters sent
-    cost_credited: int = 0  # of those known to be read
-    # The other way:
-    arrived: int = 0
+    # To the peer:
+    acked: int = 0  # the latest frame that is known to have arrived
+    unacked: dict[int, _Frames] = field(default_factory=dict)  # all later frames, by number
+    written: int = 0  # the latest frame that was given to ZeroMQ
+    last_envelope: int = 0  # the latest frame with an envelope or version, which must arrive
+    cost_sent: int = 0
+    cost_credited: int = 0  # how much of `cost_sent` the peer is known to have read
+    # By mailbox: the frame that followed the latest version sent, and any version held back.
+    versions: dict[int, tuple[int, SharedFrame | None]] = field(default_factory=dict)
+    # From the peer:
+    arrived: int = 0  # the latest frame that has arrived in order
     bytes_to_ack: int = 0
     cost_received: int = 0
     cost_read: int = 0
-    cost_reported: int = 0
-    serials: dict[int, int] = field(default_factory=dict)  # of the latest version, by box
-    # By box: the number that follows the latest version sent, and the version that waits for it.
-    versions: dict[int, tuple[int, SharedFrame | None]] = field(default_factory=dict)
+    cost_reported: int = 0  # how much of `cost_read` the peer has been told about
+    serials: dict[int, int] = field(default_factory=dict)  # by mailbox: its latest version's serial
 
     @property
     def sent(self) -> int:
-        """The number of the latest frame."""
+        """The number of the latest frame sent."""
         return self.acked + len(self.unacked)
 
     def acknowledge(self, number: int) -> None:
@@ -64,11 +65,13 @@ class _PeerState:
 
 
 class ZmqLink:
+    """The `Link` to every rank that shares no memory with this one."""
+
     def __init__(self, rank: int, sockets: ZmqSockets):
         self._rank, self.sockets = rank, sockets
         self._peers: dict[int, _PeerState] = {}
         self._serials = itertools.count(1)
-        self._lock = threading.RLock()  # for both. A signal handler may come in between.
+        self._lock = threading.RLock()  # guards peers and sockets; reentrant for signal handlers
         self.is_reentered: Callable[[], bool] = self._lock._is_owned  # type: ignore[attr-defined]
 
     def start(
@@ -78,8 +81,11 @@ class ZmqLink:
         ring_doorbell: Callable[[], object],
         on_status_change: Callable[[], object],
     ) -> None:
-        """The thread calls `deliver` with each letter, `announce` if another rank has, and `ring`
-        after anything that has come."""
+        """Start the thread that receives frames.
+
+        It calls `deliver` with each envelope, `ring_doorbell` after each batch of frames, and
+        `on_status_change` when a peer has called `announce_change`.
+        """
         self._deliver, self._on_status_change = deliver, on_status_change
         self.sockets.start(addresses, self._receive_frame, ring_doorbell, self._resend)
 
@@ -92,16 +98,14 @@ class ZmqLink:
         pickle_header: bytes,
         spans: Spans,
     ) -> bool:
-        """False if it must wait, since too much is unread."""
+        """Send an envelope, or return False if it is counted and the receiver's backlog is full."""
         state = self._peer_state(dst)
         if is_counted and state.cost_sent - state.cost_credited >= BACKLOG_BYTES:
             return False
         flat = flatten(pickle_header, spans, _HEADER.size)
         cost = backlog_cost(len(flat), 1 + len(spans)) if is_counted else 0
         with self._lock:
-            if (
-                mailbox_id in state.versions
-            ):  # The note that no more will follow must not overtake one.
+            if mailbox_id in state.versions:  # An envelope must not overtake a held version.
                 self._send_version(dst, mailbox_id, at_once=True)
             self._transmit(dst, flat, mailbox_id, tag, cost)
             state.last_envelope = state.sent
@@ -111,17 +115,17 @@ class ZmqLink:
     def send_latest(
         self, readers: Sequence[int], mailbox_id: int, tag: int, spans: Spans, prefix: bytes
     ) -> None:
-        """A version. While an earlier one is on its way to a reader, only the newest waits.
+        """Send a new version of some data. A reader that is behind skips to the newest version.
 
-        It arrives as two views: of the lead, and of all the spans.
+        While an earlier version is on its way to a reader, only the newest is held back for it. A
+        version arrives as an envelope of two views: one of `prefix`, and one of all the spans.
         """
         flat = flatten(prefix, spans, _HEADER.size)
-        # It has no number. In place of a receipt, it says where the lead starts and ends; in place
-        # of a cost it has a serial, by which a reader knows one that was sent again.
+        # All readers share this frame, so its number is 0. The two acknowledgement fields say where
+        # the prefix starts and ends. The cost field has a serial, by which readers spot a repeat.
         start, serial = _HEADER.size + 8 * (2 + len(spans)), next(self._serials)
-        _HEADER.pack_into(
-            flat, 0, self._rank, 0, start, start + len(prefix), 0, mailbox_id, tag, serial
-        )
+        end = start + len(prefix)
+        _HEADER.pack_into(flat, 0, self._rank, 0, start, end, 0, mailbox_id, tag, serial)
         frame = to_shared_frame(flat)
         with self._lock:
             for reader in readers:
@@ -135,7 +139,7 @@ class ZmqLink:
             self._report_credit(src)
 
     def request_acks(self) -> None:
-        """For everything that has been sent or offered."""
+        """Send the versions that are held back, and ask the peers to acknowledge all envelopes."""
         with self._lock:
             for peer, state in list(self._peers.items()):
                 for mailbox_id in list(state.versions):
@@ -149,33 +153,32 @@ class ZmqLink:
                 self._transmit(peer, request=_STATUS_CHANGED)
 
     def unacked_ranks(self) -> list[int]:
-        """The ranks that a letter may not have reached yet, but still can."""
+        """Return the ranks that have not acknowledged every envelope, and can still be reached."""
         peers = list(self._peers.items())
         with self._lock:
             ranks = [r for r, state in peers if state.acked < state.last_envelope]
             return [rank for rank in ranks if not self.sockets.is_closed(rank)]
 
     def frame_counts(self) -> dict[int, tuple[int, int]]:
-        """For each rank that has had any, the frames that have arrived and been sent."""
+        """Return how many frames have been received from, and sent to, each peer."""
         with self._lock:
             return {peer: (state.arrived, state.sent) for peer, state in list(self._peers.items())}
 
     def last_envelope_numbers(self) -> dict[int, int]:
-        """The number that must have arrived at each rank for it to have all letters so far."""
+        """Return, by peer, the frame that must arrive for it to have all envelopes sent so far."""
         return {peer: state.last_envelope for peer, state in list(self._peers.items())}
 
     def lost_peers(self, peers: Sequence[int]) -> list[int]:
-        """Return those that have closed or are out of reach. The first call only connects."""
+        """Return the peers that have closed or are out of reach. The first call only connects."""
         sockets = self.sockets
         with self._lock:
             for peer in peers:
-                sockets.ensure_connecting(
-                    peer, peer in self._peers and self._peers[peer].arrived > 0
-                )
+                has_connected_back = peer in self._peers and self._peers[peer].arrived > 0
+                sockets.ensure_connecting(peer, has_connected_back)
             return [r for r in peers if sockets.is_closed(r) or sockets.is_unreachable(r)]
 
     def close(self) -> None:
-        """Whatever has not been confirmed may be lost."""
+        """Close the sockets and stop the thread. Frames that are not acknowledged may be lost."""
         with self._lock:
             self.sockets.disconnect()
         self.sockets.stop()
@@ -194,9 +197,9 @@ class ZmqLink:
         request: int = 0,
         version: tuple[SharedFrame, ...] = (),
     ) -> None:
-        """Every frame is a receipt too. One without a letter is nothing else."""
+        """Number a frame and send it. Every frame acknowledges; without `flat` it has no data."""
         state, flat = self._peer_state(peer), flat or bytearray(_HEADER.size)
-        while True:  # A signal handler that sends in between takes the number.
+        while True:  # Try again if a signal handler has sent meanwhile, and taken the number.
             number, read = state.sent + 1, state.cost_read
             _HEADER.pack_into(
                 flat, 0, self._rank, number, state.arrived, read, request, mailbox_id, tag, cost
@@ -208,7 +211,7 @@ class ZmqLink:
         self._flush(peer, state)
 
     def _flush(self, peer: int, state: _PeerState) -> None:
-        """Give ZeroMQ what it has not had. After an interrupt it may get a frame twice."""
+        """Give ZeroMQ the frames that it has not had. After an interrupt it may get one twice."""
         number = max(state.written, state.acked) + 1
         while frames := state.unacked.get(number):
             for frame in frames:
@@ -222,16 +225,17 @@ class ZmqLink:
             broken = self.sockets.find_broken()
             for peer, state in list(self._peers.items()):
                 if state.unacked and self.sockets.is_closed(peer):
-                    state.acknowledge(state.sent)  # which frees them
+                    state.acknowledge(state.sent)  # They can never arrive, so free them.
                 if peer in broken:
                     state.written = state.acked
                 self._flush(peer, state)
 
     def _send_version(self, peer: int, mailbox_id: int, at_once: bool = False) -> None:
+        """Send the held version if the peer has acknowledged the previous one, or if `at_once`."""
         state = self._peer_state(peer)
         awaited, frame = state.versions[mailbox_id]
         if frame is not None and (at_once or state.acked >= awaited):
-            # The numbered frame names the version, and counts only if that has arrived.
+            # A numbered frame follows with the serial. It is accepted only if the version arrived.
             serial = _HEADER.unpack_from(frame.buffer)[-1]
             self._transmit(
                 peer, mailbox_id=mailbox_id, tag=serial, request=_REQUEST_ACK, version=(frame,)
@@ -241,29 +245,25 @@ class ZmqLink:
             del state.versions[mailbox_id]
 
     def _report_credit(self, peer: int) -> None:
-        """Only if the sender may be near its limit: a receipt takes as long as a letter."""
+        """Report what was read, but only if the sender may be near its limit: it costs a frame."""
         state = self._peer_state(peer)
-        if (
-            state.cost_read != state.cost_reported
-            and state.cost_received - state.cost_reported >= BACKLOG_BYTES // 2
-        ):
+        backlog = state.cost_received - state.cost_reported  # as the sender sees it
+        if state.cost_read != state.cost_reported and backlog >= BACKLOG_BYTES // 2:
             self._transmit(peer)
 
     def _receive_frame(self, frame: memoryview) -> None:
         src, number, acked, credited, request, mailbox_id, tag, cost = _HEADER.unpack_from(frame)
         state = self._peer_state(src)
-        if not number and cost > state.serials.get(
-            mailbox_id, 0
-        ):  # a version, which all readers get alike
+        if not number and cost > state.serials.get(mailbox_id, 0):  # new, from `send_latest`
             state.serials[mailbox_id] = cost
             self._deliver((mailbox_id, src, tag, 0, [frame[acked:credited], frame[credited:]]))
-        if number != state.arrived + 1:  # It has come before, or will come again behind a lost one.
+        if (
+            number != state.arrived + 1
+        ):  # It is a repeat, or follows a lost frame and will be resent.
             return
         if len(frame) > _HEADER.size:
             self._deliver((mailbox_id, src, tag, cost, unflatten(frame, _HEADER.size)))
-        elif tag > state.serials.get(
-            mailbox_id, 0
-        ):  # The version before it was lost. Both come again.
+        elif tag > state.serials.get(mailbox_id, 0):  # Its version was lost. Both will come again.
             return
         with self._lock:
             state.arrived, state.cost_credited = number, credited

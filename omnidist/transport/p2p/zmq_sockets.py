@@ -1,7 +1,7 @@
-"""Frames between ranks on ZeroMQ: without a limit, and for this job alone.
+"""Manages the ZeroMQ sockets, which queue frames without limit and admit only this job's ranks.
 
-ZeroMQ makes a broken connection again, but loses the frames that were on their way. The caller is
-told, and sends them again.
+ZeroMQ reconnects after a connection breaks, but loses the frames that were in transit. The caller
+finds out from `find_broken`, and sends them again.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from omnidist.errors import OmnidistError
 from omnidist.system.arguments import MAX_RANKS
 
 _BATCH_BYTES = 256 << 10
-_EVENTS, _DONTWAIT = int(zmq.EVENTS), int(zmq.DONTWAIT)  # quicker
+_EVENTS, _DONTWAIT = int(zmq.EVENTS), int(zmq.DONTWAIT)  # Plain ints are quicker than enums.
 _POLLIN, _POLLOUT = int(zmq.POLLIN), int(zmq.POLLOUT)
 _ZAP_ADDRESS = "inproc://zeromq.zap.01"  # where ZeroMQ asks whether to let a connection in
 _TICK_SECONDS = 0.25  # between checks of the connections
@@ -31,7 +31,7 @@ SharedFrame = zmq.Frame
 
 
 def to_shared_frame(data: bytearray) -> SharedFrame:
-    """A copy that can be sent any number of times without another."""
+    """Copy the data into a frame that can be sent any number of times without another copy."""
     with memoryview(data) as view:  # The frame would keep the bytearray itself alive.
         return zmq.Frame(view, copy=True)
 
@@ -45,12 +45,12 @@ class _Connection:
 
 
 class ZmqSockets:
-    """One to listen on, and one to each rank that has been needed. For one thread at a time."""
+    """Holds one listening socket, and one to each peer in use. It is not thread-safe."""
 
     def __init__(self, token: str, host: str | None, timeout: float):
-        """Listens on the address `host`, or with None for this user's processes on this machine.
+        """Listen on the address `host`, or if it is None, only for this user's local processes.
 
-        No outage that is longer than `timeout` is waited out. Raises OSError.
+        A peer counts as unreachable after an outage of at most `timeout`. Raises OSError.
         """
         self._token, self._longest_outage = token.encode(), min(timeout, _OUTAGE_SECONDS)
         self._addresses: Sequence[str] = ()
@@ -58,7 +58,8 @@ class ZmqSockets:
         self._is_stopped = False
         self._context = context = zmq.Context()
         context.set(zmq.MAX_SOCKETS, 3 * MAX_RANKS + 2)
-        # With no deadline for a handshake, which a rank that keeps the GIL would miss.
+        # No lingering, no queue limits, and no handshake deadline, which a rank that keeps the GIL
+        # would miss.
         for option in zmq.LINGER, zmq.SNDHWM, zmq.RCVHWM, zmq.HANDSHAKE_IVL:
             context.setsockopt(option, 0)
         probe = max(1, int(min(timeout / 10, _PROBE_SECONDS)))
@@ -66,7 +67,7 @@ class ZmqSockets:
             (zmq.BACKLOG, MAX_RANKS),
             (zmq.RECONNECT_IVL, 20),
             (zmq.RECONNECT_IVL_MAX, 1000),
-            (zmq.RECONNECT_STOP, zmq.RECONNECT_STOP_CONN_REFUSED),  # Its listener has closed.
+            (zmq.RECONNECT_STOP, zmq.RECONNECT_STOP_CONN_REFUSED),  # The peer has closed.
             # A connection or an attempt that has no answer for three probes is made again.
             (zmq.TCP_KEEPALIVE, 1),
             (zmq.TCP_KEEPALIVE_IDLE, probe),
@@ -97,11 +98,10 @@ class ZmqSockets:
         after_batch: Callable[[], object],
         on_tick: Callable[[], object],
     ) -> None:
-        """Start a thread that calls `take_in` with each frame, `ring` after each batch of them, and
-        `tick` a few times a second."""
+        """Start the thread that receives frames, and calls `on_tick` a few times a second."""
         self._addresses, calls = addresses, (on_frame, after_batch, on_tick)
         threading.Thread(
-            target=self._receive_loop, args=calls, name="omnidist-post", daemon=True
+            target=self._receive_loop, args=calls, name="omnidist-zmq", daemon=True
         ).start()
 
     def send_frame(self, peer: int, frame: bytearray | SharedFrame) -> bool:
@@ -109,7 +109,7 @@ class ZmqSockets:
         try:
             if not self._is_stopped:
                 socket = (self._outgoing.get(peer) or self._connect(peer)).socket
-                # pyzmq lets go of uncopied memory at exit, before the last frames have left.
+                # Copy, since pyzmq releases uncopied memory at exit, before the last frames leave.
                 socket.send(frame, _DONTWAIT, copy=not isinstance(frame, SharedFrame))
         except zmq.ZMQError:
             return False
@@ -119,7 +119,7 @@ class ZmqSockets:
         return list(self._outgoing)
 
     def ensure_connecting(self, peer: int, has_connected_back: bool) -> None:
-        """Start to connect to the rank. Raise if descriptors are lacking for either direction.
+        """Start to connect to the peer. Raise if file descriptors are lacking in either direction.
 
         ZeroMQ itself would keep trying in silence.
         """
@@ -128,7 +128,7 @@ class ZmqSockets:
         try:
             connection = self._outgoing.get(peer) or self._connect(peer)
             if not (connection.is_up and has_connected_back):
-                os.close(os.open(os.devnull, os.O_RDONLY))
+                os.close(os.open(os.devnull, os.O_RDONLY))  # raises if no descriptor is free
         except (zmq.ZMQError, OSError) as error:
             raise OmnidistError(
                 f"This rank cannot connect to rank {peer} for messages: {error.strerror}. Each "
@@ -136,18 +136,18 @@ class ZmqSockets:
             ) from None
 
     def is_closed(self, peer: int) -> bool:
-        """Whether no frame can ever reach the rank, as when it has refused the connection."""
+        """Return whether no frame can ever reach the peer, as when it refused the connection."""
         connection = self._outgoing.get(peer)
         is_refused = connection and not int(connection.socket.get(_EVENTS)) & _POLLOUT
         return self._is_stopped or bool(is_refused)
 
     def is_unreachable(self, peer: int) -> bool:
-        """Whether the connection has been down for too long. ZeroMQ still tries to make it."""
+        """Return whether the connection has been down for too long. ZeroMQ keeps trying."""
         connection = self._outgoing.get(peer)
         return connection is not None and connection.seconds_down >= self._longest_outage
 
     def find_broken(self) -> set[int]:
-        """Return the ranks whose connections have broken since the last tick. Call it in each."""
+        """Return the peers whose connections broke since the last call. Call it once per tick."""
         broken = set()
         for peer, connection in list(self._outgoing.items()):
             while int(connection.monitor.get(_EVENTS)) & _POLLIN:
@@ -163,7 +163,7 @@ class ZmqSockets:
         return broken
 
     def disconnect(self) -> None:
-        """For good. Frames that have not left yet are dropped."""
+        """Close all outgoing sockets for good. Frames that have not left yet are dropped."""
         self._is_stopped = True
         while self._outgoing:
             connection = self._outgoing.popitem()[1]
@@ -172,11 +172,11 @@ class ZmqSockets:
             connection.monitor.close()
 
     def stop(self) -> None:
-        """After `disconnect`. It waits for the thread, so hold nothing that `take_in` needs."""
+        """Wait for the thread to end, after `disconnect`. Hold no lock that `on_frame` needs."""
         self._context.term()
 
     def close_in_forked_child(self) -> None:
-        """In a forked child, whose copies of the sockets would hide this rank's death."""
+        """Close a forked child's copies of the TCP sockets, which would hide this rank's death."""
         port = self.address.rpartition(":")[2]
         with contextlib.suppress(OSError, psutil.Error), open(os.devnull) as nothing:
             for each in psutil.Process().net_connections("tcp") if port.isdecimal() else ():
@@ -184,7 +184,7 @@ class ZmqSockets:
                     os.dup2(nothing.fileno(), each.fd, inheritable=False)
 
     def _connect(self, peer: int) -> _Connection:
-        """Raises ZMQError if descriptors are lacking."""
+        """Open the socket to a peer. Raises ZMQError if file descriptors are lacking."""
         with contextlib.ExitStack() as stack:
             socket = stack.enter_context(self._context.socket(zmq.PUSH))
             socket.plain_username, socket.plain_password = b"omnidist", self._token
@@ -194,7 +194,7 @@ class ZmqSockets:
             monitor = stack.enter_context(socket.get_monitor_socket(events, name))
             socket.connect(self._addresses[peer])
             if self._outgoing.setdefault(peer, _Connection(socket, monitor)).socket is socket:
-                stack.pop_all()  # If not, a signal handler has connected in between.
+                stack.pop_all()  # Otherwise a signal handler has connected meanwhile.
         return self._outgoing[peer]
 
     def _receive_loop(
@@ -210,19 +210,19 @@ class ZmqSockets:
             contextlib.suppress(zmq.ContextTerminated),
             contextlib.ExitStack() as stack,
         ):
-            # If this thread fails, as for memory, no wait must go on for frames that cannot come.
+            # If this thread fails, say for lack of memory, end the waits for further frames.
             stack.callback(setattr, self, "_is_stopped", True)
             poller.register(self._authenticator, zmq.POLLIN)
             poller.register(inbox, zmq.POLLIN)
             while True:
                 if self._authenticator in dict(poller.poll(int(_TICK_SECONDS * 1000))):
                     self._check_token()
-                # Several at a time: a thread that is woken for each would fight for the GIL.
+                # Receive in batches: a thread that is woken for each frame would fight for the GIL.
                 taken = 0
                 while taken < _BATCH_BYTES and int(inbox.get(_EVENTS)) & _POLLIN:
                     on_frame(frame := inbox.recv(0, False).buffer)
                     taken += len(frame) + 1024
-                    del frame  # It may be long, and the next may be long in coming.
+                    del frame  # Free it now: it may be large, and the next may not come soon.
                 if taken:
                     after_batch()
                 if (now := time.monotonic()) >= next_tick:
