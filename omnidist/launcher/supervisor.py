@@ -1,4 +1,4 @@
-"""The parent's loop: it watches a crew, answers signals, and starts a new crew after a failure."""
+"""Runs the parent's loop, which polls the ranks, handles signals, and restarts after a failure."""
 
 import contextlib
 import os
@@ -28,16 +28,16 @@ from omnidist.system.signals import (
 )
 
 _POLL_SECONDS = 0.02
-_SETTLE_SECONDS = 0.1  # for a signal that goes to every process, or twice to this one, to arrive
+_SETTLE_SECONDS = 0.1  # lets a signal that goes to every process, or twice to this one, arrive
 
 
 class Outcome(NamedTuple):
-    running: RankProcesses  # the last, whose folder still exists
+    ranks: RankProcesses  # of the last attempt, whose folder still exists
     failure: Failure | None
-    signal: int  # that which ended the job, or 0
+    signal: int  # the signal that ended the job, or 0
 
     def status_and_report(self) -> tuple[int, str]:
-        """The status for the parent to exit with, and its last lines."""
+        """Return the status for the parent to exit with, and the last lines for it to print."""
         if self.signal:
             name = name_signal(self.signal)
             return 128 + self.signal, f"omnidist: got {name}; all ranks have been stopped."
@@ -50,7 +50,8 @@ def run_job(
     prepare: Callable[[RankProcesses], object] = lambda ranks: None,
     on_start: Callable[[], None] = lambda: None,
 ) -> Iterator[Outcome]:
-    """Run the job to its end. It is for the caller to report the failure or the signal."""
+    """Run the job to its end, and yield the outcome for the caller to report. In each attempt,
+    `prepare` is called before the ranks start, and `on_start` after."""
     warn_of_unknown_variables({**os.environ, **job.env})
     supervisor = _Supervisor(job, prepare)
     try:
@@ -72,13 +73,11 @@ class _Supervisor:
         self._job, self._prepare = job, prepare
         self._grace = read_settings(os.environ).grace
         self._pending: list[int] = []
-        self._stop_signal = process.signals.stop_signal()  # An earlier job's still holds.
+        self._stop_signal = process.signals.stop_signal()  # An earlier job's request still holds.
         self._first_seen: dict[int, float] = {}  # when each signal first came
         if self._stop_signal:
             self._first_seen[self._stop_signal] = process.signals.received()[self._stop_signal]
-        self._signalled_directly: set[int] = (
-            set()
-        )  # ranks that a scheduler has told of the end itself
+        self._signalled_directly: set[int] = set()  # ranks that got a stop signal from a scheduler
 
     def queue_signal(self, number: int, frame: FrameType | None) -> None:
         self._pending.append(number)
@@ -117,6 +116,7 @@ class _Supervisor:
                 ranks.add_to_log(rank, message)
 
     def _supervise(self, ranks: RankProcesses) -> Outcome:
+        """Poll one attempt until all ranks have exited. A failure or a signal starts a teardown."""
         failure = teardown = None
         while True:
             arrived = self._take_signals()
@@ -124,9 +124,8 @@ class _Supervisor:
             ranks.kill_if_aborted()
             for number in arrived:
                 # A terminal that closes sends SIGHUP twice, and systemd sends it after SIGTERM.
-                is_urgent = number in KEYBOARD_SIGNALS or is_second_sigterm(
-                    number, self._first_seen
-                )
+                is_second = is_second_sigterm(number, self._first_seen)
+                is_urgent = number in KEYBOARD_SIGNALS or is_second
                 if self._handle_signal(number, ranks, is_failing=bool(failure)):
                     teardown = teardown or Teardown(ranks, self._grace)
                     if is_urgent or not teardown.signal_number:
@@ -151,26 +150,24 @@ class _Supervisor:
         return list(dict.fromkeys(arrived))
 
     def _handle_signal(self, number: int, ranks: RankProcesses, is_failing: bool) -> bool:
-        """If not, the signal has been passed on."""
+        """Return whether the signal ends the job. If not, forward it, unless it is a duplicate."""
         if number == signal.SIGTERM and number in self._first_seen:
             return is_second_sigterm(number, self._first_seen)
         self._first_seen.setdefault(number, time.monotonic())
         running, states = ranks.running(), ranks.event_log.states
         if number in STOP_SIGNALS:
             _write_stop_file(ranks, number)
-            ranks.update()  # second: a rank says that it defers before it looks for that file
+            ranks.update()  # after the write: a rank reports should_stop, then reads the file
             if any(state.uses_should_stop for state in states.values()):
                 self._signalled_directly |= ranks.recently_signalled(number)
                 if not is_failing:
-                    # Those without a handler would die of it. They hear of it in should_stop.
-                    ranks.forward_signal(
-                        number,
-                        [
-                            r
-                            for r in running
-                            if states[r].uses_should_stop or ranks.has_handler(r, number)
-                        ],
-                    )
+                    # A rank without a handler would die of it. should_stop tells that rank later.
+                    handling = [
+                        rank
+                        for rank in running
+                        if states[rank].uses_should_stop or ranks.has_handler(rank, number)
+                    ]
+                    ranks.forward_signal(number, handling)
                     return False
         if number not in USER_SIGNALS:
             return True
@@ -178,13 +175,13 @@ class _Supervisor:
         return False
 
     def _conclude(self, ranks: RankProcesses, failure: Failure | None, number: int) -> Outcome:
+        """Finish the ranks' logs, print the errors in their clean-up, and return the outcome."""
         if any(state.uses_should_stop for state in ranks.event_log.states.values()):
             for stop_signal in self._first_seen.keys() & STOP_SIGNALS:
                 self._stop_signal = stop_signal
                 process.signals.record(stop_signal)
-        if (
-            failure and (fatal := failure.status - 128) in self._first_seen
-        ):  # A rank had no handler.
+        # A rank that had no handler for the job's signal, and so died of it, has not failed.
+        if failure and (fatal := failure.status - 128) in self._first_seen:
             failure, number = None, number or fatal
         if failure or number:
             for rank in ranks.processes:
@@ -204,12 +201,12 @@ class _Supervisor:
 
 
 def _write_stop_file(ranks: RankProcesses, number: int) -> None:
-    with contextlib.suppress(OSError):  # On a full disk, the ranks that listen still hear of it.
+    with contextlib.suppress(OSError):  # On a full disk, ranks with a handler still get the signal.
         write_atomically(ranks.folder / STOP_FILE, b"%d" % number)
 
 
 def _source_mtimes(job: Job) -> dict[str, object]:
-    """The job's code as far as the parent knows it, with what shows a change."""
+    """Return the modification time of each of the job's source files that the parent knows of."""
     files = [
         getattr(module, "__dict__", {}).get("__file__") for module in sys.modules.copy().values()
     ]
