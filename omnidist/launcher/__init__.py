@@ -1,1 +1,5 @@
-"""Who starts me: `fork`, the command that it repeats, and the processes that it looks after."""
+"""This package starts ranks, supervises them, and ends them.
+
+`fork.py`, `launch.py` and `mpirun.py` are the entry points, and each runs the loop of
+`supervisor.py` in the parent process. `rank_hooks.py` is the part that runs in the ranks.
+"""

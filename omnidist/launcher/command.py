@@ -1,4 +1,4 @@
-"""The command that started this process, and the directory in which it did."""
+"""Reconstructs the command line and the starting directory of this process, to run it again."""
 
 import os
 import re
@@ -25,7 +25,7 @@ _DESCRIPTOR_PATTERN = r"(?:^|[=,@])/(?:dev|proc/self)/fd/(\d{1,9})$"
 
 
 def split_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Part an interpreter's arguments into its own flags, and the program with its arguments."""
+    """Split Python's arguments into the interpreter's flags, and the program with its arguments."""
     flags: list[str] = []
     rest = list(arguments)
     while rest and rest[0].startswith("-") and rest[0] != "-":
@@ -47,7 +47,7 @@ def split_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def interpreter_command() -> list[str]:
-    """This interpreter with its flags, but for -i: a rank must end, not wait at a prompt."""
+    """Return this interpreter with its flags, except -i: a rank must not wait at a prompt."""
     command = [sys.executable]
     flags = iter(split_arguments(sys.orig_argv[1:])[0])
     for flag in flags:
@@ -67,7 +67,7 @@ def is_unbuffered() -> bool:
 
 
 def check_repeatable(arguments: Sequence[str]) -> None:
-    """Raises `LaunchError` if an argument names a descriptor of this process, as `<(...)` does."""
+    """Raise `LaunchError` if an argument names a descriptor of this process, as `<(...)` does."""
     for argument in arguments:
         if (found := re.search(_DESCRIPTOR_PATTERN, argument)) and int(found[1]) > 2:
             raise LaunchError(
@@ -77,7 +77,7 @@ def check_repeatable(arguments: Sequence[str]) -> None:
 
 
 def repeatable_arguments() -> list[str]:
-    """The script and its arguments. Raises `LaunchError` if running them again makes no sense."""
+    """Return the script and its arguments, or raise `LaunchError` if they cannot be run again."""
     arguments = own_arguments()
     packages = {
         str(frame.f_globals.get("__name__")).partition(".")[0]
@@ -119,7 +119,7 @@ def _is_script(path: str) -> bool:
 
 
 def _start_directory() -> str | None:
-    """Where the interpreter started, if that can be told; else the working directory."""
+    """Return the directory in which Python started, if it can be found, else the current one."""
     try:
         current = os.getcwd()
     except FileNotFoundError:
@@ -128,15 +128,15 @@ def _start_directory() -> str | None:
     main = sys.modules.get("__main__")
     file = getattr(main, "__file__", None) or ""
     if arguments[:1] == ["-m"]:
-        if current in sys.path:  # as it is unless the script has changed it
+        if current in sys.path:  # True unless the script has changed directory.
             return current
-        # Python put that directory first on the path. But so may the script, or -P may forbid it.
+        # -m puts the start directory first on sys.path, unless -P is set or the script edits it.
         module = os.path.join(sys.path[0], *arguments[1].split("."))
         plausible = file.startswith(module) or sys.path[0] == os.environ.get("PWD")
         if plausible and not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
             return sys.path[0]
     elif arguments and arguments[0] != "-c" and not os.path.isabs(arguments[0]):
-        # Python made the script's path absolute by putting that directory in front.
+        # Python made the script's path absolute by putting the start directory in front.
         for script in (arguments[0], os.path.join(arguments[0], "__main__.py")):
             if file.endswith(os.sep + script):
                 return file.removesuffix(script)

@@ -1,7 +1,8 @@
-"""The file in which ranks record how they fare, so that the parent knows who failed first.
+"""Reads the event log: the file in which ranks report to the parent how they are doing.
 
-Exit statuses cannot tell: the rank that raised is often still exiting when its victims are gone.
-Appends are atomic and ordered, so no clock is needed. `control/supervisor_link.py` writes it.
+Exit statuses cannot tell who failed first: the rank that raised is often still exiting when the
+ranks that it brought down are gone. Appends are atomic and ordered, so no clock is needed. The
+ranks write the file through `control/supervisor_link.py`.
 """
 
 import contextlib
@@ -13,45 +14,43 @@ from typing import Any, NamedTuple
 
 from omnidist.control.supervisor_link import EVENT_LOG_FILE
 
-_SAVE_IN_PROGRESS = "it was cut short"  # if the rank says no more of that save
+_SAVE_IN_PROGRESS = "it was cut short"  # the reason shown if the save never reports its end
 _EXIT_EVENTS = "leaving", "failed", "aborted", "ended", "exiting"
 
 
 class RankError(NamedTuple):
-    """A rank's first failure."""
+    """Describes an exception or an abort that a rank has reported."""
 
     status: int
     text: str
-    is_secondary: bool
-    cleanup_error: str = ""  # the error that its clean-up then raised
+    is_secondary: bool  # Another rank may be to blame, as for a PeerLostError.
+    cleanup_error: str = ""  # the traceback of an error that the rank's clean-up then raised
 
 
 @dataclass
 class RankState:
-    """What one rank has said."""
+    """Holds what one rank has reported so far."""
 
-    is_ready: bool = False  # It has imported omnidist, so that its exceptions come here.
-    pid: int = 0  # of the process that speaks for it, which a shell script may have started
-    inner_launcher: int = 0  # the pid of the mpirun that it has started, while that runs
-    inner_result: tuple[int, str] = 0, ""  # the status and last lines of the latest
-    uses_should_stop: bool = False  # It has called should_stop.
-    unhandled_signals: set[int] = field(
-        default_factory=set
-    )  # signals that no handler but that one saw
-    propagating: RankError | None = None  # the latest that was seen in flight
-    failed: RankError | None = None  # the one that ended its script
-    inner_stderr: str = ""  # the file to which it printed them
-    aborted: RankError | None = None  # with the whole report as its text
-    is_cleaning_up: bool = False  # after a call that failed, or in a save that cannot wait
-    script_has_ended: bool = False  # Its script has ended, and no thread holds it back.
+    is_ready: bool = False  # It has imported omnidist, so its exceptions will be reported.
+    pid: int = 0  # of its Python process, which may be the child of a shell script
+    inner_launcher: int = 0  # the pid of an mpirun that the rank has started, while that runs
+    inner_result: tuple[int, str] = 0, ""  # the exit status and report of the latest such mpirun
+    inner_stderr: str = ""  # identifies the file to which that mpirun printed its report
+    uses_should_stop: bool = False
+    unhandled_signals: set[int] = field(default_factory=set)  # seen only by should_stop's handler
+    propagating: RankError | None = None  # the latest exception seen; the script may yet catch it
+    failed: RankError | None = None  # the exception that ended its script
+    aborted: RankError | None = None  # its call of MPI's Abort, with the whole report as the text
+    is_cleaning_up: bool = False  # after a call that failed, or in an emergency checkpoint
+    script_has_ended: bool = False  # and no thread keeps the process alive
     is_exiting: bool = False  # The script's exit handlers have run too.
-    unsaved: dict[str, str] = field(default_factory=dict)  # by path: why not
-    fork_calls: Counter[str] = field(default_factory=Counter)  # its calls, by site
-    log: Path | None = None  # if it has chosen one itself
+    unsaved: dict[str, str] = field(default_factory=dict)  # by checkpoint path: the reason
+    fork_calls: Counter[str] = field(default_factory=Counter)  # by call site
+    log: Path | None = None  # its log file, if the rank has chosen one itself
 
     @property
     def is_busy(self) -> bool:
-        """With something that the end of the job must wait for."""
+        """Whether the rank is cleaning up or saving, which the teardown must wait for."""
         return self.is_cleaning_up or _SAVE_IN_PROGRESS in self.unsaved.values()
 
     @property
@@ -60,9 +59,11 @@ class RankState:
 
 
 class EventLog:
+    """Keeps a `RankState` for each rank. Each `read` applies the events that are new."""
+
     def __init__(self, folder: Path):
         self.states: defaultdict[int, RankState] = defaultdict(RankState)
-        self.leaving: list[int] = []  # ranks that seem to be on their way out, in order
+        self.leaving: list[int] = []  # ranks that seem about to exit, in the order of their events
         self._path, self._offset = folder / EVENT_LOG_FILE, 0
 
     def read(self) -> None:
@@ -71,7 +72,7 @@ class EventLog:
             whole, newline, _ = file.read().rpartition(b"\n")
             self._offset += len(whole) + len(newline)
             for line in whole.splitlines():
-                with contextlib.suppress(ValueError):  # cut short by a full disk
+                with contextlib.suppress(ValueError):  # A full disk has cut the line short.
                     self._apply(*json.loads(line))
 
     def _apply(self, rank: int, event: str, *details: Any) -> None:
@@ -112,7 +113,7 @@ class EventLog:
                 state.script_has_ended = details[0]
             case "exiting":
                 state.script_has_ended = state.is_exiting = True
-            case "joining":  # After shutdown() and init() it is no longer on its way out.
+            case "joining":  # After shutdown() and init() the rank is no longer about to exit.
                 self.leaving = [other for other in self.leaving if other != rank]
                 state.propagating, state.is_cleaning_up = None, False
         if event in _EXIT_EVENTS and rank not in self.leaving:

@@ -1,4 +1,4 @@
-"""`fork`: run the current command again as several ranks, or join them."""
+"""Implements `fork`, which runs the current command again as several ranks, or joins them."""
 
 import functools
 import hashlib
@@ -32,11 +32,11 @@ from omnidist.system.settings import read_settings
 
 # Digests of the commands that this process's ancestors forked, to stop an endless chain.
 _ANCESTRY_VARIABLE = "_OMNIDIST_FORKED"
-# How often the parent called fork(1) first. Its ranks repeat those calls.
+# How often the parent called fork(1) before it started the ranks, which repeat those calls.
 _REPEATS_VARIABLE = "_OMNIDIST_REPEATS"
 
-_happened: Counter[str] = Counter()
-# By command, and then by call site: how often this process has called `fork`, and its ranks have.
+_happened: Counter[str] = Counter()  # how often this process has pinned, warned or called fork(1)
+# How often this process has called `fork`, and how often its ranks did: by command and call site.
 _calls: Counter[tuple[str, str]] = Counter()
 _calls_by_ranks: dict[str, Counter[str]] = {}
 
@@ -53,24 +53,27 @@ def fork(
 ) -> bool:
     """Run the current command again as `parallel` ranks: `if fork(4): sys.exit()`.
 
-    Returns True in the parent once all ranks have succeeded. If one fails, the parent prints why
-    and raises `SystemExit` with that rank's status, after starting all ranks afresh up to
-    `max_restarts` times. Returns False in a rank, once all have joined: every rank must call it.
-    Under another launcher it joins that launcher's ranks. `fork(1)` starts nothing.
+    The process that starts the ranks is called the parent. There, `fork` waits, and returns True
+    once all ranks have succeeded. If a rank fails, the parent prints why and raises `SystemExit`
+    with that rank's exit status. Every rank must call `fork` too, and gets False once all ranks
+    have joined the job. Under another launcher, such as torchrun, `fork` joins that launcher's
+    ranks. `fork(1)` starts nothing and returns False.
 
-    In a loop, the ranks of the first call run all rounds, so a failure in any round is raised
-    there. The parent's calls for the rounds that they began return True at once.
+    If the script calls `fork` in a loop, the ranks of the first call run every round, so that call
+    reports a failure in any round. The parent's calls for the later rounds that those ranks began
+    return True at once.
 
     Once its ranks have run, the parent is not rank 0, since it has trained nothing: `get_rank()` is
     -1, `is_master()` is False, and `save_checkpoint` writes nothing. To go on, it calls `init()`.
 
     Args:
         parallel: The total number of ranks, or "auto" for one per usable core or visible GPU.
-        bind_to_core: Pin each rank to its own cores. A string here is taken for the `device`, and
-            the next argument for `manual_args`, as in newer OmniSafe.
+        bind_to_core: Pin each rank to its own cores. A string in this position is taken as
+            `device`, and the next argument as `manual_args`, which is newer OmniSafe's order.
         use_number_of_threads: Count hardware threads, not cores, for "auto" and for pinning.
         device: "cuda" gives each rank a GPU by local rank; "cuda:2" starts counting at GPU 2.
         manual_args: A script and its arguments, to run in place of the current ones.
+        max_restarts: How many times to start all ranks again after a failure, before giving up.
         log_dir: Also append each rank's output to `rank<N>.log` in this folder, and label its
             lines on the terminal. A later call with another folder moves the logs there.
     """
@@ -137,7 +140,7 @@ def _check_arguments(arguments: object) -> list[str]:
 
 
 def _ranks_per_node(parallel: object, size: int, placement: Placement) -> int:
-    """How many ranks to start here, where a launcher started one process per node; else 0."""
+    """Return how many ranks to start here if a launcher started one process per node, else 0."""
     if not placement.one_per_node or process.world:
         return 0
     if parallel != "auto":
@@ -153,8 +156,8 @@ def _ranks_per_node(parallel: object, size: int, placement: Placement) -> int:
 
 
 def _check_size(size: int, placement: Placement) -> None:
-    """Compare the size that a rank asks for with that of the job that it is in."""
-    if size in (placement.size, world_size()):  # A team is a job of its own.
+    """Raise or warn if a rank asks for a size other than that of the job that it is in."""
+    if size in (placement.size, world_size()):  # Inside a team, the team's size is right too.
         return
     if placement.launcher == "omnidist":
         if size > 1 or _happened["fork(1)"] >= int(os.environ.get(_REPEATS_VARIABLE, 0)):
@@ -174,6 +177,7 @@ def _check_size(size: int, placement: Placement) -> None:
 def _run_ranks(
     arguments: list[str], size: int, max_restarts: int, node: Placement, log_dir: Path | None
 ) -> None:
+    """Run the command as `size` ranks until they end, and raise `SystemExit` if they fail."""
     command.check_repeatable(arguments)
     ancestry = os.environ.get(_ANCESTRY_VARIABLE, "").split()
     digest = hashlib.blake2b(repr(arguments).encode(), digest_size=8).hexdigest()
@@ -189,7 +193,7 @@ def _run_ranks(
         _calls[call] <= ranks_calls[call[1]] or process.signals.stop_signal()
     ):
         process.is_parent = True
-        return
+        return  # An earlier call's ranks have run this round of the loop, or a stop was requested.
     repeats = _happened["fork(1)"]
     if repeats or (ranks_calls is not None and arguments == command.own_arguments()):
         warnings.warn(
@@ -201,7 +205,7 @@ def _run_ranks(
     program = [*command.interpreter_command(), *arguments]
     run_id = new_run_id()
     if arguments == command.own_arguments():
-        # The ranks repeat our calls of run_dir, and get those folders. Our later ones are new.
+        # The ranks repeat our run_dir calls and must get the same folders, so they take our run id.
         run_id, process.run_id = process.run_id, run_id
     directory = command.START_DIRECTORY
     job = Job(
@@ -212,7 +216,7 @@ def _run_ranks(
     with run_job(job, on_start=_become_parent) as outcome:
         ranks = outcome.ranks
         counts = (ranks.event_log.states[rank].fork_calls for rank in ranks.processes)
-        _calls_by_ranks[digest] = functools.reduce(operator.and_, counts)  # the least of each
+        _calls_by_ranks[digest] = functools.reduce(operator.and_, counts)  # the minimum per site
     status, report = outcome.status_and_report()
     if status:
         print_to_stderr(report)

@@ -1,4 +1,4 @@
-"""`launch`: run a function on fresh ranks."""
+"""Implements `launch`, which runs a function on new ranks and returns their results."""
 
 import contextlib
 import os
@@ -35,13 +35,14 @@ def launch(
     max_restarts: int = 0,
     log_dir: str | os.PathLike[str] | None = None,
 ) -> list[T]:
-    """Run `fn(*args, **kwargs)` on `parallel` fresh ranks of this host, and return their results.
+    """Run `fn(*args, **kwargs)` on `parallel` new ranks of this host, and return their results.
 
-    For notebooks, sweeps and tests: one process calls it, as often as it likes, and its own state
-    does not change. The function, which may be a closure, and the results travel by cloudpickle.
+    Use it in notebooks, sweeps and tests. One process calls it, as often as it likes, and that
+    process's own state does not change. The function, which may be a closure, and the results are
+    copied with cloudpickle. The results are in rank order.
 
-    The first failure is raised again here, with the rank's traceback as its cause; a rank that
-    died gives `LaunchError`. The other arguments are as for `fork`.
+    If ranks raise, the first exception is raised again in the caller, with the rank's traceback as
+    its cause. If a rank dies, `LaunchError` is raised. The other arguments are as for `fork`.
     """
     if callable(parallel) and not callable(fn):
         raise TypeError(f"launch takes the function first: write launch(fn, {fn!r})")
@@ -73,7 +74,7 @@ def launch(
 def _run_task_on_rank() -> None:
     folder, rank = tasks.job_folder(), get_rank()
     device, log_dir, sys.argv[:], task = pickle.loads((folder / "task").read_bytes())
-    if log_dir:  # so that a call of fork in the function counts as a later one
+    if log_dir:  # so that a fork(log_dir=...) in the function moves the log
         logs.log_this_process(log_dir, rank)
     try:
         init(device)

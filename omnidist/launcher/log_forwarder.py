@@ -1,8 +1,8 @@
-"""A script that copies ranks' output from pipes to their logs, and with labels to the terminal.
+"""This script copies the ranks' output from pipes to their logs and, labelled, to the terminal.
 
-It is a process of its own, so that it outlives a killed rank or parent, and needs no GIL of theirs.
-It ends when the last writer has closed its pipe, so a server that a rank leaves can still print.
-This file imports nothing of omnidist, and so no torch: the script starts at once and stays small.
+It is a separate process, so that it outlives a killed rank or parent and does not need their GIL.
+It ends when the last writer closes its pipe, so a server that a rank leaves behind can still print.
+It imports nothing of omnidist, and so no torch: it starts at once and stays small.
 """
 
 import contextlib
@@ -14,9 +14,9 @@ import signal
 import sys
 import time
 
-_HOLD_SECONDS = 0.1  # for the rest of a line; after that it is a prompt or a progress bar
-_MAX_BYTES = 1 << 20  # of one read, which so empties a pipe; and of a line that is held
-# What a label follows. As one pattern, with no literal to search for, they are many times slower.
+_HOLD_SECONDS = 0.1  # to wait for the rest of a line; after that it is a prompt or a progress bar
+_MAX_BYTES = 1 << 20  # of one read, which is enough to empty a pipe; and of a line that is held
+# Where a label goes. One combined pattern would have no literal to search for: many times slower.
 _LINE_STARTS = {b"\n": re.compile(rb"\n(?=[^\r])"), b"\r": re.compile(rb"\r(?=[^\r\n])")}
 
 
@@ -25,12 +25,12 @@ def open_log(path: str | bytes | os.PathLike[str]) -> int:
 
 
 def request_to_move(token: str, path: os.PathLike[str]) -> bytes:
-    """Written to a pipe, this sends what follows to another log."""
+    """Return the bytes that, written to a rank's pipe, send its later output to another log."""
     return b"\0%s%s\0" % (token.encode(), os.fsencode(path))
 
 
 def write(fd: int, data: bytes) -> None:
-    """In pieces of whole lines that a pipe takes at once, since other processes write there too."""
+    """Write whole lines in pieces that a pipe takes atomically: other processes write there too."""
     start = 0
     while start < len(data):
         end = start + select.PIPE_BUF
@@ -43,27 +43,27 @@ def write(fd: int, data: bytes) -> None:
 
 
 class _Terminal:
-    """Our stdout or stderr, which the ranks share."""
+    """Labels the ranks' lines on this process's stdout or stderr, and keeps them from mixing."""
 
     def __init__(self, fd: int):
         self.fd = fd
-        self.first_error: OSError | None = None  # the first
-        self._writer: _Stream | None = None  # whose line is unfinished
+        self.first_error: OSError | None = None
+        self._writer: _Stream | None = None  # the stream whose line is unfinished
         self._is_redrawn = False  # That line has had a carriage return.
-        self._is_at_start = True
+        self._is_at_start = True  # The cursor is at the start of that line.
 
     def show(self, stream: "_Stream", text: bytes) -> None:
         if self._writer not in (None, stream):
-            if self._is_redrawn and text.startswith(b"\r"):  # Bars take turns on one line.
+            if self._is_redrawn and text.startswith(b"\r"):  # Progress bars share one line.
                 self._writer = None
             else:
                 self.end_line()
-        if not self._writer and stream.is_mid_line:  # Its line has been ended for it.
+        if not self._writer and stream.is_mid_line:  # Its line was ended with end_line.
             text = text.removeprefix(b"\n")
         stream.is_mid_line = bool(text) and not text.endswith(b"\n")
         if not text:
             return
-        # One byte in front stands for where the line has got to.
+        # A byte in front, which is not written, tells the patterns where the cursor is.
         labelled = (b"\n" if not self._writer else b"\r" if self._is_at_start else b" ") + text
         for mark, pattern in _LINE_STARTS.items():
             labelled = pattern.sub(mark + stream.label, labelled)
@@ -85,16 +85,14 @@ class _Terminal:
 
 
 class _Stream:
-    """One pipe of one rank."""
+    """Holds the log file and the unfinished line of one rank's stdout or stderr pipe."""
 
     def __init__(self, rank: int, terminal: _Terminal, path: bytes):
         self.label, self.terminal = b"[rank %d] " % rank, terminal
         self.path, self.log = path, open_log(path)
         self.is_mid_line = False
-        self.held, self.flush_at = (
-            bytearray(),
-            0.0,
-        )  # an unfinished line, and when to show it anyway
+        self.held = bytearray()  # an unfinished line
+        self.flush_at = 0.0  # when to show that line anyway
 
     def show(self, data: bytes) -> None:
         lines, newline, rest = data.rpartition(b"\n")
@@ -133,7 +131,7 @@ class _Forwarder:
         while self._streams:
             deadlines = [stream.flush_at for stream in self._streams.values() if stream.held]
             ready = self._selector.select(min(deadlines) - time.monotonic() if deadlines else None)
-            now = time.monotonic()  # Before a slow terminal: the rest of a line may be waiting.
+            now = time.monotonic()  # Taken first: a slow write must not time a line out.
             for key, _ in ready:
                 if key.fd == self._control:
                     self._answer_flush_request()
@@ -146,7 +144,7 @@ class _Forwarder:
         self._flush_all()
 
     def _answer_flush_request(self) -> None:
-        """Whoever started us sends a byte, and gets it back once all that came before is out."""
+        """Write out all output so far, then echo the byte that `LogForwarder.drain` sent."""
         try:
             request = os.read(self._control, 1)
         except OSError:
@@ -155,7 +153,7 @@ class _Forwarder:
             self._selector.unregister(self._control)
             return
         self._flush_all()
-        if self._streams:  # Otherwise our end is the answer.
+        if self._streams:  # Otherwise this process exits, which answers too.
             with contextlib.suppress(OSError):
                 os.write(self._control, request)
 
@@ -222,12 +220,13 @@ class _Forwarder:
 
 
 def main(token: str, control: str, *pipes: str) -> None:
-    """Each pipe is "rank:its descriptor:that of the terminal:the log's path"."""
+    """Start forwarding. Each pipe is "<rank>:<pipe's fd>:<terminal's fd>:<log's path>"."""
     for name in "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2":
         signal.signal(getattr(signal, name), signal.SIG_IGN)  # A scheduler signals every process.
     forwarder = _Forwarder(token, int(control), list(pipes))
     os.chdir("/")
-    # Our exit says that all is ready. It also leaves no child for a script to wait for, or to kill.
+    # This process exits to signal that it is ready. Its child does the work, so that the user's
+    # script has no extra child process to wait for or to kill.
     if not os.fork():
         forwarder.run()
 

@@ -1,6 +1,6 @@
-"""`log_dir`: putting a scribe between the ranks and the terminal.
+"""Implements `log_dir`, by putting a log forwarder process between the ranks and the terminal.
 
-Our parent starts one for all its ranks. Where there is no such parent, each rank starts its own.
+A parent that was given `log_dir` starts one for all its ranks. Otherwise each rank starts its own.
 """
 
 import contextlib
@@ -23,11 +23,11 @@ from omnidist.runtime.process import process
 from omnidist.system import processes
 from omnidist.system.arguments import check_path
 
-TOKEN_FILE = "forwarder"  # in the job's folder, if the parent has started one
-# To a pipe, Python and C's stdio would hold their output back, and lose it when they are killed.
+TOKEN_FILE = "forwarder"  # exists in the job's folder if the parent has started a forwarder
+# Python and C's stdio buffer their output to a pipe, and would lose it when they are killed.
 UNBUFFERED = {"PYTHONUNBUFFERED": "1"}
 
-_DRAIN_SECONDS = 5  # A pager may not be reading. Then the scribe finishes without us.
+_DRAIN_SECONDS = 5  # A pager may have stopped reading. Then the forwarder finishes without us.
 _IONBF = 2
 
 
@@ -56,7 +56,7 @@ def make_log(log_dir: Path, rank: int) -> Path:
 
 
 def append(path: Path, text: str) -> None:
-    """Add lines of the parent's to a log. The scribe has reported one that cannot be written."""
+    """Add the parent's lines to a log. Errors are ignored, since the forwarder reports them."""
     start = b""
     with contextlib.suppress(OSError):
         if path.stat().st_size:
@@ -68,7 +68,7 @@ def append(path: Path, text: str) -> None:
 
 
 class LogForwarder:
-    """The process that runs `scribe.py`."""
+    """Starts and controls the process that runs `log_forwarder.py`."""
 
     def __init__(
         self,
@@ -76,8 +76,8 @@ class LogForwarder:
         terminals: Iterable[int | None] = (None, None),
         held: Iterable[int] = (),
     ):
-        """`logs` are by rank. `terminals` take the place of our stdout and stderr. It keeps the
-        `held` descriptors open for as long as it lives."""
+        """Forward to `logs`, by rank, and to `terminals`, by default our stdout and stderr. The
+        process keeps the `held` descriptors open for as long as it lives."""
         out, err = (
             fd if fd is not None else own if own in _standard_streams() else subprocess.DEVNULL
             for fd, own in zip(terminals, (1, 2), strict=True)
@@ -85,7 +85,7 @@ class LogForwarder:
         # Where both go to one place anyway, one pipe keeps their order.
         is_same_file = min(out, err) >= 0 and os.path.sameopenfile(out, err)
         self.token = os.urandom(16).hex()
-        self.pipes: dict[int, list[int]] = {}  # by rank: the ends for stdout, and last for stderr
+        self.pipes: dict[int, list[int]] = {}  # write ends by rank: stdout first, stderr last
         self._control, forwarders_end = socket.socketpair()
         with contextlib.ExitStack() as stack:
             stack.push(lambda kind, *_: self.close() if kind else None)
@@ -106,7 +106,7 @@ class LogForwarder:
                 stderr=err,
                 pass_fds=[*sources, *held],
                 start_new_session=True,
-                # No job's janitor may end it: it has the last words to write.
+                # Hide it from the job's reaper: it has the ranks' last output to write.
                 env={name: value for name, value in os.environ.items() if name != JOB_VARIABLE},
             )
             if status:
@@ -133,25 +133,23 @@ class LogForwarder:
 class _OwnLog:
     log_dir: Path  # as last asked for
     token: str
-    fds: list[int]  # that lead to the scribe, whatever the script does to stdout and stderr
-    forwarder: LogForwarder | None = None  # unless it is the parent's
+    fds: list[int]  # pipes to the forwarder, whatever the script does to stdout and stderr
+    forwarder: LogForwarder | None = None  # None if the parent has started it
 
 
-_own_logs: dict[
-    int, _OwnLog
-] = {}  # by process id, since a forked child does not speak for the rank
+_own_logs: dict[int, _OwnLog] = {}  # by process id, since a forked child is not the rank
 _parents_pipes: list[int] = []
 
 
 def log_this_process(log_dir: Path, rank: int) -> None:
-    """From now on. A later call with another folder moves the log, as a sweep's rounds need."""
+    """Log this process's output from now on. A later call with another folder moves the log."""
     if getattr(multiprocessing.current_process(), "_inheriting", False):
         return  # A spawned worker is importing the script. It already prints to its parent's log.
     own, folder = _own_logs.get(os.getpid()), process.supervisor_link.folder
     if own and own.log_dir == log_dir:
         return
     if not own and folder and (folder / TOKEN_FILE).exists():
-        # This is the call that the parent has served. Its folder holds, as a time may be in it.
+        # The parent has made this same call. Keep its folder: the name may hold the time of day.
         token = (folder / TOKEN_FILE).read_text()
         _own_logs[os.getpid()] = _OwnLog(log_dir, token, _parents_pipes[:])
         return
@@ -167,21 +165,23 @@ def log_this_process(log_dir: Path, rank: int) -> None:
 
 
 def keep_parents_pipes(folder: Path) -> None:
-    """At a rank's start, before its script can redirect them."""
+    """Duplicate the pipes to the parent's forwarder, before the rank's script can redirect them."""
     if (folder / TOKEN_FILE).exists():
         with contextlib.suppress(OSError):
             _parents_pipes.extend(map(os.dup, (1, 2)))
 
 
 def at_exit() -> None:
-    """A launcher may end all that is left once its rank has exited, and a shell shows a prompt."""
+    """Drain this process's own forwarder. After the exit, a launcher may kill the forwarder, and a
+    shell shows its prompt."""
     if (own := _own_logs.get(os.getpid())) and own.forwarder:
         flush()
         own.forwarder.drain()
 
 
 def wait_for_rank_forwarders(folder: Path, ranks: Iterable[int]) -> None:
-    """In the parent, once nothing can print any more. A killed rank has not waited for its own."""
+    """Wait in the parent for the ranks' own forwarders to end: a killed rank has not waited. Call
+    it once nothing can print any more."""
     deadline = time.monotonic() + _DRAIN_SECONDS
     for rank in ranks:
         with (
@@ -194,10 +194,10 @@ def wait_for_rank_forwarders(folder: Path, ranks: Iterable[int]) -> None:
 
 @contextlib.contextmanager
 def _liveness_fifo(rank: int) -> Iterator[list[int]]:
-    """A FIFO for a rank's scribe to hold open, by which our parent, if any, sees it end."""
+    """Open a FIFO for a rank's forwarder to hold, so that the parent, if any, sees when it ends."""
     held = []
     if folder := process.supervisor_link.folder:
-        with contextlib.suppress(OSError):  # Then its last lines may follow the parent's.
+        with contextlib.suppress(OSError):  # Then the rank's last lines may follow the parent's.
             os.mkfifo(_fifo_path(folder, rank))
             held.append(_move_above_stderr(os.open(_fifo_path(folder, rank), os.O_RDWR)))
     try:
@@ -223,19 +223,19 @@ def _start_own_forwarder(rank: int, path: Path) -> _OwnLog:
     if isinstance(sys.__stdout__, io.TextIOWrapper) and not command.is_unbuffered():
         with contextlib.suppress(OSError, ValueError):
             sys.__stdout__.reconfigure(line_buffering=True)
-    if processes.LINUX:  # It is too late for the variable to do this.
+    if processes.LINUX:  # Unbuffer C's stdout: it is too late for PYTHONUNBUFFERED to do so.
         libc = ctypes.CDLL(None)
         libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _IONBF, ctypes.c_size_t(0))
     return _OwnLog(path.parent, forwarder.token, pipes, forwarder)
 
 
 def _standard_streams() -> list[int]:
-    """If one was closed at the start, its number may be some other file's by now."""
+    """Return fds 1 and 2, except one that was closed at start-up and may have been reused."""
     return [fd for fd, stream in ((1, sys.__stdout__), (2, sys.__stderr__)) if stream]
 
 
 def _move_above_stderr(fd: int) -> int:
-    """The same file under a number above 2, which a new process does not lose to its streams."""
+    """Renumber a descriptor above 2, where a child's standard streams cannot overwrite it."""
     if fd > 2:
         return fd
     try:

@@ -1,4 +1,8 @@
-"""`python -m omnidist mpirun`: any command as ranks, in which mpi4py is our stand-in."""
+"""Implements `python -m omnidist mpirun`, which runs a command as ranks with the mpi4py shim.
+
+A script that runs as the only rank may relaunch itself by calling `mpirun`, as Spinning Up's
+`mpi_fork` does. The inner mpirun then reports to the outer one, so that a failure is shown once.
+"""
 
 import contextlib
 import os
@@ -28,7 +32,7 @@ _HELP = """\
 usage: python -m omnidist mpirun [-n N] [flags] command...
 
 Run a command as N ranks of this host. In them, `import mpi4py` gives omnidist's
-stand-in, and `mpirun` and `mpiexec` are this launcher. Rank 0 gets the standard input.
+shim, and `mpirun` and `mpiexec` are this launcher. Rank 0 gets the standard input.
 
 Each flag takes one dash or two, and its value after a space or an equals sign.
   -n N, -np N            the number of ranks (default: 1)
@@ -42,9 +46,9 @@ Each flag takes one dash or two, and its value after a space or an equals sign.
 _IGNORED = "oversubscribe", "allow-run-as-root"
 _WITH_VALUE = "n", "np", "x", "bind-to", "H", "host", "hosts"
 _UNITS = "none", "core", "hwthread", "socket", "package", "numa", "board", "l2cache", "l3cache"
-# The OMP_NUM_THREADS that we chose, which unlike a user's own is shared out again by an inner job.
+# The OMP_NUM_THREADS that we chose. An inner job divides it again, but keeps a user's own value.
 _THREADS_VARIABLE = "_OMNIDIST_THREADS"
-# In place of the MPI library that the real mpi4py is to load, so that its error shows this text.
+# Given to the real mpi4py as the name of its MPI library, so that its error shows this text.
 _NO_LIBRARY = "(under omnidist's mpirun a script must add to PYTHONPATH, and not replace it)"
 
 
@@ -68,7 +72,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def parse(arguments: Sequence[str]) -> Options:
-    """Not by argparse, which would take a flag's prefix for it, and look among the command's."""
+    """Parse the flags. argparse would accept abbreviations, and read the command's flags too."""
     options, rest = Options(), list(arguments)
     while rest and rest[0].startswith("-") and (word := rest.pop(0)) != "--":
         flag, equals, value = word.partition("=")
@@ -114,14 +118,14 @@ def _apply_flag(options: Options, name: str, flag: str, value: str) -> None:
 
 
 def _check_sees_shim(words: list[str]) -> None:
-    """With the real mpi4py, each rank would believe that it is the only one."""
+    """Refuse flags that hide the shim: with the real mpi4py, each rank would think it is alone."""
     if _is_python(words):
         with contextlib.suppress(IndexError):  # Python will say which value is missing.
             for flag in command.split_arguments(words[1:])[0]:
                 if re.fullmatch(r"-\w*[IE]\w*", flag):
                     raise ValueError(
                         f"python {flag} is not supported: it ignores PYTHONPATH, by which the "
-                        "ranks find the stand-in for mpi4py"
+                        "ranks find the mpi4py shim"
                     )
 
 
@@ -130,7 +134,7 @@ def _is_python(words: Sequence[str]) -> bool:
 
 
 def _link_to_outer_mpirun() -> SupervisorLink:
-    """The mpirun whose only rank has started us. It sends us its signals, and lets us report."""
+    """Return a link to the mpirun whose only rank started us, if any. It forwards signals to us."""
     placement = detect.detect(os.environ)
     if placement.folder and placement.size == 1 and command.PYTHON_VARIABLE in os.environ:
         return SupervisorLink(Path(placement.folder))
@@ -138,7 +142,7 @@ def _link_to_outer_mpirun() -> SupervisorLink:
 
 
 def _run(arguments: Sequence[str]) -> tuple[int, str]:
-    """The status, and the last lines."""
+    """Run the command line, and return the exit status and the report to print."""
     try:
         options = parse(arguments)
     except ValueError as error:
@@ -161,21 +165,22 @@ def _run(arguments: Sequence[str]) -> tuple[int, str]:
 
 
 def _status_and_report(outcome: Outcome) -> tuple[int, str]:
-    """If the only rank failed because the job that it relaunched did, that job's is the news."""
+    """Return the job's result, or the inner job's if the only rank failed because that job did."""
     ranks, (status, report) = outcome.ranks, outcome.status_and_report()
     state = ranks.event_log.states[0]
     inner_status, _ = state.inner_result
     if not inner_status or state.aborted or (state.failed and state.failed.text):
         return status, report
     if status == 1 and _is_python(ranks.job.command) and state.pid != ranks.processes[0].pid:
-        return state.inner_result  # again: without our hooks, it has printed CalledProcessError
+        # The rank lacks our hooks, so it has printed CalledProcessError. Repeat the cause below it.
+        return state.inner_result
     if status != inner_status:
         return status, report
     return (status, "") if state.inner_stderr == _stderr_identity() else state.inner_result
 
 
 def _stderr_identity() -> str:
-    """A script may have captured what its mpirun said."""
+    """Identify the file behind stderr, to tell if a script has captured its mpirun's report."""
     file = os.fstat(2)
     return f"{file.st_dev} {file.st_ino}"
 
@@ -189,7 +194,7 @@ def _environment(options: Options) -> dict[str, str]:
         env[name] = os.pathsep.join(filter(None, [str(SHIM), others]))
     if options.size > 1:  # With the real mpi4py, each rank would believe that it is the only one.
         env["MPI4PY_LIBMPI"] = _NO_LIBRARY
-    # A lone Python script may be a sweep, whose trials are not to speak for it.
+    # A lone Python script may be a sweep, whose subprocesses must not take themselves for the rank.
     is_lone_script = options.size == 1 and _is_python(options.command) and os.name == "posix"
     env[LEADER_VARIABLE] = "1" * is_lone_script
     # Until a rank imports mpi4py and prints whole lines, a kill would lose what it has printed.

@@ -1,4 +1,4 @@
-"""Showing the ranks' output where `sys.stdout` is no file descriptor, as in a notebook's cell."""
+"""Forwards the ranks' output to a `sys.stdout` that has no file descriptor, as in a notebook."""
 
 import codecs
 import contextlib
@@ -7,9 +7,9 @@ from pathlib import Path
 
 
 class NotebookOutput:
-    """The ranks append to a file, and `pump` copies what is new to the stream of that name.
+    """Copies what the ranks append to a file to `sys.stdout` or `sys.stderr`, at each `forward`.
 
-    A file, since a pipe would block the ranks whenever the parent is busy.
+    A pipe in place of the file would block the ranks whenever the parent is busy.
     """
 
     def __init__(self, folder: Path, stream: str):

@@ -1,11 +1,12 @@
-"""All that importing omnidist does to a process.
+"""Installs the exit, fork and exception hooks. This is all that importing omnidist sets up.
 
-In a rank: handing its first failure to the parent, which shows only the job's first, last.
+In a rank that omnidist started, they report the rank's first failure to the parent instead of
+printing it. The parent then prints only the job's root cause, as its last lines.
 """
 
 import atexit
-import concurrent.futures.process  # These two wait for their pools at the script's end,
-import concurrent.futures.thread  # noqa: F401 (and must register that before we do)
+import concurrent.futures.process  # These two register hooks that wait for their pools,
+import concurrent.futures.thread  # noqa: F401 (and must do so before we register ours)
 import contextlib
 import faulthandler
 import functools
@@ -41,20 +42,18 @@ from omnidist.runtime import lifecycle
 from omnidist.runtime.process import process
 
 _LONGEST_SOCKETS_FOLDER = 85  # bytes: with the socket's own name, a path has at most 103
+_ABORT_SECONDS = 5  # for the parent to kill this rank, which takes a few hundredths of a second
 
-
-_ABORT_SECONDS = 5  # for the parent to kill this rank, which takes it a few hundredths
-
-# The latest error that ended a thread, with how far this rank had come by then.
+# The latest error that ended a thread, with this rank's count of exchanges in each group by then.
 _thread_error: list[tuple[tuple[int, str, bool], dict[str, int]]] = []
 
 
 def install_hooks() -> None:
-    """At import, since a rank may start subprocesses, or fail, before it reaches `fork`."""
+    """Install the hooks at import: a rank may fail or start subprocesses before it calls `fork`."""
     role, placement = process.identify()  # From now on, its subprocesses know they aren't ranks.
     atexit.register(logs.at_exit)
-    atexit.register(lifecycle.at_exit)  # The user's handlers run earlier, and have their groups.
-    with contextlib.suppress(RuntimeError):  # It has ended already.
+    atexit.register(lifecycle.at_exit)  # The user's handlers run earlier, so they can use groups.
+    with contextlib.suppress(RuntimeError):  # The interpreter is already shutting down.
         threading._register_atexit(_at_script_end)  # type: ignore[attr-defined]
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(
@@ -75,13 +74,13 @@ def install_hooks() -> None:
     if len(os.fsencode(sockets := sockets_folder(folder))) <= _LONGEST_SOCKETS_FOLDER:
         multiprocessing.current_process()._config.setdefault("tempdir", str(sockets))  # type: ignore[attr-defined]
     if isinstance(sys.stdout, io.TextIOWrapper) and not command.is_unbuffered():
-        # Whole lines: those of different ranks do not mix, and none is lost when a rank is killed.
+        # Flush whole lines, so that ranks' lines do not mix, and a killed rank loses none.
         sys.stdout.reconfigure(line_buffering=True, write_through=False)
     process.supervisor_link.report("ready")
 
 
 def leave_after_exit_handlers() -> None:
-    """Have even the exit handlers that were registered before the import run in the job."""
+    """Leave the job only after all exit handlers, even those registered before our import."""
     process.leaves_after_exit_handlers = True
     atexit.unregister(logs.at_exit)
     atexit.unregister(lifecycle.at_exit)
@@ -89,13 +88,13 @@ def leave_after_exit_handlers() -> None:
 
 
 class _LeaveWhenReleased:
-    """Python lets go of the exit handlers' arguments once it has run them all."""
+    """Leaves the job when it is freed. Python frees exit handlers' arguments after the last one."""
 
     def __init__(self) -> None:
         self._pid = os.getpid()
 
     def __del__(self) -> None:
-        # A child of multiprocessing's drops the handlers that it has inherited as it starts.
+        # A multiprocessing child frees its inherited handlers when it starts, which is not an exit.
         if self._pid == os.getpid() or not multiprocessing.parent_process():
             try:
                 lifecycle.at_exit()
@@ -104,13 +103,13 @@ class _LeaveWhenReleased:
 
 
 def _at_script_end() -> None:
-    """Before Python waits for threads, and runs the exit handlers."""
+    """Announce the end of the script, before Python waits for threads and runs exit handlers."""
     _report_script_end()
     lifecycle.at_script_end()
 
 
 def _enable_crash_stacks(folder: Path | None, rank: int) -> None:
-    """Print the Python stack if native code crashes: to the parent, if it is omnidist."""
+    """Dump the Python stack if native code crashes: to a file for our parent, else to stderr."""
 
     def to_stderr() -> None:
         with contextlib.suppress(OSError):
@@ -127,11 +126,12 @@ def _enable_crash_stacks(folder: Path | None, rank: int) -> None:
 
 
 def _install_failure_hooks() -> None:
-    """The script may replace any of these hooks. Then `tell_of_end` still finds its exception."""
+    """Report exceptions to the parent. If the script replaces these hooks, `_report_script_end`
+    still finds its exception."""
     previous_hook, previous_thread_hook = sys.excepthook, threading.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, tb: TracebackType | None) -> None:
-        if error is not uncaught_error():  # Consoles and wrappers call it while they go on.
+        if error is not uncaught_error():  # Consoles and wrappers call the hook, and then go on.
             process.supervisor_link.report_exception(error)
         elif _report_failure(error) and previous_hook is sys.__excepthook__:
             return
@@ -140,7 +140,7 @@ def _install_failure_hooks() -> None:
     def thread_hook(details: threading.ExceptHookArgs) -> None:
         error, thread = details.exc_value, details.thread
         if error and not isinstance(error, SystemExit) and thread and not thread.daemon:
-            if is_secondary_error(error):  # A thread that trains was left waiting.
+            if is_secondary_error(error):  # A training thread has lost its peers.
                 _report_failure(error)
             _thread_error[:] = [(summarise_error(error), _progress())]
         previous_thread_hook(details)
@@ -169,7 +169,7 @@ def abort(status: int, text: str) -> NoReturn:
             is_secondary = is_secondary_error(first_failure(error))
         logs.flush()
         if process.supervisor_link.report("aborted", status, report, is_secondary):
-            time.sleep(_ABORT_SECONDS)  # If it died first, the others would start to clean up.
+            time.sleep(_ABORT_SECONDS)  # If this rank exited, the others would start to clean up.
         else:
             print(report, file=sys.stderr, flush=True)
             logs.at_exit()
@@ -178,7 +178,8 @@ def abort(status: int, text: str) -> NoReturn:
 
 
 def _wrap_exit(module: ModuleType, name: str) -> None:
-    """Hydra, like many scripts, catches an exception and exits. No hook of Python's sees that."""
+    """Make an exit function report the exception that is being handled. Hydra, like many scripts,
+    catches an exception and exits, and no hook of Python's sees that."""
     original = getattr(module, name)
 
     @functools.wraps(original, assigned=("__name__", "__qualname__", "__doc__"))
@@ -195,7 +196,8 @@ def _wrap_exit(module: ModuleType, name: str) -> None:
 
 
 def _report_thread_error() -> None:
-    """A thread that trained may be why the rank ends. If calls were made since, it was a helper."""
+    """Report a thread's error as a possible reason for this exit. If the rank has made collectives
+    since, the thread was only a helper, and its error is dropped."""
     while _thread_error:
         summary, before = _thread_error.pop()
         if all(count <= before.get(group, 0) for group, count in _progress().items()):
@@ -208,10 +210,11 @@ def _progress() -> dict[str, int]:
 
 
 def _report_failure(error: BaseException) -> bool:
+    """Report the exception that ends this rank to the parent, and return whether that worked."""
     first = first_failure(error)
     if isinstance(first, subprocess.CalledProcessError) and _is_relaunch(first):
         return process.supervisor_link.report("failed", first.returncode, "", False)
-    # If the script handles an error of its own all along, what ended it must not be lost either.
+    # If `error` was raised while the script handled an earlier one, report both.
     adds_detail = error is not first and not (
         isinstance(error, OmnidistError) and is_secondary_error(first)
     )
@@ -223,7 +226,7 @@ def _report_failure(error: BaseException) -> bool:
 
 
 def _is_relaunch(error: subprocess.CalledProcessError) -> bool:
-    """Whether a job's only rank has run our mpirun, as `mpi_fork` does, and that has said why."""
+    """Whether the error is from our own mpirun, run by a job's only rank, and was printed there."""
     words = error.cmd.split() if isinstance(error.cmd, str) else error.cmd
     is_mpirun = isinstance(words, list | tuple) and [*words[:1]] in (["mpirun"], ["mpiexec"])
     is_ours = PYTHON_VARIABLE in os.environ and process.identify()[1].size == 1
@@ -231,7 +234,7 @@ def _is_relaunch(error: subprocess.CalledProcessError) -> bool:
 
 
 def _format_exception(error: BaseException) -> str:
-    """As Python would show it, which before 3.12 is more than `traceback` does."""
+    """Format the error as Python prints it, which before 3.12 shows more than `traceback` does."""
     with contextlib.redirect_stderr(io.StringIO()) as shown:
         sys.__excepthook__(type(error), error, error.__traceback__)
     return shown.getvalue()

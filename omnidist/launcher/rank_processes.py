@@ -1,4 +1,4 @@
-"""The processes of one attempt at a job: their start, their statuses, and signals to them."""
+"""Starts the rank processes of one attempt at a job, polls their status, and signals them."""
 
 import contextlib
 import os
@@ -26,34 +26,36 @@ from omnidist.system import cpus, processes
 from omnidist.system.limits import explain_lack_of_threads
 from omnidist.system.signals import has_handler
 
-_ROOM_BYTES = 64 << 10  # for each rank, in the job's folder: far more than joining takes
+_ROOM_BYTES = 64 << 10  # for each rank, in the job's folder: far more than bootstrap needs
 _SAME_SIGNAL_SECONDS = 1
 
 
 @dataclass(frozen=True)
 class Job:
+    """Describes what to run as ranks on this host."""
+
     command: Sequence[str]
     size: int  # on this host
     directory: str | None = None
-    env: Mapping[str, str] = field(default_factory=dict)  # on top of this process's
+    env: Mapping[str, str] = field(default_factory=dict)  # added to this process's environment
     max_restarts: int = 0
     stdin: int | None = None  # as for Popen; by default the ranks share ours
-    notebook_output: bool = False  # to sys.stdout and sys.stderr, if those have been replaced
-    node: Placement = LONE  # of a launcher that started this process as one of several nodes
+    notebook_output: bool = False  # Forward output to sys.stdout and sys.stderr, if replaced.
+    node: Placement = LONE  # this process's place, if a launcher started one process per node
     elastic_run_id: str = field(default_factory=lambda: f"omnidist-{os.urandom(6).hex()}")
-    run_id: str = field(default_factory=new_run_id)
+    run_id: str = field(default_factory=new_run_id)  # names the folders of run_dir
     log_dir: Path | None = None
-    is_mpi: bool = False  # Then each rank gets MPICH's variables, and only the first our stdin.
+    is_mpi: bool = False  # Ranks get MPICH's variables, and only rank 0 gets our stdin.
     pinned: Sequence[Sequence[int]] = ()  # the CPUs of each rank, if they are to be bound
 
     @property
     def ranks(self) -> range:
-        """Those of this host."""
+        """The world ranks that run on this host."""
         return range(self.node.rank * self.size, (self.node.rank + 1) * self.size)
 
 
 class RankProcesses:
-    """Call `close` to end whatever still runs, and to remove the folder."""
+    """Owns the ranks' processes and the job's temporary folder. `close` ends and removes them."""
 
     def __init__(self, job: Job, attempt: int = 0):
         self.job = job
@@ -68,15 +70,10 @@ class RankProcesses:
         self._reaper: subprocess.Popen[bytes] | None = None
         self._notebook_outputs: dict[str, NotebookOutput] = {}
         self._forwarder: logs.LogForwarder | None = None
-        self._signal_log_offsets: Counter[int] = (
-            Counter()
-        )  # the bytes read of each rank's log of signals
-        self._sent_signals: Counter[tuple[int, int]] = (
-            Counter()
-        )  # by rank and signal, and not yet logged
-        self._outside_signals: dict[
-            tuple[int, int], float
-        ] = {}  # when one came that we did not send
+        self._signal_log_offsets: Counter[int] = Counter()  # by rank
+        # By (rank, signal): the count that we sent and the rank has not logged yet.
+        self._sent_signals: Counter[tuple[int, int]] = Counter()
+        self._outside_signals: dict[tuple[int, int], float] = {}  # when another sender's arrived
 
     def start(self) -> None:
         for stream in "stdout", "stderr":
@@ -96,7 +93,7 @@ class RankProcesses:
                 stdin=subprocess.PIPE,
                 bufsize=0,
                 start_new_session=True,
-                # If we are a rank's subprocess, that job's janitor must leave ours to do its work.
+                # If we are a rank's subprocess, the outer job's reaper must not kill this one.
                 env={name: value for name, value in os.environ.items() if name != JOB_VARIABLE},
             )
         assert self._reaper.stdin
@@ -120,12 +117,13 @@ class RankProcesses:
                     env=shared | own,
                     start_new_session=True,  # Ctrl-C reaches the parent alone.
                 )
-            with contextlib.suppress(BrokenPipeError):  # A signal to every process came early.
+            with contextlib.suppress(BrokenPipeError):  # A signal killed the reaper as it started.
                 self._reaper.stdin.write(b"%d\n" % self.processes[rank].pid)
         if self._forwarder:
             self._forwarder.close_pipes()
 
     def update(self) -> None:
+        """Collect new exit statuses, signals, events and output from the ranks."""
         for rank, process in self.processes.items():
             if rank not in self.statuses and (code := _peek_exit_code(process)) is not None:
                 self.statuses[rank] = code
@@ -133,15 +131,15 @@ class RankProcesses:
                     with contextlib.suppress(OSError):
                         Path(stores.exit_marker(str(self.folder), rank)).touch()
             self._read_signals(rank)
-        self.event_log.read()  # second, since a rank writes before it exits
+        self.event_log.read()  # after the statuses, since a rank writes before it exits
         self._forward_output()
 
     def running(self) -> list[int]:
-        """As of the last `update`."""
+        """Return the ranks that had not exited at the last `update`."""
         return [rank for rank in self.processes if rank not in self.statuses]
 
     def recently_signalled(self, number: int) -> set[int]:
-        """The ranks that have handled this signal, from someone else, within the last second."""
+        """Return the ranks that handled this signal from another sender in the last second."""
         since = time.monotonic() - _SAME_SIGNAL_SECONDS
         return {r for r in self.processes if self._outside_signals.get((r, number), since) > since}
 
@@ -149,9 +147,10 @@ class RankProcesses:
         return has_handler(self._signal_target(rank), number) if processes.LINUX else None
 
     def forward_signal(self, number: int, ranks: Sequence[int]) -> list[int]:
-        """Signal these ranks, and return those that may have a handler for it.
+        """Signal these ranks, and return those that may have a handler for the signal.
 
-        A scheduler signals every process, and a second signal would interrupt the first's handler.
+        A rank that has just had the signal is skipped: a scheduler signals every process, and a
+        second signal would interrupt the handler of the first.
         """
         already_got = self.recently_signalled(number)
         handling = [
@@ -164,7 +163,7 @@ class RankProcesses:
                 self.event_log.states[rank].unhandled_signals.discard(number)
                 self._sent_signals[rank, number] += rank in handling
                 pids = {self._signal_target(rank)}
-                # A shell must not go on to its next line, nor end while the rank handles it.
+                # A shell around the rank must not run its next line, nor exit during the handler.
                 is_final = number == signal.SIGINT or rank not in handling
                 if is_final and not self.event_log.states[rank].inner_launcher:
                     pids.add(self.processes[rank].pid)
@@ -179,11 +178,11 @@ class RankProcesses:
             self.update()
 
     def kill_if_aborted(self) -> None:
-        """If a rank has asked for it, kill all before any can notice the death of another."""
+        """If a rank has called Abort, kill all ranks before any can notice another's death."""
         states = self.event_log.states
         if aborts := [each for rank in self.running() if (each := states[rank].aborted)]:
-            self.update()  # One that died just before is the cause.
-            # If the abort answers another rank's exit, only that rank's status can tell why.
+            self.update()  # A rank that died just before the abort is the root cause.
+            # If the abort was caused by an exiting rank, spare it: only its status can tell why.
             spare_exiting = all(each.is_secondary for each in aborts)
             ranks = [
                 rank
@@ -195,7 +194,7 @@ class RankProcesses:
             self.kill(ranks)
 
     def subprocesses_of(self, rank: int) -> list[int]:
-        """Where the system is not Linux, its process group stands for them, and for the rank."""
+        """Return the pids of the rank's subprocesses; outside Linux, its whole process group."""
         found = reaper.survivors([self.processes[rank].pid], self._marker and "")
         own = self._pids([rank])
         return [pid for pid in found if pid not in own]
@@ -205,11 +204,11 @@ class RankProcesses:
         reaper.send_signal(self._survivors(), number)
 
     def terminate_all(self) -> None:
-        """End all of its processes, within a second, and let their last output through."""
+        """End the ranks and their subprocesses within a second, and forward their last output."""
         if self._is_terminated:
             return
         self.update()
-        # After a success, a process that made its own session is meant to stay, as a server is.
+        # After a success, a process that made its own session is meant to stay, like a server.
         is_success = not (self.running() or self.signalled or any(self.statuses.values()))
         if is_success:
             self._marker = self._marker and ""
@@ -224,7 +223,7 @@ class RankProcesses:
         self._forward_output()
 
     def add_to_log(self, rank: int, text: str) -> None:
-        """If that rank has one."""
+        """Append the text to the rank's log, if it has one."""
         if own_log := self.event_log.states[rank].log:
             logs.append(own_log, text)
         elif self.job.log_dir:
@@ -257,17 +256,17 @@ class RankProcesses:
             raise LaunchError(f"{what}: {error}{explain_lack_of_threads(self.job.size)}") from None
 
     def _signal_target(self, rank: int) -> int:
-        """Whom a signal to the rank is meant for: a shell, or a script that waits for its own
-        mpirun, would not pass it on."""
+        """Return the pid that should get the rank's signals. It is not always the process that we
+        started: a shell, or a script that waits for its own mpirun, would not forward them."""
         state, leader = self.event_log.states[rank], self.processes[rank].pid
         for pid in filter(None, [state.inner_launcher, state.pid]):
             with contextlib.suppress(OSError):
-                if os.name == "posix" and os.getsid(pid) == leader:  # else a stranger's by now
+                if os.name == "posix" and os.getsid(pid) == leader:  # else the pid was reused
                     return pid
         return leader
 
     def _pids(self, ranks: Sequence[int]) -> list[int]:
-        """Those that we started, and then any that speak for them."""
+        """Return the pids that we started for these ranks, and then their signal targets."""
         leaders = [self.processes[rank].pid for rank in ranks]
         return list(dict.fromkeys([*leaders, *map(self._signal_target, ranks)]))
 
@@ -276,6 +275,7 @@ class RankProcesses:
             output.forward()
 
     def _read_signals(self, rank: int) -> None:
+        """Read the rank's log of received signals, and record those that we did not send."""
         with contextlib.suppress(OSError), open(signal_log(self.folder, rank), "rb") as log:
             log.seek(self._signal_log_offsets[rank])
             for number in log.read():
@@ -287,11 +287,11 @@ class RankProcesses:
 
     def _survivors(self) -> list[int]:
         if self._marker is None:
-            self.update()  # A group with a zombie in it would count as alive.
+            self.update()  # Reap first: a process group with a zombie would count as alive.
         return reaper.survivors([process.pid for process in self.processes.values()], self._marker)
 
     def _environment(self) -> dict[str, str]:
-        """The variables that torchrun gives its workers, so that other libraries find them."""
+        """Return the ranks' environment, with torchrun's variables for other libraries to find."""
         job, node = self.job, self.job.node
         env = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **os.environ}
         env.pop(OWNER_VARIABLE, None)
@@ -305,7 +305,7 @@ class RankProcesses:
             "GROUP_WORLD_SIZE": str(node.size),
             "ROLE_NAME": "default",
             "MASTER_ADDR": node.address or network.LOOPBACK,
-            "MASTER_PORT": str(node.port or network.free_port()),  # One host meets in a file.
+            "MASTER_PORT": str(node.port or network.free_port()),  # On one host we use a file.
             "TORCHELASTIC_RUN_ID": job.elastic_run_id,
             "TORCHELASTIC_RESTART_COUNT": str(self._attempt),
             "TORCHELASTIC_MAX_RESTARTS": str(job.max_restarts),
@@ -317,7 +317,7 @@ class RankProcesses:
 
 @contextlib.contextmanager
 def _pinned_to(mask: Sequence[int]) -> Iterator[None]:
-    """This thread, and so a process that it starts."""
+    """Pin this thread for the block, so that a process that it starts inherits the pinning."""
     before = os.sched_getaffinity(0)
     os.sched_setaffinity(0, mask)
     try:
@@ -327,8 +327,8 @@ def _pinned_to(mask: Sequence[int]) -> Iterator[None]:
 
 
 def _peek_exit_code(process: "subprocess.Popen[bytes]") -> int | None:
-    """The exit code, if any. On Linux the process stays a zombie, so that its id, by which we
-    find its session, cannot pass to a stranger."""
+    """Return the exit code, or None. On Linux the process is left a zombie, so that its pid, by
+    which we find its session, cannot be reused."""
     if not processes.LINUX:
         return process.poll()
     try:
@@ -352,7 +352,8 @@ def _reap(process: "subprocess.Popen[bytes]") -> None:
 
 
 def _make_folder(job: Job) -> Path:
-    """Of mode 0700. A disk that fills up while the ranks join gives errors that name no cause."""
+    """Make the job's folder, with mode 0700, and check that there is room in it. A disk that fills
+    up while the ranks join gives errors that name no cause."""
     folder = None
     try:
         folder = Path(tempfile.mkdtemp(prefix=f"{job.elastic_run_id}-")).absolute()

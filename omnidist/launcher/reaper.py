@@ -1,6 +1,6 @@
-"""Ends a job's processes. Also a script of its own, which does so if the parent is killed.
+"""Finds and ends a job's processes. It also runs as a script, to do so if the parent is killed.
 
-This file imports nothing of omnidist, and so no torch: the script starts at once and stays small.
+It imports nothing of omnidist, and so no torch: the script starts at once and stays small.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ import psutil
 
 _KILL_AFTER_SECONDS = 1  # from the first signal to SIGKILL; all must be gone within 2 s
 
-# Nothing of the user's runs in the script, not even `site`; so it is told where psutil is.
+# The script runs none of the user's code, not even `site`, so it must be told where psutil is.
 _BOOTSTRAP = (
     "import runpy, sys; sys.path.append(sys.argv.pop(1)); "
     "runpy.run_path(sys.argv.pop(1), run_name='__main__')"
@@ -24,16 +24,16 @@ _BOOTSTRAP = (
 
 
 def command(*arguments: str) -> list[str]:
-    """Runs `main` with these arguments."""
+    """Return the command that runs `main` with these arguments."""
     packages = os.path.dirname(os.path.dirname(psutil.__file__))
     return [sys.executable, "-I", "-S", "-c", _BOOTSTRAP, packages, __file__, *arguments]
 
 
 def survivors(leaders: Collection[int], marker: str | None) -> list[int]:
-    """The live processes in the ranks' sessions, and those with `marker` in their environment.
+    """Return the live processes in the `leaders`' sessions, or with `marker` in their environment.
 
-    The marker finds subprocesses that made a session of their own; "" finds none. None means that
-    this is not Linux, and process groups, as negative ids, stand for their members.
+    The marker, "NAME=value", finds subprocesses that made a session of their own; "" finds none.
+    None means that this is not Linux. The result is then the live process groups, as negative ids.
     """
     if marker is None:
         return [-pid for pid in leaders if os.name == "posix" and send_signal([-pid], 0)]
@@ -62,7 +62,7 @@ def send_signal(pids: Iterable[int], number: int) -> bool:
 def wait_or_kill(find: Callable[[], list[int]]) -> None:
     """Wait for signalled processes to end, and kill those that do not."""
     if os.name != "posix":
-        return  # There the first signal is final.
+        return  # On Windows the first signal kills.
     send_signal(find(), signal.SIGCONT)
     remaining = _wait_until_gone(find, _KILL_AFTER_SECONDS)
     # multiprocessing's tracker goes last: it removes the others' semaphores once they are gone.

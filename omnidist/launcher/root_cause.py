@@ -1,4 +1,4 @@
-"""Which rank failed first, and the last lines that say so."""
+"""Decides which rank's failure ended the job, and writes the report that the parent prints."""
 
 import contextlib
 from collections import defaultdict
@@ -16,13 +16,13 @@ class Failure:
     rank: int
     status: int  # as a shell reports it: 128 + the signal for a signal
     report: str
-    is_secondary: bool = False  # It would give way to another rank's own failure.
+    is_secondary: bool = False  # Another rank may be to blame, and would be reported instead.
 
 
 def find_root_cause(ranks: RankProcesses) -> Failure | None:
-    """The first failure, as far as is known. None while the job is well."""
+    """Return the first failure known so far, preferring one that is not secondary; or None."""
     leaving, states = ranks.event_log.leaving, ranks.event_log.states
-    # A rank that died without a word gave no warning, so what others recorded is its effect.
+    # A rank that died without an exit event comes first: what others reported is its effect.
     silent = [rank for rank in ranks.statuses if rank not in leaving]
     failures = [each for rank in silent + leaving if (each := _failure_of(ranks, rank))]
     if failures:  # A rank that exits with status 0 may have swallowed the cause.
@@ -33,7 +33,7 @@ def find_root_cause(ranks: RankProcesses) -> Failure | None:
 
 
 def cleanup_report(ranks: RankProcesses, cause: Failure | None) -> Iterator[str]:
-    """The lines that go before the cause: what went wrong while the ranks were cleaning up."""
+    """Yield lines on what went wrong in the ranks' clean-up, to print before the root cause."""
     ranks_by_problem: dict[tuple[str, str], list[int]] = defaultdict(list)
     for rank, state in sorted(ranks.event_log.states.items()):
         for problem in _cleanup_problems(state, was_told_to_end=rank in ranks.signalled):
@@ -47,7 +47,7 @@ def cleanup_report(ranks: RankProcesses, cause: Failure | None) -> Iterator[str]
 def closing_log_lines(
     ranks: RankProcesses, rank: int, cause: Failure | None, number: int
 ) -> Iterator[str]:
-    """For a rank's log, since the rank has told its failure to the parent and not printed it."""
+    """Yield the last lines for a rank's log: the rank reported its failure without printing it."""
     if own := cause if cause and cause.rank == rank else _failure_of(ranks, rank):
         yield own.report
     for what, why in _cleanup_problems(ranks.event_log.states[rank]):
@@ -59,7 +59,7 @@ def closing_log_lines(
 
 
 def _cleanup_problems(state: RankState, was_told_to_end: bool = False) -> Iterator[tuple[str, str]]:
-    """What went wrong in a rank's clean-up, and why, after a space or a line break."""
+    """Yield (what, why) for each problem in a rank's clean-up. `why` starts with white space."""
     if failed := state.failed:
         is_new = was_told_to_end and not failed.is_secondary and failed.status != 130
         if text := failed.cleanup_error or (is_new and failed.text):
@@ -76,26 +76,22 @@ def _failure_of(ranks: RankProcesses, rank: int) -> Failure | None:
         return Failure(rank, aborted.status, aborted.text, aborted.is_secondary)
     if code is None:
         return None
-    if rank in ranks.signalled:  # Its status is our doing.
+    if rank in ranks.signalled:  # The parent's signal caused its status.
         is_cut_short = code and (state.is_cleaning_up or rank in ranks.event_log.leaving)
-        return (
-            _failure_from_error(rank, state.propagating)
-            if state.propagating and is_cut_short
-            else None
-        )
+        error = state.propagating
+        return _failure_from_error(rank, error) if error and is_cut_short else None
     if code < 0:
         return _failure_from_signal(ranks, rank, -code)
-    if code > 128 and _crash_stack(ranks, rank):  # as a shell script passes it on
+    if code > 128 and _crash_stack(ranks, rank):  # A shell reports a signal as 128 + N.
         return _failure_from_signal(ranks, rank, code - 128)
     if state.propagating and (code or (state.is_cleaning_up and not state.is_exiting)):
-        return _failure_from_error(
-            rank, state.propagating, code
-        )  # With status 0, it has used os._exit.
+        # If the status is 0, the rank has used os._exit.
+        return _failure_from_error(rank, state.propagating, code)
     return _failure_from_error(rank, RankError(code, "", False)) if code else None
 
 
 def _failure_from_error(rank: int, error: RankError, code: int | None = None) -> Failure:
-    """`code` is that with which the rank then exited."""
+    """Describe a rank's error. `code` is the status with which the rank then exited, if it has."""
     status = (code or error.status) % 256 or 1
     if not error.text:
         return Failure(rank, status, f"omnidist: rank {rank} exited with status {status}.")
@@ -105,7 +101,7 @@ def _failure_from_error(rank: int, error: RankError, code: int | None = None) ->
 
 
 def _crash_stack(ranks: RankProcesses, rank: int) -> str:
-    """The stack at which native code crashed, if it did."""
+    """Return the Python stack at which the rank's native code crashed, if it did."""
     with contextlib.suppress(OSError):
         return (ranks.folder / f"crash-{rank}").read_text(errors="replace")
     return ""

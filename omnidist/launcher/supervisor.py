@@ -150,7 +150,7 @@ class _Supervisor:
         return list(dict.fromkeys(arrived))
 
     def _handle_signal(self, number: int, ranks: RankProcesses, is_failing: bool) -> bool:
-        """Return whether the signal ends the job. If not, forward it, unless it is a duplicate."""
+        """Return whether the signal ends the job. If not, forward it (but SIGTERM only once)."""
         if number == signal.SIGTERM and number in self._first_seen:
             return is_second_sigterm(number, self._first_seen)
         self._first_seen.setdefault(number, time.monotonic())

@@ -1,4 +1,4 @@
-"""Running a function on ranks: both ends. Results and errors come back as files."""
+"""Pickles a function for ranks to run, and its result or error for the parent. Files carry both."""
 
 import contextlib
 import io
@@ -21,7 +21,7 @@ from omnidist.errors import LaunchError
 from omnidist.launcher import command
 from omnidist.runtime.process import process
 
-# The path comes first: it may be all that makes omnidist, or the function's module, importable.
+# sys.path is set first: omnidist, or the function's module, may not be importable without it.
 _BOOTSTRAP = (
     "import importlib, json, sys; sys.path[:] = json.loads(sys.argv.pop()); "
     "module, name = sys.argv.pop().split(':'); getattr(importlib.import_module(module), name)()"
@@ -29,7 +29,7 @@ _BOOTSTRAP = (
 
 
 class RemoteTraceback(Exception):
-    """The cause of an error that is raised again in the parent: its traceback in the rank."""
+    """Carries a rank's traceback, as the cause of the error that the parent raises again."""
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -52,15 +52,10 @@ def _dumps(obj: object, is_for_gpus: bool = False) -> bytes:
 
 
 def command_for(entry: Callable[[], None]) -> list[str]:
-    """The command that calls `entry` in a fresh interpreter like this one."""
+    """Return the command that calls `entry` in a new interpreter with our flags and `sys.path`."""
     path = json.dumps([entry for entry in sys.path if isinstance(entry, str)])
-    return [
-        *command.interpreter_command(),
-        "-c",
-        _BOOTSTRAP,
-        f"{entry.__module__}:{entry.__name__}",
-        path,
-    ]
+    name = f"{entry.__module__}:{entry.__name__}"
+    return [*command.interpreter_command(), "-c", _BOOTSTRAP, name, path]
 
 
 def pack_task(fn: object, args: object, kwargs: object, is_for_gpus: bool = False) -> bytes:
@@ -79,7 +74,7 @@ def pack_task(fn: object, args: object, kwargs: object, is_for_gpus: bool = Fals
 
 
 def run_task(task: bytes) -> bytes:
-    """In a rank: call the function, and return its result pickled."""
+    """Call the pickled function in this rank, and return its pickled result."""
     fn, args, kwargs = pickle.loads(task)
     result = fn(*args, **kwargs)
     try:
@@ -90,13 +85,13 @@ def run_task(task: bytes) -> bytes:
 
 def pack_error(error: BaseException) -> bytes:
     payload = b""
-    with contextlib.suppress(Exception):  # Then the parent makes do with the text.
+    with contextlib.suppress(Exception):  # Then the parent uses only the text.
         payload = _dumps(error)
     return pickle.dumps((payload, "".join(traceback.format_exception(error)).rstrip()))
 
 
 def unpack_error(packed: bytes, rank: int) -> BaseException:
-    """The rank's own exception if it can be rebuilt here, with its traceback as the cause."""
+    """Rebuild the rank's exception, or else a `LaunchError`, with its traceback as the cause."""
     payload, text = pickle.loads(packed)
     error: Any
     try:
@@ -110,14 +105,13 @@ def unpack_error(packed: bytes, rank: int) -> BaseException:
 
 
 def job_folder() -> Path:
-    """In a rank that omnidist started."""
+    """Return the job's temporary folder. Only a rank that omnidist started has one."""
     folder = process.identify()[1].folder
     assert folder
     return Path(folder)
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """Whoever sees the file sees all of it."""
     temporary = path.with_suffix(".tmp")
     temporary.write_bytes(data)
     os.replace(temporary, path)

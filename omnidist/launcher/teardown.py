@@ -1,4 +1,4 @@
-"""Ending a crew: each rank that is cleaning up gets its time, and no other holds the job up."""
+"""Ends a job's ranks: those that are cleaning up get a grace period, and the rest end quickly."""
 
 import contextlib
 import signal
@@ -11,8 +11,8 @@ from omnidist.launcher.rank_processes import RankProcesses
 from omnidist.system.clock import RunningTime
 
 _NOTICE_SECONDS = 0.9  # after a failure, for a waiting rank to raise PeerLostError
-_SHORT_SECONDS = 1.5  # for a rank that has no claim to the grace; all must be gone within 2 s
-_QUIET_SECONDS = 2  # before the parent says whom it waits for
+_SHORT_SECONDS = 1.5  # for a rank that gets no grace period; all such must be gone within 2 s
+_QUIET_SECONDS = 2  # before the parent says which ranks it is waiting for
 
 
 def print_to_stderr(*lines: str) -> None:
@@ -21,19 +21,19 @@ def print_to_stderr(*lines: str) -> None:
 
 
 class Teardown:
-    """Call `step`, after each `update` of the crew, until no rank runs."""
+    """Ends the ranks. Call `step` after each `RankProcesses.update`, until no rank is running."""
 
     def __init__(self, ranks: RankProcesses, grace: float, given_grace: Collection[int] = ()):
-        """The `patient` ranks get the grace whatever they do."""
+        """Start the clock. The ranks in `given_grace` get the grace period whatever they do."""
         self.signal_number = 0  # of the signal to the parent that ends the job, if one does
         self._ranks, self._grace, self._given_grace = ranks, grace, set(given_grace)
         self._time = RunningTime()
         self._handled: dict[int, int] = {}  # by rank: the signal for which it has a handler
-        self._had_subprocesses: dict[int, bool] = {}  # by rank: whether it had subprocesses then
+        self._had_subprocesses: dict[int, bool] = {}  # by rank, once we have signalled them
         self._has_announced_wait = False
 
     def interrupt(self, number: int) -> None:
-        """Pass a signal on. After an earlier one, it ends all."""
+        """Forward a signal that ends the job. If one came before, kill all ranks."""
         ranks, states = self._ranks, self._ranks.event_log.states
         if self.signal_number:
             self._kill(ranks.running(), "at the second signal")
@@ -42,29 +42,30 @@ class Teardown:
         ready = [rank for rank in ranks.running() if states[rank].is_ready]
         if number == signal.SIGINT:
             self._given_grace = set(ready)
-        else:  # One that is busy would die of the signal, unless it has a handler.
+        else:  # Skip a busy rank that has no handler: the signal would kill it.
             self._given_grace = set()
             ready = [r for r in ready if not states[r].is_busy or ranks.has_handler(r, number)]
         self._ask_to_end(ready, number)
 
     def step(self, cause_is_known: bool) -> None:
+        """Signal or kill each rank whose time is up."""
         ranks, states, waited = self._ranks, self._ranks.event_log.states, self._time.seconds()
         running = ranks.running()
         self._end_subprocesses(ranks.statuses)
         in_grace = [rank for rank in running if self._gets_grace_period(rank, cause_is_known)]
-        # A rank that is on its way out may run its exit handlers, and its status may be the cause.
+        # A rank that is about to exit gets time for exit handlers. Its status may be the cause.
         leaving = [
             rank for rank in running if rank not in in_grace and states[rank].is_about_to_exit
         ]
         rest = [rank for rank in running if rank not in in_grace and rank not in leaving]
         ranks.kill([rank for rank in rest if rank in ranks.signalled])  # It has ignored the signal.
-        # While a rank imports, it would answer Ctrl-C with a traceback.
+        # A rank that is still importing gets SIGTERM at once. Ctrl-C would print a traceback.
         due = [r for r in rest if waited >= _NOTICE_SECONDS or not states[r].is_ready]
         self._ask_to_end([rank for rank in due if rank not in ranks.signalled], signal.SIGTERM)
         if waited >= _SHORT_SECONDS:
             self._kill(leaving, f"after {_SHORT_SECONDS:g} s")
         if waited >= self._grace:
-            # A rank may only be waiting for them, as at the end of a pool's `with` block.
+            # A rank may just be waiting for its subprocesses, as after a pool's `with` block.
             self._end_subprocesses(in_grace)
             is_last = waited >= self._grace + _SHORT_SECONDS
             late = [rank for rank in in_grace if is_last or not self._had_subprocesses[rank]]
@@ -74,9 +75,8 @@ class Teardown:
 
     def _end_subprocesses(self, targets: Iterable[int]) -> None:
         for rank in set(targets) - self._had_subprocesses.keys():
-            self._had_subprocesses[rank] = reaper.send_signal(
-                self._ranks.subprocesses_of(rank), signal.SIGTERM
-            )
+            pids = self._ranks.subprocesses_of(rank)
+            self._had_subprocesses[rank] = reaper.send_signal(pids, signal.SIGTERM)
 
     def _ask_to_end(self, targets: list[int], number: int) -> None:
         self._ranks.signalled.update(targets)
@@ -87,13 +87,13 @@ class Teardown:
         if rank in self._given_grace or state.is_busy:
             return True
         if number and state.is_ready and number not in state.unhandled_signals:
-            return True
+            return True  # The script's own handler is running.
         if (
             state.failed
             and not state.uses_should_stop
             and self._ranks.has_handler(rank, signal.SIGTERM)
         ):
-            return True  # It gets no signal, which would cut its exit handlers short.
+            return True  # Send no SIGTERM: its handler would cut the exit handlers short.
         return state.script_has_ended and not cause_is_known
 
     def _announce_wait(self, targets: list[int]) -> None:
