@@ -1,1 +1,1 @@
-"""What RL needs beyond all-reduce. The public names are exported by `omnidist` itself."""
+"""This package holds the helpers for RL training loops. `omnidist` exports their public names."""

@@ -1,4 +1,4 @@
-"""What a queue and published parameters share: one rank at the hub, a tray, and closing."""
+"""Defines the base class of `Queue` and `PublishedParams`: a root rank, a mailbox, and closing."""
 
 from typing import NoReturn, TypeVar
 
@@ -11,21 +11,20 @@ from omnidist.transport.p2p.mailbox import RoundRobinMailbox, make_mailbox_id
 
 Self = TypeVar("Self", bound="Endpoint")
 
-CLOSED = -1  # a note from the hub to all, or from another rank to the hub
+CLOSED = -1  # the tag of a control message from the root to all, or from another rank to the root
 
 
 class Endpoint:
-    """All ranks here are the job's."""
+    """One rank's end of a queue or of published parameters. `_root` is a world rank."""
 
     def _open(self, call: Call, root: int) -> None:
-        """Before the call's last exchange, after which the others may write."""
+        """Open the mailbox. Do so before `call`'s last exchange, after which others may send."""
         group = call.group
-        self._kept_group = get_group()  # so that the group does not count as dropped
+        self._kept_group = get_group()  # A group that nothing refers to gets closed.
         self._p2p = p2p_context_of(group)
         self._root, self._is_root = group.ranks[root], root == group.rank
-        self._mailbox = self._p2p.router.open_mailbox(
-            RoundRobinMailbox(make_mailbox_id(group.id, group.exchanges))
-        )
+        mailbox = RoundRobinMailbox(make_mailbox_id(group.id, group.exchanges))
+        self._mailbox = self._p2p.router.open_mailbox(mailbox)
         self._is_closed, self._close_reason = False, b""
 
     def close(self) -> None:
@@ -49,20 +48,18 @@ class Endpoint:
         return {rank for rank, tag in list(self._mailbox.control_messages) if tag == CLOSED}
 
     def _ranks_closed_by_error(self) -> set[int]:
-        """Those of them that an exception took out of their `with` block."""
+        """Return the ranks that closed because an exception left their `with` block."""
         return {
             rank
             for (rank, tag), envelope in list(self._mailbox.control_messages.items())
-            if tag == CLOSED and envelope[4][0]
+            if tag == CLOSED and envelope[4][0]  # its payload: the sender's _close_reason
         }
 
     def _close(self) -> None:
         p2p = self._p2p
-        if (
-            self._is_closed or p2p.thread_local is not process.thread_local
-        ):  # A forked child is not the rank.
-            return
-        if not p2p.group.failure:  # If it has, the others know.
+        if self._is_closed or p2p.thread_local is not process.thread_local:
+            return  # Already closed, or this is a forked child and not the rank.
+        if not p2p.group.failure:  # If the group has failed, the others already know.
             for rank in p2p.group.other_world_ranks if self._is_root else [self._root]:
                 self._send_control(rank, CLOSED, self._close_reason)
         self._is_closed = True

@@ -1,4 +1,4 @@
-"""Pooling the statistics of Gymnasium's normalising wrappers."""
+"""Implements `sync_normalizers`, which merges the statistics of Gymnasium's wrappers over ranks."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,14 +13,15 @@ from omnidist.ops.statistics import MeanVar
 
 @eager
 def sync_normalizers(env: Any, state: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """Pool, in place, the statistics of `env`'s NormalizeObservation and NormalizeReward wrappers.
+    """Merge all ranks' statistics in `env`'s NormalizeObservation and NormalizeReward wrappers.
 
-    Every rank must call it. `env` is single or vector; wrappers inside the environments of a
-    vector are pooled with each other too. Each sample counts once, however often this is called.
+    Every rank must call it, and the wrappers are changed in place. `env` is a single or a vector
+    Gymnasium environment. The wrappers of a vector's sub-environments are merged with each other
+    too. Each sample counts once, however often you call this.
 
-    Returns the pooled statistics, for a checkpoint. Passing them as `state` restores them, and
-    drops what the wrappers have seen since. So pass `state` on resuming, not in every call.
-    An `env` for evaluation may lack one kind of wrapper; that part of `state` is then ignored.
+    Returns the merged statistics, for a checkpoint. Passing them as `state` restores them, and
+    drops what the wrappers have seen since, so pass `state` only when you resume. If `env` lacks
+    one of the two kinds of wrapper, as one for evaluation may, that part of `state` is ignored.
     """
     with Call("sync_normalizers") as call:
         import gymnasium  # It is optional.
@@ -53,7 +54,7 @@ def _read_state(state: Any, shapes: dict[str, tuple[int, ...]]) -> dict[str, tup
             saved[name] = mean_var, np.dtype(each["dtype"]).name
     except (AttributeError, LookupError, TypeError, ValueError):
         raise TypeError("state must be what sync_normalizers returned") from None
-    # A kind's wrappers are named "reward", "reward 2" and so on.
+    # Several wrappers of one kind are named "reward", "reward 2" and so on.
     wanted = {name: each for name, each in saved.items() if str(name).split(" ")[0] in shapes}
     if {name: mean_var.mean.shape for name, (mean_var, _) in wanted.items()} != shapes:
         saved_shapes = {name: mean_var.mean.shape for name, (mean_var, _) in saved.items()}

@@ -1,4 +1,7 @@
-"""The running statistics inside a Gymnasium environment. Importing this module needs Gymnasium."""
+"""Finds, reads and sets the running statistics in a Gymnasium environment's wrappers.
+
+A tracker is one wrapper's `RunningMeanStd`. Importing this module needs Gymnasium.
+"""
 
 import functools
 import math
@@ -27,7 +30,7 @@ _KINDS = {"obs_rms": "observation", "return_rms": "reward"}  # by the wrapper's 
 
 
 class SharedTracker(RunningMeanStd):
-    """Gymnasium's tracker, which also keeps apart what it has seen since the last sync.
+    """A Gymnasium tracker that also records separately what it has seen since the last sync.
 
     Subtracting the old statistics from the new would lose the difference in float32's rounding.
     """
@@ -43,17 +46,18 @@ class SharedTracker(RunningMeanStd):
         self.pending = self.pending.merge(MeanVar.of(batch_count, batch_mean, batch_var))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle or a copy is Gymnasium's own class, and loads without omnidist."""
+        """Pickle or copy as Gymnasium's own class, which loads without omnidist."""
         plain = {"pooled": tuple(self.pooled), "pending": tuple(self.pending)}
         return RunningMeanStd, (), vars(self) | plain
 
 
-# From a vector's worker processes, it travels as itself.
+# When a vector's worker process sends a SharedTracker to its rank, the class is kept.
 ForkingPickler.register(SharedTracker, lambda tracker: (SharedTracker, (), vars(tracker)))
 
 
 def _restore_shared_tracker(tracker: Any) -> None:
-    """A copy of a synced tracker has kept nothing apart since, so here subtracting must do."""
+    """Turn a copy of a synced tracker back into a `SharedTracker`. The copy has not recorded its
+    new samples separately, so they are found by subtraction."""
     tracker.__class__ = SharedTracker
     tracker.pooled, tracker.pending = MeanVar(*tracker.pooled), MeanVar(*tracker.pending)
     at_copy = tracker.pooled.merge(tracker.pending)
@@ -63,7 +67,7 @@ def _restore_shared_tracker(tracker: Any) -> None:
 
 
 class Trackers:
-    """All of an environment's trackers, by name. Those of one name are pooled together."""
+    """Holds all of an environment's trackers, by name. Those of one name are pooled together."""
 
     def __init__(self, env: Any):
         self._env = env
@@ -88,7 +92,7 @@ class Trackers:
         return {name: (_read(each[0]), _dtype(each[0])) for name, each in self._by_name.items()}
 
     def unsynced(self, with_pooled: bool) -> Statistics:
-        """Return what the trackers have seen since the last sync, and perhaps before it too."""
+        """Return the statistics since the last sync; if `with_pooled`, add the earlier ones."""
         statistics = {}
         for name, trackers in self._by_name.items():
             shared = [each for each in trackers if isinstance(each, SharedTracker)]
@@ -119,7 +123,7 @@ class Trackers:
 def _visit(env: Any, outer: Counter[str], statistics: Mapping[str, Any]) -> list[tuple[str, Any]]:
     """Give `statistics` to the trackers that they name, and return the others with their names.
 
-    `outer` counts the wrappers of each kind that lie around `env`.
+    `outer` counts the wrappers of each kind that enclose `env`.
     """
     found, seen = [], outer.copy()
     while isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):

@@ -1,4 +1,4 @@
-"""Logged values of all ranks, pooled key by key."""
+"""Implements `reduce_metrics`, which summarises all ranks' logged values key by key."""
 
 import math
 import pickle
@@ -20,7 +20,10 @@ _NUMBERS = {float, int, bool, np.float32, np.float64}
 
 @dataclass(frozen=True)
 class Summary:
-    """Of one key's values on all ranks. With none, `sum` and `count` are 0 and the rest NaN."""
+    """Holds the statistics of one key's values on all ranks, as `reduce_metrics` returns them.
+
+    If there are no values, `sum` and `count` are 0, and the other fields are NaN.
+    """
 
     mean: float
     std: float
@@ -32,11 +35,11 @@ class Summary:
 
 @eager
 def reduce_metrics(metrics: Mapping[str, Value]) -> dict[str, Summary]:
-    """Pool each key's value, or list of values, over the ranks that have the key.
+    """Summarise each key's values over all the ranks that have the key, as a dict of `Summary`.
 
-    Every rank must call it; keys and lengths may differ, and nothing is changed. All get the same
-    dict, with rank 0's keys first. It takes one exchange, however many keys there are.
-    On two ranks:
+    Every rank must call it. Each entry is a number or a list of numbers; keys and lengths may
+    differ between ranks. `metrics` is not changed. All ranks get the same dict, with rank 0's keys
+    first. It takes one round of communication, however many keys there are. On two ranks:
 
     >>> reduce_metrics({"return": [[], [10, 30]][get_rank()]})["return"]
     Summary(mean=20.0, std=10.0, min=10.0, max=30.0, sum=40.0, count=2)
@@ -57,7 +60,7 @@ def reduce_metrics(metrics: Mapping[str, Value]) -> dict[str, Summary]:
 def _measure(key: object, value: object) -> Moments:
     if not isinstance(key, str):
         raise TypeError(f"the keys of metrics must be strings, not {key!r}")
-    if isinstance(value, float) and math.isfinite(value):  # An array would take longer.
+    if isinstance(value, float) and math.isfinite(value):  # faster than making an array
         number = float(value)
         return 1, number, number, 0.0, number, number
     try:
@@ -69,7 +72,7 @@ def _measure(key: object, value: object) -> Moments:
 
 
 def _flatten(value: object) -> NDArray[np.float64]:
-    # Its items may differ in length. Asking for their types first spares lists of numbers a loop.
+    # A list's items may differ in length. Checking types first spares a list of numbers a loop.
     if _is_list(value) and not set(map(type, value)) <= _NUMBERS and any(map(_has_length, value)):
         return np.concatenate([_flatten(item) for item in value])
     return as_float64(value)[0].ravel()

@@ -1,4 +1,4 @@
-"""A running mean and variance that all ranks share."""
+"""Implements `RunningMeanStd`, a running mean and variance that all ranks share."""
 
 import functools
 import math
@@ -22,11 +22,12 @@ _SMALLEST_VAR = 1e-8
 
 
 class RunningMeanStd(nn.Module):
-    """Normalises samples of `shape` by the mean and variance of all ranks' data.
+    """A module that normalises samples of `shape` by the mean and variance of all ranks' data.
 
-    `update` collects samples, and only `sync` moves them into the buffers `mean`, `var` and
-    `count`, which are therefore equal on all ranks. Until the first `sync` it is the identity.
-    A state dict, pickle or copy holds this rank's unsynced samples, which only this rank loads.
+    `update` collects samples, and only `sync` merges them into the buffers `mean`, `var` and
+    `count`, so the buffers are equal on all ranks. Until the first `sync`, the module leaves values
+    unchanged. A state dict, pickle or copy includes this rank's unsynced samples, and only this
+    rank loads them.
     """
 
     mean: Tensor
@@ -43,7 +44,10 @@ class RunningMeanStd(nn.Module):
         self._pending = NO_SAMPLES
 
     def forward(self, value: Any) -> Any:
-        """`(value - mean) / std`: a tensor for a tensor, else NumPy. Floats keep their dtype."""
+        """Return `(value - mean) / std`, as a tensor if `value` is one, and otherwise as NumPy.
+
+        A floating-point value keeps its dtype.
+        """
         if not isinstance(value, Tensor):
             return self.forward(read_value(value)[0]).numpy()[()]
         self._check(value)
@@ -53,7 +57,10 @@ class RunningMeanStd(nn.Module):
         return result.to(value.dtype if value.is_floating_point() else torch.float32)
 
     def update(self, batch: Value) -> None:
-        """Keep one sample, or a batch with any leading dimensions, for the next `sync`. Local."""
+        """Collect one sample, or a batch with any leading dimensions, for the next `sync`.
+
+        It does not wait for other ranks.
+        """
         tensor = read_value(batch)[0]
         if tensor.shape == (0,):  # An empty list has no trailing shape.
             return
@@ -72,11 +79,11 @@ class RunningMeanStd(nn.Module):
 
     @eager
     def sync(self) -> None:
-        """Pool all ranks' new samples into the buffers, in place. Every rank must call it."""
+        """Merge all ranks' new samples into the buffers, in place. Every rank must call it."""
         with Call("RunningMeanStd.sync") as call:
             call.specs = ((self.mean.dtype, self.mean.shape),)
             own = self._pending
-            if call.rank == 0:  # What was pooled before counts once.
+            if call.rank == 0:  # Only one rank adds the earlier statistics, so they count once.
                 mean, var = (each.cpu().double().numpy() for each in (self.mean, self.var))
                 own = MeanVar.of(self.count.item(), mean, var).merge(own)
             parts = call.all_gather(serialize_object(own))
@@ -90,7 +97,7 @@ class RunningMeanStd(nn.Module):
         return f"shape={tuple(self.mean.shape)}"
 
     def _apply(self, fn: Any, *args: Any, **kwargs: Any) -> "RunningMeanStd":
-        """Casting a model to half precision would overflow the variance, and stall the mean."""
+        """Avoid half precision in a cast: the variance would overflow, and the mean would stall."""
         mean, var = self.mean, self.var
         super()._apply(fn, *args, **kwargs)
         if self.mean.itemsize < 4:
@@ -125,7 +132,7 @@ class RunningMeanStd(nn.Module):
         return {"unsynced": [process.identify()[1].rank, samples, mean.tolist(), var.tolist()]}
 
     def _load_pending(self, saved: dict[str, Any]) -> None:
-        """Take back what this rank saved. On other ranks too, those samples would count again."""
+        """Restore unsynced samples only on the rank that saved them, so that they count once."""
         if "unsynced" in saved:
             rank, samples, mean, var = saved["unsynced"]
             if rank == process.identify()[1].rank and np.shape(mean) == self.mean.shape:

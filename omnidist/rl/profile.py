@@ -1,4 +1,4 @@
-"""Where the time in collectives and messages goes, and which rank the others wait for."""
+"""Implements `profile`, which times collectives and messages and finds the slowest rank."""
 
 import time
 from collections.abc import Iterator
@@ -15,19 +15,19 @@ from omnidist.runtime.process import process
 
 @dataclass
 class Row:
-    """One rank's calls of one name. Times are in seconds."""
+    """Holds the totals for one rank's calls of one function, in a `Profile`. Times are seconds."""
 
     rank: int
     name: str
     calls: int = 0
-    bytes: int = 0  # that this rank put in
-    moving: float = 0.0  # all time in the calls but waiting
+    bytes: int = 0  # that this rank sent
+    moving: float = 0.0  # all time in the calls, except waiting
     waiting: float = 0.0
 
 
 @dataclass(repr=False)
 class Profile:
-    """Filled in when the block ends. Prints as a table."""
+    """Holds the result of `profile()`, once its `with` block has ended. It prints as a table."""
 
     rows: list[Row] = field(default_factory=list)
     _seconds: dict[int, float] = field(default_factory=dict)  # each rank's time in the block
@@ -56,7 +56,7 @@ class Profile:
         )
         if len(waiting) < 2 or not self.rows:
             return
-        last = min(waiting, key=lambda rank: waiting[rank])  # Who comes last waits least.
+        last = min(waiting, key=lambda rank: waiting[rank])  # The last to arrive waits least.
         least = waiting.pop(last)
         others = sum(waiting.values()) / len(waiting)
         if others > 1.5 * least:
@@ -69,17 +69,18 @@ class Profile:
 
 
 def profile() -> AbstractContextManager[Profile]:
-    """Measure the current group's calls: `with profile() as result: ...`, then print it.
+    """Time the current group's collectives and messages: `with profile() as result: ...`.
 
-    Every rank must enter and leave the block. Afterwards `result.rows` is the same on all, with a
-    row per rank and collective or message call: `rank`, `name`, `calls`, `bytes`, and the seconds
-    spent `moving` data and `waiting` for others. After an exception it has only this rank's rows.
+    Every rank must enter and leave the block. Afterwards, `print(result)` shows a table.
+    `result.rows` is the same on all ranks, with a row for each rank and each function that it
+    called. A row has `rank`, `name`, `calls`, `bytes`, and the seconds spent `moving` data and
+    `waiting` for other ranks. If an exception ends the block, the result has only this rank's rows.
     """
     return _Recorder()
 
 
 class _Recorder:
-    # Not a contextlib generator, whose line messages would show in place of the user's.
+    # Not a contextlib generator: error messages would name contextlib's line, not the user's.
 
     @eager
     def __enter__(self) -> Profile:

@@ -1,4 +1,8 @@
-"""A learner's parameters, for actors that copy the newest whenever it suits them."""
+"""Implements `PublishedParams`, by which actors copy a learner's newest parameters at any time.
+
+Ranks that share memory with the source read from versioned slots. The others get each version as a
+control message. A "count" is a version's number minus the first version's.
+"""
 
 import threading
 from functools import partial
@@ -23,17 +27,18 @@ from omnidist.transport.p2p.envelope import Envelope, flatten, unflatten
 from omnidist.transport.p2p.shm import Slots
 from omnidist.transport.spans import Spans, copy_to_spans
 
-_VERSION = -2  # a note: the version's count and its extra, and then its tensors
+_VERSION = -2  # the tag of a control message that holds a count and an extra, then the tensors
 _COUNT_BYTES = 8
 _NOT_UNPICKLED = object()
 
 
 class PublishedParams(Endpoint):
-    """Numbered versions of rank `src`'s parameters and buffers. Every rank must make it.
+    """Lets rank `src` publish numbered versions of a model, which other ranks copy when they like.
 
-    That is a `sync_params`, which overwrites `target` in place; `src`'s `version` numbers that
-    state. All other calls are local. Leaving `with params:` closes it. It keeps the group that it
-    was made in. On two ranks:
+    Every rank must create it. As in `sync_params`, that overwrites the parameters and buffers of
+    `target`, in place, with those of `src`. This first state gets the number that `src` passes as
+    `version`. The methods are not collectives. The object stays with the group in which it was
+    created, and leaving `with params:` closes it. On two ranks:
 
     >>> policy = torch.nn.Linear(4, 2)
     >>> with PublishedParams(policy, src=0) as params:
@@ -52,7 +57,7 @@ class PublishedParams(Endpoint):
             copy_state(call, items, src)
             self._slots = self._share_slots(call)
             self._first_version = int(call.all_gather(b"%d" % version)[src])
-        self._count = self._issued_count = 0  # of the version that the target holds, from the first
+        self._count = self._issued_count = 0  # of the version held, and of the latest publish
         self._flat_extra = b""
         self._extra: Any = None
         self._copy_lock = threading.RLock()
@@ -67,37 +72,40 @@ class PublishedParams(Endpoint):
 
     @property
     def extra(self) -> Any:
-        """A copy of the value that was published with that version; None for the first."""
+        """A copy of the `extra` that was published with `version`; None for the first version."""
         if self._extra is _NOT_UNPICKLED:
             self._extra = decode_value(unflatten(bytearray(self._flat_extra)))
         return self._extra
 
     def publish(self, extra: object = None) -> int:
-        """Make `target`'s present values the next version, and return its number. Only on `src`.
+        """Publish the current values of `target` as the next version, and return its number.
 
-        `extra` is any value that pickles, such as an exploration rate. It waits for no reader.
+        Only `src` may call it, and it never waits for a reader. `extra` is any picklable value to
+        send along, such as an exploration rate.
         """
         return _PUBLISH.run(self._p2p, self, extra)
 
     def refresh(self, at_least: int | None = None) -> int:
         """Overwrite `target`, in place, with the newest version, and return its number.
 
-        With `at_least` it first waits for that version, unless `src` has closed this or finished.
-        With nothing new, as on `src`, it copies nothing. It must not run beside a forward pass.
-        If nothing is new and `src` has failed or is out of reach, it raises `PeerLostError`.
+        With `at_least`, it first waits for that version, unless `src` has closed this object or
+        finished. If there is no new version, as on `src` itself, it copies nothing. If there is
+        none and `src` has failed or is unreachable, it raises `PeerLostError`. Do not call it while
+        a forward pass of `target` is running.
         """
         p2p = self._p2p
         is_observed = is_dynamo_compiling() or process.call_observers or p2p.group.settings.trace
         is_current = at_least is None and not is_observed and self._newest_count() == self._count
         if is_current and not self._lost_source():
-            process.thread_local.thread  # noqa: B018 (Now this thread has used omnidist.)
-            return self._first_version + self._count  # Actors may ask at every step.
+            process.thread_local.thread  # noqa: B018 (Registers this thread as using omnidist.)
+            return self._first_version + self._count  # a shortcut: actors may ask at every step
         return _REFRESH.run(p2p, self, at_least)
 
     def close(self) -> None:
-        """Local. On `src` it says that no version will follow, so that no `refresh` waits.
+        """Stop publishing or following versions, without waiting for other ranks.
 
-        On another rank `target` keeps its version from then on. Calling it again does nothing.
+        Once `src` has closed, no `refresh` waits any more. Once another rank has closed, its
+        `target` keeps the version that it has. Closing again does nothing.
         """
         if self._p2p.thread_local is process.thread_local:
             with self._copy_lock:
@@ -109,7 +117,7 @@ class PublishedParams(Endpoint):
         return router.links[rank] is router.rings
 
     def _share_slots(self, call: Call) -> Slots | None:
-        """Among `src` and the ranks of its host."""
+        """Set up shared memory for `src` and the ranks of its host. The other ranks get None."""
         group = call.group
         if group.size == 1:
             return None
@@ -134,12 +142,10 @@ class PublishedParams(Endpoint):
         self._count = count
 
     def _write(self, spans: Spans, flat_extra: bytes) -> None:
-        self._issued_count += 1  # first: after an interrupt, readers may have had this number
+        self._issued_count += 1  # first: after an interrupt, readers may have seen this number
         router, count = self._p2p.router, self._issued_count
         if self._remote_readers and router.zmq_link:
-            self._p2p.lost_peers(
-                None
-            )  # A reader that is out of reach learns of that from this look.
+            self._p2p.lost_peers(None)  # This also tells an unreachable reader that it is cut off.
             closed = self._closed_ranks()
             readers = [rank for rank in self._remote_readers if rank not in closed]
             prefix = count.to_bytes(_COUNT_BYTES, "little") + flat_extra
@@ -150,7 +156,6 @@ class PublishedParams(Endpoint):
         self._set_current(count, flat_extra)
 
     def _newest_count(self) -> int:
-        """The count."""
         if slots := self._slots:
             return slots.newest_version()
         envelope = self._mailbox.control_messages.get((self._root, _VERSION))
@@ -165,14 +170,14 @@ class PublishedParams(Endpoint):
         return _count_of(envelope), bytes(prefix[_COUNT_BYTES:])
 
     def _lost_source(self) -> LostPeers:
-        """Return `src` with the cause, if it has gone while this rank still follows it."""
+        """Return `src` and the cause, if `src` is lost while this rank still follows it."""
         p2p = self._p2p
-        is_over = (
-            self._is_closed or p2p.group.failure or p2p.thread_local is not process.thread_local
-        )
+        is_forked_child = p2p.thread_local is not process.thread_local
+        is_over = self._is_closed or p2p.group.failure or is_forked_child
         return {} if is_over or self._is_root else p2p.lost_peers(self._root)
 
     def _poll_version(self, version: int) -> bool | None:
+        """Return True if this version has arrived or never will, and None to keep waiting."""
         if slots := self._slots:
             slots.request_wakeup()
         self._p2p.router.make_progress()
@@ -202,7 +207,7 @@ def _publish(p2p: P2PContext, arguments: tuple[PublishedParams, object]) -> int:
         version = self._first_version + self._count
     if process.call_observers:
         process.thread_local.thread.bytes_sent += self._parameter_spans.length + len(flat_extra)
-    if len(process.thread_states) > 1:  # Another thread may wait for it.
+    if len(process.thread_states) > 1:  # Another thread may be waiting for this version.
         p2p.router.ring_own_doorbell()
     return version
 
@@ -210,7 +215,7 @@ def _publish(p2p: P2PContext, arguments: tuple[PublishedParams, object]) -> int:
 def _refresh(p2p: P2PContext, arguments: tuple[PublishedParams, Any]) -> int:
     self, at_least = arguments
     if at_least is not None:
-        # An actor that allows itself some lag asks for a negative one at first.
+        # An actor that allows itself some lag asks for a negative version at first.
         at_least = check_int("at_least", at_least, None, hint=" or None")
     if at_least is not None and self._first_version + self._newest_count() < at_least:
         p2p.wait("refresh", partial(self._poll_version, at_least), self._root, self._on_lost_source)

@@ -1,4 +1,4 @@
-"""A queue from any number of actors to one learner."""
+"""Implements `Queue`, which carries items from any number of actors to one learner."""
 
 import queue
 import threading
@@ -16,18 +16,19 @@ from omnidist.runtime.process import process
 from omnidist.system.arguments import check_int
 from omnidist.transport.p2p.envelope import Envelope
 
-_ACKNOWLEDGEMENT = -2  # a note that holds the number of the latest item that has been taken
+_ACKNOWLEDGEMENT = -2  # the tag of a control message with the number of the latest item taken
 _SENDER_FAILURE_SECONDS = 1.0
 _EMPTY, _ENDED = object(), object()
 
 
 class Queue(Endpoint):
-    """Values from any rank to rank `dst`. Every rank must make it; all its calls are local.
+    """Carries values from any rank to rank `dst`, such as rollouts from actors to a learner.
 
-    A rank may have `depth` items unread, so an item waits for at most about `depth` times the
-    number of senders `get`s. `dst` may iterate over the queue, until every other rank has closed it
-    or finished. Leaving `with queue:` closes it. It keeps the group that it was made in.
-    On two ranks:
+    Every rank must create it, but its methods are not collectives. Each sender may have `depth`
+    unread items, so an item waits for at most about `depth * senders` calls of `get`. `dst` may
+    iterate over the queue: the loop ends once every other rank has closed the queue or finished.
+    The queue stays with the group in which it was created, and leaving `with queue:` closes it. On
+    two ranks:
 
     >>> with Queue(dst=0) as rollouts:
     ...     if get_rank() == 0:
@@ -44,22 +45,22 @@ class Queue(Endpoint):
             self._open(call, call.check_rank("dst", dst))
             call.all_gather()
         self._put_count, self._has_ended = 0, False
-        self._taken: dict[int, int] = {}  # by sender
+        self._taken: dict[int, int] = {}  # by sender: the number of its latest item taken
         self._lock = threading.RLock()
 
     def put(self, value: object) -> bool:
-        """Copy `value`, anything that pickles, into the queue. Any rank may call it.
+        """Copy any picklable `value` into the queue, and return True. Any rank may call it.
 
-        It waits while `depth` of this rank's items are unread, but never on `dst`. Gives False, and
-        takes nothing, once `dst` or this rank has closed the queue, or `dst` has finished.
+        A rank other than `dst` waits while `depth` of its items are unread. Once `dst` or this rank
+        has closed the queue, or `dst` has finished, `put` adds nothing and returns False.
         """
         return _PUT.run(self._p2p, self, value)
 
     def get(self, timeout: float | None = None) -> Any:
-        """Take the next item, serving the senders in turn. Only `dst` may call it.
+        """Return the next item, taking from the senders in turn. Only `dst` may call it.
 
-        Raises `queue.Empty` after `timeout` seconds, and `EOFError` once none can come any more.
-        If it would have to wait, and a sender has failed, it raises `PeerLostError`.
+        Raises `queue.Empty` after `timeout` seconds, and `EOFError` once no more items can come. If
+        it would have to wait, and a sender has failed, it raises `PeerLostError`.
         """
         value = _GET.run(self._p2p, self, timeout)
         if value is _EMPTY:
@@ -74,15 +75,17 @@ class Queue(Endpoint):
             yield value
 
     def close(self) -> None:
-        """Local. On `dst` it drops what is unread, and every `put` gives False from then on.
+        """Close this rank's end of the queue, without waiting for other ranks.
 
-        On another rank it says that no more will come; what that has put is still delivered.
-        Calling it again does nothing.
+        On `dst`, unread items are dropped, and every later `put` returns False. On another rank, it
+        tells `dst` that this rank will put no more; its earlier items are still delivered. Closing
+        again does nothing.
         """
-        with self._lock:  # No item may follow the note.
+        with self._lock:  # No item may follow the CLOSED message.
             self._close()
 
     def _try_to_put(self, encoded: Encoded) -> bool | None:
+        """Return True if the item was sent, False if it never can be, and None to wait for room."""
         p2p, root, control_messages = self._p2p, self._root, self._mailbox.control_messages
         lost = p2p.lost_peers(root)
         p2p.router.make_progress()
@@ -102,24 +105,24 @@ class Queue(Endpoint):
             return True
 
     def _acknowledge(self, sender: int, number: int) -> None:
-        with self._lock:  # The latest receipt counts, and threads may come in any order.
+        with self._lock:  # The number sent must never go down, in whatever order threads come.
             self._taken[sender] = number = max(number, self._taken.get(sender, 0))
             self._send_control(sender, _ACKNOWLEDGEMENT, b"%d" % number)
 
     def _on_lost_senders(self, lost: LostPeers) -> bool | None:
-        """False if no item can come any more."""
+        """Raise if a sender has failed. Return False if no more items can come, else None."""
         if self._is_closed:
             return False
         if not (lost or self._mailbox.control_messages or self._p2p.group.size == 1):
             return None
         closed = self._closed_ranks()
         self._p2p.raise_for_failures("get", lost, closed - self._ranks_closed_by_error())
-        # Another thread may have filed an item and a note since the attempt.
+        # Since our last try, another thread may have enqueued an item and then a CLOSED message.
         is_over = len({*closed, *lost}) == self._p2p.group.size - 1 and not self._mailbox.queues
         return False if is_over else None
 
     def _wait_for_failing_senders(self) -> None:
-        """A sender that an exception took out of its `with` block may catch that, or fail of it."""
+        """Wait briefly to see if a sender that closed on an exception catches it, or fails."""
 
         def on_peer_loss(lost: LostPeers) -> bool | None:
             self._p2p.raise_for_failures("get", lost, self._closed_ranks() - failing)

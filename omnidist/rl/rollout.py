@@ -1,4 +1,4 @@
-"""Ending the rollouts of slow ranks early, as DD-PPO does."""
+"""Implements `Rollout`, which ends the rollouts of slow ranks early, as DD-PPO does."""
 
 import math
 import numbers
@@ -14,17 +14,18 @@ from omnidist.system.arguments import check_int
 
 
 class Rollout:
-    """`for t in Rollout(128):` counts like `range`, but does not keep the other ranks waiting.
+    """`for t in Rollout(128):` counts like `range`, but ends early on a rank that is slow.
 
-    A rank's loop ends early once it has done `min_fraction` of its `steps`, and `quorum` of the
-    ranks (rounded up, at most all but one) have finished theirs. Leaving the loop in any way
-    counts as finishing. Lengths depend on timing, so such runs are not repeatable.
+    A rank's loop ends early once it has done `min_fraction` of its `steps`, and the fraction
+    `quorum` of the ranks (rounded up, and at most all but one) have finished their loops. Leaving
+    the loop in any way counts as finishing. The loops' lengths depend on timing, so such runs are
+    not repeatable.
 
     Every rank must start the loop, and no collective may be called inside it, except under
-    `alone()`. One object serves for any number of loops.
+    `alone()`. One object can be used for any number of loops.
 
     Attributes:
-        steps_done: How many steps the latest loop has begun; the `weight=` for its gradients.
+        steps_done: How many steps the latest loop has begun. Pass it to `avg_grads` as `weight`.
     """
 
     def __init__(self, steps: int, quorum: float = 0.6, min_fraction: float = 0.25):
@@ -36,7 +37,7 @@ class Rollout:
         self.steps_done = 0
 
     def __len__(self) -> int:
-        """The most steps that a loop can take."""
+        """Return the most steps that a loop can take."""
         return self._steps
 
     @eager
@@ -53,7 +54,7 @@ class Rollout:
             "variable, delete that first."
         )
         scope = NoCollectivesScope(call.group, process.thread_local.thread, where)
-        _kept = get_group()  # so that the group does not count as dropped
+        _kept = get_group()  # A group that nothing refers to gets closed.
         process.no_collectives_scopes.append(scope)
         try:
             for step in range(self._steps):
@@ -62,7 +63,7 @@ class Rollout:
                 self.steps_done = step + 1
                 yield step
         finally:  # After a `break` or an exception too: Python then closes this generator.
-            if os.getpid() == pid:  # A forked child does not speak for the rank.
+            if os.getpid() == pid:  # A forked child is not the rank.
                 process.no_collectives_scopes.remove(scope)
                 counter.mark_arrival(loop_id)
 

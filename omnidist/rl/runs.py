@@ -1,4 +1,4 @@
-"""Where a run's files go, and who writes them: `run_dir` and `master_only`."""
+"""Implements `run_dir`, which makes a run's folder, and `master_only`, which picks one writer."""
 
 import functools
 import hashlib
@@ -24,13 +24,14 @@ P = ParamSpec("P")
 def run_dir(
     base: str | os.PathLike[str] = "runs", name: str | os.PathLike[str] | None = None
 ) -> Path:
-    """Make a folder, and return the same absolute path on every rank. Every rank must call it.
+    """Make a folder for this run, and return its absolute path, which is the same on every rank.
 
-    It is `base/name`, which may exist already. Without a name it is a new folder in `base`, named
-    after the job's start, and distinct for each call, team and job. After a restart under
-    `max_restarts`, each call gets the folder that it got before.
+    Every rank must call it. With a `name`, the folder is `base/name`, which may exist already.
+    Without one, it is a new folder in `base`, named after the job's start time, and different for
+    each call, group of ranks and job. After a restart under `max_restarts`, each call gets the
+    folder that it got before.
 
-    Each host gets the folder. If any rank cannot make it, all raise that `OSError`.
+    The folder is made on every host. If any rank cannot make it, all ranks raise that `OSError`.
     """
     with Call("run_dir") as call:
         base = Path(check_path("base", base))
@@ -54,9 +55,9 @@ def run_dir(
             lambda: _propose_folder(base, name, ranks), "find the working directory"
         )
         if name is None:
-            # The earliest, since a host that has joined at a restart knows only its own start.
+            # Take the earliest: a host that joined at a restart knows only its own start time.
             run_id = min(run_id for _, run_id, _ in proposals)
-            # One member counts, the same in any order of them, so that no number comes twice.
+            # Use the lowest world rank's count, whatever the group's order, so no number repeats.
             number = proposals[call.group.ranks.index(ranks[0])][2]
             name = run_id + _team_suffix(ranks) + (f"_{number}" if number > 1 else "")
         folder = proposals[0][0] / name
@@ -72,7 +73,7 @@ def _check_name(name: object) -> Path:
 
 
 def _propose_folder(base: Path, name: object, ranks: tuple[int, ...]) -> tuple[Path, str, int]:
-    """The base, the job's stamp and this call's number. A restart arrives at the same ones."""
+    """Return the absolute base, the run id and this call's number. A restart gets the same ones."""
     base = Path(os.path.expanduser(base)).absolute()
     if name:
         return base, "", 0
@@ -96,9 +97,10 @@ def _team_suffix(ranks: tuple[int, ...]) -> str:
 def master_only(factory: Callable[P, T]) -> Callable[P, T]:
     """Wrap a class or function so that only rank 0 calls it: `master_only(SummaryWriter)(path)`.
 
-    Local: it waits for nobody. `is_master()` decides at each call, so it may also decorate a
-    function that is defined before `fork`. The other ranks get an inert, falsy object. It takes any
-    call, attribute, item or `with`, keeps nothing, and refuses iteration.
+    It does not wait for other ranks. The wrapper asks `is_master()` at each call, so it can also
+    decorate a function that is defined before `fork`. On the other ranks the wrapper returns a
+    falsy placeholder, which accepts and ignores any call, attribute, item or `with`, but raises
+    `TypeError` if you iterate over it.
 
     >>> notes = master_only(list)()
     >>> _ = notes.append("kept on rank 0")
@@ -120,7 +122,7 @@ def master_only(factory: Callable[P, T]) -> Callable[P, T]:
 
 
 class _Inert:
-    """Stands in for what only rank 0 has."""
+    """The placeholder that other ranks get for an object that only rank 0 has."""
 
     __slots__ = ("__name",)
     __name: str
@@ -160,4 +162,4 @@ class _Inert:
         return _Inert, (self.__name,)
 
     def __repr__(self) -> str:
-        return f"<inert stand-in from master_only({self.__name})>"
+        return f"<inert placeholder from master_only({self.__name})>"

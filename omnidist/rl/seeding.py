@@ -1,4 +1,4 @@
-"""What follows from a rank's number alone: its seeds, its share of the work, whether it prints."""
+"""Implements `seed_all`, `local_share` and `print_once`, which depend only on the rank's number."""
 
 import random
 from typing import Any
@@ -10,8 +10,8 @@ from omnidist.runtime.identity import get_rank, is_master, world_size
 from omnidist.runtime.process import process
 from omnidist.system.arguments import check_int
 
-# Seeds for environments leave room in an int32 for a vector environment's index. Steps of the
-# golden section keep any number of them about as far apart as they can be.
+# Environment seeds leave room in an int32 for a vector environment's index. Stepping by the golden
+# ratio of the range keeps any number of seeds about as far apart as they can be.
 _ENV_SEEDS = 1 << 30
 _GOLDEN_STEP = 663_608_943
 
@@ -19,8 +19,8 @@ _GOLDEN_STEP = 663_608_943
 def seed_all(seed: int) -> int:
     """Seed `random`, NumPy and torch differently on each rank, and return a seed for `env.reset`.
 
-    Local: it waits for nobody. Give every rank the same `seed`. The returned seeds are then far
-    apart, so that a vector environment may add its index to them.
+    Give every rank the same `seed`. The ranks' returned seeds are then far apart, so a vector
+    environment can add each sub-environment's index. It does not wait for other ranks.
     """
     seed, rank = check_int("seed", seed, 0), _rank()
     words = np.random.SeedSequence([seed, rank]).generate_state(12)
@@ -32,17 +32,20 @@ def seed_all(seed: int) -> int:
 
 
 def local_share(total: int) -> int:
-    """This rank's part of `total`. Local. The parts differ by at most 1, and add up exactly."""
+    """Return this rank's share of the integer `total`, without waiting for other ranks.
+
+    The ranks' shares differ by at most 1, and add up to `total`.
+    """
     share, rest = divmod(check_int("total", total, 0), world_size())
     return share + (_rank() < rest)
 
 
 def print_once(*args: Any, **kwargs: Any) -> None:
-    """`print`, on rank 0 only. Local: it waits for nobody."""
+    """Call `print` on rank 0, and do nothing on other ranks. It does not wait for other ranks."""
     if is_master():
         print(*args, **kwargs)
 
 
 def _rank() -> int:
-    """Return `get_rank()`; but the parent of `fork` seeds and shares as a lone process does."""
+    """Return `get_rank()`, but 0 in the parent of `fork`, which acts as a lone process here."""
     return 0 if process.is_parent else get_rank()

@@ -1,4 +1,4 @@
-"""A clean stop, at the same point on every rank, when a scheduler or a user asks for one."""
+"""Implements `should_stop`, which lets all ranks stop at the same point after a signal."""
 
 import signal
 
@@ -10,20 +10,21 @@ from omnidist.system.signals import is_second_sigterm
 
 @eager
 def should_stop() -> bool:
-    """Whether SIGTERM or SIGUSR1 has reached any rank, or the parent. Every rank must call it.
+    """Return whether SIGTERM or SIGUSR1 has reached any rank, or the process that started them.
 
-    It becomes True on all ranks at the same call, and stays so. From its first call on, those
-    signals no longer end this process, and the parent passes them on and waits; a second SIGTERM
-    to the parent, or to a lone process, ends the job. The script's own handlers for them still
-    run, but cannot exit.
+    Every rank must call it. It becomes True on all ranks at the same call, and stays True.
+
+    After the first call, these two signals no longer end this process, and the parent process of
+    `fork` or `launch` forwards them to the ranks and waits. A second SIGTERM to that parent, or to
+    a process that runs without other ranks or a parent, ends the job. Your own handlers for these
+    signals still run, but a `SystemExit` that they raise is ignored.
     """
     with Call("should_stop") as call:
         signals, peers = process.signals, process.world and process.world.peers
         if not signals.are_deferred():
             signals.defer(_on_stop_signal)
-            process.supervisor_link.report(
-                "uses should_stop"
-            )  # first: the parent writes its request before it looks
+            # Report, then read the stop file. The parent writes that file, then reads the reports.
+            process.supervisor_link.report("uses should_stop")
             if parents_signal := process.supervisor_link.stop_signal():
                 signals.record(parents_signal)
         number = signals.stop_signal()
@@ -37,12 +38,12 @@ def should_stop() -> bool:
 
 
 def _on_stop_signal(number: int, script_handles_it: bool) -> None:
-    """In the signal's handler."""
+    """Report a stop signal to the parent and the peers. This runs inside the signal handler."""
     if not script_handles_it:
         process.supervisor_link.report("unhandled signal", number)
     if peers := process.world and process.world.peers:
         peers.detector.announce_stop_signal(number)
-    # A rank leaves this to its launcher, since it may get one signal from the scheduler too.
+    # A rank leaves a second SIGTERM to its launcher: it may get one from the scheduler too.
     is_alone = process.identify()[1].size == 1 and not process.supervisor_link.folder
     if is_alone and is_second_sigterm(number, process.signals.received()):
         signal.signal(number, signal.SIG_DFL)

@@ -1,4 +1,4 @@
-"""Calling a function on each environment of a vector, in the process where that one lives."""
+"""Calls a function on each sub-environment of a vector, in the process that holds it."""
 
 import functools
 import sys
