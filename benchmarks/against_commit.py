@@ -19,11 +19,11 @@ import numpy as np
 import torch
 
 import omnidist
-import report
-from cases import NETWORKS, mlp
+from harness import report
+from harness.collective_cases import NETWORKS, mlp
+from harness.report import Row
+from harness.timing import Step, race
 from omnidist.testing import RankPool
-from racing import Step, race
-from report import Row
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 EARLIER = "omnidist_earlier"

@@ -17,14 +17,10 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-import cases
-import forked_job
-import launch_time
-import mpi_job
 import omnidist
-import report
-from racing import race
-from report import Row
+from harness import collective_cases, forked_job, launch_time, mpi_job, report
+from harness.report import Row
+from harness.timing import race
 
 PARTS = {
     "calls": "avg_grads and scalars, at each number of ranks",
@@ -40,13 +36,15 @@ COLOURS = {"omnidist": "C0", "MPI": "C1", "gloo": "C2", "memcpy": "0.5"}
 WITHOUT_MPI = ("gloo", "hosts")  # It would go on using shared memory.
 
 
-def cases_of(part: str, with_mpi: bool, with_gloo: bool) -> Iterable[cases.Case]:
+def cases_of(part: str, with_mpi: bool, with_gloo: bool) -> Iterable[collective_cases.Case]:
     if part == "sweep":
-        return cases.sweep(with_gloo)
+        return collective_cases.sweep(with_gloo)
     if part in ("growth", "objects"):
-        return cases.growth() if part == "growth" else cases.objects()
+        return collective_cases.growth() if part == "growth" else collective_cases.objects()
     with_peers = with_mpi, with_gloo
-    return itertools.chain(cases.gradients(*with_peers), cases.scalars(*with_peers))
+    return itertools.chain(
+        collective_cases.gradients(*with_peers), collective_cases.scalars(*with_peers)
+    )
 
 
 def time_cases(job: Row, seconds: float) -> list[Row]:

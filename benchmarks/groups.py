@@ -15,14 +15,13 @@ import psutil
 import torch
 import torch.distributed as dist
 
-import mpi_job
 import omnidist as od
-import report
-from cases import NETWORKS, mlp
+from harness import mpi_job, report
+from harness.collective_cases import NETWORKS, mlp
+from harness.report import Row
+from harness.timing import race
 from omnidist.runtime import process
 from omnidist.testing import RankPool
-from racing import race
-from report import Row
 
 PARTS = {
     "calls": "avg_grads in a group of all ranks, and in the world",

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 import omnidist as od
-import report
-from cases import NETWORKS, mlp
-from racing import Step, race
+from harness import report
+from harness.collective_cases import NETWORKS, mlp
+from harness.timing import Step, race
 
 
 def calls() -> dict[str, tuple[Step, Step]]:

@@ -6,7 +6,7 @@
 
 A ratio is a peer's time over omnidist's in the same job. The peers from `multiprocessing` share a
 job, and each MPI library gets its own; the first table has the lowest ratio of any. The peers are
-in links.py. Use an otherwise idle machine.
+in harness/message_links.py. Use an otherwise idle machine.
 """
 
 import argparse
@@ -15,16 +15,12 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import forked_job
-import links
-import message_cases
-import mpi_job
 import omnidist
-import report
-from cases import NETWORKS
-from links import Link, Tensors
-from message_cases import SHAPES, make_flat, make_rollout, time_links
-from report import Row
+from harness import forked_job, message_cases, message_links, mpi_job, report
+from harness.collective_cases import NETWORKS
+from harness.message_cases import SHAPES, make_flat, make_rollout, time_links
+from harness.message_links import Link, Tensors
+from harness.report import Row
 
 PARTS = {
     "stream": "a stream of rollouts, per rollout",
@@ -52,14 +48,16 @@ def race_links(
     job: str, measures: list[str], peers: Peers, options: argparse.Namespace
 ) -> list[Row]:
     """In a rank."""
-    rows, ours = [], links.ours()
+    rows, ours = [], message_links.ours()
     for size in options.sizes:
         theirs = peers(make_rollout(size))
         for measure in measures:
             if omnidist.is_master():
                 report.progress(f"{job}: {measure}, {size}")
             if measure == "flat":
-                contenders = links.ours(with_queue=False) | links.flat_over_mpi(make_flat(size))
+                contenders = message_links.ours(with_queue=False) | message_links.flat_over_mpi(
+                    make_flat(size)
+                )
             else:
                 contenders = ours | theirs
             make = partial(make_flat if measure == "flat" else make_rollout, size)
@@ -71,14 +69,14 @@ def race_links(
 def measure_links(options: argparse.Namespace) -> list[Row]:
     rows: list[Row] = []
     if measures := [part for part in ("stream", "trip") if part in options.only]:
-        peers = links.inherited([make_rollout(size) for size in options.sizes])
+        peers = message_links.inherited([make_rollout(size) for size in options.sizes])
         rows += forked_job.run(2, partial(race_links, "forked", measures, peers, options))
     if measures_for_mpi := measures + ["flat"] * ("flat" in options.only):
         for mpi in options.mpi:
             rows += mpi_job.run(2, mpi, measures=measures_for_mpi)
     if "hosts" in options.only:
         between = ["stream between hosts", "trip between hosts"]
-        work = partial(race_links, "TCP", between, links.over_zmq, options)
+        work = partial(race_links, "TCP", between, message_links.over_zmq, options)
         rows += forked_job.run(2, work, hosts=2)
     return rows
 
@@ -205,13 +203,15 @@ def main() -> None:
     bytearray(30 << 20)
     if job := options.job:
         mpi_job.join(job)
-        mpi_job.hand_in(job, race_links(job["mpi"], job["measures"], links.over_mpi, options))
+        mpi_job.hand_in(
+            job, race_links(job["mpi"], job["measures"], message_links.over_mpi, options)
+        )
         return
     results, tables = {}, []
     if rows := measure_links(options):
         results["links"] = rows
         tables += ["## rollouts and tensors", report.table(against_the_best(rows))]
-        if not links.HAS_FASTER_FIFO:
+        if not message_links.HAS_FASTER_FIFO:
             tables.append("faster-fifo is left out. `make bench` installs it.")
         tables += side_by_side(rows)
     others = {"params": measure_params, "idle": measure_idle, "actors": measure_actors}

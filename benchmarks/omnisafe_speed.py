@@ -16,7 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-import report
+from harness import report
 
 TESTS = Path(__file__).resolve().parent.parent / "tests"
 MODULES = ["omnidist", "omnisafe"]

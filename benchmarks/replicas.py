@@ -27,11 +27,11 @@ from torch.optim.optimizer import _global_optimizer_pre_hooks as step_hooks
 
 import against_commit
 import omnidist
-import report
-from cases import NETWORKS, mlp
+from harness import report
+from harness.collective_cases import NETWORKS, mlp
+from harness.report import Row
+from harness.timing import Step, race
 from omnidist.compat.ddp import DDPHandler
-from racing import Step, race
-from report import Row
 
 BATCH = 64
 

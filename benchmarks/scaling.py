@@ -16,12 +16,11 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-import mpi_job
 import omnidist
-import report
-from racing import FEWEST_ROUNDS
-from report import Row
-from trainers import BACKENDS, CEILING, ENVIRONMENTS, NUM_ENVS, Trainer
+from harness import mpi_job, report
+from harness.report import Row
+from harness.timing import FEWEST_ROUNDS
+from harness.trainers import BACKENDS, CEILING, ENVIRONMENTS, NUM_ENVS, Trainer
 
 WORK = ["per-rank", "total"]
 TURN_SECONDS = 0.25

@@ -20,13 +20,13 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
-import report
-from report import Row
-from turns import Run, run_in_turns
+from harness import report
+from harness.alternating_runs import Run, run_in_turns
+from harness.report import Row
 
 HERE = Path(__file__).resolve().parent
 PPO, ACTORS = (HERE.parent / "examples" / name for name in ("ppo.py", "ppo_actors.py"))
-SB3 = HERE / "sb3_ppo.py"
+SB3 = HERE / "harness" / "sb3_ppo.py"
 
 # Small is CleanRL's ppo.py. Medium has the sizes that examples/ppo.py has by default.
 SETTINGS = {

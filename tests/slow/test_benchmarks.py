@@ -110,7 +110,7 @@ def test_messages(jobs):
 
 
 @needs_mpich
-def test_stand_in(jobs):
-    calls = results_of(jobs, "stand_in", f"--sizes 64KiB --starts 0 {QUICKLY}")["calls"]
+def test_mpi_shim(jobs):
+    calls = results_of(jobs, "mpi_shim", f"--sizes 64KiB --starts 0 {QUICKLY}")["calls"]
     assert {row["by"] for row in calls if row["call"] == "bcast"} == {"omnidist", "MPI", "pkl5"}
     assert {row["by"] for row in calls if row["call"] == "Allreduce"} == {"omnidist", "MPI"}

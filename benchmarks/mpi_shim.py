@@ -1,4 +1,4 @@
-"""The same mpi4py programs on the stand-in and on real MPI: calls, start-up, and memory."""
+"""Times the same mpi4py programs on the shim and on real MPI: calls, start-up, and memory."""
 
 import argparse
 import json
@@ -13,13 +13,10 @@ from typing import Any
 
 import numpy as np
 
-import mpi_job
-import mpi_programs
-import peers
-import report
+from harness import mpi_job, mpi_programs, peers, report
+from harness.report import Row
+from harness.timing import Step, race
 from omnidist.compat.mpi import MPI as STAND_IN
-from racing import Step, race
-from report import Row
 
 SIZES = {"4B": 4, "1KiB": 1 << 10, "16KiB": 16 << 10, "64KiB": 64 << 10}
 SIZES |= {"1MiB": 1 << 20, "16MiB": 16 << 20}
@@ -95,7 +92,7 @@ def main() -> None:
     add("--sizes", nargs="+", choices=[SCALAR, *SIZES], default=[SCALAR, *SIZES])
     add("--seconds", type=float, default=0.5, help="for each case, or 3 rounds if they take longer")
     add("--starts", type=int, default=5, help="of a whole job, for each contender")
-    add("--out", type=Path, default=report.FOLDER / "stand_in", help="without a suffix")
+    add("--out", type=Path, default=report.FOLDER / "mpi_shim", help="without a suffix")
     mpi_job.add_arguments(parser)
     options = parser.parse_args()
     if job := options.job:

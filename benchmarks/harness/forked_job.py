@@ -9,8 +9,8 @@ from multiprocessing.connection import wait
 import torch
 
 import omnidist
+from harness.report import Row
 from omnidist.control import network
-from report import Row
 
 CONTEXT = multiprocessing.get_context("fork")
 

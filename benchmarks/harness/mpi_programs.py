@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from racing import Step
+from harness.timing import Step
 
 
 def on_buffers(mpi: Any, comm: Any, length: int) -> dict[str, Step]:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from racing import Step
+from harness.timing import Step
 
 
 @functools.cache

@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 import omnidist
-import peers
-from racing import Step
-from report import Row
+from harness import peers
+from harness.report import Row
+from harness.timing import Step
 
 NETWORKS = [(17, 64, 64, 6), (376, 256, 256, 17), (3136, 512, 128, 6)]
 SWEEP_BYTES = [4 * 4**power for power in range(14)]  # up to 256 MiB

@@ -16,10 +16,10 @@ import torch
 from torch import Tensor, nn
 
 import omnidist
-from cases import mlp
-from links import LARGE, Link, Tensors, size_of
-from racing import BURST_SECONDS, FEWEST_ROUNDS, Step, race
-from report import Row
+from harness.collective_cases import mlp
+from harness.message_links import LARGE, Link, Tensors, size_of
+from harness.report import Row
+from harness.timing import BURST_SECONDS, FEWEST_ROUNDS, Step, race
 
 SHAPES = {"11 KB": (128, 17), "1.5 MB": (1024, 376)}  # of the observations
 WARM_BYTES = 4 << 20  # of shared memory, that a sender may keep

@@ -1,6 +1,6 @@
-"""Times the bare kernel by message size, chunk size and algorithm, for the constants in shm.py.
+"""Times the bare C extension by message size, chunk size and algorithm, for shm.py's constants.
 
-python benchmarks/kernel_tuning.py --parallel 2
+python benchmarks/shm_tuning.py --parallel 2
 """
 
 import argparse

@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from report import Row
+from harness.report import Row
 
 # Each takes the number of ranks. Under torchrun, too, the ranks import torch and form a group.
 SCRIPTS = {

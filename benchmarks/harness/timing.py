@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 import omnidist
-from report import Row
+from harness.report import Row
 
 Step = Callable[[], object]
 

@@ -18,9 +18,9 @@ import zmq
 from torch import Tensor
 
 import omnidist
-from forked_job import CONTEXT
+from harness.forked_job import CONTEXT
+from harness.peers import mpi
 from omnidist.control import network
-from peers import mpi
 
 Tensors = dict[str, Tensor]
 

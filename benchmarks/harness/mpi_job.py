@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import omnidist
+from harness.report import LIBRARIES, Row, cores
 from omnidist.control import network
-from report import LIBRARIES, Row, cores
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

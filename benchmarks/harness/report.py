@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 from omnidist.system import cpus
 
-FOLDER = Path(__file__).resolve().parent.parent / "runs" / "benchmarks"
+FOLDER = Path(__file__).resolve().parents[2] / "runs" / "benchmarks"
 PACKAGES: tuple[str, ...] = (
     "omnidist-rl",
     "torch",
