@@ -34,7 +34,8 @@ _OPEN = "open"
 # That record may also have a key for each kind of `AwayStatus`, and these keys:
 _LEFT_JOB = "left job"  # the `LeaveRecord` with which the rank left the job
 _STOP_SIGNAL = "stop"  # the signal that has asked the rank to stop
-_P2P = "p2p"  # The rank uses messages. As it leaves: by peer, the last envelope sent on ZeroMQ.
+# The rank uses messages. As it leaves, it stores its last ZeroMQ envelope's number for each peer.
+_P2P = "p2p"
 _CUT_OFF = "cut off {}"  # The rank cannot reach that peer, which may not notice by itself.
 
 _DEADLOCK = "deadlock"  # a key in `Column.WAITS`: the latest deadlock that the rank has found

@@ -151,7 +151,8 @@ class CollectiveWaiter:
 
     def _away_causes(self, *kinds: str) -> list[Cause]:
         """Return why members are away, for these kinds of `AwayStatus`, or by default for all."""
-        # An away rank's threads and exit handlers may still make calls, so ours keep waiting.
+        # An away rank's other threads and exit handlers may still make calls. So being away ends
+        # only the waits of the main script.
         if not acts_for_main_thread():
             return []
         ignored = {
@@ -292,11 +293,11 @@ def raise_p2p_peer_lost(
 
 
 class MessageWaiter:
-    """Monitors one long point-to-point wait. Unlike a collective, it leaves its group usable."""
+    """Monitors one long point-to-point wait. A lost peer or a timeout leaves the group usable."""
 
     def __init__(self, call: str, group: Membership, detector: FailureDetector, has_timeout: bool):
         self._call, self._group, self._detector = call, group, detector
-        self._has_timeout = has_timeout  # The caller has its own, so the wait cannot hang.
+        self._has_timeout = has_timeout  # If the caller has set a timeout, the wait cannot hang.
         self._time = RunningTime(0.1)
         # Negative, unlike any exchange's number, and different from every other rank's.
         number = -next(_message_wait_numbers) * MAX_RANKS - detector.rank

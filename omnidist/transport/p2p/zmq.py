@@ -257,9 +257,7 @@ class ZmqLink:
         if not number and cost > state.serials.get(mailbox_id, 0):  # new, from `send_latest`
             state.serials[mailbox_id] = cost
             self._deliver((mailbox_id, src, tag, 0, [frame[acked:credited], frame[credited:]]))
-        if (
-            number != state.arrived + 1
-        ):  # It is a repeat, or follows a lost frame and will be resent.
+        if number != state.arrived + 1:  # It is a repeat, or will be resent after a lost frame.
             return
         if len(frame) > _HEADER.size:
             self._deliver((mailbox_id, src, tag, cost, unflatten(frame, _HEADER.size)))
