@@ -145,7 +145,7 @@ def test_debug_nccl(bare):
 
 
 def test_auto_configure_nccl(bare, monkeypatch, tmp_path):
-    monkeypatch.setattr(bare.host, "LINUX", True)
+    monkeypatch.setattr(bare.processes, "LINUX", True)
     bare._ROUTES = tmp_path / "route"
     bare.auto_configure_nccl()
     assert nccl_variables() == {"IB_DISABLE": "1"}

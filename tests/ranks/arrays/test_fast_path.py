@@ -20,7 +20,8 @@ from torch.overrides import TorchFunctionMode
 
 import omnidist as od
 from omnidist import MismatchError, get_rank, world_size
-from omnidist.arrays import fastpath, plan
+from omnidist.arrays import fastpath
+from omnidist.calls import signature
 from omnidist.runtime.group import current_communicator
 from support.jobs import wait_until
 from support.ranks import (
@@ -369,7 +370,7 @@ def test_nothing_is_kept(pair):
 
 
 def test_the_limit_on_tensors_is_the_same_on_both_paths():
-    tensors = torch.zeros(plan.MAX_TENSORS + 1).unbind()
+    tensors = torch.zeros(signature.MAX_TENSORS + 1).unbind()
     with takes("native"):
         od.sync_params(tensors[1:])
     with pytest.raises(ValueError, match="at most 100000 tensors"):

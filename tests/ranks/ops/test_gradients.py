@@ -11,7 +11,7 @@ from torch import nn, tensor
 
 import omnidist as od
 from omnidist import avg_grads, get_rank
-from omnidist.arrays import plan
+from omnidist.calls import signature
 from omnidist.runtime.group import current_communicator
 from support.ranks import (
     agreed,
@@ -313,7 +313,7 @@ def test_the_limit_on_tensors(pool):
     @pool.run
     def _():
         params = [leaf(tensor(1.0)) for _ in range(42)]
-        with mock.patch.object(plan, "MAX_TENSORS", 41), plain_path():
+        with mock.patch.object(signature, "MAX_TENSORS", 41), plain_path():
             for call in (avg_grads, od.sync_params, od.avg_params):
                 call(params[:41])
                 with pytest.raises(ValueError, match="at most 41 tensors, not 42"):
