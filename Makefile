@@ -22,7 +22,7 @@ endif
 MPI4PY := 4.1.2
 INSTALL := $(BIN)/python -m pip install --quiet "$(TORCH)" $(PINS)
 
-.PHONY: demo test lint pytest bench time-to-result hardware wheels mpi docs dist soak chaos fuzz sanitize mpi4py-tests
+.PHONY: demo test quick lint pytest bench time-to-result hardware wheels mpi docs dist soak chaos fuzz sanitize mpi4py-tests
 
 demo: .venv/examples.installed .venv/mujoco.installed
 	$(BIN)/python examples/ppo.py --env Hopper-v5 --steps 200000 --parallel $(RANKS)
@@ -38,6 +38,10 @@ lint: .venv/test.installed
 # With three workers, two cores stay busy while tests wait for deadlines.
 pytest: .venv/test.installed .venv/omnisafe.installed $(TRAINERS)
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 3 --dist loadgroup
+
+# The tests that start no whole job, on shared memory only. tests/conftest.py selects them.
+quick: .venv/test.installed
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 3 --dist loadgroup --quick
 
 bench: mpi .venv/bench.installed .venv/omnisafe.installed .venv/faster-fifo.installed
 	$(BIN)/python benchmarks/collectives.py

@@ -1,6 +1,7 @@
-"""Pools of ranks that all tests share, and a way to run whole jobs."""
+"""The shared fixtures (pools of ranks, whole jobs), and which tests run, and in what order."""
 
 import os
+import re
 import signal
 from collections import Counter
 
@@ -12,7 +13,7 @@ import omnidist
 from omnidist.runtime.process import process
 from omnidist.testing import RankPool
 from support.hosts import hosts  # noqa: F401 (a fixture)
-from support.jobs import Jobs, with_site
+from support.jobs import TESTS, Jobs, with_site
 from support.pools import pool_fixture, use_transport
 
 pytest.register_assert_rewrite("support.checkpoints", "support.nccl")
@@ -36,24 +37,53 @@ if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
 assert torch.export.export
 
 # These take long, though they have few jobs or none.
-FIRST_GROUPS = ["pools", "gloo_pools", "test_benchmarks", "test_examples", "test_packaging"]
+FIRST_GROUPS = ["pools", "gloo_pools", "shm-2", "shm-3"]
+FIRST_GROUPS += ["test_benchmarks", "test_examples", "test_packaging"]
+# `--quick` leaves out these folders, and the cases on these pools.
+NOT_QUICK_FOLDERS = [TESTS / "jobs", TESTS / "slow", TESTS / "stress"]
+NOT_QUICK_POOLS = re.compile(r"gloo|\bshm-1\b")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="only the tests that `make quick` runs")
 
 
 def pytest_configure(config):
     config.option.loadscopereorder = False  # xdist would order the groups by their number of tests.
 
 
+def pytest_ignore_collect(collection_path, config):
+    if config.option.quick and collection_path in NOT_QUICK_FOLDERS:
+        return True
+    return None  # False would keep pytest from applying its own rules.
+
+
+def case_of(item):
+    """Return the id of a test's parameters, such as "shm-2-float32"."""
+    return item.callspec.id if hasattr(item, "callspec") else ""
+
+
+def is_quick(item):
+    if "jobs" in item.fixturenames or item.get_closest_marker("slow"):
+        return False
+    return not ("pools" in item.fixturenames and NOT_QUICK_POOLS.search(case_of(item)))
+
+
 def group_of(item):
-    """Two workers divide the pools, so that few start twice. Other tests go file by file."""
+    """Workers divide the pools between them, so that few start twice. Other tests go by file."""
     if "pools" not in item.fixturenames:
         return item.path.stem
-    ids = item.callspec.id.split("-") if hasattr(item, "callspec") else []
-    return "gloo_pools" if "gloo" in ids else "pools"
+    if item.config.option.quick:  # With no cases on gloo, the pools are divided by size.
+        return next((name for name in ("shm-2", "shm-3") if name in case_of(item)), "pools")
+    return "gloo_pools" if "gloo" in case_of(item).split("-") else "pools"
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """With several workers the long groups go first, so that all workers end together."""
+    if config.option.quick:
+        config.hook.pytest_deselected(items=[item for item in items if not is_quick(item)])
+        items[:] = filter(is_quick, items)
     for item in items:
         item.add_marker(pytest.mark.xdist_group(group_of(item)))
     if hasattr(config, "workerinput"):

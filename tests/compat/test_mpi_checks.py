@@ -173,6 +173,7 @@ def test_what_would_give_garbage_or_write_past_the_end_is_refused(pools, size):
     assert pools(size, "shm").run(run) == [([99] * 6, size)] * size
 
 
+@pytest.mark.slow
 def test_deadlocks_are_named(pools):
     """Each pool has one, and all wait at once."""
 
@@ -299,6 +300,7 @@ def test_a_poll_connects_only_to_the_rank_that_it_is_for(pools):
     assert pools(3, "gloo").run(run) == [[1], [2], [0]]
 
 
+@pytest.mark.slow
 def test_there_is_no_deadline_unless_the_user_sets_one(pools):
     def idle(comm, call, *arguments):
         """Rank 1 waits for what is, by its clock, more than a day."""
@@ -508,6 +510,7 @@ def test_on_two_ranks(pair):
     pair.run(run)
 
 
+@pytest.mark.slow
 def test_in_a_compiled_function_its_calls_are_graph_breaks(recwarn):
     def step(x):
         total = torch.empty_like(x)

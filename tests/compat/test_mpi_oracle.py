@@ -19,10 +19,9 @@ from support.pools import pool_fixture
 MPIEXEC = Path(sys.prefix, "bin/mpiexec")
 ON_EVERY_TRANSPORT = [name for name in PROGRAMS if name not in SWEEPS]
 CLASSES = ["Comm", "Intracomm", "Datatype", "Exception", "Group", "Op", "Request", "Status"]
+HAS_MPI = MPIEXEC.exists() and importlib.util.find_spec("mpi4py")
 
-pytestmark = pytest.mark.skipif(
-    not (MPIEXEC.exists() and importlib.util.find_spec("mpi4py")), reason="needs mpi4py and mpich"
-)
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not HAS_MPI, reason="needs mpi4py and mpich")]
 
 # gloo's plain path is slow: two ranks of it run without the kernel, below.
 pool = pool_fixture((1, "lone"), (1, "shm"), (2, "shm"), (3, "shm"), (3, "shm+gloo"))

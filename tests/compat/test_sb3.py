@@ -64,6 +64,7 @@ def two(pools, tmp_path_factory, monkeypatch):
     return pools(2, "shm")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
@@ -90,6 +91,7 @@ def test_it_learns_what_plain_sb3_does_from_all_ranks_batches(two, name, setting
         assert 2 <= end["updates"] < 16
 
 
+@pytest.mark.slow
 def test_three_ranks_and_teams(two, pools):
     def in_teams():
         with omnidist.split(get_rank() // 2):
@@ -105,6 +107,7 @@ def test_three_ranks_and_teams(two, pools):
     assert bits(trio.run(in_teams)) == bits([of_a_job, of_a_job, plain])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["PPO", "SAC", "DQN"])
 def test_a_lone_process_gives_the_bits_of_plain_sb3(two, name):
     def run(change):
@@ -164,6 +167,7 @@ def test_the_applied_gradient_is_clipped_after_averaging(two):
     assert agreed(two, run) == pytest.approx([0.5] * 4, abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["PPO", "SAC"])
 def test_ranks_collect_different_rollouts_and_the_same_ones_each_time(two, tmp_path, name):
     def run():
@@ -839,6 +843,7 @@ def test_a_normalizers_file_stays_whole(two, tmp_path):
     assert bits(vars(loaded.obs_rms)) == bits(pooled) and "save" not in vars(loaded)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "tuned", "on_two_ranks"),
     [

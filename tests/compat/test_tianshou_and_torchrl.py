@@ -15,6 +15,8 @@ from support.ranks import agreed, bits
 
 UPDATES, BATCH = 8, 16
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def ranks():

@@ -58,6 +58,7 @@ def test_a_call_that_one_rank_rejected_does_not_reach_the_next_test(pair):
     assert pair.run(total) == [3, 3]
 
 
+@pytest.mark.slow
 def test_a_hang_and_a_death_are_reported_and_the_pool_recovers():
     with RankPool(1, env={"GREETING": "hello"}, timeout=3) as pool:
         with pytest.raises(omnidist.CollectiveTimeout, match="rank 0 did not finish in 3 s"):

@@ -387,6 +387,7 @@ def test_a_profile_measures_the_native_path(pair):
         assert rows == [("avg_tensor", 1, 20), ("dist_avg", 1, 8)] * 2
 
 
+@pytest.mark.slow
 def test_every_call_is_a_graph_break_under_compile(pools):
     def step(x, model):
         y = 2 * x

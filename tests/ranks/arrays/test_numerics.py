@@ -134,6 +134,7 @@ def test_another_threads_trace_refuses_nothing(tracer):
     assert sums == [2, True]
 
 
+@pytest.mark.slow
 def test_a_trace_keeps_a_collective_inside_a_custom_operator(pools):
     @pools(2, "shm").run
     def _():

@@ -53,6 +53,7 @@ def assert_near(result, expected):
     np.testing.assert_allclose(result.double().numpy(), expected, rtol=4 * epsilon, atol=floor)
 
 
+@pytest.mark.slow
 @few
 @given(shapes, st.sampled_from(FLOATS + INTEGERS), three(layouts), seeds)
 def test_reductions(pool, shape, dtype, layouts, seed):
@@ -169,6 +170,7 @@ def test_a_strided_tensor_that_spans_buckets(several):
     several.run(check, several.size)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 3])
 def test_bits_repeat_and_are_the_same_on_shared_memory_and_gloo(pools, size):
     def means():

@@ -43,6 +43,7 @@ def at_each_moment_of_writing(action):
     return profile
 
 
+@pytest.mark.slow
 def test_an_interrupt_at_any_moment_of_writing_stays_one_and_leaves_a_whole_file(pools, tmp_path):
     def save(number, action):
         sys.setprofile(at_each_moment_of_writing(action))
@@ -104,6 +105,7 @@ def spare_memory(length):
         resource.setrlimit(resource.RLIMIT_AS, before)
 
 
+@pytest.mark.slow
 def test_a_lack_of_memory_is_named_on_all_ranks_and_loses_nothing(pools, tmp_path):
     def short_of_memory(rank, function, *arguments):
         with (

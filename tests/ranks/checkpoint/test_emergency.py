@@ -142,6 +142,7 @@ def interrupt_at(point, function):
     sys.setprofile(hook)
 
 
+@pytest.mark.slow
 def test_a_save_works_wherever_ctrl_c_has_come_while_gloo_starts_its_work(pools, tmp_path):
     @pools(2, "gloo").run
     def _():

@@ -164,6 +164,7 @@ def test_a_group_without_shared_memory_goes_over_gloo_unless_that_is_ruled_out(p
     assert first == ("gloo", 2, "") and second == ["gloo", 2] and "on rank 1, no room" in warning
 
 
+@pytest.mark.slow
 def test_a_stall_and_a_time_out_name_the_jobs_rank_and_break_only_that_group(pools):
     def run():
         rank, error = get_rank(), None
@@ -201,6 +202,7 @@ def test_a_time_out_names_a_stopped_rank_that_holds_up_the_missing_one(pools):
     assert re.search(r"for rank 1.\n  rank 2 \(pid \d+\) is stopped", pools(3, "shm").run(run)[0])
 
 
+@pytest.mark.slow
 def test_a_wait_that_fails_frees_the_transport_and_holds_no_frames(trio):
     class Batch:
         pass
@@ -227,6 +229,7 @@ def test_a_wait_that_fails_frees_the_transport_and_holds_no_frames(trio):
         wait_until(lambda: usage().is_within(before), 10)
 
 
+@pytest.mark.slow
 def test_groups_come_and_go_and_leave_nothing(trio):
     def rounds(count):
         for round in range(count):
@@ -247,6 +250,7 @@ def test_groups_come_and_go_and_leave_nothing(trio):
         od.barrier()
 
 
+@pytest.mark.slow
 def test_two_ranks_that_wait_in_different_groups_are_named(pair):
     def run():
         from tqdm import tqdm
@@ -288,6 +292,7 @@ def test_a_rank_that_skips_its_teams_call_and_waits_for_everyone_is_named(pools)
         assert re.search(r"\n  ranks 0-2: barrier [^\n]*\d\)\n  rank 3: barrier .* group 1", error)
 
 
+@pytest.mark.slow
 def test_a_rank_of_the_circle_that_is_only_slow_is_no_deadlock(pools):
     def run():
         rank = get_rank()
@@ -322,6 +327,7 @@ def test_an_idle_thread_that_has_only_asked_who_it_is_hides_no_deadlock(pools):
     assert all("wait for each other" in error for error in pools(2, "shm").run(run))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rescues", [True, False])
 def test_while_another_thread_might_break_the_circle_the_ranks_only_warn(pools, rescues):
     def run():

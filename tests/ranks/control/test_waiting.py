@@ -54,6 +54,7 @@ def error_of(call):
     return None
 
 
+@pytest.mark.slow
 def test_a_stall_gives_one_warning_that_shows_where_the_rank_is(trio):
     def busy_with_a_rollout():
         time.sleep(3)
@@ -76,6 +77,7 @@ def test_a_stall_gives_one_warning_that_shows_where_the_rank_is(trio):
     assert "in busy_with_a_rollout" in warning
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", ["CDLL", "PyDLL"])  # The latter keeps the GIL.
 def test_a_late_rank_in_a_native_call_is_shown_and_not_disturbed(pools, library):
     def in_the_simulator():
@@ -93,6 +95,7 @@ def test_a_late_rank_in_a_native_call_is_shown_and_not_disturbed(pools, library)
     assert re.search(r"innermost call first:\n.* in in_the_simulator\n.* in stall\n", warning)
 
 
+@pytest.mark.slow
 def test_time_spent_stopped_while_joining_is_no_waiting(pools):
     def join():
         rank, pids = omnidist.get_rank(), omnidist.all_gather_object(os.getpid())
@@ -109,6 +112,7 @@ def test_time_spent_stopped_while_joining_is_no_waiting(pools):
     assert pools(2, "shm").run(join) == [2, 2]
 
 
+@pytest.mark.slow
 def test_a_stopped_rank_is_named_at_the_deadline_and_the_group_stays_broken(trio):
     def stall():
         rank, pids = omnidist.get_rank(), omnidist.all_gather_object(os.getpid())

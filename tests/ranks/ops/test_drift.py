@@ -238,6 +238,7 @@ def test_averages_of_different_steps_do_not_pair_unnoticed(pair, start):
     assert "same number of backward() calls between two steps" in message
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="dynamo had no such setting")
 def test_a_backward_that_dynamo_has_come_to_trace_is_an_error_or_right(pools):
     def run():
@@ -614,6 +615,7 @@ def test_only_the_steps_of_a_model_with_buffers_are_collectives(pools):
     assert agreed(pools(2, "shm"), run) == (0, 1, [0, 0])
 
 
+@pytest.mark.slow
 def test_a_compiled_step_is_checked_too(pools):
     def run():
         model, extra = nn.Sequential(nn.BatchNorm1d(4), mlp(0)), torch.ones(2, requires_grad=True)

@@ -320,6 +320,7 @@ def test_the_limit_on_tensors(pool):
                     call(params)
 
 
+@pytest.mark.slow
 @linux
 def test_memory_does_not_grow_with_the_model(trio):
     def growth(layout):

@@ -309,6 +309,7 @@ def test_bad_input_is_named_by_its_path(pool):
     pool.run(run)
 
 
+@pytest.mark.slow
 def test_a_mapping_is_a_graph_break(pools):
     def step(x):
         joined = od.dist_cat({"obs": {"x": x * 2}})["obs"]["x"]

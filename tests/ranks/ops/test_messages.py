@@ -40,6 +40,7 @@ SENDS = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 2)), max_size=12)
 ANY = st.none() | st.integers(0, 2)
 
 
+@pytest.mark.slow
 @given(sends=SENDS, asks=st.lists(st.tuples(ANY, ANY), max_size=12))
 def test_the_oldest_message_that_matches_comes_first(pools, sends, asks):
     def run():
@@ -190,6 +191,7 @@ def test_wrong_arguments_are_refused_and_shift_no_collective(pools):
     assert pools(2, "shm").run(run) == [(2, None)] * 2
 
 
+@pytest.mark.slow
 @linux
 def test_shared_memory_follows_what_is_unread(pools):
     def run():
@@ -283,6 +285,7 @@ def test_the_trace_has_lines_for_them(pools):
     assert pools(2, "shm").run(run) == expected
 
 
+@pytest.mark.slow
 def test_under_compile_they_are_graph_breaks_and_under_a_trace_errors():
     def echo(x):
         send(x * 2, 0)

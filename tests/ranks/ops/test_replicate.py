@@ -457,6 +457,7 @@ def test_replacing_all_trainable_parameters_gets_a_warning(pools):
     assert "'0.weight' is not averaged" in message and file == __file__
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="compiled autograd was another thing")
 def test_a_compiled_backward_pass_is_refused(pools):
     def run():
@@ -472,6 +473,7 @@ def test_a_compiled_backward_pass_is_refused(pools):
     pools(2, "shm").run(run)
 
 
+@pytest.mark.slow
 def test_it_works_under_torch_compile(pools):
     def run():
         found = []

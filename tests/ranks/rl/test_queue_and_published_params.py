@@ -158,6 +158,7 @@ def test_a_replaced_tensor_is_followed_or_refused_until_it_is_back(pools, target
     assert pools(2, "shm").run(run) == [(1, [7])] * 2
 
 
+@pytest.mark.slow
 def test_watching_for_replaced_tensors_disturbs_no_wrapper_and_no_compiled_module():
     class Wrapper(nn.Module):
         def __init__(self, inner):

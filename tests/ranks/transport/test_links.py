@@ -101,6 +101,7 @@ def break_connections(descriptors):
     return len(descriptors)
 
 
+@pytest.mark.slow
 def test_connections_that_break_in_mid_stream_lose_double_and_reorder_nothing(pools):
     def run():
         rank, weights, breaks = get_rank(), torch.zeros(50_000), 0
@@ -126,6 +127,7 @@ def test_connections_that_break_in_mid_stream_lose_double_and_reorder_nothing(po
     assert breaks > 0 and first is second is None
 
 
+@pytest.mark.slow
 def test_a_version_that_a_broken_connection_cuts_short_still_arrives(pools):
     def run():
         weights, breaks = torch.zeros(5_000_000), 0
@@ -147,6 +149,7 @@ def test_a_version_that_a_broken_connection_cuts_short_still_arrives(pools):
     assert pools(3, "shm+gloo").run(run)[0] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("publisher", ["goes on", "finishes"])
 def test_a_reader_that_its_publisher_cannot_reach_raises(pools, publisher):
     def run():
@@ -185,6 +188,7 @@ def test_a_reader_gets_the_last_version_of_a_failed_publisher_and_then_raises(pa
     assert pair.run(run)[1] == ("rank 0 has failed, while rank 1 is in refresh", 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reader", [1, 2])  # on another host than the publisher, and on the same
 def test_a_slow_store_does_not_make_a_finished_rank_look_dead(pools, reader):
     def run():

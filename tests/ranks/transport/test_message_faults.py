@@ -134,6 +134,7 @@ def test_a_thread_that_has_only_refreshed_counts_as_a_user():
     assert counts[1] == counts[0] + 1
 
 
+@pytest.mark.slow
 def test_a_receiving_thread_that_fails_ends_the_waits(pools):
     def run():
         if get_rank():
@@ -173,6 +174,7 @@ def test_two_ranks_that_both_receive_first_are_named_and_go_on(pair):
     )
 
 
+@pytest.mark.slow
 def test_a_circle_through_a_collective_and_every_kind_of_wait_is_named(pools):
     def run():
         rank, team = get_rank(), od.split(get_rank() // 2)
@@ -198,6 +200,7 @@ def test_a_learner_that_goes_to_a_barrier_with_its_queue_open_is_named(pools):
         assert re.findall(r"rank \d: (\w+)", error) == ["barrier", "put", "put"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cause", ["a slow third rank", "a timeout", "a thread"])
 def test_what_may_yet_end_is_no_deadlock(pools, cause):
     def run():
@@ -245,6 +248,7 @@ def test_a_frame_on_the_network_or_a_waker_outside_the_circle_makes_none():
     assert circle(status(0, (1, 2)), status(1, (0,)), status(2, (1,))) == [[0], [1], [2]]
 
 
+@pytest.mark.slow
 def test_a_long_wait_warns_once_and_ends_at_the_deadline(pools):
     def run():
         queue = Queue(depth=1)

@@ -126,6 +126,7 @@ def test_a_queue_stays_bounded_where_holes_cannot_be_punched(jobs):
         assert 8 < held_mib < 4 + 2 * 3 * 8  # Under 8, the memory would have been given back.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("transport", "kind"), [("shm", "floats"), ("shm", "a tag each"), ("gloo", "small tensors")]
 )

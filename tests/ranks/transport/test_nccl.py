@@ -374,6 +374,7 @@ def fail_after_the_launch(error):
     return mock.patch.object(nccl_module, "_finish", finish)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fail", "error", "is_connected"),
     [
@@ -455,6 +456,7 @@ def sum_in(team, is_on_nccl):
         assert_same(od.dist_sum(ramp(1 + get_rank())), ramp(3))
 
 
+@pytest.mark.slow
 def test_threads_in_two_groups_go_through_the_host(spare_job):
     @spare_job.run
     def _():
