@@ -1,4 +1,4 @@
-"""One checkpoint for a whole group. Only its rank 0 touches the file."""
+"""Defines `save_checkpoint` and `load_checkpoint`. Only the group's rank 0 touches the file."""
 
 import hashlib
 import os
@@ -25,7 +25,7 @@ from omnidist.rl.seeding import seed_all
 from omnidist.runtime.identity import get_device
 from omnidist.runtime.process import process
 
-# Where torch's C++ finds no memory, it raises a plain RuntimeError.
+# When torch's C++ code runs out of memory, it raises a plain RuntimeError with such a text.
 _NO_MEMORY = re.compile("DefaultCPUAllocator|Could not allocate|allocation failed|bad_alloc")
 
 
@@ -35,15 +35,18 @@ def save_checkpoint(
 ) -> None:
     """Save rank 0's `shared`, and every rank's `local` and global random states, in one file.
 
-    Every rank must call it. Rank 0 writes, makes missing folders, and replaces an earlier file in
-    one step. If a value cannot be saved or the file cannot be written, every rank raises the same
-    error and the earlier file stays. So they do if another rank of this job has written
-    to that path: each team needs a path of its own. If the ranks' paths differ, rank 0 warns.
+    Every rank must call it. Put what is equal on all ranks, such as the model, in `shared`, and
+    what differs, such as an environment's state, in `local`. To save dataclasses, enums and other
+    classes, pass `allow_pickle=True` here and to `load_checkpoint`.
 
-    Dataclasses, enums and other classes need `allow_pickle=True`, here and in `load_checkpoint`.
+    Rank 0 writes the file, creates missing folders, and replaces an earlier file atomically. It
+    warns if the other ranks pass different paths. If a value cannot be saved or the file cannot be
+    written, every rank raises the same error and the earlier file is kept. The same happens if
+    another rank of this job has written to `path`, so each team needs its own path.
 
-    After Ctrl-C, or a SIGTERM that the script handles, it also works in `finally`, whatever state
-    the group is in. In the parent of `fork` it does nothing, unless that has since called `init`.
+    After Ctrl-C, or a SIGTERM that the script handles, the call also works in a `finally` block,
+    even if a collective was interrupted. In the parent process of `fork` it does nothing, unless
+    the parent has called `init` since.
     """
     if process.is_parent:
         process.advise_init()
@@ -63,18 +66,17 @@ def _save(path: Any, shared: Any, local: Any, allow_pickle: bool) -> tuple[Call,
     with Call("save_checkpoint") as call:
         path = _check_path(path)
         _check_allow_pickle(allow_pickle)
-        failure = f"cannot save the checkpoint {path}{call.group.in_group_phrase}"
-        with _SharedFailure(call, failure, (TypeError, ValueError)) as results:
+        prefix = f"cannot save the checkpoint {path}{call.group.in_group_phrase}"
+        with _SharedFailure(call, prefix, (TypeError, ValueError)) as results:
             trees = encode({"shared": shared}, allow_pickle) if call.rank == 0 else {}
-            own = tree_to_bytes(
-                encode({"local": local, "random": _get_random_states()}, allow_pickle)
-            )
+            own_values = {"local": local, "random": _get_random_states()}
+            own = tree_to_bytes(encode(own_values, allow_pickle))
             results.append((len(own), path))
         lengths, paths = map(list, zip(*results, strict=True))
-        with _SharedFailure(call, failure):
+        with _SharedFailure(call, prefix):
             ranks = [own, *map(_empty_bytes, lengths[1:] if call.rank == 0 else ())]
         gather_scatter(call, ranks[1:] if call.rank == 0 else ranks, lengths, 0, to_root=True)
-        with _SharedFailure(call, failure):
+        with _SharedFailure(call, prefix):
             if call.rank == 0:
                 _claim_path(path)
                 archive.write(path, {**trees, "ranks": ranks})
@@ -85,26 +87,26 @@ def _save(path: Any, shared: Any, local: Any, allow_pickle: bool) -> tuple[Call,
 def load_checkpoint(
     path: str | os.PathLike[str], *, allow_pickle: bool = False
 ) -> tuple[Any, Any] | None:
-    """Return `(shared, local)` and restore the global random states; None if there is no file.
+    """Restore the global random states and return `(shared, local)`; or None if there is no file.
 
-    Every rank must call it; only rank 0 needs to see the file. Tensors arrive on the CPU. If the
-    file cannot be used, every rank raises the same `OmnidistError`. If another number of ranks
-    saved it, `local` is None, the random streams start afresh, and rank 0 warns.
+    Every rank must call it, but only rank 0 needs access to the file. Tensors load on the CPU. If
+    the file cannot be used, every rank raises the same `OmnidistError`. If a different number of
+    ranks saved the file, `local` is None, the random generators get new seeds, and rank 0 warns.
 
-    It runs no code from the file, unless `allow_pickle=True`: pass that only for a file that you
-    trust. Objects that were saved by pickle need it.
+    Objects that were saved by pickle need `allow_pickle=True`. Pass it only for a file that you
+    trust, since unpickling can run any code. Without it, no code from the file runs.
     """
     with Call("load_checkpoint") as call:
         path = _check_path(path)
         _check_allow_pickle(allow_pickle)
-        failure = f"cannot load the checkpoint {path}{call.group.in_group_phrase}"
+        prefix = f"cannot load the checkpoint {path}{call.group.in_group_phrase}"
         trees, ranks, messages = {}, [], []
         paths = [os.fsdecode(bytes(each)) for each in call.all_gather(os.fsencode(path))]
-        with _SharedFailure(call, failure) as results:
+        with _SharedFailure(call, prefix) as results:
             if call.rank == 0 and (content := archive.read(path)):
                 trees, ranks = content, content.pop("ranks")
                 same_size = len(ranks) == call.size
-                if call.size > 1:  # The first message is for all, each other for one rank.
+                if call.size > 1:  # Message 0 goes to all ranks, and message n to rank n.
                     messages = [tree_to_bytes(trees), *(ranks[1:] if same_size else [])]
                 seed = None if same_size else _fresh_seed(ranks[0], call.size)
                 results.append((len(ranks), seed, [len(message) for message in messages]))
@@ -112,20 +114,20 @@ def load_checkpoint(
             _warn_if_paths_differ(call, paths)
             return None
         saved_size, seed, lengths = results[0]
-        with _SharedFailure(call, failure):
+        with _SharedFailure(call, prefix):
             if call.rank != 0:
                 messages = [_empty_bytes(lengths[at]) for at in (0, call.rank) if at < len(lengths)]
         broadcast(call, messages[:1], 0)
         if len(lengths) > 1:
             gather_scatter(call, messages[1:], lengths, 0, to_root=False)
-        with _SharedFailure(call, failure):
+        with _SharedFailure(call, prefix):
             trees = trees if call.rank == 0 else tree_from_bytes(messages[0])
             shared, own = decode(trees, allow_pickle)["shared"], {}
             if seed is None:
-                own = decode(
-                    tree_from_bytes(ranks[0] if call.rank == 0 else messages[1]), allow_pickle
-                )
-        with _SharedFailure(call, failure):  # Only now: if one rank refuses, no stream has changed.
+                own_bytes = ranks[0] if call.rank == 0 else messages[1]
+                own = decode(tree_from_bytes(own_bytes), allow_pickle)
+        # This comes last, so that no rank's random state changes if one rank cannot decode.
+        with _SharedFailure(call, prefix):
             if seed is None:
                 _set_random_states(own["random"])
             else:
@@ -142,14 +144,14 @@ def load_checkpoint(
 
 
 class _SharedFailure:
-    """If the block raises on any rank, the same error is raised on all.
+    """A collective `with` block: if it raises on any rank, all ranks raise the same error.
 
-    Its type is OmnidistError, unless it was one of `kept`. Afterwards the list holds what all
-    ranks' blocks appended to it.
+    The error's text starts with `prefix`. Its type is OmnidistError, unless it is one of
+    `kept_types`. The block gets a list, which afterwards holds what all ranks appended to theirs.
     """
 
-    def __init__(self, call: Call, failure: str, kept: tuple[type[Exception], ...] = ()):
-        self._call, self._failure, self._kept = call, failure, kept
+    def __init__(self, call: Call, prefix: str, kept_types: tuple[type[Exception], ...] = ()):
+        self._call, self._prefix, self._kept_types = call, prefix, kept_types
         self._results: list[Any] = []
 
     def __enter__(self) -> list[Any]:
@@ -168,10 +170,10 @@ class _SharedFailure:
     def _error_for_all_ranks(self, error: BaseException) -> Exception:
         where = f"on rank {rank}, " if (rank := self._call.group.world_rank) else ""
         if _is_out_of_memory(error):
-            return OmnidistError(f"{self._failure}: {where}memory ran out")
-        kind = next((kind for kind in self._kept if isinstance(error, kind)), OmnidistError)
-        has_clear_message = isinstance(error, (OmnidistError, OSError, *self._kept))
-        return kind(f"{self._failure}: {where}{error if has_clear_message else repr(error)}")
+            return OmnidistError(f"{self._prefix}: {where}memory ran out")
+        kind = next((kind for kind in self._kept_types if isinstance(error, kind)), OmnidistError)
+        has_clear_message = isinstance(error, (OmnidistError, OSError, *self._kept_types))
+        return kind(f"{self._prefix}: {where}{error if has_clear_message else repr(error)}")
 
 
 def _is_out_of_memory(error: BaseException) -> bool:
@@ -197,7 +199,7 @@ def _empty_bytes(length: int) -> Tensor:
 
 
 def _claim_path(path: str) -> None:
-    """Refuse a path that another rank has written, on any host: they may share a file system."""
+    """Raise if another rank has written `path`. Even other hosts may share the file system."""
     peers = process.world and process.world.peers
     if not peers:
         return
@@ -222,7 +224,7 @@ def _check_path(path: Any) -> str:
 
 
 def _check_allow_pickle(allow_pickle: object) -> None:
-    if not isinstance(allow_pickle, bool | np.bool_):  # The string "false" would allow it.
+    if not isinstance(allow_pickle, bool | np.bool_):  # The string "false" would count as true.
         raise TypeError(f"allow_pickle must be True or False, not {allow_pickle!r}")
 
 
@@ -253,5 +255,5 @@ def _set_random_states(states: dict[str, Any]) -> None:
 
 
 def _fresh_seed(saved: Tensor, size: int) -> int:
-    """Repeatable, yet no replay of the streams with which the run began."""
+    """Derive a seed from the saved bytes: repeatable, but not the one the run began with."""
     return int.from_bytes(hashlib.sha256(saved.numpy().data).digest()[:16], "little") + size

@@ -1,4 +1,4 @@
-"""The checkpoint's file, which is checked when it is written and when it is read."""
+"""Writes and reads the checkpoint file, and verifies its checksums both times."""
 
 import contextlib
 import errno
@@ -27,21 +27,20 @@ _CHANGED = (
 
 
 def write(path: str, content: dict[str, Any]) -> None:
-    """Whatever happens, `path` holds either what it held before or all of `content`."""
+    """Write the file atomically: `path` holds either its old contents or all of `content`."""
 
     def fill(file: IO[bytes]) -> None:
         with _checksums_enabled():
             write_tree({"format": _FORMAT, "version": _VERSIONS[-1], **content}, file)
-        with _errors_reported_as(
-            _CHANGED
-        ):  # torch reads a tensor once for its checksum, and again to write.
+        # torch reads a tensor once for its checksum and again to write it, so the two can differ.
+        with _errors_reported_as(_CHANGED):
             _verify(file)
 
     atomic.replace(path, fill)
 
 
 def read(path: str) -> dict[str, Any] | None:
-    """What `write` was given, or None if there is no file."""
+    """Return the `content` that was given to `write`, or None if there is no file."""
     if atomic.mode_of(real := os.path.realpath(path)) is None:
         for part in (Path(path), *Path(path).parents):
             if part.is_symlink() and not part.exists():
@@ -68,7 +67,7 @@ def read(path: str) -> dict[str, Any] | None:
 
 @contextlib.contextmanager
 def _checksums_enabled() -> Iterator[None]:
-    """From 2.6 on, torch can be told to write none."""
+    """Make torch write checksums in this block. From 2.6 on, a script can switch them off."""
     were_off = not getattr(torch.serialization, "get_crc32_options", lambda: True)()
     try:
         if were_off:
@@ -81,7 +80,7 @@ def _checksums_enabled() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _errors_reported_as(reason: str) -> Iterator[None]:
-    """Give `reason` for whatever goes wrong, unless the disk is at fault."""
+    """Turn any error in this block, except a disk error, into an OmnidistError with `reason`."""
     try:
         yield
     except OmnidistError:
@@ -94,15 +93,15 @@ def _errors_reported_as(reason: str) -> Iterator[None]:
 
 
 def _verify(file: IO[bytes]) -> None:
-    """torch writes a zip file with checksums, but does not look at them when it loads."""
+    """Check the zip file's checksums. torch writes them, but ignores them when it loads."""
     file.seek(max(0, file.seek(0, os.SEEK_END) - 1))
-    file.read()  # If the disk fails here, where zipfile begins, it would say "not a zip file".
+    file.read()  # zipfile starts at the end, and reports a disk error there as "not a zip file".
     with zipfile.ZipFile(file) as archive:
         members = archive.infolist()
-        has_checksums = any(member.CRC for member in members)  # The first release's may have none.
+        has_checksums = any(member.CRC for member in members)  # Format 1 may have none.
         for member in members:
             if member.file_size and member.external_attr & _FOLDER_BIT:
-                # torch would read nothing, and return the memory as it found it.
+                # torch would read nothing, and return uninitialised memory.
                 raise zipfile.BadZipFile(f"{member.filename} is marked as a folder")
             with archive.open(member) as data:
                 while has_checksums and data.read(1 << 20):

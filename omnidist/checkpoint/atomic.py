@@ -1,4 +1,4 @@
-"""Replacing a file in one step, beside other writers who may be alive or dead."""
+"""Replaces a file atomically, and removes the temporary files that dead writers left."""
 
 import contextlib
 import hashlib
@@ -14,25 +14,23 @@ import psutil
 from omnidist.errors import OmnidistError
 from omnidist.system import processes
 
-# A draft's name holds its writer's host and process id. The first release's held no id.
+# The name holds the writer's host and process id. Files left by the first release lack the id.
 _TEMPORARY_NAME = re.compile(r"\.omnidist-([0-9a-f]{16})(?:-([0-9]{1,9}))?-[0-9a-f]{16}\.partial")
 _ABANDONED_SECONDS = 3600
 
 
 def replace(path: str | os.PathLike[str], fill: Callable[[IO[bytes]], None]) -> None:
-    """Whatever happens, `path` holds either what it held before or all that `fill` wrote."""
-    path = os.path.realpath(path)  # A link stays a link.
+    """Replace `path`, so that it holds either its old contents or all that `fill` wrote."""
+    path = os.path.realpath(path)  # Replace a symbolic link's target, not the link.
     mode, folder = mode_of(path), os.path.dirname(path)
     os.makedirs(folder, exist_ok=True)
     # A process id means nothing in another container, even one on the host's network.
-    host_id = hashlib.sha256(
-        os.fsencode(processes.machine_identity() + processes.namespace("pid"))
-    ).hexdigest()[:16]
+    host = os.fsencode(processes.machine_identity() + processes.namespace("pid"))
+    host_id = hashlib.sha256(host).hexdigest()[:16]
     with contextlib.suppress(OSError):  # A folder may be writable and not readable.
         _remove_abandoned_files(folder, host_id)
-    temporary = os.path.join(
-        folder, f".omnidist-{host_id}-{os.getpid()}-{os.urandom(8).hex()}.partial"
-    )
+    name = f".omnidist-{host_id}-{os.getpid()}-{os.urandom(8).hex()}.partial"
+    temporary = os.path.join(folder, name)
     try:
         with open(temporary, "x+b") as file:
             if mode is not None:
@@ -50,7 +48,7 @@ def replace(path: str | os.PathLike[str], fill: Callable[[IO[bytes]], None]) -> 
 
 
 def mode_of(path: str) -> int | None:
-    """Its permissions, or None if there is no such file."""
+    """Return the file's permission bits, or None if there is no such file."""
     try:
         mode = os.stat(path).st_mode
     except FileNotFoundError:
@@ -61,11 +59,11 @@ def mode_of(path: str) -> int | None:
 
 
 def _remove_abandoned_files(folder: str, host_id: str) -> None:
-    """Remove dead writers' drafts. Locks cannot tell: on many clusters they end at the host."""
+    """Remove dead writers' files. File locks cannot tell: on many clusters they are per host."""
     for match in filter(None, map(_TEMPORARY_NAME.fullmatch, os.listdir(folder))):
         temporary, pid = os.path.join(folder, match[0]), int(match[2] or 0)
         with contextlib.suppress(OSError):
-            # Our own id may be another thread's, or that of a dead writer in an earlier container.
+            # A file with our own pid may be another thread's, or left by an earlier container.
             if match[1] == host_id and pid != os.getpid():
                 is_dead = not psutil.pid_exists(pid)
             else:
@@ -75,7 +73,7 @@ def _remove_abandoned_files(folder: str, host_id: str) -> None:
 
 
 def _flush_folder(folder: str) -> None:
-    """Make the new name survive a power cut, where the system has a way."""
+    """Make the rename survive a power cut, if the system supports that."""
     with contextlib.suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:

@@ -1,10 +1,10 @@
-"""Users' values as trees that `torch.load(weights_only=True)` accepts in every torch release.
+"""Encodes users' values as trees that `torch.load(weights_only=True)` accepts in every release.
 
-Tensors, None, bools, floats, strings, 64-bit ints, lists and dicts stand for themselves. Anything
-else is a tuple that starts with a tag. Saved files hold these tags: never change one's meaning.
+Tensors, None, bools, floats, strings, 64-bit ints, lists and dicts are stored as they are. Anything
+else becomes a tuple that starts with a tag. Saved files hold the tags, so never change a meaning.
 
-One value becomes one node, and one node loads as one value. In between, the pickle that
-`torch.save` writes keeps the nodes' identity.
+An object that occurs twice becomes one node of the tree, and one node loads as one object. This
+works because the pickle that `torch.save` writes keeps the nodes' identity.
 """
 
 import dataclasses
@@ -31,7 +31,7 @@ from omnidist.checkpoint.pickles import ReferencePickler, check_allowed, unpickl
 from omnidist.checkpoint.torch_io import as_tensor, tree_from_bytes, tree_to_bytes
 
 _MAX_DEPTH = 100
-_MAX_INLINE_LENGTH = 1024
+_MAX_INLINE = 1024  # characters or bytes
 _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
 _COLLECTION_TAGS: dict[type, str] = {kind: tag for tag, kind in _COLLECTIONS.items()}
 _USUAL_DTYPES = {
@@ -60,7 +60,7 @@ _TEXT_TAGS = {kind: tag for tag, kind in _TEXT_TYPES.items()} | {
 }
 _NAMESPACES: dict[str, type] = {"namespace": Namespace, "simple namespace": SimpleNamespace}
 _NAMESPACE_TAGS = {kind: tag for tag, kind in _NAMESPACES.items()}
-# A file can name only these, so it cannot make a load call anything else.
+# The only defaultdict factories that a file can name, so that loading it calls nothing else.
 _FACTORIES: dict[str, Any] = {"None": None} | {
     kind.__name__: kind
     for kind in (
@@ -74,9 +74,9 @@ _BIT_GENERATORS = {
 
 
 def encode(values: dict[str, Any], allow_pickle: bool) -> dict[str, Any]:
-    """Return a tree for each value, with the entries "pickles" and "views" if they need them.
+    """Return a tree for each value, plus the entries "pickles" and "views" if those are needed.
 
-    Raises TypeError or ValueError, naming the keys down to the value.
+    If a value cannot be saved, raise a TypeError or ValueError that names the keys leading to it.
     """
     encoder = _Encoder(allow_pickle)
     trees = {name: encoder.encode(value, name) for name, value in values.items()}
@@ -90,7 +90,7 @@ def encode(values: dict[str, Any], allow_pickle: bool) -> dict[str, Any]:
     nodes, tensor_views = _encode_views(distinct.values())
     nodes |= {id(each): _encode_alone(each) for each in encoder.arrays if id(each) not in nodes}
     if encoder.objects:
-        # An object's array that overlaps nothing is pickled, which is much faster than `.npy`.
+        # An array inside an object is pickled unless it overlaps: that is much faster than `.npy`.
         parts = pickles.finish({id(each) for each in arrays} - nodes.keys())
         keys = [where for where, _ in encoder.objects]
         trees["pickles"] = keys, pickles.nodes, *map(_encode_bytes, parts)
@@ -99,30 +99,24 @@ def encode(values: dict[str, Any], allow_pickle: bool) -> dict[str, Any]:
 
 
 class _Encoder:
-    """Builds trees in which each tensor and array still stands for itself.
+    """Builds trees in which tensors and arrays are not yet encoded.
 
-    How those are stored depends on which of them overlap, and that is known only at the end.
+    How they are stored depends on which of them overlap, and that is known only at the end.
     """
 
     def __init__(self, allow_pickle: bool):
         self.objects: list[tuple[str, Any]] = []  # the values that have no tag, and where they are
         self.arrays: list[Any] = []  # all tensors, and the arrays in the trees
         self._allow_pickle = allow_pickle
-        self._seen: dict[int, tuple[Any, Any]] = {}  # Holding a value keeps its id its own.
-        self._pickle_free: dict[
-            int, Any
-        ] = {}  # the nodes of the values that have nothing to pickle
-        self._pickled_parts = 0
+        self._seen: dict[int, tuple[Any, Any]] = {}  # Holds each value, so no id is reused.
+        self._pickle_free: dict[int, Any] = {}  # the nodes of values with nothing to pickle
+        self._pickled_parts = 0  # grows whenever a part needs pickle
         self._generators: dict[object, int] = {}  # Two copies of one would draw the same numbers.
 
     def encode(self, value: Any, where: str, depth: int = 0) -> Any:
-        """Return the value's node, which is the same one each time."""
-        kind = type(value)  # A subclass would come back as something else.
-        if (
-            value is None
-            or kind in (bool, float)
-            or (kind is str and len(value) <= _MAX_INLINE_LENGTH)
-        ):
+        """Return the value's node. The same object always gets the same node."""
+        kind = type(value)  # Not `isinstance`: a subclass would load as its base class.
+        if value is None or kind in (bool, float) or (kind is str and len(value) <= _MAX_INLINE):
             return value
         if kind is int:
             return value if -(1 << 63) <= value < 1 << 63 else ("int", hex(value))
@@ -135,7 +129,7 @@ class _Encoder:
         return self._seen[id(value)][1]
 
     def node_for_pickle(self, value: Any) -> Any:
-        """Return the node to which a pickle refers in place of the value; None to pickle it."""
+        """Return the node that a pickle should refer to, or None if it must hold the value."""
         if type(value) in (Tensor, nn.Parameter):
             return self.encode(value, "a tensor in it")
         if type(value) is np.ndarray and not value.dtype.metadata and _fits_npy(value.dtype):
@@ -208,7 +202,7 @@ class _Encoder:
 
 
 def _substitute(tree: Any, nodes: dict[int, Any]) -> Any:
-    """Return a copy of a tree that has `nodes[id(part)]` in place of each such part."""
+    """Return a copy of `tree` in which each part listed in `nodes`, by id, is replaced."""
     if id(tree) not in nodes and isinstance(tree, list | tuple | dict):
         nodes[id(tree)] = _map_children(lambda part: _substitute(part, nodes), tree)
     return nodes.get(id(tree), tree)
@@ -225,7 +219,7 @@ def _map_children(function: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def decode(trees: dict[str, Any], allow_pickle: bool = False) -> dict[str, Any]:
-    """Return the values that were given to `encode`, in this format or an earlier one."""
+    """Return the values that were given to `encode`. Also reads the earlier formats."""
     trees, decoder = dict(trees), _Decoder()
     objects, pickles = trees.pop("objects", None), trees.pop("pickles", None)
     decoder.decode(trees.pop("views", None))
@@ -238,7 +232,7 @@ def decode(trees: dict[str, Any], allow_pickle: bool = False) -> dict[str, Any]:
     keys, nodes, data, arrays = pickles
     check_allowed(keys, allow_pickle)
     decoder.objects = range(len(keys))
-    decoder.decode(trees)  # In another order than they were encoded in, nodes may nest deeper.
+    decoder.decode(trees)  # In the order of encoding: any other order may recurse too deeply.
     references = dict(enumerate(decoder.decode(nodes))) | pickle.loads(_decode_bytes(arrays))
     loaded = unpickle([*keys, *trees], _decode_bytes(data), references)
     return dict(zip(trees, loaded[len(keys) :], strict=True))
@@ -247,20 +241,19 @@ def decode(trees: dict[str, Any], allow_pickle: bool = False) -> dict[str, Any]:
 class _Decoder:
     def __init__(self) -> None:
         self.objects: Sequence[Any] = ()
-        self._seen: dict[int, tuple[Any, Any]] = {}  # Holding a node keeps its id its own.
+        self._seen: dict[int, tuple[Any, Any]] = {}  # Holds each node, so no id is reused.
         self._generators: dict[int, np.random.Generator] = {}
         self._dtype_of = functools.cache(lambda empty: _DECODERS["array"](empty).dtype)
 
     def decode(self, tree: Any) -> Any:
-        """Return the node's value, which is the same one each time."""
+        """Return the node's value. The same node always gives the same object."""
         if not isinstance(tree, list | tuple | dict):
             return tree
         if id(tree) not in self._seen:
-            value = (
-                self._decode_tagged(tree)
-                if isinstance(tree, tuple)
-                else _map_children(self.decode, tree)
-            )
+            if isinstance(tree, tuple):
+                value = self._decode_tagged(tree)
+            else:
+                value = _map_children(self.decode, tree)
             self._seen[id(tree)] = tree, value
         return self._seen[id(tree)][1]
 
@@ -302,7 +295,7 @@ class _Decoder:
 
 def _encode_bytes(data: bytearray | memoryview) -> Tensor | str:
     # Each tensor is a member of the zip file, which is slow for thousands of small values.
-    return str(data, "latin-1") if len(data) <= _MAX_INLINE_LENGTH else as_tensor(data)
+    return str(data, "latin-1") if len(data) <= _MAX_INLINE else as_tensor(data)
 
 
 def _decode_bytes(data: Tensor | str) -> bytes | memoryview:
@@ -332,7 +325,7 @@ def _encode_array(value: Any) -> Tensor | str:
 
 
 def _encode_generator(bits: Any) -> str:
-    """As text, which unlike a dict can be part of a key."""
+    """Return a bit generator's state as text, which unlike a dict can be part of a dict key."""
     seeds = bits._seed_seq  # decides what `spawn` gives; its public name is new in NumPy 1.25
     states = {"state": bits.state, "seeds": seeds.state if type(seeds) is SeedSequence else None}
     return json.dumps(states, default=lambda numbers: np.asarray(numbers).tolist())
@@ -345,22 +338,20 @@ def _decode_generator(state: dict[str, Any], seeds: dict[str, Any] | None) -> np
 
 
 def _check_tensor(value: Tensor, where: str) -> None:
-    """Raise TypeError unless the tensor has values, and is of a kind that torch loads."""
+    """Raise TypeError unless the tensor has data, and is of a kind that torch can load."""
     try:
         dense = views.is_dense(value)
         if dense and value.untyped_storage().nbytes() < views.required_storage_bytes(value):
             raise ValueError("its storage has been freed or shrunk")
         if value.is_meta or not (dense and value.dtype in _USUAL_DTYPES):
             sample = value.new_empty(1) if dense else value.detach()
-            tree_from_bytes(
-                tree_to_bytes(sample.cpu())
-            )  # What loads differs from release to release.
+            tree_from_bytes(tree_to_bytes(sample.cpu()))  # torch releases differ in what they load.
     except Exception as error:
         raise TypeError(f"{where} cannot be saved: torch would not load it ({error})") from error
 
 
 def _encode_alone(value: Any) -> Any:
-    """Return a node that holds a tensor's or an array's own elements."""
+    """Return the node of a tensor or array that overlaps no other: just its own elements."""
     if isinstance(value, np.ndarray):
         return "array", _encode_array(value)
     # torch would save all of the storage that a view is cut from.
@@ -385,9 +376,9 @@ def _encode_views(values: Iterable[Any]) -> tuple[dict[int, Any], list[Any]]:
                 nodes[id(value)] = _with_flags_of(value, view.conj() if value.is_conj() else view)
             else:  # Plain `torch.load` gets a copy, which the decoder turns into a view again.
                 copy = nodes[id(value)] = _with_flags_of(value, value.detach().to("cpu", copy=True))
-                place = memory, offset // value.itemsize, value.stride()
-                if not value.is_conj():  # The tag cannot say that, so the copy stays one.
-                    tensor_views.append(("tensor view", copy, *place))
+                position = memory, offset // value.itemsize, value.stride()
+                if not value.is_conj():  # The tag cannot express conjugation, so it stays a copy.
+                    tensor_views.append(("tensor view", copy, *position))
     return nodes, tensor_views
 
 
@@ -399,7 +390,7 @@ def _with_flags_of(value: Tensor, tensor: Tensor) -> Tensor:
 
 
 def _advice(value: Any) -> str:
-    """What is wrong with it, and how to do without pickle."""
+    """Return why the value cannot be saved, and how to save it without pickle."""
     kind = type(value)
     if _is_numpy(value):
         if value.dtype.hasobject:

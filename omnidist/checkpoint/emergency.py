@@ -1,6 +1,6 @@
-"""Saving while the job ends, when its group may be broken, or in the middle of another call.
+"""Saves a checkpoint after a signal, when the group may be broken or inside another collective.
 
-After a signal, such a save meets in a group that is formed just for it.
+The ranks then meet in an emergency group, which is created just for that save.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 
 def save_with_fallback(save: Callable[[], T], path: str) -> T:
-    """Run `save`, a collective, in the current group or else in a second one of its ranks."""
+    """Run the collective `save` in the current group, or else in an emergency group."""
     group, handled = current_communicator(), sys.exc_info()[1] or uncaught_error()
     if process.signals.received():
         silence_data_loaders()
@@ -39,16 +39,16 @@ def save_with_fallback(save: Callable[[], T], path: str) -> T:
         try:
             return save()
         except BaseException as error:
-            # The others may have found the group unfit, and wait for this rank in the second.
+            # The other ranks may already be waiting for this one in an emergency group.
             lost_a_peer = group.failure and group.failure[0] is PeerLostError
-            if group.size == 1 or not (
-                (lost_a_peer or is_secondary_error(error)) and _received_signal(handled)
-            ):
+            if group.size == 1 or not (lost_a_peer or is_secondary_error(error)):
+                raise
+            if not _received_signal(handled):
                 raise
     signum = _received_signal(handled)
     process.supervisor_link.report("cleaning up")
-    # The signal may have reached only a peer so far, or a launcher may pass it on once more. Its
-    # handler would start this anew. Only a second Ctrl-C is let through.
+    # Ignore the signal during the save, or its handler would start the save again. It may not have
+    # reached this rank yet, or a launcher may forward it again. Only a second Ctrl-C gets through.
     received = process.signals.received().keys()
     with temporary_handler({signum, *received} - (received & {signal.SIGINT}), lambda *_: None):
         while True:
@@ -58,7 +58,7 @@ def save_with_fallback(save: Callable[[], T], path: str) -> T:
 
 
 def _received_signal(handled: BaseException | None) -> int:
-    """One that this rank knows to have reached the job, or 0."""
+    """Return a signal that this rank knows to have reached the job, or 0."""
     if any(isinstance(error, KeyboardInterrupt) for error in walk_chain(handled)):
         return signal.SIGINT
     peers = process.world and process.world.peers
@@ -77,6 +77,7 @@ def _needs_emergency_group(group: Communicator, handled: BaseException | None) -
 
 @contextlib.contextmanager
 def _emergency_group(group: Communicator, signum: int) -> Iterator[None]:
+    """Create a new group of the same ranks, and make it current in this block. Collective."""
     world = joined_world()
     group.emergency_groups += 1
     id = f"{EMERGENCY_PREFIX} {group.emergency_groups} of {group.id}"
@@ -85,11 +86,8 @@ def _emergency_group(group: Communicator, signum: int) -> Iterator[None]:
         f"{name_signal(signum)}"
     )
     set_away = world.peers.detector.set_away if world.peers and group.size > 1 else lambda *_: None
-    set_away(
-        IN_EMERGENCY_GROUP,
-        Cause(reason, "Every rank must make that save.", signal=signum),
-        group.ranks,
-    )
+    cause = Cause(reason, "Every rank must make that save.", signal=signum)
+    set_away(IN_EMERGENCY_GROUP, cause, group.ranks)
     try:
         emergency = create_group(world, id, group.label, group.ranks, "save_checkpoint")
     finally:
@@ -102,8 +100,11 @@ def _emergency_group(group: Communicator, signum: int) -> Iterator[None]:
 
 
 def _all_make_same_save(own_save: tuple[str, str], is_handling: bool) -> bool:
-    """A rank may have come from another save, that of its training loop. It then raises, so as to
-    reach the one that the others are making; and they try again."""
+    """Return whether all ranks are in the same save, which is a call site and a path.
+
+    The save of a rank that is handling an exception wins. A rank that is in another save, such as
+    its training loop's, raises so that it reaches the right one. The others get False and retry.
+    """
     with Call("save_checkpoint") as call:
         reports = gather_small(call, (own_save, is_handling))
     wanted = [each for each, handles in reports if handles] or [reports[0][0]]

@@ -1,8 +1,8 @@
-"""The objects that have no tag, for `allow_pickle=True`.
+"""Pickles the objects for which `codec.py` has no tag, under `allow_pickle=True`.
 
-They are pickled into one stream, so that what they share stays shared. For their tensors and
-arrays, and for whatever the trees hold too, the stream has only a reference to a node. Classes are
-saved by name: a copy of an enum would load, but equal nothing.
+All go into one stream, so that what they share stays shared. For their tensors and arrays, and for
+anything that is also in the encoded trees, the stream holds only a reference to a node. Classes are
+saved by name, because the members of a copied enum would not equal the original's.
 """
 
 import functools
@@ -22,14 +22,14 @@ _PROTOCOL = 5
 
 
 class ReferencePickler(pickle.Pickler):
-    """Pickles values, but refers to each part for which `node_for` returns a node."""
+    """Pickles values, but writes a reference for each part that `node_for` has a node for."""
 
     def __init__(self, node_for: Callable[[Any], Any]):
         self._file = io.BytesIO()
         super().__init__(self._file, _PROTOCOL)
         self.nodes: list[Any] = []
         self._node_for = node_for
-        self._indices: dict[int, int] = {}  # by the id of a part, which its node or encoder holds
+        self._indices: dict[int, int] = {}  # by a part's id; its node or the encoder keeps it alive
         self._loads_by_name = functools.cache(_loads_by_name)
 
     def add(self, value: object, where: str) -> None:
@@ -40,7 +40,7 @@ class ReferencePickler(pickle.Pickler):
             raise TypeError(f"{where} cannot be saved: it does not pickle ({error})") from error
 
     def finish(self, ids: set[int]) -> tuple[memoryview, memoryview]:
-        """Take the nodes with these ids out of `nodes`. Return the stream, and them pickled."""
+        """Remove the nodes with these ids from `nodes`. Return the stream, and their pickle."""
         taken = {index: node for index, node in enumerate(self.nodes) if id(node) in ids}
         self.nodes = [None if id(node) in ids else node for node in self.nodes]
         pickle.dump(taken, file := io.BytesIO(), _PROTOCOL)
@@ -109,7 +109,7 @@ def _loads_by_name(kind: type) -> bool:
     main = sys.modules["__main__"]
     # Under `python -m cProfile`, the script's globals are not those of the module `__main__`.
     scopes = [vars(main), *(frame.f_globals for frame, _ in traceback.walk_stack(sys._getframe()))]
-    # The variable may have another name than its namedtuple, or be an attribute of a class.
+    # A namedtuple may be assigned to a variable of another name, or to an attribute of a class.
     found = [value for scope in scopes for value in list(scope.values())]
     owners = [each for each in found if issubclass(type(each), type) and _is_script_class(each)]
     found += [value for owner in owners for value in vars(owner).values()]
@@ -120,7 +120,7 @@ def _loads_by_name(kind: type) -> bool:
 
 
 def _find_script_class(name: str) -> type:
-    """The ranks of `launch` have copies of the script's classes, but not in their `__main__`."""
+    """Find a class of the script by name. A rank of `launch` has a copy outside `__main__`."""
     if isinstance(found := getattr(sys.modules["__main__"], name, None), type):
         return found
     classes: list[type] = [object]

@@ -1,4 +1,4 @@
-"""Encoded trees as bytes, through `torch.save` and a `torch.load` that runs no code."""
+"""Converts encoded trees to and from bytes, with `torch.save` and a safe `torch.load`."""
 
 import io
 import pickle
@@ -11,7 +11,6 @@ from torch import Tensor
 
 
 def tree_to_bytes(tree: Any) -> Tensor:
-    """A tree as bytes."""
     file = io.BytesIO()
     write_tree(tree, file)
     return as_tensor(file.getbuffer())
@@ -22,22 +21,22 @@ def tree_from_bytes(data: Tensor) -> Any:
 
 
 def write_tree(tree: Any, file: IO[bytes]) -> None:
-    """`torch.save`, which alone would replace a failed write's error by one that names no cause."""
-    sink: Any = _DeferredErrorWriter(file)
+    """Call `torch.save`, but raise a failed write's own error. torch's would name no cause."""
+    writer: Any = _DeferredErrorWriter(file)
     handled = sys.exc_info()[1]
     try:
-        torch.save(tree, sink)
+        torch.save(tree, writer)
     except RuntimeError as error:
-        # A signal's handler raises as `_Sink.write` begins, where nothing can hold it back.
+        # A signal handler can raise on entry to the writer's `write`, before its `try` begins.
         if error.__context__ is None or error.__context__ is handled:
             raise
-        sink.error = error.__context__
-    if sink.error:
-        raise sink.error
+        writer.error = error.__context__
+    if writer.error:
+        raise writer.error
 
 
 def read_tree(file: IO[bytes]) -> Any:
-    try:  # torch can be told to map files by default, and then refuses an open one.
+    try:  # A script can make `mmap` the default, and torch then refuses an open file.
         return torch.load(file, map_location="cpu", weights_only=True, mmap=False)
     except pickle.UnpicklingError as error:
         # torch 2.4 reports even a lack of memory as a type that it will not load.
@@ -47,7 +46,7 @@ def read_tree(file: IO[bytes]) -> Any:
 
 
 class _DeferredErrorWriter:
-    """Holds back a failed write's error. Raised in torch's destructor, it would end the process."""
+    """Stores a failed write's error. Raising it in torch's destructor would end the process."""
 
     def __init__(self, file: IO[bytes]):
         self._file = file
@@ -61,7 +60,7 @@ class _DeferredErrorWriter:
             self.error = error
 
     def flush(self) -> None:
-        """The file is flushed once, when it is complete."""
+        """Do nothing: the file is flushed once, when it is complete."""
 
 
 def as_tensor(data: bytearray | memoryview) -> Tensor:

@@ -9,23 +9,23 @@ import torch
 from torch import Tensor
 
 _ALIGNMENT = 16  # the size of the widest dtype
-_SMALL_BYTES = 1 << 16  # bytes
+_SMALL_BYTES = 1 << 16
 
 
 class Extent(NamedTuple):
-    """The bytes from the lowest element of a tensor or array to its highest."""
+    """The range of bytes from the lowest element of a tensor or array to its highest."""
 
     space: str  # "" for the CPU's addresses. On a device, each storage is a space of its own.
     start: int
     end: int
-    address: int  # that of the element whose indices are all 0
+    address: int  # of the element whose indices are all 0
     strides: Sequence[int]  # in bytes
     value: Any
-    storage: Any = None  # a tensor's, which stays valid even if another thread assigns its `.data`
+    storage: Any = None  # Keeps a tensor's memory alive if another thread assigns its `.data`.
 
 
 def copy_overlapping(values: Iterable[Any]) -> Iterator[tuple[Tensor, list[tuple[Any, int]]]]:
-    """Yield copies of the bytes that several values use, each with those values' offsets in it."""
+    """Copy each block of memory that several values share. Yield it with the values' offsets."""
     groups: list[list[Extent]] = []
     space, end = "", 0
     for extent in sorted(filter(None, map(_extent, values)), key=lambda each: each[:2]):
@@ -39,9 +39,8 @@ def copy_overlapping(values: Iterable[Any]) -> Iterator[tuple[Tensor, list[tuple
     small = []
     for group in groups:
         if len(group) > 1 and not _only_interleave(group):
-            if all(
-                each.storage is None and each.end - group[0].start <= _SMALL_BYTES for each in group
-            ):
+            start = group[0].start
+            if all(each.storage is None and each.end - start <= _SMALL_BYTES for each in group):
                 small.append(group)
             else:
                 yield _copy([group])
@@ -50,12 +49,11 @@ def copy_overlapping(values: Iterable[Any]) -> Iterator[tuple[Tensor, list[tuple
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Return whether its shape and strides say where its elements are."""
+    """Return whether the tensor's shape and strides say where its elements are."""
     return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
 def required_storage_bytes(tensor: Tensor) -> int:
-    """Return how many bytes a dense tensor's storage must have."""
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return (int(tensor.storage_offset()) + last + 1) * tensor.itemsize if tensor.numel() else 0
 
@@ -67,7 +65,7 @@ def fills_its_storage(tensor: Tensor) -> bool:
 
 
 def _extent(value: Any) -> Extent | None:
-    """Locate a value. Return None if it is empty, or if no plain view of bytes can describe it."""
+    """Return a value's extent, or None if it is empty or is not a plain view of bytes."""
     if isinstance(value, np.ndarray):
         address = value.ctypes.data
         steps = [(size - 1) * step for size, step in zip(value.shape, value.strides, strict=True)]
@@ -83,9 +81,8 @@ def _extent(value: Any) -> Extent | None:
         return None
     start = base + value.storage_offset() * value.itemsize
     strides = [step * value.itemsize for step in value.stride()]
-    return Extent(
-        space, start, base + required_storage_bytes(value), start, strides, value, storage
-    )
+    end = base + required_storage_bytes(value)
+    return Extent(space, start, end, start, strides, value, storage)
 
 
 def _only_interleave(group: list[Extent]) -> bool:
