@@ -1,1 +1,1 @@
-"""Other libraries' names for what omnidist does: `spinup`, `ddp`, `lightning` and `sb3`."""
+"""Adapts omnidist to other libraries: mpi4py, Stable-Baselines3, Spinning Up, DDP, Lightning."""

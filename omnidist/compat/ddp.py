@@ -1,4 +1,4 @@
-"""The helpers that DistributedDataParallel scripts tend to write for themselves."""
+"""Provides the helpers that DistributedDataParallel scripts usually define for themselves."""
 
 import os
 import warnings
@@ -53,10 +53,10 @@ is_main_process = omnidist.is_master
 
 
 class DDPHandler:
-    """A rank's place in the job. Constructing it joins the job, so every rank must do so.
+    """Joins the job, and wraps models for DistributedDataParallel. Every rank must create one.
 
     Attributes:
-        is_avail: Whether there are several ranks, on GPUs or not.
+        is_avail: Whether there are several ranks, with or without GPUs.
         is_main: Whether this is global rank 0.
         assigned_device: The device that `init_distributed` chose, such as "cuda:1".
         device_type: "cuda" or "cpu", as `torch.autocast` takes it.
@@ -73,12 +73,14 @@ class DDPHandler:
         self.device_type = "cuda" if device.type == "cuda" else "cpu"
 
     def wrap_model(self, model: nn.Module, **options: Any) -> nn.Module:
-        """The model in `DistributedDataParallel(model, **options)`, or itself if alone.
+        """Return `DistributedDataParallel(model, **options)`, or `model` if there is one rank.
 
         Every rank must call it, with the model already on its device. Parameters and buffers are
-        overwritten with rank 0's. CPU gradients then travel over omnidist's transport, unless
-        `options` name a group of their own. If the ranks' parameters differ in an optimizer's first
-        steps, as when the loss does not go through the result, the step raises `DesyncError`.
+        overwritten with rank 0's. CPU gradients are averaged by omnidist's own collectives, unless
+        `options` name another process group.
+
+        Compute the loss by calling the returned model, or gradients are not averaged. An
+        optimizer's first steps raise `DesyncError` if the ranks' parameters differ.
         """
         require_everyone("wrap_model")
         if not self.is_avail:
@@ -95,24 +97,25 @@ class DDPHandler:
         return wrapped
 
     def get_actual_model(self, model: nn.Module) -> nn.Module:
-        """The model that was given to `wrap_model`."""
+        """Return the original model, given the result of `wrap_model`."""
         actual: nn.Module = model.module if isinstance(model, DistributedDataParallel) else model
         return actual
 
     def barrier(self) -> None:
-        """Wait until every rank has called it."""
+        """Wait until every rank has called `barrier`."""
         barrier()
 
     def end(self) -> None:
-        """The same as `cleanup`."""
+        """Leave the job, as `cleanup` does."""
         cleanup()
 
 
 def init_distributed(backend: str | None = None) -> torch.device:
-    """Join the job, if there is one, and return this rank's device.
+    """Join the job, if there is one, and return this rank's device. Every rank must call it.
 
-    Every rank must call it. The device is a GPU by local rank; else MPS, in a lone process; else
-    the CPU. A GPU that `fork` or `omnidist.init` chose is kept.
+    If `fork` or `omnidist.init` has chosen a GPU, that is the device. Otherwise it is the CUDA GPU
+    for this rank's local rank. Without CUDA it is Apple's MPS, if that is available and the script
+    runs as a single process, or else the CPU.
     """
     debug = is_distributed_local_debug()
     joined = process.world
@@ -124,26 +127,27 @@ def init_distributed(backend: str | None = None) -> torch.device:
             stacklevel=2,
         )
     if debug and not dist.is_initialized():
-        _form_group_of_one(backend or ("cpu:gloo,cuda:nccl" if _has_nccl(device) else "gloo"))
+        _create_group_of_one(backend or ("cpu:gloo,cuda:nccl" if _has_nccl(device) else "gloo"))
     return device
 
 
 def cleanup() -> None:
-    """Leave the job, and destroy torch's default group, whoever made it. Safe to repeat."""
+    """Leave the job and destroy torch's default process group, whoever made it. Safe to repeat."""
     world = process.world
-    is_users = process.identify()[0] is Role.RANK and not (world and world.made_default_group)
+    is_rank = process.identify()[0] is Role.RANK
+    user_made_group = is_rank and not (world and world.made_default_group)
     omnidist.shutdown()
-    if is_users and dist.is_initialized():
+    if user_made_group and dist.is_initialized():
         dist.destroy_process_group()
 
 
 def reduce_mean(tensor: Value) -> Tensor:
-    """The mean over the ranks, as a new, detached tensor. Every rank must call it."""
+    """Return the mean over the ranks, as a new, detached tensor. Every rank must call it."""
     return omnidist.dist_avg(tensor)
 
 
 def is_dist_avail_and_initialized() -> bool:
-    """Whether torch.distributed has a default group. False in a lone process."""
+    """Return whether torch.distributed has a default process group. A single process has none."""
     return dist.is_available() and dist.is_initialized()
 
 
@@ -151,22 +155,23 @@ is_distributed_available_and_initialized = is_dist_avail_and_initialized
 
 
 def should_distribute() -> bool:
-    """Whether there are several ranks, or `is_distributed_local_debug()`. Joins nothing."""
+    """Return whether there are several ranks or `is_distributed_local_debug()`, without joining."""
     return is_distributed_local_debug() or omnidist.everyone().size > 1
 
 
 def get_distributed_backend(use_cuda: bool) -> str | None:
-    """The back end for torch's default group: "nccl", "gloo", or None if there should be none."""
+    """Return "nccl" if `use_cuda`, else "gloo"; or None if `should_distribute()` is false."""
     if not should_distribute():
         return None
     return "nccl" if use_cuda else "gloo"
 
 
 def is_distributed_local_debug() -> bool:
-    """Whether DISTRIBUTED_LOCAL_DEBUG=1 asks this lone process for a real group of one.
+    """Return whether DISTRIBUTED_LOCAL_DEBUG=1 asks for a real process group of one rank.
 
-    If so, it describes that group in `os.environ`. `init_distributed` forms it, and so does the
-    script's own `init_process_group`. A job of several ranks ignores the variable.
+    If so, it also sets RANK, WORLD_SIZE and torch's other variables in `os.environ`, so that
+    `init_distributed` or the script's own `init_process_group` creates that group. A job of several
+    ranks ignores DISTRIBUTED_LOCAL_DEBUG.
     """
     if not read_switch(os.environ, "DISTRIBUTED_LOCAL_DEBUG") or omnidist.everyone().size > 1:
         return False
@@ -180,7 +185,7 @@ def is_distributed_local_debug() -> bool:
 
 def _best_device() -> str | None:
     if omnidist.get_device().type != "cpu":
-        return None  # It has been chosen.
+        return None  # Keep the device that `fork` or `init` chose.
     if torch.cuda.is_available():
         return "cuda"
     # DistributedDataParallel has no back end for MPS tensors.
@@ -191,7 +196,7 @@ def _has_nccl(device: torch.device) -> bool:
     return device.type == "cuda" and dist.is_nccl_available()
 
 
-def _form_group_of_one(backend: str) -> None:
+def _create_group_of_one(backend: str) -> None:
     # Not torch's env://, whose store listens on every interface.
     placement = Placement(local_size=None, address=network.LOOPBACK, port=network.free_port())
     store = stores.open_store(placement, read_settings(os.environ))
@@ -201,7 +206,7 @@ def _form_group_of_one(backend: str) -> None:
 
 # A pickle of a wrapped model names this function, so its name must stay.
 def _average_bucket(state: object, bucket: dist.GradBucket) -> Future[Tensor]:
-    """A communication hook. It blocks, since a group makes one collective at a time."""
+    """Average a bucket, as DDP's hook. It blocks, since a group runs one collective at a time."""
     gradients = bucket.buffer()
     if gradients.is_sparse:
         return allreduce_hook(dist.group.WORLD, bucket)  # type: ignore[arg-type]

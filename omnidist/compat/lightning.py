@@ -1,4 +1,4 @@
-"""A cluster environment for Lightning, and aids for NCCL. Only `SimpleCluster` needs Lightning."""
+"""Provides Lightning's cluster environment and NCCL helpers. Only the former needs Lightning."""
 
 import contextlib
 import functools
@@ -24,7 +24,7 @@ _ROUTE_IS_UP, _ROUTE_REJECTS = 0x1, 0x200
 
 
 def _cluster_environments() -> list[type]:
-    """Each of Lightning's packages has its own copy of the class, and accepts only that one."""
+    """Return each Lightning package's `ClusterEnvironment`. A package accepts only its own."""
     found = []
     for package in ("lightning.fabric", "lightning_fabric"):
         with contextlib.suppress(ImportError):
@@ -37,16 +37,17 @@ _BASES = _cluster_environments()
 
 
 class SimpleCluster(*_BASES):  # type: ignore[misc]
-    """Tells Lightning where `fork` or a launcher put this rank: `plugins=[SimpleCluster()]`.
+    """Tells Lightning about the ranks that `fork` or a launcher has started.
 
-    It starts and joins nothing. Lightning uses omnidist's group if there is one already;
-    otherwise Lightning forms the group, and omnidist adopts it.
+    Pass it as `plugins=[SimpleCluster()]`. It starts no process and does not join the job. If
+    omnidist has already created torch's default process group, Lightning uses that group. Otherwise
+    Lightning creates the group, and omnidist uses it too.
     """
 
     def __init__(self) -> None:
         if not _BASES:
             raise ImportError("SimpleCluster needs `lightning` or `lightning-fabric`; install one")
-        # Kept, so that Lightning's answers do not change when omnidist joins and learns more.
+        # Read once, so that Lightning gets the same answers after omnidist has joined the job.
         self._placement = process.identify()[1]
         if self._placement.problem:
             raise omnidist.LaunchError(self._placement.problem)
@@ -98,13 +99,13 @@ class SimpleCluster(*_BASES):  # type: ignore[misc]
         return self.global_rank() // self._ranks_per_node if given is None else given
 
     def set_world_size(self, size: int) -> None:
-        """Ignored: the launcher decides."""
+        """Do nothing, since the launcher decides the world size."""
 
     def set_global_rank(self, rank: int) -> None:
-        """Ignored: the launcher decides."""
+        """Do nothing, since the launcher decides the rank."""
 
     def validate_settings(self, num_devices: int, num_nodes: int) -> None:
-        """Lightning's sampler divides the data by these numbers, so they must be the job's."""
+        """Raise ValueError unless the numbers match the job. Lightning divides data by them."""
         size, here = self._placement.size, self._placement.local_size
         if num_devices * num_nodes != size or (here or 0) > num_devices:
             raise ValueError(
@@ -117,14 +118,15 @@ class SimpleCluster(*_BASES):  # type: ignore[misc]
 
 
 def debug_nccl() -> None:
-    """Have NCCL log each collective, by setting its variables. Call it before the group forms."""
+    """Set NCCL's variables to log each collective. Call it before the process group is created."""
     os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="COLL")
 
 
 def auto_configure_nccl() -> None:
-    """Turn NCCL's InfiniBand off, and point it at the interface of the default route.
+    """Turn off NCCL's InfiniBand, and make NCCL use the network interface of the default route.
 
-    Sets only those variables that are unset. Call it before the group forms.
+    Call it before the process group is created. It sets NCCL_IB_DISABLE and NCCL_SOCKET_IFNAME,
+    unless they are set already.
     """
     os.environ.setdefault("NCCL_IB_DISABLE", "1")
     if interface := _default_interface():
@@ -137,7 +139,7 @@ def itrace(f: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(f)
     def traced(*args: P.args, **kwargs: P.kwargs) -> T:
-        # Described first, since the call may change its arguments.
+        # Format the arguments first, since the call may change them.
         arguments = [*map(repr, args), *(f"{key}={item!r}" for key, item in kwargs.items())]
         call = f"rank {omnidist.everyone().rank}: {name}({', '.join(arguments)})"
         try:
@@ -152,7 +154,7 @@ def itrace(f: Callable[P, T]) -> Callable[P, T]:
 
 
 def _default_interface() -> str | None:
-    """That of the IPv4 default route with the lowest metric."""
+    """Return the interface of the IPv4 default route that has the lowest metric."""
     try:
         rows = _ROUTES.read_text().splitlines()[1:] if processes.LINUX else []
     except OSError:

@@ -1,6 +1,6 @@
-"""The names of Spinning Up's `mpi_tools` and `mpi_pytorch`, without MPI.
+"""Provides the functions of Spinning Up's `mpi_tools` and `mpi_pytorch`, without MPI.
 
-Results are NumPy float32: a scalar for a scalar, else an array.
+Results are NumPy float32: a scalar for a scalar, and otherwise an array.
 """
 
 import sys
@@ -41,16 +41,17 @@ setup_pytorch_for_mpi = omnidist.setup_distributed
 
 
 def mpi_fork(n: int, bind_to_core: bool = False) -> None:
-    """Run the current command again as `n` ranks, and exit once they have. Returns in a rank.
+    """Run the current command again as `n` ranks, and exit when they have finished.
 
-    With `n` at most 1 it starts nothing.
+    In those ranks the call returns, and the script continues. If `n` is at most 1, it starts
+    nothing and returns.
     """
     if omnidist.fork(1 if isinstance(n, int) and n <= 1 else n, bind_to_core):
         sys.exit()
 
 
 def msg(m: object, string: str = "") -> None:
-    """Print `m` with this rank's number and the label `string`. Any rank may call it alone."""
+    """Print `m` with this rank's number and the label `string`. Other ranks need not call it."""
     print(f"Message from {proc_id()}: {string} \t {m!s}\n", end="", flush=True)
 
 
@@ -76,11 +77,12 @@ def broadcast(array: NDArray[Any] | Tensor, root: int = 0) -> None:
 
 
 def mpi_op(x: Value, op: Any) -> Any:
-    """Reduce over the ranks, element by element. Every rank must call it; `x` is not changed.
+    """Return `x` reduced over the ranks, element by element, as NumPy float32.
 
-    `op` is a `ReduceOp`, its lower-case name, or mpi4py's SUM, MIN, MAX or PROD.
+    Every rank must call it; `x` is not changed. `op` is a `ReduceOp`, its lower-case name, or
+    mpi4py's SUM, MIN, MAX or PROD.
     """
-    for mpi in map(sys.modules.get, _MPI_MODULES):  # Who has one's operations has imported it.
+    for mpi in map(sys.modules.get, _MPI_MODULES):  # An MPI op means that MPI is imported.
         if mpi and isinstance(op, mpi.Op):
             op = next((ours for name, ours in _MPI_OPS.items() if op == getattr(mpi, name)), op)
     result = omnidist.dist_op(_widened(x), op)
@@ -88,17 +90,20 @@ def mpi_op(x: Value, op: Any) -> Any:
 
 
 def mpi_sum(x: Value) -> Any:
-    """The sum over the ranks, element by element. Every rank must call it; `x` is not changed."""
+    """Return the elementwise sum over the ranks. Every rank must call it; `x` is not changed."""
     return mpi_op(x, "sum")
 
 
 def mpi_avg(x: Value) -> Any:
-    """The mean over the ranks, element by element. Every rank must call it; `x` is not changed."""
+    """Return the elementwise mean over the ranks. Every rank must call it; `x` is not changed."""
     return mpi_op(x, "avg")
 
 
 def mpi_statistics_scalar(x: Value, with_min_and_max: bool = False) -> tuple[np.float32, ...]:
-    """`(mean, std)` or `(mean, std, min, max)` of all ranks' elements. Every rank must call it."""
+    """Return `(mean, std)` of the elements of all ranks' `x`. Every rank must call it.
+
+    With `with_min_and_max`, return `(mean, std, min, max)`.
+    """
     results = omnidist.dist_statistics_scalar(x, with_min_and_max)
     return tuple(np.float32(result.item()) for result in results)
 
@@ -114,9 +119,9 @@ def sync_params(module: Target) -> None:
 
 
 def _widened(x: Value) -> Value:
-    """Spinning Up converts whatever it gets, so its callers' dtypes may differ between ranks."""
+    """Convert `x` to double precision. Spinning Up lets the ranks pass different dtypes."""
     try:
         tensor = read_value(x)[0]
     except (TypeError, ValueError):
-        return x  # The collective must be the one to refuse it, so that the refusal is counted.
+        return x  # Let the collective raise the error, so that it counts the call as rejected.
     return tensor.cpu().to(torch.complex128 if tensor.is_complex() else torch.float64)

@@ -1,4 +1,4 @@
-"""The names of `mpi4py.MPI` that omnidist has. docs/mpi.md lists them, and how they differ."""
+"""Exports the names of `mpi4py.MPI` that omnidist has. docs/mpi.md says how they differ."""
 
 # ruff: noqa: F401
 
@@ -70,7 +70,7 @@ def Init() -> None:
 
 
 def Finalize() -> None:
-    """Wait until every rank has called it or finished. Later calls of MPI's raise."""
+    """Wait until every rank has called it or has finished. Later MPI calls raise an error."""
     if _session.state.is_finalized:
         raise Exception(ERR_OTHER, "MPI.Finalize() was called twice")
     _session.finalize()
@@ -89,7 +89,7 @@ def Get_processor_name() -> str:
 
 
 def Get_version() -> tuple[int, int]:
-    """That of the standard whose results it gives, for the names that it has."""
+    """Return the version of the MPI standard that the shim's calls follow."""
     return 3, 1
 
 
@@ -102,7 +102,7 @@ def Query_thread() -> int:
 
 
 def __getattr__(name: str) -> Datatype:
-    """To mypy it also stands for the datatypes, which it cannot see."""
+    """Raise for a missing name. The return type is for mypy, which cannot see the datatypes."""
     _constants.raise_unsupported("MPI", name)
 
 

@@ -1,4 +1,7 @@
-"""A stand-in for mpi4py: `from omnidist.compat.mpi import MPI`. docs/mpi.md has its names."""
+"""Implements the mpi4py shim: `from omnidist.compat.mpi import MPI`. docs/mpi.md lists its names.
+
+Start with `comm.py`. The folder `shim/` makes `import mpi4py` give this package.
+"""
 
 from dataclasses import dataclass, fields
 
@@ -7,7 +10,7 @@ __all__ = ["MPI", "rc"]  # `MPI` is a module, which reads `rc` when it is import
 
 @dataclass(slots=True)
 class _Options:
-    """`mpi4py.rc`. Only `initialize` has an effect: the rest tune what does not exist here."""
+    """`mpi4py.rc`. Only `initialize` has an effect; the rest tune features that the shim lacks."""
 
     initialize: bool = True
     threads: bool = True

@@ -1,4 +1,4 @@
-"""The plain path of the capitalised collectives: any buffer, on any transport."""
+"""Runs the collectives on buffers (`Bcast`, `Allreduce`, ...) when the C fast path declines."""
 
 import itertools
 from collections.abc import Callable
@@ -42,11 +42,12 @@ def run_on_buffers(
     op: Any,
     tried_fast_path: bool,
 ) -> None:
+    """Run a collective in Python, on any kind of buffer and any transport."""
     pattern = Pattern(collective, context.check_rank("root", root), context.rank, context.size)
-    held: list[object] = []
+    held: list[object] = []  # keeps the memory behind the spans alive
     options = ""
     exchange: Callable[[Call], Any] = Call.all_gather
-    # Before the call begins: as in MPI, one that is refused does not count.
+    # Check the arguments before the call begins: as in MPI, a refused call does not count.
     if collective.base_kind == REDUCE:
         options, exchange = _plan_reduction(pattern, sendbuf, recvbuf, op, held)
     elif collective.base_kind != BARRIER:
@@ -58,7 +59,7 @@ def run_on_buffers(
 def _plan_transfer(
     pattern: Pattern, sendbuf: Any, recvbuf: Any, held: list[object]
 ) -> tuple[Spans, Spans]:
-    """What this rank sends, to each or to all, and its room for what each rank sends."""
+    """Return the spans to send (one per rank, or one for all) and to receive (one per rank)."""
     collective, root, rank, size = pattern
 
     def whole(given: Any, writable: bool) -> Span:
@@ -91,7 +92,7 @@ def _plan_transfer(
 
 
 def _copy_if_overlapping(sent: Spans, received: Spans, held: list[object]) -> Spans:
-    """Those that may be overwritten before they have left are replaced by copies."""
+    """Return `sent`, or copies of it if receiving could overwrite it before it is sent."""
     low = min((start for start, length in received if length), default=0)
     high = max(start + length for start, length in received)
     if not any(low < start + length and start < high for start, length in sent):
@@ -101,6 +102,7 @@ def _copy_if_overlapping(sent: Spans, received: Spans, held: list[object]) -> Sp
 
 
 def _transfer(pattern: Pattern, sent: Spans, received: Spans, call: Call) -> None:
+    """Check that every length sent equals the length expected, and then move the data."""
     own = [length for _, length in sent], [length for _, length in received]
     lengths, capacities = zip(*gather_small(call, own), strict=True)
     call.length = sum(own[0])
@@ -117,7 +119,7 @@ def _transfer(pattern: Pattern, sent: Spans, received: Spans, call: Call) -> Non
 def _length_mismatch(
     call: Call, sender: int, length: int, receiver: int, expected: int
 ) -> MismatchError:
-    """All ranks raise it, with each one's line."""
+    """Return the error that all ranks raise. It names the line of each side's call."""
     infos, name = call.compare_calls(), lambda rank: call.group.name_members([rank])
     return MismatchError(
         f"the buffers of {call.name} do not fit{call.group.in_group_phrase}:\n"
@@ -129,7 +131,7 @@ def _length_mismatch(
 def _plan_reduction(
     pattern: Pattern, sendbuf: Any, recvbuf: Any, op: Op, held: list[object]
 ) -> tuple[str, Callable[[Call], Any]]:
-    """What the ranks must agree on, and the exchanges."""
+    """Return the options that the ranks must agree on, and a function that does the reduction."""
     if not isinstance(op, Op):
         raise TypeError(f"op must be one of MPI's operations, such as MPI.SUM, not {op!r}")
     target = Buffer(recvbuf, True) if pattern.rank in pattern.receivers else None
@@ -161,13 +163,12 @@ def _reduce(
         arguments = [span_of(results)], accumulator, base.Op(op._code), 1.0, root
         call.require_match(call.exchange(call.group.transport.reduce, call.signature(), *arguments))
         return
-    # A user's function may count on seeing all elements at once.
+    # A user's function may rely on seeing all elements at once.
     step = max(1, values.size if op._function else BUCKET_BYTES // (values.itemsize * pattern.size))
     with call.abandon_on_error():
         for start in range(0, values.size, step):
-            _reduce_at_root(
-                call, pattern, values[start : start + step], results[start : start + step], combine
-            )
+            chunk = slice(start, start + step)
+            _reduce_at_root(call, pattern, values[chunk], results[chunk], combine)
 
 
 def _as_array(buffer: Buffer) -> Array:
@@ -178,7 +179,7 @@ def _as_array(buffer: Buffer) -> Array:
 def _reduce_at_root(
     call: Call, pattern: Pattern, values: Array, results: Array, combine: ArrayFunction
 ) -> None:
-    """On the root, in rank order."""
+    """Gather `values` and combine them in rank order on the root. `Allreduce` then broadcasts."""
     collective, root, rank, size = pattern
     rows = np.empty((size if rank == root else 0, values.size), values.dtype)
     gathering = pattern._replace(collective=_GATHER)

@@ -1,6 +1,6 @@
-"""A buffer as mpi4py's callers give it: bare, or in a list with counts, displacements and a type.
+"""Parses mpi4py's buffer arguments: an array, or a list with counts, displacements and a type.
 
-The kernel reads the usual ones itself. This reads all, and has the words for what is wrong.
+The C extension parses the common forms itself. This module parses all forms, and raises the errors.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ def is_in_place(given: object) -> bool:
 
 
 class Buffer:
-    """Its spans are valid for as long as it lives."""
+    """A parsed buffer argument. The spans that it returns are valid while it is alive."""
 
     def __init__(self, given: Any, writable: bool, is_vector: bool = False):
         counts = displacements = datatype = None
@@ -48,7 +48,7 @@ class Buffer:
             raise TypeError("this rank must give a buffer here, not None")
         self._memory = find_memory(given, writable)
         self._counts, self._displacements = counts, displacements
-        # mpi4py takes such a tensor as bytes, which only a user's operation can reduce.
+        # mpi4py treats a dtype that MPI lacks as bytes, which only a user's operation can reduce.
         self.is_opaque = self._memory.code == OPAQUE and (datatype is None or datatype is BYTE)
         datatype = BYTE if self.is_opaque else datatype
         self.datatype = as_datatype(self._memory.code if datatype is None else datatype)
@@ -57,7 +57,7 @@ class Buffer:
         return self.equal_blocks(1)[0]
 
     def equal_blocks(self, number: int) -> Spans:
-        """Of one count, and side by side."""
+        """Return `number` adjacent blocks of equal size."""
         start = operator.index(0 if self._displacements is None else self._displacements)
         if self._counts is not None:
             count = operator.index(self._counts)
@@ -71,7 +71,7 @@ class Buffer:
         return [self._span_at(start + block * count, count) for block in range(number)]
 
     def vector_blocks(self, number: int) -> Spans:
-        """As for the calls that end in "v". By default the first ranks get what is left over."""
+        """Return blocks as for `Gatherv`. Without counts, the first ranks get the remainder."""
         if self._counts is None:
             share, rest = divmod(self._count_elements(), number)
             counts = [share + (block < rest) for block in range(number)]
@@ -86,14 +86,14 @@ class Buffer:
         return list(map(self._span_at, starts, counts))
 
     def receive_span(self) -> Span:
-        """For a message, which need not fill it. So a count may promise more than there is."""
+        """Return the span to receive into. A count that exceeds the buffer is reduced to fit."""
         if self._counts is not None:
             left = self._memory.span[1] // self.datatype.extent - (self._displacements or 0)
             self._counts = min(operator.index(self._counts), max(0, left))
         return self.span()
 
     def check_elements(self) -> None:
-        """For a reduction, where MPI would compute on garbage. Raw bytes may hold anything."""
+        """Raise if a reduction would misread the elements' type. Raw bytes may hold any type."""
         own, declared = BY_CODE.get(self._memory.code), self.datatype._dtype
         if self._memory.code.startswith("T{") or self.is_opaque or (own and own.extent == 1):
             return
@@ -121,7 +121,7 @@ class Buffer:
 
 
 def _per_rank(name: str, given: Any, factors: Sequence[int]) -> list[int]:
-    """One for each rank. A single number is multiplied by each of the factors."""
+    """Return one number for each rank. A single number is multiplied by each of the factors."""
     with contextlib.suppress(TypeError):
         return [operator.index(given) * factor for factor in factors]
     if len(given) != len(factors):
@@ -130,7 +130,7 @@ def _per_rank(name: str, given: Any, factors: Sequence[int]) -> list[int]:
 
 
 def _component(dtype: np.dtype[Any]) -> tuple[bool, int]:
-    """Whether its first number is an integer, and that number's size."""
+    """Return whether the dtype's first component is an integer, and that component's size."""
     dtype = dtype[0] if dtype.names else dtype
     return dtype.kind in "biu", dtype.itemsize // (2 if dtype.kind == "c" else 1)
 
@@ -145,7 +145,7 @@ def _code_for_extension(datatype: Datatype) -> int:
 
 
 extension: Any = None
-spans_of_parts = _spans_of_parts  # of bytes in any form, which must outlive the spans
+spans_of_parts = _spans_of_parts  # The bytes-like parts must outlive their spans.
 with contextlib.suppress(OSError):
     extension = load_extension()
     spans_of_parts = extension.spans_of_buffers

@@ -1,4 +1,4 @@
-"""`Comm`: mpi4py's methods, each with its arguments and its result."""
+"""Defines `Comm`, with mpi4py's methods for collectives, messages and new communicators."""
 
 import operator
 import warnings
@@ -59,16 +59,17 @@ _SCATTER_OBJECTS = object_spec("scatter", SCATTER)
 _ALLTOALL_OBJECTS = object_spec("alltoall", SCATTER | ALL)
 
 _PREDEFINED = "COMM_WORLD", "COMM_SELF"
+# For a communicator that is null, freed or not yet used. Its `world` equals no process's world.
 _NO_CONTEXT: Any = SimpleNamespace(session=SimpleNamespace(world=object()))
 
 
 class Comm(Handle):
-    """All members must make a communicator's collectives, in the same order."""
+    """An MPI communicator. All its members must call its collectives in the same order."""
 
     _context: Context = _NO_CONTEXT
 
     def __new__(cls, comm: "Comm | None" = None, *_: object, **__: object) -> "Comm":
-        """Not `__init__`, which a subclass in a program for mpi4py has no need to call."""
+        """Share the context of `comm`. Not in `__init__`, which mpi4py lets a subclass skip."""
         self = super().__new__(cls)
         if isinstance(comm, Comm):
             self._context, self._constant = comm._context, comm._constant
@@ -186,7 +187,7 @@ class Comm(Handle):
         tag: int = ANY_TAG,
         status: Status | None = None,
     ) -> Any:
-        if buf is not None:  # as from recv(1), which does not mean the source
+        if buf is not None:  # as in recv(1), where 1 is not the source
             warnings.warn("recv's first argument, buf, is deprecated and unused", stacklevel=2)
         return receive(_context_of(self), "recv", OBJECT, source, tag, status)
 
@@ -196,7 +197,7 @@ class Comm(Handle):
         receive(_context_of(self), "Recv", buf, source, tag, status)
 
     def irecv(self, buf: Any = None, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
-        """It needs no `buf`, and takes a message of any size."""
+        """Start to receive an object of any size. `buf` is not needed."""
         return request_for(post_receive(_context_of(self), OBJECT, source, tag))
 
     def Irecv(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
@@ -265,7 +266,7 @@ class Comm(Handle):
         return self.Dup()
 
     def Create(self, group: Group) -> "Comm":
-        """Members of different groups may call it together, as long as those do not overlap."""
+        """Return a communicator for `group`. All ranks call it, but may give disjoint groups."""
         ranks = self._world_ranks_of(group)
         made = self._split("Create", UNDEFINED if group.rank < 0 else ranks, group.rank)
         if made and made._context.group.ranks != ranks:
@@ -276,25 +277,22 @@ class Comm(Handle):
         return made
 
     def Create_group(self, group: Group, tag: int = 0) -> "Comm":
-        """Only the members need call it."""
+        """Return a communicator for `group`. Only the group's members need to call it."""
         context, ranks = _context_of(self), self._world_ranks_of(group)
         if group.rank < 0:
             return self._new_comm(_NO_CONTEXT)
-        counts, key = (
-            context.session.create_group_counts,
-            (context.group.id, ranks, operator.index(tag)),
-        )
+        counts = context.session.create_group_counts
+        key = context.group.id, ranks, operator.index(tag)
         counts[key] += 1
         return self._new_comm(context.create_child("Create_group", ranks, (key, counts[key])))
 
     def Free(self) -> None:
-        """Receives that have been posted on it are still filled."""
+        """Release the communicator. Receives that were posted on it can still complete."""
         if self._constant:
             raise MPIError(ERR_COMM, f"{self} is predefined, and cannot be freed")
         Subgroup((context := _context_of(self)).group).close()
-        if (
-            not context.mailbox.posted_receives
-        ):  # Unread messages would count against their senders for ever.
+        # In an open mailbox, unread messages would count towards their senders' backlog for ever.
+        if not context.mailbox.posted_receives:
             context.session.router.close_mailbox(context.mailbox)
         self._context = _NO_CONTEXT
 
@@ -303,7 +301,7 @@ class Comm(Handle):
             self.Free()
 
     def Abort(self, errorcode: int = 0) -> NoReturn:
-        """End the whole job at once. Its status is `errorcode`, or 1 in place of 0."""
+        """End the whole job at once. Its exit status is `errorcode`, or 1 in place of 0."""
         rank = world_rank_and_size()[0]
         text = f"rank {rank} called Abort({errorcode}) at {short_path(call_site())}"
         rank_hooks.abort(operator.index(errorcode) % 256 or 1, text)
@@ -326,12 +324,12 @@ class Comm(Handle):
     def _world_ranks_of(self, group: Group) -> tuple[int, ...]:
         if not isinstance(group, Group):
             raise TypeError(f"group must be from Get_group(), not {group!r}")
-        if not _context_of(self).members.keys() >= set(group._world_ranks):
+        if not _context_of(self).group_rank_of.keys() >= set(group._world_ranks):
             raise MPIError(ERR_GROUP, "the group has ranks that are not in this communicator")
         return group._world_ranks
 
     def _rank_and_size(self) -> tuple[int, int]:
-        """Asking does not join the job."""
+        """Return the rank and the size without joining the job."""
         if self._constant in _PREDEFINED:
             return world_rank_and_size() if self._constant == "COMM_WORLD" else (0, 1)
         context = _context_of(self) if self._context is _NO_CONTEXT else self._context
@@ -353,11 +351,11 @@ class Comm(Handle):
 
 
 class Intracomm(Comm):
-    """The only kind that there is here."""
+    """The only kind of communicator that the shim has."""
 
 
 def _context_of(comm: Comm) -> Context:
-    """Every call starts here. A predefined communicator stands for this process's present job."""
+    """Return the communicator's context. A predefined one is bound to the current job first."""
     context = comm._context
     if context.session.world is process.world:
         return context

@@ -1,4 +1,4 @@
-"""MPI's constants and its error, with MPICH's numbers; and what all of its classes share."""
+"""Defines MPI's constants with MPICH's numbers, its exception, and the base of its classes."""
 
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -14,7 +14,7 @@ ERR_ROOT, ERR_GROUP, ERR_OP, ERR_ARG, ERR_TRUNCATE, ERR_OTHER, ERR_REQUEST = 7, 
 
 
 class MPIError(OmnidistError):
-    """`MPI.Exception`: what MPI itself would have refused."""
+    """`MPI.Exception`: raised for a call that an MPI library would also have refused."""
 
     def __init__(self, ierr: int = SUCCESS, text: str = ""):
         super().__init__(ierr, text)
@@ -40,7 +40,7 @@ MPIError.__name__ = MPIError.__qualname__ = "Exception"
 
 def unsupported_message(name: str) -> str:
     return (
-        f"omnidist's stand-in for mpi4py has no {name}. It has the usual collectives, messages and "
+        f"omnidist's mpi4py shim has no {name}. It has the usual collectives, messages and "
         "communicators (see its docs/mpi.md), but no windows, files, spawning, topologies, derived "
         "datatypes or non-blocking collectives. For those, use mpi4py with an MPI library."
     )
@@ -51,20 +51,20 @@ def raise_unsupported(owner: str, name: str) -> NoReturn:
 
 
 class _HandleClass(type):
-    if not TYPE_CHECKING:  # mypy would let any name pass.
+    if not TYPE_CHECKING:  # With a `__getattr__`, mypy would accept any name.
 
         def __getattr__(cls, name):
             raise_unsupported(f"MPI.{cls.__name__}", name)
 
 
 class Handle(metaclass=_HandleClass):
-    """It says which names it lacks. A predefined one is pickled and copied by its name."""
+    """Base of MPI's classes. Explains a missing attribute, and pickles constants by name."""
 
-    _constant = ""  # its name in `MPI`
+    _constant = ""  # the name in `MPI` of a predefined object, such as "SUM"
 
     def __init_subclass__(cls) -> None:
         if cls.__module__.startswith(__package__):
-            cls.__module__ = PUBLIC_MODULE  # for pickles, which outlive private modules
+            cls.__module__ = PUBLIC_MODULE  # so that pickles do not name a private module
 
     def __reduce__(self) -> Any:
         if not self._constant:

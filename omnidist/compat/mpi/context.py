@@ -1,4 +1,4 @@
-"""What is behind a communicator, and the frame of its collectives."""
+"""Holds the state behind a communicator, and runs its collectives in C or else in Python."""
 
 import contextlib
 import operator
@@ -23,12 +23,13 @@ from omnidist.transport.p2p.mailbox import MatchingMailbox, make_mailbox_id
 
 
 class Context:
-    """A group for the collectives, and a box for the messages."""
+    """A communicator's state: a group for its collectives, and a mailbox for its messages."""
 
     def __init__(self, session: Session, group: Communicator, mailbox: MatchingMailbox):
         self.session, self.group, self.mailbox = session, group, mailbox
         self.rank, self.size = group.rank, group.size
-        self.members = {rank: member for member, rank in enumerate(group.ranks)}
+        self.group_rank_of = {rank: member for member, rank in enumerate(group.ranks)}
+        # The world rank for each valid `source`, with None for any rank.
         self.sources: dict[int, int | None] = {ANY_SOURCE: None, **dict(enumerate(group.ranks))}
         self._is_strict_or_traced = group.settings.strict or group.settings.trace
 
@@ -39,9 +40,9 @@ class Context:
         return rank
 
     def run(self, collective: CollectiveSpec, sent: Any, received: Any, root: Any, op: Any) -> Any:
-        """The kernel makes the whole call, or else hands it on, as on omnidist's native path.
+        """Run a collective on the C fast path, or fall back to its Python path.
 
-        Each further Python frame would take a tenth of a small call's time.
+        It is one function because each further Python frame would slow a small call by a tenth.
         """
         if is_dynamo_compiling():
             return disable(self.run)(collective, sent, received, root, op)
@@ -54,7 +55,7 @@ class Context:
             or group.failure
         )
         if channel and group.busy_lock and not needs_python:
-            process.thread_local.thread  # noqa: B018 (Now this thread has used omnidist.)
+            process.thread_local.thread  # noqa: B018 (registers it for deadlock detection)
             group.busy_lock.pop()
             group.call = collective.name
             group.calls += 1
@@ -72,6 +73,7 @@ class Context:
                 group.busy_lock.append(True)
                 if group.failure:
                     group.free_resources()
+            # NotImplemented: C declined the arguments. None: the ranks' calls did not match.
             if outcome is not None and outcome is not NotImplemented:
                 if self.session.posted:
                     self.session.router.make_progress()
@@ -83,27 +85,28 @@ class Context:
     def python_call(
         self, collective: CollectiveSpec, root: int, options: str, tried_fast_path: bool
     ) -> Iterator[Call]:
-        """For the plain path."""
+        """Enter the `Call` of a collective on the Python path."""
         with Call(collective.name, tried_fast_path, self.group) as call:
-            has_root = collective.has_root and collective.name != "allreduce"  # It uses rank 0.
+            has_root = collective.has_root and collective.name != "allreduce"  # It takes no root.
             call.options = ", ".join(filter(None, [options, f"root={root}" * has_root]))
             yield call
         if self.session.posted:
             self.session.router.make_progress()
 
-    def create_child(self, call: str, ranks: tuple[int, ...], origin: object) -> "Context":
-        """Collective among these ranks of the job, which agree on what tells it from others."""
+    def create_child(self, call: str, world_ranks: tuple[int, ...], origin: object) -> "Context":
+        """Return the context of a new communicator. Collective among its `world_ranks`.
+
+        They must all pass the same `origin`, which tells it apart from others of the same ranks.
+        """
         close_dropped_groups()
         if len(process.subgroups) >= MAX_OPEN_GROUPS:
             advice = "Free those that are done with."
             raise MPIError(ERR_OTHER, f"a rank may have {MAX_OPEN_GROUPS} communicators. {advice}")
-        id = f"{make_mailbox_id(self.group.id, ranks, origin):016x}"
-        mailbox = self.session.router.open_mailbox(
-            MatchingMailbox(make_mailbox_id("MPI", id))
-        )  # before any member can send
-        label = f"a communicator from {call} ({name_ranks(ranks)})"
-        context = Context(
-            self.session, create_group(self.session.world, id, label, ranks, call), mailbox
-        )
+        id = f"{make_mailbox_id(self.group.id, world_ranks, origin):016x}"
+        # The mailbox must be open before any member can send to it.
+        mailbox = self.session.router.open_mailbox(MatchingMailbox(make_mailbox_id("MPI", id)))
+        label = f"a communicator from {call} ({name_ranks(world_ranks)})"
+        group = create_group(self.session.world, id, label, world_ranks, call)
+        context = Context(self.session, group, mailbox)
         process.subgroups[context.group] = weakref.ref(context)
         return context

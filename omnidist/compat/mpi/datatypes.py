@@ -1,4 +1,4 @@
-"""MPI's predefined datatypes, each as a dtype of NumPy's."""
+"""Defines MPI's predefined datatypes, each by a NumPy dtype."""
 
 from typing import Any
 
@@ -32,7 +32,7 @@ class Datatype(Handle):
         return bool(self.extent)
 
 
-# A buffer's own type is the first that has its dtype. Names on one line are one datatype.
+# A buffer's default datatype is the first one here with its dtype. Names on one line are aliases.
 _DTYPES = {
     "C_BOOL BOOL": "?",
     "SIGNED_CHAR": "b",
@@ -61,7 +61,7 @@ _DTYPES = {
     "CXX_FLOAT_COMPLEX": "F",
     "CXX_DOUBLE_COMPLEX": "D",
     "CXX_LONG_DOUBLE_COMPLEX": "G",
-    # Fortran's, which Python programs use for their names
+    # Fortran's types, whose names Python programs use too
     "INTEGER F_INT": "i",
     "REAL F_FLOAT": "f",
     "DOUBLE_PRECISION F_DOUBLE": "d",
@@ -70,7 +70,7 @@ _DTYPES = {
     **{f"INTEGER{size}": f"i{size}" for size in (1, 2, 4, 8)},
     **{f"REAL{size}": f"f{size}" for size in (4, 8)},
     **{f"COMPLEX{size}": f"c{size}" for size in (8, 16)},
-    # A value and its place, for MINLOC and MAXLOC
+    # A value and its index, for MINLOC and MAXLOC
     "SHORT_INT": "h,i",
     "INT_INT TWOINT": "i,i",
     "LONG_INT": "l,i",
@@ -87,7 +87,7 @@ DATATYPES = {
 }
 BYTE = DATATYPES["BYTE"]
 
-# By NumPy's typecodes, and by the formats of Python's buffers.
+# The datatypes by NumPy's typecodes, and by the format strings of Python's buffer protocol.
 _PLAIN = [each for each in reversed(DATATYPES.values()) if each._dtype.kind != "V"]
 BY_CODE = {code: each for each in _PLAIN for code in (each.typechar, each._dtype.str[1:])}
 BY_CODE |= {f"Z{code}": BY_CODE[code.upper()] for code in "fdg"}
@@ -96,7 +96,7 @@ BY_CODE |= {"1s": BY_CODE["S"], "1w": BY_CODE["U"]}
 
 
 def as_datatype(given: object) -> Datatype:
-    """Given one, or a typecode."""
+    """Return the datatype for a `Datatype` or a typecode."""
     if not isinstance(given, Datatype):
         if not isinstance(given, str) or given not in BY_CODE:
             raise KeyError(f"{given!r} is no datatype of MPI's, nor the typecode of one")

@@ -1,4 +1,4 @@
-"""MPI's `Group`: an ordered set of ranks, from which a communicator can be made."""
+"""Defines MPI's `Group`: an ordered set of ranks, from which a communicator can be made."""
 
 import operator
 from collections.abc import Sequence
@@ -7,10 +7,10 @@ from omnidist.compat.mpi.constants import ERR_RANK, UNDEFINED, Handle, MPIError
 
 
 class Group(Handle):
-    """`rank` is UNDEFINED in a process that is no member."""
+    """An ordered set of ranks. `rank` is UNDEFINED in a process that is not a member."""
 
     def __init__(self, ranks: Sequence[int] = (), own: int = 0):
-        """Both are the job's."""
+        """Take the world ranks of the members, and this process's own world rank."""
         self._world_ranks, self._own_world_rank = tuple(ranks), own
         self.size = len(ranks)
         self.rank = ranks.index(own) if own in ranks else UNDEFINED
@@ -22,15 +22,14 @@ class Group(Handle):
         return self.rank
 
     def Incl(self, ranks: Sequence[int]) -> "Group":
-        return Group(
-            [self._world_ranks[rank] for rank in self._check_ranks(ranks)], self._own_world_rank
-        )
+        members = [self._world_ranks[rank] for rank in self._check_ranks(ranks)]
+        return Group(members, self._own_world_rank)
 
     def Excl(self, ranks: Sequence[int]) -> "Group":
         return self.Incl(sorted(set(range(self.size)) - set(self._check_ranks(ranks))))
 
     def Free(self) -> None:
-        """It holds nothing."""
+        """Do nothing: a group holds no resources."""
 
     free = Free
 

@@ -1,4 +1,4 @@
-"""The memory behind a buffer, a DLPack object, or an object with CUDA's array interface."""
+"""Finds the memory of a Python buffer, a DLPack object, or one with CUDA's array interface."""
 
 import ctypes
 import math
@@ -12,7 +12,7 @@ import torch
 
 from omnidist.transport.spans import Span, span_of
 
-OPAQUE = "opaque"  # the code of a tensor's type that MPI lacks, such as bfloat16
+OPAQUE = "opaque"  # the typecode of a tensor dtype that MPI lacks, such as bfloat16
 
 _DLPACK_CPU, _DLPACK_PINNED = 1, 3
 # By kind and lanes. A complex long double has too many bits for one lane.
@@ -26,12 +26,12 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 class Memory(NamedTuple):
     span: Span
-    code: str  # of its elements' type, which MPI may not know
-    holder: object
+    code: str  # the elements' typecode, which MPI may not know
+    holder: object  # keeps the memory alive
 
 
 class _DLTensor(ctypes.Structure):
-    """NumPy could read one, but not if it holds long doubles or bfloat16."""
+    """DLPack's tensor struct. NumPy could read it, but not for long doubles or bfloat16."""
 
     _fields_ = (
         ("data", ctypes.c_size_t),
@@ -65,9 +65,9 @@ def find_memory(given: Any, writable: bool) -> Memory:
     if not view.contiguous:
         raise BufferError(_NOT_CONTIGUOUS)
     _check_access(writable, view.readonly)
-    if "O" in re.sub(":[^:]*:", "", view.format):  # but for the names of fields
+    if "O" in re.sub(":[^:]*:", "", view.format):  # ignoring the names of fields
         raise TypeError("an array of objects is no buffer. Use the call's name in lower case.")
-    span = span_of(np.frombuffer(pickle.PickleBuffer(view).raw(), np.uint8))  # in either order
+    span = span_of(np.frombuffer(pickle.PickleBuffer(view).raw(), np.uint8))  # C or Fortran order
     return Memory(span, view.format.lstrip("@=<"), view)
 
 
@@ -76,7 +76,7 @@ def _from_dlpack(given: Any) -> Memory:
         raise BufferError("the tensor is a negated view. Give MPI its resolve_neg().")
     if given.__dlpack_device__()[0] not in (_DLPACK_CPU, _DLPACK_PINNED):
         raise BufferError(_ON_A_DEVICE)
-    capsule = given.__dlpack__()  # As long as nobody renames it, it frees what it holds.
+    capsule = given.__dlpack__()  # Unless it is renamed, the capsule frees its own tensor.
     tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
     shape, unit = tensor.shape[: tensor.ndim], tensor.bits * tensor.lanes // 8
     length = _contiguous_length(shape, tensor.strides and tensor.strides[: tensor.ndim], 1) * unit
@@ -86,7 +86,7 @@ def _from_dlpack(given: Any) -> Memory:
 
 
 def _from_cuda_interface(given: Any, writable: bool) -> Memory:
-    """Managed and pinned memory have that interface too."""
+    """Accept CUDA memory only if the CPU can read it, as with managed and pinned memory."""
     interface = given.__cuda_array_interface__
     (address, is_readonly), dtype = interface["data"], np.dtype(interface["typestr"])
     _check_access(writable, is_readonly)
@@ -102,7 +102,7 @@ def _check_access(writable: bool, is_readonly: bool) -> None:
 
 
 def _contiguous_length(shape: list[int], strides: list[int] | None, unit: int) -> int:
-    """Raises unless the elements lie in C's order or Fortran's, with no gaps."""
+    """Return the element count times `unit`. Raise unless the layout is contiguous (C or F)."""
     axes = [axis for axis in zip(shape, strides or (), strict=False) if axis[0] > 1]
     if math.prod(shape) and not any(
         all(
@@ -116,7 +116,7 @@ def _contiguous_length(shape: list[int], strides: list[int] | None, unit: int) -
 
 
 def _is_readable(address: int) -> bool:
-    """Where the process would crash, the system only refuses."""
+    """Test an address by writing from it to a pipe, which fails where reading would crash."""
     ends = os.pipe()
     try:
         return bool(os.write(ends[1], (ctypes.c_char * 1).from_address(address)))

@@ -1,4 +1,4 @@
-"""The collectives in lower case, on anything that pickles."""
+"""Runs the collectives on objects (`bcast`, `allreduce`, ...), which send pickles."""
 
 import functools
 from collections.abc import Callable
@@ -29,13 +29,13 @@ from omnidist.transport.spans import Spans
 
 Operation = Callable[[Any, Any], Any]
 
-_INLINE_BYTES = 32 << 10  # So much may go to all ranks in the first exchange, from all together.
+_INLINE_BYTES = 32 << 10  # the most data that all ranks together put in the first exchange
 
 
 def run_on_objects(
     context: Context, collective: CollectiveSpec, given: Any, root: Any
 ) -> list[Any]:
-    """The object from each rank that sends to this one."""
+    """Run a collective, and return the object from each rank that sends to this one."""
     if is_dynamo_compiling():
         return disable(run_on_objects)(context, collective, given, root)  # type: ignore[no-any-return]
     if type(root) is not int or not 0 <= root < context.size:
@@ -50,7 +50,7 @@ def run_on_objects(
 
 
 def reduce_objects(context: Context, name: str, given: Any, op: Operation, root: Any) -> Any:
-    """For `reduce` and `allreduce`."""
+    """Run `reduce` or `allreduce`. The sum or product of simple arrays can skip pickling."""
     if is_dynamo_compiling():
         return disable(reduce_objects)(context, name, given, op, root)
     if type(given) is not np.ndarray or not (op is SUM or op is PROD) or not is_simple_array(given):
@@ -64,29 +64,26 @@ def reduce_objects(context: Context, name: str, given: Any, op: Operation, root:
 
 @functools.lru_cache(maxsize=256)
 def _array_reduction_spec(name: str, shape: tuple[int, ...]) -> CollectiveSpec:
-    """If all ranks have such an array, the kernel gives what Python's operator would."""
+    """Return a reduction that runs in C if all ranks pass such an array, and else on pickles."""
 
     def python_path(
         context: Context, _: object, given: Any, __: Any, root: Any, op: Any, tried_fast_path: bool
     ) -> Any:
         return [_reduce_pickles(context, name, given, op, root, tried_fast_path)]
 
-    return CollectiveSpec(
-        name, REDUCE | (ALL if name == "allreduce" else 0), python_path, str(shape)
-    )
+    kind = REDUCE | (ALL if name == "allreduce" else 0)
+    return CollectiveSpec(name, kind, python_path, str(shape))
 
 
 def _reduce_pickles(
     context: Context, name: str, given: Any, op: Operation, root: Any, tried_fast_path: bool
 ) -> Any:
-    """In rank order, on the root. Of two ranks, each computes the result itself."""
+    """Reduce in rank order on the root. In an `allreduce` of two ranks, both do so themselves."""
     broadcasts_result = name == "allreduce" and context.size > 2
     kind = GATHER | ALL if name == "allreduce" and not broadcasts_result else GATHER
     collective = object_spec(name, kind, name_of(op))
-    arguments = collective, [dump(given)], None, context.check_rank("root", root), None
-    pickles = (
-        _python_path(context, *arguments, True) if tried_fast_path else context.run(*arguments)
-    )
+    args = collective, [dump(given)], None, context.check_rank("root", root), None
+    pickles = _python_path(context, *args, True) if tried_fast_path else context.run(*args)
     if not broadcasts_result:
         return functools.reduce(op, map(load, pickles)) if pickles else None
     broadcast = object_spec(name, BROADCAST)
@@ -123,7 +120,11 @@ def _python_path(
     __: None,
     tried_fast_path: bool,
 ) -> list[Parts]:
-    """All ranks first see a table of each one's parts: the short ones, and the others' lengths."""
+    """Run a collective on pickles in Python, and return the pickles that this rank receives.
+
+    The ranks first all-gather a table of their short parts, and of the lengths of their long parts.
+    Then only the long parts remain to be moved.
+    """
     pattern = Pattern(collective, root, context.rank, context.size)
     limit = _INLINE_BYTES // (pattern.size * (len(pickles) or 1))
     table = [[len(part) if len(part) > limit else part for part in each] for each in pickles]
@@ -145,7 +146,7 @@ def _python_path(
 
 
 def _allocate_parts(parts: Parts) -> Spans:
-    """Replace each length with room for that much."""
+    """Replace each length in `parts` with a buffer of that size. Return the buffers' spans."""
     indices = [at for at, part in enumerate(parts) if type(part) is int]
     for at in indices:
         parts[at] = new_buffer(parts[at])

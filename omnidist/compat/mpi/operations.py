@@ -1,4 +1,4 @@
-"""MPI's reductions: what each does to two objects, and to two arrays."""
+"""Defines MPI's reduction operations: what each does to two objects, and to two arrays."""
 
 import operator
 from collections.abc import Callable
@@ -12,9 +12,7 @@ from omnidist.compat.mpi.datatypes import Datatype
 from omnidist.transport.collective import base
 
 Array = NDArray[Any]
-ArrayFunction = Callable[
-    [Array, Array], object
-]  # writes into the second, which is the later rank's
+ArrayFunction = Callable[[Array, Array], object]  # writes into the second, the later rank's array
 
 
 class Op(Handle):
@@ -26,15 +24,15 @@ class Op(Handle):
         kinds: str = "",
         code: int = -1,
     ):
-        """`kinds` are those of the dtypes that it is defined for, and `code` the kernel's."""
+        """Define an operation for these NumPy dtype `kinds`. `code` is its number in C, or -1."""
         self._constant, self._on_objects, self._on_arrays = constant, on_objects, on_arrays
         self._kinds, self._code = kinds, code
-        self._function: Callable[..., Any] | None = None  # the user's
+        self._function: Callable[..., Any] | None = None  # from `Op.Create`
         self.is_commutative = True
 
     @classmethod
     def Create(cls, function: Callable[[Any, Any, Any], Any], commute: bool = False) -> "Op":
-        """It is always applied in rank order."""
+        """Return an operation that calls `function`, always in rank order."""
         op = cls(on_objects=lambda x, y: function(x, y, None))
         op._function, op.is_commutative = function, bool(commute)
         return op
@@ -66,7 +64,7 @@ def name_of(op: object) -> str:
 
 
 def array_function(op: Op, datatype: Datatype) -> ArrayFunction:
-    """Raises if MPI does not define that."""
+    """Return the function that applies `op` to arrays. Raise if MPI has none for `datatype`."""
     if function := op._function:
         return lambda x, y: function(x.view(np.uint8).data, y.view(np.uint8).data, datatype)
     if not op._on_arrays or datatype._dtype.kind not in op._kinds:
@@ -79,7 +77,7 @@ def _into_second(ufunc: np.ufunc) -> ArrayFunction:
 
 
 def _location_op(name: str, is_better: Callable[[Any, Any], Any]) -> Op:
-    """Of equal values, the one with the lower index wins."""
+    """Return MINLOC or MAXLOC. Among equal values, the one with the lower index wins."""
 
     def on_objects(x: Any, y: Any) -> tuple[Any, Any]:
         (value, index), (other, its_index) = x, y

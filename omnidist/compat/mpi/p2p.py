@@ -1,4 +1,7 @@
-"""MPI's messages as letters. The first part is the ticket of a send that waits, or else empty."""
+"""Sends, receives and probes MPI's point-to-point messages.
+
+An envelope's first part is the request id of a send that waits for an acknowledgement, or is empty.
+"""
 
 import operator
 from collections.abc import Sequence
@@ -26,24 +29,24 @@ from omnidist.transport.p2p.mailbox import MatchKey
 from omnidist.transport.spans import array_at
 
 _MAX_TAG = (1 << 31) - 1
-_EAGER_BYTES = 8 << 10  # From here on a send waits for its receive, as in MPICH.
-OBJECT = object()  # in place of a buffer
+_EAGER_BYTES = 8 << 10  # From this size on, a send waits for its receive, as in MPICH.
+OBJECT = object()  # passed in place of a buffer, to receive a pickled object
 
 
 class Transfer:
-    """What a request waits for. This one was over from the start, as a small send is."""
+    """What a request waits for. The base class is complete from the start, like a small send."""
 
     is_done = True
     is_cancelled = False
     session: Session | None = None
-    wait_for: Sequence[int] = ()  # the ranks of the job that can complete it
-    status_fields = ANY_SOURCE, ANY_TAG, 0  # for its status
+    wait_for: Sequence[int] = ()  # the world ranks that can complete it
+    status_fields = ANY_SOURCE, ANY_TAG, 0  # source, tag and count
 
     def result(self, unpickle: bool) -> Any:
-        """Once it is done."""
+        """Return the received object, if any. Call it only once the transfer is done."""
 
     def cancel(self) -> None:
-        """A send has left already."""
+        """Do nothing: the message has been sent already."""
 
 
 SENT, FROM_PROC_NULL = Transfer(), Transfer()
@@ -58,7 +61,7 @@ class _Send(Transfer):
         self._is_synchronous = is_synchronous
 
     def cancel(self) -> None:
-        """Stop waiting for the receive, unless that was asked for. The message has left already."""
+        """Stop waiting for the receive, unless the send is synchronous. The message stays sent."""
         if not self._is_synchronous:
             self.is_done = True
 
@@ -66,10 +69,10 @@ class _Send(Transfer):
 def send(
     context: Context, given: Any, is_buffer: bool, dest: Any, tag: Any, is_synchronous: bool
 ) -> Transfer:
-    """Copy the message, and return at once with what the caller must wait for.
+    """Copy the message, and return at once with the transfer that the caller must wait for.
 
-    A large message, and any beyond the receiver's backlog, is sent as a synchronous one is. So a
-    sender cannot run far ahead of its receiver.
+    A send waits for its receive if it is synchronous, if the message is large, or if the receiver's
+    backlog is full. So a sender cannot run far ahead of its receiver.
     """
     if is_dynamo_compiling():
         return disable(send)(context, given, is_buffer, dest, tag, is_synchronous)  # type: ignore[no-any-return]
@@ -85,7 +88,7 @@ def send(
         spans = [span]
     else:
         spans = [(held := Buffer(given, False)).span()]  # type: ignore[assignment]  # noqa: F841
-    process.thread_local.thread  # noqa: B018 (Now this thread has used omnidist.)
+    process.thread_local.thread  # noqa: B018 (registers it for deadlock detection)
     session, peer = context.session, context.group.ranks[dest]
     link, mailbox_id = session.router.links[peer], context.mailbox.id
     is_eager = sum([length for _, length in spans]) < _EAGER_BYTES or dest == context.rank
@@ -102,7 +105,7 @@ def send(
 def receive(
     context: Context, call: str, buffer: Any, source: Any, tag: Any, status: Status | None
 ) -> Any:
-    """It comes after all receives that have been posted, so it takes only what they leave."""
+    """Wait for a message and take it. Receives that were posted earlier get their match first."""
     if is_dynamo_compiling():
         return disable(receive)(context, call, buffer, source, tag, status)
     if not (key := _match_key(context, source, tag, buffer)):
@@ -123,7 +126,7 @@ def receive(
 
 
 def probe(context: Context, call: str | None, source: Any, tag: Any, status: Status | None) -> bool:
-    """Without the name of a `call`, it does not wait."""
+    """Return whether a matching message has arrived. If `call` is not None, wait for one."""
     if not (key := _match_key(context, source, tag, OBJECT)):
         return not _receive_from_proc_null(status)
     router = context.session.router
@@ -155,6 +158,8 @@ def post_receive(context: Context, buffer: Any, source: Any, tag: Any) -> Transf
 
 
 class _Receive(Transfer):
+    """A posted receive. The mailbox calls it with the envelope that matches."""
+
     def __init__(self, context: Context, buffer: Any, key: MatchKey):
         self.is_done, self.session, self._key = False, context.session, key
         self.wait_for = _possible_senders(context, key)
@@ -164,7 +169,7 @@ class _Receive(Transfer):
         self._error: Exception | None = None
 
     def __call__(self, envelope: Envelope) -> None:
-        """From whichever wait or thread sorts the letters; after an interrupt, again."""
+        """Take the message. Any thread may call this, and an interrupt may repeat the call."""
         if not (context := self._context):
             return
         parts = _acknowledge(context.session, envelope)
@@ -178,8 +183,8 @@ class _Receive(Transfer):
             self._error = error
         self._mark_done(context.session)
         if link := context.session.router.links.get(envelope[1]):
-            link.add_credit(envelope[1], envelope[3])  # as `Post.take` does for a blocking receive
-        envelope[4].clear()  # The box remembers the letter.
+            link.add_credit(envelope[1], envelope[3])  # as in `Router.take`
+        envelope[4].clear()  # Free the data, since the mailbox keeps its latest envelope.
 
     def result(self, unpickle: bool) -> Any:
         parts, self._parts = self._parts, []
@@ -205,7 +210,7 @@ def _possible_senders(context: Context, key: MatchKey) -> Sequence[int]:
 
 
 def _match_key(context: Context, source: Any, tag: Any, buffer: Any) -> MatchKey | None:
-    """Check a receive's arguments before it takes a message. None for PROC_NULL."""
+    """Check a receive's arguments, and return its world rank and tag; or None for PROC_NULL."""
     if type(tag) is not int or not ANY_TAG <= tag <= _MAX_TAG:
         tag = ANY_TAG if operator.index(tag) == ANY_TAG else _check_tag(tag)
     if type(source) is not int or source not in context.sources:
@@ -217,7 +222,7 @@ def _match_key(context: Context, source: Any, tag: Any, buffer: Any) -> MatchKey
         not extension or extension.span_of_mpi_buffer(buffer, True) is NotImplemented
     ):
         Buffer(buffer, True).receive_span()
-    process.thread_local.thread  # noqa: B018
+    process.thread_local.thread  # noqa: B018 (registers it for deadlock detection)
     return context.sources[source], None if tag == ANY_TAG else tag
 
 
@@ -233,6 +238,7 @@ def _receive_from_proc_null(status: Status | None) -> Any:
 
 
 def _acknowledge(session: Session, envelope: Envelope) -> Parts:
+    """Acknowledge the message if its sender waits for that. Return the parts with the data."""
     _, sender, _, _, parts = envelope
     if parts[0] and (link := session.router.links.get(sender)):
         link.send(sender, session.acks.id, int(parts[0]), False, b"", [])
@@ -241,7 +247,7 @@ def _acknowledge(session: Session, envelope: Envelope) -> Parts:
 
 def _status_fields(context: Context, envelope: Envelope) -> tuple[int, int, int]:
     _, sender, tag, _, parts = envelope
-    return context.members[sender], tag, sum(map(len, parts[1:]))
+    return context.group_rank_of[sender], tag, sum(map(len, parts[1:]))
 
 
 def _fill_buffer(given: Any, parts: Parts) -> None:

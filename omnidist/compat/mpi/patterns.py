@@ -1,4 +1,4 @@
-"""Who sends to whom in a collective, and moving that on any transport."""
+"""Describes who sends to whom in each collective, and moves the data on any transport."""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -15,24 +15,21 @@ _BASE_KIND_MASK, ALL, VECTOR, OBJECTS = 7, 8, 16, 32
 
 
 class CollectiveSpec:
+    """Describes one of MPI's collectives. `kind` is a base kind, such as GATHER, plus flags."""
+
     def __init__(self, name: str, kind: int, python_path: Callable[..., Any], options: str = ""):
-        """`plain` is the path for what the kernel does not take. Ranks must agree on `options`."""
-        self.python_path = python_path
-        self.name, self.kind, self.base_kind, self.options = (
-            name,
-            kind,
-            kind & _BASE_KIND_MASK,
-            options,
-        )
+        """`python_path` runs the calls that C declines. The ranks must agree on `options`."""
+        self.name, self.python_path, self.options = name, python_path, options
+        self.kind, self.base_kind = kind, kind & _BASE_KIND_MASK
         self.signature = signature_of("MPI", name, kind, options)
         self.has_root = not kind & ALL
-        self.is_personalized = self.base_kind == SCATTER  # or else a rank sends the same to all
+        self.is_personalized = self.base_kind == SCATTER  # Each receiver gets different data.
         self.starts_at_root = self.has_root and self.base_kind in (BROADCAST, SCATTER)
         self.ends_at_root = self.has_root and self.base_kind in (GATHER, REDUCE)
 
 
 class Pattern(NamedTuple):
-    """A collective as one rank sees it."""
+    """The senders and receivers of one call of a collective, and this rank's part in it."""
 
     collective: CollectiveSpec
     root: int
@@ -55,28 +52,23 @@ def move_data(
     sent: list[Spans],
     received: list[Spans],
 ) -> None:
-    """After the ranks have agreed on the call, and on the `lengths` of what each sends.
+    """Move the data, once the ranks have agreed on the call and on the `lengths` that each sends.
 
     `sent` has a message for each rank, or else one for all; `received` has one from each rank.
     """
-    (collective, root, rank, _), transport, signature = (
-        pattern,
-        call.group.transport,
-        call.signature(),
-    )
+    collective, root, rank, _ = pattern
+    transport, signature = call.group.transport, call.signature()
     if collective.is_personalized:
         for sender in pattern.senders:
             own = _spans_of_others(sent, rank) if rank == sender else received[sender]
-            transport.gather_scatter(
-                signature, own, _zero_at(lengths[sender], sender), sender, False
-            )
+            peer_lengths = _zero_at(lengths[sender], sender)
+            transport.gather_scatter(signature, own, peer_lengths, sender, False)
     elif collective.base_kind == BROADCAST:
         transport.broadcast(signature, sent[0] if rank == root else received[root], root)
     else:
         own = _spans_of_others(received, rank) if rank == root else sent[0]
-        transport.gather_scatter(
-            signature, own, _zero_at([each[0] for each in lengths], root), root, True
-        )
+        peer_lengths = _zero_at([each[0] for each in lengths], root)
+        transport.gather_scatter(signature, own, peer_lengths, root, True)
     if rank in pattern.senders and rank in pattern.receivers:
         own = sent[rank if collective.is_personalized else 0]
         for (source, length), (target, _) in zip(own, received[rank], strict=True):

@@ -1,7 +1,7 @@
-"""`MPI.pickle`, and objects as the parts of a message.
+"""Defines `MPI.pickle`, and converts objects to and from the parts of a message.
 
-One after the other the parts are an ordinary pickle, since a receiver may take them as a buffer.
-Every second one is the data of a large array or bytearray, which is never copied into the rest.
+Joined together, the parts are an ordinary pickle, since a receiver may take them as a buffer. Every
+second part is the data of a large array or bytearray, which is never copied into the others.
 """
 
 import functools
@@ -15,7 +15,7 @@ import numpy as np
 Parts = list[Any]
 
 _SCALARS = {type(None), bool, int, float, str}
-_LARGE_BYTES = 64 << 10  # From here on pickle hands a file the data itself.
+_LARGE_BYTES = 64 << 10  # From this size on, pickle passes data to the file without a copy.
 _REUSE_BYTES = 1 << 10  # After a longer pickle, a pickler's memo is slow to clear.
 _SIMPLE_TYPECODES = "?bBhHiIlLfd"  # typecodes
 _END_OF_ARRAY = pickle.TUPLE + pickle.REDUCE + pickle.STOP
@@ -23,7 +23,7 @@ _DATA_HEADER_BYTES = 9  # BYTEARRAY8, and the length
 
 
 class Pickle:
-    """`MPI.pickle.__init__(dill.dumps, dill.loads)` changes how all objects travel."""
+    """The type of `MPI.pickle`. `MPI.pickle.__init__(dill.dumps, dill.loads)` switches to dill."""
 
     def __init__(
         self,
@@ -35,7 +35,7 @@ class Pickle:
         self._dumps, self._loads = dumps or pickle.dumps, loads or pickle.loads
         is_default = protocol is None and self._dumps is pickle.dumps
         self.PROTOCOL = pickle.HIGHEST_PROTOCOL if is_default else protocol
-        self.THRESHOLD = threshold  # mpi4py uses it only in modules that the stand-in lacks.
+        self.THRESHOLD = threshold  # mpi4py uses it only in modules that the shim lacks.
 
     def dumps(self, obj: Any) -> bytes:
         return self._dumps(obj) if self.PROTOCOL is None else self._dumps(obj, self.PROTOCOL)
@@ -45,18 +45,17 @@ class Pickle:
 
 
 PICKLE = Pickle()
-_idle_picklers: list[
-    tuple[pickle.Pickler, Parts]
-] = []  # Making one takes thrice as long as a small dump.
+# Picklers are reused, since creating one takes three times as long as a small dump.
+_idle_picklers: list[tuple[pickle.Pickler, Parts]] = []
 
 
 def dump(obj: Any) -> Parts:
-    """They may point into the object."""
+    """Pickle `obj` as a list of parts, which may point into its memory."""
     if PICKLE._dumps is not pickle.dumps or PICKLE.PROTOCOL != 5:
         return [PICKLE.dumps(obj)]
     if type(obj) in _SCALARS:
         return [pickle.dumps(obj, 5)]
-    # NumPy's own pickle spends longer on the dtype than 64 KiB take to travel.
+    # Bypass NumPy's own pickling, which spends longer on the dtype than it takes to send 64 KiB.
     if type(obj) is np.ndarray and is_simple_array(obj):
         start = _start_of_array(obj.shape, obj.dtype.char, obj.nbytes)
         array: Parts = [start, obj.data.cast("B"), _END_OF_ARRAY]
@@ -83,7 +82,7 @@ def dump(obj: Any) -> Parts:
 
 
 def load(parts: Parts) -> Any:
-    """It may run any code. The result takes over the parts."""
+    """Unpickle the parts, which may run any code. The result may use the parts' memory."""
     if len(parts) == 1:
         return PICKLE._loads(parts[0]) if parts[0] else None
     if PICKLE._loads is not pickle.loads:
@@ -98,14 +97,14 @@ def _new_pickler() -> tuple[pickle.Pickler, Parts]:
 
 
 def is_simple_array(array: Any) -> bool:
-    """Whether it has plain numbers, in order and writable, and an axis."""
+    """Return whether it is a writable, C-contiguous array of plain numbers, not empty or 0-d."""
     is_plain = array.dtype.isbuiltin == 1 and array.dtype.char in _SIMPLE_TYPECODES
     return bool(is_plain and array.flags.carray and array.size and array.ndim)
 
 
 @functools.lru_cache(maxsize=256)
 def _start_of_array(shape: tuple[int, ...], typecode: str, length: int) -> bytes:
-    """Of a pickle that calls `numpy.ndarray` with these and the data."""
-    arguments = [pickle.dumps(each, 2)[2:-1] for each in (shape, typecode)]  # less PROTO and STOP
+    """Return the start of a pickle that calls `numpy.ndarray(shape, typecode, data)`."""
+    arguments = [pickle.dumps(each, 2)[2:-1] for each in (shape, typecode)]  # minus PROTO, STOP
     call = [pickle.PROTO, b"\5", pickle.GLOBAL, b"numpy\nndarray\n", pickle.MARK, *arguments]
     return b"".join([*call, pickle.BYTEARRAY8, length.to_bytes(8, "little")])

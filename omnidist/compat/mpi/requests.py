@@ -1,4 +1,4 @@
-"""`Request`: waiting for messages that have been begun, and asking after them."""
+"""Defines `Request`, which waits for or tests non-blocking sends and receives."""
 
 import operator
 from collections.abc import Collection, Sequence
@@ -16,9 +16,9 @@ _IS_DONE = operator.attrgetter("is_done")
 
 
 class Request(Handle):
-    """Once a wait or a test has completed it, it is falsy and equal to REQUEST_NULL.
+    """A non-blocking send or receive. Once completed, it is falsy and equal to REQUEST_NULL.
 
-    The calls in lower case also give the object that was received, or else None.
+    The lower-case methods also return the object that was received, or else None.
     """
 
     def __init__(self, request: "Request | None" = None):
@@ -37,17 +37,17 @@ class Request(Handle):
         return _complete_one(self, None, status, True)
 
     def Get_status(self, status: Status | None = None) -> bool:
-        """A test that leaves it active."""
+        """Return whether the request is done. Unlike `Test`, this leaves it active."""
         if is_done := wait_or_test(self._transfer, None):
             _fill_status(self._transfer or SENT, status)
         return is_done
 
     def Cancel(self) -> None:
-        """A receive that no message has matched yet. It must still be waited for."""
+        """Cancel a receive that no message has matched yet. You must still wait for it."""
         self._active_transfer().cancel()
 
     def Free(self) -> None:
-        """What it stood for goes on."""
+        """Release the request. Its send or receive continues."""
         self._active_transfer()
         self._transfer = None
 
@@ -125,11 +125,11 @@ def request_for(transfer: Transfer) -> Request:
     return request
 
 
-# These wait if they are given the name of a call, and else only look.
+# In the functions below, `call` is the name of a blocking call, or None to test without waiting.
 
 
 def _done_indices(requests: Requests, call: str | None) -> list[int]:
-    """Of the active requests, those that are done. There must be an active one."""
+    """Return the indices of the active requests that are done. At least one must be active."""
     transfers = {at: each for at, request in enumerate(requests) if (each := request._transfer)}
     if pending := [each for each in transfers.values() if not each.is_done]:
         if len(pending) == len(transfers):
@@ -140,7 +140,7 @@ def _done_indices(requests: Requests, call: str | None) -> list[int]:
 
 
 def _progress(pending: Sequence[Transfer], call: str | None, wait_for: Collection[int]) -> bool:
-    """Whether any is done."""
+    """Process the messages that have arrived, and return whether any transfer is done."""
     session = pending[0].session
     assert session
     check_current(session)
@@ -177,11 +177,9 @@ def wait_or_test(transfer: Transfer | None, call: str | None) -> bool:
 def _complete_one(
     request: Request, call: str | None, status: Any, unpickle: bool
 ) -> tuple[bool, Any]:
-    return (
-        (True, _take_result(request, status, unpickle))
-        if wait_or_test(request._transfer, call)
-        else (False, None)
-    )
+    if wait_or_test(request._transfer, call):
+        return True, _take_result(request, status, unpickle)
+    return False, None
 
 
 def _complete_any(

@@ -1,4 +1,4 @@
-"""This process's MPI: the job that it has joined, and waiting for messages in it."""
+"""Holds this process's MPI state: joins the job, waits for messages in it, and finalizes."""
 
 import itertools
 import math
@@ -28,16 +28,16 @@ from omnidist.transport.p2p.mailbox import Mailbox, MatchingMailbox, make_mailbo
 
 T = TypeVar("T")
 
-_QUICK_POLLS = 4  # before a proper wait, which takes longer to set up than an answer to come
-_FINALIZED = "finalized"  # the kind of `Excuse` by which a rank says that it has called Finalize
+_QUICK_POLLS = 4  # before a full wait, whose set-up takes longer than a quick answer
+_FINALIZED = "finalized"  # the kind of away status of a rank that has called Finalize
 
 
 class AckMailbox(Mailbox):
-    """A receipt is an empty letter whose tag is the ticket of a send that waits."""
+    """Completes waiting sends. An acknowledgement is an empty envelope tagged with a request id."""
 
     def __init__(self) -> None:
-        super().__init__(make_mailbox_id("MPI", "receipts"))
-        self.awaited: dict[int, Any] = {}
+        super().__init__(make_mailbox_id("MPI", "acks"))
+        self.awaited: dict[int, Any] = {}  # the waiting sends, by request id
 
     def enqueue(self, envelope: Envelope) -> None:
         if transfer := self.awaited.get(envelope[2]):
@@ -52,7 +52,7 @@ class AckMailbox(Mailbox):
 
 
 class Session:
-    """The messages of all communicators go by the job's mail, so that one wait serves them all."""
+    """MPI's state in one job. All communicators share one `P2PContext`, so any wait serves all."""
 
     def __init__(self, world: World):
         self.world = world
@@ -64,27 +64,23 @@ class Session:
         self.p2p = p2p_context_of(self.group)
         self.router = self.p2p.router
         self.acks, self.request_ids = self.router.open_mailbox(AckMailbox()), itertools.count()
-        self.posted: set[object] = set()  # receives, which outlive their requests
-        self.create_group_counts: Counter[object] = (
-            Counter()
-        )  # by Create_group, for each set of arguments
+        self.posted: set[object] = set()  # posted receives, which may outlive their requests
+        self.create_group_counts: Counter[object] = Counter()  # calls with each set of arguments
         rank = self.group.world_rank
         alone = Communicator("MPI alone", "COMM_SELF", (rank,), rank, self.group.settings)
+        self_mailbox = self.router.open_mailbox(MatchingMailbox(make_mailbox_id(alone.id)))
         self.predefined = {
             "COMM_WORLD": (self.group, self.router.world_matching_mailbox),
-            "COMM_SELF": (
-                alone,
-                self.router.open_mailbox(MatchingMailbox(make_mailbox_id(alone.id))),
-            ),
+            "COMM_SELF": (alone, self_mailbox),
         }
 
     def wait(
         self, call: str | None, try_once: Callable[[], T | None], wait_for: Collection[int]
     ) -> T | None:
-        """Repeat the `attempt` until it gives something, which only the `wakers` can bring about.
+        """Repeat `try_once` until it returns something, which needs one of the ranks `wait_for`.
 
-        Without the name of a `call`, try once. Even that raises if one of those ranks has failed,
-        since not every launcher would end a loop that polls.
+        If `call` is None, try only once. Even that raises if one of those ranks has failed, since
+        not every launcher would end a loop that polls.
         """
         if not call:
             if (found := try_once()) is None and wait_for:
@@ -101,9 +97,8 @@ class Session:
         others = set(wait_for) - {self.router.rank}
         peer = None if len(others) > 1 else next(iter(others), self.router.rank)
         on_peer_loss = partial(self._on_peer_loss, call, others, self.router.rank in wait_for)
-        not_awaited = (
-            partial(set(range(self.group.size)).difference, others) if peer is None else tuple
-        )
+        everyone = range(self.group.size)
+        not_awaited = partial(set(everyone).difference, others) if peer is None else tuple
         return self.p2p.wait(call, try_once, peer, on_peer_loss, None, not_awaited)
 
     def wait_for_all_to_finalize(self) -> None:
@@ -115,7 +110,7 @@ class Session:
             self.router.make_progress()  # That rank's send may wait for a receive posted here.
             if rank not in finalized:
                 finalized.update(self.p2p.detector.away_members(_FINALIZED, self.group))
-            if rank in finalized:  # Asking whether it is absent would connect to it.
+            if rank in finalized:  # Asking whether it is lost would connect to it.
                 return True
             cause = self.p2p.lost_peers(rank).get(rank)
             return (cause and cause.is_clean) or None
@@ -126,6 +121,7 @@ class Session:
     def _on_peer_loss(
         self, call: str, others: set[int], includes_self: bool, lost: LostPeers
     ) -> None:
+        """Raise if an awaited rank has failed, or if nobody is left who could end the wait."""
         if causes := {rank: cause for rank, cause in lost.items() if rank in others}:
             self.p2p.raise_for_failures(call, causes)
             if len(causes) == len(others) and not (includes_self and process.count_threads() > 1):
@@ -137,7 +133,7 @@ class _State:
     is_initialized = is_finalized = False
 
     def __init__(self) -> None:
-        """A forked child does this again."""
+        """Reset the session and the lock. This also runs in a forked child."""
         self.session: Session | None = None
         self.lock = threading.RLock()
 
@@ -148,7 +144,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def join() -> Session:
-    """Return the session of this process's present job. A rank's child gets one of its own."""
+    """Join the job if need be, and return its session. A rank's child gets one of its own."""
     if state.is_finalized:
         raise MPIError(ERR_OTHER, "MPI was called after MPI.Finalize()")
     with state.lock:
@@ -186,6 +182,7 @@ def check_not_a_child(session: Session) -> None:
 
 
 def check_current(session: Session) -> None:
+    """Raise unless the session belongs to this process and its current job."""
     if session.world is not process.world and session is not join():
         raise OmnidistError(
             "This communicator or request belongs to the process that forked this one, or to a job "
@@ -201,4 +198,5 @@ def finalize() -> None:
     state.is_finalized = True
     if state.session:
         state.session.router.make_progress()
-        state.session.world = replace(state.session.world)  # Every call now asks `join`.
+        # A copy is not `process.world`, so every later call goes to `join`, which raises.
+        state.session.world = replace(state.session.world)

@@ -1,4 +1,4 @@
-"""What MPI says about a message."""
+"""Defines MPI's `Status`, which describes a message that was received or probed."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from omnidist.compat.mpi.datatypes import BYTE, Datatype
 
 
 class Status(Handle):
-    """`count` is in bytes."""
+    """The source, tag and size of a message. `count` is in bytes."""
 
     source, tag, count, cancelled, error = ANY_SOURCE, ANY_TAG, 0, False, SUCCESS
 

@@ -1,4 +1,4 @@
-"""Stable-Baselines3 on all ranks' environments. Importing this module needs SB3."""
+"""Trains one Stable-Baselines3 (SB3) model on all ranks. Importing this package needs SB3."""
 
 from typing import TypeVar
 
@@ -17,13 +17,16 @@ _Model = TypeVar("_Model", bound=BaseAlgorithm)
 def distribute(model: _Model) -> _Model:
     """Change `model`, in place, so that `learn()` trains one model on all ranks' environments.
 
-    Every rank must call it, and then `learn()`. Each number that SB3 was given is per rank, and
-    must be equal on all. Now and at each `learn()`, all take rank 0's networks, optimizers,
-    counters and normalising statistics. The other ranks' random generators and environments are
-    seeded anew, and get `Monitor` files of their own. The model keeps the current group.
+    Returns `model`. Every rank must call `distribute`, and then `learn()`. Each number that you
+    give Stable-Baselines3, such as `batch_size` or `total_timesteps`, counts what one rank does,
+    and must be equal on all ranks. The model always trains in the group that is current now.
 
-    The logger, the progress bar, `EvalCallback` and `CheckpointCallback` run on rank 0 only.
-    `save` and `predict` are local, and what is saved loads in plain SB3. Returns `model`.
+    In this call and at each `learn()`, all ranks take rank 0's networks, optimizers, counters and
+    normalisation statistics. On ranks other than 0, the random generators and environments get new
+    seeds, and each `Monitor` gets a file of its own.
+
+    The logger, the progress bar, `EvalCallback` and `CheckpointCallback` run on rank 0 only. Any
+    rank may call `save` or `predict` by itself, and a saved model loads without omnidist.
     """
     Trainer(model).install()
     return model

@@ -1,4 +1,4 @@
-"""Running the callbacks that evaluate, save or draw on rank 0 only, and sharing their effects."""
+"""Runs the callbacks that evaluate, save or draw on rank 0 only, and shares their effects."""
 
 import contextlib
 import functools
@@ -36,7 +36,7 @@ vars(_BRIEF).update(maxlevel=3, maxdict=64, maxlist=64, maxtuple=64, maxstring=2
 
 
 class Effects(NamedTuple):
-    """What rank 0's callbacks have done since the ranks last met."""
+    """What rank 0's callbacks have done since their effects were last shared."""
 
     calls: list[bytes]  # to repeat on the other ranks: each a pickled name and arguments
     refused: list[str]  # changes that cannot be repeated
@@ -44,7 +44,7 @@ class Effects(NamedTuple):
 
 
 class RankZeroCallbacks:
-    """Runs one `learn`'s confined callbacks under `alone()` on rank 0, and skips them elsewhere."""
+    """Confines callbacks for one `learn`: rank 0 runs them under `alone()`, others skip them."""
 
     def __init__(self, model: Any, paused: Callable[[], Any]):
         self._model, self._paused = model, paused
@@ -53,14 +53,14 @@ class RankZeroCallbacks:
         self._is_learning = self._is_running = False
         self._calls: list[bytes] = []
         self._refused: list[str] = []
-        self._envs: dict[str, Any] | None = None  # as last described, while `_check` runs
+        self._envs: dict[str, Any] | None = None  # the last description, during `_checked_step`
 
     @contextlib.contextmanager
     def confine(self, callbacks: object) -> Iterator[None]:
-        """Confine those among `callbacks` to rank 0, for the `learn` that runs in this block.
+        """Confine the rank-0 callbacks among `callbacks`, for the `learn` that runs in this block.
 
-        They stay confined until the next `learn` that is given them, since a script may call
-        their methods afterwards, and the other ranks have never initialised them.
+        They stay confined until they are given to another `learn`, since a script may call their
+        methods afterwards, and the other ranks have never initialised them.
         """
         with contextlib.ExitStack() as stack:
             for callback in _find_rank_zero_callbacks(callbacks, set()):
@@ -125,7 +125,7 @@ class RankZeroCallbacks:
 
         attributes = {name: wrapped(callback, name, self._run) for name in _EVENTS}
         attributes["init_callback"] = wrapped(callback, "init_callback", init_callback)
-        attributes[_RELEASE] = lambda: release()  # `patch` has yet to return it.
+        attributes[_RELEASE] = lambda: release()  # `release` is not defined yet.
         release = patch(callback, attributes)
 
     def _run(self, event: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -139,14 +139,14 @@ class RankZeroCallbacks:
             self._is_running = was_running
 
     def _track_env_changes(self, stack: contextlib.ExitStack) -> None:
-        """Notice, until `stack` closes, what the callbacks do to the training environments."""
+        """Track, until `stack` closes, what the callbacks do to the training environments."""
 
         def record_and_allow(name: str, method: Method, /, *args: Any, **kwargs: Any) -> Any:
             self.record(name, *args, **kwargs)
             return allow(method, *args, **kwargs)
 
         def allow(method: Method, /, *args: Any, **kwargs: Any) -> Any:
-            """Call a method of the vector, and accept the changes that this call makes."""
+            """Call a method of the `VecEnv`, and accept the changes that this call makes."""
             self._refuse_env_changes()
             outcome = method(*args, **kwargs)
             self._envs = self._envs and _describe_envs(self._model.env)
@@ -162,19 +162,19 @@ class RankZeroCallbacks:
         stack.callback(wrap(env, wrappers | {"reset": reset, "get_images": allow}))
         training = set(map(id, _local_envs(env)))
         for evaluation in self.evaluations:
-            watched = [evaluation.callback, evaluation.callback_on_new_best]
+            checked = [evaluation.callback, evaluation.callback_on_new_best]
             shares_envs = any(id(each) in training for each in _local_envs(evaluation.eval_env))
             if type(evaluation) is not EvalCallback and not shares_envs:
-                watched.append(evaluation)
-            for callback in filter(None, watched):
+                checked.append(evaluation)
+            for callback in filter(None, checked):
                 check = functools.partial(self._checked_step, callback)
                 stack.callback(wrap(callback, {"_on_step": check}))
 
     def _checked_step(self, callback: BaseCallback, step: Method) -> Any:
-        """Call a callback's `_on_step`, and refuse what it changes by plain assignment."""
+        """Call a callback's `_on_step`, and record its plain assignments as refused changes."""
         if isinstance(callback, EvalCallback) and callback.n_calls % max(callback.eval_freq, 1):
             return step()  # Describing the environments at every step would be slow.
-        self._refuse_env_changes()  # by the evaluation whose child this is
+        self._refuse_env_changes()  # any that this callback's parent `EvalCallback` made
         model, is_child = self._model, self._envs is not None
         settings, self._envs = _describe_model(model), _describe_envs(model.env)
         outcome = step()
@@ -194,7 +194,7 @@ class RankZeroCallbacks:
 
 
 def _find_rank_zero_callbacks(item: object, seen: set[int]) -> Iterator[BaseCallback]:
-    """Yield the outermost callbacks to confine, from SB3's containers and from users' own."""
+    """Yield the outermost callbacks to confine, searching SB3's containers and users' own."""
     if not isinstance(item, BaseCallback | list | tuple | dict) or id(item) in seen:
         return
     seen.add(id(item))

@@ -1,4 +1,4 @@
-"""Reaching the wrappers and the single environments inside an SB3 `VecEnv`."""
+"""Finds the wrappers and the individual environments inside an SB3 `VecEnv`."""
 
 from collections.abc import Callable, Iterator
 from typing import Any

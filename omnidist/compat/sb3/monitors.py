@@ -1,4 +1,4 @@
-"""Giving each rank its own `Monitor` files, where several ranks have opened the same one."""
+"""Gives each rank its own `Monitor` file when several ranks have opened the same one."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -14,9 +14,9 @@ from omnidist.runtime.identity import get_rank
 
 
 def separate_monitors(envs: list[VecEnv]) -> None:
-    """Start shared files anew: the lowest rank keeps the name, and others add theirs. Collective.
+    """Recreate the shared files. The lowest rank keeps a name, and others add their rank to it.
 
-    Each rank has truncated such a file and written a header to it, so it may be garbled already.
+    Collective. Each rank has truncated such a file and written a header, so it may be garbled.
     """
     rank, own = get_rank(), _on_all_monitors(envs, _file_of)
     ranks = all_gather_object(own)

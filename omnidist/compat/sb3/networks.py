@@ -1,4 +1,4 @@
-"""What an SB3 model learns. It is found by looking, since a subclass need not declare its own."""
+"""Finds what an SB3 model learns by searching it, since a subclass need not declare that."""
 
 from collections.abc import Iterator
 from operator import attrgetter
@@ -16,7 +16,7 @@ _NOT_SEARCHED = BaseAlgorithm, BaseCallback, VecEnv, type
 
 
 def learned_state(model: Any) -> list[TargetItem]:
-    """Its networks, its optimizers and the other tensors that it saves, in a fixed order."""
+    """Return the model's networks, optimizers and other saved tensors, in a fixed order."""
     found: list[TargetItem] = [model.policy]
     for name in model._get_torch_save_params()[1]:
         if (tensor := attrgetter(name)(model)) is not None:

@@ -1,4 +1,4 @@
-"""Changing the methods of one object, and never of its class."""
+"""Replaces methods of a single object, without changing its class."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -6,25 +6,25 @@ from typing import Any
 
 
 def wrapped(item: object, name: str, wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    """A function for `item`'s attribute `name`. `wrapper` is given the present one first."""
+    """Return a replacement for `item`'s method `name`, which calls `wrapper(method, ...)`."""
     method = getattr(item, name)
     return functools.update_wrapper(functools.partial(wrapper, method), method)
 
 
 def patch(item: object, attributes: dict[str, Any]) -> Callable[[], None]:
-    """Set them, and return what undoes that. Copies and pickles of `item` do not get them."""
+    """Set attributes that copies and pickles of `item` do not get. Return an undo function."""
     change = _Patch(item, attributes)
     vars(item).update(attributes, __getstate__=change)
     return functools.partial(change.undo, vars(item))
 
 
 def wrap(item: object, wrappers: Mapping[str, Callable[..., Any]]) -> Callable[[], None]:
-    """Put these wrappers around `item`'s methods, by name, and return what undoes that."""
+    """Put these wrappers around `item`'s methods, by name. Return an undo function."""
     return patch(item, {name: wrapped(item, name, each) for name, each in wrappers.items()})
 
 
 class _Patch:
-    """It stands in the object as its `__getstate__`, over any earlier patch."""
+    """Acts as the object's `__getstate__`, and leaves this and earlier patches out of the state."""
 
     def __init__(self, item: object, attributes: dict[str, Any]):
         self._item, self._names = item, [*attributes, "__getstate__"]

@@ -1,4 +1,4 @@
-"""Values that SB3's own `train()` takes for local ones, and that answer for all ranks."""
+"""Defines values that SB3's own `train()` uses as usual, but that take all ranks into account."""
 
 import operator
 from collections.abc import Callable, Iterator
@@ -25,7 +25,7 @@ def _scaling(method: Callable[[float, float], float]) -> Callable[[Any, Any], An
 
 
 class SharedLimit(float):
-    """A `target_kl`. It, or a multiple, is compared with the ranks' mean of a value: collective."""
+    """A `target_kl` that compares itself, or a multiple, with the ranks' mean. Collective."""
 
     __array_ufunc__ = None  # Otherwise NumPy would make the comparison itself.
     __lt__, __le__ = _compared_with_mean(operator.lt), _compared_with_mean(operator.le)
@@ -35,9 +35,9 @@ class SharedLimit(float):
 
 
 class Advantages(Tensor):
-    """One rank's, whose `mean()` and `std()` are those of all ranks' minibatches together.
+    """One rank's advantages, whose `mean()` and `std()` are those of all ranks' minibatches.
 
-    Whatever is computed from them is a plain tensor.
+    Anything computed from them is a plain tensor.
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -61,15 +61,15 @@ class Advantages(Tensor):
 def with_pooled_advantages(
     ranks: int, get: Callable[..., Iterator[Any]], *args: Any, **kwargs: Any
 ) -> Iterator[Any]:
-    """A rollout buffer's minibatches. All ranks' have the same size."""
+    """Yield `get`'s minibatches with `Advantages`. All ranks' minibatches have the same size."""
     for samples in get(*args, **kwargs):
         mask = samples.mask > 0 if hasattr(samples, "mask") else None
         own = samples.advantages if mask is None else samples.advantages[mask]
         mean, std = dist_statistics_scalar(own)
         count = ranks * own.numel()
-        moments = mean, std * (count / max(count - 1, 1)) ** 0.5  # torch's is the sample's.
+        moments = mean, std * (count / max(count - 1, 1)) ** 0.5  # unbiased, like torch's
         advantages = samples.advantages
-        if len(advantages) == 1:  # PPO would skip normalising, though the ranks have several.
+        if len(advantages) == 1:  # PPO would not normalise one value, but all ranks have several.
             advantages = (advantages - moments[0]) / (moments[1] + 1e-8)
             moments = torch.zeros_like(mean), torch.ones_like(std)
         yield samples._replace(advantages=_as_advantages(advantages, moments, mask))

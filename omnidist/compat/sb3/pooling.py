@@ -1,4 +1,4 @@
-"""What each rank learns in a rollout besides its samples: episodes' results, and statistics."""
+"""Combines the ranks' episode results and normalisation statistics after each rollout."""
 
 import functools
 from collections import deque
@@ -23,14 +23,14 @@ Entries = list[tuple[int, Any]]  # each with the step at which its episode ended
 
 
 class Episodes:
-    """The model's windows of the latest episodes. A rank's own enter at once, and others' later."""
+    """Pools the model's windows of recent episodes. A rank's own enter at once, others' later."""
 
     def __init__(self, model: BaseAlgorithm):
         self._model = model
         self._pending: dict[str, Entries] = {name: [] for name in _WINDOWS}
 
     def record(self, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        """Call `_update_info_buffer`, and see what it adds."""
+        """Call `_update_info_buffer`, and remember the episodes that it adds."""
         attributes = vars(self._model)
         windows = {name: attributes[name] for name in _WINDOWS}
         for name in _WINDOWS:
@@ -45,7 +45,7 @@ class Episodes:
                     self._pending[name] += [(self._model.num_timesteps, entry) for entry in added]
 
     def take_pending(self) -> dict[str, Entries]:
-        """Out of the windows too, until `pool` puts them back among the other ranks'."""
+        """Remove this rank's new episodes from the windows. `pool` puts back all ranks'."""
         pending = {}
         for name, entries in self._pending.items():
             window = getattr(self._model, name)
@@ -64,8 +64,8 @@ class Episodes:
 class Statistics:
     """Pools the statistics of the model's `VecNormalize`, which stay SB3's own objects.
 
-    Pooling takes rank 0's as they are, and adds the samples of the other ranks' rollouts. So what
-    callbacks load into them, or add by evaluating, counts once.
+    Pooling takes rank 0's statistics as they are, and adds the samples of the other ranks'
+    rollouts. So whatever a callback loads into them, or adds by evaluating, counts once.
     """
 
     def __init__(self, model: BaseAlgorithm):
@@ -74,7 +74,7 @@ class Statistics:
         self.pool([broadcast_object({key: _read(each) for key, each in self._trackers()})])
 
     def run_uncounted(self, event: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call a callback's event, without taking its changes for samples of this rank."""
+        """Call a callback's event, without counting its changes as samples of this rank."""
         if self._rank == 0:
             return event(*args, **kwargs)
         before = {key: MeanVar(each.count, each.mean, each.var) for key, each in self._trackers()}
@@ -84,26 +84,22 @@ class Statistics:
             for key, each in self._trackers():
                 then = before.get(key, NO_SAMPLES)
                 if each.count != then.samples or each.mean is not then.mean:
-                    self._set_aside[key], self._base[key] = (
-                        self._new_samples(key, then),
-                        _read(each),
-                    )
+                    self._set_aside[key] = self._new_samples(key, then)
+                    self._base[key] = _read(each)
 
     def take_pending(self) -> dict[object, MeanVar]:
-        pending = {key: _read(each) for key, each in self._trackers()}
-        return (
-            {key: self._new_samples(key, now) for key, now in pending.items()}
-            if self._rank
-            else pending
-        )
+        """Return the whole statistics on rank 0, and only the new samples on other ranks."""
+        current = {key: _read(each) for key, each in self._trackers()}
+        if self._rank == 0:
+            return current
+        return {key: self._new_samples(key, now) for key, now in current.items()}
 
     def pool(self, pending: Sequence[dict[object, MeanVar]]) -> None:
         self._base: dict[object, MeanVar] = {}  # the statistics from which new samples are counted
         self._set_aside: dict[object, MeanVar] = {}  # new samples from before a callback's change
         for key, each in self._trackers():
-            pooled = functools.reduce(
-                MeanVar.merge, [part.get(key, NO_SAMPLES) for part in pending]
-            )
+            parts = [part.get(key, NO_SAMPLES) for part in pending]
+            pooled = functools.reduce(MeanVar.merge, parts)
             each.count, each.mean, each.var = MeanVar.of(*pooled)
             self._base[key] = pooled
 
@@ -126,7 +122,7 @@ class Statistics:
 class WrapperStatistics:
     """Pools the statistics of Gymnasium's normalising wrappers inside the environments, if any.
 
-    A lone process leaves each environment its own, as plain SB3 does.
+    In a lone process each environment keeps its own statistics, as in plain SB3.
     """
 
     def __init__(self, name: str, model: BaseAlgorithm):

@@ -1,8 +1,8 @@
-"""Saving and loading replay buffers so that none is lost when all ranks give the same name.
+"""Saves and loads replay buffers so that none is lost when all ranks give the same file name.
 
-Saving is local, so a rank cannot ask which name the others use. Instead a saved buffer carries a
-label with its run and rank. Of the ranks that save under one name the lowest gets it, and each
-other rank's file lies beside it, as `buffer.rank1.pkl`.
+Saving is not collective, so a rank cannot ask which name the others use. Instead a saved buffer
+carries a label with its run and rank. Among the ranks that save under one name, the lowest gets
+that name. Each other rank's file goes next to it, as `buffer.rank1.pkl`.
 """
 
 import contextlib

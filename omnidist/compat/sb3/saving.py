@@ -1,4 +1,4 @@
-"""Saving so that a file is whole, also if every rank saves it, or the job is killed meanwhile."""
+"""Saves SB3's files atomically, since all ranks may save at once, or the job may be killed."""
 
 import functools
 import os
@@ -17,7 +17,10 @@ def is_file_name(path: object) -> bool:
 
 
 def save_atomically(save: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
-    """SB3 is given a path, since it chooses the suffix, and a subclass may put files beside it."""
+    """Call `save` in a temporary folder, and then put each file in place atomically.
+
+    `save` gets a path, since SB3 chooses the suffix and a subclass may write more files.
+    """
     if not is_file_name(path):
         return save(path, *args, **kwargs)
     with tempfile.TemporaryDirectory(prefix="omnidist-") as folder:

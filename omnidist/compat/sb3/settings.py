@@ -1,4 +1,4 @@
-"""What must hold before ranks train one SB3 model: an algorithm that can, and equal settings."""
+"""Checks that an SB3 model can be distributed, and that it is equal on all ranks."""
 
 import inspect
 import numbers
@@ -36,7 +36,7 @@ _REFUSED = {
 
 
 def check_model(name: str, model: Any) -> None:
-    """Collective. `name` is the call's, for messages."""
+    """Raise if the ranks' settings differ or the algorithm cannot be distributed. Collective."""
     with Call(name) as call:
         if not isinstance(model, BaseAlgorithm):
             raise TypeError(f"model must be a Stable-Baselines3 model, not {type(model).__name__}")
@@ -57,7 +57,10 @@ def check_model(name: str, model: Any) -> None:
 
 
 def check_learned_state(model: BaseAlgorithm, method: str) -> None:
-    """Collective. What learns without `backward()`, or briefly, escapes the replica's own check."""
+    """Raise DesyncError if the ranks have learned different values. Collective.
+
+    `replicate`'s own check misses a model that learns without `backward()`, or only briefly.
+    """
     try:
         check_synced(learned_state(model))
     except DesyncError as error:
@@ -70,6 +73,7 @@ def check_learned_state(model: BaseAlgorithm, method: str) -> None:
 
 
 def require_equal(call: Call, settings: Mapping[str, object]) -> None:
+    """Raise a MismatchError that lists the settings in which the ranks differ. Collective."""
     ranks = gather_small(call, dict(settings))
     lines = []
     for key in dict.fromkeys(key for each in ranks for key in each):
@@ -86,7 +90,7 @@ def require_equal(call: Call, settings: Mapping[str, object]) -> None:
 
 
 def check_gpus(model: BaseAlgorithm) -> None:
-    """Warn if nobody chose a GPU, so that a host's ranks share one of several. Collective."""
+    """Warn if a host's ranks all share one of several GPUs because none was chosen. Collective."""
     with Call("distribute") as call:
         gpu = None
         is_default = model.device == torch.device("cuda") and get_device().type != "cuda"
@@ -112,7 +116,7 @@ def settings_of(model: BaseAlgorithm) -> dict[str, object]:
 
 
 def _constructor_settings(prefix: str, item: object) -> Iterator[tuple[str, Any]]:
-    """The numbers in the attributes that are named after its constructors' arguments."""
+    """Yield the numbers in those attributes that are named after a constructor's parameter."""
     constructors = [
         vars(kind)["__init__"] for kind in type(item).__mro__ if "__init__" in vars(kind)
     ]

@@ -1,4 +1,4 @@
-"""Wrappers around one SB3 model's methods. SB3's own loops run between them."""
+"""Wraps one SB3 model's methods, so that SB3's own loops train it on all ranks."""
 
 import contextlib
 import functools
@@ -45,24 +45,26 @@ _COUNTERS = (
 
 
 class Trainer:
+    """Holds the wrappers of one model. Each gets the original method as its first argument."""
+
     def __init__(self, model: Any):
-        """Collective."""
+        """Check the model, and make it equal on all ranks. Collective."""
         self._model, self._group, self._episodes = model, get_group(), Episodes(model)
         self._prepare("distribute")
         check_gpus(model)
         self._run_id: str = broadcast_object(os.urandom(8).hex())  # labels the saved replay buffers
         self._installed: dict[str, Any] = {}
         self._uninstall: Callable[[], None] = lambda: None
-        # The rest belongs to the present `learn`.
+        # The remaining attributes belong to the `learn` in progress.
         self._learn_stack: contextlib.ExitStack | None = None
         self._replica: Replica | None = None
         self._with_buffers: list[Module] = []
         self._is_checked = False
-        self._all_continue: bool | None = None  # after this rollout; None until the ranks have met
+        self._all_continue: bool | None = None  # after this rollout; None until `_pool` has run
         self._mismatch: MismatchError | None = None  # in this rollout
 
     def install(self) -> None:
-        """Collective."""
+        """Put the wrappers on the model, in place of an earlier `distribute`'s. Collective."""
         model = self._model
         load_own_buffer(model, self._group.rank)
         if earlier := vars(model).get(_TRAINER_ATTRIBUTE):
@@ -104,7 +106,7 @@ class Trainer:
                 wrap(wrapper, {"save": _save_statistics})
 
     def _run_in_sync(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
-        """The frame of `learn`, or of a part called without it. The ranks start and end equal."""
+        """Run `learn`, or a part of it that is called directly. The ranks start and end equal."""
         if self._learn_stack:
             return method(*args, **kwargs)
         model = self._model
@@ -120,8 +122,11 @@ class Trainer:
             return outcome
 
     def _run_replicated(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
-        """The replica comes late, since setting up may add networks. It goes when `learn` ends, so
-        that elsewhere one rank may make a backward alone."""
+        """Run `method` with the model under `replicate`.
+
+        The replica is created this late because `learn`'s set-up may add networks. It is removed
+        when `learn` ends, so that outside `learn` one rank may call `backward()` alone.
+        """
         if not self._learn_stack:
             return self._run_in_sync(self._run_replicated, method, *args, **kwargs)
         if not self._replica:
@@ -139,7 +144,7 @@ class Trainer:
         return self._replica.paused() if self._replica else contextlib.nullcontext()
 
     def _init_callback(self, init: Method, callback: Any, progress_bar: bool = False) -> Any:
-        """SB3 calls it last in `_setup_learn`, when it has counted the steps and made a logger."""
+        """Set up the callbacks. SB3 calls it last in `_setup_learn`, when the logger exists."""
         model, stack = self._model, self._learn_stack
         if not stack:
             return init(callback, progress_bar)
@@ -161,7 +166,7 @@ class Trainer:
         return root
 
     def _call_callbacks(self, event: Method, /, *args: Any, **kwargs: Any) -> Any:
-        """Pass an event to the callbacks, and refuse to go on if the model's loops are replaced."""
+        """Pass an event to the callbacks. Raise if the model's loops have been replaced."""
         outcome = self._statistics.run_uncounted(event, *args, **kwargs)
         for name in ("train", "collect_rollouts") if self._group.size > 1 else ():
             if vars(self._model).get(name) is not self._installed[name]:
@@ -183,13 +188,14 @@ class Trainer:
         try:
             return self._statistics.run_uncounted(event)
         except MismatchError as error:
-            # A callback's collective may have met a rank that has stopped; `_pool` finds out.
+            # A callback's collective may have met the `_pool` of a rank that has stopped early.
+            # `_pool` raises the error after all if no rank has stopped.
             self._mismatch = error
             return False
 
     def _collect_rollouts(self, collect: Method, /, *args: Any, **kwargs: Any) -> Any:
         self._all_continue = self._mismatch = None
-        outcome = collect(*args, **kwargs)  # a bool, or off policy a named tuple
+        outcome = collect(*args, **kwargs)  # a bool, or for off-policy models a named tuple
         if self._all_continue is None:
             self._pool(bool(getattr(outcome, "continue_training", outcome)))
         if self._all_continue:
@@ -197,19 +203,19 @@ class Trainer:
         return outcome._replace(continue_training=False) if hasattr(outcome, "_replace") else False
 
     def _on_rollout_end(self, event: Method) -> None:
-        """A rank that stops skips this event. So must all, or a collective in it would not pair."""
+        """A rank that stops skips this event, so all must skip it: it may hold a collective."""
         self._pool(continues=True)
         if self._all_continue:
             self._call_callbacks(event)
 
     def _pool(self, continues: bool) -> None:
-        """Share what the ranks have learnt in a rollout, and whether any has stopped."""
+        """Share the rollout's episodes, statistics and effects, and whether any rank stops."""
         parts: list[Any] = [self._episodes, self._statistics, self._wrapper_statistics]
         pending = [part.take_pending() for part in parts]
         own = continues or bool(self._mismatch), self._callbacks.take_effects(), *pending
         try:
             ranks = _all_gather(own)
-        except MismatchError as error:  # The ranks that were in a callback's collective come now.
+        except MismatchError as error:  # Others were in a callback's collective; they come next.
             self._mismatch, ranks = error, _all_gather(own)
         continue_flags, effects, *all_pending = zip(*ranks, strict=True)
         for part, each in zip(parts, all_pending, strict=True):
@@ -235,7 +241,8 @@ class Trainer:
                 model.target_kl = SharedLimit(model.target_kl)
                 stack.callback(self._restore_target_kl)
             outcome = train(*args, **kwargs)
-        # The replica averages them after each step, but at `target_kl` a forward pass comes last.
+        # The replica averages buffers after each step, but a stop at `target_kl` ends `train` with
+        # a forward pass, which changes them again.
         if self._with_buffers:
             avg_params([buffer for module in self._with_buffers for buffer in module.buffers()])
         if not self._is_checked:
@@ -244,7 +251,7 @@ class Trainer:
         return outcome
 
     def _restore_target_kl(self) -> None:
-        """Not to the old value: a subclass may have changed it."""
+        """Make `target_kl` a float again, keeping any change that a subclass made to it."""
         if isinstance(limit := self._model.target_kl, SharedLimit):
             self._model.target_kl = float(limit)
 
@@ -281,7 +288,7 @@ class Trainer:
             self._seed_own_streams(seed)
 
     def _seed_own_streams(self, seed: int | None) -> None:
-        """Not on rank 0. That keeps its streams, so a lone process gives what plain SB3 does."""
+        """Seed a rank other than 0. Rank 0 keeps its seed, so a lone process equals plain SB3."""
         with self._group:
             own = seed_all(np.random.randint(2**31 - 1) if seed is None else seed)
         self._model.action_space.seed(own)

@@ -1,1 +1,1 @@
-"""The folder that `launcher/mpirun.py` puts first on its ranks' PYTHONPATH and PATH."""
+"""`launcher/mpirun.py` puts this folder first on its ranks' PYTHONPATH and PATH."""

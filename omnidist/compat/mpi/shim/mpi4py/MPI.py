@@ -1,4 +1,4 @@
-"""Gives its place to the stand-in, and joins the job as mpi4py does at this import."""
+"""Replaces itself with the shim's `MPI`, and joins the job, as mpi4py does on this import."""
 
 import sys
 

@@ -1,6 +1,6 @@
-"""`import mpi4py` under `python -m omnidist mpirun`: the way to `omnidist.compat.mpi`.
+"""Makes `import mpi4py` lead to `omnidist.compat.mpi`, under `python -m omnidist mpirun`.
 
-It imports omnidist, and so torch, only when that is needed: `python -m mpi4py` does without.
+It imports omnidist, and with it torch, only on demand. `python -m mpi4py` needs neither.
 """
 
 import importlib
@@ -10,7 +10,7 @@ import sys
 __version__ = "4.1.0"
 
 if not importlib.util.find_spec("omnidist"):
-    # Not an ImportError, which scripts catch, to run on as if each rank were the only one.
+    # Not an ImportError: scripts catch that, and each rank would run as if it were the only one.
     raise RuntimeError(
         f"Under omnidist's mpirun, mpi4py is a part of omnidist, which {sys.executable} cannot "
         "import. Install omnidist for that Python."

@@ -1,4 +1,4 @@
-"""Gives its place to the stand-in's `rc`, which is both a module and a function in mpi4py."""
+"""Replaces itself with the shim's `rc`, since mpi4py's is both a module and a function."""
 
 import sys
 

@@ -1,6 +1,6 @@
-"""`python -m mpi4py script.py`, whose purpose is that one rank's failure ends the job.
+"""Implements `python -m mpi4py script.py` by executing `python script.py`.
 
-Here it always does, so this process just becomes `python script.py`.
+In mpi4py, that command makes one rank's failure end the job. Under omnidist a failure always does.
 """
 
 import os
@@ -12,9 +12,9 @@ def main() -> None:
     if not program:
         sys.exit("usage: python -m mpi4py (script.py | -m module | -c code) [arguments]")
     if program[0].startswith("-") and program[0] not in ("-m", "-c", "-"):
-        sys.exit(f"omnidist's stand-in for mpi4py lacks `python -m mpi4py {program[0]}`.")
+        sys.exit(f"omnidist's mpi4py shim lacks `python -m mpi4py {program[0]}`.")
     flags = sys.orig_argv[1 : -len(program)]
-    if not (last := flags.pop()).startswith("-"):  # the module's name, apart from its -m
+    if not (last := flags.pop()).startswith("-"):  # `-m mpi4py` as two arguments
         last = flags.pop()
     if (joined := last.partition("m")[0]) != "-":  # as in -um
         flags.append(joined)
