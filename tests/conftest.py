@@ -6,7 +6,6 @@ import signal
 from collections import Counter
 
 import pytest
-import torch
 from hypothesis import HealthCheck, settings
 
 import omnidist
@@ -32,9 +31,6 @@ os.environ.update(OPENBLAS_THREAD_TIMEOUT="4", OMP_WAIT_POLICY="passive")
 # A suite that runs in the background ignores Ctrl-C, and so would every job that a test starts.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
-# This ends what sitecustomize.py postpones, in pytest's workers and the pools' ranks: they run many
-# tests, and none may depend on what an earlier one happened to import.
-assert torch.export.export
 
 # These take long, though they have few jobs or none.
 FIRST_GROUPS = ["pools", "gloo_pools", "shm-2", "shm-3"]

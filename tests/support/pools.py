@@ -3,10 +3,15 @@
 import os
 
 import pytest
+import torch
 
 import omnidist
 from omnidist.runtime.group import current_communicator
 from omnidist.runtime.process import process
+
+# Finish the imports that sitecustomize.py postpones. pytest's workers and the pools' ranks both
+# import this module. They run many tests, and none may depend on what an earlier one imported.
+assert torch.export.export
 
 
 class ThisProcess:

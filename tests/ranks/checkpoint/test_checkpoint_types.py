@@ -189,7 +189,7 @@ def test_what_does_not_pickle_or_unpickle_is_named_by_its_key(tmp_path, monkeypa
         kind, message = error_of(saving, path, {"fine": Config(), "b": SimpleNamespace(c=value)})
         assert kind is TypeError and "shared['b'].c" in message and text in message
     assert loading(path) == ({"a": [Config()]}, None) and os.listdir(tmp_path) == ["c.pt"]
-    monkeypatch.delitem(globals(), "Config")
+    monkeypatch.delattr(f"{Config.__module__}.Config")
     kind, message = error_of(loading, path)
     assert kind is OmnidistError and "shared['a'][0]" in message and "Config" in message
 
