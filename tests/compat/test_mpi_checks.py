@@ -537,7 +537,7 @@ def test_in_a_compiled_function_its_calls_are_graph_breaks(recwarn):
 )
 def test_a_name_that_it_lacks_says_so(owner, name, full_name):
     assert not hasattr(owner, name)
-    with pytest.raises(AttributeError, match=f"omnidist's stand-in .* has no {full_name}\\."):
+    with pytest.raises(AttributeError, match=f"omnidist's mpi4py shim has no {full_name}\\."):
         getattr(owner, name)
 
 

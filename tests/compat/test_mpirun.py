@@ -141,7 +141,7 @@ def test_what_the_ranks_see(jobs):
             assert process.world, "the import joins"
             assert MPI is mpi4py.MPI is sys.modules["mpi4py.MPI"] is omnidist.compat.mpi.MPI
             assert mpi4py.rc is omnidist.compat.mpi.rc and mpi4py.__version__.startswith("4.")
-            assert _which_mpi4py() == "omnidist's stand-in"
+            assert _which_mpi4py() == "omnidist's shim"
             for code in "import mpi4py.typing", "from mpi4py.util import pkl5":
                 assert error_of(code) == ("ImportError", True)
             assert error_of("mpi4py.get_config") == ("AttributeError", True)
@@ -194,7 +194,7 @@ def test_what_the_ranks_see(jobs):
 @pytest.mark.parametrize("module", ["mpi4py.futures", "mpi4py.bench"])
 def test_a_command_that_the_stand_in_lacks_says_so(mpirun, module):
     result = mpirun(PYTHON, "-m", module, "helloworld")
-    assert result.status == 1 and f"stand-in for mpi4py has no {module}." in result.stderr
+    assert result.status == 1 and f"mpi4py shim has no {module}." in result.stderr
 
 
 def test_ranks_that_have_lost_the_stand_in_do_not_run_as_if_each_were_alone(mpirun):

@@ -25,7 +25,8 @@ import psutil
 
 import omnidist
 from omnidist.checkpoint import archive
-from omnidist.checkpoint.codec import decode, unpack
+from omnidist.checkpoint.codec import decode
+from omnidist.checkpoint.torch_io import tree_from_bytes
 from stress.chaos_messages import WAYS, Tally
 from support.jobs import TESTS, Jobs, wait_until
 
@@ -176,7 +177,9 @@ def ending(folder, seed):
         if content := archive.read(str(folder / name)):
             (step,) = content["shared"].unique()
             assert step >= max(confirmed, default=0), f"{name} is stale; {told}"
-            own = [decode(unpack(each))["local"].unique().item() for each in content["ranks"]]
+            own = [
+                decode(tree_from_bytes(each))["local"].unique().item() for each in content["ranks"]
+            ]
             assert own == list(range(size)), f"{name} is torn; {told}"
 
     last = output.splitlines()[-1] if output else ""

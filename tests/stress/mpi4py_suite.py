@@ -16,7 +16,7 @@ from pathlib import Path
 MODULES = ["test_cco_obj", "test_cco_buf", "test_cco_vec", "test_p2p_obj"]
 LIST = Path(__file__).with_suffix(".txt")
 SIZES = 1, 2, 3
-LACKS = re.compile(r"AttributeError: omnidist's stand-in for mpi4py has no (\S+)\. .*")
+LACKS = re.compile(r"AttributeError: omnidist's mpi4py shim has no (\S+)\. .*")
 
 
 def listed():

@@ -156,7 +156,8 @@ def test_a_group_without_shared_memory_goes_over_gloo_unless_that_is_ruled_out(p
             patch.setattr(shm, "create_segment", refuse)
             assert "OMNIDIST_TRANSPORT=shm" in error_of(od.LaunchError, split, 0)
             peers = this_process().world.peers
-            patch.setattr(peers, "options", replace(peers.transport_options, shm_required=False))
+            options = replace(peers.transport_options, shm_required=False)
+            patch.setattr(peers, "transport_options", options)
             with split(0, key=-get_rank()):
                 return current_communicator().transport.name, od.dist_sum(1).item(), err.getvalue()
 

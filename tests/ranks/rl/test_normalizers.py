@@ -261,7 +261,7 @@ def test_an_old_gymnasium_is_refused_with_the_version_that_is_needed():
     env = single()
     with mock.patch.dict(sys.modules), mock.patch.object(gym, "__version__", "0.29.1"):
         sys.modules["gymnasium.wrappers.utils"] = None  # It came with 1.0.
-        for name in [name for name in sys.modules if name.endswith(".trackers")]:
+        for name in [name for name in sys.modules if name.endswith(".gym_statistics")]:
             del sys.modules[name]
         with pytest.raises(ImportError, match=r"Gymnasium 1\.1 or later, but this is 0\.29\.1"):
             sync_normalizers(env)

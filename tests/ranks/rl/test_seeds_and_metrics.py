@@ -22,8 +22,8 @@ from omnidist import (
     profile,
     reduce_metrics,
     seed_all,
-    world,
 )
+from omnidist.rl import seeding
 from omnidist.runtime.group import current_communicator
 from support.ranks import this_process
 
@@ -43,7 +43,7 @@ def test_seeds_repeat_and_differ_by_rank_and_by_seed(pool):
 def test_environment_seeds_of_the_largest_job_are_far_apart(seed, monkeypatch):
     seeds = []
     for rank in range(1024):
-        monkeypatch.setattr(world, "get_rank", lambda rank=rank: rank)
+        monkeypatch.setattr(seeding, "get_rank", lambda rank=rank: rank)
         seeds.append(seed_all(seed))
     assert np.diff(sorted(seeds)).min() > 100_000
     assert min(seeds) >= 0 and max(seeds) < 2**30

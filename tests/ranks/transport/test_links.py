@@ -178,7 +178,7 @@ def test_a_reader_gets_the_last_version_of_a_failed_publisher_and_then_raises(pa
         if get_rank() == 0:
             params.publish()
             failed = Cause("rank 0 has failed", "")
-            team._own.close(failed, "has failed")  # as the end of its script would
+            team._communicator().close(failed, "has failed")  # as the end of its script would
             return od.barrier()
         od.barrier()
         error = error_of(PeerLostError, refresh_for, params, 60)

@@ -119,7 +119,7 @@ def test_an_exception_in_an_actors_with_block_is_a_failure_unless_it_is_caught(p
             queue.put("item")
             raise ZeroDivisionError
         if not is_caught:  # as the end of its script would
-            team._own.close(Cause("rank 1 has failed", ""), "has failed")
+            team._communicator().close(Cause("rank 1 has failed", ""), "has failed")
 
     assert pair.run(run)[0].startswith("the queue is empty" if is_caught else "rank 1 has failed")
 
