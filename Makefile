@@ -39,7 +39,7 @@ lint: .venv/test.installed
 pytest: .venv/test.installed .venv/omnisafe.installed $(TRAINERS)
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 3 --dist loadgroup
 
-# The tests that start no whole job, on shared memory only. tests/conftest.py selects them.
+# The tests that start no whole job, on the pools shm-2 and shm-3. tests/conftest.py selects them.
 quick: .venv/test.installed
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 3 --dist loadgroup --quick
 

@@ -32,12 +32,12 @@ os.environ.update(OPENBLAS_THREAD_TIMEOUT="4", OMP_WAIT_POLICY="passive")
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
-# These take long, though they have few jobs or none.
-FIRST_GROUPS = ["pools", "gloo_pools", "shm-2", "shm-3"]
-FIRST_GROUPS += ["test_benchmarks", "test_examples", "test_packaging"]
-# `--quick` leaves out these folders, and the cases on these pools.
+# `--quick` leaves out these folders. It keeps to two pools, since each takes seconds to start.
 NOT_QUICK_FOLDERS = [TESTS / "jobs", TESTS / "slow", TESTS / "stress"]
-NOT_QUICK_POOLS = re.compile(r"gloo|\bshm-1\b")
+QUICK_POOLS = ["shm-2", "shm-3"]
+# These take long, though they have few jobs or none.
+FIRST_GROUPS = ["pools", "gloo_pools", *QUICK_POOLS]
+FIRST_GROUPS += ["test_benchmarks", "test_examples", "test_packaging"]
 
 
 def pytest_addoption(parser):
@@ -62,7 +62,7 @@ def case_of(item):
 def is_quick(item):
     if "jobs" in item.fixturenames or item.get_closest_marker("slow"):
         return False
-    return not ("pools" in item.fixturenames and NOT_QUICK_POOLS.search(case_of(item)))
+    return set(re.findall(r"(?:shm|gloo)-\d\b", case_of(item))) <= set(QUICK_POOLS)
 
 
 def group_of(item):
@@ -70,7 +70,7 @@ def group_of(item):
     if "pools" not in item.fixturenames:
         return item.path.stem
     if item.config.option.quick:  # With no cases on gloo, the pools are divided by size.
-        return next((name for name in ("shm-2", "shm-3") if name in case_of(item)), "pools")
+        return next((name for name in QUICK_POOLS if name in case_of(item)), "pools")
     return "gloo_pools" if "gloo" in case_of(item).split("-") else "pools"
 
 
@@ -89,11 +89,13 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(scope="session")
-def pools():
+def pools(pytestconfig):
     """`pools(size, transport)`: started when first needed, and kept."""
     started = {}
 
     def get(size, transport):
+        if pytestconfig.option.quick and f"{transport}-{size}" not in QUICK_POOLS:
+            pytest.skip(f"--quick starts only the pools {' and '.join(QUICK_POOLS)}")
         if (size, transport) not in started:
             env = {"OMNIDIST_TRANSPORT": "gloo" if transport == "gloo" else "shm"}
             started[size, transport] = RankPool(size, env=env)

@@ -24,6 +24,7 @@ def without_accelerators(monkeypatch):
 needs_cpu_ranks = pytest.mark.skipif(torch.cuda.is_available(), reason="ranks would take the GPU")
 
 
+@pytest.mark.slow
 @needs_cpu_ranks
 @pytest.mark.parametrize(
     "options",
@@ -60,6 +61,7 @@ def test_wrap_model_trains_as_stock_ddp_does(pair, options):
     assert torch.equal(*pair.run(work))
 
 
+@pytest.mark.slow
 @needs_cpu_ranks
 def test_sparse_unused_and_accumulated_gradients(pair):
     class Net(nn.Module):
@@ -83,6 +85,7 @@ def test_sparse_unused_and_accumulated_gradients(pair):
     assert pair.run(work) == [([1, 1, 0], [3, 3, None])] * 2
 
 
+@pytest.mark.slow
 @needs_cpu_ranks
 def test_a_group_of_the_callers_own_is_respected(pools):
     def work():
@@ -94,6 +97,7 @@ def test_a_group_of_the_callers_own_is_respected(pools):
     assert pools(2, "shm").run(work) == [1, 2]
 
 
+@pytest.mark.slow
 @needs_cpu_ranks
 def test_a_skipped_backward_pass_is_an_error_and_no_hang(pools):
     def work():
@@ -105,6 +109,7 @@ def test_a_skipped_backward_pass_is_an_error_and_no_hang(pools):
     pools(2, "shm").run(work)
 
 
+@pytest.mark.slow
 @needs_cpu_ranks
 def test_identity_and_functions(pool):
     def work():

@@ -117,6 +117,7 @@ def test_a_lone_process_gives_the_bits_of_plain_sb3(two, name):
     assert bits(run(distribute)) == bits(run(lambda model: model))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [

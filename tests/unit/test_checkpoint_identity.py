@@ -35,6 +35,7 @@ def reloaded(path, value, allow_pickle=False):
     return load_checkpoint(path, allow_pickle=allow_pickle)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("frame", "transition"),
     [(np.array, tuple), (torch.tensor, tuple), (bytes, tuple), (np.array, Transition._make)],

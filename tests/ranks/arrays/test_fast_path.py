@@ -369,6 +369,7 @@ def test_nothing_is_kept(pair):
         assert [result() for result in results] == [None, None]
 
 
+@pytest.mark.slow
 def test_the_limit_on_tensors_is_the_same_on_both_paths():
     tensors = torch.zeros(signature.MAX_TENSORS + 1).unbind()
     with takes("native"):

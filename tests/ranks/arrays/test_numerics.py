@@ -104,6 +104,7 @@ def refuses_every_call(tracer):
     assert od.dist_sum(1) == world_size()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("tracer", TRACERS)
 def test_a_trace_refuses_every_collective(pools, tracer):

@@ -444,6 +444,7 @@ RIGHT = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", RIGHT)
 def test_what_stays_equal_or_is_meant_to_be_local_is_no_error(pools, make):
     assert agreed(pools(2, "shm"), lambda: first_error(make(), 104)) == (None, "")

@@ -37,6 +37,7 @@ def test_replicas_train_as_one_process_does(two, device):
     torch.testing.assert_close(agreed(two, run), train(mlp(0), whole))
 
 
+@pytest.mark.slow
 def test_a_learner_on_the_device_with_actors_on_the_cpu(device, pools):
     def act(policy, rank):
         return policy(noise(rank, 5, 4)).detach().repeat(1, 2)

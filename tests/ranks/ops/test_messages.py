@@ -76,6 +76,7 @@ def test_many_messages_keep_their_order_whichever_way_they_are_taken(trio):
     trio.run(run)
 
 
+@pytest.mark.slow
 def test_both_ranks_send_200_mb_before_they_receive(pair):
     def run():
         pattern = torch.arange(50_000_000, dtype=torch.int32)

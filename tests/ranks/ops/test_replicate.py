@@ -409,6 +409,7 @@ def _step(model, optimizer):
     return None, ""
 
 
+@pytest.mark.slow
 def test_drift_is_found_within_100_averages(pair):
     def run():
         model = mlp(0).append(nn.BatchNorm1d(2))

@@ -39,6 +39,7 @@ def test_seeds_repeat_and_differ_by_rank_and_by_seed(pool):
     assert all(type(rank[0]) is int for rank in first)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, np.int64(7), 2**200])
 def test_environment_seeds_of_the_largest_job_are_far_apart(seed, monkeypatch):
     seeds = []

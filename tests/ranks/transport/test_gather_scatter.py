@@ -79,6 +79,7 @@ def test_only_what_is_written_counts_as_written(pair):
             y.backward()
 
 
+@pytest.mark.slow
 @linux
 def test_memory_on_the_other_ranks_does_not_grow_with_the_roots_data(trio, tmp_path):
     @trio.run
