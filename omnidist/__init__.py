@@ -1,7 +1,6 @@
 """omnidist is an MPI-style multiprocessing backend for RL, built on torch.distributed.
 
-The names in `__all__`, `omnidist.testing` and `omnidist.compat` are public. All other modules are
-private.
+The names in `__all__`, `omnidist.testing` and `omnidist.compat` are public; the rest is private.
 """
 
 from torch.distributed import ReduceOp

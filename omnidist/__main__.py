@@ -24,7 +24,7 @@ from omnidist.runtime.lifecycle import joined_world
 from omnidist.system import cpus
 
 _DEFAULT_RANKS = 2
-_LARGE_ELEMENTS = 1_000_003  # several chunks and a partial one, and enough for NCCL to be used
+_LARGE_ELEMENTS = 1_000_003  # is sent in several chunks, the last partial; enough to use NCCL
 _TIMING_SECONDS = 0.25
 
 
@@ -184,7 +184,7 @@ def _show_latency() -> None:
 
 
 def _median_seconds(step: Callable[[], object]) -> float:
-    """Time `step` repeatedly, and return the median of the slowest rank."""
+    """Time `step` repeatedly on every rank, and return the largest of the ranks' medians."""
     seconds: list[float] = []
     while omnidist.dist_all(sum(seconds) < _TIMING_SECONDS):
         for _ in range(20):

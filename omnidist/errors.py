@@ -22,15 +22,15 @@ class MismatchError(OmnidistError):
 
 
 class PeerLostError(OmnidistError):
-    """A rank that a call needs has left or died. After a collective, the group is unusable."""
+    """A needed rank has left or died. If the call was a collective, the group is unusable."""
 
 
 class CollectiveTimeout(OmnidistError):
-    """A rank did not arrive before the deadline. After a collective, the group is unusable."""
+    """A rank did not arrive in time. If the call was a collective, the group is unusable."""
 
 
 class DeadlockError(CollectiveTimeout):
-    """Ranks wait for each other. The groups of the collectives among those waits are unusable."""
+    """Ranks wait for each other. Each group in which they waited in a collective is unusable."""
 
 
 class DesyncError(OmnidistError):
@@ -105,7 +105,7 @@ def is_in_backward(frame: FrameType) -> bool:
 
 
 def short_path(site: str) -> str:
-    """Strip the working directory from a path. Only for display: ranks may differ in theirs."""
+    """Strip the working directory from a path. Only for display: the directory may vary by rank."""
     try:
         return site.removeprefix(os.getcwd() + os.sep)
     except OSError:

@@ -1,7 +1,7 @@
-"""Loads the pickles of releases that named a private module for each class and function.
+"""Lets old pickles load, which refer to private modules that have since been moved or removed.
 
-Each of those modules that no longer exists is an alias of this one, which finds any name in them.
-Pickles now name only public modules, so both tables are final.
+This module is imported in place of each such module, and looks up the name that a pickle asks for.
+New pickles refer only to public modules, so the two tables below need never grow.
 """
 
 import pkgutil
@@ -19,7 +19,7 @@ _MODULES = """
     world world.group world.identity world.lifecycle world.placement
     cluster
 """
-# What such pickles name, besides the attributes of `omnidist`.
+# The names in old pickles that are not attributes of `omnidist`, and where each is defined.
 _PRIVATE_NAMES = {
     "Placement": "omnidist.cluster.placement:Placement",
     "SharedTracker": "omnidist.rl.gym_statistics:SharedTracker",
@@ -29,7 +29,7 @@ _PRIVATE_NAMES = {
 
 
 def add_aliases() -> None:
-    """Make this module stand in `sys.modules` for each listed module that is gone."""
+    """Register this module in `sys.modules` under each name in `_MODULES` that has no file."""
     for name in _MODULES.split():
         path = Path(__file__).parent.joinpath(*name.split("."))
         if not (path.with_suffix(".py").exists() or (path / "__init__.py").exists()):
@@ -37,6 +37,6 @@ def add_aliases() -> None:
 
 
 def __getattr__(name: str) -> Any:
-    if name.startswith("__"):  # With omnidist's `__path__`, this would pass for the package.
+    if name.startswith("__"):  # With omnidist's `__path__`, this module would act as a package.
         raise AttributeError(name)
     return pkgutil.resolve_name(_PRIVATE_NAMES.get(name, f"omnidist:{name}"))

@@ -33,16 +33,16 @@ _SECONDS_AFTER_FAILURE = 3
 
 class _Outcome(NamedTuple):
     data: bytes  # the pickled result or error
-    failed: tuple[bool, float] | None  # whether the error is secondary, and when it was raised
+    failed: tuple[bool, float] | None  # whether another rank may be to blame, and when it failed
     world_is_reusable: bool  # nothing is left in the world that could affect the next test
 
 
 class RankPool:
     """A job of `size` ranks that stay up, and run each function that you pass to `run`.
 
-    A failed test does not affect the next: the ranks join again, or the pool starts new processes
-    if it must. Groups from `split`, queues and unread messages end with each run. Other state in
-    the ranks, such as globals and seeds, carries over. A rank does not count as finished when its
+    A failed test does not affect the next: the ranks join again, or are replaced if one has died or
+    hung. Groups from `split`, queues and unread messages end with each run. Other state in the
+    ranks, such as globals and seeds, carries over. A rank does not count as finished when its
     function returns, so a queue ends only when its senders close it.
 
     Args:
@@ -159,7 +159,7 @@ def _rejoin(device: Any) -> None:
 
 
 def _run_tasks_in_rank() -> None:
-    """Run the task file each time that the pool writes a line. This is a rank's main loop."""
+    """Run a rank's main loop: each line that the pool writes to stdin starts the next task."""
     folder, rank = tasks.job_folder(), get_rank()
     # Report nothing to the supervisor: in a pool, a rank that leaves the job is not about to exit.
     process.supervisor_link = SupervisorLink()

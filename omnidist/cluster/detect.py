@@ -32,7 +32,7 @@ def detect(
     inspect: Callable[[int], TaskKind] = inspect_task,
     innermost: Callable[[str], tuple[str, Mapping[str, str]]] = innermost_task,
 ) -> Placement:
-    """Return the placement that `env` describes. Only `inspect` and `innermost` look elsewhere.
+    """Return the placement that `env` describes. `inspect` and `innermost` examine processes.
 
     Asking for the rank must never raise, so an error is stored in `problem` and raised on joining.
     """
@@ -96,9 +96,9 @@ def _inherited_names(
 def _from_other_launcher(
     env: Mapping[str, str], inspect: Callable[[int], TaskKind], trust_terminal: bool
 ) -> Placement | None:
-    """Try every launcher but torchrun. If they nest, as mpirun in sbatch, the innermost counts."""
+    """Try every launcher but torchrun. Of nested ones, as mpirun in sbatch, take the innermost."""
     outer = _from_mpirun(env) or _from_kubeflow(env) or from_srun(env, inspect, trust_terminal)
-    # A single pod has WORLD_SIZE too, which counts ranks that nobody has started yet.
+    # In a Kubeflow job of one pod, ignore WORLD_SIZE: it counts ranks that are not started yet.
     if not outer or (outer.size == 1 and outer.launcher != "Kubeflow"):
         return _from_rank_and_world_size(env) or (None if outer else _from_pals(env))
     # Some tool between the launcher and us may have started several ranks for each of its tasks.
@@ -214,7 +214,7 @@ def _from_rank_and_world_size(env: Mapping[str, str]) -> Placement | None:
 
 
 def _read_address(env: Mapping[str, str], name: str) -> str | None:
-    """Read an address. Old Kubeflow operators give the master pod localhost: use its name."""
+    """Read an address. If old Kubeflow gives the master pod localhost, return the pod's name."""
     pod = env.get("HOSTNAME", "") if env.get("KUBERNETES_SERVICE_HOST") else ""
     is_master_pod = env.get(name) == "localhost" and pod.endswith("-master-0")
     return pod if is_master_pod else env.get(name) or None

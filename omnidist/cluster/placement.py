@@ -22,7 +22,7 @@ class Placement:
     port: int | None = None
     job: str = ""  # an id that distinguishes this launch from others
     launcher_fd: int | None = None  # a socket to the launcher; identifies a launch with no `job`
-    one_per_node: bool = False  # one task per node, so `fork` may start each node's ranks
+    one_per_node: bool = False  # one process per node, which may `fork` that node's ranks
     wanted_per_node: str | None = None  # how many ranks Kubeflow asks for on each node
     agent_store: bool = False  # whether the launcher hosts the store; otherwise rank 0 does
     folder: str | None = None  # the job's folder, if omnidist started this process
@@ -47,7 +47,7 @@ def read_placement(
 
 
 def read_index(env: Mapping[str, str], index_name: str, size_name: str) -> tuple[int, int]:
-    """Read an index and a size, such as RANK and WORLD_SIZE, and check that they fit."""
+    """Read an index and a size, such as RANK and WORLD_SIZE, and check that index < size."""
     index, size = read_number(env, index_name), read_number(env, size_name)
     if index is None or size is None or index >= size:
         raise inconsistency_error(env, index_name, size_name)

@@ -18,7 +18,8 @@ SRUN, OPEN_MPI, HYDRA = "SLURM_TASK_PID", "OMPI_COMM_WORLD_SIZE", "MPI_LOCALNRAN
 _LAUNCHER_PROGRAMS = {OPEN_MPI: ("mpirun", "mpiexec", "orte", "prte"), HYDRA: ("hydra_pmi_proxy",)}
 
 _CHECK_SECONDS = 0.25  # between readings of the process list
-_MISSING_SECONDS = 2  # A missing rank may still be starting, or Linux's list may have skipped it.
+# A rank counts as exited once missing this long: it may be starting, or Linux's list may skip it.
+_MISSING_SECONDS = 2
 
 
 @functools.cache

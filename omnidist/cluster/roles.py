@@ -8,7 +8,7 @@ from enum import Enum
 from omnidist.cluster import detect
 from omnidist.cluster.placement import LONE, Placement
 
-# "<the rank's pid> <digest of its placement>". A subprocess with another placement is a new rank.
+# Holds the rank's pid and a digest of its placement. A child with another placement is a new rank.
 OWNER_VARIABLE = "_OMNIDIST_OWNER"
 # If set, only the process that our launcher started is the rank, even if it never imports omnidist.
 LEADER_VARIABLE = "_OMNIDIST_LEADER"
@@ -42,7 +42,7 @@ def identify() -> tuple[Role, Placement]:
 
 
 def _digest(placement: Placement) -> str:
-    # Not the address: scripts set MASTER_ADDR and MASTER_PORT themselves, after their imports.
+    # Omit the address: scripts set MASTER_ADDR and MASTER_PORT themselves, after their imports.
     launch = (placement.launcher, placement.job, placement.rank, placement.size)
     return hashlib.blake2b(repr(launch).encode(), digest_size=8).hexdigest()
 

@@ -17,7 +17,7 @@ def new_run_id() -> str:
 
 
 def job_run_id(placement: Placement, own: str) -> str:
-    """Return the run id that the launcher keeps across restarts, or else this process's `own`."""
+    """Return the run id that the launcher keeps across restarts, or `own` if it keeps none."""
     if placement.folder:
         return os.environ.get(RUN_ID_VARIABLE, own)
     # Keep the id in the folder of torchrun's agent, above attempt_<n>/<local rank>/error.json.

@@ -1,4 +1,4 @@
-"""Works out a `Placement` from Slurm's variables, some of which may be the submitter's."""
+"""Works out a `Placement` from Slurm's variables, some of them inherited from the submitter."""
 
 import functools
 import itertools
@@ -57,7 +57,7 @@ def from_srun(
 ) -> Placement | None:
     """Return the placement of a task of srun, or None if this process is not one.
 
-    SLURM_PROCID is no proof: a batch script and an allocation's shell have it too.
+    SLURM_PROCID does not prove that it is one: batch scripts and salloc's shell have it too.
     """
     step = env.get("SLURM_STEP_ID", "")
     if not (env.get("SLURM_STEP_NUM_TASKS") and is_number(step) and int(step) < 0xFFFFFFF0):
@@ -80,7 +80,7 @@ def from_srun(
     here = env["SLURM_GTIDS"].split(",") if env.get("SLURM_GTIDS") else []
     is_step = 1 in counts and env.get("SLURM_TASKS_PER_NODE") == env.get(_TASKS_PER_NODE)
     if here == ["0"] and counts[node] > 1 and not is_step:
-        return None  # Also a batch script: its node has one task, and the counts say more.
+        return None  # A batch script too: it is its node's only task, yet `counts` says more.
     local_rank, local_size = read_number(env, "SLURM_LOCALID"), len(here) or counts[node]
     if (local_rank or 0) >= local_size or local_size > size:
         raise inconsistency_error(env, "SLURM_LOCALID", "SLURM_GTIDS" if here else _TASKS_PER_NODE)

@@ -9,7 +9,7 @@ from omnidist.errors import name_ranks, warn
 
 CHECK_SECONDS = 0.5  # before a wait's first check, and between its checks
 
-Cycle = dict[WaitEntry, list[int]]  # each wait on the cycle, with the ranks that are in it
+Cycle = dict[WaitEntry, list[int]]  # each wait on the cycle, with the ranks that wait there
 
 _ADVICE_FOR_COLLECTIVES = (
     "Ranks that share several groups must make their calls in them in the same order."
@@ -34,8 +34,8 @@ class DeadlockDetector:
         if not cycle or _without_check_counts(cycle) != _without_check_counts(self.cycle):
             self.cycle = cycle
             return None
-        # Every wait for a message must have made one whole check since the cycle was first seen.
-        # Otherwise a message may have arrived that its rank has not noticed yet.
+        # A rank may not yet have noticed a message that ends its wait. So each wait for a message
+        # must have begun and finished a check (two counts) since the cycle was first seen.
         pairs = zip(cycle, self.cycle, strict=True)
         if any(now.wait_for and now.checks < then.checks + 2 for now, then in pairs):
             return None
@@ -58,9 +58,10 @@ class DeadlockDetector:
 def find_cycle(start: WaitId, statuses: Mapping[int, WaitStatus]) -> Cycle:
     """Return the waits on the cycles through `start`, or nothing if there is no cycle.
 
-    An exchange needs another wait to end first if a member that has not entered the exchange is in
-    that wait. This stays true later, so a status that is out of date causes no false cycle. A wait
-    for a message is on a cycle only if all the ranks that could end it are on the cycle too.
+    Wait A needs wait B if A cannot end before B does. An exchange needs the waits of each member
+    that has yet to enter it. That member cannot enter until those waits end, so even an outdated
+    status causes no false cycle. A wait for a message needs the waits of its possible senders, and
+    is on a cycle only if all of those senders are on the cycle too.
     """
     waits = {wait.id: wait for status in statuses.values() for wait in status.waits}
     exchanges = [wait_id for wait_id, wait in waits.items() if not wait.wait_for]
@@ -92,7 +93,7 @@ def find_cycle(start: WaitId, statuses: Mapping[int, WaitStatus]) -> Cycle:
 
 
 def _cannot_wake(rank: int, other: int, statuses: Mapping[int, WaitStatus]) -> bool:
-    """Return whether `other` is waiting too, with no frame in transit between it and `rank`."""
+    """Return whether `other` is waiting too, and no ZeroMQ frame is in transit between the two."""
     if other not in statuses or not statuses[other].waits:
         return False
     arrived, sent = statuses[rank].frames.get(str(other), (0, 0))
@@ -123,7 +124,6 @@ def _without_check_counts(cycle: Cycle) -> list[object]:
 
 
 def _describe_with_advice(cycle: Cycle) -> tuple[str, str]:
-    """Return the text that lists who waits where, and the advice on how to fix the deadlock."""
     ranks = set().union(*cycle.values())
     has_messages = any(wait.wait_for for wait in cycle)
     how = "wait for each other" if len(ranks) > 1 else "waits for itself"

@@ -13,8 +13,8 @@ _LOST_CONNECTION = ("Connection closed by peer", "Connection reset by peer", "gl
 def first_failure(error: BaseException) -> BaseException:
     """Return the exception in the chain of `error` that started this rank's failure.
 
-    It skips what a `finally` or `except` block has added: an exit, or a secondary error from a call
-    that the other ranks did not join.
+    It skips what a `finally` or `except` block raised afterwards: a `SystemExit`, or a secondary
+    error (see `is_secondary_error`) from a collective that the other ranks did not make.
     """
     errors = [error, *filter(_is_failure_caught_by_script, list(walk_chain(error))[1:])]
     oldest_secondary = max((i for i, e in enumerate(errors) if is_secondary_error(e)), default=-1)
@@ -33,7 +33,7 @@ def uncaught_error() -> BaseException | None:
 
 
 def hide_internal_context(error: BaseException) -> None:
-    """Make the traceback show what the script was handling, and not a transport's own errors."""
+    """Set the error's context to what the script was handling, skipping omnidist's inner errors."""
     earlier = walk_chain(error.__context__)
     error.__context__ = next(filter(_is_failure_caught_by_script, earlier), None)
 
@@ -48,10 +48,10 @@ def walk_chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def is_secondary_error(error: BaseException) -> bool:
-    """Return whether another rank may have caused this error."""
+    """Return whether the error is secondary: one that another rank's failure may have caused."""
     if isinstance(error, PeerLostError | MismatchError | DeadlockError | dist.DistError):
         return True
-    # The script's own torch.distributed calls lose peers too, and only gloo's text shows that.
+    # When the script's own torch.distributed call loses a peer, only gloo's message shows that.
     return type(error) is RuntimeError and any(text in str(error) for text in _LOST_CONNECTION)
 
 

@@ -27,14 +27,14 @@ _DIED_OR_BLOCKED = (
     "between the hosts."
 )
 
-_TABLE_SECONDS = 30  # If the status table is silent this long, a gone rank counts as dead.
+_TABLE_SECONDS = 30  # If the table gives no answer this long, an exited rank counts as dead.
 
 # A rank's record in `Column.GROUPS` maps the id of each group to a `LeaveRecord`, or to this:
 _OPEN = "open"
 # That record may also have a key for each kind of `AwayStatus`, and these keys:
 _LEFT_JOB = "left job"  # the `LeaveRecord` with which the rank left the job
 _STOP_SIGNAL = "stop"  # the signal that has asked the rank to stop
-# The rank uses messages. As it leaves, it stores its last ZeroMQ envelope's number for each peer.
+# Set if the rank uses messages. On leaving, it adds how many ZeroMQ frames each peer must receive.
 _P2P = "p2p"
 _CUT_OFF = "cut off {}"  # The rank cannot reach that peer, which may not notice by itself.
 
@@ -44,8 +44,8 @@ _DEADLOCK = "deadlock"  # a key in `Column.WAITS`: the latest deadlock that the 
 class FailureDetector:
     """Tells which peers have left, died or are waiting, and publishes the same about this rank.
 
-    It reads the status table, the processes on this host and the ZeroMQ connections. A process has
-    one for all of its groups, so every rank here is a world rank.
+    It reads the status table, the processes on this host and the ZeroMQ connections. All groups of
+    a process share one detector, so every rank here is a world rank.
     """
 
     def __init__(
@@ -67,7 +67,7 @@ class FailureDetector:
         self.peer_signal = 0  # the signal that made a peer end one of this rank's waits
         self.on_failure: Callable[[BaseException], None] = lambda error: None  # when a call fails
         self._count_threads = count_threads
-        self._table_deadline = math.inf  # until when `lost_peers` waits for a silent status table
+        self._table_deadline = math.inf  # when `lost_peers` stops waiting for the table to answer
         # The groups that this rank has left, each with the members that may still have it open.
         self._left_groups: dict[str, list[int]] = {}
         self._waits: dict[str | WaitId, WaitEntry] = {}  # exchanges by group, messages by wait id
@@ -78,7 +78,7 @@ class FailureDetector:
         self.status_table.publish(Column.GROUPS, {**removals, group.id: _OPEN})
 
     def leave(self, groups: Iterable[Membership], cause: Cause, leaves_job: bool = False) -> None:
-        """Tell the groups' members not to wait for this rank. Only a group's first cause counts."""
+        """Tell the groups' members not to wait for this rank. Groups left before are skipped."""
         now = time.time()
         self.has_left_job |= leaves_job
         changes = {_LEFT_JOB: LeaveRecord(now, self.rank, 0, cause)} if leaves_job else {}
@@ -86,7 +86,7 @@ class FailureDetector:
             if self.groups.pop(group.id, None):
                 changes[group.id] = LeaveRecord(now, self.rank, group.exchanges, cause)
                 self._waits.pop(group.id, None)
-                if group.exchanges:  # Otherwise a member may not have opened the group yet.
+                if group.exchanges:  # Else keep the record: a member may open the group later.
                     self._left_groups[group.id] = group.other_world_ranks
         self._publish_and_wake(changes)
 
@@ -134,7 +134,7 @@ class FailureDetector:
             cause = _why_no_more_messages(record, group)
             has_all = frames.get(rank, (0, 0))[0] >= record.get(_P2P, {}).get(str(self.rank), 0)
             is_cut_off = rank in cut_off or _CUT_OFF.format(self.rank) in record
-            # A rank whose last messages were lost has not finished well, whatever its record says.
+            # If a rank's last messages never arrive, do not believe a record of a clean finish.
             if cause and (has_all or (not cause.is_clean and (rank in gone or is_cut_off))):
                 found[rank] = cause
             elif rank in gone:
@@ -179,7 +179,7 @@ class FailureDetector:
         return {rank: each[_LEFT_JOB][0] for rank, each in records.items() if _LEFT_JOB in each}
 
     def announce_wait(self, wait: WaitEntry) -> None:
-        """Publish a wait. One in an exchange is never withdrawn, as that would slow every call."""
+        """Publish a wait. A wait in an exchange is never withdrawn: that would slow every call."""
         self._waits[wait.id if wait.wait_for else wait.group] = wait
         self._publish_waits()
 
@@ -188,10 +188,7 @@ class FailureDetector:
         self._publish_waits()
 
     def declare_deadlock(self, cause: Cause, wait_ids: Sequence[WaitId]) -> None:
-        """Tell these waits for messages that they are deadlocked.
-
-        Ranks that wait in an exchange find out when the others leave the group.
-        """
+        """Mark these message waits as deadlocked. Ranks in exchanges find out when peers leave."""
         self.status_table.publish(Column.WAITS, {_DEADLOCK: [cause, wait_ids]})
 
     def declared_deadlock(self, wait_id: WaitId) -> Cause | None:
@@ -202,7 +199,7 @@ class FailureDetector:
         return None
 
     def missing_members(self, group: Membership) -> list[int] | None:
-        """Return the members that are not in the current exchange; None if the table is silent."""
+        """Return the members not yet in the current exchange; None if the table does not answer."""
         records = self.status_table.read(Column.WAITS, group.other_world_ranks)
         if records is None:
             return None
@@ -214,10 +211,7 @@ class FailureDetector:
         ]
 
     def wait_statuses(self) -> dict[int, WaitStatus]:
-        """Return each rank's waits. Exchanges in a group that a rank has left are omitted.
-
-        Those exchanges are about to fail anyway.
-        """
+        """Return each rank's waits, but not exchanges that will fail because a member has left."""
         waits, groups = self._read_all(Column.WAITS), self._read_all(Column.GROUPS)
         statuses = {}
         for rank in waits.keys() & groups.keys():
@@ -236,7 +230,6 @@ class FailureDetector:
         return statuses
 
     def local_peers_in_state(self, ranks: Iterable[int], state: str) -> list[int]:
-        """Return those of `ranks` that run on this host, and whose process is in that state."""
         return [r for r in ranks if r in self.local_peers and self.local_peers[r].state() == state]
 
     def progress(self) -> dict[str, int]:
@@ -248,9 +241,9 @@ class FailureDetector:
         return self.status_table.read(column, range(self.size)) or {}
 
     def _publish_and_wake(self, changes: Mapping[str, object]) -> None:
-        """Publish a change that ends waits for this rank, and wake the ranks that wait.
+        """Publish a change after which peers must stop waiting for this rank, and wake them.
 
-        The record also names the last envelopes sent on ZeroMQ, so peers receive those first.
+        It includes how many ZeroMQ frames each peer must receive first, so no message is missed.
         """
         if self.uses_p2p and (zmq_link := self.router.zmq_link):
             zmq_link.request_acks()
@@ -267,7 +260,7 @@ class FailureDetector:
         self.status_table.publish(Column.WAITS, status._asdict())
 
     def _prune_left_groups(self) -> list[str]:
-        """Forget and return the groups that all members have left: nobody needs their records."""
+        """Forget the groups that all members have left, and return their ids to be unpublished."""
         left = dict(self._left_groups)
         records = (
             self.status_table.read(Column.GROUPS, set().union(*left.values())) if left else None
@@ -294,7 +287,7 @@ def _why_no_more_messages(record: Record, group: Membership) -> Cause | None:
     if leave_record := _parse_leave_record(record, group):
         return leave_record.cause
     cause = Cause(*record[SCRIPT_ENDED][0]) if SCRIPT_ENDED in record else None
-    # A script that has ended well may still send, from its threads and exit handlers.
+    # A script that has ended without error may still send, from its threads and exit handlers.
     return None if cause and cause.is_clean else cause
 
 

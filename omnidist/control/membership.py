@@ -1,4 +1,4 @@
-"""Describes this rank's membership of one group: who else is in it, and how far its calls are."""
+"""Describes this rank's membership of one group: the members, and how many calls it has made."""
 
 import operator
 from collections.abc import Iterable
@@ -30,7 +30,7 @@ class Membership:
         self.calls = 0
         self.exchanges = 0  # completed so far
         self.emergency_groups = 0  # created from this group so far
-        # The type and text that later collectives raise. An exception would keep its frames alive.
+        # The type and text that later collectives raise. (An exception object would hold frames.)
         self.failure: tuple[type[OmnidistError], str] | None = None
         self.is_broken = False  # The group has failed, as opposed to being closed.
         self.is_exiting = False
@@ -45,7 +45,7 @@ class Membership:
         return f" in {self.label}" if self.label else ""
 
     def name_members(self, members: Iterable[int]) -> str:
-        """Name these members by their world ranks, by which the user finds the processes."""
+        """Name these members by their world ranks, which are how the user knows the processes."""
         return name_ranks(self.ranks[member] for member in members)
 
     def check_rank(self, name: str, rank: Any) -> int:

@@ -1,7 +1,7 @@
 """Chooses the network interface on which gloo and ZeroMQ listen.
 
-By default gloo takes the address that the host's name resolves to. That is too public for a job on
-one host. For several hosts it is often 127.0.1.1, which no other host can reach.
+By default gloo takes the address that the host's name resolves to. On one host, that needlessly
+opens ports to the network. On several, it is often 127.0.1.1, which no other host can reach.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ LOOPBACK = "127.0.0.1"
 def choose_interface(rendezvous: StoreRendezvous, store_address: str | None) -> str | None:
     """Return the interface that leads to the other hosts. Every rank must call it.
 
-    None leaves the choice to gloo, or to the user's GLOO_SOCKET_IFNAME.
+    A result of None leaves the choice to gloo, or to the user's GLOO_SOCKET_IFNAME.
     """
     source = store_address and _source_address_for(store_address)
     sources = rendezvous.all_gather(source)

@@ -35,7 +35,7 @@ _THREADS_ADVICE = (
 
 
 def has_served_a_job(store: dist.Store) -> bool:
-    """Return whether a job has met at this store. If rank 0 hosts it, no new process can join."""
+    """Return whether a job has met at this store. A store that rank 0 hosts serves only one."""
     return bool(dist.PrefixStore("omnidist", store).check(["formed"]))
 
 
@@ -47,7 +47,7 @@ def never_joined_error(gone: Iterable[int], rank: int) -> PeerLostError:
 
 
 class JoinDeadline:
-    """Paces one wait during bootstrap. Unlike torch's waits, it warns and responds to Ctrl-C."""
+    """The deadline of one wait to join. Unlike torch's waits, it warns and responds to Ctrl-C."""
 
     def __init__(self, settings: Settings, rank: int):
         self._settings, self._rank = settings, rank
@@ -81,10 +81,10 @@ class Rendezvous(Protocol):
         """Return every rank's `value`, which must be JSON. Calls `while_waiting` as it waits."""
 
     def wait_for(self, rank: int, check: Callable[[], T | None]) -> T:
-        """Call `check` until it returns a result, which depends on `rank`. Return that result."""
+        """Call `check` until it returns a result, and return that. `rank` is the awaited rank."""
 
     def connect(self, constructor: Callable[[], T]) -> T:
-        """Return `constructor()`, a torch process group. It blocks until all have connected."""
+        """Return `constructor()`, which makes a torch process group and waits for all members."""
 
 
 def share_file(
@@ -183,9 +183,9 @@ class StoreRendezvous:
         if self.rank == 0:
             self._wait(range(self.size), lambda rank: self.store.check([f"done/{rank}"]))
 
-    # The key prefix is a nonce that rank 0 draws. The restart count would not do, since it differs
-    # between torchrun's agents. Each rank asks for the nonce under a new random token, so that only
-    # a live rank 0 can answer.
+    # The key prefix is a nonce that rank 0 draws. (torchrun's restart count cannot be the prefix,
+    # since it differs between hosts.) Each rank asks for the nonce under a new random token, so
+    # that it cannot read an answer left by the rank 0 of an earlier attempt.
 
     def _request_nonce(self, store: dist.Store) -> str:
         token = os.urandom(8).hex()
@@ -194,7 +194,7 @@ class StoreRendezvous:
         def answered(_: int = 0) -> bool:
             return bool(store.check([f"answer/{token}"]))
 
-        # Rank 0 answers only when all have asked, so first wait for the others, and name them.
+        # Rank 0 answers only when all have asked. Wait for that first, so errors name late ranks.
         self._wait(range(self.size), lambda rank: store.check([f"asks/{rank}"]) or answered())
         self._wait([0], answered)
         nonce, size = store.get(f"answer/{token}").decode().split()

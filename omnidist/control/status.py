@@ -1,7 +1,7 @@
 """Defines the status table, in which ranks publish why they left and what they wait for.
 
-The table works outside the collectives. Each rank has one record in each column, and rewrites it.
-So the table does not grow as the job runs, and a record outlives the rank that wrote it.
+Reading and writing it needs no collective. Each rank has one record (a dict) in each column, and
+rewrites it, so the table does not grow as the job runs. A record outlives the rank that wrote it.
 """
 
 import json
@@ -30,7 +30,7 @@ _READ_ATTEMPTS = 100  # limited, because the writer may have died halfway
 SAME_CALLS_ADVICE = "Every rank must make the same calls in the same order"
 SEE_ITS_ERROR_ADVICE = "Look for that rank's own error, above or in its log."
 
-# The kinds of `AwayStatus`:
+# A rank is away if it still has its groups open but makes no collectives. There are two kinds:
 IN_EMERGENCY_GROUP = "emergency"  # The rank waits for the others to join an emergency group.
 SCRIPT_ENDED = "script ended"  # The rank's script has ended, though its process may live on.
 
@@ -91,7 +91,7 @@ class SharedStatusTable(StatusTable):
         records = {}
         for rank in ranks:
             if (record := self._read(_offset(column, rank))) is None:
-                return None  # A cached record will not do: its missing keys would look removed.
+                return None  # Not the cached record: keys added since would seem removed.
             records[rank] = record
         return records
 
@@ -159,7 +159,7 @@ class StoreStatusTable(StatusTable):
         return self._client.is_lost
 
     def _write(self, column: Column, text: str) -> None:
-        # One request that needs no answer, so that it also works while the interpreter exits.
+        # Use a single request that needs no answer, which works even while the interpreter exits.
         key, version = _store_keys(column, self._rank)
         self._client.write(
             lambda store: _multi_set(store, {key: text, version: os.urandom(8).hex()})
@@ -171,7 +171,7 @@ def _offset(column: Column, rank: int) -> int:
 
 
 def _store_keys(column: Column, rank: int) -> list[str]:
-    """Return the keys of the rank's record and of the column's version."""
+    """Return two keys: that of the rank's record, and that of the column's version."""
     return [f"status/{column.name}/{rank}", f"status/{column.name}"]
 
 
@@ -211,17 +211,17 @@ class AwayStatus(NamedTuple):
 
     cause: Cause
     progress: dict[str, int]  # how many exchanges the rank has completed in each group
-    for_ranks: Sequence[int]  # the ranks that should not wait for it; empty for all
+    for_ranks: Sequence[int]  # the ranks that should stop waiting for it; empty means all ranks
 
 
 class WaitEntry(NamedTuple):
-    """Describes one long wait: in an exchange if `wait_for` is empty, and else for a message."""
+    """Describes one long wait: for a message if `wait_for` is set, and otherwise in an exchange."""
 
     group: str
     exchange: int  # the exchange's number; for a message, a unique negative number
     where: str  # the call, its line and its group
-    wait_for: tuple[int, ...] = ()  # for a message: the ranks of which any could end the wait
-    checks: int = 0  # for a message: how many checks it has made while it saw a cycle
+    wait_for: tuple[int, ...] = ()  # for a message: the ranks that could each end the wait
+    checks: int = 0  # for a message: the deadlock checks made while a cycle was suspected
 
     @property
     def id(self) -> WaitId:

@@ -1,4 +1,4 @@
-"""Wraps the job's store for uses that decide no result, so that a failing store is no error."""
+"""Wraps the job's store for requests that no result depends on: failed ones just return None."""
 
 import threading
 import time
@@ -32,7 +32,7 @@ class StoreClient:
         self._lock = threading.RLock()  # reentrant, for signal handlers and finalisers
 
     def write(self, request: Callable[[dist.Store], T]) -> T | None:
-        """Queue the request, which runs however late. Return its result if that comes in time."""
+        """Queue the request, which runs even if late. Return its result, or None if it is late."""
         if self.is_lost:
             return None
         answer: Future[T | None] = Future()
@@ -66,7 +66,7 @@ class StoreClient:
 
 
 class StoreArrivalCounter:
-    """An `ArrivalCounter` in the job's store, for ranks that share no memory."""
+    """Counts arrivals (see `ArrivalCounter`) in the job's store, for ranks that share no memory."""
 
     def __init__(self, client: StoreClient, name: str, size: int):
         self._client, self._prefix, self._size = client, f"arrivals/{name}/", size

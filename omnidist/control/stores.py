@@ -67,7 +67,7 @@ def open_store(placement: Placement, settings: Settings) -> dist.Store:
                     store, is_used_up = client.result()
                     if placement.agent_store or not is_used_up:
                         return store
-            # After a restart, one host's new ranks may be up before another's old ones are gone.
+            # The store may be that of the job before a restart, so wait for it to close.
             while not _has_hung_up(probe):
                 deadline.sleep_or_raise(
                     f"{server} (the group there is complete: is it another job, or do two "
@@ -108,7 +108,6 @@ def no_address_error(placement: Placement) -> LaunchError:
 
 
 def _host_store(address: str, port: int, timeout: timedelta) -> dist.TCPStore:
-    """Start the store's server in this process."""
     # `multi_tenant` shares the server, so that the script's own env:// can still use this port.
     options: dict[str, Any] = {"is_master": True, "wait_for_workers": False, "multi_tenant": True}
     try:
@@ -139,7 +138,7 @@ def torch_timeout(settings: Settings) -> timedelta:
 
 
 def nccl_timeout(settings: Settings) -> timedelta:
-    """Return the timeout for NCCL calls. All ranks have arrived, so a long wait means a death."""
+    """Return NCCL's timeout. Its calls begin with all ranks there, so a long one means a death."""
     return min(torch_timeout(settings), timedelta(minutes=10))  # torch's default
 
 
@@ -160,13 +159,13 @@ def make_exit_check(placement: Placement) -> Callable[[int], bool]:
 
 def _file_store(path: str, timeout: timedelta) -> dist.Store:
     name: Any = os.fsencode(path)  # torch takes a str only if it is valid UTF-8.
-    store = dist.FileStore(name, -1)  # -1: it never removes the file
+    store = dist.FileStore(name, -1)  # With -1, torch never removes the file.
     store.set_timeout(timeout)
     return store
 
 
 def _share_store_file(placement: Placement, settings: Settings) -> SharedFile:
-    """Pass a memfd from rank 0 to all ranks, so there is no port to pick and no file to leak."""
+    """Pass the store's file, a memfd, from rank 0 to all: it needs no port and no clean-up."""
     name = f"{os.geteuid()} {placement.launcher} {_launch_id(placement)}"
     deadline, has_exited = JoinDeadline(settings, placement.rank), make_exit_check(placement)
 
@@ -195,7 +194,7 @@ def _share_store_file(placement: Placement, settings: Settings) -> SharedFile:
 
 
 def _launch_id(placement: Placement) -> str:
-    """Return an id of this launch that is unique on the host, even via a shell or a container."""
+    """Return an id that only this launch's ranks share, even if a shell or container wraps each."""
     if placement.job:
         return placement.job
     if pid := process_tree.pid_at_socket(placement.launcher_fd):
@@ -206,7 +205,7 @@ def _launch_id(placement: Placement) -> str:
 
 
 def _open_probe(address: str, port: int) -> socket.socket:
-    """Open a plain connection to the server. torch's own retries are noisy, and ignore Ctrl-C."""
+    """Test the server with a bare socket. torch's own retries are noisy, and ignore Ctrl-C."""
     probe = socket.create_connection((address, port), timeout=3)
     # Linux connects a socket to itself if its random source port happens to equal `port`.
     if probe.getsockname() == probe.getpeername():

@@ -19,14 +19,14 @@ def signal_log(folder: Path, rank: int) -> Path:
 def sockets_folder(folder: Path) -> Path:
     """Return the folder for multiprocessing's sockets, which is removed with the job's folder.
 
-    A killed rank would leave multiprocessing's own folder behind. This name is no longer than that
-    folder's, since the path of a socket is limited in length.
+    A killed rank would leave multiprocessing's default folder behind. The name is kept as short as
+    the default one, since the path of a socket is limited in length.
     """
     return folder.with_name(f"pymp-{folder.name[-8:]}")
 
 
 def summarise_error(error: BaseException) -> tuple[int, str, bool]:
-    """Return the first failure's exit status, its traceback, and whether it is secondary."""
+    """Return the first failure's exit status and traceback, and whether a peer may be to blame."""
     first = first_failure(error)
     text = "" if type(first) is SystemExit else "".join(traceback.format_exception(first))
     return exit_status_of(first), text, is_secondary_error(first)
@@ -53,7 +53,7 @@ class SupervisorLink:
             return False
 
     def report_exception(self, error: BaseException | None) -> None:
-        """Report a propagating exception. The script may still catch it, or end and not show it."""
+        """Report a propagating exception. The script may yet catch it, or never print it."""
         if self.folder and error and exit_status_of(error):
             self.report("propagating", *summarise_error(error))
 

@@ -1,7 +1,7 @@
 """Decides when a long wait must end: a peer has left, there is a deadlock, or time has run out.
 
-The rules are the same for every transport. `CollectiveWaiter` applies them to an exchange, and
-`MessageWaiter` to a point-to-point call. All ranks in this module are world ranks.
+The rules are the same for every transport. `CollectiveWaiter` applies them to an exchange (one
+round of a collective), and `MessageWaiter` to a point-to-point call. Ranks here are world ranks.
 """
 
 import itertools
@@ -42,7 +42,7 @@ from omnidist.system.arguments import MAX_RANKS
 from omnidist.system.clock import RunningTime
 
 _LONGEST_GAP_SECONDS = 0.25  # between checks of the peers; well within the parent's grace period
-_DEADLOCK_GAP_SECONDS = 1.0  # between a message wait's deadlock checks, which are much of its cost
+_DEADLOCK_GAP_SECONDS = 1.0  # at most, between the costly deadlock checks of a message wait
 _IDENTIFY_PEER_SECONDS = 1.0  # after a lost connection, for the live ranks to publish their waits
 _ANNOUNCE_SECONDS = 0.25  # before a rank publishes its wait; well within `_IDENTIFY_PEER_SECONDS`
 _SIGINT_SKEW_SECONDS = 0.2  # for a launcher to pass one Ctrl-C on to all of its ranks
@@ -61,7 +61,7 @@ class CollectiveWaiter:
         self._group, self._detector, self._world_rank = group, detector, group.world_rank
         self._time = RunningTime(0.1)  # The transport waits this long before its first poll.
         self._next_peer_check = 0.0
-        # Members join an emergency group whatever they waited for elsewhere, so it cannot deadlock.
+        # An emergency group cannot deadlock: its members give up their other waits to join it.
         self._is_emergency_group = group.id.startswith(EMERGENCY_PREFIX)
         self._next_deadlock_check = math.inf if self._is_emergency_group else deadlock.CHECK_SECONDS
         self._suspects_loss = self._announced = self._warned = False
@@ -75,8 +75,8 @@ class CollectiveWaiter:
     def poll(self) -> None:
         """Run the checks that are due, and raise if the wait must end."""
         waited, settings = self._time.seconds(), self._group.settings
-        # A peer may finish this exchange and leave just before we see it end. So a loss counts
-        # only if the transport has checked once more, and is still waiting.
+        # A peer may finish this exchange and leave just before we see the exchange end. So a peer
+        # that one poll finds missing counts as lost only if the transport still waits at the next.
         if self._suspects_loss:
             self._raise_if_lost()
         announce_at = min(_ANNOUNCE_SECONDS, settings.stall_warning / 4, settings.timeout / 4)
@@ -132,8 +132,8 @@ class CollectiveWaiter:
         cause: Cause,
         raised: type[BaseException] | None = None,
     ) -> NoReturn:
-        """Leave the group and raise `raised`, by default `kind`. Later calls raise `kind`."""
-        self._group.raise_if_exiting()  # The peers may have left because this rank has.
+        """Leave the group, and raise `raised` (or `kind` if None). Later calls raise `kind`."""
+        self._group.raise_if_exiting()  # If this rank is exiting, the peers may just have followed.
         # Leave the other groups of a deadlock too, so that the ranks that wait in them find out.
         others = self._detector.find_open_groups(cause.deadlocked_groups)
         self._detector.fail_groups([self._group, *others], kind, text, cause)
@@ -150,9 +150,9 @@ class CollectiveWaiter:
         return [each for each in records if each.rank not in self._finished_ranks]
 
     def _away_causes(self, *kinds: str) -> list[Cause]:
-        """Return why members are away, for these kinds of `AwayStatus`, or by default for all."""
-        # An away rank's other threads and exit handlers may still make calls. So being away ends
-        # only the waits of the main script.
+        """Return the cause of each member's `AwayStatus` of these kinds (by default, any kind)."""
+        # Only an away rank's main script has stopped: its threads and exit handlers may still make
+        # calls. So of this rank's waits, only those of the main script end.
         if not acts_for_main_thread():
             return []
         ignored = {
@@ -215,7 +215,7 @@ class CollectiveWaiter:
     def _missing_ranks(self) -> list[int]:
         stopped = self._peers_in_state("stopped")
         missing = self._detector.missing_members(self._group)
-        if missing is None:  # The store is silent, so some rank is stopped or out of reach.
+        if missing is None:  # The table does not answer: some rank is stopped or out of reach.
             others = self._group.other_world_ranks
             remote = [rank for rank in others if rank not in self._detector.local_peers]
             missing = stopped or self._peers_in_state("gone") or remote or others
@@ -239,14 +239,13 @@ def acts_for_main_thread() -> bool:
 
 
 def describe_deadline(timeout: float) -> str:
-    """Return the last line of a warning about a long wait."""
     if timeout == math.inf:
         return "It waits with no deadline; OMNIDIST_TIMEOUT sets one."
     return f"It waits up to {timeout:g} s (OMNIDIST_TIMEOUT)."
 
 
 def record_peer_signal(cause: Cause, detector: FailureDetector) -> None:
-    """Record the signal behind a peer's `cause`. Call it before raising because of that peer."""
+    """Record the signal, if any, that made a peer leave. Call it before raising for that peer."""
     detector.peer_signal = detector.peer_signal or cause.signal
     if cause.signal == signal.SIGINT:
         # Let this rank's own Ctrl-C arrive now. Otherwise it would interrupt the clean-up.
@@ -327,7 +326,7 @@ class MessageWaiter:
                 warn(f"{self._describe_stall(wait_for, waited)}\n{deadline}")
 
     def raise_if_deadlocked(self) -> None:
-        """Raise if another rank has declared this wait deadlocked, even if it then sent or left."""
+        """Raise if a peer has declared this wait deadlocked, even if it has since sent or left."""
         if self._entry.checks and (cause := self._detector.declared_deadlock(self._entry.id)):
             self._raise_deadlock(cause)
 
@@ -344,7 +343,7 @@ class MessageWaiter:
 
     def _check_for_deadlock(self, wait_for: list[int]) -> None:
         self.raise_if_deadlocked()
-        # Count only while a cycle is suspected, so that the record otherwise needs no rewriting.
+        # Count checks only while a cycle is suspected: each new count means a write to the table.
         checks = self._entry.checks + bool(self._deadlock_detector.cycle)
         self._entry = self._entry._replace(wait_for=tuple(wait_for), checks=checks)
         self._detector.announce_wait(self._entry)

@@ -39,7 +39,7 @@ class Peers:
     gpus: list[str | None]  # each rank's `gpu_identity`, or None if it is not to use NCCL
     transport_options: TransportOptions  # for connecting a new group
     rank_0_hosts_store: bool
-    # Counts the tasks that reuse this world. A task's claims to files expire when it changes.
+    # Counts a `RankPool`'s tasks, so that one task's checkpoint paths are free in the next.
     generation: int = 0
     nccl_disconnects: list[Future[Any]] = field(default_factory=list)  # running in the background
 
@@ -54,7 +54,7 @@ class World:
     transport_reason: str = "there is one process"
     threads: int | None = None  # this rank's fair share of the CPUs
     made_default_group: bool = False  # omnidist, not the user, initialised torch.distributed
-    make_default_group: Callable[[], object] | None = None  # set if that is postponed until `init`
+    make_default_group: Callable[[], object] | None = None  # set if `init` is still to make it
     peers: Peers | None = None  # None in a job of one rank
 
 
@@ -73,8 +73,8 @@ def bootstrap_world(
 ) -> World:
     """Meet the other ranks at `store`, connect to them, and return the world. Collective.
 
-    It also creates torch.distributed's default group, unless the user has. Without
-    `with_default_group` that is postponed until `init`, except when the ranks use NCCL.
+    It also creates torch.distributed's default group, unless the user has. If
+    `with_default_group` is False, that is postponed until `init`, except when the ranks use NCCL.
     """
     rank, size = placement.rank, placement.size
     if not dist.is_initialized():
@@ -112,7 +112,7 @@ def bootstrap_world(
     status_table = shared or StoreStatusTable(rank, client)
     detector = FailureDetector(rank, size, status_table, rendezvous.local_peers, count_threads)
 
-    # Keep the GPU that the script chose. If all ranks here are on GPU 0, it has not chosen one.
+    # Keep the GPU that the script chose. If all ranks here are on GPU 0, assume it chose none.
     if facts[rank]["own_gpu"] is not None and any(each["own_gpu"] for each in here.values()):
         device = torch.device("cuda", facts[rank]["own_gpu"])
     else:
@@ -143,7 +143,7 @@ def bootstrap_world(
         world.peers = Peers(detector, client, by_rank, gpus, options, facts[0]["hosts_store"])
     if not dist.is_initialized():
         backend = backend or ("cpu:gloo,cuda:nccl" if has_nccl else "gloo")
-        # When a peer dies, only torch's timeout ends the script's own NCCL call, so keep it.
+        # Keep torch's default timeout: nothing else ends the script's own NCCL call if a peer dies.
         use_torch_timeout = "nccl" in backend.lower() and not settings.is_timeout_set
         if interface:  # as a variable, so that torch's later groups use it too
             detect.export(os.environ, {INTERFACE_VARIABLE: interface})
@@ -172,7 +172,6 @@ def bootstrap_world(
 
 
 def use_device(wanted: torch.device, placement: Placement) -> torch.device:
-    """Pick this rank's device, and make it the current one."""
     gpus = torch.cuda.device_count() if wanted.type == "cuda" else 0
     device = devices.device_of_rank(wanted, placement.local_rank or 0, gpus)
     if device.type == "cuda":
@@ -227,7 +226,7 @@ def _complete_placement(placement: Placement, hosts: list[list[int]]) -> Placeme
 
 
 def _transport_options(requests: list[str], spin: bool, interface: str | None) -> TransportOptions:
-    """Combine the ranks' values of OMNIDIST_TRANSPORT into the job's transport options."""
+    """Combine `requests`, each rank's OMNIDIST_TRANSPORT, into the job's transport options."""
     for_gloo = [rank for rank, name in enumerate(requests) if name == "gloo"]
     gloo_reason = f"OMNIDIST_TRANSPORT is gloo on {name_ranks(for_gloo)}" if for_gloo else ""
     return TransportOptions(spin, interface, gloo_reason, shm_required="shm" in requests)

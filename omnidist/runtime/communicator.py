@@ -34,11 +34,10 @@ class Communicator(Membership):
         super().__init__(id, label, ranks, world_rank, settings)
         self.transport: Transport = LoneTransport()
         self.nccl: Nccl | None = None
-        # A non-blocking lock, at a third of the cost of a real one: a call pops the item, and
-        # appends it when it ends. So the list is empty while the group is busy.
+        # A non-blocking lock, at a third of a real one's cost. A call pops the item while it runs.
         self.busy_lock = [True]
         self.staging_buffers: dict[Hashable, Any] = {}  # allocated on first use
-        self.rejected_calls = 0  # calls rejected before their exchange, since the last mismatch
+        self.rejected_calls = 0  # calls that raised before any exchange, since the last mismatch
         self.detector = detector if self.size > 1 else None
         self._waiter: CollectiveWaiter | None = None
         self._first_poll = -1, 0.0  # an exchange, and the time of its first poll
@@ -57,8 +56,8 @@ class Communicator(Membership):
         """Raise if the exchange in progress must stop waiting. The transport calls this."""
         self.raise_if_unusable()
         if self.detector and self.detector.router.has_posted_receives:
-            # The rank that we wait for may first need us to acknowledge a message. The transport
-            # polls early for that, but the waiter's checks keep their usual delay.
+            # The rank that we wait for may first need us to acknowledge a message. So the
+            # transport calls `poll` early, and the waiter's checks are put off to their usual time.
             self.detector.router.make_progress()
             if self._first_poll[0] != self.exchanges:
                 self._first_poll = self.exchanges, monotonic()
@@ -92,7 +91,10 @@ class Communicator(Membership):
             self.detector.on_failure(error)
 
     def close(self, cause: Cause, how: str, clean: bool = True) -> None:
-        """Leave the group. Members are told the `cause`; later calls here raise, quoting `how`."""
+        """Leave the group, and tell its members the `cause`.
+
+        `how` is a phrase such as "was closed at exit", for the error that later calls raise.
+        """
         self.is_broken |= not clean
         self.failure = self.failure or (OmnidistError, f"{self.label or 'the group'} {how}")
         if self.detector:

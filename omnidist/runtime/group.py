@@ -93,7 +93,7 @@ class Subgroup(Group):
         return self._comm.ranks
 
     def close(self) -> None:
-        if self._pid == os.getpid():  # A forked child must not close the rank's group.
+        if self._pid == os.getpid():  # A child from `os.fork` must not close the rank's group.
             _close(self._comm, "closed", f"was closed at {short_path(call_site())}")
 
     def _communicator(self) -> Communicator:
@@ -109,7 +109,7 @@ class Subgroup(Group):
 
 
 class _Everyone(Group):
-    """The group of the whole job. Each use looks up the world that this process has then."""
+    """The group of the whole job. It looks up the world at each use, as the world may change."""
 
     def _rank(self) -> int:
         return process.identify()[1].rank
@@ -166,8 +166,8 @@ def get_group() -> Group:
 def unambiguous_group() -> Group:
     """Return the current group, for a call whose result depends on it.
 
-    Raises if a secondary thread has entered no group while another thread is inside one, since it
-    may be working for that thread.
+    A thread other than the main one raises if it has entered no group while another thread is
+    inside one, since the call might be meant for that thread's group.
     """
     stack = process.group_stack
     if not stack.is_used:
@@ -203,10 +203,7 @@ def _no_group_error(reason: str) -> OmnidistError:
 
 
 def close_dropped_groups() -> None:
-    """Close the groups that the user no longer references.
-
-    A finaliser must not do this: destroying a gloo or NCCL group in the garbage collector can hang.
-    """
+    """Close the groups that the user has dropped. In a finaliser, gloo or NCCL could hang."""
     for communicator, group in list(process.subgroups.items()):
         if not group():
             _close(communicator, "dropped", "was dropped")

@@ -31,14 +31,14 @@ class GroupStack:
         self._open.append(block)
 
     def pop(self, group: object, frame: object) -> None:
-        """Close the group's block that `frame` opened, or else its innermost one.
+        """Close the group's block that `frame` opened, or its innermost if `frame` opened none.
 
         A generator's block may end out of order, or in another thread or task. An ExitStack may
         enter a block from one frame and leave it from another.
         """
         own = self._stack.get()
         blocks = [block for block in self._open[::-1] if block.group is group]
-        if not blocks:  # The block was opened before a fork, or in an earlier task of a `RankPool`.
+        if not blocks:  # The block was opened before `os.fork`, or in an earlier `RankPool` task.
             return
         block = max(blocks, key=lambda each: (each.frame == frame, each in own))
         self._open.remove(block)
@@ -57,6 +57,5 @@ class GroupStack:
         return None
 
     def entered_by_other_threads(self) -> list[Any]:
-        """Return the groups that other threads are inside at this moment."""
         this = threading.current_thread()
         return [block.group for block in self._open[:] if block.thread is not this]

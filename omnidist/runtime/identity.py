@@ -16,14 +16,14 @@ def get_rank() -> int:
 
 
 def world_size() -> int:
-    """Return the number of ranks in the current group (by default the job); 1 if run alone."""
+    """Return the number of ranks in the current group (by default the job); 1 outside a job."""
     return unambiguous_group().size
 
 
 def is_master() -> bool:
     """Return whether this is rank 0 of the current group.
 
-    False in a rank's environment workers, and in the parent of `fork` once its ranks have run.
+    It is False in a rank's worker processes, and in the parent of `fork` once its ranks have run.
     """
     return get_rank() == 0 and process.identify()[0] is not Role.WORKER
 

@@ -31,7 +31,8 @@ from omnidist.transport.collective.gloo import leak
 _DISCONNECT_SECONDS = 10  # for NCCL groups that are being destroyed in the background
 _DAEMON_EXIT_SECONDS = 1  # for daemon threads to leave their calls
 _TOGETHER_SECONDS = 2  # Ranks that leave within this time count as leaving together.
-_RELEASE_SECONDS = 0.05  # for gloo's threads to drop a tensor; doing it later aborts the exit
+# For gloo's threads to drop their tensors. Doing so as the interpreter ends aborts the process.
+_RELEASE_SECONDS = 0.05
 
 
 def init(
@@ -44,7 +45,7 @@ def init(
 
     Every rank must call it, though `fork` and the first collective do so themselves. It returns
     this rank's device. A later call changes only the `device`, if one is given. In the parent of
-    `fork`, it makes that process rank 0 again.
+    `fork`, whose rank is -1 once the ranks have run, it makes that process rank 0 again.
 
     `backend` is the backend of torch.distributed's default group. `timeout`, in seconds, overrides
     OMNIDIST_TIMEOUT.
@@ -74,13 +75,13 @@ def _init(
     role, placement = process.identify()
     if placement.problem:
         raise LaunchError(placement.problem)
-    if placement.rank == 0 and not placement.folder:  # Our own launcher does this itself.
+    if placement.rank == 0 and not placement.folder:  # Our own launcher has already warned.
         warn_of_unknown_variables(os.environ)
     if role is Role.RANK and not process.world:
         if wanted is None:
             wanted = _implied_device(dist.get_backend() if process.has_default_group() else backend)
         _join(placement, settings, wanted, backend, with_default_group)
-    elif wanted and wanted != process.wanted_device:  # The script may have chosen its own GPU.
+    elif wanted and wanted != process.wanted_device:  # Else keep a GPU that the script has set.
         process.device = use_device(wanted, placement)
     process.wanted_device = wanted or process.wanted_device
     if role is Role.LONE:
@@ -104,7 +105,7 @@ def shutdown() -> None:
 def setup_distributed() -> None:
     """Lower torch's thread count to this rank's fair share of the CPUs; never raise it.
 
-    It is local, so any rank may call it alone. In a rank, `init` already calls it.
+    It is local, so the other ranks need not call it. In a rank, `init` already calls it.
     """
     local_size = process.identify()[1].local_size or 1
     share = (process.world and process.world.threads) or cpus.thread_share(local_size)
@@ -115,7 +116,7 @@ def setup_distributed() -> None:
 def joined_world(with_default_group: bool = True) -> World:
     """Return the world, joining the job first if necessary.
 
-    The mpi4py shim asks for no default group, since its program may create one itself.
+    The mpi4py shim passes False, since its program may create torch's default group itself.
     """
     if process.world:
         return process.world
@@ -162,7 +163,7 @@ def finished_cause(rank: int) -> Cause:
 
 
 def at_script_end() -> None:
-    """Tell the peers that the script has ended: threads and exit handlers may still take long."""
+    """Tell the peers that the script has ended, since the process itself may end much later."""
     process.script_has_ended = True
     if peers := process.world and process.world.peers:
         peers.detector.script_has_ended = True
@@ -286,8 +287,8 @@ def _uses_nccl(world: World) -> bool:
 def _all_will_disconnect(detector: FailureDetector, is_exiting: bool) -> bool:
     """Return whether every rank is leaving cleanly, so that NCCL groups can be destroyed.
 
-    Destroying one is collective, and hangs if a peer is still in one of its calls. An exit handler
-    cannot tell `sys.exit(1)` from a clean exit, so at exit all ranks must leave at about one time.
+    Destroying a group is collective, and hangs if a peer is still in a call there. An exit handler
+    cannot tell `sys.exit(1)` from a clean exit, so it trusts only ranks that all leave together.
     """
     if not is_exiting:
         handled = sys.exc_info()[1]

@@ -15,7 +15,8 @@ from omnidist.runtime.process import process
 from omnidist.transport.p2p.mailbox import TagMailbox, make_mailbox_id
 
 T = TypeVar("T")
-LostPeers = dict[int, Cause]  # by world rank: why no more messages can come from it
+# A peer is lost once it has left or died, and no more of its messages can arrive.
+LostPeers = dict[int, Cause]  # by world rank
 
 _POLL_SECONDS = 0.1  # A wait that lasts this long gets a `MessageWaiter`.
 _CHECK_SECONDS = 0.33  # between checks for dead peers: well within the supervisor's grace period
@@ -27,20 +28,17 @@ class P2PContext:
 
     def __init__(self, group: Communicator, detector: FailureDetector):
         self.group = group
-        self.thread_local = process.thread_local  # kept to detect use in a forked child
+        self.thread_local = process.thread_local  # to detect use in a child from `os.fork`
         self.group_rank_of = {rank: member for member, rank in enumerate(group.ranks)}
         self.detector, self.router = detector, detector.router
         self.mailbox = group.mailbox or self.router.open_mailbox(
             TagMailbox(make_mailbox_id(group.id), self.router.unread)
         )
-        # Results of `lost_peers`, each valid for one value of the change counter and until a time.
+        # Results of `lost_peers`. Each holds until its time is up or a peer announces a change.
         self._lost_cache: dict[int | None, tuple[int, float, LostPeers]] = {}
 
     def lost_peers(self, world_rank: int | None) -> LostPeers:
-        """Check whether one rank is lost, or each other member if `world_rank` is None.
-
-        A peer counts as lost once it has left or died and no more of its messages can arrive.
-        """
+        """Return the lost peers, checking only `world_rank`, or every member if that is None."""
         changes, now = self.router.doorbell.change_count(), monotonic()
         cached = self._lost_cache.get(world_rank)
         if not cached or cached[0] != changes or cached[1] < now:
@@ -64,8 +62,8 @@ class P2PContext:
 
         The wait is for `world_rank`, or, if that is None, for any member not in `not_awaited`.
         After each failed try, `on_peer_loss` gets the lost peers, and may raise or return a result.
-        A send passes no `on_peer_loss`: it handles a lost peer itself. A send also cannot be
-        undone, so a deadlock is raised before each try, where a receive raises it afterwards.
+        A send passes no `on_peer_loss`: it handles a lost peer itself. A send cannot be
+        undone, so it checks for a declared deadlock before each try. A receive checks after each.
         """
         group, router, waiter = self.group, self.router, None
         if router.is_reentered() or (router.zmq_link and router.zmq_link.is_reentered()):

@@ -26,7 +26,7 @@ def connect_router(
     options: TransportOptions,
     timeout: float,
 ) -> None:
-    """Link the router to every rank, by shared memory or else by ZeroMQ. Collective."""
+    """Link the router to every rank: by shared memory where possible, else ZeroMQ. Collective."""
     here = next(tuple(ranks) for ranks in hosts if router.rank in ranks)
     if not options.gloo_reason:
         rings, problem = share_file(
@@ -47,7 +47,7 @@ def connect_router(
         return
 
     if not router.rings:
-        with contextlib.suppress(OSError):  # rings for one rank, only for their faster doorbell
+        with contextlib.suppress(OSError):  # A rank with rings of its own can be woken faster.
             alone, on_arrival = (router.rank,), router.arrivals.append
             router.use_rings(Rings(Rings.create(1), alone, router.rank, False, on_arrival))
 
@@ -83,7 +83,7 @@ def warn_of_unread(routers: Sequence[Router]) -> None:
 
 
 def _wait_for_delivery(detector: FailureDetector, settings: Settings, limit: float) -> None:
-    """Wait for ZeroMQ messages to arrive. Unlike those in shared memory, exiting loses them."""
+    """Wait until peers have this rank's ZeroMQ messages, which would be lost if it exited first."""
     zmq_link, doorbell = detector.router.zmq_link, detector.router.doorbell
     rank, clock, warned = detector.rank, RunningTime(), False
     while zmq_link:

@@ -30,7 +30,7 @@ from omnidist.transport.collective.gloo import leak
 @dataclass(eq=False)
 class ThreadState:
     is_main: bool
-    # For the call observers, about the thread's point-to-point call in progress:
+    # Figures of the thread's current point-to-point call, for `Process.call_observers`:
     seconds_waited: float = 0.0
     bytes_sent: int = 0
 
@@ -43,7 +43,7 @@ class _ThreadLocal(threading.local):
 
 
 class NoCollectivesScope(NamedTuple):
-    """A block of code that differs between ranks, so that collectives are refused inside it."""
+    """A block of code that ranks do not run alike, and in which collectives are thus refused."""
 
     group: Communicator
     thread: ThreadState
@@ -55,26 +55,26 @@ class Process:
         self.device = torch.device("cpu")
         self.wanted_device = torch.device("cpu")  # as the user gave it, before a GPU was assigned
         self.signals = Signals()
-        self.leaves_after_exit_handlers = False  # If True, they count as part of the script.
-        # In a forked child: the parent's default group, which torch still reports, and placement.
+        self.leaves_after_exit_handlers = False  # If so, exit handlers may still communicate.
+        # After `os.fork`: the parent's default group (torch still reports it) and its placement.
         self.inherited_torch_group: object = None
         self.inherited_placement: Placement | None = None
-        # True in the parent of `fork`, from the start of its ranks until it calls `init`. A forked
-        # child keeps the flag, since it has the parent's untrained model too.
+        # True in the parent of `fork`, from the start of its ranks until it calls `init`. A child
+        # from `os.fork` keeps the flag, since it has the parent's untrained model too.
         self.is_parent = False
         self._has_advised_init = False
         self._reset()
 
     def _reset(self) -> None:
-        """Initialise the state that a forked child must not inherit."""
+        """Initialise the state that a child from `os.fork` must not inherit."""
         self.world: World | None = None  # once joined
-        self.lone_world: World | None = None  # used instead while there is no job to join
+        self.lone_world: World | None = None  # used in place of `world` outside a job
         self.join_lock = threading.Lock()
         self.joined_as: Placement | None = None  # kept after `shutdown`
         self.store: dist.Store | None = None  # kept after `shutdown`: rank 0 may be hosting it
         self.hosted_world: World | None = None  # the latest world, if this process hosts its store
         self.torch_groups: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()  # seen so far
-        self.supervisor_link = SupervisorLink()  # unconnected, so a forked child reports nothing
+        self.supervisor_link = SupervisorLink()  # unconnected at first: a child reports nothing
         self.run_id = new_run_id()
         self.run_counters: dict[object, Iterator[int]] = {}  # for `run_dir`, by run id and team
         self.script_has_ended = False
@@ -107,7 +107,7 @@ class Process:
     def count_threads(self) -> int:
         """Count the threads that have communicated, and may do so again while this one waits."""
         this = threading.current_thread()
-        # After the script's end, the main thread only waits for non-daemon threads such as this.
+        # Once the script has ended, omit the main thread: it only waits for non-daemon threads.
         is_awaited = self.script_has_ended and not (this.daemon or this is threading.main_thread())
         return sum(not (is_awaited and each.is_main) for each in list(self.thread_states))
 
@@ -126,12 +126,12 @@ class Process:
         return dist.is_initialized() and dist.group.WORLD is not self.inherited_torch_group
 
     def record_torch_groups(self) -> None:
-        """Remember torch's groups: a model may keep one connected even after it is destroyed."""
+        """Remember torch's groups, since a model can keep even a destroyed group connected."""
         if self.has_default_group():
             self.torch_groups.update(dist.distributed_c10d._world.pg_map)
 
     def after_fork_in_child(self) -> None:
-        # A fork does not copy these objects' threads, and their destructors would wait for them.
+        # Never free these: their destructors wait for threads, which `os.fork` does not copy.
         leak(self.world, self.subgroups, self.store, self.hosted_world, self.inherited_torch_group)
         if link := self.world and self.world.peers and self.world.peers.detector.router.zmq_link:
             link.sockets.close_in_forked_child()
@@ -139,14 +139,14 @@ class Process:
             leak(*dist.distributed_c10d._world.pg_map)
             self.inherited_torch_group = dist.group.WORLD
         if self.joined_as:
-            gc.freeze()  # Garbage may hold such groups too, as an old traceback or model does.
+            gc.freeze()  # Collect no inherited garbage: an old traceback or model may hold a group.
         self.inherited_placement = self.joined_as or self.inherited_placement
         self._reset()
         self.signals.restore_in_child()
 
 
 def _adopted_placement() -> Placement:
-    """Return the placement in the user's default group; the launcher's, if the two agree."""
+    """Return the placement in the user's default group, with the launcher's details if they fit."""
     rank, size = dist.get_rank(), dist.get_world_size()
     described = detect.detect(os.environ)
     if (described.rank, described.size) == (rank, size) and not described.problem:

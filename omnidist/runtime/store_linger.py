@@ -27,7 +27,7 @@ def linger(world: World, torch_groups: Iterable[Any], clean: bool) -> None:
     if not world.peers:
         return
     detector = world.peers.detector
-    if clean and detector.can_deadlock():
+    if clean and detector.can_deadlock():  # With `split` or messages, others can go on without us.
         # Abort torch's groups, so that a peer that waits for this rank in one of them raises.
         for group in torch_groups:
             with contextlib.suppress(RuntimeError):  # The group has no CPU backend.
@@ -36,7 +36,7 @@ def linger(world: World, torch_groups: Iterable[Any], clean: bool) -> None:
                     abort_gloo(backend)
         _wait_for_other_ranks(detector, world.communicator.settings)
     elif detector.size > 2 and detector.has_lost_a_peer:
-        # The other ranks need time to read the cause in the store, or they would blame this rank.
+        # Let the others read in the store which rank was lost, or they would blame this one.
         time.sleep(_READ_CAUSE_SECONDS)
 
 

@@ -84,7 +84,7 @@ def share_file_in_group(
 
 def _create_nccl(group: Communicator, peers: Peers, device: torch.device) -> nccl.Nccl:
     def disconnect(backend: Any) -> None:
-        """Disconnect in the background: it may wait for peers, and closing a group must not."""
+        """Disconnect in a thread, since NCCL may wait for peers and `Group.close` must not."""
         peers.nccl_disconnects[:] = [each for each in peers.nccl_disconnects if not each.done()]
         peers.nccl_disconnects.append(in_background(partial(nccl.disconnect, backend)))
 

@@ -16,7 +16,7 @@ from omnidist.transport.collective.hierarchical import Hierarchical
 
 @dataclass(frozen=True)
 class TransportOptions:
-    spin: bool  # Waits may spin, since every rank of this machine has a CPU.
+    spin: bool  # whether waits may spin, as they may if each rank of this machine has a CPU
     interface: str | None  # the network interface for gloo and ZeroMQ
     gloo_reason: str = ""  # why shared memory must not be tried, or empty
     shm_required: bool = False

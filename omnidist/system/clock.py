@@ -1,4 +1,4 @@
-"""Measures time without the periods of suspension, so that Ctrl-Z uses up no deadline."""
+"""Measures time, leaving out any while the process is suspended: Ctrl-Z uses up no deadline."""
 
 import time
 

@@ -24,7 +24,6 @@ def allowed() -> list[int]:
 
 
 def group_by_core(cpus: Sequence[int], root: Path = Path("/")) -> list[list[int]]:
-    """Group hardware threads by physical core."""
     by_core: dict[object, list[int]] = {}
     for cpu in cpus:
         siblings = _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
@@ -39,7 +38,7 @@ def quota(root: Path = Path("/")) -> float:
         _, controllers, path = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):
             continue
-        # In a container the path is the host's, and only its top levels exist.
+        # In a container `path` is the host's, so only some of its ancestors may exist here.
         group = Path(path.lstrip("/"))
         for ancestor in (group, *group.parents):
             folder = root / "sys/fs/cgroup" / controllers / ancestor
@@ -60,9 +59,9 @@ def count_usable(hardware_threads: bool = False, root: Path = Path("/")) -> int:
 
 
 def thread_share(ranks: int, sharing_affinity: int | None = None, root: Path = Path("/")) -> int:
-    """Return how many threads each of a host's `ranks` should use, unless OMP_NUM_THREADS says.
+    """Return how many threads each of a host's `ranks` should use. OMP_NUM_THREADS overrides it.
 
-    If a launcher has pinned the ranks, only `sharing_affinity` of them share this rank's cores.
+    `sharing_affinity` is how many of them share this rank's cores: fewer than all, if pinned.
     """
     own = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if own.isdigit() and int(own) > 0:
@@ -72,7 +71,7 @@ def thread_share(ranks: int, sharing_affinity: int | None = None, root: Path = P
 
 
 def cpus_of_rank(units: Sequence[Sequence[int]], index: int, count: int) -> list[int]:
-    """Return one rank's equal share of the `units` (cores). With too few, ranks overlap."""
+    """Return the CPUs of rank `index` of `count`. With too few `units` (cores), ranks share one."""
     each = len(units) // count
     mine = units[index * each : (index + 1) * each] if each else [units[index % len(units)]]
     return [cpu for unit in mine for cpu in unit]
@@ -95,7 +94,7 @@ def bind(index: int, count: int, hardware_threads: bool) -> None:
 def affinity_for_new_rank(index: int, count: int) -> Iterator[None]:
     """Give a rank that is started in this block its share of the CPUs, if OpenMP has pinned us.
 
-    Otherwise the rank would inherit one core. Given all cores, it would pin itself to the first.
+    The rank would otherwise inherit our one core. Given all cores, its OpenMP would take the first.
     """
     mask = os.sched_getaffinity(0) if _openmp_places() else None
     if mask:  # Only this thread's affinity changes.
@@ -124,7 +123,7 @@ def _openmp_binding_variable() -> str | None:
 
 
 def _openmp_places() -> list[set[int]]:
-    """Return the CPU sets of torch's OpenMP. Importing torch pins a thread to the first set."""
+    """Return OpenMP's places (sets of CPUs). Importing torch pins its thread to the first place."""
     places = []
     if _openmp_binding_variable():
         with contextlib.suppress(OSError, AttributeError):  # a build without OpenMP

@@ -24,7 +24,7 @@ def check_device(device: object) -> torch.device:
 
 
 def device_of_rank(wanted: torch.device, local_rank: int, gpus: int) -> torch.device:
-    """Assign GPUs by local rank, from the wanted index up. Ranks share GPUs if they must."""
+    """Assign GPUs by local rank, from the wanted index up. With too few, ranks share GPUs."""
     if wanted.type != "cuda":
         return torch.device(wanted.type)
     first = wanted.index or 0

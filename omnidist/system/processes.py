@@ -44,7 +44,7 @@ def machine_identity() -> str:
     """Return a string that is equal in processes that can share memory and use loopback."""
     parts = [socket.gethostname()]
     if LINUX:
-        with contextlib.suppress(OSError):  # A sandbox may lack it; ranks test sharing anyway.
+        with contextlib.suppress(OSError):  # absent in some sandboxes; sharing is tested anyway
             parts.append(Path("/proc/sys/kernel/random/boot_id").read_text().strip())
     return " ".join([*parts, namespace("net")])
 
@@ -91,7 +91,7 @@ class LocalPeer:
         stack_dumper: Sequence[int] | None,
         is_alive: Callable[[], bool] | None = None,
     ):
-        """`is_alive` overrides psutil, from which a container or hidepid may hide a process."""
+        """`is_alive` overrides psutil, since a container or /proc's hidepid can hide a process."""
         self.pid, self._stack_dumper, self._is_alive = pid, stack_dumper, is_alive
         self._process = None  # psutil notices if a later process reuses the pid.
         if pid_namespace == namespace("pid"):
@@ -152,9 +152,9 @@ def expose_process(pid: int) -> tuple[int, str, Sequence[int] | None]:
 def _dump_stacks_on_request(fd: int, started: "queue.SimpleQueue[int]") -> None:
     """Write all threads' stacks to `fd` whenever a peer sends this thread a dump signal.
 
-    The signals go only to this thread, since in another they would end a native call with EINTR.
-    Reading stacks is safe with the GIL, or while native code keeps the GIL. So a peer first sends
-    `_DUMP_WITH_GIL`, and sends `_DUMP_WITHOUT_GIL` only if that gets no answer.
+    The signals go only to this thread, since in another they would end a native call with EINTR. A
+    peer first sends `_DUMP_WITH_GIL`. If that gets no answer, native code is holding the GIL, so
+    the stacks cannot change and are safe to read without it: the peer sends `_DUMP_WITHOUT_GIL`.
     """
     signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {_DUMP_WITHOUT_GIL})
     started.put(threading.get_native_id())

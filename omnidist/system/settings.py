@@ -44,7 +44,6 @@ def read_settings(env: Mapping[str, str]) -> Settings:
 
 
 def read_word(env: Mapping[str, str], name: str) -> str:
-    """Return the variable's value in lower case, without the space around it; empty if unset."""
     return env.get(name, "").strip().lower()
 
 
@@ -58,7 +57,6 @@ def read_switch(env: Mapping[str, str], name: str) -> bool:
 
 
 def warn_of_unknown_variables(env: Mapping[str, str]) -> None:
-    """Warn once about each variable that starts with OMNIDIST_ but is not a setting."""
     for name in env:
         if name.upper().startswith(_PREFIX) and name not in _VARIABLES:
             _warn_of_variable(name)

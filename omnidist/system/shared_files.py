@@ -1,8 +1,8 @@
 """Passes an in-memory file (a memfd) to this user's other processes, on Linux.
 
-The descriptor travels over an abstract Unix socket. That leaves nothing on disk, and unlike /proc
-it reaches other containers, if they share the network. Abstract sockets have no permissions, so
-each end checks the other's user.
+The descriptor travels over an abstract Unix socket, which leaves nothing on disk. Unlike a path in
+/proc, the socket also works between containers that share a network. Abstract sockets have no
+permissions, so each end checks the other's user.
 """
 
 import contextlib
@@ -31,14 +31,14 @@ class SharedFile:
         return cls(processes.create_memfd(name, fixed_length))
 
     def lock_byte(self, byte: int) -> "SharedFile":
-        """Lock a byte until this process dies or closes the file. Children do not inherit it."""
+        """Lock a byte until this process dies or closes the file. Children inherit no lock."""
         import fcntl  # not on Windows
 
         fcntl.lockf(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
         return self
 
     def is_byte_locked(self, byte: int) -> bool:
-        """Return whether another process has locked the byte. If not, none can lock it later."""
+        """Return whether another process locks the byte. If not, this test bars later locks."""
         import fcntl
 
         try:
@@ -118,7 +118,7 @@ def _address(name: str, suffix: str = "") -> str:
 def _bind(name: str, suffix: str = "") -> socket.socket:
     with contextlib.ExitStack() as stack:
         sock = stack.enter_context(socket.socket(socket.AF_UNIX))
-        sock.dup().close()  # A second descriptor is needed later, when a lack cannot be reported.
+        sock.dup().close()  # Test for a spare descriptor: a lack of it cannot be reported later.
         sock.setblocking(False)
         sock.bind(_address(name, suffix))
         stack.pop_all()

@@ -1,4 +1,4 @@
-"""Records the signals that this process receives, and turns two of them into a stop request."""
+"""Records the signals that this process receives, and makes SIGTERM and SIGUSR1 request a stop."""
 
 import _signal  # type: ignore[import-not-found]
 import contextlib
@@ -61,8 +61,8 @@ def temporary_handler(numbers: Iterable[int], handler: Handler) -> Iterator[None
 def silence_data_loaders() -> None:
     """Stop torch's SIGCHLD handler from raising when a signal kills a DataLoader's worker.
 
-    It would raise wherever the script is, even in its last save. After this call, a DataLoader
-    raises only when it is asked for a batch.
+    That handler would raise at any line of the script, even during the final checkpoint. After this
+    call, a DataLoader raises only when it is asked for a batch.
     """
     for number in _existing_signals("SIGCHLD") if _is_main_thread() else ():
         previous = signal.getsignal(number)
@@ -92,7 +92,7 @@ class Signals:
         """Have Python log each handled signal to a file, whoever installed the handler."""
         if self._log_fd or os.name != "posix" or not _is_main_thread():
             return
-        # Without a file we know only what our own handlers see.
+        # If the file cannot be opened, only the signals that our own handlers see are recorded.
         with contextlib.suppress(OSError), open(path, "a+b") if path else TemporaryFile() as file:
             self._log_fd = os.dup(file.fileno())
             os.set_blocking(self._log_fd, False)
@@ -141,7 +141,7 @@ class Signals:
                 signal.signal(number, self._handlers[number])
 
     def block_before_fork(self) -> None:
-        """Block the deferred signals, so that our handler cannot swallow one sent to the child."""
+        """Block the stop signals over `os.fork`, or our handler could swallow one for the child."""
         self._forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, list(self._handlers))
 
     def unblock_after_fork(self) -> None:
@@ -165,7 +165,7 @@ class Signals:
             self.record(number)
             silence_data_loaders()
             if previous:
-                with contextlib.suppress(SystemExit):  # The loop must get to save before it exits.
+                with contextlib.suppress(SystemExit):  # Let the training loop save before it exits.
                     previous(number, frame)
 
         return handler
