@@ -1,4 +1,4 @@
-"""Declares the C extension's functions. `Transport` documents the four exchanges."""
+"""Declares the C extension's functions. `Transport` documents the four kinds of exchange."""
 
 from collections.abc import Callable
 from typing import Any
@@ -43,7 +43,7 @@ def gather_scatter(
 def all_gather(channel: Channel, signature: int, payload: bytes, /) -> list[bytearray] | None: ...
 def seconds_waited(channel: Channel, /) -> float: ...
 def enable_early_polling() -> None:
-    """Make every long wait sleep for at most a quarter of its time so far before calling `poll`."""
+    """Make waits call `poll` sooner: each sleep lasts at most a quarter of the time waited."""
 
 def mark_arrival(channel: Channel, round: int, /) -> None: ...
 def count_arrivals(channel: Channel, round: int, /) -> int: ...
@@ -81,9 +81,9 @@ def try_collective(
     """Run a whole collective, as one exchange on a `Channel` or any `Transport`.
 
     If `op` is None, broadcast from the rank `argument`. Otherwise `argument` is a weight or None.
-    Returns the new tensor if the target is a value, or else the number of bytes. Returns
-    NotImplemented if it made no exchange, and None if the signatures differed. In those two cases
-    nothing has been written. `register_torch` must have returned True.
+    Returns a new tensor if `kind` is `TargetKind.VALUE`, or else the number of bytes. Returns
+    NotImplemented if C cannot handle the call and made no exchange, and None if the signatures
+    differed. In those two cases nothing has been written. `register_torch` must have returned True.
     """
 
 def rings_bytes(size: int, /) -> int:
@@ -109,10 +109,10 @@ def new_buffer(length: int, /) -> bytearray: ...
 def flatten(pickle_header: bytes, spans: Spans, offset: int, /) -> bytearray: ...
 def unflatten(flat: Spans, /) -> list[bytearray]: ...
 def register_dtypes(dtypes: tuple[object, ...], /) -> None:
-    """Store the dtypes by which tensor metadata is numbered. Call it after `register_torch`."""
+    """Store the dtypes, to which tensor metadata refers by index. Call `register_torch` first."""
 
 def describe_tensor(value: object, /) -> Any:
-    """Return a plain tensor's metadata, span and storage, or NotImplemented for any other value.
+    """Return a tensor's metadata, span and storage, or NotImplemented if C cannot send the value.
 
     The metadata is a series of int64s: the dtype's number, ndim and the shape.
     """
@@ -121,7 +121,7 @@ def tensor_from_buffer(data: bytearray, metadata: bytes, /) -> Any:
     """Return a tensor over the data, or over a copy if the data is not aligned."""
 
 def encode_value(value: object, /) -> Any:
-    """Return the value's pickle header, its tensors' spans and storages, or else NotImplemented."""
+    """Return the pickle header and the tensors' spans and storages, or NotImplemented."""
 
 def decode_value(buffers: list[bytearray], /) -> Any: ...
 def read_state(target: object, /) -> Any:
@@ -151,4 +151,4 @@ def span_of_mpi_buffer(buffer: object, writable: bool, /) -> Any:
 
 def spans_of_buffers(buffers: list[Any], /) -> Spans: ...
 def fill_mpi_buffer(buffer: object, data: bytearray, /) -> Any:
-    """Copy the data to the start of the buffer and return True, or else return NotImplemented."""
+    """Copy the data to the buffer's start and return True. NotImplemented leaves it to Python."""

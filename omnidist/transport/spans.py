@@ -30,7 +30,7 @@ def length_of(spans: Spans) -> int:
 
 
 def split_spans(spans: Spans, lengths: Sequence[int]) -> list[Spans]:
-    """Split the start of a stream into consecutive streams of these lengths."""
+    """Cut consecutive streams of these lengths from the start of `spans`."""
     streams: list[Spans] = [[] for _ in lengths]
     rest, address, left = iter(spans), 0, 0
     for stream, length in zip(streams, lengths, strict=True):
@@ -46,8 +46,7 @@ def split_spans(spans: Spans, lengths: Sequence[int]) -> list[Spans]:
 def chunk_lengths(length: int, max_length: int, count: int = 0) -> list[int]:
     """Return the lengths of the chunks, each at most `max_length`, that make up `length`.
 
-    There are `count` chunks, of which the last may be empty. By default there are as few as
-    possible, but at least one.
+    Empty chunks are added to reach `count`. By default there are as few as possible, at least one.
     """
     count = count or max(1, -(-length // max_length))
     return [max(0, min(max_length, length - index * max_length)) for index in range(count)]

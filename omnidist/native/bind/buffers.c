@@ -1,7 +1,7 @@
 /* Allocates and lays out the buffers of envelopes: the fast path of transport/p2p/envelope.py. */
 #include "common.h"
 
-/* malloc would give long buffers back to the system, and fresh pages cost several times the copy.
+/* malloc would give long buffers back to the system, and fresh pages cost several times as much as copying into them.
  * So the latest buffers are cached, and one is reused when nothing else refers to it. */
 #define MIN_CACHED_BYTES (128 << 10)
 #define MAX_CACHE_BYTES (16 << 20)
@@ -31,7 +31,7 @@ static Cached reuse_or_allocate(size_t bytes) {
     return (Cached){buffer, bytes};
 }
 
-/* Aligning relies on CPython leaving a bytearray's data in place when an end is trimmed. */
+/* The data is aligned by trimming a longer bytearray, which relies on CPython leaving the rest of the data in place. */
 PyObject *new_buffer(size_t bytes) {
     if (bytes < 4 * ALIGNMENT) return PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)bytes);
     Cached found = reuse_or_allocate(bytes);

@@ -112,7 +112,7 @@ static PyObject *py_broadcast(PyObject *Py_UNUSED(module), PyObject *args) {
     return status == ABORTED ? NULL : PyBool_FromLong(status == DONE);
 }
 
-/* Fills `lengths`. Returns whether each rank has one, and they match this rank's `bytes`. */
+/* Copies `list` to `lengths`. Returns whether there is one length for each rank, and `bytes` agrees with them. */
 static bool read_lengths(const Channel *channel, PyObject *list, int root, size_t bytes, size_t *lengths) {
     if (root < 0 || root >= channel->size || PyList_Size(list) != channel->size) return false;
     for (int rank = 0; rank < channel->size; rank++) {
@@ -166,7 +166,7 @@ static PyObject *py_all_gather(PyObject *Py_UNUSED(module), PyObject *args) {
     WITHOUT_GIL(handle, status, channel_all_gather_sizes(&handle->channel, signature, own, payloads));
     if (status != DONE) return status == ABORTED ? NULL : Py_NewRef(Py_None);
 
-    handle->state = BUSY; /* Allocating may run the garbage collector, and so any code. */
+    handle->state = BUSY; /* Allocating may run the garbage collector, whose finalisers could use the channel. */
     PyObject *list = allocate_payloads(payloads, handle->channel.size);
     if (!list) return handle->state = BROKEN, NULL;
     WITHOUT_GIL(handle, status, channel_all_gather_data(&handle->channel, own, payloads));

@@ -8,7 +8,7 @@
 typedef enum { READY, BUSY, BROKEN } HandleState; /* BROKEN: closed, or abandoned halfway */
 
 typedef struct {
-    Channel channel; /* its segment is NULL once closed */
+    Channel channel; /* Its `segment` is NULL once the channel is closed. */
     PyObject *poll;
     PyThreadState *thread;
     HandleState state;

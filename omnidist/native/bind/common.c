@@ -18,7 +18,7 @@ PyObject *raise_errno(int error) {
 
 PyObject *not_implemented(void) {
     if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return NULL;
-    PyErr_Clear(); /* The Python path meets the same problem, and reports it properly. */
+    PyErr_Clear(); /* The Python path will meet the same problem, and report it properly. */
     return Py_NewRef(Py_NotImplemented);
 }
 

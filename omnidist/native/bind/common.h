@@ -1,11 +1,11 @@
 /* Declares what all the bindings share. A function that returns NULL or 0 has raised an error. */
 #pragma once
 
-/* A wheel must run on Pythons older than the headers that built it, so no format string may use
- * "#". From 3.13 on the headers ignore PY_SSIZE_T_CLEAN, which older Pythons need for that. */
+/* No format string may use "#", since a wheel must run on Pythons older than the headers that built it. For "#" those
+ * Pythons need PY_SSIZE_T_CLEAN, which the headers ignore from 3.13 on. */
 #include <Python.h>
 
-/* From 3.12 on, Python's own macros take no reference, which would be a bug on older Pythons. */
+/* From 3.12 on, Python's own macros do not increment the reference count, which older Pythons need. */
 #undef Py_RETURN_NONE
 #undef Py_RETURN_TRUE
 #undef Py_RETURN_FALSE
@@ -20,8 +20,8 @@
 #include "../core/span.h"
 
 #define FASTCALL(function) (PyCFunction)(void (*)(void))function, METH_FASTCALL, NULL
-#define LONG_COPY (64 << 10) /* bytes that are worth releasing the GIL for */
-#define ALIGNMENT 64 /* like torch's tensors. The last bits of a product may depend on it. */
+#define LONG_COPY (64 << 10) /* A copy of this many bytes or more releases the GIL. */
+#define ALIGNMENT 64 /* as in torch's tensors, since the last bits of a product may depend on the alignment */
 
 PyObject *value_error(const char *why);
 PyObject *raise_errno(int error);
@@ -32,16 +32,15 @@ PyObject *not_implemented(void);
 /* Converts a number of ranks to an int, for PyArg_ParseTuple's "O&". */
 int parse_rank_count(PyObject *number, void *out);
 
-/* Converts a list of (address, length) pairs, with lengths in multiples of `unit`, to spans that
- * the caller frees. They follow `reserved` unset spans. Sets `bytes` to their total length. */
+/* Converts a list of (address, length) pairs to an array of spans, which the caller frees. The array starts with
+ * `reserved` unset spans. Every length must be a multiple of `unit`. Sets `bytes` to the total length. */
 Span *parse_spans(PyObject *pairs, size_t reserved, size_t unit, size_t *bytes);
 PyObject *span_to_pair(Span span);
 
-/* Maps the start of a file, which must have the given length. */
+/* Maps the first `bytes` of a file, which must be `file_bytes` long. */
 char *map_file_start(int fd, uint64_t file_bytes, size_t bytes);
 
-/* Returns a dict of the methods, bound to the capsule, or NULL if `methods` is NULL. Either way it
- * steals the reference to the capsule. */
+/* Returns a dict of the methods, bound to the capsule, or NULL if `methods` is NULL. It always steals the capsule. */
 PyObject *bind_methods(PyObject *capsule, PyMethodDef *methods);
 
 /* Appends `new` and steals the reference. Returns false if `new` is NULL or the append fails. */

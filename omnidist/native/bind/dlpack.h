@@ -1,6 +1,5 @@
-/* Declares enough of DLPack's binary interface, version 1, to read and create torch's tensors
- * without torch's headers. The fields have the standard's sizes and order, but shorter names. The
- * structs are its DLDataType, DLTensor, DLManagedTensorVersioned and DLPackExchangeAPI. */
+/* Declares enough of DLPack's binary interface, version 1, to read and create torch's tensors without its headers.
+ * The structs are DLDataType, DLTensor, DLManagedTensorVersioned and DLPackExchangeAPI, with shorter names. */
 #pragma once
 
 #include <stdint.h>
@@ -33,10 +32,10 @@ typedef struct Managed {
     Layout layout;
 } Managed;
 
-/* Its functions return 0, or else have raised a Python exception. */
+/* Each function returns 0 on success. On failure it has raised a Python exception. */
 typedef struct {
     uint32_t major, minor;
     void *older_table, *allocate, *export_managed;
     int (*to_tensor)(Managed *managed, void **tensor);
-    int (*get_layout)(void *tensor, Layout *layout); /* valid until Python code runs */
+    int (*get_layout)(void *tensor, Layout *layout); /* The layout is valid until Python code runs. */
 } ExchangeTable;

@@ -52,7 +52,7 @@ static bool plan_scatter(MpiCall *call) {
     return read_one_block(&call->received, call->recvbuf, true, &call->in[call->root]);
 }
 
-/* Sets out[0], in[0] and the type of the data that is sent. */
+/* Sets out[0] to the input, in[0] to the result's memory, and `sent.type`. Returns whether the buffers are usable. */
 static bool plan_reduce(MpiCall *call) {
     Span *out = call->out, *in = call->in;
     const bool receives = is_root(call, call->rank);
@@ -88,7 +88,7 @@ static Status exchange(Channel *channel, uint64_t signature, const MpiCall *call
                           call->sent.type, (Op)op, 1, call->root, &total_weight);
 }
 
-/* A rank that flushes denormals to 0, as torch can, would compute other bits than its peers. */
+/* torch can make a rank flush denormals to 0. Such a rank's reductions would give different bits from its peers'. */
 static bool keeps_denormals(void) {
     volatile float tiny = 0x1p-140f;
     return tiny != 0;
@@ -118,7 +118,7 @@ static PyObject *py_try_mpi_collective(PyObject *Py_UNUSED(module), PyObject *co
     Status status;
     if (!plan(&call, op) || overlap(call.sent.whole, call.received.whole)) {
         answer = not_implemented();
-    } else if (parse_ready_handle(args[0], &handle)) { /* Reading a buffer may have run any code. */
+    } else if (parse_ready_handle(args[0], &handle)) { /* Check again: reading a buffer can run Python code. */
         WITHOUT_GIL(handle, status, exchange(&handle->channel, signature, &call, op));
         if (status != ABORTED) answer = Py_NewRef(status == DONE ? Py_True : Py_None);
     }

@@ -11,7 +11,7 @@ PyObject *mpi_codes;
 long code_of(PyObject *key) {
     PyObject *code = key && !PyList_CheckExact(key) ? PyDict_GetItemWithError(mpi_codes, key) : NULL;
     if (!code && PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_TypeError))
-        PyErr_Clear(); /* Counts may be unhashable. */
+        PyErr_Clear(); /* The key may be the caller's counts, which need not be hashable. */
     return code ? PyLong_AsLong(code) : 0;
 }
 
@@ -26,12 +26,12 @@ static long code_of_format(const char *format) {
     return known ? *known = code : code;
 }
 
-/* `read_view` and `read_tensor` find the memory, and return the code of its own type, or 0. */
+/* `read_view` and `read_tensor` set `buffer->whole`, and return the elements' code in `mpi_codes`, or 0 on failure. */
 
 static long read_view(MpiBuffer *buffer, PyObject *object, bool writable) {
     if (PyObject_GetBuffer(object, &buffer->view, ANY_CONTIGUOUS | WITH_FORMAT | (writable ? WRITABLE : 0))) return 0;
     buffer->whole = (Span){buffer->view.buf, (size_t)buffer->view.len};
-    /* A message's span must outlive the view, which memory lent by another object may not. */
+    /* A message uses the span after the view is released, which may be unsafe if another object lent the memory. */
     return buffer->view.obj == object ? code_of_format(buffer->view.format) : 0;
 }
 

@@ -1,10 +1,10 @@
-/* Declares the parser of mpi4py's buffer arguments: bare, or listed with counts, displacements and
- * a type. On anything unusual a function returns false, with or without an exception. */
+/* Declares the parser of mpi4py's buffer arguments: a bare buffer, or a list that adds counts, displacements or a type.
+ * A function that cannot handle its argument returns false, and may or may not have raised an exception. */
 #pragma once
 
 #include "common.h"
 
-#ifdef Py_LIMITED_API /* The stable ABI declares these from 3.11 on. 3.10 has them too. */
+#ifdef Py_LIMITED_API /* The stable ABI declares these only from 3.11 on, but 3.10 has them too. */
 typedef struct {
     void *buf;
     PyObject *obj;
@@ -33,13 +33,13 @@ typedef struct {
 extern PyObject *mpi_codes;
 long code_of(PyObject *key);
 
-/* The buffer must be zero at first. Release it even after a failure. */
+/* Fills `buffer`, which must start zeroed, from the argument `given`. Release `buffer` even after a failure. */
 bool mpi_buffer_parse(MpiBuffer *buffer, PyObject *given, bool writable);
 void mpi_buffer_release(MpiBuffer *buffer);
 
 /* Finds the span of any contiguous bytes-like object. The object must outlive the span. */
 bool span_of_bytes(PyObject *object, Span *span);
 
-/* Split a buffer into equal, adjacent blocks, or as MPI's calls that end in "v" do. */
+/* These split a buffer into `blocks` spans: equal and adjacent, or by counts and displacements as in MPI_Gatherv. */
 bool split_evenly(const MpiBuffer *buffer, int blocks, Span *spans);
 bool split_by_counts(const MpiBuffer *buffer, int blocks, Span *spans);

@@ -1,12 +1,12 @@
-/* Exchanges serialized objects: the fast path of compat/mpi/object_collectives.py. In a stream, an
- * object is the number of its buffers, and then each buffer's length and bytes. */
+/* Exchanges serialized objects in one all-to-all-v: the fast path of compat/mpi/object_collectives.py.
+ * An object travels as a stream of bytes: the number of its buffers, and then each buffer's length and bytes. */
 #include "mpi_objects.h"
 
 #include "mpi_buffers.h"
 
 typedef struct {
     enum { COUNT, LENGTH, BUFFER, COMPLETE } stage;
-    Span unfilled; /* what the current stage still lacks */
+    Span unfilled; /* the memory that the current stage has yet to fill */
     uint64_t count, length;
     PyObject *buffers;
 } Reader;
@@ -59,7 +59,7 @@ static Status exchange_and_read(ChannelHandle *handle, Alltoallv *streams, Reade
     do {
         WITHOUT_GIL(handle, status, channel_alltoallv_step(channel, streams));
         if (status != DONE) return status;
-        handle->state = BUSY; /* Allocating may run the garbage collector, and so any code. */
+        handle->state = BUSY; /* Allocating may run the garbage collector, whose finalisers could use the channel. */
         for (int rank = 0; rank < channel->size; rank++)
             if (rank != channel->rank && readers[rank].buffers &&
                 !feed(&readers[rank], channel_received_block(channel, streams, rank), streams->block_bytes))

@@ -3,8 +3,8 @@
 
 #include "collective.h"
 
-/* `given` lists this rank's serialized objects: one for each rank, one for all, or none. Only
- * `sender` sends, and only to `receiver`, unless they are EVERYONE. Returns the objects that were
- * received, each as a list of bytearrays; or None if the signatures differ. */
+/* `given` lists this rank's serialized objects: one for each rank, one for all ranks (`same_for_all`), or none if it
+ * does not send. `sender` is the only rank that sends, and `receiver` the only one that receives; either may be
+ * EVERYONE. Returns the objects received, each as a list of bytearrays, or None if the signatures differ. */
 PyObject *alltoallv_objects(ChannelHandle *handle, uint64_t signature, PyObject *given,
                             bool same_for_all, int sender, int receiver);

@@ -1,7 +1,7 @@
-/* Encodes and decodes messages: the fast path of arrays/message_codec.py. It encodes a small tree
- * of dicts, lists and tuples that holds plain tensors, numbers and strings, in a third of pickle's
- * time. The header is the tensors' metadata and then an ordinary pickle, in which each tensor is
- * the next out-of-band buffer. The string literals below are pickle's opcodes. */
+/* Encodes and decodes messages: the fast path of arrays/message_codec.py.
+ * It encodes small nested dicts, lists and tuples of numbers, strings and plain tensors (see torch_tensors.h) in a
+ * third of pickle's time. A message's pickle header is the tensors' metadata, followed by an ordinary pickle in which
+ * each tensor is the next out-of-band buffer. The string literals below are pickle's opcodes. */
 #include "torch_tensors.h"
 
 #define MAX_OBJECTS 128 /* tensors and containers */
@@ -13,7 +13,7 @@
 typedef struct {
     PyObject *spans, *held;
     size_t count, meta_bytes, pickle_bytes;
-    PyObject *seen[MAX_OBJECTS]; /* owned references. A repeated object is left to pickle itself. */
+    PyObject *seen[MAX_OBJECTS]; /* owned references; a value that holds an object twice takes the Python path */
     char text[MAX_OBJECTS * sizeof(TensorMeta) + PICKLE_BYTES], pickle[PICKLE_BYTES];
 } Writer;
 
@@ -52,8 +52,8 @@ static bool put_tensor(Writer *writer, PyObject *tensor) {
 
 static bool put_value(Writer *writer, PyObject *value);
 
-/* Writes the items of a container's copy, and steals the copy. The container itself could change,
- * since Python code may run while a tensor is inspected. */
+/* Writes the items of `copy`, and steals the reference to it. The caller passes a copy of its container, since the
+ * original could be changed by Python code that runs while a tensor is inspected. */
 static bool put_items(Writer *writer, PyObject *copy) {
     bool ok = copy && PUT(writer, "(");
     PyObject *key, *item;

@@ -8,7 +8,7 @@
 
 #define CAPSULE "omnidist.rings"
 
-/* Starts each envelope in a ring. The buffers' lengths follow, and then the buffers. */
+/* The header of each envelope in a ring. The buffers' lengths follow it, and then the buffers. */
 typedef struct {
     int64_t sent_at;
     uint64_t mailbox;
@@ -16,7 +16,7 @@ typedef struct {
     uint64_t cost, buffers;
 } Frame;
 
-/* The envelope that is being read from one ring. `unfilled` is the rest of its current stage. */
+/* The envelope that is being read from one ring. `unfilled` is the memory that the current stage has yet to fill. */
 typedef struct {
     enum { IDLE, FRAME, LENGTHS, BUFFERS } stage;
     Span unfilled;
@@ -51,7 +51,6 @@ static void free_handle(PyObject *capsule) {
     PyMem_Free(handle);
 }
 
-/* The functions are bound to the capsule. */
 static RingsHandle *handle_of(PyObject *capsule) { return PyCapsule_GetPointer(capsule, CAPSULE); }
 
 static int peer_of(const RingsHandle *handle, PyObject *rank) {
@@ -62,7 +61,7 @@ static int peer_of(const RingsHandle *handle, PyObject *rank) {
 
 /* ---- Sending ---- */
 
-/* Returns 0, an errno, or -1 if the reader has too much unread. */
+/* Returns 0 or an errno. Returns -1, and writes nothing, if `cost` is not 0 and the reader's backlog is full. */
 static int write_envelope(RingsHandle *handle, int peer, const Span *spans, size_t bytes, uint64_t cost) {
     int64_t *spent = &handle->peers[peer].spent;
     if (cost && !rings_has_credit(&handle->rings, peer, *spent - handle->backlog_limit + 1)) return -1;
@@ -111,7 +110,7 @@ static int read_frame(RingsHandle *handle, int peer) {
     return incoming->stage == FRAME ? fill_stage(handle, peer) : 1;
 }
 
-/* Reads the lengths and the buffers. It can be retried, since each stage allocates first. */
+/* Reads the lengths and the buffers. It can be retried after a failure, since each stage allocates before it reads. */
 static int read_rest(RingsHandle *handle, int peer) {
     Incoming *incoming = &handle->peers[peer].incoming;
     if (incoming->stage == FRAME) {
@@ -143,7 +142,7 @@ static int deliver_envelope(RingsHandle *handle, int peer) {
     return answer ? 1 : -1;
 }
 
-/* Delivers the oldest complete envelope. One that is still being written holds up no other. */
+/* Delivers the oldest complete envelope. One that is still being written does not delay those of other writers. */
 static int deliver_next(RingsHandle *handle) {
     uint64_t unfinished[MAX_RANKS / 64] = {0};
     for (;;) {
@@ -164,7 +163,7 @@ static int deliver_next(RingsHandle *handle) {
 
 static PyObject *py_deliver_next(PyObject *capsule, PyObject *Py_UNUSED(nothing)) {
     RingsHandle *handle = handle_of(capsule);
-    if (handle->is_reading || handle->is_closed) Py_RETURN_FALSE; /* from a finaliser, mid-read */
+    if (handle->is_reading || handle->is_closed) Py_RETURN_FALSE; /* A finaliser may call this during a read. */
     handle->is_reading = true;
     int outcome = deliver_next(handle);
     handle->is_reading = false;

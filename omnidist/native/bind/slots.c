@@ -23,7 +23,7 @@ static void free_handle(PyObject *capsule) {
     PyMem_Free(handle);
 }
 
-/* Parses the spans of a version and sets `is_busy`. The caller frees them, and clears the flag. */
+/* Parses the spans of a version and sets `is_busy`. The caller frees the spans, and clears the flag. */
 static Span *begin_copy(SlotsHandle *handle, PyObject *pairs) {
     size_t bytes;
     if (handle->is_busy || !PyList_Check(pairs)) return value_error("the slots are busy, or these are not spans"), NULL;

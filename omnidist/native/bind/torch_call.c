@@ -85,7 +85,7 @@ static PyObject *run_in_place(Exchange *exchange, TensorList *list, PyObject *ta
 }
 
 static PyObject *run_on_tensor(Exchange *exchange, TensorList *list, PyObject *tensor) {
-    TensorList original = {0}; /* read before cloning, since torch would crash on freed storage */
+    TensorList original = {0}; /* Check the tensor before cloning it, since torch would crash on freed storage. */
     bool ok = tensor_list_read(&original, tensor, VALUE) && choose_type(exchange, &original);
     PyObject *detached = ok ? PyObject_CallFunctionObjArgs(torch.detach, tensor, NULL) : NULL;
     PyObject *copy = detached ? PyObject_CallFunctionObjArgs(torch.clone, detached, NULL) : NULL, *answer;

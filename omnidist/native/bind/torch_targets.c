@@ -5,11 +5,11 @@
 
 #define MAX_TENSORS 100000 /* as in calls/signature.py */
 #define MAX_VISITS (4 * MAX_TENSORS)
-#define MAX_DEPTH 64 /* ends the walk of a module that holds itself */
+#define MAX_DEPTH 64 /* ends the walk of a module that contains itself */
 
 Torch torch;
 
-/* The first four are the module's methods that the walk replaces. It stops at an override. */
+/* The first four name the methods of nn.Module that the walk imitates. The walk fails if a module overrides one. */
 enum { NAMED_MODULES, PARAMETERS, NAMED_PARAMETERS, NAMED_BUFFERS, METHODS,
        MODULE_TABLE = METHODS, PARAMETER_TABLE, BUFFER_TABLE, GROUPS, GROUP_TENSORS, GROUP_NAMES,
        GRAD, IS_NEG, STORAGE, STORAGE_ADDRESS, STORAGE_LENGTH, NAMES };
@@ -38,7 +38,7 @@ void mix_number(TensorList *list, uint64_t term) {
 void mix_name(TensorList *list, PyObject *name) {
     Py_ssize_t length = 0;
     const char *text = PyUnicode_AsUTF8AndSize(name, &length);
-    if (!text) PyErr_Clear(), length = 0; /* torch would make no name of it either */
+    if (!text) PyErr_Clear(), length = 0; /* Count it as empty: torch could not use it as a name either. */
     mix_number(list, (uint64_t)length);
     for (Py_ssize_t at = 0; at < length; at++) mix_number(list, (unsigned char)text[at]);
 }
@@ -48,7 +48,7 @@ void mix_layout(TensorList *list, const Layout *layout) {
     for (int axis = 0; axis < layout->ndim; axis++) mix_number(list, (uint64_t)layout->shape[axis]);
 }
 
-/* ---- The walk, in the order of arrays/modules.py. Python code may run at any look-up, so the walk
+/* ---- The walk visits the tensors in the same order as arrays/modules.py. Any look-up may run Python code, so the walk
  * holds a reference to the object that it is visiting. ---- */
 
 typedef struct {
@@ -59,7 +59,7 @@ typedef struct {
 } Walk;
 typedef bool Visit(Walk walk, PyObject *item);
 
-/* Subclasses are not plain, since they may report any shape or address. */
+/* Accepts exactly a Tensor or a Parameter. A subclass may report any shape or address. */
 static bool is_plain(PyObject *item) {
     return (PyObject *)Py_TYPE(item) == torch.parameter || (PyObject *)Py_TYPE(item) == torch.tensor;
 }
@@ -90,7 +90,7 @@ static bool visit_items(Walk walk, PyObject *sequence, Visit *visit) {
 
 static bool visit_table(Walk walk, PyObject *module, int name, Visit *visit) {
     PyObject *table = PyObject_GenericGetAttr(module, names[name]), *key, *value;
-    if (table && PyDict_Check(table) && !PyDict_CheckExact(table)) { /* It keeps its own order. */
+    if (table && PyDict_Check(table) && !PyDict_CheckExact(table)) { /* A subclass may keep its own order. */
         PyObject *ordered = table;
         table = PyObject_CallFunctionObjArgs((PyObject *)&PyDict_Type, ordered, NULL);
         Py_DECREF(ordered);
@@ -231,7 +231,7 @@ static int by_address(const void *left, const void *right) {
     return a < b ? -1 : a > b;
 }
 
-/* Empties the span of each member that occurred earlier. Returns false for any other overlap. */
+/* Empties the span of a tensor that is listed again, as a tied parameter is. Returns false for any other overlap. */
 static bool drop_repeats(TensorList *list, Span **sorted) {
     size_t count = 0;
     for (Span *span = list->spans; span < list->spans + list->count; span++)
@@ -256,7 +256,7 @@ bool tensor_list_read(TensorList *list, PyObject *target, Kind kind) {
         !(kind == GRADIENTS || kind == STATE ? visit_target : visit_tensor)(walk, target))
         return false;
     size_t count = list->count = (size_t)PyList_Size(list->members);
-    /* The room to sort pointers to the spans follows the spans themselves. */
+    /* After the spans comes room for a pointer to each, which `drop_repeats` sorts. */
     if (count > MAX_TENSORS || !(list->spans = PyMem_Calloc(count, sizeof(Span) + sizeof(Span *))))
         return false;
     for (size_t at = 0; at < count; at++) {

@@ -1,25 +1,25 @@
-/* Declares how a module, optimizer or tensor is read into a `TensorList`, without changing it. A
- * function that meets anything unusual returns false, with or without an exception. */
+/* Declares how a call's target (a module, optimizer or tensor) is read into a `TensorList`, without being changed.
+ * A function that cannot handle its argument returns false, and may or may not have raised an exception. */
 #pragma once
 
 #include "dlpack.h"
 #include "collective.h"
 
-/* What a call exchanges of its target. Numbered as in arrays/fastpath.py. */
+/* Which of its target's tensors a call exchanges. Numbered as `TargetKind` in arrays/fastpath.py. */
 typedef enum { GRADIENTS, STATE, TENSOR, VALUE } Kind;
 
-/* The tensors of one collective. Its lists keep their memory alive, whatever other threads do. */
+/* The tensors of one collective. The Python lists here keep the tensors' memory alive, whatever other threads do. */
 typedef struct {
-    uint64_t signature; /* the caller's seed, mixed with the names, dtypes and shapes */
+    uint64_t signature; /* a hash: the caller's initial value, mixed with the names, dtypes and shapes */
     PyObject *members;  /* the target's tensors, one for each span */
-    PyObject *tensors;  /* those that the spans point into: the members, or their gradients */
+    PyObject *tensors;  /* the tensors that the spans point into: the members, or their gradients */
     PyObject *storages;
     Span *spans;
     size_t count, bytes;
     Dtype dtype; /* of the first tensor */
     bool mixed;  /* whether another tensor has a different dtype */
     int visits;
-    bool mixes_labels; /* set by the caller to put the parameters' labels into the signature */
+    bool mixes_labels; /* set by the caller to put the parameters' labels (see arrays/pairing.py) into the signature */
     bool lacks_labels; /* whether one of the parameters has no label */
 } TensorList;
 
@@ -27,7 +27,7 @@ typedef struct {
     const ExchangeTable *table;
     PyObject *tensor, *parameter, *module, *optimizer, *script_object; /* classes */
     PyObject *detach, *clone, *increment_version;
-    PyObject *labels, *label_synced; /* of arrays/pairing.py */
+    PyObject *labels, *label_synced; /* the dict of labels in arrays/pairing.py, and the function that fills it */
 } Torch;
 
 extern Torch torch;
@@ -40,11 +40,11 @@ void mix_number(TensorList *list, uint64_t term);
 void mix_name(TensorList *list, PyObject *name);
 void mix_layout(TensorList *list, const Layout *layout);
 
-/* The list must be zero except for what the caller sets. Release it even after a failure. */
+/* Fills `list`, which must be zero but for `signature` and `mixes_labels`. Release the list even after a failure. */
 bool tensor_list_read(TensorList *list, PyObject *target, Kind kind);
 void tensor_list_release(TensorList *list);
 PyObject *spans_to_pairs(const TensorList *list);
 
-/* Fills `layout` and `span` for a plain, contiguous CPU tensor, and returns a new reference to its
- * storage. Returns NULL for any other tensor. */
+/* Fills `layout` and `span`, and returns a new reference to the tensor's storage. Returns NULL unless the tensor is on
+ * the CPU, contiguous, not a negated view, and within its storage. */
 PyObject *locate_tensor(PyObject *tensor, Layout *layout, Span *span);

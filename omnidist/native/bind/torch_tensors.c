@@ -22,8 +22,7 @@ static PyObject *py_register_dtypes(PyObject *Py_UNUSED(module), PyObject *known
     Py_RETURN_NONE;
 }
 
-/* Returns the tensor's index in `dtypes`, or else DTYPES. It asks torch for the dtype, since DLPack
- * describes 4-bit integers as bytes. */
+/* Returns the tensor's index in `dtypes`, or DTYPES if none. It asks torch, since DLPack calls 4-bit integers bytes. */
 static Py_ssize_t dtype_of(PyObject *tensor) {
     PyObject *dtype = PyObject_GetAttr(tensor, dtype_name);
     Py_XDECREF(dtype);
@@ -59,7 +58,7 @@ static PyObject *py_describe_tensor(PyObject *Py_UNUSED(module), PyObject *value
 }
 
 typedef struct {
-    Managed managed; /* Its context is the bytearray, or NULL if a copy follows the axes. */
+    Managed managed; /* Its context is the bytearray, or NULL if the data was copied to the memory after `axes`. */
     int64_t axes[];  /* the shape, then the strides */
 } Wrapper;
 

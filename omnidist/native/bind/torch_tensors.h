@@ -1,4 +1,6 @@
-/* Declares how a plain tensor becomes metadata and bytes for a message, and back. */
+/* Declares how a plain tensor becomes metadata and bytes for a message, and back.
+ * A plain tensor is exactly a torch.Tensor, with no attributes of its own, a dtype listed in torch_tensors.c, at most
+ * MAX_AXES axes, and memory that `locate_tensor` accepts. */
 #pragma once
 
 #include "torch_targets.h"
@@ -16,7 +18,7 @@ static inline size_t meta_bytes(const TensorMeta *meta) { return (2 + (size_t)me
  * other value it returns NULL, with or without an exception. */
 PyObject *describe_tensor(PyObject *value, TensorMeta *meta, Span *span);
 
-/* Returns a tensor over a bytearray. It consumes one TensorMeta from the start of `metas`. */
+/* Returns a tensor over the bytearray `data`. It reads one TensorMeta from `metas`, and advances that span. */
 PyObject *tensor_from_buffer(PyObject *data, Span *metas);
 
 extern PyObject *pickle_loads;

@@ -1,5 +1,5 @@
-/* Runs reduce, broadcast, gather, scatter, all-to-all-v and all-gather over shared memory. Each is
- * a series of steps: a rank fills one of its two slots, waits for all, and reads theirs. */
+/* Runs reduce, broadcast, gather, scatter, all-to-all-v and all-gather over shared memory.
+ * In each step of a collective, a rank fills one of its two slots (buffers), waits for all ranks, and reads theirs. */
 #define _GNU_SOURCE
 #include "collective.h"
 
@@ -17,7 +17,7 @@ typedef struct {
 } Slot;
 
 typedef struct {
-    Futex futex; /* counts how many steps all ranks together have entered */
+    Futex futex; /* the number of steps entered, summed over all ranks */
     _Atomic uint32_t rounds[MAX_RANKS];
     Slot slots[][2];
 } Segment;
@@ -32,7 +32,7 @@ static Slot *slot(const Channel *channel, int rank, uint32_t step) {
     return &segment(channel)->slots[rank][step % 2];
 }
 
-/* The slot that this rank fills for the next step, and the one that `rank` filled for the last. */
+/* `send_slot` is what this rank fills for the next step; `recv_slot` is what `rank` filled for the latest step. */
 static Slot *send_slot(const Channel *channel) { return slot(channel, channel->rank, channel->step + 1); }
 static Slot *recv_slot(const Channel *channel, int rank) { return slot(channel, rank, channel->step); }
 
@@ -49,7 +49,7 @@ static void copy_to_slot(Channel *channel, Cursor *cursor, char *to, size_t byte
 static Status run_step(Channel *channel) {
     Futex *futex = &segment(channel)->futex;
     uint32_t goal = ++channel->step * (uint32_t)channel->size;
-    /* With a prefetch, the last rank to arrive has the slots by the time it knows it is last. */
+    /* Prefetch the slots, so that the last rank to arrive has them in its cache as soon as it may go on. */
     for (int rank = 0; channel->size <= FEW_RANKS && rank < channel->size; rank++) {
         __builtin_prefetch(recv_slot(channel, rank));
         __builtin_prefetch(recv_slot(channel, rank)->data);
@@ -107,9 +107,8 @@ static Status reduction_step(Channel *channel, Reduction *reduction, bool first)
     return DONE;
 }
 
-/* Reduces the peers' slots, from offset `at`, with this rank's own input at the cursor. A root
- * writes the result to the matching place in `results`. If `shared` is not NULL, the result is
- * written to it at offset `at`, for the other ranks. */
+/* Reduces the peers' slots, from offset `at`, with this rank's own input at the cursor. A root writes the result to the
+ * matching place in `results`. Unless `shared` is NULL, the result also goes to `shared + at` for the peers. */
 static void reduce_from_slots(Channel *channel, const Reduction *reduction, Cursor *cursor, size_t at,
                               size_t bytes, char *shared) {
     Reducer *reducer = &channel->reducer;
@@ -145,14 +144,14 @@ static size_t slice_length(size_t bytes, size_t at, size_t slice) {
     return at < bytes ? min_size(slice, bytes - at) : 0;
 }
 
-/* Returns where `rank` leaves the result of the slice that it reduces after `step`: in its own next
- * slot. With two ranks it overwrites its peer's input, whose cache lines it has just fetched. */
+/* Returns where `rank` writes the slice that it reduces after `step`: in the slot that it fills next. With only two
+ * ranks it overwrites its peer's input instead, since it has just fetched those cache lines. */
 static char *result_area(const Channel *channel, int rank, uint32_t step) {
     return (channel->size == 2 ? slot(channel, 1 - rank, step) : slot(channel, rank, step + 1))->data;
 }
 
-/* Copies out a peer's results. With two ranks they lie in this rank's own slot, which it is about
- * to fill again, so it prefetches them for writing. */
+/* Copies a peer's results to the cursor. With two ranks the results lie in this rank's own slot, which is about to be
+ * filled again, so they are prefetched for writing. */
 static void unpack_results(const Channel *channel, Cursor *cursor, const char *from, size_t bytes) {
     for (; channel->size == 2 && bytes > PREFETCH_BYTES; from += PREFETCH_BYTES, bytes -= PREFETCH_BYTES) {
         prefetch_to_write(from, min_size(PREFETCH_BYTES, bytes - PREFETCH_BYTES));
@@ -228,8 +227,8 @@ Status channel_broadcast(Channel *channel, uint64_t signature, const Span *spans
     return DONE;
 }
 
-/* The data passes through the slots of the rank that is not the root, in either direction. The root
- * may write there only once it knows that their owners will not, so the first step has no data. */
+/* In both directions the data passes through the slots of the non-root ranks. The root may write to those slots only
+ * once it knows that their owners are in the same call, so the first step carries no data. */
 Status channel_gather_scatter(Channel *channel, uint64_t signature, const Span *spans, const size_t *lengths,
                               int root, bool to_root) {
     const bool is_root = channel->rank == root, sends = is_root != to_root;
@@ -265,7 +264,7 @@ static uint64_t checksum_term(int sender, int receiver, size_t bytes) {
     return mixed ^ mixed >> 29;
 }
 
-/* Returns the receiver's block of a slot. A slot has one for each receiver, or one for all. */
+/* Returns the part of a slot that is meant for `receiver`. With `same_for_all`, all receivers share one block. */
 static char *peer_block(Slot *slot, const Alltoallv *streams, int receiver) {
     return slot->data + (streams->same_for_all ? 0 : (size_t)receiver * streams->block_bytes);
 }
@@ -315,7 +314,7 @@ Status channel_alltoallv(Channel *channel, uint64_t signature, const Span *out, 
         Status status = channel_alltoallv_step(channel, &streams);
         if (status != DONE) return status;
         for (int rank = 0; rank < channel->size; rank++) {
-            /* This rank's own block keeps pace with the others, and ends in the last step. */
+            /* What this rank sends to itself is copied one block per step too, and all the rest in the last step. */
             size_t length = slice_length(
                 in[rank].size, at, rank == me && streams.moved >= streams.longest ? SIZE_MAX : streams.block_bytes);
             if (!length || (rank == me && in[me].data == out[me].data)) continue;

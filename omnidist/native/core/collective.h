@@ -8,17 +8,18 @@
 #include "reduce.h"
 
 #define SLOT_BYTES ((size_t)1 << 20)
-#define EVERYONE (-1) /* in place of a root */
+#define EVERYONE (-1) /* as a root: every rank gets the result */
 
 typedef enum { DONE, MISMATCH, ABORTED } Status;
 
-/* One rank's private view of the segment. The caller fills in the first block of fields. */
+/* One rank's private view of the segment, in which each rank has two slots: buffers of SLOT_BYTES that it fills in
+ * turn, one per step. The caller fills in the fields down to `context`. */
 typedef struct {
     char *segment;      /* segment_bytes(size) bytes, zero at first */
     int rank, size;
     bool spin;          /* whether every rank has a core to spin on */
-    size_t chunk_bytes; /* moved per step: a multiple of 64, at least 64 * size, at most a slot */
-    size_t sliced_from; /* From this many bytes on, each rank reduces only its own slice. */
+    size_t chunk_bytes; /* bytes moved per step: a multiple of 64, at least 64 * size, at most SLOT_BYTES */
+    size_t sliced_from; /* From this many bytes on, each rank reduces one slice of the data instead of all of it. */
     bool (*keep_waiting)(void *context); /* called between sleeps; false aborts the collective */
     void *context;
 
@@ -30,11 +31,11 @@ typedef struct {
 
 size_t segment_bytes(int size);
 
-/* If set, waits call `keep_waiting` sooner, since it has work that another rank may wait for. */
+/* If set, a waiting rank calls `keep_waiting` sooner. That callback then receives messages, which a peer may await. */
 extern _Atomic bool channels_poll_early;
 
-/* Every collective starts by comparing signatures. On MISMATCH, which all ranks get alike, nothing
- * has been written and the channel stays usable. After ABORTED the channel is unusable. */
+/* Every collective starts by comparing the ranks' signatures, which are hashes of their calls. If they differ, all
+ * ranks get MISMATCH, nothing has been written, and the channel stays usable. After ABORTED it is unusable. */
 
 /* Reduces `spans` into `results` (the same spans, or others of the same lengths) on the root, which
  * may be EVERYONE. Ranks of weight 0 are left out; if all are, nothing is written. */
@@ -49,24 +50,24 @@ Status channel_broadcast(Channel *channel, uint64_t signature, const Span *spans
 Status channel_gather_scatter(Channel *channel, uint64_t signature, const Span *spans, const size_t *lengths,
                               int root, bool to_root);
 
-/* An all-to-all-v: a stream of bytes from each rank to each other. The caller fills in the fields
- * down to `lengths`, and sets `moved` to 0. */
+/* The state of an all-to-all-v, in which each rank sends a stream of bytes to each other rank. The caller fills in the
+ * fields down to `lengths`, and sets `moved` to 0. `checksum` is the hashes of the lengths that this rank sends, minus
+ * the hashes of those that it expects, so the ranks' checksums cancel out if all agree on the lengths. */
 typedef struct {
     uint64_t signature;
-    uint64_t checksum; /* of the lengths; a MISMATCH unless all ranks' checksums add up to 0 */
-    bool same_for_all; /* Each rank's streams are identical or empty. All ranks must agree. */
+    uint64_t checksum; /* The result is MISMATCH unless the sum over all ranks is 0. */
+    bool same_for_all; /* A rank sends the same bytes to all its receivers. Every rank must pass the same value. */
     Cursor cursors[MAX_RANKS];
     size_t lengths[MAX_RANKS]; /* by receiver; this rank's own is ignored */
 
-    size_t moved, longest, block_bytes; /* It is over when `moved` reaches `longest`. */
+    size_t moved, longest, block_bytes; /* The exchange is over when `moved` reaches `longest`. */
 } Alltoallv;
 
 /* Moves the next block of every stream. A received block stays valid until the next step. */
 Status channel_alltoallv_step(Channel *channel, Alltoallv *streams);
 const char *channel_received_block(const Channel *channel, const Alltoallv *streams, int sender);
 
-/* Copies each rank's out[receiver] to that receiver's in[sender]. If the two disagree on a length,
- * the result is a MISMATCH. */
+/* Copies each rank's out[receiver] to that receiver's in[sender]. Returns MISMATCH if the two lengths differ. */
 Status channel_alltoallv(Channel *channel, uint64_t signature, const Span *out, const Span *in, bool same_for_all);
 
 /* An all-gather has two halves, so that the caller can allocate in between. The first sets
@@ -74,6 +75,6 @@ Status channel_alltoallv(Channel *channel, uint64_t signature, const Span *out, 
 Status channel_all_gather_sizes(Channel *channel, uint64_t signature, Span own, Span *payloads);
 Status channel_all_gather_data(Channel *channel, Span own, const Span *payloads);
 
-/* The arrival counter: a rank marks a round, and any rank can count the ranks in that round. */
+/* The arrival counter: a rank records the round that it has reached, and any rank can count the ranks in a round. */
 void channel_mark_arrival(const Channel *channel, uint32_t round);
 int channel_count_arrivals(const Channel *channel, uint32_t round);

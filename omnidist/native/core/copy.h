@@ -12,7 +12,7 @@
 #endif
 
 #define COPIER_MIN_BYTES (128 << 10)
-#define COPIER_PERIOD 64 /* Of every 64 copies, three plain ones and a bypassing one are trials. */
+#define COPIER_PERIOD 64 /* Of every 64 long copies, the first three use plain stores and the fourth bypasses. */
 
 typedef struct {
     unsigned copies;
@@ -25,7 +25,8 @@ static inline void copier_begin(Copier *copier, size_t bytes) {
     copier->bypass_cache = false;
     if (bytes < COPIER_MIN_BYTES) return;
     unsigned phase = copier->copies++ % COPIER_PERIOD;
-    /* Bypassing must win by a margin, since the reader then has to fetch from main memory. */
+    /* The first four copies of a period time both ways. Bypassing is then chosen only if it is much quicker, since it
+     * makes the reader fetch from main memory. */
     copier->bypass_cache = phase == 3 || (phase > 3 && copier->cost[false] > 1.5 * copier->cost[true]);
     copier->start = now_ns();
 }

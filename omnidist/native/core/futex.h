@@ -16,7 +16,7 @@
 #define YIELD_NANOSECONDS 500000
 
 typedef struct {
-    _Alignas(2 * CACHE_LINE) _Atomic uint32_t count; /* wraps */
+    _Alignas(2 * CACHE_LINE) _Atomic uint32_t count; /* may wrap around */
     _Alignas(2 * CACHE_LINE) _Atomic uint32_t sleepers;
 } Futex;
 
@@ -46,9 +46,8 @@ static inline bool spin_or_yield(bool spin, int64_t waited) {
     return waited < YIELD_NANOSECONDS;
 }
 
-/* Sleeps until woken, for at most `nanoseconds` (under a second). This side and the side that adds
- * to the count and calls `futex_wake` are both sequentially consistent, so either the waker sees
- * the sleeper, or the sleeper sees the new count. */
+/* Sleeps until woken, for at most `nanoseconds` (under a second). No wake-up is lost: the accesses here and those of
+ * the waker are sequentially consistent, so either the waker sees the sleeper, or the sleeper sees the new count. */
 static inline void futex_wait(Futex *futex, uint32_t goal, long nanoseconds) {
     struct timespec limit = {0, nanoseconds};
     atomic_fetch_add(&futex->sleepers, 1);

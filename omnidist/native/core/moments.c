@@ -4,11 +4,11 @@
 #include <math.h>
 
 #define LANES 8         /* independent accumulators, which the compiler turns into vectors */
-#define LONGEST_RUN 256 /* Longer runs are summed in halves, to limit rounding errors. */
+#define LONGEST_RUN 256 /* A longer array is summed in halves, to limit rounding errors. */
 
 typedef double f64 __attribute__((aligned(1)));
 
-/* Runs STEP for each of the n values, with i as its index and `lane` as its accumulator's. */
+/* Runs STEP for each of the n values. `i` is the value's index, and `lane` is the index of its accumulator. */
 #define IN_LANES(STEP)                                                      \
     size_t at = 0;                                                          \
     for (; at + LANES <= n; at += LANES)                                    \

@@ -1,11 +1,11 @@
-/* Declares the statistics of one rank's own values, for which NumPy would take five calls. */
+/* Declares `compute_moments`, which summarises one rank's own values in one call, where NumPy would take five. */
 #pragma once
 
 #include <stddef.h>
 
 typedef struct {
     double sum;
-    double squares; /* of the distances from the mean */
+    double squares; /* the sum of the squared distances from the mean */
     double min, max; /* NaN if any value is */
 } Moments;
 

@@ -9,7 +9,7 @@
 #define FOR_EACH for (size_t i = 0; i < n; i++)
 #define FOR_FOUR _Pragma("GCC unroll 4") for (int v = 0; v < 4; v++)
 #define BLOCK_BYTES 128 /* four AVX2 registers, which hold a block while all sources are added */
-#define SHRINK 0x1p-12  /* Weights are under 2, so this keeps a sum over MAX_RANKS finite. */
+#define SHRINK 0x1p-12  /* Scaling by this keeps a sum over MAX_RANKS finite, since weights are under 2. */
 
 /* A tensor over somebody else's buffer need not be aligned. */
 typedef float f32 __attribute__((aligned(1)));
@@ -59,9 +59,9 @@ DEFINE_INT_OP(and_i64, i64, acc[i] & x[i])
 DEFINE_INT_OP(or_i64, i64, acc[i] | x[i])
 DEFINE_INT_OP(xor_i64, i64, acc[i] ^ x[i])
 
-/* Computes means one element at a time. A mean that is not finite may only have overflowed on the
- * way, so it is computed again from scaled-down values, and clamped between the smallest and the
- * largest source. A sum is a mean with weights of 1 and a divisor of 1, and may overflow. */
+/* Computes means one element at a time. A mean that is not finite may be due to an overflow in its sum, so it is
+ * computed again from scaled-down values, and clamped between the smallest and the largest source. SUM uses this code
+ * too, with weights and a divisor of 1, but keeps a result that has overflowed. */
 #define DEFINE_ONE_MEAN(T)                                                                         \
     INLINE T scaled_mean_##T(const Reducer *reducer, size_t at, T scale, T *low, T *high) {        \
         T sum = -0.0;                                                                              \

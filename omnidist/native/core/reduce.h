@@ -5,7 +5,7 @@
 #include <stddef.h>
 
 #define MAX_RANKS 1024
-#define PREFETCH_BYTES 2048 /* worked on while the next as many bytes arrive from another core */
+#define PREFETCH_BYTES 2048 /* how far ahead of the work to prefetch data from another core */
 
 /* Numbered as in transport/collective/base.py. Only MPI's buffers are reduced as INT32. */
 typedef enum { FLOAT32, FLOAT64, INT64, INT32 } Type;
@@ -14,11 +14,11 @@ typedef enum { SUM, MEAN, IDEMPOTENT_MEAN, MIN, MAX, PRODUCT, BAND, BOR, BXOR } 
 typedef struct {
     Type type;
     Op op;
-    int count; /* of sources; at least 1 */
+    int count; /* the number of sources, at least 1 */
     const char *sources[MAX_RANKS];
     double weights[MAX_RANKS];
     double divisor;
-    bool equal_weights; /* If so, `scale_weights` has set them all to 1. */
+    bool equal_weights; /* If true, `scale_weights` has set every weight to 1. */
 } Reducer;
 
 /* Prefetches, for writing, the cache lines that lie PREFETCH_BYTES ahead. Each line then crosses
@@ -36,7 +36,7 @@ static inline void prefetch_to_write(const char *data, size_t bytes) {
 size_t type_size(Type type);
 bool can_reduce(int type, int op);
 
-/* Rescales the weights so that products stay in range, and sets the divisor. */
+/* Rescales the weights so that weight * value stays in range, and sets the divisor. */
 void scale_weights(Reducer *reducer);
 
 /* Reduces the sources into `out`, and into `copy` too unless it is NULL. Either may be a source. */

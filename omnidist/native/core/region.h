@@ -1,6 +1,6 @@
-/* Reads, writes and frees regions of a sparse file in memory. A region is far longer than any
- * machine's memory, and offsets in it wrap around. Only the pages that have been written and not
- * punched out take memory. Needs _GNU_SOURCE. */
+/* Reads, writes and frees regions of a sparse file in memory. A region is far longer than any machine's memory, and
+ * offsets in it wrap around. A page takes memory only from its first write until it is punched out. Needs
+ * _GNU_SOURCE. */
 #pragma once
 
 #include <errno.h>

@@ -1,5 +1,5 @@
-/* Carries streams of bytes between the ranks of one host. A writer puts bytes into its own pool of
- * reused buffers. What does not fit goes to the stream's overflow area: two sparse file regions. */
+/* Carries streams of bytes between the ranks of one host. A writer puts bytes into its own pool of reused buffers. What
+ * does not fit goes to the stream's overflow area, which is two regions of the sparse file. */
 #define _GNU_SOURCE
 #include "ring.h"
 
@@ -7,10 +7,10 @@
 
 #define BUFFER_BYTES ((32 << 10) - CACHE_LINE)
 #define BYTES_PER_NANOSECOND 6 /* the speed of a slow copy */
-/* After a wait for pool room has failed, only every fourth shortage waits. */
+/* A shortage is a write that finds too little room in the pool. After a wait fails, only every fourth one waits. */
 #define RETRY_PERIOD 4
 #define POOL_BYTES (POOL_SIZE * BUFFER_BYTES)
-#define POOL_WAIT_NANOSECONDS 300000 /* for a reader to free one more buffer */
+#define POOL_WAIT_NANOSECONDS 300000 /* the longest wait for a reader to free one more buffer */
 #define PUNCH_STEP (256 << 10) /* Free the overflow area each time this much has been read. */
 
 /* Holds the bytes [start, start + length) of one of its writer's streams. */
@@ -21,19 +21,19 @@ typedef struct {
 
 /* The shared state of the stream from one writer to one reader. */
 typedef struct {
-    _Alignas(2 * CACHE_LINE) _Atomic uint64_t written; /* bytes */
+    _Alignas(2 * CACHE_LINE) _Atomic uint64_t written; /* the number of bytes written so far */
     _Atomic uint32_t buffers_written;
     uint8_t buffers[POOL_SIZE]; /* indices into the writer's pool, in the order of writing */
     _Alignas(2 * CACHE_LINE) _Atomic int64_t credit;
     _Atomic uint32_t buffers_read;
     _Atomic bool wants_credit;
-    _Atomic uint64_t aborted_end; /* of a write that failed halfway, until the reader is past it */
-    _Atomic uint64_t switch_at; /* where the stream changes region; 0 once the reader is there */
+    _Atomic uint64_t aborted_end; /* where a failed write ends; reset to 0 once the reader is past it */
+    _Atomic uint64_t switch_at; /* where the stream changes overflow region; 0 once the reader is there */
 } Ring;
 
 typedef struct {
     Futex doorbell;
-    _Atomic uint64_t writers[MAX_RANKS / 64]; /* a bit per writer, to skip unused rings */
+    _Atomic uint64_t writers[MAX_RANKS / 64]; /* a bit for each rank that has written here, to skip unused rings */
     _Atomic bool is_closed;
     _Alignas(4096) PoolBuffer pool[POOL_SIZE];
 } RankHeader;
@@ -79,8 +79,8 @@ static size_t reclaim_buffers(Rings *rings) {
     return free;
 }
 
-/* Returns how many of the bytes fit in the pool. Fresh pages in the overflow area cost many times
- * the copy, so it gives the readers a moment to free some buffers. */
+/* Returns how many of the bytes fit in the pool. If not all do, it may give the readers a moment to free buffers, since
+ * fresh pages in the overflow area cost many times as much as the copy. */
 static size_t find_pool_room(Rings *rings, size_t bytes) {
     size_t room = reclaim_buffers(rings) * BUFFER_BYTES;
     if (room < bytes && bytes <= POOL_BYTES && rings->shortages++ % RETRY_PERIOD == 0) {
@@ -105,9 +105,8 @@ static int take_buffer(Rings *rings, int reader, uint32_t number) {
     return index;
 }
 
-/* Writes the stream's bytes [from, to) to the overflow area. It switches to the start of the other
- * region whenever the reader has left that region. Memory is thus reused, and stays bounded even
- * where holes cannot be punched, as under gVisor. */
+/* Writes the stream's bytes [from, to) to the overflow area. It switches to the start of the other region whenever the
+ * reader has left that region, so memory is reused and stays bounded even where punching holes fails (gVisor). */
 static int write_overflow(Rings *rings, int reader, Cursor cursor, uint64_t from, uint64_t to) {
     _Atomic uint64_t *switch_at = &ring_between(rings, rings->rank, reader)->switch_at;
     const bool switches = from && from < to && !atomic_load(switch_at);
@@ -149,7 +148,7 @@ static void write_pooled(Rings *rings, int reader, Cursor *cursor, uint64_t at, 
     copier_end(copier, bytes);
 }
 
-/* Waits for a quarter of the pool, as long as readers keep freeing it. Returns the free bytes. */
+/* Waits until a quarter of the pool is free, or the readers stop freeing buffers. Returns the number of free bytes. */
 static size_t wait_for_pool_room(Rings *rings) {
     size_t free = reclaim_buffers(rings);
     for (int64_t since = now_ns(), waited = 0; free < POOL_SIZE / 4 && waited < POOL_WAIT_NANOSECONDS;

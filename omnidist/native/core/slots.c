@@ -7,12 +7,12 @@
 
 #include "region.h"
 
-#define KEPT_SLOTS 3 /* These keep their memory. Others are freed once nobody reads them. */
+#define KEPT_SLOTS 3 /* The first three slots keep their memory. The others are freed once nobody reads them. */
 
 /* The start of the file. Slot i is region 1 + i: a version's bytes, and then its extra bytes. */
 typedef struct {
     _Atomic uint64_t newest; /* version * MAX_SLOTS + slot */
-    _Alignas(128) _Atomic uint16_t pins[MAX_RANKS]; /* 1 + the slot that the rank reads, or 0 */
+    _Alignas(128) _Atomic uint16_t pins[MAX_RANKS]; /* by rank: 1 + the slot that it is reading, or 0 for none */
     _Atomic bool requests[MAX_RANKS];
     uint64_t extra_bytes[MAX_SLOTS];
 } FileHeader;
@@ -68,8 +68,8 @@ int slots_write(Slots *slots, const Span *spans, uint64_t version, Span extra) {
     return 0;
 }
 
-/* All accesses are sequentially consistent. If the slot is still the newest after the pin has been
- * stored, the writer can choose it only after publishing another version, and then sees the pin. */
+/* All accesses are sequentially consistent. If the slot is still the newest after the pin has been stored, the writer
+ * cannot reuse it: the writer must first publish another version, and by then it sees the pin. */
 uint64_t slots_pin(Slots *slots, size_t *extra_bytes) {
     uint64_t newest = atomic_load(&file_header(slots)->newest);
     do {

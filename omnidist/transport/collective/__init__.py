@@ -1,1 +1,1 @@
-"""Carries collectives on shared memory, gloo or NCCL. `base.Transport` is the CPU's interface."""
+"""Carries collectives on shared memory, gloo or NCCL. All but NCCL implement `Transport`."""

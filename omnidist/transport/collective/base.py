@@ -59,7 +59,7 @@ class Transport(Protocol):
 
     name: str
     counter: ArrivalCounter
-    channel: object  # the C extension's channel, if it alone carries the exchanges; else None
+    channel: object  # the C extension's channel, if it carries whole exchanges; else None
 
     def seconds_waited(self) -> float:
         """Return the time spent so far in waiting for other ranks, as opposed to moving data."""
@@ -82,10 +82,9 @@ class Transport(Protocol):
     def gather_scatter(
         self, signature: int, spans: Spans, lengths: list[int], root: int, to_root: bool, /
     ) -> bool:
-        """Move each rank's data to the root (gatherv), or else from the root (scatterv).
+        """Move each rank's data to the root if `to_root` (gatherv), or else from it (scatterv).
 
-        The root's spans hold all the other ranks' data in rank order. Its own entry in `lengths` is
-        0.
+        The root's spans hold all the other ranks' data in rank order, and `lengths[root]` is 0.
         """
 
     def all_gather(self, signature: int, payload: bytes, /) -> list[bytearray] | None:

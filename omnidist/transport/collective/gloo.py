@@ -39,14 +39,14 @@ from omnidist.transport.spans import (
 
 INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 POLL_INTERVAL = timedelta(seconds=0.1)
-# omnidist's waiter enforces the deadline, so gloo's must never come first. More would overflow.
+# gloo's time-out must never fire, since omnidist enforces its own. A longer one would overflow.
 LONGEST_WAIT = timedelta(days=24)
 PIECE_BYTES = 4 << 20  # Longer data travels in pieces, which bounds the memory that is allocated.
 
 _ABORT_TIMEOUT = timedelta(milliseconds=1)
 _UNUSED_TAG = 0x6F6D6E00
-_HEADER = struct.Struct("=QQQd")  # signature, length, the sender's longest stream, weight
-_HOP_BYTES = 128 << 10  # Sending about this many bytes takes as long as one more hop.
+_HEADER = struct.Struct("=QQQd")  # signature, length, longest length to any rank, weight
+_HOP_BYTES = 128 << 10  # Sending about this many bytes takes as long as one more gloo call.
 
 
 def leak(*objects: object) -> None:
@@ -69,7 +69,7 @@ def connect_gloo(store: dist.Store, rank: int, size: int, interface: str | None)
 def abort_gloo(group: Any) -> None:
     """Close a gloo group's connections, so that all work on them fails, on the peers too.
 
-    gloo has no call for that, but it closes them when a receive times out.
+    gloo has no call for that, but it closes the connections when a receive times out.
     """
     for peer in set(range(group.size())) - {group.rank()}:
         with contextlib.suppress(RuntimeError):
@@ -81,17 +81,16 @@ class _Frames(NamedTuple):
 
     weights: Sequence[float]
     lengths: Sequence[int]
-    rows: list[Bytes] | None  # the data sent to this rank; None if any rank's data did not fit
+    rows: list[Bytes] | None  # the data sent to this rank; None if any data did not fit a frame
 
 
 class GlooTransport:
     """A `Transport` that opens each exchange with a frame: the signature, and the data if it fits.
 
-    gloo aborts the process when more arrives than was expected, so all ranks expect a full frame.
-    On Linux gloo accepts a shorter one, so frames can be large. Elsewhere they are small, and are
-    padded.
-
-    All-to-all does nearly all the work: it is gloo's quickest collective, a single hop.
+    gloo aborts the process if more bytes arrive than were expected, so all ranks expect a frame of
+    full size. On Linux gloo accepts a shorter frame, so that size can be large. Elsewhere it is
+    small, and frames are padded to it. Nearly all data moves by all-to-all, which takes a single
+    hop and is gloo's quickest collective.
     """
 
     name = "gloo"
@@ -103,7 +102,7 @@ class GlooTransport:
         self._group, self._wait_handler = group, wait_handler
         self._rank, self._size = group.rank(), group.size()
         self._seconds_waited = 0.0
-        self._pending: list[Any] = []  # gloo's work, from its start until it has succeeded
+        self._pending: list[Any] = []  # gloo's `Work` object, from its start until it has succeeded
         all_frames = PIECE_BYTES if processes.LINUX else _HOP_BYTES // 2
         self._frame_capacity = max(256, -(-all_frames // (64 * self._size)) * 64)
         self._padding = np.zeros(0 if processes.LINUX else self._frame_capacity, np.uint8)
@@ -112,7 +111,7 @@ class GlooTransport:
         self._sent, self._received, self._result = ScratchBuffer(), ScratchBuffer(), ScratchBuffer()
 
     def seconds_waited(self) -> float:
-        return self._seconds_waited  # with the frames' transit time, which cannot be separated
+        return self._seconds_waited  # includes the frames' transit time, which cannot be separated
 
     def reduce(
         self,
@@ -210,8 +209,8 @@ class GlooTransport:
     ) -> float | None:
         """Reduce one piece of the data, and return as `reduce` does.
 
-        Each rank that wants the result reduces all of a short piece. Of a long piece every rank
-        reduces one slice, and sends it to those ranks.
+        A short piece is reduced whole by each rank that wants the result. A long piece is sliced:
+        every rank reduces one slice, and sends it to the ranks that want the result.
         """
         size, length = self._size, length_of(spans)
         wants = [root in (rank, EVERYONE) for rank in range(size)]
@@ -238,10 +237,9 @@ class GlooTransport:
         return sum(frames.weights)
 
     def _try_gloo_allreduce(self, spans: Spans, accumulator: Accumulator, factor: float) -> bool:
-        """Let gloo sum two ranks' data as it receives it. Two terms give one sum in any order.
+        """Sum two ranks' data with gloo's own all-reduce: with two terms, order does not matter.
 
-        If the sum is not finite, both ranks write nothing and return False, and the caller falls
-        back to `reduce_rows`.
+        Writes the sum times `factor`. If the sum is not finite, writes nothing and returns False.
         """
         total = self._sent.borrow(length_of(spans))
         copy_from_spans(spans, total)
@@ -278,7 +276,7 @@ class GlooTransport:
         return _Frames(weights, arrived, rows if max(longests) <= self._frame_capacity else None)
 
     def _all_to_all(self, streams: Sequence[Spans], expected: Sequence[int]) -> list[Bytes]:
-        """Send each rank its stream, and return what each sent here. Our own bypasses gloo."""
+        """Send streams[r] to rank r, and return what each rank sent. This rank's own is copied."""
         rank, own = self._rank, streams[self._rank]
         outgoing, incoming = [length_of(stream) for stream in streams], list(expected)
         outgoing[rank] = incoming[rank] = 0
@@ -310,7 +308,7 @@ class GlooTransport:
 
     def _wait(self) -> None:
         # Wait in short intervals, because Python handles no signal while gloo blocks.
-        # No local holds the work or its tensors, since a traceback would keep them past `close`.
+        # Keep the work and its tensors out of locals, which a traceback would keep after `close`.
         while pending := self._pending:
             completed = pending[0].is_completed()
             try:

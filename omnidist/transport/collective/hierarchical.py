@@ -21,16 +21,16 @@ from omnidist.transport.spans import (
     split_spans,
 )
 
-_MISMATCH_SIGNATURE = 0  # the signature of a host whose own ranks differ
+_MISMATCH_SIGNATURE = 0  # what a leader sends if the signatures on its own host differ
 _WEIGHT_SCALE = 2.0**-10  # keeps the sum of a host's weights finite, and rounds nothing
 
 
 class Hierarchical:
     """A `Transport` that moves data up to each host's leader, among the leaders, and down again.
 
-    The leader is the host's first rank. It works on a copy, a piece at a time, since nothing may be
-    written until every host's signature is known to agree. On the way down it first tells its host
-    whether they agreed.
+    The leader is the host's first rank. It works on a copy of the data, a piece at a time, since
+    nothing may be written until the signatures of all hosts are known to agree. Before it passes a
+    result down, it tells its host's ranks whether the signatures agreed.
     """
 
     name = "shm+gloo"
@@ -170,10 +170,7 @@ class Hierarchical:
         return next(index for index, ranks in enumerate(self._hosts) if rank in ranks)
 
     def _hops_to(self, root: int) -> list["_Hop"]:
-        """Return the hops of a gather that this rank takes part in.
-
-        There are up to three: to the host's leader, to the root's leader, and to the root.
-        """
+        """Return this rank's hops in a gather: to its leader, the root's leader, and the root."""
         local_ranks, hosts = self._host_ranks, self._hosts
         index = local_ranks.index(self._rank)
         hops = [_hop(self._local, index, 0, [[], *([rank] for rank in local_ranks[1:])])]
@@ -186,8 +183,8 @@ class Hierarchical:
         return hops
 
 
-# One gather or scatter on the way: its transport; its root; for each member, the ranks whose data
-# moves between that member and the root; and the ranks whose data passes through this rank.
+# A hop is one stage of a gather or scatter. It holds its transport; its root; for each member, the
+# ranks whose data moves between that member and the root; and the ranks whose data this rank moves.
 _Hop = tuple[Transport, int, Sequence[Sequence[int]], Sequence[int]]
 
 

@@ -3,8 +3,8 @@
 The CPU's transport first compares the signatures and passes the weights. So a mismatch, a stall or
 a lost rank is reported there, before NCCL could hang on it.
 
-A rank can still fail after that, and its peers' GPU kernels would then spin for ever. So the host
-waits for each operation, and makes the caller's stream depend only on a finished one.
+A rank can still fail after that, and its peers' GPU kernels would then spin for ever. So the CPU
+waits for each operation to finish, and only then makes the caller's CUDA stream depend on it.
 """
 
 import math
@@ -26,7 +26,7 @@ from omnidist.transport.collective.reduce import scale_weights
 
 # Other operations use the CPU's transport: NCCL's min and max drop NaN, and it has no bitwise ones.
 OPS = (Op.SUM, Op.MEAN, Op.IDEMPOTENT_MEAN)
-# Shorter data, such as a scalar, also uses the CPU's transport, which saves the extra round.
+# Shorter data, such as a scalar, also uses the CPU's transport, since NCCL needs extra exchanges.
 SHORTEST_BYTES = 4096
 BUCKET_BYTES = 25 << 20  # as in DistributedDataParallel
 _ERROR_HANDLING_VARIABLE = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
@@ -39,7 +39,7 @@ WaitForAll = Callable[[Callable[[], bool]], None]
 def connect(
     store: dist.Store, name: str, rank: int, ranks: Sequence[int], timeout: timedelta
 ) -> Any:
-    """Return an NCCL group among these world ranks. `new_group` would need all the others too."""
+    """Return an NCCL group of these world ranks. Unlike `new_group`, no other rank takes part."""
     engine: Any = dist.ProcessGroupNCCL
     options = engine.Options()
     options._timeout, options.group_name, options.global_ranks_in_group = timeout, name, list(ranks)
@@ -152,8 +152,8 @@ class Nccl:
     def _connected(self, wait: WaitForAll) -> Any:
         if self._group is None:
             group = self._group = self._connect()
-            # The first launch blocks its thread, ignoring signals, until every rank has made it. So
-            # it runs in the background, and a rank on which it fails raises without waiting.
+            # NCCL's first operation blocks its thread, ignoring signals, until all ranks start it.
+            # So it runs in the background. A rank on which it fails raises without waiting.
             launch = in_background(lambda: group.allreduce(torch.zeros(1, device=self.device)))
             wait(lambda: launch.done() and _has_finished(launch.result()))
         return self._group
@@ -164,7 +164,7 @@ def _finish(wait: WaitForAll, work: Any) -> None:
 
 
 def _has_finished(work: Any) -> bool:
-    """Poll the work. `wait()` raises its error, and makes the current stream depend on it."""
+    """Return whether the work is done. If so, raise its error or make the CUDA stream await it."""
     return bool(work.is_completed() and work.wait())
 
 

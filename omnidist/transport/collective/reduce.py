@@ -1,6 +1,6 @@
-"""Reduces in NumPy for gloo, in the same order as the C extension, and so to the same bits.
+"""Reduces in NumPy for gloo, in the same order as the C extension, which gives the same bits.
 
-gloo's own reductions lose NaN under min and max, know no weights, and add in ring order.
+gloo's own reductions lose NaN under min and max, take no weights, and add in ring order.
 """
 
 import functools
@@ -68,7 +68,7 @@ def reduce_rows(
         values, means = np.stack([row[non_finite] for row in live]), out[non_finite]
         _mean(list(values * _OVERFLOW_SCALE), scaled, divisor * _OVERFLOW_SCALE, means)
         out[non_finite] = means.clip(values.min(0), values.max(0))
-    out[np.isnan(out)] = math.nan  # one NaN for all: which of two survives depends on the CPU code
+    out[np.isnan(out)] = math.nan  # Use one NaN, as which of two NaNs survives is not portable.
 
 
 def is_finite(values: NDArray[Any]) -> bool:

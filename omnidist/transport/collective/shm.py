@@ -8,7 +8,7 @@ from omnidist.native import load_extension
 from omnidist.system.shared_files import SharedFile
 from omnidist.transport.collective.base import ArrivalCounter
 
-# Measured with benchmarks/kernel_tuning.py. Larger chunks fall out of the cache, and smaller ones
+# Measured with benchmarks/shm_tuning.py. Larger chunks fall out of the cache, and smaller ones
 # cost more steps. From a few KiB on, it is quicker for each rank to reduce only one slice.
 CHUNK_BYTES = 256 << 10
 SLICED_FROM_BYTES = 4 << 10

@@ -1,4 +1,4 @@
-"""Defines the envelope, which carries a message, queue item or control message to one rank."""
+"""Defines the envelope: one message, queue item or control message, with routing and payload."""
 
 import contextlib
 import ctypes
@@ -10,9 +10,10 @@ from typing import Any
 from omnidist.native import load_extension
 from omnidist.transport.spans import Spans, array_at
 
-# A counted envelope is held back while its receiver has this much from the same sender unread.
+# Flow control. The backlog is the total cost, in bytes, of what one rank has sent to another with
+# `is_counted`, and the other has not read. At this limit, further such sends are refused.
 BACKLOG_BYTES = 64 << 20
-# The most that the Python objects of an unread envelope, and of each of its buffers, take up.
+# Upper bounds on the bytes that Python's objects take for an unread envelope, and for each buffer.
 ENVELOPE_OVERHEAD, BUFFER_OVERHEAD = 1536, 256
 
 # The mailbox id, sender, tag, cost against the backlog, and buffers. It is a tuple, since C creates

@@ -22,7 +22,7 @@ def make_mailbox_id(*names: object) -> int:
 
 
 class Mailbox(ABC):
-    """Gets the envelopes with its id, while it is open and somebody holds a reference to it."""
+    """Gets the envelopes addressed to its id, until it is closed or garbage-collected."""
 
     def __init__(self, id: int):
         self.id = id
@@ -42,12 +42,12 @@ class Mailbox(ABC):
 class TagMailbox(Mailbox):
     """Finds the oldest envelope by sender, tag, both or neither, in constant time."""
 
-    posted_receives: Collection[object] = ()  # receives that get the first claim on an arrival
+    posted_receives: Collection[object] = ()  # waiting receives; see `MatchingMailbox`
 
     def __init__(self, id: int, unread: "Counter[int]"):
         super().__init__(id)
-        self._unread = unread  # a count by sender, shared by this process's mailboxes
-        # Each envelope is in this queue and in three of `_by_key`. If it is not here, it was taken.
+        self._unread = unread  # unread envelopes by sender, shared with other mailboxes
+        # The unread envelopes. Each is in three queues of `_by_key` too, but only this one decides.
         self.envelopes: OrderedDict[int, Envelope] = OrderedDict()
         self._by_key: dict[MatchKey, OrderedDict[int, Envelope]] = {}
 
@@ -86,7 +86,7 @@ class TagMailbox(Mailbox):
 class MatchingMailbox(TagMailbox):
     """Gives each envelope to the first posted receive that it matches, or else keeps it.
 
-    Envelopes that stay unread here are left out of the warning at exit.
+    The warning at exit about unread messages does not count the envelopes in this mailbox.
     """
 
     def __init__(self, id: int):
@@ -139,7 +139,7 @@ class RoundRobinMailbox(Mailbox):
 
     def __init__(self, id: int):
         super().__init__(id)
-        self.queues: OrderedDict[int, deque[Envelope]] = OrderedDict()  # by sender, next first
+        self.queues: OrderedDict[int, deque[Envelope]] = OrderedDict()  # by sender, in turn order
         self.control_messages: dict[tuple[int, int], Envelope] = {}
 
     def enqueue(self, envelope: Envelope) -> None:

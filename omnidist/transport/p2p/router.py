@@ -30,8 +30,8 @@ class Link(Protocol):
     def send(self) -> Callable[[int, int, int, bool, bytes, Spans], bool]:
         """`send(dst, mailbox_id, tag, is_counted, pickle_header, spans)` sends a copy of the data.
 
-        It never waits. It returns False, and sends nothing, if the envelope is counted and the
-        receiver's backlog is full.
+        It never waits for a receive. With `is_counted` the envelope counts towards `BACKLOG_BYTES`,
+        and if that limit has been reached, `send` sends nothing and returns False.
         """
 
     @property
@@ -40,11 +40,11 @@ class Link(Protocol):
 
 
 class _LocalDoorbell:
-    """Wakes this process's waiting threads when there are no `Rings`, which have a doorbell."""
+    """Wakes this process's waiting threads. Used only without `Rings`, which can do the same."""
 
     def __init__(self) -> None:
         self._sequence = self._changes = 0
-        self._sleepers: list[threading.Lock] = []  # A `Condition` does not survive interrupts.
+        self._sleepers: list[threading.Lock] = []  # An interrupt could break a `Condition`.
 
     def doorbell_sequence(self) -> int:
         return self._sequence
@@ -85,15 +85,15 @@ class Router:
         self.zmq_link: ZmqLink | None = None
         self.doorbell: Rings | _LocalDoorbell = _LocalDoorbell()
         self.lock = threading.RLock()  # guards the mailboxes and `arrivals`
-        # True in a signal handler that has interrupted the lock's holder, and so must not use them.
+        # True in a signal handler that interrupted the lock's holder. It must not touch mailboxes.
         self.is_reentered: Callable[[], bool] = self.lock._is_owned  # type: ignore[attr-defined]
         self.arrivals: deque[Envelope] = deque()  # received, but not yet in their mailboxes
-        self.deliver_next: Callable[[], bool] = bool  # moves one from the rings to `arrivals`
+        self.deliver_next: Callable[[], bool] = bool  # moves an envelope from rings to `arrivals`
         self.unread: Counter[int] = Counter()  # by sender; includes those of closed mailboxes
         self._mailboxes: weakref.WeakValueDictionary[int, Mailbox] = weakref.WeakValueDictionary()
-        # Open from the start: envelopes may arrive before this rank imports the code that reads it.
+        # Open from the start, as MPI messages may arrive before this rank imports the mpi4py shim.
         self.world_matching_mailbox = self.open_mailbox(MatchingMailbox(make_mailbox_id("match")))
-        self.has_posted_receives = False  # If so, waits in collectives must make progress too.
+        self.has_posted_receives = False  # If so, waits in collectives call `make_progress` too.
 
     def use_rings(self, rings: Rings) -> None:
         self.rings = self.doorbell = rings
@@ -166,7 +166,7 @@ class Router:
     def take(
         self, mailbox: TagMailbox, src: int | None, tag: int | None, in_flight: list[Envelope]
     ) -> bool | None:
-        """Move the oldest matching envelope to `in_flight` and return True; or else return None.
+        """Move the oldest matching envelope to `in_flight`. Return True, or None if none matches.
 
         If the caller is interrupted, it finds the envelope in `in_flight` and can call `put_back`.
         """

@@ -14,7 +14,7 @@ from omnidist.transport.spans import Spans
 
 
 class Rings:
-    """The `Link` among the ranks of one Linux host, with a doorbell for each. Its methods are C."""
+    """The `Link` among one Linux host's ranks, in C. A rank's doorbell is its wake-up counter."""
 
     send: Callable[[int, int, int, bool, bytes, Spans], bool]  # as in `Link`
     add_credit: Callable[[int, int], None]  # as in `Link`
@@ -23,7 +23,7 @@ class Rings:
     ring_doorbell: Callable[[int], None]  # wakes that rank
     # (sequence, seconds, spin_first): sleeps until this rank's doorbell has passed the sequence.
     wait_for_doorbell: Callable[[int, float, bool], None]
-    announce_change: Callable[[], None]  # raises `change_count` for all ranks, and wakes them
+    announce_change: Callable[[], None]  # increments the shared `change_count`, and wakes all ranks
     change_count: Callable[[], int]
     close: Callable[[], None]
 

@@ -22,14 +22,15 @@ from omnidist.transport.p2p.zmq_sockets import SharedFrame, ZmqSockets, to_share
 from omnidist.transport.spans import Spans
 
 # A frame's header: the sender; the frame's number; the latest frame that the sender has received
-# from this peer, and the total cost that it has read; a request; the mailbox id, tag and cost.
+# from this peer; the total cost of what it has read from this peer; a request or 0; and the
+# envelope's mailbox id, tag and cost. A cost is a size in bytes, counted towards `BACKLOG_BYTES`.
 _HEADER = struct.Struct("=qqqqqQqq")
 _REQUEST_ACK, _STATUS_CHANGED = 1, 2  # the requests
-_ACK_BYTES = 1 << 20  # The receiver acknowledges unasked after this much, so the sender frees it.
+_ACK_BYTES = 1 << 20  # A receiver acknowledges after this much, so the sender can free its frames.
 _FRAME_OVERHEAD = 256  # the memory that the sender needs to keep a frame, besides its bytes
 _SHARED_FROM_BYTES = 64 << 10  # A longer frame is kept in ZeroMQ's own memory, to spare a copy.
 
-_Frames = tuple[bytearray | SharedFrame, ...]  # a numbered frame, which a version may precede
+_Frames = tuple[bytearray | SharedFrame, ...]  # a numbered frame, maybe after one of `send_latest`
 
 
 @dataclass
@@ -43,7 +44,7 @@ class _PeerState:
     last_envelope: int = 0  # the latest frame with an envelope or version, which must arrive
     cost_sent: int = 0
     cost_credited: int = 0  # how much of `cost_sent` the peer is known to have read
-    # By mailbox: the frame that followed the latest version sent, and any version held back.
+    # For `send_latest`, by mailbox: the frame whose ack is awaited, and any version held back.
     versions: dict[int, tuple[int, SharedFrame | None]] = field(default_factory=dict)
     # From the peer:
     arrived: int = 0  # the latest frame that has arrived in order
@@ -55,7 +56,6 @@ class _PeerState:
 
     @property
     def sent(self) -> int:
-        """The number of the latest frame sent."""
         return self.acked + len(self.unacked)
 
     def acknowledge(self, number: int) -> None:
@@ -98,7 +98,6 @@ class ZmqLink:
         pickle_header: bytes,
         spans: Spans,
     ) -> bool:
-        """Send an envelope, or return False if it is counted and the receiver's backlog is full."""
         state = self._peer_state(dst)
         if is_counted and state.cost_sent - state.cost_credited >= BACKLOG_BYTES:
             return False
@@ -117,12 +116,12 @@ class ZmqLink:
     ) -> None:
         """Send a new version of some data. A reader that is behind skips to the newest version.
 
-        While an earlier version is on its way to a reader, only the newest is held back for it. A
-        version arrives as an envelope of two views: one of `prefix`, and one of all the spans.
+        Until a reader acknowledges one version, the next is held back, and a newer one replaces it.
+        A version arrives as an envelope of two memoryviews: `prefix`, and all the spans' bytes.
         """
         flat = flatten(prefix, spans, _HEADER.size)
-        # All readers share this frame, so its number is 0. The two acknowledgement fields say where
-        # the prefix starts and ends. The cost field has a serial, by which readers spot a repeat.
+        # All readers share this frame, so it has the number 0, and reuses header fields. The two
+        # after the number delimit the prefix. The cost is a serial number, which reveals repeats.
         start, serial = _HEADER.size + 8 * (2 + len(spans)), next(self._serials)
         end = start + len(prefix)
         _HEADER.pack_into(flat, 0, self._rank, 0, start, end, 0, mailbox_id, tag, serial)
@@ -165,7 +164,7 @@ class ZmqLink:
             return {peer: (state.arrived, state.sent) for peer, state in list(self._peers.items())}
 
     def last_envelope_numbers(self) -> dict[int, int]:
-        """Return, by peer, the frame that must arrive for it to have all envelopes sent so far."""
+        """Return, by peer, the number of the frame that completes the envelopes sent so far."""
         return {peer: state.last_envelope for peer, state in list(self._peers.items())}
 
     def lost_peers(self, peers: Sequence[int]) -> list[int]:
@@ -197,7 +196,7 @@ class ZmqLink:
         request: int = 0,
         version: tuple[SharedFrame, ...] = (),
     ) -> None:
-        """Number a frame and send it. Every frame acknowledges; without `flat` it has no data."""
+        """Send `flat`, or an empty frame, with the next number and an ack of what has arrived."""
         state, flat = self._peer_state(peer), flat or bytearray(_HEADER.size)
         while True:  # Try again if a signal handler has sent meanwhile, and taken the number.
             number, read = state.sent + 1, state.cost_read
@@ -211,7 +210,7 @@ class ZmqLink:
         self._flush(peer, state)
 
     def _flush(self, peer: int, state: _PeerState) -> None:
-        """Give ZeroMQ the frames that it has not had. After an interrupt it may get one twice."""
+        """Pass the unwritten frames to ZeroMQ. After an interrupt, a frame may be passed twice."""
         number = max(state.written, state.acked) + 1
         while frames := state.unacked.get(number):
             for frame in frames:
@@ -235,7 +234,8 @@ class ZmqLink:
         state = self._peer_state(peer)
         awaited, frame = state.versions[mailbox_id]
         if frame is not None and (at_once or state.acked >= awaited):
-            # A numbered frame follows with the serial. It is accepted only if the version arrived.
+            # The version has no number, so a numbered frame with its serial follows. The peer
+            # accepts that frame only if the version has arrived, so its ack covers both.
             serial = _HEADER.unpack_from(frame.buffer)[-1]
             self._transmit(
                 peer, mailbox_id=mailbox_id, tag=serial, request=_REQUEST_ACK, version=(frame,)
@@ -245,7 +245,7 @@ class ZmqLink:
             del state.versions[mailbox_id]
 
     def _report_credit(self, peer: int) -> None:
-        """Report what was read, but only if the sender may be near its limit: it costs a frame."""
+        """Tell the peer how much was read if its backlog may be half full. That takes a frame."""
         state = self._peer_state(peer)
         backlog = state.cost_received - state.cost_reported  # as the sender sees it
         if state.cost_read != state.cost_reported and backlog >= BACKLOG_BYTES // 2:
@@ -257,11 +257,11 @@ class ZmqLink:
         if not number and cost > state.serials.get(mailbox_id, 0):  # new, from `send_latest`
             state.serials[mailbox_id] = cost
             self._deliver((mailbox_id, src, tag, 0, [frame[acked:credited], frame[credited:]]))
-        if number != state.arrived + 1:  # It is a repeat, or will be resent after a lost frame.
+        if number != state.arrived + 1:  # a repeat, or it follows a lost frame and will be resent
             return
         if len(frame) > _HEADER.size:
             self._deliver((mailbox_id, src, tag, cost, unflatten(frame, _HEADER.size)))
-        elif tag > state.serials.get(mailbox_id, 0):  # Its version was lost. Both will come again.
+        elif tag > state.serials.get(mailbox_id, 0):  # Its version was lost; both get resent.
             return
         with self._lock:
             state.arrived, state.cost_credited = number, credited

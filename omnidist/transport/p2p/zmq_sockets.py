@@ -41,7 +41,7 @@ class _Connection:
     socket: "zmq.Socket[bytes]"
     monitor: "zmq.Socket[bytes]"
     is_up: bool = False
-    seconds_down: float = 0  # counted in ticks, so that a suspended job uses up none
+    seconds_down: float = 0  # grows once per tick, so time spent suspended does not count
 
 
 class ZmqSockets:
@@ -50,7 +50,7 @@ class ZmqSockets:
     def __init__(self, token: str, host: str | None, timeout: float):
         """Listen on the address `host`, or if it is None, only for this user's local processes.
 
-        A peer counts as unreachable after an outage of at most `timeout`. Raises OSError.
+        A peer is unreachable after `timeout` seconds down, or 15 minutes if less. Raises OSError.
         """
         self._token, self._longest_outage = token.encode(), min(timeout, _OUTAGE_SECONDS)
         self._addresses: Sequence[str] = ()
@@ -58,8 +58,7 @@ class ZmqSockets:
         self._is_stopped = False
         self._context = context = zmq.Context()
         context.set(zmq.MAX_SOCKETS, 3 * MAX_RANKS + 2)
-        # No lingering, no queue limits, and no handshake deadline, which a rank that keeps the GIL
-        # would miss.
+        # No lingering, queue limits or handshake deadline (a rank holding the GIL may miss it).
         for option in zmq.LINGER, zmq.SNDHWM, zmq.RCVHWM, zmq.HANDSHAKE_IVL:
             context.setsockopt(option, 0)
         probe = max(1, int(min(timeout / 10, _PROBE_SECONDS)))
@@ -67,8 +66,8 @@ class ZmqSockets:
             (zmq.BACKLOG, MAX_RANKS),
             (zmq.RECONNECT_IVL, 20),
             (zmq.RECONNECT_IVL_MAX, 1000),
-            (zmq.RECONNECT_STOP, zmq.RECONNECT_STOP_CONN_REFUSED),  # The peer has closed.
-            # A connection or an attempt that has no answer for three probes is made again.
+            (zmq.RECONNECT_STOP, zmq.RECONNECT_STOP_CONN_REFUSED),  # Refused means closed.
+            # Connect again if a connection, or an attempt at one, has no answer for three probes.
             (zmq.TCP_KEEPALIVE, 1),
             (zmq.TCP_KEEPALIVE_IDLE, probe),
             (zmq.TCP_KEEPALIVE_INTVL, probe),
@@ -119,9 +118,9 @@ class ZmqSockets:
         return list(self._outgoing)
 
     def ensure_connecting(self, peer: int, has_connected_back: bool) -> None:
-        """Start to connect to the peer. Raise if file descriptors are lacking in either direction.
+        """Start to connect to the peer. Raise if this rank has no file descriptor to spare for it.
 
-        ZeroMQ itself would keep trying in silence.
+        The peer's connection back needs one too. ZeroMQ itself would keep trying in silence.
         """
         if self.is_closed(peer):
             return
@@ -157,7 +156,7 @@ class ZmqSockets:
                     broken.add(peer)
             down = connection.seconds_down + _TICK_SECONDS
             connection.seconds_down = 0 if connection.is_up else down
-            # A local socket breaks only when its rank closes it, and RECONNECT_STOP is for TCP.
+            # An ipc connection breaks only if the peer closed it, but RECONNECT_STOP needs TCP.
             if peer in broken and self.address.startswith("ipc") and not self.is_closed(peer):
                 connection.socket.disconnect(self._addresses[peer])
         return broken
@@ -194,7 +193,7 @@ class ZmqSockets:
             monitor = stack.enter_context(socket.get_monitor_socket(events, name))
             socket.connect(self._addresses[peer])
             if self._outgoing.setdefault(peer, _Connection(socket, monitor)).socket is socket:
-                stack.pop_all()  # Otherwise a signal handler has connected meanwhile.
+                stack.pop_all()  # Keep the socket, unless a signal handler has connected meanwhile.
         return self._outgoing[peer]
 
     def _receive_loop(
