@@ -41,8 +41,8 @@ def save_checkpoint(
 
     Rank 0 writes the file, creates missing folders, and replaces an earlier file atomically. It
     warns if the other ranks pass different paths. If a value cannot be saved or the file cannot be
-    written, every rank raises the same error and the earlier file is kept. The same happens if
-    another rank of this job has written to `path`, so each team needs its own path.
+    written, every rank raises the same error and the earlier file is kept. It is also an error if a
+    different rank of this job has written to `path`, so each team needs its own path.
 
     After Ctrl-C, or a SIGTERM that the script handles, the call also works in a `finally` block,
     even if a collective was interrupted. In the parent process of `fork` it does nothing, unless
@@ -147,7 +147,7 @@ class _SharedFailure:
     """A collective `with` block: if it raises on any rank, all ranks raise the same error.
 
     The error's text starts with `prefix`. Its type is OmnidistError, unless it is one of
-    `kept_types`. The block gets a list, which afterwards holds what all ranks appended to theirs.
+    `kept_types`. Each rank's block gets a list, which afterwards holds what all ranks appended.
     """
 
     def __init__(self, call: Call, prefix: str, kept_types: tuple[type[Exception], ...] = ()):
@@ -199,7 +199,7 @@ def _empty_bytes(length: int) -> Tensor:
 
 
 def _claim_path(path: str) -> None:
-    """Raise if another rank has written `path`. Even other hosts may share the file system."""
+    """Raise if another rank has written `path`, on any host: hosts may share a file system."""
     peers = process.world and process.world.peers
     if not peers:
         return
@@ -255,5 +255,5 @@ def _set_random_states(states: dict[str, Any]) -> None:
 
 
 def _fresh_seed(saved: Tensor, size: int) -> int:
-    """Derive a seed from the saved bytes: repeatable, but not the one the run began with."""
+    """Derive a seed from the saved bytes: it is repeatable, but not the run's first seed."""
     return int.from_bytes(hashlib.sha256(saved.numpy().data).digest()[:16], "little") + size

@@ -67,7 +67,7 @@ def read(path: str) -> dict[str, Any] | None:
 
 @contextlib.contextmanager
 def _checksums_enabled() -> Iterator[None]:
-    """Make torch write checksums in this block. From 2.6 on, a script can switch them off."""
+    """Make torch write checksums in this block. From torch 2.6 on, a script can switch them off."""
     were_off = not getattr(torch.serialization, "get_crc32_options", lambda: True)()
     try:
         if were_off:
@@ -95,7 +95,7 @@ def _errors_reported_as(reason: str) -> Iterator[None]:
 def _verify(file: IO[bytes]) -> None:
     """Check the zip file's checksums. torch writes them, but ignores them when it loads."""
     file.seek(max(0, file.seek(0, os.SEEK_END) - 1))
-    file.read()  # zipfile starts at the end, and reports a disk error there as "not a zip file".
+    file.read()  # Raise a disk error here: zipfile would report it as "not a zip file".
     with zipfile.ZipFile(file) as archive:
         members = archive.infolist()
         has_checksums = any(member.CRC for member in members)  # Format 1 may have none.

@@ -14,7 +14,7 @@ import psutil
 from omnidist.errors import OmnidistError
 from omnidist.system import processes
 
-# The name holds the writer's host and process id. Files left by the first release lack the id.
+# The name holds the writer's host and process id. The first release's names lack the process id.
 _TEMPORARY_NAME = re.compile(r"\.omnidist-([0-9a-f]{16})(?:-([0-9]{1,9}))?-[0-9a-f]{16}\.partial")
 _ABANDONED_SECONDS = 3600
 
@@ -24,7 +24,7 @@ def replace(path: str | os.PathLike[str], fill: Callable[[IO[bytes]], None]) -> 
     path = os.path.realpath(path)  # Replace a symbolic link's target, not the link.
     mode, folder = mode_of(path), os.path.dirname(path)
     os.makedirs(folder, exist_ok=True)
-    # A process id means nothing in another container, even one on the host's network.
+    # Count each pid namespace as a host: a process id means nothing in another container.
     host = os.fsencode(processes.machine_identity() + processes.namespace("pid"))
     host_id = hashlib.sha256(host).hexdigest()[:16]
     with contextlib.suppress(OSError):  # A folder may be writable and not readable.
@@ -59,7 +59,8 @@ def mode_of(path: str) -> int | None:
 
 
 def _remove_abandoned_files(folder: str, host_id: str) -> None:
-    """Remove dead writers' files. File locks cannot tell: on many clusters they are per host."""
+    """Remove the temporary files of dead writers. A file lock would not show whether the writer is
+    alive, since on many clusters a lock is visible only on its own host."""
     for match in filter(None, map(_TEMPORARY_NAME.fullmatch, os.listdir(folder))):
         temporary, pid = os.path.join(folder, match[0]), int(match[2] or 0)
         with contextlib.suppress(OSError):

@@ -1,10 +1,10 @@
 """Encodes users' values as trees that `torch.load(weights_only=True)` accepts in every release.
 
-Tensors, None, bools, floats, strings, 64-bit ints, lists and dicts are stored as they are. Anything
-else becomes a tuple that starts with a tag. Saved files hold the tags, so never change a meaning.
+A tree is nested lists, dicts and tuples, and a node is any part of one. Tensors, None, bools,
+floats, strings, 64-bit ints, lists and dicts are stored as they are. Anything else becomes a tuple
+that starts with a tag, such as "set". Saved files hold the tags, so never change what a tag means.
 
-An object that occurs twice becomes one node of the tree, and one node loads as one object. This
-works because the pickle that `torch.save` writes keeps the nodes' identity.
+An object that occurs twice is one node, and loads as one object, as `torch.save` keeps identity.
 """
 
 import dataclasses
@@ -31,7 +31,7 @@ from omnidist.checkpoint.pickles import ReferencePickler, check_allowed, unpickl
 from omnidist.checkpoint.torch_io import as_tensor, tree_from_bytes, tree_to_bytes
 
 _MAX_DEPTH = 100
-_MAX_INLINE = 1024  # characters or bytes
+_MAX_INLINE = 1024  # the most characters or bytes that count as a small value, stored as text
 _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
 _COLLECTION_TAGS: dict[type, str] = {kind: tag for tag, kind in _COLLECTIONS.items()}
 _USUAL_DTYPES = {
@@ -82,7 +82,7 @@ def encode(values: dict[str, Any], allow_pickle: bool) -> dict[str, Any]:
     trees = {name: encoder.encode(value, name) for name, value in values.items()}
     pickles = ReferencePickler(encoder.node_for_pickle)
     if encoder.objects:
-        # The containers around the objects are pickled too, since an object may refer to them.
+        # Pickle the containers around untagged objects too, since an object may refer to them.
         for where, value in (*encoder.objects, *values.items()):
             pickles.add(value, where)
     arrays = [each for each in pickles.nodes if isinstance(each, np.ndarray)]
@@ -90,7 +90,7 @@ def encode(values: dict[str, Any], allow_pickle: bool) -> dict[str, Any]:
     nodes, tensor_views = _encode_views(distinct.values())
     nodes |= {id(each): _encode_alone(each) for each in encoder.arrays if id(each) not in nodes}
     if encoder.objects:
-        # An array inside an object is pickled unless it overlaps: that is much faster than `.npy`.
+        # Pickle an object's arrays, which is much faster than `.npy`, unless they overlap others.
         parts = pickles.finish({id(each) for each in arrays} - nodes.keys())
         keys = [where for where, _ in encoder.objects]
         trees["pickles"] = keys, pickles.nodes, *map(_encode_bytes, parts)
@@ -99,19 +99,17 @@ def encode(values: dict[str, Any], allow_pickle: bool) -> dict[str, Any]:
 
 
 class _Encoder:
-    """Builds trees in which tensors and arrays are not yet encoded.
-
-    How they are stored depends on which of them overlap, and that is known only at the end.
-    """
+    """Builds trees, but leaves tensors and arrays for `encode` to fill in. How those are stored
+    depends on which of them overlap in memory, and that is known only at the end."""
 
     def __init__(self, allow_pickle: bool):
-        self.objects: list[tuple[str, Any]] = []  # the values that have no tag, and where they are
+        self.objects: list[tuple[str, Any]] = []  # (where, value) for each value that needs pickle
         self.arrays: list[Any] = []  # all tensors, and the arrays in the trees
         self._allow_pickle = allow_pickle
-        self._seen: dict[int, tuple[Any, Any]] = {}  # Holds each value, so no id is reused.
+        self._seen: dict[int, tuple[Any, Any]] = {}  # (value, node) by id; keeps the ids in use
         self._pickle_free: dict[int, Any] = {}  # the nodes of values with nothing to pickle
         self._pickled_parts = 0  # grows whenever a part needs pickle
-        self._generators: dict[object, int] = {}  # Two copies of one would draw the same numbers.
+        self._generators: dict[object, int] = {}  # numbered, as copies would draw the same numbers
 
     def encode(self, value: Any, where: str, depth: int = 0) -> Any:
         """Return the value's node. The same object always gets the same node."""
@@ -129,7 +127,7 @@ class _Encoder:
         return self._seen[id(value)][1]
 
     def node_for_pickle(self, value: Any) -> Any:
-        """Return the node that a pickle should refer to, or None if it must hold the value."""
+        """Return the node that a pickle should refer to, or None if `value` itself is pickled."""
         if type(value) in (Tensor, nn.Parameter):
             return self.encode(value, "a tensor in it")
         if type(value) is np.ndarray and not value.dtype.metadata and _fits_npy(value.dtype):
@@ -209,7 +207,6 @@ def _substitute(tree: Any, nodes: dict[int, Any]) -> Any:
 
 
 def _map_children(function: Callable[[Any], Any], tree: Any) -> Any:
-    """Return a list, tuple or dict like this one, with the function applied to each part."""
     if not isinstance(tree, dict):
         return type(tree)([function(item) for item in tree])
     result: Any = type(tree)([(function(key), function(item)) for key, item in tree.items()])
@@ -232,7 +229,7 @@ def decode(trees: dict[str, Any], allow_pickle: bool = False) -> dict[str, Any]:
     keys, nodes, data, arrays = pickles
     check_allowed(keys, allow_pickle)
     decoder.objects = range(len(keys))
-    decoder.decode(trees)  # In the order of encoding: any other order may recurse too deeply.
+    decoder.decode(trees)  # Go in the order of encoding: any other order may recurse too deeply.
     references = dict(enumerate(decoder.decode(nodes))) | pickle.loads(_decode_bytes(arrays))
     loaded = unpickle([*keys, *trees], _decode_bytes(data), references)
     return dict(zip(trees, loaded[len(keys) :], strict=True))
@@ -241,7 +238,7 @@ def decode(trees: dict[str, Any], allow_pickle: bool = False) -> dict[str, Any]:
 class _Decoder:
     def __init__(self) -> None:
         self.objects: Sequence[Any] = ()
-        self._seen: dict[int, tuple[Any, Any]] = {}  # Holds each node, so no id is reused.
+        self._seen: dict[int, tuple[Any, Any]] = {}  # (node, value) by id; keeps the ids in use
         self._generators: dict[int, np.random.Generator] = {}
         self._dtype_of = functools.cache(lambda empty: _DECODERS["array"](empty).dtype)
 
@@ -294,7 +291,7 @@ class _Decoder:
 
 
 def _encode_bytes(data: bytearray | memoryview) -> Tensor | str:
-    # Each tensor is a member of the zip file, which is slow for thousands of small values.
+    # Store small values as text: each tensor is a member of the zip file, and thousands are slow.
     return str(data, "latin-1") if len(data) <= _MAX_INLINE else as_tensor(data)
 
 
@@ -303,7 +300,7 @@ def _decode_bytes(data: Tensor | str) -> bytes | memoryview:
 
 
 def _decode_array(data: bytes | memoryview) -> Any:
-    # By default NumPy refuses the long header that it writes itself for a record of many fields.
+    # Without max_header_size, NumPy refuses its own header for a record with many fields.
     return np.load(io.BytesIO(data), allow_pickle=False, max_header_size=len(data))
 
 
@@ -326,7 +323,7 @@ def _encode_array(value: Any) -> Tensor | str:
 
 def _encode_generator(bits: Any) -> str:
     """Return a bit generator's state as text, which unlike a dict can be part of a dict key."""
-    seeds = bits._seed_seq  # decides what `spawn` gives; its public name is new in NumPy 1.25
+    seeds = bits._seed_seq  # It decides what `spawn` gives. The public name needs NumPy 1.25.
     states = {"state": bits.state, "seeds": seeds.state if type(seeds) is SeedSequence else None}
     return json.dumps(states, default=lambda numbers: np.asarray(numbers).tolist())
 
@@ -383,7 +380,6 @@ def _encode_views(values: Iterable[Any]) -> tuple[dict[int, Any], list[Any]]:
 
 
 def _with_flags_of(value: Tensor, tensor: Tensor) -> Tensor:
-    """Give the tensor the value's class and `requires_grad`."""
     if isinstance(value, nn.Parameter):
         return nn.Parameter(tensor, value.requires_grad)
     return tensor.requires_grad_() if value.requires_grad else tensor

@@ -31,7 +31,8 @@ T = TypeVar("T")
 
 
 def save_with_fallback(save: Callable[[], T], path: str) -> T:
-    """Run the collective `save` in the current group, or else in an emergency group."""
+    """Run the collective `save` in the current group. Use an emergency group instead if the job has
+    received a signal and the ranks may be out of step, as after an interrupted collective."""
     group, handled = current_communicator(), sys.exc_info()[1] or uncaught_error()
     if process.signals.received():
         silence_data_loaders()
@@ -100,10 +101,10 @@ def _emergency_group(group: Communicator, signum: int) -> Iterator[None]:
 
 
 def _all_make_same_save(own_save: tuple[str, str], is_handling: bool) -> bool:
-    """Return whether all ranks are in the same save, which is a call site and a path.
+    """Return whether all ranks are in the same save, identified by its call site and path.
 
-    The save of a rank that is handling an exception wins. A rank that is in another save, such as
-    its training loop's, raises so that it reaches the right one. The others get False and retry.
+    The save of a rank that is handling an exception wins, or rank 0's if there is no such rank. A
+    rank in another save raises, so that it reaches the right one. The others get False and retry.
     """
     with Call("save_checkpoint") as call:
         reports = gather_small(call, (own_save, is_handling))

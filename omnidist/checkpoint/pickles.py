@@ -1,8 +1,8 @@
 """Pickles the objects for which `codec.py` has no tag, under `allow_pickle=True`.
 
-All go into one stream, so that what they share stays shared. For their tensors and arrays, and for
-anything that is also in the encoded trees, the stream holds only a reference to a node. Classes are
-saved by name, because the members of a copied enum would not equal the original's.
+One stream of bytes holds all objects, so that what they share stays shared. For their tensors and
+arrays, and anything else that `codec.py` has encoded, it holds only a reference to the encoded
+"node". Classes are saved by name, because a copied enum's members would not equal the original's.
 """
 
 import functools
@@ -22,14 +22,14 @@ _PROTOCOL = 5
 
 
 class ReferencePickler(pickle.Pickler):
-    """Pickles values, but writes a reference for each part that `node_for` has a node for."""
+    """Pickles values, but writes only a reference to each part that `node_for` maps to a node."""
 
     def __init__(self, node_for: Callable[[Any], Any]):
         self._file = io.BytesIO()
         super().__init__(self._file, _PROTOCOL)
         self.nodes: list[Any] = []
         self._node_for = node_for
-        self._indices: dict[int, int] = {}  # by a part's id; its node or the encoder keeps it alive
+        self._indices: dict[int, int] = {}  # by id of a part, which its node or the encoder holds
         self._loads_by_name = functools.cache(_loads_by_name)
 
     def add(self, value: object, where: str) -> None:
@@ -40,7 +40,7 @@ class ReferencePickler(pickle.Pickler):
             raise TypeError(f"{where} cannot be saved: it does not pickle ({error})") from error
 
     def finish(self, ids: set[int]) -> tuple[memoryview, memoryview]:
-        """Remove the nodes with these ids from `nodes`. Return the stream, and their pickle."""
+        """Move the nodes with these ids into a second pickle. Return the stream and that pickle."""
         taken = {index: node for index, node in enumerate(self.nodes) if id(node) in ids}
         self.nodes = [None if id(node) in ids else node for node in self.nodes]
         pickle.dump(taken, file := io.BytesIO(), _PROTOCOL)
@@ -64,7 +64,6 @@ class ReferencePickler(pickle.Pickler):
 
 
 def check_allowed(keys: Sequence[str], allow_pickle: bool) -> None:
-    """Raise unless the user has allowed unpickling."""
     if not allow_pickle:
         more = f" and {len(keys) - 1} more" * (len(keys) > 1)
         raise OmnidistError(

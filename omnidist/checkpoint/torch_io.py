@@ -1,4 +1,4 @@
-"""Converts encoded trees to and from bytes, with `torch.save` and a safe `torch.load`."""
+"""Converts the output of `codec.encode` to and from bytes, by `torch.save` and a safe load."""
 
 import io
 import pickle
@@ -21,7 +21,7 @@ def tree_from_bytes(data: Tensor) -> Any:
 
 
 def write_tree(tree: Any, file: IO[bytes]) -> None:
-    """Call `torch.save`, but raise a failed write's own error. torch's would name no cause."""
+    """Call `torch.save`. If a write fails, raise its error, since torch's error names no cause."""
     writer: Any = _DeferredErrorWriter(file)
     handled = sys.exc_info()[1]
     try:
@@ -39,7 +39,7 @@ def read_tree(file: IO[bytes]) -> Any:
     try:  # A script can make `mmap` the default, and torch then refuses an open file.
         return torch.load(file, map_location="cpu", weights_only=True, mmap=False)
     except pickle.UnpicklingError as error:
-        # torch 2.4 reports even a lack of memory as a type that it will not load.
+        # torch 2.4 turns any error, even a lack of memory, into a refusal to load a type.
         if isinstance(error.__context__, RuntimeError):
             raise error.__context__ from None
         raise

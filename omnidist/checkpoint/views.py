@@ -15,7 +15,7 @@ _SMALL_BYTES = 1 << 16
 class Extent(NamedTuple):
     """The range of bytes from the lowest element of a tensor or array to its highest."""
 
-    space: str  # "" for the CPU's addresses. On a device, each storage is a space of its own.
+    space: str  # the address space: "" for the CPU; on a device, each storage has its own
     start: int
     end: int
     address: int  # of the element whose indices are all 0
@@ -34,8 +34,8 @@ def copy_overlapping(values: Iterable[Any]) -> Iterator[tuple[Tensor, list[tuple
             space, end = extent.space, extent.end
         groups[-1].append(extent)
         end = max(end, extent.end)
-    # Each copy becomes a member of the zip file, which is slow for thousands, so small arrays share
-    # one. Tensors do not, since `torch.save` of a loaded one would write all of it.
+    # Each copy becomes a member of the zip file, and thousands are slow, so small arrays share a
+    # copy. Tensors do not, since a later `torch.save` of one loaded tensor would write all of it.
     small = []
     for group in groups:
         if len(group) > 1 and not _only_interleave(group):
@@ -59,13 +59,13 @@ def required_storage_bytes(tensor: Tensor) -> int:
 
 
 def fills_its_storage(tensor: Tensor) -> bool:
-    """Return whether a tensor uses all of its storage, so that saving that wastes nothing."""
+    """Return whether a tensor uses all of its storage, so that saving it all wastes nothing."""
     extent = _extent(tensor)
     return bool(extent and extent.end - extent.start == extent.storage.nbytes() <= tensor.nbytes)
 
 
 def _extent(value: Any) -> Extent | None:
-    """Return a value's extent, or None if it is empty or is not a plain view of bytes."""
+    """Return a value's extent, or None if it is empty or its bytes cannot be copied as they are."""
     if isinstance(value, np.ndarray):
         address = value.ctypes.data
         steps = [(size - 1) * step for size, step in zip(value.shape, value.strides, strict=True)]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from omnidist.errors import LaunchError
 
-# Set by our mpirun, for the scripts `mpirun` and `mpiexec` that it puts on the ranks' PATH.
+# Our mpirun sets this to its Python, for the `mpirun` and `mpiexec` scripts on the ranks' PATH.
 PYTHON_VARIABLE = "_OMNIDIST_PYTHON"
 
 _USE_LAUNCH = "Put the work in a function, and run it with omnidist.launch(fn, parallel)."
@@ -19,7 +19,7 @@ _UNREPEATABLE_CALLERS = {
     "unittest": "under unittest",
     "multiprocessing": "in a multiprocessing child",
 }
-# These turn every exit into status 0, and would have all ranks write one file.
+# Under `python -m` with one of these, every exit has status 0, and all ranks would write one file.
 _WRAPPERS = ("cProfile", "profile", "profiling.tracing", "trace", "pdb")
 _DESCRIPTOR_PATTERN = r"(?:^|[=,@])/(?:dev|proc/self)/fd/(\d{1,9})$"
 
@@ -130,7 +130,7 @@ def _start_directory() -> str | None:
     if arguments[:1] == ["-m"]:
         if current in sys.path:  # True unless the script has changed directory.
             return current
-        # -m puts the start directory first on sys.path, unless -P is set or the script edits it.
+        # -m puts the start directory first on sys.path, unless -P is set or sys.path was edited.
         module = os.path.join(sys.path[0], *arguments[1].split("."))
         plausible = file.startswith(module) or sys.path[0] == os.environ.get("PWD")
         if plausible and not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):

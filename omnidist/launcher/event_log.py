@@ -1,8 +1,8 @@
 """Reads the event log: the file in which ranks report to the parent how they are doing.
 
-Exit statuses cannot tell who failed first: the rank that raised is often still exiting when the
-ranks that it brought down are gone. Appends are atomic and ordered, so no clock is needed. The
-ranks write the file through `control/supervisor_link.py`.
+Exit statuses do not show who failed first: the rank that raised is often still exiting when the
+ranks that it brought down are gone. Appends to the file are atomic and ordered, so no clock is
+needed. The ranks write the file through `control/supervisor_link.py`.
 """
 
 import contextlib
@@ -37,15 +37,15 @@ class RankState:
     inner_result: tuple[int, str] = 0, ""  # the exit status and report of the latest such mpirun
     inner_stderr: str = ""  # identifies the file to which that mpirun printed its report
     uses_should_stop: bool = False
-    unhandled_signals: set[int] = field(default_factory=set)  # seen only by should_stop's handler
+    unhandled_signals: set[int] = field(default_factory=set)  # The script has no handler for them.
     propagating: RankError | None = None  # the latest exception seen; the script may yet catch it
     failed: RankError | None = None  # the exception that ended its script
     aborted: RankError | None = None  # its call of MPI's Abort, with the whole report as the text
-    is_cleaning_up: bool = False  # after a call that failed, or in an emergency checkpoint
-    script_has_ended: bool = False  # and no thread keeps the process alive
+    is_cleaning_up: bool = False  # after a failed call, or while it saves an emergency checkpoint
+    script_has_ended: bool = False  # Its script is over, and no thread keeps the process alive.
     is_exiting: bool = False  # The script's exit handlers have run too.
-    unsaved: dict[str, str] = field(default_factory=dict)  # by checkpoint path: the reason
-    fork_calls: Counter[str] = field(default_factory=Counter)  # by call site
+    unsaved: dict[str, str] = field(default_factory=dict)  # by checkpoint path: why it is not saved
+    fork_calls: Counter[str] = field(default_factory=Counter)  # its `fork` calls, by call site
     log: Path | None = None  # its log file, if the rank has chosen one itself
 
     @property

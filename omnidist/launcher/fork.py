@@ -30,13 +30,13 @@ from omnidist.system.arguments import MAX_RANKS, check_int, count_ranks
 from omnidist.system.devices import check_device
 from omnidist.system.settings import read_settings
 
-# Digests of the commands that this process's ancestors forked, to stop an endless chain.
+# Digests of the commands that this process's ancestors ran with `fork`, to stop an endless chain.
 _ANCESTRY_VARIABLE = "_OMNIDIST_FORKED"
 # How often the parent called fork(1) before it started the ranks, which repeat those calls.
 _REPEATS_VARIABLE = "_OMNIDIST_REPEATS"
 
 _happened: Counter[str] = Counter()  # how often this process has pinned, warned or called fork(1)
-# How often this process has called `fork`, and how often its ranks did: by command and call site.
+# Counts of `fork` calls, by command digest and call site: this process's own, then its ranks'.
 _calls: Counter[tuple[str, str]] = Counter()
 _calls_by_ranks: dict[str, Counter[str]] = {}
 
@@ -59,17 +59,17 @@ def fork(
     have joined the job. Under another launcher, such as torchrun, `fork` joins that launcher's
     ranks. `fork(1)` starts nothing and returns False.
 
-    If the script calls `fork` in a loop, the ranks of the first call run every round, so that call
-    reports a failure in any round. The parent's calls for the later rounds that those ranks began
-    return True at once.
+    If the script calls `fork` in a loop, the ranks of the first call run the whole loop, so that
+    call reports a failure in any round. When the parent goes on with its own loop, `fork` returns
+    True at once in each round that those ranks had begun.
 
     Once its ranks have run, the parent is not rank 0, since it has trained nothing: `get_rank()` is
-    -1, `is_master()` is False, and `save_checkpoint` writes nothing. To go on, it calls `init()`.
+    -1, `is_master()` is False, and `save_checkpoint` writes nothing. Calling `init()` undoes this.
 
     Args:
         parallel: The total number of ranks, or "auto" for one per usable core or visible GPU.
-        bind_to_core: Pin each rank to its own cores. A string in this position is taken as
-            `device`, and the next argument as `manual_args`, which is newer OmniSafe's order.
+        bind_to_core: Pin each rank to its own cores. As in newer releases of OmniSafe, a string in
+            this position is taken as `device`, and the next argument as `manual_args`.
         use_number_of_threads: Count hardware threads, not cores, for "auto" and for pinning.
         device: "cuda" gives each rank a GPU by local rank; "cuda:2" starts counting at GPU 2.
         manual_args: A script and its arguments, to run in place of the current ones.
@@ -102,7 +102,7 @@ def fork(
             arguments or command.repeatable_arguments(), share, max_restarts, placement, log_dir
         )
         return True
-    # The default must not undo the device that an earlier call chose.
+    # "cpu" is the default, so it must not replace a device that an earlier call chose.
     chosen_device = None if wanted.type == "cpu" else wanted
     if role is Role.RANK and (placement.size > 1 or size == 1 or placement.launcher == "omnidist"):
         if parallel != "auto":
@@ -224,5 +224,5 @@ def _run_ranks(
 
 
 def _become_parent() -> None:
-    """Stop being rank 0 as soon as the ranks run, since another thread may save meanwhile."""
+    """Stop acting as rank 0 once the ranks start, or another thread could save a checkpoint."""
     process.is_parent = True

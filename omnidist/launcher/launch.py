@@ -66,7 +66,7 @@ def launch(
             if missing := [rank for rank, path in enumerate(results) if not path.exists()]:
                 raise LaunchError(f"rank {missing[0]} exited without returning from the function")
             return [pickle.loads(path.read_bytes()) for path in results]
-    # The ranks are gone; now the signal does what it would have done, such as KeyboardInterrupt.
+    # The ranks are gone, so let the signal have its usual effect, such as a KeyboardInterrupt.
     signal.raise_signal(outcome.signal)
     raise LaunchError(f"the ranks were stopped by {name_signal(outcome.signal)}")
 

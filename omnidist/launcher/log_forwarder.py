@@ -1,7 +1,7 @@
 """This script copies the ranks' output from pipes to their logs and, labelled, to the terminal.
 
 It is a separate process, so that it outlives a killed rank or parent and does not need their GIL.
-It ends when the last writer closes its pipe, so a server that a rank leaves behind can still print.
+It ends only when all writers have closed the pipes, so a server that outlives its rank can print.
 It imports nothing of omnidist, and so no torch: it starts at once and stays small.
 """
 
@@ -14,9 +14,9 @@ import signal
 import sys
 import time
 
-_HOLD_SECONDS = 0.1  # to wait for the rest of a line; after that it is a prompt or a progress bar
-_MAX_BYTES = 1 << 20  # of one read, which is enough to empty a pipe; and of a line that is held
-# Where a label goes. One combined pattern would have no literal to search for: many times slower.
+_HOLD_SECONDS = 0.1  # the wait for the rest of a line, which may be a prompt or a progress bar
+_MAX_BYTES = 1 << 20  # the limit of one read (enough to empty a pipe), and of an unfinished line
+# These find where a label goes. One combined pattern, with no literal start, is many times slower.
 _LINE_STARTS = {b"\n": re.compile(rb"\n(?=[^\r])"), b"\r": re.compile(rb"\r(?=[^\r\n])")}
 
 
@@ -30,7 +30,7 @@ def request_to_move(token: str, path: os.PathLike[str]) -> bytes:
 
 
 def write(fd: int, data: bytes) -> None:
-    """Write whole lines in pieces that a pipe takes atomically: other processes write there too."""
+    """Write whole lines, in pieces that a pipe takes atomically, as other processes share `fd`."""
     start = 0
     while start < len(data):
         end = start + select.PIPE_BUF
@@ -48,7 +48,7 @@ class _Terminal:
     def __init__(self, fd: int):
         self.fd = fd
         self.first_error: OSError | None = None
-        self._writer: _Stream | None = None  # the stream whose line is unfinished
+        self._writer: _Stream | None = None  # the output whose line on the terminal is unfinished
         self._is_redrawn = False  # That line has had a carriage return.
         self._is_at_start = True  # The cursor is at the start of that line.
 
@@ -58,12 +58,12 @@ class _Terminal:
                 self._writer = None
             else:
                 self.end_line()
-        if not self._writer and stream.is_mid_line:  # Its line was ended with end_line.
+        if not self._writer and stream.is_mid_line:  # end_line has already ended its line.
             text = text.removeprefix(b"\n")
         stream.is_mid_line = bool(text) and not text.endswith(b"\n")
         if not text:
             return
-        # A byte in front, which is not written, tells the patterns where the cursor is.
+        # Prepend a byte that tells the patterns where the cursor is. That byte is not written.
         labelled = (b"\n" if not self._writer else b"\r" if self._is_at_start else b" ") + text
         for mark, pattern in _LINE_STARTS.items():
             labelled = pattern.sub(mark + stream.label, labelled)
@@ -131,7 +131,7 @@ class _Forwarder:
         while self._streams:
             deadlines = [stream.flush_at for stream in self._streams.values() if stream.held]
             ready = self._selector.select(min(deadlines) - time.monotonic() if deadlines else None)
-            now = time.monotonic()  # Taken first: a slow write must not time a line out.
+            now = time.monotonic()  # before writing, so that a slow write cannot time a line out
             for key, _ in ready:
                 if key.fd == self._control:
                     self._answer_flush_request()
@@ -153,7 +153,7 @@ class _Forwarder:
             self._selector.unregister(self._control)
             return
         self._flush_all()
-        if self._streams:  # Otherwise this process exits, which answers too.
+        if self._streams:  # Otherwise this process exits, and that ends the wait in `drain` too.
             with contextlib.suppress(OSError):
                 os.write(self._control, request)
 
@@ -193,7 +193,7 @@ class _Forwarder:
     def _log(self, stream: _Stream, data: bytes) -> None:
         try:
             write(stream.log, data)
-        except OSError as error:  # There may be room again later.
+        except OSError as error:  # Keep the log open: the disk may have room again later.
             self._warn_of_log_error(stream.path, error)
 
     def _warn_of_log_error(self, path: bytes, error: OSError) -> None:

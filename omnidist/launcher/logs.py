@@ -1,6 +1,6 @@
 """Implements `log_dir`, by putting a log forwarder process between the ranks and the terminal.
 
-A parent that was given `log_dir` starts one for all its ranks. Otherwise each rank starts its own.
+A parent that was given `log_dir` starts one forwarder for all ranks; otherwise each starts its own.
 """
 
 import contextlib
@@ -24,10 +24,10 @@ from omnidist.system import processes
 from omnidist.system.arguments import check_path
 
 TOKEN_FILE = "forwarder"  # exists in the job's folder if the parent has started a forwarder
-# Python and C's stdio buffer their output to a pipe, and would lose it when they are killed.
+# Python and C's stdio buffer output to a pipe, so a rank that is killed would lose that output.
 UNBUFFERED = {"PYTHONUNBUFFERED": "1"}
 
-_DRAIN_SECONDS = 5  # A pager may have stopped reading. Then the forwarder finishes without us.
+_DRAIN_SECONDS = 5  # The wait is limited, as a pager may stop reading. The forwarder then goes on.
 _IONBF = 2
 
 
@@ -76,13 +76,13 @@ class LogForwarder:
         terminals: Iterable[int | None] = (None, None),
         held: Iterable[int] = (),
     ):
-        """Forward to `logs`, by rank, and to `terminals`, by default our stdout and stderr. The
-        process keeps the `held` descriptors open for as long as it lives."""
+        """Copy each rank's output to `logs[rank]` and to `terminals` (by default our stdout and
+        stderr). The forwarder keeps the `held` descriptors open for as long as it lives."""
         out, err = (
             fd if fd is not None else own if own in _standard_streams() else subprocess.DEVNULL
             for fd, own in zip(terminals, (1, 2), strict=True)
         )
-        # Where both go to one place anyway, one pipe keeps their order.
+        # If stdout and stderr go to one file, use one pipe for both, to keep their lines in order.
         is_same_file = min(out, err) >= 0 and os.path.sameopenfile(out, err)
         self.token = os.urandom(16).hex()
         self.pipes: dict[int, list[int]] = {}  # write ends by rank: stdout first, stderr last
@@ -106,7 +106,7 @@ class LogForwarder:
                 stderr=err,
                 pass_fds=[*sources, *held],
                 start_new_session=True,
-                # Hide it from the job's reaper: it has the ranks' last output to write.
+                # Hide the forwarder from the job's reaper, so it can write the last output.
                 env={name: value for name, value in os.environ.items() if name != JOB_VARIABLE},
             )
             if status:
@@ -131,13 +131,13 @@ class LogForwarder:
 
 @dataclass
 class _OwnLog:
-    log_dir: Path  # as last asked for
+    log_dir: Path  # the folder that the script last asked for
     token: str
-    fds: list[int]  # pipes to the forwarder, whatever the script does to stdout and stderr
-    forwarder: LogForwarder | None = None  # None if the parent has started it
+    fds: list[int]  # pipes to the forwarder, which stay valid if the script redirects its output
+    forwarder: LogForwarder | None = None  # None if the parent started the forwarder
 
 
-_own_logs: dict[int, _OwnLog] = {}  # by process id, since a forked child is not the rank
+_own_logs: dict[int, _OwnLog] = {}  # by process id, since a child made by os.fork is not the rank
 _parents_pipes: list[int] = []
 
 
@@ -149,7 +149,7 @@ def log_this_process(log_dir: Path, rank: int) -> None:
     if own and own.log_dir == log_dir:
         return
     if not own and folder and (folder / TOKEN_FILE).exists():
-        # The parent has made this same call. Keep its folder: the name may hold the time of day.
+        # The parent made this same call. Keep the parent's folder: its name may include the time.
         token = (folder / TOKEN_FILE).read_text()
         _own_logs[os.getpid()] = _OwnLog(log_dir, token, _parents_pipes[:])
         return
@@ -172,16 +172,15 @@ def keep_parents_pipes(folder: Path) -> None:
 
 
 def at_exit() -> None:
-    """Drain this process's own forwarder. After the exit, a launcher may kill the forwarder, and a
-    shell shows its prompt."""
+    """Drain this process's own forwarder, before a launcher kills it or a shell shows a prompt."""
     if (own := _own_logs.get(os.getpid())) and own.forwarder:
         flush()
         own.forwarder.drain()
 
 
 def wait_for_rank_forwarders(folder: Path, ranks: Iterable[int]) -> None:
-    """Wait in the parent for the ranks' own forwarders to end: a killed rank has not waited. Call
-    it once nothing can print any more."""
+    """Wait in the parent for the forwarders that ranks started, since a killed rank has not drained
+    its own. Call this only when no process of the job can print any more."""
     deadline = time.monotonic() + _DRAIN_SECONDS
     for rank in ranks:
         with (
@@ -194,10 +193,10 @@ def wait_for_rank_forwarders(folder: Path, ranks: Iterable[int]) -> None:
 
 @contextlib.contextmanager
 def _liveness_fifo(rank: int) -> Iterator[list[int]]:
-    """Open a FIFO for a rank's forwarder to hold, so that the parent, if any, sees when it ends."""
+    """Open a FIFO for a rank's forwarder to hold, so that the parent can see the forwarder end."""
     held = []
     if folder := process.supervisor_link.folder:
-        with contextlib.suppress(OSError):  # Then the rank's last lines may follow the parent's.
+        with contextlib.suppress(OSError):  # On an error, its last lines may follow the parent's.
             os.mkfifo(_fifo_path(folder, rank))
             held.append(_move_above_stderr(os.open(_fifo_path(folder, rank), os.O_RDWR)))
     try:

@@ -25,7 +25,7 @@ from omnidist.launcher.teardown import print_to_stderr
 from omnidist.system import cpus, processes
 from omnidist.system.arguments import MAX_RANKS
 
-# It holds `mpi4py`, `mpirun` and `mpiexec`, and goes first on the ranks' PYTHONPATH and PATH.
+# This folder holds `mpi4py`, `mpirun` and `mpiexec`. It is first on the ranks' PYTHONPATH and PATH.
 SHIM = Path(__file__).parent.parent / "compat" / "mpi" / "shim"
 
 _HELP = """\
@@ -46,7 +46,7 @@ Each flag takes one dash or two, and its value after a space or an equals sign.
 _IGNORED = "oversubscribe", "allow-run-as-root"
 _WITH_VALUE = "n", "np", "x", "bind-to", "H", "host", "hosts"
 _UNITS = "none", "core", "hwthread", "socket", "package", "numa", "board", "l2cache", "l3cache"
-# The OMP_NUM_THREADS that we chose. An inner job divides it again, but keeps a user's own value.
+# Records the OMP_NUM_THREADS that we set, so an inner mpirun divides our value but not a user's.
 _THREADS_VARIABLE = "_OMNIDIST_THREADS"
 # Given to the real mpi4py as the name of its MPI library, so that its error shows this text.
 _NO_LIBRARY = "(under omnidist's mpirun a script must add to PYTHONPATH, and not replace it)"
@@ -118,7 +118,7 @@ def _apply_flag(options: Options, name: str, flag: str, value: str) -> None:
 
 
 def _check_sees_shim(words: list[str]) -> None:
-    """Refuse flags that hide the shim: with the real mpi4py, each rank would think it is alone."""
+    """Refuse Python flags that hide the shim: the real mpi4py would make each rank its own job."""
     if _is_python(words):
         with contextlib.suppress(IndexError):  # Python will say which value is missing.
             for flag in command.split_arguments(words[1:])[0]:
@@ -134,7 +134,7 @@ def _is_python(words: Sequence[str]) -> bool:
 
 
 def _link_to_outer_mpirun() -> SupervisorLink:
-    """Return a link to the mpirun whose only rank started us, if any. It forwards signals to us."""
+    """Return a link to the mpirun whose only rank started us, if any, so that it can signal us."""
     placement = detect.detect(os.environ)
     if placement.folder and placement.size == 1 and command.PYTHON_VARIABLE in os.environ:
         return SupervisorLink(Path(placement.folder))
@@ -142,7 +142,6 @@ def _link_to_outer_mpirun() -> SupervisorLink:
 
 
 def _run(arguments: Sequence[str]) -> tuple[int, str]:
-    """Run the command line, and return the exit status and the report to print."""
     try:
         options = parse(arguments)
     except ValueError as error:
@@ -172,7 +171,7 @@ def _status_and_report(outcome: Outcome) -> tuple[int, str]:
     if not inner_status or state.aborted or (state.failed and state.failed.text):
         return status, report
     if status == 1 and _is_python(ranks.job.command) and state.pid != ranks.processes[0].pid:
-        # The rank lacks our hooks, so it has printed CalledProcessError. Repeat the cause below it.
+        # Without our hooks, the rank has printed a CalledProcessError. Repeat the cause below that.
         return state.inner_result
     if status != inner_status:
         return status, report
@@ -180,7 +179,7 @@ def _status_and_report(outcome: Outcome) -> tuple[int, str]:
 
 
 def _stderr_identity() -> str:
-    """Identify the file behind stderr, to tell if a script has captured its mpirun's report."""
+    """Identify the file behind stderr. It differs if a script captures its mpirun's report."""
     file = os.fstat(2)
     return f"{file.st_dev} {file.st_ino}"
 
@@ -194,10 +193,10 @@ def _environment(options: Options) -> dict[str, str]:
         env[name] = os.pathsep.join(filter(None, [str(SHIM), others]))
     if options.size > 1:  # With the real mpi4py, each rank would believe that it is the only one.
         env["MPI4PY_LIBMPI"] = _NO_LIBRARY
-    # A lone Python script may be a sweep, whose subprocesses must not take themselves for the rank.
+    # A Python script run as one rank may be a sweep, whose subprocesses must not act as that rank.
     is_lone_script = options.size == 1 and _is_python(options.command) and os.name == "posix"
     env[LEADER_VARIABLE] = "1" * is_lone_script
-    # Until a rank imports mpi4py and prints whole lines, a kill would lose what it has printed.
+    # A rank flushes its lines only once it imports mpi4py. A kill before that would lose them.
     env["PYTHONUNBUFFERED"] = given.get("PYTHONUNBUFFERED", "1")
     threads = given.get("OMP_NUM_THREADS")
     if not threads or threads == given.get(_THREADS_VARIABLE):

@@ -7,10 +7,8 @@ from pathlib import Path
 
 
 class NotebookOutput:
-    """Copies what the ranks append to a file to `sys.stdout` or `sys.stderr`, at each `forward`.
-
-    A pipe in place of the file would block the ranks whenever the parent is busy.
-    """
+    """Lets the ranks append their output to a file, which `forward` copies to `sys.stdout` or
+    `sys.stderr`. A pipe in place of the file would block the ranks whenever the parent is busy."""
 
     def __init__(self, folder: Path, stream: str):
         self._stream = stream

@@ -1,6 +1,6 @@
 """Installs the exit, fork and exception hooks. This is all that importing omnidist sets up.
 
-In a rank that omnidist started, they report the rank's first failure to the parent instead of
+In a rank that omnidist started, the hooks report the rank's first failure to the parent instead of
 printing it. The parent then prints only the job's root cause, as its last lines.
 """
 
@@ -41,16 +41,16 @@ from omnidist.launcher.command import PYTHON_VARIABLE
 from omnidist.runtime import lifecycle
 from omnidist.runtime.process import process
 
-_LONGEST_SOCKETS_FOLDER = 85  # bytes: with the socket's own name, a path has at most 103
-_ABORT_SECONDS = 5  # for the parent to kill this rank, which takes a few hundredths of a second
+_LONGEST_SOCKETS_FOLDER = 85  # bytes; this leaves room for a socket's name in a path of at most 103
+_ABORT_SECONDS = 5  # how long `abort` waits to be killed, which takes a few hundredths of a second
 
-# The latest error that ended a thread, with this rank's count of exchanges in each group by then.
+# The latest error that ended a thread, and how many exchanges each group had made at that time.
 _thread_error: list[tuple[tuple[int, str, bool], dict[str, int]]] = []
 
 
 def install_hooks() -> None:
     """Install the hooks at import: a rank may fail or start subprocesses before it calls `fork`."""
-    role, placement = process.identify()  # From now on, its subprocesses know they aren't ranks.
+    role, placement = process.identify()  # This also marks our subprocesses as not being ranks.
     atexit.register(logs.at_exit)
     atexit.register(lifecycle.at_exit)  # The user's handlers run earlier, so they can use groups.
     with contextlib.suppress(RuntimeError):  # The interpreter is already shutting down.
@@ -88,7 +88,7 @@ def leave_after_exit_handlers() -> None:
 
 
 class _LeaveWhenReleased:
-    """Leaves the job when it is freed. Python frees exit handlers' arguments after the last one."""
+    """Leaves the job when freed. Python frees exit handlers' arguments once all handlers end."""
 
     def __init__(self) -> None:
         self._pid = os.getpid()
@@ -103,7 +103,6 @@ class _LeaveWhenReleased:
 
 
 def _at_script_end() -> None:
-    """Announce the end of the script, before Python waits for threads and runs exit handlers."""
     _report_script_end()
     lifecycle.at_script_end()
 
@@ -126,8 +125,7 @@ def _enable_crash_stacks(folder: Path | None, rank: int) -> None:
 
 
 def _install_failure_hooks() -> None:
-    """Report exceptions to the parent. If the script replaces these hooks, `_report_script_end`
-    still finds its exception."""
+    """Report exceptions to the parent. If these hooks are replaced, `_report_script_end` does."""
     previous_hook, previous_thread_hook = sys.excepthook, threading.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, tb: TracebackType | None) -> None:
@@ -179,7 +177,7 @@ def abort(status: int, text: str) -> NoReturn:
 
 def _wrap_exit(module: ModuleType, name: str) -> None:
     """Make an exit function report the exception that is being handled. Hydra, like many scripts,
-    catches an exception and exits, and no hook of Python's sees that."""
+    catches an exception and then exits, so `sys.excepthook` never sees the exception."""
     original = getattr(module, name)
 
     @functools.wraps(original, assigned=("__name__", "__qualname__", "__doc__"))
@@ -188,7 +186,7 @@ def _wrap_exit(module: ModuleType, name: str) -> None:
             _report_thread_error()
             process.supervisor_link.report_exception(error := sys.exc_info()[1])
             if module is os and not error:
-                process.supervisor_link.report("exiting")  # No exit handler will say so.
+                process.supervisor_link.report("exiting")  # os._exit runs no exit handler.
         return original(*args, **kwargs)
 
     wrapper.__module__ = module.__name__  # so that it still pickles
@@ -197,7 +195,7 @@ def _wrap_exit(module: ModuleType, name: str) -> None:
 
 def _report_thread_error() -> None:
     """Report a thread's error as a possible reason for this exit. If the rank has made collectives
-    since, the thread was only a helper, and its error is dropped."""
+    since that error, the thread was not essential, so the error is dropped."""
     while _thread_error:
         summary, before = _thread_error.pop()
         if all(count <= before.get(group, 0) for group, count in _progress().items()):
@@ -226,7 +224,7 @@ def _report_failure(error: BaseException) -> bool:
 
 
 def _is_relaunch(error: subprocess.CalledProcessError) -> bool:
-    """Whether the error is from our own mpirun, run by a job's only rank, and was printed there."""
+    """Return whether our mpirun, run by the job's only rank, failed and has printed why itself."""
     words = error.cmd.split() if isinstance(error.cmd, str) else error.cmd
     is_mpirun = isinstance(words, list | tuple) and [*words[:1]] in (["mpirun"], ["mpiexec"])
     is_ours = PYTHON_VARIABLE in os.environ and process.identify()[1].size == 1
@@ -234,7 +232,7 @@ def _is_relaunch(error: subprocess.CalledProcessError) -> bool:
 
 
 def _format_exception(error: BaseException) -> str:
-    """Format the error as Python prints it, which before 3.12 shows more than `traceback` does."""
+    """Format the error as Python prints it. Before 3.12, `traceback` would show less than that."""
     with contextlib.redirect_stderr(io.StringIO()) as shown:
         sys.__excepthook__(type(error), error, error.__traceback__)
     return shown.getvalue()

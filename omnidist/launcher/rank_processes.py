@@ -39,11 +39,11 @@ class Job:
     directory: str | None = None
     env: Mapping[str, str] = field(default_factory=dict)  # added to this process's environment
     max_restarts: int = 0
-    stdin: int | None = None  # as for Popen; by default the ranks share ours
+    stdin: int | None = None  # as for Popen; by default the ranks share this process's stdin
     notebook_output: bool = False  # Forward output to sys.stdout and sys.stderr, if replaced.
     node: Placement = LONE  # this process's place, if a launcher started one process per node
     elastic_run_id: str = field(default_factory=lambda: f"omnidist-{os.urandom(6).hex()}")
-    run_id: str = field(default_factory=new_run_id)  # names the folders of run_dir
+    run_id: str = field(default_factory=new_run_id)  # `run_dir` names its folders after this.
     log_dir: Path | None = None
     is_mpi: bool = False  # Ranks get MPICH's variables, and only rank 0 gets our stdin.
     pinned: Sequence[Sequence[int]] = ()  # the CPUs of each rank, if they are to be bound
@@ -71,9 +71,9 @@ class RankProcesses:
         self._notebook_outputs: dict[str, NotebookOutput] = {}
         self._forwarder: logs.LogForwarder | None = None
         self._signal_log_offsets: Counter[int] = Counter()  # by rank
-        # By (rank, signal): the count that we sent and the rank has not logged yet.
+        # By (rank, signal): how many of the signals that we sent the rank has not logged yet.
         self._sent_signals: Counter[tuple[int, int]] = Counter()
-        self._outside_signals: dict[tuple[int, int], float] = {}  # when another sender's arrived
+        self._outside_signals: dict[tuple[int, int], float] = {}  # when another sender's last came
 
     def start(self) -> None:
         for stream in "stdout", "stderr":
@@ -93,7 +93,7 @@ class RankProcesses:
                 stdin=subprocess.PIPE,
                 bufsize=0,
                 start_new_session=True,
-                # If we are a rank's subprocess, the outer job's reaper must not kill this one.
+                # If we are a rank's subprocess, the outer job's reaper must not kill our reaper.
                 env={name: value for name, value in os.environ.items() if name != JOB_VARIABLE},
             )
         assert self._reaper.stdin
@@ -115,7 +115,7 @@ class RankProcesses:
                     stderr=streams[-1],
                     cwd=self.job.directory,
                     env=shared | own,
-                    start_new_session=True,  # Ctrl-C reaches the parent alone.
+                    start_new_session=True,  # so that Ctrl-C reaches only the parent
                 )
             with contextlib.suppress(BrokenPipeError):  # A signal killed the reaper as it started.
                 self._reaper.stdin.write(b"%d\n" % self.processes[rank].pid)
@@ -149,8 +149,8 @@ class RankProcesses:
     def forward_signal(self, number: int, ranks: Sequence[int]) -> list[int]:
         """Signal these ranks, and return those that may have a handler for the signal.
 
-        A rank that has just had the signal is skipped: a scheduler signals every process, and a
-        second signal would interrupt the handler of the first.
+        A rank that has just received the signal from another sender is skipped: a scheduler signals
+        every process, and a second signal would interrupt the handler of the first.
         """
         already_got = self.recently_signalled(number)
         handling = [
@@ -158,12 +158,13 @@ class RankProcesses:
         ]
         for rank in ranks:
             self._outside_signals.pop((rank, number), None)
-            # On Windows, Ctrl-C reaches every process of the console, and os.kill is final.
+            # On Windows, Ctrl-C reaches every process of the console, and os.kill always kills.
             if rank not in already_got and (os.name == "posix" or number != signal.SIGINT):
                 self.event_log.states[rank].unhandled_signals.discard(number)
                 self._sent_signals[rank, number] += rank in handling
                 pids = {self._signal_target(rank)}
-                # A shell around the rank must not run its next line, nor exit during the handler.
+                # Signal a shell around the rank too, so that it does not run its next line. But
+                # spare it if the rank has a handler (except for SIGINT), or it would exit early.
                 is_final = number == signal.SIGINT or rank not in handling
                 if is_final and not self.event_log.states[rank].inner_launcher:
                     pids.add(self.processes[rank].pid)
@@ -181,8 +182,8 @@ class RankProcesses:
         """If a rank has called Abort, kill all ranks before any can notice another's death."""
         states = self.event_log.states
         if aborts := [each for rank in self.running() if (each := states[rank].aborted)]:
-            self.update()  # A rank that died just before the abort is the root cause.
-            # If the abort was caused by an exiting rank, spare it: only its status can tell why.
+            self.update()  # First collect statuses: a rank that died before the abort is the cause.
+            # If another rank may have caused the abort, spare exiting ranks to see their statuses.
             spare_exiting = all(each.is_secondary for each in aborts)
             ranks = [
                 rank
@@ -200,7 +201,6 @@ class RankProcesses:
         return [pid for pid in found if pid not in own]
 
     def signal_all(self, number: int) -> None:
-        """Signal the ranks and their subprocesses."""
         reaper.send_signal(self._survivors(), number)
 
     def terminate_all(self) -> None:
@@ -223,7 +223,6 @@ class RankProcesses:
         self._forward_output()
 
     def add_to_log(self, rank: int, text: str) -> None:
-        """Append the text to the rank's log, if it has one."""
         if own_log := self.event_log.states[rank].log:
             logs.append(own_log, text)
         elif self.job.log_dir:
@@ -245,7 +244,7 @@ class RankProcesses:
             output.close()
         self._notebook_outputs = {}
         _remove(self.folder)
-        if self._reaper:  # last, in case we are killed meanwhile
+        if self._reaper:  # last, so that it can still clean up if we are killed before this
             _reap(self._reaper)
 
     @contextlib.contextmanager
@@ -256,8 +255,8 @@ class RankProcesses:
             raise LaunchError(f"{what}: {error}{explain_lack_of_threads(self.job.size)}") from None
 
     def _signal_target(self, rank: int) -> int:
-        """Return the pid that should get the rank's signals. It is not always the process that we
-        started: a shell, or a script that waits for its own mpirun, would not forward them."""
+        """Return the pid that should get the rank's signals. If the process that we started is a
+        shell, or a script that waits for its own mpirun, it would not forward them to the rank."""
         state, leader = self.event_log.states[rank], self.processes[rank].pid
         for pid in filter(None, [state.inner_launcher, state.pid]):
             with contextlib.suppress(OSError):
@@ -305,7 +304,7 @@ class RankProcesses:
             "GROUP_WORLD_SIZE": str(node.size),
             "ROLE_NAME": "default",
             "MASTER_ADDR": node.address or network.LOOPBACK,
-            "MASTER_PORT": str(node.port or network.free_port()),  # On one host we use a file.
+            "MASTER_PORT": str(node.port or network.free_port()),  # One host uses a file store.
             "TORCHELASTIC_RUN_ID": job.elastic_run_id,
             "TORCHELASTIC_RESTART_COUNT": str(self._attempt),
             "TORCHELASTIC_MAX_RESTARTS": str(job.max_restarts),
@@ -317,7 +316,7 @@ class RankProcesses:
 
 @contextlib.contextmanager
 def _pinned_to(mask: Sequence[int]) -> Iterator[None]:
-    """Pin this thread for the block, so that a process that it starts inherits the pinning."""
+    """Pin this thread to the CPUs in `mask`, so that a process started in the block inherits it."""
     before = os.sched_getaffinity(0)
     os.sched_setaffinity(0, mask)
     try:
@@ -327,8 +326,8 @@ def _pinned_to(mask: Sequence[int]) -> Iterator[None]:
 
 
 def _peek_exit_code(process: "subprocess.Popen[bytes]") -> int | None:
-    """Return the exit code, or None. On Linux the process is left a zombie, so that its pid, by
-    which we find its session, cannot be reused."""
+    """Return the exit code, or None if the process is running. On Linux it is left a zombie, so
+    that its pid, by which we find its session, cannot be reused."""
     if not processes.LINUX:
         return process.poll()
     try:

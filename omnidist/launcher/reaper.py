@@ -24,7 +24,6 @@ _BOOTSTRAP = (
 
 
 def command(*arguments: str) -> list[str]:
-    """Return the command that runs `main` with these arguments."""
     packages = os.path.dirname(os.path.dirname(psutil.__file__))
     return [sys.executable, "-I", "-S", "-c", _BOOTSTRAP, packages, __file__, *arguments]
 
@@ -33,7 +32,7 @@ def survivors(leaders: Collection[int], marker: str | None) -> list[int]:
     """Return the live processes in the `leaders`' sessions, or with `marker` in their environment.
 
     The marker, "NAME=value", finds subprocesses that made a session of their own; "" finds none.
-    None means that this is not Linux. The result is then the live process groups, as negative ids.
+    Outside Linux, `marker` is None, and the result is the live process groups, as negative ids.
     """
     if marker is None:
         return [-pid for pid in leaders if os.name == "posix" and send_signal([-pid], 0)]

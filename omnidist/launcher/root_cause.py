@@ -14,7 +14,7 @@ from omnidist.system.signals import name_signal
 @dataclass(frozen=True)
 class Failure:
     rank: int
-    status: int  # as a shell reports it: 128 + the signal for a signal
+    status: int  # as a shell reports it: 128 + N if signal N killed the rank
     report: str
     is_secondary: bool = False  # Another rank may be to blame, and would be reported instead.
 
@@ -22,10 +22,10 @@ class Failure:
 def find_root_cause(ranks: RankProcesses) -> Failure | None:
     """Return the first failure known so far, preferring one that is not secondary; or None."""
     leaving, states = ranks.event_log.leaving, ranks.event_log.states
-    # A rank that died without an exit event comes first: what others reported is its effect.
+    # A rank that died without reporting an exit comes first, as it caused the others' errors.
     silent = [rank for rank in ranks.statuses if rank not in leaving]
     failures = [each for rank in silent + leaving if (each := _failure_of(ranks, rank))]
-    if failures:  # A rank that exits with status 0 may have swallowed the cause.
+    if failures:  # A rank that exited with status 0 may have caught the error that caused these.
         for rank, code in ranks.statuses.items():
             if code == 0 and (propagating := states[rank].propagating):
                 failures.append(_failure_from_error(rank, propagating, code))
@@ -47,7 +47,8 @@ def cleanup_report(ranks: RankProcesses, cause: Failure | None) -> Iterator[str]
 def closing_log_lines(
     ranks: RankProcesses, rank: int, cause: Failure | None, number: int
 ) -> Iterator[str]:
-    """Yield the last lines for a rank's log: the rank reported its failure without printing it."""
+    """Yield the last lines of a rank's log, including its own failure, which it has reported to the
+    parent and not printed. `number` is the signal that ended the job, or 0."""
     if own := cause if cause and cause.rank == rank else _failure_of(ranks, rank):
         yield own.report
     for what, why in _cleanup_problems(ranks.event_log.states[rank]):

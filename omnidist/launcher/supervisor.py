@@ -28,7 +28,7 @@ from omnidist.system.signals import (
 )
 
 _POLL_SECONDS = 0.02
-_SETTLE_SECONDS = 0.1  # lets a signal that goes to every process, or twice to this one, arrive
+_SETTLE_SECONDS = 0.1  # the wait for a signal's copies, sent to the ranks or again to the parent
 
 
 class Outcome(NamedTuple):
@@ -73,7 +73,7 @@ class _Supervisor:
         self._job, self._prepare = job, prepare
         self._grace = read_settings(os.environ).grace
         self._pending: list[int] = []
-        self._stop_signal = process.signals.stop_signal()  # An earlier job's request still holds.
+        self._stop_signal = process.signals.stop_signal()  # A stop of an earlier job still applies.
         self._first_seen: dict[int, float] = {}  # when each signal first came
         if self._stop_signal:
             self._first_seen[self._stop_signal] = process.signals.received()[self._stop_signal]
@@ -150,18 +150,18 @@ class _Supervisor:
         return list(dict.fromkeys(arrived))
 
     def _handle_signal(self, number: int, ranks: RankProcesses, is_failing: bool) -> bool:
-        """Return whether the signal ends the job. If not, forward it (but SIGTERM only once)."""
+        """Return whether the signal ends the job; if it does not, forward it (SIGTERM once)."""
         if number == signal.SIGTERM and number in self._first_seen:
             return is_second_sigterm(number, self._first_seen)
         self._first_seen.setdefault(number, time.monotonic())
         running, states = ranks.running(), ranks.event_log.states
         if number in STOP_SIGNALS:
             _write_stop_file(ranks, number)
-            ranks.update()  # after the write: a rank reports should_stop, then reads the file
+            ranks.update()  # after the write, as a rank reports should_stop before reading the file
             if any(state.uses_should_stop for state in states.values()):
                 self._signalled_directly |= ranks.recently_signalled(number)
                 if not is_failing:
-                    # A rank without a handler would die of it. should_stop tells that rank later.
+                    # Skip ranks with no handler, which would die. They read the stop file later.
                     handling = [
                         rank
                         for rank in running
@@ -175,12 +175,11 @@ class _Supervisor:
         return False
 
     def _conclude(self, ranks: RankProcesses, failure: Failure | None, number: int) -> Outcome:
-        """Finish the ranks' logs, print the errors in their clean-up, and return the outcome."""
         if any(state.uses_should_stop for state in ranks.event_log.states.values()):
             for stop_signal in self._first_seen.keys() & STOP_SIGNALS:
                 self._stop_signal = stop_signal
                 process.signals.record(stop_signal)
-        # A rank that had no handler for the job's signal, and so died of it, has not failed.
+        # A rank has not failed if it died of a signal that the parent also received.
         if failure and (fatal := failure.status - 128) in self._first_seen:
             failure, number = None, number or fatal
         if failure or number:

@@ -1,4 +1,4 @@
-"""Pickles a function for ranks to run, and its result or error for the parent. Files carry both."""
+"""Pickles a function for ranks to run, and its result or error for the parent. Both go in files."""
 
 import contextlib
 import io
@@ -74,7 +74,6 @@ def pack_task(fn: object, args: object, kwargs: object, is_for_gpus: bool = Fals
 
 
 def run_task(task: bytes) -> bytes:
-    """Call the pickled function in this rank, and return its pickled result."""
     fn, args, kwargs = pickle.loads(task)
     result = fn(*args, **kwargs)
     try:
@@ -85,13 +84,14 @@ def run_task(task: bytes) -> bytes:
 
 def pack_error(error: BaseException) -> bytes:
     payload = b""
-    with contextlib.suppress(Exception):  # Then the parent uses only the text.
+    with contextlib.suppress(Exception):  # If the error does not pickle, the parent uses its text.
         payload = _dumps(error)
     return pickle.dumps((payload, "".join(traceback.format_exception(error)).rstrip()))
 
 
 def unpack_error(packed: bytes, rank: int) -> BaseException:
-    """Rebuild the rank's exception, or else a `LaunchError`, with its traceback as the cause."""
+    """Return the rank's exception, or a `LaunchError` if that exception does not unpickle or would
+    exit the caller. The rank's traceback is set as the cause."""
     payload, text = pickle.loads(packed)
     error: Any
     try:

@@ -10,9 +10,9 @@ from omnidist.launcher import reaper
 from omnidist.launcher.rank_processes import RankProcesses
 from omnidist.system.clock import RunningTime
 
-_NOTICE_SECONDS = 0.9  # after a failure, for a waiting rank to raise PeerLostError
-_SHORT_SECONDS = 1.5  # for a rank that gets no grace period; all such must be gone within 2 s
-_QUIET_SECONDS = 2  # before the parent says which ranks it is waiting for
+_NOTICE_SECONDS = 0.9  # how long after a failure a waiting rank has to raise PeerLostError
+_SHORT_SECONDS = 1.5  # when a rank with no grace period is killed; those must be gone within 2 s
+_QUIET_SECONDS = 2  # how long the parent waits before it says which ranks it is waiting for
 
 
 def print_to_stderr(*lines: str) -> None:
@@ -24,16 +24,16 @@ class Teardown:
     """Ends the ranks. Call `step` after each `RankProcesses.update`, until no rank is running."""
 
     def __init__(self, ranks: RankProcesses, grace: float, given_grace: Collection[int] = ()):
-        """Start the clock. The ranks in `given_grace` get the grace period whatever they do."""
-        self.signal_number = 0  # of the signal to the parent that ends the job, if one does
+        """`grace` is the grace period in seconds. The ranks in `given_grace` always get it."""
+        self.signal_number = 0  # the signal to the parent that is ending the job, or 0
         self._ranks, self._grace, self._given_grace = ranks, grace, set(given_grace)
         self._time = RunningTime()
-        self._handled: dict[int, int] = {}  # by rank: the signal for which it has a handler
-        self._had_subprocesses: dict[int, bool] = {}  # by rank, once we have signalled them
+        self._handled: dict[int, int] = {}  # by rank: the signal that we sent, if it has a handler
+        self._had_subprocesses: dict[int, bool] = {}  # by rank: whether our SIGTERM found any
         self._has_announced_wait = False
 
     def interrupt(self, number: int) -> None:
-        """Forward a signal that ends the job. If one came before, kill all ranks."""
+        """Forward a signal that ends the job. If this is the second such signal, kill all ranks."""
         ranks, states = self._ranks, self._ranks.event_log.states
         if self.signal_number:
             self._kill(ranks.running(), "at the second signal")
@@ -53,13 +53,13 @@ class Teardown:
         running = ranks.running()
         self._end_subprocesses(ranks.statuses)
         in_grace = [rank for rank in running if self._gets_grace_period(rank, cause_is_known)]
-        # A rank that is about to exit gets time for exit handlers. Its status may be the cause.
+        # An exiting rank gets time for its exit handlers, as its status may show the root cause.
         leaving = [
             rank for rank in running if rank not in in_grace and states[rank].is_about_to_exit
         ]
         rest = [rank for rank in running if rank not in in_grace and rank not in leaving]
         ranks.kill([rank for rank in rest if rank in ranks.signalled])  # It has ignored the signal.
-        # A rank that is still importing gets SIGTERM at once. Ctrl-C would print a traceback.
+        # A rank that is still importing gets SIGTERM at once, as SIGINT would print a traceback.
         due = [r for r in rest if waited >= _NOTICE_SECONDS or not states[r].is_ready]
         self._ask_to_end([rank for rank in due if rank not in ranks.signalled], signal.SIGTERM)
         if waited >= _SHORT_SECONDS:

@@ -11,14 +11,15 @@ from omnidist.transport.p2p.mailbox import RoundRobinMailbox, make_mailbox_id
 
 Self = TypeVar("Self", bound="Endpoint")
 
-CLOSED = -1  # the tag of a control message from the root to all, or from another rank to the root
+CLOSED = -1  # the tag of a rank's "I have closed" message: from the root to all, or to the root
 
 
 class Endpoint:
-    """One rank's end of a queue or of published parameters. `_root` is a world rank."""
+    """One rank's end of a queue or of published parameters. `_root` is the world rank of the
+    queue's `dst`, or of the parameters' `src`."""
 
     def _open(self, call: Call, root: int) -> None:
-        """Open the mailbox. Do so before `call`'s last exchange, after which others may send."""
+        """Open the mailbox. Do so before `call`'s last exchange, after which peers may send."""
         group = call.group
         self._kept_group = get_group()  # A group that nothing refers to gets closed.
         self._p2p = p2p_context_of(group)
@@ -48,7 +49,6 @@ class Endpoint:
         return {rank for rank, tag in list(self._mailbox.control_messages) if tag == CLOSED}
 
     def _ranks_closed_by_error(self) -> set[int]:
-        """Return the ranks that closed because an exception left their `with` block."""
         return {
             rank
             for (rank, tag), envelope in list(self._mailbox.control_messages.items())
@@ -58,7 +58,7 @@ class Endpoint:
     def _close(self) -> None:
         p2p = self._p2p
         if self._is_closed or p2p.thread_local is not process.thread_local:
-            return  # Already closed, or this is a forked child and not the rank.
+            return  # Already closed, or this is a child made by os.fork and not the rank.
         if not p2p.group.failure:  # If the group has failed, the others already know.
             for rank in p2p.group.other_world_ranks if self._is_root else [self._root]:
                 self._send_control(rank, CLOSED, self._close_reason)

@@ -21,10 +21,10 @@ def sync_normalizers(env: Any, state: Mapping[str, Any] | None = None) -> dict[s
 
     Returns the merged statistics, for a checkpoint. Passing them as `state` restores them, and
     drops what the wrappers have seen since, so pass `state` only when you resume. If `env` lacks
-    one of the two kinds of wrapper, as one for evaluation may, that part of `state` is ignored.
+    one of the two kinds of wrapper, as an evaluation env may, that part of `state` is ignored.
     """
     with Call("sync_normalizers") as call:
-        import gymnasium  # It is optional.
+        import gymnasium  # imported here, since it is an optional dependency
 
         from omnidist.rl.gym_statistics import Trackers
 

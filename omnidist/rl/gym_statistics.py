@@ -1,6 +1,6 @@
 """Finds, reads and sets the running statistics in a Gymnasium environment's wrappers.
 
-A tracker is one wrapper's `RunningMeanStd`. Importing this module needs Gymnasium.
+A "tracker" is the `RunningMeanStd` object of one wrapper. Importing this module needs Gymnasium.
 """
 
 import functools
@@ -30,10 +30,8 @@ _KINDS = {"obs_rms": "observation", "return_rms": "reward"}  # by the wrapper's 
 
 
 class SharedTracker(RunningMeanStd):
-    """A Gymnasium tracker that also records separately what it has seen since the last sync.
-
-    Subtracting the old statistics from the new would lose the difference in float32's rounding.
-    """
+    """A tracker that keeps the result of the last sync (`pooled`) apart from the samples since
+    (`pending`). Finding those samples by subtraction would lose them in float32's rounding."""
 
     pooled: MeanVar
     pending: MeanVar
@@ -51,7 +49,7 @@ class SharedTracker(RunningMeanStd):
         return RunningMeanStd, (), vars(self) | plain
 
 
-# When a vector's worker process sends a SharedTracker to its rank, the class is kept.
+# Unlike other pickles, one that a vector's worker process sends to its rank keeps the class.
 ForkingPickler.register(SharedTracker, lambda tracker: (SharedTracker, (), vars(tracker)))
 
 
@@ -67,7 +65,7 @@ def _restore_shared_tracker(tracker: Any) -> None:
 
 
 class Trackers:
-    """Holds all of an environment's trackers, by name. Those of one name are pooled together."""
+    """Holds all the wrappers' `RunningMeanStd` objects, by a name such as "reward", for merging."""
 
     def __init__(self, env: Any):
         self._env = env
@@ -88,7 +86,7 @@ class Trackers:
         self.shapes = {name: np.shape(each[0].mean) for name, each in self._by_name.items()}
 
     def first(self) -> Statistics:
-        """Return the statistics of the first tracker of each name, as they are."""
+        """Return the current statistics of the first tracker of each name, without merging any."""
         return {name: (_read(each[0]), _dtype(each[0])) for name, each in self._by_name.items()}
 
     def unsynced(self, with_pooled: bool) -> Statistics:
@@ -121,10 +119,8 @@ class Trackers:
 
 
 def _visit(env: Any, outer: Counter[str], statistics: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    """Give `statistics` to the trackers that they name, and return the others with their names.
-
-    `outer` counts the wrappers of each kind that enclose `env`.
-    """
+    """Set each tracker whose name is in `statistics`, and return the other trackers with their
+    names. `outer` counts the wrappers of each kind that enclose `env`."""
     found, seen = [], outer.copy()
     while isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
         for attribute, kind in _KINDS.items():

@@ -72,7 +72,7 @@ def _measure(key: object, value: object) -> Moments:
 
 
 def _flatten(value: object) -> NDArray[np.float64]:
-    # A list's items may differ in length. Checking types first spares a list of numbers a loop.
+    # A list's items may differ in length. The check of types avoids a slow loop over mere numbers.
     if _is_list(value) and not set(map(type, value)) <= _NUMBERS and any(map(_has_length, value)):
         return np.concatenate([_flatten(item) for item in value])
     return as_float64(value)[0].ravel()

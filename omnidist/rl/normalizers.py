@@ -1,4 +1,4 @@
-"""Implements `RunningMeanStd`, a running mean and variance that all ranks share."""
+"""Implements `RunningMeanStd`, a running mean and variance that `sync` merges over all ranks."""
 
 import functools
 import math
@@ -26,8 +26,8 @@ class RunningMeanStd(nn.Module):
 
     `update` collects samples, and only `sync` merges them into the buffers `mean`, `var` and
     `count`, so the buffers are equal on all ranks. Until the first `sync`, the module leaves values
-    unchanged. A state dict, pickle or copy includes this rank's unsynced samples, and only this
-    rank loads them.
+    unchanged. A state dict, pickle or copy includes this rank's unsynced samples, which are
+    restored only when the same rank loads it.
     """
 
     mean: Tensor
@@ -44,10 +44,8 @@ class RunningMeanStd(nn.Module):
         self._pending = NO_SAMPLES
 
     def forward(self, value: Any) -> Any:
-        """Return `(value - mean) / std`, as a tensor if `value` is one, and otherwise as NumPy.
-
-        A floating-point value keeps its dtype.
-        """
+        """Return `(value - mean) / std`, as a tensor if `value` is one, and otherwise as NumPy. A
+        floating-point value keeps its dtype."""
         if not isinstance(value, Tensor):
             return self.forward(read_value(value)[0]).numpy()[()]
         self._check(value)
@@ -57,10 +55,8 @@ class RunningMeanStd(nn.Module):
         return result.to(value.dtype if value.is_floating_point() else torch.float32)
 
     def update(self, batch: Value) -> None:
-        """Collect one sample, or a batch with any leading dimensions, for the next `sync`.
-
-        It does not wait for other ranks.
-        """
+        """Collect one sample, or a batch with any leading dimensions, for the next `sync`. It does
+        not wait for other ranks."""
         tensor = read_value(batch)[0]
         if tensor.shape == (0,):  # An empty list has no trailing shape.
             return
@@ -97,7 +93,7 @@ class RunningMeanStd(nn.Module):
         return f"shape={tuple(self.mean.shape)}"
 
     def _apply(self, fn: Any, *args: Any, **kwargs: Any) -> "RunningMeanStd":
-        """Avoid half precision in a cast: the variance would overflow, and the mean would stall."""
+        """Keep float32 in a cast to half, where the variance would overflow and the mean stall."""
         mean, var = self.mean, self.var
         super()._apply(fn, *args, **kwargs)
         if self.mean.itemsize < 4:
@@ -116,7 +112,7 @@ class RunningMeanStd(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        # As metadata, so that the keys and shapes are the same on all ranks and at all times.
+        # Save unsynced samples as metadata, so keys and shapes never differ by rank or over time.
         getattr(destination, "_metadata", {}).get(prefix[:-1], {}).update(self._save_pending())
 
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *args: Any) -> None:
@@ -125,7 +121,6 @@ class RunningMeanStd(nn.Module):
             self._load_pending(metadata)
 
     def _save_pending(self) -> dict[str, Any]:
-        """Return an entry with this rank and its unsynced samples, if there are any."""
         samples, mean, var = self._pending
         if not samples:
             return {}

@@ -20,7 +20,7 @@ class Row:
     rank: int
     name: str
     calls: int = 0
-    bytes: int = 0  # that this rank sent
+    bytes: int = 0  # the bytes that this rank sent
     moving: float = 0.0  # all time in the calls, except waiting
     waiting: float = 0.0
 

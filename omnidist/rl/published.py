@@ -1,7 +1,7 @@
 """Implements `PublishedParams`, by which actors copy a learner's newest parameters at any time.
 
-Ranks that share memory with the source read from versioned slots. The others get each version as a
-control message. A "count" is a version's number minus the first version's.
+Ranks that share memory with the source read each version from that memory (`Slots`). The others get
+it as a control message. A "count" is a version's number minus the first version's number.
 """
 
 import threading
@@ -27,7 +27,7 @@ from omnidist.transport.p2p.envelope import Envelope, flatten, unflatten
 from omnidist.transport.p2p.shm import Slots
 from omnidist.transport.spans import Spans, copy_to_spans
 
-_VERSION = -2  # the tag of a control message that holds a count and an extra, then the tensors
+_VERSION = -2  # the tag of a control message with a version: its count and `extra`, then tensors
 _COUNT_BYTES = 8
 _NOT_UNPICKLED = object()
 
@@ -35,10 +35,10 @@ _NOT_UNPICKLED = object()
 class PublishedParams(Endpoint):
     """Lets rank `src` publish numbered versions of a model, which other ranks copy when they like.
 
-    Every rank must create it. As in `sync_params`, that overwrites the parameters and buffers of
-    `target`, in place, with those of `src`. This first state gets the number that `src` passes as
-    `version`. The methods are not collectives. The object stays with the group in which it was
-    created, and leaving `with params:` closes it. On two ranks:
+    Every rank must create it. As in `sync_params`, creating it overwrites the parameters and
+    buffers of `target`, in place, with those of `src`. This first state gets the number that `src`
+    passes as `version`. The methods are not collectives. The object always uses the group in which
+    it was created, and leaving `with params:` closes it. On two ranks:
 
     >>> policy = torch.nn.Linear(4, 2)
     >>> with PublishedParams(policy, src=0) as params:
@@ -57,7 +57,7 @@ class PublishedParams(Endpoint):
             copy_state(call, items, src)
             self._slots = self._share_slots(call)
             self._first_version = int(call.all_gather(b"%d" % version)[src])
-        self._count = self._issued_count = 0  # of the version held, and of the latest publish
+        self._count = self._issued_count = 0  # of the version in `target`, and of the last publish
         self._flat_extra = b""
         self._extra: Any = None
         self._copy_lock = threading.RLock()
@@ -142,7 +142,7 @@ class PublishedParams(Endpoint):
         self._count = count
 
     def _write(self, spans: Spans, flat_extra: bytes) -> None:
-        self._issued_count += 1  # first: after an interrupt, readers may have seen this number
+        self._issued_count += 1  # first, so that an interrupted publish never has its number reused
         router, count = self._p2p.router, self._issued_count
         if self._remote_readers and router.zmq_link:
             self._p2p.lost_peers(None)  # This also tells an unreachable reader that it is cut off.
@@ -215,7 +215,7 @@ def _publish(p2p: P2PContext, arguments: tuple[PublishedParams, object]) -> int:
 def _refresh(p2p: P2PContext, arguments: tuple[PublishedParams, Any]) -> int:
     self, at_least = arguments
     if at_least is not None:
-        # An actor that allows itself some lag asks for a negative version at first.
+        # Negative is allowed: an actor that asks for `step - lag` starts below version 0.
         at_least = check_int("at_least", at_least, None, hint=" or None")
     if at_least is not None and self._first_version + self._newest_count() < at_least:
         p2p.wait("refresh", partial(self._poll_version, at_least), self._root, self._on_lost_source)

@@ -27,8 +27,7 @@ class Queue(Endpoint):
     Every rank must create it, but its methods are not collectives. Each sender may have `depth`
     unread items, so an item waits for at most about `depth * senders` calls of `get`. `dst` may
     iterate over the queue: the loop ends once every other rank has closed the queue or finished.
-    The queue stays with the group in which it was created, and leaving `with queue:` closes it. On
-    two ranks:
+    The queue always uses the group that created it. Leaving `with queue:` closes it. On two ranks:
 
     >>> with Queue(dst=0) as rollouts:
     ...     if get_rank() == 0:
@@ -105,7 +104,7 @@ class Queue(Endpoint):
             return True
 
     def _acknowledge(self, sender: int, number: int) -> None:
-        with self._lock:  # The number sent must never go down, in whatever order threads come.
+        with self._lock:  # The acknowledged number must never go down, even if threads race.
             self._taken[sender] = number = max(number, self._taken.get(sender, 0))
             self._send_control(sender, _ACKNOWLEDGEMENT, b"%d" % number)
 

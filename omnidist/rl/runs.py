@@ -1,4 +1,4 @@
-"""Implements `run_dir`, which makes a run's folder, and `master_only`, which picks one writer."""
+"""Implements `run_dir`, to make a run's folder, and `master_only`, to run code on rank 0 only."""
 
 import functools
 import hashlib
@@ -73,7 +73,7 @@ def _check_name(name: object) -> Path:
 
 
 def _propose_folder(base: Path, name: object, ranks: tuple[int, ...]) -> tuple[Path, str, int]:
-    """Return the absolute base, the run id and this call's number. A restart gets the same ones."""
+    """Return the absolute base, the run id and this call's number. A restart changes none."""
     base = Path(os.path.expanduser(base)).absolute()
     if name:
         return base, "", 0
@@ -114,7 +114,7 @@ def master_only(factory: Callable[P, T]) -> Callable[P, T]:
         )
     name = getattr(factory, "__name__", type(factory).__name__)
 
-    @functools.wraps(factory, updated=())  # A class's methods are not the wrapper's.
+    @functools.wraps(factory, updated=())  # Do not copy a class's methods onto the wrapper.
     def on_master(*args: P.args, **kwargs: P.kwargs) -> T:
         return factory(*args, **kwargs) if is_master() else cast(T, _Inert(name))
 

@@ -10,8 +10,8 @@ from omnidist.runtime.identity import get_rank, is_master, world_size
 from omnidist.runtime.process import process
 from omnidist.system.arguments import check_int
 
-# Environment seeds leave room in an int32 for a vector environment's index. Stepping by the golden
-# ratio of the range keeps any number of seeds about as far apart as they can be.
+# Environment seeds stay below 2**30, so adding a sub-environment's index still fits an int32. Each
+# rank steps on by the golden ratio of that range, which spreads any number of seeds evenly.
 _ENV_SEEDS = 1 << 30
 _GOLDEN_STEP = 663_608_943
 
@@ -32,10 +32,8 @@ def seed_all(seed: int) -> int:
 
 
 def local_share(total: int) -> int:
-    """Return this rank's share of the integer `total`, without waiting for other ranks.
-
-    The ranks' shares differ by at most 1, and add up to `total`.
-    """
+    """Return this rank's share of the integer `total`, without waiting for other ranks. The ranks'
+    shares differ by at most 1, and add up to `total`."""
     share, rest = divmod(check_int("total", total, 0), world_size())
     return share + (_rank() < rest)
 

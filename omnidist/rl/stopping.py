@@ -15,15 +15,15 @@ def should_stop() -> bool:
     Every rank must call it. It becomes True on all ranks at the same call, and stays True.
 
     After the first call, these two signals no longer end this process, and the parent process of
-    `fork` or `launch` forwards them to the ranks and waits. A second SIGTERM to that parent, or to
-    a process that runs without other ranks or a parent, ends the job. Your own handlers for these
-    signals still run, but a `SystemExit` that they raise is ignored.
+    `fork` or `launch` forwards them to the ranks and waits. A second SIGTERM ends the job if it
+    goes to that parent, or to a process that has neither a parent nor other ranks. Your own
+    handlers for these signals still run, but a `SystemExit` that they raise is ignored.
     """
     with Call("should_stop") as call:
         signals, peers = process.signals, process.world and process.world.peers
         if not signals.are_deferred():
             signals.defer(_on_stop_signal)
-            # Report, then read the stop file. The parent writes that file, then reads the reports.
+            # Report, then read the stop file. The parent does the reverse, so no stop is missed.
             process.supervisor_link.report("uses should_stop")
             if parents_signal := process.supervisor_link.stop_signal():
                 signals.record(parents_signal)
@@ -43,7 +43,7 @@ def _on_stop_signal(number: int, script_handles_it: bool) -> None:
         process.supervisor_link.report("unhandled signal", number)
     if peers := process.world and process.world.peers:
         peers.detector.announce_stop_signal(number)
-    # A rank leaves a second SIGTERM to its launcher: it may get one from the scheduler too.
+    # A rank ignores a second SIGTERM, as both its launcher and the scheduler may send one.
     is_alone = process.identify()[1].size == 1 and not process.supervisor_link.folder
     if is_alone and is_second_sigterm(number, process.signals.received()):
         signal.signal(number, signal.SIG_DFL)

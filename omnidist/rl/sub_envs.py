@@ -13,10 +13,8 @@ WORKER_METHOD = "_omnidist_call"
 
 @functools.singledispatch
 def call_on_each(vector: object, function: Callable[..., Any], *args: Any) -> list[Any]:
-    """Return `function(env, *args)` for each environment of an unwrapped vector.
-
-    Results from worker processes are copies. A type that is not registered has no environments.
-    """
+    """Return `function(env, *args)` for each environment of an unwrapped vector environment, or []
+    for an object of an unregistered type. Results from worker processes are copies."""
     return []
 
 
@@ -35,7 +33,7 @@ def call_in_worker(function: Callable[..., Any], *args: Any) -> Any:
     """Return `function(env, *args)`, when a worker calls this as a method of its environment.
 
     A function that is set on an object is not given `self`, and neither Gymnasium nor SB3 has
-    another way to run code in a worker. So the environment is taken from the worker's loop.
+    another way to run code in a worker. So `env` is taken from the caller's local variables.
     """
     variables = sys._getframe(1).f_locals.values()
     return function(next(each for each in variables if isinstance(each, gymnasium.Env)), *args)
