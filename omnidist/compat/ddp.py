@@ -197,11 +197,11 @@ def _has_nccl(device: torch.device) -> bool:
 
 
 def _create_group_of_one(backend: str) -> None:
-    # Not torch's env://, whose store listens on every interface.
+    # Avoid torch's env://, whose store listens on every network interface.
     placement = Placement(local_size=None, address=network.LOOPBACK, port=network.free_port())
     store = stores.open_store(placement, read_settings(os.environ))
     dist.init_process_group(backend, store=store, rank=0, world_size=1)
-    joined_world().made_default_group = True  # so that it is destroyed at exit
+    joined_world().made_default_group = True  # so that omnidist destroys the group at exit
 
 
 # A pickle of a wrapped model names this function, so its name must stay.

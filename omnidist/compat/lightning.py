@@ -24,7 +24,7 @@ _ROUTE_IS_UP, _ROUTE_REJECTS = 0x1, 0x200
 
 
 def _cluster_environments() -> list[type]:
-    """Return each Lightning package's `ClusterEnvironment`. A package accepts only its own."""
+    """Return each Lightning package's `ClusterEnvironment`, since each accepts only its own."""
     found = []
     for package in ("lightning.fabric", "lightning_fabric"):
         with contextlib.suppress(ImportError):
@@ -54,7 +54,7 @@ class SimpleCluster(*_BASES):  # type: ignore[misc]
         self._ranks_per_node = self._placement.local_size or 1
 
     def __getstate__(self) -> dict[str, Any]:
-        """Return plain values, so that a pickle does not name the private class `Placement`."""
+        """Store the placement as a dict, so that a pickle does not name the private `Placement`."""
         return {**vars(self), "_placement": vars(self._placement)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

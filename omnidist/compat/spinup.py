@@ -82,7 +82,7 @@ def mpi_op(x: Value, op: Any) -> Any:
     Every rank must call it; `x` is not changed. `op` is a `ReduceOp`, its lower-case name, or
     mpi4py's SUM, MIN, MAX or PROD.
     """
-    for mpi in map(sys.modules.get, _MPI_MODULES):  # An MPI op means that MPI is imported.
+    for mpi in map(sys.modules.get, _MPI_MODULES):  # Only an imported MPI can have made `op`.
         if mpi and isinstance(op, mpi.Op):
             op = next((ours for name, ours in _MPI_OPS.items() if op == getattr(mpi, name)), op)
     result = omnidist.dist_op(_widened(x), op)
@@ -123,5 +123,5 @@ def _widened(x: Value) -> Value:
     try:
         tensor = read_value(x)[0]
     except (TypeError, ValueError):
-        return x  # Let the collective raise the error, so that it counts the call as rejected.
+        return x  # Let the collective raise, so that it records that this rank's call failed.
     return tensor.cpu().to(torch.complex128 if tensor.is_complex() else torch.float64)

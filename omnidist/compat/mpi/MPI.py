@@ -59,12 +59,12 @@ from omnidist.errors import hide_from_call_site as _hide_from_call_site
 from omnidist.launcher.rank_hooks import leave_after_exit_handlers as _leave_after_exit_handlers
 
 globals().update(_DATATYPES)
-BOTTOM = None  # a buffer of no elements, since there are no datatypes with absolute addresses
+BOTTOM = None  # an empty buffer, since the shim has no datatypes with absolute addresses
 Wtime = _time.perf_counter
 
 
 def Init() -> None:
-    """Join the job now, as the first communication otherwise does. Every rank must call it."""
+    """Join the job now, and not at the first communication. Every rank must call it."""
     _session.join()
     _session.state.is_initialized = True
 

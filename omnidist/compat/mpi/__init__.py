@@ -10,7 +10,7 @@ __all__ = ["MPI", "rc"]  # `MPI` is a module, which reads `rc` when it is import
 
 @dataclass(slots=True)
 class _Options:
-    """`mpi4py.rc`. Only `initialize` has an effect; the rest tune features that the shim lacks."""
+    """The type of `mpi4py.rc`. Only `initialize` matters; the rest tune features the shim lacks."""
 
     initialize: bool = True
     threads: bool = True

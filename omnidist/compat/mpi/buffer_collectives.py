@@ -1,4 +1,4 @@
-"""Runs the collectives on buffers (`Bcast`, `Allreduce`, ...) when the C fast path declines."""
+"""Runs the collectives on buffers (`Bcast`, `Allreduce`, ...) in Python, where C cannot."""
 
 import itertools
 from collections.abc import Callable
@@ -42,12 +42,11 @@ def run_on_buffers(
     op: Any,
     tried_fast_path: bool,
 ) -> None:
-    """Run a collective in Python, on any kind of buffer and any transport."""
     pattern = Pattern(collective, context.check_rank("root", root), context.rank, context.size)
     held: list[object] = []  # keeps the memory behind the spans alive
     options = ""
     exchange: Callable[[Call], Any] = Call.all_gather
-    # Check the arguments before the call begins: as in MPI, a refused call does not count.
+    # Check the arguments outside the `Call`: as in MPI, a rank may retry a call that was refused.
     if collective.base_kind == REDUCE:
         options, exchange = _plan_reduction(pattern, sendbuf, recvbuf, op, held)
     elif collective.base_kind != BARRIER:

@@ -57,7 +57,6 @@ class Buffer:
         return self.equal_blocks(1)[0]
 
     def equal_blocks(self, number: int) -> Spans:
-        """Return `number` adjacent blocks of equal size."""
         start = operator.index(0 if self._displacements is None else self._displacements)
         if self._counts is not None:
             count = operator.index(self._counts)
@@ -71,7 +70,7 @@ class Buffer:
         return [self._span_at(start + block * count, count) for block in range(number)]
 
     def vector_blocks(self, number: int) -> Spans:
-        """Return blocks as for `Gatherv`. Without counts, the first ranks get the remainder."""
+        """Return `Gatherv`'s blocks. With no counts, split evenly; early ranks get the rest."""
         if self._counts is None:
             share, rest = divmod(self._count_elements(), number)
             counts = [share + (block < rest) for block in range(number)]
@@ -145,7 +144,7 @@ def _code_for_extension(datatype: Datatype) -> int:
 
 
 extension: Any = None
-spans_of_parts = _spans_of_parts  # The bytes-like parts must outlive their spans.
+spans_of_parts = _spans_of_parts  # Keep the parts alive while their spans are in use.
 with contextlib.suppress(OSError):
     extension = load_extension()
     spans_of_parts = extension.spans_of_buffers

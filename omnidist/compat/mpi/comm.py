@@ -69,7 +69,7 @@ class Comm(Handle):
     _context: Context = _NO_CONTEXT
 
     def __new__(cls, comm: "Comm | None" = None, *_: object, **__: object) -> "Comm":
-        """Share the context of `comm`. Not in `__init__`, which mpi4py lets a subclass skip."""
+        """Share `comm`'s context here, since mpi4py lets a subclass skip `__init__`."""
         self = super().__new__(cls)
         if isinstance(comm, Comm):
             self._context, self._constant = comm._context, comm._constant
@@ -79,7 +79,7 @@ class Comm(Handle):
         context = self._context
         if context.session.world is process.world:
             return context.rank
-        if process.is_parent and self._constant == "COMM_WORLD":  # as for omnidist's `get_rank`
+        if process.is_parent and self._constant == "COMM_WORLD":  # as omnidist's `get_rank` does
             process.advise_init()
             return -1
         return self._rank_and_size()[0]
@@ -187,7 +187,7 @@ class Comm(Handle):
         tag: int = ANY_TAG,
         status: Status | None = None,
     ) -> Any:
-        if buf is not None:  # as in recv(1), where 1 is not the source
+        if buf is not None:  # A script that calls recv(1) may think that 1 is the source.
             warnings.warn("recv's first argument, buf, is deprecated and unused", stacklevel=2)
         return receive(_context_of(self), "recv", OBJECT, source, tag, status)
 
@@ -291,7 +291,7 @@ class Comm(Handle):
         if self._constant:
             raise MPIError(ERR_COMM, f"{self} is predefined, and cannot be freed")
         Subgroup((context := _context_of(self)).group).close()
-        # In an open mailbox, unread messages would count towards their senders' backlog for ever.
+        # Close the mailbox, or its unread messages would fill their senders' backlog for ever.
         if not context.mailbox.posted_receives:
             context.session.router.close_mailbox(context.mailbox)
         self._context = _NO_CONTEXT
@@ -355,7 +355,7 @@ class Intracomm(Comm):
 
 
 def _context_of(comm: Comm) -> Context:
-    """Return the communicator's context. A predefined one is bound to the current job first."""
+    """Return `comm`'s context. COMM_WORLD and COMM_SELF get theirs on first use in each job."""
     context = comm._context
     if context.session.world is process.world:
         return context

@@ -40,10 +40,8 @@ class Context:
         return rank
 
     def run(self, collective: CollectiveSpec, sent: Any, received: Any, root: Any, op: Any) -> Any:
-        """Run a collective on the C fast path, or fall back to its Python path.
-
-        It is one function because each further Python frame would slow a small call by a tenth.
-        """
+        """Run a collective on the C fast path, or fall back to its Python path."""
+        # Keep this one function: each further Python frame would slow a small call by a tenth.
         if is_dynamo_compiling():
             return disable(self.run)(collective, sent, received, root, op)
         group, outcome = self.group, NotImplemented
@@ -55,7 +53,7 @@ class Context:
             or group.failure
         )
         if channel and group.busy_lock and not needs_python:
-            process.thread_local.thread  # noqa: B018 (registers it for deadlock detection)
+            process.thread_local.thread  # noqa: B018 (registers the thread for deadlock detection)
             group.busy_lock.pop()
             group.call = collective.name
             group.calls += 1
@@ -85,7 +83,6 @@ class Context:
     def python_call(
         self, collective: CollectiveSpec, root: int, options: str, tried_fast_path: bool
     ) -> Iterator[Call]:
-        """Enter the `Call` of a collective on the Python path."""
         with Call(collective.name, tried_fast_path, self.group) as call:
             has_root = collective.has_root and collective.name != "allreduce"  # It takes no root.
             call.options = ", ".join(filter(None, [options, f"root={root}" * has_root]))
@@ -96,7 +93,7 @@ class Context:
     def create_child(self, call: str, world_ranks: tuple[int, ...], origin: object) -> "Context":
         """Return the context of a new communicator. Collective among its `world_ranks`.
 
-        They must all pass the same `origin`, which tells it apart from others of the same ranks.
+        All must pass the same `origin`, which distinguishes communicators that have the same ranks.
         """
         close_dropped_groups()
         if len(process.subgroups) >= MAX_OPEN_GROUPS:

@@ -15,7 +15,7 @@ from omnidist.transport.spans import Span, span_of
 OPAQUE = "opaque"  # the typecode of a tensor dtype that MPI lacks, such as bfloat16
 
 _DLPACK_CPU, _DLPACK_PINNED = 1, 3
-# By kind and lanes. A complex long double has too many bits for one lane.
+# NumPy's dtype kinds, by DLPack's kind and lanes. A complex long double is too wide for one lane.
 _DLPACK_KINDS = {(0, 1): "i", (1, 1): "u", (2, 1): "f", (2, 2): "c", (5, 1): "c", (6, 1): "b"}
 _NOT_CONTIGUOUS = "the buffer's elements do not lie in one piece. Give MPI a contiguous copy."
 _ON_A_DEVICE = "the buffer is on a GPU. Copy it to the CPU, or use omnidist's own collectives."
@@ -31,7 +31,7 @@ class Memory(NamedTuple):
 
 
 class _DLTensor(ctypes.Structure):
-    """DLPack's tensor struct. NumPy could read it, but not for long doubles or bfloat16."""
+    """DLPack's tensor struct. NumPy's `from_dlpack` cannot read long doubles or bfloat16."""
 
     _fields_ = (
         ("data", ctypes.c_size_t),
@@ -76,7 +76,7 @@ def _from_dlpack(given: Any) -> Memory:
         raise BufferError("the tensor is a negated view. Give MPI its resolve_neg().")
     if given.__dlpack_device__()[0] not in (_DLPACK_CPU, _DLPACK_PINNED):
         raise BufferError(_ON_A_DEVICE)
-    capsule = given.__dlpack__()  # Unless it is renamed, the capsule frees its own tensor.
+    capsule = given.__dlpack__()  # We never rename the capsule, so it frees the tensor itself.
     tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
     shape, unit = tensor.shape[: tensor.ndim], tensor.bits * tensor.lanes // 8
     length = _contiguous_length(shape, tensor.strides and tensor.strides[: tensor.ndim], 1) * unit
@@ -116,7 +116,7 @@ def _contiguous_length(shape: list[int], strides: list[int] | None, unit: int) -
 
 
 def _is_readable(address: int) -> bool:
-    """Test an address by writing from it to a pipe, which fails where reading would crash."""
+    """Test an address by writing its byte to a pipe, which gives an error instead of a crash."""
     ends = os.pipe()
     try:
         return bool(os.write(ends[1], (ctypes.c_char * 1).from_address(address)))

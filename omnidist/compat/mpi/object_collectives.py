@@ -64,7 +64,7 @@ def reduce_objects(context: Context, name: str, given: Any, op: Operation, root:
 
 @functools.lru_cache(maxsize=256)
 def _array_reduction_spec(name: str, shape: tuple[int, ...]) -> CollectiveSpec:
-    """Return a reduction that runs in C if all ranks pass such an array, and else on pickles."""
+    """Return a reduction that runs in C if the ranks' arrays match, and otherwise on pickles."""
 
     def python_path(
         context: Context, _: object, given: Any, __: Any, root: Any, op: Any, tried_fast_path: bool
@@ -78,7 +78,7 @@ def _array_reduction_spec(name: str, shape: tuple[int, ...]) -> CollectiveSpec:
 def _reduce_pickles(
     context: Context, name: str, given: Any, op: Operation, root: Any, tried_fast_path: bool
 ) -> Any:
-    """Reduce in rank order on the root. In an `allreduce` of two ranks, both do so themselves."""
+    """Reduce in rank order on the root. In an `allreduce` of two ranks, each rank reduces."""
     broadcasts_result = name == "allreduce" and context.size > 2
     kind = GATHER | ALL if name == "allreduce" and not broadcasts_result else GATHER
     collective = object_spec(name, kind, name_of(op))
@@ -89,7 +89,7 @@ def _reduce_pickles(
     broadcast = object_spec(name, BROADCAST)
     try:
         answer = "", functools.reduce(op, map(load, pickles)) if pickles else None
-    except Exception as error:  # The other ranks must not go on as if this one had not failed.
+    except Exception as error:  # Tell the other ranks, so that they raise too.
         run_on_objects(context, broadcast, (repr(error), None), 0)
         raise
     [(failure, result)] = run_on_objects(context, broadcast, answer, 0)
@@ -122,8 +122,8 @@ def _python_path(
 ) -> list[Parts]:
     """Run a collective on pickles in Python, and return the pickles that this rank receives.
 
-    The ranks first all-gather a table of their short parts, and of the lengths of their long parts.
-    Then only the long parts remain to be moved.
+    Each pickle is a list of parts (see pickling.py). The ranks first all-gather the short parts and
+    the lengths of the long parts, and then move the long parts.
     """
     pattern = Pattern(collective, root, context.rank, context.size)
     limit = _INLINE_BYTES // (pattern.size * (len(pickles) or 1))

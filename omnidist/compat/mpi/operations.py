@@ -12,7 +12,7 @@ from omnidist.compat.mpi.datatypes import Datatype
 from omnidist.transport.collective import base
 
 Array = NDArray[Any]
-ArrayFunction = Callable[[Array, Array], object]  # writes into the second, the later rank's array
+ArrayFunction = Callable[[Array, Array], object]  # writes into the second array, a later rank's
 
 
 class Op(Handle):

@@ -1,6 +1,7 @@
 """Sends, receives and probes MPI's point-to-point messages.
 
-An envelope's first part is the request id of a send that waits for an acknowledgement, or is empty.
+A message travels as an `Envelope`, whose payload is a list of parts. The first part is a request id
+if the sender waits for an acknowledgement, and is empty otherwise. The other parts are the data.
 """
 
 import operator
@@ -46,7 +47,7 @@ class Transfer:
         """Return the received object, if any. Call it only once the transfer is done."""
 
     def cancel(self) -> None:
-        """Do nothing: the message has been sent already."""
+        """Do nothing, since a complete transfer cannot be cancelled."""
 
 
 SENT, FROM_PROC_NULL = Transfer(), Transfer()
@@ -69,10 +70,10 @@ class _Send(Transfer):
 def send(
     context: Context, given: Any, is_buffer: bool, dest: Any, tag: Any, is_synchronous: bool
 ) -> Transfer:
-    """Copy the message, and return at once with the transfer that the caller must wait for.
+    """Send a copy of the message without blocking. Return the transfer for the caller to wait on.
 
-    A send waits for its receive if it is synchronous, if the message is large, or if the receiver's
-    backlog is full. So a sender cannot run far ahead of its receiver.
+    The transfer is done at once, unless the send is synchronous or large, or the receiver's backlog
+    is full. Then it is done when a receive matches, so a sender cannot run far ahead.
     """
     if is_dynamo_compiling():
         return disable(send)(context, given, is_buffer, dest, tag, is_synchronous)  # type: ignore[no-any-return]
@@ -126,7 +127,7 @@ def receive(
 
 
 def probe(context: Context, call: str | None, source: Any, tag: Any, status: Status | None) -> bool:
-    """Return whether a matching message has arrived. If `call` is not None, wait for one."""
+    """Return whether a matching message has arrived. A blocking probe gives its name as `call`."""
     if not (key := _match_key(context, source, tag, OBJECT)):
         return not _receive_from_proc_null(status)
     router = context.session.router
@@ -163,7 +164,7 @@ class _Receive(Transfer):
     def __init__(self, context: Context, buffer: Any, key: MatchKey):
         self.is_done, self.session, self._key = False, context.session, key
         self.wait_for = _possible_senders(context, key)
-        self._context: Context | None = context  # until it is done
+        self._context: Context | None = context  # None once the receive is done
         self._buffer = tuple(buffer) if isinstance(buffer, list) else buffer
         self._parts: Parts = []
         self._error: Exception | None = None
@@ -210,7 +211,7 @@ def _possible_senders(context: Context, key: MatchKey) -> Sequence[int]:
 
 
 def _match_key(context: Context, source: Any, tag: Any, buffer: Any) -> MatchKey | None:
-    """Check a receive's arguments, and return its world rank and tag; or None for PROC_NULL."""
+    """Check a receive's arguments. Return (source's world rank, tag), or None for PROC_NULL."""
     if type(tag) is not int or not ANY_TAG <= tag <= _MAX_TAG:
         tag = ANY_TAG if operator.index(tag) == ANY_TAG else _check_tag(tag)
     if type(source) is not int or source not in context.sources:

@@ -18,7 +18,7 @@ class CollectiveSpec:
     """Describes one of MPI's collectives. `kind` is a base kind, such as GATHER, plus flags."""
 
     def __init__(self, name: str, kind: int, python_path: Callable[..., Any], options: str = ""):
-        """`python_path` runs the calls that C declines. The ranks must agree on `options`."""
+        """`python_path` runs the calls that C cannot handle. All ranks need the same `options`."""
         self.name, self.python_path, self.options = name, python_path, options
         self.kind, self.base_kind = kind, kind & _BASE_KIND_MASK
         self.signature = signature_of("MPI", name, kind, options)

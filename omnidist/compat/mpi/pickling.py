@@ -1,7 +1,7 @@
 """Defines `MPI.pickle`, and converts objects to and from the parts of a message.
 
 Joined together, the parts are an ordinary pickle, since a receiver may take them as a buffer. Every
-second part is the data of a large array or bytearray, which is never copied into the others.
+second part is a view of the data of a large array or bytearray, which saves copying that data.
 """
 
 import functools
@@ -17,7 +17,7 @@ Parts = list[Any]
 _SCALARS = {type(None), bool, int, float, str}
 _LARGE_BYTES = 64 << 10  # From this size on, pickle passes data to the file without a copy.
 _REUSE_BYTES = 1 << 10  # After a longer pickle, a pickler's memo is slow to clear.
-_SIMPLE_TYPECODES = "?bBhHiIlLfd"  # typecodes
+_SIMPLE_TYPECODES = "?bBhHiIlLfd"
 _END_OF_ARRAY = pickle.TUPLE + pickle.REDUCE + pickle.STOP
 _DATA_HEADER_BYTES = 9  # BYTEARRAY8, and the length
 
@@ -97,7 +97,7 @@ def _new_pickler() -> tuple[pickle.Pickler, Parts]:
 
 
 def is_simple_array(array: Any) -> bool:
-    """Return whether it is a writable, C-contiguous array of plain numbers, not empty or 0-d."""
+    """Return whether `array` is writable, C-contiguous, of a usual dtype, and not empty or 0-d."""
     is_plain = array.dtype.isbuiltin == 1 and array.dtype.char in _SIMPLE_TYPECODES
     return bool(is_plain and array.flags.carray and array.size and array.ndim)
 

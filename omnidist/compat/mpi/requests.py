@@ -37,13 +37,13 @@ class Request(Handle):
         return _complete_one(self, None, status, True)
 
     def Get_status(self, status: Status | None = None) -> bool:
-        """Return whether the request is done. Unlike `Test`, this leaves it active."""
+        """Return whether the request is done. Unlike `Test`, this leaves the request active."""
         if is_done := wait_or_test(self._transfer, None):
             _fill_status(self._transfer or SENT, status)
         return is_done
 
     def Cancel(self) -> None:
-        """Cancel a receive that no message has matched yet. You must still wait for it."""
+        """Cancel a receive that no message has matched yet. You must still wait on the request."""
         self._active_transfer().cancel()
 
     def Free(self) -> None:

@@ -28,7 +28,7 @@ from omnidist.transport.p2p.mailbox import Mailbox, MatchingMailbox, make_mailbo
 
 T = TypeVar("T")
 
-_QUICK_POLLS = 4  # before a full wait, whose set-up takes longer than a quick answer
+_QUICK_POLLS = 4  # tries before a full wait, whose set-up takes longer than a quick answer
 _FINALIZED = "finalized"  # the kind of away status of a rank that has called Finalize
 
 
@@ -52,7 +52,7 @@ class AckMailbox(Mailbox):
 
 
 class Session:
-    """MPI's state in one job. All communicators share one `P2PContext`, so any wait serves all."""
+    """MPI's state in one job. Communicators share a `P2PContext`, so any wait progresses all."""
 
     def __init__(self, world: World):
         self.world = world
@@ -65,7 +65,7 @@ class Session:
         self.router = self.p2p.router
         self.acks, self.request_ids = self.router.open_mailbox(AckMailbox()), itertools.count()
         self.posted: set[object] = set()  # posted receives, which may outlive their requests
-        self.create_group_counts: Counter[object] = Counter()  # calls with each set of arguments
+        self.create_group_counts: Counter[object] = Counter()  # `Create_group` calls, by arguments
         rank = self.group.world_rank
         alone = Communicator("MPI alone", "COMM_SELF", (rank,), rank, self.group.settings)
         self_mailbox = self.router.open_mailbox(MatchingMailbox(make_mailbox_id(alone.id)))
@@ -77,10 +77,10 @@ class Session:
     def wait(
         self, call: str | None, try_once: Callable[[], T | None], wait_for: Collection[int]
     ) -> T | None:
-        """Repeat `try_once` until it returns something, which needs one of the ranks `wait_for`.
+        """Repeat `try_once` until its result is not None. Only the ranks `wait_for` can cause that.
 
-        If `call` is None, try only once. Even that raises if one of those ranks has failed, since
-        not every launcher would end a loop that polls.
+        If `call` is None, try only once, but still raise if one of those ranks has failed: not
+        every launcher ends the job when a rank fails, so a script could poll for ever.
         """
         if not call:
             if (found := try_once()) is None and wait_for:
@@ -110,7 +110,7 @@ class Session:
             self.router.make_progress()  # That rank's send may wait for a receive posted here.
             if rank not in finalized:
                 finalized.update(self.p2p.detector.away_members(_FINALIZED, self.group))
-            if rank in finalized:  # Asking whether it is lost would connect to it.
+            if rank in finalized:  # Skip `lost_peers`, which would connect to that rank.
                 return True
             cause = self.p2p.lost_peers(rank).get(rank)
             return (cause and cause.is_clean) or None
@@ -133,7 +133,7 @@ class _State:
     is_initialized = is_finalized = False
 
     def __init__(self) -> None:
-        """Reset the session and the lock. This also runs in a forked child."""
+        """Reset the session and the lock. This also runs in the child after `os.fork`."""
         self.session: Session | None = None
         self.lock = threading.RLock()
 
@@ -144,7 +144,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def join() -> Session:
-    """Join the job if need be, and return its session. A rank's child gets one of its own."""
+    """Join the job if necessary, and return its session. A rank's child gets a job of one rank."""
     if state.is_finalized:
         raise MPIError(ERR_OTHER, "MPI was called after MPI.Finalize()")
     with state.lock:
@@ -161,12 +161,12 @@ def join() -> Session:
 
 
 def world_rank_and_size() -> tuple[int, int]:
-    """Return the rank and size in COMM_WORLD without joining. A rank's worker has its parent's."""
+    """Return COMM_WORLD's rank and size without joining. A rank's child gets that rank's."""
     role, placement = process.identify()
     if role is not Role.RANK and process.inherited_placement:
         placement = process.inherited_placement
     elif role is Role.WORKER and PYTHON_VARIABLE in os.environ and "PMI_RANK" not in os.environ:
-        placement = LONE  # Baselines hides these variables so that a spawned child is alone.
+        placement = LONE  # OpenAI Baselines hides PMI_* so that a spawned child has no job.
     return placement.rank, placement.size
 
 
@@ -198,5 +198,5 @@ def finalize() -> None:
     state.is_finalized = True
     if state.session:
         state.session.router.make_progress()
-        # A copy is not `process.world`, so every later call goes to `join`, which raises.
+        # Swap in a copy. It is not `process.world`, so later calls go to `join`, which raises.
         state.session.world = replace(state.session.world)

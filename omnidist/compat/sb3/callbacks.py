@@ -1,4 +1,4 @@
-"""Runs the callbacks that evaluate, save or draw on rank 0 only, and shares their effects."""
+"""Runs the callbacks that evaluate, save or draw on rank 0 only. Other ranks copy the changes."""
 
 import contextlib
 import functools
@@ -36,15 +36,15 @@ vars(_BRIEF).update(maxlevel=3, maxdict=64, maxlist=64, maxtuple=64, maxstring=2
 
 
 class Effects(NamedTuple):
-    """What rank 0's callbacks have done since their effects were last shared."""
+    """The changes that rank 0's callbacks have made, and the other ranks do not have yet."""
 
-    calls: list[bytes]  # to repeat on the other ranks: each a pickled name and arguments
-    refused: list[str]  # changes that cannot be repeated
+    calls: list[bytes]  # for the other ranks to repeat: each is a pickled method name and arguments
+    refused: list[str]  # descriptions of the changes that other ranks cannot repeat
     results: list[dict[str, Any]]  # attributes of each `EvalCallback`
 
 
 class RankZeroCallbacks:
-    """Confines callbacks for one `learn`: rank 0 runs them under `alone()`, others skip them."""
+    """Confines callbacks to rank 0 for one `learn`. They run there under `alone()`."""
 
     def __init__(self, model: Any, paused: Callable[[], Any]):
         self._model, self._paused = model, paused
@@ -53,11 +53,11 @@ class RankZeroCallbacks:
         self._is_learning = self._is_running = False
         self._calls: list[bytes] = []
         self._refused: list[str] = []
-        self._envs: dict[str, Any] | None = None  # the last description, during `_checked_step`
+        self._envs: dict[str, Any] | None = None  # the last `_describe_envs`, in `_checked_step`
 
     @contextlib.contextmanager
     def confine(self, callbacks: object) -> Iterator[None]:
-        """Confine the rank-0 callbacks among `callbacks`, for the `learn` that runs in this block.
+        """Confine each `_RANK_ZERO_ONLY` callback in `callbacks`, for the `learn` in this block.
 
         They stay confined until they are given to another `learn`, since a script may call their
         methods afterwards, and the other ranks have never initialised them.
@@ -75,7 +75,7 @@ class RankZeroCallbacks:
             yield
 
     def record(self, name: str, /, *args: Any, **kwargs: Any) -> None:
-        """If a confined callback makes this call, have the other ranks repeat it."""
+        """If a confined callback is calling the method `name`, have the other ranks repeat it."""
         if self._is_running and self._is_learning:
             try:
                 self._calls.append(cloudpickle.dumps((name, args, kwargs)))
@@ -83,7 +83,7 @@ class RankZeroCallbacks:
                 self._refused.append(f"called {name} with a value that cannot be pickled ({error})")
 
     def take_effects(self, with_history: bool = False) -> Effects:
-        """Return the effects since the last call. Only rank 0 has any."""
+        """Return the `Effects` since the last call of this method. Only rank 0 has any."""
         if self._rank:
             return Effects([], [], [])
         results = [
@@ -99,7 +99,7 @@ class RankZeroCallbacks:
         return effects
 
     def apply(self, effects: Effects) -> None:
-        """Repeat rank 0's effects on this rank, or raise on every rank if that is impossible."""
+        """Repeat rank 0's changes on this rank. All ranks raise if one cannot be repeated."""
         if effects.refused:
             raise OmnidistError(
                 f"A callback that runs on rank 0 only has {effects.refused[0]}, which would leave "
@@ -111,7 +111,7 @@ class RankZeroCallbacks:
             for name, args, kwargs in map(cloudpickle.loads, effects.calls):
                 owner = self._model if name == "save_replay_buffer" else innermost(self._model.env)
                 getattr(owner, name)(*args, **kwargs)
-            if len(effects.results) == len(self.evaluations):  # unless only rank 0 was given some
+            if len(effects.results) == len(self.evaluations):  # Ranks' callbacks may differ.
                 for callback, results in zip(self.evaluations, effects.results, strict=True):
                     vars(callback).update(results)
 
@@ -153,7 +153,7 @@ class RankZeroCallbacks:
             return outcome
 
         def reset(method: Method, /, *args: Any, **kwargs: Any) -> Any:
-            self._envs = None  # The callback plays episodes, which changes the environments too.
+            self._envs = None  # Stop comparing: playing episodes changes the environments anyway.
             return method(*args, **kwargs)
 
         env = innermost(self._model.env)
@@ -171,10 +171,10 @@ class RankZeroCallbacks:
                 stack.callback(wrap(callback, {"_on_step": check}))
 
     def _checked_step(self, callback: BaseCallback, step: Method) -> Any:
-        """Call a callback's `_on_step`, and record its plain assignments as refused changes."""
+        """Call `_on_step`, and refuse its direct changes to the model's settings or the envs."""
         if isinstance(callback, EvalCallback) and callback.n_calls % max(callback.eval_freq, 1):
             return step()  # Describing the environments at every step would be slow.
-        self._refuse_env_changes()  # any that this callback's parent `EvalCallback` made
+        self._refuse_env_changes()  # changes by this callback's parent `EvalCallback`, if any
         model, is_child = self._model, self._envs is not None
         settings, self._envs = _describe_model(model), _describe_envs(model.env)
         outcome = step()
@@ -218,9 +218,9 @@ def _describe_model(model: Any) -> dict[str, object]:
 
 
 def _describe_envs(env: Any) -> dict[str, tuple[str, ...]]:
-    """Return short texts of the local environments' and wrappers' plain attributes, by name."""
+    """Return short reprs of the local envs' and wrappers' numbers, strings and containers."""
     texts: dict[str, tuple[str, ...]] = {}
-    # A callback may load statistics into a `VecNormalize`, whose settings count as the model's.
+    # Skip `VecNormalize`: a callback may load its statistics. Its settings count as the model's.
     wrappers = [each for each in vec_wrappers(env) if not isinstance(each, VecNormalize)]
     for each in wrappers + _local_envs(env):
         for name, value in vars(each).items():

@@ -30,7 +30,7 @@ def vec_wrappers(env: VecEnv | None) -> Iterator[VecEnvWrapper]:
 
 
 def innermost(env: VecEnv) -> VecEnv:
-    """Return `env.unwrapped`, or the adapter around it if that is another library's vector."""
+    """Return `env.unwrapped`. If that is not an SB3 `VecEnv`, return the wrapper around it."""
     while isinstance(env, VecEnvWrapper) and isinstance(env.venv, VecEnv):
         env = env.venv
     return env

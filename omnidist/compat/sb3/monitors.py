@@ -14,9 +14,10 @@ from omnidist.runtime.identity import get_rank
 
 
 def separate_monitors(envs: list[VecEnv]) -> None:
-    """Recreate the shared files. The lowest rank keeps a name, and others add their rank to it.
+    """Give each rank its own file in place of any that several ranks have opened. Collective.
 
-    Collective. Each rank has truncated such a file and written a header, so it may be garbled.
+    The lowest rank keeps the name, and the others add their rank to it. Even the first file is made
+    again, since every rank has truncated it and written a header, which may have garbled it.
     """
     rank, own = get_rank(), _on_all_monitors(envs, _file_of)
     ranks = all_gather_object(own)
@@ -36,7 +37,7 @@ def separate_monitors(envs: list[VecEnv]) -> None:
 
 
 def _on_all_monitors(envs: list[VecEnv], function: Callable[..., Any], *args: Any) -> set[Any]:
-    """Call `function` on each monitor that overwrites its file, and return the results."""
+    """Call `function` on each monitor that opened its file with "w", and return the results."""
     results = set()
     for env in envs:
         results |= _on_monitors(list(vec_wrappers(env)), function, *args)

@@ -1,4 +1,4 @@
-"""Finds what an SB3 model learns by searching it, since a subclass need not declare that."""
+"""Searches an SB3 model for its networks and optimizers, which a subclass need not declare."""
 
 from collections.abc import Iterator
 from operator import attrgetter
@@ -35,7 +35,7 @@ def _modules_and_optimizers(owner: object, depth: int = 1) -> Iterator[Module | 
                 yield from (each for each in vars(module).values() if isinstance(each, Optimizer))
         elif depth and hasattr(item, "__dict__") and not isinstance(item, _NOT_SEARCHED):
             parts = list(_modules_and_optimizers(item, depth - 1))
-            if any(isinstance(part, Optimizer) for part in parts):  # a helper that learns
+            if any(isinstance(part, Optimizer) for part in parts):  # `item` trains something.
                 yield from parts
 
 

@@ -25,7 +25,7 @@ def _scaling(method: Callable[[float, float], float]) -> Callable[[Any, Any], An
 
 
 class SharedLimit(float):
-    """A `target_kl` that compares itself, or a multiple, with the ranks' mean. Collective."""
+    """A `target_kl` that is compared with the ranks' mean KL, even after scaling. Collective."""
 
     __array_ufunc__ = None  # Otherwise NumPy would make the comparison itself.
     __lt__, __le__ = _compared_with_mean(operator.lt), _compared_with_mean(operator.le)
@@ -35,15 +35,13 @@ class SharedLimit(float):
 
 
 class Advantages(Tensor):
-    """One rank's advantages, whose `mean()` and `std()` are those of all ranks' minibatches.
+    """One rank's advantages, whose `mean()` and `std()` are those of all ranks' minibatches."""
 
-    Anything computed from them is a plain tensor.
-    """
-
+    # With this, anything computed from the advantages is an ordinary tensor.
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     moments: tuple[Tensor, Tensor]
-    mask: Tensor | None  # Recurrent policies pad their minibatches.
+    mask: Tensor | None  # marks the real entries, since recurrent policies pad their minibatches
 
     def mean(self, *args: Any, **kwargs: Any) -> Tensor:
         return super().mean(*args, **kwargs) if args or kwargs else self.moments[0]
@@ -69,7 +67,7 @@ def with_pooled_advantages(
         count = ranks * own.numel()
         moments = mean, std * (count / max(count - 1, 1)) ** 0.5  # unbiased, like torch's
         advantages = samples.advantages
-        if len(advantages) == 1:  # PPO would not normalise one value, but all ranks have several.
+        if len(advantages) == 1:  # Normalise here: PPO skips that for one value per rank.
             advantages = (advantages - moments[0]) / (moments[1] + 1e-8)
             moments = torch.zeros_like(mean), torch.ones_like(std)
         yield samples._replace(advantages=_as_advantages(advantages, moments, mask))

@@ -17,20 +17,20 @@ from omnidist.ops.statistics import NO_SAMPLES, MeanVar
 from omnidist.ops.values import broadcast_object
 from omnidist.runtime.identity import get_rank, world_size
 
-_WINDOWS = "ep_info_buffer", "ep_success_buffer"
+_WINDOWS = "ep_info_buffer", "ep_success_buffer"  # the model's deques of recent episodes
 
-Entries = list[tuple[int, Any]]  # each with the step at which its episode ended
+Entries = list[tuple[int, Any]]  # for each episode, the step at which it ended and its entry
 
 
 class Episodes:
-    """Pools the model's windows of recent episodes. A rank's own enter at once, others' later."""
+    """Merges other ranks' episodes into the model's `_WINDOWS`. This rank's own enter at once."""
 
     def __init__(self, model: BaseAlgorithm):
         self._model = model
         self._pending: dict[str, Entries] = {name: [] for name in _WINDOWS}
 
     def record(self, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        """Call `_update_info_buffer`, and remember the episodes that it adds."""
+        """Call `update`, which is SB3's `_update_info_buffer`, and record the episodes it adds."""
         attributes = vars(self._model)
         windows = {name: attributes[name] for name in _WINDOWS}
         for name in _WINDOWS:
@@ -45,7 +45,7 @@ class Episodes:
                     self._pending[name] += [(self._model.num_timesteps, entry) for entry in added]
 
     def take_pending(self) -> dict[str, Entries]:
-        """Remove this rank's new episodes from the windows. `pool` puts back all ranks'."""
+        """Take this rank's new episodes out of the windows. `pool` then adds those of all ranks."""
         pending = {}
         for name, entries in self._pending.items():
             window = getattr(self._model, name)
@@ -62,19 +62,19 @@ class Episodes:
 
 
 class Statistics:
-    """Pools the statistics of the model's `VecNormalize`, which stay SB3's own objects.
+    """Merges the ranks' `VecNormalize` statistics, in place, in SB3's own objects.
 
-    Pooling takes rank 0's statistics as they are, and adds the samples of the other ranks'
-    rollouts. So whatever a callback loads into them, or adds by evaluating, counts once.
+    A merge takes rank 0's statistics as they are, and adds the samples of the other ranks'
+    rollouts. So whatever a callback loads into the statistics, or adds by evaluating, counts once.
     """
 
     def __init__(self, model: BaseAlgorithm):
-        """Give all ranks rank 0's statistics, so that loaded ones count once. Collective."""
+        """Give all ranks rank 0's statistics, so that loaded samples count once. Collective."""
         self._model, self._rank = model, get_rank()
         self.pool([broadcast_object({key: _read(each) for key, each in self._trackers()})])
 
     def run_uncounted(self, event: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call a callback's event, without counting its changes as samples of this rank."""
+        """Call a callback's event. Only on rank 0 are its changes to the statistics merged."""
         if self._rank == 0:
             return event(*args, **kwargs)
         before = {key: MeanVar(each.count, each.mean, each.var) for key, each in self._trackers()}
@@ -104,7 +104,7 @@ class Statistics:
             self._base[key] = pooled
 
     def _new_samples(self, key: object, now: MeanVar) -> MeanVar:
-        """Return the samples of this rank's rollout, given the statistics that they led to."""
+        """Return the samples that this rank's rollout has added, given the statistics `now`."""
         base, set_aside = self._base.get(key, NO_SAMPLES), self._set_aside.get(key, NO_SAMPLES)
         if now.samples < base.samples + 0.5:  # Counts differ by whole samples, or by rounding.
             return set_aside
@@ -120,13 +120,13 @@ class Statistics:
 
 
 class WrapperStatistics:
-    """Pools the statistics of Gymnasium's normalising wrappers inside the environments, if any.
+    """Merges the statistics of Gymnasium's normalising wrappers inside the environments, if any.
 
-    In a lone process each environment keeps its own statistics, as in plain SB3.
+    In a lone process each environment keeps its own statistics, as it does without omnidist.
     """
 
     def __init__(self, name: str, model: BaseAlgorithm):
-        """Give all environments the statistics of rank 0's first one. Collective."""
+        """Give all environments the statistics of rank 0's first environment. Collective."""
         self._model, self._rank = model, get_rank()
         self._is_needed = world_size() > 1 and has_gymnasium_normalizers(model.env)
         with Call(name) as call:

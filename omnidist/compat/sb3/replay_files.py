@@ -16,8 +16,8 @@ from typing import Any
 from omnidist.compat.sb3.saving import save_atomically
 from omnidist.errors import warn_at_call_site
 
-_LABEL = "_saved_as"  # As the buffer's last attribute, it lies at the end of the pickle.
-# The first number is new for each save, so a label identifies the contents of a file.
+_LABEL = "_saved_as"  # This attribute is set last, so it lies at the end of the pickle.
+# The first hex number is random for each save, so a label identifies the contents of a file.
 _LABEL_PATTERN = rb"replay buffer \w{16} of run (?P<run>\w{16}), rank (?P<rank>\d+) in (?P<path>.*)"
 _TAIL_BYTES = 8192
 _LOCK_SECONDS = 10  # A rank that holds the lock for longer has died.
@@ -51,8 +51,8 @@ def load_own_buffer(model: Any, rank: int, path: Any = None, *args: Any, **kwarg
         return
     loaded = _file_read(path or os.fsdecode(match["path"]))
     own = _file_of_rank(loaded, rank)
-    # An earlier run may have left `own`. And if a copy was loaded, the original's folder may hold
-    # a later save.
+    # Check that `own` is not left from an earlier run, and that `loaded` is the save in the model.
+    # If the model loaded a copy of the file, the original's folder may hold a later save.
     if match["run"] in _read_tail(own) and label in _read_tail(loaded):
         type(model).load_replay_buffer(model, own, *args, **kwargs)
         vars(model.replay_buffer).pop(_LABEL, None)
@@ -80,7 +80,7 @@ def _file_of_rank(path: Path, rank: int) -> Path:
 
 
 def _read_tail(path: Path) -> bytes:
-    """Return the end of a file, which has the label, without loading the buffer; empty if none."""
+    """Return the end of a file, which holds the label, or no bytes if the file does not exist."""
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         file.seek(max(path.stat().st_size - _TAIL_BYTES, 0))
         return file.read()
@@ -89,7 +89,7 @@ def _read_tail(path: Path) -> bytes:
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    """Exclude other ranks by making a folder, which unlike `flock` is atomic between hosts."""
+    """Lock other ranks out by making a folder, which is atomic between hosts, unlike `flock`."""
     lock, deadline = path.with_name(f".{path.name}.lock"), time.monotonic() + _LOCK_SECONDS
     while time.monotonic() < deadline:
         with contextlib.suppress(FileExistsError):

@@ -17,12 +17,10 @@ def is_file_name(path: object) -> bool:
 
 
 def save_atomically(save: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
-    """Call `save` in a temporary folder, and then put each file in place atomically.
-
-    `save` gets a path, since SB3 chooses the suffix and a subclass may write more files.
-    """
+    """Call `save` in a temporary folder, and then put each file in place atomically."""
     if not is_file_name(path):
         return save(path, *args, **kwargs)
+    # Pass a path, not an open file: SB3 chooses the suffix, and a subclass may write more files.
     with tempfile.TemporaryDirectory(prefix="omnidist-") as folder:
         staged = Path(folder, Path(path).name)
         save(str(staged) if isinstance(path, str) else staged, *args, **kwargs)

@@ -59,7 +59,7 @@ def check_model(name: str, model: Any) -> None:
 def check_learned_state(model: BaseAlgorithm, method: str) -> None:
     """Raise DesyncError if the ranks have learned different values. Collective.
 
-    `replicate`'s own check misses a model that learns without `backward()`, or only briefly.
+    `replicate`'s own check misses a model that learns without `backward()`, or for too few steps.
     """
     try:
         check_synced(learned_state(model))
@@ -90,7 +90,7 @@ def require_equal(call: Call, settings: Mapping[str, object]) -> None:
 
 
 def check_gpus(model: BaseAlgorithm) -> None:
-    """Warn if a host's ranks all share one of several GPUs because none was chosen. Collective."""
+    """Warn if a host has several GPUs, but its ranks all use the default one. Collective."""
     with Call("distribute") as call:
         gpu = None
         is_default = model.device == torch.device("cuda") and get_device().type != "cuda"
@@ -116,7 +116,7 @@ def settings_of(model: BaseAlgorithm) -> dict[str, object]:
 
 
 def _constructor_settings(prefix: str, item: object) -> Iterator[tuple[str, Any]]:
-    """Yield the numbers in those attributes that are named after a constructor's parameter."""
+    """Yield the numbers in each attribute of `item` that is named after a constructor parameter."""
     constructors = [
         vars(kind)["__init__"] for kind in type(item).__mro__ if "__init__" in vars(kind)
     ]
@@ -127,7 +127,7 @@ def _constructor_settings(prefix: str, item: object) -> Iterator[tuple[str, Any]
 
 def _numbers(name: str, value: object) -> Iterator[tuple[str, object]]:
     if name in _SCHEDULES and callable(value):
-        value = value(1.0)  # at the start
+        value = value(1.0)  # the schedule's value at the start of training
     if isinstance(value, TrainFreq):
         yield name, f"{value.frequency} ({value.unit.value})"
     elif isinstance(value, numbers.Real):

@@ -45,7 +45,7 @@ _COUNTERS = (
 
 
 class Trainer:
-    """Holds the wrappers of one model. Each gets the original method as its first argument."""
+    """Holds the wrappers of one model's methods. A wrapper's first argument is the original."""
 
     def __init__(self, model: Any):
         """Check the model, and make it equal on all ranks. Collective."""
@@ -61,7 +61,7 @@ class Trainer:
         self._with_buffers: list[Module] = []
         self._is_checked = False
         self._all_continue: bool | None = None  # after this rollout; None until `_pool` has run
-        self._mismatch: MismatchError | None = None  # in this rollout
+        self._mismatch: MismatchError | None = None  # raised by a collective in this rollout
 
     def install(self) -> None:
         """Put the wrappers on the model, in place of an earlier `distribute`'s. Collective."""
@@ -94,7 +94,7 @@ class Trainer:
         self._installed, self._uninstall = added, patch(model, added)
 
     def _prepare(self, name: str) -> None:
-        """Check the ranks and make them equal, as the call `name` starts. Collective."""
+        """Check the ranks' models and make them equal, as the call `name` starts. Collective."""
         model = self._model
         check_model(name, model)
         self._statistics = Statistics(model)
@@ -106,7 +106,7 @@ class Trainer:
                 wrap(wrapper, {"save": _save_statistics})
 
     def _run_in_sync(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
-        """Run `learn`, or a part of it that is called directly. The ranks start and end equal."""
+        """Run `learn`, or a part that the script calls itself. All ranks start and end equal."""
         if self._learn_stack:
             return method(*args, **kwargs)
         model = self._model
@@ -124,8 +124,8 @@ class Trainer:
     def _run_replicated(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
         """Run `method` with the model under `replicate`.
 
-        The replica is created this late because `learn`'s set-up may add networks. It is removed
-        when `learn` ends, so that outside `learn` one rank may call `backward()` alone.
+        The replica is created only here, because `learn`'s set-up may add networks. It is removed
+        when `learn` ends, so that outside `learn` a single rank may call `backward()`.
         """
         if not self._learn_stack:
             return self._run_in_sync(self._run_replicated, method, *args, **kwargs)
@@ -166,7 +166,7 @@ class Trainer:
         return root
 
     def _call_callbacks(self, event: Method, /, *args: Any, **kwargs: Any) -> Any:
-        """Pass an event to the callbacks. Raise if the model's loops have been replaced."""
+        """Pass an event to the callbacks. Raise if `train` or `collect_rollouts` was replaced."""
         outcome = self._statistics.run_uncounted(event, *args, **kwargs)
         for name in ("train", "collect_rollouts") if self._group.size > 1 else ():
             if vars(self._model).get(name) is not self._installed[name]:
@@ -188,8 +188,8 @@ class Trainer:
         try:
             return self._statistics.run_uncounted(event)
         except MismatchError as error:
-            # A callback's collective may have met the `_pool` of a rank that has stopped early.
-            # `_pool` raises the error after all if no rank has stopped.
+            # A callback here may have called a collective while a rank that stopped early was in
+            # `_pool`, so stop too. If no rank has stopped, `_pool` raises this error after all.
             self._mismatch = error
             return False
 
@@ -203,19 +203,21 @@ class Trainer:
         return outcome._replace(continue_training=False) if hasattr(outcome, "_replace") else False
 
     def _on_rollout_end(self, event: Method) -> None:
-        """A rank that stops skips this event, so all must skip it: it may hold a collective."""
+        """Merge the rollout's results, and then pass the event on unless any rank stops."""
+        # A rank that stops skips this event. All must then skip it, as it may call a collective.
         self._pool(continues=True)
         if self._all_continue:
             self._call_callbacks(event)
 
     def _pool(self, continues: bool) -> None:
-        """Share the rollout's episodes, statistics and effects, and whether any rank stops."""
+        """Share episodes, statistics, rank 0's callback changes, and whether any rank stops."""
         parts: list[Any] = [self._episodes, self._statistics, self._wrapper_statistics]
         pending = [part.take_pending() for part in parts]
         own = continues or bool(self._mismatch), self._callbacks.take_effects(), *pending
         try:
             ranks = _all_gather(own)
-        except MismatchError as error:  # Others were in a callback's collective; they come next.
+        except MismatchError as error:
+            # Other ranks were in a callback's collective. They stop, and then join this second try.
             self._mismatch, ranks = error, _all_gather(own)
         continue_flags, effects, *all_pending = zip(*ranks, strict=True)
         for part, each in zip(parts, all_pending, strict=True):
@@ -288,7 +290,7 @@ class Trainer:
             self._seed_own_streams(seed)
 
     def _seed_own_streams(self, seed: int | None) -> None:
-        """Seed a rank other than 0. Rank 0 keeps its seed, so a lone process equals plain SB3."""
+        """Seed a rank other than 0. Rank 0 keeps its seed, so one process matches SB3 itself."""
         with self._group:
             own = seed_all(np.random.randint(2**31 - 1) if seed is None else seed)
         self._model.action_space.seed(own)
