@@ -14,7 +14,7 @@ from omnidist.arrays.tensors import is_dense, to_bytes
 from omnidist.calls.serialize import UNPICKLABLE
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
-_SUMS = 1021  # sums in a fingerprint: a prime, so no layer's rows or columns line up with them
+_SUMS = 1021  # per fingerprint: a prime, so that no layer's rows or columns line up with the sums
 
 
 def digest_tensor(tensor: Tensor) -> bytes:

@@ -131,7 +131,7 @@ def prepare_reduction(
 
 
 def convert_rows(rows: Tensor, dtype: torch.dtype, trailing: Shape) -> Tensor:
-    """Give the rows the dtype and trailing shape that `agree_on_rows` has chosen."""
+    """Give the rows the dtype and the shape of a row (`trailing`) that `agree_on_rows` chose."""
     return (rows.cpu() if rows.is_mps else rows).to(dtype).reshape(len(rows), *trailing)
 
 
@@ -142,12 +142,12 @@ def on_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 class DtypeProposal(NamedTuple):
-    """Describes one rank's value, so that the ranks can agree on a dtype."""
+    """Describes one rank's value. The ranks exchange these to agree on a dtype."""
 
     dtype: torch.dtype
     weak: bool
     empty: bool
-    whole: bool = True  # This and the rest describe a weak value: no fractions, and its range.
+    whole: bool = True  # whether it has no fractions; set for weak values only, like the range
     low: float = 0
     high: float = 0
 

@@ -21,7 +21,7 @@ from omnidist.transport.collective.base import Op
 
 T = TypeVar("T")
 
-# The public function only wraps the private one, and takes three times as long.
+# torch's public function only wraps this private one, and takes three times as long.
 increment_version = getattr(torch._C, "_increment_version", torch.autograd.graph.increment_version)
 
 
@@ -44,16 +44,16 @@ class FastCollective(Generic[T]):
     name: str
     kind: TargetKind
     op: Op | None  # None for a broadcast
-    python_path: Callable[[Call, Any, Any, Any], T]  # takes the target, `op` and the argument
-    tag: int | None = None  # goes into the fast path's signature, instead of the parameters' labels
+    python_path: Callable[[Call, Any, Any, Any], T]  # given the call, target, op and argument
+    tag: int | None = None  # If set, the ranks compare it instead of the labels of pairing.py.
 
     def run(
         self, target: object, argument: object, original: object = None, is_guarded: bool = False
     ) -> T:
         """Run the collective. `argument` is the source rank of a broadcast, or else a weight.
 
-        `original` is set by `_fall_back`, and is what the Python path gets in place of `target`.
-        This repeats `Call`'s bookkeeping for the usual case: a `Call` costs more than the C code.
+        If `_fall_back` retries with a converted `target`, `original` is kept for the Python path.
+        This method does `Call`'s bookkeeping itself, since a `Call` costs more than the C code.
         """
         if not is_guarded and (guard := mode_guard()):
             return guard(self.run, target, argument, original, is_guarded=True)  # type: ignore[no-any-return]

@@ -31,7 +31,7 @@ _DTYPES = (
 _METADATA = struct.Struct("=qq")  # the dtype and the number of axes; the shape follows
 _ALIGNMENT = 64  # as in native/bind/common.h
 _PICKLE_START = pickle.PROTO[0]  # the first byte of every pickle, and never of tensor metadata
-# A placeholder in the header for the next buffer, whose memory may be read-only or not a buffer.
+# Stands for the next buffer in a header. The real memory may be read-only, or not a Python buffer.
 _NEXT_BUFFER = pickle.PickleBuffer(bytearray())
 _IS_IN_BAND = partial(is_not, _NEXT_BUFFER)
 
@@ -66,24 +66,21 @@ def decode_value(parts: list[Any]) -> Any:
 
 
 def decode_envelope(in_flight: list[Envelope]) -> Any:
-    """Decode the envelope in `in_flight`.
-
-    An envelope that fails twice is dropped, since putting it back would block all later messages.
-    """
+    """Decode the envelope in `in_flight`. If that fails twice, drop the envelope."""
     try:
         return decode_value(in_flight[0][4])
     except Exception:
         try:
             decode_value(in_flight[0][4])  # A signal handler may have raised the first error.
         except Exception:
-            in_flight.clear()
+            in_flight.clear()  # If it were put back, it would block all later messages.
         raise
 
 
 class _HeaderPickler(pickle.Pickler):
     """Pickles a value without the data of its tensors and arrays, which it lists in `spans`.
 
-    Thanks to pickle's memo, a tensor that occurs twice in the value is sent once.
+    Because of pickle's memo, a tensor that occurs twice in the value is sent once.
     """
 
     __slots__ = ("held", "spans")
@@ -117,7 +114,7 @@ class _HeaderPickler(pickle.Pickler):
         if not (bare.is_cpu or bare.is_meta):
             return _on_own_device, (bare.cpu(),)
         if bare.layout is not torch.strided or bare.is_meta or bare.is_nested or bare.is_quantized:
-            # torch splits such a tensor into ordinary ones, or pickles the storage of our copy.
+            # torch pickles these as ordinary tensors, or a quantized one as its whole storage.
             pickled = bare.clone() if bare.is_quantized else bare
             return pickled.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         location = in_host_memory(locate(bare))

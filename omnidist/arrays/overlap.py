@@ -45,7 +45,6 @@ class _Region(NamedTuple):
 
 
 def check_no_overlap(locations: Locations) -> None:
-    """Raise unless the tensors can be written in place."""
     if found := find_overlapping(locations):
         raise ValueError(
             "cannot write in place: tensors overlap in memory (at index "
@@ -77,7 +76,8 @@ def find_overlapping(locations: Locations) -> list[int]:
         if parts := next((parts for parts in _partitions(regions) if len(parts) > 1), None):
             pending += parts
             continue
-        # A few tensors with unusual strides, such as a diagonal, may be what prevents a split.
+        # No partition was found. A few regions with unusual strides, such as a diagonal, may be the
+        # cause, so partition those separately, and compare each of them with all the rest.
         rows = set(_commonest_strides(regions)[:1])
         usual = [region for region in regions if rows & dict(region.axes()).keys()]
         others = [region for region in regions if not rows & dict(region.axes()).keys()]
@@ -126,12 +126,10 @@ def _split_at_gaps(intervals: list[tuple[int, int]], regions: list[_Region]) -> 
 
 
 def _compare_exactly(regions: Sequence[_Region]) -> set[int]:
-    """Return the positions of the regions that overlap another one, comparing them in pairs.
-
-    The largest go first, and no comparison is made once both regions are known to overlap another.
-    """
+    """Return the positions of the regions that overlap another one, comparing them in pairs."""
     clear: dict[int, NDArray[Any]] = {}
     overlapping: dict[int, NDArray[Any]] = {}
+    # Start with the largest. Two regions that are both known to overlap others are not compared.
     for region in sorted(regions, key=lambda region: -region.tensor.numel()):
         own = region.footprint()
         hits = [index for index, other in clear.items() if np.shares_memory(own, other)]

@@ -20,7 +20,7 @@ from omnidist.errors import MismatchError, call_site, short_path
 from omnidist.runtime.group import current_communicator
 
 _UNLABELLED = 0
-_PAIRS_WITH_ANY = 1  # for a tensor that was legitimately paired with one of another label
+_PAIRS_WITH_ANY = 1  # a label that may pair with any other: see `reconcile_labels`
 
 
 class _Label(NamedTuple):
@@ -63,8 +63,8 @@ def reconcile_labels(
 ) -> None:
     """Compare the ranks' labels after their digests differed. Raise if an average mixes networks.
 
-    Labels also differ if one rank has replaced a tensor, if teams have synced it separately, or if
-    this call copies one network into another. Such a tensor may pair with any other from then on.
+    Labels may differ harmlessly: one rank has replaced a tensor, teams have synced it separately,
+    or this call copies one network into another. Such a tensor then pairs with any other.
     """
     members = set(call.group.ranks)
     own = [
@@ -85,7 +85,7 @@ def reconcile_labels(
 
 
 def _set_label(tensor: Tensor, number: int, ranks: tuple[int, ...]) -> None:
-    # No label under this setting: `Module.to` swaps tensors, and a weak reference prevents that.
+    # Under this torch setting, `Module.to` swaps tensors, which a weak reference would prevent.
     if not torch.__future__.get_swap_module_params_on_conversion():
         reference = weakref.ref(tensor, functools.partial(labels.pop, id(tensor)))
         labels[id(tensor)] = _Label(number, ranks, reference)

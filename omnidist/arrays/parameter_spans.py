@@ -23,14 +23,14 @@ class ParameterSpans:
     """Looks up a target's tensors again at each copy. Their dtypes and shapes must not change."""
 
     def __init__(self, target: object, items: list[TargetItem]):
-        """Keep `target`, or else its `items` if it can be read only once, like a generator."""
+        """Keep `target`. If it can be read only once, like a generator, keep its `items`."""
         is_rereadable = list(map(id, target_items(target))) == list(map(id, items))
         self._target = target if is_rereadable else items
         tensors = named_state(items)[1]
         self._replacements = ReplacementDetector(items)
         self._specs = specs_of([locate(tensor).tensor for tensor in tensors])
         self.length = sum(tensor.numel() * tensor.itemsize for tensor in tensors)
-        self._signature = None  # from the C extension, when the tensors last passed the check
+        self._signature = None  # the C extension's signature of the tensors at their last check
 
     def read(self, copy: Callable[..., T], *arguments: object) -> T:
         """Return `copy(spans, *arguments)`, where the spans hold the tensors' values."""
@@ -57,7 +57,7 @@ class ParameterSpans:
         return result
 
     def _try_fast_path(self) -> Any:
-        """Return the C extension's (signature, spans, tensors, storages), or None if it cannot."""
+        """Return (signature, spans, tensors, storages), or None if C cannot read the tensors."""
         self._replacements.check(items := target_items(self._target))
         found = _read_state(items) if fastpath.try_collective else NotImplemented
         if found is NotImplemented:

@@ -13,7 +13,7 @@ import torch
 from omnidist.calls.signature import Spec, check_tensor_count, signature_of
 from omnidist.transport.collective.base import Accumulator, Op
 
-BUCKET_BYTES = 4 << 20  # a bucket's size in host memory, which bounds the staging buffers
+BUCKET_BYTES = 4 << 20  # the largest bucket in host memory, which bounds the staging buffers
 
 _ACCUMULATORS = {
     torch.float32: Accumulator.FLOAT32,

@@ -1,7 +1,7 @@
-"""Detects that a module has replaced a tensor while a target still holds the old one.
+"""Detects that a module has replaced a tensor while a `target` argument holds the old one.
 
-A target such as `model.parameters()` has no reference to its module, so torch's global hooks
-report the assignments instead.
+A target such as `model.parameters()` has no reference to its module, so torch's global hooks report
+the assignments instead.
 """
 
 import functools
@@ -22,7 +22,7 @@ class ReplacementDetector:
 
     def __init__(self, items: list[TargetItem]):
         self._items: list[TargetItem] = []
-        self._replaced: dict[tuple[Module, str], set[int]] = {}  # what each attribute has held
+        self._replaced: dict[tuple[Module, str], set[int]] = {}  # old addresses, by attribute
         self.check(items)
 
     def check(self, items: list[TargetItem]) -> None:
@@ -65,7 +65,7 @@ def _on_assignment(module: Module, name: str, new: object) -> None:
 
 
 def _addresses(*holders: object) -> set[int]:
-    """Return the addresses of the holders' tensors. Unlike ids, they match a `state_dict`'s too."""
+    """Return the holders' tensors' addresses. A `state_dict` has the same ones, but other ids."""
     tensors: list[Tensor] = []
     for holder in holders:
         if isinstance(holder, Module):

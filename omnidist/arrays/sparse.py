@@ -14,7 +14,7 @@ from omnidist.transport.collective.base import Op
 
 
 class SparseEntries(NamedTuple):
-    """A coalesced sparse tensor as plain data. Equal tensors give equal entries."""
+    """A coalesced sparse tensor as bytes and ints. Equal tensors give equal entries."""
 
     indices: bytes
     values: bytes

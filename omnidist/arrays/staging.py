@@ -10,7 +10,7 @@ from torch import Tensor
 from omnidist.arrays.plan import BUCKET_BYTES, Bucket
 from omnidist.arrays.tensors import Locations, locate
 
-_MAX_CACHED_BUCKETS = 256  # for which views of a buffer are kept
+_MAX_CACHED_BUCKETS = 256  # the most buckets whose views of one buffer are cached
 _BATCHED = {torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64}
 _HALVES = {torch.float16, torch.bfloat16}
 
@@ -18,8 +18,8 @@ _HALVES = {torch.float16, torch.bfloat16}
 class StagedBucket:
     """A bucket's pieces laid end to end, in a buffer on `device` that the group reuses.
 
-    The buffer and its views are kept in `cache`. New aligned buffers would fragment the heap, and
-    new views would cost one torch operation for each piece.
+    The buffer and its views are kept in `cache`, since an aligned allocation for each call would
+    fragment the heap, and making the views again would cost one torch operation for each piece.
     """
 
     def __init__(
@@ -54,7 +54,7 @@ class StagedBucket:
 
     def copy_out(self) -> None:
         copy_all(self._pieces, self._parts)
-        # On the CPU, the bits of a NaN that torch rounds to 16 bits depend on the strides.
+        # Rewrite NaNs: on the CPU, rounding one to 16 bits gives bits that depend on the strides.
         if self._rounds and self.flat.is_cpu and math.isnan(self.flat.sum()):
             for piece, part in zip(self._pieces, self._parts, strict=True):
                 piece.masked_fill_(part.isnan().to(piece.device), math.nan)
@@ -62,7 +62,7 @@ class StagedBucket:
 
 @torch.inference_mode()  # the only mode in which inference tensors can be written too
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """Copy each source to its target, batching ordinary tensors of a dtype into one GPU kernel."""
+    """Copy each source to its target. Ordinary tensors of one dtype share a GPU kernel launch."""
     batches: dict[Hashable, tuple[list[Tensor], list[Tensor]]] = {}
     for target, source in zip(targets, sources, strict=True):
         if _is_ordinary(target) and _is_ordinary(source) and target.device == source.device:

@@ -24,7 +24,7 @@ def is_dense(tensor: Tensor | None) -> bool:
 class Location(NamedTuple):
     """Where a dense tensor's elements are in its device's memory."""
 
-    tensor: Tensor  # on the CPU, an alias: it keeps the memory even if a thread replaces the data
+    tensor: Tensor  # On the CPU this is an alias, which keeps the memory if `.data` is replaced.
     start: int = 0  # an address; 0 if the tensor is empty, or if only torch can reach its elements
     end: int = 0
     is_direct: bool = False  # whether the values are stored there in row-major order, on the CPU
@@ -54,7 +54,7 @@ def locate(tensor: Tensor) -> Location:
         storage = tensor.untyped_storage()
     except RuntimeError:
         raise TypeError(_NO_VALUES) from None
-    if is_wrapper and storage.device.type != "meta":  # such as a DTensor, but not a fake one
+    if is_wrapper and storage.device.type != "meta":  # a real wrapper such as DTensor, not a fake
         return Location(tensor)
     start = 0 if is_wrapper else tensor.data_ptr()
     offset = tensor.storage_offset() * tensor.itemsize
@@ -76,7 +76,7 @@ def locate_all(tensors: Tensors) -> Locations:
 
 
 def in_host_memory(location: Location, with_values: bool = True) -> Location:
-    """Return `location` if it is direct, or else the location of a contiguous copy on the CPU."""
+    """Return `location` if it `is_direct`, or else that of a contiguous copy on the CPU."""
     if location.is_direct:
         return location
     like = torch.empty(location.tensor.shape, dtype=location.tensor.dtype, device="cpu")

@@ -39,7 +39,7 @@ from omnidist.transport.spans import Spans
 T = TypeVar("T")
 _Exchange = Callable[[Bucket, Spans], T]  # passes one bucket's memory to the transport
 
-_NCCL_PROPOSAL = struct.Struct("=d?")  # a rank's `amount`, and whether it can use NCCL
+_NCCL_PROPOSAL = struct.Struct("=d?")  # `_try_nccl`'s `amount`, and whether a rank can use NCCL
 # Two groups' kernels on one GPU can deadlock, unless every rank launches them in the same order.
 _NCCL_LOCK = Lock()
 
@@ -47,7 +47,7 @@ _NCCL_LOCK = Lock()
 def reduce(
     call: Call, tensors: Tensors, op: Op, weight: float = 1.0, root: int = EVERYONE
 ) -> float:
-    """Reduce in place on `root`, and return the weights' sum. If that is 0, nothing is written."""
+    """Reduce in place on `root`. Return the sum of the weights; if it is 0, nothing is written."""
     locations = locate_all(tensors)
     if root in (call.rank, EVERYONE):
         check_no_overlap(locations)
@@ -140,7 +140,7 @@ def gather_scatter(
 def try_gather_rows(call: Call, rows: Tensor, terms: Hashable = None) -> list[Tensor] | None:
     """Return every rank's rows, on the CPU or the GPU. Only the number of rows may differ by rank.
 
-    `rows` must have passed `locate`. `terms` only go into the signature.
+    The caller must have checked `rows` with `locate`. `terms` only go into the signature.
     """
     dtype, trailing = rows.dtype, tuple(rows.shape[1:])
     variant = dtype, trailing, terms
@@ -213,7 +213,7 @@ def _thread_may_use_nccl() -> bool:
     """Return whether this thread may use NCCL. With several groups, only the main thread may.
 
     Otherwise a race for `_NCCL_LOCK` would choose the transport, and so the result's bits. Backward
-    passes are exempt: on a GPU they end in torch's own thread, which cannot tell who started them.
+    passes are exempt: on a GPU they end in torch's own thread, where the calling thread is unknown.
     """
     in_backward = torch._C._current_graph_task_id() != -1
     return not process.subgroups or in_backward or current_thread() is main_thread()

@@ -26,7 +26,7 @@ _64_BITS = (1 << 64) - 1
 
 
 def read_argument(read: Callable[[Any], T], argument: object) -> T:
-    """Convert an argument before its `Call` begins. If that raises, count the call as rejected."""
+    """Return `read(argument)`, before a `Call` begins. An error rejects the call (see `Call`)."""
     try:
         return read(argument)
     except BaseException:
@@ -53,15 +53,16 @@ class Stopwatch:
 class Call:
     """Wraps one collective on the Python path: `with Call("dist_sum") as call: ...`.
 
-    Check the arguments inside the block. A call that raises before its first exchange is counted as
-    rejected, so that this rank's next call cannot pair with the one that the other ranks are in.
-    Then set `options` to whatever all ranks must agree on besides the name and the tensors.
+    In the block, check the arguments, and set `options` to whatever all ranks must agree on besides
+    the name and the tensors. Then make the exchanges, which are the rounds of communication.
+
+    A call that raises before its first exchange is *rejected*. The number of rejected calls goes
+    into the signature, so this rank's next call cannot pair with the one that the others are in.
 
     `exchange` and `try_all_gather` return None if the ranks' signatures differ. The caller must
-    then call `compare_calls`, and either resolve the difference or raise `mismatch_error`.
-
-    If a call's first exchange finds different signatures, it is tried once more: some ranks may
-    have made that exchange on the fast path, which computes other signatures.
+    then call `compare_calls`, and either resolve the difference or raise `mismatch_error`. A call's
+    first exchange is tried twice before that, since some ranks may have made it on the fast path,
+    which computes other signatures.
     """
 
     exchanges_finished = False  # Once the caller sets this, an interrupt leaves the group usable.
@@ -154,7 +155,7 @@ class Call:
         return self.require_match(self.try_all_gather(payload, specs))
 
     def compare_calls(self, proposal: object = None) -> list[CallInfo]:
-        """Return every rank's `CallInfo`, after an exchange has found different signatures.
+        """Return every rank's `CallInfo`, with its `proposal`, after their signatures differed.
 
         Raises `MismatchError` unless all ranks are in the same call, with the same options.
         """
@@ -202,7 +203,7 @@ class Call:
         )
 
     def _check_allowed(self) -> None:
-        """Release the group and raise if it has failed, or if collectives are forbidden here."""
+        """If the group has failed or collectives are forbidden here, release its lock and raise."""
         group = self.group
         try:
             group.raise_if_failed()
@@ -234,8 +235,8 @@ class P2PCall(Generic[T]):
     """Wraps a point-to-point function, such as `send`, with checks, tracing and profiling."""
 
     name: str
-    # It takes its arguments as one tuple. After a call with `*arguments` Python would run signal
-    # handlers, and an interrupt at that point would lose the message that was just received.
+    # `function` takes its arguments as one tuple. Python runs signal handlers after a call with
+    # `*arguments`, and an interrupt at that point would lose the message that was just received.
     function: Callable[[P2PContext, Any], T]
     traced_arguments: tuple[str, ...] = ()  # the names of the last arguments, for the trace
 

@@ -8,7 +8,7 @@ from omnidist.calls.signature import Spec
 from omnidist.control.membership import Membership
 from omnidist.errors import MismatchError, call_site, ranks_by_value, short_path
 
-_MAX_LISTED_KEYS = 5  # for each rank, in an error about mappings
+_MAX_LISTED_KEYS = 5  # the most keys that an error lists for one rank's mapping
 
 
 class CallInfo(NamedTuple):
@@ -20,14 +20,14 @@ class CallInfo(NamedTuple):
     site: str
     rejected_calls: int
     exchanges: int  # already made within this call
-    proposal: Any  # what the call needs to resolve a harmless difference, such as in dtypes
+    proposal: Any  # data for resolving a harmless difference, such as this rank's dtype
 
 
 class MappingProposal(NamedTuple):
     """The `proposal` of a call that was given a mapping."""
 
     structure: tuple[str, ...]  # the mapping's `Tree.structure`
-    proposals: Sequence[Any]  # one for each value
+    proposals: Sequence[Any]  # a proposal for each value, in the order of `Tree.paths`
 
 
 def describe_call(name: str, options: str, specs: Sequence[Spec]) -> str:

@@ -20,7 +20,7 @@ from omnidist.runtime.group import current_communicator
 T = TypeVar("T")
 P = ParamSpec("P")
 
-# It tests false while this thread flushes denormals. Computing it could itself give 0.
+# A denormal, which is false while this thread flushes denormals. Arithmetic could give 0 instead.
 (_DENORMAL,) = struct.unpack("<d", b"\1".ljust(8, b"\0"))
 # fx replaces this method while it traces. fx's own flag is private, and differs between releases.
 _GETATTR = Module.__getattr__
@@ -28,10 +28,8 @@ _HAS_CUDA = torch.backends.cuda.is_built()
 
 
 def mode_guard(is_collective: bool = True) -> Callable[..., Any] | None:
-    """Return None in normal execution, or else a guard to call as `guard(function, *arguments)`.
-
-    Every collective and message call begins with this check, so it must stay quick.
-    """
+    """Return None in normal execution, or else a guard to call as `guard(function, *arguments)`."""
+    # Every collective and message call begins with this check, so it must stay quick.
     if is_dynamo_compiling():  # Break the graph. `disable` as a decorator would import dynamo.
         return torch.compiler.disable(_GUARDS[is_collective])  # type: ignore[no-untyped-call,no-any-return]
     is_usual = Module.__getattr__ is _GETATTR and _DENORMAL and not is_jit_tracing()
@@ -58,7 +56,7 @@ def _guard_collective(collective: Callable[P, T], /, *args: P.args, **kwargs: P.
 
 
 def _guard_call(collective: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-    """Raise if the call is being traced or captured, and else make it with denormals enabled."""
+    """Raise if the call is being traced or captured. Otherwise make it with denormals enabled."""
     if _is_tracing():  # even in a lone process, because its trace may later run in a job
         raise OmnidistError(
             "omnidist was called while torch traces the code, as torch.jit.trace, torch.fx, "
@@ -95,9 +93,10 @@ def _is_tracing() -> bool:
 def _is_fx_recording() -> bool:
     """Return whether fx would record a call that this thread makes here.
 
-    Another thread may be the one that traces, and make_fx does not look inside a custom operator.
+    Even while fx traces, it may not: the trace may be another thread's, and make_fx does not look
+    inside a custom operator.
     """
-    from torch.fx.experimental import proxy_tensor  # here, as it is slow in older releases
+    from torch.fx.experimental import proxy_tensor  # not at the top: slow in older releases
 
     trace = inspect.unwrap(Tracer.trace).__code__  # The first torch.compile wraps `trace`.
     frame: FrameType | None = sys._getframe()

@@ -21,7 +21,7 @@ UNPICKLABLE = (pickle.PicklingError, AttributeError, TypeError)
 _LARGE_BYTES = 64 << 10  # A buffer this large is sent from its own memory, outside the pickle.
 _USE_TENSORS = "Send large tensors with broadcast() or dist_cat()."
 _SCALAR_TYPES = {type(None), bool, int, float}
-_LENGTH = np.dtype("<i8")  # A length's last byte is 0, whereas a pickle ends with STOP.
+_LENGTH = np.dtype("<i8")  # Its last byte is 0, so it cannot be taken for a pickle's STOP.
 # Allocates without zeroing. `bytearray(length)` zeroes, which takes as long as half the exchange.
 _new_bytearray = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
     ("PyByteArray_FromStringAndSize", ctypes.pythonapi)
@@ -45,7 +45,7 @@ def serialize_object(obj: object, large: list[memoryview] | None = None) -> byte
 
 
 def gather_small(call: Call, obj: object) -> list[Any]:
-    """Return a copy of every rank's `obj`, in one exchange. It is for omnidist's own values."""
+    """Return a copy of every rank's `obj`, in one exchange. Only for omnidist's own values."""
     return list(map(pickle.loads, call.all_gather(serialize_object(obj))))
 
 
@@ -93,7 +93,7 @@ class LimitedFile:
         self._large, self._length, self._advice = large, 0, advice
 
     def write(self, piece: Any) -> None:
-        """Keep a piece without copying it. The pickler passes long bytes and buffers as is."""
+        """Keep a piece without copying it. The pickler passes large data here uncopied too."""
         self._keep(piece.raw() if type(piece) is pickle.PickleBuffer else piece, self.pieces)
 
     def is_in_band(self, buffer: pickle.PickleBuffer) -> bool:

@@ -33,7 +33,7 @@ class Tree:
         self.structure = (*self.paths, *sorted(self._empty))  # equal only for equal structures
 
     def map_values(self, function: Callable[[Any], T]) -> list[T]:
-        """Apply `function` to each value. A TypeError or ValueError gets the value's path."""
+        """Apply `function` to each value. Adds the value's path to a TypeError or ValueError."""
         results = []
         for leaf in self._leaves:
             try:

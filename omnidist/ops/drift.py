@@ -55,7 +55,7 @@ _NOT_REPLICATED = (
     f"tensor that is learned beside it; or use sync_params() and avg_grads(). {_IF_MEANT}"
 )
 
-# Maps a replicated parameter's id to its owner, and to a weak reference that removes the entry.
+# By a replicated parameter's id: its replica's name, and a weak reference that removes the entry.
 replicated: "dict[int, tuple[object, weakref.ref[Tensor]]]" = {}
 
 
@@ -72,10 +72,10 @@ class _Report(NamedTuple):
     """What one rank sends to the others in a comparison."""
 
     own: dict[object, bytes]  # the fingerprints of the target's parameters
-    # The unreplicated parameters, by kind of optimizer: each one's name, and its fingerprints in
-    # all optimizers of that kind. The list is empty if one optimizer's parameters have been freed.
+    # By `_Unreplicated.kind`: each unreplicated parameter's name, and its fingerprints in all the
+    # optimizers of that kind. The list is empty if one such optimizer's parameters have been freed.
     others: dict[str, list[tuple[str, list[bytes]]]]
-    labels: dict[str, tuple[int, ...]]  # the pairing labels of those parameters, by kind
+    labels: dict[str, tuple[int, ...]]  # those parameters' labels (arrays/pairing.py), by kind
     # For each kind that only some ranks had stepped at the previous comparison: a digest of this
     # rank's copies of its parameters, or None if they were never synced.
     copies: dict[str, bytes | None]
@@ -95,7 +95,7 @@ class DriftCheck:
         params: list[Tensor],
         advice: str = _ADDED,
     ):
-        """`params` are the averaged parameters. `advice` ends the error if another one differs."""
+        """`params` are averaged. `advice` ends the error if a parameter outside them differs."""
         self.steps_in_backward = False
         self._id, self._advice = id, advice
         self._modules = [weakref.ref(item) for item in items if isinstance(item, Module)]
@@ -105,7 +105,7 @@ class DriftCheck:
         self._has_learned = [param.requires_grad for param in params]
         self._has_warned = False
         self._pool_task = _pool_task()
-        # By kind of optimizer, the labels of what only some ranks stepped before the last check.
+        # By kind, the labels of parameters that only some ranks had stepped at the last comparison.
         self._on_some_ranks: dict[str, list[int]] = {}
         # The remaining attributes describe the steps since the last comparison.
         self._gradients = b""
@@ -282,7 +282,7 @@ def _explain_difference(reports: list[_Report]) -> str:
 
 
 def _pool_task() -> int:
-    """Return the number of the `RankPool` task. One test's leaked replica must not fail another."""
+    """Return the number of the `RankPool` task, so that an earlier test's replica is ignored."""
     peers = process.world and process.world.peers
     return peers.generation if peers else 0
 
@@ -311,10 +311,7 @@ def _on_parameter_freed(owner: "weakref.ref[DriftCheck]", _: object) -> None:
 
 
 def fingerprint_gradients(params: list[Tensor], weight: object) -> bytes:
-    """Hash the gradients, or return b"" if they reveal nothing about this rank's data.
-
-    That is the case if they are all zero, if any is not finite, or if `weight` is 0.
-    """
+    """Hash the gradients, or return no bytes if they reveal nothing about this rank's data."""
     grads = [param.grad for param in params if param.grad is not None]
     values = [grad if is_dense(grad) else grad.to_sparse().coalesce().values() for grad in grads]
     is_informative = any(map(Tensor.any, values)) and all(each.isfinite().all() for each in values)

@@ -49,14 +49,14 @@ def _avg_grads(tag: int | None, call: Call, target: Target, op: Op, weight: obje
 def _average(
     call: Call, names: list[str], params: list[Tensor], weight: float, tag: int | None
 ) -> bool:
-    """Average the gradients, and return whether the ranks' tags differed."""
+    """Average the gradients. Return whether the ranks' tags differ: see `make_gradient_average`."""
     dense = _dense_grads(params) if weight else [None] * len(params)
     sparse = [i for i, param in enumerate(params) if weight and not is_dense(param.grad)]
     terms = digest_order(names), digest_labels(params) if tag is None else b"", tag
     variant = terms, tuple((i, params[i].dtype, tuple(params[i].shape)) for i in sparse)
     if try_reduce(call, dense, Op.MEAN, weight, variant) is None:
         return _average_union(call, names, params, weight, terms)
-    if not weight:  # The signatures matched ours, so no rank has a gradient.
+    if not weight:  # This rank sent no gradients and the signatures matched, so no rank has any.
         for param in params:
             param.grad = None
     elif not call.length and not any(map(can_learn, params)):
@@ -122,7 +122,6 @@ def _average_union(
 
 
 def _describe_grad(grad: Tensor | None) -> tuple[Spec, bool] | None:
-    """Return the gradient's dtype and shape, and whether it is sparse."""
     return None if grad is None else ((grad.dtype, grad.shape), grad.layout is not torch.strided)
 
 
@@ -147,8 +146,8 @@ def _average_sparse(call: Call, params: list[Tensor], weight: float) -> None:
 def make_gradient_average(name: str, tag: int | None = None) -> FastCollective[object]:
     """Return an `avg_grads` with its own name, so that it matches only calls of that name.
 
-    Its `run` returns True if the ranks' tags differ, a check that is free while they are equal.
-    With a tag the parameters' labels are not compared, so the name must identify the network.
+    `tag` is a number for the ranks to compare, at no cost while it is equal: `run` returns True if
+    it differs. A tag replaces the labels of arrays/pairing.py, so `name` must identify the network.
     """
     return FastCollective(name, TargetKind.GRADIENTS, Op.MEAN, partial(_avg_grads, tag), tag)
 

@@ -30,7 +30,7 @@ from omnidist.transport.collective.base import Op
 
 T = TypeVar("T")
 
-_ALIGNMENT = 16  # torch views bytes as a wider dtype only at a multiple of its size.
+_ALIGNMENT = 16  # torch views bytes as a wider dtype only at a multiple of that dtype's size.
 _digest = signature_of.__wrapped__  # without the cache, which would keep every key alive
 
 
@@ -76,7 +76,7 @@ def cat_mapping(call: Call, mapping: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def _flatten(call: Call, mapping: Mapping[Any, Any]) -> Tree:
-    # With this option, a rank that passed a plain value gets a mismatch before any dtype promotion.
+    # With this option, a rank that passed no mapping gets a mismatch before dtypes are compared.
     call.options = f"a mapping, {call.options}" if call.options else "a mapping"
     return Tree(mapping)
 
@@ -89,7 +89,8 @@ def _unflatten(tree: Tree, results: Sequence[Tensor], given: Sequence[Tensor]) -
 def _agree_on_each(
     call: Call, tree: Tree, proposals: Sequence[Any], agree: Callable[[Sequence[Any]], T | None]
 ) -> list[T]:
-    """Apply `agree` to all ranks' proposals for each value. Raises if it returns None for any."""
+    """Return `agree`'s choice of dtype or layout for each value. Raise if it finds none."""
+    # Each of `proposals` describes one of this rank's values. `agree` gets all ranks' for a value.
     infos = call.compare_calls(MappingProposal(tree.structure, proposals))
     if any(info.proposal.structure != tree.structure for info in infos):
         raise call.mismatch_error(infos)
@@ -134,7 +135,7 @@ def _try_cat(call: Call, tree: Tree, batch: Sequence[Tensor]) -> list[Tensor] | 
 
 
 def _pack_rows(header: bytes, batch: Sequence[Tensor], starts: Sequence[int]) -> Tensor:
-    """Join the header and rows as bytes. If the rows share a GPU, stay there for NCCL."""
+    """Join the header and rows as bytes. Rows that are all on one GPU stay there, for NCCL."""
     devices = {rows.device for rows in batch if rows.numel()}
     on_one_gpu = [device.type for device in devices] == ["cuda"]
     packed = torch.zeros(

@@ -51,7 +51,7 @@ _NESTING_FRAMES = 12  # enough to see from an inner step to the outer one, past 
 
 _keys = itertools.count()
 _trackers: "weakref.WeakValueDictionary[int, StepTracker]" = weakref.WeakValueDictionary()
-# For each optimizer, its number of parameters and the keys of the trackers that its steps concern.
+# For each optimizer: its number of parameters, and the keys of the `StepTracker`s that follow it.
 _trackers_of: "weakref.WeakKeyDictionary[Optimizer, tuple[int, list[int]]]" = (
     weakref.WeakKeyDictionary()
 )
@@ -64,13 +64,13 @@ _simple_optimizers: "dict[int, tuple[StepTracker, _OptimizerInfo, _Progress, obj
 class _Progress:
     """Tracks whether the gradients of some parameters were averaged between their steps."""
 
-    averages: int = -1  # the tracker's count of averages at the last step
+    averages: int = -1  # `StepTracker.averages` at the last step
     unaveraged: int = 0  # how many steps came with no average since the previous step
 
 
 @dataclass(slots=True)
 class _OptimizerInfo:
-    """What a tracker knows about one optimizer."""
+    """What a `StepTracker` knows about one optimizer."""
 
     size: int  # its number of parameters
     first_own: int = 0  # the id of its first parameter that belongs to the tracker's target, or 0
@@ -79,12 +79,12 @@ class _OptimizerInfo:
 
 
 class StepTracker:
-    """Follows the optimizer steps that concern one target, for as long as the target lives."""
+    """Follows the optimizer steps for one replica or DDP model (the target), while it lives."""
 
     def __init__(self, name: str, items: list[TargetItem], owner: object, drift: DriftCheck | None):
         """`owner` identifies the target in `replicated`, or is None for DistributedDataParallel."""
         self.averages = 0
-        self.flags = 0  # what steps have set since the last average
+        self.flags = 0  # the bits that steps have set since the last average
         self.weight: float | None = None  # of the last average
         self.drift = drift
         self._name, self._owner, self.group = f"step of {name}", owner, get_group()
@@ -113,7 +113,7 @@ class StepTracker:
             _reclassify()
 
     def _classify(self, optimizer: Optimizer) -> bool:
-        """Record whose parameters the optimizer has, and return whether its steps matter here."""
+        """Record whose parameters the optimizer has. Return whether this tracker must follow it."""
         params, info = optimizer_params(optimizer), self._optimizers.get(optimizer)
         if not info or info.size != len(params):
             info = self._optimizers[optimizer] = _OptimizerInfo(len(params))
@@ -144,7 +144,7 @@ class StepTracker:
             _add_hook(register_optimizer_step_post_hook, _after_step)
 
     def _in_group(self) -> contextlib.AbstractContextManager[object]:
-        # A thread other than the main one may be refused a group that it has not entered itself.
+        # Only the main thread may skip entering the group. In another thread the call could raise.
         is_current = get_group() is self.group and process.thread_local.thread.is_main
         return contextlib.nullcontext() if is_current else self.group
 
@@ -155,7 +155,7 @@ class StepTracker:
         info.steps += 1
         if info.first_own:
             self._record_own_step(optimizer, info, drift)
-        # Skip steps of other threads, which are not ordered with the averages, and of other teams.
+        # Skip steps of other teams, and of other threads, which are not ordered with the averages.
         if (
             info.has_others
             and threading.get_ident() == self._thread

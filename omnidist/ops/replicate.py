@@ -32,8 +32,8 @@ from omnidist.ops.state import copy_state
 from omnidist.runtime.group import get_group
 from omnidist.runtime.process import process
 
-# Both are private to torch; DistributedDataParallel uses the second too. torch's public hook for
-# several gradients is no substitute: it fires before the last gradient has been accumulated.
+# Both are private to torch, though DistributedDataParallel uses the second too. torch's public
+# `register_multi_grad_hook` cannot replace them: it fires before the last gradient is accumulated.
 _current_node = torch._C._current_autograd_node
 _at_end_of_pass = torch.autograd.Variable._execution_engine.queue_callback
 
@@ -42,7 +42,7 @@ _COMPILED = (
     "Switch that off, or use sync_params() and avg_grads()."
 )
 
-# For each backward pass, the replicas it has reached, by number. A failed pass leaves its entry.
+# For each backward pass, the replicas that it has reached, by number. A failed pass stays in here.
 _reached: "dict[int, dict[int, Replica]]" = {}
 
 
@@ -115,9 +115,9 @@ class Replica:
         self.weight: float | None = None
         self._number, name = _number, f"replica {_number}"
         self._name = f"backward of {name}"
-        # One for each value of the tracker's `flags`, so that the ranks notice if theirs differ.
+        # One average for each value of `StepTracker.flags`, so that ranks notice if theirs differ.
         self._collectives = [make_gradient_average(self._name, flags) for flags in range(4)]
-        self._group, self._local = get_group(), process.thread_local  # Differs in a forked child.
+        self._group, self._local = get_group(), process.thread_local  # `_local` reveals `os.fork`.
         self._latest_pass = -1
         self._params = []  # Weak references, since the parameters' hooks hold this object.
         for param in _params:
@@ -159,7 +159,7 @@ class Replica:
     def _hook(self, param: Tensor) -> Any:
         was_trainable = (
             param.requires_grad
-        )  # torch cannot hook a frozen one, which may be unfrozen.
+        )  # torch cannot hook a frozen parameter, but one may be unfrozen later.
         handle = param.requires_grad_().register_post_accumulate_grad_hook(self._on_gradient)
         param.requires_grad_(was_trainable)
         return handle
@@ -167,7 +167,7 @@ class Replica:
     def _on_gradient(self, param: object) -> None:
         if is_dynamo_compiling():  # Compiled code has called backward(): keep dynamo out of here.
             torch.compiler.disable(Replica._on_gradient)(self, param)  # type: ignore[no-untyped-call]
-        # Compare pass numbers, because a flag would stay set after a pass that fails.
+        # Queue once per pass. Compare pass numbers, since a flag would stay set if a pass failed.
         elif (number := current_pass()) != self._latest_pass and self._tracker not in paused:
             compiler = sys.modules.get("torch._dynamo.compiled_autograd")
             if getattr(compiler, "in_compiled_autograd_region", False):
@@ -177,7 +177,8 @@ class Replica:
             _at_end_of_pass(_finish_pass)
 
     def _average(self, is_in_group: bool) -> None:
-        """Average the gradients and run due checks. With cold CPU caches, each call costs a µs."""
+        """Average the gradients, and run the checks that are due."""
+        # Avoid further function calls here: with cold CPU caches, each costs a µs.
         if not is_in_group:
             with self._group:
                 return self._average(is_in_group=True)
@@ -197,7 +198,7 @@ class Replica:
 
 
 def _finish_pass() -> None:
-    """Average the replicas that this pass reached. If queued several times, the first does all."""
+    """Average the replicas that this pass reached. Later calls for the same pass do nothing."""
     if is_dynamo_compiling():  # as in `_on_gradient`
         return torch.compiler.disable(_finish_pass)()  # type: ignore[no-untyped-call,no-any-return]
     reached = _reached.pop(current_pass(), {})
@@ -206,12 +207,12 @@ def _finish_pass() -> None:
     local = process.thread_local
     thread = local.thread
     if not thread.is_main and not sys._getframe().f_back:
-        process.thread_states.discard(thread)  # torch's GPU thread only acts for the caller's.
+        process.thread_states.discard(thread)  # torch's GPU thread acts for another thread.
     current = get_group() if thread.is_main else None
     try:
         for number in sorted(reached):  # Ranks may have reached them in different orders.
             replica = reached[number]
-            if replica._local is local:  # A forked child's copy averages nothing.
+            if replica._local is local:  # After `os.fork`, the child averages nothing.
                 replica._average(replica._group is current)
     except KeyboardInterrupt:
         is_usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
@@ -224,8 +225,8 @@ def _finish_pass() -> None:
 def _defer_to_outer_pass(node: Any, reached: dict[int, Replica]) -> bool:
     """If this pass is nested in a function's `backward`, defer the average and return True.
 
-    Reentrant checkpointing runs such a pass for each segment, and ranks may differ in how many they
-    run. A callback cannot be queued on the outer pass from here, so its next node queues it.
+    Reentrant checkpointing runs such a pass for each segment, and ranks may run different numbers
+    of them. No callback can be queued on the outer pass from here, so a hook on its next node does.
     """
     inputs = node.next_functions if isinstance(node, BackwardCFunction) else ()
     following = next((function for function, _ in inputs if function), None)

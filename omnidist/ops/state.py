@@ -154,7 +154,7 @@ def check_synced(target: Target) -> None:
 def _other_state(
     items: list[TargetItem],
 ) -> dict[tuple[str, int, object], tuple[str, bytes | None]]:
-    """Return names and digests of extra state and optimizer state, under keys that ranks share."""
+    """Return the names and digests of extra state and optimizer state, keyed alike on all ranks."""
     found: dict[tuple[str, int, object], tuple[str, bytes | None]] = {}
     for item, leaf in enumerate(items):
         if isinstance(leaf, Module):
@@ -218,7 +218,6 @@ def _has_mean(tensor: Tensor) -> bool:
 def _partition(
     tensors: list[Tensor], test: Callable[[Tensor], bool]
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """Return the tensors that pass the test, and those that do not."""
     passed: list[Tensor] = []
     rest: list[Tensor] = []
     for tensor in tensors:

@@ -1,4 +1,4 @@
-"""Computes the moments of each rank's values, and pools them into statistics over all ranks."""
+"""Computes the moments of each rank's values, and merges them into statistics over all ranks."""
 
 import math
 import struct
@@ -16,9 +16,9 @@ from omnidist.calls.call import Call
 from omnidist.calls.modes import eager
 from omnidist.native import load_extension
 
-# The dtype that a rank proposes for the result; the highest wins. Python numbers propose `_WEAK`.
+# Each rank proposes a dtype for the result, and the highest wins. Python numbers propose `_WEAK`.
 _WEAK, _FLOAT32, _FLOAT64 = range(3)
-_HAS_VALUES = 3  # added to a proposal, so that a rank without values counts only if all lack them
+_HAS_VALUES = 3  # added to the proposal of a rank that has values, so that it beats an empty rank's
 _PROPOSALS: dict[object, int] = {np.dtype(np.float32): _FLOAT32, np.dtype(np.float64): _FLOAT64}
 _PAYLOAD = struct.Struct("=6dB")  # the moments and the proposal
 _MOMENTS = struct.Struct("=6dx")
@@ -119,7 +119,7 @@ def compute_moments(values: NDArray[np.float64]) -> Moments:
 
 
 def pool_moments(moments: Iterable[Moments]) -> Moments:
-    """Return the moments of all the sets together. The same list always gives the same bits."""
+    """Merge the moments of several sets of values. The same list always gives the same bits."""
     parts = [part for part in moments if part[0]]
     if not parts:
         return _NO_VALUES
@@ -135,13 +135,13 @@ def pool_moments(moments: Iterable[Moments]) -> Moments:
         return _from_units(pool_moments(_in_units(part, unit) for part in parts), unit, low, high)
     # Unlike the running mean, `total / samples` is exact for whole numbers, and keeps an infinity.
     pooled = samples, total, low if low == high else total / samples, math.sqrt(var), low, high
-    if var != var:  # Use one NaN: which of two survives an operation depends on the instructions.
+    if var != var:  # Use one standard NaN: which of two NaNs survives depends on the instructions.
         return cast(Moments, tuple([each if each == each else math.nan for each in pooled]))
     return pooled
 
 
 def _unit(low: float, high: float) -> float:
-    """Return a power of two to divide such values by so that they can be squared, usually 1."""
+    """Return a power of two, usually 1, to divide values in this range by before squaring them."""
     peak = high if high > -low else -low
     if _SMALL < peak < _LARGE or not 0 < peak < math.inf:
         return 1.0
@@ -171,10 +171,8 @@ def _merge(
 
 @np.errstate(all="ignore")
 def _raw_moments_with_numpy(doubles: bytes) -> tuple[float, float, float, float]:
-    """Return the sum, the sum of squared distances from the mean, the min and the max.
-
-    It takes two passes, like the C code: with a large mean, one pass would lose a small variance.
-    """
+    """Return the sum, the sum of squared distances from the mean, the min and the max."""
+    # Take two passes, like the C code: with a large mean, one pass would lose a small variance.
     values = np.frombuffer(doubles)
     total = float(values.sum())
     distances = values - total / len(values)

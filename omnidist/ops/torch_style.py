@@ -1,8 +1,4 @@
-"""Provides collectives with torch.distributed's signatures, on omnidist's checked transports.
-
-Passing an omnidist `Group` as `group=g` is the same as calling inside `with g:`. With one of
-torch's groups, `async_op=True` or `config=`, the call goes to torch.distributed, unchecked.
-"""
+"""Provides collectives with torch.distributed's signatures, on omnidist's checked transports."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -186,17 +182,15 @@ def require_everyone(name: str) -> None:
 def _call_in_group_or_torch(
     function: Any, arguments: tuple[object, ...], group: object, async_op: bool, **newer: object
 ) -> Any:
-    """Call `function` inside an omnidist `Group`, or else call torch's function of that name.
-
-    Older releases of torch lack the keywords in `newer`, so torch gets only those that are set.
-    """
+    """Call `function` inside an omnidist `Group`, or else call torch's function of that name."""
     if isinstance(group, Group):
         with group:
             return function(*arguments, None, async_op, **newer)
     if group is None:
         require_everyone("async_op" if async_op else "config")
-        current_communicator()  # It may also raise in a thread that has entered no group.
+        current_communicator()  # for its error in a thread that has entered no group
     joined_world()
+    # Older releases of torch lack the keywords in `newer`, so pass only those that are set.
     given = {key: item for key, item in newer.items() if item is not None}
     return getattr(dist, function.__name__)(*arguments, group, async_op, **given)
 
