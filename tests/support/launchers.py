@@ -10,6 +10,6 @@ MPICH = Path(sys.executable).with_name("mpiexec")
 needs_mpich = pytest.mark.skipif(not MPICH.exists(), reason="needs the mpich package")
 
 
-def plain(rank, port, size=2, address="127.0.0.1"):
+def rank_variables(rank, port, size=2, address="127.0.0.1"):
     names = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
     return dict(zip(names, map(str, (rank, size, address, port)), strict=True))

@@ -56,19 +56,21 @@ def sweep(function):
     return program(function)
 
 
-def plain(value):
+def comparable(value):
     """Equal only for equal types and contents. Of much data, only a checksum is kept."""
     if isinstance(value, np.ndarray):
         has_padding = value.dtype.char in "gGOV"
         data = (
-            plain(value.tolist()) if has_padding or value.size <= 24 else zlib.crc32(value.ravel())
+            comparable(value.tolist())
+            if has_padding or value.size <= 24
+            else zlib.crc32(value.ravel())
         )
         layout = value.shape, value.flags.f_contiguous, value.flags.writeable
         return type(value).__name__, value.dtype.str, layout, data
     if isinstance(value, list | tuple):
-        return type(value).__name__, *map(plain, value)
+        return type(value).__name__, *map(comparable, value)
     if isinstance(value, dict):
-        return type(value).__name__, *map(plain, value.items())
+        return type(value).__name__, *map(comparable, value.items())
     if isinstance(value, bytes | bytearray) and len(value) > 64:
         return type(value).__name__, len(value), zlib.crc32(value)
     return f"{type(value).__name__} {value!r}"
@@ -82,7 +84,7 @@ def run_all(MPI, with_sweeps=True):
             continue
         steps, seen = function(MPI), results.setdefault(name, [])
         try:
-            seen.extend((steps.gi_frame.f_lineno, plain(value)) for value in steps)
+            seen.extend((steps.gi_frame.f_lineno, comparable(value)) for value in steps)
             MPI.COMM_WORLD.Barrier()
         except Exception:
             seen.append(("failed", traceback.format_exc()))
@@ -107,7 +109,7 @@ def blank(count, dtype="d"):
     return np.full(count, 99, dtype)
 
 
-def told(status):
+def status_fields(status):
     return status.source, status.tag, status.count
 
 
@@ -552,27 +554,32 @@ def a_users_operation_on_buffers(MPI):
 def every_send_with_every_receive(MPI):
     comm, rank, _ = world(MPI)
     (after, before), status = ring(comm), MPI.Status()
-    yield told(status), status.Get_error(), status.Is_cancelled()
+    yield status_fields(status), status.Get_error(), status.Is_cancelled()
     for tag, name in enumerate(["send", "ssend", "isend", "issend"]):
         posted = comm.irecv(source=before, tag=tag)
         sent = getattr(comm, name)(obj={"from": rank}, dest=after, tag=tag)
-        yield posted.wait(status=status), told(status), sent and sent.wait(), bool(posted)
+        yield posted.wait(status=status), status_fields(status), sent and sent.wait(), bool(posted)
         for length in SIZES:
             posted = comm.Irecv(buf=(room := blank(length // 8 + 2)), source=before, tag=tag)
             sent = getattr(comm, name.title())(buf=ramp(length // 8, rank), dest=after, tag=tag)
-            yield posted.Wait(status), room, told(status), sent and sent.Wait()
+            yield posted.Wait(status), room, status_fields(status), sent and sent.Wait()
     for name in "isend", "issend":
         sent = getattr(comm, name)([rank], after, np.int64(32767))
-        yield comm.recv(source=np.int32(before), status=status), told(status), sent.wait()
+        yield comm.recv(source=np.int32(before), status=status), status_fields(status), sent.wait()
         sent = getattr(comm, name.title())(ramp(3, rank, "f"), after, 4)
         yield comm.Recv(room := blank(4, "f"), tag=4, status=status), room, sent.Wait()
         yield [status.Get_count(each) for each in (MPI.BYTE, MPI.FLOAT, MPI.DOUBLE)]
-        yield status.Get_source(), status.Get_tag(), status.Get_count(), told(MPI.Status(status))
-        yield status.Get_elements(MPI.FLOAT), told(pickle.loads(pickle.dumps(status)))
+        yield (
+            status.Get_source(),
+            status.Get_tag(),
+            status.Get_count(),
+            status_fields(MPI.Status(status)),
+        )
+        yield status.Get_elements(MPI.FLOAT), status_fields(pickle.loads(pickle.dumps(status)))
         comm.Barrier()
     yield comm.sendrecv(sendobj=rank, dest=after, sendtag=3, source=before, recvtag=3)
     comm.Sendrecv(ramp(1, rank), dest=after, sendtag=2, recvbuf=room, recvtag=2, status=status)
-    yield told(status)
+    yield status_fields(status)
 
 
 @program
@@ -607,14 +614,19 @@ def objects_and_buffers_mix(MPI):
     comm.Barrier()
     for value in None, "text", {"a": ramp(10_000, rank), "b": bytearray(70_000)}:
         sent = comm.isend(value, after, 1)
-        yield comm.Probe(status=status), told(status)[:2], comm.probe(before, 1), comm.iprobe()
+        yield (
+            comm.Probe(status=status),
+            status_fields(status)[:2],
+            comm.probe(before, 1),
+            comm.iprobe(),
+        )
         comm.Recv([data := bytearray(status.Get_count(MPI.BYTE)), MPI.BYTE], before)
         yield pickle.loads(data), sent.wait()
         sent = comm.Isend(data, after, 2)
         yield poll(partial(comm.Iprobe, before, 2, status)), status.count == len(data)
         yield comm.recv(source=before), sent.Wait()
     sent = comm.Isend(b"", after)
-    yield comm.recv(status=status), told(status), sent.Wait()
+    yield comm.recv(status=status), status_fields(status), sent.Wait()
 
 
 @program
@@ -692,14 +704,19 @@ def every_form_of_request(MPI):
                 continue
             attempt = partial(call, requests, status)
             yield poll(attempt, is_done) if is_poll else attempt(), list(map(bool, requests))
-            yield told(status) if form == "any" else list(map(told, status))
+            yield status_fields(status) if form == "any" else list(map(status_fields, status))
         yield rooms, call(requests), call([]), requests == [MPI.REQUEST_NULL] * 3
     status, posted, sent = MPI.Status(), comm.irecv(tag=1), comm.issend(rank, after, 2)
     yield posted.test(), posted.Test(), sent.test(), sent.Test(), posted == MPI.REQUEST_NULL
     comm.Barrier()
     comm.send("late", after, 1)
-    yield poll(partial(posted.test, status), is_done), told(status), posted.test(), posted.wait()
-    yield comm.recv(), poll(sent.Test), MPI.REQUEST_NULL.Wait(status), told(status)
+    yield (
+        poll(partial(posted.test, status), is_done),
+        status_fields(status),
+        posted.test(),
+        posted.wait(),
+    )
+    yield comm.recv(), poll(sent.Test), MPI.REQUEST_NULL.Wait(status), status_fields(status)
 
 
 @program
@@ -729,7 +746,7 @@ def nobody(MPI):
         partial(comm.sendrecv, 1, null, source=null),
         partial(comm.Sendrecv, blank(1), null, recvbuf=room, source=null),
     ]:
-        yield call(status=(status := MPI.Status())), told(status), room
+        yield call(status=(status := MPI.Status())), status_fields(status), room
     yield comm.irecv(source=null).wait(), comm.Irecv(room, null).Test(), room
 
 
@@ -942,7 +959,7 @@ def random_messages(MPI, comm, draw):
         elif tag:
             comm.Probe(source, tag, status)
             comm.Recv(room := blank(status.Get_count(MPI.DOUBLE)), source, tag)
-            seen.append((room, told(status)))
+            seen.append((room, status_fields(status)))
         else:
             seen.append(comm.recv(source=source, tag=tag))
     return seen, [request.wait() for request in posted[::-1]], MPI.Request.Waitall(sent)

@@ -13,7 +13,7 @@ from omnidist.transport.collective.nccl import SHORTEST_BYTES, Nccl
 LONG = SHORTEST_BYTES  # in elements, so long enough in any dtype
 
 
-def stand_in():
+def install_mock_nccl():
     cpu, group = torch.device("cpu"), dist.new_group(backend="gloo")
     nccl = Nccl(cpu, lambda: group._get_backend(cpu), lambda _: dist.destroy_process_group(group))
     current_communicator().nccl = nccl
@@ -21,7 +21,7 @@ def stand_in():
     mock.patch.object(fastpath, "try_collective", None).start()
 
 
-def stand_down():
+def remove_mock_nccl():
     group = current_communicator()
     if group.nccl:
         group.nccl.close(clean=True)

@@ -5,7 +5,7 @@ from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 
 # Each module, with the names that OmniSafe imports from it. Any use of one is an error.
-STAND_INS = {
+MOCKED_MODULES = {
     "safety_gymnasium": [],
     "gdown": [],
     "gymnasium.utils.save_video": ["save_video"],
@@ -19,6 +19,6 @@ STAND_INS = {
 
 
 def install():
-    for name, members in STAND_INS.items():
+    for name, members in MOCKED_MODULES.items():
         sys.modules[name] = module_from_spec(ModuleSpec(name, None))
         vars(sys.modules[name]).update(dict.fromkeys(members))

@@ -28,7 +28,7 @@ def this_process():
 
 
 @contextlib.contextmanager
-def plain_path():
+def python_path():
     """Inside this, a rank is as one without the kernel's native path."""
     with (
         mock.patch.object(fastpath, "try_collective", None),

@@ -72,7 +72,7 @@ class WithBatchNorm(BaseFeaturesExtractor):
         return self.norm(observations)
 
 
-class Watcher(BaseCallback):
+class StepRecorder(BaseCallback):
     """Keeps what this rank's environments gave, and stops at a step if told to."""
 
     def __init__(self, stop_at=None):

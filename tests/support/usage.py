@@ -11,7 +11,7 @@ import torch.distributed as dist
 from omnidist.control.status import Column
 from omnidist.runtime.process import process
 
-_NOTICE_SLACK = 1000  # bytes: the departures from the latest few groups, and the latest wait
+_RECORD_SLACK = 1000  # bytes: the departures from the latest few groups, and the latest wait
 
 
 class Usage(NamedTuple):
@@ -20,13 +20,14 @@ class Usage(NamedTuple):
     threads: int
     segments: int
     store: int  # its keys; or its bytes, if it is a file and the ranks have no more need of it
-    board: int  # this rank's notices, in bytes
+    status_bytes: int  # this rank's notices, in bytes
 
     def is_within(self, earlier: "Usage") -> bool:
         """Memory aside, whose slack depends on the length of the run."""
         counts = zip(self[1:-1], earlier[1:-1], strict=True)
         return (
-            all(now <= then for now, then in counts) and self.board <= earlier.board + _NOTICE_SLACK
+            all(now <= then for now, then in counts)
+            and self.status_bytes <= earlier.status_bytes + _RECORD_SLACK
         )
 
 
@@ -40,8 +41,8 @@ def usage() -> Usage:
         segments = sum("memfd:omnidist" in line for line in maps)
     assert store and process.world and process.world.peers
     threads = own.num_threads()  # first: a look at a board in the store starts one
-    watch = process.world.peers.detector
-    notices = [watch.status_table.read(topic, [watch.rank]) for topic in Column]
+    detector = process.world.peers.detector
+    records = [detector.status_table.read(column, [detector.rank]) for column in Column]
     is_idle = (
         isinstance(store, dist.FileStore) and process.world.communicator.transport.name == "shm"
     )
@@ -51,5 +52,5 @@ def usage() -> Usage:
         threads,
         segments,
         os.path.getsize(store.path) if is_idle else store.num_keys(),
-        len(str(notices)),
+        len(str(records)),
     )

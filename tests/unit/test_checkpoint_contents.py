@@ -16,7 +16,7 @@ from support.checkpoints import (
 )
 
 
-def test_real_training_state_comes_back_and_plain_torch_reads_the_weights(tmp_path):
+def test_real_training_state_comes_back_and_torch_load_reads_the_parameters(tmp_path):
     network = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
     optimizer = torch.optim.Adam(network.parameters())
     schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [3, 8])

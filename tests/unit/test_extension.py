@@ -33,11 +33,11 @@ def test_attaching_checks_everything_against_the_segment(segment, rank, size, ch
         _native.attach(segment, rank, size, False, chunk, 0, print)
 
 
-def test_bad_messages_are_refused_and_leave_the_channel_usable(segment):
+def test_bad_arguments_are_refused_and_leave_the_channel_usable(segment):
     channel = _native.attach(segment, 0, 1, False, 4096, 0, print)
     data = np.arange(4, dtype=np.float32)
     at = data.ctypes.data
-    for spans, wire, op, weight in [
+    for spans, accumulator, op, weight in [
         ([(at, 16, 16)], Accumulator.FLOAT32, Op.SUM, 1),
         ([at], Accumulator.FLOAT32, Op.SUM, 1),
         ([(at, 6)], Accumulator.FLOAT32, Op.SUM, 1),
@@ -50,7 +50,7 @@ def test_bad_messages_are_refused_and_leave_the_channel_usable(segment):
         ([(at, 16)], Accumulator.FLOAT32, Op.MEAN, float("nan")),
     ]:
         with pytest.raises((ValueError, OverflowError)):
-            _native.reduce(channel, 0, spans, wire, op, weight, EVERYONE)
+            _native.reduce(channel, 0, spans, accumulator, op, weight, EVERYONE)
     with pytest.raises(ValueError, match="source"):
         _native.broadcast(channel, 0, [(at, 16)], 1)
     for lengths, root in ([16], 0), ([0], 0), ([0, 16], 0), ([-1], 0), ([0], 1):

@@ -62,7 +62,7 @@ def test_imports_run_downwards():
     assert {name: wrong for name, wrong in found.items() if wrong} == {}
 
 
-def test_there_is_no_circle_within_a_package():
+def test_there_is_no_import_cycle_within_a_package():
     graph = {name: set(imports_of(path.read_text("utf-8"))) for name, path in MODULES.items()}
     graphlib.TopologicalSorter(graph).prepare()
 

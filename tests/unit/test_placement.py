@@ -34,8 +34,8 @@ def where(placement):
     return tuple(getattr(placement, name) for name in fields)
 
 
-PLAIN = variables("RANK=1 WORLD_SIZE=4 MASTER_ADDR=head MASTER_PORT=1234")
-TORCHRUN = PLAIN | variables(
+RANK_AND_SIZE = variables("RANK=1 WORLD_SIZE=4 MASTER_ADDR=head MASTER_PORT=1234")
+TORCHRUN = RANK_AND_SIZE | variables(
     "RANK=3 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 GROUP_RANK=1 TORCHELASTIC_RUN_ID=none"
 )
 OPEN_MPI = variables(
@@ -59,9 +59,9 @@ SRUN_ON_NODES = SRUN | variables(
 @pytest.mark.parametrize(
     ("env", "expected"),
     [
-        (PLAIN, ("RANK and WORLD_SIZE", 1, 4, None, None, None)),
+        (RANK_AND_SIZE, ("RANK and WORLD_SIZE", 1, 4, None, None, None)),
         (
-            PLAIN | variables("LOCAL_RANK=0 LOCAL_WORLD_SIZE=1 NODE_RANK=1"),
+            RANK_AND_SIZE | variables("LOCAL_RANK=0 LOCAL_WORLD_SIZE=1 NODE_RANK=1"),
             ("RANK and WORLD_SIZE", 1, 4, 0, 1, 1),
         ),
         (TORCHRUN, ("torchrun", 3, 4, 1, 2, 1)),
@@ -69,7 +69,7 @@ SRUN_ON_NODES = SRUN | variables(
         (MPICH, ("mpirun", 2, 4, 0, 2, None)),
         (PALS, ("mpirun", 3, 4, 1, 2, None)),
         (PALS_ON_PMIX | {"WORLD_SIZE": "4"}, ("mpirun", 3, 4, 1, 2, None)),
-        (PALS_ON_PMIX | PLAIN, ("RANK and WORLD_SIZE", 1, 4, None, None, None)),
+        (PALS_ON_PMIX | RANK_AND_SIZE, ("RANK and WORLD_SIZE", 1, 4, None, None, None)),
         (SRUN | PALS, ("srun", 1, 2, 1, 2, 0)),
         # `srun -w node3 -n1 : -w node[1-2] -n3`
         (recorded("srun-het-job-task0"), ("srun", 0, 4, 0, 1, 0)),
@@ -87,8 +87,8 @@ SRUN_ON_NODES = SRUN | variables(
         (SRUN | MPICH, ("mpirun", 2, 4, 0, 2, None)),
         (POD | OPEN_MPI, ("mpirun", 1, 3, 1, 3, 0)),
         (recorded("sbatch") | OPEN_MPI, ("mpirun", 1, 3, 1, 3, 0)),
-        (recorded("srun-n1") | PLAIN, ("RANK and WORLD_SIZE", 1, 4, None, None, None)),
-        (SRUN | PLAIN | {"LOCAL_RANK": "1"}, ("RANK and WORLD_SIZE", 1, 4, 1, None, None)),
+        (recorded("srun-n1") | RANK_AND_SIZE, ("RANK and WORLD_SIZE", 1, 4, None, None, None)),
+        (SRUN | RANK_AND_SIZE | {"LOCAL_RANK": "1"}, ("RANK and WORLD_SIZE", 1, 4, 1, None, None)),
         # A batch script exported these once, for all of its tasks.
         (SRUN | variables("RANK=0 WORLD_SIZE=2"), ("srun", 1, 2, 1, 2, 0)),
     ],
@@ -111,7 +111,10 @@ def test_placements(env, expected):
         POD | variables("PET_NNODES=1 PET_NODE_RANK=0 RANK=0 WORLD_SIZE=4"),
         SRUN | {"SLURM_STEP_ID": str(0xFFFFFFFA)},
         SRUN | {"SLURM_STEP_ID": "-6"},
-        *(env | {"OMNIDIST_LAUNCHER": "none"} for env in (PLAIN, TORCHRUN, SRUN, MPICH, POD)),
+        *(
+            env | {"OMNIDIST_LAUNCHER": "none"}
+            for env in (RANK_AND_SIZE, TORCHRUN, SRUN, MPICH, POD)
+        ),
         variables("OMNIDIST_LAUNCHER=none TORCHELASTIC_RUN_ID=old RANK=0 WORLD_SIZE=2"),
         variables("OMNIDIST_LAUNCHER=none TORCHELASTIC_RUN_ID=old RANK=7 WORLD_SIZE=x"),
         recorded("srun-pty") | PALS,
@@ -124,15 +127,18 @@ def test_lone_processes(env):
 @pytest.mark.parametrize(
     ("env", "problem"),
     [
-        (PLAIN | {"RANK": "4"}, "RANK=4 does not fit WORLD_SIZE=4"),
-        (PLAIN | {"WORLD_SIZE": "0"}, "RANK=1 does not fit WORLD_SIZE=0"),
-        (PLAIN | {"RANK": "-1"}, "RANK must be a whole number, not '-1'"),
-        (PLAIN | {"WORLD_SIZE": "1025"}, "at most 1024 ranks"),
-        (PLAIN | {"MASTER_PORT": "65536"}, "MASTER_PORT must be a port"),
-        (PLAIN | {"MASTER_PORT": "tcp://10.0.0.1:80"}, "MASTER_PORT must be a whole number"),
-        (PLAIN | {"LOCAL_RANK": "4"}, "LOCAL_RANK=4 does not fit WORLD_SIZE=4"),
-        (PLAIN | {"LOCAL_WORLD_SIZE": "5"}, "LOCAL_WORLD_SIZE=5 does not fit WORLD_SIZE=4"),
-        (PLAIN | variables("LOCAL_RANK=2 LOCAL_WORLD_SIZE=2"), "LOCAL_RANK=2 does not fit"),
+        (RANK_AND_SIZE | {"RANK": "4"}, "RANK=4 does not fit WORLD_SIZE=4"),
+        (RANK_AND_SIZE | {"WORLD_SIZE": "0"}, "RANK=1 does not fit WORLD_SIZE=0"),
+        (RANK_AND_SIZE | {"RANK": "-1"}, "RANK must be a whole number, not '-1'"),
+        (RANK_AND_SIZE | {"WORLD_SIZE": "1025"}, "at most 1024 ranks"),
+        (RANK_AND_SIZE | {"MASTER_PORT": "65536"}, "MASTER_PORT must be a port"),
+        (
+            RANK_AND_SIZE | {"MASTER_PORT": "tcp://10.0.0.1:80"},
+            "MASTER_PORT must be a whole number",
+        ),
+        (RANK_AND_SIZE | {"LOCAL_RANK": "4"}, "LOCAL_RANK=4 does not fit WORLD_SIZE=4"),
+        (RANK_AND_SIZE | {"LOCAL_WORLD_SIZE": "5"}, "LOCAL_WORLD_SIZE=5 does not fit WORLD_SIZE=4"),
+        (RANK_AND_SIZE | variables("LOCAL_RANK=2 LOCAL_WORLD_SIZE=2"), "LOCAL_RANK=2 does not fit"),
         (TORCHRUN | {"LOCAL_RANK": "2"}, "LOCAL_RANK=2 does not fit LOCAL_WORLD_SIZE=2"),
         (PALS_ON_PMIX, "PALS_RANKID=3, but PALS does not say how many ranks there are"),
         (recorded("srun-het-step-task0"), "Set MASTER_ADDR to node3"),
@@ -230,7 +236,7 @@ def test_a_rank_and_size_alone_are_enough_and_are_named_if_there_is_no_address()
 
 
 def test_the_master_pod_of_an_old_operator_is_reached_by_its_name():
-    env = PLAIN | variables("RANK=0 MASTER_ADDR=localhost KUBERNETES_SERVICE_HOST=cluster")
+    env = RANK_AND_SIZE | variables("RANK=0 MASTER_ADDR=localhost KUBERNETES_SERVICE_HOST=cluster")
     assert detect(env | {"HOSTNAME": "ppo-master-0"}).address == "ppo-master-0"
     assert detect(env | {"HOSTNAME": "notebook-0"}).address == "localhost"
 
@@ -282,20 +288,20 @@ def test_host_names(nodes, names):
     assert list(slurm.host_names(nodes)) == names.split()
 
 
-WHOLE = [PLAIN, TORCHRUN, OPEN_MPI, MPICH, POD, SRUN, SRUN_ON_NODES, PALS, PALS_ON_PMIX]
+WHOLE = [RANK_AND_SIZE, TORCHRUN, OPEN_MPI, MPICH, POD, SRUN, SRUN_ON_NODES, PALS, PALS_ON_PMIX]
 WHOLE.append(recorded("srun-het-job-task1"))
 ODD = ["", " ", "0", "1", "2", "-1", "1:2", "2(x2)", "x", "²", "9" * 5000]
 
 
 @pytest.mark.parametrize("env", WHOLE)
-def test_no_single_odd_value_raises_or_gives_an_impossible_place(env):
+def test_no_single_odd_value_raises_or_gives_an_impossible_placement(env):
     for name in env:
         for value in ODD:
             check_is_possible(detect(env | {name: value}))
 
 
 @given(st.lists(st.sampled_from(WHOLE), max_size=4), st.randoms(use_true_random=True))
-def test_no_mixture_of_launchers_raises_or_gives_an_impossible_place(layers, random):
+def test_no_mixture_of_launchers_raises_or_gives_an_impossible_placement(layers, random):
     env = {name: text for env in layers for name, text in env.items() if random.random() < 0.9}
     check_is_possible(detect(env))
 

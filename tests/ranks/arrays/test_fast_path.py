@@ -34,11 +34,11 @@ from support.ranks import (
     mlp,
     noise,
     own,
-    plain_path,
+    python_path,
 )
 
-needs_native = pytest.mark.skipif(
-    not fastpath.try_collective, reason="needs the kernel and a newer torch"
+needs_fast_path = pytest.mark.skipif(
+    not fastpath.try_collective, reason="needs the C extension and a newer torch"
 )
 
 
@@ -47,7 +47,7 @@ def takes(path):
     """Check which path the calls inside end on."""
     with mock.patch.object(fastpath, "Call", wraps=fastpath.Call) as frame:
         yield
-    assert ("plain" if frame.called else "native") == (path if fastpath.try_collective else "plain")
+    assert ("python" if frame.called else "fast") == (path if fastpath.try_collective else "python")
 
 
 def with_grads(model, seed=0):
@@ -76,7 +76,7 @@ def build(tree, dtype, made):
     return module
 
 
-@needs_native
+@needs_fast_path
 @settings(max_examples=15)
 @given(
     st.lists(trees, max_size=4),
@@ -116,18 +116,18 @@ def test_both_paths_give_the_same_bits(several, tree, dtype, form, weights, leng
         return [results, half, made, model.buffer if form in ("module", "list") else None]
 
     def on_each():
-        with takes("native"):
+        with takes("fast"):
             first = outcome()
-        with plain_path(), takes("plain"):
+        with python_path(), takes("python"):
             assert bits(outcome()) == bits(first)
-        with own(contextlib.nullcontext(), plain_path(), contextlib.nullcontext()):
+        with own(contextlib.nullcontext(), python_path(), contextlib.nullcontext()):
             assert bits(outcome()) == bits(first)
         return bits(first)
 
     agreed(several, on_each)
 
 
-def test_odd_tensors_are_handed_on_by_the_ranks_that_have_them(several):
+def test_ranks_with_unusual_tensors_fall_back_to_the_python_path(several):
     class Subclass(torch.Tensor):
         pass
 
@@ -145,12 +145,12 @@ def test_odd_tensors_are_handed_on_by_the_ranks_that_have_them(several):
         ):
             tensor = change(values[get_rank()].clone())
             expected = sum(change(each.clone()) for each in values)
-            with takes("plain"):
+            with takes("python"):
                 assert (od.dist_sum(tensor) == expected).all()
-            with takes("plain"):
+            with takes("python"):
                 od.all_reduce(tensor)
             assert (tensor == expected).all()
-            with takes("plain"):
+            with takes("python"):
                 od.broadcast(tensor := change(values[get_rank()].clone()), 1)
             assert (tensor == change(values[1].clone())).all()
         wrapped = Wrapper(values[get_rank()].clone())
@@ -240,7 +240,7 @@ def test_gradients_that_overlap_are_averaged_once(pair):
     @pair.run
     def _():
         params = [torch.zeros(4, requires_grad=True) for _ in range(2)]
-        for second, path in (slice(4, 8), "native"), (slice(2, 6), "plain"), (slice(4), "plain"):
+        for second, path in (slice(4, 8), "fast"), (slice(2, 6), "python"), (slice(4), "python"):
             flat = torch.arange(8.0) * (1 + 2 * get_rank())
             params[0].grad, params[1].grad = flat[:4], flat[second]
             with takes(path):
@@ -274,7 +274,7 @@ def test_a_modules_own_idea_of_its_parameters_holds(pair):
             od.avg_grads(moved)
 
 
-@needs_native
+@needs_fast_path
 def test_a_module_that_is_emptied_while_it_is_read_stays_in_memory(pair):
     class Emptying(TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
@@ -292,7 +292,7 @@ def test_a_module_that_is_emptied_while_it_is_read_stays_in_memory(pair):
     def _():
         model.extend(with_grads(nn.Linear(512, 512)) for _ in range(2))
         last = model[1].bias.grad.fill_(own(1, 3))
-        with takes("native"), Emptying():
+        with takes("fast"), Emptying():
             od.avg_grads(model)
         assert not len(model) and (last == 2).all()
 
@@ -324,7 +324,7 @@ def test_a_module_that_another_thread_changes_crashes_nothing():
     assert_same(grads(model), before)
 
 
-@pytest.mark.parametrize("path", [contextlib.nullcontext, plain_path])
+@pytest.mark.parametrize("path", [contextlib.nullcontext, python_path])
 def test_a_module_that_is_converted_during_the_wait_crashes_nothing(pair, path, tmp_path):
     @pair.run
     def _():
@@ -358,30 +358,30 @@ def test_nothing_is_kept(pair):
     def _():
         model, number = with_grads(mlp(0)), float(np.float32(0.1))
         model[0].bias.grad = laid_out(model[0].bias.grad, own("plain", "stepped"))
-        watched = [model, model[0]._parameters, model[0].weight.grad.untyped_storage(), number]
-        watched += [*model.parameters(), *grads(model)]
-        counts = list(map(sys.getrefcount, watched))
+        tracked = [model, model[0]._parameters, model[0].weight.grad.untyped_storage(), number]
+        tracked += [*model.parameters(), *grads(model)]
+        counts = list(map(sys.getrefcount, tracked))
         for call in od.avg_grads, od.avg_params, od.sync_params:
             call(model)
         results = [weakref.ref(od.dist_sum(each)) for each in (number, model[0].weight)]
         gc.collect()
-        assert list(map(sys.getrefcount, watched)) == counts
+        assert list(map(sys.getrefcount, tracked)) == counts
         assert [result() for result in results] == [None, None]
 
 
 @pytest.mark.slow
 def test_the_limit_on_tensors_is_the_same_on_both_paths():
     tensors = torch.zeros(signature.MAX_TENSORS + 1).unbind()
-    with takes("native"):
+    with takes("fast"):
         od.sync_params(tensors[1:])
     with pytest.raises(ValueError, match="at most 100000 tensors"):
         od.sync_params(tensors)
 
 
-def test_a_profile_measures_the_native_path(pair):
+def test_a_profile_measures_the_fast_path(pair):
     @pair.run
     def _():
-        with od.profile() as result, takes("native"):
+        with od.profile() as result, takes("fast"):
             od.avg_tensor(torch.ones(5))
             od.dist_avg(1.0)
         rows = [(row.name, row.calls, row.bytes) for row in result.rows]

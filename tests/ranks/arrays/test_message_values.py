@@ -21,9 +21,9 @@ import omnidist as od
 from omnidist import get_rank, recv, send
 from omnidist.arrays import message_codec
 from omnidist.calls import serialize
-from support.ranks import Wrapper, bits, defaults, laid_out, mlp, noise, plain_path
+from support.ranks import Wrapper, bits, defaults, laid_out, mlp, noise, python_path
 
-PATHS = [contextlib.nullcontext, plain_path]
+PATHS = [contextlib.nullcontext, python_path]
 DTYPES = [
     *(torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.float8_e4m3fn),
     *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.bool),
@@ -64,7 +64,7 @@ def awkward_values():
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")
-def test_awkward_values_arrive_as_they_were_on_every_route_and_path(pool):
+def test_awkward_values_arrive_as_they_were_on_every_link_and_path(pool):
     def run():
         rank, size = get_rank(), od.world_size()
         for sending in PATHS:
@@ -109,13 +109,13 @@ TREES = st.recursive(
 @example(["x" * 4080, ["y" * 20], list(range(500))])
 @example([torch.ones((1,) * 16) for _ in range(127)])
 @example([torch.ones(1) for _ in range(200)])
-def test_the_kernels_outlines_open_on_both_paths(tree):
+def test_the_extensions_pickle_headers_load_on_both_paths(tree):
     for receiving in PATHS:
         arrived = through(tree, receiving=receiving)
         assert bits(arrived) == bits(tree) and repr(arrived) == repr(tree)
 
 
-def test_what_occurs_twice_in_a_plain_tree_is_one():
+def test_an_object_that_occurs_twice_in_a_tree_arrives_as_one_object():
     x, inner = torch.ones(2), []
     first, second = through([x, x])
     assert first is second
@@ -140,8 +140,8 @@ def test_only_a_views_own_bytes_travel_and_none_in_the_pickle(path):
     table = torch.zeros(1000, 1000)
     for view in table[:, 0], table[5], table.numpy()[:, 0], table[5].as_subclass(Tagged):
         with path():
-            outline, spans, _ = message_codec.encode_value(Step(view, None))
-        assert len(outline) < 400 and [length for _, length in spans] == [4000]
+            header, spans, _ = message_codec.encode_value(Step(view, None))
+        assert len(header) < 400 and [length for _, length in spans] == [4000]
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -243,11 +243,11 @@ def test_values_that_do_not_pickle_or_unpickle_disturb_nothing_else(pair):
     def run():
         queue = od.Queue(depth=1)
         if get_rank():
-            for hand_in in (lambda value: send(value, 0)), queue.put:
+            for submit in (lambda value: send(value, 0)), queue.put:
                 with pytest.raises(TypeError, match="cannot be pickled"):
-                    hand_in([torch.ones(3), threading.Lock()])
-                hand_in(Unloadable())
-                hand_in("next")
+                    submit([torch.ones(3), threading.Lock()])
+                submit(Unloadable())
+                submit("next")
             return None
         results = []
         for take in (lambda: recv().value), lambda: next(iter(queue)):

@@ -28,7 +28,7 @@ from support.ranks import (
     noise,
     own,
     peak_growth_mib,
-    plain_path,
+    python_path,
 )
 
 INF, NAN = math.inf, math.nan
@@ -41,7 +41,7 @@ def on_both_paths(pool, fn):
 
     def twice():
         first = fn()
-        with plain_path():
+        with python_path():
             assert bits(fn()) == bits(first)
         return first
 
@@ -98,7 +98,7 @@ def refuses_every_call(tracer):
                 call(y)
         od.barrier()
 
-    for path in contextlib.nullcontext, plain_path:
+    for path in contextlib.nullcontext, python_path:
         with path(), pytest.raises(OmnidistError, match="while torch traces"):
             TRACERS[tracer](Calling(try_all), x)
     assert od.dist_sum(1) == world_size()
@@ -330,7 +330,7 @@ def test_quantized_layers_are_refused(pair):
             models.append(torch.jit.trace(models[0], torch.ones(1, 2)))
         for model in models:
             for call in od.sync_params, od.avg_params, od.check_synced:
-                for path in contextlib.nullcontext, plain_path:
+                for path in contextlib.nullcontext, python_path:
                     with path(), pytest.raises(TypeError, match=r"'0\..* holds quantized weights"):
                         call(model)
             od.sync_params(model.parameters())

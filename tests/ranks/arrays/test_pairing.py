@@ -10,7 +10,7 @@ import omnidist as od
 from omnidist import MismatchError, avg_grads, get_rank, sync_params
 from omnidist.arrays import pairing
 from omnidist.runtime.group import current_communicator
-from support.ranks import agreed, mlp, own, plain_path
+from support.ranks import agreed, mlp, own, python_path
 
 
 def with_gradients(model, value):
@@ -30,16 +30,16 @@ def exchanges_of(call, *arguments):
     return group.exchanges - before
 
 
-@pytest.mark.parametrize("path", ["native", "plain", "one of each"])
+@pytest.mark.parametrize("path", ["fast", "python", "one of each"])
 @pytest.mark.parametrize("average", [avg_grads, od.avg_params])
 def test_twins_that_are_averaged_in_different_orders_are_a_mismatch(several, path, average):
     def run():
         a, b, c = with_gradients(mlp(1), 1), with_gradients(mlp(2), 100), with_gradients(mlp(3), 0)
         sync_params(a), sync_params([b, c]), sync_params(a)
         a.double().float(), b.double().float()  # They get new memory, as by `.to(device)`.
-        is_plain = path == "plain" or (path == "one of each" and get_rank())
+        uses_python = path == "python" or (path == "one of each" and get_rank())
         optimizers = [torch.optim.SGD(each.parameters()) for each in (a, b)]
-        with plain_path() if is_plain else contextlib.nullcontext():
+        with python_path() if uses_python else contextlib.nullcontext():
             for wrong in own(a, b), own(b, c), [a, *own((b, c), (c, b))], own(*optimizers):
                 with pytest.raises(MismatchError, match=r"different networks .* rank 0 and rank"):
                     average(wrong)
@@ -101,9 +101,9 @@ def swapped(model):
 )
 def test_a_network_whose_past_differs_by_rank_is_averaged_as_quickly(pools, prepare):
     def run():
-        model, plain = with_gradients(prepare(mlp(0)), get_rank()), with_gradients(mlp(0), 0)
+        model, unsynced = with_gradients(prepare(mlp(0)), get_rank()), with_gradients(mlp(0), 0)
         avg_grads(model)
-        return gradient(model), exchanges_of(avg_grads, model) - exchanges_of(avg_grads, plain)
+        return gradient(model), exchanges_of(avg_grads, model) - exchanges_of(avg_grads, unsynced)
 
     assert agreed(pools(4, "shm"), run) == (1.5, 0)
 

@@ -55,7 +55,7 @@ def test_an_interrupt_at_any_moment_of_writing_stays_one_and_leaves_a_whole_file
     def run():
         moments, outcomes, on_disk = [], set(), 0
 
-        def note(frame, event):
+        def record_moment(frame, event):
             """Each line of code is tried once, but each of torch's writes to the file."""
             caller = frame.f_back
             place = frame.f_code, frame.f_lasti, event, caller.f_code, caller.f_lasti
@@ -66,13 +66,13 @@ def test_an_interrupt_at_any_moment_of_writing_stays_one_and_leaves_a_whole_file
 
         for _ in range(2):  # The first save also imports, and finds no earlier file.
             moments, seen, target = [], Counter(), None
-            save(0, note)
+            save(0, record_moment)
         ours = ("omnidist", "serialization.py")
         chosen = [each for each in moments if any(name in each[0][0].co_filename for name in ours)]
         for number, target in enumerate(dict.fromkeys(chosen), 1):  # noqa: B007
             seen.clear()
             with pytest.raises(KeyboardInterrupt):
-                save(number, note)
+                save(number, record_moment)
             shared, local = load_checkpoint(tmp_path / "c.pt")
             assert local in (on_disk, number) and shared.tolist() == [local] * 3
             assert os.listdir(tmp_path) == ["c.pt"]
@@ -84,12 +84,12 @@ def test_an_interrupt_at_any_moment_of_writing_stays_one_and_leaves_a_whole_file
 
 
 def test_a_tensor_that_changes_while_it_is_written_does_not_spoil_the_file(tmp_path):
-    path, weights = tmp_path / "c.pt", torch.zeros(100_000)
+    path, tensor = tmp_path / "c.pt", torch.zeros(100_000)
     save_checkpoint(path, "earlier")
-    sys.setprofile(at_each_moment_of_writing(lambda *_: weights[0].add_(1)))  # as a learner might
+    sys.setprofile(at_each_moment_of_writing(lambda *_: tensor[0].add_(1)))  # as a learner might
     try:
         with pytest.raises(OmnidistError, match="changes a tensor during the save"):
-            save_checkpoint(path, weights)
+            save_checkpoint(path, tensor)
     finally:
         sys.setprofile(None)
     assert load_checkpoint(path) == ("earlier", None) and os.listdir(tmp_path) == ["c.pt"]

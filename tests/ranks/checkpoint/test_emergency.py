@@ -19,16 +19,16 @@ from omnidist.transport.collective.gloo import GlooTransport
 # The rest runs in pools. An alarm stands for the signal, so that each rank gets it where it should.
 
 
-def hear(number):
+def record_signal(number):
     process.signals.record(number)
 
 
 def after(seconds, handler):
-    def ring(number, frame):
-        hear(signal.SIGINT if handler is signal.default_int_handler else signal.SIGTERM)
+    def on_alarm(number, frame):
+        record_signal(signal.SIGINT if handler is signal.default_int_handler else signal.SIGTERM)
         handler(number, frame)
 
-    signal.signal(signal.SIGALRM, ring)
+    signal.signal(signal.SIGALRM, on_alarm)
     signal.setitimer(signal.ITIMER_REAL, seconds)
 
 
@@ -86,10 +86,10 @@ def test_a_save_in_a_handler_while_rank_0_is_inside_a_collective(pair, tmp_path)
     assert_loads(pair, tmp_path / "c.pt")
 
 
-@pytest.mark.parametrize(("number", "rescues"), [(signal.SIGTERM, 2), (signal.SIGUSR2, 0)])
-def test_such_a_save_leaves_a_sound_group_sound(pair, tmp_path, number, rescues):
+@pytest.mark.parametrize(("number", "emergency_groups"), [(signal.SIGTERM, 2), (signal.SIGUSR2, 0)])
+def test_such_a_save_leaves_a_sound_group_sound(pair, tmp_path, number, emergency_groups):
     def train():
-        hear(number)
+        record_signal(number)
         before = current_communicator().emergency_groups
         for _ in range(2):
             try:
@@ -99,7 +99,7 @@ def test_such_a_save_leaves_a_sound_group_sound(pair, tmp_path, number, rescues)
             time.sleep(0.3 * omnidist.get_rank())
         return omnidist.dist_sum(1).item(), current_communicator().emergency_groups - before
 
-    assert pair.run(train) == [(2, rescues)] * 2
+    assert pair.run(train) == [(2, emergency_groups)] * 2
     assert_loads(pair, tmp_path / "c.pt")
 
 

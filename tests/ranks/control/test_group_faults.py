@@ -34,12 +34,12 @@ def sum_in(group):
         return od.dist_sum(1).item()
 
 
-def place_of(function):
+def call_site_in(function):
     code = function.__code__
     return f"{os.path.basename(code.co_filename)}:{code.co_firstlineno + 2}"
 
 
-def pairs_in_a_circle():
+def pairs_in_a_cycle():
     """Of three ranks: this rank's group with the next one, and that with the one before."""
     pairs = [split(get_rank() != (first + 2) % 3) for first in range(3)]
     return pairs[get_rank()], pairs[get_rank() - 1]
@@ -61,7 +61,7 @@ def test_a_member_that_leaves_disturbs_only_that_group(trio, how):
     (first, total), _, (last, _) = trio.run(run)
     for rank, error in ((0, first), (2, last)):
         assert error.startswith(f"rank 1 has {how} the group, while rank {rank} waits in barrier")
-        assert place_of(wait_in) in error and "in group 'a' of split 1 (ranks 0-2)" in error
+        assert call_site_in(wait_in) in error and "in group 'a' of split 1 (ranks 0-2)" in error
     assert total == 3
 
 
@@ -75,13 +75,13 @@ def test_a_member_that_comes_much_later_still_hears_of_the_close(pair):
                 groups[-1].close()
         od.barrier()
         if get_rank() == 1:
-            watch = this_process().world.peers.detector
-            assert all(watch.leave_records(group._communicator()) for group in groups)
+            detector = this_process().world.peers.detector
+            assert all(detector.leave_records(group._communicator()) for group in groups)
             assert "rank 0 has closed" in error_of(PeerLostError, wait_in, groups[0])
         od.barrier()
 
 
-def test_a_notice_that_is_half_written_is_not_taken_for_the_one_before():
+def test_a_half_written_record_is_not_taken_for_the_previous_one():
     file = SharedStatusTable.create(2)
     writer, reader = SharedStatusTable(0, file), SharedStatusTable(1, file)
     writer.publish(Column.GROUPS, {"a": 1})
@@ -120,15 +120,15 @@ def test_closing_ends_another_threads_wait(pair):
     def _():
         group = split(0)
         if get_rank() == 0:
-            baton = group._communicator().busy_lock
+            busy_lock = group._communicator().busy_lock
             threading.Thread(
-                target=lambda: wait_until(lambda: not baton, 30) or group.close()
+                target=lambda: wait_until(lambda: not busy_lock, 30) or group.close()
             ).start()
             assert "was closed" in error_of(od.OmnidistError, wait_in, group)
         od.barrier()
 
 
-def test_a_member_that_fails_while_the_group_forms_is_named(pair):
+def test_a_member_that_fails_during_group_creation_is_named(pair):
     def fail(*_):
         raise KeyboardInterrupt
 
@@ -270,12 +270,16 @@ def test_two_ranks_that_wait_in_different_groups_are_named(pair):
     assert second == (error, 2) and total == 2 and issubclass(DeadlockError, od.CollectiveTimeout)
     head, *rows, _ = error.splitlines()
     assert head == "ranks 0-1 wait for each other, in different groups:"
-    assert re.fullmatch(rf"  rank 0: barrier at \S*{place_of(wait_in)} .* group 'A' .*", rows[0])
-    assert re.fullmatch(rf"  rank 1: dist_sum at \S*{place_of(sum_in)} .* group 'B' .*", rows[1])
+    assert re.fullmatch(
+        rf"  rank 0: barrier at \S*{call_site_in(wait_in)} .* group 'A' .*", rows[0]
+    )
+    assert re.fullmatch(
+        rf"  rank 1: dist_sum at \S*{call_site_in(sum_in)} .* group 'B' .*", rows[1]
+    )
 
 
-def test_a_circle_of_three_pairs_is_named(trio):
-    errors = trio.run(lambda: error_of(DeadlockError, wait_in, pairs_in_a_circle()[0]))
+def test_a_cycle_of_three_pairs_is_named(trio):
+    errors = trio.run(lambda: error_of(DeadlockError, wait_in, pairs_in_a_cycle()[0]))
     assert len(set(errors)) == 1 and errors[0].startswith("ranks 0-2 wait for each other")
     assert re.findall(r"rank (\d): barrier .*\(ranks (.*)\)", errors[0]) == [
         ("0", "0-1"),
@@ -294,10 +298,10 @@ def test_a_rank_that_skips_its_teams_call_and_waits_for_everyone_is_named(pools)
 
 
 @pytest.mark.slow
-def test_a_rank_of_the_circle_that_is_only_slow_is_no_deadlock(pools):
+def test_a_rank_of_the_cycle_that_is_only_slow_is_no_deadlock(pools):
     def run():
         rank = get_rank()
-        ahead, behind = pairs_in_a_circle()
+        ahead, behind = pairs_in_a_cycle()
         # Rank 2 waits long enough to say so. That is still on the board while it is slow.
         time.sleep(0.7 * (rank == 0))
         if rank != 1:
@@ -329,8 +333,8 @@ def test_an_idle_thread_that_has_only_asked_who_it_is_hides_no_deadlock(pools):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rescues", [True, False])
-def test_while_another_thread_might_break_the_circle_the_ranks_only_warn(pools, rescues):
+@pytest.mark.parametrize("breaks_cycle", [True, False])
+def test_while_another_thread_might_break_the_cycle_the_ranks_only_warn(pools, breaks_cycle):
     def run():
         a, b = split("A"), split("B")
 
@@ -340,7 +344,7 @@ def test_while_another_thread_might_break_the_circle_the_ranks_only_warn(pools, 
             started.set()
             wait_until(stderr.getvalue, 30)
             time.sleep(0.7)  # for the other rank to warn too
-            if rescues:
+            if breaks_cycle:
                 wait_in(b)
 
         with contextlib.redirect_stderr(io.StringIO()) as stderr:
@@ -348,7 +352,7 @@ def test_while_another_thread_might_break_the_circle_the_ranks_only_warn(pools, 
             if get_rank() == 0:
                 (thread := threading.Thread(target=helper)).start()
                 started.wait(30)
-            if rescues:
+            if breaks_cycle:
                 for group in own([a], [b, a]):
                     wait_in(group)
             else:  # Once the thread has ended, nobody can.
@@ -363,7 +367,7 @@ def test_while_another_thread_might_break_the_circle_the_ranks_only_warn(pools, 
 
 
 @given(st.data())
-def test_a_circle_is_found_exactly_if_the_ranks_are_stuck(data):
+def test_a_cycle_is_found_if_and_only_if_the_ranks_are_stuck(data):
     """Against a simulation of four ranks, whose statuses may be from any earlier wait."""
     groups = data.draw(st.lists(st.sets(st.integers(0, 3), min_size=2), min_size=2, max_size=4))
     calls = data.draw(st.lists(st.sampled_from(range(len(groups))), max_size=8))
@@ -379,7 +383,7 @@ def test_a_circle_is_found_exactly_if_the_ranks_are_stuck(data):
         group = todo[rank][0]
         statuses[rank] = WaitStatus([WaitEntry(str(group), done[group], "")], progress, False)
 
-    def on_a_circle():
+    def on_a_cycle():
         waits = [wait for status in statuses.values() for wait in status.waits]
         return {wait[:2] for wait in waits if deadlock.find_cycle(wait[:2], statuses)}
 
@@ -387,11 +391,11 @@ def test_a_circle_is_found_exactly_if_the_ranks_are_stuck(data):
     while ready := [g for g, ranks in enumerate(groups) if all(todo[r][:1] == [g] for r in ranks)]:
         for rank in data.draw(st.sets(st.sampled_from([r for r in range(4) if todo[r]]))):
             announce(rank)
-        suspected |= on_a_circle()
+        suspected |= on_a_cycle()
         for rank in groups[ready[0]]:
             todo[rank] = todo[rank][1:]
         done[ready[0]] += 1
     assert all(done[int(group)] == number for group, number in suspected)  # None of them ended.
     for rank in filter(todo.__getitem__, range(4)):
         announce(rank)
-    assert bool(on_a_circle()) == any(todo)
+    assert bool(on_a_cycle()) == any(todo)

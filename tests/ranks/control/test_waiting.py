@@ -35,7 +35,7 @@ def regrouped(**env):
 
 
 @contextlib.contextmanager
-def impatient(**settings):
+def short_deadlines(**settings):
     """Short deadlines from now on. From the start they would also bound forming the group."""
     group = current_communicator()
     group.settings = replace(group.settings, **settings)
@@ -63,7 +63,7 @@ def test_a_stall_gives_one_warning_that_shows_where_the_rank_is(trio):
         omnidist.barrier()
         logging.getLogger("omnidist")
         logging.config.dictConfig({"version": 1})  # switches off the loggers that exist
-        with impatient(stall_warning=1.5) as stderr:
+        with short_deadlines(stall_warning=1.5) as stderr:
             if omnidist.get_rank() == 1:
                 busy_with_a_rollout()
             return omnidist.dist_sum(1).item(), stderr.getvalue()
@@ -85,7 +85,7 @@ def test_a_late_rank_in_a_native_call_is_shown_and_not_disturbed(pools, library)
 
     def stall():
         omnidist.barrier()
-        with impatient(stall_warning=0.3) as stderr:
+        with short_deadlines(stall_warning=0.3) as stderr:
             result = in_the_simulator() if omnidist.get_rank() else None
             omnidist.barrier()
             return result, stderr.getvalue()
@@ -116,7 +116,7 @@ def test_time_spent_stopped_while_joining_is_no_waiting(pools):
 def test_a_stopped_rank_is_named_at_the_deadline_and_the_group_stays_broken(trio):
     def stall():
         rank, pids = omnidist.get_rank(), omnidist.all_gather_object(os.getpid())
-        with impatient(timeout=2):
+        with short_deadlines(timeout=2):
             if rank == 2:
                 os.kill(os.getpid(), signal.SIGSTOP)
             errors = [error_of(omnidist.barrier), error_of(omnidist.barrier)]

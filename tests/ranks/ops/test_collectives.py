@@ -337,7 +337,7 @@ def test_bad_arguments_raise_plain_errors_that_name_the_cause(pool):
 
 
 def test_large_arrays_in_objects_arrive_as_copies_like_the_originals(pool):
-    def parcel(rank):
+    def arrays_of(rank):
         wide = np.arange(300_000.0 + 1000 * rank).reshape(-1, 1000) + rank
         frozen = np.arange(20_000) + rank
         frozen.flags.writeable = False
@@ -345,10 +345,10 @@ def test_large_arrays_in_objects_arrive_as_copies_like_the_originals(pool):
 
     @pool.run
     def _():
-        mine, last = parcel(get_rank()), od.world_size() - 1
+        mine, last = arrays_of(get_rank()), od.world_size() - 1
         gathered = od.all_gather_object(mine)
         for rank, got in *enumerate(gathered), (last, od.broadcast_object(mine, last)):
-            for array, original in zip(got, parcel(rank), strict=True):
+            for array, original in zip(got, arrays_of(rank), strict=True):
                 np.testing.assert_array_equal(array, original, strict=True)
                 assert array.flags.writeable == original.flags.writeable and array.flags.aligned
         assert not any(map(np.shares_memory, gathered[get_rank()], mine))

@@ -15,7 +15,7 @@ import omnidist as od
 from omnidist import DesyncError, get_rank, replicate
 from omnidist.compat.ddp import DDPHandler
 from omnidist.runtime.group import current_communicator
-from support.ranks import agreed, assert_same, bits, mlp, noise, own, plain_path
+from support.ranks import agreed, assert_same, bits, mlp, noise, own, python_path
 
 
 def rows(step, rank=None):
@@ -225,7 +225,7 @@ def test_training_that_nothing_averages_is_an_error_within_three_steps(
 
 def test_ranks_on_different_paths_agree_on_when_to_compare(pools):
     def run():
-        with plain_path() if get_rank() else contextlib.nullcontext():
+        with python_path() if get_rank() else contextlib.nullcontext():
             return first_error(with_one_rank_stepping())[0], first_error(with_added_group(7))[0]
 
     assert agreed(pools(3, "shm"), run) == (3, 9)

@@ -23,7 +23,7 @@ from support.ranks import (
     noise,
     own,
     peak_growth_mib,
-    plain_path,
+    python_path,
     scripted,
 )
 
@@ -313,7 +313,7 @@ def test_the_limit_on_tensors(pool):
     @pool.run
     def _():
         params = [leaf(tensor(1.0)) for _ in range(42)]
-        with mock.patch.object(signature, "MAX_TENSORS", 41), plain_path():
+        with mock.patch.object(signature, "MAX_TENSORS", 41), python_path():
             for call in (avg_grads, od.sync_params, od.avg_params):
                 call(params[:41])
                 with pytest.raises(ValueError, match="at most 41 tensors, not 42"):

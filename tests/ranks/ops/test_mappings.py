@@ -17,8 +17,8 @@ from torch import tensor
 import omnidist as od
 from omnidist import MismatchError, get_rank
 from omnidist.runtime.group import current_communicator
-from support.nccl import LONG, on_nccl, stand_down, stand_in
-from support.ranks import Wrapper, agreed, bits, defaults, laid_out, noise, own, plain_path
+from support.nccl import LONG, install_mock_nccl, on_nccl, remove_mock_nccl
+from support.ranks import Wrapper, agreed, bits, defaults, laid_out, noise, own, python_path
 
 REDUCTIONS = od.dist_sum, od.dist_avg, od.dist_min, od.dist_max
 
@@ -97,7 +97,7 @@ def alike():
     }
 
 
-def to_settle():
+def needing_promotion():
     return {
         "number": own(0, 0.5),
         "weak": own(tensor(1.5).half(), 2),
@@ -131,7 +131,7 @@ def test_the_results_are_numpys(pool):
         np.testing.assert_array_equal(pick(joined).numpy(), rows, strict=True)
 
 
-@pytest.mark.parametrize("values", [alike, to_settle])
+@pytest.mark.parametrize("values", [alike, needing_promotion])
 def test_each_value_is_reduced_as_it_is_alone(pool, values):
     def run():
         calls = [*REDUCTIONS, lambda value: od.dist_op(value, "product")]
@@ -148,8 +148,11 @@ def test_each_value_is_joined_as_it_is_alone(pool):
         rank = get_rank()
         ragged = {"bytes": torch.ones(rank, 3, dtype=torch.uint8), "z": tensor([1j] * 3).conj()}
         ragged |= {"ragged": noise(rank, 5 - rank, 2), "no columns": torch.zeros(rank + 1, 0)}
-        unsettled = {"no rows": own([], noise(rank, 2, 3)), "none at all": own([], np.ones((0, 4)))}
-        cases = ragged | alike(), ragged | unsettled | to_settle()
+        empty_on_rank_0 = {
+            "no rows": own([], noise(rank, 2, 3)),
+            "none at all": own([], np.ones((0, 4))),
+        }
+        cases = ragged | alike(), ragged | empty_on_rank_0 | needing_promotion()
         return [check_against_single_calls(od.dist_cat, values) for values in cases]
 
     agreed(pool, run)
@@ -165,7 +168,7 @@ def test_values_that_cross_buckets_and_odd_surroundings(pair):
             assert torch.empty(2).copy_(call({"a": Wrapper(x)})["a"][:2]).equal(call(x)[:2])
             expected = bits(each(call, values))
             for mode in (
-                *(plain_path(), torch.inference_mode(), torch.autocast("cpu")),
+                *(python_path(), torch.inference_mode(), torch.autocast("cpu")),
                 defaults(torch.float64, "meta"),
             ):
                 with mode:
@@ -324,7 +327,7 @@ def test_a_mapping_is_a_graph_break(pools):
 
 def test_a_long_batch_goes_over_nccl(pools):
     def run():
-        stand_in()
+        install_mock_nccl()
         try:
             rank = get_rank()
             with on_nccl(True):
@@ -332,7 +335,7 @@ def test_a_long_batch_goes_over_nccl(pools):
             with on_nccl(True):
                 return joined, od.dist_sum({"a": torch.ones(LONG), "b": own(0, 0.5)})
         finally:
-            stand_down()
+            remove_mock_nccl()
 
     joined, summed = agreed(pools(3, "shm"), run)
     assert joined["a"].tolist() == [1] * LONG + [2] * 2 * LONG and joined["b"].tolist() == [1] * 3

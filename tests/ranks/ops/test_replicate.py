@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 import omnidist
 from omnidist import DesyncError, MismatchError, OmnidistError, get_rank, replicate, world_size
 from omnidist.arrays.digests import fingerprint
-from support.ranks import agreed, assert_same, bits, grads, mlp, noise, own, plain_path
+from support.ranks import agreed, assert_same, bits, grads, mlp, noise, own, python_path
 
 ROWS = 6
 
@@ -90,7 +90,7 @@ def test_the_bits_are_those_of_avg_grads_on_either_path(several):
         simple(by_hand, lambda step: rows())
         omnidist.avg_grads(by_hand)
         replicate(model, src=1)
-        with plain_path() if get_rank() else torch.enable_grad():
+        with python_path() if get_rank() else torch.enable_grad():
             simple(model, lambda step: rows())
         assert_same(grads(model), grads(by_hand))
 

@@ -11,7 +11,7 @@ from torch import nn, tensor
 
 import omnidist as od
 from omnidist import DesyncError, get_rank
-from support.ranks import agreed, assert_same, defaults, mlp, noise, own, plain_path, scripted
+from support.ranks import agreed, assert_same, defaults, mlp, noise, own, python_path, scripted
 
 
 def trained(seed):
@@ -210,7 +210,7 @@ def test_check_synced_compares_an_optimizers_state(pair):
             od.check_synced([model, optimizer])
 
 
-def test_check_synced_sends_digests_not_weights(pair):
+def test_check_synced_sends_digests_not_parameters(pair):
     def sent():
         with od.profile() as result:
             od.check_synced(torch.ones(1 << 20))
@@ -219,7 +219,7 @@ def test_check_synced_sends_digests_not_weights(pair):
     assert 0 < agreed(pair, sent) < 200
 
 
-@pytest.mark.parametrize("path", [contextlib.nullcontext, plain_path])
+@pytest.mark.parametrize("path", [contextlib.nullcontext, python_path])
 def test_modules_in_another_order_are_not_mixed_up(pair, path):
     def run():
         agents = nn.ModuleDict({name: mlp(ord(name)) for name in own("ab", "ba")})

@@ -35,8 +35,8 @@ def outcomes(library, dtype, root, **options):
     run("broadcast", copied := fresh(), root)
     run("all_gather", everyone := [fresh() for _ in range(size)], fresh())
     run("gather", fresh(), gathered := [fresh() for _ in range(size)] if is_root else None, root)
-    run("scatter", dealt := fresh(), [fresh(i) for i in range(size)] if is_root else None, root)
-    return [*results, copied, everyone, gathered, dealt]
+    run("scatter", scattered := fresh(), [fresh(i) for i in range(size)] if is_root else None, root)
+    return [*results, copied, everyone, gathered, scattered]
 
 
 @pytest.mark.parametrize("name", NAMES)

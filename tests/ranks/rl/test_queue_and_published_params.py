@@ -23,7 +23,7 @@ from support.ranks import (
     noise,
     own,
     peak_growth_mib,
-    plain_path,
+    python_path,
     shared_mib,
 )
 
@@ -72,7 +72,7 @@ def test_a_put_waits_exactly_while_depth_items_are_unread(pair):
     pair.run(run)
 
 
-def test_a_receipt_that_a_thread_sends_late_takes_back_no_room(pair):
+def test_a_late_acknowledgement_does_not_reduce_the_room_in_a_queue(pair):
     def run():
         queue = Queue(depth=2)
         if get_rank():
@@ -325,11 +325,11 @@ def awkward_model(seed):
 
 
 @pytest.mark.parametrize("odd", ["nobody", "the publisher", "the readers", "layouts"])
-def test_buffers_tied_weights_and_replaced_tensors_follow(trio, odd):
+def test_buffers_tied_parameters_and_replaced_tensors_are_published(trio, odd):
     def run():
         rank, model = get_rank(), awkward_model(get_rank())
-        is_plain = odd == ("the publisher" if rank == 1 else "the readers")
-        with plain_path() if is_plain else contextlib.nullcontext():
+        uses_python = odd == ("the publisher" if rank == 1 else "the readers")
+        with python_path() if uses_python else contextlib.nullcontext():
             params = PublishedParams(model, src=1, version=own(0, 500, 7))
             states = [(params.version, params.extra, state_of(model))]
             for step in 1, 2:
@@ -368,7 +368,7 @@ def test_one_script_for_any_size_and_nothing_new_copies_nothing(pool):
     assert pool.run(run) == [[9]] * pool.size
 
 
-@pytest.mark.parametrize("path", [contextlib.nullcontext, plain_path])
+@pytest.mark.parametrize("path", [contextlib.nullcontext, python_path])
 def test_autograd_sees_a_refresh_and_a_changed_target_is_refused(pair, path):
     def run():
         model = mlp(0)
@@ -422,8 +422,8 @@ def test_readers_get_through_unmixed_while_the_learner_publishes_flat_out(trio):
 @linux
 def test_a_reader_that_never_refreshes_costs_the_publisher_no_memory(pair):
     def run():
-        weights = torch.zeros(1 << 20)
-        params = PublishedParams(weights)
+        tensor = torch.zeros(1 << 20)
+        params = PublishedParams(tensor)
 
         def publish():
             for _ in range(100):  # 400 MiB in all
@@ -444,8 +444,8 @@ def test_a_reader_that_never_refreshes_costs_the_publisher_no_memory(pair):
 @linux
 def test_closing_frees_the_versions(pools):
     def run():
-        weights = torch.zeros(1 << 20)
-        with PublishedParams(weights) as params:
+        tensor = torch.zeros(1 << 20)
+        with PublishedParams(tensor) as params:
             for step in range(5):
                 if get_rank() == 0:
                     params.publish(bytes(8 << 20) if step < 2 else None)

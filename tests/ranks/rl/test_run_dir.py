@@ -18,7 +18,7 @@ from omnidist.cluster.run_id import new_run_id
 from omnidist.launcher.logs import check_log_dir
 from omnidist.runtime.process import process
 
-STAMP = r"\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d_[\da-f]{8}"
+RUN_ID = r"\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d_[\da-f]{8}"
 
 
 def test_every_rank_gets_the_same_folder_and_each_call_a_new_one(pool, tmp_path):
@@ -31,7 +31,7 @@ def test_every_rank_gets_the_same_folder_and_each_call_a_new_one(pool, tmp_path)
     first, *others = pool.run(run)
     assert others == [first] * (pool.size - 1)
     assert first[0] != first[1] and first[2] == first[3] == tmp_path / "runs/a/b"
-    assert all(re.fullmatch(rf"{STAMP}(_\d+)?", folder.name) for folder in first[:2])
+    assert all(re.fullmatch(rf"{RUN_ID}(_\d+)?", folder.name) for folder in first[:2])
     assert len(os.listdir(tmp_path / "runs")) == 3
 
 
@@ -65,7 +65,7 @@ def test_jobs_of_the_same_second_differ(tmp_path, monkeypatch):
     monkeypatch.setattr(time, "strftime", lambda _: "2030-01-01_00-00-00")
     for _ in range(2):
         monkeypatch.setattr(process, "run_id", new_run_id())
-        assert re.fullmatch(STAMP, run_dir(tmp_path).name)
+        assert re.fullmatch(RUN_ID, run_dir(tmp_path).name)
     assert len(os.listdir(tmp_path)) == 2
 
 
@@ -75,8 +75,8 @@ def test_ranks_that_differ_in_start_and_directory_get_one_folder(pair, tmp_path)
         own.mkdir()
         os.chdir(own)
         try:
-            stamp = f"2030-01-01_00-00-0{1 - get_rank()}_00000000"
-            with mock.patch.dict(os.environ, _OMNIDIST_RUN_ID=stamp):
+            run_id = f"2030-01-01_00-00-0{1 - get_rank()}_00000000"
+            with mock.patch.dict(os.environ, _OMNIDIST_RUN_ID=run_id):
                 return run_dir()
         finally:
             os.chdir(before)
@@ -138,7 +138,7 @@ def test_master_only_asks_the_current_group_at_each_call(pool):
     assert pool.run(run) == [(rank == 0, rank == pool.size - 1) for rank in range(pool.size)]
 
 
-def test_the_stand_in_takes_anything_but_iteration(pools):
+def test_the_placeholder_of_master_only_accepts_anything_but_iteration(pools):
     def run():
         inert = master_only(dict)()
         if get_rank() == 1:

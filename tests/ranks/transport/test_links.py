@@ -49,14 +49,14 @@ def test_a_cut_link_loses_nothing_and_a_host_that_stays_away_is_noticed(jobs, ho
             sockets = psutil.Process().net_connections()
             return {each.laddr for each in sockets if each.status == "ESTABLISHED"}
 
-        rank, weights = get_rank(), torch.zeros(100_000)
+        rank, tensor = get_rank(), torch.zeros(100_000)
         meet("imported")
         init(timeout=19)  # Under 20, a connection breaks after three seconds without an answer.
-        params, others = PublishedParams(weights), connections()
+        params, others = PublishedParams(tensor), connections()
         for phase in 1, 2:  # first before the connections for messages are made, and then after
             set_cable("down")
             if rank == 0:
-                weights.fill_(phase)
+                tensor.fill_(phase)
                 params.publish()
             for index in range(3):
                 send([phase, index], 1 - rank)
@@ -64,12 +64,12 @@ def test_a_cut_link_loses_nothing_and_a_host_that_stays_away_is_noticed(jobs, ho
             wait_until(lambda: connections() <= others)
             set_cable("up")
             wait_until(lambda: params.refresh() == phase)
-            report([weights.unique().tolist(), *(recv().value for _ in range(3))])
+            report([tensor.unique().tolist(), *(recv().value for _ in range(3))])
         barrier()
         shutdown()
 
         init(timeout=4)
-        phase, params = 3, PublishedParams(weights)
+        phase, params = 3, PublishedParams(tensor)
         params.refresh(1) if rank else params.publish()
         time.sleep(0.3)  # Now the link is idle.
         set_cable("down")
@@ -104,14 +104,14 @@ def break_connections(descriptors):
 @pytest.mark.slow
 def test_connections_that_break_in_mid_stream_lose_double_and_reorder_nothing(pools):
     def run():
-        rank, weights, breaks = get_rank(), torch.zeros(50_000), 0
-        queue, params = Queue(dst=1, depth=40), PublishedParams(weights)
+        rank, tensor, breaks = get_rank(), torch.zeros(50_000), 0
+        queue, params = Queue(dst=1, depth=40), PublishedParams(tensor)
         lengths = random.Random(0).choices([1, 1000, 100_000], k=600)
         for index, length in enumerate(lengths if rank < 2 else ()):
             if index % 150 == 70:
                 breaks += break_connections(connections_to(rank))
             if rank == 0:
-                weights.fill_(index + 1)
+                tensor.fill_(index + 1)
                 params.publish()
                 send(torch.full((length,), index), 1)
                 queue.put(index)
@@ -119,7 +119,7 @@ def test_connections_that_break_in_mid_stream_lose_double_and_reorder_nothing(po
                 assert torch.equal(recv(0).value, torch.full((length,), index))
                 assert queue.get() == index
                 version = params.refresh(index + 1)
-                assert version > index and weights.min() == weights.max() == version
+                assert version > index and tensor.min() == tensor.max() == version
         od.barrier()
         return breaks, recv(timeout=0)
 
@@ -130,19 +130,19 @@ def test_connections_that_break_in_mid_stream_lose_double_and_reorder_nothing(po
 @pytest.mark.slow
 def test_a_version_that_a_broken_connection_cuts_short_still_arrives(pools):
     def run():
-        weights, breaks = torch.zeros(5_000_000), 0
-        params = PublishedParams(weights)
+        tensor, breaks = torch.zeros(5_000_000), 0
+        params = PublishedParams(tensor)
         for version in range(1, 6):
             if get_rank() == 0:
                 descriptors = connections_to(1)
-                weights.fill_(version)
+                tensor.fill_(version)
                 params.publish()
                 breaks += break_connections(descriptors)
             elif get_rank() == 1:
                 deadline = time.monotonic() + 20
                 while params.refresh() < version and time.monotonic() < deadline:
                     time.sleep(0.01)
-                assert weights.min() == weights.max() == version
+                assert tensor.min() == tensor.max() == version
             od.barrier()
         return breaks
 

@@ -55,17 +55,17 @@ def receive_from(src):
 @pytest.mark.parametrize("how", ["closed the group", "finished"])
 def test_what_a_rank_sent_outlives_it_and_then_waits_for_it_end(trio, how):
     def run():
-        rank, team, weights = get_rank(), od.split(0), torch.zeros(300_000)
+        rank, team, tensor = get_rank(), od.split(0), torch.zeros(300_000)
         with team:
-            inward, outward, params = Queue(0), Queue(1, depth=1), PublishedParams(weights, src=1)
+            inward, outward, params = Queue(0), Queue(1, depth=1), PublishedParams(tensor, src=1)
             if rank:
                 send(torch.ones(2_000_000), 0)
                 inward.put(rank)
                 for _ in range(3 * (rank == 1)):
-                    weights += 1
+                    tensor += 1
                     params.publish()
                 return od.shutdown() if how == "finished" else team.close()
-            assert (params.refresh(at_least=99), weights.unique().tolist()) == (3, [3])
+            assert (params.refresh(at_least=99), tensor.unique().tolist()) == (3, [3])
             assert recv(1).value.sum() == 2_000_000
             assert f"rank 1 has {how}, while rank 0 is in recv at" in error_of(
                 PeerLostError, recv, 1
@@ -175,7 +175,7 @@ def test_two_ranks_that_both_receive_first_are_named_and_go_on(pair):
 
 
 @pytest.mark.slow
-def test_a_circle_through_a_collective_and_every_kind_of_wait_is_named(pools):
+def test_a_cycle_through_a_collective_and_every_kind_of_wait_is_named(pools):
     def run():
         rank, team = get_rank(), od.split(get_rank() // 2)
         queue, params = Queue(dst=2, depth=1), PublishedParams(torch.zeros(1), src=3)
@@ -213,39 +213,39 @@ def test_what_may_yet_end_is_no_deadlock(pools, cause):
                 return recv(0).value
             elif cause == "a thread":
 
-                def rescue():
+                def unblock():
                     recv(0, timeout=0)  # Only a thread that has communicated counts.
                     while not said.getvalue():
                         time.sleep(0.05)
-                    send("rescued", 0)
+                    send("unblocked", 0)
 
-                (thread := threading.Thread(target=rescue)).start()
+                (thread := threading.Thread(target=unblock)).start()
                 recv(0)
                 thread.join()
             else:
                 time.sleep(1.5) if cause == "a slow third rank" else recv(0, timeout=1.5)
-                send("rescued", 0)
+                send("unblocked", 0)
                 recv(0)
         return said.getvalue()
 
     _, value, said = pools(3, "shm").run(run)
-    assert value == "rescued"
+    assert value == "unblocked"
     assert ("Another thread on rank 2 has used omnidist" in said) == (cause == "a thread")
 
 
-def test_a_frame_on_the_network_or_a_waker_outside_the_circle_makes_none():
-    def status(rank, wakers, **frames):
+def test_a_frame_in_flight_or_a_sender_outside_the_cycle_rules_out_a_deadlock():
+    def status(rank, wait_for, **frames):
         frames = {name[1:]: counts for name, counts in frames.items()}
-        return WaitStatus([WaitEntry("world", -1 - rank, "", wakers)], {}, False, frames)
+        return WaitStatus([WaitEntry("world", -1 - rank, "", wait_for)], {}, False, frames)
 
-    def circle(*statuses):
+    def cycle(*statuses):
         return sorted(deadlock.find_cycle(("world", -1), dict(enumerate(statuses))).values())
 
-    assert circle(status(0, (1,), _1=(4, 2)), status(1, (0,), _0=(2, 4))) == [[0], [1]]
-    assert circle(status(0, (1,), _1=(3, 2)), status(1, (0,), _0=(2, 4))) == []
-    assert circle(status(0, (1,), _1=(4, 3)), status(1, (0,), _0=(2, 4))) == []
-    assert circle(status(0, (1, 2)), status(1, (0,)), status(2, (3,)), status(3, (2,))) == []
-    assert circle(status(0, (1, 2)), status(1, (0,)), status(2, (1,))) == [[0], [1], [2]]
+    assert cycle(status(0, (1,), _1=(4, 2)), status(1, (0,), _0=(2, 4))) == [[0], [1]]
+    assert cycle(status(0, (1,), _1=(3, 2)), status(1, (0,), _0=(2, 4))) == []
+    assert cycle(status(0, (1,), _1=(4, 3)), status(1, (0,), _0=(2, 4))) == []
+    assert cycle(status(0, (1, 2)), status(1, (0,)), status(2, (3,)), status(3, (2,))) == []
+    assert cycle(status(0, (1, 2)), status(1, (0,)), status(2, (1,))) == [[0], [1], [2]]
 
 
 @pytest.mark.slow
@@ -272,19 +272,19 @@ def interrupt_at(number, handler=signal.default_int_handler):
     """Where Python looks for signals inside the package: as a call begins, or one in C returns."""
     count = itertools.count()
 
-    def look(frame, event, _):
+    def hook(frame, event, _):
         is_ours = "omnidist" + os.sep in frame.f_code.co_filename
         if is_ours and event in ("call", "c_return") and next(count) == number:
             handler(signal.SIGINT, frame)
 
-    sys.setprofile(look)
+    sys.setprofile(hook)
     try:
         yield
     finally:
         sys.setprofile(None)
 
 
-@pytest.mark.parametrize("way", ["recv", "filed recv", "get"])
+@pytest.mark.parametrize("way", ["recv", "enqueued recv", "get"])
 def test_an_interrupt_anywhere_loses_nothing_and_doubles_nothing(pair, way):
     def run():
         queue, count = Queue(depth=1), 70
@@ -293,7 +293,7 @@ def test_an_interrupt_anywhere_loses_nothing_and_doubles_nothing(pair, way):
                 value = [index, torch.ones(3)]
                 queue.put(value) if way == "get" else send(value, 0)
             return od.barrier()
-        if way == "filed recv":
+        if way == "enqueued recv":
             recv(tag=1, timeout=0.2)
         take = queue.get if way == "get" else lambda: recv(1).value
         got, interrupts = [], 0
@@ -310,7 +310,7 @@ def test_an_interrupt_anywhere_loses_nothing_and_doubles_nothing(pair, way):
     assert pair.run(run)[0] == (True, True, None)
 
 
-@pytest.mark.parametrize("act", ["raise", "look", "wait", "close"])
+@pytest.mark.parametrize("act", ["raise", "poll", "wait", "close"])
 def test_a_signal_handler_may_come_in_anywhere(pair, act):
     def run():
         queue, count, got = Queue(depth=1), 90, []
@@ -326,7 +326,7 @@ def test_a_signal_handler_may_come_in_anywhere(pair, act):
             send("to itself", 0, tag=9)
             if act == "close":
                 return others[index].close()
-            return recv(0, 9, timeout=0 if act == "look" else 30)
+            return recv(0, 9, timeout=0 if act == "poll" else 30)
 
         for index in range(count):
             if others:
@@ -349,8 +349,8 @@ def test_a_signal_handler_may_come_in_anywhere(pair, act):
 
 def test_an_interrupted_send_put_or_publish_is_whole_or_absent(pair):
     def run():
-        weights = torch.zeros(3)
-        queue, params = Queue(depth=1), PublishedParams(weights)
+        tensor = torch.zeros(3)
+        queue, params = Queue(depth=1), PublishedParams(tensor)
         if get_rank():
             with queue:
                 for index, call in itertools.product(range(60), (queue.put, lambda x: send(x, 0))):
@@ -363,7 +363,7 @@ def test_an_interrupted_send_put_or_publish_is_whole_or_absent(pair):
                 params.refresh()
                 od.barrier()
                 params.refresh(recv().value)
-                assert weights.tolist() == [index] * 3
+                assert tensor.tolist() == [index] * 3
                 od.barrier()
             return
         with params:
@@ -373,12 +373,12 @@ def test_an_interrupted_send_put_or_publish_is_whole_or_absent(pair):
                     [n] * 3 for n in range(60)
                 ]
             for index in range(60):
-                weights.fill_(-1)
+                tensor.fill_(-1)
                 with contextlib.suppress(KeyboardInterrupt), interrupt_at(index):
                     params.publish()
                 od.barrier()
                 od.barrier()
-                weights.fill_(index)
+                tensor.fill_(index)
                 send(params.publish(), 1)
                 od.barrier()
 
@@ -416,8 +416,8 @@ class Bomb:
 def test_strays_without_the_token_get_nothing_in_and_disturb_nobody(pools):
     def run():
         if get_rank() == 0:
-            post = current_communicator().detector.router
-            address, number = post.zmq_link.sockets.address, current_communicator().mailbox.id
+            router = current_communicator().detector.router
+            address, number = router.zmq_link.sockets.address, current_communicator().mailbox.id
             stray = ZmqLink(1, ZmqSockets("a wrong token", "127.0.0.1", 60))
             stray.start([address], print, print, print)
             stray.send(0, number, 0, True, pickle.dumps(Bomb()), [])
@@ -433,7 +433,7 @@ def test_strays_without_the_token_get_nothing_in_and_disturb_nobody(pools):
                     time.sleep(0.01)
                 assert (
                     recv(None, None, timeout=0.2) is None
-                    and not post.zmq_link.frame_counts().get(1, (0,))[0]
+                    and not router.zmq_link.frame_counts().get(1, (0,))[0]
                 )
             stray.close()
         od.barrier()

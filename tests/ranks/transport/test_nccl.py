@@ -29,7 +29,7 @@ from omnidist.transport.collective.gloo import connect_gloo
 from omnidist.transport.collective.nccl import Nccl
 from support.gpus import on_gpus, pool_on_one_gpu
 from support.jobs import wait_until
-from support.nccl import LONG, on_nccl, stand_down, stand_in
+from support.nccl import LONG, install_mock_nccl, on_nccl, remove_mock_nccl
 from support.ranks import agreed, assert_same, grads, laid_out, noise, own, this_process
 
 
@@ -46,7 +46,7 @@ def pose_as_a_host():
 def own_pools():
     """`own_pools(name)`: two ranks, started when first needed, and kept."""
     recipes = {
-        "stand-in": lambda: RankPool(2),
+        "mock": lambda: RankPool(2),
         "own-gpus": lambda: RankPool(2, device="cuda"),
         "shared-gpu": pool_on_one_gpu,
         "posing": lambda: pool_on_one_gpu(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1"),
@@ -65,16 +65,16 @@ def own_pools():
         yield get
 
 
-WITH_NCCL = ["stand-in", on_gpus("own-gpus", count=2), on_gpus("posing")]
+WITH_NCCL = ["mock", on_gpus("own-gpus", count=2), on_gpus("posing")]
 
 
 @pytest.fixture(params=[*WITH_NCCL, on_gpus("shared-gpu")])
 def job(request, pools, own_pools):
-    if request.param == "stand-in":
+    if request.param == "mock":
         pool = pools(3, "shm")
-        pool.run(stand_in)
+        pool.run(install_mock_nccl)
         yield pool
-        pool.run(stand_down)
+        pool.run(remove_mock_nccl)
     else:
         yield own_pools(request.param)
 
@@ -384,7 +384,7 @@ def fail_after_the_launch(error):
         (fail_after_the_launch, KeyboardInterrupt, True),
     ],
 )
-def test_a_failure_after_the_vote_aborts_nccl_and_the_peer_can_save(
+def test_a_failure_after_the_ranks_choose_nccl_aborts_it_and_the_peer_can_save(
     spare_job, tmp_path, fail, error, is_connected
 ):
     def run():
