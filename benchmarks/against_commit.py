@@ -22,7 +22,7 @@ import omnidist
 from harness import report
 from harness.collective_cases import NETWORKS, mlp
 from harness.report import Row
-from harness.timing import Step, race
+from harness.timing import Step, time_interleaved
 from omnidist.testing import RankPool
 
 REPOSITORY = Path(__file__).resolve().parent.parent
@@ -75,7 +75,7 @@ def compare(folder: str, seconds: float) -> list[Row]:
     earlier, ours = calls(importlib.import_module(EARLIER), models), calls(omnidist, models)
     rows = []
     for name in ours:
-        then, now = race({"then": earlier[name], "now": ours[name]}, seconds)
+        then, now = time_interleaved({"then": earlier[name], "now": ours[name]}, seconds)
         times = {"the commit, µs": then["median, µs"], "now, µs": now["median, µs"]}
         rows.append({"ranks": omnidist.world_size(), "call": name, **times, "ratio": now["ratio"]})
     return rows

@@ -20,7 +20,7 @@ from matplotlib.figure import Figure
 import omnidist
 from harness import collective_cases, forked_job, launch_time, mpi_job, report
 from harness.report import Row
-from harness.timing import race
+from harness.timing import time_interleaved
 
 PARTS = {
     "calls": "avg_grads and scalars, at each number of ranks",
@@ -41,9 +41,9 @@ def cases_of(part: str, with_mpi: bool, with_gloo: bool) -> Iterable[collective_
         return collective_cases.sweep(with_gloo)
     if part in ("growth", "objects"):
         return collective_cases.growth() if part == "growth" else collective_cases.objects()
-    with_peers = with_mpi, with_gloo
+    with_libraries = with_mpi, with_gloo
     return itertools.chain(
-        collective_cases.gradients(*with_peers), collective_cases.scalars(*with_peers)
+        collective_cases.gradients(*with_libraries), collective_cases.scalars(*with_libraries)
     )
 
 
@@ -56,7 +56,7 @@ def time_cases(job: Row, seconds: float) -> list[Row]:
         where = {"ranks": job["size"]}
         if with_mpi:
             where["MPI"] = job["mpi"]
-        rows += [where | about | row for row in race(steps, seconds)]
+        rows += [where | about | row for row in time_interleaved(steps, seconds)]
     return rows
 
 
@@ -157,7 +157,7 @@ def main() -> None:
     options = parser.parse_args()
     if job := options.job:
         mpi_job.join(job, hosts=2 if job["part"] == "hosts" else 1)
-        mpi_job.hand_in(job, time_cases(job, options.seconds))
+        mpi_job.return_rows(job, time_cases(job, options.seconds))
         return
     if not options.mpi and options.only != ["calls"]:
         parser.error("--no-mpi needs --only calls")

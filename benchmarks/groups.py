@@ -19,7 +19,7 @@ import omnidist as od
 from harness import mpi_job, report
 from harness.collective_cases import NETWORKS, mlp
 from harness.report import Row
-from harness.timing import race
+from harness.timing import time_interleaved
 from omnidist.runtime import process
 from omnidist.testing import RankPool
 
@@ -36,7 +36,7 @@ def time_calls(seconds: float) -> list[Row]:
         model = mlp(widths)
         model(torch.ones(1, widths[0])).sum().backward()
         step = partial(od.avg_grads, model)
-        timed = race({"world": step, "group": step}, seconds, within={"group": group})
+        timed = time_interleaved({"world": step, "group": step}, seconds, within={"group": group})
         rows += [{"network": "-".join(map(str, widths))} | row for row in timed]
     return rows
 
@@ -69,7 +69,7 @@ def time_split(seconds: float) -> list[Row]:
     steps = {"omnidist": omnidist_round, "MPI": mpi_round, "torch's new_group": torch_round}
     for name, step in steps.items():
         assert step() == len(range(od.get_rank() % 2, od.world_size(), 2)), name
-    return race(dict(steps), seconds)
+    return time_interleaved(dict(steps), seconds)
 
 
 def holdings(rounds: int) -> Row:
@@ -127,7 +127,7 @@ def main() -> None:
     if job := options.job:
         mpi_job.join(job)
         rows = (time_calls if job["part"] == "calls" else time_split)(options.seconds)
-        mpi_job.hand_in(job, [{"ranks": job["size"], "MPI": job["mpi"]} | row for row in rows])
+        mpi_job.return_rows(job, [{"ranks": job["size"], "MPI": job["mpi"]} | row for row in rows])
         return
     results = {part: measure(part, options) for part in options.only}
     tables = [f"## {PARTS[part]}\n\n{report.table(rows)}" for part, rows in results.items()]

@@ -14,7 +14,7 @@ import torch
 import omnidist as od
 from harness import report
 from harness.collective_cases import NETWORKS, mlp
-from harness.timing import Step, race
+from harness.timing import Step, time_interleaved
 
 
 def calls() -> dict[str, tuple[Step, Step]]:
@@ -96,8 +96,12 @@ def main() -> None:
     torch.set_num_threads(1)
     rows = []
     for name, (call, read) in calls().items():
-        ours, plain = (r["median, µs"] for r in race({"": call, "read": read}, options.seconds))
-        rows.append({"call": name, "µs": ours, "reading the input": plain, "beyond": ours - plain})
+        ours, reading = (
+            r["median, µs"] for r in time_interleaved({"": call, "read": read}, options.seconds)
+        )
+        rows.append(
+            {"call": name, "µs": ours, "reading the input": reading, "beyond": ours - reading}
+        )
     report.write(options.out, report.table(rows, dict.fromkeys(list(rows[0])[1:], ".1f")), rows)
 
 

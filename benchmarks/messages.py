@@ -41,16 +41,16 @@ TARGETS: dict[str, tuple[str, list[float]]] = {
 }
 SIZES = {size.replace(" ", ""): size for size in SHAPES}
 
-Peers = Callable[[Tensors], dict[str, Link]]  # the links for rollouts like this one
+LinksFor = Callable[[Tensors], dict[str, Link]]  # the links for rollouts like this one
 
 
-def race_links(
-    job: str, measures: list[str], peers: Peers, options: argparse.Namespace
+def compare_links(
+    job: str, measures: list[str], links_for: LinksFor, options: argparse.Namespace
 ) -> list[Row]:
     """In a rank."""
     rows, ours = [], message_links.ours()
     for size in options.sizes:
-        theirs = peers(make_rollout(size))
+        theirs = links_for(make_rollout(size))
         for measure in measures:
             if omnidist.is_master():
                 report.progress(f"{job}: {measure}, {size}")
@@ -69,14 +69,14 @@ def race_links(
 def measure_links(options: argparse.Namespace) -> list[Row]:
     rows: list[Row] = []
     if measures := [part for part in ("stream", "trip") if part in options.only]:
-        peers = message_links.inherited([make_rollout(size) for size in options.sizes])
-        rows += forked_job.run(2, partial(race_links, "forked", measures, peers, options))
+        links_for = message_links.inherited([make_rollout(size) for size in options.sizes])
+        rows += forked_job.run(2, partial(compare_links, "forked", measures, links_for, options))
     if measures_for_mpi := measures + ["flat"] * ("flat" in options.only):
         for mpi in options.mpi:
             rows += mpi_job.run(2, mpi, measures=measures_for_mpi)
     if "hosts" in options.only:
         between = ["stream between hosts", "trip between hosts"]
-        work = partial(race_links, "TCP", between, message_links.over_zmq, options)
+        work = partial(compare_links, "TCP", between, message_links.over_zmq, options)
         rows += forked_job.run(2, work, hosts=2)
     return rows
 
@@ -92,24 +92,24 @@ def against_the_best(rows: list[Row]) -> list[Row]:
     headlines = []
     for measure, size, by in sorted(cases, key=lambda case: list(TARGETS).index(case[0])):
         named, ratios = TARGETS[measure]
-        peers = sorted(
+        others = sorted(
             (row["µs"] / (own := ours[measure, size, by, row["job"]]), own, _describe(row))
             for row in rows
             if (row["measure"], row["size"]) == (measure, size) and "omnidist" not in row["by"]
         )
-        rivals = [each for each in peers if each[2].startswith(named)]
-        ratio, own, peer = rivals[0] if rivals else (None, peers[0][1], "not run")
+        rivals = [each for each in others if each[2].startswith(named)]
+        ratio, own, rival = rivals[0] if rivals else (None, others[0][1], "not run")
         headlines.append(
             {
                 "measure": f"{measure}, {size}",
                 "by": by.removeprefix("omnidist "),
                 "omnidist, µs": own,
-                "the target's peer": peer,
+                "compared with": rival,
                 "its µs": ratio and ratio * own,
                 "ratio": ratio,
                 "target": f"{ratios[list(SHAPES).index(size)]}x",
-                "the best peer": peers[0][2],
-                "ratio to that": peers[0][0],
+                "the best alternative": others[0][2],
+                "ratio to that": others[0][0],
             }
         )
     return headlines
@@ -203,8 +203,8 @@ def main() -> None:
     bytearray(30 << 20)
     if job := options.job:
         mpi_job.join(job)
-        mpi_job.hand_in(
-            job, race_links(job["mpi"], job["measures"], message_links.over_mpi, options)
+        mpi_job.return_rows(
+            job, compare_links(job["mpi"], job["measures"], message_links.over_mpi, options)
         )
         return
     results, tables = {}, []

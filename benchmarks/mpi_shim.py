@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from harness import mpi_job, mpi_programs, peers, report
+from harness import alternatives, mpi_job, mpi_programs, report
 from harness.report import Row
-from harness.timing import Step, race
-from omnidist.compat.mpi import MPI as STAND_IN
+from harness.timing import Step, time_interleaved
+from omnidist.compat.mpi import MPI as SHIM
 
 SIZES = {"4B": 4, "1KiB": 1 << 10, "16KiB": 16 << 10, "64KiB": 64 << 10}
 SIZES |= {"1MiB": 1 << 20, "16MiB": 16 << 20}
@@ -42,9 +42,9 @@ def programs(mpi: Any, comm: Any, size: str) -> dict[str, Step]:
 def time_calls(job: Row, sizes: list[str], seconds: float) -> Iterator[Row]:
     from mpi4py.util import pkl5
 
-    real = peers.mpi()
+    real = alternatives.mpi()
     for size in sizes:
-        ours = programs(STAND_IN, STAND_IN.COMM_WORLD, size)
+        ours = programs(SHIM, SHIM.COMM_WORLD, size)
         theirs = programs(real, real.COMM_WORLD, size)
         rewritten = programs(real, pkl5.Intracomm(real.COMM_WORLD), size)
         for call in ours:
@@ -52,17 +52,17 @@ def time_calls(job: Row, sizes: list[str], seconds: float) -> Iterator[Row]:
             np.testing.assert_equal(ours[call](), theirs[call]())
             if call.islower() and SIZES.get(size, 0) >= 64 << 10:
                 steps["pkl5"] = rewritten[call]
-            for row in race(steps, seconds):
+            for row in time_interleaved(steps, seconds):
                 yield {"call": call, "size": size, "MPI": job["mpi"], **row}
 
 
-def against_the_best(rows: list[Row], peer: str, key: str = "ratio") -> list[Row]:
+def against_the_best(rows: list[Row], contender: str, key: str = "ratio") -> list[Row]:
     """A row for each call, and a column for each size: the least over the libraries' jobs."""
     cells: dict[str, dict[str, list[float]]] = {}
     for row in rows:
-        if row["by"] == peer:
+        if row["by"] == contender:
             cells.setdefault(row["call"], {}).setdefault(row["size"], []).append(row[key])
-    sizes = dict.fromkeys(row["size"] for row in rows if row["by"] == peer)
+    sizes = dict.fromkeys(row["size"] for row in rows if row["by"] == contender)
     return [
         {"call": call, **{size: min(each.get(size, []), default=None) for size in sizes}}
         for call, each in cells.items()
@@ -97,7 +97,7 @@ def main() -> None:
     options = parser.parse_args()
     if job := options.job:
         mpi_job.join(job)
-        mpi_job.hand_in(job, list(time_calls(job, options.sizes, options.seconds)))
+        mpi_job.return_rows(job, list(time_calls(job, options.sizes, options.seconds)))
         return
     calls = [row for mpi in options.mpi for row in mpi_job.run(options.parallel, mpi)]
     starts = (
@@ -106,7 +106,7 @@ def main() -> None:
     tables = {
         "How many times longer the best MPI takes": against_the_best(calls, "MPI"),
         "The same, if the program is changed to use pkl5": against_the_best(calls, "pkl5"),
-        "The stand-in's median, µs": against_the_best(calls, "omnidist", "median, µs"),
+        "The shim's median, µs": against_the_best(calls, "omnidist", "median, µs"),
         "A whole job that makes one barrier": starts,
     }
     text = [f"## {title}\n\n{report.table(rows)}" for title, rows in tables.items() if rows]

@@ -30,7 +30,7 @@ import omnidist
 from harness import report
 from harness.collective_cases import NETWORKS, mlp
 from harness.report import Row
-from harness.timing import Step, race
+from harness.timing import Step, time_interleaved
 from omnidist.compat.ddp import DDPHandler
 
 BATCH = 64
@@ -90,18 +90,18 @@ def extras_of_a_pair(
 ) -> tuple[float, float]:
     """Return what a pass takes longer under `replicate` than its peer, without a step and with."""
     copies = [copy.deepcopy(model), copy.deepcopy(model)]
-    own, peer = copies.pop(is_ours_second), copies.pop()
-    replicas = [omnidist.replicate(own), *([earlier.replicate(peer)] if earlier else [])]
+    own, twin = copies.pop(is_ours_second), copies.pop()
+    replicas = [omnidist.replicate(own), *([earlier.replicate(twin)] if earlier else [])]
     ours = backward(own, batch, None)
-    theirs = backward(peer, batch, None if earlier else omnidist.avg_grads)
-    plain, hooks = extra_seconds(ours, theirs, seconds), dict(step_hooks)
+    theirs = backward(twin, batch, None if earlier else omnidist.avg_grads)
+    without_step, hooks = extra_seconds(ours, theirs, seconds), dict(step_hooks)
     ours = with_update(ours, own, "omnidist")
-    theirs = with_update(theirs, peer, earlier and earlier.__name__)
-    stepping = extra_seconds(ours, theirs, seconds)
+    theirs = with_update(theirs, twin, earlier and earlier.__name__)
+    with_step = extra_seconds(ours, theirs, seconds)
     step_hooks.update(hooks)
     for replica in replicas:
         replica.remove()
-    return plain, stepping
+    return without_step, with_step
 
 
 def compare(
@@ -125,7 +125,7 @@ def compare(
         step()
         for own, other in zip(model.parameters(), models[name].parameters(), strict=True):
             torch.testing.assert_close(own.grad, other.grad)
-    rows = race(steps, seconds)
+    rows = time_interleaved(steps, seconds)
     replica.remove()
     # Where a model lies in memory moves its time by several µs, so each second gets a new pair.
     count = math.ceil(seconds)

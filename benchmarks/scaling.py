@@ -73,7 +73,7 @@ def run_rank(options: argparse.Namespace) -> None:
         if omnidist.is_master():
             report.progress(f"  the {env} environment, with the {work} work fixed")
         rows += [row | {"MPI": options.job["mpi"]} for row in compare(env, work, options.seconds)]
-    mpi_job.hand_in(options.job, rows)
+    mpi_job.return_rows(options.job, rows)
 
 
 def mpi_efficiency(rows: list[Row]) -> float:

@@ -112,7 +112,7 @@ def measure(task: Task, sizes: list[int], seeds: list[int]) -> list[Row]:
             "task": task.title,
             "target": task.target,
             "by": contender.name,
-            "is_peer": bool(contender.threads),
+            "is_alternative": bool(contender.threads),
             "curves": [run.curve for run in runs],
         }
         for contender, *runs in zip(field, *rounds, strict=True)
@@ -126,9 +126,9 @@ def summarise(results: list[Row]) -> list[Row]:
         ends = [(curve[0], curve[-1]) for curve in each["curves"]]
         rates[each["by"]] = np.array([(b[1] - a[1]) / (b[0] - a[0]) for a, b in ends])
         seconds[each["by"]] = [b[0] if b[2] >= each["target"] else math.inf for _, b in ends]
-    peers = [each["by"] for each in results if each["is_peer"]]
-    best_rates = max((rates[name] for name in peers), key=np.median)
-    best_seconds = min(median(seconds[name]) for name in peers)
+    alternatives = [each["by"] for each in results if each["is_alternative"]]
+    best_rates = max((rates[name] for name in alternatives), key=np.median)
+    best_seconds = min(median(seconds[name]) for name in alternatives)
     return [
         {
             "task": each["task"],
@@ -154,7 +154,11 @@ def plot(tasks: list[list[Row]]) -> Figure:
         band, column = divmod(number, columns)
         by_time, by_steps = (figure.add_subplot(places[2 * band + row, column]) for row in (0, 1))
         for index, each in enumerate(results):
-            style: Row = {"color": f"C{index}", "lw": 1, "ls": ":" if each["is_peer"] else "-"}
+            style: Row = {
+                "color": f"C{index}",
+                "lw": 1,
+                "ls": ":" if each["is_alternative"] else "-",
+            }
             for seed, curve in enumerate(each["curves"]):
                 seconds, steps, returns = np.array(curve).T
                 by_time.plot(seconds, returns, label=None if seed else each["by"], **style)

@@ -48,11 +48,11 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def play(env: gym.Env[Any, Any], weights: Tensor, seed: int) -> tuple[float, int]:
-    """The return and length of one episode. `weights` is a flat network with one hidden layer."""
+def play(env: gym.Env[Any, Any], theta: Tensor, seed: int) -> tuple[float, int]:
+    """The return and length of one episode. `theta` is a flat network with one hidden layer."""
     space: Any = env.action_space
     obs, _ = env.reset(seed=seed)
-    first, second = np.split(weights.numpy(), [(len(obs) + 1) * HIDDEN])
+    first, second = np.split(theta.numpy(), [(len(obs) + 1) * HIDDEN])
     first, second = first.reshape(-1, HIDDEN), second.reshape(HIDDEN + 1, -1)  # Last rows: biases.
     total, steps, ended = 0.0, 0, False
     while not ended:
@@ -109,12 +109,12 @@ def estimate_gradient(jobs: list[Job], returns: Tensor, size: int, sigma: float)
 
 
 def evolve(
-    weights: Tensor,
+    theta: Tensor,
     params: omnidist.PublishedParams,
     work: Callable[[Job], Result],
     args: argparse.Namespace,
 ) -> None:
-    optimizer = torch.optim.Adam([weights], args.lr, weight_decay=WEIGHT_DECAY, maximize=True)
+    optimizer = torch.optim.Adam([theta], args.lr, weight_decay=WEIGHT_DECAY, maximize=True)
     steps = 0
     args.csv.parent.mkdir(parents=True, exist_ok=True)
     with args.csv.open("w", buffering=1, newline="") as file:
@@ -125,7 +125,7 @@ def evolve(
             jobs = [Job(params.version, seed) for seed in seeds]
             results = hand_out(jobs, work)
             returns = torch.tensor([result.returns for result in results], dtype=torch.float64)
-            weights.grad = estimate_gradient(jobs, returns, len(weights), args.sigma)
+            theta.grad = estimate_gradient(jobs, returns, len(theta), args.sigma)
             optimizer.step()
             params.publish()
 
@@ -145,20 +145,20 @@ def main() -> None:
     torch.manual_seed(args.seed)  # Only the master's draws count.
     env: gym.Env[Any, Any] = gym.wrappers.FlattenObservation(gym.make(args.env))
     inputs, outputs = map(gym.spaces.flatdim, (env.observation_space, env.action_space))
-    weights = 0.1 * torch.randn((inputs + 1) * HIDDEN + (HIDDEN + 1) * outputs)
-    params = omnidist.PublishedParams(weights, src=0)
+    theta = 0.1 * torch.randn((inputs + 1) * HIDDEN + (HIDDEN + 1) * outputs)
+    params = omnidist.PublishedParams(theta, src=0)
 
     def work(job: Job) -> Result:
         # No later version exists yet: the master publishes only when all results are in.
         params.refresh(at_least=job.version)
-        step = args.sigma * noise(job.seed, len(weights))
-        added, first_steps = play(env, weights + step, job.seed)
-        subtracted, second_steps = play(env, weights - step, job.seed)
+        step = args.sigma * noise(job.seed, len(theta))
+        added, first_steps = play(env, theta + step, job.seed)
+        subtracted, second_steps = play(env, theta - step, job.seed)
         return Result((added, subtracted), first_steps + second_steps)
 
     with params:
         if omnidist.is_master():
-            evolve(weights, params, work, args)
+            evolve(theta, params, work, args)
             for worker in range(1, omnidist.world_size()):
                 omnidist.send(None, worker)
         else:
@@ -166,7 +166,7 @@ def main() -> None:
                 omnidist.send(work(job), 0)
 
     if omnidist.is_master():
-        score = fmean(play(env, weights, seed)[0] for seed in range(args.eval_episodes))
+        score = fmean(play(env, theta, seed)[0] for seed in range(args.eval_episodes))
         print(
             f"The final policy on {args.env}: mean return {score:.1f} over "
             f"{args.eval_episodes} episodes. The log is {args.csv}."

@@ -152,8 +152,8 @@ def take_over(member: Member, team: omnidist.Group, weak: Standing, strong: Stan
     if omnidist.get_rank() == strong.leader:
         omnidist.send((member.networks.state_dict(), member.optimizer.state_dict()), weak.leader)
     if omnidist.get_rank() == weak.leader:
-        weights, optimizer_state = omnidist.recv(strong.leader).value
-        member.networks.load_state_dict(weights)
+        networks_state, optimizer_state = omnidist.recv(strong.leader).value
+        member.networks.load_state_dict(networks_state)
         member.optimizer.load_state_dict(optimizer_state)
     if weak.leader in team.ranks:
         with team:

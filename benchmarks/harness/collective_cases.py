@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import omnidist
-from harness import peers
+from harness import alternatives
 from harness.report import Row
 from harness.timing import Step
 
@@ -33,11 +33,11 @@ def gradients(with_mpi: bool, with_gloo: bool) -> Iterator[Case]:
         grads = _give_gradients(model)
         steps: dict[str, Step] = {"omnidist": partial(omnidist.avg_grads, model)}
         if with_mpi:
-            steps["fused MPI"] = peers.fused(model, "mpi")
-            steps["MPI per parameter"] = peers.mpi_per_parameter(model)
+            steps["fused MPI"] = alternatives.fused(model, "mpi")
+            steps["MPI per parameter"] = alternatives.mpi_per_parameter(model)
         if with_gloo:
-            steps["fused gloo"] = peers.fused(model, "gloo")
-            steps["gloo per parameter"] = peers.gloo_per_parameter(model)
+            steps["fused gloo"] = alternatives.fused(model, "gloo")
+            steps["gloo per parameter"] = alternatives.gloo_per_parameter(model)
         _check_means(steps, grads)
         if with_mpi:  # Where each .grad is a view of one buffer, that buffer is all there is to do.
             flat = torch.empty(sum(grad.numel() for grad in grads))
@@ -53,11 +53,11 @@ def scalars(with_mpi: bool, with_gloo: bool) -> Iterator[Case]:
     means: dict[str, Step] = {"omnidist": partial(omnidist.dist_avg, number)}
     moments: dict[str, Step] = {"omnidist": partial(omnidist.dist_statistics_scalar, values, True)}
     if with_mpi:
-        means["MPI"] = partial(peers.mpi_mean, number)
-        moments["MPI"] = partial(peers.mpi_statistics, values)
+        means["MPI"] = partial(alternatives.mpi_mean, number)
+        moments["MPI"] = partial(alternatives.mpi_statistics, values)
     if with_gloo:
-        means["gloo"] = partial(peers.gloo_mean, number)
-        moments["gloo"] = partial(peers.gloo_statistics, values)
+        means["gloo"] = partial(alternatives.gloo_mean, number)
+        moments["gloo"] = partial(alternatives.gloo_statistics, values)
     expected = [pooled.mean(), pooled.std(), pooled.min(), pooled.max()]
     for name, steps, right in (
         ("dist_avg, a number", means, size / 2),
@@ -68,7 +68,9 @@ def scalars(with_mpi: bool, with_gloo: bool) -> Iterator[Case]:
             np.testing.assert_allclose(np.asarray(result), right, atol=1e-5)
         if with_mpi and steps is means:
             total = np.zeros(1)
-            steps["bare MPI"] = partial(peers.mpi().COMM_WORLD.Allreduce, np.array([number]), total)
+            steps["bare MPI"] = partial(
+                alternatives.mpi().COMM_WORLD.Allreduce, np.array([number]), total
+            )
             steps["bare MPI"]()
             assert total == size**2 / 2
         yield {"call": name}, steps
@@ -79,7 +81,7 @@ def objects() -> Iterator[Case]:
 
     rank, size = omnidist.get_rank(), omnidist.world_size()
     array = np.full(10**6, rank, np.float32)
-    world = peers.mpi().COMM_WORLD
+    world = alternatives.mpi().COMM_WORLD
     worlds = {"MPI": world, "MPI with pkl5": pkl5.Intracomm(world)}
     for ours, theirs, right in (
         (omnidist.broadcast_object, "bcast", 0),
@@ -97,7 +99,7 @@ def sweep(with_gloo: bool) -> Iterator[Case]:
         tensor = torch.empty(length // 4)
         steps: dict[str, Step] = {"omnidist": partial(omnidist.avg_tensor, tensor)}
         if with_gloo:
-            steps["gloo"] = peers.in_place_mean(tensor, "gloo")
+            steps["gloo"] = alternatives.in_place_mean(tensor, "gloo")
         _check_means(steps, [tensor])
         steps |= _mpi_means("MPI", tensor)
         if with_gloo:  # On one rank alone, which then has all of the memory's bandwidth.
@@ -113,7 +115,7 @@ def growth() -> Iterator[Case]:
         steps: dict[str, Step] = {"omnidist": partial(omnidist.avg_grads, model)}
         about = {"tensors": tensors, "parameters": tensors * elements}
         about["omnidist's extra memory, KiB"] = _peak_growth(steps["omnidist"])
-        steps["fused MPI"] = peers.fused(model, "mpi")
+        steps["fused MPI"] = alternatives.fused(model, "mpi")
         _check_means(steps, grads)
         yield about, steps | _mpi_means("zero-copy MPI", torch.empty(tensors * elements))
 
@@ -121,8 +123,8 @@ def growth() -> Iterator[Case]:
 def _mpi_means(name: str, flat: torch.Tensor) -> dict[str, Step]:
     """Which way is quicker depends on the library and the size."""
     steps = {
-        f"{name}, in place": peers.in_place_mean(flat, "mpi"),
-        f"{name}, two buffers": peers.mpi_mean_by_second_buffer(flat),
+        f"{name}, in place": alternatives.in_place_mean(flat, "mpi"),
+        f"{name}, two buffers": alternatives.mpi_mean_by_second_buffer(flat),
     }
     _check_means(steps, [flat])
     return steps
@@ -131,7 +133,7 @@ def _mpi_means(name: str, flat: torch.Tensor) -> dict[str, Step]:
 def _give_gradients(model: nn.Module) -> list[torch.Tensor]:
     for param in model.parameters():
         param.grad = torch.ones_like(param)
-    return peers.gradients(model)
+    return alternatives.gradients(model)
 
 
 def _check_means(steps: dict[str, Step], tensors: list[torch.Tensor]) -> None:

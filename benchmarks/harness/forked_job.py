@@ -18,7 +18,7 @@ CONTEXT = multiprocessing.get_context("fork")
 def run(size: int, work: Callable[[], list[Row]], hosts: int = 1) -> list[Row]:
     """Call `work` on each rank, and return rank 0's rows. `hosts` is as for `mpi_job.join`."""
     job = {"MASTER_ADDR": network.LOOPBACK, "MASTER_PORT": str(network.free_port())}
-    results, hand_in = CONTEXT.Pipe(duplex=False)
+    results, sender = CONTEXT.Pipe(duplex=False)
 
     def be_rank(rank: int) -> None:
         os.environ.update(job, RANK=str(rank), WORLD_SIZE=str(size))
@@ -29,7 +29,7 @@ def run(size: int, work: Callable[[], list[Row]], hosts: int = 1) -> list[Row]:
         omnidist.barrier()
         omnidist.shutdown()  # A fork does not run `atexit`.
         if rank == 0:
-            hand_in.send(rows)
+            sender.send(rows)
 
     ranks = [CONTEXT.Process(target=be_rank, args=[rank], daemon=True) for rank in range(size)]
     for each in ranks:

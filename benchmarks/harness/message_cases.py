@@ -19,21 +19,21 @@ import omnidist
 from harness.collective_cases import mlp
 from harness.message_links import LARGE, Link, Tensors, size_of
 from harness.report import Row
-from harness.timing import BURST_SECONDS, FEWEST_ROUNDS, Step, race
+from harness.timing import BURST_SECONDS, FEWEST_ROUNDS, Step, time_interleaved
 
 SHAPES = {"11 KB": (128, 17), "1.5 MB": (1024, 376)}  # of the observations
-WARM_BYTES = 4 << 20  # of shared memory, that a sender may keep
+POOL_BYTES = 4 << 20  # of shared memory, that a sender may keep
 DEPTH = 2  # a Queue's default
 
 
 def make_rollout(size: str, seed: int = 0) -> Tensors:
-    (steps, width), dice = SHAPES[size], np.random.default_rng(seed)
+    (steps, width), rng = SHAPES[size], np.random.default_rng(seed)
     arrays = {
-        "observations": dice.random((steps, width), np.float32),
-        "actions": dice.integers(18, size=steps),
-        "log_probs": dice.random(steps, np.float32),
-        "rewards": dice.random(steps, np.float32),
-        "dones": dice.random(steps) < 0.1,
+        "observations": rng.random((steps, width), np.float32),
+        "actions": rng.integers(18, size=steps),
+        "log_probs": rng.random(steps, np.float32),
+        "rewards": rng.random(steps, np.float32),
+        "dones": rng.random(steps) < 0.1,
     }
     return {name: torch.tensor(array) for name, array in arrays.items()}
 
@@ -87,7 +87,7 @@ def time_links(
         for name, link in links.items()
     }
     rows = []
-    for row in race(steps, seconds):
+    for row in time_interleaved(steps, seconds):
         name = row["by"]
         check(steps[name](), samples[1], name)
         items = lengths[name] + 1 if is_stream else 1
@@ -95,7 +95,7 @@ def time_links(
     return rows
 
 
-class Handover(NamedTuple):
+class Transfer(NamedTuple):
     source: list[Tensor]
     write: Step  # on rank 0
     read: Step  # on rank 1
@@ -112,9 +112,9 @@ def time_params(widths: tuple[int, ...], shared: mmap.mmap, seconds: float) -> l
     flat, copy = [torch.from_numpy(source)], partial(np.copyto, target, source)
     with omnidist.PublishedParams(model) as params:
         ways = {
-            "omnidist": Handover(tensors, params.publish, params.refresh, tensors),
-            "memcpy": Handover(flat, copy, copy, []),
-            "memcpy between processes": Handover(
+            "omnidist": Transfer(tensors, params.publish, params.refresh, tensors),
+            "memcpy": Transfer(flat, copy, copy, []),
+            "memcpy between processes": Transfer(
                 flat,
                 partial(np.copyto, between, source),
                 partial(np.copyto, target, between),
@@ -126,7 +126,7 @@ def time_params(widths: tuple[int, ...], shared: mmap.mmap, seconds: float) -> l
         while rounds < FEWEST_ROUNDS or omnidist.dist_all(time.monotonic() < end):
             rounds += 1
             for name, way in ways.items():
-                times[name] += _hand_over(way, name, first=len(times[name]))
+                times[name] += _time_transfers(way, name, first=len(times[name]))
         omnidist.barrier()
     medians = omnidist.all_gather_object({n: statistics.median(t) for n, t in times.items()})
     return [
@@ -136,7 +136,7 @@ def time_params(widths: tuple[int, ...], shared: mmap.mmap, seconds: float) -> l
     ]
 
 
-def _hand_over(way: Handover, name: str, first: int) -> list[float]:
+def _time_transfers(way: Transfer, name: str, first: int) -> list[float]:
     """This rank's times in one burst."""
     is_writer, clock = omnidist.is_master(), time.perf_counter
     times: list[float] = []
@@ -198,22 +198,26 @@ def feed_the_learner(size: str, seconds: float) -> list[Row]:
             omnidist.all_gather_object(count)
             return []
         got, served, peak = [0] * actors, [0] * actors, 0
-        mail: list[Path] = []
+        files: list[Path] = []
         for actor, count, rollout in queue:
             assert count == got[actor], "an item is lost, doubled or out of order"
             check(rollout, expected[actor], "an item")
             got[actor] += 1
             served[actor] += start <= time.monotonic() < end
-            peak = max(peak, _bytes_in(mail := mail or _find_mail()))
+            peak = max(peak, _bytes_in(files := files or _find_ring_files()))
         assert omnidist.all_gather_object(0)[1:] == got, "the last items are lost"
         row = {"actors": actors, "rollout": size, "items/s": sum(served) / seconds}
         row |= {"fewest of an actor": min(served), "most": max(served)}
         unread = DEPTH * size_of(expected[0])
-        memory = {"peak": peak, "final": _bytes_in(mail), "allowed": actors * (WARM_BYTES + unread)}
+        memory = {
+            "peak": peak,
+            "final": _bytes_in(files),
+            "allowed": actors * (POOL_BYTES + unread),
+        }
     return [row | {f"{name}, MiB": count / 2**20 for name, count in memory.items()}]
 
 
-def _find_mail() -> list[Path]:
+def _find_ring_files() -> list[Path]:
     found = {}
     for path in Path("/proc/self/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):

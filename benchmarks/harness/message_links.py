@@ -18,8 +18,8 @@ import zmq
 from torch import Tensor
 
 import omnidist
+from harness.alternatives import mpi
 from harness.forked_job import CONTEXT
-from harness.peers import mpi
 from omnidist.control import network
 
 Tensors = dict[str, Tensor]
@@ -35,7 +35,7 @@ class Link(NamedTuple):
     is_slow: bool = False  # Its streams are kept short.
 
 
-class Form(NamedTuple):
+class Codec(NamedTuple):
     dumps: Callable[[Tensors], bytes]
     loads: Callable[[Any], Tensors]  # copies out of the buffer that it is given
 
@@ -67,14 +67,14 @@ def viewer(example: Tensors) -> Callable[[Any], Tensors]:
     return lambda data: {n: wrap(view(shape, dtype, data, at)) for n, shape, dtype, at in layout}
 
 
-def forms(example: Tensors) -> dict[str, Form]:
+def codecs(example: Tensors) -> dict[str, Codec]:
     view = viewer(example)
     return {
-        "pickled arrays": Form(
+        "pickled arrays": Codec(
             lambda rollout: pickle.dumps(to_arrays(rollout), 5),
             lambda data: to_tensors(pickle.loads(data)),
         ),
-        "one buffer": Form(flatten, lambda data: view(bytearray(data))),
+        "one buffer": Codec(flatten, lambda data: view(bytearray(data))),
     }
 
 
@@ -107,21 +107,21 @@ def inherited(examples: list[Tensors]) -> Callable[[Tensors], dict[str, Link]]:
 
 def _one_way(example: Tensors) -> dict[str, Link]:
     links = {}
-    for name, form in forms(example).items():
+    for name, codec in codecs(example).items():
         if HAS_FASTER_FIFO:
-            links[f"faster-fifo, {name}"] = _faster_fifo(form, size_of(example))
-        links[f"multiprocessing Pipe, {name}"] = _pipe(form)
+            links[f"faster-fifo, {name}"] = _faster_fifo(codec, size_of(example))
+        links[f"multiprocessing Pipe, {name}"] = _pipe(codec)
     links["multiprocessing Queue, pickled arrays"] = _queue()
     links["torch.multiprocessing, tensors"] = _torch_queue()
     links["torch.multiprocessing, reused buffers"] = _torch_slots(example)
     return links
 
 
-def _faster_fifo(form: Form, size: int) -> Link:
+def _faster_fifo(codec: Codec, size: int) -> Link:
     import faster_fifo
 
     room = max(10**6, SLOTS * (size + 1000))
-    fifo = faster_fifo.Queue(room, loads=form.loads, dumps=form.dumps)
+    fifo = faster_fifo.Queue(room, loads=codec.loads, dumps=codec.dumps)
     if size >= LARGE:
         return Link(fifo.put, fifo.get)
     fetched: collections.deque[Tensors] = collections.deque()
@@ -134,9 +134,9 @@ def _faster_fifo(form: Form, size: int) -> Link:
     return Link(fifo.put, get)
 
 
-def _pipe(form: Form) -> Link:
+def _pipe(codec: Codec) -> Link:
     reader, writer = CONTEXT.Pipe()  # a pair of sockets, which buffer more than a one-way pipe
-    dumps, loads = form
+    dumps, loads = codec
     return Link(lambda value: writer.send_bytes(dumps(value)), lambda: loads(reader.recv_bytes()))
 
 
@@ -246,7 +246,7 @@ def over_zmq(example: Tensors) -> dict[str, Link]:
         socket.connect(f"{address}:{port}")
     copy = size_of(example) < LARGE
     send, recv = partial(socket.send, copy=copy), partial(socket.recv, copy=copy)
-    (dumps, loads), view = forms(example)["pickled arrays"], viewer(example)
+    (dumps, loads), view = codecs(example)["pickled arrays"], viewer(example)
 
     def put_frames(rollout: Tensors) -> None:
         buffers: list[Any] = []

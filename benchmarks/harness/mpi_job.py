@@ -43,7 +43,7 @@ def join(job: Row, hosts: int = 1) -> None:
     omnidist.init()
 
 
-def hand_in(job: Row, rows: list[Row]) -> None:
+def return_rows(job: Row, rows: list[Row]) -> None:
     if omnidist.is_master():
         Path(job["result"]).write_text(json.dumps(rows))
 

@@ -20,14 +20,14 @@ def burst(step: Step, calls: int, group: omnidist.Group | None = None) -> list[f
     """The seconds that each call took on the slowest rank."""
     with group or contextlib.nullcontext():
         step()  # Ranks fall into step, and the caches fill.
-        stamps = [time.perf_counter()]
+        timestamps = [time.perf_counter()]
         for _ in range(calls):
             step()
-            stamps.append(time.perf_counter())
-    return omnidist.dist_max(np.diff(stamps)).tolist()
+            timestamps.append(time.perf_counter())
+    return omnidist.dist_max(np.diff(timestamps)).tolist()
 
 
-def race(
+def time_interleaved(
     steps: dict[str, Step], seconds: float, within: Mapping[str, omnidist.Group] | None = None
 ) -> list[Row]:
     """A row for each contender, after about `seconds` in all. The first is the others' measure.

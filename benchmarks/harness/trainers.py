@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import omnidist
-from harness import peers
+from harness import alternatives
 
 sys.path.append(str(Path(__file__).resolve().parents[2] / "examples"))
 import ppo
@@ -78,14 +78,14 @@ class Trainer:
             return [omnidist.avg_grads, omnidist.dist_statistics_scalar, omnidist.dist_avg]
         if self.backend == CEILING or omnidist.world_size() == 1:  # as a careful user would
             return [lambda *_, weight: None, lambda x: (x.mean(), x.std()), lambda x, weight: x]
-        mean, statistics = peers.gloo_mean, peers.gloo_statistics
+        mean, statistics = alternatives.gloo_mean, alternatives.gloo_statistics
         if self.backend == "MPI":
-            mean, statistics = peers.mpi_mean, peers.mpi_statistics
-            average = peers.fused(self._agent, "mpi")
+            mean, statistics = alternatives.mpi_mean, alternatives.mpi_statistics
+            average = alternatives.fused(self._agent, "mpi")
         elif self.backend == "DistributedDataParallel":
             average = self._wrap_in_ddp()
         else:
-            average = peers.gloo_per_parameter(self._agent)
+            average = alternatives.gloo_per_parameter(self._agent)
         return [
             lambda parameters, weight: average(),
             lambda x: statistics(x.numpy(), with_min_and_max=False),
@@ -95,16 +95,16 @@ class Trainer:
     def _wrap_in_ddp(self) -> Callable[[], None]:
         """DDP averages within `backward`, after the last gradient. Return what counts that time."""
         agent, attributes = self._agent, vars(self._agent)
-        attributes["forward"] = plain = agent.log_prob_and_entropy
+        attributes["forward"] = unwrapped = agent.log_prob_and_entropy
         del agent.obs_stats, agent.return_stats  # Unused, but DDP would broadcast their buffers.
         attributes["normalize"] = lambda obs: obs
         wrapped = DistributedDataParallel(agent)
         attributes["log_prob_and_entropy"] = lambda *inputs: (
-            wrapped(*inputs) if torch.is_grad_enabled() else plain(*inputs)
+            wrapped(*inputs) if torch.is_grad_enabled() else unwrapped(*inputs)
         )
         last_gradient = 0.0
 
-        def note(_: Tensor) -> None:
+        def record_time(_: Tensor) -> None:
             nonlocal last_gradient
             last_gradient = time.perf_counter()
 
@@ -112,7 +112,7 @@ class Trainer:
             self.in_collectives += time.perf_counter() - last_gradient
 
         for network in agent.actor, agent.critic:
-            next(network.parameters()).register_post_accumulate_grad_hook(note)
+            next(network.parameters()).register_post_accumulate_grad_hook(record_time)
         return count
 
     def _timed(self, function: Callable[..., object]) -> Callable[..., object]:

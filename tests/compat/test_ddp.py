@@ -29,7 +29,7 @@ needs_cpu_ranks = pytest.mark.skipif(torch.cuda.is_available(), reason="ranks wo
 @pytest.mark.parametrize(
     "options",
     [{}, {"gradient_as_bucket_view": True, "bucket_cap_mb": 1e-4}, {"static_graph": True}],
-    ids=["plain", "many bucket views", "static graph"],
+    ids=["default", "many bucket views", "static graph"],
 )
 def test_wrap_model_trains_as_stock_ddp_does(pair, options):
     def work():
@@ -140,7 +140,7 @@ def test_identity_and_functions(pool):
         assert mean == (size - 1) / 2
 
 
-def test_alone_nothing_is_wrapped_or_formed():
+def test_a_lone_process_wraps_nothing_and_creates_no_group():
     handler, model = ddp.DDPHandler(), nn.Linear(1, 1)
     assert handler.wrap_model(model) is handler.get_actual_model(model) is model
     assert not ddp.is_dist_avail_and_initialized()

@@ -185,7 +185,7 @@ def test_deadlocks_are_named(pools):
         assert WORLD.iprobe() and WORLD.recv() == "first"
         return error
 
-    def a_circle_of_sends_that_wait():
+    def a_cycle_of_sends_that_wait():
         send, value = own(WORLD.ssend, WORLD.send, WORLD.Send), own(1, blank(1024))
         return error_of(DeadlockError, own(here, there), send, value, ring(WORLD)[0])
 
@@ -202,7 +202,7 @@ def test_deadlocks_are_named(pools):
 
     cases = [
         (pools(2, "shm"), two_receives, ["recv", "recv"]),
-        (pools(3, "shm"), a_circle_of_sends_that_wait, ["ssend", "send", "Send"]),
+        (pools(3, "shm"), a_cycle_of_sends_that_wait, ["ssend", "send", "Send"]),
         (pools(2, "gloo"), a_receive_and_a_barrier, ["recv", "Barrier"]),
         (pools(3, "gloo"), requests, ["waitany", "Waitall", "Probe"]),
     ]
@@ -218,7 +218,7 @@ def test_deadlocks_are_named(pools):
 def test_a_finished_rank_fails_waits_but_neither_small_sends_nor_polls(pair):
     def run():
         if WORLD.Barrier() or WORLD.rank == 1:
-            WORLD.send("last words", 0, 1)
+            WORLD.send("last message", 0, 1)
             return od.shutdown()
         posted = WORLD.irecv(source=1, tag=2)
         assert "rank 1 has finished" in error_of(PeerLostError, WORLD.recv, None, 1, 3)
@@ -230,7 +230,7 @@ def test_a_finished_rank_fails_waits_but_neither_small_sends_nor_polls(pair):
             assert "rank 1 has finished" in error_of(PeerLostError, wait)
         return WORLD.recv()
 
-    assert pair.run(run) == ["last words", None]
+    assert pair.run(run) == ["last message", None]
 
 
 @pytest.mark.parametrize("length", [8000, 1 << 20])

@@ -67,7 +67,7 @@ def oracle(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def stand_in():
+def shim():
     """One task runs all programs, since a pool forms a new group after each task with messages."""
     known = {}
 
@@ -86,7 +86,7 @@ def assert_agree(name, actual, expected):
         for seen in theirs[name], ours[name]:
             assert seen[-1][0] != "failed", seen[-1][1]
         differences = [
-            f"rank {rank}, at mpi_programs.py:{line}\n  stand-in: {one}\n  mpi4py:   {other}"
+            f"rank {rank}, at mpi_programs.py:{line}\n  shim:     {one}\n  mpi4py:   {other}"
             for (line, one), (_, other) in zip(ours[name], theirs[name], strict=True)
             if one != other
         ]
@@ -95,14 +95,14 @@ def assert_agree(name, actual, expected):
 
 
 @pytest.mark.parametrize("name", ON_EVERY_TRANSPORT)
-def test_a_program_sees_what_it_does_under_mpich(pool, name, stand_in, oracle, request):
-    assert_agree(name, stand_in(pool, *request.node.callspec.params["pool"]), oracle(pool.size))
+def test_a_program_sees_what_it_does_under_mpich(pool, name, shim, oracle, request):
+    assert_agree(name, shim(pool, *request.node.callspec.params["pool"]), oracle(pool.size))
 
 
 @pytest.mark.parametrize("name", SWEEPS)
 @pytest.mark.parametrize("size", [1, 2, 3], ids="shm-{}".format)
-def test_a_sweep_sees_what_it_does_under_mpich(pools, size, name, stand_in, oracle):
-    assert_agree(name, stand_in(pools(size, "shm"), size, "shm"), oracle(size))
+def test_a_sweep_sees_what_it_does_under_mpich(pools, size, name, shim, oracle):
+    assert_agree(name, shim(pools(size, "shm"), size, "shm"), oracle(size))
 
 
 def test_arguments_defaults_and_numbers_are_mpi4pys(oracle):
@@ -111,7 +111,7 @@ def test_arguments_defaults_and_numbers_are_mpi4pys(oracle):
     assert ours == theirs
 
 
-def test_without_the_kernel_the_programs_see_the_same_and_finalize_ends_mpi(jobs, oracle):
+def test_without_the_c_extension_the_programs_see_the_same_and_finalize_ends_mpi(jobs, oracle):
     script = jobs.write(
         """
         import pickle

@@ -183,21 +183,21 @@ def test_what_the_ranks_see(jobs):
         # From 3.12 on, Python warns of a fork beside gloo's threads.
         env = {"PYTHON": PYTHON, "PYTHONWARNINGS": "ignore:This process:DeprecationWarning"}
         result = jobs.start(command, env, stdin=stdin).finish()
-    alone = [0, 1, 5, 3]
+    lone = [0, 1, 5, 3]
     children = [[rank, 2, f"This process is a child of rank {rank}", 3] for rank in (0, 1)]
     assert result.succeeded() == [
-        *[children[0], alone, "for rank 0", [[0, 2, 10, 3], ["-n", "3"]], 2],
-        *["", children[1], alone, children[1], [[1, 2, 10, 3], ["-n", "3"]], 2],
+        *[children[0], lone, "for rank 0", [[0, 2, 10, 3], ["-n", "3"]], 2],
+        *["", children[1], lone, children[1], [[1, 2, 10, 3], ["-n", "3"]], 2],
     ]
 
 
 @pytest.mark.parametrize("module", ["mpi4py.futures", "mpi4py.bench"])
-def test_a_command_that_the_stand_in_lacks_says_so(mpirun, module):
+def test_a_command_that_the_shim_lacks_says_so(mpirun, module):
     result = mpirun(PYTHON, "-m", module, "helloworld")
     assert result.status == 1 and f"mpi4py shim has no {module}." in result.stderr
 
 
-def test_ranks_that_have_lost_the_stand_in_do_not_run_as_if_each_were_alone(mpirun):
+def test_ranks_that_have_lost_the_shim_do_not_run_as_if_each_were_alone(mpirun):
     pytest.importorskip("mpi4py")
     result = mpirun("-n", 2, "env", "PYTHONPATH=.", PYTHON, "-c", "from mpi4py import MPI")
     assert result.status == 1 and "must add to PYTHONPATH" in result.stderr
@@ -238,7 +238,7 @@ def test_emcee_on_schwimmbads_pool(jobs, mpirun):
     assert mpirun("-n", 2, PYTHON, write(jobs, script)).succeeded() == [[1, True, True]]
 
 
-ENDINGS = """
+FAILING = """
     from mpi4py import MPI
     comm = MPI.COMM_WORLD
     atexit.register(print, "exit handler")
@@ -255,21 +255,21 @@ ENDINGS = """
 
 
 def test_a_rank_raises_while_the_other_waits(jobs, mpirun):
-    script = write(jobs, ENDINGS.format("raise KeyError('lost')"))
+    script = write(jobs, FAILING.format("raise KeyError('lost')"))
     result = mpirun("-n", 2, PYTHON, "-m", "mpi4py.run", script)
     assert result.status == 1
     assert result.stderr.startswith("omnidist: rank 1 failed:\nTraceback")
     assert result.stderr.endswith("KeyError: 'lost'\n")
 
 
-@pytest.mark.parametrize("ending", ["raise KeyError('lost')", "sys.exit(1)"])
-def test_finalize_in_an_exit_handler_does_not_hold_up_a_failure(jobs, mpirun, ending):
+@pytest.mark.parametrize("failure", ["raise KeyError('lost')", "sys.exit(1)"])
+def test_finalize_in_an_exit_handler_does_not_hold_up_a_failure(jobs, mpirun, failure):
     script = f"""
         from mpi4py import MPI
         atexit.register(lambda: MPI.Finalize() or report("finalized"))
         MPI.COMM_WORLD.barrier()
         if MPI.COMM_WORLD.rank == 1:
-            {ending}
+            {failure}
         time.sleep(60)
     """
     result = mpirun("-n", 2, PYTHON, write(jobs, script))
@@ -278,8 +278,8 @@ def test_finalize_in_an_exit_handler_does_not_hold_up_a_failure(jobs, mpirun, en
 
 
 def test_abort_from_a_thread_ends_ranks_in_shells_with_no_clean_up(jobs, mpirun):
-    ending = "threading.Thread(target=lambda: comm.Abort(7)).start(); time.sleep(60)"
-    script = write(jobs, ENDINGS.format(ending))
+    failure = "threading.Thread(target=lambda: comm.Abort(7)).start(); time.sleep(60)"
+    script = write(jobs, FAILING.format(failure))
     result = mpirun("-n", 2, "sh", "-c", '"$@"; echo next line', "sh", PYTHON, script)
     assert (result.status, result.stdout) == (7, "begun\n" * 2)
     [line] = result.stderr.splitlines()

@@ -42,7 +42,7 @@ from support.ranks import agreed, bits, own
 from support.sb3_models import (
     ENVS,
     Levels,
-    Watcher,
+    StepRecorder,
     WithBatchNorm,
     kind_of,
     learn_and_record,
@@ -79,7 +79,7 @@ def two(pools, tmp_path_factory, monkeypatch):
     ids=lambda value: value if isinstance(value, str) else "-".join(value),
 )
 @pytest.mark.filterwarnings("ignore:You have specified a mini-batch size")
-def test_it_learns_what_plain_sb3_does_from_all_ranks_batches(two, name, settings):
+def test_it_learns_what_stock_sb3_does_from_all_ranks_batches(two, name, settings):
     starts, ends, records = zip(*two.run(learn_and_record, name, 64, **settings), strict=True)
     start, end = learn_from_records(name, 64, records, **settings)
     assert bits(starts[0]) == bits(starts[1]) == bits(start) and bits(ends[0]) == bits(ends[1])
@@ -109,7 +109,7 @@ def test_three_ranks_and_teams(two, pools):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["PPO", "SAC", "DQN"])
-def test_a_lone_process_gives_the_bits_of_plain_sb3(two, name):
+def test_a_lone_process_gives_the_bits_of_stock_sb3(two, name):
     def run(change):
         model = change(make(name, make_env(name, normalize=True))).learn(96)
         return state_of(model), vars(model.env.obs_rms), [e["r"] for e in model.ep_info_buffer]
@@ -173,8 +173,8 @@ def test_the_applied_gradient_is_clipped_after_averaging(two):
 def test_ranks_collect_different_rollouts_and_the_same_ones_each_time(two, tmp_path, name):
     def run():
         def rollout(model, **options):
-            model.learn(32, watcher := Watcher(), **options)
-            return bits(watcher.observations[0]), watcher.actions
+            model.learn(32, recorder := StepRecorder(), **options)
+            return bits(recorder.observations[0]), recorder.actions
 
         model = distribute(make(name))
         found = [rollout(model)]
@@ -202,7 +202,7 @@ def test_ranks_collect_different_rollouts_and_the_same_ones_each_time(two, tmp_p
 @pytest.mark.parametrize("stopper", [0, 1])
 @pytest.mark.parametrize("name", ["PPO", "DQN"])
 def test_a_callback_that_stops_one_rank_stops_all(two, name, stopper):
-    class Pooling(Watcher):
+    class Pooling(StepRecorder):
         def _on_rollout_end(self):
             omnidist.barrier()
 
@@ -226,15 +226,15 @@ def test_episodes_and_statistics_are_pooled_and_loaded_ones_count_once(two, tmp_
 
     def run(window):
         env = VecNormalize.load(tmp_path / "statistics.pkl", make_env(name))
-        model, watcher = distribute(make(name, env, stats_window_size=window)), Watcher()
+        model, recorder = distribute(make(name, env, stats_window_size=window)), StepRecorder()
         first = []
         with mock.patch.object(
             env.venv, "reset", lambda r=env.venv.reset: first.append(r()) or first[0]
         ):
-            model.learn(160, watcher)
+            model.learn(160, recorder)
         assert b"omnidist" not in pickle.dumps(env)
         pooled = vars(env.obs_rms), vars(env.ret_rms), [each["r"] for each in model.ep_info_buffer]
-        return pooled, np.concatenate(first + watcher.observations), watcher.episodes
+        return pooled, np.concatenate(first + recorder.observations), recorder.episodes
 
     pooled, seen, episodes = zip(*two.run(run, 100), strict=True)
     assert bits(pooled[0]) == bits(pooled[1])
@@ -271,7 +271,7 @@ def test_only_rank_0_logs_evaluates_and_saves(two, tmp_path):
             return omnidist.dist_sum(1).item() == 1  # Under an evaluation, rank 0 is alone.
 
     def run():
-        folder, watcher = tmp_path / f"rank{get_rank()}", Watcher()
+        folder, recorder = tmp_path / f"rank{get_rank()}", StepRecorder()
         evaluation = callbacks.EvalCallback(
             make_env(count=1),
             callbacks.StopTrainingOnRewardThreshold(1),
@@ -281,28 +281,28 @@ def test_only_rank_0_logs_evaluates_and_saves(two, tmp_path):
             log_path=folder,
         )
         saving = callbacks.EveryNTimesteps(32, callbacks.CheckpointCallback(1, folder))
-        nested = [callbacks.CallbackList([evaluation, watcher]), saving]
+        nested = [callbacks.CallbackList([evaluation, recorder]), saving]
         keys = set(vars(evaluation))
-        model = distribute(make("PPO", tensorboard_log=tmp_path / "board"))
+        model = distribute(make("PPO", tensorboard_log=tmp_path / "events"))
         model.verbose = 1
         with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(out):
             model.learn(1000, nested, progress_bar=True)
         model.logger.close()
-        assert set(vars(copy.copy(evaluation))) - keys <= {"model"} and watcher.actions
+        assert set(vars(copy.copy(evaluation))) - keys <= {"model"} and recorder.actions
         return model.num_timesteps, model.logger.get_dir(), out.getvalue()
 
     (steps, folder, text), other = two.run(run)
     assert other == (steps, folder, "") and steps == 40 * ENVS
     assert "Eval num_timesteps" in text and "ep_rew_mean" in text and "/1,000" in text
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["board", "rank0"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["events", "rank0"]
     assert {"best_model.zip", "rl_model_64_steps.zip"} <= set(os.listdir(tmp_path / "rank0"))
-    [events] = (tmp_path / "board").glob("*/*")
+    [events] = (tmp_path / "events").glob("*/*")
     assert EventAccumulator(str(events)).Reload().Scalars("eval/mean_reward")[0].step == steps
 
 
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="there plain SB3 cannot save a callback")
 def test_callbacks_that_are_saved_with_the_model_or_load_statistics(two, tmp_path):
-    class Loading(Watcher):
+    class Loading(StepRecorder):
         def _on_training_start(self):
             self.training_env.obs_rms = copy.deepcopy(self.training_env.obs_rms)
             self.training_env.obs_rms.count = 1000
@@ -650,12 +650,12 @@ def test_gymnasiums_normalizers_are_pooled_and_loaded_statistics_count_once(two,
     def run():
         env, found = VecMonitor(make_levels(vector, own(0, 100), wrapper)), []
 
-        def look(_):
+        def record(_):
             trackers = *env.get_attr("obs_rms"), *env.get_attr("return_rms")
             found.append([(each.count, each.mean, each.var) for each in trackers])
 
         with contextlib.closing(env):
-            distribute(make("PPO", env)).learn(64, Call(look, "_on_rollout_end"))
+            distribute(make("PPO", env)).learn(64, Call(record, "_on_rollout_end"))
             return found, np.concatenate(env.get_attr("shown"))
 
     (found, first), (other, second) = two.run(run)
@@ -668,7 +668,7 @@ def test_gymnasiums_normalizers_are_pooled_and_loaded_statistics_count_once(two,
         np.testing.assert_allclose([mean, var], [data.mean(0), data.var(0)], rtol=1e-4)
 
 
-def test_a_lone_process_leaves_gymnasiums_normalizers_apart_as_plain_sb3_does(two):
+def test_a_lone_process_leaves_gymnasiums_normalizers_apart_as_stock_sb3_does(two):
     def run(change):
         env = make_levels(wrapper=gym.wrappers.NormalizeObservation)
         return state_of(change(make("PPO", env)).learn(64))

@@ -108,7 +108,7 @@ class LateLoader(importlib.machinery.SourceFileLoader):
 class Postponer:
     """A finder, to see which modules are about to be imported; and the stand-in's loader."""
 
-    has_stood_in = False
+    has_mocked_dynamo = False
 
     def find_spec(self, name, path, target=None):
         if name == "torch":
@@ -118,8 +118,8 @@ class Postponer:
         if name in sys.modules:  # It has just come with its postponed package: not twice.
             return spec_with(LateLoader, name, path, sys.modules[name])
         if name == "torch._dynamo":
-            if not self.has_stood_in:
-                self.has_stood_in = True
+            if not self.has_mocked_dynamo:
+                self.has_mocked_dynamo = True
                 return importlib.machinery.ModuleSpec(name, self)
             finish_importing_torch()
         elif TorchLoader.is_done and is_postponed("torch.func") and not name.startswith(SEPARATE):

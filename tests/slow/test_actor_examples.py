@@ -44,16 +44,16 @@ def run_main(name, flags, csv):
 
 
 @contextlib.contextmanager
-def watch(owner, name, note):
-    """A list of `note(*arguments)`, taken just before each call of a function or method."""
-    notes, original = [], getattr(owner, name)
+def spy_on(owner, name, record):
+    """A list of `record(*arguments)`, taken just before each call of a function or method."""
+    records, original = [], getattr(owner, name)
 
-    def watched(*args):
-        notes.append(note(*args))
+    def spy(*args):
+        records.append(record(*args))
         return original(*args)
 
-    with mock.patch.object(owner, name, watched):
-        yield notes
+    with mock.patch.object(owner, name, spy):
+        yield records
 
 
 def read_log(path):
@@ -101,10 +101,10 @@ def test_vtrace_equals_the_papers_sums_episode_by_episode():
 @pytest.mark.parametrize("size", [1, 3])
 def test_impala_reports_the_age_of_the_policy_that_really_acted(pools, size, tmp_path):
     def run():
-        def note(policy, critic, optimizer, seen):
+        def record(policy, critic, optimizer, seen):
             return copy.deepcopy(policy), seen
 
-        with watch(load("impala"), "update", note) as updates:
+        with spy_on(load("impala"), "update", record) as updates:
             output = run_main("impala", "--steps 1000 --num-envs 4 --horizon 8 --lr 3e-3", csv)
 
         def error(policy, seen):
@@ -155,8 +155,8 @@ def test_sac_keeps_its_ratio_and_holds_the_actors_back(pools, size, ratio, tmp_p
             f"--ratio {ratio} --steps {steps} --warm-up 100 --chunk {chunk} --hidden 8 --batch 8"
         )
         with (
-            watch(load("sac").Learner, "update", lambda learner: learner.steps) as updates,
-            watch(gym.wrappers.TimeLimit, "step", lambda env, action: None) as taken,
+            spy_on(load("sac").Learner, "update", lambda learner: learner.steps) as updates,
+            spy_on(gym.wrappers.TimeLimit, "step", lambda env, action: None) as taken,
         ):
             run_main("sac", f"{flags} --eval-episodes 1", tmp_path / "log.csv")
         return updates, len(taken)
@@ -185,7 +185,7 @@ def test_sacs_log_probabilities_are_those_of_a_squashed_gaussian():
     torch.testing.assert_close(log_probs[:, 0], squashed.log_prob(actions).sum(-1))
 
 
-def test_a_weak_team_takes_over_weights_and_optimizer_and_perturbs_the_settings(pools, tmp_path):
+def test_a_weak_team_takes_over_parameters_and_optimizer_and_perturbs_the_settings(pools, tmp_path):
     scores = [(1, 2), (4, 3), (5, 5), (6, 7)]  # For each round, of ranks 0-1 and of rank 2.
 
     def run():
@@ -199,7 +199,7 @@ def test_a_weak_team_takes_over_weights_and_optimizer_and_perturbs_the_settings(
 
         member, after = load("pbt").Member, []
         with (
-            watch(member, "train", state) as before,
+            spy_on(member, "train", state) as before,
             mock.patch.object(member, "evaluate", evaluate),
         ):
             run_main("pbt", "--teams 2 --rounds 4 --updates 2 --num-envs 3", tmp_path / "log.csv")
@@ -242,13 +242,13 @@ def test_es_learns_the_same_bits_on_one_rank_and_on_three(pools, tmp_path):
     def run():
         csv = tmp_path / f"{omnidist.world_size()}.csv"
         flags = "--env CartPole-v1 --generations 8 --pairs 12 --lr 0.05 --eval-episodes 1"
-        with watch(load("es"), "play", lambda env, weights, seed: weights) as played:
+        with spy_on(load("es"), "play", lambda env, theta, seed: theta) as played:
             run_main("es", flags, csv)
         return len(played), bits(played[-1])  # On the master, the final policy.
 
-    [(episodes, alone)] = pools(1, "shm").run(run)
+    [(episodes, lone)] = pools(1, "shm").run(run)
     master, *workers = pools(3, "shm").run(run)
-    assert master == (1, alone)
+    assert master == (1, lone)
     assert sum(count for count, _ in workers) == episodes - 1 == 8 * 12 * 2
     assert (tmp_path / "1.csv").read_text() == (tmp_path / "3.csv").read_text()
     returns = read_log(tmp_path / "3.csv")["return"]

@@ -85,9 +85,9 @@ def test_time_to_result(jobs):
         seconds, steps, returns = zip(*curve, strict=True)
         assert steps == tuple(range(512, steps[-1] + 1, 512)) and 1500 < steps[-1] < 5000
         assert row["seconds"] == seconds[-1] and 10 < returns[-1] < 60
-    for ours, peer in results["rows"][:2], results["rows"][2:]:
-        assert ours["sooner"] == pytest.approx(peer["seconds"] / ours["seconds"])
-        assert ours["quicker"] == pytest.approx(ours["steps/s"] / peer["steps/s"])
+    for ours, theirs in results["rows"][:2], results["rows"][2:]:
+        assert ours["sooner"] == pytest.approx(theirs["seconds"] / ours["seconds"])
+        assert ours["quicker"] == pytest.approx(ours["steps/s"] / theirs["steps/s"])
     assert (jobs.folder / "out.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -132,9 +132,9 @@ def test_the_recipes_train_as_one_process_on_the_whole_batch(pools, marker):
             exec(block, names)
         return critic.state_dict(), names.get("target", critic).state_dict()
 
-    alone = recipe(marker).replace("od.replicate(critic)", "").replace("torch.compile", "")
+    lone = recipe(marker).replace("od.replicate(critic)", "").replace("torch.compile", "")
     tolerance = 2e-3 if marker == "GradScaler" else 1e-6
-    found, expected = agreed(pools(2, "shm"), run, recipe(marker)), run(alone, [0, 1])
+    found, expected = agreed(pools(2, "shm"), run, recipe(marker)), run(lone, [0, 1])
     torch.testing.assert_close(found, expected, rtol=0, atol=tolerance)
     assert not torch.allclose(found[0]["2.weight"], mlp(0)[2].weight, atol=0.02)
 

@@ -15,7 +15,7 @@ import pytest
 
 from support.jobs import REPOSITORY, SITE
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the kernel is built on Linux")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the extension is built on Linux")
 
 SOURCES = """
     benchmarks docs examples omnidist tests tools
@@ -130,30 +130,30 @@ def test_an_installed_package_runs_on_shared_memory(release, jobs, way):
 
 def test_without_a_compiler_it_runs_on_gloo_and_says_why(release, jobs):
     python = install(jobs.folder / "venv", release["sdist"], CC="no-such-compiler")
-    [notice] = tour(jobs, python, "auto").splitlines()
-    assert "using gloo" in notice and "C compiler" in notice
+    [warning] = tour(jobs, python, "auto").splitlines()
+    assert "using gloo" in warning and "C compiler" in warning
 
 
-def test_nothing_in_the_kernel_needs_a_python_as_new_as_its_headers(tmp_path):
+def test_nothing_in_the_c_extension_needs_a_python_as_new_as_its_headers(tmp_path):
     """These headers mark the macros that take no reference from Python 3.12 on."""
     macros = [f"Py_RETURN_{name}" for name in ("NONE", "TRUE", "FALSE", "NOTIMPLEMENTED")]
     marked = [f"#undef {macro}\n#define {macro} return borrowed_constant" for macro in macros]
     (tmp_path / "Python.h").write_text("\n".join(["#include_next <Python.h>", *marked]))
     (tmp_path / "probe.c").write_text("\n".join(['#include "bind/common.h"', *macros]))
-    kernel = REPOSITORY / "omnidist/native"
-    folders = [f"-I{folder}" for folder in (tmp_path, kernel, sysconfig.get_path("include"))]
-    sources = [tmp_path / "probe.c", *kernel.glob("*/*.c")]
+    extension = REPOSITORY / "omnidist/native"
+    folders = [f"-I{folder}" for folder in (tmp_path, extension, sysconfig.get_path("include"))]
+    sources = [tmp_path / "probe.c", *extension.glob("*/*.c")]
     code = run("cc", "-E", "-DPy_LIMITED_API=0x030A0000", *folders, *sources)
     assert "Py_BuildValue" in code and "borrowed_constant" not in code
     # Built with the headers of 3.13, a format such as "y#" is a SystemError on older Pythons.
     assert not re.findall(r'(?:Py_BuildValue|PyArg_Parse|PyObject_Call)[^;"]*"[^;]*[a-z]#', code)
 
 
-def test_for_free_threaded_python_the_kernel_builds_without_the_stable_abi(tmp_path):
+def test_for_free_threaded_python_the_c_extension_builds_without_the_stable_abi(tmp_path):
     env = os.environ | {"CC": hasty_compiler(tmp_path)}
     tag = run(sys.executable, "-c", BUILD_FREE_THREADED, tmp_path, cwd=REPOSITORY, env=env)
-    [kernel] = tmp_path.glob("omnidist/native/_native*")
-    assert (tag, kernel.name) == ("False\n", "_native" + sysconfig.get_config_var("EXT_SUFFIX"))
+    [extension] = tmp_path.glob("omnidist/native/_native*")
+    assert (tag, extension.name) == ("False\n", "_native" + sysconfig.get_config_var("EXT_SUFFIX"))
     code = "from _native import *; register_mpi({'B': 256}, ...)\n"
     code += "print(span_of_mpi_buffer(b'ab', 0)[1])"
-    assert run(sys.executable, "-c", code, cwd=kernel.parent) == "2\n"
+    assert run(sys.executable, "-c", code, cwd=extension.parent) == "2\n"

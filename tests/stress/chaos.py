@@ -27,7 +27,7 @@ import omnidist
 from omnidist.checkpoint import archive
 from omnidist.checkpoint.codec import decode
 from omnidist.checkpoint.torch_io import tree_from_bytes
-from stress.chaos_messages import WAYS, Tally
+from stress.chaos_messages import WAYS, Progress
 from support.jobs import TESTS, Jobs, wait_until
 
 TIMEOUT = 5
@@ -107,23 +107,23 @@ def be_parent(jobs, size, script, arguments, env):
 def find_rank(parent, rank):
     found = []
 
-    def look():
+    def search():
         for child in parent.children():
             with contextlib.suppress(psutil.Error):
                 if child.environ().get("RANK") == str(rank):
                     found.append(child)
         return found
 
-    wait_until(look, 60)
+    wait_until(search, 60)
     return found[0]
 
 
 def trial(folder, seed, faulty=True):
     """Run one job, check how it ends, and return what kind of trial it was."""
-    dice = random.Random(seed)
-    size, transport = dice.choice((2, 2, 2, 3)), dice.choice(("shm", "gloo"))
-    fault = dice.choice((signal.SIGKILL, signal.SIGKILL, signal.SIGSTOP)) if faulty else None
-    early, victim = dice.random() < 0.25, dice.randrange(size)
+    rng = random.Random(seed)
+    size, transport = rng.choice((2, 2, 2, 3)), rng.choice(("shm", "gloo"))
+    fault = rng.choice((signal.SIGKILL, signal.SIGKILL, signal.SIGSTOP)) if faulty else None
+    early, victim = rng.random() < 0.25, rng.randrange(size)
     env = {"OMNIDIST_TRANSPORT": transport}
     if fault == signal.SIGSTOP:
         env["OMNIDIST_TIMEOUT"] = str(TIMEOUT)
@@ -132,7 +132,7 @@ def trial(folder, seed, faulty=True):
             process = find_rank(parent, victim)
             if not early:
                 wait_until(lambda: len(list(folder.glob("ready-*"))) == size, 120)
-            time.sleep(dice.uniform(0, 3 if early else 0.4))  # Early: while it imports, or joins.
+            time.sleep(rng.uniform(0, 3 if early else 0.4))  # Early: while it imports, or joins.
             process.send_signal(fault)
         status = parent.wait(120)
     output = (folder / "output").read_text()
@@ -148,39 +148,39 @@ def trial(folder, seed, faulty=True):
     return f"{fault.name if fault else 'clean'} on {transport}"
 
 
-def ending(folder, seed):
+def signal_trial(folder, seed):
     """Likewise, for a signal to the job."""
-    dice = random.Random(seed)
-    size, transport = dice.choice((2, 2, 2, 3)), dice.choice(("shm", "gloo"))
-    how = dice.choice(("Ctrl-C", "SIGTERM to the parent", "SIGTERM to all"))
+    rng = random.Random(seed)
+    size, transport = rng.choice((2, 2, 2, 3)), rng.choice(("shm", "gloo"))
+    how = rng.choice(("Ctrl-C", "SIGTERM to the parent", "SIGTERM to all"))
     number = signal.SIGINT if how == "Ctrl-C" else signal.SIGTERM
-    early, asks = dice.random() < 0.15, dice.random() < 0.75
+    early, asks = rng.random() < 0.15, rng.random() < 0.75
     env = {"OMNIDIST_TRANSPORT": transport}
     with running(folder, size, TRAINING, [folder, asks], env) as parent:
         find_rank(parent, size - 1)
         if not early:
             wait_until(lambda: len(list(folder.glob("ready-*"))) == size, 120)
-        time.sleep(dice.uniform(0, 4 if early else 0.4))
+        time.sleep(rng.uniform(0, 4 if early else 0.4))
         had_begun = len(list(folder.glob("ready-*"))) == size
         victims = [parent, *(parent.children(recursive=True) if how.endswith("all") else [])]
-        for victim in dice.sample(victims, len(victims)):
+        for victim in rng.sample(victims, len(victims)):
             with contextlib.suppress(psutil.NoSuchProcess):
                 victim.send_signal(number)
         status = parent.wait(120)
     output = (folder / "output").read_text()
-    told = f"seed {seed}, {how}, status {status}:\n{output}"
+    details = f"seed {seed}, {how}, status {status}:\n{output}"
 
     confirmed = [int(step) for path in folder.glob("ready-*") for step in path.read_text().split()]
     for name in "regular.pt", "last.pt":
         is_due = confirmed if name == "regular.pt" else had_begun and (asks or how == "Ctrl-C")
-        assert (folder / name).exists() or not is_due, f"{name} is lost; {told}"
+        assert (folder / name).exists() or not is_due, f"{name} is lost; {details}"
         if content := archive.read(str(folder / name)):
             (step,) = content["shared"].unique()
-            assert step >= max(confirmed, default=0), f"{name} is stale; {told}"
+            assert step >= max(confirmed, default=0), f"{name} is stale; {details}"
             own = [
                 decode(tree_from_bytes(each))["local"].unique().item() for each in content["ranks"]
             ]
-            assert own == list(range(size)), f"{name} is torn; {told}"
+            assert own == list(range(size)), f"{name} is torn; {details}"
 
     last = output.splitlines()[-1] if output else ""
     if status == 0:
@@ -189,47 +189,50 @@ def ending(folder, seed):
         right = last == f"omnidist: got {number.name}; all ranks have been stopped."
     else:
         right = how.endswith("all") and last.startswith("omnidist: this came after SIGTERM")
-    assert right and not (had_begun and "killed" in output), told
+    assert right and not (had_begun and "killed" in output), details
     return f"{how}, status {status}"
 
 
-def messages(folder, seed):
+def message_trial(folder, seed):
     """Likewise, for a rank that is killed while large values are under way."""
-    dice = random.Random(seed)
-    size, transport = dice.choice((2, 2, 3)), dice.choice(("shm", "shm", "gloo"))
-    way, kills_a_writer = dice.choice(WAYS), dice.random() < 0.7
+    rng = random.Random(seed)
+    size, transport = rng.choice((2, 2, 3)), rng.choice(("shm", "shm", "gloo"))
+    way, kills_a_writer = rng.choice(WAYS), rng.random() < 0.7
     others = list(range(1, size))
     writers, readers = ([0], others) if way == "publish" else (others, [0])
-    victim, tally = dice.choice(writers if kills_a_writer else readers), Tally(folder, size, "w+")
+    victim, progress = (
+        rng.choice(writers if kills_a_writer else readers),
+        Progress(folder, size, "w+"),
+    )
     env = {"OMNIDIST_TRANSPORT": transport}
     with running(folder, size, MESSAGES, [folder, way, victim], env) as parent:
         process = find_rank(parent, victim)
-        wait_until(lambda: tally.read[1:].all() or (folder / "output").stat().st_size, 120)
-        time.sleep(dice.uniform(0, 0.3))
+        wait_until(lambda: progress.read[1:].all() or (folder / "output").stat().st_size, 120)
+        time.sleep(rng.uniform(0, 0.3))
         end = time.monotonic() + 5
-        while kills_a_writer and not tally.is_writing(victim) and time.monotonic() < end:
+        while kills_a_writer and not progress.is_writing(victim) and time.monotonic() < end:
             time.sleep(1e-4)
-        time.sleep(dice.uniform(0, 0.001))
+        time.sleep(rng.uniform(0, 0.001))
         with contextlib.suppress(psutil.NoSuchProcess):  # The output says why.
             process.kill()
         status = parent.wait(120)
     output = (folder / "output").read_text()
-    told = f"seed {seed}, {way} on {transport}, status {status}, {vars(tally)}:\n{output}"
+    details = f"seed {seed}, {way} on {transport}, status {status}, {vars(progress)}:\n{output}"
     is_named = status == 137 and f"omnidist: rank {victim} was killed" in output
-    assert is_named and "WrongValue" not in output and tally.has_ended.sum() == size - 1, told
+    assert is_named and "WrongValue" not in output and progress.has_ended.sum() == size - 1, details
     if not kills_a_writer:
         return f"a reader of {way} killed, on {transport}"
     # ZeroMQ sends from the sender's own memory, so what is still there dies with it.
-    least = tally.written[victim] if transport == "shm" else 0
-    for count in tally.read[readers if way == "publish" else [victim]]:
-        assert least <= count <= tally.begun[victim], f"a value is lost, or invented; {told}"
-    return f"killed {'inside' if tally.is_writing(victim) else 'outside'} {way}, on {transport}"
+    least = progress.written[victim] if transport == "shm" else 0
+    for count in progress.read[readers if way == "publish" else [victim]]:
+        assert least <= count <= progress.begun[victim], f"a value is lost, or invented; {details}"
+    return f"killed {'inside' if progress.is_writing(victim) else 'outside'} {way}, on {transport}"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     clean = functools.partial(trial, faulty=False)
-    trials = {"faults": trial, "endings": ending, "clean": clean, "messages": messages}
+    trials = {"faults": trial, "signals": signal_trial, "clean": clean, "messages": message_trial}
     for name in trials:
         parser.add_argument(f"--{name}", type=int, metavar="TRIALS")
     parser.add_argument("--seed", type=int, default=0, help="of the first trial")

@@ -19,11 +19,11 @@ LENGTHS = (6_000_000, 700_000, 3_000_000, 3_000, 5_000_000)  # within the warm m
 AHEAD = 2  # With no more unread, a sender that is in its call is writing, not waiting.
 
 
-class Tally:
+class Progress:
     """By rank, in a file that outlives them. For rank 0's publishing, each reader counts `read`."""
 
     def __init__(self, folder, size, mode="r+"):
-        counts = np.memmap(f"{folder}/tally", np.int64, mode, shape=(4, size)).view(np.ndarray)
+        counts = np.memmap(f"{folder}/progress", np.int64, mode, shape=(4, size)).view(np.ndarray)
         self.begun, self.written, self.read, self.has_ended = counts
 
     def is_writing(self, rank):
@@ -39,28 +39,28 @@ def length_of(number):
     return LENGTHS[number % len(LENGTHS)]
 
 
-def write(put, tally):
+def write(put, progress):
     rank, source = omnidist.get_rank(), torch.empty(max(LENGTHS), dtype=torch.int32)
     for number in itertools.count(1):
         tensor = source[: length_of(number)].fill_(10 * number + rank)
         late = time.monotonic() + 0.3  # Then the receiver may be dead, and the call must say so.
-        while number - tally.read[rank] > AHEAD and time.monotonic() < late:
+        while number - progress.read[rank] > AHEAD and time.monotonic() < late:
             time.sleep(0.001)
-        tally.begun[rank] = number
+        progress.begun[rank] = number
         if put({"src": rank, "data": tensor}) is False:
             return
-        tally.written[rank] = number
+        progress.written[rank] = number
 
 
-def read(get, tally):
+def read(get, progress):
     while True:
         value = get()
-        src, number = value["src"], int(tally.read[value["src"]]) + 1
+        src, number = value["src"], int(progress.read[value["src"]]) + 1
         require_all(value["data"], 10 * number + src, length_of(number))
-        tally.read[src] = number
+        progress.read[src] = number
 
 
-def publish(tally, heard):
+def publish(progress, got_sigterm):
     rank, target = omnidist.get_rank(), [torch.zeros(length) for length in LENGTHS[1:4]]
     params = omnidist.PublishedParams(target)
 
@@ -69,14 +69,14 @@ def publish(tally, heard):
             require_all(tensor, params.version, length)
         if params.version and params.extra != params.version:
             raise WrongValue(f"version {params.version} came with {params.extra}")
-        tally.read[rank] = params.version
+        progress.read[rank] = params.version
 
-    while rank == 0 and not heard:  # `publish` does not notice a reader's death.
+    while rank == 0 and not got_sigterm:  # `publish` does not notice a reader's death.
         number = params.version + 1
         for tensor in target:
             tensor.fill_(number)
-        tally.begun[0] = number
-        tally.written[0] = params.publish(number)
+        progress.begun[0] = number
+        progress.written[0] = params.publish(number)
         time.sleep(0.002)
     while rank:
         held = params.version
@@ -89,22 +89,22 @@ def publish(tally, heard):
 
 def take_part(folder, way, victim):
     """On every rank. Those that survive read what is left, and then exit."""
-    tally, rank, heard = Tally(folder, omnidist.world_size()), omnidist.get_rank(), []
-    signal.signal(signal.SIGTERM, lambda *_: heard.append(True))  # A handler earns the grace.
+    progress, rank, got_sigterm = Progress(folder, omnidist.world_size()), omnidist.get_rank(), []
+    signal.signal(signal.SIGTERM, lambda *_: got_sigterm.append(True))  # A handler earns the grace.
 
     queue = omnidist.Queue() if way == "put" else None
     try:
         if way == "publish":
-            publish(tally, heard)
+            publish(progress, got_sigterm)
         elif rank:
-            write(queue.put if queue else lambda item: omnidist.send(item, 0), tally)
+            write(queue.put if queue else lambda item: omnidist.send(item, 0), progress)
         elif queue:
-            read(queue.get, tally)
+            read(queue.get, progress)
         else:
             try:
-                read(lambda: omnidist.recv().value, tally)
+                read(lambda: omnidist.recv().value, progress)
             except omnidist.PeerLostError:
-                read(lambda: omnidist.recv(victim).value, tally)
+                read(lambda: omnidist.recv(victim).value, progress)
     except omnidist.PeerLostError:
         pass
-    tally.has_ended[rank] = True
+    progress.has_ended[rank] = True

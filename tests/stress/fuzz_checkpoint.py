@@ -35,8 +35,8 @@ RIGHT = ("the saved values", "an error that says damaged")
 
 def describe(shared, local):
     """All that a load gives, the random states included."""
-    streams = random.getstate(), np.random.get_state()[1].tobytes(), np.random.get_state()[2:]
-    return repr((shared, local)), streams, torch.get_rng_state().numpy().tobytes()
+    states = random.getstate(), np.random.get_state()[1].tobytes(), np.random.get_state()[2:]
+    return repr((shared, local)), states, torch.get_rng_state().numpy().tobytes()
 
 
 def outcome_of(path, expected):

@@ -1,7 +1,7 @@
-"""Runs mpi4py's own tests, unmodified, on the stand-in: `make mpi4py-tests`.
+"""Runs mpi4py's own tests, unmodified, on the shim: `make mpi4py-tests`.
 
 Those in mpi4py_suite.txt must pass on every rank. The others may fail only for a name that the
-stand-in lacks.
+shim lacks.
 """
 
 import json
@@ -65,7 +65,7 @@ def run_job(tests_folder, size):
     return outcomes
 
 
-def judge(outcomes, expected):
+def check_outcomes(outcomes, expected):
     """The complaints, and how many tests stop at each missing name."""
     complaints = [f"{name} is listed, but does not exist" for name in expected - outcomes.keys()]
     needs = Counter()
@@ -87,7 +87,7 @@ def main(tests_folder):
     expected, has_failed = listed(), False
     for size in SIZES:
         outcomes = run_job(tests_folder, size)
-        complaints, needs = judge(outcomes, expected)
+        complaints, needs = check_outcomes(outcomes, expected)
         passed = {name for name, texts in outcomes.items() if not texts}
         print(f"-n {size}: {len(passed)} of {len(outcomes)} pass, and {len(expected)} are listed")
         print("  the rest need:", ", ".join(f"{name} ({n})" for name, n in sorted(needs.items())))

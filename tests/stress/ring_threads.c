@@ -97,8 +97,8 @@ int main(int argc, char **argv) {
     if (argc != 3) return 2;
     size = atoi(argv[1]);
     rounds = atoi(argv[2]);
-    CHECK(!ftruncate(rings_fd = memfd_create("lanes", 0), (off_t)rings_file_bytes(size)));
-    CHECK(!ftruncate(slots_fd = memfd_create("shelf", 0), (off_t)slots_file_bytes(size)));
+    CHECK(!ftruncate(rings_fd = memfd_create("rings", 0), (off_t)rings_file_bytes(size)));
+    CHECK(!ftruncate(slots_fd = memfd_create("slots", 0), (off_t)slots_file_bytes(size)));
     rings_mapping = map(rings_fd, rings_mapped_bytes(size), 0);
     slots_mapping = map(slots_fd, slots_mapped_bytes(), 0);
     for (int slot = 0; slot <= size; slot++) slot_memory[slot] = map(slots_fd, VERSION_WORDS * 8, (uint64_t)(1 + slot) << 40);

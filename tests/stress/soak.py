@@ -18,7 +18,7 @@ import torch
 import omnidist
 from omnidist.testing import RankPool
 from stress import soak_messages
-from stress.soak_common import LONGEST, TEAMS, WrongValue, dawdle, regroup, require
+from stress.soak_common import LONGEST, TEAMS, WrongValue, maybe_sleep, regroup, require
 from support.usage import Usage, usage
 
 RSS_SLACK = 8 << 20
@@ -26,14 +26,14 @@ TRANSPORTS = ["shm", "gloo", "shm+gloo"]  # Beside gloo, messages travel by Zero
 
 
 def reduction(function, ufunc):
-    def case(rows, rank, dice):
+    def case(rows, rank, rng):
         require(function(rows[rank]), functools.reduce(ufunc, rows))
 
     return case
 
 
-def weighted_mean(rows, rank, dice):
-    weights = [dice.choice((0, 1, 3)) for _ in rows]
+def weighted_mean(rows, rank, rng):
+    weights = [rng.choice((0, 1, 3)) for _ in rows]
     tensor = torch.tensor(rows[rank])
     omnidist.avg_tensor(tensor, weights[rank])
     total = sum(row * weight for row, weight in zip(rows, weights, strict=True))
@@ -43,9 +43,9 @@ def weighted_mean(rows, rank, dice):
         raise WrongValue(f"{tensor} is not the weighted mean")
 
 
-def gradients(rows, rank, dice):
-    cut = dice.randint(0, len(rows[0]))
-    lacking = dice.choice((None, None, None, dice.randrange(len(rows))))
+def gradients(rows, rank, rng):
+    cut = rng.randint(0, len(rows[0]))
+    lacking = rng.choice((None, None, None, rng.randrange(len(rows))))
     params = [torch.empty(n, requires_grad=True) for n in (cut, len(rows[0]) - cut)]
     params[0].grad = torch.tensor(rows[rank][:cut])
     params[1].grad = None if rank == lacking else torch.tensor(rows[rank][cut:])
@@ -56,15 +56,15 @@ def gradients(rows, rank, dice):
             raise WrongValue(f"{param.grad} is not the mean gradient")
 
 
-def broadcast(rows, rank, dice):
-    source = dice.randrange(len(rows))
+def broadcast(rows, rank, rng):
+    source = rng.randrange(len(rows))
     tensor = torch.tensor(rows[rank])
     omnidist.broadcast(tensor, source)
     require(tensor, rows[source])
 
 
-def to_the_root_and_back(rows, rank, dice):
-    root, tensor = dice.randrange(len(rows)), torch.tensor(rows[rank])
+def to_the_root_and_back(rows, rank, rng):
+    root, tensor = rng.randrange(len(rows)), torch.tensor(rows[rank])
     items = [torch.empty_like(tensor) for _ in rows] if rank == root else None
     omnidist.gather(tensor, items, root)
     omnidist.scatter(tensor, items and items[::-1], root)
@@ -72,12 +72,12 @@ def to_the_root_and_back(rows, rank, dice):
     require(tensor, np.max(rows, axis=0) if rank == root else rows[-1 - rank])
 
 
-def concatenation(rows, rank, dice):
-    rows = [row[: dice.randint(0, len(row))] for row in rows]
+def concatenation(rows, rank, rng):
+    rows = [row[: rng.randint(0, len(row))] for row in rows]
     require(omnidist.dist_cat(rows[rank]), np.concatenate(rows))
 
 
-def statistics(rows, rank, dice):
+def statistics(rows, rank, rng):
     rows = [row[:50].astype(float) for row in rows]
     pooled = np.concatenate(rows)
     got = omnidist.dist_statistics_scalar(rows[rank], True)
@@ -85,16 +85,16 @@ def statistics(rows, rank, dice):
         raise WrongValue(f"{got} are not the pooled statistics")
 
 
-def objects(rows, rank, dice):
+def objects(rows, rank, rng):
     require(omnidist.all_gather_object(float(rows[rank][0])), [row[0] for row in rows])
 
 
-def decision(rows, rank, dice):
+def decision(rows, rank, rng):
     require(omnidist.dist_any(rows[rank][0] > 900), any(row[0] > 900 for row in rows))
 
 
-def mismatch(rows, rank, dice):
-    odd = dice.randrange(len(rows))
+def mismatch(rows, rank, rng):
+    odd = rng.randrange(len(rows))
     tensor = torch.tensor(rows[rank])
     try:
         omnidist.dist_cat(tensor) if rank == odd else omnidist.avg_tensor(tensor)
@@ -119,32 +119,32 @@ CASES = {
 }
 
 
-def mixed_call(table, dice):
-    """In the current group, whose members have equal dice."""
-    longest = dice.choices((40, 4000, 100_000, LONGEST), (700, 290, 9, 0.5))[0]
-    length = dice.randint(1, longest)
-    starts = [dice.randrange(LONGEST) for _ in range(omnidist.world_size())]
-    case = dice.choices(list(CASES), list(CASES.values()))[0]
+def mixed_call(table, rng):
+    """In the current group, whose members have equal rng."""
+    longest = rng.choices((40, 4000, 100_000, LONGEST), (700, 290, 9, 0.5))[0]
+    length = rng.randint(1, longest)
+    starts = [rng.randrange(LONGEST) for _ in range(omnidist.world_size())]
+    case = rng.choices(list(CASES), list(CASES.values()))[0]
     if len(starts) > 1 or case not in (mismatch, gradients):  # Those need ranks that differ.
-        case([table[at : at + length] for at in starts], omnidist.get_rank(), dice)
+        case([table[at : at + length] for at in starts], omnidist.get_rank(), rng)
 
 
 def soak(seed, calls):
     """On every rank. Returns its usage after a fifth of the calls, and at the end."""
-    dice, own_dice = random.Random(seed), random.Random(f"{seed} {omnidist.get_rank()}")
+    rng, own_rng = random.Random(seed), random.Random(f"{seed} {omnidist.get_rank()}")
     # Small whole numbers add up exactly in any order. Every rank can look up every rank's input.
     table = np.random.default_rng(seed).integers(-1000, 1000, 2 * LONGEST).astype(np.float32)
     teams, usages = [], []
     for call in range(calls):
-        if len(teams) < TEAMS or dice.random() < 0.01:
+        if len(teams) < TEAMS or rng.random() < 0.01:
             if len(teams) == TEAMS:  # Some members close the oldest, and some only drop it.
-                teams.pop(0)[0].close() if own_dice.random() < 0.5 else teams.pop(0)
-            teams.append((regroup(dice), random.Random(dice.random())))
-        dawdle(own_dice)
-        if dice.random() < 0.5:
-            mixed_call(table, dice)
+                teams.pop(0)[0].close() if own_rng.random() < 0.5 else teams.pop(0)
+            teams.append((regroup(rng), random.Random(rng.random())))
+        maybe_sleep(own_rng)
+        if rng.random() < 0.5:
+            mixed_call(table, rng)
         else:
-            with (team := dice.choice(teams))[0]:
+            with (team := rng.choice(teams))[0]:
                 mixed_call(table, team[1])
         if call in (calls // 5, calls - 1):
             teams = team = []
@@ -173,7 +173,7 @@ def soak_collectives(size, seed, calls):
     require_flat(usages)
 
 
-def soak_the_post(size, transport, seed, messages):
+def soak_point_to_point(size, transport, seed, messages):
     from support.pools import use_transport  # Not above: the ranks of chaos.py would import pytest.
 
     env = {"OMNIDIST_TRANSPORT": transport.partition("+")[0]}
@@ -191,7 +191,7 @@ def soak_the_post(size, transport, seed, messages):
     # ZeroMQ's backlog lies in its threads' heaps, which malloc keeps at their highest.
     require_flat(usages, RSS_SLACK * (1 if transport == "shm" else 3))
     assert leaked < RSS_SLACK / 2
-    assert np.max(shared) <= size * soak_messages.WARM + soak_messages.HEADERS
+    assert np.max(shared) <= size * soak_messages.POOL_BYTES + soak_messages.HEADERS
 
 
 def main():
@@ -210,7 +210,7 @@ def main():
             soak_collectives(size, options.seed, options.calls)
         for transport in options.transport if options.messages else []:
             if size > 2 or transport != "shm+gloo":  # Two ranks on two hosts share no memory.
-                soak_the_post(size, transport, options.seed, options.messages)
+                soak_point_to_point(size, transport, options.seed, options.messages)
 
 
 if __name__ == "__main__":

@@ -19,10 +19,10 @@ def require(got, expected):
         raise WrongValue(f"{got} is not {expected}")
 
 
-def regroup(dice):
-    """A new team. Every rank throws every rank's dice."""
+def regroup(rng):
+    """A new team. Every rank throws every rank's rng."""
     size = omnidist.world_size()
-    colors, keys = dice.choices(range(dice.randint(1, 3)), k=size), dice.choices(range(4), k=size)
+    colors, keys = rng.choices(range(rng.randint(1, 3)), k=size), rng.choices(range(4), k=size)
     color, key = colors[omnidist.get_rank()], keys[omnidist.get_rank()]
     team = omnidist.split(color, key)
     require(
@@ -31,6 +31,6 @@ def regroup(dice):
     return team
 
 
-def dawdle(own_dice):
-    if own_dice.random() < 0.005:  # long enough for the others to spin, yield or sleep
-        time.sleep(own_dice.choice((1e-5, 3e-4, 2e-3)))
+def maybe_sleep(own_rng):
+    if own_rng.random() < 0.005:  # long enough for the others to spin, yield or sleep
+        time.sleep(own_rng.choice((1e-5, 3e-4, 2e-3)))

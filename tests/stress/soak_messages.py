@@ -14,34 +14,34 @@ import numpy as np
 import torch
 
 import omnidist
-from stress.soak_common import LONGEST, TEAMS, WrongValue, dawdle, regroup
+from stress.soak_common import LONGEST, TEAMS, WrongValue, maybe_sleep, regroup
 from support.usage import usage
 
-WARM = 4 << 20  # bytes of shared memory that a sender may keep
+POOL_BYTES = 4 << 20  # bytes of shared memory that a sender may keep
 KEPT = 16 << 20  # bytes of private memory that a rank may
 HEADERS = 1 << 20
 TAGS = (0, 0, 1, 2, 7, 2**20)
 
 
-class Letter(NamedTuple):
+class MessageSpec(NamedTuple):
     """All that is needed to make a value, on the sender, and again on the receiver."""
 
     tag: int
-    form: int
+    builder: int
     start: int
     length: int
 
     @classmethod
-    def draw(cls, dice):
-        longest = dice.choices((40, 4000, 100_000, LONGEST), (700, 290, 9, 0.5))[0]
-        tag, form = dice.choice(TAGS), dice.randrange(len(FORMS))
-        return cls(tag, form, dice.randrange(LONGEST), dice.randint(0, longest))
+    def draw(cls, rng):
+        longest = rng.choices((40, 4000, 100_000, LONGEST), (700, 290, 9, 0.5))[0]
+        tag, builder = rng.choice(TAGS), rng.randrange(len(BUILDERS))
+        return cls(tag, builder, rng.randrange(LONGEST), rng.randint(0, longest))
 
     def value(self, table):
-        return FORMS[self.form](table[self.start : self.start + self.length], self.start)
+        return BUILDERS[self.builder](table[self.start : self.start + self.length], self.start)
 
 
-FORMS = [
+BUILDERS = [
     lambda row, number: torch.tensor(row),
     lambda row, number: row.copy(),
     lambda row, number: (number, row.tobytes()),
@@ -62,117 +62,117 @@ def is_same(got, expected):
     return got == expected
 
 
-def insist(is_right, *about):
+def require_true(is_right, *about):
     if not is_right:
         raise WrongValue(*about)
 
 
-class Post:
-    """One round's messages in the current group. Every member throws every member's dice."""
+class MessageRound:
+    """One round's messages in the current group. Every member throws every member's rng."""
 
-    def __init__(self, table, dice, count):
+    def __init__(self, table, rng, count):
         rank, size = omnidist.get_rank(), omnidist.world_size()
         self.table, self.outgoing, self.expected = table, collections.deque(), {}
         for _ in range(count):
-            src, dst, letter = dice.randrange(size), dice.randrange(size), Letter.draw(dice)
+            src, dst, spec = rng.randrange(size), rng.randrange(size), MessageSpec.draw(rng)
             if src == rank:
-                self.outgoing.append((dst, letter))
+                self.outgoing.append((dst, spec))
             if dst == rank:
-                self.expected.setdefault(src, []).append(letter)
+                self.expected.setdefault(src, []).append(spec)
 
     def send(self):
-        dst, letter = self.outgoing.popleft()
-        omnidist.send(value := letter.value(self.table), dst, letter.tag)
+        dst, spec = self.outgoing.popleft()
+        omnidist.send(value := spec.value(self.table), dst, spec.tag)
         if isinstance(value, torch.Tensor | np.ndarray):
             value[:] = 0.5  # It has been copied.
 
-    def receive(self, own_dice, timeout=None):
+    def receive(self, own_rng, timeout=None):
         """By a pattern that some message matches. It must give its sender's oldest that does."""
-        src = own_dice.choice(list(self.expected))
-        tag = own_dice.choice((None, own_dice.choice(self.expected[src]).tag))
-        src = own_dice.choice((None, src))
+        src = own_rng.choice(list(self.expected))
+        tag = own_rng.choice((None, own_rng.choice(self.expected[src]).tag))
+        src = own_rng.choice((None, src))
         message = omnidist.recv(src, tag, timeout=timeout)
         if message is None and timeout is not None:
             return 0
-        letters = self.expected.get(message.src, [])
-        letter = next((each for each in letters if tag in (None, each.tag)), None)
-        insist(letter and src in (None, message.src), "unexpected", message, src, tag)
-        is_right = message.tag == letter.tag and is_same(message.value, letter.value(self.table))
-        insist(is_right, message, letter)
-        letters.remove(letter)
-        if not letters:
+        specs = self.expected.get(message.src, [])
+        spec = next((each for each in specs if tag in (None, each.tag)), None)
+        require_true(spec and src in (None, message.src), "unexpected", message, src, tag)
+        is_right = message.tag == spec.tag and is_same(message.value, spec.value(self.table))
+        require_true(is_right, message, spec)
+        specs.remove(spec)
+        if not specs:
             del self.expected[message.src]
         return 1
 
 
-def exchange(table, groups, own_dice):
+def exchange(table, groups, own_rng):
     """Messages are under way in all groups at once. Returns how many this rank has received."""
-    posts, received = [], 0
-    for group, dice in groups:
+    rounds, received = [], 0
+    for group, rng in groups:
         with group:
-            posts.append((group, Post(table, dice, dice.choice((0, 3, 30, 200)))))
+            rounds.append((group, MessageRound(table, rng, rng.choice((0, 3, 30, 200)))))
     # A rank waits only once it has sent all. Until then it sometimes looks.
-    while sending := [each for each in posts if each[1].outgoing]:
-        group, post = own_dice.choice(sending)
+    while sending := [each for each in rounds if each[1].outgoing]:
+        group, messages = own_rng.choice(sending)
         with group:
-            post.send()
-            if post.expected and own_dice.random() < 0.4:
-                received += post.receive(own_dice, own_dice.choices((0, 1e-4), (20, 1))[0])
-        dawdle(own_dice)
-    for group, dice in groups:
-        if dice.random() < 0.2:  # Unread messages do not pair with these.
+            messages.send()
+            if messages.expected and own_rng.random() < 0.4:
+                received += messages.receive(own_rng, own_rng.choices((0, 1e-4), (20, 1))[0])
+        maybe_sleep(own_rng)
+    for group, rng in groups:
+        if rng.random() < 0.2:  # Unread messages do not pair with these.
             with group:
-                received += dice.choice((queue_items, versions, collective))(table, dice, own_dice)
-    while waiting := [each for each in posts if each[1].expected]:
-        group, post = own_dice.choice(waiting)
+                received += rng.choice((queue_items, versions, collective))(table, rng, own_rng)
+    while waiting := [each for each in rounds if each[1].expected]:
+        group, messages = own_rng.choice(waiting)
         with group:
-            received += post.receive(own_dice)
-        dawdle(own_dice)
+            received += messages.receive(own_rng)
+        maybe_sleep(own_rng)
     omnidist.barrier()
     for group, _ in groups:
         with group:
-            insist(omnidist.recv(None, None, timeout=0) is None, "a message is doubled")
+            require_true(omnidist.recv(None, None, timeout=0) is None, "a message is doubled")
     omnidist.barrier()
     return received
 
 
-def collective(table, dice, own_dice):
-    insist(omnidist.dist_sum(1) == omnidist.world_size(), "a wrong sum")
+def collective(table, rng, own_rng):
+    require_true(omnidist.dist_sum(1) == omnidist.world_size(), "a wrong sum")
     return 0
 
 
-def queue_items(table, dice, own_dice):
+def queue_items(table, rng, own_rng):
     """A queue's whole life. Sometimes the learner leaves early, with items unread."""
     rank, size = omnidist.get_rank(), omnidist.world_size()
-    dst, depth = dice.randrange(size), dice.choice((1, 2, 2, 5))
-    items = [[Letter.draw(dice) for _ in range(dice.randrange(30))] for _ in range(size)]
-    limit = dice.choice((None, None, None, dice.randint(1, 20)))
+    dst, depth = rng.randrange(size), rng.choice((1, 2, 2, 5))
+    items = [[MessageSpec.draw(rng) for _ in range(rng.randrange(30))] for _ in range(size)]
+    limit = rng.choice((None, None, None, rng.randint(1, 20)))
     got = [0] * size
     with omnidist.Queue(dst, depth) as queue:
-        for letter in items[rank]:
-            if not queue.put((rank, letter.value(table))):
-                insist(limit, "put gave False on an open queue")
+        for spec in items[rank]:
+            if not queue.put((rank, spec.value(table))):
+                require_true(limit, "put gave False on an open queue")
                 break
-            dawdle(own_dice)
+            maybe_sleep(own_rng)
         if rank == dst:
             for src, value in queue:
-                insist(got[src] < len(items[src]), "an item is doubled")
-                letter = items[src][got[src]]
-                insist(is_same(value, letter.value(table)), value, letter)
+                require_true(got[src] < len(items[src]), "an item is doubled")
+                spec = items[src][got[src]]
+                require_true(is_same(value, spec.value(table)), value, spec)
                 got[src] += 1
                 if sum(got) == limit:
                     break
-                dawdle(own_dice)
+                maybe_sleep(own_rng)
             else:
-                insist(got == list(map(len, items)), "items are lost", got)
+                require_true(got == list(map(len, items)), "items are lost", got)
     return sum(got)
 
 
-def versions(table, dice, own_dice):
+def versions(table, rng, own_rng):
     """Each version is another stretch of the table, so a mixture of two would show."""
-    src, first = dice.randrange(omnidist.world_size()), dice.choice((0, 500))
-    last, length = first + dice.randrange(30), max(1, Letter.draw(dice).length - 600)
-    cut = dice.randint(0, length)
+    src, first = rng.randrange(omnidist.world_size()), rng.choice((0, 500))
+    last, length = first + rng.randrange(30), max(1, MessageSpec.draw(rng).length - 600)
+    cut = rng.randint(0, length)
     target = [torch.zeros(cut), torch.zeros(length - cut)]
 
     def state(version):
@@ -189,16 +189,18 @@ def versions(table, dice, own_dice):
         while params.version < last:
             if is_src:
                 become(seen := seen + 1)
-                insist(params.publish({"of": seen}) == seen, "a wrong number", seen)
+                require_true(params.publish({"of": seen}) == seen, "a wrong number", seen)
             else:
-                at_least = own_dice.choice((None, seen + 1, own_dice.randint(seen, last)))
+                at_least = own_rng.choice((None, seen + 1, own_rng.randint(seen, last)))
                 version = params.refresh(at_least)
-                insist((at_least or seen) <= version <= last, version, at_least, seen)
-                insist(version == first or params.extra == {"of": version}, params.extra, version)
+                require_true((at_least or seen) <= version <= last, version, at_least, seen)
+                require_true(
+                    version == first or params.extra == {"of": version}, params.extra, version
+                )
                 seen = version
-            insist(params.version == seen, params.version, seen)
-            insist(torch.equal(torch.cat(target), state(seen)), "a version is torn", seen)
-            dawdle(own_dice)
+            require_true(params.version == seen, params.version, seen)
+            require_true(torch.equal(torch.cat(target), state(seen)), "a version is torn", seen)
+            maybe_sleep(own_rng)
     return 0
 
 
@@ -230,17 +232,17 @@ def soak(seed, messages):
 
     Returns its usage, shared bytes and allocated bytes, after a fifth of them and at the end.
     """
-    dice, own_dice = random.Random(seed), random.Random(f"{seed} {omnidist.get_rank()}")
+    rng, own_rng = random.Random(seed), random.Random(f"{seed} {omnidist.get_rank()}")
     table = np.random.default_rng(seed).integers(-1000, 1000, 2 * LONGEST).astype(np.float32)
-    world, teams, usages, shared, total = (omnidist.everyone(), dice), [], [], [], 0
+    world, teams, usages, shared, total = (omnidist.everyone(), rng), [], [], [], 0
     allocated = []
     for goal in (messages // 5, messages):
         while total < goal:
-            if len(teams) == TEAMS and dice.random() < 0.3:
-                teams.pop(0)[0].close() if own_dice.random() < 0.5 else teams.pop(0)
+            if len(teams) == TEAMS and rng.random() < 0.3:
+                teams.pop(0)[0].close() if own_rng.random() < 0.5 else teams.pop(0)
             if len(teams) < TEAMS:
-                teams.append((regroup(dice), random.Random(dice.random())))
-            total += int(omnidist.dist_sum(exchange(table, [world, *teams], own_dice)))
+                teams.append((regroup(rng), random.Random(rng.random())))
+            total += int(omnidist.dist_sum(exchange(table, [world, *teams], own_rng)))
         teams = []
         omnidist.split(0).close()
         omnidist.barrier()

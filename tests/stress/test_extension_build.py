@@ -8,13 +8,13 @@ import pytest
 
 from support.jobs import REPOSITORY
 
-KERNEL = REPOSITORY / "omnidist/native"
-COMPILE = ["cc", "-std=gnu11", "-Wall", "-Wextra", "-Werror", f"-I{KERNEL}/core"]
+EXTENSION = REPOSITORY / "omnidist/native"
+COMPILE = ["cc", "-std=gnu11", "-Wall", "-Wextra", "-Werror", f"-I{EXTENSION}/core"]
 
 
 def test_builds_without_warnings(tmp_path):
     python = [f"-I{sysconfig.get_path('include')}", "-DPy_LIMITED_API=0x030A0000"]
-    command = [*COMPILE, *python, "-O2", "-c", *KERNEL.glob("*/*.c")]
+    command = [*COMPILE, *python, "-O2", "-c", *EXTENSION.glob("*/*.c")]
     subprocess.run(command, cwd=tmp_path, check=True, timeout=120)
 
 
@@ -26,7 +26,7 @@ def test_protocol_with_threads_as_ranks(name, parts, sanitizer, tmp_path):
     program = tmp_path / name
     sources = [
         REPOSITORY / f"tests/stress/{name}.c",
-        *(KERNEL / f"core/{part}.c" for part in parts.split()),
+        *(EXTENSION / f"core/{part}.c" for part in parts.split()),
     ]
     flags = [f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-g", "-pthread"]
     subprocess.run([*COMPILE, *flags, *sources, "-lm", "-o", program], check=True, timeout=120)

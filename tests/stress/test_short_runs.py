@@ -16,7 +16,7 @@ def test_short_soak(several, request):
 
 
 def test_short_chaos(jobs):
-    command = [sys.executable, "-m", "stress.chaos", "--faults=1", "--clean=1", "--endings=1"]
+    command = [sys.executable, "-m", "stress.chaos", "--faults=1", "--clean=1", "--signals=1"]
     result = jobs.start(command, importing_from(TESTS)).finish(170)
     assert result.status == 0 and "3 passed" in result.stderr, result
 

@@ -12,8 +12,8 @@ def test_the_writer_is_killed_100_times(jobs):
         def save(number):
             save_checkpoint("run/c.pt", torch.full((500_000,), number), local=number)
         save(0)
-        number = drafts = kills = 0
-        while kills < 100 or not drafts:
+        number = partials = kills = 0
+        while kills < 100 or not partials:
             reader, writer = os.pipe()
             if not (child := os.fork()):
                 for number in itertools.count(number + 1):
@@ -29,7 +29,7 @@ def test_the_writer_is_killed_100_times(jobs):
             shared, number = load_checkpoint("run/c.pt")
             assert number in (begun - 1, begun) and (shared == number).all()
             assert len(os.listdir("run")) <= 2
-            drafts += len(os.listdir("run")) - 1
+            partials += len(os.listdir("run")) - 1
             kills += 1
         save(0)
         report(os.listdir("run"))
@@ -126,12 +126,12 @@ def test_a_second_sigterm_ends_a_lone_process(jobs):
     assert (result.status, result.reports) == (-signal.SIGTERM, [True])
 
 
-def test_the_drafts_of_dead_writers_go_and_those_of_live_ones_stay(jobs):
+def test_a_save_removes_the_temporary_files_of_dead_writers_only(jobs):
     script = """
         import socket
         torch.set_num_threads(1)
         def writer(value, hostname=socket.gethostname(), path="run/c.pt", contained=False):
-            "Another job, stopped with its draft written. Returns its id and the draft."
+            "Another job, stopped with its temporary file written. Returns its pid and that file."
             before = set(os.listdir("run"))
             if not (child := os.fork()):
                 socket.gethostname = lambda: hostname
@@ -144,8 +144,8 @@ def test_the_drafts_of_dead_writers_go_and_those_of_live_ones_stay(jobs):
                 save_checkpoint(path, value)
                 os._exit(0)
             assert os.WIFSTOPPED(os.waitpid(child, os.WUNTRACED)[1])
-            [draft] = set(os.listdir("run")) - before
-            return child, draft
+            [partial] = set(os.listdir("run")) - before
+            return child, partial
 
         os.mkdir("run")
         writers = {
@@ -162,15 +162,15 @@ def test_the_drafts_of_dead_writers_go_and_those_of_live_ones_stay(jobs):
             if "dead" in name:
                 os.kill(child, signal.SIGKILL)
                 os.waitpid(child, 0)
-        drafts = {name: draft for name, (_, draft) in writers.items()}
-        drafts["the first release's, for long"] = f".omnidist-{'a' * 16}-{'b' * 16}.partial"
-        drafts["the user's, for long"] = ".omnidist-notes.partial"
-        for name, draft in drafts.items():
-            open(f"run/{draft}", "a").close()
+        partials = {name: partial for name, (_, partial) in writers.items()}
+        partials["the first release's, for long"] = f".omnidist-{'a' * 16}-{'b' * 16}.partial"
+        partials["the user's, for long"] = ".omnidist-notes.partial"
+        for name, partial in partials.items():
+            open(f"run/{partial}", "a").close()
             if "for long" in name:
-                os.utime(f"run/{draft}", (time.time() - 4000,) * 2)
+                os.utime(f"run/{partial}", (time.time() - 4000,) * 2)
         save_checkpoint("run/c.pt", "ours")
-        report([name for name, draft in drafts.items() if draft in os.listdir("run")])
+        report([name for name, partial in partials.items() if partial in os.listdir("run")])
         for name, (child, _) in writers.items():
             if "live" in name:
                 os.kill(child, signal.SIGCONT)

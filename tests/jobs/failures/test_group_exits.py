@@ -57,12 +57,12 @@ def start_by_hand(jobs, body, hosts, **env):
     ]
 
 
-def test_the_rank_that_serves_the_store_stays_for_the_other_teams(jobs):
+def test_the_rank_that_hosts_the_store_lingers_for_the_other_teams(jobs):
     ranks = start_by_hand(jobs, FIRST_TEAM_ENDS_FIRST, [0, 0, 1])
     assert [rank.finish().succeeded() for rank in ranks] == [[], [[2, True]], [[2, True]]]
 
 
-def test_while_rank_0_stays_a_peer_in_torchs_own_call_sees_it_go(jobs):
+def test_while_rank_0_lingers_a_peer_in_torchs_own_call_sees_it_go(jobs):
     body = """
         split(0)
         kept = torch.distributed.group.WORLD  # as by a model
@@ -95,8 +95,8 @@ def test_a_daemon_thread_that_waits_at_exit_ends_in_silence(jobs, peer_closes_fi
                 close = lifecycle.close_subgroups
                 lifecycle.close_subgroups = lambda *given: (thread.join(), close(*given))
         else:
-            watch = omnidist.runtime.process.process.world.peers.detector
-            while 0 not in watch.ranks_that_left():
+            detector = omnidist.runtime.process.process.world.peers.detector
+            while 0 not in detector.ranks_that_left():
                 time.sleep(0.01)
     """
     assert jobs.run(body, env={"OMNIDIST_TRANSPORT": "gloo"}).succeeded() == []

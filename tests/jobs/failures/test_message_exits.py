@@ -68,12 +68,12 @@ def test_an_actor_that_dies_in_mid_put_tears_nothing_and_is_named(jobs):
     assert result.status == 128 + signal.SIGBUS and "rank 1 was killed by SIGBUS" in result.stderr
 
 
-def test_between_hosts_rank_0_stays_and_failures_are_told_from_finishing(jobs, hosts):
+def test_between_hosts_rank_0_lingers_and_failures_are_told_from_finishing(jobs, hosts):
     body = """
         init()
-        rank, weights = get_rank(), torch.zeros(3)
+        rank, tensor = get_rank(), torch.zeros(3)
         with split(rank > 0):
-            queue, params = Queue(), PublishedParams(weights, src=world_size() - 1)
+            queue, params = Queue(), PublishedParams(tensor, src=world_size() - 1)
         if rank == 2:
             queue.put(torch.ones(3_000_000))
             recv(1)
@@ -83,7 +83,7 @@ def test_between_hosts_rank_0_stays_and_failures_are_told_from_finishing(jobs, h
                 os._exit(0)
             os.kill(os.getpid(), signal.SIGKILL)
         if rank == 3:
-            params.publish("last words")
+            params.publish("last version")
             recv(1)
             send("before it fails", 1)
             raise ZeroDivisionError
@@ -103,7 +103,7 @@ def test_between_hosts_rank_0_stays_and_failures_are_told_from_finishing(jobs, h
     assert reports_of(ranks[1]) == [
         ["rank 0 has finished", None, 3_000_000],
         "the connection to rank 2 was lost",
-        ["rank 3 has failed with ZeroDivisionError", 1, "last words", "before it fails"],
+        ["rank 3 has failed with ZeroDivisionError", 1, "last version", "before it fails"],
     ]
     (jobs.folder / "done").touch()
     assert [ranks[rank].finish().status for rank in (2, 3)] == [-signal.SIGKILL, 1]

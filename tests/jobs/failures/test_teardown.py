@@ -44,7 +44,7 @@ def _environ(process):
 
 
 @both
-def test_a_raise_ends_the_output_and_knock_on_errors_stay_quiet(jobs, transport):
+def test_a_raise_ends_the_output_and_secondary_errors_stay_quiet(jobs, transport):
     result = jobs.run(
         """
         import atexit
@@ -55,14 +55,14 @@ def test_a_raise_ends_the_output_and_knock_on_errors_stay_quiet(jobs, transport)
         init()
         if get_rank() == 1:
             atexit.register(time.sleep, 0.5)  # Its victim is gone before it is.
-            print("last words")
+            print("last line")
             raise ValueError("boom")
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         barrier()
         """,
         **on(transport),
     )
-    assert (result.status, result.stdout) == (1, "last words\n")
+    assert (result.status, result.stdout) == (1, "last line\n")
     assert result.stderr.startswith("omnidist: rank 1 failed:\nTraceback")
     assert result.stderr.endswith("ValueError: boom\n") and result.stderr.count("Traceback") == 1
 

@@ -69,26 +69,26 @@ def test_a_file_goes_to_more_ranks_than_the_sockets_queue_holds(name):
     file = SharedFile.create("test", 4)
     with FileRequest(name, 1) as early, pytest.raises(ConnectionRefusedError):
         early.poll()
-    with FileServer(name, file) as offer, contextlib.ExitStack() as stack:
+    with FileServer(name, file) as server, contextlib.ExitStack() as stack:
         with pytest.raises(OSError, match="in use"):
             FileServer(name, file)
-        with FileRequest(name, 999) as impatient:
-            assert impatient.poll() is None
+        with FileRequest(name, 999) as abandoned:
+            assert abandoned.poll() is None
         requests = [stack.enter_context(FileRequest(name, rank)) for rank in range(150)]
         assert [request.poll() for request in requests] == [None] * 150
-        served = offer.serve()
+        served = server.serve()
         copies = [request.poll() for request in requests]
-        assert served < set(range(150)) == served | offer.serve()
+        assert served < set(range(150)) == served | server.serve()
         copies = [copy or request.poll() for copy, request in zip(copies, requests, strict=True)]
     os.pwrite(file.fd, b"same", 0)
     assert {(os.pread(c.fd, 4, 0), os.get_inheritable(c.fd)) for c in copies} == {(b"same", False)}
 
 
-def test_neither_end_deals_with_another_user(name, monkeypatch):
-    with FileServer(name, SharedFile.create("test")) as offer, FileRequest(name, 1) as request:
+def test_server_and_request_both_refuse_another_user(name, monkeypatch):
+    with FileServer(name, SharedFile.create("test")) as server, FileRequest(name, 1) as request:
         assert request.poll() is None
         monkeypatch.setattr(shared_files, "credentials", lambda link: (1, os.geteuid() + 1, 0))
-        assert offer.serve() == set()
+        assert server.serve() == set()
         with pytest.raises(OSError, match="withheld"):
             request.poll()
         with FileRequest(name, 2) as late, pytest.raises(PermissionError, match="another user"):

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from support.jobs import customize, free_port
-from support.launchers import MPICH, needs_mpich, plain
+from support.launchers import MPICH, needs_mpich, rank_variables
 
 # Runs before anything else in each process, the parent and the ranks.
 ELSEWHERE = """
@@ -49,8 +49,8 @@ TRAIN = """
 
 def check_ran_on_gloo(result):
     assert (result.status, result.reports) == (0, [["gloo", 1.5]] * 2), result
-    (notice,) = result.stderr.splitlines()
-    assert "using gloo" in notice and "needs Linux" in notice
+    (warning,) = result.stderr.splitlines()
+    assert "using gloo" in warning and "needs Linux" in warning
 
 
 def test_fork_runs_on_gloo_and_says_so_once(jobs, elsewhere):
@@ -112,7 +112,9 @@ def test_a_killed_peer_is_noticed_though_gloo_says_nothing(jobs, elsewhere):
         """
     )
     port, env = free_port(), elsewhere | {"OMNIDIST_TIMEOUT": "30"}
-    ranks = [jobs.start([sys.executable, script], env | plain(rank, port)) for rank in range(2)]
+    ranks = [
+        jobs.start([sys.executable, script], env | rank_variables(rank, port)) for rank in range(2)
+    ]
     results = [rank.finish() for rank in ranks]
     (jobs.folder / "over").touch()
     assert [result.status for result in results] == [1, -9]

@@ -17,7 +17,7 @@ def test_environment_workers_by_every_start_method(jobs):
         import gymnasium as gym
 
         class Probe(gym.Wrapper):
-            def look(self):
+            def probe(self):
                 try:
                     dist_sum(1)
                 except OmnidistError as error:
@@ -34,7 +34,7 @@ def test_environment_workers_by_every_start_method(jobs):
                 envs = gym.vector.AsyncVectorEnv([make], context=method)
                 envs.reset(seed=0)
                 envs.step(envs.action_space.sample())
-                seen += envs.call("look")
+                seen += envs.call("probe")
                 envs.close()
             report([seen, dist_sum(1).item()])
         """,

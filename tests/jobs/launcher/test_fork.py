@@ -132,7 +132,7 @@ def test_newer_omnisafes_arguments_and_a_fork_after_fork_1(jobs):
     assert "every rank will repeat the work" in result.stderr
 
 
-def test_without_the_kernel_a_job_runs_on_gloo_and_says_so_once(jobs):
+def test_without_the_c_extension_a_job_runs_on_gloo_and_says_so_once(jobs):
     result = jobs.run(
         """
         if get_rank() == 1:
@@ -151,8 +151,8 @@ def test_without_the_kernel_a_job_runs_on_gloo_and_says_so_once(jobs):
     )
     assert (result.status, result.reports) == (0, [[2, True]] * 2)
     assert result.stderr == (
-        "omnidist: using gloo, which is slower than shared memory: on rank 1, the C kernel is not "
-        "built; install again with a C compiler.\n"
+        "omnidist: using gloo, which is slower than shared memory: on rank 1, the C extension is "
+        "not built; install again with a C compiler.\n"
     )
 
 

@@ -32,18 +32,18 @@ def lines_of(rank, text):
     return re.findall(rf"^\[rank {rank}\] (.*)", text, re.MULTILINE)
 
 
-class Desk:
-    """A real scribe for two ranks, whose pipes the test writes to. Files are its terminal."""
+class FakeRanks:
+    """Two ranks, played by the test, that print through a real log forwarder to files."""
 
     def __init__(self, folder, stdout=None, is_one=False):
         self.logs = {rank: folder / f"rank{rank}.log" for rank in range(2)}
         self.out, self.err = folder / "out", folder / "err"
         with self.out.open("ab") as out, self.err.open("ab") as err:
             terminals = [stdout or out.fileno(), (out if is_one else err).fileno()]
-            self.scribe = LogForwarder(self.logs, terminals)
+            self.forwarder = LogForwarder(self.logs, terminals)
 
     def print(self, rank, data, stream=0):
-        write(self.scribe.pipes[rank][stream], data)
+        write(self.forwarder.pipes[rank][stream], data)
 
     def print_and_see(self, rank, data):
         before = self.out.stat().st_size
@@ -54,7 +54,7 @@ class Desk:
         [found] = [
             each
             for each in psutil.process_iter(["cmdline"])
-            if self.scribe.token in (each.info["cmdline"] or ())
+            if self.forwarder.token in (each.info["cmdline"] or ())
         ]
         return found
 
@@ -62,11 +62,11 @@ class Desk:
         return self
 
     def __exit__(self, *_):
-        self.scribe.drain()
+        self.forwarder.drain()
 
 
 def test_unfinished_lines_show_and_stay_apart(tmp_path):
-    with Desk(tmp_path) as desk:
+    with FakeRanks(tmp_path) as ranks:
         for rank, data in [
             (0, b"name? "),
             (0, b"Ada"),
@@ -77,39 +77,39 @@ def test_unfinished_lines_show_and_stay_apart(tmp_path):
             (0, b"\r30%\r"),
             (0, b"40%"),
         ]:
-            desk.print_and_see(rank, data)
-        desk.print(1, b"last words", stream=1)
-    assert desk.out.read_bytes() == (
+            ranks.print_and_see(rank, data)
+        ranks.print(1, b"last line", stream=1)
+    assert ranks.out.read_bytes() == (
         b"[rank 0] name? Ada\n[rank 1] \xff\xfe\0 caf\xc3\xa9\r\n[rank 1] \n[rank 0] next\n"
         b"\r[rank 0] 10%\r[rank 1] 20%\r[rank 0] 30%\r[rank 0] 40%\n"
     )
-    assert desk.err.read_bytes() == b"[rank 1] last words\n"
-    assert desk.logs[0].read_bytes() == b"name? Ada\nnext\n\r10%\r30%\r40%"
-    assert desk.logs[1].read_bytes() == b"\xff\xfe\0 caf\xc3\xa9\r\n\n\r20%last words"
+    assert ranks.err.read_bytes() == b"[rank 1] last line\n"
+    assert ranks.logs[0].read_bytes() == b"name? Ada\nnext\n\r10%\r30%\r40%"
+    assert ranks.logs[1].read_bytes() == b"\xff\xfe\0 caf\xc3\xa9\r\n\n\r20%last line"
 
 
 def test_an_endless_line_takes_little_memory_and_signals_do_no_harm(tmp_path):
-    with Desk(tmp_path) as desk:
-        scribe = desk.process()
+    with FakeRanks(tmp_path) as ranks:
+        forwarder = ranks.process()
         for number in signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1:
-            scribe.send_signal(number)
-        before = most = scribe.memory_info().rss
+            forwarder.send_signal(number)
+        before = most = forwarder.memory_info().rss
         for _ in range(48):
-            desk.print(0, b"x" * (1 << 20))
-            most = max(most, scribe.memory_info().rss)
+            ranks.print(0, b"x" * (1 << 20))
+            most = max(most, forwarder.memory_info().rss)
     assert most - before < 24 << 20
-    assert desk.logs[0].stat().st_size == 48 << 20 == desk.out.stat().st_size - len("[rank 0] \n")
-    for path in desk.out, desk.logs[0]:
+    assert ranks.logs[0].stat().st_size == 48 << 20 == ranks.out.stat().st_size - len("[rank 0] \n")
+    for path in ranks.out, ranks.logs[0]:
         path.unlink()
 
 
 def test_one_terminal_keeps_the_order_and_a_log_moves_between_two_lines(tmp_path):
-    with Desk(tmp_path, is_one=True) as desk:
-        move = request_to_move(desk.scribe.token, tmp_path / "new: log")
+    with FakeRanks(tmp_path, is_one=True) as ranks:
+        move = request_to_move(ranks.forwarder.token, tmp_path / "new: log")
         for index, data in enumerate([b"a\n", b"b\n", b"c\n", move, b"d\n"]):
-            desk.print(0, data, stream=-(index % 2))
-    assert lines_of(0, desk.out.read_text()) == list("abcd")
-    assert (desk.logs[0].read_text(), (tmp_path / "new: log").read_text()) == ("a\nb\nc\n", "d\n")
+            ranks.print(0, data, stream=-(index % 2))
+    assert lines_of(0, ranks.out.read_text()) == list("abcd")
+    assert (ranks.logs[0].read_text(), (tmp_path / "new: log").read_text()) == ("a\nb\nc\n", "d\n")
 
 
 @needs_linux
@@ -117,12 +117,12 @@ def test_a_closed_terminal_and_a_full_disk_are_said_once_and_stop_nothing(tmp_pa
     (tmp_path / "rank1.log").symlink_to("/dev/full")
     head, pipe = os.pipe()
     os.close(head)
-    with Desk(tmp_path, stdout=pipe) as desk:
+    with FakeRanks(tmp_path, stdout=pipe) as ranks:
         os.close(pipe)
         for rank in 0, 1:
-            desk.print(rank, b"0123456789\n" * 20_000)  # more than a pipe holds
-        desk.print(1, b"still here\n", stream=1)
-    said, log = desk.err.read_text(), desk.logs[0].read_text()
+            ranks.print(rank, b"0123456789\n" * 20_000)  # more than a pipe holds
+        ranks.print(1, b"still here\n", stream=1)
+    said, log = ranks.err.read_text(), ranks.logs[0].read_text()
     assert said.count("cannot write to stdout (Broken pipe)") == log.count("Broken pipe") == 1
     assert said.count("rank1.log (No space left on device)") == 1
     assert lines_of(1, said) == ["still here"]
@@ -152,11 +152,11 @@ RESTARTS = """
     with alone():
         folders.append(run_dir())
     sys.stdout.write(f"folders {' '.join(folder.name for folder in folders)}\\n")
-    ctypes.CDLL(None).printf(b"native %d\\n", attempt)
+    ctypes.CDLL(None).printf(b"printf %d\\n", attempt)
     barrier()
     if get_rank() == 1:
         if attempt == 0:
-            os.write(2, b"last words")
+            os.write(2, b"last line")
             os.kill(os.getpid(), signal.SIGKILL)
         raise ValueError("boom")
     barrier()
@@ -168,11 +168,11 @@ def check_restarts(folder, result, logs):
     folders = []
     for rank, text in enumerate(texts):
         first, again = re.findall("folders (.*)", text)
-        assert first == again and re.findall(r"native (\d)", text) == ["0", "1"]
+        assert first == again and re.findall(r"printf (\d)", text) == ["0", "1"]
         folders.append(first.split())
         assert result.stdout.count(f"[rank {rank}] folders {first}") == 2
-    assert folders[0][:2] == folders[1][:2] and "last words" not in result.stdout
-    assert "[rank 1] last words" in result.stderr and "last words" in texts[1]
+    assert folders[0][:2] == folders[1][:2] and "last line" not in result.stdout
+    assert "[rank 1] last line" in result.stderr and "last line" in texts[1]
     assert 'raise ValueError("boom")' in texts[1] and "ValueError: boom" not in texts[0]
     assert {*folders[0], *folders[1]} == set(os.listdir(folder / "runs")) - {logs.name}
     assert len({*folders[0], *folders[1]}) == 4
@@ -194,8 +194,8 @@ def test_fork_logs_everything_and_a_restart_appends_and_gets_its_folders(jobs):
     first, second = check_restarts(jobs.folder, result, logs)
     assert first.startswith(f"before fork\nlogs {logs}\n") and first.count(f"logs {logs}\n") == 2
     assert first.endswith("omnidist: the job ended because rank 1 failed.\n")
-    assert re.search(r"last words\n.*killed by SIGKILL.*\n.*again \(1 of 1\).\nbefore fork", second)
-    assert result.stderr.startswith("[rank 1] last words\nomnidist: rank 1 was killed")
+    assert re.search(r"last line\n.*killed by SIGKILL.*\n.*again \(1 of 1\).\nbefore fork", second)
+    assert result.stderr.startswith("[rank 1] last line\nomnidist: rank 1 was killed")
     assert result.status == 1 and result.stderr.endswith("ValueError: boom\n")
 
 
@@ -266,14 +266,14 @@ def test_launch_in_a_notebook_does_not_wait_for_a_server(tmp_path):
 def test_a_rank_that_starts_its_own_log_gets_the_parents_report_last(tmp_path, capfd):
     def train():
         omnidist.fork(1, log_dir=tmp_path)
-        os.write(1, b"a line\n" * 50_000 + b"last words")
+        os.write(1, b"a line\n" * 50_000 + b"last line")
         os.kill(os.getpid(), signal.SIGKILL)
 
     with pytest.raises(omnidist.LaunchError, match="killed by SIGKILL"):
         omnidist.launch(train, 1)
-    assert capfd.readouterr().out.endswith("[rank 0] last words\n")
-    *_, words, report = (tmp_path / "rank0.log").read_text().splitlines()
-    assert words == "last words" and report.startswith("omnidist: rank 0 was killed by SIGKILL")
+    assert capfd.readouterr().out.endswith("[rank 0] last line\n")
+    *_, last, report = (tmp_path / "rank0.log").read_text().splitlines()
+    assert last == "last line" and report.startswith("omnidist: rank 0 was killed by SIGKILL")
 
 
 def test_a_second_host_numbers_its_logs_as_the_job_does(tmp_path, capfd):

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from support.jobs import REPOSITORY, free_port, wait_until
-from support.launchers import MPICH, needs_mpich, plain
+from support.launchers import MPICH, needs_mpich, rank_variables
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 OPEN_MPI = shutil.which("mpirun.openmpi")
@@ -49,7 +49,7 @@ def torchrun(port, per_node=2):
 
 def pod(index, port, per_node):
     """As Kubeflow's training operator sets them, for two pods."""
-    return plain(index, port, 2 * per_node) | {
+    return rank_variables(index, port, 2 * per_node) | {
         "PET_NNODES": "2",
         "PET_NODE_RANK": str(index),
         "PET_NPROC_PER_NODE": str(per_node),
@@ -130,7 +130,7 @@ def test_a_rank_that_fails_before_its_first_import_ends_the_job_but_a_slow_one_d
 
 @needs_mpich
 def test_mpich_within_torchrun(jobs):
-    outer = plain(2, free_port(), 3) | {"TORCHELASTIC_RUN_ID": "none", "LOCAL_RANK": "2"}
+    outer = rank_variables(2, free_port(), 3) | {"TORCHELASTIC_RUN_ID": "none", "LOCAL_RANK": "2"}
     script = jobs.write(
         DESCRIBE.format(parallel=2) + '    assert os.environ["LOCAL_RANK"] == str(local_rank())'
     )
@@ -163,10 +163,10 @@ def test_rank_0_may_come_last_and_leave_first_and_listens_on_loopback(jobs):
     """
     )
     address, port = "localhost", free_port()
-    env = plain(1, port, address=address) | {"OMNIDIST_STALL_WARNING": "0.2"}
+    env = rank_variables(1, port, address=address) | {"OMNIDIST_STALL_WARNING": "0.2"}
     early = jobs.start([sys.executable, script], env)
     wait_until(lambda: f"for rank 0 at {address}:{port}" in early.so_far().stderr, 90)
-    late = jobs.start([sys.executable, script], plain(0, port, address=address))
+    late = jobs.start([sys.executable, script], rank_variables(0, port, address=address))
     first = late.finish().succeeded()
     (jobs.folder / "rank 0 is gone").touch()
     result = early.finish()
@@ -190,12 +190,12 @@ def test_variables_that_form_no_group_are_explained(jobs):
     with socket.create_server(("127.0.0.1", 0)) as stranger:
         taken, unused = stranger.getsockname()[1], free_port()
         cases = [
-            (plain(2, unused), "LaunchError: RANK=2 does not fit WORLD_SIZE=2"),
-            (plain(0, "", address=""), "Set MASTER_ADDR to rank 0's host and MASTER_PORT"),
-            (plain(0, taken), f"LaunchError: Rank 0 cannot listen at 127.0.0.1:{taken}"),
-            (plain(1, taken), "what listens there does not answer as a store"),
-            (plain(1, unused), f"for rank 0 at 127.0.0.1:{unused} (Connection refused)"),
-            (plain(0, unused), "for rank 1 to join the group"),
+            (rank_variables(2, unused), "LaunchError: RANK=2 does not fit WORLD_SIZE=2"),
+            (rank_variables(0, "", address=""), "Set MASTER_ADDR to rank 0's host and MASTER_PORT"),
+            (rank_variables(0, taken), f"LaunchError: Rank 0 cannot listen at 127.0.0.1:{taken}"),
+            (rank_variables(1, taken), "what listens there does not answer as a store"),
+            (rank_variables(1, unused), f"for rank 0 at 127.0.0.1:{unused} (Connection refused)"),
+            (rank_variables(0, unused), "for rank 1 to join the group"),
         ]
         envs = json.dumps([env for env, _ in cases])
         result = jobs.run(body, envs, env={"OMNIDIST_TIMEOUT": "0.5"})
@@ -220,11 +220,13 @@ def test_ranks_that_disagree_on_the_size_or_share_a_rank_are_told(jobs):
     """
     )
     port = free_port()
-    first = jobs.start([sys.executable, script], plain(0, port))
-    second = jobs.start([sys.executable, script, "wrong"], plain(1, port))
+    first = jobs.start([sys.executable, script], rank_variables(0, port))
+    second = jobs.start([sys.executable, script, "wrong"], rank_variables(1, port))
     error, total = second.wait_for_reports(2)
     assert "rank 1 was told of 3 ranks, but rank 0 of 2" in error and total == 2
-    twin = jobs.start([sys.executable, script], plain(1, port) | {"OMNIDIST_STALL_WARNING": "1"})
+    twin = jobs.start(
+        [sys.executable, script], rank_variables(1, port) | {"OMNIDIST_STALL_WARNING": "1"}
+    )
     wait_until(lambda: "do two processes both have rank 1?" in twin.so_far().stderr, 90)
     twin.process.send_signal(signal.SIGINT)
     assert "KeyboardInterrupt" in twin.finish().stderr
@@ -263,7 +265,9 @@ def test_a_script_with_its_own_init_process_group(jobs, order):
     """
     script, port = jobs.write(body), free_port()
     env = {"GLOO_SOCKET_IFNAME": "lo"}
-    ranks = [jobs.start([sys.executable, script], plain(rank, port) | env) for rank in range(2)]
+    ranks = [
+        jobs.start([sys.executable, script], rank_variables(rank, port) | env) for rank in range(2)
+    ]
     assert reports_of(*ranks) == [3, [2, 1]] * 2
 
 
@@ -300,7 +304,7 @@ def test_a_rank_that_is_replaced_while_it_waits_does_not_spoil_the_group(jobs):
     script, port = jobs.write("report(dist_sum(get_rank()).item())"), free_port()
 
     def start(rank):
-        env = plain(rank, port, 3) | {"OMNIDIST_STALL_WARNING": "0.5"}
+        env = rank_variables(rank, port, 3) | {"OMNIDIST_STALL_WARNING": "0.5"}
         return jobs.start([sys.executable, script], env)
 
     def is_connected(rank):

@@ -29,8 +29,8 @@ def check_report(text, size, launcher, transport):
     assert text.count("mpi4py:    the real one; under `python -m omnidist mpirun`") == 1
     latencies = [float(each.replace(",", "")) for each in re.findall(r"([\d,.]+) us for", text)]
     assert len(latencies) == 3 and min(latencies) > 0
-    routes = {"shm": "shared memory", "gloo": "ZeroMQ", "shm+gloo": "shared memory and ZeroMQ"}
-    assert re.findall(r"messages:  by (.*)", text) == ([routes[transport]] if size > 1 else [])
+    links = {"shm": "shared memory", "gloo": "ZeroMQ", "shm+gloo": "shared memory and ZeroMQ"}
+    assert re.findall(r"messages:  by (.*)", text) == ([links[transport]] if size > 1 else [])
 
 
 def test_it_starts_two_ranks_by_default(jobs):
@@ -69,9 +69,9 @@ def test_a_wrong_result_fails_the_check(pools):
     def work():
         right = omnidist.avg_grads
 
-        def wrong_on_rank_1(weights):
-            right(weights)
-            weights.grad[-1] += omnidist.get_rank()
+        def wrong_on_rank_1(parameter):
+            right(parameter)
+            parameter.grad[-1] += omnidist.get_rank()
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(omnidist, "avg_grads", wrong_on_rank_1)
