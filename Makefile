@@ -1,16 +1,17 @@
 BIN := .venv/bin
-# `make hardware` sets up no environment. It takes PYTHON if that is given, and else .venv if it exists.
+# `make hardware` installs no environment. It uses PYTHON if given, else .venv, else python3.
 READY_PYTHON := $(firstword $(PYTHON) $(wildcard $(BIN)/python) python3)
 PYTHON ?= python3
 OUT ?= build/hardware
-# What `make hardware` uses, and a machine with torch and pytest may well lack.
+# Packages that `make hardware` needs and that a machine with torch and pytest may lack.
 WHEELS := cloudpickle psutil pyzmq mpi4py mpich tqdm gymnasium farama-notifications \
   stable-baselines3 sb3-contrib
 RANKS ?= 2
 C_SOURCES := $(wildcard omnidist/native/*/*.[ch])
 # Development pins torch; the package itself takes any release from 2.4 on.
 TORCH ?= torch==2.13.0
-# The newest SB3 needs torch 2.8, and an old pip searches for another almost without end.
+# The newest SB3 needs torch 2.8. With an older torch, pin SB3, or an old pip searches for a
+# compatible release almost without end.
 ifneq ($(filter torch==2.4.% torch==2.5.% torch==2.6.% torch==2.7.%,$(TORCH)),)
 PINS := stable-baselines3==2.6.0 sb3-contrib==2.6.0 "gymnasium[mujoco]==1.1.1"
 VENV_FLAGS := --upgrade-deps
@@ -65,7 +66,8 @@ wheels:
 	$(READY_PYTHON) -m pip download --quiet --no-deps --only-binary :all: --dest build/wheels \
 	  $(FLAGS) $(WHEELS)
 
-# MPICH is in the environment itself. The other two have files of the same names.
+# MPICH is installed in .venv itself. Open MPI and Intel MPI have files of the same names, so each
+# gets its own prefix.
 mpi: .venv/mpi/openmpi .venv/mpi/impi-rt
 
 docs: .venv/test.installed
@@ -86,8 +88,9 @@ fuzz: .venv/test.installed
 mpi4py-tests: .venv/test.installed build/mpi4py-$(MPI4PY)/test
 	$(BIN)/python tests/stress/mpi4py_suite.py build/mpi4py-$(MPI4PY)/test
 
-# In a copy, so that the C extension in this tree stays as it is. Python itself leaks, by design;
-# and the sanitizer holds on to freed memory, which a test of memory use would count.
+# Builds in a copy, so that the C extension in this tree is unchanged. Leak detection is off,
+# because Python leaks by design. The quarantine is small, because tests of memory use would count
+# the freed memory that the sanitizer holds there.
 sanitize: .venv/test.installed
 	rm -rf build/sanitize && mkdir -p build/sanitize
 	cp -r benchmarks docs omnidist tests tools setup.py setup.cfg pyproject.toml README.md build/sanitize
@@ -109,12 +112,13 @@ build/mpi4py-%/test: | .venv/test.installed
 .venv/mpi/%: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --ignore-installed --prefix $@ $*
 
-# A test runs OmniSafe itself. Its own requirements would bring a simulator, and old pins.
+# A test runs OmniSafe itself. Its dependencies are left out: they bring a simulator and old pins.
 .venv/omnisafe.installed: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps omnisafe==0.5.0
 	touch $@
 
-# Not among the extras, which the tests install: where it has no wheel, it needs a C++ compiler.
+# faster-fifo is not among the extras that the tests install, because it needs a C++ compiler on
+# platforms for which it has no wheel.
 .venv/faster-fifo.installed: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet "faster-fifo>=1.5.2"
 	touch $@

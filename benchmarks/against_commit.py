@@ -1,8 +1,8 @@
-"""Times the working tree's calls against an earlier commit's, in turns, in the same processes.
+"""Times the working tree's calls against an earlier commit's, interleaved in the same processes.
 
     python benchmarks/against_commit.py main
 
-A ratio is the working tree's time over the commit's. Use an otherwise idle machine.
+A ratio is the working tree's time divided by the commit's. Use an otherwise idle machine.
 """
 
 import argparse
@@ -30,7 +30,7 @@ EARLIER = "omnidist_earlier"
 
 
 def build(commit: str, folder: Path) -> None:
-    """That commit's package under another name, so that one process can import both."""
+    """Build the commit's package under another name, so that one process can import both."""
     command = ["git", "archive", "--end-of-options", commit]
     archive = subprocess.run(command, cwd=REPOSITORY, stdout=subprocess.PIPE, check=True).stdout
     subprocess.run(["tar", "-xf", "-"], cwd=folder, input=archive, check=True)
@@ -66,7 +66,7 @@ def calls(package: Any, models: list[torch.nn.Module]) -> dict[str, Step]:
 
 
 def compare(folder: str, seconds: float) -> list[Row]:
-    """In a rank. The earlier package adopts the group that this one has formed."""
+    """Time both packages on this rank. The earlier one adopts the group that already exists."""
     sys.path.append(folder)
     torch.manual_seed(0)
     models = [mlp(widths) for widths in NETWORKS]

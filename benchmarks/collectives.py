@@ -3,9 +3,9 @@
     python benchmarks/collectives.py                          # everything
     python benchmarks/collectives.py --only calls --parallel 2
 
-It writes a table, JSON and a plot. A ratio is a contender's time over omnidist's in the same job.
-Each MPI library gets a job of its own, and the first table of a part has each row's lowest ratio
-to any use of any of them. Use an otherwise idle machine.
+It writes a table, JSON and a plot. A ratio is a contender's time divided by omnidist's in the same
+job. Each MPI library runs in a job of its own. The first table of each part gives the lowest ratio
+over all MPI libraries and all ways of calling them. Use an otherwise idle machine.
 """
 
 import argparse
@@ -33,7 +33,7 @@ PARTS = {
 }
 FORMATS = dict.fromkeys(["bytes", "tensors", "parameters", "calls"], ",")
 COLOURS = {"omnidist": "C0", "MPI": "C1", "gloo": "C2", "memcpy": "0.5"}
-WITHOUT_MPI = ("gloo", "hosts")  # It would go on using shared memory.
+WITHOUT_MPI = ("gloo", "hosts")  # In these parts MPI would still use shared memory.
 
 
 def cases_of(part: str, with_mpi: bool, with_gloo: bool) -> Iterable[collective_cases.Case]:
@@ -78,7 +78,7 @@ def measure(part: str, options: argparse.Namespace) -> list[Row]:
 
 
 def against_the_best(rows: list[Row]) -> list[Row]:
-    """For each case, the MPI contender that comes closest to omnidist, or beats it by most."""
+    """Return a row for each case, with the MPI contender that has the lowest ratio."""
     best: dict[tuple[object, ...], Row] = {}
     for row in rows:
         about = {

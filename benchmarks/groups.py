@@ -1,8 +1,9 @@
-"""Times groups: a call in one against the same in the world, and `split` against its peers.
+"""Times a collective in a group against one in the world, and `split` against MPI and torch.
 
     python benchmarks/groups.py
 
-It also checks that thousands of groups leave nothing behind. Use an otherwise idle machine.
+It also checks that creating and closing thousands of groups leaks nothing. Use an otherwise idle
+machine.
 """
 
 import argparse
@@ -26,7 +27,7 @@ from omnidist.testing import RankPool
 PARTS = {
     "calls": "avg_grads in a group of all ranks, and in the world",
     "split": "two teams: a split, a first call, and closing the group",
-    "rounds": "rounds of split, a call and close, on the rank that holds most",
+    "rounds": "rounds of split, a call and close, largest use of any rank",
 }
 
 
@@ -74,7 +75,7 @@ def time_split(seconds: float) -> list[Row]:
 
 def holdings(rounds: int) -> Row:
     own, store = psutil.Process(), process.process.store
-    assert isinstance(store, dist.FileStore)  # which only ever grows
+    assert isinstance(store, dist.FileStore)  # Its file never shrinks.
     memory = own.memory_info()
     facts = {
         "descriptors": own.num_fds(),

@@ -8,7 +8,7 @@ after each step. A step whose package or hardware is missing is skipped; any oth
 pass makes the status 1.
 """
 
-# Only the standard library: the package's own requirements may first have to be installed.
+# Import only the standard library: omnidist's own requirements may not be installed yet.
 import argparse
 import contextlib
 import json
@@ -26,16 +26,17 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 TOTAL_SECONDS = 450
-GRACE_SECONDS = 5  # for a step that has used up its time to say where it was
+GRACE_SECONDS = 5  # for a step that has timed out to print its stack
 CORES = (2, 4, 8, 16)
 
 
 class Benchmark(NamedTuple):
-    """A script of this folder that prints its tables, and is run once for each number of cores.
+    """A script in this folder that prints its tables, and is run once for each number of cores.
 
     In `command`, {cores} is that number, {others} is one fewer, {out} is a scratch path, and {mpi}
-    is --no-mpi where MPICH is missing. `needs` names modules, "MPICH" or "a GPU". Without the
-    last it sees no GPU, so that its figures compare with those of other machines.
+    is `--mpi mpich`, or `--no-mpi` where MPICH is missing. `needs` names modules, "MPICH" or "a
+    GPU". GPUs are hidden from a benchmark that does not need one, so that its figures are
+    comparable with those of other machines.
     """
 
     command: str
@@ -55,7 +56,7 @@ BENCHMARKS = [
     ),
 ]
 
-# The first hardware thread of every core comes before any second one.
+# Prints the machine's facts. "cpus" lists the first hardware thread of every core, then the rest.
 PROBE = """
 import importlib.util, itertools, json, platform, sys, torch
 from omnidist.system import cpus
@@ -75,10 +76,10 @@ FOR_BENCHMARKS = ("matplotlib",)
 
 class Step(NamedTuple):
     name: str
-    arguments: Sequence[str]  # Python's
+    arguments: Sequence[str]  # for the Python interpreter
     seconds: float
-    missing: Sequence[str] = ()  # If anything is, the step is skipped.
-    cpus: Sequence[int] = ()  # to which it is confined
+    missing: Sequence[str] = ()  # Requirements that are absent. If any, the step is skipped.
+    cpus: Sequence[int] = ()  # the CPUs to which the step is confined
     prints_markdown: bool = False
     hides_gpus: bool = False
 
@@ -120,7 +121,10 @@ class Runner:
         return stdout if status == 0 else None
 
     def _execute(self, step: Step, seconds: float) -> tuple[int | None, str, str]:
-        """Return the status, None after a time-out, and the output. A pipe could be kept open."""
+        """Return the exit status (None after a time-out), standard output and standard error.
+
+        The output goes to files, because a leftover child could keep a pipe open.
+        """
         with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
             process = subprocess.Popen(
                 [sys.executable, *step.arguments],
@@ -155,7 +159,7 @@ class Runner:
 
 
 def _stop(process: "subprocess.Popen[bytes]") -> None:
-    """End a step's process group. On Ctrl-C, pytest prints its failures and Python its stack."""
+    """End a step's process group. SIGINT comes first, so that pytest prints its failures."""
     for number in signal.SIGINT, signal.SIGKILL:
         with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
             os.killpg(process.pid, number)
@@ -167,7 +171,7 @@ def _fenced(text: str) -> str:
 
 
 def gpu_tests(available: set[str]) -> Iterator[Step]:
-    """Collecting the other test files would need all of the tests' packages."""
+    """Yield the steps that test CUDA. They name their files, as the others need more packages."""
     files = [
         str(path.relative_to(ROOT))
         for path in sorted(ROOT.glob("tests/**/test_*.py"))
@@ -194,7 +198,7 @@ def benchmarks(
             script, *flags = [word.format(**values) for word in words]
             missing = [need for need in FOR_BENCHMARKS + benchmark.needs if need not in available]
             missing += [f"{count} cores"] * (count > len(cpus))
-            # The script, and the parts that it is limited to.
+            # The step's name is the script, and the parts that --only selects.
             name = benchmark.command.replace(".py", "").replace("--only ", "").partition(" --")[0]
             name += f" on {count} cores"
             if "{mpi}" in benchmark.command and "MPICH" not in available and not missing:
@@ -206,7 +210,7 @@ def benchmarks(
 
 def check_machine(options: argparse.Namespace, scratch: Path) -> bool:
     """Run every step, and return whether none failed."""
-    # A prefix, since pip's --target would drop MPICH's libraries.
+    # Install with --prefix, since pip's --target would drop MPICH's libraries.
     prefix, wheels = str(scratch / "env"), sorted(map(str, options.wheels.resolve().glob("*.whl")))
     folders = sysconfig.get_paths(vars={"base": prefix, "platbase": prefix})
     has_own_mpich = any(Path(wheel).name.startswith("mpich-") for wheel in wheels)

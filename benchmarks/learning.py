@@ -23,7 +23,7 @@ REPOSITORY = Path(__file__).resolve().parent.parent
 SEEDS = (1, 2, 3)
 
 # The defaults of CleanRL's ppo.py and ppo_continuous_action.py. The latter has one environment;
-# ppo.py raises that to one a rank, and keeps the batch.
+# examples/ppo.py gives each rank one, and keeps the batch size.
 SHARED = "--gamma 0.99 --gae-lambda 0.95 --clip 0.2 --max-kl inf --target-return inf"
 CLASSIC = (
     "--steps 500000 --num-envs 4 --batch 512 --minibatches 4 --epochs 4 --lr 2.5e-4 "

@@ -1,4 +1,4 @@
-"""Times every collective in a lone process, beside what it takes only to read the same input.
+"""Times every collective in a lone process, and compares it with only reading the same input.
 
 python benchmarks/lone.py
 """
@@ -18,7 +18,7 @@ from harness.timing import Step, time_interleaved
 
 
 def calls() -> dict[str, tuple[Step, Step]]:
-    """Each call, and plain code that converts or reads its input."""
+    """Return each call, paired with a baseline that only converts or reads the call's input."""
     model = mlp(NETWORKS[0])
     model(torch.ones(1, NETWORKS[0][0])).sum().backward()
     optimizer = torch.optim.Adam(model.parameters())

@@ -1,12 +1,13 @@
-"""Times send, recv, Queue and PublishedParams against their peers, in turns in the same processes.
+"""Times send, recv, Queue and PublishedParams against alternatives, in the same processes.
 
     python benchmarks/messages.py                             # everything
     python benchmarks/messages.py --only stream --sizes 11KB --no-mpi
     python benchmarks/messages.py --quick
 
-A ratio is a peer's time over omnidist's in the same job. The peers from `multiprocessing` share a
-job, and each MPI library gets its own; the first table has the lowest ratio of any. The peers are
-in harness/message_links.py. Use an otherwise idle machine.
+A ratio is an alternative's time divided by omnidist's in the same job. The alternatives from
+`multiprocessing` share a job, and each MPI library gets its own. The first table gives the lowest
+ratio over all jobs. The alternatives are in harness/message_links.py. Use an otherwise idle
+machine.
 """
 
 import argparse
@@ -31,7 +32,7 @@ PARTS = {
     "idle": "with nothing to do",
     "actors": "many actors and one learner, with the shared memory in use",
 }
-# The peers that a target is set against, by the start of their names; the ratio for each size.
+# For each measure: how the names of the alternatives to beat begin, and the target ratio by size.
 TARGETS: dict[str, tuple[str, list[float]]] = {
     "stream": ("faster-fifo", [3, 2]),
     "trip": ("mpi4py, pickled arrays", [3, 2]),
@@ -41,13 +42,13 @@ TARGETS: dict[str, tuple[str, list[float]]] = {
 }
 SIZES = {size.replace(" ", ""): size for size in SHAPES}
 
-LinksFor = Callable[[Tensors], dict[str, Link]]  # the links for rollouts like this one
+LinksFor = Callable[[Tensors], dict[str, Link]]  # returns the links for rollouts like the given one
 
 
 def compare_links(
     job: str, measures: list[str], links_for: LinksFor, options: argparse.Namespace
 ) -> list[Row]:
-    """In a rank."""
+    """Time omnidist's links and those from `links_for`, on this rank."""
     rows, ours = [], message_links.ours()
     for size in options.sizes:
         theirs = links_for(make_rollout(size))
@@ -82,7 +83,7 @@ def measure_links(options: argparse.Namespace) -> list[Row]:
 
 
 def against_the_best(rows: list[Row]) -> list[Row]:
-    """For each of omnidist's ways, the ratio to the target's peer, and to the best peer of all."""
+    """Compare each of omnidist's links with the alternative in TARGETS, and with the fastest."""
     ours = {
         (row["measure"], row["size"], row["by"], row["job"]): row["µs"]
         for row in rows
@@ -120,7 +121,7 @@ def _describe(row: Row) -> str:
 
 
 def side_by_side(rows: list[Row]) -> list[str]:
-    """Everyone's time: a table for each measure, with a column for each size."""
+    """Return all contenders' times: a table for each measure, with a column for each size."""
     tables = []
     for measure in TARGETS:
         lines: dict[tuple[str, str], Row] = {}
@@ -165,7 +166,7 @@ def measure_actors(options: argparse.Namespace) -> list[Row]:
     return [
         row
         for actors in options.actors
-        for size in options.sizes  # A job for each, so that no memory is left from the last.
+        for size in options.sizes  # A new job for each, so that no memory carries over.
         for row in forked_job.run(
             actors + 1, partial(message_cases.feed_the_learner, size, seconds)
         )
@@ -198,8 +199,9 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_options()
-    # Once it has freed a large block, as any training has, glibc keeps smaller ones for reuse.
-    # Until then, those who make most copies would mostly be timed on their page faults.
+    # Once a process has freed a large block, as any training run has, glibc keeps smaller blocks
+    # for reuse. Without that, the contenders that copy most would mainly be timed on their page
+    # faults.
     bytearray(30 << 20)
     if job := options.job:
         mpi_job.join(job)

@@ -1,4 +1,4 @@
-"""Times the same mpi4py programs on the shim and on real MPI: calls, start-up, and memory."""
+"""Times the same mpi4py programs on omnidist's shim and on real MPI: calls, start-up and memory."""
 
 import argparse
 import json
@@ -57,7 +57,7 @@ def time_calls(job: Row, sizes: list[str], seconds: float) -> Iterator[Row]:
 
 
 def against_the_best(rows: list[Row], contender: str, key: str = "ratio") -> list[Row]:
-    """A row for each call, and a column for each size: the least over the libraries' jobs."""
+    """Return a row for each call and a column for each size: the lowest `key` of any MPI's job."""
     cells: dict[str, dict[str, list[float]]] = {}
     for row in rows:
         if row["by"] == contender:

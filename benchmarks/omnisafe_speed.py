@@ -2,7 +2,7 @@
 
     python benchmarks/omnisafe_speed.py
 
-It needs OmniSafe 0.5.0, as `make bench` installs it. The two take turns, a whole job each. Only
+It needs OmniSafe 0.5.0, as `make bench` installs it. Whole jobs on the two alternate. Only
 `Agent.learn` is timed, without the launch. Use an otherwise idle machine.
 """
 
@@ -24,7 +24,7 @@ STEPS = 4000
 
 
 def train(module: str) -> None:
-    """OmniSafe's defaults and its toy environment, but with the same work in every epoch."""
+    """Train with OmniSafe's defaults and toy environment, but with equal work in every epoch."""
     sys.path.append(str(TESTS))
     importlib.import_module("support.omnisafe_mocks").install()
     if module == "omnidist":

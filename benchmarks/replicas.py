@@ -1,11 +1,12 @@
-"""Times a backward pass under `replicate`, beside `avg_grads` and DistributedDataParallel.
+"""Times a backward pass under `replicate`, against `avg_grads` and DistributedDataParallel.
 
     python benchmarks/replicas.py --parallel 2
     python benchmarks/replicas.py --against main   # the extra time is over that commit's replicate
 
-A step is the forward and the backward pass, with its averaging. The contenders take turns in the
-same processes, after a check that their gradients agree. The last column adds a step of SGD to both
-sides, and so counts what `replicate` checks around steps. Use an otherwise idle machine.
+The time covers the forward pass, the backward pass and the averaging. The contenders are
+interleaved in the same processes, after a check that their gradients agree. The last column adds a
+step of SGD to both sides, so it includes the checks that `replicate` makes around optimizer steps.
+Use an otherwise idle machine.
 """
 
 import argparse
@@ -50,7 +51,7 @@ def backward(model: nn.Module, batch: Tensor, then: Callable[[nn.Module], None] 
 
 
 def with_update(step: Step, model: nn.Module, package: str | None) -> Step:
-    """Add an optimizer's step. Its hooks are global, so each side keeps only its package's."""
+    """Add an optimizer step to `step`. Step hooks are global, so run only those of `package`."""
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
     hooks = {k: hook for k, hook in step_hooks.items() if hook.__module__.split(".")[0] == package}
 
@@ -64,11 +65,13 @@ def with_update(step: Step, model: nn.Module, package: str | None) -> Step:
 
 
 def extra_seconds(ours: Step, theirs: Step, seconds: float) -> float:
-    """Call by call in turns, since the difference is smaller than a pass's drift in speed.
+    """Return how much longer `ours` takes than `theirs`.
 
-    The mean of blocks of 100 pairs counts the check of the parameters; their median drops stalls.
+    They alternate call by call, since the difference is smaller than the machine's drift in speed.
+    The mean over a block of 100 pairs includes the periodic check of the parameters, and the median
+    over blocks leaves out stalls.
     """
-    for _ in range(5):  # The checks of the first steps are made once in a run.
+    for _ in range(5):  # Skip the checks that `replicate` makes only in a run's first steps.
         ours()
         theirs()
     blocks: list[float] = []
@@ -88,7 +91,7 @@ def extra_seconds(ours: Step, theirs: Step, seconds: float) -> float:
 def extras_of_a_pair(
     model: nn.Module, batch: Tensor, seconds: float, earlier: Any, is_ours_second: int
 ) -> tuple[float, float]:
-    """Return what a pass takes longer under `replicate` than its peer, without a step and with."""
+    """Return the extra time of a pass under `replicate`, without and with an optimizer step."""
     copies = [copy.deepcopy(model), copy.deepcopy(model)]
     own, twin = copies.pop(is_ours_second), copies.pop()
     replicas = [omnidist.replicate(own), *([earlier.replicate(twin)] if earlier else [])]
@@ -127,7 +130,7 @@ def compare(
             torch.testing.assert_close(own.grad, other.grad)
     rows = time_interleaved(steps, seconds)
     replica.remove()
-    # Where a model lies in memory moves its time by several µs, so each second gets a new pair.
+    # A model's place in memory changes its time by several µs, so use new copies every second.
     count = math.ceil(seconds)
     pairs = [extras_of_a_pair(model, batch, seconds / count, earlier, n % 2) for n in range(count)]
     columns = (
@@ -153,7 +156,7 @@ def import_commit(commit: str, folder: str) -> Any:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--parallel", type=int, default=2, help="the number of ranks")
-    parser.add_argument("--seconds", type=float, default=5, help="of each timing of a network")
+    parser.add_argument("--seconds", type=float, default=5, help="for each timing of a network")
     parser.add_argument("--against", metavar="COMMIT", help="whose replicate to compare with")
     options = parser.parse_args()
     if options.parallel < 2:

@@ -1,9 +1,10 @@
-"""Steps per second with Rollout, against waiting for every rank, when step times are heavy-tailed.
+"""Compares the steps per second of Rollout and of waiting for every rank, with uneven step times.
 
     python benchmarks/rollout.py
 
-The environment sleeps, so that 8 ranks fit on 2 cores. Both contenders get the same step times,
-in turns, and end each rollout with a weighted avg_grads. Use an otherwise idle machine.
+The environment sleeps, so that 8 ranks fit on 2 cores. The two contenders alternate, get the same
+heavy-tailed step times, and end each rollout with a weighted avg_grads. Use an otherwise idle
+machine.
 """
 
 import argparse
@@ -30,7 +31,8 @@ def slow_steps(rng: np.random.Generator, steps: int) -> NDArray[np.float64]:
     return 0.0005 * (1 + rng.pareto(1.5, steps))
 
 
-# A step cannot be interrupted, so the second shows what is left when slowness does not persist.
+# A step cannot be interrupted, so the second case shows how much Rollout still gains when a slow
+# step says nothing about the next.
 DISTRIBUTIONS: dict[str, StepTimes] = {
     "Slow scenes: each rollout draws a log-normal step time (median 1 ms, sigma 1), and each "
     "step a log-normal factor (sigma 0.25)": slow_scenes,
@@ -39,7 +41,7 @@ DISTRIBUTIONS: dict[str, StepTimes] = {
 
 
 def collect(loop: Iterable[int], step_times: list[float]) -> tuple[int, float]:
-    """All ranks' steps, and the seconds until all have averaged their gradients."""
+    """Return the steps of all ranks, and the seconds until all have averaged their gradients."""
     parameter = torch.zeros(5000)
     parameter.grad = torch.ones(5000)
     omnidist.barrier()
@@ -70,7 +72,7 @@ def compare(draw: StepTimes, steps: int, rounds: int, seed: int) -> None:
 
 
 def polling_seconds() -> float:
-    """Rank 0's time for a step that does nothing, while the others sleep in their first."""
+    """Return Rollout's overhead per step on rank 0, while the others sleep in their first step."""
     best = math.inf
     for _ in range(5):
         rollout, start = Rollout(100_000, min_fraction=0), math.nan

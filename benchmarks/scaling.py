@@ -1,11 +1,11 @@
-"""Trains the PPO example on several numbers of ranks, over omnidist and over its peers.
+"""Times the PPO example on several numbers of ranks, over omnidist and over its alternatives.
 
     python benchmarks/scaling.py
     python benchmarks/scaling.py --parallel 2 --envs cheap --seconds 30
 
-The contenders take turns in the same processes. The ceiling is as many independent processes,
-which never communicate. Each MPI library gets a job, and that in which MPI did best is kept.
-It writes a table, JSON and a plot. Use an otherwise idle machine.
+The contenders alternate in the same processes. The ceiling is the speed of the same number of
+processes that never communicate. Each MPI library runs in a job of its own, and the job in which
+MPI did best is reported. It writes a table, JSON and a plot. Use an otherwise idle machine.
 """
 
 import argparse
@@ -28,7 +28,7 @@ FORMATS = {"efficiency": ".0%", "in collectives": ".0%"}
 
 
 def turn(trainer: Trainer, updates: int) -> tuple[float, float, float]:
-    """The job's steps a second, its share of time in collectives, and the seconds of an update."""
+    """Train. Return steps per second, the share of time in collectives, and seconds per update."""
     omnidist.barrier()
     start, trainer.in_collectives = time.perf_counter(), 0.0
     steps = sum(trainer.update() for _ in range(updates))
@@ -49,7 +49,7 @@ def compare(env: str, work: str, seconds: float) -> list[Row]:
         rounds.append([turn(*pair) for pair in zip(trainers, updates, strict=True)])
     for trainer in trainers:
         trainer.check()
-    rates, shares, _ = np.array(rounds).T  # each by trainer, then by round
+    rates, shares, _ = np.array(rounds).T  # Each is indexed by trainer, then by round.
     ceiling = rates[BACKENDS.index(CEILING)]
     return [
         {

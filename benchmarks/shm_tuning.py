@@ -1,6 +1,8 @@
-"""Times the bare C extension by message size, chunk size and algorithm, for shm.py's constants.
+"""Times the C extension's reduction by message size, chunk size and algorithm.
 
-python benchmarks/shm_tuning.py --parallel 2
+    python benchmarks/shm_tuning.py --parallel 2
+
+The results guide the constants in omnidist/transport/collective/shm.py.
 """
 
 import argparse

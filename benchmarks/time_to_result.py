@@ -1,11 +1,12 @@
-"""Times whole training commands, from their start to a set return, at equal total settings.
+"""Times whole training commands from their start to a target return, at equal total settings.
 
     python benchmarks/time_to_result.py
     python benchmarks/time_to_result.py --tasks cartpole sb3-cheetah --parallel 2 4 8
 
-omnidist's shapes are set beside what a user would pick without it, on the same cores. For each seed
-the contenders take turns of a second, and only their own turns count. It writes a table, JSON and a
-plot. The MuJoCo tasks need `gymnasium[mujoco]`. Use an otherwise idle machine.
+It compares training with omnidist to what a user would run without it, on the same cores. For each
+seed the contenders run in turns of one second, and each is timed only during its own turns. It
+writes a table, JSON and a plot. The MuJoCo tasks need `gymnasium[mujoco]`. Use an otherwise idle
+machine.
 """
 
 import argparse
@@ -28,7 +29,7 @@ HERE = Path(__file__).resolve().parent
 PPO, ACTORS = (HERE.parent / "examples" / name for name in ("ppo.py", "ppo_actors.py"))
 SB3 = HERE / "harness" / "sb3_ppo.py"
 
-# Small is CleanRL's ppo.py. Medium has the sizes that examples/ppo.py has by default.
+# "small" has the sizes of CleanRL's ppo.py, and "medium" the default sizes of examples/ppo.py.
 SETTINGS = {
     "small": "--num-envs 4 --batch 512 --minibatches 4 --epochs 4 --lr 2.5e-4 "
     "--entropy-bonus 0.01 --no-normalize",
@@ -45,7 +46,7 @@ class Task(NamedTuple):
     env: str
     target: float  # the mean return of the last 100 episodes
     size: str
-    steps: int = 1_000_000  # the most
+    steps: int = 1_000_000  # the limit, if the target is not reached
 
     @property
     def title(self) -> str:
@@ -72,7 +73,7 @@ class Contender(NamedTuple):
     name: str
     script: Path
     flags: str = ""
-    threads: int | None = None  # for a peer; omnidist shares out the cores itself
+    threads: int | None = None  # Set only for alternatives; omnidist divides the cores itself.
 
 
 def contenders(task: Task, sizes: list[int]) -> Iterator[Contender]:
@@ -120,7 +121,7 @@ def measure(task: Task, sizes: list[int], seeds: list[int]) -> list[Row]:
 
 
 def summarise(results: list[Row]) -> list[Row]:
-    """Of one task. Speeds are compared seed by seed, since the machine drifts between seeds."""
+    """Summarise one task. Speeds are compared seed by seed, since the machine's speed drifts."""
     rates, seconds = {}, {}
     for each in results:
         ends = [(curve[0], curve[-1]) for curve in each["curves"]]
@@ -182,7 +183,7 @@ def main() -> None:
     add("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS))
     add("--parallel", type=int, nargs="+", default=[max(2, report.cores())], help="ranks")
     add("--seeds", type=int, nargs="+", default=[1, 2, 3])
-    add("--steps", type=int, help="give up after so many, in place of each task's own limit")
+    add("--steps", type=int, help="a limit on steps, in place of each task's own limit")
     add("--out", type=Path, default=report.FOLDER / "time_to_result", help="without a suffix")
     options = parser.parse_args()
     if min(options.parallel) < 2:

@@ -1,10 +1,11 @@
-"""Evolution strategies (Salimans et al., 2017): a master hands out work to whichever rank is free.
+"""Evolution strategies (Salimans et al., 2017): rank 0 gives work to whichever rank is free.
 
     python examples/es.py --parallel 3
 
-A job is a seed, from which a worker makes the noise and the episodes; its answer is two returns.
-Episodes differ in length, so equal shares would leave workers idle. Who does a job changes nothing:
-any number of ranks ends with the same bits. A lone process does all jobs itself.
+A `Job` holds a seed. From it a rank draws noise for the policy's parameters, plays one episode with
+the noise added and one with it subtracted, and sends back both returns. Episodes differ in length,
+so equal shares of the jobs would leave ranks idle. The result is the same, bit for bit, on any
+number of ranks. A lone process does all jobs itself.
 """
 
 import argparse
@@ -30,7 +31,7 @@ def parse_arguments() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--parallel", type=int, default=1, help="number of ranks: the master and its workers")
+    add("--parallel", type=int, default=1, help="number of ranks; rank 0 gives out the jobs")
     add("--seed", type=int, default=1)
     add("--env", default="Acrobot-v1", help="a Gymnasium id")
     add("--csv", type=Path, default=Path("runs/es.csv"))
@@ -49,7 +50,10 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def play(env: gym.Env[Any, Any], theta: Tensor, seed: int) -> tuple[float, int]:
-    """The return and length of one episode. `theta` is a flat network with one hidden layer."""
+    """Play one episode, and return its total reward and its length.
+
+    `theta` is the flattened parameters of a network with one hidden layer.
+    """
     space: Any = env.action_space
     obs, _ = env.reset(seed=seed)
     first, second = np.split(theta.numpy(), [(len(obs) + 1) * HIDDEN])
@@ -71,7 +75,7 @@ def noise(seed: int, size: int) -> Tensor:
 
 
 class Job(NamedTuple):
-    version: int  # Of the weights to perturb.
+    version: int  # The version of the parameters to perturb.
     seed: int
 
 
@@ -81,12 +85,12 @@ class Result(NamedTuple):
 
 
 def hand_out(jobs: list[Job], work: Callable[[Job], Result]) -> list[Result]:
-    """The results, in the order of the jobs and not of their arrival."""
+    """Give each job to the next free rank, and return the results in the order of the jobs."""
     free = list(range(1, omnidist.world_size()))
     if not free:
         return [work(job) for job in jobs]
     waiting = list(enumerate(jobs))
-    busy: dict[int, int] = {}  # The number of each worker's job.
+    busy: dict[int, int] = {}  # For each busy rank, the index of its job.
     results: dict[int, Result] = {}
     while waiting or busy:
         while waiting and free:
@@ -100,8 +104,9 @@ def hand_out(jobs: list[Job], work: Callable[[Job], Result]) -> list[Result]:
 
 
 def estimate_gradient(jobs: list[Job], returns: Tensor, size: int, sigma: float) -> Tensor:
-    """Of the returns' ranks, which one lucky episode cannot dominate. Equal returns rank equal."""
-    ranks = (returns[..., None] - returns.flatten()).sign().mean(-1) / 2  # From -0.5 to 0.5.
+    """Estimate the gradient from the ranking of the returns, so no lucky episode dominates it."""
+    # From -0.5 to 0.5. Equal returns get equal ranks.
+    ranks = (returns[..., None] - returns.flatten()).sign().mean(-1) / 2
     gradient = torch.zeros(size)
     for job, (added, subtracted) in zip(jobs, ranks.tolist(), strict=True):
         gradient += (added - subtracted) * noise(job.seed, size)
@@ -142,14 +147,14 @@ def main() -> None:
     if omnidist.fork(args.parallel):
         sys.exit()
 
-    torch.manual_seed(args.seed)  # Only the master's draws count.
+    torch.manual_seed(args.seed)  # Only rank 0's random numbers affect the result.
     env: gym.Env[Any, Any] = gym.wrappers.FlattenObservation(gym.make(args.env))
     inputs, outputs = map(gym.spaces.flatdim, (env.observation_space, env.action_space))
     theta = 0.1 * torch.randn((inputs + 1) * HIDDEN + (HIDDEN + 1) * outputs)
     params = omnidist.PublishedParams(theta, src=0)
 
     def work(job: Job) -> Result:
-        # No later version exists yet: the master publishes only when all results are in.
+        # This is exactly the job's version: rank 0 publishes only after it has all results.
         params.refresh(at_least=job.version)
         step = args.sigma * noise(job.seed, len(theta))
         added, first_steps = play(env, theta + step, job.seed)

@@ -2,8 +2,8 @@
 
     python examples/impala.py --parallel 3
 
-Rank 0 learns and all others act, each at its own pace. A lone process does both, in turn. Training
-ends when the last 100 episodes reach the target return, when the steps are used up, or on SIGTERM.
+Rank 0 learns and all other ranks act, each at its own pace. A lone process alternates between the
+two. Training ends when the last 100 episodes reach the target return, after --steps, or on SIGTERM.
 """
 
 import argparse
@@ -37,11 +37,11 @@ def parse_arguments() -> argparse.Namespace:
     add("--steps", type=int, default=1_000_000, help="the most environment steps to learn from")
     add("--target-return", type=float, help="default: the environment's own threshold; inf: none")
     add("--csv", type=Path, default=Path("runs/impala.csv"))
-    add("--num-envs", type=int, default=16, help="of each actor")
+    add("--num-envs", type=int, default=16, help="environments of each actor")
     add("--horizon", type=int, default=20, help="steps of each environment in a rollout")
     add("--depth", type=int, default=2, help="rollouts that each actor may have in the queue")
     add("--lr", type=float, default=5e-4, help="falls to 0 over --steps")
-    add("--critic-lr", type=float, default=2e-3, help="the same")
+    add("--critic-lr", type=float, default=2e-3, help="also falls to 0")
     add("--reward-scale", type=float, default=0.1)
     args = parser.parse_args()
     if min(args.num_envs, args.horizon, args.depth) < 1:
@@ -77,8 +77,8 @@ class Experience(NamedTuple):
 
 class Rollout(NamedTuple):
     seen: Experience
-    returns: list[float]  # Of the episodes that ended.
-    version: int  # Of the policy that acted.
+    returns: list[float]  # The returns of the episodes that ended in this rollout.
+    version: int  # The version of the policy that acted.
 
 
 @torch.no_grad()
@@ -89,7 +89,7 @@ def act(
     seed: int,
     args: argparse.Namespace,
 ) -> Iterator[Rollout]:
-    """Rollouts without end, each by the newest policy. Episodes carry on from one to the next."""
+    """Yield rollouts forever, each from the newest policy. Episodes continue across rollouts."""
     obs, running = envs.reset(seed=seed)[0], np.zeros(args.num_envs)
     while True:
         version = params.refresh()
@@ -118,13 +118,14 @@ def act(
 def vtrace(
     seen: Experience, log_probs: Tensor, values: Tensor, next_values: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Targets for the values, and advantages for the policy (Espeholt et al., 2018, section 4).
+    """Return the value targets and the policy's advantages (Espeholt et al., 2018, section 4).
 
-    `log_probs` are the learner's. Both of the paper's truncation levels are 1, so rho equals c,
-    and its advantage, rho * (reward + gamma * next target - value), equals target - value.
+    `log_probs` come from the learner's policy. Both of the paper's truncation levels are 1, so rho
+    equals c, and the paper's advantage, rho * (reward + gamma * next target - value), equals
+    target - value.
     """
     rho = (log_probs - seen.log_probs).exp().clamp(max=1)
-    # An episode that a time limit cut off still has a future; one that terminated has none.
+    # Bootstrap from the next value after a time limit, but not after a termination.
     errors = seen.rewards + GAMMA * next_values * ~seen.terminated - values
     advantages = rho * errors
     carry = GAMMA * rho * ~seen.ended
@@ -156,7 +157,7 @@ def learn(
     rollouts: Iterable[Rollout],
     args: argparse.Namespace,
 ) -> None:
-    # No momentum: it would add to the data's delay, and the policy would overshoot.
+    # No momentum: the data already lag behind the policy, and more lag would make it overshoot.
     groups = [{"params": network.parameters()} for network in (policy, critic)]
     optimizer = torch.optim.Adam(groups, betas=(0.0, 0.999), fused=True)
     batch_size = args.num_envs * args.horizon
@@ -203,7 +204,7 @@ def main() -> None:
         sys.exit()
 
     env_seed = omnidist.seed_all(args.seed)
-    # In the default mode a reset takes a step of its own, which is no real transition.
+    # With the default autoreset mode, each reset would add a step that is not a transition.
     envs: Any = gym.vector.SyncVectorEnv(
         [lambda: gym.wrappers.FlattenObservation(gym.make(args.env))] * args.num_envs,
         autoreset_mode=gym.vector.AutoresetMode.SAME_STEP,
@@ -213,12 +214,12 @@ def main() -> None:
     params = omnidist.PublishedParams(policy, src=0)  # The actors have no use for the critic.
     queue = omnidist.Queue(dst=0, depth=args.depth)
     own_rollouts = act(policy, params, envs, env_seed, args)
-    omnidist.should_stop()  # From here on, SIGTERM ends no rank: the learner decides.
+    omnidist.should_stop()  # After this call SIGTERM kills no rank; the learner stops the job.
 
     with params, queue:
         if omnidist.is_master():
             rollouts = queue if omnidist.world_size() > 1 else own_rollouts
-            with omnidist.alone():  # The actors take no part in the learner's should_stop.
+            with omnidist.alone():  # Make should_stop() local, since the actors do not call it.
                 learn(policy, critic, params, rollouts, args)
         else:
             while queue.put(next(own_rollouts)):  # False once the learner has closed the queue.

@@ -1,10 +1,10 @@
-"""Off-policy learners that meet only now and then: double DQN with periodic weight averaging.
+"""Double DQN on several ranks that average their parameters periodically (local SGD).
 
     python examples/local_sgd.py --parallel 2
 
-Each rank has its own environment, replay buffer and optimizer, and trains alone for --period
-steps. Then avg_params merges the networks. No gradient and no transition leaves a rank, which
-suits a slow network or environments of uneven speed.
+Each rank has its own environment, replay buffer and optimizer, and trains independently for
+--period steps. Then avg_params averages the networks. No gradient and no transition leaves a rank,
+which suits a slow connection between hosts, or environments of uneven speed.
 """
 
 import argparse
@@ -41,7 +41,7 @@ class ReplayBuffer:
         self.open.append((obs, action, reward))
         while len(self.open) >= (1 if ended else LOOKAHEAD):
             gain = sum(GAMMA**i * step[2] for i, step in enumerate(self.open))
-            # An episode that a time limit cut off still has a future; one that terminated has none.
+            # Bootstrap from the next value after a time limit, but not after a termination.
             discount = 0 if terminated else GAMMA ** len(self.open)
             obs, action, _ = self.open.popleft()
             self.rows.numpy()[self.added % CAPACITY] = [*obs, action, gain, *next_obs, discount]
@@ -100,7 +100,7 @@ def main() -> None:
         log = csv.writer(file)
         log.writerow(["steps", "episodes", "return", "return_20"])
 
-    recent: deque[float] = deque(maxlen=20)  # The last returns of the whole job.
+    recent: deque[float] = deque(maxlen=20)  # The latest returns, from all ranks.
     for done in range(args.rounds):
         optimizer.param_groups[0]["lr"] = LR * (1 - done / args.rounds)
         exploration = max(0.02, 1 - 5 * done / args.rounds)
@@ -117,7 +117,7 @@ def main() -> None:
             if terminated or truncated:
                 returns.append(float(info["episode"]["r"]))
                 obs, _ = env.reset()
-            # No collective in here, so a branch on this rank's own data is safe.
+            # This loop has no collective, so it may branch on this rank's own data.
             if buffer.added >= WARM_UP and step % TRAIN_EVERY == 0:
                 learn(q, target, optimizer, buffer.sample())
 

@@ -3,9 +3,9 @@
     python examples/pbt.py --parallel 4
     python examples/pbt.py --parallel 8 --teams 4
 
-The teams begin with learning rates that span a factor of a thousand. After each round the weakest
-take the weights, the optimizer and the settings of one of the strongest, and perturb the settings.
-A lone process is one team, with nobody to copy.
+The teams begin with learning rates that span a factor of a thousand. After each round, each of the
+weakest teams copies the parameters, optimizer state and settings of one of the strongest, and
+perturbs the settings. A lone process is a single team, and copies nothing.
 """
 
 import argparse
@@ -33,13 +33,13 @@ def parse_arguments() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--parallel", type=int, default=1, help="number of ranks, in all teams together")
-    add("--teams", type=int, default=4, help="lowered to one a rank")
+    add("--teams", type=int, default=4, help="reduced to the number of ranks if above it")
     add("--seed", type=int, default=1)
     add("--env", default="CartPole-v1", help="a Gymnasium id; discrete actions")
     add("--csv", type=Path, default=Path("runs/pbt.csv"))
     add("--rounds", type=int, default=12)
-    add("--updates", type=int, default=40, help="of each team in one round")
-    add("--num-envs", type=int, default=16, help="of each team; raised to one a rank")
+    add("--updates", type=int, default=40, help="updates of each team in one round")
+    add("--num-envs", type=int, default=16, help="per team; each rank gets at least one")
     add("--replace", type=float, default=0.25, help="the share of teams that count as weak")
     args = parser.parse_args()
     if min(args.teams, args.rounds, args.updates, args.num_envs) < 1:
@@ -63,7 +63,7 @@ class Member:
 
     def __init__(self, args: argparse.Namespace, settings: dict[str, float], seed: int) -> None:
         count = omnidist.local_share(max(args.num_envs, omnidist.world_size()))
-        # In the default mode a reset takes a step of its own, which is no real transition.
+        # With the default autoreset mode, each reset would add a step that is not a transition.
         self.envs: Any = gym.vector.SyncVectorEnv(
             [lambda: gym.wrappers.FlattenObservation(gym.make(args.env))] * count,
             autoreset_mode=gym.vector.AutoresetMode.SAME_STEP,
@@ -80,7 +80,7 @@ class Member:
 
     @torch.no_grad()
     def step(self, obs: Any) -> tuple[Any, ...]:
-        """Samples actions. Returns them, and what the environments answer."""
+        """Sample actions and step the environments. Return the actions and the step's results."""
         probs = self.policy(torch.from_numpy(obs).float()).softmax(-1)
         action = torch.multinomial(probs, 1).numpy()[:, 0]
         return action, *self.envs.step(action + self.envs.single_action_space.start)
@@ -103,7 +103,7 @@ class Member:
         obs, actions, rewards, next_obs, terminated, ended = batch
         values = self.critic(obs.float()).squeeze(-1)
         with torch.no_grad():
-            # An episode that a time limit cut off still has a future; one that terminated has none.
+            # Bootstrap from the next value after a time limit, but not after a termination.
             future = self.critic(next_obs.float()).squeeze(-1) * ~terminated
             advantages = rewards.float() + GAMMA * future - values
             for t in reversed(range(HORIZON - 1)):
@@ -120,7 +120,7 @@ class Member:
         self.optimizer.step()
 
     def evaluate(self) -> float:
-        """The mean return of one fresh episode in each of the team's environments."""
+        """Play one new episode in each of the team's environments, and return the mean return."""
         obs, _ = self.envs.reset()
         returns, running = np.zeros(len(obs)), np.ones(len(obs), bool)
         while running.any():
@@ -132,7 +132,7 @@ class Member:
 
 class Standing(NamedTuple):
     team: int
-    leader: int  # The team's rank 0, as a rank of the job.
+    leader: int  # The world rank of the team's rank 0.
     score: float
     settings: dict[str, float]
 
@@ -140,7 +140,7 @@ class Standing(NamedTuple):
 def select(
     standings: list[Standing], share: float, rng: random.Random
 ) -> list[tuple[Standing, Standing]]:
-    """Pairs of a weak team, and a stronger one that it is to copy."""
+    """Return pairs of a weak team and the stronger team that it should copy."""
     ranked = sorted(standings, key=lambda standing: standing.score)
     count = min(math.ceil(share * len(ranked)), len(ranked) // 2)
     pairs = [(weak, rng.choice(ranked[-count:])) for weak in ranked[:count]]
@@ -148,7 +148,10 @@ def select(
 
 
 def take_over(member: Member, team: omnidist.Group, weak: Standing, strong: Standing) -> None:
-    """One message between the two leaders; the weak one passes it on. No other team waits."""
+    """Copy the strong team's networks and optimizer to the weak team. No other team waits.
+
+    The strong team's leader sends them to the weak team's leader, which then broadcasts them.
+    """
     if omnidist.get_rank() == strong.leader:
         omnidist.send((member.networks.state_dict(), member.optimizer.state_dict()), weak.leader)
     if omnidist.get_rank() == weak.leader:

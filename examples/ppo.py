@@ -3,8 +3,8 @@
     python examples/ppo.py --parallel 2
     python examples/ppo.py --parallel 2 --env InvertedPendulum-v5 --checkpoint runs/pendulum.pt
 
-The sizes below are the whole job's, so more ranks share the same work. Training ends when the
-last 100 episodes reach the target return, when the steps are used up, or on SIGTERM.
+--num-envs, --batch and --steps are totals over all ranks, so more ranks share the same work.
+Training ends when the last 100 episodes reach the target return, after --steps, or on SIGTERM.
 """
 
 import argparse
@@ -39,8 +39,8 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     add("--csv", type=Path, default=Path("runs/ppo.csv"))
     add("--checkpoint", type=Path, help="save here, and resume from here if the file exists")
     add("--save-every", type=int, default=20, help="updates between checkpoints")
-    add("--num-envs", type=int, default=32, help="raised to one a rank")
-    add("--async-envs", action="store_true", help="step each in a process of its own")
+    add("--num-envs", type=int, default=32, help="in total; each rank gets at least one")
+    add("--async-envs", action="store_true", help="run each environment in its own process")
     add("--batch", type=int, default=4096, help="environment steps per update")
     add("--minibatches", type=int, default=8)
     add("--epochs", type=int, default=10)
@@ -88,7 +88,7 @@ class Agent(nn.Module):
         self.critic = mlp(inputs, 1, 1.0)
         if not self.discrete:
             self.log_std = nn.Parameter(torch.zeros(outputs))
-        # These change only in their sync(), so they are the same on every rank.
+        # These statistics change only in their sync(), so they are the same on every rank.
         self.obs_stats = omnidist.RunningMeanStd((inputs,))
         self.return_stats = omnidist.RunningMeanStd()
 
@@ -96,14 +96,14 @@ class Agent(nn.Module):
         return self.obs_stats(obs).clamp(-10, 10) if self.obs_stats.count else obs
 
     def act(self, obs: Tensor) -> Tensor:
-        """Samples directly: building a Distribution at every step costs more than the network."""
+        """Sample actions directly: building a Distribution costs more than running the network."""
         out: Tensor = self.actor(obs)
         if self.discrete:
             return (out - torch.empty_like(out).exponential_().log()).argmax(-1)  # Gumbel-max
         return out + self.log_std.exp() * torch.randn_like(out)
 
     def log_prob_and_entropy(self, obs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-        """Each action's log-probability and the mean entropy, both up to a constant."""
+        """Return each action's log-probability and the mean entropy, both up to a constant."""
         out: Tensor = self.actor(obs)
         if self.discrete:
             log_probs = out.log_softmax(-1)
@@ -122,7 +122,8 @@ class Experience(NamedTuple):
     next_obs: Tensor
     terminated: Tensor
     ended: Tensor
-    discounted: Tensor  # The episode's discounted rewards so far: their spread scales rewards.
+    # The episode's discounted return so far. Rewards are divided by its standard deviation.
+    discounted: Tensor
 
 
 class Collector:
@@ -130,7 +131,7 @@ class Collector:
 
     def __init__(self, name: str, count: int, gamma: float, in_workers: bool = False) -> None:
         vector = gym.vector.AsyncVectorEnv if in_workers else gym.vector.SyncVectorEnv
-        # In the default mode a reset takes a step of its own, which is no real transition.
+        # With the default autoreset mode, each reset would add a step that is not a transition.
         self.envs: Any = vector(
             [lambda: gym.make(name)] * count, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP
         )
@@ -142,7 +143,7 @@ class Collector:
 
     @torch.no_grad()
     def collect(self, agent: Agent, horizon: int) -> tuple[Experience, list[float]]:
-        """`horizon` steps of each environment, and the returns of the episodes that ended."""
+        """Return `horizon` steps of each environment, and the returns of episodes that ended."""
         space: Any = self.envs.single_action_space
         steps, finished = [], []
         for _ in range(horizon):
@@ -165,7 +166,7 @@ class Collector:
 
 @torch.no_grad()
 def make_batch(agent: Agent, seen: Experience, args: argparse.Namespace) -> list[Tensor]:
-    """Flat observations, actions, log-probabilities, values and advantages (GAE)."""
+    """Return flattened observations, actions, log-probabilities, values and advantages (GAE)."""
     rewards = seen.rewards
     if args.normalize:
         agent.return_stats.update(seen.discounted.flatten())
@@ -174,7 +175,7 @@ def make_batch(agent: Agent, seen: Experience, args: argparse.Namespace) -> list
     obs = agent.normalize(seen.obs)
     values = agent.critic(obs).squeeze(-1)
     next_values = agent.critic(agent.normalize(seen.next_obs)).squeeze(-1)
-    # An episode that a time limit cut off still has a future; one that terminated has none.
+    # Bootstrap from the next value after a time limit, but not after a termination.
     advantages = rewards + args.gamma * next_values * ~seen.terminated - values
     carry = args.gamma * args.gae_lambda * ~seen.ended
     for t in reversed(range(len(advantages) - 1)):
@@ -186,7 +187,7 @@ def make_batch(agent: Agent, seen: Experience, args: argparse.Namespace) -> list
 def update(
     agent: Agent, optimizer: torch.optim.Optimizer, batch: list[Tensor], args: argparse.Namespace
 ) -> dict[str, Any]:
-    """Trains on every rank's batch at once, and returns this rank's metrics."""
+    """Train on all ranks' batches together, and return this rank's metrics."""
     parameters = list(agent.parameters())
     size, epochs = len(batch[0]), 0
     while epochs < args.epochs:
@@ -212,14 +213,15 @@ def update(
             optimizer.zero_grad()
             (0.25 * value_loss - gain - args.entropy_bonus * entropy).backward()
             omnidist.avg_grads(parameters, weight=len(obs))
-            nn.utils.clip_grad_norm_(parameters, 0.5, foreach=True)  # After the averaging.
+            nn.utils.clip_grad_norm_(parameters, 0.5, foreach=True)  # Clip the averaged gradient.
             optimizer.step()
             log_ratios.append(log_ratio.detach())
             value_losses.append(value_loss.item())
 
         log_ratio = torch.cat(log_ratios)
         kl = (log_ratio.expm1() - log_ratio).mean()
-        # On its own KL, one rank would leave this loop while the others wait in it.
+        # Decide on the mean KL. If each rank used its own, one could leave this loop while the
+        # others wait in avg_grads.
         if omnidist.dist_avg(kl, weight=size) > args.max_kl:
             break
     return {"value_loss": value_losses, "kl": kl, "epochs": epochs}
@@ -242,7 +244,7 @@ def main() -> None:
     optimizer = torch.optim.Adam(agent.parameters(), args.lr, eps=1e-5, fused=True)
 
     rows: list[dict[str, float]] = []
-    recent: list[float] = []  # The last 100 returns of the whole job.
+    recent: list[float] = []  # The last 100 returns, from all ranks.
     steps, started = 0, time.monotonic()
     if args.checkpoint and (checkpoint := omnidist.load_checkpoint(args.checkpoint)):
         saved, _ = checkpoint
@@ -269,12 +271,12 @@ def main() -> None:
     bar = tqdm(total=args.steps, initial=steps, unit="step", unit_scale=True, disable=hide)
 
     stopping = False
-    omnidist.should_stop()  # From here on, SIGTERM waits for the end of an update.
+    omnidist.should_stop()  # After this call, SIGTERM stops training at the end of an update.
     while not (finished() or stopping):
         optimizer.param_groups[0]["lr"] = args.lr * (1 - steps / args.steps)
         seen, returns = collector.collect(agent, horizon)
         metrics = update(agent, optimizer, make_batch(agent, seen, args), args)
-        if args.normalize:  # Only now, so that the update saw what the policy had seen.
+        if args.normalize:  # After the update, which must normalise as the acting policy did.
             agent.obs_stats.update(seen.obs.flatten(0, 1))
             agent.obs_stats.sync()
 

@@ -1,9 +1,10 @@
-"""The PPO of ppo.py in another shape: actors collect the next batch while the learner updates.
+"""The PPO of ppo.py with actors and a learner: actors collect the next batch during each update.
 
     python examples/ppo_actors.py --parallel 2 --num-envs 4 --batch 512 --minibatches 4 --epochs 4
 
-Rank 0 learns, and the others share the environments. It takes ppo.py's flags, but for checkpoints.
-This shape pays where a step costs Python's overhead, which ranks in lock step would each pay whole.
+Rank 0 learns, and the other ranks share the environments. The flags are those of ppo.py, except for
+checkpoints. This design helps when most of a step's time is Python's overhead, which does not
+shrink when ppo.py gives each rank a smaller share of the batch.
 """
 
 import argparse
@@ -39,7 +40,8 @@ def act(
     agent: ppo.Agent, params: omnidist.PublishedParams, collector: ppo.Collector, horizon: int
 ) -> Iterator[Part]:
     for number in count():
-        version = params.refresh(at_least=max(number - 1, 0))  # So it is at most one update ahead.
+        # Wait if necessary, so that no batch is more than one update old.
+        version = params.refresh(at_least=max(number - 1, 0))
         seen, returns = collector.collect(agent, horizon)
         log_probs, _ = agent.log_prob_and_entropy(agent.normalize(seen.obs), seen.actions)
         yield Part(seen, log_probs, returns, version)
@@ -98,7 +100,7 @@ def main() -> None:
 
     env_seed = omnidist.seed_all(args.seed)
     rank, size = omnidist.get_rank(), omnidist.world_size()
-    actors = max(size - 1, 1)  # A lone process acts and learns in turn.
+    actors = max(size - 1, 1)  # A lone process alternates between acting and learning.
     num_envs = max(args.num_envs, actors)
     share = len(range(max(rank - 1, 0), num_envs, actors))
     collector = ppo.Collector(
@@ -108,12 +110,13 @@ def main() -> None:
     envs = collector.envs
     agent = ppo.Agent(gym.spaces.flatdim(envs.single_observation_space), envs.single_action_space)
     params = omnidist.PublishedParams(agent, src=0)
-    queues = [omnidist.Queue(dst=0) for _ in range(1, size)]  # So a batch has a part of each actor.
+    # One queue for each actor, so that every batch has one part from each.
+    queues = [omnidist.Queue(dst=0) for _ in range(1, size)]
     own_parts = act(agent, params, collector, args.batch // num_envs)
-    omnidist.should_stop()  # From here on, SIGTERM ends no rank: the learner decides.
+    omnidist.should_stop()  # After this call SIGTERM kills no rank; the learner stops the job.
 
     if rank == 0:
-        with omnidist.alone():  # The collectives in ppo.py now mean this rank.
+        with omnidist.alone():  # Here the collectives in ppo.py involve only this rank.
             learn(agent, params, queues or [own_parts], args)
     else:
         while queues[rank - 1].put(next(own_parts)):  # False once the learner has closed it.

@@ -3,8 +3,8 @@
     python examples/ppo_lagrangian.py --parallel 2
     python examples/ppo_lagrangian.py --parallel 2 --cost-limit inf
 
-A point earns its reward by running round a circle, but parts of the circle lie beyond two walls,
-and each step there costs 1. The second command shows how much it trespasses if that is free.
+A point earns reward by running round a circle, but parts of the circle lie beyond two walls, and
+each step there costs 1. The second command shows the cost that the policy incurs without a limit.
 """
 
 import argparse
@@ -25,7 +25,7 @@ import omnidist
 EPISODE_LENGTH = 50
 GAMMA, GAE_LAMBDA, CLIP, EPOCHS, MINIBATCHES, LR = 0.95, 0.9, 0.2, 5, 4, 2e-3
 MULTIPLIER_LR, DAMPING = 0.01, 0.03
-AIM = 0.65  # The cost swings about the multiplier's aim, so that has to lie below the limit.
+AIM = 0.65  # The multiplier aims at this fraction of the limit, as the cost oscillates.
 
 
 class Circle(gym.Env[Any, Any]):
@@ -68,7 +68,10 @@ class Agent(nn.Module):
 
 @torch.no_grad()
 def play(agent: Agent, envs: gym.vector.SyncVectorEnv) -> tuple[Tensor, Tensor, Tensor]:
-    """One episode in each environment: observations (the last too), actions, (reward, cost)."""
+    """Play one episode in each environment.
+
+    Return the observations, including the final one, the actions, and each step's reward and cost.
+    """
     obs: list[Any] = [envs.reset()[0]]
     actions, signals = [], []
     for _ in range(EPISODE_LENGTH):
@@ -89,11 +92,11 @@ def update(
     episodes: tuple[Tensor, Tensor, Tensor],
     penalty: Tensor,
 ) -> None:
-    """PPO on reward - penalty * cost."""
+    """Make one PPO update that maximises reward - penalty * cost."""
     obs, actions, signals = episodes
     with torch.no_grad():
         values = agent.critic(obs)
-        both = signals + GAMMA * values[1:] - values[:-1]  # Only time ends an episode.
+        both = signals + GAMMA * values[1:] - values[:-1]  # No episode terminates early.
         for t in reversed(range(EPISODE_LENGTH - 1)):
             both[t] += GAMMA * GAE_LAMBDA * both[t + 1]
         advantages = both[..., 0] - penalty * both[..., 1]

@@ -6,12 +6,12 @@ import torch
 
 from omnidist import avg_grads, dist_statistics_scalar, fork, get_rank, is_master, sync_params
 
-if fork(4):  # The parent waits here; the four ranks go on.
+if fork(4):  # The parent waits here; the four ranks continue.
     sys.exit()
 
 torch.manual_seed(get_rank())
 model = torch.nn.Linear(3, 1)
-sync_params(model)  # All start from rank 0's weights.
+sync_params(model)  # All ranks start from rank 0's parameters.
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 
 for step in range(51):
@@ -19,7 +19,7 @@ for step in range(51):
     errors = (model(x).squeeze(1) - x @ torch.tensor([1.0, -2.0, 3.0])) ** 2
     optimizer.zero_grad()
     errors.mean().backward()
-    avg_grads(model)  # Now all hold the gradient of the whole batch of 128.
+    avg_grads(model)  # Each rank now has the gradient of all 128 samples.
     optimizer.step()
     mean, std = dist_statistics_scalar(errors)
     if is_master() and step % 10 == 0:

@@ -2,9 +2,9 @@
 
     python examples/sac.py --parallel 3
 
-Rank 0 learns and all others act. A lone process does both, in turn. The learner takes new steps
-only when it has made the updates that it owes, and an actor waits while its part of the queue is
-full. So --ratio holds however many actors there are, and however quick.
+Rank 0 learns and all other ranks act. A lone process alternates between the two. The learner reads
+new steps from the queue only after it has made the updates for the earlier ones, and an actor waits
+while its part of the queue is full. So --ratio holds for any number and speed of actors.
 """
 
 import argparse
@@ -56,7 +56,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def make_env(name: str) -> gym.Env[Any, Any]:
-    """With flat observations, and actions from -1 to 1."""
+    """Make an environment with flat observations, and actions from -1 to 1."""
     env: gym.Env[Any, Any] = gym.wrappers.FlattenObservation(gym.make(name))
     env = gym.wrappers.RescaleAction(env, np.float32(-1), np.float32(1))
     return gym.wrappers.RecordEpisodeStatistics(env)
@@ -68,7 +68,7 @@ def mlp(inputs: int, hidden: int, outputs: int) -> nn.Module:
 
 
 class Policy(nn.Module):
-    """A Gaussian, squashed by tanh."""
+    """A Gaussian policy, squashed by tanh."""
 
     def __init__(self, inputs: int, hidden: int, outputs: int) -> None:
         super().__init__()
@@ -76,25 +76,25 @@ class Policy(nn.Module):
         self.network = mlp(inputs, hidden, 2 * outputs)
 
     def forward(self, obs: Tensor) -> tuple[Tensor, Tensor]:
-        """Sampled actions and their log-probabilities, both differentiable."""
+        """Return sampled actions and their log-probabilities, both differentiable."""
         mean, log_std = self.network(obs).chunk(2, -1)
         log_std, noise = log_std.clamp(-20, 2), torch.randn_like(mean)
         raw = mean + log_std.exp() * noise
         log_density = -0.5 * (noise.square() + math.log(2 * math.pi)) - log_std
-        log_slope = 2 * (math.log(2) - raw - nn.functional.softplus(-2 * raw))  # That of tanh.
+        log_slope = 2 * (math.log(2) - raw - nn.functional.softplus(-2 * raw))  # log tanh'(raw)
         return raw.tanh(), (log_density - log_slope).sum(-1, keepdim=True)
 
 
 class Chunk(NamedTuple):
     rows: Tensor  # For each step: observation, action, reward, next observation, discount.
-    returns: list[float]  # Of the episodes that ended.
+    returns: list[float]  # The returns of the episodes that ended in this chunk.
 
 
 @torch.no_grad()
 def act(
     policy: Policy, params: omnidist.PublishedParams, env: gym.Env[Any, Any], seed: int, size: int
 ) -> Iterator[Chunk]:
-    """Chunks without end, each by the newest policy; at random until the learner has published."""
+    """Yield chunks forever, each from the newest policy. Act randomly until one is published."""
     obs, _ = env.reset(seed=seed)
     while True:
         trained = params.refresh() > 0
@@ -105,7 +105,7 @@ def act(
             else:
                 action = (2 * torch.rand(policy.outputs) - 1).numpy()
             next_obs, reward, terminated, truncated, info = env.step(action)
-            # An episode that a time limit cut off still has a future; one that terminated has none.
+            # Bootstrap from the next value after a time limit, but not after a termination.
             rows.append([*obs, *action, reward, *next_obs, 0 if terminated else GAMMA])
             obs = next_obs
             if terminated or truncated:
@@ -115,7 +115,7 @@ def act(
 
 
 class Learner:
-    """All that only rank 0 has: the replay buffer, twin critics and the temperature."""
+    """The state that only rank 0 has: the replay buffer, twin critics and the temperature."""
 
     def __init__(self, policy: Policy, args: argparse.Namespace) -> None:
         self.policy, self.batch = policy, args.batch
@@ -196,7 +196,7 @@ def learn(
 
 @torch.no_grad()
 def evaluate(policy: Policy, env: gym.Env[Any, Any], seed: int) -> float:
-    """The return of one episode, with the policy's mean actions."""
+    """Play one episode with the policy's mean actions, and return its total reward."""
     obs, info = env.reset(seed=seed)
     while "episode" not in info:
         mean, _ = policy.network(torch.from_numpy(obs).float()).chunk(2)

@@ -1,10 +1,10 @@
-"""Several seeds of the PPO example at once, as teams in one job.
+"""Trains several seeds of the PPO example at once, each on its own team of ranks in one job.
 
     python examples/seeds.py --parallel 4 --seeds 2
     python examples/seeds.py --parallel 6 --seeds 3 --env InvertedPendulum-v5
 
-Each team runs ppo.py as it is, which takes all other flags. With the same number of threads a rank,
-a team ends with the same bits as `ppo.py --parallel 2 --seed ...` would.
+Each team runs ppo.py unchanged, and all other flags are passed on to it. Given the same number of
+threads per rank, a team of two gets exactly the result of `ppo.py --parallel 2 --seed ...`.
 """
 
 import argparse
@@ -27,11 +27,11 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     add = parser.add_argument
     add("--parallel", type=int, default=2, help="number of ranks, in all teams together")
     add("--seeds", type=int, default=2, help="number of teams")
-    add("--seed", type=int, default=1, help="the first team's; the others count up")
+    add("--seed", type=int, default=1, help="the first team's seed; each next team adds 1")
     add(
         "--csv", type=Path, default=Path("runs/ppo.csv"), help="each team adds its seed to the name"
     )
-    add("--checkpoint", type=Path, help="the same")
+    add("--checkpoint", type=Path, help="each team adds its seed to the name")
     args, for_ppo = parser.parse_known_args()
     if not 1 <= args.seeds <= args.parallel or args.parallel % args.seeds:
         parser.error("--parallel must be a multiple of --seeds, and both at least 1")
@@ -44,7 +44,7 @@ def with_seed(path: Path, seed: int) -> Path:
 
 
 def train(seed: int, args: argparse.Namespace, for_ppo: list[str]) -> float | None:
-    """In a team. Its rank 0 returns the mean return of the last 100 episodes."""
+    """Run ppo.py in the current team. On its rank 0, return the mean of the last 100 returns."""
     log = with_seed(args.csv, seed)
     flags = [f"--parallel={omnidist.world_size()}", f"--seed={seed}", f"--csv={log}"]
     if args.checkpoint:
@@ -61,7 +61,7 @@ def main() -> None:
     args, for_ppo = parse_arguments()
     if omnidist.fork(args.parallel):
         sys.exit()
-    if omnidist.world_size() % args.seeds:  # Under a launcher, that decides the number of ranks.
+    if omnidist.world_size() % args.seeds:  # A launcher's number of ranks overrides --parallel.
         sys.exit(f"{omnidist.world_size()} ranks do not make {args.seeds} equal teams.")
 
     seed = args.seed + omnidist.get_rank() * args.seeds // omnidist.world_size()

@@ -4,8 +4,8 @@
     python examples/trpo.py --parallel 2 --env InvertedPendulum-v5
 
 The policy has no optimizer. Its gradient and each Fisher-vector product are averaged with
-avg_tensor, and the line search looks at averages only. These have the same bits on every rank, so
-all ranks take the same branches and the same step, and the weights never need to be sent.
+avg_tensor, and the line search uses only averages. Averages are identical on every rank, so all
+ranks take the same branches and the same step, and the parameters need not be sent after a step.
 """
 
 import argparse
@@ -52,7 +52,7 @@ class Policy(nn.Module):
 def collect(
     policy: Policy, envs: gym.vector.VectorEnv[Any, Any, Any], obs: Any, horizon: int
 ) -> tuple[list[Tensor], Any, list[float]]:
-    """Transitions by time and environment, where to go on from, and the ended episodes' returns."""
+    """Return transitions by time and environment, the next observations, and episode returns."""
     steps, returns = [], []
     for _ in range(horizon):
         action = policy(torch.from_numpy(obs).float()).sample().numpy()
@@ -68,7 +68,7 @@ def collect(
 
 
 def conjugate_gradient(product: Callable[[Tensor], Tensor], b: Tensor) -> Tensor:
-    """Roughly solves product(x) = b."""
+    """Solve product(x) = b approximately."""
     x, residual, direction = torch.zeros_like(b), b, b
     for _ in range(CG_STEPS):
         error = residual @ residual
@@ -84,7 +84,7 @@ def conjugate_gradient(product: Callable[[Tensor], Tensor], b: Tensor) -> Tensor
 def improve(
     policy: Policy, obs: Tensor, actions: Tensor, advantages: Tensor, max_kl: float
 ) -> float:
-    """Takes one natural gradient step on all ranks' samples, and returns its KL."""
+    """Take one natural gradient step on all ranks' samples, and return its KL divergence."""
     parameters, weight = list(policy.parameters()), advantages.numel()
     with torch.no_grad():
         old = policy(obs)
@@ -131,7 +131,7 @@ def main() -> None:
     parser.add_argument("--env", default="CartPole-v1", help="a Gymnasium id")
     parser.add_argument("--updates", type=int, default=25)
     parser.add_argument("--num-envs", type=int, default=16, help="in the whole job")
-    parser.add_argument("--horizon", type=int, default=200, help="steps of each, per update")
+    parser.add_argument("--horizon", type=int, default=200, help="per environment and update")
     parser.add_argument("--max-kl", type=float, default=0.01)
     parser.add_argument("--csv", type=Path, default=Path("runs/trpo.csv"))
     args = parser.parse_args()
@@ -142,7 +142,7 @@ def main() -> None:
         env = gym.wrappers.RecordEpisodeStatistics(gym.make(args.env))
         return gym.wrappers.ClipAction(env) if isinstance(env.action_space, gym.spaces.Box) else env
 
-    # In the default mode a reset takes a step of its own, which is no real transition.
+    # With the default autoreset mode, each reset would add a step that is not a transition.
     envs = gym.vector.SyncVectorEnv(
         [make_env] * max(1, omnidist.local_share(args.num_envs)),
         autoreset_mode=gym.vector.AutoresetMode.SAME_STEP,
@@ -166,8 +166,8 @@ def main() -> None:
         obs, actions, rewards, next_obs, terminated, ended = transitions
         with torch.no_grad():
             values, next_values = critic(obs).squeeze(-1), critic(next_obs).squeeze(-1)
-        # An episode that a time limit cut off still has a future; one that terminated has none.
-        # Scaled by 1 - GAMMA, values are as large as rewards, which a fresh network can reach.
+        # Bootstrap from the next value after a time limit, but not after a termination.
+        # The factor 1 - GAMMA keeps values as small as rewards, so a new critic can fit them.
         advantages = (1 - GAMMA) * rewards + GAMMA * next_values * ~terminated - values
         for t in reversed(range(args.horizon - 1)):
             advantages[t] += GAMMA * GAE_LAMBDA * ~ended[t] * advantages[t + 1]

@@ -26,7 +26,7 @@ date. The rules that the calls share are in [api.md](api.md), and the names of
 
 
 def signature(function: Callable[..., object]) -> str:
-    """Without annotations, which Python and NumPy spell differently from release to release."""
+    """Return the signature without annotations, whose spelling varies with Python and NumPy."""
     parameters = [
         each.replace(annotation=each.empty)
         for each in inspect.signature(function).parameters.values()
@@ -36,7 +36,7 @@ def signature(function: Callable[..., object]) -> str:
 
 
 def prose(item: Any) -> str:
-    """The docstring, with its sections as lists and its examples as code."""
+    """Return the docstring as Markdown, with its sections as lists and its examples as code."""
     paragraphs = []
     for paragraph in inspect.cleandoc(item.__doc__).split("\n\n"):
         if paragraph.startswith(">>>"):

@@ -2,7 +2,8 @@
 
     python tools/released.py
 
-Run it when public names are added. It adds to the fixtures, and changes nothing that is in them.
+Run it when public names are added. It adds them to tests/fixtures/released_names.json, and changes
+no entry that is already there.
 """
 
 import importlib
@@ -18,7 +19,7 @@ NAMES = Path(__file__).parent.parent / "tests" / "fixtures" / "released_names.js
 
 
 def public_items() -> Iterator[tuple[str, Any]]:
-    """Every public name, and every public method and property of omnidist's own classes."""
+    """Yield every public name, and every public method and property of omnidist's own classes."""
     for module in map(importlib.import_module, reference.MODULES):
         for name in module.__all__:
             item = getattr(module, name)
@@ -30,13 +31,13 @@ def public_items() -> Iterator[tuple[str, Any]]:
 
 
 def promise_of(item: Any) -> dict[str, str]:
-    """A callable's arguments, an exception's bases, or else nothing but that the name exists."""
+    """Return what must not change: a callable's arguments, an exception's bases, or nothing."""
     if not getattr(item, "__module__", "").startswith("omnidist") or not callable(item):
         return {}
     if inspect.isclass(item) and issubclass(item, Exception):
         return {"bases": " ".join(base.__name__ for base in item.__mro__[1:-3])}
     promise = {"arguments": reference.signature(item)}
-    if promise["arguments"].startswith("(_"):  # Only omnidist makes one.
+    if promise["arguments"].startswith("(_"):  # Users do not construct this class.
         return {}
     return promise
 

@@ -77,7 +77,8 @@ def objects() -> dict[str, Any]:
         "tracker": tracker(),
         "rollout": rollout,
         "inert": inert(),
-        "lightning": pickle.dumps(SimpleCluster(), 4),  # Apart, since loading imports Lightning.
+        # Pickled separately, since loading it imports Lightning.
+        "lightning": pickle.dumps(SimpleCluster(), 4),
         "handler": DDPHandler(),
     }
 

@@ -1,1 +1,1 @@
-"""What the benchmarks share: timing, reports, the timed cases, and the code of omnidist's peers."""
+"""What the benchmarks share: timing, reports, the timed cases, and the alternatives to omnidist."""

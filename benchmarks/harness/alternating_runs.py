@@ -1,6 +1,7 @@
-"""Whole training commands that take turns on the machine, each stopped while another runs.
+"""Runs whole training commands in turns, suspending all but one at a time.
 
-A machine's speed drifts within minutes. In turns of a second, all commands meet the same speeds.
+A machine's speed drifts within minutes. With turns of one second, the drift affects all commands
+equally.
 """
 
 import contextlib
@@ -23,7 +24,7 @@ class Run:
 
     def __init__(self, command: Sequence[str], env: Mapping[str, str]):
         self.command, self._env = list(command), env
-        self.seconds = 0.0  # of its own turns, from its start
+        self.seconds = 0.0  # the time that it has run, summed over its turns
         self.curve: list[tuple[float, int, float]] = []  # seconds, steps and return, row by row
         self.has_ended = False
         self._process: subprocess.Popen[bytes] | None = None
@@ -65,7 +66,7 @@ class Run:
     def _stop(self) -> None:
         self._stopped = []
         while new := [each for each in self._family() if each not in self._stopped]:
-            self._send(signal.SIGSTOP, new)  # One of them may just have started another.
+            self._send(signal.SIGSTOP, new)  # One of them may just have started a child, so repeat.
             self._stopped += new
 
     def _family(self) -> list[psutil.Process]:
@@ -90,7 +91,7 @@ class Run:
 
 
 def run_in_turns(runs: Sequence[Run]) -> None:
-    """Whichever has taken the fewest steps goes next, so that all take a given step at one time."""
+    """Run all to their end. The one with the fewest steps goes next, which keeps them level."""
     with contextlib.ExitStack() as stack:
         for run in runs:
             stack.callback(run.close)

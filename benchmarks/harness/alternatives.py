@@ -1,4 +1,4 @@
-"""Other ways to get the same results, each written as a careful user of it would."""
+"""omnidist's collectives done with gloo or MPI, each written as a careful user would write it."""
 
 import functools
 from typing import Any
@@ -23,7 +23,7 @@ def gradients(model: nn.Module) -> list[Tensor]:
 
 
 def gloo_per_parameter(model: nn.Module) -> Step:
-    """One gloo call for each gradient, as OmniSafe makes."""
+    """Average with one gloo call for each gradient, as OmniSafe does."""
     size = dist.get_world_size()
 
     def step() -> None:
@@ -35,7 +35,7 @@ def gloo_per_parameter(model: nn.Module) -> Step:
 
 
 def mpi_per_parameter(model: nn.Module) -> Step:
-    """One MPI call for each gradient, into a new array, as Spinning Up makes."""
+    """Average with one MPI call for each gradient, into a new array, as Spinning Up does."""
     world = mpi().COMM_WORLD
 
     def step() -> None:
@@ -49,7 +49,7 @@ def mpi_per_parameter(model: nn.Module) -> Step:
 
 
 def in_place_mean(tensor: Tensor, library: str) -> Step:
-    """One call of "gloo" or "mpi", and a division. That is a multiplication, which is quicker."""
+    """Sum with one call of "gloo" or "mpi". Then multiply by 1/size, which beats dividing."""
     array, share = tensor.numpy(), np.array(1 / dist.get_world_size(), np.float32)
     if library == "mpi":
         add_up = functools.partial(mpi().COMM_WORLD.Allreduce, mpi().IN_PLACE, array)
@@ -65,7 +65,7 @@ def in_place_mean(tensor: Tensor, library: str) -> Step:
 
 
 def mpi_mean_by_second_buffer(tensor: Tensor) -> Step:
-    """The sum goes to a buffer that is kept, and the division brings it back."""
+    """Sum into a second, preallocated buffer, and write the mean back into `tensor`."""
     array, share = tensor.numpy(), np.array(1 / dist.get_world_size(), np.float32)
     total, add_up, multiply = np.zeros_like(array), mpi().COMM_WORLD.Allreduce, np.multiply
 
@@ -77,7 +77,7 @@ def mpi_mean_by_second_buffer(tensor: Tensor) -> Step:
 
 
 def fused(model: nn.Module, library: str) -> Step:
-    """One call, on a flat buffer that is kept, as is the list of parameters."""
+    """Average all gradients in one call. The flat buffer and the parameter list are made once."""
     params = list(model.parameters())
     flat = torch.empty(sum(param.numel() for param in params))
     views = [
@@ -95,7 +95,7 @@ def fused(model: nn.Module, library: str) -> Step:
 
 
 def mpi_reduce(library: Any, value: Any, op: Any) -> Any:
-    """As in Spinning Up, a number or a list goes through a float32 array."""
+    """Reduce a number or a list through a float32 array, as Spinning Up does."""
     scalar = np.isscalar(value)
     array = np.asarray([value] if scalar else value, dtype=np.float32)
     result = np.zeros_like(array)
@@ -109,7 +109,7 @@ def mpi_mean(value: float) -> Any:
 
 
 def mpi_statistics(values: Any, with_min_and_max: bool = True) -> tuple[Any, ...]:
-    """Spinning Up's rounds: the sum and count, the squares, the min, the max."""
+    """Reduce as Spinning Up does: the sum and count, then the squares, the min and the max."""
     library, x = mpi(), np.array(values, dtype=np.float32)
     total, count = mpi_reduce(library, [np.sum(x), len(x)], library.SUM)
     mean = total / count

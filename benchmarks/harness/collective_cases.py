@@ -39,7 +39,7 @@ def gradients(with_mpi: bool, with_gloo: bool) -> Iterator[Case]:
             steps["fused gloo"] = alternatives.fused(model, "gloo")
             steps["gloo per parameter"] = alternatives.gloo_per_parameter(model)
         _check_means(steps, grads)
-        if with_mpi:  # Where each .grad is a view of one buffer, that buffer is all there is to do.
+        if with_mpi:  # MPI's best case: every .grad is a view of one buffer, so nothing is copied.
             flat = torch.empty(sum(grad.numel() for grad in grads))
             steps |= _mpi_means("zero-copy MPI", flat)
         yield {"call": "avg_grads, " + "-".join(map(str, widths))}, steps
@@ -77,7 +77,7 @@ def scalars(with_mpi: bool, with_gloo: bool) -> Iterator[Case]:
 
 
 def objects() -> Iterator[Case]:
-    from mpi4py.util import pkl5  # which sends an array from where it lies, not inside the pickle
+    from mpi4py.util import pkl5  # It sends arrays out of band, without copying into the pickle.
 
     rank, size = omnidist.get_rank(), omnidist.world_size()
     array = np.full(10**6, rank, np.float32)
@@ -102,7 +102,7 @@ def sweep(with_gloo: bool) -> Iterator[Case]:
             steps["gloo"] = alternatives.in_place_mean(tensor, "gloo")
         _check_means(steps, [tensor])
         steps |= _mpi_means("MPI", tensor)
-        if with_gloo:  # On one rank alone, which then has all of the memory's bandwidth.
+        if with_gloo:  # Only rank 0 copies, so it has all of the memory bandwidth.
             copy = partial(np.copyto, np.ones_like(tensor.numpy()), tensor.numpy())
             steps["memcpy"] = copy if omnidist.is_master() else lambda: None
         yield {"bytes": length}, steps
@@ -121,7 +121,7 @@ def growth() -> Iterator[Case]:
 
 
 def _mpi_means(name: str, flat: torch.Tensor) -> dict[str, Step]:
-    """Which way is quicker depends on the library and the size."""
+    """Return two ways to average with MPI. Which is quicker depends on the library and the size."""
     steps = {
         f"{name}, in place": alternatives.in_place_mean(flat, "mpi"),
         f"{name}, two buffers": alternatives.mpi_mean_by_second_buffer(flat),
@@ -147,12 +147,12 @@ def _check_means(steps: dict[str, Step], tensors: list[torch.Tensor]) -> None:
 
 
 def _peak_growth(step: Step) -> int:
-    """By how many KiB a first call raises the peak of resident memory, shared memory included."""
+    """Return how many KiB the first call adds to peak resident memory, shared memory included."""
 
     def peak() -> int:
         return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 
-    Path("/proc/self/clear_refs").write_text("5")  # The peak starts afresh.
+    Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
     before = peak()
     step()
     return int(omnidist.dist_max(peak() - before))

@@ -1,4 +1,4 @@
-"""Ranks that are forks of this process, so that they inherit the queues of `multiprocessing`."""
+"""Starts ranks with `os.fork`, so that they inherit the queues of `multiprocessing`."""
 
 import multiprocessing
 import os
@@ -27,7 +27,7 @@ def run(size: int, work: Callable[[], list[Row]], hosts: int = 1) -> list[Row]:
         omnidist.init()
         rows = work()
         omnidist.barrier()
-        omnidist.shutdown()  # A fork does not run `atexit`.
+        omnidist.shutdown()  # A forked process does not run `atexit` handlers.
         if rank == 0:
             sender.send(rows)
 
@@ -42,6 +42,6 @@ def run(size: int, work: Callable[[], list[Row]], hosts: int = 1) -> list[Row]:
                 rows = results.recv()
                 continue
             (ended := running.pop(ready)).join()
-            if ended.exitcode:  # Exiting ends the others, which may be stuck in a peer's call.
+            if ended.exitcode:  # Exiting ends the other ranks, which may be blocked.
                 sys.exit(f"Rank {ranks.index(ended)} failed, with status {ended.exitcode}.")
     return rows

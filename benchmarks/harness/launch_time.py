@@ -1,4 +1,4 @@
-"""How long a script that only starts its ranks takes, from its start to its exit."""
+"""Times a script that only starts its ranks, from its start to its exit."""
 
 import statistics
 import subprocess
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from harness.report import Row
 
-# Each takes the number of ranks. Under torchrun, too, the ranks import torch and form a group.
+# Each script takes the number of ranks. In both, the ranks import torch and create a group.
 SCRIPTS = {
     "fork": """
 import sys

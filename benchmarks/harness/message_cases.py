@@ -22,7 +22,7 @@ from harness.report import Row
 from harness.timing import BURST_SECONDS, FEWEST_ROUNDS, Step, time_interleaved
 
 SHAPES = {"11 KB": (128, 17), "1.5 MB": (1024, 376)}  # of the observations
-POOL_BYTES = 4 << 20  # of shared memory, that a sender may keep
+POOL_BYTES = 4 << 20  # the shared memory that a sender may keep in its buffer pool
 DEPTH = 2  # a Queue's default
 
 
@@ -53,7 +53,10 @@ def check(got: Any, expected: Tensors | Tensor, name: str) -> None:
 
 
 def trip(link: Link, values: list[Any]) -> Step:
-    """Rank 1 sends the values, and rank 0 sends back the last. Both give what they got last."""
+    """Return a step in which rank 1 sends the values and rank 0 sends back the last one.
+
+    On both ranks, the step returns the last value received.
+    """
     put, get, _ = link
 
     def act() -> Any:
@@ -73,7 +76,7 @@ def trip(link: Link, values: list[Any]) -> Step:
 def time_links(
     links: dict[str, Link], make: Callable[[int], Any], is_stream: bool, seconds: float
 ) -> list[Row]:
-    """The time of a round trip, or of one item in a stream."""
+    """Time each link: a round trip, or one item of a stream if `is_stream`."""
     samples = [make(seed) for seed in range(8)]
     for name, link in links.items():
         for sample in samples:
@@ -81,7 +84,8 @@ def time_links(
         omnidist.barrier()
     length = (64 if size_of(samples[0]) >= LARGE else 500) if is_stream else 1
     lengths = {name: min(length, 12) if link.is_slow else length for name, link in links.items()}
-    # One rollout, in the cache as if it had just been made; and another to show a miscount.
+    # One rollout is sent repeatedly, so it is in the cache as if it had just been made. The last
+    # item differs, so that a lost or extra item is noticed.
     steps = {
         name: trip(link, [samples[0]] * (lengths[name] - 1) + [samples[1]])
         for name, link in links.items()
@@ -103,7 +107,7 @@ class Transfer(NamedTuple):
 
 
 def time_params(widths: tuple[int, ...], shared: mmap.mmap, seconds: float) -> list[Row]:
-    """The ranks take turns, so that each refresh finds a new version, and neither is disturbed."""
+    """Time publish and refresh. The ranks alternate, so each refresh finds a new version."""
     model = mlp(widths)
     tensors = [param.detach() for param in model.parameters()]
     length = sum(tensor.numel() for tensor in tensors)
@@ -137,7 +141,7 @@ def time_params(widths: tuple[int, ...], shared: mmap.mmap, seconds: float) -> l
 
 
 def _time_transfers(way: Transfer, name: str, first: int) -> list[float]:
-    """This rank's times in one burst."""
+    """Return this rank's times for one burst of writes and reads, which never overlap."""
     is_writer, clock = omnidist.is_master(), time.perf_counter
     times: list[float] = []
     end = clock() + BURST_SECONDS
@@ -183,7 +187,7 @@ def time_idling(seconds: float) -> list[Row]:
 
 
 def feed_the_learner(size: str, seconds: float) -> list[Row]:
-    """The actors put as fast as they can. The learner checks every item, and so is the slower."""
+    """Measure a queue's throughput. The learner checks every item, so it is the bottleneck."""
     rank, actors = omnidist.get_rank(), omnidist.world_size() - 1
     with omnidist.Queue() as queue:
         expected = [make_rollout(size, seed) for seed in ([rank - 1] if rank else range(actors))]

@@ -25,14 +25,16 @@ from omnidist.control import network
 Tensors = dict[str, Tensor]
 
 HAS_FASTER_FIFO = importlib.util.find_spec("faster_fifo") is not None
-LARGE = 1 << 16  # bytes: from here on a copy costs more than a call
-SLOTS = 4  # of a peer's buffer, for large rollouts: enough to overlap, and few enough to stay warm
+LARGE = 1 << 16  # bytes: from this size on, a copy costs more than a call
+# Large rollouts that an alternative's buffer holds: enough for sending and receiving to overlap,
+# and few enough to stay in the cache.
+SLOTS = 4
 
 
 class Link(NamedTuple):
     put: Callable[[Any], object]
     get: Callable[[], Any]
-    is_slow: bool = False  # Its streams are kept short.
+    is_slow: bool = False  # If so, fewer items are sent in each timing.
 
 
 class Codec(NamedTuple):
@@ -45,7 +47,7 @@ def size_of(rollout: Tensors) -> int:
 
 
 def to_arrays(rollout: Tensors) -> dict[str, Any]:
-    """torch pickles a tensor through `torch.save`, which is many times slower."""
+    """Convert to arrays, which pickle many times faster than tensors do through `torch.save`."""
     return {name: tensor.numpy() for name, tensor in rollout.items()}
 
 
@@ -59,7 +61,7 @@ def flatten(rollout: Tensors) -> bytes:
 
 
 def viewer(example: Tensors) -> Callable[[Any], Tensors]:
-    """Undoes `flatten` without a copy. Both sides must know the layout beforehand."""
+    """Return a function that undoes `flatten` without a copy, given the layout of `example`."""
     arrays = to_arrays(example)
     starts = itertools.accumulate((array.nbytes for array in arrays.values()), initial=0)
     layout = [(n, a.shape, a.dtype, at) for (n, a), at in zip(arrays.items(), starts, strict=False)]
@@ -79,7 +81,7 @@ def codecs(example: Tensors) -> dict[str, Codec]:
 
 
 def ours(with_queue: bool = True) -> dict[str, Link]:
-    """Collective."""
+    """Return omnidist's own links. Both ranks must call this."""
     rank, send, recv = omnidist.get_rank(), omnidist.send, omnidist.recv
     other = 1 - rank
 
@@ -94,7 +96,11 @@ def ours(with_queue: bool = True) -> dict[str, Link]:
 
 
 def inherited(examples: list[Tensors]) -> Callable[[Tensors], dict[str, Link]]:
-    """Call it before the fork; and in each rank, call the result with one of the examples."""
+    """Create the links that the ranks inherit, before `os.fork`.
+
+    Each rank then calls the returned function with one of the examples, to get its ends of the
+    links.
+    """
     ways = {size_of(example): (_one_way(example), _one_way(example)) for example in examples}
 
     def ends(example: Tensors) -> dict[str, Link]:
@@ -146,18 +152,18 @@ def _queue() -> Link:
 
 
 def _torch_queue() -> Link:
-    """Importing torch has taught `multiprocessing` to move tensors to new shared memory."""
+    """Return a link that sends tensors, which torch's reducers move to new shared memory."""
     queue = CONTEXT.SimpleQueue()
 
     def put(rollout: Tensors) -> None:
-        # A tensor that is shared already would not be copied. These have storages of their own.
+        # A tensor that is already shared would not be copied, so make tensors with new storages.
         queue.put(to_tensors(to_arrays(rollout)))
 
     return Link(put, queue.get, is_slow=True)
 
 
 def _torch_slots(example: Tensors) -> Link:
-    """As torch advises: tensors are shared once, and a pipe only says which has been filled."""
+    """Return the link that torch advises: slots are shared once, and a pipe names the full one."""
     size, view = size_of(example), viewer(example)
     count = SLOTS if size >= LARGE else 64
     shared = [torch.empty(size, dtype=torch.uint8).share_memory_().numpy() for _ in range(count)]
@@ -179,7 +185,7 @@ def _torch_slots(example: Tensors) -> Link:
 
 
 def over_mpi(example: Tensors) -> dict[str, Link]:
-    from mpi4py.util import pkl5  # which sends an array from where it lies, not inside the pickle
+    from mpi4py.util import pkl5  # It sends arrays out of band, without copying into the pickle.
 
     world, byte, other = mpi().COMM_WORLD, mpi().BYTE, 1 - omnidist.get_rank()
     size, view = size_of(example), viewer(example)
@@ -237,7 +243,7 @@ def flat_over_mpi(example: Tensor) -> dict[str, Link]:
 
 
 def over_zmq(example: Tensors) -> dict[str, Link]:
-    """Collective. The links share one TCP connection."""
+    """Return links that share one TCP connection. Both ranks must call this."""
     socket: Any = zmq.Context.instance().socket(zmq.PAIR)
     address = f"tcp://{network.LOOPBACK}"
     port = socket.bind_to_random_port(address) if omnidist.is_master() else None
@@ -263,7 +269,8 @@ def over_zmq(example: Tensors) -> dict[str, Link]:
 
     return {
         "pyzmq, pickled arrays": Link(lambda value: send(dumps(value)), lambda: loads(recv())),
-        # Unlike the others, it reads large tensors after it returns: they must not change.
+        # Unlike the others, this link reads large tensors after `put` returns, so they must not
+        # change.
         "pyzmq, a frame for each array": Link(put_frames, get_frames),
         "pyzmq, one buffer": Link(lambda value: send(flatten(value)), get_flat),
     }

@@ -1,4 +1,4 @@
-"""Running a benchmark's script again under mpiexec, so that omnidist, gloo and MPI share ranks."""
+"""Runs a benchmark's script again under mpiexec, so that omnidist, gloo and MPI share ranks."""
 
 import argparse
 import json
@@ -35,7 +35,7 @@ def run(size: int, mpi: str, env: Mapping[str, str] | None = None, **job: object
 
 
 def join(job: Row, hosts: int = 1) -> None:
-    """In a rank. Ranks that are told different node ranks share no memory."""
+    """Join the job from a rank. To imitate several `hosts`, give the ranks different node ranks."""
     if hosts > 1:
         prefix = "OMPI_COMM_WORLD" if job["mpi"] == "openmpi" else "PMI"
         rank, size = int(os.environ.pop(f"{prefix}_RANK")), int(os.environ.pop(f"{prefix}_SIZE"))
@@ -49,7 +49,10 @@ def return_rows(job: Row, rows: list[Row]) -> None:
 
 
 def launcher(mpi: str, size: int) -> tuple[list[str], dict[str, str]]:
-    """No rank is bound to a core. Ranks that share cores are told to yield instead of spinning."""
+    """Return the mpiexec command and the environment variables for an MPI library.
+
+    No rank is bound to a core. Ranks that share cores are told to yield instead of spinning.
+    """
     home, crowded = LIBRARIES[mpi], size > cores()
     command = [str(home / "bin" / "mpiexec")]
     if not os.path.exists(command[0]):

@@ -1,4 +1,4 @@
-"""Small mpi4py programs, each a function of the `MPI` module. A step gives what it has received."""
+"""Small mpi4py programs that run on any `MPI` module. Each step returns what it has received."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +10,7 @@ from harness.timing import Step
 
 
 def on_buffers(mpi: Any, comm: Any, length: int) -> dict[str, Step]:
-    """`length` is the bytes of each rank's share."""
+    """Return a step for each call on buffers. Each rank contributes `length` bytes."""
     own = np.full(length // 4, comm.rank + 1, np.float32)
     result, everyones = np.zeros_like(own), np.tile(own, comm.size)
     swapped, counts = np.zeros_like(everyones), [own.size] * comm.size
@@ -36,7 +36,7 @@ def on_buffers(mpi: Any, comm: Any, length: int) -> dict[str, Step]:
         mpi.Request.Waitall([comm.Irecv(result, before), comm.Isend(own, after)])
         return result
 
-    zeros = np.zeros_like(own)  # They stay finite, however often they are added up.
+    zeros = np.zeros_like(own)  # Zeros stay finite, however often they are added up.
     shared = own.copy()
     return {
         "Allreduce": filling(result, comm.Allreduce, own, result),

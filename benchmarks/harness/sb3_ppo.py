@@ -1,6 +1,6 @@
 """Stable-Baselines3's PPO for time_to_result.py, with the flags and the CSV of examples/ppo.py.
 
-All sizes are the whole job's. Without `--parallel` it is plain SB3, and does not import omnidist.
+Sizes are totals over all ranks. Without `--parallel` it is stock SB3, and does not import omnidist.
 """
 
 import argparse
@@ -61,8 +61,8 @@ def main() -> None:
             sys.exit()
         rank = omnidist.get_rank()
 
-    # What an expert would do, with omnidist or without: no checks of each distribution's
-    # arguments, Adam in one kernel, and workers that need not import torch again.
+    # Speed-ups that an expert would use with or without omnidist: no validation of distributions'
+    # arguments, fused Adam, and workers started by `os.fork`, which need not import torch again.
     torch.distributions.Distribution.set_default_validate_args(False)
     workers: dict[str, Any] = {
         "vec_env_cls": SubprocVecEnv,

@@ -1,4 +1,7 @@
-"""Timing contenders in turns, so that all meet the same conditions. Every rank must take part."""
+"""Times several implementations (contenders) of a step, interleaved so that noise hits all alike.
+
+Every rank must make the same calls.
+"""
 
 import contextlib
 import statistics
@@ -17,9 +20,9 @@ FEWEST_ROUNDS = 3
 
 
 def burst(step: Step, calls: int, group: omnidist.Group | None = None) -> list[float]:
-    """The seconds that each call took on the slowest rank."""
+    """Call `step` repeatedly, and return the seconds that each call took on the slowest rank."""
     with group or contextlib.nullcontext():
-        step()  # Ranks fall into step, and the caches fill.
+        step()  # This untimed call aligns the ranks and fills the caches.
         timestamps = [time.perf_counter()]
         for _ in range(calls):
             step()
@@ -30,9 +33,10 @@ def burst(step: Step, calls: int, group: omnidist.Group | None = None) -> list[f
 def time_interleaved(
     steps: dict[str, Step], seconds: float, within: Mapping[str, omnidist.Group] | None = None
 ) -> list[Row]:
-    """A row for each contender, after about `seconds` in all. The first is the others' measure.
+    """Time the contenders for about `seconds` in all, and return a row for each.
 
-    `within` names the contenders that run in a group.
+    Ratios are relative to the first contender. `within` gives the group for contenders that run in
+    one.
     """
     groups = within or {}
     calls = {

@@ -1,4 +1,4 @@
-"""The PPO example's own collection and update, with its three collectives swapped for a peer's."""
+"""The PPO example's training loop, with its three collectives taken from a chosen backend."""
 
 import sys
 import time
@@ -23,12 +23,12 @@ CEILING = "no communication"
 BACKENDS = ["omnidist", "MPI", "DistributedDataParallel", "gloo per parameter", CEILING]
 ENVIRONMENTS = {"cheap": "CartPole-v1", "slow": "SlowCartPole-v1"}
 NUM_ENVS, HORIZON = 8, 128
-# Every update is the same work. The normalisers are off, since the peers have none.
+# Every update does the same work. The normalisers are off, since the alternatives have none.
 SETTINGS = ["--minibatches", "4", "--epochs", "4", "--max-kl", "inf", "--no-normalize"]
 
 
 class SlowCartPole(CartPoleEnv):
-    """Computes as a simulator does. A sleep or a timed loop would not slow on a shared core."""
+    """Burns CPU as a simulator does. A sleep or a timed loop would not slow on a shared core."""
 
     def step(self, action: Any) -> Any:
         sum(range(40_000))
@@ -39,11 +39,11 @@ gym.register("SlowCartPole-v1", f"{__name__}:SlowCartPole", max_episode_steps=50
 
 
 class Trainer:
-    """Every rank must make the same trainers, and call them in the same order."""
+    """PPO on one backend. Every rank must create the same trainers, and call them in one order."""
 
     def __init__(self, backend: str, env: str, num_envs: int):
         self.backend = backend
-        self.in_collectives = 0.0  # seconds, with the waiting
+        self.in_collectives = 0.0  # seconds, including the wait for other ranks
         self._args = ppo.parse_arguments(SETTINGS)
         self._collector = ppo.Collector(ENVIRONMENTS[env], max(1, num_envs), self._args.gamma)
         self._collector.reset(omnidist.seed_all(1))
@@ -68,7 +68,7 @@ class Trainer:
         return len(batch[0])
 
     def check(self) -> None:
-        """A contender that did not really average has let the ranks drift apart."""
+        """Check that the ranks' parameters are equal, which shows that the backend did average."""
         if self.backend != CEILING:
             flat = nn.utils.parameters_to_vector(self._agent.parameters())
             torch.testing.assert_close(omnidist.dist_min(flat), omnidist.dist_max(flat))
@@ -93,7 +93,10 @@ class Trainer:
         ]
 
     def _wrap_in_ddp(self) -> Callable[[], None]:
-        """DDP averages within `backward`, after the last gradient. Return what counts that time."""
+        """Wrap the agent in DDP, and return a function that adds its time to `in_collectives`.
+
+        DDP averages inside `backward`, so that time is counted from the last gradient.
+        """
         agent, attributes = self._agent, vars(self._agent)
         attributes["forward"] = unwrapped = agent.log_prob_and_entropy
         del agent.obs_stats, agent.return_stats  # Unused, but DDP would broadcast their buffers.

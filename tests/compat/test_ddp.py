@@ -111,7 +111,7 @@ def test_a_skipped_backward_pass_is_an_error_and_no_hang(pools):
 
 @pytest.mark.slow
 @needs_cpu_ranks
-def test_identity_and_functions(pool):
+def test_the_handlers_attributes_and_the_functions_match_the_job(pool):
     def work():
         handler = ddp.DDPHandler()
         handler.barrier()
@@ -175,7 +175,7 @@ def test_a_real_job_ignores_local_debugging(pools):
     assert pools(2, "shm").run(work) == [(False, "2")] * 2
 
 
-def test_a_bad_switch_is_named(monkeypatch):
+def test_a_bad_value_of_distributed_local_debug_is_named(monkeypatch):
     monkeypatch.setenv("DISTRIBUTED_LOCAL_DEBUG", "maybe")
     with pytest.raises(ValueError, match="DISTRIBUTED_LOCAL_DEBUG"):
         ddp.should_distribute()

@@ -1,4 +1,4 @@
-"""SimpleCluster under real Lightning Fabric, and the aids that need no Lightning."""
+"""SimpleCluster under real Lightning Fabric, and the helpers that need no Lightning."""
 
 import importlib.util
 import os
@@ -38,7 +38,7 @@ needs_fabric = pytest.mark.skipif(
 
 
 def load(monkeypatch, bases):
-    """A fresh copy of the module, where only the packages in `bases` are installed."""
+    """Import a fresh copy of the module, as if only the packages in `bases` were installed."""
     for package in "lightning.fabric", "lightning_fabric":
         base = bases.get(package)
         module = base and SimpleNamespace(ClusterEnvironment=base)
@@ -59,7 +59,7 @@ def bare(monkeypatch):
 
 @pytest.fixture
 def placed(monkeypatch):
-    """`placed(**variables)`: the SimpleCluster of a process that a launcher gave those."""
+    """`placed(**variables)` returns the SimpleCluster of a rank with those launcher variables."""
     module = load(monkeypatch, {"lightning_fabric": type("Base", (), {})})
 
     def make(**env):
@@ -89,7 +89,7 @@ def test_fabric_forms_the_group_under_mpirun(jobs):
 @pytest.mark.parametrize(
     "installed", [["lightning.fabric"], ["lightning.fabric", "lightning_fabric"]]
 )
-def test_it_is_a_cluster_environment_of_each_installed_package(monkeypatch, installed):
+def test_the_cluster_is_a_cluster_environment_of_each_installed_package(monkeypatch, installed):
     bases = {name: type(name, (), {}) for name in installed}
     environment = load(monkeypatch, bases).SimpleCluster()
     assert all(isinstance(environment, base) for base in bases.values())
@@ -122,7 +122,7 @@ def test_a_lone_process_meets_on_loopback(placed):
     assert not environment.detect()
 
 
-def test_what_cannot_work_is_explained(placed):
+def test_wrong_sizes_a_wrong_rank_and_a_missing_address_are_explained(placed):
     environment = placed(RANK="1", WORLD_SIZE="2", LOCAL_RANK="1", LOCAL_WORLD_SIZE="2")
     for devices, nodes in (3, 1), (1, 2):
         with pytest.raises(ValueError, match=f"devices={devices}.*2 rank"):

@@ -29,7 +29,7 @@ WORLD = MPI.COMM_WORLD
 
 
 def line_of(function):
-    """Of its first statement."""
+    """Return the file and line of the function's first statement."""
     return f"test_mpi_checks.py:{function.__code__.co_firstlineno + 1}"
 
 
@@ -42,7 +42,7 @@ def there(call, *args):
 
 
 def mismatches(room):
-    """The first rank's call differs from the others'. With each, what the error must say."""
+    """Return calls that differ between rank 0 and the rest, each after its error's pattern."""
     size, three, data = WORLD.size, room[:3], np.ones(100_000)
     each, add = room[: 3 * size], MPI.Op.Create(lambda x, y, datatype: None)
     length, dtype, root = own(3, 5), own("d", "l"), own(0, 1)
@@ -175,12 +175,12 @@ def test_what_would_give_garbage_or_write_past_the_end_is_refused(pools, size):
 
 @pytest.mark.slow
 def test_deadlocks_are_named(pools):
-    """Each pool has one, and all wait at once."""
+    """Each case deadlocks its own pool. They run at the same time, to save waiting."""
 
     def two_receives():
         error = error_of(DeadlockError, own(here, there), WORLD.recv, None, own(1, MPI.ANY_SOURCE))
         peer = 1 - WORLD.rank
-        WORLD.send("first", peer)  # It may come before the peer has raised, and must not be lost.
+        WORLD.send("first", peer)  # It may arrive before the peer has raised, and must not be lost.
         assert WORLD.sendrecv("second", peer, 1, recvtag=1) == "second"
         assert WORLD.iprobe() and WORLD.recv() == "first"
         return error
@@ -303,7 +303,7 @@ def test_a_poll_connects_only_to_the_rank_that_it_is_for(pools):
 @pytest.mark.slow
 def test_there_is_no_deadline_unless_the_user_sets_one(pools):
     def idle(comm, call, *arguments):
-        """Rank 1 waits for what is, by its clock, more than a day."""
+        """Make rank 1 wait for what its mocked clock reports as more than a day."""
         time.sleep(own(0.4, 0))
         with mock.patch.object(RunningTime, "seconds", lambda _: 100_000.0):
             return getattr(comm, call)(*arguments)
@@ -347,7 +347,7 @@ def test_a_rank_may_join_a_day_late_and_the_parent_of_fork_is_not_rank_0(jobs):
 
 
 def test_a_poll_raises_if_it_is_for_a_rank_that_has_failed(jobs):
-    """As under srun, nothing else ends the job."""
+    """The ranks have no supervisor, as under srun, so only the error can end the job."""
     script = """
         from omnidist.compat.mpi import MPI
         comm = MPI.COMM_WORLD
@@ -399,14 +399,14 @@ def no_isend_waits_and_irecv_has_no_limit():
         assert room[-1] == 1
 
 
-def it_ignores_the_current_group():
+def comm_world_ignores_the_current_group():
     with od.split(get_rank()):
         assert (od.world_size(), WORLD.size, WORLD.allreduce(1)) == (1, 2, 2)
         assert WORLD.sendrecv(WORLD.rank, 1 - WORLD.rank) == 1 - WORLD.rank
         assert WORLD.Dup().allgather(WORLD.rank) == [0, 1]
 
 
-def messages_never_cross():
+def mpi_and_omnidist_messages_stay_apart():
     peer = 1 - WORLD.rank
     od.send("omnidist's", peer)
     assert WORLD.sendrecv("MPI's", peer) == "MPI's" and not WORLD.iprobe()
@@ -466,7 +466,7 @@ def overlapping_buffers_give_what_separate_ones_would():
     assert values.tolist() == [0, 0, 2, 20]
 
 
-def a_subclass_stays_one():
+def dup_keeps_the_subclass():
     class Team(MPI.Intracomm):
         def __init__(self, comm):
             self.name = "team"
@@ -487,20 +487,20 @@ def receives_are_matched_in_any_order_of_tags():
 
 ON_TWO_RANKS = [
     overlapping_buffers_give_what_separate_ones_would,
-    a_subclass_stays_one,
+    dup_keeps_the_subclass,
     receives_are_matched_in_any_order_of_tags,
     a_cancelled_send_still_arrives,
     no_isend_waits_and_irecv_has_no_limit,
-    it_ignores_the_current_group,
-    messages_never_cross,
+    comm_world_ignores_the_current_group,
+    mpi_and_omnidist_messages_stay_apart,
     receives_make_progress_in_omnidists_waits,
     a_profile_counts_its_collectives,
     threads_have_their_own_tags_and_communicators,
 ]
 
 
-def test_on_two_ranks(pair):
-    """In one task, since a pool forms a new group after each. The traceback names the case."""
+def test_messages_requests_and_communicators_on_two_ranks(pair):
+    """The cases share one task, since a pool creates a new group after each task with messages."""
 
     def run():
         for case in ON_TWO_RANKS:
@@ -511,7 +511,7 @@ def test_on_two_ranks(pair):
 
 
 @pytest.mark.slow
-def test_in_a_compiled_function_its_calls_are_graph_breaks(recwarn):
+def test_in_a_compiled_function_mpi_calls_are_graph_breaks(recwarn):
     def step(x):
         total = torch.empty_like(x)
         WORLD.Allreduce(x * 2, total)
@@ -535,7 +535,7 @@ def test_in_a_compiled_function_its_calls_are_graph_breaks(recwarn):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_name_that_it_lacks_says_so(owner, name, full_name):
+def test_a_name_that_the_shim_lacks_says_so(owner, name, full_name):
     assert not hasattr(owner, name)
     with pytest.raises(AttributeError, match=f"omnidist's mpi4py shim has no {full_name}\\."):
         getattr(owner, name)

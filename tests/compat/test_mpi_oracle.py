@@ -23,7 +23,7 @@ HAS_MPI = MPIEXEC.exists() and importlib.util.find_spec("mpi4py")
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not HAS_MPI, reason="needs mpi4py and mpich")]
 
-# gloo's plain path is slow: two ranks of it run without the kernel, below.
+# gloo is left out, since its Python path is slow. The last test runs it on two ranks.
 pool = pool_fixture((1, "lone"), (1, "shm"), (2, "shm"), (3, "shm"), (3, "shm+gloo"))
 
 
@@ -35,7 +35,7 @@ def public_names():
 
 def run_under_mpich(size, folder):
     command = [MPIEXEC, "-n", str(size), sys.executable, mpi_programs.__file__, folder]
-    # Without the first, a waiting rank keeps its core from those that it waits for.
+    # Without the first variable, a waiting rank spins on a core that the other ranks need.
     env = {"MPIR_CVAR_POLLS_BEFORE_YIELD": "1", "MPIEXEC_TIMEOUT": "90"}
     env["LD_PRELOAD"] = ""  # `make sanitize` is not meant for MPICH.
     result = Running(command + public_names(), folder, env=os.environ | env).finish()
@@ -51,7 +51,8 @@ def oracle(tmp_path_factory):
     """`oracle(size)`: each rank's results under the real mpi4py."""
 
     base = tmp_path_factory.getbasetemp()
-    base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base  # The workers share them.
+    # Xdist's workers share the results.
+    base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
 
     @functools.cache
     def results(size):
@@ -68,7 +69,10 @@ def oracle(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def shim():
-    """One task runs all programs, since a pool forms a new group after each task with messages."""
+    """Return a function that gives each rank's results under the shim.
+
+    One task runs all programs, since a pool creates a new group after each task with messages.
+    """
     known = {}
 
     def results(pool, size, transport):

@@ -31,7 +31,7 @@ def write(jobs, body, name="train.py"):
 
 @pytest.fixture
 def mpirun(jobs, monkeypatch, capfd):
-    """With this process as the parent, which saves an import of torch."""
+    """Run mpirun with this process as the parent, which saves an import of torch."""
 
     def run(*arguments):
         with monkeypatch.context() as patch:
@@ -85,7 +85,7 @@ def test_flags(line, expected):
         (__file__, 127, "with its interpreter"),
     ],
 )
-def test_what_starts_nothing(capsys, line, status, text):
+def test_help_and_bad_command_lines_start_nothing(capsys, line, status, text):
     assert main(["mpirun", *line.split()]) == status
     assert text in capsys.readouterr()[bool(status)]
 
@@ -107,12 +107,13 @@ def test_a_rank_that_fails_before_the_import_ends_the_job(mpirun):
     assert result.stderr.endswith("by zero\nomnidist: rank 0 exited with status 1.\n")
 
 
-def test_what_the_ranks_see(jobs):
-    """From a shell script, whose Python processes are the ranks."""
+def test_ranks_and_their_children_see_the_right_rank_size_input_and_arguments(jobs):
+    """mpirun starts a shell script, and the Python processes in that script are the ranks."""
     script = """
         import multiprocessing
         atexit.register(lambda: __name__ == "__main__" and report(comm.allreduce(1)))
-        if __name__ == "__main__" and os.environ["PMI_RANK"] == "1":  # It comes before its rank.
+        # This child imports MPI first.
+        if __name__ == "__main__" and os.environ["PMI_RANK"] == "1":
             code = "from mpi4py import MPI; assert MPI.COMM_WORLD.rank == 1"
             with multiprocessing.get_context("fork").Pool(1) as pool:
                 pool.apply(exec, [code])
@@ -352,7 +353,7 @@ def test_a_script_relaunches_itself(jobs, mpirun):
 
 
 @pytest.mark.parametrize("call", ["subprocess.check_call(", "os.execvp('mpiexec', "])
-def test_a_relaunch_before_the_import_has_the_last_word(jobs, mpirun, call):
+def test_a_relaunch_before_the_import_decides_the_status(jobs, mpirun, call):
     result = mpirun(PYTHON, write(jobs, call + "['mpiexec', 'sh', '-c', 'exit 5'])"))
     assert result.status == 5
     assert result.stderr.endswith("omnidist: rank 0 exited with status 5.\n")

@@ -60,7 +60,7 @@ def test_a_normalizer_keeps_its_pending_samples(version):
     np.testing.assert_allclose([normalizer.mean, normalizer.var], [[3, 30], [8 / 3, 800 / 3]])
 
 
-def test_a_tracker_keeps_what_it_saw_before_and_since_its_sync(pickles):
+def test_gymnasiums_statistics_keep_the_samples_from_before_and_since_a_sync(pickles):
     env = gym.wrappers.NormalizeObservation(gym.make("CartPole-v1"))
     env.obs_rms = pickles["tracker"]
     samples = np.arange(24.0).reshape(6, 4)  # four rows before the sync, and two since

@@ -12,7 +12,7 @@ ITEMS = dict(released.public_items())
 
 
 def parameters_of(arguments):
-    """Those that go by position, in order, and all by name, with their defaults."""
+    """Return the positional names, how many are positional-only, and each name's default."""
     parsed = ast.parse(f"def f{arguments}: pass").body[0].args
     positional = [each.arg for each in parsed.posonlyargs + parsed.args]
     defaults = [None] * (len(positional) - len(parsed.defaults)) + parsed.defaults

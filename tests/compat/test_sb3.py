@@ -57,7 +57,7 @@ from support.sb3_models import (
 
 @pytest.fixture
 def two(pools, tmp_path_factory, monkeypatch):
-    """One pool serves nearly all, since each rank takes seconds to import SB3."""
+    """Nearly all tests share this pool, since each rank takes seconds to import SB3."""
     folder = str(tmp_path_factory.getbasetemp())  # SB3 would leave a folder for each `learn`.
     monkeypatch.setenv("SB3_LOGDIR", folder)
     pools(2, "shm").run(lambda: os.environ.update(SB3_LOGDIR=folder))
@@ -79,7 +79,7 @@ def two(pools, tmp_path_factory, monkeypatch):
     ids=lambda value: value if isinstance(value, str) else "-".join(value),
 )
 @pytest.mark.filterwarnings("ignore:You have specified a mini-batch size")
-def test_it_learns_what_stock_sb3_does_from_all_ranks_batches(two, name, settings):
+def test_a_model_learns_what_stock_sb3_does_from_all_ranks_batches(two, name, settings):
     starts, ends, records = zip(*two.run(learn_and_record, name, 64, **settings), strict=True)
     start, end = learn_from_records(name, 64, records, **settings)
     assert bits(starts[0]) == bits(starts[1]) == bits(start) and bits(ends[0]) == bits(ends[1])
@@ -92,11 +92,11 @@ def test_it_learns_what_stock_sb3_does_from_all_ranks_batches(two, name, setting
 
 
 @pytest.mark.slow
-def test_three_ranks_and_teams(two, pools):
+def test_three_ranks_match_stock_sb3_and_a_team_matches_a_job_of_its_size(two, pools):
     def in_teams():
         with omnidist.split(get_rank() // 2):
             model = distribute(make("PPO"))
-        return state_of(model.learn(64))  # It keeps its group.
+        return state_of(model.learn(64))  # The model keeps the group in which it was distributed.
 
     trio = pools(3, "shm")
     trio.run(lambda folder=os.environ["SB3_LOGDIR"]: os.environ.update(SB3_LOGDIR=folder))
@@ -268,7 +268,7 @@ def test_dict_observations_and_frozen_statistics(two):
 def test_only_rank_0_logs_evaluates_and_saves(two, tmp_path):
     class Collective(callbacks.BaseCallback):
         def _on_step(self):
-            return omnidist.dist_sum(1).item() == 1  # Under an evaluation, rank 0 is alone.
+            return omnidist.dist_sum(1).item() == 1  # In an evaluation, rank 0 runs in `alone()`.
 
     def run():
         folder, recorder = tmp_path / f"rank{get_rank()}", StepRecorder()
@@ -300,7 +300,7 @@ def test_only_rank_0_logs_evaluates_and_saves(two, tmp_path):
     assert EventAccumulator(str(events)).Reload().Scalars("eval/mean_reward")[0].step == steps
 
 
-@pytest.mark.skipif(torch.__version__ < "2.8", reason="there plain SB3 cannot save a callback")
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="stock SB3 cannot save callbacks there")
 def test_callbacks_that_are_saved_with_the_model_or_load_statistics(two, tmp_path):
     class Loading(StepRecorder):
         def _on_training_start(self):
@@ -332,7 +332,7 @@ def test_a_logger_of_the_users_is_written_by_rank_0(two, tmp_path):
     assert len((tmp_path / "progress.csv").read_text().splitlines()) == 4
 
 
-def test_saving_is_local_and_whole_and_needs_no_omnidist(two, tmp_path):
+def test_saving_is_local_and_atomic_and_loading_needs_no_omnidist(two, tmp_path):
     def run():
         before = inspect.getmembers(SAC, inspect.isfunction)
         model = distribute(make("SAC")).learn(32)
@@ -517,7 +517,7 @@ def test_all_ranks_follow_a_curriculum_that_an_evaluation_drives(two, vector):
 
 def test_an_adapter_around_another_librarys_vector_learns_and_follows_a_curriculum(two, tmp_path):
     class Adapter(VecEnvWrapper):
-        """As for SuperSuit or EnvPool, whose vectors are no `VecEnv`."""
+        """Wraps a vector environment that is not a `VecEnv`, as for SuperSuit or EnvPool."""
 
         def __init__(self, inner):
             self.reset, self.step_wait = inner.reset, inner.step_wait
@@ -830,7 +830,7 @@ def test_a_replay_buffer_that_an_earlier_run_left_is_not_taken(two, tmp_path):
     assert two.run(run) == [2, 2]
 
 
-def test_a_normalizers_file_stays_whole(two, tmp_path):
+def test_a_failed_save_leaves_a_normalizers_file_intact(two, tmp_path):
     def run():
         env = VecNormalize(make_levels())
         distribute(make("PPO", env)).learn(32)
@@ -861,7 +861,7 @@ def test_the_manuals_rows_for_one_environment_keep_the_updates(two, name, tuned,
         on_two_ranks = on_two_ranks | {key: tuned[key] // 2 for key in halved & tuned.keys()}
 
     def run(settings, steps):
-        """Per minibatch its samples, and per update of a target network the steps so far."""
+        """Record each minibatch's size, and the steps so far at each update of a target network."""
         ranks, sizes, targets = omnidist.world_size(), [], []
         model = make(name, make_env(name, count=1), **settings)
         tap(model, lambda x: sizes.append(ranks * len(x[0])) or x if isinstance(x, tuple) else x)
@@ -875,7 +875,7 @@ def test_the_manuals_rows_for_one_environment_keep_the_updates(two, name, tuned,
     assert agreed(two, run, tuned | on_two_ranks, 32) == run(tuned, 64)
 
 
-def test_ranks_that_share_one_of_several_gpus_unasked_are_told_the_cure(two):
+def test_ranks_that_share_one_of_several_gpus_by_default_are_told_the_fix(two):
     def run(device="cuda", gpus=2, current=(0, 0)):
         model = make("PPO")
         model.device = torch.device(device)  # SB3 turns "auto" into "cuda".

@@ -1,4 +1,4 @@
-"""`replicate` in the real SAC of Tianshou and of TorchRL, with the right line and wrong ones."""
+"""`replicate` in the real SAC of Tianshou and of TorchRL, on the right module and on wrong ones."""
 
 import copy
 import importlib.util
@@ -20,13 +20,13 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def ranks():
-    """Of their own, since these libraries change global settings as they are imported."""
+    """A separate pool, since these libraries change global settings when they are imported."""
     with RankPool(2, env={"NUMBA_DISABLE_JIT": "1"}, timeout=150) as pool:
         yield pool
 
 
 def tianshou_sac():
-    """The parts by name, and a function that makes one update on this rank's own episodes."""
+    """Return the modules by name, and a function that makes one update on this rank's episodes."""
     from tianshou.algorithm import SAC
     from tianshou.algorithm.modelfree.sac import AutoAlpha, SACPolicy
     from tianshou.algorithm.optim import AdamOptimizerFactory
@@ -109,7 +109,7 @@ def test_the_outermost_module_trains_one_model(ranks, make):
         return seen, not any(map(torch.equal, before, trainable))
 
     assert agreed(ranks, train, True)[1]
-    (first, _), (second, _) = ranks.run(train, False)  # So the ranks' data did differ.
+    (first, _), (second, _) = ranks.run(train, False)  # The control: without it, the ranks diverge.
     assert first[-1] != second[-1]
 
 
@@ -121,7 +121,7 @@ def test_the_outermost_module_trains_one_model(ranks, make):
         pytest.param(torchrl_sac, ["actor", "critic"], marks=installed(torchrl_sac)),
     ],
 )
-def test_the_networks_alone_are_an_error_within_three_updates(ranks, make, names):
+def test_replicating_only_the_networks_is_an_error_within_three_updates(ranks, make, names):
     def run():
         parts, update = make()
         od.replicate([parts[name] for name in names])

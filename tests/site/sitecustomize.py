@@ -1,8 +1,10 @@
-"""Runs first in the processes that the tests start. There are hundreds, and nearly all their time
-would go to importing torch: into its compiler, export and other parts that few use, and into the
-garbage collector's passes over its modules, at import and at exit.
+"""Makes the processes that the tests start import torch faster, by postponing parts of it.
 
-The job from the wheel, and `make chaos`, run without it.
+Python runs this file first in each of them. There are hundreds, and nearly all their time would go
+to importing torch: to its compiler, export and other parts that few tests use, and to the garbage
+collector's passes over its modules, at import and at exit.
+
+The job that test_packaging.py starts from the wheel, and `make chaos`, run without this file.
 """
 
 import atexit
@@ -12,12 +14,13 @@ import importlib.util
 import sys
 import types
 
-# torch imports these for their own sake, and works without them until something traces a program.
+# torch imports these only for their side effects, and needs them only to trace a program.
 TRACING = ["torch.export", "torch._meta_registrations", "torch.distributed._meta_registrations"]
 
 # The other lists depend on the order of torch's own imports, so they hold for one release only.
 PINNED = "2.13."
-# These import each other in circles, so they come before whatever else of torch is imported later.
+# These import each other in cycles, so they are imported together, before any other late import
+# from torch.
 TANGLED = [
     *(f"torch.nn.{name}" for name in ["intrinsic", "qat", "quantizable", "quantized"]),
     "torch.quantization",
@@ -26,9 +29,9 @@ TANGLED = [
     "torch._higher_order_ops.invoke_subgraph",
     "torch._native",
 ]
-# What torch's import takes out of those, and does not use.
+# The names that `import torch` takes from the TANGLED modules, without using them.
 TAKEN = ["cond", "while_loop", "vmap", "NestedCompileRegionOptions"]
-# These need none of the others, and each waits for its own first use.
+# These need none of the others, so each is imported when it is first used.
 SEPARATE = ("torch.distributions", "torch.masked", "torch.profiler", "torch.utils.data")
 
 
@@ -58,7 +61,7 @@ def forwarder(module, name):
 
 
 class PostponedDynamo(types.ModuleType):
-    """Every optimizer imports the compiler, for two seconds, only to tell it to keep out."""
+    """A placeholder for torch._dynamo, which every optimizer imports (2 s) only to disable it."""
 
     def disable(self, function=None, *args, **kwargs):
         return function or self.disable
@@ -86,15 +89,16 @@ class TorchLoader(importlib.machinery.SourceFileLoader):
         gc.freeze()
         gc.enable()
         TorchLoader.is_done = True
-        for name in others:  # `import a.b` sets `a.b` only if it loads that.
+        for name in others:  # `import a.b` sets the attribute `a.b` only when it loads the module.
             parent, _, child = name.rpartition(".")
             setattr(sys.modules[parent], child, sys.modules[name])
         if is_pinned:
-            torch._lazy_modules.add("_subclasses")  # torch counts on the tangled to import it.
+            # torch relies on the TANGLED modules to import it.
+            torch._lazy_modules.add("_subclasses")
 
 
 class LateLoader(importlib.machinery.SourceFileLoader):
-    """The importer gets whatever module this leaves in `sys.modules`."""
+    """Imports the TANGLED modules first. The importer gets what this leaves in `sys.modules`."""
 
     def exec_module(self, module):
         del sys.modules[self.name]
@@ -106,7 +110,7 @@ class LateLoader(importlib.machinery.SourceFileLoader):
 
 
 class Postponer:
-    """A finder, to see which modules are about to be imported; and the stand-in's loader."""
+    """A finder that sees which modules are about to be imported. It also loads PostponedDynamo."""
 
     has_mocked_dynamo = False
 
@@ -115,7 +119,7 @@ class Postponer:
             return spec_with(TorchLoader, name, path)
         if not name.startswith("torch.") or target:
             return None
-        if name in sys.modules:  # It has just come with its postponed package: not twice.
+        if name in sys.modules:  # Its postponed package has just imported it. Do not run it twice.
             return spec_with(LateLoader, name, path, sys.modules[name])
         if name == "torch._dynamo":
             if not self.has_mocked_dynamo:
@@ -166,7 +170,7 @@ def finish_importing_torch():
 
 
 def skip_the_last_collections(main=sys.modules["__main__"]):
-    """Python still empties every module that is held, as `main` is, so finalisers do run."""
+    """Skip garbage collection at exit. Finalisers still run, since Python empties `main`."""
     if "triton" not in sys.modules:  # It would report its own objects as leaked.
         gc.freeze()
 

@@ -27,7 +27,7 @@ def load(name):
 
 
 def run_main(name, flags, csv):
-    """In every rank of a pool. Returns what this rank printed."""
+    """Run an example's `main()` on this rank of a pool, and return what it printed."""
     argv = [name, f"--parallel={omnidist.world_size()}", f"--csv={csv}", *flags.split()]
     output, threads = io.StringIO(), torch.get_num_threads()
     torch.set_num_threads(1)  # On a busy machine, a lone rank's threads wait for each other.
@@ -45,7 +45,7 @@ def run_main(name, flags, csv):
 
 @contextlib.contextmanager
 def spy_on(owner, name, record):
-    """A list of `record(*arguments)`, taken just before each call of a function or method."""
+    """Yield a list that gets `record(*arguments)` just before each call of `owner.name`."""
     records, original = [], getattr(owner, name)
 
     def spy(*args):
@@ -168,7 +168,7 @@ def test_sac_keeps_its_ratio_and_holds_the_actors_back(pools, size, ratio, tmp_p
     owed = [int(ratio * max(0, n - 100)) for n in log["steps"]]
     assert [sum(at <= n for at in updates[0]) for n in log["steps"]] == owed
     assert log["updates"].tolist() == owed and owed[-1] == 60
-    # Each actor may have two chunks in the queue, and one in hand. The evaluation takes 200 steps.
+    # Each actor may have two chunks in the queue, and one unsent. The evaluation takes 200 steps.
     unused = sum(taken) - 200 - len(owed) * chunk
     assert 0 <= unused <= (size - 1) * 3 * chunk
     assert size == 1 or taken[0] == 200
@@ -244,7 +244,7 @@ def test_es_learns_the_same_bits_on_one_rank_and_on_three(pools, tmp_path):
         flags = "--env CartPole-v1 --generations 8 --pairs 12 --lr 0.05 --eval-episodes 1"
         with spy_on(load("es"), "play", lambda env, theta, seed: theta) as played:
             run_main("es", flags, csv)
-        return len(played), bits(played[-1])  # On the master, the final policy.
+        return len(played), bits(played[-1])  # On rank 0, the last is the final policy.
 
     [(episodes, lone)] = pools(1, "shm").run(run)
     master, *workers = pools(3, "shm").run(run)

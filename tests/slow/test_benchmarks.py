@@ -59,7 +59,7 @@ def test_scaling(jobs):
 
 
 def test_time_to_result(jobs):
-    """With an easy target, and without the shapes that only cost time here."""
+    """Uses an easy target, and leaves out the contenders that would only add time."""
     script = """
         import time_to_result as benchmark
         for name in "cartpole", "sb3-cartpole":

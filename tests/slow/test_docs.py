@@ -160,7 +160,8 @@ def test_the_rl_helpers_code_runs(tmp_path):
             exec(block, names)
         return names["summaries"]["return"].mean, names["normalizer"].mean[0].item(), names["local"]
 
-    with RankPool(2) as pool:  # of its own, since the code changes the folder and signal handlers
+    # A separate pool, since the code changes the folder and signal handlers.
+    with RankPool(2) as pool:
         recipes = code_in("docs/rl.md", "Recipes")
         blocks = [block for block in code_in("docs/rl.md") if block not in recipes]
         blocks += code_in("docs/checkpoints.md")

@@ -18,7 +18,7 @@ from support.ranks import bits
 
 pytestmark = pytest.mark.timeout(600)
 
-# Continuous actions that are learnt in seconds. Doing nothing earns -3.3; the best is 0.
+# A task with continuous actions that is learnt in seconds. Doing nothing earns -3.3; the best is 0.
 MIRROR = """
 import gymnasium as gym
 import numpy as np
@@ -87,7 +87,7 @@ def test_ppo_solves_cartpole_and_keeps_nothing_to_resume_from(jobs):
 
 
 def test_the_demo_learns_to_hop(jobs):
-    """Its own command, with a nearer target."""
+    """Runs the command of `make demo`, with a lower target."""
     plan = subprocess.check_output(["make", "--dry-run", "demo"], cwd=REPOSITORY, text=True)
     [flags] = re.findall(r"examples/ppo.py (.*--parallel 2)", plan)
     result = finish(start(jobs, "ppo", f"{flags} --target-return 100"))
@@ -117,7 +117,7 @@ def test_ppo_stops_on_sigterm_and_resumes(jobs):
     assert csv.read_text().startswith(before)
     log = read_log(jobs, "ppo")
     assert log["steps"].tolist() == list(range(500, steps + 1501, 500))
-    assert set(log["episodes"]) == {50}  # Those of both ranks.
+    assert set(log["episodes"]) == {50}  # The episodes of both ranks.
     assert log["epochs"].min() < 10  # The KL stopped some updates.
     assert log["return"][0] < -6
     assert log["return"][-3:].min() > -3  # Policy and normaliser both came back.

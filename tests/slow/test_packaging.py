@@ -35,7 +35,7 @@ ranks = MPI.COMM_WORLD.gather(MPI.COMM_WORLD.allreduce([get_rank()]))
 if ranks:
     print(total, items, ranks, MPI.get_vendor()[0])
 """
-# Free-threaded Python, as setup.py and setuptools know it. It prints the stable ABI's tag, if any.
+# Builds as if Python were free-threaded, and prints the stable ABI's tag, if any.
 BUILD_FREE_THREADED = """
 import setuptools, sys, sysconfig
 from distutils.core import run_setup
@@ -54,7 +54,7 @@ def run(*command, **options):
 
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
-    """What pip can be given, made from a copy of the sources with nothing built in it."""
+    """Return a wheel, an sdist and a git URL, made from a clean copy of the sources."""
     folder = tmp_path_factory.mktemp("release")
     for name in SOURCES.split():
         if (source := REPOSITORY / name).is_dir():
@@ -70,19 +70,20 @@ def release(tmp_path_factory):
 
 
 def hasty_compiler(folder):
-    """The wheel has been through the optimiser, which is slow."""
+    """Return a compiler that does not optimise. That is slow, and the wheel's build covers it."""
     (path := folder / "cc").write_text('#!/bin/sh\nexec cc "$@" -O0\n')
     path.chmod(0o755)
     return str(path)
 
 
 def install(folder, what, **variables):
-    """Into a new environment, which borrows torch from this one but cannot see the checkout."""
+    """Install into a new environment, which borrows torch but cannot see the checkout."""
     venv.create(folder)
     packages = sysconfig.get_path("purelib", vars={"base": folder})
     with open(os.path.join(packages, "borrowed.pth"), "w") as file:
         file.write("\n".join(site.getsitepackages()))
-    if not str(what).endswith(".whl"):  # One job of the suite starts just as a user's does.
+    # The wheel's job starts as a user's does, without this speed-up.
+    if not str(what).endswith(".whl"):
         shutil.copy(SITE / "sitecustomize.py", packages)
     python = folder / "bin" / "python"
     flags = ["--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir", "-I"]
@@ -93,7 +94,7 @@ def install(folder, what, **variables):
 
 
 def tour(jobs, python, transport):
-    """A group, a queue and an mpi4py program. Returns the standard error."""
+    """Run a job that uses a group, a queue and mpi4py, and return its standard error."""
     command = [python, "-I", "-m", "omnidist", "mpirun", "-n", 2, python, "-c", TOUR]
     result = jobs.start(command, {"OMNIDIST_TRANSPORT": transport}).finish()
     assert result.stdout == "3 [0.0, 2.0] [[0, 1], [0, 1]] omnidist\n", result.stderr
@@ -135,7 +136,7 @@ def test_without_a_compiler_it_runs_on_gloo_and_says_why(release, jobs):
 
 
 def test_nothing_in_the_c_extension_needs_a_python_as_new_as_its_headers(tmp_path):
-    """These headers mark the macros that take no reference from Python 3.12 on."""
+    """From Python 3.12 on, Py_RETURN_NONE and its like take no reference, so none may be used."""
     macros = [f"Py_RETURN_{name}" for name in ("NONE", "TRUE", "FALSE", "NOTIMPLEMENTED")]
     marked = [f"#undef {macro}\n#define {macro} return borrowed_constant" for macro in macros]
     (tmp_path / "Python.h").write_text("\n".join(["#include_next <Python.h>", *marked]))

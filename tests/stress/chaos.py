@@ -1,12 +1,12 @@
-"""Ends jobs at random moments: no hang, no wrong value, no lost checkpoint, no leftover.
+"""Ends jobs at random moments, and checks for hangs, wrong values, lost checkpoints and leftovers.
 
     make chaos                          # 200 trials of each kind
     make chaos FLAGS="--messages 20"    # only the kinds that are named
 
-A fault kills or stops a random rank. An ending is Ctrl-C, SIGTERM to the parent, or SIGTERM to
-every process, in a job that saves checkpoints and has vector environments. Clean runs end on a
-collective, and must exit with status 0 and in silence. A trial of messages kills a sender or a
-publisher in mid-write, or one of the ranks that read.
+There are four kinds of trial. --faults kills or stops a random rank. --signals sends Ctrl-C,
+SIGTERM to the parent, or SIGTERM to every process, in a job that saves checkpoints and has vector
+environments. --clean lets a job end on a collective, and it must exit silently with status 0.
+--messages kills a sender or a publisher in mid-write, or one of the ranks that read.
 """
 
 import argparse
@@ -149,7 +149,7 @@ def trial(folder, seed, faulty=True):
 
 
 def signal_trial(folder, seed):
-    """Likewise, for a signal to the job."""
+    """Signal one training job, check its checkpoints and its end, and return the kind of trial."""
     rng = random.Random(seed)
     size, transport = rng.choice((2, 2, 2, 3)), rng.choice(("shm", "gloo"))
     how = rng.choice(("Ctrl-C", "SIGTERM to the parent", "SIGTERM to all"))
@@ -194,7 +194,7 @@ def signal_trial(folder, seed):
 
 
 def message_trial(folder, seed):
-    """Likewise, for a rank that is killed while large values are under way."""
+    """Kill a rank while large values are in flight, check the job, and return the kind of trial."""
     rng = random.Random(seed)
     size, transport = rng.choice((2, 2, 3)), rng.choice(("shm", "shm", "gloo"))
     way, kills_a_writer = rng.choice(WAYS), rng.random() < 0.7

@@ -1,7 +1,7 @@
-"""The ranks in chaos.py's trials of messages, which run until one is killed.
+"""What the ranks run in chaos.py's --messages trials, until one of them is killed.
 
-Rank 0 receives from all the others, or publishes to them. Every element of a value says whose it
-is and which, so a mixture of two would show.
+Rank 0 receives from all the others, or publishes to them. Every element of a value encodes the
+value's sender and number, so a mixture of two values would show.
 """
 
 import itertools
@@ -15,12 +15,16 @@ import omnidist
 from stress.soak_common import WrongValue
 
 WAYS = ("send", "put", "publish")
-LENGTHS = (6_000_000, 700_000, 3_000_000, 3_000, 5_000_000)  # within the warm memory, and beyond
-AHEAD = 2  # With no more unread, a sender that is in its call is writing, not waiting.
+# Some fit in the buffer pool, and some do not.
+LENGTHS = (6_000_000, 700_000, 3_000_000, 3_000, 5_000_000)
+AHEAD = 2  # With at most this many unread, a sender inside its call is writing, not waiting.
 
 
 class Progress:
-    """By rank, in a file that outlives them. For rank 0's publishing, each reader counts `read`."""
+    """Counts of the values that each rank has begun and written, in a file that outlives the job.
+
+    `read` is indexed by the sender, except when rank 0 publishes: then it is indexed by the reader.
+    """
 
     def __init__(self, folder, size, mode="r+"):
         counts = np.memmap(f"{folder}/progress", np.int64, mode, shape=(4, size)).view(np.ndarray)
@@ -88,9 +92,10 @@ def publish(progress, got_sigterm):
 
 
 def take_part(folder, way, victim):
-    """On every rank. Those that survive read what is left, and then exit."""
+    """Run one rank's part. The ranks that survive read what is left, and then exit."""
     progress, rank, got_sigterm = Progress(folder, omnidist.world_size()), omnidist.get_rank(), []
-    signal.signal(signal.SIGTERM, lambda *_: got_sigterm.append(True))  # A handler earns the grace.
+    # With a SIGTERM handler, the rank gets the grace period.
+    signal.signal(signal.SIGTERM, lambda *_: got_sigterm.append(True))
 
     queue = omnidist.Queue() if way == "put" else None
     try:

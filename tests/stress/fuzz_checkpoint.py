@@ -34,14 +34,15 @@ RIGHT = ("the saved values", "an error that says damaged")
 
 
 def describe(shared, local):
-    """All that a load gives, the random states included."""
+    """Return everything that a load restores, the random states included, for comparison."""
     states = random.getstate(), np.random.get_state()[1].tobytes(), np.random.get_state()[2:]
     return repr((shared, local)), states, torch.get_rng_state().numpy().tobytes()
 
 
 def outcome_of(path, expected):
     random.random(), np.random.normal(), torch.rand(1)  # The load must put these back.
-    faulthandler.dump_traceback_later(SECONDS_PER_LOAD, exit=True)  # also out of native code
+    # It works even if the load hangs in C.
+    faulthandler.dump_traceback_later(SECONDS_PER_LOAD, exit=True)
     try:
         loaded = load_checkpoint(path, allow_pickle=True)
         return RIGHT[0] if loaded and describe(*loaded) == expected else "other values"
@@ -52,11 +53,12 @@ def outcome_of(path, expected):
 
 
 def choose(path, sample, seed):
-    """The lengths to cut the file to, and the bits to flip."""
+    """Return the lengths to cut the file to, and the bits to flip."""
     lengths, bits = range(path.stat().st_size), range(8 * path.stat().st_size)
     if sample is None:
         return lengths, bits
-    # Most of the file is data, under a checksum. The zip's directory has none, so it gets as many.
+    # Most of the file is data, under a checksum. The zip's directory has no checksum, so it gets as
+    # many flipped bits as the data.
     with zipfile.ZipFile(path) as archive:
         directory = 8 * archive.start_dir
     pick = random.Random(seed).sample

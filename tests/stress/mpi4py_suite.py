@@ -20,7 +20,7 @@ LACKS = re.compile(r"AttributeError: omnidist's mpi4py shim has no (\S+)\. .*")
 
 
 def listed():
-    """A paragraph has a module, some of its classes, and the tests that each of those has."""
+    """Return the tests in LIST. Each paragraph names a module, classes, and the tests in each."""
     text = re.sub(r"#.*", "", LIST.read_text())
     return {
         f"{module.strip()}.{owner}.{test}"
@@ -47,13 +47,13 @@ def run_as_a_rank(tests_folder, results_folder):
     suite.run(result)
     skipped = [(test, f"skipped: {reason}") for test, reason in result.skipped]
     for test, text in result.errors + result.failures + result.expectedFailures + skipped:
-        name = getattr(test, "test_case", test).id()  # That of a subtest has its parameters.
+        name = getattr(test, "test_case", test).id()  # A subtest's own id includes its parameters.
         outcomes.setdefault(name, []).append(text.strip())
     Path(results_folder, str(MPI.COMM_WORLD.rank)).write_text(json.dumps(outcomes))
 
 
 def run_job(tests_folder, size):
-    """For each test, what went wrong with it on any rank."""
+    """Run the tests on `size` ranks, and return what went wrong with each on any rank."""
     with tempfile.TemporaryDirectory() as folder:
         launcher = [sys.executable, "-m", "omnidist", "mpirun", "-n", str(size)]
         command = [*launcher, sys.executable, __file__, tests_folder, folder]
@@ -66,7 +66,7 @@ def run_job(tests_folder, size):
 
 
 def check_outcomes(outcomes, expected):
-    """The complaints, and how many tests stop at each missing name."""
+    """Return the unexpected outcomes, and how many tests stop at each name that the shim lacks."""
     complaints = [f"{name} is listed, but does not exist" for name in expected - outcomes.keys()]
     needs = Counter()
     for name, texts in outcomes.items():

@@ -1,11 +1,12 @@
-"""Collectives and messages of random kinds and sizes, with random delays, and all results checked.
+"""Runs collectives and messages of random kinds and sizes, with random delays, and checks them.
 
     make soak                              # a million of each, on 2, 3 and 8 ranks
     make soak FLAGS="--calls 100000"       # only collectives
     make soak FLAGS="--messages 100000"    # only messages, queues and published parameters
 
-They are made in the whole job, and in overlapping groups that come and go. Memory, descriptors,
-threads, segments and the store must stay flat. The suite runs a short version.
+The calls are made in the whole job, and in overlapping groups that are created and closed along the
+way. Memory, descriptors, threads, segments and the store must not grow. The suite runs a short
+version.
 """
 
 import argparse
@@ -120,7 +121,7 @@ CASES = {
 
 
 def mixed_call(table, rng):
-    """In the current group, whose members have equal rng."""
+    """Make one random collective in the current group. All members must pass an equal `rng`."""
     longest = rng.choices((40, 4000, 100_000, LONGEST), (700, 290, 9, 0.5))[0]
     length = rng.randint(1, longest)
     starts = [rng.randrange(LONGEST) for _ in range(omnidist.world_size())]
@@ -130,7 +131,7 @@ def mixed_call(table, rng):
 
 
 def soak(seed, calls):
-    """On every rank. Returns its usage after a fifth of the calls, and at the end."""
+    """Run on every rank. Return its resource usage after a fifth of the calls, and at the end."""
     rng, own_rng = random.Random(seed), random.Random(f"{seed} {omnidist.get_rank()}")
     # Small whole numbers add up exactly in any order. Every rank can look up every rank's input.
     table = np.random.default_rng(seed).integers(-1000, 1000, 2 * LONGEST).astype(np.float32)
@@ -174,7 +175,8 @@ def soak_collectives(size, seed, calls):
 
 
 def soak_point_to_point(size, transport, seed, messages):
-    from support.pools import use_transport  # Not above: the ranks of chaos.py would import pytest.
+    # Imported here, or the ranks of chaos.py would import pytest.
+    from support.pools import use_transport
 
     env = {"OMNIDIST_TRANSPORT": transport.partition("+")[0]}
     with RankPool(size, env=env, timeout=60 + messages / 100) as pool:
@@ -188,7 +190,7 @@ def soak_point_to_point(size, transport, seed, messages):
         f"shared memory from {before:.1f} to {after:.1f} MiB",
         flush=True,
     )
-    # ZeroMQ's backlog lies in its threads' heaps, which malloc keeps at their highest.
+    # ZeroMQ's backlog is in its threads' heaps, which malloc never shrinks from their peak.
     require_flat(usages, RSS_SLACK * (1 if transport == "shm" else 3))
     assert leaked < RSS_SLACK / 2
     assert np.max(shared) <= size * soak_messages.POOL_BYTES + soak_messages.HEADERS

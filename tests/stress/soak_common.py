@@ -1,4 +1,4 @@
-"""What the soaks of collectives and of messages share."""
+"""What the soak tests of collectives and of messages share."""
 
 import time
 
@@ -6,8 +6,8 @@ import numpy as np
 
 import omnidist
 
-LONGEST = 1_200_000  # elements: more than a bucket, and than a sender's warm memory
-TEAMS = 3  # that each rank is in at a time
+LONGEST = 1_200_000  # elements: more than a bucket, and more than a sender's buffer pool
+TEAMS = 3  # the number of teams that each rank is in at a time
 
 
 class WrongValue(Exception):
@@ -20,7 +20,7 @@ def require(got, expected):
 
 
 def regroup(rng):
-    """A new team. Every rank throws every rank's rng."""
+    """Split into random teams. Every rank draws all ranks' colours, so it can check its team."""
     size = omnidist.world_size()
     colors, keys = rng.choices(range(rng.randint(1, 3)), k=size), rng.choices(range(4), k=size)
     color, key = colors[omnidist.get_rank()], keys[omnidist.get_rank()]

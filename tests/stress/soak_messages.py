@@ -18,7 +18,7 @@ from stress.soak_common import LONGEST, TEAMS, WrongValue, maybe_sleep, regroup
 from support.usage import usage
 
 POOL_BYTES = 4 << 20  # bytes of shared memory that a sender may keep
-KEPT = 16 << 20  # bytes of private memory that a rank may
+KEPT = 16 << 20  # bytes of private memory that a rank may keep for reuse
 HEADERS = 1 << 20
 TAGS = (0, 0, 1, 2, 7, 2**20)
 
@@ -68,7 +68,7 @@ def require_true(is_right, *about):
 
 
 class MessageRound:
-    """One round's messages in the current group. Every member throws every member's rng."""
+    """One round's messages in the current group. Every member draws all of them, from one seed."""
 
     def __init__(self, table, rng, count):
         rank, size = omnidist.get_rank(), omnidist.world_size()
@@ -87,7 +87,7 @@ class MessageRound:
             value[:] = 0.5  # It has been copied.
 
     def receive(self, own_rng, timeout=None):
-        """By a pattern that some message matches. It must give its sender's oldest that does."""
+        """Receive by a source and tag that match something, and expect the oldest match."""
         src = own_rng.choice(list(self.expected))
         tag = own_rng.choice((None, own_rng.choice(self.expected[src]).tag))
         src = own_rng.choice((None, src))
@@ -106,12 +106,12 @@ class MessageRound:
 
 
 def exchange(table, groups, own_rng):
-    """Messages are under way in all groups at once. Returns how many this rank has received."""
+    """Exchange messages in all groups at once, and return how many this rank has received."""
     rounds, received = [], 0
     for group, rng in groups:
         with group:
             rounds.append((group, MessageRound(table, rng, rng.choice((0, 3, 30, 200)))))
-    # A rank waits only once it has sent all. Until then it sometimes looks.
+    # A rank blocks only after it has sent everything. Until then it sometimes polls.
     while sending := [each for each in rounds if each[1].outgoing]:
         group, messages = own_rng.choice(sending)
         with group:
@@ -120,7 +120,7 @@ def exchange(table, groups, own_rng):
                 received += messages.receive(own_rng, own_rng.choices((0, 1e-4), (20, 1))[0])
         maybe_sleep(own_rng)
     for group, rng in groups:
-        if rng.random() < 0.2:  # Unread messages do not pair with these.
+        if rng.random() < 0.2:  # Unread messages must not disturb these calls.
             with group:
                 received += rng.choice((queue_items, versions, collective))(table, rng, own_rng)
     while waiting := [each for each in rounds if each[1].expected]:
@@ -142,7 +142,7 @@ def collective(table, rng, own_rng):
 
 
 def queue_items(table, rng, own_rng):
-    """A queue's whole life. Sometimes the learner leaves early, with items unread."""
+    """Open, use and close a queue. Sometimes the learner closes it early, with items unread."""
     rank, size = omnidist.get_rank(), omnidist.world_size()
     dst, depth = rng.randrange(size), rng.choice((1, 2, 2, 5))
     items = [[MessageSpec.draw(rng) for _ in range(rng.randrange(30))] for _ in range(size)]
@@ -169,7 +169,7 @@ def queue_items(table, rng, own_rng):
 
 
 def versions(table, rng, own_rng):
-    """Each version is another stretch of the table, so a mixture of two would show."""
+    """Publish and refresh. Each version is another slice of the table, so a mixture would show."""
     src, first = rng.randrange(omnidist.world_size()), rng.choice((0, 500))
     last, length = first + rng.randrange(30), max(1, MessageSpec.draw(rng).length - 600)
     cut = rng.randint(0, length)
@@ -205,7 +205,7 @@ def versions(table, rng, own_rng):
 
 
 def shared_bytes():
-    """In the files of messages and of parameters that this rank holds open."""
+    """Return the size of the shared files, of messages and parameters, that this rank has open."""
     sizes = {}
     for path in Path("/proc/self/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):
@@ -216,7 +216,7 @@ def shared_bytes():
 
 
 def allocated_bytes():
-    """By malloc, and about so many by Python's own allocator."""
+    """Return the bytes that malloc has allocated, plus an estimate for Python's own allocator."""
 
     class Info(ctypes.Structure):
         _fields_ = [("fields", ctypes.c_size_t * 10)]
@@ -228,9 +228,10 @@ def allocated_bytes():
 
 
 def soak(seed, messages):
-    """On every rank, until all together have received that many.
+    """Run on every rank, until the ranks together have received `messages` messages.
 
-    Returns its usage, shared bytes and allocated bytes, after a fifth of them and at the end.
+    Return the rank's resource usage, shared bytes and allocated bytes, after a fifth of the
+    messages and at the end.
     """
     rng, own_rng = random.Random(seed), random.Random(f"{seed} {omnidist.get_rank()}")
     table = np.random.default_rng(seed).integers(-1000, 1000, 2 * LONGEST).astype(np.float32)
@@ -246,7 +247,7 @@ def soak(seed, messages):
         teams = []
         omnidist.split(0).close()
         omnidist.barrier()
-        with omnidist.alone():  # This takes the place of whatever buffers are kept for reuse.
+        with omnidist.alone():  # This message displaces any buffers that are kept for reuse.
             omnidist.send(np.ones(KEPT, np.uint8), 0)
             omnidist.recv()
         time.sleep(0.2)  # A request to the store has a thread of its own.

@@ -31,7 +31,7 @@ def test_protocol_with_threads_as_ranks(name, parts, sanitizer, tmp_path):
     flags = [f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-g", "-pthread"]
     subprocess.run([*COMPILE, *flags, *sources, "-lm", "-o", program], check=True, timeout=120)
     for ranks in "2", "3", "8":
-        # Older sanitizers cannot cope with all of a new kernel's address randomisation.
+        # Older sanitizers cannot cope with the full address randomisation of recent Linux.
         command = ["setarch", platform.machine(), "-R", program, ranks, "600"]
         result = subprocess.run(command, capture_output=True, text=True, timeout=100)
         assert (result.returncode, result.stderr) == (0, "")

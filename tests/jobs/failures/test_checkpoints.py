@@ -5,7 +5,7 @@ import signal
 import sys
 
 
-def test_the_writer_is_killed_100_times(jobs):
+def test_a_checkpoint_stays_intact_when_its_writer_is_killed_100_times(jobs):
     script = """
         import itertools, random
         torch.set_num_threads(1)
@@ -135,7 +135,7 @@ def test_a_save_removes_the_temporary_files_of_dead_writers_only(jobs):
             before = set(os.listdir("run"))
             if not (child := os.fork()):
                 socket.gethostname = lambda: hostname
-                if contained:  # Its id there is of no process here.
+                if contained:  # In another PID namespace, with a pid that no process here has.
                     readlink, pid = os.readlink, os.getpid()
                     os.readlink = lambda link: "pid:[1]" if "ns/pid" in link else readlink(link)
                     os.getpid = lambda: pid + 2**22

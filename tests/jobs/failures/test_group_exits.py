@@ -47,7 +47,7 @@ def test_a_team_finishes_and_exits_while_the_other_trains(jobs):
 
 
 def start_by_hand(jobs, body, hosts, **env):
-    """With no launcher, so that the store lives in rank 0."""
+    """Start the ranks without a launcher, so that rank 0 hosts the store."""
     env |= {"WORLD_SIZE": str(len(hosts)), "MASTER_ADDR": "127.0.0.1"}
     env["MASTER_PORT"] = str(free_port())
     command = [sys.executable, jobs.write(body)]
@@ -89,7 +89,7 @@ def test_a_daemon_thread_that_waits_at_exit_ends_in_silence(jobs, peer_closes_fi
         if get_rank() == 0:
             threading.Thread(target=wait, args=[everyone(), recv], daemon=True).start()
             (thread := threading.Thread(target=wait, args=[mine, barrier], daemon=True)).start()
-            time.sleep(0.22)  # until just after one of its looks
+            time.sleep(0.22)  # until just after the waiting thread has checked its peers
             if {peer_closes_first}:
                 lifecycle = omnidist.runtime.lifecycle
                 close = lifecycle.close_subgroups

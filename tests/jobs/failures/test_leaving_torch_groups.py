@@ -16,7 +16,7 @@ from omnidist.transport.collective.nccl import Nccl
     ],
     ids=["together", "one fails"],
 )
-def test_at_exit(jobs, end, expected):
+def test_at_exit_nccl_is_destroyed_only_if_no_rank_has_failed(jobs, end, expected):
     result = jobs.run(
         f"""
         from omnidist.transport.collective.nccl import Nccl
@@ -31,7 +31,7 @@ def test_at_exit(jobs, end, expected):
     assert (result.status, result.reports) == expected
 
 
-def test_in_finally(pools):
+def test_shutdown_does_not_destroy_nccl_while_an_exception_propagates(pools):
     def leave():
         destroyed = []
         current_communicator().nccl = nccl = Nccl(torch.device("cpu"), object, destroyed.append)
@@ -48,7 +48,7 @@ def test_in_finally(pools):
 
 
 def test_python_outlasts_a_thread_of_gloos_that_drops_a_tensor(jobs):
-    """That takes the GIL, and taking it from an interpreter that ends aborts the process."""
+    """Dropping a tensor takes the GIL, which aborts the process if Python is finalising."""
     result = jobs.run(
         """
         import threading

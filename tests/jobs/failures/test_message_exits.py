@@ -107,5 +107,5 @@ def test_between_hosts_rank_0_lingers_and_failures_are_told_from_finishing(jobs,
     ]
     (jobs.folder / "done").touch()
     assert [ranks[rank].finish().status for rank in (2, 3)] == [-signal.SIGKILL, 1]
-    ranks[0].process.terminate()  # It would give the dead rank time to show a sign of life.
+    ranks[0].process.terminate()  # Rank 0 would linger, waiting for the dead rank's heartbeat.
     ranks[0].finish()

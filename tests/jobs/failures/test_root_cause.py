@@ -25,7 +25,7 @@ def assert_boom_is_last(result, status=1):
 
 
 def chained(*errors):
-    """The last, raised while the earlier ones are handled."""
+    """Return the last error, raised while the earlier ones were being handled."""
     try:
         raise errors[0]
     except BaseException as error:
@@ -45,7 +45,7 @@ def chained(*errors):
         ([GeneratorExit, omnidist.MismatchError], 1),
     ],
 )
-def test_the_first_failure_of_a_chain(kinds, first):
+def test_the_first_failure_is_found_in_an_exception_chain(kinds, first):
     errors = [kind(3) for kind in kinds]
     assert first_failure(chained(*errors)) is errors[first]
 
@@ -67,7 +67,7 @@ def test_a_lost_peers_traceback_shows_what_the_script_was_handling(pair):
     assert "ValueError: boom" in text and text.count("Traceback") == 2
 
 
-def test_a_collective_in_a_slow_finally_does_not_hide_it(jobs):
+def test_a_collective_in_a_slow_finally_does_not_hide_the_root_cause(jobs):
     result = jobs.run(
         FORK
         + """
@@ -89,7 +89,7 @@ def test_a_collective_in_a_slow_finally_does_not_hide_it(jobs):
     assert "save_checkpoint('c.pt') did not finish on rank 0" in result.stderr
 
 
-def test_nor_does_a_hook_that_exits_with_status_0(jobs):
+def test_a_hook_that_exits_with_status_0_does_not_hide_the_root_cause(jobs):
     result = jobs.run(
         FORK
         + """
@@ -105,8 +105,8 @@ def test_nor_does_a_hook_that_exits_with_status_0(jobs):
     assert result.stdout == "something went wrong\n"
 
 
-@pytest.mark.parametrize("module", ["os", "posix"])  # omnidist sees only the first
-def test_nor_does_an_exit_at_once(jobs, module):
+@pytest.mark.parametrize("module", ["os", "posix"])  # omnidist wraps only os._exit.
+def test_an_immediate_exit_does_not_hide_the_failure(jobs, module):
     result = jobs.run(
         FORK
         + f"""
@@ -125,13 +125,13 @@ def test_nor_does_an_exit_at_once(jobs, module):
         assert result.status == 1 and "rank 1 has exited or died" in result.stderr
 
 
-def test_nor_does_training_in_a_thread(jobs):
+def test_training_in_a_thread_does_not_hide_the_root_cause(jobs):
     result = jobs.run(
         FORK
         + """
         import threading
         def train():
-            time.sleep(0.7 * get_rank())  # The script has long ended, and that is no fault.
+            time.sleep(0.7 * get_rank())  # The main thread has long ended, which is no failure.
             barrier()
             if get_rank() == 1:
                 raise ValueError("boom")
@@ -208,7 +208,7 @@ def test_a_killed_rank_leaves_no_folder_of_multiprocessings(jobs, tmp_path_facto
 
 @pytest.mark.parametrize("limit", [2, 7])  # too few for the processes; for their threads
 def test_a_low_limit_on_processes_is_named(jobs, limit):
-    """It does not bind root, so the script becomes a user that has no other process."""
+    """The limit does not apply to root, so the script runs as a user with no other process."""
     if os.getuid() != 0 or not shutil.which("setpriv"):
         pytest.skip("needs root, and setpriv")
     user = str(1_000_000_000 + os.getpid())

@@ -14,7 +14,8 @@ FORK = """
         if fork(2):
             sys.exit()
 """
-# Longer than a rank gets that has no claim to the grace. Its subprocess must live as long.
+# This save takes longer than a rank gets without a grace period. The rank's subprocess must stay
+# alive until the save ends.
 SLOW_SAVE = """
         import subprocess
         worker = subprocess.Popen(["sleep", "300"])
@@ -28,7 +29,7 @@ SAVED = ["saved", None]
 
 
 def signal_all(jobs, job, number):
-    """As Slurm does: the parent first, and then every other process."""
+    """Signal the parent first and then every other process, as Slurm does."""
     job.process.send_signal(number)
     for each in jobs.processes():
         if each.pid != job.process.pid:
@@ -64,7 +65,7 @@ def test_after_ctrl_c_a_rank_gets_the_grace_and_no_more(jobs):
     ]
 
 
-def test_a_rank_that_waits_for_its_subprocess_saves_last_and_other_signals_let_it(jobs):
+def test_a_rank_that_waits_for_its_subprocess_still_saves_despite_other_signals(jobs):
     job = jobs.start_script(
         FORK
         + """
@@ -139,7 +140,8 @@ def test_sigusr1_arrives_as_itself_and_a_sigterm_handler_runs_once_and_to_its_en
     for count in 4, 6:
         job.process.send_signal(signal.SIGUSR1)
         job.wait_for_reports(count)
-    for each in jobs.processes():  # at once, as a scheduler would, but for the subprocesses
+    # Signal all at once, as a scheduler would, except the ranks' subprocesses.
+    for each in jobs.processes():
         if each.pid != job.process.pid and "train.py" in each.cmdline():
             each.terminate()
     job.process.terminate()
@@ -198,14 +200,15 @@ def test_after_a_failure_those_that_clean_up_get_their_time_and_no_others(jobs):
         import atexit, threading
         if get_rank() < 3:
             with alone():
-                should_stop()  # Its handler gives no claim.
+                should_stop()  # Its SIGTERM handler earns no grace period.
         if get_rank() >= 2:
             signal.signal(signal.SIGTERM, save)
-            threading.Thread(target=lambda: 1 / 0).start()  # A helper's error takes none away.
+            # An error in another thread does not cost the grace period.
+            threading.Thread(target=lambda: 1 / 0).start()
         barrier()
         if get_rank() == 3:
             atexit.register(lambda: time.sleep(2.2) or report(["saved", worker.poll()]))
-            time.sleep(1)  # Rank 0 has waited long, and looks up less often.
+            time.sleep(1)  # After a long wait, rank 0 checks its peers less often.
             raise ValueError("boom")
         try:
             barrier() if is_master() else time.sleep(300)

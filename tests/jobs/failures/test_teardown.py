@@ -32,7 +32,10 @@ def on(transport, **env):
 
 
 def assert_gone_in_time(jobs):
-    """Without waiting out the grace of 30 s. On a busy machine Python's own exit takes seconds."""
+    """Check that the ranks end well within the grace period of 30 s.
+
+    The bound is generous, since Python's own exit takes seconds on a busy machine.
+    """
     wait_until(lambda: not any("RANK" in _environ(each) for each in jobs.processes()), 15)
 
 
@@ -51,10 +54,10 @@ def test_a_raise_ends_the_output_and_secondary_errors_stay_quiet(jobs, transport
         if fork(2):
             sys.exit()
         time.sleep(0.1 * get_rank())
-        shutdown()  # Rank 0 leaves first, but comes back, so that is no sign of guilt.
+        shutdown()  # Rank 0 leaves first but joins again, so it must not be blamed.
         init()
         if get_rank() == 1:
-            atexit.register(time.sleep, 0.5)  # Its victim is gone before it is.
+            atexit.register(time.sleep, 0.5)  # Rank 0 then exits before the rank that failed.
             print("last line")
             raise ValueError("boom")
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -94,13 +97,13 @@ def test_the_cause_is_found_though_a_finally_lets_the_victim_raise_first(jobs, c
     assert result.stderr.endswith("ValueError: boom\n") and result.stderr.count("Traceback") == 1
 
 
-def test_a_raise_before_the_group_forms(jobs):
+def test_a_raise_before_the_group_forms_is_the_only_error_shown(jobs):
     result = jobs.run("1 / (1 - get_rank())\nif fork(2): sys.exit()")
     assert result.status == 1 and result.stderr.startswith("omnidist: rank 1 failed:\n")
     assert result.stderr.endswith("division by zero\n") and result.stderr.count("Traceback") == 1
 
 
-def test_a_rank_that_ends_before_the_group_forms(jobs):
+def test_a_rank_that_ends_before_the_group_forms_is_named(jobs):
     result = jobs.run("if get_rank() == 1: sys.exit()\nif fork(2): sys.exit()")
     assert result.status == 1
     assert "PeerLostError: rank 1 ended without joining the group" in result.stderr
@@ -128,7 +131,7 @@ def test_an_exit_status_is_passed_on_though_the_victim_exits_first(jobs, transpo
 
 
 @both
-def test_a_killed_rank_whose_children_live(jobs, transport):
+def test_a_killed_rank_ends_the_job_though_its_children_live(jobs, transport):
     job = jobs.start_script(
         STUBBORN + "        barrier() if is_master() else time.sleep(300)", **on(transport)
     )
@@ -158,7 +161,7 @@ def test_a_native_crash_shows_the_python_stack(jobs):
 
 
 @both
-def test_a_rank_that_returns_while_another_starts_a_collective(jobs, transport):
+def test_a_rank_that_returns_while_another_starts_a_collective_is_named(jobs, transport):
     result = jobs.run("if fork(2): sys.exit()\nif is_master(): dist_sum(1)", **on(transport))
     assert result.status == 1 and result.stderr.count("Traceback") == 1
     place = jobs.line_of("dist_sum(1)")
@@ -199,7 +202,7 @@ def test_a_signal_to_the_parent_ends_everything(jobs, name, transport):
     assert ("interrupted" in result.stdout) == (name == "SIGINT")
 
 
-def test_killing_the_parent_while_the_ranks_still_import(jobs):
+def test_killing_the_parent_ends_ranks_that_still_import(jobs):
     job = jobs.start_script("fork(2)\ntime.sleep(300)")
     wait_until(lambda: sum("RANK" in _environ(each) for each in jobs.processes()) == 2, 60)
     job.process.kill()
@@ -250,7 +253,7 @@ def test_the_parent_passes_on_suspension_and_requests_to_stop(jobs):
     parent.send_signal(signal.SIGCONT)
     parent.terminate()
     time.sleep(0.1)
-    parent.terminate()  # An echo, as from GNU timeout.
+    parent.terminate()  # An immediate repeat, as GNU timeout sends, is not a second request.
     assert job.wait_for_reports(4)[1::2] == [[1, True, None]] * 2
     parent.terminate()
     assert_gone_in_time(jobs)

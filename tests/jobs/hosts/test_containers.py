@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 OWN_USERS = ["unshare", "--user", "--map-root-user"]
 OWN_PIDS = [*OWN_USERS, "--pid", "--fork", "--mount-proc"]
-# Root's group would be exempt. The mount is private, and ends with the job.
+# Without `gid`, root's group would be exempt from hidepid. The mount is private to the job.
 HIDE = 'mount -t proc -o hidepid=2,gid=54321 proc /proc && exec "$@"'
 HIDEPID = ["unshare", "--mount", "sh", "-c", HIDE, "sh"]
 
@@ -34,7 +34,7 @@ HIDDEN = """
     pid, users, arguments = places[1 - get_rank()]
     assert users != os.readlink("/proc/self/ns/user") and arguments == sys.argv
     assert pid == os.getpid() or not os.path.exists(f"/proc/{pid}")
-    time.sleep(0.7 * get_rank())  # The other looks several times whether this one lives.
+    time.sleep(0.7 * get_rank())  # Rank 0 checks several times whether rank 1 is alive.
     with split(0):
         report([transport(), dist_sum(torch.ones(100_000)).unique().tolist()])
     report([transport(), local_world_size()])
@@ -52,7 +52,7 @@ EXPECTED = [["shm", [2]], ["shm", 2], "rank 1 has exited or died", ["shm", [2]],
 @pytest.mark.parametrize(
     ("around_job", "around_rank"), [([], OWN_PIDS), (HIDEPID, OWN_USERS)], ids=["pids", "hidepid"]
 )
-def test_a_container_each_shares_memory_and_tells_the_slow_from_the_dead(
+def test_ranks_in_separate_containers_share_memory_and_tell_slow_peers_from_dead_ones(
     jobs, around_job, around_rank
 ):
     require(*around_job, *around_rank)

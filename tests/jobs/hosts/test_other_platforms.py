@@ -65,7 +65,7 @@ def test_mpirun_needs_no_address(jobs, elsewhere):
 
 @needs_mpich
 def test_a_python_built_for_an_old_c_library_has_shared_memory_too(jobs):
-    """conda's is. Under mpirun the store, the segment and the stack dumps are all memfds."""
+    """conda's Python has no memfd. Under mpirun the store, segment and stack dumps need one."""
     env = customize(
         jobs,
         "import fcntl, os\n"
@@ -98,7 +98,7 @@ def test_a_failing_job_leaves_nothing(jobs, elsewhere):
 
 
 def test_a_killed_peer_is_noticed_though_gloo_says_nothing(jobs, elsewhere):
-    """gloo's transport on macOS and Windows never does. Here a child keeps the sockets open."""
+    """On macOS and Windows, gloo never reports a dead peer. Here a child keeps the sockets open."""
     script = jobs.write(
         """
         init()

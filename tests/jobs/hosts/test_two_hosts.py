@@ -139,7 +139,7 @@ def test_a_cut_link_ends_both_nodes_of_a_slurm_step_that_started_their_own_ranks
 
 def test_a_host_that_loses_power_is_named_and_the_wait_can_be_interrupted(jobs, hosts):
     first, second = start_training(jobs, hosts, [0, 1], OMNIDIST_STALL_WARNING="1")
-    hosts[0].unplug()  # so nothing says goodbye
+    hosts[0].unplug()  # so that the other host sees no connection close
     first.process.kill()
     first.finish()
     wait_until(lambda: "for rank 0" in second.so_far().stderr, 60)
@@ -175,7 +175,7 @@ def test_teams_span_the_hosts_and_rank_0_outlives_them_but_not_a_silent_rank(job
 
 
 def test_pods_of_an_old_kubeflow_operator_in_a_job_submitted_by_a_rank(jobs, hosts):
-    """The master pod is told localhost. The rank was on one host, and so had chosen loopback."""
+    """The master pod gets localhost as its address. The submitting rank had chosen loopback."""
     env = {"KUBERNETES_SERVICE_HOST": "unused", "WORLD_SIZE": "2", "MASTER_PORT": "29500"}
     detect.export(env, {"GLOO_SOCKET_IFNAME": "lo"})
     for name in NAMES:

@@ -71,7 +71,7 @@ def test_other_descendants_are_lone_and_may_fork_but_not_the_same_command(jobs):
 
 
 def test_a_forked_child_is_lone_and_exits_normally(jobs):
-    """Finalising the parent's gloo group would hang there."""
+    """The child would hang if it finalised the gloo group that it has inherited."""
     reports = jobs.run(
         """
         os.environ["OMNIDIST_TRANSPORT"] = "gloo"
@@ -99,7 +99,8 @@ def test_a_forked_child_leaves_the_ranks_group_alone(pair):
             gc.collect()
             os._exit(omnidist.world_size())
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        time.sleep(0.3 * omnidist.get_rank())  # Rank 0 waits long enough to look for departures.
+        # Rank 0 waits long enough to check for ranks that have left.
+        time.sleep(0.3 * omnidist.get_rank())
         return status, omnidist.dist_sum(1).item(), dist.is_initialized()
 
     assert pair.run(fork_and_go_on) == [(1, 2, True)] * 2

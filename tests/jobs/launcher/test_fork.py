@@ -13,7 +13,7 @@ AWKWARD = ["--n", "3", "--r", "--log", "--", "", "a b", "$$", "$local_rank", "é
 
 
 def test_ranks_get_the_same_flags_arguments_and_directory(jobs):
-    """Also with a decoy torchrun, leftover variables, port 29500 taken, and no name service."""
+    """The test adds a decoy torchrun, leftover variables, a taken port 29500, and broken DNS."""
     (jobs.folder / "elsewhere").mkdir()
     decoy = jobs.folder / "torchrun"
     decoy.write_text("#!/bin/sh\nexit 9\n")
@@ -174,7 +174,7 @@ def test_a_loop_trains_each_configuration_once(jobs):
         """
         for size, config in (1, "lone"), (2, "a"), (2, "b"), (2, "c"):
             if fork(size):
-                init()  # It goes on.
+                init()  # The parent continues.
                 assert is_master()
                 continue
             report([config, world_size()])

@@ -91,7 +91,7 @@ def test_restarts_begin_afresh(capsys):
     ],
     ids=["result", "error", "killed", "exit"],
 )
-def test_ranks_that_bring_nothing_back(work, kind, message):
+def test_a_rank_that_cannot_return_a_result_is_an_error(work, kind, message):
     with pytest.raises(kind, match=message):
         launch(work, 1)
 

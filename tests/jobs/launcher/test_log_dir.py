@@ -200,7 +200,7 @@ def test_fork_logs_everything_and_a_restart_appends_and_gets_its_folders(jobs):
 
 
 @needs_linux
-def test_so_it_is_under_torchrun(jobs):
+def test_under_torchrun_a_restart_appends_to_the_logs_and_gets_its_folders(jobs):
     script = jobs.write("\n    import ctypes\n    fork(2, log_dir='logs')" + RESTARTS)
     options = ["--nproc-per-node=2", "--max-restarts=1", "--master-addr=127.0.0.1"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--master-port={free_port()}"]
@@ -217,7 +217,8 @@ def test_a_lone_process_logs_too_and_a_server_that_it_leaves_can_still_print(job
         print("early")
         fork(1, log_dir="logs")
         print("late")
-        if not os.fork():  # as a spawned worker imports the script, without the wait for torch
+        # Imitate a spawned worker that imports the script, without the wait for torch.
+        if not os.fork():
             import multiprocessing
             multiprocessing.current_process()._inheriting = True
             try:

@@ -36,7 +36,7 @@ WAIT_FOR = """
 
 
 def reports_of(*running):
-    """For launchers that talk on stderr themselves."""
+    """Return the jobs' reports. Standard error is not checked, since some launchers write to it."""
     results = [each.finish() for each in running]
     assert all(result.status == 0 for result in results), results
     return [report for result in results for report in result.reports]
@@ -48,7 +48,7 @@ def torchrun(port, per_node=2):
 
 
 def pod(index, port, per_node):
-    """As Kubeflow's training operator sets them, for two pods."""
+    """Return the variables that Kubeflow's training operator sets in one of two pods."""
     return rank_variables(index, port, 2 * per_node) | {
         "PET_NNODES": "2",
         "PET_NODE_RANK": str(index),
@@ -331,7 +331,7 @@ def test_the_example_manifest_asks_for_as_many_ranks_as_its_pods_start():
         assert (REPOSITORY / script).exists() and arguments == ["--parallel", str(size)]
 
 
-def test_so_does_the_one_for_kubeflow_trainer():
+def test_the_kubeflow_trainer_manifest_asks_for_as_many_ranks_as_its_pods_start():
     trainer = yaml.safe_load((REPOSITORY / "examples/trainjob.yaml").read_text())["spec"]["trainer"]
     _, script, *arguments = trainer["command"]
     assert (REPOSITORY / script).exists()

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-# Each saves the size of its job, so a file that holds 1 is the parent's.
+# Each process saves the size of its job, so a file that holds 1 was written by the parent.
 SAVING = """
         import atexit, contextlib, pathlib, weakref
         from omnidist.compat import ddp, spinup
@@ -65,7 +65,7 @@ def test_no_clean_up_of_the_parents_overwrites_the_ranks_files(jobs, leave):
     )
     check_sizes(jobs, ["stack", "finally", "atexit", "finalize", "del", "caller"], 2)
     assert result.status == 0
-    if leave == "return":  # It cannot know that it is about to end.
+    if leave == "return":  # The parent cannot know that it is about to end, so it warns.
         [line] = result.stderr.splitlines()
         assert "call init()" in line and jobs.line_of("save_checkpoint") in line
     else:
@@ -103,7 +103,7 @@ def test_the_parent_is_otherwise_a_lone_process_and_init_makes_it_rank_0(jobs):
         assert facts() == lone and dist_sum(3) == 3 and split(0).ranks == (0,)
         assert load_checkpoint("model.checkpoint")[0] == 2
         assert "init()" not in pathlib.Path("/proc/self/fd/2").read_text()
-        assert (get_rank(), is_master()) == (-1, False)  # A collective is no init().
+        assert (get_rank(), is_master()) == (-1, False)  # A collective does not call init().
         init()
         assert (get_rank(), is_master()) == (0, True)
         save("model")

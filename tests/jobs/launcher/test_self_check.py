@@ -1,4 +1,4 @@
-"""`python -m omnidist`."""
+"""The self-check, `python -m omnidist`: its report, its arguments, and its failures."""
 
 import contextlib
 import importlib.metadata
@@ -33,14 +33,14 @@ def check_report(text, size, launcher, transport):
     assert re.findall(r"messages:  by (.*)", text) == ([links[transport]] if size > 1 else [])
 
 
-def test_it_starts_two_ranks_by_default(jobs):
+def test_the_check_starts_two_ranks_by_default(jobs):
     result = jobs.start([sys.executable, "-m", "omnidist"], {"OMNIDIST_TRANSPORT": "gloo"}).finish()
     result.succeeded()
     check_report(result.stdout, 2, "omnidist", "gloo")
     assert "because OMNIDIST_TRANSPORT is gloo" in result.stdout
 
 
-def test_it_joins_mpirun(jobs):
+def test_the_check_joins_mpirun(jobs):
     mpiexec = Path(sys.executable).with_name("mpiexec")
     if not mpiexec.exists():
         pytest.skip("needs MPICH")
@@ -49,7 +49,7 @@ def test_it_joins_mpirun(jobs):
     check_report(result.stdout, 2, "mpirun", "shm")
 
 
-def test_it_takes_the_size_of_the_job_that_it_is_in(trio):
+def test_the_check_takes_the_size_of_the_job_that_it_is_in(trio):
     def work():
         with contextlib.redirect_stdout(io.StringIO()) as output:
             assert main([]) == 0
