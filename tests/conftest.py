@@ -35,7 +35,7 @@ if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
 # `--quick` leaves out these folders. It keeps to two pools, since each takes seconds to start.
 NOT_QUICK_FOLDERS = [TESTS / "jobs", TESTS / "slow", TESTS / "stress"]
 QUICK_POOLS = ["shm-2", "shm-3"]
-# These take long, though they have few jobs or none.
+# These xdist groups run first because they are slow, though they start few jobs or none.
 FIRST_GROUPS = ["pools", "gloo_pools", *QUICK_POOLS]
 FIRST_GROUPS += ["test_benchmarks", "test_examples", "test_packaging"]
 
@@ -66,7 +66,10 @@ def is_quick(item):
 
 
 def group_of(item):
-    """Workers divide the pools between them, so that few start twice. Other tests go by file."""
+    """Return a test's xdist group: one per set of pools, or else the test's file.
+
+    Tests that use the same pools run in one xdist worker, so that few pools are started twice.
+    """
     if "pools" not in item.fixturenames:
         return item.path.stem
     if item.config.option.quick:  # With no cases on gloo, the pools are divided by size.
@@ -76,7 +79,7 @@ def group_of(item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """With several workers the long groups go first, so that all workers end together."""
+    """Apply `--quick`, and put the slow xdist groups first so that all workers end together."""
     if config.option.quick:
         config.hook.pytest_deselected(items=[item for item in items if not is_quick(item)])
         items[:] = filter(is_quick, items)
@@ -90,7 +93,7 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="session")
 def pools(pytestconfig):
-    """`pools(size, transport)`: started when first needed, and kept."""
+    """Return a function `pools(size, transport)`, which starts each pool once and reuses it."""
     started = {}
 
     def get(size, transport):
@@ -120,7 +123,11 @@ pool = pool_fixture((1, "lone"), (1, "shm"), (1, "gloo"), *PAIRS, *TRIOS)
 
 @pytest.fixture(autouse=True)
 def no_groups_are_left():
-    """In this process, where a `split` would change what later tests' threads may do."""
+    """Close any groups that a test split off in pytest's own process.
+
+    After a `split`, threads must enter a group before they communicate, which would affect later
+    tests.
+    """
     yield
     if process.last_split_id:
         omnidist.shutdown()
@@ -128,7 +135,7 @@ def no_groups_are_left():
 
 @pytest.fixture
 def jobs(tmp_path):
-    """Runs scripts in `tmp_path`. The test fails if one leaves a process or a temporary file."""
+    """Run scripts in `tmp_path`. Fail the test if one leaves a process or a temporary file."""
     runner = Jobs(tmp_path)
     yield runner
     runner.check_nothing_is_left()

@@ -20,7 +20,10 @@ VERSION_1 = FIXTURES / "checkpoint_v1.pt"
 
 
 def every_kind():
-    """The `shared` of checkpoint_v1.pt, which uses every tag. Neither may ever change."""
+    """Return the `shared` value of checkpoint_v1.pt, which uses every tag of the format.
+
+    Neither this value nor that file may ever change.
+    """
     weights = collections.OrderedDict(weight=torch.arange(6.0).reshape(2, 3).T)
     weights._metadata = collections.OrderedDict([("", {"version": 2})])
     return {
@@ -82,7 +85,7 @@ def draws():
 
 
 def error_of(function, *arguments):
-    """Also checks that the group is still of use."""
+    """Return the type and text of a call's error, and check that the group still works."""
     with pytest.raises((OmnidistError, TypeError, ValueError)) as caught:
         function(*arguments)
     omnidist.barrier()

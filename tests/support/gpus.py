@@ -7,7 +7,7 @@ from omnidist.testing import RankPool
 
 
 def on_gpus(*values, count=1):
-    """A test's parameter that has the marker `cuda`, and is skipped without so many GPUs."""
+    """Return a test parameter marked `cuda`, which is skipped with fewer than `count` GPUs."""
     skip = pytest.mark.skipif(torch.cuda.device_count() < count, reason=f"needs {count} GPU(s)")
     return pytest.param(*values, marks=[pytest.mark.cuda, skip])
 
@@ -19,7 +19,7 @@ def pool_on_one_gpu(size=2, **env):
 
 @pytest.fixture(params=["cpu", on_gpus("cuda")])
 def device(request):
-    """The same test runs on the CPU, so that it is known to be sound where there is no GPU."""
+    """Run a test on the CPU and on a GPU. The CPU case checks the test where there is no GPU."""
     return request.param
 
 

@@ -22,7 +22,7 @@ class Host:
             [*UNSHARE, "cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
         )
         self.holder.stdin.write(b".")
-        assert self.holder.stdout.read(1) == b"."  # Now it is inside.
+        assert self.holder.stdout.read(1) == b"."  # The echo shows that `cat` is in the namespaces.
         self._enter = ["nsenter", f"--target={self.holder.pid}", "--net", "--uts", "--mount"]
         self._enter.append(f"--wd={jobs.folder}")
         # As Debian writes it: the host's own name leads to loopback.
@@ -52,7 +52,8 @@ def hosts(jobs):
     if trial.returncode:
         pytest.skip(f"no right to make network namespaces with veth: {trial.stderr.strip()}")
     pair = [Host(jobs, name) for name in NAMES]
-    # The first interface of a host leads nowhere, so the right one cannot be had by luck.
+    # Give the first host a first interface that leads nowhere, so that a rank cannot pick the right
+    # one by luck.
     pair[0].run("ip", "link", "add", "name", "decoy", "type", "veth", "peer", "name", "decoy2")
     pair[0].run("ip", "address", "add", "10.98.0.1/24", "dev", "decoy")
     pair[0].run("ip", "link", "set", "dev", "decoy", "up")
@@ -66,7 +67,7 @@ def hosts(jobs):
 
 
 def start_ranks(jobs, hosts, layout, body, **env):
-    """`layout` gives each rank's host."""
+    """Start one rank of the script `body` for each entry of `layout`, an index into `hosts`."""
     script = jobs.write(body)
     env |= {"WORLD_SIZE": str(len(layout)), "MASTER_ADDR": "alpha", "MASTER_PORT": "29500"}
     return [hosts[at].start(script, env | {"RANK": str(rank)}) for rank, at in enumerate(layout)]

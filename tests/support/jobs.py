@@ -40,18 +40,18 @@ class Result:
 
     @property
     def reports(self):
-        """What the ranks reported, in rank order."""
+        """The values that the ranks passed to `report`, in rank order."""
         lines = [json.loads(line[1:]) for line in self.stdout.splitlines() if line[:1] == "@"]
         return [value for _, value in sorted(lines, key=lambda line: line[0])]
 
     def succeeded(self):
-        """Check that it ended well and in silence, and return the reports."""
+        """Check that the job exited with status 0 and an empty stderr, and return its reports."""
         assert (self.status, self.stderr) == (0, ""), f"{self.stdout}\n{self.stderr}"
         return self.reports
 
 
 class Running:
-    """Output goes to files, which a stray grandchild cannot keep open as it would a pipe."""
+    """A started command. Its output goes to files, since a stray child could keep a pipe open."""
 
     def __init__(self, command, folder, **options):
         self._out, self._err = (Path(tempfile.mkstemp(dir=folder)[1]) for _ in range(2))
@@ -93,7 +93,7 @@ class Jobs:
         return name
 
     def line_of(self, text, name="train.py"):
-        """Such as "train.py:12", for the first line that holds `text`."""
+        """Return the location, such as "train.py:12", of the first line that contains `text`."""
         lines = (self.folder / name).read_text().splitlines()
         return f"{name}:{next(n for n, line in enumerate(lines, 1) if text in line)}"
 
@@ -114,7 +114,7 @@ class Jobs:
         return self.start_script(body, *arguments, **options).finish()
 
     def processes(self):
-        """The live processes of this test's jobs, wherever they have been re-parented."""
+        """Return the live processes of this test's jobs, even those that have a new parent."""
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
@@ -140,13 +140,13 @@ class Jobs:
 
 
 def with_site(env):
-    """The variables, with our sitecustomize.py last on the path."""
+    """Return a copy of `env` with the tests' sitecustomize.py last on PYTHONPATH."""
     path = env.get("PYTHONPATH", os.environ.get("PYTHONPATH", "")).split(os.pathsep)
     return env | {"PYTHONPATH": os.pathsep.join(dict.fromkeys(filter(None, [*path, str(SITE)])))}
 
 
 def importing_from(*folders):
-    """Return the variable that lets a job import from `folders`: from `TESTS`, for the helpers."""
+    """Return a PYTHONPATH that lets a job import from `folders`. Pass `TESTS` for the helpers."""
     path = [*map(str, folders), os.environ.get("PYTHONPATH")]
     return {"PYTHONPATH": os.pathsep.join(filter(None, path))}
 
@@ -159,7 +159,7 @@ def wait_until(condition, seconds):
 
 
 def free_port():
-    """Below the ports that the system hands out, which another test's job could get meanwhile."""
+    """Return a free port below the ephemeral range, whose ports another job could be given."""
     for port in random.SystemRandom().sample(range(15_000, 20_000), 100):
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
@@ -167,6 +167,6 @@ def free_port():
 
 
 def customize(jobs, code):
-    """Returns the variable that has every Python run `code` first, beside the tests' own."""
+    """Return a PYTHONPATH that makes every Python run `code` after the tests' sitecustomize.py."""
     (jobs.folder / "sitecustomize.py").write_text((SITE / "sitecustomize.py").read_text() + code)
     return importing_from(jobs.folder)

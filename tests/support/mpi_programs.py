@@ -1,7 +1,7 @@
-"""Programs that must see the same under mpi4py on MPICH and under the stand-in.
+"""Programs that must give the same results under mpi4py on MPICH and under the mpi4py shim.
 
-Each is given the `MPI` module, and yields what it sees. No result depends on timing.
-As a script, this runs them under the real mpi4py; so it must not import torch.
+Each program is given the `MPI` module and yields its results, none of which depends on timing. Run
+as a script, this file runs them under the real mpi4py, so it must not import torch.
 """
 
 import array
@@ -57,7 +57,7 @@ def sweep(function):
 
 
 def comparable(value):
-    """Equal only for equal types and contents. Of much data, only a checksum is kept."""
+    """Return a key that is equal only for equal types and contents. Large data is checksummed."""
     if isinstance(value, np.ndarray):
         has_padding = value.dtype.char in "gGOV"
         data = (
@@ -77,7 +77,7 @@ def comparable(value):
 
 
 def run_all(MPI, with_sweeps=True):
-    """For each program, what it yielded and on which line; and last its error, if any."""
+    """Return each program's yielded values with their line numbers, then its error, if any."""
     results = {}
     for name, function in PROGRAMS.items():
         if name in SWEEPS and not with_sweeps:
@@ -97,7 +97,7 @@ def world(MPI):
 
 
 def ring(comm):
-    """The next rank, and the one before."""
+    """Return the next rank and the previous rank."""
     return (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
 
 
@@ -120,7 +120,7 @@ def poll(attempt, is_done=bool):
 
 
 def outcome(MPI, call, *args, **kwargs):
-    """Its result, or else the class of its error."""
+    """Return the call's result, or the class of its error if it raises."""
     try:
         return call(*args, **kwargs)
     except MPI.Exception as error:
@@ -135,7 +135,7 @@ def pass_on(comm, sendbuf, recvbuf, status=None):
 
 
 def each_collective(comm, count, dtype="d", form=lambda data: data):
-    """What each buffer collective leaves, if every buffer is given in that form."""
+    """Return the result of each buffer collective, with every buffer passed as `form(buffer)`."""
     rank, size, root, results = comm.rank, comm.size, comm.size - 1, {}
     comm.Bcast(form(results.setdefault("Bcast", ramp(count, rank, dtype))), root)
     for name, sent, room, options in [
@@ -162,13 +162,13 @@ class DLPackOnly:
 
 
 def as_tensor(data):
-    """To mpi4py a tensor is one more DLPack object."""
+    """Return `data` as a tensor, or without torch as a DLPack object: mpi4py treats both alike."""
     torch = sys.modules.get("torch")
     return torch.from_numpy(data) if torch else DLPackOnly(data)
 
 
 def as_narrow_floats(data, name, dlpack_kind):
-    """A tensor of a type that NumPy lacks, over the memory of these integers."""
+    """Return a tensor of a float type that NumPy lacks, as a view of the integer array `data`."""
     if torch := sys.modules.get("torch"):
         return torch.from_numpy(data).view(getattr(torch, name))
 
@@ -187,7 +187,7 @@ def as_narrow_floats(data, name, dlpack_kind):
 
 
 def through_each_collective(comm, value):
-    """`value(n)` makes the object numbered n."""
+    """Yield the result of each object collective. `value(n)` makes the object numbered n."""
     rank, size, root = comm.rank, comm.size, comm.size - 1
     yield comm.bcast(obj=value(rank), root=root)
     yield comm.gather(sendobj=value(rank), root=root)
@@ -472,7 +472,7 @@ def in_place(MPI):
 
 @sweep
 def one_call_in_different_forms(MPI):
-    """Where there is a kernel, it reads a bare array itself, and leaves the others to Python."""
+    """The C extension, if built, reads a bare array itself and leaves other forms to Python."""
     comm = MPI.COMM_WORLD
     for odd_one, count in itertools.product({0, comm.size - 1}, [0, 3, 600, 40_000]):
         is_odd = comm.rank == odd_one
@@ -765,7 +765,7 @@ def a_message_that_does_not_fit(MPI):
 
 
 def use(comm, name):
-    """Who is in it, as collectives and a message show. It is then freed."""
+    """Use collectives and a message to show who is in `comm`, and then free it."""
     if not comm:
         return type(comm).__name__
     after, before = ring(comm)
@@ -828,7 +828,7 @@ def a_forked_child_has_its_parents_ranks(MPI):
 
 @program
 def errors(MPI):
-    """Each call is wrong on every rank. Should one send after all, no later program gets that."""
+    """Each call is invalid on every rank. If one sends anyway, no later program receives that."""
     comm, size = MPI.COMM_WORLD.Dup(), MPI.COMM_WORLD.size
     attempt, data, frozen = partial(outcome, MPI), blank(6), np.frombuffer(bytes(48))
     yield attempt(comm.send, 1, size), attempt(comm.Isend, data, -7), attempt(comm.send, 1, 0, -1)
@@ -878,12 +878,12 @@ def the_rest(MPI):
 
 
 def random_steps(MPI, seed):
-    """All ranks draw the same numbers, so each knows every call of every other."""
+    """Make random calls. All ranks draw the same numbers, so each knows the others' calls."""
     draw, job_rank = random.Random(seed), MPI.COMM_WORLD.rank
     comms = [MPI.COMM_WORLD]
     for _ in range(25):
         comm, kind = draw.choice(comms), draw.random()
-        # Communicators differ in size, so what a step draws must not show in the next.
+        # Communicators differ in size, so one step's draws must not affect the next step's.
         step = random.Random(draw.random())
         if kind < 0.12 and len(comms) < 4:
             colors, keys = step.choices([0, 0, 1], k=3), step.choices(range(3), k=3)
@@ -969,7 +969,7 @@ PROGRAMS.update({f"random_{seed}": partial(random_steps, seed=seed) for seed in 
 
 
 def describe(MPI, paths):
-    """For each name such as "Comm.Split": a number's value, or a function's arguments."""
+    """Describe each name, such as "Comm.Split": a number's value, or a function's parameters."""
     names = {id(getattr(MPI, name)): name for name in ("SUM", "BYTE")}
     names[id(getattr(MPI, "INFO_NULL", None))] = "None"
     found = {}

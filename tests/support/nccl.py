@@ -10,14 +10,14 @@ from omnidist.arrays import fastpath
 from omnidist.runtime.group import current_communicator
 from omnidist.transport.collective.nccl import SHORTEST_BYTES, Nccl
 
-LONG = SHORTEST_BYTES  # in elements, so long enough in any dtype
+LONG = SHORTEST_BYTES  # a length in elements that is enough for NCCL in any dtype
 
 
 def install_mock_nccl():
     cpu, group = torch.device("cpu"), dist.new_group(backend="gloo")
     nccl = Nccl(cpu, lambda: group._get_backend(cpu), lambda _: dist.destroy_process_group(group))
     current_communicator().nccl = nccl
-    # The native path leaves a GPU's tensors alone, but would take these.
+    # The fast path skips tensors on a GPU, but it would take the mock's CPU tensors.
     mock.patch.object(fastpath, "try_collective", None).start()
 
 

@@ -24,7 +24,10 @@ class ThisProcess:
 
 
 def use_transport(name):
-    """In a pool's rank. For two levels, the even ranks get one host and the odd ones another."""
+    """On a pool's rank, join the job and return the name of the transport in use.
+
+    For "shm+gloo" (hierarchical), the even ranks act as one host and the odd ranks as another.
+    """
     if name == "shm+gloo" and current_communicator().transport.name != name:
         os.environ["GROUP_RANK"] = str(omnidist.get_rank() % 2)
         omnidist.shutdown()

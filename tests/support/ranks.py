@@ -1,4 +1,4 @@
-"""What the tests of the collectives share, in the ranks and outside."""
+"""Helpers for tests on pools of ranks, used both inside the ranks and in pytest's process."""
 
 import contextlib
 import ctypes
@@ -23,13 +23,17 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
 def this_process():
-    """A function for the ranks cannot name it directly: that would pickle the test's own."""
+    """Return the `process` object of the calling rank.
+
+    A function that runs on ranks cannot refer to `process` directly, because pickling the function
+    would then include the object of pytest's process.
+    """
     return process
 
 
 @contextlib.contextmanager
 def python_path():
-    """Inside this, a rank is as one without the kernel's native path."""
+    """Disable the C extension's fast path on this rank, so that calls take the Python path."""
     with (
         mock.patch.object(fastpath, "try_collective", None),
         mock.patch.object(envelope, "_extension", None),
@@ -41,7 +45,7 @@ def peak_growth_mib(call):
     def peak():
         return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
-    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # Freed memory could hide new.
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # Reusing freed memory could hide growth.
     Path("/proc/self/clear_refs").write_text("5")
     before = peak()
     call()
@@ -49,12 +53,12 @@ def peak_growth_mib(call):
 
 
 def own(*values):
-    """This rank's value. Ranks beyond the list take the last."""
+    """Return `values[rank]`, or the last value if there are more ranks than values."""
     return values[min(get_rank(), len(values) - 1)]
 
 
 def bits(value):
-    """Equal only for equal types, dtypes, shapes and bits, those of NaN included."""
+    """Return a key that is equal only for equal types, dtypes, shapes and bits (even of NaN)."""
     if isinstance(value, list | tuple):
         return [bits(item) for item in value]
     if isinstance(value, dict):
@@ -70,7 +74,7 @@ def bits(value):
 
 
 def agreed(pool, fn, *args):
-    """The result of `fn`, which must have the same bits on every rank."""
+    """Run `fn` on the pool, check that all ranks get the same bits, and return that result."""
     first, *others = pool.run(fn, *args)
     for rank, other in enumerate(others, 1):
         same = bits(other) == bits(first)
@@ -79,7 +83,7 @@ def agreed(pool, fn, *args):
 
 
 def assert_same(actual, expected):
-    """Exactly equal, in dtype and shape too. NaN equals NaN."""
+    """Check that values, dtypes and shapes are exactly equal. NaN counts as equal to NaN."""
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
@@ -94,7 +98,7 @@ def mlp(seed):
 
 
 def scripted(seed):
-    """A traced and a scripted MLP, where torch still has TorchScript."""
+    """Return a traced and a scripted MLP, or nothing if this torch has no TorchScript."""
     if not hasattr(torch.jit, "script"):
         return []
     return [torch.jit.trace(mlp(seed), torch.ones(4)), torch.jit.script(mlp(seed))]
@@ -133,7 +137,7 @@ class Wrapper(torch.Tensor):
 
 
 def laid_out(tensor, layout):
-    """A copy with the same values, laid out differently in memory."""
+    """Return a copy of `tensor` with the given memory layout. "plain" gives an ordinary clone."""
     if layout == "reversed":
         axes = list(reversed(range(tensor.ndim)))
         return tensor.new_empty(tensor.shape[::-1]).permute(axes).copy_(tensor)
@@ -159,7 +163,7 @@ MIB = 1 << 20
 
 
 def shared_mib(name="omnidist-mail"):
-    """What that file really takes."""
+    """Return the MiB allocated to this process's open files whose names contain `name`."""
     total = 0
     for link in Path("/proc/self/fd").iterdir():
         with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""Small SB3 models, and plain SB3 in one process as their oracle."""
+"""Small SB3 models, and unmodified SB3 in one process as the reference to compare them with."""
 
 import contextlib
 import copy
@@ -38,7 +38,7 @@ class Masked(gym.Wrapper):
 
 
 class Levels(gym.Env):
-    """Shows noise around its level, and remembers it. It pays its level, for five steps."""
+    """Observations are noise around `level`, kept in `shown`. Each of five steps pays `level`."""
 
     observation_space = gym.spaces.Box(-np.inf, np.inf, (2,), np.float32)
     action_space = gym.spaces.Discrete(2)
@@ -73,7 +73,7 @@ class WithBatchNorm(BaseFeaturesExtractor):
 
 
 class StepRecorder(BaseCallback):
-    """Keeps what this rank's environments gave, and stops at a step if told to."""
+    """Records this rank's observations, actions and episode returns, and stops at `stop_at`."""
 
     def __init__(self, stop_at=None):
         super().__init__()
@@ -108,7 +108,7 @@ def make_levels(vector=DummyVecEnv, level=0, wrapper=None, **options):
 
 
 def make(name, env=None, policy=(), kind=None, **settings):
-    """With SGD: Adam would hide a gradient of the wrong size."""
+    """Build a small model. It uses SGD, because Adam would hide a gradient of the wrong size."""
     options = {"net_arch": [8], "optimizer_class": torch.optim.SGD, **dict(policy)}
     options["optimizer_kwargs"] = {"momentum": 0.5}
     if name == "RecurrentPPO":
@@ -123,7 +123,7 @@ def make(name, env=None, policy=(), kind=None, **settings):
 
 
 def state_of(model):
-    """All that it has learnt."""
+    """Return a copy of everything that the model has learned."""
     state = {"policy": model.policy.state_dict(), "updates": model._n_updates}
     if getattr(model, "log_ent_coef", None) is not None:
         state["entropy"] = model.log_ent_coef.detach()
@@ -131,7 +131,7 @@ def state_of(model):
 
 
 def tap(model, through):
-    """Pass all that `train()` draws, its minibatches and its noise, through a function."""
+    """Pass each minibatch and each noise tensor that `train()` draws through `through`."""
     train, normal = model.train, torch.Tensor.normal_
     if hasattr(model, "replay_buffer"):
         sample = model.replay_buffer.sample
@@ -148,7 +148,7 @@ def tap(model, through):
 
 
 def learn_and_record(name, steps, **settings):
-    """On the ranks."""
+    """On a rank, train a distributed model. Return its first and last state and what it drew."""
     model, drawn = make(name, **settings), []
     tap(model, lambda item: drawn.append(copy.deepcopy(item)) or item)
     start = state_of(distribute(model))
@@ -156,7 +156,7 @@ def learn_and_record(name, steps, **settings):
 
 
 def learn_from_records(name, steps, records, **settings):
-    """Plain SB3, whose every draw is all ranks' together."""
+    """Train unmodified SB3, replacing each of its draws with all ranks' recorded draws, joined."""
     model, draws = make(name, **settings), zip(*records, strict=True)
     if hasattr(model, "replay_buffer"):
         model.batch_size *= len(records)

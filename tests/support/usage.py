@@ -1,4 +1,4 @@
-"""What a rank holds on to, for checks that it stays flat."""
+"""Measures the resources that a rank holds, so that tests can check for leaks."""
 
 import ctypes
 import gc
@@ -11,7 +11,7 @@ import torch.distributed as dist
 from omnidist.control.status import Column
 from omnidist.runtime.process import process
 
-_RECORD_SLACK = 1000  # bytes: the departures from the latest few groups, and the latest wait
+_RECORD_SLACK = 1000  # bytes, for the leave records of the last few groups and the last wait
 
 
 class Usage(NamedTuple):
@@ -19,11 +19,16 @@ class Usage(NamedTuple):
     descriptors: int
     threads: int
     segments: int
-    store: int  # its keys; or its bytes, if it is a file and the ranks have no more need of it
-    status_bytes: int  # this rank's notices, in bytes
+    # The store's number of keys, or its size in bytes if it is a file that the ranks no longer
+    # need.
+    store: int
+    status_bytes: int  # the size of this rank's records in the status table
 
     def is_within(self, earlier: "Usage") -> bool:
-        """Memory aside, whose slack depends on the length of the run."""
+        """Return whether nothing has grown since `earlier`.
+
+        Memory is not compared, because the growth to allow depends on the length of the run.
+        """
         counts = zip(self[1:-1], earlier[1:-1], strict=True)
         return (
             all(now <= then for now, then in counts)
@@ -33,14 +38,16 @@ class Usage(NamedTuple):
 
 def usage() -> Usage:
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # Else freed messages of many MiB would count.
+    ctypes.CDLL(None).malloc_trim(0)  # Otherwise freed messages of many MiB would count.
     own, store = psutil.Process(), process.store
-    # Not the segments: their size is fixed, but a rank touches its peers' pages only slowly.
+    # Shared segments are left out: their size is fixed, but a rank touches its peers' pages
+    # gradually.
     memory = own.memory_info()
     with open("/proc/self/maps") as maps:
         segments = sum("memfd:omnidist" in line for line in maps)
     assert store and process.world and process.world.peers
-    threads = own.num_threads()  # first: a look at a board in the store starts one
+    # Count the threads first: reading a status table that is kept in the store starts a thread.
+    threads = own.num_threads()
     detector = process.world.peers.detector
     records = [detector.status_table.read(column, [detector.rank]) for column in Column]
     is_idle = (

@@ -116,7 +116,7 @@ def test_torchs_own_settings_change_nothing(tmp_path):
 
 
 def test_cudas_state_is_restored_though_a_seed_waits_for_cuda_to_start(tmp_path, monkeypatch):
-    """torch's own queue of calls, with a CPU generator in the place of the GPU's."""
+    """This uses torch's real queue of deferred CUDA calls, with a CPU generator for the GPU's."""
     generator = torch.Generator()
     for name, value in {
         "default_generators": (generator,),

@@ -1,4 +1,4 @@
-"""What was one object loads as one and is stored once, and views stay views."""
+"""An object that a checkpoint holds twice is stored and loaded once, and views stay views."""
 
 import collections
 import pickle
@@ -178,7 +178,7 @@ def test_a_conjugated_view_follows_its_tensor(path):
     assert conjugated.tolist() == [1 - 3j, -4j]
 
 
-def test_no_entry_of_a_file_is_unpickled_without_the_flag(path, tmp_path):
+def test_no_entry_of_a_file_is_unpickled_without_allow_pickle(path, tmp_path):
     save_checkpoint(path, None)
     content = torch.load(path, weights_only=True)
     code = pickle.dumps(Boom(str(tmp_path / "boom"))).decode("latin-1")

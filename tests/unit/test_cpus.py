@@ -7,7 +7,7 @@ from omnidist.system import cpus
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    """64 cores of two threads each; returns a function that adds files."""
+    """Mock 64 cores of two threads each. Return a function that adds files to the machine."""
     monkeypatch.setattr(cpus, "allowed", lambda: list(range(128)))
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
 
@@ -44,7 +44,7 @@ def test_a_quota_of_four_gives_two_ranks_two_threads_each(machine, files):
     assert cpus.thread_share(8, root=root) == 1
 
 
-def test_without_a_quota_cores_count(machine):
+def test_without_a_quota_the_physical_cores_are_counted(machine):
     root = machine(
         {
             "proc/self/cgroup": "1:cpu:/",

@@ -16,7 +16,7 @@ from omnidist.system.arguments import count_ranks
 
 @pytest.fixture
 def four_gpus(monkeypatch):
-    """Returns the devices that were made current."""
+    """Mock four GPUs, and return a list that records each device that is made current."""
     current = []
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     monkeypatch.setattr(torch.cuda, "set_device", current.append)

@@ -72,7 +72,7 @@ def test_a_closed_channel_touches_no_memory(segment):
         _native.all_gather(channel, 0, b"")
 
 
-def test_a_channel_cannot_be_closed_under_a_wait():
+def test_a_channel_cannot_be_closed_during_a_wait():
     segment = shm.create_segment(2)
     channel = _native.attach(segment.fd, 0, 2, False, 4096, 0, lambda: _native.close(channel))
     with pytest.raises(ValueError, match="busy"):

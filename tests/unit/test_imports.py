@@ -1,4 +1,4 @@
-"""Imports run one way: down the layers, and never in a circle."""
+"""Imports between packages go only down the layers, and there is no import cycle."""
 
 import ast
 import graphlib
@@ -7,7 +7,7 @@ from support.jobs import REPOSITORY
 
 PACKAGE = REPOSITORY / "omnidist"
 
-# From the top. A module imports from its own package, and from the layers below its own.
+# The top layer comes first. A module imports from its own package and from lower layers.
 LAYERS = [
     "__main__ compat",
     "__init__ testing",
@@ -32,7 +32,7 @@ MODULES = {
 
 
 def imports_of(source):
-    """The package's own modules, wherever in the file they are imported."""
+    """Yield the omnidist modules that `source` imports, including those inside functions."""
     names = []
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):

@@ -1,4 +1,4 @@
-"""One rank's moments, by the C extension and by NumPy, against exact sums."""
+"""One rank's moments, computed by the C extension and by NumPy, compared with exact sums."""
 
 import math
 

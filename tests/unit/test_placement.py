@@ -176,7 +176,7 @@ def test_contradictions_are_explained(env, problem):
         ("sbatch-from-a-task", TaskKind.UNKNOWN, None),
     ],
 )
-def test_what_slurm_really_set(name, task, rank):
+def test_variables_recorded_from_slurm_give_the_right_placement(name, task, rank):
     placement = detect(recorded(name), task)
     assert placement == LONE if rank is None else where(placement) == ("srun", rank, 2, rank, 2, 0)
 

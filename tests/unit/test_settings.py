@@ -7,7 +7,7 @@ from omnidist.cluster.detect import detect
 from omnidist.system.settings import Settings, read_settings
 
 
-def test_settings():
+def test_defaults_and_the_two_timeout_variables():
     assert read_settings({"OMNIDIST_TIMEOUT": ""}) == Settings("auto", 10800, 60, 30, False, False)
     assert read_settings({"DIST_TIMEOUT_MINUTES": "2"}).timeout == 120
     assert read_settings({"DIST_TIMEOUT_MINUTES": "2", "OMNIDIST_TIMEOUT": "0.5"}).timeout == 0.5

@@ -44,7 +44,7 @@ needs_fast_path = pytest.mark.skipif(
 
 @contextlib.contextmanager
 def takes(path):
-    """Check which path the calls inside end on."""
+    """Check that the calls in this block end on `path`, which is "fast" or "python"."""
     with mock.patch.object(fastpath, "Call", wraps=fastpath.Call) as frame:
         yield
     assert ("python" if frame.called else "fast") == (path if fastpath.try_collective else "python")
@@ -56,7 +56,8 @@ def with_grads(model, seed=0):
     return model
 
 
-# A tensor is its shape and whether it has a gradient, or a number: the index of an earlier one.
+# A tensor is described by its shape and whether it has a gradient, or by the index of an earlier
+# tensor that it repeats.
 shapes = st.lists(st.sampled_from([1, 2, 3, 37, 0]), max_size=3).map(tuple)
 members = st.tuples(shapes, st.booleans()) | st.integers(0, 5)
 trees = st.recursive(members, lambda children: st.lists(children, max_size=4), max_leaves=8)
@@ -208,7 +209,7 @@ def test_tensors_without_strides_are_refused(pair):
             od.avg_grads(nested)
 
 
-def test_a_gradient_that_autograd_knows_to_be_zero(pair):
+def test_autograds_zero_tensor_is_reduced_like_any_gradient(pair):
     def run():
         x = torch.ones(3, requires_grad=True)
         own(x.sgn(), 2 * x).sum().backward()
@@ -250,7 +251,7 @@ def test_gradients_that_overlap_are_averaged_once(pair):
         assert params[0].grad.untyped_storage() is not params[1].grad.untyped_storage()
 
 
-def test_a_modules_own_idea_of_its_parameters_holds(pair):
+def test_a_modules_overrides_and_order_of_parameters_are_respected(pair):
     class Hidden(nn.Linear):
         def named_modules(self, *args, **kwargs):
             return iter(())
@@ -281,7 +282,7 @@ def test_a_module_that_is_emptied_while_it_is_read_stays_in_memory(pair):
             if func is torch.Tensor.untyped_storage:
                 seen.append(args[0])
             if len(seen) == 2 and len(model):
-                seen[0].data = torch.empty(0)  # Its storage would go, if nobody held it.
+                seen[0].data = torch.empty(0)  # This would free its storage, if nobody held it.
                 model._modules.clear()
                 gc.collect()
             return func(*args, **(kwargs or {}))
@@ -315,7 +316,7 @@ def test_a_module_that_another_thread_changes_crashes_nothing():
     thread.start()
     try:
         for _ in range(3000):
-            with contextlib.suppress(RuntimeError):  # Python's own, on a dict that has changed
+            with contextlib.suppress(RuntimeError):  # Python raises it if a dict changes size.
                 od.avg_grads(model)
     finally:
         done.set()
@@ -353,7 +354,7 @@ def test_a_refused_call_under_a_transform_spoils_no_later_one(pair):
         assert x.eq(2).all()
 
 
-def test_nothing_is_kept(pair):
+def test_a_call_keeps_no_reference_to_its_arguments_or_result(pair):
     @pair.run
     def _():
         model, number = with_grads(mlp(0)), float(np.float32(0.1))

@@ -63,7 +63,7 @@ def test_tensors_in_objects_arrive_on_the_receivers_device(two, swap):
 @WAYS
 @pytest.mark.parametrize("receiver", ["cpu", "meta"])
 def test_a_storage_does_not_go_to_the_senders_gpu(pools, swap, receiver):
-    """torch is made to tag one storage as GPU 7's. The meta device stands for another GPU."""
+    """A patch makes torch tag one storage as GPU 7's. The meta device mocks another GPU."""
 
     @pools(2, "shm").run
     def _():

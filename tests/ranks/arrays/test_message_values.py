@@ -1,4 +1,4 @@
-"""What a value is like when it arrives. NumPy, and the sender's own value, are the oracles."""
+"""Messages deliver values unchanged. They are compared with NumPy and the sender's value."""
 
 import collections
 import contextlib
@@ -126,7 +126,7 @@ def test_an_object_that_occurs_twice_in_a_tree_arrives_as_one_object():
 
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("layout", ["plain", "reversed", "stepped", "offset"])
-def test_a_tensor_is_the_receivers_own_and_aligned(path, layout):
+def test_a_received_tensor_is_an_aligned_contiguous_copy(path, layout):
     for length in 1, 7, 100, 100_000:
         tensor = laid_out(noise(0, length, 2), layout)
         arrived = through([tensor], path, path)[0]

@@ -37,7 +37,7 @@ OPERATIONS = "sum", "avg", "min", "max", "product"
 
 
 def on_both_paths(pool, fn):
-    """The result of `fn`, which has the same bits on all ranks, whichever path they take."""
+    """Check that `fn` gives the same bits on all ranks and both paths, and return its result."""
 
     def twice():
         first = fn()
@@ -49,7 +49,8 @@ def on_both_paths(pool, fn):
 
 
 def make_fx(fn, **options):
-    from torch.fx.experimental import proxy_tensor  # It takes seconds, and few pools need it.
+    # This import takes seconds, and few pools need it.
+    from torch.fx.experimental import proxy_tensor
 
     return proxy_tensor.make_fx(fn, **options)
 
@@ -92,7 +93,7 @@ def refuses_every_call(tracer):
 
     def try_all(y):
         if tracer == "export" and not torch.fx._symbolic_trace.is_fx_tracing():
-            return  # Older releases first run it without recording.
+            return  # Older torch releases first run the module without tracing it.
         for call in calls:
             with pytest.raises(OmnidistError, match="while torch traces"):
                 call(y)
@@ -157,7 +158,8 @@ def test_a_mean_of_the_largest_numbers_does_not_overflow(several, weights):
     def means():
         results = []
         for dtype in (*FLOATS, torch.bfloat16):
-            for repeats in 1, 6001:  # a tail alone; whole blocks, in slices
+            # less than one block; then whole blocks, which are reduced in slices
+            for repeats in 1, 6001:
                 x = columns(dtype, get_rank()).repeat(repeats)
                 mean = od.dist_avg(x, own(*weights))
                 assert_same(mean, mean[:6].repeat(repeats))
@@ -227,7 +229,8 @@ def test_a_rank_that_flushes_denormals_gets_the_others_bits(several):
             found = [od.dist_op(x, operation) for x in (tiny[:3], tiny) for operation in OPERATIONS]
             found += [od.dist_avg(1e-310), od.dist_statistics_scalar(tiny, True)]
             od.avg_params(sparse)
-            assert (tiny[0] * 1 == 0) == (flushes and get_rank() == 0)  # Its choice stands.
+            # The rank's own setting is still in force.
+            assert (tiny[0] * 1 == 0) == (flushes and get_rank() == 0)
         finally:
             torch.set_flush_denormal(False)
         return [*found, sparse]
@@ -280,7 +283,7 @@ def test_integers_that_would_be_rounded_are_refused():
     assert od.dist_max([np.uint64(large - 2), np.int8(-1)]).tolist() == [large - 2, -1]
 
 
-def test_metrics_pool_lists_of_any_shape(pair):
+def test_metrics_merge_lists_of_any_shape(pair):
     array = np.array([1.0, 2.0])
     ragged = [0.5, array], [array, 0.5], [[1, 2], [0.5]], deque([tensor(0.5), [[], tensor([1, 2])]])
     found = agreed(pair, lambda: od.reduce_metrics({str(i): x for i, x in enumerate(ragged)}))
@@ -289,7 +292,7 @@ def test_metrics_pool_lists_of_any_shape(pair):
         assert summary.std == pytest.approx(np.std([0.5, 1, 2]))
 
 
-def test_the_imaginary_part_of_a_conjugate(pair):
+def test_the_imaginary_part_of_a_conjugate_is_averaged_in_place(pair):
     def run():
         parts = [torch.full(shape, own(1 + 2j, 3 + 6j)).conj().imag for shape in ((), (1,), (3,))]
         for part in parts:
@@ -416,7 +419,7 @@ def test_an_object_of_2_gib_is_refused_without_a_copy(pools):
     @pools(2, "shm").run
     def _():
         def refuse():
-            # None of these touches its pages.
+            # None of these objects touches its pages.
             array = np.zeros(2 << 30, np.uint8)
             strided = np.broadcast_to(array[:1], array.shape)
             for obj in bytes(2 << 30), array, strided, {"x": torch.from_numpy(array)}:

@@ -1,4 +1,4 @@
-"""Two networks of one shape that have each been synced are never averaged with each other."""
+"""Two networks of the same shape that have each been synced are never averaged together."""
 
 import contextlib
 import copy
@@ -36,7 +36,8 @@ def test_twins_that_are_averaged_in_different_orders_are_a_mismatch(several, pat
     def run():
         a, b, c = with_gradients(mlp(1), 1), with_gradients(mlp(2), 100), with_gradients(mlp(3), 0)
         sync_params(a), sync_params([b, c]), sync_params(a)
-        a.double().float(), b.double().float()  # They get new memory, as by `.to(device)`.
+        # The parameters get new memory, as with `.to(device)`.
+        a.double().float(), b.double().float()
         uses_python = path == "python" or (path == "one of each" and get_rank())
         optimizers = [torch.optim.SGD(each.parameters()) for each in (a, b)]
         with python_path() if uses_python else contextlib.nullcontext():
@@ -49,7 +50,7 @@ def test_twins_that_are_averaged_in_different_orders_are_a_mismatch(several, pat
     assert agreed(several, run) == (1, 100, True)
 
 
-def test_plain_tensors_are_told_apart_too_and_in_a_team(pools):
+def test_bare_tensors_are_told_apart_too_even_in_a_team(pools):
     @pools(3, "shm").run
     def _():
         a, b = (torch.zeros(1, requires_grad=True) for _ in range(2))
@@ -99,7 +100,7 @@ def swapped(model):
     "prepare",
     [replaced_on_one_rank, synced_in_teams, synced_alone, copied_into_an_opponent, swapped],
 )
-def test_a_network_whose_past_differs_by_rank_is_averaged_as_quickly(pools, prepare):
+def test_a_network_synced_differently_on_each_rank_needs_no_extra_exchange(pools, prepare):
     def run():
         model, unsynced = with_gradients(prepare(mlp(0)), get_rank()), with_gradients(mlp(0), 0)
         avg_grads(model)
@@ -108,7 +109,7 @@ def test_a_network_whose_past_differs_by_rank_is_averaged_as_quickly(pools, prep
     assert agreed(pools(4, "shm"), run) == (1.5, 0)
 
 
-def test_labels_go_with_their_tensors(pools):
+def test_labels_are_freed_with_their_tensors(pools):
     def run():
         before = len(pairing.labels)
         for _ in range(20):

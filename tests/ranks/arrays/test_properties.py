@@ -1,4 +1,4 @@
-"""Random inputs against NumPy, and sizes round every edge at which the code changes course."""
+"""Random inputs compared with NumPy, and sizes around every threshold in the code."""
 
 import hashlib
 import math
@@ -29,7 +29,7 @@ seeds = st.integers(0, 1000)
 
 
 def three(strategy):
-    """One for each rank."""
+    """Return a strategy that draws one value for each of three ranks."""
     return st.tuples(strategy, strategy, strategy)
 
 
@@ -56,7 +56,7 @@ def assert_near(result, expected):
 @pytest.mark.slow
 @few
 @given(shapes, st.sampled_from(FLOATS + INTEGERS), three(layouts), seeds)
-def test_reductions(pool, shape, dtype, layouts, seed):
+def test_reductions_match_numpy(pool, shape, dtype, layouts, seed):
     ufuncs = {"sum": np.add, "min": np.minimum, "max": np.maximum, "product": np.multiply}
     if not dtype.is_floating_point:
         ufuncs |= {"band": np.bitwise_and, "bor": np.bitwise_or, "bxor": np.bitwise_xor}
@@ -84,7 +84,7 @@ def test_reductions(pool, shape, dtype, layouts, seed):
     weightings,
     seeds,
 )
-def test_gradients(pool, tensors, weights, seed):
+def test_averaged_gradients_match_numpy(pool, tensors, weights, seed):
     """A layout of None is a missing gradient."""
 
     def gradients(rank):
@@ -117,7 +117,7 @@ def test_gradients(pool, tensors, weights, seed):
 
 @few
 @given(three(st.lists(st.floats(-1e3, 1e3), max_size=6)), st.sampled_from([0, 1e9]))
-def test_statistics_and_cat(several, lists, offset):
+def test_statistics_and_cat_match_numpy(several, lists, offset):
     arrays = [np.array(each) + offset for each in lists[: several.size]]
 
     def both():
@@ -130,7 +130,7 @@ def test_statistics_and_cat(several, lists, offset):
     np.testing.assert_allclose(statistics, expected, rtol=1e-12, atol=1e-9 + offset * 1e-15)
 
 
-def test_sizes_round_every_edge(several):
+def test_collectives_are_exact_around_every_size_threshold(several):
     size = several.size
     hops = [
         gloo._HOP_BYTES,
@@ -142,7 +142,7 @@ def test_sizes_round_every_edge(several):
 
     @several.run
     def _():
-        scale = 2 * get_rank() + 1  # whose mean is the number of ranks, and whose sum its square
+        scale = 2 * get_rank() + 1  # Over the ranks, its mean is `size` and its sum is `size**2`.
         for edge in sorted(set(edges)):
             for step in (-1, 0, 1):
                 for dtype in (torch.float32, torch.float64):

@@ -1,4 +1,4 @@
-"""Ranks whose calls differ all get a `MismatchError`, lose nothing, and can go on."""
+"""When the ranks' calls differ, all get a `MismatchError`, lose no data and can continue."""
 
 import re
 import sys
@@ -17,7 +17,7 @@ from support.ranks import agreed, assert_same, grads, mlp, noise, own
 
 
 def mismatch(*calls):
-    """In a rank: make its call, and return the error's rows, without their padding."""
+    """Make this rank's call of `calls`, and return the rows of the error without their padding."""
     with pytest.raises(MismatchError) as caught:
         own(*calls)()
     assert od.dist_sum(1).item() == od.world_size()
@@ -48,7 +48,7 @@ def test_the_message_groups_the_ranks_and_gives_their_lines(trio):
 
 
 def differences():
-    """Pairs of calls, each with what the message must say of it."""
+    """Yield pairs of calls that differ. Each call comes with the text that must describe it."""
 
     def call(text, function, *arguments):
         return text, lambda: function(*arguments)
@@ -158,7 +158,7 @@ def test_a_call_that_one_rank_rejected_cannot_shift_later_calls(several):
     assert "raised" not in usual
 
 
-def test_a_second_thread_cannot_enter(pair, tmp_path):
+def test_a_second_thread_cannot_start_a_collective_while_one_runs(pair, tmp_path):
     refused = tmp_path / "refused"
 
     def wait_for(condition):

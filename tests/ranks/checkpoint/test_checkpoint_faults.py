@@ -29,7 +29,10 @@ def test_two_jobs_save_to_one_path_at_once(pools, tmp_path):
 
 
 def at_each_moment_of_writing(action):
-    """A profile function. Python runs signal handlers as a function begins, and after a C call."""
+    """Return a `sys.setprofile` hook that calls `action` during `archive.write`.
+
+    It does so wherever Python could run a signal handler: as a function begins, and after a C call.
+    """
     is_writing = False
 
     def profile(frame, event, argument):
@@ -44,7 +47,7 @@ def at_each_moment_of_writing(action):
 
 
 @pytest.mark.slow
-def test_an_interrupt_at_any_moment_of_writing_stays_one_and_leaves_a_whole_file(pools, tmp_path):
+def test_an_interrupt_at_any_moment_of_writing_propagates_and_leaves_a_whole_file(pools, tmp_path):
     def save(number, action):
         sys.setprofile(at_each_moment_of_writing(action))
         try:
@@ -56,7 +59,11 @@ def test_an_interrupt_at_any_moment_of_writing_stays_one_and_leaves_a_whole_file
         moments, outcomes, on_disk = [], set(), 0
 
         def record_moment(frame, event):
-            """Each line of code is tried once, but each of torch's writes to the file."""
+            """Record this moment, and interrupt the save if it is the target.
+
+            A place in the code counts as one moment however often it runs, except that each of
+            torch's writes to the file is a moment of its own.
+            """
             caller = frame.f_back
             place = frame.f_code, frame.f_lasti, event, caller.f_code, caller.f_lasti
             moments.append((place, seen[place] if frame.f_code.co_name == "write" else 0))

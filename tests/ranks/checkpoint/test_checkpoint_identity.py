@@ -28,7 +28,7 @@ def path(tmp_path):
 
 
 def linked_kinds():
-    """The `shared` and each `local` of checkpoint_v3.pt. Neither may ever change."""
+    """Return the `shared` and `local` value of checkpoint_v3.pt. Never change it or the file."""
     flat, log, generator = torch.arange(4.0), [1], np.random.default_rng(7)
     views = [flat, nn.Parameter(flat[2:]), flat.numpy()[::-2], flat.view(torch.int32)]
     ring = [collections.UserList([log, views[1], generator.bit_generator, np.arange(2)])]

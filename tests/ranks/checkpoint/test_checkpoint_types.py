@@ -37,12 +37,12 @@ BIT_GENERATORS = "MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64"
 
 def used_generator(name):
     generator = np.random.Generator(getattr(np.random, name)(7))
-    generator.integers(9, dtype=np.uint32)  # leaves half a word behind
+    generator.integers(9, dtype=np.uint32)  # leaves half of a 64-bit word buffered
     return generator
 
 
 def new_kinds():
-    """Part of the `shared` of checkpoint_v2.pt. Neither may ever change."""
+    """Return part of the `shared` value of checkpoint_v2.pt. Never change it or the file."""
     return {
         "paths": [Path("runs/é"), Path(), PurePosixPath("/a"), PureWindowsPath(r"C:\a\b")],
         "args": Namespace(out=Path("x"), inner=SimpleNamespace(sizes=(1, 2)), **{"a-b": None}),
@@ -57,12 +57,12 @@ def new_kinds():
 
 
 def pickled_kinds():
-    """The rest of it. Only classes that will always be there."""
+    """Return the pickled part of checkpoint_v2.pt. It uses only classes that will always exist."""
     counts = collections.UserList([torch.arange(3), range(2)])
     return {"counts": counts, "class": collections.UserDict, range(1): slice(1, None)}
 
 
-def test_the_new_types_come_back_without_pickle(pair, tmp_path):
+def test_paths_namespaces_and_generators_load_without_pickle(pair, tmp_path):
     def run():
         local = SimpleNamespace(rank=get_rank(), kinds=new_kinds(), version=torch.__version__)
         save_checkpoint(tmp_path / "c.pt", new_kinds(), local)
@@ -94,7 +94,7 @@ def test_plain_torch_finds_the_same_trees_as_in_the_earlier_formats(tmp_path):
 
 
 @pytest.mark.parametrize("name", BIT_GENERATORS)
-def test_a_generator_goes_on_with_its_stream_and_its_children(tmp_path, name):
+def test_a_loaded_generator_continues_its_numbers_and_its_spawned_seeds(tmp_path, name):
     def future(generator):
         children = generator.bit_generator._seed_seq.spawn(2)
         numbers = generator.integers(2**32, size=700, dtype=np.uint32).tolist()
@@ -112,7 +112,7 @@ def test_a_generator_goes_on_with_its_stream_and_its_children(tmp_path, name):
         assert future(load_checkpoint(tmp_path / "c.pt")[0]) == future(generator)
 
 
-def test_other_classes_need_the_flag_on_both_sides(pair, tmp_path):
+def test_other_classes_need_allow_pickle_to_save_and_to_load(pair, tmp_path):
     path = tmp_path / "c.pt"
 
     def run():
@@ -130,7 +130,7 @@ def test_other_classes_need_the_flag_on_both_sides(pair, tmp_path):
     assert "allow_pickle=True" in unsaved and "allow_pickle=True" in unloaded
 
 
-def test_a_refused_load_runs_no_code_and_changes_no_stream(pair, tmp_path):
+def test_a_refused_load_runs_no_code_and_changes_no_random_state(pair, tmp_path):
     path, boom = tmp_path / "c.pt", tmp_path / "boom"
 
     def run():
@@ -195,7 +195,7 @@ def test_what_does_not_pickle_or_unpickle_is_named_by_its_key(tmp_path, monkeypa
 
 
 def test_a_scripts_classes_come_back_in_ranks_that_have_only_copies_of_them(pools, tmp_path):
-    """As the ranks of `launch` do."""
+    """The ranks of `launch` are in this position: they get the script's classes by value."""
     mode = enum.Enum("Mode", "TRAIN TEST", module="__main__")
     settings = type("Settings", (SimpleNamespace,), {"__module__": "__main__"})
 

@@ -16,7 +16,7 @@ from omnidist.runtime.group import current_communicator
 from omnidist.runtime.process import process
 from omnidist.transport.collective.gloo import GlooTransport
 
-# The rest runs in pools. An alarm stands for the signal, so that each rank gets it where it should.
+# These tests use an alarm in place of the real signal, so that each rank gets it at a chosen point.
 
 
 def record_signal(number):
@@ -87,7 +87,9 @@ def test_a_save_in_a_handler_while_rank_0_is_inside_a_collective(pair, tmp_path)
 
 
 @pytest.mark.parametrize(("number", "emergency_groups"), [(signal.SIGTERM, 2), (signal.SIGUSR2, 0)])
-def test_such_a_save_leaves_a_sound_group_sound(pair, tmp_path, number, emergency_groups):
+def test_a_save_after_a_signal_leaves_a_working_group_usable(
+    pair, tmp_path, number, emergency_groups
+):
     def train():
         record_signal(number)
         before = current_communicator().emergency_groups
@@ -130,8 +132,10 @@ def test_an_interrupt_between_two_buckets_makes_the_peer_raise(pair, kind):
 
 
 def interrupt_at(point, function):
-    """Python answers a signal as a function starts, or as one in C returns. Here it is at the n-th
-    of those within `function`."""
+    """Raise KeyboardInterrupt at the signal check numbered `point` within `function`.
+
+    Python checks for signals as a function starts, and as a C function returns.
+    """
     points = itertools.count()
 
     def hook(frame, event, argument):

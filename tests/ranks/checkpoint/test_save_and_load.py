@@ -73,7 +73,7 @@ def test_a_file_of_format_version_1_still_loads(pair):
     ]
 
 
-def test_another_world_size_gets_shared_fresh_streams_and_a_warning(pools, tmp_path):
+def test_another_world_size_gets_the_shared_value_new_seeds_and_a_warning(pools, tmp_path):
     def save():
         seed_all(0)
         save_checkpoint(tmp_path / "c.pt", every_kind(), "mine")
@@ -107,7 +107,7 @@ def test_one_ranks_bad_value_raises_on_all(several, tmp_path):
 
 @contextlib.contextmanager
 def files_of_at_most(length):
-    """A write fails as it does on a full disk: partway, and for root too."""
+    """Limit the size of files, so that a write fails partway as on a full disk, even for root."""
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (length, before[1]))
     try:

@@ -1,4 +1,4 @@
-"""Groups whose members leave, fail or wait for each other; and what groups leave behind."""
+"""Groups whose members leave, fail or wait for each other, and resources that groups leak."""
 
 import contextlib
 import gc
@@ -40,7 +40,7 @@ def call_site_in(function):
 
 
 def pairs_in_a_cycle():
-    """Of three ranks: this rank's group with the next one, and that with the one before."""
+    """On three ranks, return this rank's group with the next rank, and with the previous rank."""
     pairs = [split(get_rank() != (first + 2) % 3) for first in range(3)]
     return pairs[get_rank()], pairs[get_rank() - 1]
 
@@ -174,7 +174,7 @@ def test_a_stall_and_a_time_out_name_the_jobs_rank_and_break_only_that_group(poo
             group.settings = replace(group.settings, stall_warning=0.3, timeout=1)
             if rank == 1:
                 error = error_of(od.CollectiveTimeout, od.barrier)
-        time.sleep(2.5 * (rank == 2))  # Were it to wait elsewhere, that would be a deadlock.
+        time.sleep(2.5 * (rank == 2))  # If rank 2 waited elsewhere, that would be a deadlock.
         od.barrier()
         return error, stderr.getvalue()
 
@@ -302,7 +302,8 @@ def test_a_rank_of_the_cycle_that_is_only_slow_is_no_deadlock(pools):
     def run():
         rank = get_rank()
         ahead, behind = pairs_in_a_cycle()
-        # Rank 2 waits long enough to say so. That is still on the board while it is slow.
+        # Rank 2 waits long enough to publish its wait. That record is still in the status table
+        # while rank 2 is slow.
         time.sleep(0.7 * (rank == 0))
         if rank != 1:
             wait_in(own(behind, None, ahead))
@@ -355,7 +356,7 @@ def test_while_another_thread_might_break_the_cycle_the_ranks_only_warn(pools, b
             if breaks_cycle:
                 for group in own([a], [b, a]):
                     wait_in(group)
-            else:  # Once the thread has ended, nobody can.
+            else:  # Once the thread has ended, nobody can break the cycle.
                 error_of(DeadlockError, wait_in, own(a, b))
             if get_rank() == 0:
                 thread.join()
@@ -368,7 +369,7 @@ def test_while_another_thread_might_break_the_cycle_the_ranks_only_warn(pools, b
 
 @given(st.data())
 def test_a_cycle_is_found_if_and_only_if_the_ranks_are_stuck(data):
-    """Against a simulation of four ranks, whose statuses may be from any earlier wait."""
+    """Compare with a simulation of four ranks, whose statuses may be from any earlier wait."""
     groups = data.draw(st.lists(st.sets(st.integers(0, 3), min_size=2), min_size=2, max_size=4))
     calls = data.draw(st.lists(st.sampled_from(range(len(groups))), max_size=8))
     todo = [[g for g in calls if rank in groups[g]] for rank in range(4)]

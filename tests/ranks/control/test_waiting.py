@@ -22,7 +22,7 @@ from support.jobs import wait_until
 
 @contextlib.contextmanager
 def regrouped(**env):
-    """In a pool's rank: a new group with these settings. The pool forms another afterwards."""
+    """On a pool's rank, join the job again with these variables. The pool rejoins afterwards."""
     omnidist.shutdown()
     os.environ.update(env)
     try:
@@ -36,7 +36,10 @@ def regrouped(**env):
 
 @contextlib.contextmanager
 def short_deadlines(**settings):
-    """Short deadlines from now on. From the start they would also bound forming the group."""
+    """Shorten the current group's deadlines, and yield the captured stderr.
+
+    Setting them before `init` would also limit the time for bootstrap.
+    """
     group = current_communicator()
     group.settings = replace(group.settings, **settings)
     try:
@@ -78,7 +81,7 @@ def test_a_stall_gives_one_warning_that_shows_where_the_rank_is(trio):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("library", ["CDLL", "PyDLL"])  # The latter keeps the GIL.
+@pytest.mark.parametrize("library", ["CDLL", "PyDLL"])  # PyDLL holds the GIL.
 def test_a_late_rank_in_a_native_call_is_shown_and_not_disturbed(pools, library):
     def in_the_simulator():
         return getattr(ctypes, library)(None).poll(None, 0, 1500)
@@ -91,12 +94,12 @@ def test_a_late_rank_in_a_native_call_is_shown_and_not_disturbed(pools, library)
             return result, stderr.getvalue()
 
     (_, warning), (result, _) = pools(2, "shm").run(stall)
-    assert result == 0  # It would be -1, for EINTR.
+    assert result == 0  # If a signal had interrupted `poll`, it would be -1 (EINTR).
     assert re.search(r"innermost call first:\n.* in in_the_simulator\n.* in stall\n", warning)
 
 
 @pytest.mark.slow
-def test_time_spent_stopped_while_joining_is_no_waiting(pools):
+def test_time_spent_stopped_during_bootstrap_does_not_count_as_waiting(pools):
     def join():
         rank, pids = omnidist.get_rank(), omnidist.all_gather_object(os.getpid())
         omnidist.shutdown()
@@ -194,7 +197,8 @@ def test_strict_tells_call_sites_apart(pair):
         return error_of(lambda: omnidist.dist_avg(2.0))
 
     def strictly():
-        with regrouped(OMNIDIST_STRICT=str(omnidist.get_rank())):  # One rank's wish is enough.
+        # Setting it on one rank is enough.
+        with regrouped(OMNIDIST_STRICT=str(omnidist.get_rank())):
             return two_critics(), omnidist.dist_sum(1).item()
 
     assert pair.run(two_critics) == [None, None]

@@ -24,7 +24,7 @@ INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, I64)
 
 def test_every_kind_of_value_gives_the_same_types_at_any_size(pool):
     def values():
-        """With the dtypes of their sum, mean and maximum."""
+        """Yield values, each with the dtypes of its sum, mean and maximum."""
         for dtype in FLOATS:
             yield torch.ones(2, 3, dtype=dtype), dtype, dtype, dtype
         for dtype in (torch.bool, *INTEGERS):
@@ -64,7 +64,7 @@ def test_dist_op_takes_a_reduce_op_or_its_name(pool):
                 assert_same(od.dist_op(own(*rows), operation), tensor(result))
 
 
-def test_inputs_are_left_alone(pool):
+def test_inputs_are_not_modified(pool):
     @pool.run
     def _():
         for call in (od.dist_avg, od.dist_sum, od.dist_min, od.dist_max, od.dist_cat):
@@ -127,7 +127,7 @@ def test_python_numbers_are_weakly_typed(several):
         assert_same(od.dist_max(own(2.0, small)), tensor(2, dtype=torch.int8))
 
 
-def test_only_a_disagreement_costs_a_second_round(pair):
+def test_only_differing_dtypes_cost_a_second_exchange(pair):
     def exchanges(value):
         group = current_communicator()
         before = group.exchanges
@@ -138,7 +138,7 @@ def test_only_a_disagreement_costs_a_second_round(pair):
     assert counts[:2] == [1, 1] and counts[2] > 1
 
 
-def test_weights(several):
+def test_means_are_weighted_by_rank(several):
     @several.run
     def _():
         assert od.dist_avg(own(10, 0), weight=own(1, 9, 0)).item() == 1
@@ -152,7 +152,7 @@ def test_weights(several):
         assert x.item() == pytest.approx(1)
 
 
-def test_when_all_weights_are_zero(pool):
+def test_all_zero_weights_give_nan_or_leave_the_tensor_unchanged(pool):
     @pool.run
     def _():
         assert_same(od.dist_avg([1, 2], weight=0), torch.full([2], math.nan, dtype=F64))
@@ -282,7 +282,7 @@ def test_barrier_waits_for_the_last_rank(several):
     assert max(arrived) <= min(left)
 
 
-def test_objects(pool):
+def test_objects_are_broadcast_and_gathered(pool):
     def exchange(size):
         mine = {"rank": get_rank(), "data": b"x" * (get_rank() * 1_100_000)}
         unsent = mine if get_rank() == size - 1 else lambda: None
@@ -292,7 +292,7 @@ def test_objects(pool):
     assert agreed(pool, exchange, pool.size) == [everyone[-1], everyone]
 
 
-def test_bad_arguments_raise_plain_errors_that_name_the_cause(pool):
+def test_bad_arguments_raise_builtin_errors_that_name_the_cause(pool):
     @pool.run
     def _():
         for kind, message, call, *arguments in [

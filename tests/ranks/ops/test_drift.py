@@ -1,4 +1,7 @@
-"""Drift checks: what an optimizer steps beside a replica stays equal on all ranks, or raises."""
+"""Drift checks: parameters stepped beside a replica stay equal on all ranks, or it raises.
+
+Each `with_*` function sets up one way of training, and returns a function that takes step n.
+"""
 
 import contextlib
 import copy
@@ -29,7 +32,7 @@ def descend(optimizer, loss):
 
 
 def first_error(step, steps=120):
-    """The number of the step, from 1, that raises `DesyncError`, and the message."""
+    """Return the first step (from 1) that raises `DesyncError` and its message, or (None, "")."""
     for number in range(1, steps + 1):
         try:
             step(number)
@@ -341,12 +344,12 @@ def with_own_averages():
 
     def step(n):
         descend(optimizers[0], model(rows(n)).square().mean())
-        for _ in range(4):  # more than wait for the next average
+        for _ in range(4):  # more than the first steps, whose checks wait for the next average
             optimizers[1].zero_grad()
             second(rows(n)).square().mean().backward()
             od.avg_grads(second)
             optimizers[1].step()
-            for optimizer in twins:  # A pooled cost needs no average.
+            for optimizer in twins:  # A cost that is equal on all ranks needs no average.
                 descend(optimizer, optimizer.param_groups[0]["params"][0].square().sum() * 0.1)
 
     return step
@@ -564,7 +567,8 @@ def test_buffers_are_equal_after_each_step(several, check):
         model = nn.Sequential(nn.BatchNorm1d(4), mlp(0))
         model.register_buffer("scale", torch.tensor([0.1, -torch.inf]))
         replicate(model, check=check)
-        model[1].register_buffer("late", torch.tensor(float(get_rank())))  # as a first pass may
+        # as a first forward pass may
+        model[1].register_buffer("late", torch.tensor(float(get_rank())))
         optimizer, seen = torch.optim.SGD(model.parameters(), 0.1), []
         x = torch.ones((), requires_grad=True)
         later = x * model.scale[0]  # Its backward needs the buffer as it is now.

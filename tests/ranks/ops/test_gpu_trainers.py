@@ -65,7 +65,7 @@ def test_a_learner_on_the_device_with_actors_on_the_cpu(device, pools):
     policy = mlp(0)
     for _ in range(3):
         expected = train(policy, [act(policy, 1), act(policy, 2)])
-    with RankPool(3) as fresh:  # The shared ranks must stay clear of CUDA.
+    with RankPool(3) as fresh:  # The shared pools' ranks must not initialise CUDA.
         trained = agreed(pools(3, "shm") if device == "cpu" else fresh, run)
     torch.testing.assert_close(trained, expected)
 
@@ -132,7 +132,7 @@ def test_errors_give_the_users_line_and_deadlocks_are_named(two):
     ("name", "settings"), [("PPO", {"target_kl": 0.1}), ("SAC", {}), ("DQN", {})]
 )
 @pytest.mark.filterwarnings("ignore:You are trying to run PPO on the GPU")
-@pytest.mark.parametrize("device", [on_gpus("cuda")])  # compat/test_sb3.py has the CPU.
+@pytest.mark.parametrize("device", [on_gpus("cuda")])  # compat/test_sb3.py tests the CPU.
 def test_sb3(two, device, name, settings):
     pytest.importorskip("sb3_contrib")
     from support.sb3_models import learn_and_record, learn_from_records

@@ -1,4 +1,4 @@
-"""`avg_grads`."""
+"""`avg_grads` on every kind of target and gradient: dense, sparse, missing and overlapping."""
 
 import math
 import re
@@ -35,7 +35,7 @@ def leaf(grad, like=None):
 
 
 def fill_grads(model):
-    """So that their mean is the number of ranks."""
+    """Fill the gradients so that their mean over the ranks is the number of ranks."""
     for param in model.parameters():
         param.grad = torch.full_like(param, 2 * get_rank() + 1) if param.requires_grad else None
 
@@ -161,7 +161,7 @@ def test_a_model_that_changes_between_calls(pool):
             assert_averaged(model)
 
 
-def test_missing_gradients(several):
+def test_a_missing_gradient_counts_as_zero_unless_all_ranks_miss_it(several):
     def heads():
         gradients = own((6.0, None, None), (None, 60.0, None), (None, None, None))
         params = [leaf(grad and tensor([grad]), torch.ones(1)) for grad in gradients]
@@ -288,7 +288,7 @@ def test_gradients_made_in_inference_mode_or_under_other_defaults_are_ordinary(p
                 assert_same(param.grad.to_dense(), ones * 2)
 
 
-def test_bad_targets(pool):
+def test_bad_targets_are_refused(pool):
     @pool.run
     def _():
         model, meta = mlp(0), leaf(torch.ones(1, device="meta"))

@@ -1,4 +1,4 @@
-"""Nested mappings as values: each value as it would be alone, in a fixed number of exchanges."""
+"""Nested mappings: each value gets its own call's result, in a fixed number of exchanges."""
 
 import collections
 import enum
@@ -54,7 +54,7 @@ def keys_of(value):
 
 
 def shuffled(value):
-    """In another order on each rank."""
+    """Return `value` with its keys in a different order on each rank."""
     if not isinstance(value, dict):
         return value
     items = [(key, shuffled(item)) for key, item in value.items()]
@@ -79,7 +79,7 @@ def check_against_single_calls(function, values):
 
 
 def alike():
-    """Of the same dtypes on all ranks."""
+    """Return a nested mapping whose values have the same dtypes on all ranks."""
     rank = get_rank()
     odd = tensor([own(math.nan, -math.nan), own(math.inf, -math.inf), own(0.0, -0.0), 3e38])
     return {
@@ -132,7 +132,7 @@ def test_the_results_are_numpys(pool):
 
 
 @pytest.mark.parametrize("values", [alike, needing_promotion])
-def test_each_value_is_reduced_as_it_is_alone(pool, values):
+def test_each_value_is_reduced_as_in_a_call_of_its_own(pool, values):
     def run():
         calls = [*REDUCTIONS, lambda value: od.dist_op(value, "product")]
         calls += [functools.partial(od.dist_avg, weight=w) for w in (own(0, 3, 0.1), 0)]
@@ -143,7 +143,7 @@ def test_each_value_is_reduced_as_it_is_alone(pool, values):
     agreed(pool, run)
 
 
-def test_each_value_is_joined_as_it_is_alone(pool):
+def test_each_value_is_joined_as_in_a_call_of_its_own(pool):
     def run():
         rank = get_rank()
         ragged = {"bytes": torch.ones(rank, 3, dtype=torch.uint8), "z": tensor([1j] * 3).conj()}
@@ -158,7 +158,7 @@ def test_each_value_is_joined_as_it_is_alone(pool):
     agreed(pool, run)
 
 
-def test_values_that_cross_buckets_and_odd_surroundings(pair):
+def test_values_that_cross_buckets_and_torchs_modes_give_the_same_results(pair):
     def run():
         large = {key: noise(get_rank(), 700_001) for key in "ab"} | {"z": own(1j, 2)}
         check_against_single_calls(od.dist_avg, large)

@@ -21,7 +21,7 @@ from omnidist.runtime.group import current_communicator
 from support.ranks import MIB, linux, mlp, noise, shared_mib
 
 
-def test_a_ring_and_the_caller_may_change_the_value_at_once(pool):
+def test_a_sender_may_change_the_value_as_soon_as_send_returns(pool):
     def run():
         rank, size = get_rank(), od.world_size()
         x = torch.full((50_000,), float(rank))
@@ -65,7 +65,7 @@ def test_the_oldest_message_that_matches_comes_first(pools, sends, asks):
 def test_many_messages_keep_their_order_whichever_way_they_are_taken(trio):
     def run():
         if get_rank():
-            for index in range(3000):  # far more than the warm pieces
+            for index in range(3000):  # far more than the buffer pool holds
                 send(np.full(index % 7 * (300 if index % 50 else 9000) + 1, index), 0, index % 1000)
             return od.barrier()
         od.barrier()
@@ -96,14 +96,14 @@ def test_a_send_waits_exactly_while_64_mib_are_unread(pair):
             return None
         for _ in range(4):
             sent.get()
-        recv(tag=1, timeout=0.3)  # Looking at a message is not reading it.
+        recv(tag=1, timeout=0.3)  # Passing over a message does not count as reading it.
         read_at = time.monotonic()
         recv()
         last = sent.get()  # with three unread
         for _ in range(4):
             recv()
         for _ in range(6):
-            send(torch.zeros(16 * MIB, dtype=torch.uint8), 0)  # never to oneself
+            send(torch.zeros(16 * MIB, dtype=torch.uint8), 0)  # A send to oneself never waits.
         return last > read_at, len([recv() for _ in range(6)])
 
     assert pair.run(run)[0] == (True, 6)
@@ -232,7 +232,7 @@ def test_a_send_that_finds_no_memory_sends_nothing(pools):
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 30, limits[1]))  # fails as full memory does
         try:
-            for _ in range(2):  # The first has begun to leave when it fails, and the second not.
+            for _ in range(2):  # The first send fails partway, and the second before it begins.
                 with pytest.raises(OSError):
                     send(torch.ones(2 * MIB), 0)
         finally:
@@ -257,7 +257,7 @@ def use_every_call():
         params.publish()
 
 
-def test_the_profile_has_rows_for_them(pair):
+def test_the_profile_has_rows_for_point_to_point_calls(pair):
     def run():
         with od.profile() as result:
             use_every_call()
@@ -270,7 +270,7 @@ def test_the_profile_has_rows_for_them(pair):
     assert rows[0, "recv"].waiting > 0 and rows[1, "send"].waiting == 0
 
 
-def test_the_trace_has_lines_for_them(pools):
+def test_the_trace_has_lines_for_point_to_point_calls(pools):
     def run():
         group = current_communicator()
         group.settings = replace(group.settings, trace=True)  # The pool then forms a new group.
@@ -287,7 +287,7 @@ def test_the_trace_has_lines_for_them(pools):
 
 
 @pytest.mark.slow
-def test_under_compile_they_are_graph_breaks_and_under_a_trace_errors():
+def test_send_and_recv_are_graph_breaks_under_compile_and_errors_under_a_trace():
     def echo(x):
         send(x * 2, 0)
         return recv().value + 1

@@ -1,4 +1,4 @@
-"""`replicate`, against one process on the whole batch."""
+"""`replicate`, compared with one process that trains on the whole batch."""
 
 import copy
 import gc
@@ -126,7 +126,7 @@ def test_an_infinity_on_one_rank_makes_all_skip_the_step(pair):
     assert agreed(pair, run) == [(1, 4), (-0.5, 4)]
 
 
-def test_twin_critics_are_each_averaged_with_itself(pair):
+def test_twin_critics_are_averaged_separately(pair):
     def run():
         a, b = mlp(1), mlp(2)
         replicate(a), replicate(b)
@@ -192,14 +192,14 @@ def test_weights_pauses_and_removal(pair):
         replica.remove(), replica.remove()
         backward(1, 2)
         replicate(x)
-        replica.remove()  # That is not the new one.
+        replica.remove()  # This must not remove the new replica.
         backward(1, 2)
         return seen
 
     assert pair.run(run) == [[3, 6, 1, 2, 7, 1, 1, 1.5], [3, 6, 3, 6, 7, 2, 2, 1.5]]
 
 
-def test_it_goes_on_after_a_backward_that_fails(pair):
+def test_a_replica_still_averages_after_a_backward_that_fails(pair):
     def run():
         model = mlp(0)
         replicate(model)
@@ -229,7 +229,7 @@ def test_a_parameter_that_thaws_or_changes_its_dtype_is_averaged(pair):
     assert agreed(pair, run) == (1.5, None, 0)
 
 
-def test_the_module_and_its_copies_are_plain(pair):
+def test_a_replicated_module_is_unchanged_and_its_copies_are_not_replicated(pair):
     def run():
         model, before = mlp(0), mlp(0)
         model.replica = replicate(model)
@@ -237,7 +237,7 @@ def test_the_module_and_its_copies_are_plain(pair):
         assert bits(model.state_dict()) == bits(before.state_dict())
         torch.save(model, file := io.BytesIO())
         assert b"omnidist" not in file.getvalue()
-        if get_rank():  # alone, so a collective would not pair
+        if get_rank():  # on one rank only, so that a collective would be a mismatch
             for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
                 assert twin.replica is None
                 simple(twin, lambda step: rows())
@@ -256,7 +256,7 @@ def test_the_module_and_its_copies_are_plain(pair):
 def test_nothing_keeps_the_model_alive(pools):
     def run():
         model = mlp(0)
-        replica = replicate(nn.ModuleList([model]))  # Nor need the container live.
+        replica = replicate(nn.ModuleList([model]))  # The container need not stay alive.
         simple(model, lambda step: rows())
         result, weight = bits(grads(model)), weakref.ref(model[0].weight)
         del model
@@ -286,7 +286,8 @@ def test_a_replica_keeps_its_group(pools):
     assert pools(3, "shm").run(run) == [(0.5, 1), (0.5, 1), (2, 1)]
 
 
-# As on a GPU. On the CPU, torch hands a pass to a thread once they are nested 60 deep.
+# On a GPU, a backward pass ends in one of torch's threads. On the CPU, torch does the same once
+# passes are nested 60 deep.
 IN_TORCHS_THREAD = """
         import threading
         if fork(2):
@@ -475,7 +476,7 @@ def test_a_compiled_backward_pass_is_refused(pools):
 
 
 @pytest.mark.slow
-def test_it_works_under_torch_compile(pools):
+def test_a_replica_averages_under_torch_compile(pools):
     def run():
         found = []
         with warnings.catch_warnings(record=True) as caught:

@@ -15,7 +15,7 @@ from support.ranks import agreed, assert_same, defaults, mlp, noise, own, python
 
 
 def trained(seed):
-    """With buffers of several dtypes and layouts, all of which depend on the seed."""
+    """Return a model with buffers of several dtypes and layouts, all of which depend on `seed`."""
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Conv2d(2, 3, 2), nn.BatchNorm2d(3))
     model.to(memory_format=torch.channels_last if seed else torch.contiguous_format)
@@ -238,7 +238,7 @@ def test_modules_in_another_order_are_not_mixed_up(pair, path):
                 with pytest.raises(od.MismatchError, match=complaint):
                     call(target)
             for call in calls:
-                call(wrapped)  # Other names are no fault.
+                call(wrapped)  # Different names are not an error.
         return agents["a"][0].weight.detach(), agents["a"][0].bias.grad
 
     assert_same(agreed(pair, run), (mlp(ord("a"))[0].weight.detach(), torch.ones(8)))

@@ -1,4 +1,4 @@
-"""`dist_statistics_scalar`."""
+"""`dist_statistics_scalar`: its results compared with NumPy's, their types, and its cost."""
 
 import math
 import warnings
@@ -25,7 +25,7 @@ def by_numpy(*values):
     return [flat.mean(), flat.std(), flat.min(), flat.max()]
 
 
-def test_values_are_pooled_whatever_their_number_and_shape(pool):
+def test_values_are_combined_whatever_their_number_and_shape(pool):
     for values in [
         (tensor([1, 5, 3]), tensor([4, 2, 6]), tensor([3])),
         ([2, 4], [], [9.5]),
@@ -85,7 +85,7 @@ def test_types_are_the_same_at_any_size(pool):
             assert type(results) is tuple and list(map(type, results)) == [kind] * 2
 
 
-def test_who_has_a_say_in_the_dtype(several):
+def test_empty_arrays_and_python_numbers_do_not_decide_the_dtype(several):
     single, double = np.ones(2, np.float32), np.ones(2)
     assert agreed(several, lambda: dist_statistics_scalar(own(double[:0], single)))[0].itemsize == 4
     assert agreed(several, lambda: dist_statistics_scalar(own([1.5], single)))[0].itemsize == 4
@@ -110,7 +110,7 @@ def test_results_normalise_their_input_and_leave_it_alone(pool):
     assert normalised.std(1) == pytest.approx(1)
 
 
-def test_it_takes_one_exchange(several):
+def test_the_statistics_take_one_exchange(several):
     def exchanges():
         group = current_communicator()
         before = group.exchanges

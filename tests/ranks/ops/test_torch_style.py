@@ -17,7 +17,7 @@ NAMES = ("all_reduce", "reduce", "broadcast", "all_gather", "gather", "scatter")
 
 
 def outcomes(library, dtype, root, **options):
-    """What each collective leaves in its tensors."""
+    """Run each collective of `library`, and return what it leaves in its tensors."""
     size, is_root = od.world_size(), get_rank() == root
 
     def fresh(shift=0):
@@ -54,7 +54,7 @@ def test_results_are_torchs(several):
     several.run(check, several.size)
 
 
-def test_with_a_group_or_async_op_they_are_torchs_own(pair):
+def test_calls_with_a_torch_group_or_async_op_go_to_torch(pair):
     @pair.run
     def _():
         expected = outcomes(dist, torch.float32, 1)
@@ -97,7 +97,7 @@ def test_strided_tensors_of_any_dtype_at_any_size(pool):
     pool.run(check, pool.size)
 
 
-def test_reduce_writes_on_its_destination_alone(pool):
+def test_reduce_writes_only_on_its_destination(pool):
     def mean():
         x = tensor([2.0 * get_rank()])
         od.reduce(x, dst=0, op=ReduceOp.AVG)

@@ -58,7 +58,7 @@ def test_synced_twice_saved_loaded_and_synced(pool, shape, tmp_path):
         np.testing.assert_allclose(normalizer(data), (data - data.mean(0)) / data.std(0), atol=1e-5)
 
 
-def test_a_state_loaded_on_rank_0_alone_spreads_and_a_sent_copy_brings_no_samples(pair):
+def test_a_state_loaded_on_rank_0_reaches_all_and_a_sent_copy_brings_no_samples(pair):
     def run():
         normalizer = RunningMeanStd()
         normalizer.update([1.0, 3.0])
@@ -72,7 +72,7 @@ def test_a_state_loaded_on_rank_0_alone_spreads_and_a_sent_copy_brings_no_sample
     assert pair.run(run) == [[4.0, np.var([1, 3, 5, 7]), 4]] * 2
 
 
-def test_it_is_the_identity_until_data_is_synced():
+def test_a_normalizer_is_the_identity_until_data_is_synced():
     normalizer = RunningMeanStd(2)
     normalizer.sync()
     normalizer.update(torch.randn(5, 2))
@@ -84,7 +84,7 @@ def test_it_is_the_identity_until_data_is_synced():
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16])
-def test_it_works_inside_a_network_of_any_dtype(dtype):
+def test_a_normalizer_works_inside_a_network_of_any_dtype(dtype):
     network = torch.nn.Sequential(RunningMeanStd(2)).to(dtype)
     value = torch.tensor([[1.0, 5.0], [5.0, 5.0]], dtype=dtype, requires_grad=True)
     network[0].update(value)
@@ -127,7 +127,7 @@ def test_different_shapes_are_a_mismatch_that_loses_no_samples(pair):
 
 
 class Noise(gym.Env):
-    """Never ends, and remembers what it has shown."""
+    """An environment that never ends, and records its observations and rewards."""
 
     observation_space = gym.spaces.Box(-np.inf, np.inf, (2,), np.float32)
     action_space = gym.spaces.Discrete(1)
@@ -172,7 +172,7 @@ def play(env, steps):
 
 
 def held(env, attribute):
-    """From each environment, or from the vector's own wrapper."""
+    """Return a list of `attribute` from each environment, or from the vector env's own wrapper."""
     if isinstance(env, gym.Env):
         return [env.get_wrapper_attr(attribute)]
     while isinstance(env, gym.vector.VectorWrapper):
@@ -217,7 +217,7 @@ def test_wrappers_end_with_the_statistics_of_all_data(pool, make, tmp_path):
         np.testing.assert_equal(statistics, [statistics[0]] * len(statistics))
         mean, var, count = statistics[0]
         assert mean.dtype == (np.float32 if name == "observations" else np.float64)
-        # Gymnasium starts each tracker with 0.0001 of a sample.
+        # Gymnasium starts its running statistics with 0.0001 of a sample.
         np.testing.assert_allclose(mean, data.mean(0), atol=1e-3)
         np.testing.assert_allclose(var, data.var(0), rtol=1e-3)
         assert count == pytest.approx(len(data), abs=1e-3)
@@ -260,7 +260,7 @@ def test_statistics_from_elsewhere_count_once_by_way_of_a_state(pair):
 def test_an_old_gymnasium_is_refused_with_the_version_that_is_needed():
     env = single()
     with mock.patch.dict(sys.modules), mock.patch.object(gym, "__version__", "0.29.1"):
-        sys.modules["gymnasium.wrappers.utils"] = None  # It came with 1.0.
+        sys.modules["gymnasium.wrappers.utils"] = None  # This module is new in Gymnasium 1.0.
         for name in [name for name in sys.modules if name.endswith(".gym_statistics")]:
             del sys.modules[name]
         with pytest.raises(ImportError, match=r"Gymnasium 1\.1 or later, but this is 0\.29\.1"):

@@ -261,7 +261,7 @@ def test_the_learner_stops_the_job_when_an_actor_is_asked_to(trio):
     assert trio.run(run) == ["stopped", "released", "released"]
 
 
-def test_they_keep_their_group_and_several_do_not_mix(four):
+def test_queues_and_published_params_keep_their_group_and_do_not_mix(four):
     def run():
         rank, model = get_rank(), mlp(get_rank())
         with od.split(rank % 2):
@@ -354,7 +354,7 @@ def test_buffers_tied_parameters_and_replaced_tensors_are_published(trio, odd):
     trio.run(run)
 
 
-def test_one_script_for_any_size_and_nothing_new_copies_nothing(pool):
+def test_publishing_works_at_any_size_and_a_refresh_copies_only_a_new_version(pool):
     def run():
         model = mlp(get_rank())
         params = PublishedParams(model.parameters(), version=3)

@@ -1,4 +1,4 @@
-"""Rollout. Ranks wait for one another's marks, not for the clock, so load changes no result."""
+"""`Rollout`. Ranks wait on the arrival counter and not the clock, so load changes no result."""
 
 import os
 import time
@@ -19,7 +19,7 @@ def wait_for_finishers(count):
 
 
 def straggle(rollout, slow, finishers):
-    """The `slow` ranks take their first step until `finishers` ranks are through."""
+    """Run the rollout. The `slow` ranks stay in step 0 until `finishers` ranks have finished."""
     steps = []
     for step in rollout:
         if step == 0 and get_rank() in slow:
@@ -45,7 +45,7 @@ def test_the_quorum_is_rounded_up_and_at_most_all_but_one(trio):
         one_is_enough = straggle(Rollout(100, quorum=0.33, min_fraction=0.07), [1, 2], 1)
         all_but_one = straggle(Rollout(8, quorum=1), [2], 2)
         rollout = Rollout(8, quorum=0.34)
-        for step in rollout:  # Rank 1 goes on, though rank 0 is through; then rank 2 may stop.
+        for step in rollout:  # Rank 1 continues after rank 0 has finished; then rank 2 may stop.
             if step == 0:
                 wait_for_finishers(get_rank())
         whole = straggle(Rollout(8, min_fraction=1), [2], 2)
@@ -54,7 +54,7 @@ def test_the_quorum_is_rounded_up_and_at_most_all_but_one(trio):
     assert trio.run(run) == [(100, 8, 8, 8), (7, 8, 8, 8), (7, 2, 2, 8)]
 
 
-def test_alone_it_is_range():
+def test_in_a_lone_process_a_rollout_is_a_range():
     for steps in (0, 1, 9):
         rollout = Rollout(steps, quorum=0.01, min_fraction=0)
         assert rollout.steps_done == 0
@@ -139,7 +139,7 @@ def test_a_forked_child_that_leaves_the_loop_does_not_finish_for_its_rank(pair):
 
 
 @pytest.mark.parametrize("min_fraction", [0, 0.25])
-def test_weighted_gradients_are_those_of_the_pooled_samples(several, min_fraction):
+def test_weighted_gradients_are_those_of_all_ranks_samples(several, min_fraction):
     data = torch.from_numpy(np.random.default_rng(0).normal(size=(several.size, 16, 3)))
     last = several.size - 1
 

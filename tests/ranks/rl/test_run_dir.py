@@ -1,4 +1,4 @@
-"""`run_dir` and `master_only`. Restarts and other launchers are in test_log_dir.py."""
+"""`run_dir` and `master_only`. test_log_dir.py covers restarts and other launchers."""
 
 import copy
 import errno

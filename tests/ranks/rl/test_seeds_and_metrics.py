@@ -78,7 +78,7 @@ def summary_of(values):
     return values.mean(), values.std(), values.min(), values.max(), values.sum(), values.size
 
 
-def test_each_key_is_pooled_over_the_ranks_that_have_it(pool):
+def test_each_key_is_combined_over_the_ranks_that_have_it(pool):
     metrics = [
         {"return": [1.0, 5.0, 3.0], "cost": 2, "回报": np.ones((2, 2)), "far": [1e6 + 0.02]},
         {"success": True, "return": torch.tensor([4.0, 2.0]), "far": deque([1e6 + 0.04])},

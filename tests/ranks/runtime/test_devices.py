@@ -18,9 +18,10 @@ from omnidist.system.settings import Settings
 
 
 def join_on_gpus(visible=4, users=None, bound=None, launcher="torchrun", **settings):
-    """In a pool's rank: forms a second world, with stand-ins for CUDA and for torch's groups.
+    """On a pool's rank, bootstrap a second world, with mocks of CUDA and of torch's groups.
 
-    `users` has each rank's current GPU, if the script has made a group of NCCL's itself.
+    If the script has made an NCCL group itself, `users` gives each rank's current GPU, and `bound`
+    the GPU that the group is bound to, if any.
     """
     placement = replace(lifecycle.joined_world().placement, launcher=launcher)
     rank, store = placement.rank, dist.distributed_c10d._get_default_store()
@@ -66,10 +67,10 @@ def join_on_gpus(visible=4, users=None, bound=None, launcher="torchrun", **setti
         ([3, 2], None, [3, 2], False),
         ([1, 0], None, [1, 0], False),
         ([0, 0], [0, 2], [0, 2], False),
-        ([0, 0], None, [0, 1], True),  # It has chosen none.
+        ([0, 0], None, [0, 1], True),  # The script has chosen no GPU.
     ],
 )
-def test_the_gpu_of_the_scripts_own_group_stands(pools, users, bound, expected, made_current):
+def test_the_gpu_of_the_scripts_own_nccl_group_is_kept(pools, users, bound, expected, made_current):
     ranks = pools(2, "shm").run(join_on_gpus, users=users, bound=bound)
     assert [rank.gpu for rank in ranks] == expected
     assert [rank.made_current for rank in ranks] == [made_current] * 2

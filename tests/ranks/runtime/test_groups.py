@@ -1,4 +1,4 @@
-"""`split`, `alone` and `everyone`: who is in a group, and that every call keeps to it."""
+"""`split`, `alone` and `everyone`: who is in a group, and that calls use the current group."""
 
 import asyncio
 import contextlib
@@ -27,7 +27,7 @@ from support.ranks import agreed, bits, grads, mlp, noise, own
 
 
 def members():
-    """The job's ranks that a collective really reaches, in its order."""
+    """Return the world ranks that a collective really reaches, in the group's order."""
     return tuple(od.dist_cat([everyone().rank]).tolist())
 
 
@@ -111,7 +111,7 @@ def test_groups_nest_and_overlap_and_keep_their_own_counts(four):
     assert four.run(run) == [(0,), (1,), (2, 3), (2, 3)]
 
 
-def test_it_is_the_same_in_a_job_of_any_size(pool):
+def test_groups_behave_the_same_in_a_job_of_any_size(pool):
     def run():
         size, rank = world_size(), get_rank()
         with split("all") as group:
@@ -128,7 +128,7 @@ def test_it_is_the_same_in_a_job_of_any_size(pool):
 
 
 def train(path):
-    """Uses most of the library, as a script would that knows nothing of teams."""
+    """Use most of the library, as a script would that knows nothing of teams."""
     od.fork(world_size())
     env_seed = od.seed_all(7)
     model = torch.nn.Sequential(torch.nn.Linear(4, 300), torch.nn.Linear(300, 2)).half().float()
@@ -173,7 +173,7 @@ def test_a_team_gets_the_bits_of_a_job_of_its_own(four, pools, tmp_path):
         assert bits(results) == bits(expected[rank])
 
 
-def test_facts_of_the_process_stay(trio):
+def test_local_rank_node_and_device_do_not_depend_on_the_group(trio):
     def facts():
         return od.local_rank(), od.local_world_size(), od.node_rank(), od.get_device()
 
@@ -196,7 +196,7 @@ def test_one_rank_evaluates_alone_while_the_others_wait(trio):
     assert trio.run(run) == [(None, 3), ((5, 2), 3), (None, 3)]
 
 
-def test_leaving_removes_its_own_entry_however_it_happens():
+def test_leaving_a_group_in_any_way_removes_its_own_entry_from_the_stack():
     first, second = split("first"), split("second")
 
     def holding(group):
@@ -262,7 +262,7 @@ def test_a_helper_thread_of_a_rank_alone_does_not_pair_with_the_training(pair):
                 for ask in ASKS:
                     with pytest.raises(OmnidistError, match=r"no group.* rank 0 alone"):
                         in_thread(ask)
-        with everyone():  # It leaves no doubt.
+        with everyone():  # Inside this block, the thread's group is not ambiguous.
             assert in_thread(lambda: (get_rank(), world_size())) == (get_rank(), 2)
         return [od.dist_avg(float(step)).item() for step in range(3)]
 
@@ -360,7 +360,7 @@ def test_two_threads_are_in_different_groups_at_once(trio):
         with group:
             both.wait(30)
             for step in range(40):
-                # Converted, so staged: the threads must not share a buffer.
+                # Half precision is copied to a staging buffer, which the threads must not share.
                 mine = torch.full((50_000,), scale * (step + get_rank()), dtype=torch.half)
                 od.avg_tensor(mine)
                 assert mine.unique().tolist() == [scale * (step + 1)]
@@ -568,7 +568,7 @@ def test_a_rollout_counts_its_own_team(four):
         rank, rollout = get_rank(), od.Rollout(8, min_fraction=0.5)
         team = split(rank // 2)
         if rank > 1:
-            od.barrier()  # The first team is through, which must not cut this one short.
+            od.barrier()  # The first team has finished, which must not cut this team short.
         with team:
             group = current_communicator()
             for step in rollout:
@@ -607,7 +607,7 @@ def test_a_profile_keeps_the_group_that_it_began_in(trio):
             with split(get_rank() > 0):
                 profile = stack.enter_context(od.profile())
                 od.barrier()
-            split(0)  # It would close the team, had that been dropped.
+            split(0)  # This would close the team if the profile had dropped it.
             od.dist_sum(1)
         return [(row.rank, row.name) for row in profile.rows]
 

@@ -65,7 +65,7 @@ def test_the_roots_tensor_may_be_one_of_its_list(trio):
             assert_same(items, [ramp(30, 2), ramp(20, 2), ramp(30, 2)])
 
 
-def test_only_what_is_written_counts_as_written(pair):
+def test_autograd_sees_a_reduce_as_a_write_only_on_the_root(pair):
     @pair.run
     def _():
         x = torch.ones(2, requires_grad=True)

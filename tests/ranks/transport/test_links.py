@@ -87,14 +87,14 @@ def test_a_cut_link_loses_nothing_and_a_host_that_stays_away_is_noticed(jobs, ho
 
 
 def connections_to(rank):
-    """This process's descriptors of the connections that carry messages to that rank."""
+    """Return this process's descriptors of the connections that carry messages to `rank`."""
     port = int(own_sockets()._addresses[rank].rpartition(":")[2])
     open_ones = [c for c in psutil.Process().net_connections() if c.status == "ESTABLISHED"]
     return [each.fd for each in open_ones if port in (each.laddr.port, each.raddr.port)]
 
 
 def break_connections(descriptors):
-    """What is on its way in them is lost."""
+    """Shut down the connections, losing the data in flight. Return how many there were."""
     for descriptor in descriptors:
         with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as link:
             link.shutdown(socket.SHUT_RDWR)

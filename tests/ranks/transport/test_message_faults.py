@@ -33,7 +33,10 @@ from support.ranks import error_of, linux, own, this_process, wait_in
 
 @contextlib.contextmanager
 def warnings_and(**settings):
-    """The pool forms a new group after a run with messages, so the settings go with it."""
+    """Apply `settings` to the current group, and yield a stream that receives omnidist's log.
+
+    The settings need no undoing, because the pool creates a new group after a run with messages.
+    """
     group, logger = current_communicator(), logging.getLogger("omnidist")
     group.settings = replace(group.settings, **settings)
     logger.addHandler(handler := logging.StreamHandler(io.StringIO()))
@@ -53,7 +56,7 @@ def receive_from(src):
 
 
 @pytest.mark.parametrize("how", ["closed the group", "finished"])
-def test_what_a_rank_sent_outlives_it_and_then_waits_for_it_end(trio, how):
+def test_a_departed_ranks_messages_arrive_and_then_waits_for_it_end(trio, how):
     def run():
         rank, team, tensor = get_rank(), od.split(0), torch.zeros(300_000)
         with team:
@@ -124,7 +127,7 @@ def test_an_exception_in_an_actors_with_block_is_a_failure_unless_it_is_caught(p
     assert pair.run(run)[0].startswith("the queue is empty" if is_caught else "rank 1 has failed")
 
 
-def test_a_thread_that_has_only_refreshed_counts_as_a_user():
+def test_a_thread_that_has_only_refreshed_counts_as_using_omnidist():
     params, counts = PublishedParams(torch.zeros(1)), [this_process().count_threads()]
     thread = threading.Thread(
         target=lambda: counts.append(params.refresh() + this_process().count_threads())
@@ -163,7 +166,7 @@ def test_two_ranks_that_both_receive_first_are_named_and_go_on(pair):
     def run():
         peer = 1 - get_rank()
         error = error_of(DeadlockError, receive_from, own(peer, None))
-        send("now", peer)  # The other must raise all the same.
+        send("now", peer)  # The other rank must still raise.
         return error, recv().value, od.dist_sum(1).item()
 
     first, second = pair.run(run)
@@ -202,7 +205,7 @@ def test_a_learner_that_goes_to_a_barrier_with_its_queue_open_is_named(pools):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("cause", ["a slow third rank", "a timeout", "a thread"])
-def test_what_may_yet_end_is_no_deadlock(pools, cause):
+def test_a_wait_that_may_still_end_is_no_deadlock(pools, cause):
     def run():
         rank = get_rank()
         with warnings_and() as said:
@@ -269,7 +272,10 @@ def test_a_long_wait_warns_once_and_ends_at_the_deadline(pools):
 
 @contextlib.contextmanager
 def interrupt_at(number, handler=signal.default_int_handler):
-    """Where Python looks for signals inside the package: as a call begins, or one in C returns."""
+    """Call `handler` at the signal check numbered `number` inside the package.
+
+    Python checks for signals as a call begins, and as a C function returns.
+    """
     count = itertools.count()
 
     def hook(frame, event, _):
@@ -413,7 +419,7 @@ class Bomb:
         return os._exit, (9,)
 
 
-def test_strays_without_the_token_get_nothing_in_and_disturb_nobody(pools):
+def test_connections_without_the_token_deliver_nothing_and_disturb_nobody(pools):
     def run():
         if get_rank() == 0:
             router = current_communicator().detector.router

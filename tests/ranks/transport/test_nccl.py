@@ -1,4 +1,4 @@
-"""Jobs on GPUs. The same checks run without one, with gloo and the CPU in NCCL's place."""
+"""Jobs on GPUs. Without a GPU, the same checks run on a mock of NCCL made of gloo and the CPU."""
 
 import contextlib
 import functools
@@ -34,7 +34,7 @@ from support.ranks import agreed, assert_same, grads, laid_out, noise, own, this
 
 
 def pose_as_a_host():
-    """NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts."""
+    """Give this rank its own host id, since NCCL refuses two ranks of one host on one GPU."""
     if "NCCL_HOSTID" not in os.environ:
         os.environ["NCCL_HOSTID"] = name = f"host-{get_rank()}"
         devices.gpu_identity = lambda device, host: name
@@ -44,7 +44,7 @@ def pose_as_a_host():
 
 @pytest.fixture(scope="module")
 def own_pools():
-    """`own_pools(name)`: two ranks, started when first needed, and kept."""
+    """Return a function `own_pools(name)`, which starts each pool of two once and reuses it."""
     recipes = {
         "mock": lambda: RankPool(2),
         "own-gpus": lambda: RankPool(2, device="cuda"),
@@ -81,7 +81,10 @@ def job(request, pools, own_pools):
 
 @pytest.fixture(params=WITH_NCCL)
 def spare_job(request, pools, own_pools):
-    """For tests that leave threads behind. It names `pools` to share a worker with the others."""
+    """Return a separate pool, for tests that leave threads behind.
+
+    Requesting `pools` puts these tests in the same xdist worker as the others.
+    """
     return own_pools(request.param)
 
 
@@ -119,7 +122,7 @@ def test_a_mean_of_masked_logits_stays_finite(job):
             assert_same(od.dist_avg(masked), masked)
 
 
-def test_weights(job):
+def test_means_over_nccl_are_weighted_by_rank(job):
     @job.run
     def _():
         with on_nccl(True):
@@ -227,7 +230,7 @@ def test_a_bucket_takes_a_handful_of_operations_and_none_copies_to_the_host(job)
                 param.grad = ramp(get_rank(), length)
             with Counting() as counting:
                 od.avg_grads(params)
-        aside = "detach" if params[0].is_cpu else None  # Only the stand-in's tensors need it.
+        aside = "detach" if params[0].is_cpu else None  # Only the mock's tensors need it.
         return [name for name in counting.names if name != aside]
 
     @job.run
@@ -238,7 +241,7 @@ def test_a_bucket_takes_a_handful_of_operations_and_none_copies_to_the_host(job)
             assert operations(50, (1 << 20) // 4) == 2 * handful  # 50 MiB
 
 
-def test_what_goes_through_the_host(job):
+def test_short_tensors_cpu_tensors_and_max_go_through_the_host(job):
     def check(size):
         device = od.get_device()
         with on_nccl(False):
@@ -282,7 +285,10 @@ def test_a_mismatch_is_found_before_nccl_could_hang(job):
 
 @contextlib.contextmanager
 def gloo_for_the_teams_nccl():
-    """In the stand-in's job. Yields the names of the groups that connect, and that disconnect."""
+    """Make new groups connect gloo in NCCL's place, in the job that mocks NCCL.
+
+    Yields two lists, which record each connection and each disconnection.
+    """
     connected, disconnected = [], []
 
     def connect(store, name, rank, ranks, timeout):
@@ -336,7 +342,7 @@ def test_autograd_notices_the_write(job):
 
 
 class BlockingAtFirst:
-    """gloo, whose first launch waits for all ranks, as NCCL's does."""
+    """A gloo group whose first operation blocks until all ranks launch it, as NCCL's does."""
 
     def __init__(self):
         self._group, self._is_first = dist.new_group(backend="gloo"), True
@@ -351,7 +357,7 @@ class BlockingAtFirst:
 
 @contextlib.contextmanager
 def team_on_nccl():
-    """A new group of all ranks, with an NCCL of its own or gloo in its place."""
+    """Yield a new group of all ranks, with its own NCCL or with gloo in NCCL's place."""
     team = od.split(0)
     if od.get_device().type == "cpu":
         engine = BlockingAtFirst()
@@ -365,7 +371,7 @@ def fail_before_the_launch(error):
 
 
 def fail_after_the_launch(error):
-    """The peer's operation then ends, as it may when this rank aborts, with any result."""
+    """Fail after the launch. The peer's operation ends with any result, as it may on an abort."""
 
     def finish(wait, work):
         wait_until(work.is_completed, 30)
