@@ -4,7 +4,7 @@ This module is imported in place of each such module, and looks up the name that
 New pickles refer only to public modules, so the two tables below need never grow.
 """
 
-import pkgutil
+import importlib
 import sys
 from pathlib import Path
 from typing import Any
@@ -16,15 +16,14 @@ _MODULES = """
     ops.statistics ops.torch_style
     rl.checkpoint rl.metrics rl.normalizer rl.profiling rl.published rl.queue rl.ranks rl.runs
     rl.spread rl.stopping rl.stragglers rl.subenvs rl.trackers rl.wrappers
-    world world.group world.identity world.lifecycle world.placement
-    cluster
+    cluster world world.group world.identity world.lifecycle world.placement
 """
 # The names in old pickles that are not attributes of `omnidist`, and where each is defined.
 _PRIVATE_NAMES = {
-    "Placement": "omnidist.cluster.placement:Placement",
-    "SharedTracker": "omnidist.rl.gym_statistics:SharedTracker",
-    "Spread": "omnidist.ops.statistics:MeanVar",
-    "call_in_worker": "omnidist.rl.sub_envs:call_in_worker",
+    "Placement": ("omnidist.cluster.placement", "Placement"),
+    "SharedTracker": ("omnidist.rl.gym_statistics", "SharedTracker"),
+    "Spread": ("omnidist.ops.statistics", "MeanVar"),
+    "call_in_worker": ("omnidist.rl.sub_envs", "call_in_worker"),
 }
 
 
@@ -39,4 +38,5 @@ def add_aliases() -> None:
 def __getattr__(name: str) -> Any:
     if name.startswith("__"):  # With omnidist's `__path__`, this module would act as a package.
         raise AttributeError(name)
-    return pkgutil.resolve_name(_PRIVATE_NAMES.get(name, f"omnidist:{name}"))
+    module, attribute = _PRIVATE_NAMES.get(name, ("omnidist", name))
+    return getattr(importlib.import_module(module), attribute)

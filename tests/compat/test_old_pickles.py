@@ -106,3 +106,9 @@ def test_an_old_pickle_loads_before_omnidist_is_imported(jobs):
     data = load(3)["references"]["omnidist:alone"]
     script = f"import pickle; print(pickle.loads({data!r}).__name__)"
     assert jobs.start([sys.executable, "-c", script]).finish().stdout == "alone\n"
+
+
+@pytest.mark.parametrize("name", ["missing", "<lambda>", "__path__"])
+def test_a_retired_module_lacks_other_names_as_any_module_does(name):
+    """pickle and other tools ask every module in `sys.modules` for arbitrary names."""
+    assert not hasattr(sys.modules["omnidist.world"], name)
