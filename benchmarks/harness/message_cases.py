@@ -225,7 +225,7 @@ def _find_ring_files() -> list[Path]:
     found = {}
     for path in Path("/proc/self/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):
-            if "memfd:omnidist-mail" in os.readlink(path):
+            if "memfd:omnidist-rings" in os.readlink(path):
                 found[path.stat().st_ino] = path
     assert found, "the messages are not in shared memory"
     return list(found.values())

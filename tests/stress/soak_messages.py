@@ -209,7 +209,7 @@ def shared_bytes():
     sizes = {}
     for path in Path("/proc/self/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):
-            if os.readlink(path).startswith(("/memfd:omnidist-mail", "/memfd:omnidist-params")):
+            if os.readlink(path).startswith(("/memfd:omnidist-rings", "/memfd:omnidist-params")):
                 status = path.stat()
                 sizes[status.st_ino] = status.st_blocks * 512
     return sum(sizes.values())

@@ -162,7 +162,7 @@ def error_of(kind, call, *arguments):
 MIB = 1 << 20
 
 
-def shared_mib(name="omnidist-mail"):
+def shared_mib(name="omnidist-rings"):
     """Return the MiB allocated to this process's open files whose names contain `name`."""
     total = 0
     for link in Path("/proc/self/fd").iterdir():

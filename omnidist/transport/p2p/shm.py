@@ -45,7 +45,7 @@ class Rings:
     @staticmethod
     def create(size: int) -> SharedFile:
         """Create the file for `size` ranks, or raise OSError."""
-        return SharedFile.create("omnidist-mail", load_extension().rings_bytes(size))
+        return SharedFile.create("omnidist-rings", load_extension().rings_bytes(size))
 
 
 class Slots:
