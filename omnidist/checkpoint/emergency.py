@@ -8,6 +8,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 from omnidist.calls.call import Call
 from omnidist.calls.serialize import gather_small
@@ -28,6 +29,9 @@ from omnidist.system.signals import (
 )
 
 T = TypeVar("T")
+
+# How many emergency groups have been created from each group, so that each gets its own id.
+_groups_created: "WeakKeyDictionary[Communicator, int]" = WeakKeyDictionary()
 
 
 def save_with_fallback(save: Callable[[], T], path: str) -> T:
@@ -80,8 +84,8 @@ def _needs_emergency_group(group: Communicator, handled: BaseException | None) -
 def _emergency_group(group: Communicator, signum: int) -> Iterator[None]:
     """Create a new group of the same ranks, and make it current in this block. Collective."""
     world = joined_world()
-    group.emergency_groups += 1
-    id = f"{EMERGENCY_PREFIX} {group.emergency_groups} of {group.id}"
+    count = _groups_created[group] = _groups_created.get(group, 0) + 1
+    id = f"{EMERGENCY_PREFIX} {count} of {group.id}"
     reason = (
         f"rank {group.world_rank} has gone to save_checkpoint at {short_path(call_site())} after "
         f"{name_signal(signum)}"

@@ -29,7 +29,6 @@ class Membership:
         self.call = ""  # the name of the current or latest collective
         self.calls = 0
         self.exchanges = 0  # completed so far
-        self.emergency_groups = 0  # created from this group so far
         # The type and text that later collectives raise. (An exception object would hold frames.)
         self.failure: tuple[type[OmnidistError], str] | None = None
         self.is_broken = False  # The group has failed, as opposed to being closed.

@@ -44,6 +44,7 @@ _COMPILED = (
 
 # For each backward pass, the replicas that it has reached, by number. A failed pass stays in here.
 _reached: "dict[int, dict[int, Replica]]" = {}
+_last_number = 0  # of the latest replica that this process has made
 
 
 @eager
@@ -68,6 +69,7 @@ def replicate(target: Target, src: int = 0, *, check: bool = True) -> "Replica":
     >>> layer.weight.grad
     tensor([[1.5000]])
     """
+    global _last_number
     with Call("replicate") as call:
         items = target_items(target)
         names, params = named_parameters(items)
@@ -89,8 +91,8 @@ def replicate(target: Target, src: int = 0, *, check: bool = True) -> "Replica":
         call.options = "" if check else "check=False"
         copy_state(call, items, call.check_rank("src", src))
         # Ranks may have made different numbers of replicas, in other groups.
-        last_ids = call.all_gather(b"%d" % process.last_replica_id)
-        number = process.last_replica_id = 1 + max(map(int, last_ids))
+        last_numbers = call.all_gather(b"%d" % _last_number)
+        number = _last_number = 1 + max(map(int, last_numbers))
     return Replica(number, items, names, params, check)
 
 
@@ -157,9 +159,8 @@ class Replica:
         return type(None), ()
 
     def _hook(self, param: Tensor) -> Any:
-        was_trainable = (
-            param.requires_grad
-        )  # torch cannot hook a frozen parameter, but one may be unfrozen later.
+        # torch cannot hook a frozen parameter, but one may be unfrozen later.
+        was_trainable = param.requires_grad
         handle = param.requires_grad_().register_post_accumulate_grad_hook(self._on_gradient)
         param.requires_grad_(was_trainable)
         return handle

@@ -4,7 +4,8 @@ import functools
 import hashlib
 import itertools
 import os
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn, ParamSpec, TypeVar, cast
 
@@ -18,6 +19,9 @@ from omnidist.system.arguments import check_path
 
 T = TypeVar("T")
 P = ParamSpec("P")
+
+# Counts the calls of `run_dir` without a name, by process id, run id and the group's ranks.
+_call_numbers: dict[object, Iterator[int]] = defaultdict(lambda: itertools.count(1))
 
 
 @eager
@@ -78,8 +82,7 @@ def _propose_folder(base: Path, name: object, ranks: tuple[int, ...]) -> tuple[P
     if name:
         return base, "", 0
     run_id = job_run_id(process.identify()[1], process.run_id)
-    numbers = process.run_counters.setdefault((run_id, ranks), itertools.count(1))
-    return base, run_id, next(numbers)
+    return base, run_id, next(_call_numbers[os.getpid(), run_id, ranks])
 
 
 def _team_suffix(ranks: tuple[int, ...]) -> str:

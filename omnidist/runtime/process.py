@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -76,12 +76,10 @@ class Process:
         self.torch_groups: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()  # seen so far
         self.supervisor_link = SupervisorLink()  # unconnected at first: a child reports nothing
         self.run_id = new_run_id()
-        self.run_counters: dict[object, Iterator[int]] = {}  # for `run_dir`, by run id and team
         self.script_has_ended = False
         # The open groups from `split`, each with a weak reference to the user's `Group`.
         self.subgroups: dict[Communicator, Callable[[], object]] = {}
         self.last_split_id = 0
-        self.last_replica_id = 0
         self.thread_states: weakref.WeakSet[ThreadState] = weakref.WeakSet()
         self.thread_local = _ThreadLocal(self.thread_states)
         self.group_stack = GroupStack()

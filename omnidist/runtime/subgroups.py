@@ -126,7 +126,7 @@ class _StatusTableRendezvous:
         except RuntimeError as error:
             raise LaunchError(
                 f"rank {self._group.world_rank} cannot connect {self._group.label}. On gloo each "
-                "open group holds descriptors, so close those that are done with. "
+                "open group holds descriptors, so close those that you no longer need. "
                 f"gloo reported: {error}"
             ) from None
 

@@ -12,6 +12,7 @@ import torch
 import omnidist
 from omnidist.arrays import transfers
 from omnidist.arrays.plan import BUCKET_BYTES
+from omnidist.checkpoint import emergency
 from omnidist.runtime.group import current_communicator
 from omnidist.runtime.process import process
 from omnidist.transport.collective.gloo import GlooTransport
@@ -92,14 +93,15 @@ def test_a_save_after_a_signal_leaves_a_working_group_usable(
 ):
     def train():
         record_signal(number)
-        before = current_communicator().emergency_groups
+        before = emergency._groups_created.get(current_communicator(), 0)
         for _ in range(2):
             try:
                 raise StopIteration
             except StopIteration:
                 omnidist.save_checkpoint(tmp_path / "c.pt", "whole", omnidist.get_rank())
             time.sleep(0.3 * omnidist.get_rank())
-        return omnidist.dist_sum(1).item(), current_communicator().emergency_groups - before
+        after = emergency._groups_created.get(current_communicator(), 0)
+        return omnidist.dist_sum(1).item(), after - before
 
     assert pair.run(train) == [(2, emergency_groups)] * 2
     assert_loads(pair, tmp_path / "c.pt")
