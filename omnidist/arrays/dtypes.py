@@ -61,7 +61,7 @@ def read_value(value: object) -> tuple[Tensor, bool]:
 
 
 def read_array(value: object) -> tuple[NDArray[Any], bool]:
-    """Like `read_value` for a non-tensor, but return a new C-order array in native byte order."""
+    """Return a non-tensor as a new C-order, native-endian array, and whether it is weakly typed."""
     if type(value) is float:
         return np.array(value), True
     if type(value) is int and -(1 << 63) <= value < 1 << 63:

@@ -42,7 +42,7 @@ class Stopwatch:
         self._start = time.perf_counter()
 
     def report(self, name: str, length: int) -> float:
-        """Tell the observers of a call that sent `length` bytes, and return its seconds."""
+        """Report the call, which sent `length` bytes, to the observers. Return its duration."""
         seconds = time.perf_counter() - self._start
         waited = self._group.transport.seconds_waited() - self._waited
         for observer in process.call_observers[:]:

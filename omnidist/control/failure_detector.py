@@ -211,7 +211,7 @@ class FailureDetector:
         ]
 
     def wait_statuses(self) -> dict[int, WaitStatus]:
-        """Return each rank's waits, but not exchanges that will fail because a member has left."""
+        """Return what each rank waits for, except collectives that a lost member will fail."""
         waits, groups = self._read_all(Column.WAITS), self._read_all(Column.GROUPS)
         statuses = {}
         for rank in waits.keys() & groups.keys():

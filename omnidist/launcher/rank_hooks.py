@@ -125,7 +125,7 @@ def _enable_crash_stacks(folder: Path | None, rank: int) -> None:
 
 
 def _install_failure_hooks() -> None:
-    """Report exceptions to the parent. If these hooks are replaced, `_report_script_end` does."""
+    """Install hooks that report exceptions to the parent. `_report_script_end` is the fallback."""
     previous_hook, previous_thread_hook = sys.excepthook, threading.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, tb: TracebackType | None) -> None:

@@ -98,7 +98,7 @@ class StepTracker:
         self._with_buffers: list[weakref.ref[Module]] = []
         self._average_buffers = make_state_average(self._name)
         self._key = next(_keys)
-        # Each module keeps `self` alive, even if its parameters are replaced. `id` is a no-op here.
+        # Finalizers that do nothing (`id`) keep `self` alive for as long as any module lives.
         self._holders = [weakref.finalize(module, id, self) for module in modules]
         if self.group.size > 1:
             _trackers[self._key] = self

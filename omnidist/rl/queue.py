@@ -121,7 +121,7 @@ class Queue(Endpoint):
         return False if is_over else None
 
     def _wait_for_failing_senders(self) -> None:
-        """Wait briefly to see if a sender that closed on an exception catches it, or fails."""
+        """If an exception closed a sender's queue, wait briefly, and raise if that sender fails."""
 
         def on_peer_loss(lost: LostPeers) -> bool | None:
             self._p2p.raise_for_failures("get", lost, self._closed_ranks() - failing)

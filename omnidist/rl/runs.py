@@ -77,7 +77,7 @@ def _check_name(name: object) -> Path:
 
 
 def _propose_folder(base: Path, name: object, ranks: tuple[int, ...]) -> tuple[Path, str, int]:
-    """Return the absolute base, the run id and this call's number. A restart changes none."""
+    """Return the absolute base, the run id and this call's number; a restart gets the same."""
     base = Path(os.path.expanduser(base)).absolute()
     if name:
         return base, "", 0

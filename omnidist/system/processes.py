@@ -124,7 +124,7 @@ class LocalPeer:
         path = f"/proc/{self.pid}/fd/{fd}"
         with contextlib.suppress(OSError):
             if _STACK_FILE not in os.readlink(path):
-                return ""  # The pid belongs to another program, which the signal would kill.
+                return ""  # Another program has this pid, and our stack-dump signal would kill it.
             with open(path, errors="replace") as dump:
                 dump.seek(0, os.SEEK_END)
                 text = ""

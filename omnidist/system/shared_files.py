@@ -74,7 +74,7 @@ class FileServer(contextlib.AbstractContextManager["FileServer"]):
 
 
 class FileRequest(contextlib.AbstractContextManager["FileRequest"]):
-    """Fetches the file from the `FileServer` of that name, without blocking. Raises OSError."""
+    """Fetches a `SharedFile` from the `FileServer` called `name`. Never blocks; raises OSError."""
 
     def __init__(self, name: str, rank: int):
         self._name, self._socket, self._is_connected = name, _bind(name, f"/{rank}"), False

@@ -53,7 +53,7 @@ class RankZeroCallbacks:
         self._is_learning = self._is_running = False
         self._calls: list[bytes] = []
         self._refused: list[str] = []
-        self._envs: dict[str, Any] | None = None  # the last `_describe_envs`, in `_checked_step`
+        self._envs: dict[str, Any] | None = None  # the envs' state before a callback's step
 
     @contextlib.contextmanager
     def confine(self, callbacks: object) -> Iterator[None]:

@@ -98,7 +98,8 @@ class Nccl:
         elif own != 1:
             values.mul_(own)
         _finish(wait, add_up(values))
-        values.div_(values.new_full((), divisor))  # Given a number, CUDA multiplies by 1/divisor.
+        # Divide by a tensor. Given a number, CUDA multiplies by its inverse, which is inexact.
+        values.div_(values.new_full((), divisor))
         if op is Op.IDEMPOTENT_MEAN:
             same = (bounds[0] == -bounds[1]) & ~values.isnan()
             torch.where(same, bounds[0], values, out=values)

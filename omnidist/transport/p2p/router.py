@@ -44,7 +44,7 @@ class _LocalDoorbell:
 
     def __init__(self) -> None:
         self._sequence = self._changes = 0
-        self._sleepers: list[threading.Lock] = []  # An interrupt could break a `Condition`.
+        self._sleepers: list[threading.Lock] = []  # not a `Condition`, which Ctrl-C could corrupt
 
     def doorbell_sequence(self) -> int:
         return self._sequence

@@ -50,7 +50,7 @@ class ZmqSockets:
     def __init__(self, token: str, host: str | None, timeout: float):
         """Listen on the address `host`, or if it is None, only for this user's local processes.
 
-        A peer is unreachable after `timeout` seconds down, or 15 minutes if less. Raises OSError.
+        Give up on a peer that is down for `timeout` seconds (15 minutes at most). Raises OSError.
         """
         self._token, self._longest_outage = token.encode(), min(timeout, _OUTAGE_SECONDS)
         self._addresses: Sequence[str] = ()
