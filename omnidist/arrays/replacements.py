@@ -65,7 +65,8 @@ def _on_assignment(module: Module, name: str, new: object) -> None:
 
 
 def _addresses(*holders: object) -> set[int]:
-    """Return the holders' tensors' addresses. A `state_dict` has the same ones, but other ids."""
+    """Return the addresses of the tensors in these modules, optimizers and tensors. Unlike ids,
+    addresses also match the detached tensors of a `state_dict`."""
     tensors: list[Tensor] = []
     for holder in holders:
         if isinstance(holder, Module):

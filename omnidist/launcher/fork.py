@@ -224,5 +224,5 @@ def _run_ranks(
 
 
 def _become_parent() -> None:
-    """Stop acting as rank 0 once the ranks start, or another thread could save a checkpoint."""
+    """Stop being rank 0 as soon as the ranks start, so that no thread here saves a checkpoint."""
     process.is_parent = True

@@ -38,7 +38,8 @@ class SharedFile:
         return self
 
     def is_byte_locked(self, byte: int) -> bool:
-        """Return whether another process locks the byte. If not, this test bars later locks."""
+        """Return whether another process locks the byte. The test takes a shared lock and keeps
+        it, so call this only after the byte's owner has called `lock_byte`."""
         import fcntl
 
         try:

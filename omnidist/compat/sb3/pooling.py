@@ -74,7 +74,7 @@ class Statistics:
         self.pool([broadcast_object({key: _read(each) for key, each in self._trackers()})])
 
     def run_uncounted(self, event: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call a callback's event. Only on rank 0 are its changes to the statistics merged."""
+        """Run a callback's event. Except on rank 0, the samples that it adds are not merged."""
         if self._rank == 0:
             return event(*args, **kwargs)
         before = {key: MeanVar(each.count, each.mean, each.var) for key, each in self._trackers()}
