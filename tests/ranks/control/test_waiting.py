@@ -57,6 +57,19 @@ def error_of(call):
     return None
 
 
+@contextlib.contextmanager
+def loggers_disabled():
+    """Disable the existing loggers as `logging.config` does, and enable them for later tests."""
+    logger = logging.getLogger("omnidist")
+    logging.config.dictConfig({"version": 1})
+    assert logger.disabled
+    try:
+        yield
+    finally:
+        logging.config.dictConfig({"version": 1, "disable_existing_loggers": False})
+        assert not logger.disabled
+
+
 @pytest.mark.slow
 def test_a_stall_gives_one_warning_that_shows_where_the_rank_is(trio):
     def busy_with_a_rollout():
@@ -64,9 +77,7 @@ def test_a_stall_gives_one_warning_that_shows_where_the_rank_is(trio):
 
     def stall():
         omnidist.barrier()
-        logging.getLogger("omnidist")
-        logging.config.dictConfig({"version": 1})  # switches off the loggers that exist
-        with short_deadlines(stall_warning=1.5) as stderr:
+        with loggers_disabled(), short_deadlines(stall_warning=1.5) as stderr:
             if omnidist.get_rank() == 1:
                 busy_with_a_rollout()
             return omnidist.dist_sum(1).item(), stderr.getvalue()
