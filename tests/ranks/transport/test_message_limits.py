@@ -119,7 +119,7 @@ def test_a_queue_stays_bounded_where_holes_cannot_be_punched(jobs):
                     assert item.min() == item.max() == index
         barrier()
         files = [fd for fd in list(Path("/proc/self/fd").iterdir()) if fd.exists()]
-        report(sum(fd.stat().st_blocks for fd in files if "-mail" in os.readlink(fd)) / 2048)
+        report(sum(fd.stat().st_blocks for fd in files if "-rings" in os.readlink(fd)) / 2048)
     """
     preload = f"{os.environ.get('LD_PRELOAD', '')} {jobs.folder / 'sandbox.so'}".strip()
     for held_mib in jobs.run(body, env={"LD_PRELOAD": preload}).succeeded():
