@@ -41,7 +41,8 @@ from omnidist.errors import (
 from omnidist.system.arguments import MAX_RANKS
 from omnidist.system.clock import RunningTime
 
-_LONGEST_GAP_SECONDS = 0.25  # between checks of the peers; well within the parent's grace period
+# Between checks of the peers. After a failure, the parent waits only 0.9 s to send SIGTERM.
+_LONGEST_GAP_SECONDS = 0.25
 _DEADLOCK_GAP_SECONDS = 1.0  # at most, between the costly deadlock checks of a message wait
 _IDENTIFY_PEER_SECONDS = 1.0  # after a lost connection, for the live ranks to publish their waits
 _ANNOUNCE_SECONDS = 0.25  # before a rank publishes its wait; well within `_IDENTIFY_PEER_SECONDS`

@@ -19,7 +19,8 @@ T = TypeVar("T")
 LostPeers = dict[int, Cause]  # by world rank
 
 _POLL_SECONDS = 0.1  # A wait that lasts this long gets a `MessageWaiter`.
-_CHECK_SECONDS = 0.33  # between checks for dead peers: well within the supervisor's grace period
+# Between checks for dead peers. After a failure, the parent waits only 0.9 s to send SIGTERM.
+_CHECK_SECONDS = 0.33
 _NO_LOST_PEERS: LostPeers = {}
 
 
