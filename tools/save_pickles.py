@@ -17,10 +17,10 @@ import numpy as np
 import torch
 
 import omnidist
+import reference
 from omnidist.compat.ddp import DDPHandler
 from omnidist.compat.lightning import SimpleCluster
 
-MODULES = ["", ".testing", ".compat.ddp", ".compat.lightning", ".compat.sb3", ".compat.spinup"]
 ERRORS = "OmnidistError MismatchError PeerLostError CollectiveTimeout DesyncError LaunchError"
 
 
@@ -28,7 +28,7 @@ def references() -> dict[str, bytes]:
     """Return a pickle of each public function and class, by its public name."""
     return {
         f"{module.__name__}:{name}": pickle.dumps(getattr(module, name), 0)
-        for module in [importlib.import_module(f"omnidist{each}") for each in MODULES]
+        for module in map(importlib.import_module, reference.MODULES)
         for name in module.__all__
         if name != "ReduceOp"  # It is torch's.
     }
