@@ -79,11 +79,11 @@ class Nccl:
         self, wait: WaitForAll, flat: Tensor, op: Op, weights: Sequence[float], root: int
     ) -> None:
         """Reduce in place. Only the root's result is valid. Some weight must be above 0."""
-        group = self._connected(wait)
+        group = self._connected()
         values = torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
         add_up = group.allreduce if root == EVERYONE else partial(group.reduce, root=root)
         if op is Op.SUM:
-            _finish(wait, add_up(values))
+            self._run(wait, add_up, values)
             return
         scaled, divisor = scale_weights(weights)
         unit = 2.0 ** -math.ceil(math.log2(divisor))  # so that the sum cannot overflow
@@ -92,12 +92,12 @@ class Nccl:
             bounds = torch.stack([values, -values])
             if not own:
                 bounds.fill_(-math.inf)
-            _finish(wait, group.allreduce(bounds, dist.ReduceOp.MAX))
+            self._run(wait, group.allreduce, bounds, dist.ReduceOp.MAX)
         if not own:
             values.zero_()  # Multiplying would keep a NaN.
         elif own != 1:
             values.mul_(own)
-        _finish(wait, add_up(values))
+        self._run(wait, add_up, values)
         # Divide by a tensor. Given a number, CUDA multiplies by its inverse, which is inexact.
         values.div_(values.new_full((), divisor))
         if op is Op.IDEMPOTENT_MEAN:
@@ -105,7 +105,7 @@ class Nccl:
             torch.where(same, bounds[0], values, out=values)
 
     def broadcast(self, wait: WaitForAll, flat: Tensor, source: int) -> None:
-        _finish(wait, self._connected(wait).broadcast(flat.view(torch.uint8), source))
+        self._run(wait, self._connected().broadcast, flat.view(torch.uint8), source)
 
     def gather_scatter(
         self,
@@ -116,17 +116,17 @@ class Nccl:
         to_root: bool,
     ) -> list[Tensor]:
         """Like `Transport.gather_scatter`, but return what arrives, shaped like `tensors`."""
-        group = self._connected(wait)
+        group = self._connected()
         rank, zeros = group.rank(), [0] * len(lengths)
         if rank != root:
             lengths = [lengths[rank] if peer == root else 0 for peer in range(len(lengths))]
         nothing = torch.empty(0, dtype=torch.uint8, device=self.device)
         if (rank == root) != to_root:
             sent = torch.cat([nothing, *map(_as_bytes, tensors)])
-            _finish(wait, group.alltoall_base(nothing, sent, zeros, lengths))
+            self._run(wait, group.alltoall_base, nothing, sent, zeros, lengths)
             return []
         received = nothing.new_empty(sum(lengths))
-        _finish(wait, group.alltoall_base(received, nothing, lengths, zeros))
+        self._run(wait, group.alltoall_base, received, nothing, lengths, zeros)
         parts = zip(received.split([each.nbytes for each in tensors]), tensors, strict=False)
         return [part.view(like.dtype).view(like.shape) for part, like in parts]
 
@@ -136,7 +136,7 @@ class Nccl:
         own = torch.empty(shape, dtype=rows.dtype, device=self.device)
         own[: len(rows)] = rows.detach()
         joined = own.new_empty(len(counts), *shape)
-        _finish(wait, self._connected(wait)._allgather_base(_as_bytes(joined), _as_bytes(own)))
+        self._run(wait, self._connected()._allgather_base, _as_bytes(joined), _as_bytes(own))
         return [part[:count] for part, count in zip(joined, counts, strict=True)]
 
     def close(self, clean: bool) -> None:
@@ -150,18 +150,26 @@ class Nccl:
             leak(group)
             futures.wait([in_background(partial(abort, group))], _ABORT_SECONDS)
 
-    def _connected(self, wait: WaitForAll) -> Any:
+    def _connected(self) -> Any:
         if self._group is None:
-            group = self._group = self._connect()
-            # NCCL's first operation blocks its thread, ignoring signals, until all ranks start it.
-            # So it runs in the background. A rank on which it fails raises without waiting.
-            launch = in_background(lambda: group.allreduce(torch.zeros(1, device=self.device)))
-            wait(lambda: launch.done() and _has_finished(launch.result()))
+            self._group = self._connect()
         return self._group
 
+    def _run(self, wait: WaitForAll, operation: Callable[..., Any], *arguments: object) -> None:
+        """Launch an operation on the caller's CUDA stream, and wait until every rank finishes it.
 
-def _finish(wait: WaitForAll, work: Any) -> None:
-    wait(partial(_has_finished, work))
+        NCCL makes each connection when an operation first needs it. That launch blocks its thread,
+        ignoring signals, until the peers launch too. So every launch runs in the background.
+        """
+        stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
+
+        def launch() -> Any:
+            if stream is not None:
+                torch.cuda.set_stream(stream)
+            return operation(*arguments)
+
+        launched = in_background(launch)
+        wait(lambda: launched.done() and _has_finished(launched.result()))
 
 
 def _has_finished(work: Any) -> bool:

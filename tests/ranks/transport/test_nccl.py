@@ -30,7 +30,7 @@ from omnidist.transport.collective.nccl import Nccl
 from support.gpus import on_gpus, pool_on_one_gpu
 from support.jobs import wait_until
 from support.nccl import LONG, install_mock_nccl, on_nccl, remove_mock_nccl
-from support.ranks import agreed, assert_same, grads, laid_out, noise, own, this_process
+from support.ranks import agreed, assert_same, error_of, grads, laid_out, noise, own, this_process
 
 
 def pose_as_a_host():
@@ -342,17 +342,19 @@ def test_autograd_notices_the_write(job):
 
 
 class BlockingAtFirst:
-    """A gloo group whose first operation blocks until all ranks launch it, as NCCL's does."""
+    """A gloo group whose first launch of each operation waits for all ranks, as NCCL's may."""
 
     def __init__(self):
-        self._group, self._is_first = dist.new_group(backend="gloo"), True
+        self._group, self._launched = dist.new_group(backend="gloo"), set()
         self.rank = self._group.rank
+        for name in "allreduce", "reduce", "broadcast", "alltoall_base", "_allgather_base":
+            setattr(self, name, functools.partial(self._launch, name))
 
-    def allreduce(self, *arguments):
-        work = self._group.allreduce(*arguments)
-        if self._is_first:
-            self._is_first = not work.wait()
-        return work
+    def _launch(self, name, *arguments, **options):
+        if name not in self._launched:
+            self._group.barrier().wait()
+            self._launched.add(name)
+        return getattr(self._group, name)(*arguments, **options)
 
 
 @contextlib.contextmanager
@@ -373,11 +375,11 @@ def fail_before_the_launch(error):
 def fail_after_the_launch(error):
     """Fail after the launch. The peer's operation ends with any result, as it may on an abort."""
 
-    def finish(wait, work):
+    def has_finished(work):
         wait_until(work.is_completed, 30)
         raise error
 
-    return mock.patch.object(nccl_module, "_finish", finish)
+    return mock.patch.object(nccl_module, "_has_finished", has_finished)
 
 
 @pytest.mark.slow
@@ -408,6 +410,124 @@ def test_a_failure_after_the_ranks_choose_nccl_aborts_it_and_the_peer_can_save(
         return od.load_checkpoint(tmp_path / "last.pt")[1]
 
     assert_same(spare_job.run(run), [ramp(1), ramp(2)])
+
+
+FIRST_CALLS = {
+    "reduce": lambda x: od.reduce(x, 0),
+    "broadcast": lambda x: od.broadcast(x, 1),
+    "gather": lambda x: od.gather(x, own([x.clone(), x.clone()], None), 0),
+    "scatter": lambda x: od.scatter(x, own([x.clone(), x.clone()], None), 0),
+    "dist_cat": od.dist_cat,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FIRST_CALLS)
+def test_a_failure_releases_a_peer_that_is_making_a_new_connection(spare_job, name):
+    """NCCL makes each connection when an operation first needs it, such as at the first gather."""
+
+    def run():
+        x = ramp(1)
+        with team_on_nccl() as team, team:
+            od.dist_sum(x)
+            failing = mock.patch.object(Nccl, "_connected", side_effect=MemoryError)
+            with own(contextlib.nullcontext(), failing):
+                error = error_of(own(od.PeerLostError, MemoryError), FIRST_CALLS[name], x)
+        assert_same(x, ramp(1))
+        return error
+
+    assert "rank 1 was interrupted by MemoryError" in spare_job.run(run)[0]
+
+
+def test_a_gather_can_be_a_groups_first_operation(spare_job):
+    @spare_job.run
+    def _():
+        items = own([ramp(0), ramp(0)], None)
+        with team_on_nccl() as team, team, on_nccl(True):
+            od.gather(ramp(1 + get_rank()), items, 0)
+        assert_same(items, own([ramp(1), ramp(2)], None))
+
+
+@pytest.mark.parametrize("name", [*WITH_NCCL[1:], on_gpus("shared-gpu")])
+def test_a_call_waits_for_the_work_on_the_callers_stream(own_pools, name):
+    @own_pools(name).run
+    def _():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            # The first rounds load kernels and allocate buffers, which synchronises the GPU.
+            for scale in 1, 2, 3:
+                x = ramp(scale)
+                torch.cuda._sleep(own(200_000_000, 0))  # cycles: about 0.1 s
+                assert_same(od.dist_sum(x), ramp(2 * scale))
+
+
+def test_an_operation_is_launched_on_the_callers_stream():
+    streams, launched_on = threading.local(), []
+
+    def broadcast(*_):
+        launched_on.append(getattr(streams, "current", "the default"))
+        return mock.Mock()
+
+    engine = Nccl(torch.device("cuda", 3), lambda: mock.Mock(broadcast=broadcast), id)
+    with mock.patch.multiple(
+        torch.cuda,
+        current_stream=lambda device: f"{threading.current_thread().name} on {device}",
+        set_stream=functools.partial(setattr, streams, "current"),
+    ):
+        engine.broadcast(lambda is_done: wait_until(is_done, 30), torch.ones(1), 0)
+    assert launched_on == [f"{threading.current_thread().name} on cuda:3"]
+
+
+def run_on_nccl(jobs, name, body):
+    """Run a whole job of two ranks that use NCCL. Each has a tensor `x` of ones on its GPU."""
+    posing = """
+        os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        os.environ["NCCL_HOSTID"] = name = str(os.getpid())
+        omnidist.system.devices.gpu_identity = lambda device, host: name
+        """
+    start = """
+        if fork(2, device="cuda"):
+            sys.exit()
+        assert omnidist.runtime.group.current_communicator().nccl
+        x = torch.ones(5000, device=get_device())
+        """
+    return jobs.run(posing * (name == "posing") + start + body)
+
+
+@pytest.mark.parametrize("name", WITH_NCCL[1:])
+def test_a_job_that_trains_over_nccl_exits_silently(jobs, name):
+    body = """
+        from omnidist.compat.ddp import DDPHandler
+        with profile(), split(0):
+            dist_sum(x)
+        replica, other = (torch.nn.Linear(5000, 1).to(get_device()) for _ in range(2))
+        replicate(replica)
+        for model in replica, DDPHandler().wrap_model(other):
+            model(x * (1 + get_rank())).backward()
+        report([model.weight.grad.unique().tolist() for model in (replica, other)])
+        """
+    assert run_on_nccl(jobs, name, body).succeeded() == [[[1.5], [1.5]]] * 2
+
+
+@pytest.mark.parametrize(
+    "call", ["dist_sum(x)", "gather(x, None if get_rank() else [x * 0, x * 0], 0)"]
+)
+@pytest.mark.parametrize("name", WITH_NCCL[1:])
+def test_a_rank_can_read_its_gpu_after_its_peer_is_killed(jobs, name, call):
+    body = f"""
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        dist_sum(x)
+        def die(*_):
+            time.sleep(0.5)  # Let rank 0 launch the operation.
+            os.kill(os.getpid(), signal.SIGKILL)
+        if get_rank():
+            omnidist.transport.collective.nccl.Nccl._connected = die
+        try:
+            {call}
+        except PeerLostError as error:
+            report([str(error)[:25], x.sum().item()])
+        """
+    result = run_on_nccl(jobs, name, body)
+    assert (result.status, result.reports) == (137, [["rank 1 has exited or died", 5000]]), result
 
 
 @pytest.mark.parametrize(
