@@ -28,7 +28,7 @@ from torch.torch_version import TorchVersion
 
 from omnidist.checkpoint import views
 from omnidist.checkpoint.pickles import ReferencePickler, check_allowed, unpickle
-from omnidist.checkpoint.torch_io import as_tensor, tree_from_bytes, tree_to_bytes
+from omnidist.checkpoint.torch_io import tree_from_bytes, tree_to_bytes
 
 _MAX_DEPTH = 100
 _MAX_INLINE = 1024  # the most characters or bytes that count as a small value, stored as text
@@ -38,21 +38,12 @@ _USUAL_DTYPES = {
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
 }
-_DECODERS: dict[str, Callable[..., Any]] = {
-    "int": lambda digits: int(digits, 16),
-    "complex": complex,
-    "bytes": lambda data: bytes(_decode_bytes(data)),
-    "bytearray": lambda data: bytearray(_decode_bytes(data)),
-    "array": lambda data: _decode_array(_decode_bytes(data)),
-    "scalar": lambda data: _DECODERS["array"](data)[()],
-    "dtype": lambda name: getattr(torch, name),
-    "device": torch.device,
-}
 _TEXT_TYPES: dict[str, type] = {
     "path": Path,
     "posix path": PurePosixPath,
     "windows path": PureWindowsPath,
     "torch version": TorchVersion,
+    "device": torch.device,
 }
 _TEXT_TAGS = {kind: tag for tag, kind in _TEXT_TYPES.items()} | {
     PosixPath: "path",
@@ -70,6 +61,20 @@ _FACTORIES: dict[str, Any] = {"None": None} | {
 }
 _BIT_GENERATORS = {
     name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+}
+# By tag, a function that is given a node's other items, decoded. `_decode_tagged` has the rest.
+_DECODERS: dict[str, Callable[..., Any]] = _TEXT_TYPES | {
+    "int": lambda digits: int(digits, 16),
+    "complex": complex,
+    "bytes": lambda data: bytes(_decode_bytes(data)),
+    "bytearray": lambda data: bytearray(_decode_bytes(data)),
+    "array": lambda data: _decode_array(_decode_bytes(data)),
+    "scalar": lambda data: _DECODERS["array"](data)[()],
+    "dtype": lambda name: getattr(torch, name),
+    "deque": deque,
+    "counter": Counter,
+    "defaultdict": lambda factory, items: defaultdict(_FACTORIES[factory], items),
+    "bit generator": lambda generator: generator.bit_generator,
 }
 
 
@@ -166,8 +171,8 @@ class _Encoder:
             return kind.__name__, _encode_bytes(bytearray(value))
         if kind is complex:
             return "complex", value.real, value.imag
-        if kind in (torch.dtype, torch.device):
-            return kind.__name__, str(value).removeprefix("torch.")
+        if kind is torch.dtype:
+            return "dtype", str(value).removeprefix("torch.")
         if kind in _TEXT_TAGS:
             return _TEXT_TAGS[kind], str(value)
         if kind in _NAMESPACE_TAGS:
@@ -255,26 +260,15 @@ class _Decoder:
         return self._seen[id(tree)][1]
 
     def _decode_tagged(self, tree: tuple[Any, ...]) -> Any:
-        decode = self.decode
         match tree:
             case tag, *items if tag in _COLLECTIONS:
-                return _COLLECTIONS[tag](_map_children(decode, items))
-            case "deque", items, maxlen:
-                return deque(decode(items), maxlen)
-            case "counter", counts:
-                return Counter(decode(counts))
-            case tag, text if tag in _TEXT_TYPES:
-                return _TEXT_TYPES[tag](text)
+                return _COLLECTIONS[tag](_map_children(self.decode, items))
             case tag, attributes if tag in _NAMESPACES:
                 value = _NAMESPACES[tag]()
-                vars(value).update(decode(attributes))
+                vars(value).update(self.decode(attributes))
                 return value
-            case "defaultdict", factory, items:
-                return defaultdict(_FACTORIES[factory], decode(items))
             case "generator", number, states:
                 return self._generators.setdefault(number, _decode_generator(**json.loads(states)))
-            case "bit generator", generator:
-                return decode(generator).bit_generator
             case "array view", empty, memory, offset, shape, strides, writeable:
                 if not 0 <= offset < memory.nbytes:  # NumPy checks the rest.
                     raise ValueError("an array lies outside its memory")
@@ -287,12 +281,13 @@ class _Decoder:
                 return tensor
             case "object", index:
                 return self.objects[index]
-        return _DECODERS[tree[0]](*tree[1:])
+        return _DECODERS[tree[0]](*map(self.decode, tree[1:]))
 
 
 def _encode_bytes(data: bytearray | memoryview) -> Tensor | str:
     # Store small values as text: each tensor is a member of the zip file, and thousands are slow.
-    return str(data, "latin-1") if len(data) <= _MAX_INLINE else as_tensor(data)
+    is_small = len(data) <= _MAX_INLINE
+    return str(data, "latin-1") if is_small else torch.frombuffer(data, dtype=torch.uint8)
 
 
 def _decode_bytes(data: Tensor | str) -> bytes | memoryview:

@@ -5,7 +5,6 @@ import pickle
 import sys
 from typing import IO, Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +12,7 @@ from torch import Tensor
 def tree_to_bytes(tree: Any) -> Tensor:
     file = io.BytesIO()
     write_tree(tree, file)
-    return as_tensor(file.getbuffer())
+    return torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
 
 
 def tree_from_bytes(data: Tensor) -> Any:
@@ -61,7 +60,3 @@ class _DeferredErrorWriter:
 
     def flush(self) -> None:
         """Do nothing: the file is flushed once, when it is complete."""
-
-
-def as_tensor(data: bytearray | memoryview) -> Tensor:
-    return torch.from_numpy(np.frombuffer(data, np.uint8))
