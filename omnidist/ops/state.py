@@ -3,7 +3,8 @@
 import io
 import pickle
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -193,14 +194,14 @@ def copy_state(call: Call, target: Target, src: int) -> None:
 
 def _avg_params(call: Call, target: Target, op: Op, weight: object) -> None:
     own_weight = check_weight(call, weight)
-    real, others = _partition(_writable_state(call, target, is_average=True), _has_mean)
-    dense, sparse = _partition(real, is_dense)
-    if not reduce(call, dense, op, own_weight):
+    tensors = _writable_state(call, target, is_average=True)
+    averaged = list(filter(_has_mean, tensors))
+    if not reduce(call, list(filter(is_dense, averaged)), op, own_weight):
         return
-    for tensor in sparse:
+    for tensor in filterfalse(is_dense, averaged):
         if (mean := sparse_mean(call, tensor, tensor, op, own_weight)) is not None:
             overwrite_sparse(tensor, mean)
-    if others:
+    if others := list(filterfalse(_has_mean, tensors)):
         _broadcast_tensors(call, others, 0)
 
 
@@ -213,16 +214,6 @@ def _require_equal(call: Call, name: str, digests: list[bytes | None], advice: s
 
 def _has_mean(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
-
-
-def _partition(
-    tensors: list[Tensor], test: Callable[[Tensor], bool]
-) -> tuple[list[Tensor], list[Tensor]]:
-    passed: list[Tensor] = []
-    rest: list[Tensor] = []
-    for tensor in tensors:
-        (passed if test(tensor) else rest).append(tensor)
-    return passed, rest
 
 
 def _writable_state(call: Call, target: Target, is_average: bool) -> list[Tensor]:
@@ -243,9 +234,8 @@ def _check_tensors_match(call: Call, names: list[str], tensors: list[Tensor]) ->
 
 
 def _broadcast_tensors(call: Call, tensors: list[Tensor], src: int) -> None:
-    dense, sparse = _partition(tensors, is_dense)
-    broadcast(call, dense, src)
-    for tensor in sparse:
+    broadcast(call, list(filter(is_dense, tensors)), src)
+    for tensor in filterfalse(is_dense, tensors):
         sparse_broadcast(call, tensor, src)
 
 
