@@ -19,18 +19,15 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from omnidist.calls.serialize import UNPICKLABLE
 from omnidist.compat.sb3.envs import innermost, vec_wrappers
-from omnidist.compat.sb3.patches import patch, wrap, wrapped
+from omnidist.compat.sb3.patches import Method, patch
 from omnidist.compat.sb3.settings import settings_of
 from omnidist.errors import OmnidistError
 from omnidist.rl.sub_envs import layers
 from omnidist.runtime.group import alone
 from omnidist.runtime.identity import get_rank, world_size
 
-Method = Callable[..., Any]
-
 _RANK_ZERO_ONLY = EvalCallback, CheckpointCallback, ProgressBarCallback
 _EVENTS = "on_training_start", "on_rollout_start", "on_step", "on_rollout_end", "on_training_end"
-_RELEASE = "_omnidist_release"
 _BRIEF = reprlib.Repr()  # By default it would show four items of a dict, and six of a list.
 vars(_BRIEF).update(maxlevel=3, maxdict=64, maxlist=64, maxtuple=64, maxstring=256)
 
@@ -55,24 +52,21 @@ class RankZeroCallbacks:
         self._refused: list[str] = []
         self._envs: dict[str, Any] | None = None  # the envs' state before a callback's step
 
-    @contextlib.contextmanager
-    def confine(self, callbacks: object) -> Iterator[None]:
-        """Confine each `_RANK_ZERO_ONLY` callback in `callbacks`, for the `learn` in this block.
+    def confine(self, callbacks: object, stack: contextlib.ExitStack) -> None:
+        """Confine each `_RANK_ZERO_ONLY` callback in `callbacks`. `stack` closes when `learn` ends.
 
         They stay confined until they are given to another `learn`, since a script may call their
         methods afterwards, and the other ranks have never initialised them.
         """
-        with contextlib.ExitStack() as stack:
-            for callback in _find_rank_zero_callbacks(callbacks, set()):
-                vars(callback).get(_RELEASE, lambda: None)()
-                self._patch(callback)
-                if isinstance(callback, EvalCallback):
-                    self.evaluations.append(callback)
-            if self._rank == 0 and self._size > 1:
-                self._track_env_changes(stack)
-            self._is_learning = True
-            stack.callback(setattr, self, "_is_learning", False)
-            yield
+        for callback in _find_rank_zero_callbacks(callbacks, set()):
+            vars(callback).get("_omnidist_release", lambda: None)()
+            self._patch(callback)
+            if isinstance(callback, EvalCallback):
+                self.evaluations.append(callback)
+        if self._rank == 0 and self._size > 1:
+            self._track_env_changes(stack)
+        self._is_learning = True
+        stack.callback(setattr, self, "_is_learning", False)
 
     def record(self, name: str, /, *args: Any, **kwargs: Any) -> None:
         """If a confined callback is calling the method `name`, have the other ranks repeat it."""
@@ -123,10 +117,9 @@ class RankZeroCallbacks:
                 release()
                 init(model)
 
-        attributes = {name: wrapped(callback, name, self._run) for name in _EVENTS}
-        attributes["init_callback"] = wrapped(callback, "init_callback", init_callback)
-        attributes[_RELEASE] = lambda: release()  # `release` is not defined yet.
-        release = patch(callback, attributes)
+        wrappers = dict.fromkeys(_EVENTS, self._run) | {"init_callback": init_callback}
+        # The lambda is needed since `release` is not defined yet.
+        release: Method = patch(callback, wrappers, _omnidist_release=lambda: release())
 
     def _run(self, event: Method, /, *args: Any, **kwargs: Any) -> Any:
         if self._rank:
@@ -159,7 +152,7 @@ class RankZeroCallbacks:
         env = innermost(self._model.env)
         repeated = "env_method", "set_attr"
         wrappers = {name: functools.partial(record_and_allow, name) for name in repeated}
-        stack.callback(wrap(env, wrappers | {"reset": reset, "get_images": allow}))
+        stack.callback(patch(env, wrappers | {"reset": reset, "get_images": allow}))
         training = set(map(id, _local_envs(env)))
         for evaluation in self.evaluations:
             checked = [evaluation.callback, evaluation.callback_on_new_best]
@@ -168,7 +161,7 @@ class RankZeroCallbacks:
                 checked.append(evaluation)
             for callback in filter(None, checked):
                 check = functools.partial(self._checked_step, callback)
-                stack.callback(wrap(callback, {"_on_step": check}))
+                stack.callback(patch(callback, {"_on_step": check}))
 
     def _checked_step(self, callback: BaseCallback, step: Method) -> Any:
         """Call `_on_step`, and refuse its direct changes to the model's settings or the envs."""

@@ -4,23 +4,20 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-
-def wrapped(item: object, name: str, wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a replacement for `item`'s method `name`, which calls `wrapper(method, ...)`."""
-    method = getattr(item, name)
-    return functools.update_wrapper(functools.partial(wrapper, method), method)
+Method = Callable[..., Any]
 
 
-def patch(item: object, attributes: dict[str, Any]) -> Callable[[], None]:
-    """Set attributes that copies and pickles of `item` do not get. Return an undo function."""
+def patch(item: object, wrappers: Mapping[str, Method], **attributes: Any) -> Callable[[], None]:
+    """Wrap `item`'s methods, by name, and set its `attributes`. Return an undo function.
+
+    A wrapper is called as `wrapper(method, ...)`. Copies and pickles of `item` are not patched.
+    """
+    for name, wrapper in wrappers.items():
+        method = getattr(item, name)
+        attributes[name] = functools.update_wrapper(functools.partial(wrapper, method), method)
     change = _Patch(item, attributes)
     vars(item).update(attributes, __getstate__=change)
     return functools.partial(change.undo, vars(item))
-
-
-def wrap(item: object, wrappers: Mapping[str, Callable[..., Any]]) -> Callable[[], None]:
-    """Put these wrappers around `item`'s methods, by name. Return an undo function."""
-    return patch(item, {name: wrapped(item, name, each) for name, each in wrappers.items()})
 
 
 class _Patch:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from omnidist.compat.sb3.callbacks import RankZeroCallbacks
 from omnidist.compat.sb3.envs import normalizers
 from omnidist.compat.sb3.monitors import separate_monitors
 from omnidist.compat.sb3.networks import learned_state
-from omnidist.compat.sb3.patches import patch, wrap, wrapped
+from omnidist.compat.sb3.patches import Method, patch
 from omnidist.compat.sb3.pooled_values import SharedLimit, with_pooled_advantages
 from omnidist.compat.sb3.pooling import Episodes, Statistics, WrapperStatistics
 from omnidist.compat.sb3.replay_files import load_own_buffer, save_buffer
@@ -31,9 +30,6 @@ from omnidist.ops.values import broadcast_object
 from omnidist.rl.seeding import seed_all
 from omnidist.runtime.group import get_group
 
-Method = Callable[..., Any]
-
-_TRAINER_ATTRIBUTE = "_omnidist_trainer"
 _COUNTERS = (
     "num_timesteps",
     "exploration_rate",
@@ -53,8 +49,6 @@ class Trainer:
         self._prepare("distribute")
         check_gpus(model)
         self._run_id: str = broadcast_object(os.urandom(8).hex())  # labels the saved replay buffers
-        self._installed: dict[str, Any] = {}
-        self._uninstall: Callable[[], None] = lambda: None
         # The remaining attributes belong to the `learn` in progress.
         self._learn_stack: contextlib.ExitStack | None = None
         self._replica: Replica | None = None
@@ -67,7 +61,7 @@ class Trainer:
         """Put the wrappers on the model, in place of an earlier `distribute`'s. Collective."""
         model = self._model
         load_own_buffer(model, self._group.rank)
-        if earlier := vars(model).get(_TRAINER_ATTRIBUTE):
+        if earlier := vars(model).get("_omnidist_trainer"):
             earlier._uninstall()
         elif self._group.rank:
             self._seed_own_streams(model.seed)
@@ -83,15 +77,12 @@ class Trainer:
             "save": save_atomically,
             "save_replay_buffer": self._save_replay_buffer,
             "load_replay_buffer": self._load_replay_buffer,
-            "_excluded_save_params": lambda excluded: [*excluded(), *added, "__getstate__"],
+            "_excluded_save_params": lambda excluded: [*excluded(), *added],
         }
-        added: dict[str, Any] = {_TRAINER_ATTRIBUTE: self}
-        added |= {
-            name: wrapped(model, name, wrapper)
-            for name, wrapper in wrappers.items()
-            if hasattr(model, name)
-        }
-        self._installed, self._uninstall = added, patch(model, added)
+        wrappers = {name: wrapper for name, wrapper in wrappers.items() if hasattr(model, name)}
+        added = ["_omnidist_trainer", *wrappers, "__getstate__"]
+        self._uninstall = patch(model, wrappers, _omnidist_trainer=self)
+        self._installed = {name: getattr(model, name) for name in wrappers}
 
     def _prepare(self, name: str) -> None:
         """Check the ranks' models and make them equal, as the call `name` starts. Collective."""
@@ -103,7 +94,7 @@ class Trainer:
         self._copy_from_rank_0()
         for wrapper in normalizers(model.env):
             if "save" not in vars(wrapper):
-                wrap(wrapper, {"save": _save_statistics})
+                patch(wrapper, {"save": _save_statistics})
 
     def _run_in_sync(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
         """Run `learn`, or a part that the script calls itself. All ranks start and end equal."""
@@ -152,7 +143,7 @@ class Trainer:
             steps = model._total_timesteps - model.num_timesteps
             require_equal(call, {"total_timesteps": steps, "num_timesteps": model.num_timesteps})
         model.logger.dir = broadcast_object(model.logger.dir)
-        stack.enter_context(self._callbacks.confine(callback))
+        self._callbacks.confine(callback, stack)
         if self._group.size > 1:
             separate_monitors([model.env, *(each.eval_env for each in self._callbacks.evaluations)])
         root = self._call_callbacks(init, callback, progress_bar and self._group.rank == 0)
@@ -162,7 +153,7 @@ class Trainer:
             "on_step": self._on_step,
             "on_rollout_end": self._on_rollout_end,
         }
-        stack.callback(wrap(root, events))
+        stack.callback(patch(root, events))
         return root
 
     def _call_callbacks(self, event: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -235,10 +226,10 @@ class Trainer:
             return train(*args, **kwargs)
         with contextlib.ExitStack() as stack:
             if self._group.rank:
-                stack.callback(patch(model, {"verbose": 0}))
+                stack.callback(patch(model, {}, verbose=0))
             if getattr(model, "normalize_advantage", False):
                 pooled = functools.partial(with_pooled_advantages, size)
-                stack.callback(wrap(model.rollout_buffer, {"get": pooled}))
+                stack.callback(patch(model.rollout_buffer, {"get": pooled}))
             if getattr(model, "target_kl", None) is not None:
                 model.target_kl = SharedLimit(model.target_kl)
                 stack.callback(self._restore_target_kl)
