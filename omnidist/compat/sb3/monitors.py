@@ -40,19 +40,15 @@ def _on_all_monitors(envs: list[VecEnv], function: Callable[..., Any], *args: An
     """Call `function` on each monitor that opened its file with "w", and return the results."""
     results = set()
     for env in envs:
-        results |= _on_monitors(list(vec_wrappers(env)), function, *args)
-        results.update(*call_on_each(innermost(env), _on_layers, function, *args))
+        results |= _on_monitors(env, function, *args)
+        results.update(*call_on_each(innermost(env), _on_monitors, function, *args))
     return results
 
 
-def _on_layers(env: Any, function: Callable[..., Any], *args: Any) -> set[Any]:
-    return _on_monitors(list(layers(env)), function, *args)
-
-
-def _on_monitors(wrappers: list[Any], function: Callable[..., Any], *args: Any) -> set[Any]:
+def _on_monitors(env: Any, function: Callable[..., Any], *args: Any) -> set[Any]:
     return {
         function(each, *args)
-        for each in wrappers
+        for each in (vec_wrappers(env) if isinstance(env, VecEnv) else layers(env))
         if isinstance(each, Monitor | VecMonitor) and isinstance(each.results_writer, ResultsWriter)
         if each.results_writer.file_handler.mode.startswith("w")  # Appending ranks do no harm.
     }
