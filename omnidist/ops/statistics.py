@@ -97,10 +97,22 @@ class MeanVar(NamedTuple):
     def of(samples: float, mean: Any, var: Any) -> "MeanVar":
         return MeanVar(float(samples), np.array(mean, np.float64), np.array(var, np.float64))
 
+    @staticmethod
+    def read(tracker: Any) -> "MeanVar":
+        """Copy the statistics of Gymnasium's or Stable-Baselines3's `RunningMeanStd`."""
+        return MeanVar.of(tracker.count, tracker.mean, tracker.var)
+
     def merge(self, other: "MeanVar") -> "MeanVar":
         if not (self.samples and other.samples):
             return other if other.samples else self
         return MeanVar(*_merge(*self, *other))
+
+    def since(self, earlier: "MeanVar") -> "MeanVar":
+        """Return the statistics of the samples added since `earlier`, found by subtraction."""
+        if self.samples < earlier.samples + 0.5:  # Counts differ by whole samples, or by rounding.
+            return NO_SAMPLES
+        added = self.merge(earlier._replace(samples=-earlier.samples))
+        return added._replace(var=np.maximum(added.var, 0))
 
 
 NO_SAMPLES = MeanVar.of(0, 0, 1)

@@ -59,9 +59,7 @@ def _restore_shared_tracker(tracker: Any) -> None:
     tracker.__class__ = SharedTracker
     tracker.pooled, tracker.pending = MeanVar(*tracker.pooled), MeanVar(*tracker.pending)
     at_copy = tracker.pooled.merge(tracker.pending)
-    if tracker.count > at_copy.samples + 0.5:  # Counts differ by whole samples, or by rounding.
-        more, mean, var = _read(tracker).merge(at_copy._replace(samples=-at_copy.samples))
-        tracker.pending = tracker.pending.merge(MeanVar.of(more, mean, np.maximum(var, 0)))
+    tracker.pending = tracker.pending.merge(MeanVar.read(tracker).since(at_copy))
 
 
 class Trackers:
@@ -87,7 +85,8 @@ class Trackers:
 
     def first(self) -> Statistics:
         """Return the current statistics of the first tracker of each name, without merging any."""
-        return {name: (_read(each[0]), _dtype(each[0])) for name, each in self._by_name.items()}
+        firsts = {name: trackers[0] for name, trackers in self._by_name.items()}
+        return {name: (MeanVar.read(each), _dtype(each)) for name, each in firsts.items()}
 
     def unsynced(self, with_pooled: bool) -> Statistics:
         """Return the statistics since the last sync; if `with_pooled`, add the earlier ones."""
@@ -102,9 +101,8 @@ class Trackers:
                 )
             total = shared[0].pooled if shared and with_pooled else NO_SAMPLES
             for each in trackers:
-                total = total.merge(
-                    each.pending if isinstance(each, SharedTracker) else _read(each)
-                )
+                new = each.pending if isinstance(each, SharedTracker) else MeanVar.read(each)
+                total = total.merge(new)
             statistics[name] = total, _dtype(trackers[0])
         return statistics
 
@@ -139,10 +137,6 @@ def _assign(tracker: Any, pooled: MeanVar, dtype: str) -> None:
     tracker.__class__ = SharedTracker  # in place: an evaluation env may hold it too
     tracker.mean, tracker.var = np.array(pooled.mean, dtype), np.array(pooled.var, dtype)
     tracker.count, tracker.pooled, tracker.pending = pooled.samples, pooled, NO_SAMPLES
-
-
-def _read(tracker: Any) -> MeanVar:
-    return MeanVar.of(tracker.count, tracker.mean, tracker.var)
 
 
 def _dtype(tracker: Any) -> str:

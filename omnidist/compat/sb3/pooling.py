@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any
 
-import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 
@@ -71,7 +70,7 @@ class Statistics:
     def __init__(self, model: BaseAlgorithm):
         """Give all ranks rank 0's statistics, so that loaded samples count once. Collective."""
         self._model, self._rank = model, get_rank()
-        self.pool([broadcast_object({key: _read(each) for key, each in self._trackers()})])
+        self.pool([broadcast_object({key: MeanVar.read(each) for key, each in self._trackers()})])
 
     def run_uncounted(self, event: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run a callback's event. Except on rank 0, the samples that it adds are not merged."""
@@ -85,11 +84,11 @@ class Statistics:
                 then = before.get(key, NO_SAMPLES)
                 if each.count != then.samples or each.mean is not then.mean:
                     self._set_aside[key] = self._new_samples(key, then)
-                    self._base[key] = _read(each)
+                    self._base[key] = MeanVar.read(each)
 
     def take_pending(self) -> dict[object, MeanVar]:
         """Return the whole statistics on rank 0, and only the new samples on other ranks."""
-        current = {key: _read(each) for key, each in self._trackers()}
+        current = {key: MeanVar.read(each) for key, each in self._trackers()}
         if self._rank == 0:
             return current
         return {key: self._new_samples(key, now) for key, now in current.items()}
@@ -106,10 +105,7 @@ class Statistics:
     def _new_samples(self, key: object, now: MeanVar) -> MeanVar:
         """Return the samples that this rank's rollout has added, given the statistics `now`."""
         base, set_aside = self._base.get(key, NO_SAMPLES), self._set_aside.get(key, NO_SAMPLES)
-        if now.samples < base.samples + 0.5:  # Counts differ by whole samples, or by rounding.
-            return set_aside
-        added = now.merge(base._replace(samples=-base.samples))
-        return set_aside.merge(added._replace(var=np.maximum(added.var, 0)))
+        return set_aside.merge(now.since(base))
 
     def _trackers(self) -> Iterator[tuple[object, RunningMeanStd]]:
         for depth, wrapper in enumerate(normalizers(self._model.env)):
@@ -149,7 +145,3 @@ class WrapperStatistics:
         assert self._model.env is not None
         self._trackers = Trackers(innermost(self._model.env))
         return self._trackers
-
-
-def _read(tracker: RunningMeanStd) -> MeanVar:
-    return MeanVar.of(tracker.count, tracker.mean, tracker.var)
