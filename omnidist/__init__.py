@@ -1,11 +1,12 @@
 """omnidist is an MPI-style multiprocessing backend for RL, built on torch.distributed.
 
 The names in `__all__`, `omnidist.testing` and `omnidist.compat` are public; the rest is private.
+The names that are imported here need no torch. The others are in `torch_api.py`.
 """
 
-from torch.distributed import ReduceOp
+import importlib as _importlib
+import typing as _typing
 
-from omnidist.checkpoint.api import load_checkpoint, save_checkpoint
 from omnidist.errors import (
     CollectiveTimeout,
     DeadlockError,
@@ -19,46 +20,6 @@ from omnidist.launcher.fork import fork
 from omnidist.launcher.launch import launch
 from omnidist.launcher.rank_hooks import install_hooks as _install_hooks
 from omnidist.old_pickles import add_aliases as _add_aliases
-from omnidist.ops.gradients import avg_grads
-from omnidist.ops.messages import Message, recv, send
-from omnidist.ops.replicate import Replica, replicate
-from omnidist.ops.split import split
-from omnidist.ops.state import avg_params, check_synced, sync_optimizer, sync_params
-from omnidist.ops.statistics import dist_statistics_scalar
-from omnidist.ops.torch_style import (
-    all_gather,
-    all_reduce,
-    allgather,
-    allreduce,
-    broadcast,
-    gather,
-    reduce,
-    scatter,
-)
-from omnidist.ops.values import (
-    all_gather_object,
-    avg_tensor,
-    barrier,
-    broadcast_object,
-    dist_all,
-    dist_any,
-    dist_avg,
-    dist_cat,
-    dist_max,
-    dist_min,
-    dist_op,
-    dist_sum,
-)
-from omnidist.rl.gym_normalizers import sync_normalizers
-from omnidist.rl.metrics import Summary, reduce_metrics
-from omnidist.rl.normalizers import RunningMeanStd
-from omnidist.rl.profile import Profile, Row, profile
-from omnidist.rl.published import PublishedParams
-from omnidist.rl.queue import Queue
-from omnidist.rl.rollout import Rollout
-from omnidist.rl.runs import _Inert, master_only, run_dir
-from omnidist.rl.seeding import local_share, print_once, seed_all
-from omnidist.rl.stopping import should_stop
 from omnidist.runtime.group import Group, alone, everyone, get_group
 from omnidist.runtime.identity import (
     get_device,
@@ -67,6 +28,7 @@ from omnidist.runtime.identity import (
     local_rank,
     local_world_size,
     node_rank,
+    restart_count,
     world_size,
 )
 from omnidist.runtime.lifecycle import init, setup_distributed, shutdown
@@ -131,6 +93,7 @@ __all__ = [
     "reduce",
     "reduce_metrics",
     "replicate",
+    "restart_count",
     "run_dir",
     "save_checkpoint",
     "scatter",
@@ -146,11 +109,36 @@ __all__ = [
     "world_size",
 ]
 
-# A pickle names the module of each function and class in it. With the public name there, stored
-# files still load when a private module moves. The last three are types that calls return.
-for _item in (*map(globals().get, __all__), Profile, Row, _Inert):
-    if _item is not ReduceOp:
-        _item.__module__ = __name__
 
+_PICKLED_NAMES = {*__all__, "Profile", "Row", "_Inert"}  # The last three are types of results.
+
+
+def _export(namespace: dict[str, object]) -> None:
+    """Make the namespace's public objects attributes of this module.
+
+    A pickle names the module of each function and class in it. With the public module there, stored
+    files still load when a private module moves.
+    """
+    for name in _PICKLED_NAMES & namespace.keys():
+        item = globals()[name] = namespace[name]
+        if name != "ReduceOp":  # which is torch's
+            item.__module__ = __name__
+
+
+if _typing.TYPE_CHECKING:
+    from omnidist.torch_api import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _PICKLED_NAMES:
+            raise AttributeError(f"module 'omnidist' has no attribute {name!r}")
+        _export(vars(_importlib.import_module("omnidist.torch_api")))
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
+
+_export(globals())
 _add_aliases()
 _install_hooks()

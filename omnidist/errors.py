@@ -1,12 +1,16 @@
 """Defines omnidist's errors, and helpers for messages: naming ranks, finding the user's line."""
 
+import contextlib
 import logging
 import os
 import sys
 import warnings
 from collections.abc import Iterable
 from itertools import groupby
+from pickle import PicklingError
 from types import FrameType
+
+UNPICKLABLE = (PicklingError, AttributeError, TypeError)  # what pickling an object may raise
 
 _PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
 _DYNAMO_FOLDER = os.path.join(os.sep, "torch", "_dynamo", "")  # appears between omnidist's frames
@@ -48,6 +52,11 @@ def warn(text: str) -> None:
         print(f"omnidist: {text}", file=sys.stderr)
     else:
         logger.warning("omnidist: %s", text)
+
+
+def print_to_stderr(*lines: str) -> None:
+    with contextlib.suppress(OSError):  # After SIGHUP there may be no terminal to print to.
+        print(*lines, sep="\n", file=sys.stderr, flush=True)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

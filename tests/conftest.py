@@ -12,7 +12,7 @@ import omnidist
 from omnidist.runtime.process import process
 from omnidist.testing import RankPool
 from support.hosts import hosts  # noqa: F401 (a fixture)
-from support.jobs import TESTS, Jobs, with_site
+from support.jobs import TESTS, Jobs
 from support.pools import pool_fixture, use_transport
 
 pytest.register_assert_rewrite("support.checkpoints", "support.nccl")
@@ -25,7 +25,6 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
-os.environ.update(with_site({}))  # for every Python that a test starts
 # NumPy's and torch's idle threads would spin, on cores that other tests need.
 os.environ.update(OPENBLAS_THREAD_TIMEOUT="4", OMP_WAIT_POLICY="passive")
 # A suite that runs in the background ignores Ctrl-C, and so would every job that a test starts.

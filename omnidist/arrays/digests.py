@@ -11,7 +11,7 @@ from torch.nn import Parameter
 
 from omnidist.arrays.sparse import SparseEntries
 from omnidist.arrays.tensors import is_dense, to_bytes
-from omnidist.calls.serialize import UNPICKLABLE
+from omnidist.errors import UNPICKLABLE
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _SUMS = 1021  # per fingerprint: a prime, so that no layer's rows or columns line up with the sums

@@ -17,7 +17,8 @@ from torch import Tensor
 
 from omnidist.arrays import fastpath
 from omnidist.arrays.tensors import from_bytes, in_host_memory, locate
-from omnidist.calls.serialize import UNPICKLABLE, LimitedFile, reduce_storage
+from omnidist.calls.serialize import LimitedFile, reduce_storage
+from omnidist.errors import UNPICKLABLE
 from omnidist.native import load_extension
 from omnidist.runtime.process import process
 from omnidist.transport.p2p.envelope import Envelope, address_of

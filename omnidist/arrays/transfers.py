@@ -32,8 +32,7 @@ from omnidist.arrays.tensors import (
 from omnidist.calls.call import Call
 from omnidist.runtime.process import process
 from omnidist.transport.collective import nccl
-from omnidist.transport.collective.base import EVERYONE, Op
-from omnidist.transport.collective.gloo import POLL_INTERVAL
+from omnidist.transport.collective.base import EVERYONE, POLL_SECONDS, Op
 from omnidist.transport.spans import Spans
 
 T = TypeVar("T")
@@ -224,10 +223,10 @@ def _wait_for_all(call: Call, is_done: Callable[[], bool]) -> None:
     start = polled = time.monotonic()
     try:
         while not is_done():
-            if (now := time.monotonic()) - polled >= POLL_INTERVAL.total_seconds():
+            if (now := time.monotonic()) - polled >= POLL_SECONDS:
                 call.group.poll()
                 polled = now
-            time.sleep(min((now - start) / 20, POLL_INTERVAL.total_seconds()))
+            time.sleep(min((now - start) / 20, POLL_SECONDS))
     except DistBackendError as error:
         call.group.raise_connection_lost(str(error))
     # Confirm with all ranks: if a peer aborts, our GPU kernel may end normally, but with garbage.

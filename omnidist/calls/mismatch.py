@@ -5,7 +5,7 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from omnidist.calls.signature import Spec
-from omnidist.control.membership import Membership
+from omnidist.control.group_state import GroupState
 from omnidist.errors import MismatchError, call_site, ranks_by_value, short_path
 
 _MAX_LISTED_KEYS = 5  # the most keys that an error lists for one rank's mapping
@@ -41,7 +41,7 @@ def describe_call(name: str, options: str, specs: Sequence[Spec]) -> str:
     return f"{name}({', '.join(parts)})" if parts else name
 
 
-def mismatch_error(infos: Sequence[CallInfo], group: Membership) -> MismatchError:
+def mismatch_error(infos: Sequence[CallInfo], group: GroupState) -> MismatchError:
     """Return an error with one line for each distinct call: its ranks, arguments and call site."""
     # Describe a mapping by its keys, since the position of a tensor in it would mean nothing.
     infos = [i._replace(specs=()) if isinstance(i.proposal, MappingProposal) else i for i in infos]
@@ -68,7 +68,7 @@ def mismatch_error(infos: Sequence[CallInfo], group: Membership) -> MismatchErro
     )
 
 
-def check_order(orders: Sequence[bytes], group: Membership) -> None:
+def check_order(orders: Sequence[bytes], group: GroupState) -> None:
     """Raise if ranks have the same tensor names in different orders, given their `digest_order`s.
 
     Different names are allowed, since one rank may have wrapped its model.
@@ -82,7 +82,7 @@ def check_order(orders: Sequence[bytes], group: Membership) -> None:
         )
 
 
-def name_differing_ranks(values: Iterable[object], group: Membership) -> str:
+def name_differing_ranks(values: Iterable[object], group: GroupState) -> str:
     """Group the ranks by their entry in `values`, and name them: "ranks 0-1 and rank 2"."""
     return " and ".join(map(group.name_members, ranks_by_value(values))) + group.in_group_phrase
 

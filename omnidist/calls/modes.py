@@ -23,7 +23,7 @@ P = ParamSpec("P")
 # A denormal, which is false while this thread flushes denormals. Arithmetic could give 0 instead.
 (_DENORMAL,) = struct.unpack("<d", b"\1".ljust(8, b"\0"))
 # fx replaces this method while it traces. fx's own flag is private, and differs between releases.
-_GETATTR = Module.__getattr__
+_GETATTR = inspect.unwrap(Module.__getattr__)  # unwrapped, as this import may come during a trace
 _HAS_CUDA = torch.backends.cuda.is_built()
 
 

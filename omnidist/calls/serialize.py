@@ -2,21 +2,22 @@
 
 import copyreg
 import ctypes
+import functools
 import io
 import pickle
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from omnidist.calls.call import Call
+from omnidist.errors import UNPICKLABLE
 from omnidist.runtime.process import process
+from omnidist.system.lazy import is_torch_imported, torch
 from omnidist.transport.spans import span_of
 
 MAX_OBJECT_BYTES = 1 << 30
-UNPICKLABLE = (pickle.PicklingError, AttributeError, TypeError)
 
 _LARGE_BYTES = 64 << 10  # A buffer this large is sent from its own memory, outside the pickle.
 _USE_TENSORS = "Send large tensors with broadcast() or dist_cat()."
@@ -36,7 +37,7 @@ def serialize_object(obj: object, large: list[memoryview] | None = None) -> byte
         return pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
     file = LimitedFile(large)
     pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL, buffer_callback=file.is_in_band)
-    pickler.dispatch_table = _SELF_COPYING | copyreg.dispatch_table
+    pickler.dispatch_table = _size_checking_reducers(is_torch_imported()) | copyreg.dispatch_table
     try:
         pickler.dump(obj)
     except UNPICKLABLE as error:
@@ -143,9 +144,8 @@ def _size_error(length: int, advice: str = _USE_TENSORS) -> ValueError:
     )
 
 
-# Pickling these may copy all their data before `LimitedFile` sees any, so check their size first.
-_SELF_COPYING: dict[type, Any] = {
-    np.ndarray: _reduce_array,
-    torch.TypedStorage: _reduce_checked_storage,
-    torch.UntypedStorage: _reduce_checked_storage,
-}
+@functools.cache
+def _size_checking_reducers(has_torch: bool) -> dict[type, Any]:
+    """Return reducers for the types that may copy all their data before `LimitedFile` sees any."""
+    storages = (torch.TypedStorage, torch.UntypedStorage) if has_torch else ()
+    return {np.ndarray: _reduce_array, **dict.fromkeys(storages, _reduce_checked_storage)}

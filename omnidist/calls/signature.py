@@ -3,13 +3,15 @@
 import functools
 import hashlib
 from collections.abc import Hashable
+from typing import TYPE_CHECKING
 
-import torch
+if TYPE_CHECKING:
+    import torch
 
 MAX_TENSORS = 100_000
 
 # A tensor's dtype and shape. None is a tensor that takes no part, such as a missing gradient.
-Spec = tuple[torch.dtype, tuple[int, ...]] | None
+Spec = tuple["torch.dtype", tuple[int, ...]] | None
 
 
 @functools.lru_cache(maxsize=1024)

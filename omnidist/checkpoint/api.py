@@ -20,6 +20,7 @@ from omnidist.checkpoint import archive
 from omnidist.checkpoint.codec import decode, encode
 from omnidist.checkpoint.emergency import save_with_fallback
 from omnidist.checkpoint.torch_io import tree_from_bytes, tree_to_bytes
+from omnidist.control.supervisor_link import SAVE_IN_PROGRESS
 from omnidist.errors import OmnidistError
 from omnidist.rl.seeding import seed_all
 from omnidist.runtime.identity import get_device
@@ -52,13 +53,13 @@ def save_checkpoint(
         process.advise_init()
         return
     report, name = process.supervisor_link.report, str(path)
-    report("saving", name)
+    report(unsaved={name: SAVE_IN_PROGRESS})
     try:
         call, paths = save_with_fallback(lambda: _save(path, shared, local, allow_pickle), name)
     except BaseException as error:
-        report("unsaved", name, traceback.format_exception_only(error)[-1].strip())
+        report(unsaved={name: traceback.format_exception_only(error)[-1].strip()})
         raise
-    report("saved", name)
+    report(unsaved={name: None})
     _warn_if_paths_differ(call, paths)
 
 
@@ -206,7 +207,7 @@ def _claim_path(path: str) -> None:
     rank = peers.detector.rank
     file = os.fsencode(f"{peers.generation} {os.path.realpath(path)}")
     key = f"checkpoint/{hashlib.sha256(file).hexdigest()[:32]}"
-    writer = peers.store_client.write(lambda store: store.compare_set(key, "", str(rank)))
+    writer = peers.torch_store.request(lambda store: store.compare_set(key, "", str(rank)))
     if writer and int(writer) != rank:
         raise OmnidistError(
             f"rank {int(writer)} writes the same file as rank {rank}, and one would overwrite the "

@@ -13,12 +13,13 @@ from weakref import WeakKeyDictionary
 from omnidist.calls.call import Call
 from omnidist.calls.serialize import gather_small
 from omnidist.control.exception_chain import is_secondary_error, uncaught_error, walk_chain
-from omnidist.control.membership import EMERGENCY_PREFIX
+from omnidist.control.group_state import EMERGENCY_PREFIX
 from omnidist.control.status import IN_EMERGENCY_GROUP, SAME_CALLS_ADVICE, Cause
 from omnidist.errors import PeerLostError, call_site, short_path
 from omnidist.runtime.communicator import Communicator
 from omnidist.runtime.group import Subgroup, current_communicator
-from omnidist.runtime.lifecycle import finished_cause, joined_world
+from omnidist.runtime.leaving import leave_cause
+from omnidist.runtime.lifecycle import joined_world
 from omnidist.runtime.process import process
 from omnidist.runtime.subgroups import create_group
 from omnidist.system.signals import (
@@ -51,7 +52,7 @@ def save_with_fallback(save: Callable[[], T], path: str) -> T:
             if not _received_signal(handled):
                 raise
     signum = _received_signal(handled)
-    process.supervisor_link.report("cleaning up")
+    process.supervisor_link.report(is_cleaning_up=True)
     # Ignore the signal during the save, or its handler would start the save again. It may not have
     # reached this rank yet, or a launcher may forward it again. Only a second Ctrl-C gets through.
     received = process.signals.received().keys()
@@ -101,7 +102,7 @@ def _emergency_group(group: Communicator, signum: int) -> Iterator[None]:
         with Subgroup(emergency):
             yield
     finally:
-        emergency.close(finished_cause(group.world_rank), "was closed after its save")
+        emergency.close(leave_cause(group.world_rank), "was closed after its save")
 
 
 def _all_make_same_save(own_save: tuple[str, str], is_handling: bool) -> bool:

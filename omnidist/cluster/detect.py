@@ -18,8 +18,10 @@ from omnidist.cluster.slurm import TaskKind, from_srun, inspect_task
 from omnidist.errors import LaunchError
 from omnidist.system.settings import read_word
 
-# Set by `fork`: the folder that holds the job's rendezvous and its record of failures.
+# Set by `fork`: the job's temporary folder.
 JOB_VARIABLE = "_OMNIDIST_JOB"
+# Not empty in the ranks of a torchrun that `fork` has started.
+TORCHRUN_VARIABLE = "_OMNIDIST_TORCHRUN"
 # What `export` has set, as "NAME=value" for each.
 _EXPORTED_VARIABLE = "_OMNIDIST_EXPORTED"
 _TORCHRUN = "TORCHELASTIC_RUN_ID"
@@ -129,6 +131,7 @@ def _from_torchrun(env: Mapping[str, str]) -> Placement | None:
         job=job,
         agent_store=env.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
         folder=folder,
+        restarts=read_number(env, "TORCHELASTIC_RESTART_COUNT") or 0,
     )
 
 

@@ -26,6 +26,7 @@ class Placement:
     wanted_per_node: str | None = None  # how many ranks Kubeflow asks for on each node
     agent_store: bool = False  # whether the launcher hosts the store; otherwise rank 0 does
     folder: str | None = None  # the job's folder, if omnidist started this process
+    restarts: int = 0  # how often the launcher has started this job's ranks again
     problem: str | None = None  # the error to raise on joining, if the variables are invalid
     variables: str = ""  # the variables that gave the rank and size, for error messages
 
@@ -77,6 +78,15 @@ def read_number(env: Mapping[str, str], name: str) -> int | None:
 
 def is_number(text: str) -> bool:
     return text.isdecimal() and len(text) < 20  # `int` refuses very long ones.
+
+
+def no_address_error(placement: Placement) -> LaunchError:
+    return LaunchError(
+        f"This process is rank {placement.rank} of {placement.size} (from "
+        f"{placement.variables or placement.launcher}), but nothing says where the ranks meet. "
+        "Set MASTER_ADDR to rank 0's host and MASTER_PORT to a free port there, on every rank. "
+        "If it is not meant to be a rank, unset those variables, or set OMNIDIST_LAUNCHER=none."
+    )
 
 
 def inconsistency_error(env: Mapping[str, str], first: str, second: str) -> LaunchError:

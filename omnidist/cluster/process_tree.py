@@ -5,19 +5,17 @@ import functools
 import os
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-import psutil
-
 from omnidist.system import processes
+from omnidist.system.lazy import psutil
 from omnidist.system.shared_files import credentials
 
 # Each launcher is identified by one of its variables, and by the programs that start its tasks.
 SRUN, OPEN_MPI, HYDRA = "SLURM_TASK_PID", "OMPI_COMM_WORLD_SIZE", "MPI_LOCALNRANKS"
 _LAUNCHER_PROGRAMS = {OPEN_MPI: ("mpirun", "mpiexec", "orte", "prte"), HYDRA: ("hydra_pmi_proxy",)}
 
-_CHECK_SECONDS = 0.25  # between readings of the process list
 # A rank counts as exited once missing this long: it may be starting, or Linux's list may skip it.
 _MISSING_SECONDS = 2
 
@@ -61,19 +59,18 @@ class SiblingProcesses:
         if launcher_fd is None:
             with contextlib.suppress(KeyError, ValueError, OverflowError, psutil.Error):
                 self._launcher = psutil.Process(int(os.environ[SRUN])).ppid()
-        self._last_check = self._last_unsure = time.monotonic()
+        self._last_unsure = time.monotonic()
         self._last_seen: dict[str, float] = {}
 
-    def has_exited(self, rank: int) -> bool:
-        """Return whether a rank that belongs on this host has exited; False if in doubt."""
-        if (now := time.monotonic()) > self._last_check + _CHECK_SECONDS:
-            self._last_check, living = now, self._living_ranks()
-            if str(self._rank) in living:
-                self._last_seen |= dict.fromkeys(living, now)
-            else:
-                self._last_unsure = now
-        missing_since = max(self._last_unsure, self._last_seen.get(str(rank), 0))
-        return self._last_check - missing_since > _MISSING_SECONDS
+    def exited_ranks(self, ranks: Iterable[int]) -> list[int]:
+        """Return those of this host's `ranks` that have exited, leaving out any in doubt."""
+        now, living = time.monotonic(), self._living_ranks()
+        if str(self._rank) in living:
+            self._last_seen |= dict.fromkeys(living, now)
+        else:
+            self._last_unsure = now
+        seen = {r: max(self._last_unsure, self._last_seen.get(str(r), 0)) for r in ranks}
+        return [rank for rank in seen if now - seen[rank] > _MISSING_SECONDS]
 
     def _living_ranks(self) -> list[str]:
         """Return the ranks of the launcher's living children, or [] if any cannot be read."""

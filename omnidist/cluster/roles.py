@@ -1,8 +1,8 @@
 """Distinguishes a rank from its subprocesses, which inherit its variables and so resemble it."""
 
 import hashlib
-import multiprocessing
 import os
+import sys
 from enum import Enum
 
 from omnidist.cluster import detect
@@ -30,8 +30,8 @@ def identify() -> tuple[Role, Placement]:
     placement = detect.detect(os.environ)
     owner, _, digest = os.environ.get(OWNER_VARIABLE, "").partition(" ")
     if digest == _digest(placement) and owner != str(os.getpid()):
-        return (Role.WORKER, placement) if _from_multiprocessing() else (Role.LONE, LONE)
-    if placement.folder and _from_multiprocessing():  # Its rank has not imported omnidist yet.
+        return (Role.WORKER, placement) if is_multiprocessing_child() else (Role.LONE, LONE)
+    if placement.folder and is_multiprocessing_child():  # Its rank has not imported omnidist yet.
         return Role.WORKER, placement
     if placement.launcher == LONE.launcher:
         return Role.LONE, placement
@@ -47,7 +47,12 @@ def _digest(placement: Placement) -> str:
     return hashlib.blake2b(repr(launch).encode(), digest_size=8).hexdigest()
 
 
-def _from_multiprocessing() -> bool:
-    # While a spawned child or a fork server imports the script, it has no parent_process() yet.
-    importing = getattr(multiprocessing.current_process(), "_inheriting", False)
-    return importing or multiprocessing.parent_process() is not None
+def is_multiprocessing_child() -> bool:
+    module = sys.modules.get("multiprocessing.process")  # Such a child has always imported it.
+    return is_spawning() or bool(module and module.parent_process())
+
+
+def is_spawning() -> bool:
+    """Return whether this is a spawned child or a fork server, and is importing the script."""
+    module = sys.modules.get("multiprocessing.process")
+    return bool(module and getattr(module.current_process(), "_inheriting", False))

@@ -8,8 +8,6 @@ import stat
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
 
-import psutil
-
 from omnidist.cluster.placement import (
     Placement,
     derive_port,
@@ -23,6 +21,7 @@ from omnidist.cluster.placement import (
 from omnidist.errors import LaunchError
 from omnidist.system import processes
 from omnidist.system.arguments import MAX_RANKS
+from omnidist.system.lazy import psutil
 
 _TASKS_PER_NODE = "SLURM_STEP_TASKS_PER_NODE"
 

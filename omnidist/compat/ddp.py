@@ -13,9 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import omnidist
 from omnidist.arrays.dtypes import Value
-from omnidist.cluster.placement import Placement
 from omnidist.cluster.roles import Role
-from omnidist.control import network, stores
+from omnidist.control import stores
 from omnidist.ops.drift import DriftCheck
 from omnidist.ops.optimizer_hooks import StepTracker
 from omnidist.ops.torch_style import require_everyone
@@ -120,7 +119,7 @@ def init_distributed(backend: str | None = None) -> torch.device:
     debug = is_distributed_local_debug()
     joined = process.world
     device = omnidist.init(_best_device(), backend=backend)
-    if joined and joined.made_default_group and joined.device.type == "cpu" != device.type:
+    if joined and joined.made_default_group and joined.device == "cpu" != device.type:
         warnings.warn(
             "the group was formed for the CPU, so GPU tensors go over gloo, not NCCL. "
             "Pass device='cuda' to fork().",
@@ -175,9 +174,9 @@ def is_distributed_local_debug() -> bool:
     """
     if not read_switch(os.environ, "DISTRIBUTED_LOCAL_DEBUG") or omnidist.everyone().size > 1:
         return False
-    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR=network.LOOPBACK)
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR=processes.LOOPBACK)
     if not os.environ.get("MASTER_PORT"):
-        os.environ["MASTER_PORT"] = str(network.free_port())
+        os.environ["MASTER_PORT"] = str(processes.free_port())
     if interface := processes.loopback_interface():
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     return True
@@ -198,8 +197,8 @@ def _has_nccl(device: torch.device) -> bool:
 
 def _create_group_of_one(backend: str) -> None:
     # Avoid torch's env://, whose store listens on every network interface.
-    placement = Placement(local_size=None, address=network.LOOPBACK, port=network.free_port())
-    store = stores.open_store(placement, read_settings(os.environ))
+    timeout = stores.torch_timeout(read_settings(os.environ))
+    store = stores.host_tcp_store(processes.LOOPBACK, processes.free_port(), timeout)
     dist.init_process_group(backend, store=store, rank=0, world_size=1)
     joined_world().made_default_group = True  # so that omnidist destroys the group at exit
 

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import omnidist
-from omnidist.cluster.placement import Placement
-from omnidist.control import network, stores
+from omnidist.cluster.placement import Placement, no_address_error
 from omnidist.runtime.process import process
 from omnidist.system import processes
 
@@ -71,14 +70,14 @@ class SimpleCluster(*_BASES):  # type: ignore[misc]
         if self._placement.address:
             return self._placement.address
         if self._placement.local_size != self._placement.size:
-            raise stores.no_address_error(self._placement)
-        return network.LOOPBACK
+            raise no_address_error(self._placement)
+        return processes.LOOPBACK
 
     @functools.cached_property
     def main_port(self) -> int:
         if self._placement.size > 1 and not self._placement.port:
-            raise stores.no_address_error(self._placement)
-        return self._placement.port or network.free_port()
+            raise no_address_error(self._placement)
+        return self._placement.port or processes.free_port()
 
     @staticmethod
     def detect() -> bool:

@@ -1,13 +1,14 @@
-"""Detects deadlocks: ranks that wait for each other in different groups, or for messages."""
+"""Publishes long waits, and finds deadlocks: ranks that wait for each other for ever."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from omnidist.control.failure_detector import FailureDetector
 from omnidist.control.status import Cause, WaitEntry, WaitId, WaitStatus
+from omnidist.control.store import Column, Record
 from omnidist.errors import name_ranks, warn
 
-CHECK_SECONDS = 0.5  # before a wait's first check, and between its checks
+_DEADLOCK = "deadlock"  # a key in `Column.WAITS`: the latest deadlock that the rank has found
 
 Cycle = dict[WaitEntry, list[int]]  # each wait on the cycle, with the ranks that wait there
 
@@ -19,18 +20,55 @@ _ADVICE_FOR_MESSAGES = (
 )
 
 
-class DeadlockDetector:
-    """Checks repeatedly whether one wait is on a cycle of waits that can never end."""
+class PublishedWait:
+    """One wait, which peers can see. It checks whether it is on a cycle that can never end."""
 
-    def __init__(self, detector: FailureDetector, wait_id: WaitId):
-        self._detector, self._wait_id = detector, wait_id
+    def __init__(self, detector: FailureDetector, entry: WaitEntry):
+        self._detector, self.entry = detector, entry
         self.cycle: Cycle = {}  # the suspected cycle, as it was when first seen
         self.has_warned = False
 
-    def check(self) -> Cause | None:
+    def publish(self, wait_for: Iterable[int] = ()) -> None:
+        """Publish the wait. `wait_for` has the ranks that could end a wait for a message."""
+        entry = self.entry = self.entry._replace(wait_for=tuple(wait_for))
+        self._detector.waits[entry.id if entry.wait_for else entry.group] = entry
+        self._publish_all()
+
+    def withdraw(self) -> None:
+        """Withdraw a wait for a message. Doing so for exchanges would slow every call."""
+        if self._detector.waits.pop(self.entry.id, None):
+            self._publish_all()
+
+    def ranks_elsewhere(self, ranks: Iterable[int]) -> list[int] | None:
+        """Return those of `ranks` that are not in this wait; None if the store does not answer."""
+        if (records := self._detector.store.read(Column.WAITS, ranks)) is None:
+            return None
+        waits = {rank: _parse(record).waits for rank, record in records.items()}
+        return [rank for rank in waits if all(each.id != self.entry.id for each in waits[rank])]
+
+    def statuses(self) -> dict[int, WaitStatus]:
+        """Return what each rank waits for, except collectives that a lost member will fail."""
+        records, intact = self._read_all(), self._detector.intact_groups()
+        found = {rank: _parse(records[rank]) for rank in records.keys() & intact.keys()}
+        for rank, status in found.items():
+            status.waits[:] = [w for w in status.waits if w.wait_for or w.group in intact[rank]]
+        return found
+
+    def declared_deadlock(self) -> Cause | None:
+        """Return the cause if a peer has found this wait for a message to be deadlocked."""
+        for record in self._read_all().values() if self.entry.checks else ():
+            cause, wait_ids = record.get(_DEADLOCK, (None, ()))
+            if self.entry.id in map(tuple, wait_ids):
+                return Cause(*cause)
+        return None
+
+    def find_deadlock(self) -> Cause | None:
         """Return the deadlock's cause once it is certain, after telling the other ranks."""
-        statuses = self._detector.wait_statuses()
-        cycle = find_cycle(self._wait_id, statuses)
+        if self.cycle and self.entry.wait_for:  # only then, as each new count means a write
+            self.entry = self.entry._replace(checks=self.entry.checks + 1)
+        self.publish(self.entry.wait_for)  # Other threads may have started, ended or moved on.
+        statuses = self.statuses()
+        cycle = find_cycle(self.entry.id, statuses)
         if not cycle or _without_check_counts(cycle) != _without_check_counts(self.cycle):
             self.cycle = cycle
             return None
@@ -44,7 +82,9 @@ class DeadlockDetector:
         if not threaded:
             groups = [wait.group for wait in cycle if not wait.wait_for]
             cause = Cause(text, advice, deadlocked_groups=groups)
-            self._detector.declare_deadlock(cause, [wait.id for wait in cycle if wait.wait_for])
+            # Ranks that wait in exchanges find out when their peers leave the groups.
+            for_messages = [wait.id for wait in cycle if wait.wait_for]
+            self._detector.store.publish(Column.WAITS, {_DEADLOCK: [cause, for_messages]})
             return cause
         if not self.has_warned:
             self.has_warned = True
@@ -53,6 +93,24 @@ class DeadlockDetector:
                 f"break this cycle, so rank {self._detector.rank} keeps waiting. {advice}"
             )
         return None
+
+    def _read_all(self) -> dict[int, Record]:
+        return self._detector.store.read(Column.WAITS, range(self._detector.size)) or {}
+
+    def _publish_all(self) -> None:
+        detector = self._detector
+        progress, zmq_link = detector.progress(), detector.router.zmq_link
+        waits = list(detector.waits.values())
+        waits = [w for w in waits if w.wait_for or progress.get(w.group) == w.exchange]
+        frames = {str(r): each for r, each in zmq_link.frame_counts().items()} if zmq_link else {}
+        status = WaitStatus(waits, progress, detector.count_threads() > 1, frames)
+        detector.store.publish(Column.WAITS, status._asdict())
+
+
+def _parse(record: Record) -> WaitStatus:
+    waits = [WaitEntry(*wait)._replace(wait_for=tuple(wait[3])) for wait in record.get("waits", [])]
+    threads, frames = record.get("has_threads", False), record.get("frames", {})
+    return WaitStatus(waits, record.get("progress", {}), threads, frames)
 
 
 def find_cycle(start: WaitId, statuses: Mapping[int, WaitStatus]) -> Cycle:

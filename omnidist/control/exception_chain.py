@@ -3,9 +3,8 @@
 import sys
 from collections.abc import Iterator
 
-import torch.distributed as dist
-
 from omnidist.errors import DeadlockError, MismatchError, PeerLostError, is_omnidist_file
+from omnidist.system.lazy import dist, is_torch_imported
 
 _LOST_CONNECTION = ("Connection closed by peer", "Connection reset by peer", "gloo/transport")
 
@@ -49,7 +48,9 @@ def walk_chain(error: BaseException | None) -> Iterator[BaseException]:
 
 def is_secondary_error(error: BaseException) -> bool:
     """Return whether the error is secondary: one that another rank's failure may have caused."""
-    if isinstance(error, PeerLostError | MismatchError | DeadlockError | dist.DistError):
+    if isinstance(error, PeerLostError | MismatchError | DeadlockError):
+        return True
+    if is_torch_imported() and isinstance(error, dist.DistError):
         return True
     # When the script's own torch.distributed call loses a peer, only gloo's message shows that.
     return type(error) is RuntimeError and any(text in str(error) for text in _LOST_CONNECTION)
@@ -60,6 +61,15 @@ def exit_status_of(error: BaseException) -> int:
     if isinstance(error, SystemExit):
         return error.code if isinstance(error.code, int) else int(error.code is not None)
     return 130 if isinstance(error, KeyboardInterrupt) else 1
+
+
+def describe_failure(error: BaseException | None) -> str:
+    """Return how a rank that ends with this exception has failed, or "" if it has not."""
+    if error is None or isinstance(error, GeneratorExit) or not exit_status_of(error):
+        return ""
+    if isinstance(first := first_failure(error), SystemExit):
+        return f"has finished with sys.exit({exit_status_of(first)})"
+    return f"has failed with {type(first).__name__}"
 
 
 def _is_failure_caught_by_script(error: BaseException) -> bool:

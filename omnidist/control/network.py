@@ -9,17 +9,15 @@ import ipaddress
 import os
 import socket
 
-import psutil
-
-from omnidist.control.rendezvous import StoreRendezvous
+from omnidist.control.rendezvous import Rendezvous
 from omnidist.errors import LaunchError, name_ranks
 from omnidist.system import processes
-from omnidist.transport.collective.gloo import INTERFACE_VARIABLE
+from omnidist.system.lazy import psutil
+from omnidist.system.processes import LOOPBACK
+from omnidist.transport.collective.base import INTERFACE_VARIABLE
 
-LOOPBACK = "127.0.0.1"
 
-
-def choose_interface(rendezvous: StoreRendezvous, store_address: str | None) -> str | None:
+def choose_interface(rendezvous: Rendezvous, store_address: str | None) -> str | None:
     """Return the interface that leads to the other hosts. Every rank must call it.
 
     A result of None leaves the choice to gloo, or to the user's GLOO_SOCKET_IFNAME.
@@ -34,7 +32,7 @@ def choose_interface(rendezvous: StoreRendezvous, store_address: str | None) -> 
     interface = _interface_with_address(source) if source and processes.LINUX else None
     reachable = bool(interface or os.environ.get(INTERFACE_VARIABLE)) or _host_name_is_reachable()
     if stuck := [rank for rank, fine in enumerate(rendezvous.all_gather(reachable)) if not fine]:
-        rendezvous.close()
+        rendezvous.wait_until_all_have_read()
         raise LaunchError(
             f"The ranks are on several hosts, but for {name_ranks(stuck)} the host's name resolves "
             f"to no address that the others could reach. There, set {INTERFACE_VARIABLE} to the "
@@ -86,9 +84,3 @@ def _host_name_is_reachable() -> bool:
         return not is_loopback(str(socket.getaddrinfo(socket.gethostname(), None)[0][4][0]))
     except (OSError, UnicodeError):
         return False
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((LOOPBACK, 0))
-        return int(probe.getsockname()[1])

@@ -1,79 +1,66 @@
-"""Opens the key-value store at which a job's ranks meet: a file on one host, else a TCP store."""
+"""Opens the stores at which a job's ranks meet: files on one host, and otherwise a TCP store."""
 
 import contextlib
+import errno
+import functools
 import os
 import socket
 import sys
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future
+from collections.abc import Callable, Generator
 from datetime import timedelta
-from functools import partial
-from typing import Any
-
-import torch
-import torch.distributed as dist
+from typing import Any, TypeVar
 
 from omnidist.cluster import process_tree
-from omnidist.cluster.placement import Placement
-from omnidist.control.network import LOOPBACK, is_loopback
-from omnidist.control.rendezvous import JoinDeadline, has_served_a_job, never_joined_error
-from omnidist.errors import LaunchError, name_ranks
-from omnidist.system import processes
+from omnidist.cluster.placement import Placement, no_address_error
+from omnidist.control.network import is_loopback
+from omnidist.control.store import SharedStore
+from omnidist.control.torch_store import OpenStore, has_served_a_job
+from omnidist.control.waiter import JoinWaiter
+from omnidist.errors import LaunchError
+from omnidist.system import limits, shared_files
+from omnidist.system.lazy import dist, torch
+from omnidist.system.processes import LOOPBACK
 from omnidist.system.settings import Settings
 from omnidist.system.shared_files import FileRequest, FileServer, SharedFile
 from omnidist.system.threads import in_background
-from omnidist.transport.collective.gloo import LONGEST_WAIT
+from omnidist.transport.collective.base import LONGEST_WAIT
 
-# With libuv, torch 2.4 cannot take a listening socket, and builds for Windows may lack libuv. From
-# torch 2.16 on libuv is the only backend, and `use_libuv=False` causes a warning.
-_AVOID_LIBUV: dict[str, Any] = {"use_libuv": False} if torch.__version__ < "2.16.0.dev0" else {}
+T = TypeVar("T")
 
 
-def open_store(placement: Placement, settings: Settings) -> dist.Store:
-    """Create the job's store or connect to it, waiting for its server to come up."""
+def open_shared_store(placement: Placement, waiter: JoinWaiter) -> SharedStore | None:
+    """Return a new store in shared memory, if the ranks can find one without torch. Collective."""
+
+    def create() -> SharedFile:
+        with contextlib.suppress(OSError):  # as under `ulimit -f`
+            return SharedStore.create(placement.size)
+        return SharedFile.create("omnidist-store")  # An empty file tells the other ranks.
+
+    if not (_is_one_launch_on_one_host(placement) and shared_files.is_supported()):
+        return None
+    file = _distribute_file("store", create, placement, waiter)
+    return SharedStore(placement.rank, file) if os.fstat(file.fd).st_size else None
+
+
+def locate_torch_store(placement: Placement, settings: Settings, waiter: JoinWaiter) -> OpenStore:
+    """Return a function that gives the job's torch store, on one host a file. Collective."""
     timeout = torch_timeout(settings)
     address, port = placement.address, placement.port
-    if placement.local_size == placement.size:  # On one host use a file, so no port is open.
+    if _is_one_launch_on_one_host(placement):
         if placement.folder:
             return _file_store(os.path.join(placement.folder, "store"), timeout)
-        if placement.launcher in ("mpirun", "srun"):
-            if processes.LINUX:
-                file = _share_store_file(placement, settings)
-                return _file_store(f"/proc/self/fd/{os.dup(file.fd)}", timeout)
-            address = LOOPBACK
+        if shared_files.is_supported():
+            create = functools.partial(SharedFile.create, "omnidist-torch-store")
+            file = _distribute_file("torch store", create, placement, waiter)
+            return _file_store(f"/proc/self/fd/{os.dup(file.fd)}", timeout)
+        address = LOOPBACK
     if not address or not port:
         raise no_address_error(placement)
     if hosts_store(placement):
-        return _host_store(address, port, timeout)
-    deadline = JoinDeadline(settings, placement.rank)
-    server = f"{'the launcher' if placement.agent_store else 'rank 0'} at {address}:{port}"
-    why = "no answer yet"
-    while True:
-        probing = in_background(partial(_open_probe, address, port))
-        while not probing.done():
-            deadline.sleep_or_raise(f"{server} ({why})")
-        try:
-            probe = probing.result()
-        except (OSError, UnicodeError) as error:
-            why = getattr(error, "strerror", None) or str(error)
-            deadline.sleep_or_raise(f"{server} ({why})")
-            continue
-        with probe:
-            client = _connect_in_background(probe.getpeername()[0], port, timeout)
-            while not client.done() and not _has_hung_up(probe):
-                deadline.sleep_or_raise(f"{server} (what listens there does not answer as a store)")
-            with contextlib.suppress(RuntimeError):  # The store has just gone.
-                if client.done():
-                    store, is_used_up = client.result()
-                    if placement.agent_store or not is_used_up:
-                        return store
-            # The store may be that of the job before a restart, so wait for it to close.
-            while not _has_hung_up(probe):
-                deadline.sleep_or_raise(
-                    f"{server} (the group there is complete: is it another job, or do two "
-                    f"processes both have rank {placement.rank}?)"
-                )
-        deadline.sleep_or_raise(f"{server} (it closed the connection)")
+        store = host_tcp_store(address, port, timeout)
+    else:
+        store = _wait_for_result(_connect(address, port, timeout, placement), waiter)
+    return lambda: store
 
 
 def hosts_store(placement: Placement) -> bool:
@@ -81,38 +68,29 @@ def hosts_store(placement: Placement) -> bool:
     return placement.rank == 0 and not placement.agent_store
 
 
-def store_lives_here(store: dist.Store, placement: Placement) -> bool:
+def store_lives_here(store: "dist.Store", placement: Placement) -> bool:
     """Return whether the store, which may be the user's own, ends with this process."""
     return isinstance(_innermost(store), dist.TCPStore) and hosts_store(placement)
 
 
-def address_of(store: dist.Store, placement: Placement) -> str | None:
+def address_of(store: "dist.Store", placement: Placement) -> str | None:
     """Return the store's address, which is on the network that joins the hosts."""
     store = _innermost(store)
     return store.host if isinstance(store, dist.TCPStore) else placement.address
 
 
-def _innermost(store: dist.Store) -> dist.Store:
+def _innermost(store: "dist.Store") -> "dist.Store":
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     return store
 
 
-def no_address_error(placement: Placement) -> LaunchError:
-    return LaunchError(
-        f"This process is rank {placement.rank} of {placement.size} (from "
-        f"{placement.variables or placement.launcher}), but nothing says where the ranks meet. "
-        "Set MASTER_ADDR to rank 0's host and MASTER_PORT to a free port there, on every rank. "
-        "If it is not meant to be a rank, unset those variables, or set OMNIDIST_LAUNCHER=none."
-    )
-
-
-def _host_store(address: str, port: int, timeout: timedelta) -> dist.TCPStore:
+def host_tcp_store(address: str, port: int, timeout: timedelta) -> "dist.Store":
     # `multi_tenant` shares the server, so that the script's own env:// can still use this port.
     options: dict[str, Any] = {"is_master": True, "wait_for_workers": False, "multi_tenant": True}
     try:
         if not is_loopback(address):
-            options |= _AVOID_LIBUV if sys.platform == "win32" else {}
+            options |= _avoid_libuv() if sys.platform == "win32" else {}
             return dist.TCPStore(address, port, timeout=timeout, **options)
         # Bind here: torch would listen on every interface, even for a loopback address.
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
@@ -122,7 +100,7 @@ def _host_store(address: str, port: int, timeout: timedelta) -> dist.TCPStore:
             port,
             timeout=timeout,
             master_listen_fd=listener.detach(),
-            **_AVOID_LIBUV,
+            **_avoid_libuv(),
             **options,
         )
     except (OSError, RuntimeError, UnicodeError) as error:
@@ -142,55 +120,65 @@ def nccl_timeout(settings: Settings) -> timedelta:
     return min(torch_timeout(settings), timedelta(minutes=10))  # torch's default
 
 
-def exit_marker(folder: str, rank: int) -> str:
-    """Return the file that the supervisor creates to tell waiting ranks that `rank` has exited."""
-    return os.path.join(folder, f"exited-{rank}")
+def _is_one_launch_on_one_host(placement: Placement) -> bool:
+    """Return whether the ranks can find each other by `_launch_id`, so that no port is open."""
+    is_known = placement.launcher in ("omnidist", "mpirun", "srun")
+    return is_known and placement.local_size == placement.size
 
 
-def make_exit_check(placement: Placement) -> Callable[[int], bool]:
-    """Return a function that says whether a rank that has not joined is known to have exited."""
-    if folder := placement.folder:
-        return lambda rank: os.path.exists(exit_marker(folder, rank))
-    job_outlives_a_rank = placement.launcher == "srun" or placement.launcher_fd is not None
-    if job_outlives_a_rank and placement.local_size == placement.size:
-        return process_tree.SiblingProcesses(placement.rank, placement.launcher_fd).has_exited
-    return lambda rank: False
+def _file_store(path: str, timeout: timedelta) -> OpenStore:
+    @functools.cache
+    def open_store() -> "dist.Store":
+        name: Any = os.fsencode(path)  # torch takes a str only if it is valid UTF-8.
+        store = dist.FileStore(name, -1)  # With -1, torch never removes the file.
+        store.set_timeout(timeout)
+        return store
+
+    return open_store
 
 
-def _file_store(path: str, timeout: timedelta) -> dist.Store:
-    name: Any = os.fsencode(path)  # torch takes a str only if it is valid UTF-8.
-    store = dist.FileStore(name, -1)  # With -1, torch never removes the file.
-    store.set_timeout(timeout)
-    return store
+def _distribute_file(
+    kind: str, create: Callable[[], SharedFile], placement: Placement, waiter: JoinWaiter
+) -> SharedFile:
+    """Pass a memfd from rank 0 to all ranks. It needs no port and no clean-up."""
+    name = f"{kind} {os.geteuid()} {placement.launcher} {_launch_id(placement)}"
 
+    def fetch() -> Generator[SharedFile | str, None, None]:
+        while True:
+            try:
+                with FileRequest(name, placement.rank) as request:
+                    while True:
+                        yield request.poll() or "rank 0"
+            except OSError as error:
+                yield f"rank 0 ({error.strerror or error})"
 
-def _share_store_file(placement: Placement, settings: Settings) -> SharedFile:
-    """Pass the store's file, a memfd, from rank 0 to all: it needs no port and no clean-up."""
-    name = f"{os.geteuid()} {placement.launcher} {_launch_id(placement)}"
-    deadline, has_exited = JoinDeadline(settings, placement.rank), make_exit_check(placement)
+    def is_served(rank: int) -> bool:
+        served.update(server.serve())
+        return rank in served
 
-    def wait_for(ranks: Iterable[int], detail: str = "") -> None:
-        if gone := list(filter(has_exited, ranks)):
-            raise never_joined_error(gone, placement.rank)
-        deadline.sleep_or_raise(name_ranks(ranks) + detail)
-
-    while placement.rank:
-        try:
-            with FileRequest(name, placement.rank) as request:
-                while not (file := request.poll()):
-                    wait_for([0])
-                return file
-        except OSError as error:
-            wait_for([0], f" ({error.strerror or error})")
-    file, missing = SharedFile.create("omnidist-store"), set(range(1, placement.size))
+    if placement.rank:
+        return _wait_for_result(fetch(), waiter)
+    served: set[int] = set()
     try:
-        server = FileServer(name, file)
+        with FileServer(name, file := create()) as server:
+            waiter.until_all(range(1, placement.size), is_served)
     except OSError as error:
-        raise LaunchError(f"Another process is already rank 0 of this job ({error}).") from None
-    with server:
-        while missing := missing - server.serve():
-            wait_for(missing)
+        is_taken = error.errno == errno.EADDRINUSE
+        why = "another process is already rank 0" if is_taken else limits.explain_os_error(error)
+        raise LaunchError(f"Rank 0 cannot offer the job's store: {why}.") from None
     return file
+
+
+def _wait_for_result(attempts: Generator[T | str, None, None], waiter: JoinWaiter) -> T:
+    """Run a generator that yields what it is waiting for, as text, until it yields its result."""
+    latest: Any = ""
+
+    def try_once() -> T | None:
+        nonlocal latest
+        return None if isinstance(latest := next(attempts), str) else latest
+
+    with contextlib.closing(attempts):
+        return waiter.until(try_once, lambda: latest)
 
 
 def _launch_id(placement: Placement) -> str:
@@ -202,6 +190,49 @@ def _launch_id(placement: Placement) -> str:
     with contextlib.suppress(OSError, KeyError, ValueError):  # All of MPICH's ranks inherit it.
         return f"socket {os.fstat(int(os.environ['HYDI_CONTROL_FD'])).st_ino}"
     return str(os.getppid())
+
+
+def _connect(
+    address: str, port: int, timeout: timedelta, placement: Placement
+) -> Generator["dist.Store | str", None, None]:
+    """Connect to the TCP store, once its server is up and is this job's. See `_wait_for_result`."""
+
+    def open_client(host: str) -> tuple["dist.Store", bool]:
+        store = dist.TCPStore(host, port, is_master=False, timeout=timeout, **_avoid_libuv())
+        return store, has_served_a_job(store)
+
+    server = f"{'the launcher' if placement.agent_store else 'rank 0'} at {address}:{port}"
+    why = "no answer yet"
+    while True:
+        probing = in_background(functools.partial(_open_probe, address, port))
+        yield f"{server} ({why})"
+        while not probing.done():
+            yield f"{server} ({why})"
+        if error := probing.exception():
+            why = getattr(error, "strerror", None) or str(error)
+            continue
+        with probing.result() as probe:
+            # In a thread, since torch blocks for ever if some other server holds the port.
+            client = in_background(functools.partial(open_client, probe.getpeername()[0]))
+            while not client.done() and not _has_hung_up(probe):
+                yield f"{server} (what listens there does not answer as a store)"
+            if client.done() and not client.exception():  # Otherwise the store has just gone.
+                store, is_used_up = client.result()
+                if placement.agent_store or not is_used_up:
+                    yield store
+            # The store may be that of the job before a restart, so wait for it to close.
+            while not _has_hung_up(probe):
+                yield (
+                    f"{server} (the group there is complete: is it another job, or do two "
+                    f"processes both have rank {placement.rank}?)"
+                )
+        why = "it closed the connection"
+
+
+def _avoid_libuv() -> dict[str, Any]:
+    # With libuv, torch 2.4 cannot take a listening socket, and builds for Windows may lack libuv.
+    # From torch 2.16 on libuv is the only backend, and `use_libuv=False` causes a warning.
+    return {"use_libuv": False} if torch.__version__ < "2.16.0.dev0" else {}
 
 
 def _open_probe(address: str, port: int) -> socket.socket:
@@ -222,18 +253,3 @@ def _has_hung_up(probe: socket.socket) -> bool:
         return False
     except OSError:
         return True
-
-
-def _connect_in_background(
-    address: str, port: int, timeout: timedelta
-) -> "Future[tuple[dist.Store, bool]]":
-    """Return a future of the store's client, and of whether the store has already served a job.
-
-    It connects in a thread, since torch blocks for ever if some other server holds the port.
-    """
-
-    def run() -> tuple[dist.Store, bool]:
-        store = dist.TCPStore(address, port, is_master=False, timeout=timeout, **_AVOID_LIBUV)
-        return store, has_served_a_job(store)
-
-    return in_background(run)

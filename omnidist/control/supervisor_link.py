@@ -1,14 +1,34 @@
-"""Lets a rank talk to omnidist's supervisor, if it has one, through files in the job's folder."""
+"""Lets a rank talk to omnidist's supervisor, if it has one. The other end is `launcher/channel.py`.
 
-import json
+Each message takes a connection of its own. So messages are atomic and ordered, even when they come
+from threads, signal handlers or several ranks, and a rank's children inherit no descriptor.
+"""
+
+import contextlib
+import pickle
+import socket
 import traceback
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from omnidist.control.exception_chain import exit_status_of, first_failure, is_secondary_error
 from omnidist.errors import PeerLostError
+from omnidist.system.processes import LOOPBACK
 
-EVENT_LOG_FILE = "events"
-STOP_FILE = "stop"  # holds the number of the signal that asked the job to stop
+# In the job's private folder: the secret that opens each message, and the supervisor's address.
+CHANNEL_FILE = "channel"
+SAVE_IN_PROGRESS = "it was cut short"  # why a checkpoint is not saved, if its save never ends
+NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # The script may have restored that signal.
+
+
+class RankError(NamedTuple):
+    """Describes an exception or an abort that a rank has reported."""
+
+    status: int
+    text: str
+    is_secondary: bool  # Another rank may be to blame, as for a PeerLostError.
+    cleanup_error: str = ""  # the traceback of an error that the rank's clean-up then raised
 
 
 def signal_log(folder: Path, rank: int) -> Path:
@@ -25,37 +45,45 @@ def sockets_folder(folder: Path) -> Path:
     return folder.with_name(f"pymp-{folder.name[-8:]}")
 
 
-def summarise_error(error: BaseException) -> tuple[int, str, bool]:
-    """Return the first failure's exit status and traceback, and whether a peer may be to blame."""
+def summarise_error(error: BaseException) -> RankError:
+    """Describe the first failure in the error's chain."""
     first = first_failure(error)
     text = "" if type(first) is SystemExit else "".join(traceback.format_exception(first))
-    return exit_status_of(first), text, is_secondary_error(first)
+    return RankError(exit_status_of(first), text, is_secondary_error(first))
 
 
 class SupervisorLink:
-    """Reports this rank's events to the supervisor, which reads them in launcher/event_log.py.
+    """Updates this rank's `RankState` in the supervisor, and asks the supervisor questions."""
 
-    Without a `folder` there is no supervisor, and nothing is reported.
-    """
+    def __init__(self, folder: str | Path | None = None, rank: int = 0):
+        """`folder` is the job's. Without one there is no supervisor, and nothing is sent."""
+        channel = ""
+        with contextlib.suppress(OSError):  # The variable that named the folder may be left over.
+            channel = Path(folder, CHANNEL_FILE).read_text() if folder else ""
+        self.is_connected, self._rank = bool(channel), rank
+        self._secret, _, self._address = channel.partition(" ")
 
-    def __init__(self, folder: Path | None = None, rank: int = 0):
-        self.folder, self._rank = folder, rank
+    def report(self, **changes: object) -> bool:
+        """Change these fields of the rank's state, and return whether the supervisor got that."""
+        with contextlib.suppress(OSError), self._send(None, changes):
+            return True
+        return False
 
-    def report(self, event: str, *details: object) -> bool:
-        """Append an event to the event log, and return whether that worked."""
-        if not self.folder:
-            return False
-        line = (json.dumps([self._rank, event, *details]) + "\n").encode()
-        try:
-            with open(self.folder / EVENT_LOG_FILE, "ab", buffering=0) as file:
-                return file.write(line) == len(line)
-        except OSError:
-            return False
+    def ask(self, question: object, seconds: float | None = None, **changes: object) -> Any:
+        """Report the `changes`, and wait for the answer. Return None if none comes in time."""
+        with contextlib.suppress(OSError, EOFError), self._send(question, changes) as connection:
+            connection.settimeout(seconds)
+            with connection.makefile("rb") as answer:
+                return pickle.load(answer)
+        return None
+
+    def exited_ranks(self, ranks: Sequence[int]) -> set[int]:
+        return set(ranks).intersection(self.ask("statuses", 1) or ())
 
     def report_exception(self, error: BaseException | None) -> None:
         """Report a propagating exception. The script may yet catch it, or never print it."""
-        if self.folder and error and exit_status_of(error):
-            self.report("propagating", *summarise_error(error))
+        if self.is_connected and error and exit_status_of(error):
+            self.report(propagating=summarise_error(error))
 
     def report_failed_call(self, error: BaseException) -> None:
         """Report a failed call at once, so the supervisor knows that this rank is cleaning up."""
@@ -63,11 +91,25 @@ class SupervisorLink:
             isinstance(error, PeerLostError) or first_failure(error) is not error
         ):
             self.report_exception(error)
-            self.report("cleaning up")
+            self.report(is_cleaning_up=True)
 
-    def stop_signal(self) -> int:
-        """Return the signal that has asked the supervisor to stop the job, or 0."""
-        try:
-            return int((self.folder / STOP_FILE).read_text()) if self.folder else 0
-        except (OSError, ValueError):
-            return 0
+    def connect(self) -> socket.socket:
+        """Return a new connection to the supervisor, or raise OSError."""
+        if not self.is_connected:
+            raise OSError("this process has no supervisor")
+        is_port = self._address.isdecimal()
+        with contextlib.ExitStack() as stack:
+            family = socket.AF_INET if is_port else socket.AF_UNIX
+            connection = stack.enter_context(socket.socket(family))
+            connection.settimeout(None)  # The script may have set a default.
+            connection.connect((LOOPBACK, int(self._address)) if is_port else f"\0{self._address}")
+            connection.sendall(self._secret.encode(), NO_SIGPIPE)
+            stack.pop_all()
+        return connection
+
+    @contextlib.contextmanager
+    def _send(self, question: object, changes: dict[str, object]) -> Iterator[socket.socket]:
+        with self.connect() as connection:
+            connection.sendall(pickle.dumps((self._rank, question, changes)), NO_SIGPIPE)
+            connection.shutdown(socket.SHUT_WR)
+            yield connection

@@ -58,6 +58,18 @@ def interpreter_command() -> list[str]:
     return command
 
 
+def with_top_frame(command: Sequence[str]) -> list[str]:
+    """Return a command for this Python that runs its program under `rank_main.py`."""
+    try:
+        flags, program = split_arguments(command[1:])
+    except IndexError:  # Python will say which value is missing.
+        return list(command)
+    # Without a program Python reads its input, and with -x it would skip our script's first line.
+    if not program or any(re.fullmatch(r"-\w*x\w*", flag) for flag in flags):
+        return list(command)
+    return [command[0], *flags, os.path.join(os.path.dirname(__file__), "rank_main.py"), *program]
+
+
 def own_arguments() -> list[str]:
     return split_arguments(sys.orig_argv[1:])[1]
 

@@ -1,5 +1,7 @@
 """Implements `fork`, which runs the current command again as several ranks, or joins them."""
 
+from __future__ import annotations
+
 import functools
 import hashlib
 import operator
@@ -8,27 +10,27 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, Literal
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal
 
-import torch
-
-from omnidist.cluster.placement import LONE, Placement
+from omnidist.cluster.detect import JOB_VARIABLE, TORCHRUN_VARIABLE
+from omnidist.cluster.placement import LONE, Placement, no_address_error
 from omnidist.cluster.roles import Role
 from omnidist.cluster.run_id import new_run_id
-from omnidist.control import stores
-from omnidist.errors import LaunchError, call_site
+from omnidist.control.supervisor_link import SupervisorLink
+from omnidist.errors import LaunchError, call_site, print_to_stderr
 from omnidist.launcher import command, logs
-from omnidist.launcher.rank_processes import Job
-from omnidist.launcher.supervisor import run_job
-from omnidist.launcher.teardown import print_to_stderr
 from omnidist.runtime.identity import local_rank, local_world_size, world_size
 from omnidist.runtime.lifecycle import init
 from omnidist.runtime.process import process
 from omnidist.system import cpus
 from omnidist.system.arguments import MAX_RANKS, check_int, count_ranks
 from omnidist.system.devices import check_device
+from omnidist.system.lazy import is_torch_imported, torch
 from omnidist.system.settings import read_settings
+
+if TYPE_CHECKING:
+    from omnidist.launcher.rank_processes import Job
 
 # Digests of the commands that this process's ancestors ran with `fork`, to stop an endless chain.
 _ANCESTRY_VARIABLE = "_OMNIDIST_FORKED"
@@ -36,7 +38,7 @@ _ANCESTRY_VARIABLE = "_OMNIDIST_FORKED"
 _REPEATS_VARIABLE = "_OMNIDIST_REPEATS"
 
 _happened: Counter[str] = Counter()  # how often this process has pinned, warned or called fork(1)
-# Counts of `fork` calls, by command digest and call site: this process's own, then its ranks'.
+# Counts of `fork` calls, by command digest ("" in a rank) and call site: our own, then our ranks'.
 _calls: Counter[tuple[str, str]] = Counter()
 _calls_by_ranks: dict[str, Counter[str]] = {}
 
@@ -50,6 +52,7 @@ def fork(
     *,
     max_restarts: int = 0,
     log_dir: str | os.PathLike[str] | None = None,
+    torchrun: bool | Sequence[str] = False,
 ) -> bool:
     """Run the current command again as `parallel` ranks: `if fork(4): sys.exit()`.
 
@@ -76,10 +79,12 @@ def fork(
         max_restarts: How many times to start all ranks again after a failure, before giving up.
         log_dir: Also append each rank's output to `rank<N>.log` in this folder, and label its
             lines on the terminal. A later call with another folder moves the logs there.
+        torchrun: Start the ranks with torchrun itself. A list gives torchrun's own options, such
+            as `["--nnodes=2", "--rdzv-backend=c10d", "--rdzv-endpoint=node1"]`.
     """
     bind: Any = bind_to_core
     threads: Any = use_number_of_threads
-    if isinstance(bind, str | torch.device):
+    if isinstance(bind, str) or (is_torch_imported() and isinstance(bind, torch.device)):
         if device != "cpu" or (threads and manual_args is not None):
             raise TypeError("device or manual_args was given both by position and by name")
         device, manual_args = bind, manual_args if threads is False else threads
@@ -93,50 +98,63 @@ def fork(
     wanted = check_device(device)
     size = count_ranks(parallel, wanted, threads)
     max_restarts = check_int("max_restarts", max_restarts, 0)
-    arguments = None if manual_args is None else _check_arguments(manual_args)
+    arguments = None if manual_args is None else _check_strings("manual_args", manual_args)
+    if arguments == []:
+        raise ValueError("manual_args must start with a script, or be None")
+    options = [] if isinstance(torchrun, bool) else _check_strings("torchrun", torchrun)
     log_dir = logs.check_log_dir(log_dir)
     read_settings(os.environ)  # A bad value is reported once, and before anything starts.
 
-    if share := _ranks_per_node(parallel, size, placement):
-        _run_ranks(
-            arguments or command.repeatable_arguments(), share, max_restarts, placement, log_dir
-        )
+    share = _ranks_per_node(parallel, size, placement)
+    is_in_a_job = placement.size > 1 or placement.launcher == "omnidist"
+    joins = role is Role.RANK and (is_in_a_job or size == 1)
+    # With torchrun's options, "auto" counts only this host's share of the ranks.
+    if share or (not joins and (size > 1 or (options and parallel == "auto"))):
+        if placement.problem and torchrun is False:
+            raise LaunchError(placement.problem)
+        # On demand, as only the parent needs these.
+        from omnidist.launcher.rank_processes import Job
+        from omnidist.launcher.torchrun import under_torchrun
+
+        arguments = arguments or command.repeatable_arguments()
+        program = command.with_top_frame([*command.interpreter_command(), *arguments])
+        node = placement if share else LONE
+        job = Job(program, share or size, max_restarts=max_restarts, node=node, log_dir=log_dir)
+        if torchrun is not False:
+            job = under_torchrun(job, options, is_per_host=bool(share) or parallel == "auto")
+        _run_ranks(job, arguments, size)
         return True
+    if log_dir:
+        logs.log_this_process(log_dir, placement.rank)
     # "cpu" is the default, so it must not replace a device that an earlier call chose.
-    chosen_device = None if wanted.type == "cpu" else wanted
-    if role is Role.RANK and (placement.size > 1 or size == 1 or placement.launcher == "omnidist"):
+    chosen_device = None if wanted == "cpu" else wanted
+    if joins:
         if parallel != "auto":
             _check_size(size, placement)
-        if log_dir:
-            logs.log_this_process(log_dir, placement.rank)
         if size > 1 or parallel == "auto":
-            process.supervisor_link.report("forks", call_site())
+            link = process.supervisor_link
+            if os.environ.get(TORCHRUN_VARIABLE):  # The parent must know which rounds have run.
+                link = SupervisorLink(os.environ.get(JOB_VARIABLE), placement.rank)
+            site = call_site()
+            _calls["", site] += 1
+            link.report(fork_calls={site: _calls["", site]})
         if bind and "bound" not in _happened:
             _happened["bound"] += 1
             if None in (placement.local_rank, placement.local_size):
                 init(chosen_device)  # Only the rendezvous tells who shares this host.
             cpus.bind(local_rank(), local_world_size(), threads)
-    elif size > 1:
-        if placement.problem:
-            raise LaunchError(placement.problem)
-        _run_ranks(arguments or command.repeatable_arguments(), size, max_restarts, LONE, log_dir)
-        return True
-    elif log_dir:
-        logs.log_this_process(log_dir, placement.rank)
     if size == 1:
         _happened["fork(1)"] += 1
     init(chosen_device)
     return False
 
 
-def _check_arguments(arguments: object) -> list[str]:
-    if isinstance(arguments, str) or not isinstance(arguments, Sequence):
-        raise TypeError(f"manual_args must be a list of strings, not {arguments!r}")
-    if not all(isinstance(item, str | os.PathLike) for item in arguments):
-        raise TypeError(f"manual_args must hold only strings and paths, not {arguments!r}")
-    if not arguments:
-        raise ValueError("manual_args must start with a script, or be None")
-    return [os.fspath(item) for item in arguments]
+def _check_strings(name: str, items: object) -> list[str]:
+    if isinstance(items, str) or not isinstance(items, Sequence):
+        raise TypeError(f"{name} must be a list of strings, not {items!r}")
+    if not all(isinstance(item, str | os.PathLike) for item in items):
+        raise TypeError(f"{name} must hold only strings and paths, not {items!r}")
+    return [os.fspath(item) for item in items]
 
 
 def _ranks_per_node(parallel: object, size: int, placement: Placement) -> int:
@@ -151,7 +169,7 @@ def _ranks_per_node(parallel: object, size: int, placement: Placement) -> int:
     else:
         share = 0
     if share > 1 and not (placement.address and placement.port):
-        raise stores.no_address_error(placement)
+        raise no_address_error(placement)
     return share if share > 1 else 0
 
 
@@ -174,10 +192,10 @@ def _check_size(size: int, placement: Placement) -> None:
         )
 
 
-def _run_ranks(
-    arguments: list[str], size: int, max_restarts: int, node: Placement, log_dir: Path | None
-) -> None:
-    """Run the command as `size` ranks until they end, and raise `SystemExit` if they fail."""
+def _run_ranks(job: Job, arguments: list[str], size: int) -> None:
+    """Run the job, whose script and arguments are `arguments`. Raise `SystemExit` if it fails."""
+    from omnidist.launcher.supervisor import run_job
+
     command.check_repeatable(arguments)
     ancestry = os.environ.get(_ANCESTRY_VARIABLE, "").split()
     digest = hashlib.blake2b(repr(arguments).encode(), digest_size=8).hexdigest()
@@ -202,21 +220,17 @@ def _run_ranks(
             stacklevel=3,
         )
     env = {_ANCESTRY_VARIABLE: " ".join([*ancestry, digest]), _REPEATS_VARIABLE: str(repeats)}
-    program = [*command.interpreter_command(), *arguments]
     run_id = new_run_id()
     if arguments == command.own_arguments():
         # The ranks repeat our run_dir calls and must get the same folders, so they take our run id.
         run_id, process.run_id = process.run_id, run_id
-    directory = command.START_DIRECTORY
-    job = Job(
-        program, size, directory, env, max_restarts, node=node, run_id=run_id, log_dir=log_dir
-    )
+    job = replace(job, directory=command.START_DIRECTORY, env={**job.env, **env}, run_id=run_id)
     if sys.stdout:
         sys.stdout.flush()  # What the parent printed comes first.
     with run_job(job, on_start=_become_parent) as outcome:
-        ranks = outcome.ranks
-        counts = (ranks.event_log.states[rank].fork_calls for rank in ranks.processes)
-        _calls_by_ranks[digest] = functools.reduce(operator.and_, counts)  # the minimum per site
+        # A round has run if all ranks have begun it. torchrun's own process makes no call.
+        counts = [Counter(s.fork_calls) for s in outcome.ranks.states.values() if s.fork_calls]
+        _calls_by_ranks[digest] = functools.reduce(operator.and_, counts or [Counter()])
     status, report = outcome.status_and_report()
     if status:
         print_to_stderr(report)

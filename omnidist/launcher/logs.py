@@ -6,28 +6,28 @@ A parent that was given `log_dir` starts one forwarder for all ranks; otherwise 
 import contextlib
 import ctypes
 import io
-import multiprocessing
 import os
 import socket
 import subprocess
 import sys
-import time
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from omnidist.cluster.detect import JOB_VARIABLE
+from omnidist.cluster.roles import is_spawning
+from omnidist.control.supervisor_link import NO_SIGPIPE
 from omnidist.errors import LaunchError
 from omnidist.launcher import command, log_forwarder
 from omnidist.runtime.process import process
 from omnidist.system import processes
 from omnidist.system.arguments import check_path
 
-TOKEN_FILE = "forwarder"  # exists in the job's folder if the parent has started a forwarder
+TOKEN_VARIABLE = "_OMNIDIST_LOG_TOKEN"  # not empty if the parent has started a forwarder
 # Python and C's stdio buffer output to a pipe, so a rank that is killed would lose that output.
 UNBUFFERED = {"PYTHONUNBUFFERED": "1"}
 
-_DRAIN_SECONDS = 5  # The wait is limited, as a pager may stop reading. The forwarder then goes on.
+DRAIN_SECONDS = 5  # The wait is limited, as a pager may stop reading. The forwarder then goes on.
 _IONBF = 2
 
 
@@ -78,9 +78,12 @@ class LogForwarder:
     ):
         """Copy each rank's output to `logs[rank]` and to `terminals` (by default our stdout and
         stderr). The forwarder keeps the `held` descriptors open for as long as it lives."""
+        # If this process has a forwarder itself, bypass that, or it would label the lines again.
+        own = _own_logs.get(os.getpid())
+        ours = {fd: fd for fd in _standard_streams()} | (own.terminals if own else {})
         out, err = (
-            fd if fd is not None else own if own in _standard_streams() else subprocess.DEVNULL
-            for fd, own in zip(terminals, (1, 2), strict=True)
+            ours.get(stream, subprocess.DEVNULL) if fd is None else fd
+            for fd, stream in zip(terminals, (1, 2), strict=True)
         )
         # If stdout and stderr go to one file, use one pipe for both, to keep their lines in order.
         is_same_file = min(out, err) >= 0 and os.path.sameopenfile(out, err)
@@ -116,8 +119,8 @@ class LogForwarder:
         """Wait until what has been printed so far is in the logs, and on the terminal."""
         self.close_pipes()
         with self._control, contextlib.suppress(OSError):
-            self._control.settimeout(_DRAIN_SECONDS)
-            self._control.send(b"?", getattr(socket, "MSG_NOSIGNAL", 0))
+            self._control.settimeout(DRAIN_SECONDS)
+            self._control.send(b"?", NO_SIGPIPE)
             self._control.recv(1)
 
     def close_pipes(self) -> None:
@@ -135,6 +138,7 @@ class _OwnLog:
     token: str
     fds: list[int]  # pipes to the forwarder, which stay valid if the script redirects its output
     forwarder: LogForwarder | None = None  # None if the parent started the forwarder
+    terminals: dict[int, int] = field(default_factory=dict)  # copies of the original fds 1 and 2
 
 
 _own_logs: dict[int, _OwnLog] = {}  # by process id, since a child made by os.fork is not the rank
@@ -143,15 +147,14 @@ _parents_pipes: list[int] = []
 
 def log_this_process(log_dir: Path, rank: int) -> None:
     """Log this process's output from now on. A later call with another folder moves the log."""
-    if getattr(multiprocessing.current_process(), "_inheriting", False):
+    if is_spawning():
         return  # A spawned worker is importing the script. It already prints to its parent's log.
-    own, folder = _own_logs.get(os.getpid()), process.supervisor_link.folder
+    own = _own_logs.get(os.getpid())
     if own and own.log_dir == log_dir:
         return
-    if not own and folder and (folder / TOKEN_FILE).exists():
+    if not own and _parents_pipes and process.supervisor_link.is_connected:
         # The parent made this same call. Keep the parent's folder: its name may include the time.
-        token = (folder / TOKEN_FILE).read_text()
-        _own_logs[os.getpid()] = _OwnLog(log_dir, token, _parents_pipes[:])
+        _own_logs[os.getpid()] = _OwnLog(log_dir, os.environ[TOKEN_VARIABLE], _parents_pipes[:])
         return
     path = make_log(log_dir, rank)
     flush()
@@ -161,12 +164,12 @@ def log_this_process(log_dir: Path, rank: int) -> None:
             log_forwarder.write(fd, log_forwarder.request_to_move(own.token, path))
     else:
         _own_logs[os.getpid()] = _start_own_forwarder(rank, path)
-    process.supervisor_link.report("log", str(path))
+    process.supervisor_link.report(log=path)
 
 
-def keep_parents_pipes(folder: Path) -> None:
+def keep_parents_pipes() -> None:
     """Duplicate the pipes to the parent's forwarder, before the rank's script can redirect them."""
-    if (folder / TOKEN_FILE).exists():
+    if os.environ.get(TOKEN_VARIABLE):
         with contextlib.suppress(OSError):
             _parents_pipes.extend(map(os.dup, (1, 2)))
 
@@ -178,45 +181,19 @@ def at_exit() -> None:
         own.forwarder.drain()
 
 
-def wait_for_rank_forwarders(folder: Path, ranks: Iterable[int]) -> None:
-    """Wait in the parent for the forwarders that ranks started, since a killed rank has not drained
-    its own. Call this only when no process of the job can print any more."""
-    deadline = time.monotonic() + _DRAIN_SECONDS
-    for rank in ranks:
-        with (
-            contextlib.suppress(OSError),
-            open(os.open(_fifo_path(folder, rank), os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as fifo,
-        ):
-            while fifo.read(1) is None and time.monotonic() < deadline:
-                time.sleep(0.005)
-
-
-@contextlib.contextmanager
-def _liveness_fifo(rank: int) -> Iterator[list[int]]:
-    """Open a FIFO for a rank's forwarder to hold, so that the parent can see the forwarder end."""
-    held = []
-    if folder := process.supervisor_link.folder:
-        with contextlib.suppress(OSError):  # On an error, its last lines may follow the parent's.
-            os.mkfifo(_fifo_path(folder, rank))
-            held.append(_move_above_stderr(os.open(_fifo_path(folder, rank), os.O_RDWR)))
-    try:
-        yield held
-    finally:
-        _close(held)
-
-
-def _fifo_path(folder: Path, rank: int) -> Path:
-    return folder / f"forwarder-{rank}"
-
-
 def _start_own_forwarder(rank: int, path: Path) -> _OwnLog:
     try:
-        with _liveness_fifo(rank) as held:
+        with contextlib.ExitStack() as stack:
+            held: list[int] = []
+            stack.callback(_close, held)
+            if process.supervisor_link.is_connected:  # The parent waits until this is closed.
+                held.append(_move_above_stderr(process.supervisor_link.connect().detach()))
             forwarder = LogForwarder({rank: path}, held=held)
     except OSError as error:
         raise LaunchError(f"the logs cannot start: {error}") from None
     pipes = forwarder.pipes.pop(rank)
-    for fd in _standard_streams():
+    terminals = {fd: _move_above_stderr(os.dup(fd)) for fd in _standard_streams()}
+    for fd in terminals:
         os.dup2(pipes[0 if fd == 1 else -1], fd)
     os.environ.update(UNBUFFERED)
     if isinstance(sys.__stdout__, io.TextIOWrapper) and not command.is_unbuffered():
@@ -225,7 +202,7 @@ def _start_own_forwarder(rank: int, path: Path) -> _OwnLog:
     if processes.LINUX:  # Unbuffer C's stdout: it is too late for PYTHONUNBUFFERED to do so.
         libc = ctypes.CDLL(None)
         libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _IONBF, ctypes.c_size_t(0))
-    return _OwnLog(path.parent, forwarder.token, pipes, forwarder)
+    return _OwnLog(path.parent, forwarder.token, pipes, forwarder, terminals)
 
 
 def _standard_streams() -> list[int]:

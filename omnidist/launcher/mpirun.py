@@ -17,12 +17,11 @@ from pathlib import Path
 from omnidist.cluster import detect
 from omnidist.cluster.roles import LEADER_VARIABLE
 from omnidist.control.supervisor_link import SupervisorLink
-from omnidist.errors import LaunchError
+from omnidist.errors import LaunchError, print_to_stderr
 from omnidist.launcher import command
 from omnidist.launcher.rank_processes import Job
 from omnidist.launcher.supervisor import Outcome, run_job
-from omnidist.launcher.teardown import print_to_stderr
-from omnidist.system import cpus, processes
+from omnidist.system import cpus
 from omnidist.system.arguments import MAX_RANKS
 
 # This folder holds `mpi4py`, `mpirun` and `mpiexec`. It is first on the ranks' PYTHONPATH and PATH.
@@ -63,11 +62,11 @@ class Options:
 
 def main(arguments: Sequence[str]) -> int:
     outer = _link_to_outer_mpirun()
-    outer.report("relaunching", os.getpid())
+    outer.report(is_ready=True, inner_launcher=os.getpid())
     status, report = _run(arguments)
     if report:
         print_to_stderr(report)
-    outer.report("relaunched", status, report, _stderr_identity())
+    outer.report(inner_launcher=0, inner_result=(status, report), inner_stderr=_stderr_identity())
     return status
 
 
@@ -137,7 +136,7 @@ def _link_to_outer_mpirun() -> SupervisorLink:
     """Return a link to the mpirun whose only rank started us, if any, so that it can signal us."""
     placement = detect.detect(os.environ)
     if placement.folder and placement.size == 1 and command.PYTHON_VARIABLE in os.environ:
-        return SupervisorLink(Path(placement.folder))
+        return SupervisorLink(placement.folder)
     return SupervisorLink()
 
 
@@ -150,12 +149,16 @@ def _run(arguments: Sequence[str]) -> tuple[int, str]:
         print(_HELP)
         return 0, ""
     env, program = _environment(options), options.command[0]
-    if not shutil.which(program, path=env["PATH"]):
+    if not (path := shutil.which(program, path=env["PATH"])):
         why = "it is not on PATH" if os.sep not in program else "there is no such file"
         if os.path.exists(program):
             why = "start a script with its interpreter, or as an executable file with its folder"
         return 127, f"omnidist mpirun: cannot run {program!r}: {why}."
-    job = Job(options.command, options.size, env=env, is_mpi=True, pinned=_cpus_by_rank(options))
+    binds = options.bind_to in ("core", "hwthread")
+    pinned = cpus.shares(options.size, options.bind_to == "hwthread") if binds else []
+    is_our_python = os.path.samefile(path, sys.executable)
+    words = command.with_top_frame(options.command) if is_our_python else options.command
+    job = Job(words, options.size, env=env, is_mpi=True, pinned=pinned)
     try:
         with run_job(job) as outcome:
             return _status_and_report(outcome)
@@ -166,7 +169,7 @@ def _run(arguments: Sequence[str]) -> tuple[int, str]:
 def _status_and_report(outcome: Outcome) -> tuple[int, str]:
     """Return the job's result, or the inner job's if the only rank failed because that job did."""
     ranks, (status, report) = outcome.ranks, outcome.status_and_report()
-    state = ranks.event_log.states[0]
+    state = ranks.states[0]
     inner_status, _ = state.inner_result
     if not inner_status or state.aborted or (state.failed and state.failed.text):
         return status, report
@@ -203,12 +206,3 @@ def _environment(options: Options) -> dict[str, str]:
         share = max(1, int(threads) // options.size) if threads else cpus.thread_share(options.size)
         env["OMP_NUM_THREADS"] = env[_THREADS_VARIABLE] = str(share)
     return env
-
-
-def _cpus_by_rank(options: Options) -> list[list[int]]:
-    if not processes.LINUX or options.bind_to not in ("core", "hwthread"):
-        return []
-    units = cpus.group_by_core(cpus.allowed())
-    if options.bind_to == "hwthread":
-        units = [[cpu] for core in units for cpu in core]
-    return [cpus.cpus_of_rank(units, rank, options.size) for rank in range(options.size)]

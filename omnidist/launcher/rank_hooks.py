@@ -5,31 +5,33 @@ printing it. The parent then prints only the job's root cause, as its last lines
 """
 
 import atexit
-import concurrent.futures.process  # These two register hooks that wait for their pools,
-import concurrent.futures.thread  # noqa: F401 (and must do so before we register ours)
+import concurrent.futures.thread  # noqa: F401 (torch needs it, and at exit it cannot be imported)
 import contextlib
 import faulthandler
 import functools
 import io
-import multiprocessing
 import os
 import subprocess
 import sys
 import threading
 import time
 import traceback
+import weakref
+from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType, TracebackType
+from types import TracebackType
 from typing import Any, NoReturn
 
-from omnidist.cluster.roles import Role
+from omnidist.cluster.roles import Role, is_multiprocessing_child
 from omnidist.control.exception_chain import (
+    describe_failure,
     exit_status_of,
     first_failure,
     is_secondary_error,
     uncaught_error,
 )
 from omnidist.control.supervisor_link import (
+    RankError,
     SupervisorLink,
     signal_log,
     sockets_folder,
@@ -38,52 +40,44 @@ from omnidist.control.supervisor_link import (
 from omnidist.errors import OmnidistError
 from omnidist.launcher import command, logs
 from omnidist.launcher.command import PYTHON_VARIABLE
-from omnidist.runtime import lifecycle
 from omnidist.runtime.process import process
 
 _LONGEST_SOCKETS_FOLDER = 85  # bytes; this leaves room for a socket's name in a path of at most 103
 _ABORT_SECONDS = 5  # how long `abort` waits to be killed, which takes a few hundredths of a second
 
-# The latest error that ended a thread, and how many exchanges each group had made at that time.
-_thread_error: list[tuple[tuple[int, str, bool], dict[str, int]]] = []
-
 
 def install_hooks() -> None:
     """Install the hooks at import: a rank may fail or start subprocesses before it calls `fork`."""
     role, placement = process.identify()  # This also marks our subprocesses as not being ranks.
-    atexit.register(logs.at_exit)
-    atexit.register(lifecycle.at_exit)  # The user's handlers run earlier, so they can use groups.
-    with contextlib.suppress(RuntimeError):  # The interpreter is already shutting down.
-        threading._register_atexit(_at_script_end)  # type: ignore[attr-defined]
+    folder = Path(placement.folder) if placement.folder else None
+    if role is Role.RANK:
+        _install_rank_hooks(folder, placement.rank)
+    # This registers weakref's exit handler. torch needs that, and may be imported too late for it.
+    weakref.finalize(process, bool)
+    atexit.register(_at_exit)  # The user's handlers run earlier, so they can use groups.
+    _register_script_end()
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(
             before=process.signals.block_before_fork,
             after_in_parent=process.signals.unblock_after_fork,
             after_in_child=process.after_fork_in_child,
         )
-    if role is not Role.RANK:
-        return
-    folder = Path(placement.folder) if placement.folder else None
-    _enable_crash_stacks(folder, placement.rank)
-    process.signals.start_logging(folder and signal_log(folder, placement.rank))
-    if not folder:
-        return
-    process.supervisor_link = SupervisorLink(folder, placement.rank)
-    _install_failure_hooks()
-    logs.keep_parents_pipes(folder)
-    if len(os.fsencode(sockets := sockets_folder(folder))) <= _LONGEST_SOCKETS_FOLDER:
-        multiprocessing.current_process()._config.setdefault("tempdir", str(sockets))  # type: ignore[attr-defined]
-    if isinstance(sys.stdout, io.TextIOWrapper) and not command.is_unbuffered():
-        # Flush whole lines, so that ranks' lines do not mix, and a killed rank loses none.
-        sys.stdout.reconfigure(line_buffering=True, write_through=False)
-    process.supervisor_link.report("ready")
+
+
+def after_program() -> None:
+    """Record how the program has ended. `rank_main.py` calls this, in its `finally` block."""
+    if isinstance(error := sys.exc_info()[1], SystemExit):
+        process.script_failure = describe_failure(error)
+        # Hydra, like many scripts, catches an exception and then exits.
+        process.supervisor_link.report_exception(error.__context__)
+    # Register again, since the latest hook runs first, and `concurrent.futures` waits in its own.
+    _register_script_end()
 
 
 def leave_after_exit_handlers() -> None:
     """Leave the job only after all exit handlers, even those registered before our import."""
     process.leaves_after_exit_handlers = True
-    atexit.unregister(logs.at_exit)
-    atexit.unregister(lifecycle.at_exit)
+    atexit.unregister(_at_exit)
     atexit.register(id, _LeaveWhenReleased())
 
 
@@ -95,16 +89,72 @@ class _LeaveWhenReleased:
 
     def __del__(self) -> None:
         # A multiprocessing child frees its inherited handlers when it starts, which is not an exit.
-        if self._pid == os.getpid() or not multiprocessing.parent_process():
-            try:
-                lifecycle.at_exit()
-            finally:
-                logs.at_exit()
+        if self._pid == os.getpid() or not is_multiprocessing_child():
+            _at_exit()
+
+
+def _install_rank_hooks(folder: Path | None, rank: int) -> None:
+    import multiprocessing  # not at the top, so that only a rank takes the time
+
+    if not process.knows_exit_status:
+        # This registers a hook that waits for its pools, and must do so before we register ours.
+        import concurrent.futures.process  # noqa: F401
+    _enable_crash_stacks(folder, rank)
+    process.signals.start_logging(folder and signal_log(folder, rank))
+    threading.excepthook = functools.partial(_on_thread_error, threading.excepthook)
+    if not folder:
+        return
+    process.supervisor_link = SupervisorLink(folder, rank)
+    _install_failure_hooks()
+    logs.keep_parents_pipes()
+    if len(os.fsencode(sockets := sockets_folder(folder))) <= _LONGEST_SOCKETS_FOLDER:
+        multiprocessing.current_process()._config.setdefault("tempdir", str(sockets))  # type: ignore[attr-defined]
+    if isinstance(sys.stdout, io.TextIOWrapper) and not command.is_unbuffered():
+        # Flush whole lines, so that ranks' lines do not mix, and a killed rank loses none.
+        sys.stdout.reconfigure(line_buffering=True, write_through=False)
+    process.supervisor_link.report(is_ready=True, pid=os.getpid())
+
+
+def _register_script_end() -> None:
+    with contextlib.suppress(RuntimeError):  # The interpreter is already shutting down.
+        threading._register_atexit(_at_script_end)  # type: ignore[attr-defined]
 
 
 def _at_script_end() -> None:
-    _report_script_end()
-    lifecycle.at_script_end()
+    """Say that the script has ended, before Python waits for its threads."""
+    if process.script_has_ended:
+        return
+    process.script_has_ended = True
+    has_threads = sum(not thread.daemon for thread in threading.enumerate()) > 1
+    if error := uncaught_error():
+        process.script_failure = describe_failure(error)
+        _report_failure(error)  # The script may have replaced our `sys.excepthook`.
+    elif process.after_recovery and not (process.knows_exit_status or process.script_failure):
+        # The script has not shown that it recovered, and may be exiting with a failing status.
+        process.script_failure = process.after_recovery[0][1]
+    process.supervisor_link.report(is_leaving=True, script_has_ended=not has_threads)
+    if process.joined_as:
+        from omnidist.runtime import leaving
+
+        leaving.at_script_end(has_threads)
+
+
+def _at_exit() -> None:
+    _report_exit()
+    try:
+        if process.calls or process.joined_as:
+            from omnidist.runtime import leaving
+
+            leaving.at_exit()
+    finally:
+        logs.at_exit()
+
+
+def _report_exit() -> None:
+    if fatal := process.fatal_thread_error():  # If the script has failed too, its status counts.
+        field = "propagating" if process.script_failure else "failed"
+        process.supervisor_link.report(**{field: fatal[1]})
+    process.supervisor_link.report(is_leaving=True, script_has_ended=True, is_exiting=True)
 
 
 def _enable_crash_stacks(folder: Path | None, rank: int) -> None:
@@ -125,8 +175,7 @@ def _enable_crash_stacks(folder: Path | None, rank: int) -> None:
 
 
 def _install_failure_hooks() -> None:
-    """Install hooks that report exceptions to the parent. `_report_script_end` is the fallback."""
-    previous_hook, previous_thread_hook = sys.excepthook, threading.excepthook
+    previous_hook, immediate_exit, usual_exit = sys.excepthook, os._exit, sys.exit
 
     def hook(kind: type[BaseException], error: BaseException, tb: TracebackType | None) -> None:
         if error is not uncaught_error():  # Consoles and wrappers call the hook, and then go on.
@@ -135,27 +184,47 @@ def _install_failure_hooks() -> None:
             return
         previous_hook(kind, error, tb)
 
-    def thread_hook(details: threading.ExceptHookArgs) -> None:
-        error, thread = details.exc_value, details.thread
-        if error and not isinstance(error, SystemExit) and thread and not thread.daemon:
-            if is_secondary_error(error):  # A training thread has lost its peers.
+    def _exit(status: int) -> NoReturn:
+        """Report the exception that is being handled, which no hook or frame will see."""
+        if threading.current_thread() is threading.main_thread():
+            process.supervisor_link.report_exception(error := sys.exc_info()[1])
+            if not error:
+                _report_exit()
+        immediate_exit(status)
+
+    def exit(status: Any = None, /) -> NoReturn:
+        try:
+            usual_exit(status)
+        except SystemExit as error:
+            if exit_status_of(error) and threading.current_thread() is threading.main_thread():
+                process.defer_until_recovery(lambda: None)  # The script may yet catch it.
+            process.supervisor_link.report_exception(error.__context__)
+            raise
+
+    sys.excepthook, os._exit = hook, _named_as("os", _exit)
+    if not process.knows_exit_status:  # The top frame is not ours, as inside a shell script.
+        sys.exit = _named_as("sys", exit)
+
+
+def _named_as(module: str, function: Any) -> Any:
+    """Make the function pickle as the one of that name in `module`, which it replaces."""
+    function.__module__, function.__qualname__ = module, function.__name__
+    return function
+
+
+def _on_thread_error(
+    previous_hook: Callable[..., object], details: threading.ExceptHookArgs
+) -> None:
+    """Record an error that may have ended the rank's work. See `Process.fatal_thread_error`."""
+    error, thread = details.exc_value, details.thread
+    if error and thread and not isinstance(error, SystemExit):
+        is_secondary = is_secondary_error(error)
+        has_communicated = thread.ident in [each.ident for each in list(process.thread_states)]
+        if not thread.daemon or (has_communicated and not is_secondary):
+            process.thread_error = type(error).__name__, summarise_error(error), process.calls
+            if is_secondary:  # A training thread has lost its peers.
                 _report_failure(error)
-            _thread_error[:] = [(summarise_error(error), _progress())]
-        previous_thread_hook(details)
-
-    process.supervisor_link.report("pid", os.getpid())
-    sys.excepthook, threading.excepthook = hook, thread_hook
-    atexit.register(_report_thread_error)
-    _wrap_exit(sys, "exit")
-    _wrap_exit(os, "_exit")
-
-
-def _report_script_end() -> None:
-    if process.supervisor_link.folder:
-        if error := uncaught_error():
-            _report_failure(error)
-        others = set(threading.enumerate()) - {threading.main_thread()}
-        process.supervisor_link.report("ended", all(thread.daemon for thread in others))
+    previous_hook(details)
 
 
 def abort(status: int, text: str) -> NoReturn:
@@ -166,7 +235,8 @@ def abort(status: int, text: str) -> NoReturn:
             report = "".join(traceback.format_exception(error)) + report
             is_secondary = is_secondary_error(first_failure(error))
         logs.flush()
-        if process.supervisor_link.report("aborted", status, report, is_secondary):
+        aborted = RankError(status, report, is_secondary)
+        if process.supervisor_link.report(aborted=aborted, is_leaving=True):
             time.sleep(_ABORT_SECONDS)  # If this rank exited, the others would start to clean up.
         else:
             print(report, file=sys.stderr, flush=True)
@@ -175,52 +245,21 @@ def abort(status: int, text: str) -> NoReturn:
         os._exit(status)
 
 
-def _wrap_exit(module: ModuleType, name: str) -> None:
-    """Make an exit function report the exception that is being handled. Hydra, like many scripts,
-    catches an exception and then exits, so `sys.excepthook` never sees the exception."""
-    original = getattr(module, name)
-
-    @functools.wraps(original, assigned=("__name__", "__qualname__", "__doc__"))
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if threading.current_thread() is threading.main_thread():
-            _report_thread_error()
-            process.supervisor_link.report_exception(error := sys.exc_info()[1])
-            if module is os and not error:
-                process.supervisor_link.report("exiting")  # os._exit runs no exit handler.
-        return original(*args, **kwargs)
-
-    wrapper.__module__ = module.__name__  # so that it still pickles
-    setattr(module, name, wrapper)
-
-
-def _report_thread_error() -> None:
-    """Report a thread's error as a possible reason for this exit. If the rank has made collectives
-    since that error, the thread was not essential, so the error is dropped."""
-    while _thread_error:
-        summary, before = _thread_error.pop()
-        if all(count <= before.get(group, 0) for group, count in _progress().items()):
-            process.supervisor_link.report("propagating", *summary)
-
-
-def _progress() -> dict[str, int]:
-    peers = process.world and process.world.peers
-    return peers.detector.progress() if peers else {}
-
-
 def _report_failure(error: BaseException) -> bool:
     """Report the exception that ends this rank to the parent, and return whether that worked."""
-    first = first_failure(error)
+    first, link = first_failure(error), process.supervisor_link
+    if not link.is_connected:
+        return False
     if isinstance(first, subprocess.CalledProcessError) and _is_relaunch(first):
-        return process.supervisor_link.report("failed", first.returncode, "", False)
+        return link.report(failed=RankError(first.returncode, "", False), is_leaving=True)
     # If `error` was raised while the script handled an earlier one, report both.
     adds_detail = error is not first and not (
         isinstance(error, OmnidistError) and is_secondary_error(first)
     )
     cleanup_error = "".join(traceback.format_exception(error, chain=False)) if adds_detail else ""
     text = "" if type(first) is SystemExit else _format_exception(first)
-    return process.supervisor_link.report(
-        "failed", exit_status_of(first), text, is_secondary_error(first), cleanup_error
-    )
+    failed = RankError(exit_status_of(first), text, is_secondary_error(first), cleanup_error)
+    return link.report(failed=failed, is_leaving=True)
 
 
 def _is_relaunch(error: subprocess.CalledProcessError) -> bool:

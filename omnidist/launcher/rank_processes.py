@@ -7,27 +7,28 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from omnidist.cluster.detect import JOB_VARIABLE
+from omnidist.cluster.detect import JOB_VARIABLE, TORCHRUN_VARIABLE
 from omnidist.cluster.placement import LONE, Placement
 from omnidist.cluster.roles import OWNER_VARIABLE
 from omnidist.cluster.run_id import RUN_ID_VARIABLE, new_run_id
-from omnidist.control import network, stores
 from omnidist.control.supervisor_link import signal_log, sockets_folder
-from omnidist.errors import LaunchError
+from omnidist.errors import LaunchError, name_ranks, print_to_stderr
 from omnidist.launcher import logs, reaper
-from omnidist.launcher.event_log import EventLog
+from omnidist.launcher.channel import Channel
 from omnidist.launcher.notebook_output import NotebookOutput
+from omnidist.launcher.rank_state import RankState
 from omnidist.system import cpus, processes
 from omnidist.system.limits import explain_lack_of_threads
 from omnidist.system.signals import has_handler
 
 _ROOM_BYTES = 64 << 10  # for each rank, in the job's folder: far more than bootstrap needs
 _SAME_SIGNAL_SECONDS = 1
+_KILLED_SECONDS = 10  # A killed process that has not exited by then is stuck in the kernel.
 
 
 @dataclass(frozen=True)
@@ -40,12 +41,14 @@ class Job:
     env: Mapping[str, str] = field(default_factory=dict)  # added to this process's environment
     max_restarts: int = 0
     stdin: int | None = None  # as for Popen; by default the ranks share this process's stdin
+    task: bytes = b""  # the pickled answer to a rank's question "task"
     notebook_output: bool = False  # Forward output to sys.stdout and sys.stderr, if replaced.
     node: Placement = LONE  # this process's place, if a launcher started one process per node
     elastic_run_id: str = field(default_factory=lambda: f"omnidist-{os.urandom(6).hex()}")
     run_id: str = field(default_factory=new_run_id)  # `run_dir` names its folders after this.
     log_dir: Path | None = None
     is_mpi: bool = False  # Ranks get MPICH's variables, and only rank 0 gets our stdin.
+    is_torchrun: bool = False  # The one process is torchrun, which starts the ranks itself.
     pinned: Sequence[Sequence[int]] = ()  # the CPUs of each rank, if they are to be bound
 
     @property
@@ -60,10 +63,12 @@ class RankProcesses:
     def __init__(self, job: Job, attempt: int = 0):
         self.job = job
         self.folder = _make_folder(job)
-        self.event_log = EventLog(self.folder)
+        self.states: defaultdict[int, RankState] = defaultdict(RankState)
+        self.leaving: list[int] = []  # the ranks that seem about to exit, in the order of reporting
         self.processes: dict[int, subprocess.Popen[bytes]] = {}
         self.statuses: dict[int, int] = {}  # as of the last `update`; negative for a signal
         self.signalled: set[int] = set()  # ranks that we have told to end
+        self.channel = Channel(self.folder, {"statuses": self.statuses, "task": job.task})
         self._attempt = attempt
         self._is_terminated = False
         self._marker = f"{JOB_VARIABLE}={self.folder}" if processes.LINUX else None
@@ -85,18 +90,21 @@ class RankProcesses:
             paths = {rank: logs.make_log(log_dir, rank) for rank in self.job.ranks}
             with self._as_launch_error("the logs cannot start"):
                 self._forwarder = logs.LogForwarder(paths, terminals)
-                (self.folder / logs.TOKEN_FILE).write_text(self._forwarder.token)
         shared, folders = self._environment(), map(str, [self.folder, sockets_folder(self.folder)])
         with self._as_launch_error("the job cannot start"):
             self._reaper = subprocess.Popen(
                 reaper.command(str(os.getpid()), *folders, *filter(None, [self._marker])),
                 stdin=subprocess.PIPE,
                 bufsize=0,
+                # If we are killed, this keeps strangers from taking the channel's address.
+                pass_fds=[self.channel.listener.fileno()] if os.name == "posix" else [],
                 start_new_session=True,
                 # If we are a rank's subprocess, the outer job's reaper must not kill our reaper.
                 env={name: value for name, value in os.environ.items() if name != JOB_VARIABLE},
             )
         assert self._reaper.stdin
+        # If OpenMP pins the ranks, each needs its own cores, or all would take the first.
+        pinned = self.job.pinned or (cpus.openmp_binding_variable() and cpus.shares(self.job.size))
         for local_rank, rank in enumerate(self.job.ranks):
             streams = self._forwarder.pipes[rank] if self._forwarder else terminals
             own = {"RANK": str(rank), "ROLE_RANK": str(rank), "LOCAL_RANK": str(local_rank)}
@@ -104,9 +112,7 @@ class RankProcesses:
             if self.job.is_mpi:
                 own |= {"PMI_RANK": str(rank), "MPI_LOCALRANKID": str(local_rank)}
                 stdin = subprocess.DEVNULL if rank else stdin
-            cores = cpus.affinity_for_new_rank(local_rank, self.job.size)
-            if self.job.pinned:
-                cores = _pinned_to(self.job.pinned[local_rank])
+            cores = cpus.pinned_to(pinned[local_rank] if pinned else ())
             with self._as_launch_error(f"rank {rank} cannot start"), cores:
                 self.processes[rank] = subprocess.Popen(
                     self.job.command,
@@ -121,22 +127,30 @@ class RankProcesses:
                 self._reaper.stdin.write(b"%d\n" % self.processes[rank].pid)
         if self._forwarder:
             self._forwarder.close_pipes()
+        if self.job.is_torchrun:  # It handles signals, so it gets them, and the grace period.
+            self.states[0].is_ready = True
 
-    def update(self) -> None:
-        """Collect new exit statuses, signals, events and output from the ranks."""
+    def update(self, seconds: float = 0) -> None:
+        """Wait this long for a report, then collect new statuses, signals, reports and output."""
+        self.channel.wait(seconds)
         for rank, process in self.processes.items():
             if rank not in self.statuses and (code := _peek_exit_code(process)) is not None:
                 self.statuses[rank] = code
-                if code == 0:
-                    with contextlib.suppress(OSError):
-                        Path(stores.exit_marker(str(self.folder), rank)).touch()
             self._read_signals(rank)
-        self.event_log.read()  # after the statuses, since a rank writes before it exits
+        for rank, changes in self.channel.receive():  # last, since a rank reports before it exits
+            self.states[rank].update(changes)
+            if self.states[rank].is_leaving and rank not in self.leaving:
+                self.leaving.append(rank)
+            elif not self.states[rank].is_leaving and rank in self.leaving:
+                self.leaving.remove(rank)
         self._forward_output()
 
     def running(self) -> list[int]:
         """Return the ranks that had not exited at the last `update`."""
         return [rank for rank in self.processes if rank not in self.statuses]
+
+    def name(self, ranks: Sequence[int]) -> str:
+        return "torchrun" if self.job.is_torchrun else name_ranks(ranks)
 
     def recently_signalled(self, number: int) -> set[int]:
         """Return the ranks that handled this signal from another sender in the last second."""
@@ -160,13 +174,13 @@ class RankProcesses:
             self._outside_signals.pop((rank, number), None)
             # On Windows, Ctrl-C reaches every process of the console, and os.kill always kills.
             if rank not in already_got and (os.name == "posix" or number != signal.SIGINT):
-                self.event_log.states[rank].unhandled_signals.discard(number)
+                self.states[rank].unhandled_signals.pop(number, None)
                 self._sent_signals[rank, number] += rank in handling
                 pids = {self._signal_target(rank)}
                 # Signal a shell around the rank too, so that it does not run its next line. But
                 # spare it if the rank has a handler (except for SIGINT), or it would exit early.
                 is_final = number == signal.SIGINT or rank not in handling
-                if is_final and not self.event_log.states[rank].inner_launcher:
+                if is_final and not self.states[rank].inner_launcher:
                     pids.add(self.processes[rank].pid)
                 reaper.send_signal(pids, number)
         return handling
@@ -174,13 +188,19 @@ class RankProcesses:
     def kill(self, ranks: Sequence[int]) -> None:
         self.signalled.update(ranks)
         reaper.send_signal(self._pids(ranks), 9)
-        while set(ranks).intersection(self.running()):
-            time.sleep(0.005)
-            self.update()
+        deadline = time.monotonic() + _KILLED_SECONDS
+        while alive := [rank for rank in ranks if rank not in self.statuses]:
+            if time.monotonic() > deadline:
+                print_to_stderr(
+                    f"omnidist: {self.name(alive)} cannot exit, even after SIGKILL, and is left "
+                    "behind. The usual cause is a network disk or a driver that hangs."
+                )
+                self.statuses |= dict.fromkeys(alive, -9)
+            self.update(0.005)
 
     def kill_if_aborted(self) -> None:
         """If a rank has called Abort, kill all ranks before any can notice another's death."""
-        states = self.event_log.states
+        states = self.states
         if aborts := [each for rank in self.running() if (each := states[rank].aborted)]:
             self.update()  # First collect statuses: a rank that died before the abort is the cause.
             # If another rank may have caused the abort, spare exiting ranks to see their statuses.
@@ -210,20 +230,23 @@ class RankProcesses:
         self.update()
         # After a success, a process that made its own session is meant to stay, like a server.
         is_success = not (self.running() or self.signalled or any(self.statuses.values()))
-        if is_success:
+        if is_success and not self.job.is_torchrun:  # Only the marker finds its ranks' sessions.
             self._marker = self._marker and ""
-        self.signal_all(signal.SIGTERM)
-        reaper.wait_or_kill(self._survivors)
+        if reaper.send_signal(self._survivors(), signal.SIGTERM):
+            reaper.wait_or_kill(self._survivors)
         self._is_terminated = True
         if self._forwarder:
             self._forwarder.drain()
-        elif not is_success:
-            states = self.event_log.states
-            logs.wait_for_rank_forwarders(self.folder, [r for r in self.processes if states[r].log])
+        # A killed rank has not drained a forwarder of its own, which holds a connection open.
+        deadline = time.monotonic() + logs.DRAIN_SECONDS
+        while (
+            self.channel.has_open_connections() and not is_success and time.monotonic() < deadline
+        ):
+            self.update(0.02)
         self._forward_output()
 
     def add_to_log(self, rank: int, text: str) -> None:
-        if own_log := self.event_log.states[rank].log:
+        if own_log := self.states[rank].log:
             logs.append(own_log, text)
         elif self.job.log_dir:
             logs.append(logs.log_path(self.job.log_dir, rank), text)
@@ -243,6 +266,7 @@ class RankProcesses:
         for output in self._notebook_outputs.values():
             output.close()
         self._notebook_outputs = {}
+        self.channel.close()
         _remove(self.folder)
         if self._reaper:  # last, so that it can still clean up if we are killed before this
             _reap(self._reaper)
@@ -257,7 +281,7 @@ class RankProcesses:
     def _signal_target(self, rank: int) -> int:
         """Return the pid that should get the rank's signals. If the process that we started is a
         shell, or a script that waits for its own mpirun, it would not forward them to the rank."""
-        state, leader = self.event_log.states[rank], self.processes[rank].pid
+        state, leader = self.states[rank], self.processes[rank].pid
         for pid in filter(None, [state.inner_launcher, state.pid]):
             with contextlib.suppress(OSError):
                 if os.name == "posix" and os.getsid(pid) == leader:  # else the pid was reused
@@ -294,6 +318,8 @@ class RankProcesses:
         job, node = self.job, self.job.node
         env = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **os.environ}
         env.pop(OWNER_VARIABLE, None)
+        if job.is_torchrun:
+            env.setdefault("PET_LOG_DIR", str(self.folder))  # or it would leave a folder behind
         env["OMP_NUM_THREADS"] = env.get("OMP_NUM_THREADS") or str(cpus.thread_share(job.size))
         return env | {
             **(logs.UNBUFFERED if job.log_dir else {}),
@@ -303,26 +329,17 @@ class RankProcesses:
             "GROUP_RANK": str(node.rank),
             "GROUP_WORLD_SIZE": str(node.size),
             "ROLE_NAME": "default",
-            "MASTER_ADDR": node.address or network.LOOPBACK,
-            "MASTER_PORT": str(node.port or network.free_port()),  # One host uses a file store.
+            "MASTER_ADDR": node.address or processes.LOOPBACK,
+            "MASTER_PORT": str(node.port or processes.free_port()),  # One host uses a file store.
             "TORCHELASTIC_RUN_ID": job.elastic_run_id,
             "TORCHELASTIC_RESTART_COUNT": str(self._attempt),
             "TORCHELASTIC_MAX_RESTARTS": str(job.max_restarts),
             "TORCHELASTIC_USE_AGENT_STORE": "False",
             JOB_VARIABLE: str(self.folder),
+            TORCHRUN_VARIABLE: "1" if job.is_torchrun else "",
+            logs.TOKEN_VARIABLE: self._forwarder.token if self._forwarder else "",
             RUN_ID_VARIABLE: job.run_id,
         }
-
-
-@contextlib.contextmanager
-def _pinned_to(mask: Sequence[int]) -> Iterator[None]:
-    """Pin this thread to the CPUs in `mask`, so that a process started in the block inherits it."""
-    before = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, mask)
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, before)
 
 
 def _peek_exit_code(process: "subprocess.Popen[bytes]") -> int | None:
@@ -344,7 +361,8 @@ def _peek_exit_code(process: "subprocess.Popen[bytes]") -> int | None:
 
 def _reap(process: "subprocess.Popen[bytes]") -> None:
     process.kill()
-    process.wait()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(1)
     if process.stdin:
         with contextlib.suppress(OSError):
             process.stdin.close()

@@ -1,6 +1,6 @@
 """Finds and ends a job's processes. It also runs as a script, to do so if the parent is killed.
 
-It imports nothing of omnidist, and so no torch: the script starts at once and stays small.
+It imports only the standard library, so that the script starts at once and stays small.
 """
 
 import contextlib
@@ -12,20 +12,12 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterable
 
-import psutil
-
 _KILL_AFTER_SECONDS = 1  # from the first signal to SIGKILL; all must be gone within 2 s
-
-# The script runs none of the user's code, not even `site`, so it must be told where psutil is.
-_BOOTSTRAP = (
-    "import runpy, sys; sys.path.append(sys.argv.pop(1)); "
-    "runpy.run_path(sys.argv.pop(1), run_name='__main__')"
-)
 
 
 def command(*arguments: str) -> list[str]:
-    packages = os.path.dirname(os.path.dirname(psutil.__file__))
-    return [sys.executable, "-I", "-S", "-c", _BOOTSTRAP, packages, __file__, *arguments]
+    """Return the command for this script. It runs none of the user's code, not even `site`."""
+    return [sys.executable, "-I", "-S", __file__, *arguments]
 
 
 def survivors(leaders: Collection[int], marker: str | None) -> list[int]:
@@ -36,16 +28,22 @@ def survivors(leaders: Collection[int], marker: str | None) -> list[int]:
     """
     if marker is None:
         return [-pid for pid in leaders if os.name == "posix" and send_signal([-pid], 0)]
-    name, _, value = marker.partition("=")
     found = []
-    for pid in psutil.pids():
-        with contextlib.suppress(OSError, psutil.Error):
-            process = psutil.Process(pid)
-            if process.status() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD) and (
-                os.getsid(pid) in leaders or (marker and process.environ().get(name) == value)
-            ):
+    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
+        with contextlib.suppress(OSError):
+            is_ours = os.getsid(pid) in leaders or (
+                marker and os.fsencode(marker) in _read(pid, "environ").split(b"\0")
+            )
+            if is_ours and _read(pid, "stat").rpartition(b")")[2][1:2] not in b"ZX":  # no zombie
                 found.append(pid)
     return found
+
+
+def _read(pid: int, name: str) -> bytes:
+    """Return a file of the process, or b"" if it has gone. psutil takes too long to import."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/{name}", "rb") as file:
+        return file.read()
+    return b""
 
 
 def send_signal(pids: Iterable[int], number: int) -> bool:
@@ -65,7 +63,7 @@ def wait_or_kill(find: Callable[[], list[int]]) -> None:
     send_signal(find(), signal.SIGCONT)
     remaining = _wait_until_gone(find, _KILL_AFTER_SECONDS)
     # multiprocessing's tracker goes last: it removes the others' semaphores once they are gone.
-    send_signal([pid for pid in remaining if not _is_resource_tracker(pid)], 9)
+    send_signal([pid for pid in remaining if b"resource_tracker" not in _read(pid, "cmdline")], 9)
     for _ in range(10):  # A process may fork while we kill it.
         if not send_signal(_wait_until_gone(find, 0.2), signal.SIGKILL):
             break
@@ -76,13 +74,6 @@ def _wait_until_gone(find: Callable[[], list[int]], seconds: float) -> list[int]
     while (found := find()) and time.monotonic() < deadline:
         time.sleep(0.02)
     return found
-
-
-def _is_resource_tracker(pid: int) -> bool:
-    try:
-        return pid > 0 and "resource_tracker" in " ".join(psutil.Process(pid).cmdline())
-    except (OSError, psutil.Error):
-        return False
 
 
 def main(parent: str, folder: str, sockets: str, marker: str | None = None) -> None:

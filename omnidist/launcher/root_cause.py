@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from omnidist.control.supervisor_link import RankError
 from omnidist.errors import name_ranks
-from omnidist.launcher.event_log import RankError, RankState
 from omnidist.launcher.rank_processes import RankProcesses
+from omnidist.launcher.rank_state import RankState
 from omnidist.system.signals import name_signal
 
 
@@ -21,7 +22,7 @@ class Failure:
 
 def find_root_cause(ranks: RankProcesses) -> Failure | None:
     """Return the first failure known so far, preferring one that is not secondary; or None."""
-    leaving, states = ranks.event_log.leaving, ranks.event_log.states
+    leaving, states = ranks.leaving, ranks.states
     # A rank that died without reporting an exit comes first, as it caused the others' errors.
     silent = [rank for rank in ranks.statuses if rank not in leaving]
     failures = [each for rank in silent + leaving if (each := _failure_of(ranks, rank))]
@@ -35,7 +36,7 @@ def find_root_cause(ranks: RankProcesses) -> Failure | None:
 def cleanup_report(ranks: RankProcesses, cause: Failure | None) -> Iterator[str]:
     """Yield lines on what went wrong in the ranks' clean-up, to print before the root cause."""
     ranks_by_problem: dict[tuple[str, str], list[int]] = defaultdict(list)
-    for rank, state in sorted(ranks.event_log.states.items()):
+    for rank, state in sorted(ranks.states.items()):
         for problem in _cleanup_problems(state, was_told_to_end=rank in ranks.signalled):
             ranks_by_problem[problem].append(rank)
     shown = cause.report if cause else ""
@@ -51,7 +52,7 @@ def closing_log_lines(
     parent and not printed. `number` is the signal that ended the job, or 0."""
     if own := cause if cause and cause.rank == rank else _failure_of(ranks, rank):
         yield own.report
-    for what, why in _cleanup_problems(ranks.event_log.states[rank]):
+    for what, why in _cleanup_problems(ranks.states[rank]):
         yield f"omnidist: {what}:{why}"
     if number:
         yield f"omnidist: the job was stopped by {name_signal(number)}."
@@ -70,7 +71,7 @@ def _cleanup_problems(state: RankState, was_told_to_end: bool = False) -> Iterat
 
 
 def _failure_of(ranks: RankProcesses, rank: int) -> Failure | None:
-    state, code = ranks.event_log.states[rank], ranks.statuses.get(rank)
+    state, code = ranks.states[rank], ranks.statuses.get(rank)
     if state.failed:
         return _failure_from_error(rank, state.failed)
     if aborted := state.aborted:
@@ -78,7 +79,7 @@ def _failure_of(ranks: RankProcesses, rank: int) -> Failure | None:
     if code is None:
         return None
     if rank in ranks.signalled:  # The parent's signal caused its status.
-        is_cut_short = code and (state.is_cleaning_up or rank in ranks.event_log.leaving)
+        is_cut_short = code and (state.is_cleaning_up or rank in ranks.leaving)
         error = state.propagating
         return _failure_from_error(rank, error) if error and is_cut_short else None
     if code < 0:

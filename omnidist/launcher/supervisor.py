@@ -10,13 +10,15 @@ from dataclasses import replace
 from types import FrameType
 from typing import NamedTuple
 
-from omnidist.control.supervisor_link import STOP_FILE
+from omnidist.errors import print_to_stderr
+from omnidist.launcher import reaper
 from omnidist.launcher.rank_processes import Job, RankProcesses
 from omnidist.launcher.root_cause import Failure, cleanup_report, closing_log_lines, find_root_cause
-from omnidist.launcher.tasks import write_atomically
-from omnidist.launcher.teardown import Teardown, print_to_stderr
+from omnidist.launcher.silent_ranks import SilentRanks
+from omnidist.launcher.teardown import Teardown
 from omnidist.runtime.process import process
 from omnidist.system import signals
+from omnidist.system.lazy import psutil
 from omnidist.system.limits import explain_lack_of_threads
 from omnidist.system.settings import read_settings, warn_of_unknown_variables
 from omnidist.system.signals import (
@@ -27,7 +29,7 @@ from omnidist.system.signals import (
     name_signal,
 )
 
-_POLL_SECONDS = 0.02
+_POLL_SECONDS = 0.02  # at most, between looks at the ranks' exit statuses
 _SETTLE_SECONDS = 0.1  # the wait for a signal's copies, sent to the ranks or again to the parent
 
 
@@ -41,19 +43,17 @@ class Outcome(NamedTuple):
         if self.signal:
             name = name_signal(self.signal)
             return 128 + self.signal, f"omnidist: got {name}; all ranks have been stopped."
-        return (self.failure.status, self.failure.report) if self.failure else (0, "")
+        if self.failure:  # In a job that is one torchrun, "rank 0" is that process.
+            return self.failure.status, self.failure.report.replace("rank 0", self.ranks.name([0]))
+        return 0, ""
 
 
 @contextlib.contextmanager
-def run_job(
-    job: Job,
-    prepare: Callable[[RankProcesses], object] = lambda ranks: None,
-    on_start: Callable[[], None] = lambda: None,
-) -> Iterator[Outcome]:
-    """Run the job to its end, and yield the outcome for the caller to report. In each attempt,
-    `prepare` is called before the ranks start, and `on_start` after."""
+def run_job(job: Job, on_start: Callable[[], None] = lambda: None) -> Iterator[Outcome]:
+    """Run the job to its end, and yield the outcome for the caller to report. `on_start` is called
+    in each attempt, once the ranks have started."""
     warn_of_unknown_variables({**os.environ, **job.env})
-    supervisor = _Supervisor(job, prepare)
+    supervisor = Supervisor(job)
     try:
         # The ranks have sessions of their own, so the terminal's signals reach only the parent.
         with (
@@ -67,11 +67,12 @@ def run_job(
             supervisor.ranks.close()
 
 
-class _Supervisor:
-    def __init__(self, job: Job, prepare: Callable[[RankProcesses], object]):
+class Supervisor:
+    """Runs a job: it supervises the ranks, and starts them again after a failure."""
+
+    def __init__(self, job: Job):
         self.ranks: RankProcesses | None = None
-        self._job, self._prepare = job, prepare
-        self._grace = read_settings(os.environ).grace
+        self._job, self._settings = job, read_settings({**os.environ, **job.env})
         self._pending: list[int] = []
         self._stop_signal = process.signals.stop_signal()  # A stop of an earlier job still applies.
         self._first_seen: dict[int, float] = {}  # when each signal first came
@@ -89,16 +90,18 @@ class _Supervisor:
         if ranks:
             ranks.signal_all(signal.SIGCONT)
 
+    def start(self, attempt: int = 0) -> RankProcesses:
+        ranks = self.ranks = RankProcesses(self._job, attempt)
+        ranks.channel.answers["stop signal"] = self._stop_signal
+        ranks.start()
+        return ranks
+
     def run(self, on_start: Callable[[], None]) -> Outcome:
         sources, attempt = _source_mtimes(self._job) if self._job.max_restarts else {}, 0
         while True:
-            ranks = self.ranks = RankProcesses(self._job, attempt)
-            self._prepare(ranks)
-            if self._stop_signal:
-                _write_stop_file(ranks, self._stop_signal)
-            ranks.start()
+            ranks = self.start(attempt)
             on_start()
-            outcome = self._supervise(ranks)
+            outcome = self.supervise(ranks)
             attempt += 1
             is_over = outcome.signal or self._stop_signal or attempt > self._job.max_restarts
             if is_over or not outcome.failure:
@@ -115,33 +118,42 @@ class _Supervisor:
             for rank in ranks.processes:
                 ranks.add_to_log(rank, message)
 
-    def _supervise(self, ranks: RankProcesses) -> Outcome:
-        """Poll one attempt until all ranks have exited. A failure or a signal starts a teardown."""
+    def supervise(self, ranks: RankProcesses, until: Callable[[], bool] = lambda: False) -> Outcome:
+        """Poll one attempt until all ranks have exited, or `until` returns True.
+
+        A failure or a signal starts a teardown.
+        """
         failure = teardown = None
+        silent_ranks = SilentRanks(ranks, self._settings)
         while True:
-            arrived = self._take_signals()
-            ranks.update()
+            is_ending = all(ranks.states[rank].is_exiting for rank in ranks.running())
+            ranks.update(_POLL_SECONDS / 5 if is_ending else _POLL_SECONDS)
+            if until():
+                return Outcome(ranks, find_root_cause(ranks), 0)
+            if arrived := self._take_signals():
+                ranks.update()
             ranks.kill_if_aborted()
             for number in arrived:
                 # A terminal that closes sends SIGHUP twice, and systemd sends it after SIGTERM.
                 is_second = is_second_sigterm(number, self._first_seen)
                 is_urgent = number in KEYBOARD_SIGNALS or is_second
                 if self._handle_signal(number, ranks, is_failing=bool(failure)):
-                    teardown = teardown or Teardown(ranks, self._grace)
+                    teardown = teardown or Teardown(ranks, self._settings.grace)
                     if is_urgent or not teardown.signal_number:
                         teardown.interrupt(number)
             is_signalled = bool(teardown and teardown.signal_number)
             if not (is_signalled or (failure and not failure.is_secondary)):
-                failure = find_root_cause(ranks)
+                failure = find_root_cause(ranks) or silent_ranks.check()
             if failure:
-                teardown = teardown or Teardown(ranks, self._grace, self._signalled_directly)
+                teardown = teardown or Teardown(
+                    ranks, self._settings.grace, self._signalled_directly
+                )
             if not ranks.running():
                 ranks.terminate_all()
                 if not self._pending:
                     return self._conclude(ranks, failure, teardown.signal_number if teardown else 0)
             if teardown:
                 teardown.step(cause_is_known=is_signalled or not (failure and failure.is_secondary))
-            time.sleep(_POLL_SECONDS)
 
     def _take_signals(self) -> list[int]:
         if self._pending:
@@ -154,14 +166,18 @@ class _Supervisor:
         if number == signal.SIGTERM and number in self._first_seen:
             return is_second_sigterm(number, self._first_seen)
         self._first_seen.setdefault(number, time.monotonic())
-        running, states = ranks.running(), ranks.event_log.states
+        if self._job.is_torchrun and number in USER_SIGNALS:  # They would kill torchrun itself.
+            with contextlib.suppress(psutil.Error):
+                workers = psutil.Process(ranks.processes[0].pid).children()
+                reaper.send_signal([each.pid for each in workers], number)
+            return False
+        running, states = ranks.running(), ranks.states
         if number in STOP_SIGNALS:
-            _write_stop_file(ranks, number)
-            ranks.update()  # after the write, as a rank reports should_stop before reading the file
+            ranks.channel.answers["stop signal"] = number
             if any(state.uses_should_stop for state in states.values()):
                 self._signalled_directly |= ranks.recently_signalled(number)
                 if not is_failing:
-                    # Skip ranks with no handler, which would die. They read the stop file later.
+                    # Skip ranks with no handler, which would die. Their `should_stop` will ask.
                     handling = [
                         rank
                         for rank in running
@@ -175,7 +191,7 @@ class _Supervisor:
         return False
 
     def _conclude(self, ranks: RankProcesses, failure: Failure | None, number: int) -> Outcome:
-        if any(state.uses_should_stop for state in ranks.event_log.states.values()):
+        if any(state.uses_should_stop for state in ranks.states.values()):
             for stop_signal in self._first_seen.keys() & STOP_SIGNALS:
                 self._stop_signal = stop_signal
                 process.signals.record(stop_signal)
@@ -197,11 +213,6 @@ class _Supervisor:
                 hint = f"\nomnidist: this came after {name} asked the job to stop."
             failure = replace(failure, report=failure.report + hint)
         return Outcome(ranks, failure, number)
-
-
-def _write_stop_file(ranks: RankProcesses, number: int) -> None:
-    with contextlib.suppress(OSError):  # On a full disk, ranks with a handler still get the signal.
-        write_atomically(ranks.folder / STOP_FILE, b"%d" % number)
 
 
 def _source_mtimes(job: Job) -> dict[str, object]:

@@ -1,25 +1,23 @@
-"""Pickles a function for ranks to run, and its result or error for the parent. Both go in files."""
+"""Pickles a function for ranks to run, and its result or error for the parent."""
 
 import contextlib
 import io
 import json
 import marshal
-import os
 import pickle
 import sys
-import traceback
+import time
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from traceback import format_exception
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
-import torch
 
-from omnidist.calls.serialize import UNPICKLABLE, reduce_storage
-from omnidist.errors import LaunchError
+from omnidist.control.exception_chain import first_failure, is_secondary_error
+from omnidist.errors import UNPICKLABLE, LaunchError
 from omnidist.launcher import command
-from omnidist.runtime.process import process
+from omnidist.system.lazy import is_torch_imported, torch
 
 # sys.path is set first: omnidist, or the function's module, may not be importable without it.
 _BOOTSTRAP = (
@@ -32,11 +30,40 @@ class RemoteTraceback(Exception):
     """Carries a rank's traceback, as the cause of the error that the parent raises again."""
 
 
+class Result(NamedTuple):
+    """What a task has returned or raised on one rank."""
+
+    data: bytes  # the pickled value or error
+    traceback: str = ""  # empty unless the task has raised
+    blame: tuple[bool, float] = False, 0  # whether another rank may be to blame, and when it raised
+
+    @classmethod
+    def of_error(cls, error: BaseException) -> "Result":
+        first, data = first_failure(error), b""
+        with contextlib.suppress(Exception):  # If the error does not pickle, its text is used.
+            data = _dumps(first)
+        text = "".join(format_exception(first)).rstrip()
+        return cls(data, text, (is_secondary_error(first), time.monotonic()))
+
+    def error(self, rank: int) -> BaseException:
+        """Return the rank's exception, or a `LaunchError` if that exception does not unpickle or
+        would exit the caller. The rank's traceback is set as the cause."""
+        error = None
+        with contextlib.suppress(Exception):
+            error = pickle.loads(self.data)
+        if error is None or isinstance(error, SystemExit | KeyboardInterrupt):
+            error = LaunchError(f"rank {rank} failed with {self.traceback.splitlines()[-1]}")
+        error.__cause__ = RemoteTraceback(f"on rank {rank}:\n{self.traceback}")
+        return error
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     is_for_gpus = False  # If so, each rank loads the GPU tensors onto its own device.
 
     def reducer_override(self, obj: object) -> Any:
-        if self.is_for_gpus and torch.is_storage(obj):
+        if self.is_for_gpus and is_torch_imported() and torch.is_storage(obj):
+            from omnidist.calls.serialize import reduce_storage
+
             return reduce_storage(obj)
         # cloudpickle drops a function's file name, which tracebacks and our messages need.
         if isinstance(obj, CodeType):
@@ -55,7 +82,7 @@ def command_for(entry: Callable[[], None]) -> list[str]:
     """Return the command that calls `entry` in a new interpreter with our flags and `sys.path`."""
     path = json.dumps([entry for entry in sys.path if isinstance(entry, str)])
     name = f"{entry.__module__}:{entry.__name__}"
-    return [*command.interpreter_command(), "-c", _BOOTSTRAP, name, path]
+    return command.with_top_frame([*command.interpreter_command(), "-c", _BOOTSTRAP, name, path])
 
 
 def pack_task(fn: object, args: object, kwargs: object, is_for_gpus: bool = False) -> bytes:
@@ -80,38 +107,3 @@ def run_task(task: bytes) -> bytes:
         return _dumps(result)
     except UNPICKLABLE as error:
         raise TypeError(f"the function's result cannot be pickled: {error}") from error
-
-
-def pack_error(error: BaseException) -> bytes:
-    payload = b""
-    with contextlib.suppress(Exception):  # If the error does not pickle, the parent uses its text.
-        payload = _dumps(error)
-    return pickle.dumps((payload, "".join(traceback.format_exception(error)).rstrip()))
-
-
-def unpack_error(packed: bytes, rank: int) -> BaseException:
-    """Return the rank's exception, or a `LaunchError` if that exception does not unpickle or would
-    exit the caller. The rank's traceback is set as the cause."""
-    payload, text = pickle.loads(packed)
-    error: Any
-    try:
-        error = pickle.loads(payload)
-    except Exception:
-        error = None
-    if error is None or isinstance(error, SystemExit | KeyboardInterrupt):
-        error = LaunchError(f"rank {rank} failed with {text.splitlines()[-1]}")
-    error.__cause__ = RemoteTraceback(f"on rank {rank}:\n{text}")
-    return error  # type: ignore[no-any-return]
-
-
-def job_folder() -> Path:
-    """Return the job's temporary folder. Only a rank that omnidist started has one."""
-    folder = process.identify()[1].folder
-    assert folder
-    return Path(folder)
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    temporary = path.with_suffix(".tmp")
-    temporary.write_bytes(data)
-    os.replace(temporary, path)

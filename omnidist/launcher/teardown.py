@@ -1,11 +1,9 @@
 """Ends a job's ranks: those that are cleaning up get a grace period, and the rest end quickly."""
 
-import contextlib
 import signal
-import sys
 from collections.abc import Collection, Iterable
 
-from omnidist.errors import name_ranks
+from omnidist.errors import print_to_stderr
 from omnidist.launcher import reaper
 from omnidist.launcher.rank_processes import RankProcesses
 from omnidist.system.clock import RunningTime
@@ -13,11 +11,6 @@ from omnidist.system.clock import RunningTime
 _NOTICE_SECONDS = 0.9  # how long after a failure a waiting rank has to raise PeerLostError
 _SHORT_SECONDS = 1.5  # when a rank with no grace period is killed; those must be gone within 2 s
 _QUIET_SECONDS = 2  # how long the parent waits before it says which ranks it is waiting for
-
-
-def print_to_stderr(*lines: str) -> None:
-    with contextlib.suppress(OSError):  # After SIGHUP there may be no terminal to print to.
-        print(*lines, sep="\n", file=sys.stderr, flush=True)
 
 
 class Teardown:
@@ -34,7 +27,7 @@ class Teardown:
 
     def interrupt(self, number: int) -> None:
         """Forward a signal that ends the job. If this is the second such signal, kill all ranks."""
-        ranks, states = self._ranks, self._ranks.event_log.states
+        ranks, states = self._ranks, self._ranks.states
         if self.signal_number:
             self._kill(ranks.running(), "at the second signal")
             return
@@ -49,7 +42,7 @@ class Teardown:
 
     def step(self, cause_is_known: bool) -> None:
         """Signal or kill each rank whose time is up."""
-        ranks, states, waited = self._ranks, self._ranks.event_log.states, self._time.seconds()
+        ranks, states, waited = self._ranks, self._ranks.states, self._time.seconds()
         running = ranks.running()
         self._end_subprocesses(ranks.statuses)
         in_grace = [rank for rank in running if self._gets_grace_period(rank, cause_is_known)]
@@ -83,7 +76,7 @@ class Teardown:
         self._handled |= dict.fromkeys(self._ranks.forward_signal(number, targets), number)
 
     def _gets_grace_period(self, rank: int, cause_is_known: bool) -> bool:
-        state, number = self._ranks.event_log.states[rank], self._handled.get(rank)
+        state, number = self._ranks.states[rank], self._handled.get(rank)
         if rank in self._given_grace or state.is_busy:
             return True
         if number and state.is_ready and number not in state.unhandled_signals:
@@ -102,12 +95,12 @@ class Teardown:
             hint = " Ctrl-C ends all now." if self.signal_number else ""
             print_to_stderr(
                 f"omnidist: waiting up to {self._grace:g} s (OMNIDIST_GRACE) for "
-                f"{name_ranks(targets)} to clean up.{hint}"
+                f"{self._ranks.name(targets)} to clean up.{hint}"
             )
 
     def _kill(self, targets: list[int], when: str) -> None:
         self._ranks.kill(targets)
-        if busy := [rank for rank in targets if not self._ranks.event_log.states[rank].is_exiting]:
+        if busy := [rank for rank in targets if not self._ranks.states[rank].is_exiting]:
             print_to_stderr(
-                f"omnidist: killed {name_ranks(busy)} {when}, with the clean-up unfinished."
+                f"omnidist: killed {self._ranks.name(busy)} {when}, with the clean-up unfinished."
             )

@@ -20,13 +20,13 @@ from omnidist.calls.call import Call
 from omnidist.calls.mismatch import name_differing_ranks
 from omnidist.calls.modes import eager
 from omnidist.calls.serialize import gather_small
-from omnidist.control.status import Column
+from omnidist.control.store import Column
 from omnidist.errors import DesyncError, call_site, ranks_by_value, short_path, warn_at_call_site
 from omnidist.runtime.group import Group
 from omnidist.runtime.process import process
 
 CHECK_EVERY = 100  # averages or optimizer steps between two comparisons
-_MAX_PUBLISHED = 256  # digests kept in the status table, for a rank that is far behind
+_MAX_PUBLISHED = 256  # digests kept in the store, for a rank that is far behind
 
 _IF_MEANT = "If the ranks are meant to differ, step under `with alone():`, or pass check=False."
 _DRIFTED = (
@@ -199,18 +199,18 @@ class DriftCheck:
         stepped, peers = self._recorded.get(optimizer), process.world and process.world.peers
         if not (stepped and stepped.params and peers) or self._pool_task != _pool_task():
             return
-        status_table, rank, ranks = peers.detector.status_table, peers.detector.rank, group.ranks
+        store, rank, ranks = peers.detector.store, peers.detector.rank, group.ranks
         params = _alive(stepped.params)
         which = stepped.kind + digest_labels(params).hex()
         key = f"{self._id} {group._communicator().calls} {which} {step}"
         adjacent = {ranks[group.rank - 1], ranks[(group.rank + 1) % len(ranks)]}
-        published = (status_table.read(Column.DIGESTS, [rank]) or {rank: {}})[rank]
+        published = (store.read(Column.DIGESTS, [rank]) or {rank: {}})[rank]
         digest = _digest_tensors(params).hex()
         own = [*published.get(key, []), digest]  # Several optimizers may be of one kind.
-        status_table.publish(
+        store.publish(
             Column.DIGESTS, {**dict.fromkeys(list(published)[:-_MAX_PUBLISHED]), key: own}
         )
-        for other, record in (status_table.read(Column.DIGESTS, adjacent) or {}).items():
+        for other, record in (store.read(Column.DIGESTS, adjacent) or {}).items():
             if any(a != b for a, b in zip(own, record.get(key, []), strict=False)):
                 gc.collect()  # Do not raise for a target that only awaits garbage collection.
                 if next(self._trainable(), None):

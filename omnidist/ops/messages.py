@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any, NamedTuple, overload
 
 from omnidist.arrays.message_codec import Encoded, decode_envelope, encode_value
-from omnidist.calls.call import P2PCall, check_timeout, count_sent_bytes
+from omnidist.calls.p2p_call import P2PCall, check_timeout, count_sent_bytes
 from omnidist.control.status import Cause
 from omnidist.runtime.p2p_context import LostPeers, P2PContext
 from omnidist.runtime.process import process

@@ -17,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from omnidist.arrays.modules import Target, TargetItem, named_parameters, target_items
 from omnidist.calls.call import Call
 from omnidist.calls.modes import eager
-from omnidist.control.waiter import acts_for_main_thread
+from omnidist.control.group_waiters import acts_for_main_thread
 from omnidist.errors import OmnidistError
 from omnidist.ops.drift import (
     CHECK_EVERY,

@@ -15,9 +15,7 @@ from omnidist.runtime.communicator import Communicator
 from omnidist.runtime.group import Group, Subgroup, close_dropped_groups
 from omnidist.runtime.lifecycle import joined_world
 from omnidist.runtime.process import process
-from omnidist.runtime.subgroups import create_group
-
-MAX_OPEN_GROUPS = 4096
+from omnidist.runtime.subgroups import MAX_OPEN_GROUPS, create_group
 
 
 @eager

@@ -33,9 +33,9 @@ from omnidist.arrays.transfers import broadcast, reduce
 from omnidist.calls.call import Call
 from omnidist.calls.mismatch import check_order, name_differing_ranks
 from omnidist.calls.modes import eager
-from omnidist.calls.serialize import UNPICKLABLE, gather_small
+from omnidist.calls.serialize import gather_small
 from omnidist.calls.signature import check_tensor_count
-from omnidist.errors import DesyncError
+from omnidist.errors import UNPICKLABLE, DesyncError
 from omnidist.ops.values import check_weight
 from omnidist.transport.collective.base import Op
 

@@ -3,7 +3,6 @@
 from typing import NoReturn, TypeVar
 
 from omnidist.calls.call import Call
-from omnidist.control.exception_chain import exit_status_of
 from omnidist.runtime.group import get_group
 from omnidist.runtime.p2p_context import p2p_context_of
 from omnidist.runtime.process import process
@@ -26,7 +25,7 @@ class Endpoint:
         self._root, self._is_root = group.ranks[root], root == group.rank
         mailbox = RoundRobinMailbox(make_mailbox_id(group.id, group.exchanges))
         self._mailbox = self._p2p.router.open_mailbox(mailbox)
-        self._is_closed, self._close_reason = False, b""
+        self._is_closed = False
 
     def close(self) -> None:
         raise NotImplementedError
@@ -34,8 +33,7 @@ class Endpoint:
     def __enter__(self: Self) -> Self:
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._close_reason = b"raised" if error and exit_status_of(error) else b""
+    def __exit__(self, *_: object) -> None:
         self.close()
 
     def __reduce__(self) -> NoReturn:
@@ -48,19 +46,19 @@ class Endpoint:
     def _closed_ranks(self) -> set[int]:
         return {rank for rank, tag in list(self._mailbox.control_messages) if tag == CLOSED}
 
-    def _ranks_closed_by_error(self) -> set[int]:
-        return {
-            rank
-            for (rank, tag), envelope in list(self._mailbox.control_messages.items())
-            if tag == CLOSED and envelope[4][0]  # its payload: the sender's _close_reason
-        }
-
     def _close(self) -> None:
         p2p = self._p2p
         if self._is_closed or p2p.thread_local is not process.thread_local:
             return  # Already closed, or this is a child made by os.fork and not the rank.
-        if not p2p.group.failure:  # If the group has failed, the others already know.
-            for rank in p2p.group.other_world_ranks if self._is_root else [self._root]:
-                self._send_control(rank, CLOSED, self._close_reason)
+        if self._is_root or not process.known_failure():
+            self._announce_close()
+        else:  # The root must not take a failing rank for a finished one, so let it wait and see.
+            process.defer_until_recovery(self._announce_close)
         self._is_closed = True
         p2p.router.close_mailbox(self._mailbox)
+
+    def _announce_close(self) -> None:
+        group = self._p2p.group
+        if not group.failure:  # If the group has failed, the others already know.
+            for rank in group.other_world_ranks if self._is_root else [self._root]:
+                self._send_control(rank, CLOSED, b"")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from omnidist.calls.call import Call
 from omnidist.calls.modes import eager
 from omnidist.calls.serialize import gather_small
-from omnidist.control.membership import Membership
+from omnidist.control.group_state import GroupState
 from omnidist.runtime.group import get_group
 from omnidist.runtime.process import process
 
@@ -109,7 +109,7 @@ class _Recorder:
         result._seconds = {rank: part._seconds[rank] for rank, part in enumerate(parts)}
 
     def _observe(
-        self, group: Membership, name: str, length: int, seconds: float, waited: float
+        self, group: GroupState, name: str, length: int, seconds: float, waited: float
     ) -> None:
         if group.id != self._id:
             return

@@ -14,14 +14,15 @@ from torch.compiler import is_dynamo_compiling
 from omnidist.arrays.message_codec import decode_value, encode_value
 from omnidist.arrays.modules import Target, target_items
 from omnidist.arrays.parameter_spans import ParameterSpans
-from omnidist.calls.call import Call, P2PCall
+from omnidist.calls.call import Call
 from omnidist.calls.modes import eager
+from omnidist.calls.p2p_call import P2PCall
 from omnidist.errors import OmnidistError
 from omnidist.ops.state import copy_state
 from omnidist.rl.endpoint import CLOSED, Endpoint
 from omnidist.runtime.p2p_context import LostPeers, P2PContext
 from omnidist.runtime.process import process
-from omnidist.runtime.subgroups import share_file_in_group
+from omnidist.runtime.subgroups import rendezvous_in
 from omnidist.system.arguments import check_int
 from omnidist.transport.p2p.envelope import Envelope, flatten, unflatten
 from omnidist.transport.p2p.shm import Slots
@@ -98,6 +99,7 @@ class PublishedParams(Endpoint):
         is_current = at_least is None and not is_observed and self._newest_count() == self._count
         if is_current and not self._lost_source():
             process.thread_local.thread  # noqa: B018 (Registers this thread as using omnidist.)
+            process.calls += 1
             return self._first_version + self._count  # a shortcut: actors may ask at every step
         return _REFRESH.run(p2p, self, at_least)
 
@@ -126,9 +128,8 @@ class PublishedParams(Endpoint):
         shares = self._root in local_ranks and len(local_ranks) > 1
         if not any(map(any, call.all_gather(bytes([shares])))):
             return None
-        with call.abandon_on_error():
-            slots, problem = share_file_in_group(
-                group,
+        with call.abandon_on_error(), rendezvous_in(group) as rendezvous:
+            slots, problem = rendezvous.share_file(
                 group.ranks.index(self._root) if shares else group.rank,
                 partial(Slots.create, group.size),
                 lambda file: Slots(file, group.rank, group.size, self._parameter_spans.length),

@@ -1,23 +1,27 @@
 """Implements `Queue`, which carries items from any number of actors to one learner."""
 
+import functools
+import os
 import queue
 import threading
 from collections.abc import Iterator
 from functools import partial
+from time import monotonic
 from typing import Any
 
 from omnidist.arrays.message_codec import Encoded, decode_envelope, encode_value
-from omnidist.calls.call import Call, P2PCall, check_timeout, count_sent_bytes
+from omnidist.calls.call import Call
 from omnidist.calls.modes import eager
-from omnidist.errors import OmnidistError
+from omnidist.calls.p2p_call import P2PCall, check_timeout, count_sent_bytes
+from omnidist.errors import OmnidistError, name_ranks, warn
 from omnidist.rl.endpoint import CLOSED, Endpoint
 from omnidist.runtime.p2p_context import LostPeers, P2PContext
 from omnidist.runtime.process import process
 from omnidist.system.arguments import check_int
+from omnidist.system.threads import repeat_in_background
 from omnidist.transport.p2p.envelope import Envelope
 
 _ACKNOWLEDGEMENT = -2  # the tag of a control message with the number of the latest item taken
-_SENDER_FAILURE_SECONDS = 1.0
 _EMPTY, _ENDED = object(), object()
 
 
@@ -43,8 +47,11 @@ class Queue(Endpoint):
             call.options = f"depth={self._depth}"
             self._open(call, call.check_rank("dst", dst))
             call.all_gather()
-        self._put_count, self._has_ended = 0, False
+        self._put_count, self._is_feeding = 0, False
         self._taken: dict[int, int] = {}  # by sender: the number of its latest item taken
+        self._taken_earlier: dict[int, int] = {}  # as of the last check for silent senders
+        self._next_check = monotonic() + call.group.settings.stall_warning
+        self._named_senders: set[int] = set()
         self._lock = threading.RLock()
 
     def put(self, value: object) -> bool:
@@ -77,11 +84,13 @@ class Queue(Endpoint):
         """Close this rank's end of the queue, without waiting for other ranks.
 
         On `dst`, unread items are dropped, and every later `put` returns False. On another rank, it
-        tells `dst` that this rank will put no more; its earlier items are still delivered. Closing
-        again does nothing.
+        tells `dst` that this rank will put no more; its earlier items are still delivered. During
+        an exception, `dst` is told only once this rank has recovered, and makes another call.
+        Closing again does nothing.
         """
         with self._lock:  # No item may follow the CLOSED message.
             self._close()
+        self._report_feeding(False)
 
     def _try_to_put(self, encoded: Encoded) -> bool | None:
         """Return True if the item was sent, False if it never can be, and None to wait for room."""
@@ -115,21 +124,41 @@ class Queue(Endpoint):
         if not (lost or self._mailbox.control_messages or self._p2p.group.size == 1):
             return None
         closed = self._closed_ranks()
-        self._p2p.raise_for_failures("get", lost, closed - self._ranks_closed_by_error())
+        self._p2p.raise_for_failures("get", lost, closed)
         # Since our last try, another thread may have enqueued an item and then a CLOSED message.
         is_over = len({*closed, *lost}) == self._p2p.group.size - 1 and not self._mailbox.queues
         return False if is_over else None
 
-    def _wait_for_failing_senders(self) -> None:
-        """If an exception closed a sender's queue, wait briefly, and raise if that sender fails."""
+    def _warn_of_silent_senders(self) -> None:
+        """Name the open senders that have put nothing since the last call, while others have."""
+        p2p, period = self._p2p, self._p2p.group.settings.stall_warning
+        earlier, self._taken_earlier = self._taken_earlier, dict(self._taken)
+        self._next_check = monotonic() + period
+        p2p.router.make_progress()
+        silent = {r for r in p2p.group.other_world_ranks if self._taken.get(r) == earlier.get(r)}
+        silent -= {*self._mailbox.queues, *self._closed_ranks(), *self._named_senders}
+        if silent and (silent := silent - p2p.lost_peers(None).keys()):
+            self._named_senders |= silent
+            text = (
+                f"{name_ranks(silent)} put nothing in rank {self._root}'s queue for {period:g} s, "
+                "while others did. A rank that will put no more should close the queue."
+            )
+            warn("\n".join([text, *p2p.detector.describe(sorted(silent))]))
 
-        def on_peer_loss(lost: LostPeers) -> bool | None:
-            self._p2p.raise_for_failures("get", lost, self._closed_ranks() - failing)
-            return failing <= lost.keys() or None
+    def _report_feeding(self, is_feeding: bool) -> None:
+        """Tell the supervisor whether this rank is putting items. `SilentRanks` needs that."""
+        was_feeding, self._is_feeding = self._is_feeding, is_feeding
+        if is_feeding != was_feeding and not self._is_root:
+            feeds = {self._mailbox.id: self._root if is_feeding else None}
+            if process.supervisor_link.report(feeds=feeds):
+                _start_reporting_calls(os.getpid(), min(self._p2p.group.settings.timeout / 4, 10))
 
-        if (failing := self._ranks_closed_by_error()) and not self._has_ended:
-            self._p2p.wait("get", lambda: None, None, on_peer_loss, _SENDER_FAILURE_SECONDS)
-        self._has_ended = True
+
+@functools.cache  # With `pid` as its key, it starts one thread in each process.
+def _start_reporting_calls(pid: int, seconds: float) -> None:
+    repeat_in_background(
+        lambda: process.supervisor_link.report(calls=process.calls) or True, seconds
+    )
 
 
 def _put(p2p: P2PContext, arguments: tuple[Queue, object]) -> bool:
@@ -138,6 +167,8 @@ def _put(p2p: P2PContext, arguments: tuple[Queue, object]) -> bool:
     is_queued = self._try_to_put(encoded)
     if is_queued is None:
         is_queued = p2p.wait("put", partial(self._try_to_put, encoded), self._root)
+    if is_queued is not self._is_feeding:
+        self._report_feeding(bool(is_queued))
     if is_queued and process.call_observers:
         count_sent_bytes(*encoded[:2])
     return bool(is_queued)
@@ -163,11 +194,12 @@ def _get(p2p: P2PContext, arguments: tuple[Queue, Any]) -> Any:
             if found is None:
                 return _EMPTY
             if not found:
-                self._wait_for_failing_senders()
                 return _ENDED
         _, sender, number, _, _ = in_flight[0]
         if sender != self._root:
             self._acknowledge(sender, number)
+            if monotonic() > self._next_check:
+                self._warn_of_silent_senders()
         return decode_envelope(in_flight)
     except BaseException:
         if in_flight:

@@ -23,9 +23,7 @@ def should_stop() -> bool:
         signals, peers = process.signals, process.world and process.world.peers
         if not signals.are_deferred():
             signals.defer(_on_stop_signal)
-            # Report, then read the stop file. The parent does the reverse, so no stop is missed.
-            process.supervisor_link.report("uses should_stop")
-            if parents_signal := process.supervisor_link.stop_signal():
+            if parents_signal := process.supervisor_link.ask("stop signal", uses_should_stop=True):
                 signals.record(parents_signal)
         number = signals.stop_signal()
         if peers and number:
@@ -40,11 +38,11 @@ def should_stop() -> bool:
 def _on_stop_signal(number: int, script_handles_it: bool) -> None:
     """Report a stop signal to the parent and the peers. This runs inside the signal handler."""
     if not script_handles_it:
-        process.supervisor_link.report("unhandled signal", number)
+        process.supervisor_link.report(unhandled_signals={number: True})
     if peers := process.world and process.world.peers:
         peers.detector.announce_stop_signal(number)
     # A rank ignores a second SIGTERM, as both its launcher and the scheduler may send one.
-    is_alone = process.identify()[1].size == 1 and not process.supervisor_link.folder
+    is_alone = process.identify()[1].size == 1 and not process.supervisor_link.is_connected
     if is_alone and is_second_sigterm(number, process.signals.received()):
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)

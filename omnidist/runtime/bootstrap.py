@@ -7,26 +7,24 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-import torch
-import torch.distributed as dist
-
 from omnidist.cluster import detect
 from omnidist.cluster.placement import Placement
 from omnidist.control import network, stores
 from omnidist.control.failure_detector import FailureDetector
-from omnidist.control.membership import WORLD
-from omnidist.control.rendezvous import StoreRendezvous, share_file
-from omnidist.control.status import SharedStatusTable, StoreStatusTable
-from omnidist.control.store_client import StoreArrivalCounter, StoreClient
+from omnidist.control.group_state import WORLD
+from omnidist.control.rendezvous import Rendezvous
+from omnidist.control.store import SharedStore
+from omnidist.control.torch_store import OpenStore, StoreArrivalCounter, TorchStore, meet_at
+from omnidist.control.waiter import JoinWaiter
 from omnidist.errors import name_ranks, ranks_by_value, warn
 from omnidist.runtime import p2p_setup
 from omnidist.runtime.communicator import Communicator
-from omnidist.runtime.transport_choice import TransportOptions, connect_transport
+from omnidist.runtime.transport_choice import TransportOptions, connect_nccl, connect_transport
 from omnidist.system import cpus, devices, processes
+from omnidist.system.lazy import dist, is_dist_initialized, torch
 from omnidist.system.settings import Settings
 from omnidist.system.shared_files import SharedFile
-from omnidist.transport.collective import nccl
-from omnidist.transport.collective.gloo import INTERFACE_VARIABLE
+from omnidist.transport.collective.base import INTERFACE_VARIABLE
 
 
 @dataclass
@@ -34,7 +32,7 @@ class Peers:
     """What a rank knows of the other ranks, and how it reaches them. Lists are by world rank."""
 
     detector: FailureDetector
-    store_client: StoreClient
+    torch_store: TorchStore  # also the detector's store, unless the ranks share memory
     hosts: list[int]  # the index of each rank's host
     gpus: list[str | None]  # each rank's `gpu_identity`, or None if it is not to use NCCL
     transport_options: TransportOptions  # for connecting a new group
@@ -50,7 +48,7 @@ class World:
 
     placement: Placement  # with the local rank, local size and node rank filled in
     communicator: Communicator
-    device: torch.device
+    device: str
     transport_reason: str = "there is one process"
     threads: int | None = None  # this rank's fair share of the CPUs
     made_default_group: bool = False  # omnidist, not the user, initialised torch.distributed
@@ -58,80 +56,82 @@ class World:
     peers: Peers | None = None  # None in a job of one rank
 
 
-def lone_world(placement: Placement, settings: Settings, device: torch.device) -> World:
+def lone_world(placement: Placement, settings: Settings, device: str) -> World:
     return World(placement, Communicator(WORLD, "", (0,), 0, settings), device)
 
 
 def bootstrap_world(
-    store: dist.Store,
+    detector: FailureDetector,
+    shared_store: SharedStore | None,
+    open_torch_store: OpenStore,
     placement: Placement,
     settings: Settings,
-    wanted: torch.device,
+    wanted: str,
     backend: str | None,
-    count_threads: Callable[[], int],
     with_default_group: bool = True,
 ) -> World:
-    """Meet the other ranks at `store`, connect to them, and return the world. Collective.
+    """Meet the other ranks in `shared_store` or else torch's, and connect to them. Collective.
 
     It also creates torch.distributed's default group, unless the user has. If
     `with_default_group` is False, that is postponed until `init`, except when the ranks use NCCL.
     """
-    rank, size = placement.rank, placement.size
-    if not dist.is_initialized():
+    rank, size, waiter = placement.rank, placement.size, JoinWaiter(detector, settings)
+    if not is_dist_initialized():
         detect.unset_stale_variables(os.environ)
-    rendezvous = StoreRendezvous(store, rank, size, settings, stores.make_exit_check(placement))
-    facts = rendezvous.all_gather(
-        {
-            "machine": processes.machine_identity(),
-            "node": placement.node_rank,
-            "process": processes.expose_process(os.getpid()),
-            "cpus": cpus.allowed(),
-            "pinned": cpus.describe_openmp_pinning(),
-            "own_gpu": _users_gpu(wanted),
-            "visible_gpus": torch.cuda.device_count() if wanted.type == "cuda" else 0,
-            "transport": settings.transport,
-            "strict": settings.strict,
-            "hosts_store": stores.store_lives_here(store, placement),
-        }
-    )
+    store = detector.store = shared_store or meet_at(open_torch_store, rank, size, waiter)
+    rendezvous = Rendezvous(store, WORLD, range(size), waiter)
+    own = {
+        "machine": processes.machine_identity(),
+        "node": placement.node_rank,
+        "process": processes.expose_process(os.getpid()),
+        "cpus": cpus.allowed(),
+        "pinned": cpus.describe_openmp_pinning(),
+        "own_gpu": _users_gpu(wanted),
+        "visible_gpus": torch.cuda.device_count() if devices.is_gpu(wanted) else 0,
+        "transport": settings.transport,
+        "strict": settings.strict,
+        "hosts_store": not shared_store and stores.store_lives_here(open_torch_store(), placement),
+        "nonce": os.urandom(8).hex(),
+    }
+    facts = rendezvous.all_gather(own)
+    torch_store = store
+    if not isinstance(torch_store, TorchStore):
+        torch_store = TorchStore(rank, open_torch_store, facts[0]["nonce"])
     settings = replace(settings, strict=any(each["strict"] for each in facts))
     # Two of the launcher's nodes on one machine count as two hosts, but they share its CPUs.
     hosts = ranks_by_value((each["machine"], each["node"]) for each in facts)
     placement = _complete_placement(placement, hosts)
-    here = {r: each for r, each in enumerate(facts) if each["machine"] == facts[rank]["machine"]}
+    here = {r: each for r, each in enumerate(facts) if each["machine"] == own["machine"]}
     masks = [set(each["cpus"]) for each in here.values()]
-    threads = cpus.thread_share(len(here), sum(not m.isdisjoint(cpus.allowed()) for m in masks))
+    sharing = sum(not mask.isdisjoint(facts[rank]["cpus"]) for mask in masks)
+    threads = cpus.thread_share(len(here), sharing)
     spin = len(here) <= min(len(set().union(*masks)), cpus.quota())
-    exposed = {r: each["process"] for r, each in here.items()}
-    rendezvous.local_peers = _find_local_peers(rendezvous, exposed)
-    client = StoreClient(rendezvous.store)
-    shared = None
-    if len(hosts) == 1:
-        create = partial(SharedStatusTable.create, size)
-        shared, _ = share_file(rendezvous, 0, create, partial(SharedStatusTable, rank))
-    status_table = shared or StoreStatusTable(rank, client)
-    detector = FailureDetector(rank, size, status_table, rendezvous.local_peers, count_threads)
+    detector.local_peers = _find_local_peers(rendezvous, here)
+    if len(hosts) == 1 and not shared_store:  # Shared memory is quicker, and outlives rank 0.
+        create = partial(SharedStore.create, size)
+        detector.store = rendezvous.share_file(0, create, partial(SharedStore, rank))[0] or store
 
     # Keep the GPU that the script chose. If all ranks here are on GPU 0, assume it chose none.
-    if facts[rank]["own_gpu"] is not None and any(each["own_gpu"] for each in here.values()):
-        device = torch.device("cuda", facts[rank]["own_gpu"])
+    if own["own_gpu"] is not None and any(each["own_gpu"] for each in here.values()):
+        device = f"cuda:{own['own_gpu']}"
     else:
-        device = use_device(wanted, placement)
+        device = devices.use_device(wanted, placement.local_rank)
     gpu = devices.gpu_identity(device, facts[rank]["machine"])
     gpus = rendezvous.all_gather(None if (backend or "").lower() == "gloo" else gpu)
-    has_nccl = devices.can_use_nccl(gpus, dist.is_nccl_available())
+    has_nccl = devices.can_use_nccl(gpus)
     if len(here) > 1 and rank == min(here):
         _warn_of_bindings(list(here.values()), has_nccl and placement.launcher == "srun")
     if len(here) == size:
         interface = processes.loopback_interface()
     else:
-        interface = network.choose_interface(rendezvous, stores.address_of(store, placement))
+        address = stores.address_of(open_torch_store(), placement)
+        interface = network.choose_interface(rendezvous, address)
 
     group = Communicator(WORLD, "", tuple(range(size)), rank, settings, detector)
     world = World(placement, group, device, threads=threads)
     if size > 1:
         options = _transport_options([each["transport"] for each in facts], spin, interface)
-        counter = StoreArrivalCounter(client, WORLD, size)
+        counter = StoreArrivalCounter(torch_store, WORLD, size)
         group.transport, world.transport_reason = connect_transport(
             rendezvous, hosts, options, group, counter
         )
@@ -140,48 +140,38 @@ def bootstrap_world(
         options = replace(options, gloo_reason=gloo_reason)
         p2p_setup.connect_router(detector.router, rendezvous, hosts, options, settings.timeout)
         by_rank = [host_of[peer] for peer in range(size)]
-        world.peers = Peers(detector, client, by_rank, gpus, options, facts[0]["hosts_store"])
-    if not dist.is_initialized():
+        world.peers = Peers(detector, torch_store, by_rank, gpus, options, facts[0]["hosts_store"])
+        if has_nccl:
+            group.nccl = connect_nccl(group, torch_store, device, world.peers.nccl_disconnects)
+    if not is_dist_initialized():
         backend = backend or ("cpu:gloo,cuda:nccl" if has_nccl else "gloo")
-        # Keep torch's default timeout: nothing else ends the script's own NCCL call if a peer dies.
-        use_torch_timeout = "nccl" in backend.lower() and not settings.is_timeout_set
         if interface:  # as a variable, so that torch's later groups use it too
             detect.export(os.environ, {INTERFACE_VARIABLE: interface})
-        initialise = partial(
-            dist.init_process_group,
-            backend,
-            store=dist.PrefixStore("default", rendezvous.store),
-            rank=rank,
-            world_size=size,
-            timeout=None if use_torch_timeout else stores.torch_timeout(settings),
-        )
+        initialise = partial(_make_default_group, backend, torch_store, size, settings)
         if with_default_group or has_nccl:
             world.made_default_group = True
             rendezvous.connect(initialise)
         else:
             world.make_default_group = initialise
-    if has_nccl and size > 1:
-        keys, timeout = dist.PrefixStore("nccl", rendezvous.store), stores.nccl_timeout(settings)
-        connect_nccl = partial(nccl.connect, keys, WORLD, rank, group.ranks, timeout)
-        group.nccl = nccl.Nccl(device, connect_nccl, nccl.disconnect)
     rendezvous.all_gather(None)  # No rank may leave, and close its sockets, while others connect.
-    rendezvous.close()
+    if not shared_store:
+        rendezvous.wait_until_all_have_read()
     if size > 1:
         _export_torchrun_variables(placement, facts[rank]["visible_gpus"])
     return world
 
 
-def use_device(wanted: torch.device, placement: Placement) -> torch.device:
-    gpus = torch.cuda.device_count() if wanted.type == "cuda" else 0
-    device = devices.device_of_rank(wanted, placement.local_rank or 0, gpus)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    return device
+def _make_default_group(backend: str, store: TorchStore, size: int, settings: Settings) -> None:
+    # Keep torch's default timeout: nothing else ends the script's own NCCL call if a peer dies.
+    use_torch_timeout = "nccl" in backend.lower() and not settings.is_timeout_set
+    timeout = None if use_torch_timeout else stores.torch_timeout(settings)
+    keys = store.prefixed("default")
+    dist.init_process_group(backend, store=keys, rank=store.rank, world_size=size, timeout=timeout)
 
 
-def _users_gpu(wanted: torch.device) -> int | None:
+def _users_gpu(wanted: str) -> int | None:
     """Return the GPU of the script's own NCCL group, if it has one and `wanted` has no index."""
-    if wanted != torch.device("cuda") or not dist.is_initialized():
+    if wanted != "cuda" or not is_dist_initialized():
         return None
     if "nccl" not in dist.get_backend_config().lower():
         return None
@@ -209,7 +199,7 @@ def _export_torchrun_variables(placement: Placement, gpus: int) -> None:
     local_rank = placement.local_rank or 0
     values = {"LOCAL_RANK": str(local_rank % gpus if gpus else local_rank)}
     if placement.address or placement.local_size == placement.size:
-        values["MASTER_ADDR"] = placement.address or network.LOOPBACK
+        values["MASTER_ADDR"] = placement.address or processes.LOOPBACK
     detect.export(os.environ, values)
 
 
@@ -233,17 +223,19 @@ def _transport_options(requests: list[str], spin: bool, interface: str | None) -
 
 
 def _find_local_peers(
-    rendezvous: StoreRendezvous, exposed: dict[int, tuple[int, str, Any]]
+    rendezvous: Rendezvous, here: dict[int, Any]
 ) -> dict[int, processes.LocalPeer]:
-    """Return the other ranks of this machine that can be monitored. Collective.
+    """Return the other ranks of this machine that can be monitored, given their facts. Collective.
 
     Each rank locks one byte of a shared file for as long as it lives, so its death can be seen.
     """
     rank, create = rendezvous.rank, partial(SharedFile.create, "omnidist-locks", 0)
-    locks, _ = share_file(rendezvous, min(exposed), create, lambda file: file.lock_byte(rank))
+    locks, _ = rendezvous.share_file(min(here), create, lambda file: file.lock_byte(rank))
     found = {
-        peer: processes.LocalPeer(*process, partial(locks.is_byte_locked, peer) if locks else None)
-        for peer, process in exposed.items()
+        peer: processes.LocalPeer(
+            facts["process"], partial(locks.is_byte_locked, peer) if locks else None
+        )
+        for peer, facts in here.items()
         if peer != rank
     }
     return {peer: each for peer, each in found.items() if each.can_be_monitored}

@@ -2,23 +2,23 @@
 
 import signal
 from collections.abc import Hashable
-from time import monotonic
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from omnidist.control.exception_chain import hide_internal_context
 from omnidist.control.failure_detector import FailureDetector
-from omnidist.control.membership import Membership
+from omnidist.control.group_state import GroupState
+from omnidist.control.group_waiters import CollectiveWaiter
 from omnidist.control.status import SEE_ITS_ERROR_ADVICE, Cause
-from omnidist.control.waiter import CollectiveWaiter
 from omnidist.errors import OmnidistError, call_site, short_path
 from omnidist.system.settings import Settings
-from omnidist.transport.collective.base import LoneTransport, Transport
-from omnidist.transport.collective.gloo import POLL_INTERVAL
-from omnidist.transport.collective.nccl import Nccl
+from omnidist.transport.collective.base import POLL_SECONDS, LoneTransport, Transport
 from omnidist.transport.p2p.mailbox import TagMailbox, make_mailbox_id
 
+if TYPE_CHECKING:
+    from omnidist.transport.collective.nccl import Nccl
 
-class Communicator(Membership):
+
+class Communicator(GroupState):
     """Everything that a call needs from a group. It is also its transport's `WaitHandler`."""
 
     def __init__(
@@ -40,7 +40,6 @@ class Communicator(Membership):
         self.rejected_calls = 0  # calls that raised before any exchange, since the last mismatch
         self.detector = detector if self.size > 1 else None
         self._waiter: CollectiveWaiter | None = None
-        self._first_poll = -1, 0.0  # an exchange, and the time of its first poll
         self.mailbox: TagMailbox | None = None  # for the group's messages
         self.p2p: Any = None  # the group's `P2PContext`, created on first use
         if self.detector:
@@ -48,31 +47,20 @@ class Communicator(Membership):
             self.mailbox = router.open_mailbox(TagMailbox(make_mailbox_id(id), router.unread))
             self.detector.add_group(self)
 
-    def raise_if_unusable(self) -> None:
-        self.raise_if_exiting()
-        self.raise_if_failed()  # Another thread may have closed the group.
-
     def poll(self) -> None:
         """Raise if the exchange in progress must stop waiting. The transport calls this."""
-        self.raise_if_unusable()
-        if self.detector and self.detector.router.has_posted_receives:
-            # The rank that we wait for may first need us to acknowledge a message. So the
-            # transport calls `poll` early, and the waiter's checks are put off to their usual time.
-            self.detector.router.make_progress()
-            if self._first_poll[0] != self.exchanges:
-                self._first_poll = self.exchanges, monotonic()
-            if monotonic() - self._first_poll[1] < POLL_INTERVAL.total_seconds():
-                return
-        self.waiter().poll()
+        # With posted receives the transport polls early, so that they make progress.
+        is_early = self.detector and self.detector.router.has_posted_receives
+        self.waiter(0 if is_early else POLL_SECONDS).poll()
 
     def raise_connection_lost(self, detail: str) -> NoReturn:
-        self.waiter().raise_connection_lost(detail)
+        self.waiter(0).raise_connection_lost(detail)
 
-    def waiter(self) -> CollectiveWaiter:
-        """Return the waiter for the exchange in progress."""
+    def waiter(self, waited: float) -> CollectiveWaiter:
+        """Return the waiter for the exchange in progress. A new one counts from `waited`."""
         assert self.detector
         if not self._waiter or self._waiter.exchange != self.exchanges:
-            self._waiter = CollectiveWaiter(self, self.detector)
+            self._waiter = CollectiveWaiter(self, self.detector, waited)
         return self._waiter
 
     def fail(self, kind: type[OmnidistError], cause: str) -> None:

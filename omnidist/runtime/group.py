@@ -1,18 +1,22 @@
 """Defines the public `Group`, and finds the current group of a thread or task."""
 
+from __future__ import annotations
+
 import itertools
 import os
 import sys
 import threading
 from abc import ABC, abstractmethod
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from omnidist.control.status import SAME_CALLS_ADVICE, Cause
 from omnidist.errors import OmnidistError, call_site, short_path
-from omnidist.runtime.communicator import Communicator
 from omnidist.runtime.lifecycle import joined_world, raise_if_in_worker
 from omnidist.runtime.process import process
 from omnidist.system.settings import read_settings
+
+if TYPE_CHECKING:
+    from omnidist.runtime.communicator import Communicator
 
 
 class Group(ABC):
@@ -57,7 +61,7 @@ class Group(ABC):
     def _check_process(self) -> None:
         raise_if_in_worker()
 
-    def __enter__(self) -> "Group":
+    def __enter__(self) -> Group:
         self._check_process()
         process.group_stack.push(self, _caller_frame_id())
         return self
@@ -65,7 +69,7 @@ class Group(ABC):
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         process.group_stack.pop(self, _caller_frame_id())
 
-    def __deepcopy__(self, memo: object) -> "Group":
+    def __deepcopy__(self, memo: object) -> Group:
         return self
 
     def __reduce__(self) -> NoReturn:
@@ -151,6 +155,8 @@ def alone() -> Group:
     ...     dist_sum(1)
     tensor(1)
     """
+    from omnidist.runtime.communicator import Communicator  # not at the top: it imports NumPy
+
     rank, world = process.identify()[1].rank, process.world or process.lone_world
     settings = world.communicator.settings if world else read_settings(os.environ)
     id, label = f"alone {next(_alone_numbers)}", f"the group of rank {rank} alone"
@@ -184,6 +190,9 @@ def unambiguous_group() -> Group:
 def current_communicator() -> Communicator:
     """Return the current group's communicator, joining the job first if necessary."""
     thread, stack = process.thread_local.thread, process.group_stack
+    process.calls += 1
+    if process.after_recovery:
+        process.run_after_recovery()
     if stack.is_used and (group := stack.innermost()) is not None:
         return group._communicator()  # type: ignore[no-any-return]
     if not thread.is_main:

@@ -1,10 +1,13 @@
 """Returns this process's rank, world size and device. No function here joins the job or waits."""
 
-import torch
+from typing import TYPE_CHECKING
 
 from omnidist.cluster.roles import Role
 from omnidist.runtime.group import unambiguous_group
 from omnidist.runtime.process import process
+
+if TYPE_CHECKING:
+    import torch
 
 
 def get_rank() -> int:
@@ -43,6 +46,16 @@ def node_rank() -> int:
     return process.identify()[1].node_rank or 0
 
 
-def get_device() -> torch.device:
+def restart_count() -> int:
+    """Return how often this job's ranks have been started again, by `max_restarts` or torchrun.
+
+    It is 0 in the first attempt, and outside a job. On several hosts, each host counts its own.
+    """
+    return process.identify()[1].restarts
+
+
+def get_device() -> "torch.device":
     """Return this rank's device, as chosen by `fork` or `init`; the CPU before that."""
-    return process.device
+    import torch  # not the lazy module, which torch.compile cannot trace
+
+    return torch.device(process.device)

@@ -6,21 +6,19 @@ from time import monotonic
 from typing import NoReturn, TypeVar
 
 from omnidist.control.failure_detector import FailureDetector
-from omnidist.control.status import Cause, LocalStatusTable
-from omnidist.control.waiter import MessageWaiter, raise_p2p_peer_lost
+from omnidist.control.group_waiters import MessageWaiter, raise_p2p_peer_lost
+from omnidist.control.status import Cause
+from omnidist.control.waiter import CHECK_SECONDS
 from omnidist.errors import OmnidistError, PeerLostError
-from omnidist.runtime import store_linger
 from omnidist.runtime.communicator import Communicator
 from omnidist.runtime.process import process
+from omnidist.transport.collective.base import POLL_SECONDS
 from omnidist.transport.p2p.mailbox import TagMailbox, make_mailbox_id
 
 T = TypeVar("T")
 # A peer is lost once it has left or died, and no more of its messages can arrive.
 LostPeers = dict[int, Cause]  # by world rank
 
-_POLL_SECONDS = 0.1  # A wait that lasts this long gets a `MessageWaiter`.
-# Between checks for dead peers. After a failure, the parent waits only 0.9 s to send SIGTERM.
-_CHECK_SECONDS = 0.33
 _NO_LOST_PEERS: LostPeers = {}
 
 
@@ -43,10 +41,9 @@ class P2PContext:
         changes, now = self.router.doorbell.change_count(), monotonic()
         cached = self._lost_cache.get(world_rank)
         if not cached or cached[0] != changes or cached[1] < now:
-            ranks = self.group.ranks if world_rank is None else [world_rank]
-            found = self.detector.lost_peers(self.group, {*ranks} - {self.detector.rank})
-            # Keep the peers found earlier, since the status table may stop answering.
-            cached = changes, now + _CHECK_SECONDS, found | (cached[2] if cached else {})
+            found = self.detector.lost_peers(self.group, self._peers(world_rank))
+            # Keep the peers found earlier, since the store may stop answering.
+            cached = changes, now + CHECK_SECONDS, found | (cached[2] if cached else {})
             self._lost_cache[world_rank] = cached
         return cached[2]
 
@@ -97,13 +94,13 @@ class P2PContext:
                     continue
                 if (now := monotonic()) >= deadline:
                     return None
-                if now - polled >= _POLL_SECONDS:
+                if now - polled >= POLL_SECONDS:
                     polled, has_timeout = now, timeout is not None
                     waiter = waiter or MessageWaiter(call, group, self.detector, has_timeout)
-                    ranks = group.other_world_ranks if world_rank is None else [world_rank]
-                    gone = {*lost, *not_awaited()}
-                    waiter.poll([r for r in ranks if r not in gone] or [self.detector.rank])
-                interval = _CHECK_SECONDS if waiter else _POLL_SECONDS
+                    awaited = set(self._peers(world_rank)).difference(lost, not_awaited())
+                    waiter.wait_for = sorted(awaited) or [self.detector.rank]
+                    waiter.poll()
+                interval = CHECK_SECONDS if waiter else POLL_SECONDS
                 doorbell.wait_for_doorbell(sequence, min(interval, deadline - now), not waiter)
                 if process.call_observers:
                     process.thread_local.thread.seconds_waited += monotonic() - now
@@ -120,23 +117,19 @@ class P2PContext:
             if not cause.is_clean and rank not in ignored:
                 self.raise_peer_lost(call, cause)
 
+    def _peers(self, world_rank: int | None) -> list[int]:
+        ranks = self.group.ranks if world_rank is None else [world_rank]
+        return [rank for rank in ranks if rank != self.detector.rank]
+
 
 def p2p_context_of(group: Communicator) -> P2PContext:
     """Return the group's `P2PContext`, creating it when the group first uses messages."""
     group.raise_if_failed()
-    detector = group.detector or _local_detector(group.world_rank)
+    rank = group.world_rank  # A group of one rank has a detector of its own, which needs no job.
+    detector = group.detector or process.local_detectors.setdefault(
+        rank, FailureDetector(rank, rank + 1, process.count_threads)
+    )
     detector.announce_p2p_use()
-    if group.detector and process.world and process.world.peers:
-        store_linger.start_heartbeat(process.world.peers, group.settings)
     with detector.router.lock:
         p2p = group.p2p = group.p2p or P2PContext(group, detector)
     return p2p
-
-
-def _local_detector(rank: int) -> FailureDetector:
-    """Return the detector, and so the router, for groups of one rank. It needs no job."""
-    if rank not in process.local_detectors:
-        status_table = LocalStatusTable(rank)
-        detector = FailureDetector(rank, rank + 1, status_table, {}, process.count_threads)
-        process.local_detectors.setdefault(rank, detector)
-    return process.local_detectors[rank]

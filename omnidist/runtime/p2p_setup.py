@@ -3,15 +3,15 @@
 import contextlib
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from omnidist.control import network
 from omnidist.control.failure_detector import FailureDetector
-from omnidist.control.rendezvous import StoreRendezvous, share_file
-from omnidist.control.waiter import describe_ranks
-from omnidist.errors import LaunchError, name_ranks, warn
+from omnidist.control.rendezvous import Rendezvous
+from omnidist.control.waiter import Waiter
+from omnidist.errors import CollectiveTimeout, LaunchError, name_ranks, warn
 from omnidist.runtime.transport_choice import TransportOptions
-from omnidist.system.clock import RunningTime
 from omnidist.system.settings import Settings
 from omnidist.transport.p2p.router import Router
 from omnidist.transport.p2p.shm import Rings
@@ -21,7 +21,7 @@ _DELIVERY_SECONDS_ON_FAILURE = 1  # how long a failing rank waits for its messag
 
 def connect_router(
     router: Router,
-    rendezvous: StoreRendezvous,
+    rendezvous: Rendezvous,
     hosts: Sequence[Sequence[int]],
     options: TransportOptions,
     timeout: float,
@@ -29,8 +29,7 @@ def connect_router(
     """Link the router to every rank: by shared memory where possible, else ZeroMQ. Collective."""
     here = next(tuple(ranks) for ranks in hosts if router.rank in ranks)
     if not options.gloo_reason:
-        rings, problem = share_file(
-            rendezvous,
+        rings, problem = rendezvous.share_file(
             here[0],
             partial(Rings.create, len(here)),
             lambda file: Rings(file, here, router.rank, options.spin, router.arrivals.append),
@@ -43,7 +42,7 @@ def connect_router(
             )
         elif router.rank == 0:
             warn(f"messages use ZeroMQ, which is slower than shared memory: {problem}.")
-    if len(router.links) == rendezvous.size:
+    if len(router.links) == len(rendezvous.ranks):
         return
 
     if not router.rings:
@@ -66,9 +65,10 @@ def connect_router(
 
 def close_router(detector: FailureDetector, settings: Settings, clean: bool) -> None:
     """Deliver what was sent, and close the router. The rank must have announced that it leaves."""
-    limit = settings.timeout if clean else _DELIVERY_SECONDS_ON_FAILURE
+    if not clean:
+        settings = replace(settings, timeout=_DELIVERY_SECONDS_ON_FAILURE)
     try:
-        _wait_for_delivery(detector, settings, limit)
+        _wait_for_delivery(detector, settings)
     finally:
         detector.router.close()
 
@@ -82,23 +82,19 @@ def warn_of_unread(routers: Sequence[Router]) -> None:
         )
 
 
-def _wait_for_delivery(detector: FailureDetector, settings: Settings, limit: float) -> None:
+def _wait_for_delivery(detector: FailureDetector, settings: Settings) -> None:
     """Wait until peers have this rank's ZeroMQ messages, which would be lost if it exited first."""
-    zmq_link, doorbell = detector.router.zmq_link, detector.router.doorbell
-    rank, clock, warned = detector.rank, RunningTime(), False
-    while zmq_link:
-        sequence, waited = doorbell.doorbell_sequence(), clock.seconds()
-        ranks = set(zmq_link.unacked_ranks())
-        if ranks and waited > 0.05:
-            ranks -= {*detector.ranks_that_left(), *detector.local_peers_in_state(ranks, "gone")}
-        if not ranks:
-            return
-        if waited >= limit or all(map(zmq_link.sockets.is_unreachable, ranks)):
-            warn(f"rank {rank} leaves before its messages have reached {name_ranks(ranks)}.")
-            return
-        if not warned and waited >= settings.stall_warning:
-            warned = True
-            head = f"rank {rank} has finished, but has waited {waited:.0f} s for its messages"
-            details = describe_ranks(sorted(ranks), detector)
-            warn("\n".join([f"{head} to reach {name_ranks(ranks)}.", *details]))
-        doorbell.wait_for_doorbell(sequence, 0.1, False)
+    if not (link := detector.router.zmq_link):
+        return
+    ranks: list[int] = []
+
+    def is_over() -> bool | None:
+        ranks[:] = link.unacked_ranks()
+        ranks[:] = sorted(set(ranks) - detector.ended_ranks(ranks)) if ranks else []
+        return all(map(link.sockets.is_unreachable, ranks)) or None
+
+    waiter = Waiter(detector, settings, "at its exit", " to take its messages")
+    with contextlib.suppress(CollectiveTimeout):
+        waiter.until(is_over, ranks.copy)
+    if ranks:
+        warn(f"rank {detector.rank} leaves before its messages have reached {name_ranks(ranks)}.")

@@ -7,29 +7,31 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
-
-import torch
-import torch.distributed as dist
+from typing import TYPE_CHECKING, NamedTuple
 
 from omnidist.cluster import detect, roles
 from omnidist.cluster.placement import Placement
 from omnidist.cluster.roles import Role
 from omnidist.cluster.run_id import new_run_id
-from omnidist.control.exception_chain import walk_chain
-from omnidist.control.failure_detector import FailureDetector
-from omnidist.control.supervisor_link import SupervisorLink
+from omnidist.control.exception_chain import describe_failure, walk_chain
+from omnidist.control.supervisor_link import RankError, SupervisorLink
 from omnidist.errors import call_site, short_path, warn
-from omnidist.runtime.bootstrap import World
-from omnidist.runtime.communicator import Communicator
 from omnidist.runtime.group_stack import GroupStack
+from omnidist.system.lazy import dist, is_dist_initialized
 from omnidist.system.signals import Signals
-from omnidist.transport.collective.gloo import leak
+from omnidist.system.threads import leak
+
+if TYPE_CHECKING:  # Until a process joins a job, it needs none of these.
+    from omnidist.control.failure_detector import FailureDetector
+    from omnidist.control.torch_store import OpenStore
+    from omnidist.runtime.bootstrap import World
+    from omnidist.runtime.communicator import Communicator
 
 
 @dataclass(eq=False)
 class ThreadState:
     is_main: bool
+    ident: int
     # Figures of the thread's current point-to-point call, for `Process.call_observers`:
     seconds_waited: float = 0.0
     bytes_sent: int = 0
@@ -38,23 +40,25 @@ class ThreadState:
 class _ThreadLocal(threading.local):
     def __init__(self, thread_states: "weakref.WeakSet[ThreadState]"):
         """Register a thread when it first communicates. Its state ends with the thread."""
-        self.thread = ThreadState(threading.current_thread() is threading.main_thread())
+        ident = threading.get_ident()
+        self.thread = ThreadState(ident == threading.main_thread().ident, ident)
         thread_states.add(self.thread)
 
 
 class NoCollectivesScope(NamedTuple):
     """A block of code that ranks do not run alike, and in which collectives are thus refused."""
 
-    group: Communicator
+    group: "Communicator"
     thread: ThreadState
     where: str
 
 
 class Process:
     def __init__(self) -> None:
-        self.device = torch.device("cpu")
-        self.wanted_device = torch.device("cpu")  # as the user gave it, before a GPU was assigned
+        self.device = "cpu"
+        self.wanted_device = "cpu"  # as the user gave it, before a GPU was assigned
         self.signals = Signals()
+        self.knows_exit_status = "_omnidist_rank_main" in sys.modules  # See launcher/rank_main.py.
         self.leaves_after_exit_handlers = False  # If so, exit handlers may still communicate.
         # After `os.fork`: the parent's default group (torch still reports it) and its placement.
         self.inherited_torch_group: object = None
@@ -71,12 +75,20 @@ class Process:
         self.lone_world: World | None = None  # used in place of `world` outside a job
         self.join_lock = threading.Lock()
         self.joined_as: Placement | None = None  # kept after `shutdown`
-        self.store: dist.Store | None = None  # kept after `shutdown`: rank 0 may be hosting it
+        self.open_torch_store: OpenStore | None = None  # kept after `shutdown`: rank 0 may host it
         self.hosted_world: World | None = None  # the latest world, if this process hosts its store
         self.torch_groups: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()  # seen so far
         self.supervisor_link = SupervisorLink()  # unconnected at first: a child reports nothing
         self.run_id = new_run_id()
         self.script_has_ended = False
+        # Actions that wait for a thread to recover from a failure: see `run_after_recovery`.
+        self.after_recovery: list[tuple[threading.Thread, str, Callable[[], None]]] = []
+        # If this rank left during an exception and has not recovered, tells the peers it failed.
+        self.confirm_failure: Callable[[], None] = lambda: None
+        self.script_failure = ""  # how the script's end was a failure, such as "has failed with X"
+        self.calls = 0  # counts collectives and messages, only to show that the rank is active
+        # The latest error that ended a thread, as its name and its report, and `calls` at the time.
+        self.thread_error: tuple[str, RankError, int] | None = None
         # The open groups from `split`, each with a weak reference to the user's `Group`.
         self.subgroups: dict[Communicator, Callable[[], object]] = {}
         self.last_split_id = 0
@@ -102,6 +114,31 @@ class Process:
             return role, self.joined_as or placement
         return role, placement
 
+    def known_failure(self) -> str:
+        """Return how this rank is failing, as in "has failed with KeyError", or "" if it is not.
+
+        An exception that is being handled counts, since the caller may be a `finally` block.
+        """
+        fatal = self.fatal_thread_error()
+        in_thread = f"has failed with {fatal[0]} in a thread" if fatal else ""
+        return self.script_failure or describe_failure(sys.exc_info()[1]) or in_thread
+
+    def fatal_thread_error(self) -> tuple[str, RankError, int] | None:
+        """Return `thread_error`, unless later calls show that the thread was not essential."""
+        error = self.thread_error
+        return error if error and error[2] == self.calls else None
+
+    def defer_until_recovery(self, action: Callable[[], None]) -> None:
+        """Keep `action` for this thread's first call after its present failure has been handled."""
+        self.after_recovery.append((threading.current_thread(), self.known_failure(), action))
+
+    def run_after_recovery(self, is_certain: bool = False) -> None:
+        """Run the actions of this thread and of ended ones, unless the rank is still failing."""
+        for entry in self.after_recovery[:] if is_certain or not self.known_failure() else ():
+            if is_certain or entry[0] is threading.current_thread() or not entry[0].is_alive():
+                self.after_recovery.remove(entry)
+                entry[2]()
+
     def count_threads(self) -> int:
         """Count the threads that have communicated, and may do so again while this one waits."""
         this = threading.current_thread()
@@ -121,7 +158,7 @@ class Process:
 
     def has_default_group(self) -> bool:
         """Return whether torch.distributed has a default group, other than an inherited one."""
-        return dist.is_initialized() and dist.group.WORLD is not self.inherited_torch_group
+        return is_dist_initialized() and dist.group.WORLD is not self.inherited_torch_group
 
     def record_torch_groups(self) -> None:
         """Remember torch's groups, since a model can keep even a destroyed group connected."""
@@ -130,10 +167,11 @@ class Process:
 
     def after_fork_in_child(self) -> None:
         # Never free these: their destructors wait for threads, which `os.fork` does not copy.
-        leak(self.world, self.subgroups, self.store, self.hosted_world, self.inherited_torch_group)
+        leak(self.world, self.subgroups, self.hosted_world)
+        leak(self.open_torch_store, self.inherited_torch_group)
         if link := self.world and self.world.peers and self.world.peers.detector.router.zmq_link:
             link.sockets.close_in_forked_child()
-        if dist.is_initialized():
+        if is_dist_initialized():
             leak(*dist.distributed_c10d._world.pg_map)
             self.inherited_torch_group = dist.group.WORLD
         if self.joined_as:

@@ -1,40 +1,39 @@
 """Keeps rank 0 alive after its script ends, while other ranks need the store that it hosts."""
 
 import contextlib
-import itertools
-import threading
+import math
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
-import torch
-import torch.distributed as dist
-
 from omnidist.control.failure_detector import FailureDetector
-from omnidist.control.status import Column
-from omnidist.errors import name_ranks, warn
-from omnidist.runtime.bootstrap import Peers, World
+from omnidist.control.store import Column
+from omnidist.control.waiter import Waiter
+from omnidist.runtime.bootstrap import Peers
+from omnidist.system.lazy import dist, torch
 from omnidist.system.settings import Settings
-from omnidist.transport.collective.gloo import abort_gloo
+from omnidist.system.threads import repeat_in_background
 
 _SILENCE_SECONDS = 60  # A rank with no sign of life for this long counts as gone.
-_HEARTBEAT_SECONDS = 2
+_HEARTBEAT_SECONDS = 1
 _READ_CAUSE_SECONDS = 1.5
 
 
-def linger(world: World, torch_groups: Iterable[Any], clean: bool) -> None:
+def linger(peers: Peers, settings: Settings, torch_groups: Iterable[Any], clean: bool) -> None:
     """Delay the exit of the rank that hosts the store, for as long as others may need it."""
-    if not world.peers:
-        return
-    detector = world.peers.detector
-    if clean and detector.can_deadlock():  # With `split` or messages, others can go on without us.
+    from omnidist.transport.collective.gloo import abort_gloo
+
+    detector = peers.detector
+    # On one host the ranks' status is in shared memory, and only a group's NCCL needs this store.
+    if clean and (detector.store is peers.torch_store or detector.can_deadlock()):
         # Abort torch's groups, so that a peer that waits for this rank in one of them raises.
         for group in torch_groups:
             with contextlib.suppress(RuntimeError):  # The group has no CPU backend.
                 backend = group._get_backend(torch.device("cpu"))
                 if isinstance(backend, dist.ProcessGroupGloo):
                     abort_gloo(backend)
-        _wait_for_other_ranks(detector, world.communicator.settings)
+        _wait_for_other_ranks(detector, settings)
     elif detector.size > 2 and detector.has_lost_a_peer:
         # Let the others read in the store which rank was lost, or they would blame this one.
         time.sleep(_READ_CAUSE_SECONDS)
@@ -44,38 +43,32 @@ def start_heartbeat(peers: Peers, settings: Settings) -> None:
     """Start publishing heartbeats, if rank 0 will wait for this rank but cannot see its process."""
     detector = peers.detector
 
-    def beat() -> None:
-        for count in itertools.count():
-            if detector.has_left_job:
-                return
-            detector.status_table.publish(Column.HEARTBEAT, {"beat": count})
-            time.sleep(min(_HEARTBEAT_SECONDS, settings.timeout / 4))
+    def beat() -> bool:
+        detector.store.publish(Column.HEARTBEAT, {"beat": time.monotonic()})
+        return not detector.has_left_job
 
-    is_unseen = detector.rank != 0 and 0 not in detector.local_peers
-    if peers.rank_0_hosts_store and is_unseen and not detector.sends_heartbeats:
-        detector.sends_heartbeats = True
-        threading.Thread(target=beat, name="omnidist-heartbeat", daemon=True).start()
+    if peers.rank_0_hosts_store and detector.rank != 0 and 0 not in detector.local_peers:
+        repeat_in_background(beat, min(_HEARTBEAT_SECONDS, settings.timeout / 4))
 
 
 def _wait_for_other_ranks(detector: FailureDetector, settings: Settings) -> None:
     """Wait until all other ranks have ended, with no deadline: other teams may run for hours."""
-    start = time.monotonic()
-    silence = min(_SILENCE_SECONDS, settings.timeout)
-    last_seen = dict.fromkeys(range(1, detector.size), start)  # the ranks that have not ended
+    last_seen = dict.fromkeys(range(1, detector.size), time.monotonic())  # of those not yet ended
     beats: dict[int, object] = {}
-    warned = False
-    while True:
-        now = time.monotonic()
-        earlier = beats
-        beats = dict(detector.status_table.read(Column.HEARTBEAT, last_seen) or beats)
-        beating = [rank for rank in beats if beats[rank] != earlier.get(rank)]
-        running = detector.local_peers_in_state(last_seen, "running")
-        last_seen |= {r: now for r in beating + running if r in last_seen}
-        ended = {*detector.ranks_that_left(), *detector.local_peers_in_state(last_seen, "gone")}
-        last_seen = {r: at for r, at in last_seen.items() if r not in ended and now - at < silence}
-        if not last_seen:
-            return
-        if not warned and now - start >= settings.stall_warning:
-            warned = True
-            warn(f"rank 0 has finished, but stays to serve the store for {name_ranks(last_seen)}.")
-        time.sleep(min(0.005 + (now - start) / 10, 0.5))
+    silence = min(_SILENCE_SECONDS, settings.timeout)
+
+    def have_all_ended() -> bool | None:
+        now, ranks = time.monotonic(), list(last_seen)
+        latest = detector.store.read(Column.HEARTBEAT, ranks) or {}
+        alive = [rank for rank in latest if latest[rank] != beats.get(rank)]
+        alive += detector.local_peers_in_state(ranks, "running")
+        beats.update(latest)
+        last_seen.update(dict.fromkeys(alive, now))
+        silent = {rank for rank in ranks if now - last_seen[rank] > silence}
+        for rank in silent | detector.ended_ranks(ranks):
+            del last_seen[rank]
+        return not last_seen or None
+
+    purpose = " to finish, since it hosts the job's store"
+    waiter = Waiter(detector, replace(settings, timeout=math.inf), "at its exit", purpose)
+    waiter.until(have_all_ended, lambda: list(last_seen))

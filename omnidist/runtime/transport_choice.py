@@ -1,17 +1,24 @@
-"""Chooses and connects a group's transport for collectives, the same one on every member."""
+"""Chooses and connects a group's transports for collectives, the same on every member."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING, Any
 
-import torch.distributed as dist
-
-from omnidist.control.rendezvous import Rendezvous, share_file
+from omnidist.control import stores
+from omnidist.control.group_state import GroupState
+from omnidist.control.rendezvous import Rendezvous
+from omnidist.control.torch_store import TorchStore
 from omnidist.errors import LaunchError, warn
+from omnidist.system.lazy import torch
+from omnidist.system.threads import in_background
 from omnidist.transport.collective import shm
 from omnidist.transport.collective.base import ArrivalCounter, Transport, WaitHandler
-from omnidist.transport.collective.gloo import GlooTransport, connect_gloo
 from omnidist.transport.collective.hierarchical import Hierarchical
+
+if TYPE_CHECKING:
+    from omnidist.transport.collective.nccl import Nccl
 
 
 @dataclass(frozen=True)
@@ -36,10 +43,12 @@ def connect_transport(
     rank, size = rendezvous.rank, len(rendezvous.ranks)
     here = next(ranks for ranks in hosts if rank in ranks)
 
-    def gloo(index: int, count: int) -> GlooTransport:
-        store = dist.PrefixStore("gloo", rendezvous.store)
-        group = rendezvous.connect(lambda: connect_gloo(store, index, count, options.interface))
-        return GlooTransport(group, waiter, counter)
+    def gloo(members: Sequence[int]) -> Transport:
+        from omnidist.transport.collective import gloo  # not at the top, since it imports torch
+
+        place = rendezvous.store_for_gloo(members), members.index(rank), len(members)
+        group = rendezvous.connect(partial(gloo.connect_gloo, *place, options.interface))
+        return gloo.GlooTransport(group, waiter, counter)
 
     if options.gloo_reason:
         reason = options.gloo_reason
@@ -47,8 +56,7 @@ def connect_transport(
         reason = "each rank is alone on its host"
     else:
         index, count = here.index(rank), len(here)
-        local, reason = share_file(
-            rendezvous,
+        local, reason = rendezvous.share_file(
             here[0],
             partial(shm.create_segment, count),
             lambda segment: shm.SharedMemoryTransport(
@@ -58,11 +66,30 @@ def connect_transport(
         if local and len(hosts) == 1:
             return local, "all ranks are on one host"
         if local:
-            leaders = gloo(hosts.index(here), len(hosts)) if rank == here[0] else None
+            leaders = gloo([ranks[0] for ranks in hosts]) if rank == here[0] else None
             why = f"the ranks are on {len(hosts)} hosts"
             return Hierarchical(rank, hosts, local, leaders, counter), why
         if rank == 0 and not options.shm_required:
             warn(f"using gloo, which is slower than shared memory: {reason}.")
     if options.shm_required:
         raise LaunchError(f"OMNIDIST_TRANSPORT=shm, but shared memory cannot be had: {reason}.")
-    return gloo(rank, size), reason
+    return gloo(range(size)), reason
+
+
+def connect_nccl(
+    group: GroupState, store: TorchStore, device: str, disconnects: list[Future[Any]]
+) -> "Nccl":
+    """Return the group's NCCL transport, which connects at its first use.
+
+    It disconnects in a thread, which it adds to `disconnects`, since NCCL may wait for peers and
+    `Group.close` must not.
+    """
+    from omnidist.transport.collective import nccl
+
+    def disconnect(backend: Any) -> None:
+        disconnects[:] = [each for each in disconnects if not each.done()]
+        disconnects.append(in_background(partial(nccl.disconnect, backend)))
+
+    keys, timeout = store.prefixed(f"nccl/{group.id}"), stores.nccl_timeout(group.settings)
+    connect = partial(nccl.connect, keys, group.id, group.rank, group.ranks, timeout)
+    return nccl.Nccl(torch.device(device), connect, disconnect)

@@ -4,9 +4,7 @@ import operator
 import os
 from typing import Any
 
-import torch
-
-from omnidist.system import cpus
+from omnidist.system import cpus, devices
 
 MAX_RANKS = 1024
 
@@ -32,10 +30,10 @@ def check_path(name: str, value: object) -> str:
     return text
 
 
-def count_ranks(parallel: object, device: torch.device, hardware_threads: bool = False) -> int:
+def count_ranks(parallel: object, device: str, hardware_threads: bool = False) -> int:
     """Return how many ranks `parallel` asks for. "auto" means one for each GPU, or each core."""
     if not (isinstance(parallel, str) and parallel == "auto"):
         return check_int("parallel", parallel, 1, MAX_RANKS, " or 'auto'")
-    if device.type == "cuda":
-        return torch.cuda.device_count() - (device.index or 0)
+    if devices.is_gpu(device):
+        return devices.count_gpus(device)
     return min(cpus.count_usable(hardware_threads), MAX_RANKS)

@@ -7,10 +7,8 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import psutil
-import torch
-
 from omnidist.system import processes
+from omnidist.system.lazy import is_torch_imported, psutil, torch
 
 _OPENMP_BINDING_VARIABLES = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"
 
@@ -70,6 +68,11 @@ def thread_share(ranks: int, sharing_affinity: int | None = None, root: Path = P
     return max(1, int(min(cores / (sharing_affinity or ranks), quota(root) / ranks)))
 
 
+def limit_torch_threads(count: int) -> None:
+    if count < torch.get_num_threads():
+        torch.set_num_threads(count)
+
+
 def cpus_of_rank(units: Sequence[Sequence[int]], index: int, count: int) -> list[int]:
     """Return the CPUs of rank `index` of `count`. With too few `units` (cores), ranks share one."""
     each = len(units) // count
@@ -77,38 +80,36 @@ def cpus_of_rank(units: Sequence[Sequence[int]], index: int, count: int) -> list
     return [cpu for unit in mine for cpu in unit]
 
 
-def bind(index: int, count: int, hardware_threads: bool) -> None:
-    """Pin every thread of this process to its share of the allowed CPUs, on Linux."""
-    if not processes.LINUX:
-        return
+def shares(count: int, hardware_threads: bool = False) -> list[list[int]]:
+    """Divide the allowed CPUs among `count` ranks, in whole cores or in hardware threads."""
     units = group_by_core(allowed())
     if hardware_threads:
         units = [[cpu] for core in units for cpu in core]
-    mine = cpus_of_rank(units, index, count)
-    for thread in psutil.Process().threads():
-        with contextlib.suppress(ProcessLookupError):
-            os.sched_setaffinity(thread.id, mine)
+    return [cpus_of_rank(units, index, count) for index in range(count)]
+
+
+def bind(index: int, count: int, hardware_threads: bool) -> None:
+    """Pin every thread of this process to its share of the allowed CPUs, on Linux."""
+    if processes.LINUX:
+        mine = shares(count, hardware_threads)[index]
+        for thread in psutil.Process().threads():
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(thread.id, mine)
 
 
 @contextlib.contextmanager
-def affinity_for_new_rank(index: int, count: int) -> Iterator[None]:
-    """Give a rank that is started in this block its share of the CPUs, if OpenMP has pinned us.
-
-    The rank would otherwise inherit our one core. Given all cores, its OpenMP would take the first.
-    """
-    mask = os.sched_getaffinity(0) if _openmp_places() else None
-    if mask:  # Only this thread's affinity changes.
-        os.sched_setaffinity(0, cpus_of_rank(group_by_core(allowed()), index, count))
-    try:
+def pinned_to(cpus: Sequence[int]) -> Iterator[None]:
+    """Pin this thread in the block, so that a process that it starts inherits those CPUs."""
+    with contextlib.ExitStack() as stack:
+        if cpus and processes.LINUX:
+            stack.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
+            os.sched_setaffinity(0, cpus)
         yield
-    finally:
-        if mask:
-            os.sched_setaffinity(0, mask)
 
 
 def describe_openmp_pinning() -> str:
     """Name the CPU and the variable if OpenMP has pinned this thread to one core; else ""."""
-    if not (variable := _openmp_binding_variable()):
+    if not (variable := openmp_binding_variable()):
         return ""
     mask = sorted(os.sched_getaffinity(0))
     if len(group_by_core(mask)) > 1 or len(mask) == os.cpu_count():
@@ -116,7 +117,8 @@ def describe_openmp_pinning() -> str:
     return f"CPU {mask[0]}, where {variable}={os.environ[variable]} has pinned them"
 
 
-def _openmp_binding_variable() -> str | None:
+def openmp_binding_variable() -> str | None:
+    """Return the variable that makes OpenMP pin a process as it imports torch, if one is set."""
     if not processes.LINUX or os.environ.get("OMP_PROC_BIND", "").strip().lower() == "false":
         return None
     return next((name for name in _OPENMP_BINDING_VARIABLES if os.environ.get(name)), None)
@@ -125,7 +127,7 @@ def _openmp_binding_variable() -> str | None:
 def _openmp_places() -> list[set[int]]:
     """Return OpenMP's places (sets of CPUs). Importing torch pins its thread to the first place."""
     places = []
-    if _openmp_binding_variable():
+    if is_torch_imported() and openmp_binding_variable():
         with contextlib.suppress(OSError, AttributeError):  # a build without OpenMP
             openmp = ctypes.CDLL(torch._C.__file__)
             for place in range(openmp.omp_get_num_places()):

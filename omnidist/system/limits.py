@@ -4,9 +4,8 @@ import contextlib
 import errno
 import os
 
-import psutil
-
 from omnidist.system import cpus, processes
+from omnidist.system.lazy import psutil
 
 _THREADS_PER_RANK = 8  # of Python, gloo and omnidist, besides the compute threads
 _ADVICE_BY_ERRNO: dict[int | None, str] = {

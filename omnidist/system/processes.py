@@ -16,24 +16,23 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
-import psutil
+from omnidist.system.lazy import psutil
 
 # The variable lets the tests run the code for macOS and Windows on Linux.
 LINUX = sys.platform == "linux" and "_OMNIDIST_NOT_LINUX" not in os.environ
 
+LOOPBACK = "127.0.0.1"
+
 _STACK_FILE = "omnidist-stack"
+_SHOWN_STACKS, _SHOWN_FRAMES = 3, 8
 # Real-time signals that request a stack dump, far from the numbers that libraries pick.
 _DUMP_WITH_GIL, _DUMP_WITHOUT_GIL = 59, 60
-_STATES = {
-    psutil.STATUS_ZOMBIE: "gone",
-    psutil.STATUS_DEAD: "gone",
-    psutil.STATUS_STOPPED: "stopped",
-    psutil.STATUS_TRACING_STOP: "stopped",
-}
+# psutil's statuses, other than those of a running process:
+_STATES = {"zombie": "gone", "dead": "gone", "stopped": "stopped", "tracing-stop": "stopped"}
 
 # Linux's constants. Python lacks them if it was built for an old C library, as conda's is.
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
@@ -60,14 +59,23 @@ def loopback_interface() -> str | None:
     return next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
 
 
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind((LOOPBACK, 0))
+        return int(probe.getsockname()[1])
+
+
+def has_memfd() -> bool:
+    return LINUX and hasattr(_libc(), "memfd_create")
+
+
 def create_memfd(name: str, fixed_length: int | None = None) -> int:
     """Create a memfd that only this user may open, and return its descriptor. Raises OSError."""
-    libc = _libc() if LINUX else None
-    if not libc or not hasattr(libc, "memfd_create"):
+    if not has_memfd():
         raise OSError("it needs Linux, with glibc 2.27 or later")
     import fcntl  # not on Windows
 
-    fd: int = libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    fd: int = _libc().memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
     if fd < 0:
         raise OSError(ctypes.get_errno(), f"memfd_create: {os.strerror(ctypes.get_errno())}")
     try:
@@ -84,27 +92,27 @@ def create_memfd(name: str, fixed_length: int | None = None) -> int:
 class LocalPeer:
     """Another rank's process on this machine. Built from what its `expose_process` returned."""
 
-    def __init__(
-        self,
-        pid: int,
-        pid_namespace: str,
-        stack_dumper: Sequence[int] | None,
-        is_alive: Callable[[], bool] | None = None,
-    ):
+    def __init__(self, exposed: Sequence[Any], is_alive: Callable[[], bool] | None = None):
         """`is_alive` overrides psutil, since a container or /proc's hidepid can hide a process."""
-        self.pid, self._stack_dumper, self._is_alive = pid, stack_dumper, is_alive
-        self._process = None  # psutil notices if a later process reuses the pid.
-        if pid_namespace == namespace("pid"):
-            with contextlib.suppress(psutil.Error):
-                self._process = psutil.Process(pid)
+        self.pid, self._namespace, self._stack_dumper = exposed
+        self._is_alive = is_alive
         self.can_be_monitored = bool(is_alive or self._process)
+
+    @functools.cached_property
+    def _process(self) -> Any:
+        """The process as psutil sees it, which notices if a later one reuses the pid; or None."""
+        with contextlib.suppress(psutil.Error):
+            return psutil.Process(self.pid) if self._namespace == namespace("pid") else None
+        return None
+
+    def has_exited(self) -> bool:
+        return not self._is_alive() if self._is_alive else self._state_from_psutil() == "gone"
 
     def state(self) -> str:
         """Return "running", "stopped" or "gone"."""
-        if self._is_alive and not self._is_alive():
+        if self.has_exited():
             return "gone"
-        seen = self._state_from_psutil()
-        return "running" if self._is_alive and seen == "gone" else seen
+        return "stopped" if self._state_from_psutil() == "stopped" else "running"
 
     def _state_from_psutil(self) -> str:
         try:
@@ -136,9 +144,26 @@ class LocalPeer:
         return ""
 
 
+def describe_processes(by_rank: Mapping[int, LocalPeer]) -> list[str]:
+    """Return lines that show the state, or else the stack, of each of the first few ranks."""
+    lines = []
+    for rank, peer in list(by_rank.items())[:_SHOWN_STACKS]:
+        head = f"  rank {rank} (pid {peer.pid}) is"
+        if (state := peer.state()) != "running":
+            lines.append(f"{head} {state}.")
+        elif frames := [
+            each for each in peer.stack().splitlines()[1:] if "rank_main.py" not in each
+        ]:
+            lines += [
+                f"{head} here, innermost call first:",
+                *(f"  {each}" for each in frames[:_SHOWN_FRAMES]),
+            ]
+    return lines
+
+
 @functools.cache
 def expose_process(pid: int) -> tuple[int, str, Sequence[int] | None]:
-    """Let peers monitor this process, whose id is `pid`. Return the arguments for `LocalPeer`."""
+    """Let peers monitor this process, whose id is `pid`. Return what `LocalPeer` needs."""
     dumper = None
     if LINUX and hasattr(_libc(), "tgkill"):  # glibc 2.30
         with contextlib.suppress(OSError, RuntimeError):  # out of descriptors, or of threads

@@ -105,11 +105,20 @@ def credentials(sock: socket.socket) -> tuple[int, ...]:
     return struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
 
 
+def is_supported() -> bool:
+    """Return whether this user's processes can share files in memory on this machine."""
+    return processes.has_memfd() and _is_known_user()
+
+
+def _is_known_user() -> bool:
+    every_user = [str(2**32 - 1)]
+    return (
+        os.geteuid() != _NOBODY or Path("/proc/self/uid_map").read_text().split()[2:] == every_user
+    )
+
+
 def _is_same_user(sock: socket.socket) -> bool:
-    user = credentials(sock)[1]
-    if user == _NOBODY and Path("/proc/self/uid_map").read_text().split()[2:] != [str(2**32 - 1)]:
-        return False
-    return user == os.geteuid()
+    return credentials(sock)[1] == os.geteuid() and _is_known_user()
 
 
 def _address(name: str, suffix: str = "") -> str:

@@ -1,6 +1,9 @@
-"""Runs a blocking call in a daemon thread, so that the caller can keep a deadline."""
+"""Keeps blocking calls and destructors from holding up the calling thread."""
 
+import contextlib
+import ctypes
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
@@ -23,3 +26,20 @@ def in_background(function: Callable[[], T]) -> "Future[T]":
     except RuntimeError:  # Python 3.12 starts no thread at exit.
         run()
     return future
+
+
+def repeat_in_background(step: Callable[[], bool], seconds: float) -> None:
+    """Call `step` in a daemon thread, with these pauses, for as long as it returns True."""
+
+    def run() -> None:
+        while step():
+            time.sleep(seconds)
+
+    with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread at exit.
+        threading.Thread(target=run, name="omnidist-heartbeat", daemon=True).start()
+
+
+def leak(*objects: object) -> None:
+    """Keep these objects' destructors from running: they would wait for lost threads or peers."""
+    for item in objects:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(item))

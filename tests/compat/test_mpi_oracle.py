@@ -140,7 +140,7 @@ def test_without_the_c_extension_the_programs_see_the_same_and_finalize_ends_mpi
         report([MPI.Is_initialized(), MPI.Is_finalized(), *errors, dist_sum(1).item()])
         """
     )
-    env = customize(jobs, 'sys.modules["omnidist.native._native"] = None')
+    env = customize(jobs, 'import sys; sys.modules["omnidist.native._native"] = None')
     env["PYTHONPATH"] += os.pathsep + str(TESTS)
     result = jobs.start([sys.executable, script], env).finish()
     assert result.status == 0 and "using gloo" in result.stderr, result

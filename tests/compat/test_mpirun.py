@@ -11,7 +11,7 @@ import pytest
 from omnidist.__main__ import main
 from omnidist.launcher.mpirun import SHIM, Options, parse
 from omnidist.system import cpus
-from support.jobs import Result, with_site
+from support.jobs import Result
 
 MPIRUN = [sys.executable, "-m", "omnidist", "mpirun"]
 PYTHON = sys.executable
@@ -31,7 +31,7 @@ def write(jobs, body, name="train.py"):
 
 @pytest.fixture
 def mpirun(jobs, monkeypatch, capfd):
-    """Run mpirun with this process as the parent, which saves an import of torch."""
+    """Run mpirun with this process as the parent."""
 
     def run(*arguments):
         with monkeypatch.context() as patch:
@@ -40,7 +40,7 @@ def mpirun(jobs, monkeypatch, capfd):
             for name in [name for name in os.environ if name.startswith(("OMNIDIST_", "OMP_"))]:
                 patch.delenv(name)
             own = {"TMPDIR": str(jobs.temporary), "TEST_JOB": str(jobs.folder)}
-            for name, value in with_site(own).items():
+            for name, value in own.items():
                 patch.setenv(name, value)
             status = main(["mpirun", *map(str, arguments)])
         return Result(status, *capfd.readouterr())
@@ -137,7 +137,7 @@ def test_ranks_and_their_children_see_the_right_rank_size_input_and_arguments(jo
 
         if __name__ == "__main__":
             import omnidist.compat.mpi
-            from omnidist.__main__ import _which_mpi4py
+            from omnidist.self_check import _which_mpi4py
             from omnidist.runtime.process import process
             assert process.world, "the import joins"
             assert MPI is mpi4py.MPI is sys.modules["mpi4py.MPI"] is omnidist.compat.mpi.MPI

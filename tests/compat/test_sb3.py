@@ -882,7 +882,7 @@ def test_ranks_that_share_one_of_several_gpus_by_default_are_told_the_fix(two):
         cuda = {
             "device_count": lambda: gpus,
             "current_device": lambda: own(*current),
-            "get_device_properties": lambda device: mock.Mock(uuid=f"GPU-{device.index}"),
+            "get_device_properties": lambda device: mock.Mock(uuid=f"GPU-{device}"),
         }
         with mock.patch.multiple(torch.cuda, **cuda), warnings.catch_warnings(record=True) as told:
             warnings.simplefilter("always")

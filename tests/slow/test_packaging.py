@@ -13,7 +13,7 @@ import zipfile
 
 import pytest
 
-from support.jobs import REPOSITORY, SITE
+from support.jobs import REPOSITORY
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the extension is built on Linux")
 
@@ -82,9 +82,6 @@ def install(folder, what, **variables):
     packages = sysconfig.get_path("purelib", vars={"base": folder})
     with open(os.path.join(packages, "borrowed.pth"), "w") as file:
         file.write("\n".join(site.getsitepackages()))
-    # The wheel's job starts as a user's does, without this speed-up.
-    if not str(what).endswith(".whl"):
-        shutil.copy(SITE / "sitecustomize.py", packages)
     python = folder / "bin" / "python"
     flags = ["--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir", "-I"]
     run(python, "-m", "pip", "install", *flags, what, cwd=folder, env=os.environ | variables)

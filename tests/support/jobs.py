@@ -1,9 +1,11 @@
 """Running whole jobs as a user would, and checking that they leave nothing behind."""
 
+import ast
 import contextlib
 import json
 import os
 import random
+import re
 import shutil
 import socket
 import subprocess
@@ -16,17 +18,27 @@ from pathlib import Path
 
 import psutil
 
+import omnidist
+from omnidist import torch_api
+
 REPOSITORY = Path(__file__).parents[2]
 TESTS = REPOSITORY / "tests"
 FIXTURES = TESTS / "fixtures"
-SITE = TESTS / "site"
+
+# Arguments that a launcher might take for its own, drop or expand.
+AWKWARD = ["--n", "3", "--r", "--log", "--", "", "a b", "$$", "$local_rank", "é\n*"]
+
+WITHOUT_TORCH = [name for name in omnidist.__all__ if name not in vars(torch_api)]
+NEEDS_TORCH = re.compile(
+    rf"import \*|\b(torch|{'|'.join(set(omnidist.__all__) - set(WITHOUT_TORCH))})\b"
+)
+TORCH_IMPORTS = "import torch; from omnidist import *\n"
 
 # Every script starts with this. `report` prints one line that `Result.reports` reads back.
-PRELUDE = """\
+PRELUDE = f"""\
 import json, os, signal, sys, time
-import torch
 import omnidist
-from omnidist import *
+from omnidist import {", ".join(WITHOUT_TORCH)}
 def report(value):
     os.write(1, ("@" + json.dumps([get_rank(), value]) + "\\n").encode())
 """
@@ -89,7 +101,7 @@ class Jobs:
     def write(self, body, name="train.py"):
         path = self.folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(PRELUDE + textwrap.dedent(body))
+        path.write_text(PRELUDE + with_torch_imports(textwrap.dedent(body)))
         return name
 
     def line_of(self, text, name="train.py"):
@@ -104,7 +116,7 @@ class Jobs:
             if not name.startswith("OMNIDIST_") and name != "OMP_NUM_THREADS"
         }
         own = {"TMPDIR": str(self.temporary), "TEST_JOB": self._tag}
-        options = {"cwd": self.folder, "env": with_site(inherited | own | (env or {}))} | options
+        options = {"cwd": self.folder, "env": inherited | own | (env or {})} | options
         return Running([str(part) for part in command], self.folder, **options)
 
     def start_script(self, body, *arguments, **options):
@@ -139,10 +151,14 @@ class Jobs:
         shutil.rmtree(self.temporary)
 
 
-def with_site(env):
-    """Return a copy of `env` with the tests' sitecustomize.py last on PYTHONPATH."""
-    path = env.get("PYTHONPATH", os.environ.get("PYTHONPATH", "")).split(os.pathsep)
-    return env | {"PYTHONPATH": os.pathsep.join(dict.fromkeys(filter(None, [*path, str(SITE)])))}
+def with_torch_imports(script):
+    """Import torch just above the first statement that needs it, which often spares the parent."""
+    lines = script.splitlines(keepends=True)
+    for statement in ast.parse(script).body:
+        start = min(each.lineno for each in [statement, *getattr(statement, "decorator_list", [])])
+        if NEEDS_TORCH.search("".join(lines[start - 1 : statement.end_lineno])):
+            return "".join([*lines[: start - 1], TORCH_IMPORTS, *lines[start - 1 :]])
+    return script
 
 
 def importing_from(*folders):
@@ -167,6 +183,6 @@ def free_port():
 
 
 def customize(jobs, code):
-    """Return a PYTHONPATH that makes every Python run `code` after the tests' sitecustomize.py."""
-    (jobs.folder / "sitecustomize.py").write_text((SITE / "sitecustomize.py").read_text() + code)
+    """Return a PYTHONPATH that makes every Python run `code` first."""
+    (jobs.folder / "sitecustomize.py").write_text(code)
     return importing_from(jobs.folder)

@@ -3,15 +3,11 @@
 import os
 
 import pytest
-import torch
 
 import omnidist
 from omnidist.runtime.group import current_communicator
 from omnidist.runtime.process import process
-
-# Finish the imports that sitecustomize.py postpones. pytest's workers and the pools' ranks both
-# import this module. They run many tests, and none may depend on what an earlier one imported.
-assert torch.export.export
+from omnidist.system import shared_files
 
 
 class ThisProcess:
@@ -30,6 +26,7 @@ def use_transport(name):
     """
     if name == "shm+gloo" and current_communicator().transport.name != name:
         os.environ["GROUP_RANK"] = str(omnidist.get_rank() % 2)
+        shared_files.is_supported = lambda: False  # Between hosts, the store is torch's.
         omnidist.shutdown()
         process.joined_as = None
     omnidist.init()

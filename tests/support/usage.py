@@ -8,7 +8,7 @@ from typing import NamedTuple
 import psutil
 import torch.distributed as dist
 
-from omnidist.control.status import Column
+from omnidist.control.store import Column
 from omnidist.runtime.process import process
 
 _RECORD_SLACK = 1000  # bytes, for the leave records of the last few groups and the last wait
@@ -19,10 +19,10 @@ class Usage(NamedTuple):
     descriptors: int
     threads: int
     segments: int
-    # The store's number of keys, or its size in bytes if it is a file that the ranks no longer
+    # torch's store's number of keys, or its size in bytes if it is a file that the ranks no longer
     # need.
     store: int
-    status_bytes: int  # the size of this rank's records in the status table
+    status_bytes: int  # the size of this rank's records in omnidist's store
 
     def is_within(self, earlier: "Usage") -> bool:
         """Return whether nothing has grown since `earlier`.
@@ -39,17 +39,17 @@ class Usage(NamedTuple):
 def usage() -> Usage:
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # Otherwise freed messages of many MiB would count.
-    own, store = psutil.Process(), process.store
+    own, store = psutil.Process(), process.open_torch_store()
     # Shared segments are left out: their size is fixed, but a rank touches its peers' pages
     # gradually.
     memory = own.memory_info()
     with open("/proc/self/maps") as maps:
         segments = sum("memfd:omnidist" in line for line in maps)
     assert store and process.world and process.world.peers
-    # Count the threads first: reading a status table that is kept in the store starts a thread.
+    # Count the threads first: reading records that are kept in torch's store starts a thread.
     threads = own.num_threads()
     detector = process.world.peers.detector
-    records = [detector.status_table.read(column, [detector.rank]) for column in Column]
+    records = [detector.store.read(column, [detector.rank]) for column in Column]
     is_idle = (
         isinstance(store, dist.FileStore) and process.world.communicator.transport.name == "shm"
     )

@@ -5,9 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from omnidist.cluster.placement import Placement
-from omnidist.runtime import lifecycle
-from omnidist.runtime.bootstrap import use_device
+from omnidist.runtime import joining
 from omnidist.runtime.lifecycle import init, shutdown
 from omnidist.runtime.process import process
 from omnidist.system import devices
@@ -28,31 +26,32 @@ def four_gpus(monkeypatch):
     [("cuda", [0, 1, 2, 3, 0]), ("cuda:2", [2, 3, 2, 3, 2]), ("cuda:3", [3] * 5)],
 )
 def test_gpus_go_by_local_rank_and_are_shared_when_too_few(four_gpus, wanted, expected):
-    places = [Placement("torchrun", 5 + local, 10, local, 5, 1) for local in range(5)]
-    chosen = [use_device(devices.check_device(wanted), place) for place in places]
-    assert chosen == four_gpus == [torch.device("cuda", index) for index in expected]
+    chosen = [devices.use_device(devices.check_device(wanted), local) for local in range(5)]
+    assert chosen == four_gpus == [f"cuda:{index}" for index in expected]
 
 
-def test_a_rank_that_sees_only_its_own_gpu_takes_it():
-    assert devices.device_of_rank(torch.device("cuda"), 3, 1) == torch.device("cuda:0")
+def test_a_rank_that_sees_only_its_own_gpu_takes_it(four_gpus, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    assert devices.use_device("cuda", 3) == "cuda:0"
 
 
 @pytest.mark.parametrize("name", ["cpu", "cpu:0", "mps"])
-def test_other_devices_have_no_index_and_select_no_gpu(four_gpus, name):
-    assert str(use_device(torch.device(name), Placement(local_rank=1))) == name[:3]
+def test_other_devices_have_no_index_and_select_no_gpu(four_gpus, monkeypatch, name):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert devices.use_device(devices.check_device(torch.device(name)), 1) == name[:3]
     assert four_gpus == []
 
 
 def test_a_new_group_counts_from_the_gpu_first_asked_for(four_gpus, monkeypatch):
     for name in ("device", "wanted_device"):  # put back afterwards
-        monkeypatch.setattr(process, name, torch.device("cpu"))
+        monkeypatch.setattr(process, name, "cpu")
     init("cuda:2")
     shutdown()
-    assert lifecycle._implied_device(None) == torch.device("cuda:2")
+    assert joining._implied_device(None) == "cuda:2"
 
 
 def test_auto_counts_the_gpus_from_the_first_one_asked_for(four_gpus):
-    assert [count_ranks("auto", torch.device(name)) for name in ("cuda", "cuda:3")] == [4, 1]
+    assert [count_ranks("auto", name) for name in ("cuda", "cuda:3")] == [4, 1]
 
 
 @pytest.mark.parametrize(
@@ -95,5 +94,6 @@ def test_nccl_needs_a_gpu_of_its_own_for_every_rank(monkeypatch, ranks, built, e
     for host, device, uuid in ranks:
         properties = SimpleNamespace(uuid=uuid) if uuid else SimpleNamespace()
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _, p=properties: p)
-        gpus.append(devices.gpu_identity(torch.device(device), host))
-    assert devices.can_use_nccl(gpus, built) is expected
+        gpus.append(devices.gpu_identity(device, host))
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: built)
+    assert devices.can_use_nccl(gpus) is expected

@@ -9,8 +9,10 @@ PACKAGE = REPOSITORY / "omnidist"
 
 # The top layer comes first. A module imports from its own package and from lower layers.
 LAYERS = [
-    "__main__ compat",
+    "__main__",
+    "self_check compat",
     "__init__ testing",
+    "torch_api",
     "checkpoint",
     "rl",
     "launcher ops",

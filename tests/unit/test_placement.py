@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 
 from omnidist.cluster import detect as detection
 from omnidist.cluster import process_tree, slurm
-from omnidist.cluster.placement import LONE
+from omnidist.cluster.placement import LONE, no_address_error
 from omnidist.cluster.slurm import TaskKind, inspect_task
-from omnidist.control import stores
 from omnidist.system.arguments import MAX_RANKS
 from support.jobs import FIXTURES
 
@@ -230,9 +229,7 @@ def test_a_heterogeneous_job_meets_on_its_first_component_that_is_in_the_step():
 def test_a_rank_and_size_alone_are_enough_and_are_named_if_there_is_no_address():
     placement = detect(variables("OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2"))
     assert where(placement) == ("mpirun", 1, 2, None, None, None)
-    assert "OMPI_COMM_WORLD_RANK=1 and OMPI_COMM_WORLD_SIZE=2" in str(
-        stores.no_address_error(placement)
-    )
+    assert "OMPI_COMM_WORLD_RANK=1 and OMPI_COMM_WORLD_SIZE=2" in str(no_address_error(placement))
 
 
 def test_the_master_pod_of_an_old_operator_is_reached_by_its_name():

@@ -7,9 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from omnidist.arrays.plan import BUCKET_BYTES
 from omnidist.calls.call import Call
-from omnidist.calls.modes import eager
 from omnidist.calls.serialize import gather_small
 from omnidist.compat.mpi.buffers import ACCUMULATORS, Buffer, is_in_place
 from omnidist.compat.mpi.constants import ERR_OP, MPIError
@@ -32,7 +30,6 @@ from omnidist.transport.spans import Span, Spans, array_at, span_of
 _EMPTY_SPAN = 0, 0
 
 
-@eager
 def run_on_buffers(
     context: Context,
     collective: CollectiveSpec,
@@ -162,8 +159,8 @@ def _reduce(
         arguments = [span_of(results)], accumulator, base.Op(op._code), 1.0, root
         call.require_match(call.exchange(call.group.transport.reduce, call.signature(), *arguments))
         return
-    # A user's function may rely on seeing all elements at once.
-    step = max(1, values.size if op._function else BUCKET_BYTES // (values.itemsize * pattern.size))
+    per_piece = base.PIECE_BYTES // (values.itemsize * pattern.size)
+    step = max(1, values.size if op._function else per_piece)  # A user's function may need all.
     with call.abandon_on_error():
         for start in range(0, values.size, step):
             chunk = slice(start, start + step)

@@ -6,19 +6,17 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from torch.compiler import disable, is_dynamo_compiling
-
 from omnidist.calls.call import Call
 from omnidist.compat.mpi.buffers import extension
 from omnidist.compat.mpi.constants import ANY_SOURCE, ERR_OTHER, ERR_RANK, ERR_ROOT, MPIError
 from omnidist.compat.mpi.patterns import CollectiveSpec
 from omnidist.compat.mpi.session import Session
+from omnidist.compat.mpi.torch_modes import disable, is_dynamo_compiling, run_eagerly
 from omnidist.errors import name_ranks
-from omnidist.ops.split import MAX_OPEN_GROUPS
 from omnidist.runtime.communicator import Communicator
 from omnidist.runtime.group import close_dropped_groups
 from omnidist.runtime.process import process
-from omnidist.runtime.subgroups import create_group
+from omnidist.runtime.subgroups import MAX_OPEN_GROUPS, create_group
 from omnidist.transport.p2p.mailbox import MatchingMailbox, make_mailbox_id
 
 
@@ -54,6 +52,7 @@ class Context:
         )
         if channel and group.busy_lock and not needs_python:
             process.thread_local.thread  # noqa: B018 (registers the thread for deadlock detection)
+            process.calls += 1
             group.busy_lock.pop()
             group.call = collective.name
             group.calls += 1
@@ -77,7 +76,8 @@ class Context:
                     self.session.router.make_progress()
                 return outcome
             group.calls -= 1
-        return collective.python_path(self, collective, sent, received, root, op, outcome is None)
+        arguments = self, collective, sent, received, root, op, outcome is None
+        return run_eagerly(collective.python_path, *arguments)
 
     @contextlib.contextmanager
     def python_call(

@@ -8,8 +8,8 @@ import re
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
+from omnidist.system.lazy import is_torch_imported, torch
 from omnidist.transport.spans import Span, span_of
 
 OPAQUE = "opaque"  # the typecode of a tensor dtype that MPI lacks, such as bfloat16
@@ -72,7 +72,7 @@ def find_memory(given: Any, writable: bool) -> Memory:
 
 
 def _from_dlpack(given: Any) -> Memory:
-    if isinstance(given, torch.Tensor) and given.is_neg():
+    if is_torch_imported() and isinstance(given, torch.Tensor) and given.is_neg():
         raise BufferError("the tensor is a negated view. Give MPI its resolve_neg().")
     if given.__dlpack_device__()[0] not in (_DLPACK_CPU, _DLPACK_PINNED):
         raise BufferError(_ON_A_DEVICE)

@@ -5,9 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from torch.compiler import disable, is_dynamo_compiling
 
-from omnidist.calls.modes import eager
 from omnidist.calls.serialize import gather_small
 from omnidist.compat.mpi.buffers import spans_of_parts
 from omnidist.compat.mpi.context import Context
@@ -23,6 +21,7 @@ from omnidist.compat.mpi.patterns import (
     move_data,
 )
 from omnidist.compat.mpi.pickling import Parts, dump, is_simple_array, load
+from omnidist.compat.mpi.torch_modes import disable, is_dynamo_compiling
 from omnidist.errors import MismatchError
 from omnidist.transport.p2p.envelope import new_buffer
 from omnidist.transport.spans import Spans
@@ -110,7 +109,6 @@ def _one_per_rank(given: Any, size: int) -> list[Any]:
     return items
 
 
-@eager
 def _python_path(
     context: Context,
     collective: CollectiveSpec,

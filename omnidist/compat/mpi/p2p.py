@@ -9,8 +9,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from torch.compiler import disable, is_dynamo_compiling
-
 from omnidist.compat.mpi.buffers import Buffer, extension, spans_of_parts
 from omnidist.compat.mpi.constants import (
     ANY_SOURCE,
@@ -24,6 +22,7 @@ from omnidist.compat.mpi.context import Context
 from omnidist.compat.mpi.pickling import Parts, dump, load
 from omnidist.compat.mpi.session import Session
 from omnidist.compat.mpi.status import Status
+from omnidist.compat.mpi.torch_modes import disable, is_dynamo_compiling
 from omnidist.runtime.process import process
 from omnidist.transport.p2p.envelope import Envelope
 from omnidist.transport.p2p.mailbox import MatchKey
@@ -90,6 +89,7 @@ def send(
     else:
         spans = [(held := Buffer(given, False)).span()]  # type: ignore[assignment]  # noqa: F841
     process.thread_local.thread  # noqa: B018 (registers it for deadlock detection)
+    process.calls += 1
     session, peer = context.session, context.group.ranks[dest]
     link, mailbox_id = session.router.links[peer], context.mailbox.id
     is_eager = sum([length for _, length in spans]) < _EAGER_BYTES or dest == context.rank
@@ -224,6 +224,7 @@ def _match_key(context: Context, source: Any, tag: Any, buffer: Any) -> MatchKey
     ):
         Buffer(buffer, True).receive_span()
     process.thread_local.thread  # noqa: B018 (registers it for deadlock detection)
+    process.calls += 1
     return context.sources[source], None if tag == ANY_TAG else tag
 
 

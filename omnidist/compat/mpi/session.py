@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from omnidist.cluster.placement import LONE
 from omnidist.cluster.roles import Role
 from omnidist.compat.mpi.constants import ERR_OTHER, MPIError
-from omnidist.control.status import Cause
+from omnidist.control.status import FINALIZED, Cause
 from omnidist.errors import OmnidistError, name_ranks
 from omnidist.launcher.command import PYTHON_VARIABLE
 from omnidist.runtime.bootstrap import World, lone_world
@@ -29,7 +29,6 @@ from omnidist.transport.p2p.mailbox import Mailbox, MatchingMailbox, make_mailbo
 T = TypeVar("T")
 
 _QUICK_POLLS = 4  # tries before a full wait, whose set-up takes longer than a quick answer
-_FINALIZED = "finalized"  # the kind of away status of a rank that has called Finalize
 
 
 class AckMailbox(Mailbox):
@@ -103,15 +102,12 @@ class Session:
 
     def wait_for_all_to_finalize(self) -> None:
         """Wait until every other rank has called this too, or has finished without doing so."""
-        self.p2p.detector.set_away(_FINALIZED, Cause("", ""))
-        finalized: set[int] = set()
+        self.p2p.detector.set_away(FINALIZED, Cause("", ""))
 
         def is_done(rank: int) -> bool | None:
             self.router.make_progress()  # That rank's send may wait for a receive posted here.
-            if rank not in finalized:
-                finalized.update(self.p2p.detector.away_members(_FINALIZED, self.group))
-            if rank in finalized:  # Skip `lost_peers`, which would connect to that rank.
-                return True
+            if any(each.kind == FINALIZED for each in self.p2p.detector.absences([rank])):
+                return True  # Skip `lost_peers`, which would connect to that rank.
             cause = self.p2p.lost_peers(rank).get(rank)
             return (cause and cause.is_clean) or None
 

@@ -4,6 +4,7 @@ from typing import TypeVar
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 
+from omnidist import Replica  # noqa: F401 (This gives the classes their public module names.)
 from omnidist.compat.sb3.trainer import Trainer
 from omnidist.errors import hide_from_call_site
 

@@ -17,11 +17,10 @@ from stable_baselines3.common.callbacks import (
 )
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
-from omnidist.calls.serialize import UNPICKLABLE
 from omnidist.compat.sb3.envs import innermost, vec_wrappers
 from omnidist.compat.sb3.patches import Method, patch
 from omnidist.compat.sb3.settings import settings_of
-from omnidist.errors import OmnidistError
+from omnidist.errors import UNPICKLABLE, OmnidistError
 from omnidist.rl.sub_envs import layers
 from omnidist.runtime.group import alone
 from omnidist.runtime.identity import get_rank, world_size

@@ -95,7 +95,7 @@ def check_gpus(model: BaseAlgorithm) -> None:
         gpu = None
         is_default = model.device == torch.device("cuda") and get_device().type != "cuda"
         if is_default and torch.cuda.device_count() > 1:
-            gpu = gpu_identity(torch.device("cuda", torch.cuda.current_device()), "")
+            gpu = gpu_identity(f"cuda:{torch.cuda.current_device()}", "")
         ranks = gather_small(call, (node_rank(), gpu))
     gpus = [each for host, each in ranks if host == node_rank()]
     if call.rank == 0 and gpu and len(gpus) > 1 and set(gpus) == {gpu}:

@@ -1,11 +1,17 @@
 """Defines the interface of the transports for collectives, and the transport of a lone process."""
 
+from datetime import timedelta
 from enum import IntEnum
 from typing import NoReturn, Protocol
 
 from omnidist.transport.spans import Spans
 
 EVERYONE = -1  # as a root: every rank gets the result. The same as in native/core/collective.h
+INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
+POLL_SECONDS = 0.1  # between a waiting transport's calls of `WaitHandler.poll`
+# gloo's time-out must never fire, since omnidist enforces its own. A longer one would overflow.
+LONGEST_WAIT = timedelta(days=24)
+PIECE_BYTES = 4 << 20  # Longer data travels in pieces, which bounds the memory that is allocated.
 
 
 class Accumulator(IntEnum):

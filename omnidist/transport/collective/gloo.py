@@ -1,7 +1,6 @@
 """Carries collectives over torch.distributed's gloo, for ranks that share no memory."""
 
 import contextlib
-import ctypes
 import os
 import struct
 import time
@@ -15,8 +14,13 @@ import torch
 import torch.distributed as dist
 
 from omnidist.system import processes
+from omnidist.system.threads import leak
 from omnidist.transport.collective.base import (
     EVERYONE,
+    INTERFACE_VARIABLE,
+    LONGEST_WAIT,
+    PIECE_BYTES,
+    POLL_SECONDS,
     Accumulator,
     ArrivalCounter,
     Op,
@@ -37,22 +41,11 @@ from omnidist.transport.spans import (
     split_spans,
 )
 
-INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
-POLL_INTERVAL = timedelta(seconds=0.1)
-# gloo's time-out must never fire, since omnidist enforces its own. A longer one would overflow.
-LONGEST_WAIT = timedelta(days=24)
-PIECE_BYTES = 4 << 20  # Longer data travels in pieces, which bounds the memory that is allocated.
-
+_POLL_INTERVAL = timedelta(seconds=POLL_SECONDS)
 _ABORT_TIMEOUT = timedelta(milliseconds=1)
 _UNUSED_TAG = 0x6F6D6E00
 _HEADER = struct.Struct("=QQQd")  # signature, length, longest length to any rank, weight
 _HOP_BYTES = 128 << 10  # Sending about this many bytes takes as long as one more gloo call.
-
-
-def leak(*objects: object) -> None:
-    """Keep these objects' destructors from running: they would wait for lost threads or peers."""
-    for item in objects:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(item))
 
 
 def connect_gloo(store: dist.Store, rank: int, size: int, interface: str | None) -> Any:
@@ -190,7 +183,7 @@ class GlooTransport:
         for work in self._pending:
             abort_gloo(self._group)  # Otherwise the group's destructor would wait for that work.
             with contextlib.suppress(RuntimeError):
-                work.wait(10 * POLL_INTERVAL)
+                work.wait(10 * _POLL_INTERVAL)
             if not work.is_completed():
                 leak(self, self._group, work)
         self._pending.clear()
@@ -312,7 +305,7 @@ class GlooTransport:
         while pending := self._pending:
             completed = pending[0].is_completed()
             try:
-                pending[0].wait(POLL_INTERVAL)
+                pending[0].wait(_POLL_INTERVAL)
                 pending.clear()
             except RuntimeError as error:
                 if completed:

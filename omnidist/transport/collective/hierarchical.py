@@ -7,8 +7,14 @@ from itertools import chain
 
 import numpy as np
 
-from omnidist.transport.collective.base import EVERYONE, Accumulator, ArrivalCounter, Op, Transport
-from omnidist.transport.collective.gloo import PIECE_BYTES
+from omnidist.transport.collective.base import (
+    EVERYONE,
+    PIECE_BYTES,
+    Accumulator,
+    ArrivalCounter,
+    Op,
+    Transport,
+)
 from omnidist.transport.spans import (
     ScratchBuffer,
     Spans,

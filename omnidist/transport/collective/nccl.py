@@ -19,9 +19,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from omnidist.system.threads import in_background
+from omnidist.system.threads import in_background, leak
 from omnidist.transport.collective.base import EVERYONE, Op
-from omnidist.transport.collective.gloo import leak
 from omnidist.transport.collective.reduce import scale_weights
 
 # Other operations use the CPU's transport: NCCL's min and max drop NaN, and it has no bitwise ones.

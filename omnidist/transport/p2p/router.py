@@ -144,7 +144,7 @@ class Router:
         self.doorbell.ring_doorbell(self.rank)
 
     def announce_change(self) -> None:
-        """Wake the ranks that may wait for this one, and make them read the status table."""
+        """Wake the ranks that may wait for this one, and make them read the store."""
         self.doorbell.announce_change()
         if self.zmq_link:
             self.zmq_link.announce_change()

@@ -30,11 +30,15 @@ def test_without_our_parent_a_rank_notices_a_dead_peer_whose_child_lives(jobs, t
     assert "PeerLostError: rank 1 has exited or died" in results[0].stderr
 
 
-def test_a_peer_that_dies_while_gloo_connects_is_named(jobs):
+@pytest.mark.parametrize("function", ["torch.distributed.init_process_group", "gloo.connect_gloo"])
+def test_a_peer_that_dies_while_gloo_connects_is_named(jobs, function):
     script = jobs.write(
-        """
+        f"""
+        import torch
+        from omnidist.transport.collective import gloo
+        os.environ["OMNIDIST_TRANSPORT"] = "gloo"
         if get_rank() == 1:
-            torch.distributed.init_process_group = lambda *_, **__: os._exit(9)
+            {function} = lambda *_, **__: os._exit(9)
         init()
         """
     )

@@ -91,12 +91,12 @@ def test_a_daemon_thread_that_waits_at_exit_ends_in_silence(jobs, peer_closes_fi
             (thread := threading.Thread(target=wait, args=[mine, barrier], daemon=True)).start()
             time.sleep(0.22)  # until just after the waiting thread has checked its peers
             if {peer_closes_first}:
-                lifecycle = omnidist.runtime.lifecycle
-                close = lifecycle.close_subgroups
-                lifecycle.close_subgroups = lambda *given: (thread.join(), close(*given))
+                leaving = omnidist.runtime.leaving
+                close = leaving.close_subgroups
+                leaving.close_subgroups = lambda *given: (thread.join(), close(*given))
         else:
             detector = omnidist.runtime.process.process.world.peers.detector
-            while 0 not in detector.ranks_that_left():
+            while not detector.ended_ranks([0]):
                 time.sleep(0.01)
     """
     assert jobs.run(body, env={"OMNIDIST_TRANSPORT": "gloo"}).succeeded() == []

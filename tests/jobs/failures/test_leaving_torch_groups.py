@@ -64,7 +64,7 @@ def test_python_outlasts_a_thread_of_gloos_that_drops_a_tensor(jobs):
         tensor = torch.ones(1)
         if get_rank() == 1:
             tensor.slow = Slow()
-            omnidist.runtime.lifecycle._RELEASE_SECONDS = 2  # No real tensor is that slow.
+            omnidist.runtime.leaving._RELEASE_SECONDS = 2  # No real tensor is that slow.
             torch.distributed.all_reduce(tensor, async_op=True)
             del tensor
             barrier()

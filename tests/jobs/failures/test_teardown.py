@@ -215,7 +215,7 @@ def test_a_restart_starts_all_ranks_afresh(jobs, transport):
         """
         if fork(2, max_restarts=1):
             sys.exit()
-        attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+        attempt = restart_count()
         report([attempt, dist_sum(attempt + 1).item()])
         barrier()
         if (attempt, get_rank()) == (0, 1):

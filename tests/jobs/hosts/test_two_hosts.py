@@ -150,17 +150,14 @@ def test_a_host_that_loses_power_is_named_and_the_wait_can_be_interrupted(jobs, 
 def test_teams_span_the_hosts_and_rank_0_outlives_them_but_not_a_silent_rank(jobs, hosts):
     body = """
         from dataclasses import replace
+        init()
         world = omnidist.runtime.group.current_communicator()
-        usual, world.settings = world.settings, replace(world.settings, timeout=4)
-        with alone():
-            split(0)  # starts the heartbeat, at a pace that suits that deadline
-        world.settings = usual
         rank = get_rank()
         across, far = split(rank < 2, key=-rank), split(rank > 0)
         with across:
             report(dist_cat([rank]).tolist())
         if rank == 0:
-            world.settings = replace(usual, timeout=4)
+            world.settings = replace(world.settings, timeout=4)
         else:
             time.sleep(5)  # longer than rank 0 waits for a rank that gives no sign of life
             with far, split(0):

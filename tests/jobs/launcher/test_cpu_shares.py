@@ -35,6 +35,7 @@ needs_cores = pytest.mark.skipif(
 @needs_cores
 def test_ranks_get_the_jobs_cores_though_openmp_has_pinned_their_parent(jobs):
     body = """
+        import torch
         if world_size() == 1:
             report([omnidist.system.cpus.count_usable(), len(os.sched_getaffinity(0))])
         if fork(2):

@@ -8,8 +8,7 @@ import sys
 import pytest
 
 import omnidist
-
-AWKWARD = ["--n", "3", "--r", "--log", "--", "", "a b", "$$", "$local_rank", "é\n*"]
+from support.jobs import AWKWARD
 
 
 def test_ranks_get_the_same_flags_arguments_and_directory(jobs):
@@ -64,7 +63,7 @@ def test_ranks_get_the_same_flags_arguments_and_directory(jobs):
 
 
 def test_a_module_and_a_command_at_once(jobs):
-    jobs.write("ANSWER = 21", "pkg/values.py")
+    jobs.write("import torch\nANSWER = 21", "pkg/values.py")
     body = "import os; os.chdir('/')\nfrom omnidist import *\nfrom .values import ANSWER, report\n"
     body += "if fork(2): raise SystemExit\nreport(dist_sum(ANSWER).item())"
     (jobs.folder / "pkg/train.py").write_text(body)
@@ -136,7 +135,6 @@ def test_without_the_c_extension_a_job_runs_on_gloo_and_says_so_once(jobs):
     result = jobs.run(
         """
         if get_rank() == 1:
-            del omnidist.native._native
             sys.modules["omnidist.native._native"] = None
         if fork(2):
             sys.exit()

@@ -316,3 +316,19 @@ def test_the_hydra_recipe(jobs, arguments, seeds):
         for rank in range(2):
             log = (folder / f"rank{rank}.log").read_text()
             assert re.findall(r"^seed (\d)", log, re.MULTILINE) == [str(seed)]
+
+
+def test_launch_from_a_process_that_logs_labels_and_logs_each_line_once(jobs):
+    body = """
+        fork(1, log_dir="logs")
+        print("before")
+        launch(lambda: print("from", get_rank()), 2, log_dir="logs")
+    """
+    result = jobs.run(body)
+    assert sorted(result.stdout.splitlines()) == [
+        "[rank 0] before",
+        "[rank 0] from 0",
+        "[rank 1] from 1",
+    ]
+    logs = [(jobs.folder / f"logs/rank{rank}.log").read_text() for rank in range(2)]
+    assert logs == ["before\nfrom 0\n", "from 1\n"]

@@ -152,7 +152,7 @@ def test_rank_0_may_come_last_and_leave_first_and_listens_on_loopback(jobs):
     script = jobs.write(
         WAIT_FOR
         + """
-    import psutil
+    import psutil, torch
     fork(2, bind_to_core=True)
     sockets = psutil.Process().net_connections()
     report(sorted({each.laddr.ip for each in sockets if each.status == "LISTEN"}))

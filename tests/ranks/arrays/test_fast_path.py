@@ -338,7 +338,7 @@ def test_a_module_that_is_converted_during_the_wait_crashes_nothing(pair, path, 
             model.half()
             (tmp_path / "converted").touch()
 
-        with path(), mock.patch.object(type(group.waiter()), "poll", lambda _: convert()):
+        with path(), mock.patch.object(type(group.waiter(0)), "poll", lambda _: convert()):
             od.avg_grads(model)
         assert model.weight.grad.eq(1).all()
 

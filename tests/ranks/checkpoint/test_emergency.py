@@ -29,6 +29,7 @@ def after(seconds, handler):
         record_signal(signal.SIGINT if handler is signal.default_int_handler else signal.SIGTERM)
         handler(number, frame)
 
+    omnidist.barrier()  # The ranks do not start a task at the same time.
     signal.signal(signal.SIGALRM, on_alarm)
     signal.setitimer(signal.ITIMER_REAL, seconds)
 
@@ -42,7 +43,7 @@ def test_a_save_after_ctrl_c_has_caught_one_rank_inside_a_collective(several, tm
     def train():
         save = lambda: omnidist.save_checkpoint(tmp_path / "c.pt", "whole", rank)  # noqa: E731
         rank = omnidist.get_rank()
-        after(0.1, signal.default_int_handler)
+        after(0.3 if rank else 0.1, signal.default_int_handler)
         try:
             omnidist.dist_sum(1) if rank == 0 else time.sleep(50)
         except KeyboardInterrupt:
@@ -79,7 +80,7 @@ def test_a_save_in_a_handler_while_rank_0_is_inside_a_collective(pair, tmp_path)
             omnidist.save_checkpoint(tmp_path / "c.pt", "whole", omnidist.get_rank())
             sys.exit()
 
-        after(0.1, save)
+        after(0.3 if omnidist.get_rank() else 0.1, save)
         with pytest.raises(SystemExit):
             omnidist.dist_sum(1) if omnidist.is_master() else time.sleep(50)
 

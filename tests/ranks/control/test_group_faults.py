@@ -19,9 +19,10 @@ from hypothesis import strategies as st
 
 import omnidist as od
 from omnidist import DeadlockError, PeerLostError, everyone, get_rank, split
-from omnidist.control import deadlock, status
-from omnidist.control.status import Column, SharedStatusTable, WaitEntry, WaitStatus
-from omnidist.control.store_client import StoreClient
+from omnidist.control import deadlock, store
+from omnidist.control.status import WaitEntry, WaitStatus
+from omnidist.control.store import Column, SharedStore
+from omnidist.control.torch_store import TorchStore
 from omnidist.runtime.group import current_communicator
 from omnidist.transport.collective import shm
 from support.jobs import wait_until
@@ -76,32 +77,32 @@ def test_a_member_that_comes_much_later_still_hears_of_the_close(pair):
         od.barrier()
         if get_rank() == 1:
             detector = this_process().world.peers.detector
-            assert all(detector.leave_records(group._communicator()) for group in groups)
+            assert all(detector.absences([0], group._communicator().id) for group in groups)
             assert "rank 0 has closed" in error_of(PeerLostError, wait_in, groups[0])
         od.barrier()
 
 
 def test_a_half_written_record_is_not_taken_for_the_previous_one():
-    file = SharedStatusTable.create(2)
-    writer, reader = SharedStatusTable(0, file), SharedStatusTable(1, file)
+    file = SharedStore.create(2)
+    writer, reader = SharedStore(0, file), SharedStore(1, file)
     writer.publish(Column.GROUPS, {"a": 1})
     assert reader.read(Column.GROUPS, [0, 1]) == {0: {"a": 1}, 1: {}}
     writer.publish(Column.GROUPS, {"b": 2})
-    os.pwrite(file.fd, b"?", status._offset(Column.GROUPS, 0) + 10)
+    os.pwrite(file.fd, b"?", store._offset(Column.GROUPS, 0) + 10)
     assert reader.read(Column.GROUPS, [0, 1]) is None
     writer.publish(Column.GROUPS, {"a": None})
     assert reader.read(Column.GROUPS, [0]) == {0: {"b": 2}}
 
 
 def test_a_store_that_falls_silent_loses_no_write():
-    store, stuck = torch.distributed.HashStore(), threading.Event()
-    client = StoreClient(store)
-    assert client.read(lambda _: stuck.wait(30)) is None
+    engine, stuck = torch.distributed.HashStore(), threading.Event()
+    client = TorchStore(0, lambda: engine, "prefix")
+    assert client.request(lambda _: stuck.wait(30)) is None
     for number in range(3):
-        client.write(lambda store, number=number: store.append("log", str(number)))
-    assert client.read(lambda _: "an answer") is None
+        client.request(lambda store, number=number: store.append("log", str(number)))
+    assert client.request(lambda _: "an answer", may_skip=True) is None
     stuck.set()
-    wait_until(lambda: client.read(lambda store: store.get("log")) == b"012", 30)
+    wait_until(lambda: client.request(lambda store: store.get("log"), True) == b"012", 30)
 
 
 def test_closing_right_after_a_call_troubles_nobody(trio):
@@ -302,7 +303,7 @@ def test_a_rank_of_the_cycle_that_is_only_slow_is_no_deadlock(pools):
     def run():
         rank = get_rank()
         ahead, behind = pairs_in_a_cycle()
-        # Rank 2 waits long enough to publish its wait. That record is still in the status table
+        # Rank 2 waits long enough to publish its wait. That record is still in the store
         # while rank 2 is slow.
         time.sleep(0.7 * (rank == 0))
         if rank != 1:

@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from omnidist.control.failure_detector import FailureDetector
 from omnidist.runtime import lifecycle
 from omnidist.runtime.bootstrap import bootstrap_world
 from omnidist.system.settings import Settings
@@ -46,14 +47,13 @@ def join_on_gpus(visible=4, users=None, bound=None, launcher="torchrun", **setti
         mock.patch.dict(os.environ, LOCAL_RANK=""),
         contextlib.redirect_stderr(io.StringIO()) as stderr,
     ):
-        formed = bootstrap_world(
-            store, placement, Settings(**settings), torch.device("cuda"), None, int
-        )
+        detector, settings = FailureDetector(rank, placement.size, int), Settings(**settings)
+        formed = bootstrap_world(detector, None, lambda: store, placement, settings, "cuda", None)
         formed.communicator.nccl._connect()
         formed.communicator.free_resources()
         scripts = [call.kwargs["timeout"] for call in groups["init_process_group"].call_args_list]
         return SimpleNamespace(
-            gpu=formed.device.index,
+            gpu=torch.device(formed.device).index,
             made_current=cuda["set_device"].called,
             timeouts=[*scripts, groups["ProcessGroupNCCL"].call_args.args[-1]._timeout],
             local_rank=os.environ["LOCAL_RANK"],

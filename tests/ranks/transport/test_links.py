@@ -199,8 +199,8 @@ def test_a_slow_store_does_not_make_a_finished_rank_look_dead(pools, reader):
             time.sleep(1)
             od.shutdown()
         elif get_rank() == reader:
-            client = current_communicator().detector.status_table._client
-            client.write(lambda store: time.sleep(4))  # It holds up all later requests.
+            client = current_communicator().detector.store
+            client.request(lambda store: time.sleep(4))  # It holds up all later requests.
             refresh_for(params, 5)
             return params.refresh(at_least=2)
 

@@ -1,6 +1,7 @@
 """Messages under the system's limits, and the memory that unread ones take."""
 
 import contextlib
+import gc
 import os
 import subprocess
 
@@ -18,6 +19,7 @@ pytestmark = [linux, pytest.mark.timeout(240)]
 def free_descriptors(count):
     import resource
 
+    gc.collect()  # Garbage that was collected later would free more descriptors.
     limits, held = resource.getrlimit(resource.RLIMIT_NOFILE), []
     highest = max(map(int, os.listdir("/proc/self/fd")))
     resource.setrlimit(resource.RLIMIT_NOFILE, (highest + 20, limits[1]))

@@ -1,6 +1,6 @@
 """Makes `import mpi4py` lead to `omnidist.compat.mpi`, under `python -m omnidist mpirun`.
 
-It imports omnidist, and with it torch, only on demand. `python -m mpi4py` needs neither.
+It imports omnidist only on demand, since `python -m mpi4py` does not need it.
 """
 
 import importlib

@@ -1,10 +1,11 @@
-"""Implements `python -m mpi4py script.py` by executing `python script.py`.
+"""Implements `python -m mpi4py script.py` by running the script as any rank's program is run.
 
 In mpi4py, that command makes one rank's failure end the job. Under omnidist a failure always does.
 """
 
 import os
 import sys
+from pathlib import Path
 
 
 def main() -> None:
@@ -18,7 +19,8 @@ def main() -> None:
         last = flags.pop()
     if (joined := last.partition("m")[0]) != "-":  # as in -um
         flags.append(joined)
-    os.execv(sys.executable, [sys.executable, *flags, *program])
+    rank_main = Path(__file__).parents[4] / "launcher" / "rank_main.py"
+    os.execv(sys.executable, [sys.executable, *flags, str(rank_main), *program])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Describes this rank's membership of one group: the members, and how many calls it has made."""
+"""Holds this rank's view of one group: the members, and how many calls the rank has made."""
 
 import operator
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ WORLD = "world"
 EMERGENCY_PREFIX = "emergency"
 
 
-class Membership:
+class GroupState:
     """The state of a group that waiters and the failure detector need.
 
     The code that runs the exchanges keeps `call`, `calls` and `exchanges` up to date.
@@ -69,6 +69,10 @@ class Membership:
     def raise_if_exiting(self) -> None:
         if self.is_exiting:
             raise SystemExit  # Only a daemon thread gets here, and this ends it silently.
+
+    def raise_if_unusable(self) -> None:
+        self.raise_if_exiting()
+        self.raise_if_failed()  # Another thread may have closed the group.
 
     def raise_if_failed(self) -> None:
         if self.failure:

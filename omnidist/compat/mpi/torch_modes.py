@@ -1,0 +1,28 @@
+"""Keeps MPI's calls out of torch's compiled graphs and traces, in a program that uses torch."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_modules = sys.modules
+
+
+def is_dynamo_compiling() -> bool:
+    return "torch._dynamo" in _modules and _modules["torch"].compiler.is_dynamo_compiling()
+
+
+def disable(function: F) -> F:
+    """Return `function` in a form that dynamo calls without compiling it."""
+    return _modules["torch"].compiler.disable(function)  # type: ignore[no-any-return]
+
+
+def run_eagerly(collective: Callable[..., Any], *arguments: object) -> Any:
+    """Call a collective's Python path as the decorator `eager` would, which needs torch."""
+    if "torch" in _modules:
+        from omnidist.calls.modes import mode_guard
+
+        if guard := mode_guard():
+            return guard(collective, *arguments)
+    return collective(*arguments)
