@@ -1,0 +1,279 @@
+"""A rank counts as finished only if it has succeeded, and one that never ends is named."""
+
+import ctypes
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+import threading
+
+import pytest
+
+import omnidist
+from support.hosts import reports_of, start_ranks
+from support.jobs import free_port
+from support.launchers import rank_variables
+from support.ranks import linux
+
+LEARNER = """
+if fork(2):
+    sys.exit()
+import threading
+queue = Queue()
+if get_rank() == 0:
+    try:
+        report(["final", list(queue)])
+    except PeerLostError as error:
+        report(str(error).partition(",")[0])
+        raise
+    sys.exit()
+def act():
+    queue.put(1)
+    raise ValueError("boom")
+"""
+FAILED = "rank 1 has failed with ValueError"
+IN_FINALLY = "try:\n    act()\nfinally:\n    {}\n    time.sleep(1.5)"
+IN_A_THREAD = "with queue:\n    (thread := threading.Thread(target=act{})).start(), thread.join()"
+SLOW_EXIT = "import atexit\natexit.register(time.sleep, 30)\n"
+ENDINGS = {
+    "hydra": ("import hydra\nhydra.main(version_base=None)(lambda config: act())()", FAILED),
+    "shutdown": (IN_FINALLY.format("shutdown()"), FAILED),
+    "slow exit": (SLOW_EXIT + IN_FINALLY.format("shutdown()"), FAILED),
+    "close": (IN_FINALLY.format("queue.close()"), FAILED),
+    "thread": (IN_A_THREAD.format(""), f"{FAILED} in a thread"),
+    "daemon": (IN_A_THREAD.format(", daemon=True"), f"{FAILED} in a thread"),
+}
+
+
+@pytest.mark.parametrize("name", ENDINGS)
+def test_a_learner_does_not_take_a_failed_actor_for_a_finished_one(jobs, name):
+    ending, reason = ENDINGS[name]
+    result = jobs.run(LEARNER + ending)
+    assert (result.status, result.reports) == (1, [reason]), result
+    assert result.stderr.endswith("ValueError: boom\n")
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "queue.put(1)\nraise SystemExit(3)",  # No wrapper of sys.exit could see this.
+        "try:\n    with queue:\n        act()\nexcept ValueError:\n    pass\n"
+        "time.sleep(1.5)\nsys.exit(3)",
+    ],
+    ids=["at once", "after clean-up"],
+)
+def test_an_actors_failing_status_is_a_failure(jobs, ending):
+    result = jobs.run(LEARNER + ending)
+    assert (result.status, result.reports) == (3, ["rank 1 has finished with sys.exit(3)"])
+    assert result.stderr == "omnidist: rank 1 exited with status 3.\n"
+
+
+def test_a_rank_inside_a_shell_script_knows_its_status_too(jobs):
+    script = jobs.write(LEARNER + "try:\n    act()\nexcept ValueError:\n    sys.exit(1)")
+    mpirun = [sys.executable, "-m", "omnidist", "mpirun", "-n", 2]
+    result = jobs.start(
+        [*mpirun, "sh", "-c", '"$@"; exit $?', "sh", sys.executable, script]
+    ).finish()
+    assert (result.status, result.reports) == (1, [FAILED]), result
+    assert result.stderr.endswith("ValueError: boom\n")
+
+
+def test_an_actor_that_recovers_has_closed_its_queue_and_may_outlive_a_thread(jobs):
+    body = """
+        if fork(2):
+            sys.exit()
+        import contextlib, threading
+        first, second = Queue(), Queue()
+        if get_rank() == 0:
+            report(list(first))
+            barrier()
+            report(list(second))
+        else:
+            with contextlib.suppress(ValueError), first:
+                first.put(1)
+                raise ValueError
+            barrier()
+            (helper := threading.Thread(target=lambda: 1 / 0)).start(), helper.join()
+            second.put(2)
+    """
+    result = jobs.run(body)
+    assert (result.status, result.reports) == (0, [[1], [2]])
+
+
+CAUGHT = "try:\n    act()\nexcept ValueError:\n    queue.close()\n    {}"
+
+
+@pytest.mark.parametrize("transport", ["shm", "gloo"])
+def test_an_actor_that_leaves_while_it_handles_an_exception_has_finished_if_it_ends_well(
+    jobs, transport
+):
+    ending = CAUGHT.format("shutdown()\ntime.sleep(1)")
+    result = jobs.run(LEARNER + ending, env={"OMNIDIST_TRANSPORT": transport})
+    assert result.succeeded() == [["final", [1]]]
+
+
+def test_a_queue_that_an_ended_thread_closed_during_an_exception_is_closed(pair):
+    def run():
+        queue = omnidist.Queue()
+
+        def feed():
+            try:
+                raise StopIteration
+            except StopIteration:
+                queue.close()
+
+        if omnidist.get_rank():
+            (thread := threading.Thread(target=feed)).start(), thread.join()
+        items = [] if omnidist.get_rank() else list(queue)
+        return items, omnidist.dist_sum(1).item()
+
+    assert pair.run(run) == [([], 2)] * 2
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [IN_FINALLY.format("shutdown()"), CAUGHT.format("sys.exit(1)")],
+    ids=["in flight", "handled"],
+)
+def test_under_another_launcher_a_rank_uses_the_exception_that_it_knows_of(jobs, ending):
+    script, port = jobs.write(LEARNER + ending), free_port()
+    ranks = [jobs.start([sys.executable, script], rank_variables(r, port)) for r in range(2)]
+    results = [rank.finish() for rank in ranks]
+    assert [(each.status, each.reports) for each in results] == [(1, [FAILED]), (1, [])]
+
+
+@linux
+def test_a_hung_actor_is_named_and_then_ends_the_job_but_a_busy_one_does_not(jobs):
+    body = """
+        if fork(3):
+            sys.exit()
+        from dataclasses import replace
+        group = omnidist.runtime.group.current_communicator()
+        group.settings = replace(group.settings, stall_warning=0.5, timeout=2)
+        queue = Queue()
+        def step_the_simulator():
+            time.sleep(300)
+        if get_rank() == 0:
+            for _ in range(41):
+                queue.get()
+                time.sleep(0.05)
+        elif get_rank() == 1:
+            for _ in range(40):
+                queue.put(1)
+            with alone():  # It leaves the queue open, and goes on with other work.
+                while True:
+                    barrier()
+                    time.sleep(0.05)
+        else:
+            queue.put(2)
+            step_the_simulator()
+    """
+    # Only the parent gets the short deadlines, which would be too short for the ranks' imports.
+    deadlines = """
+        for name in "OMNIDIST_TIMEOUT", "OMNIDIST_STALL_WARNING":
+            os.environ[name] = "2" if world_size() == 1 else ""
+    """
+    result = jobs.run(textwrap.dedent(deadlines) + textwrap.dedent(body))
+    from_queue, from_parent = result.stderr.split(
+        "omnidist: this host's other ranks finished 2 s ago"
+    )
+    assert from_queue.startswith("omnidist: rank 2 put nothing in rank 0's queue for 0.5 s")
+    assert from_queue.count("omnidist:") == from_queue.count("in step_the_simulator") == 1
+    assert "waits for ranks 1-2" in from_parent and from_parent.count("in step_the_simulator") == 2
+    last = result.stderr.splitlines()[-1]
+    assert result.status == 1 and last.startswith("omnidist: rank 2 has made no call for 2 s")
+
+
+@linux
+def test_a_last_rank_that_feeds_no_queue_is_named_once_and_left_to_finish(jobs):
+    body = """
+        for name in "OMNIDIST_TIMEOUT", "OMNIDIST_STALL_WARNING":
+            os.environ[name] = "0.5" if world_size() == 1 else ""
+        if fork(2):
+            sys.exit()
+        import psutil
+        Queue().put(1)
+        other = psutil.Process(all_gather_object(os.getpid())[0])
+        shutdown()
+        def evaluate():
+            while other.status() != "zombie":
+                time.sleep(0.05)
+            time.sleep(2)
+        get_rank() and evaluate()
+    """
+    result = jobs.run(body)
+    assert result.status == 0 and result.stderr.count("omnidist:") == 1, result
+    assert "the job waits for rank 1." in result.stderr and "in evaluate" in result.stderr
+
+
+def test_on_several_hosts_rank_0_may_finish_before_the_others_first_use_messages(jobs, hosts):
+    body = """
+        init()
+        if get_rank() == 0:
+            open("finished", "w").close()
+            sys.exit()
+        while not os.path.exists("finished"):
+            time.sleep(0.05)
+        time.sleep(3)  # long enough for rank 0 to exit, if it did not wait
+        send("late", 1) if get_rank() == 2 else report(recv().value)
+    """
+    ranks = start_ranks(jobs, hosts, [0, 0, 1], body)
+    assert [reports_of(rank) for rank in ranks] == [[], ["late"], []]
+
+
+@linux
+def test_a_killed_rank_that_cannot_exit_is_named_and_left_behind(jobs):
+    """A tracer that never waits hides a process's death from its parent, as a hung disk would."""
+    body = """
+        from omnidist.launcher import rank_processes
+        rank_processes._KILLED_SECONDS = 1
+        if fork(2):
+            sys.exit()
+        report(os.getpid())
+        while not os.path.exists("traced") or get_rank():
+            time.sleep(0.05)
+        os._exit(3)
+    """
+    job = jobs.start_script(body)
+    pid, seize = job.wait_for_reports(2)[1], 0x4206
+    is_traced = ctypes.CDLL(None).ptrace(seize, pid, None, None) == 0
+    (jobs.folder / "traced").touch()
+    result = job.finish(60)
+    if not is_traced:
+        pytest.skip("needs the right to trace a process")
+    while not os.WIFSIGNALED(os.waitpid(pid, 0)[1]):
+        pass
+    assert result.status == 3 and "rank 1 cannot exit, even after SIGKILL" in result.stderr
+    assert result.stderr.endswith("omnidist: rank 0 exited with status 3.\n")
+
+
+@linux
+def test_a_temporary_folder_that_fills_up_hides_neither_the_cause_nor_a_save(jobs):
+    small = jobs.folder / "small"
+    small.mkdir()
+    mount = 'mount -t tmpfs -o size=1m none small && exec "$@"'
+    command = ["unshare", "--mount", "sh", "-c", mount, "sh"]
+    if (
+        not shutil.which("unshare")
+        or subprocess.run([*command, "true"], cwd=jobs.folder).returncode
+    ):
+        pytest.skip("needs the right to mount a file system")
+    script = jobs.write(
+        """
+        if fork(2):
+            sys.exit()
+        import contextlib
+        with contextlib.suppress(OSError), open(f"small/{get_rank()}", "wb", 0) as file:
+            while True:
+                file.write(bytes(4096))
+        for number in range(100):  # Their reports would outgrow a file's last page.
+            save_checkpoint(f"{number}.pt", "whole")
+        if get_rank() == 1:
+            raise ValueError("boom")
+        barrier()
+        """
+    )
+    result = jobs.start([*command, sys.executable, script], {"TMPDIR": str(small)}).finish()
+    assert result.status == 1 and result.stderr.startswith("omnidist: rank 1 failed:\nTraceback")
+    assert result.stderr.endswith("ValueError: boom\n") and result.stderr.count("Traceback") == 1
