@@ -18,7 +18,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 import omnidist
-from harness import collective_cases, forked_job, launch_time, mpi_job, report
+from harness import collective_cases, forked_job, mpi_job, report
 from harness.report import Row
 from harness.timing import time_interleaved
 
@@ -29,7 +29,6 @@ PARTS = {
     "growth": "avg_grads on more tensors, and on larger ones",
     "gloo": "omnidist on its gloo transport",
     "hosts": "two hosts of two ranks, on this one machine",
-    "launch": "starting and ending an empty job",
 }
 FORMATS = dict.fromkeys(["bytes", "tensors", "parameters", "calls"], ",")
 COLOURS = {"omnidist": "C0", "MPI": "C1", "gloo": "C2", "memcpy": "0.5"}
@@ -65,9 +64,6 @@ def measure(part: str, options: argparse.Namespace) -> list[Row]:
     rows = []
     for size in sizes:
         report.progress(f"{PARTS[part]}: {size} ranks")
-        if part == "launch":
-            rows += launch_time.measure(size, rounds=max(1, round(2 * options.seconds)))
-            continue
         if not options.mpi:
             job = {"part": part, "size": size, "mpi": None, "with_gloo": True}
             rows += forked_job.run(size, partial(time_cases, job, options.seconds))

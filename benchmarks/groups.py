@@ -74,7 +74,8 @@ def time_split(seconds: float) -> list[Row]:
 
 
 def holdings(rounds: int) -> Row:
-    own, store = psutil.Process(), process.process.store
+    assert process.process.open_torch_store
+    own, store = psutil.Process(), process.process.open_torch_store()
     assert isinstance(store, dist.FileStore)  # Its file never shrinks.
     memory = own.memory_info()
     facts = {

@@ -1,12 +1,6 @@
-"""Times the same mpi4py programs on omnidist's shim and on real MPI: calls, start-up and memory."""
+"""Times the same mpi4py programs on omnidist's shim and on real MPI, call by call."""
 
 import argparse
-import json
-import os
-import statistics
-import subprocess
-import sys
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -21,15 +15,6 @@ from omnidist.compat.mpi import MPI as SHIM
 SIZES = {"4B": 4, "1KiB": 1 << 10, "16KiB": 16 << 10, "64KiB": 64 << 10}
 SIZES |= {"1MiB": 1 << 20, "16MiB": 16 << 20}
 SCALAR = "scalar"
-IMPORTS = {"mpi4py and NumPy": "numpy", "those and torch": "torch"}
-STARTER = """
-import json, psutil, {}
-from mpi4py import MPI
-MPI.COMM_WORLD.Barrier()
-memory = MPI.COMM_WORLD.gather(psutil.Process().memory_full_info().pss)
-if memory:
-    print(json.dumps(max(memory)))
-"""
 
 
 def programs(mpi: Any, comm: Any, size: str) -> dict[str, Step]:
@@ -69,29 +54,12 @@ def against_the_best(rows: list[Row], contender: str, key: str = "ratio") -> lis
     ]
 
 
-def time_start(size: int, libraries: list[str], rounds: int) -> Iterator[Row]:
-    launchers = {"omnidist": ([sys.executable, "-m", "omnidist", "mpirun"], dict[str, str]())}
-    launchers |= {mpi: mpi_job.launcher(mpi, size) for mpi in libraries}
-    for imports, module in IMPORTS.items():
-        runs: dict[str, list[tuple[float, int]]] = {name: [] for name in launchers}
-        for _ in range(rounds):
-            for name, (command, env) in launchers.items():
-                command = [*command, "-n", str(size), sys.executable, "-c", STARTER.format(module)]
-                start = time.perf_counter()
-                memory = json.loads(subprocess.check_output(command, env=os.environ | env))
-                runs[name].append((time.perf_counter() - start, memory))
-        for name, each in runs.items():
-            seconds, memory = map(statistics.median, zip(*each, strict=True))
-            yield {"imports": imports, "by": name, "seconds": seconds, "MiB a rank": memory / 2**20}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--parallel", type=int, default=2)
     add("--sizes", nargs="+", choices=[SCALAR, *SIZES], default=[SCALAR, *SIZES])
     add("--seconds", type=float, default=0.5, help="for each case, or 3 rounds if they take longer")
-    add("--starts", type=int, default=5, help="of a whole job, for each contender")
     add("--out", type=Path, default=report.FOLDER / "mpi_shim", help="without a suffix")
     mpi_job.add_arguments(parser)
     options = parser.parse_args()
@@ -100,17 +68,13 @@ def main() -> None:
         mpi_job.return_rows(job, list(time_calls(job, options.sizes, options.seconds)))
         return
     calls = [row for mpi in options.mpi for row in mpi_job.run(options.parallel, mpi)]
-    starts = (
-        list(time_start(options.parallel, options.mpi, options.starts)) if options.starts else []
-    )
     tables = {
         "How many times longer the best MPI takes": against_the_best(calls, "MPI"),
         "The same, if the program is changed to use pkl5": against_the_best(calls, "pkl5"),
         "The shim's median, µs": against_the_best(calls, "omnidist", "median, µs"),
-        "A whole job that makes one barrier": starts,
     }
     text = [f"## {title}\n\n{report.table(rows)}" for title, rows in tables.items() if rows]
-    report.write(options.out, "\n\n".join(text), {"calls": calls, "starts": starts})
+    report.write(options.out, "\n\n".join(text), {"calls": calls})
 
 
 if __name__ == "__main__":

@@ -10,14 +10,14 @@ import torch
 
 import omnidist
 from harness.report import Row
-from omnidist.control import network
+from omnidist.system import processes
 
 CONTEXT = multiprocessing.get_context("fork")
 
 
 def run(size: int, work: Callable[[], list[Row]], hosts: int = 1) -> list[Row]:
     """Call `work` on each rank, and return rank 0's rows. `hosts` is as for `mpi_job.join`."""
-    job = {"MASTER_ADDR": network.LOOPBACK, "MASTER_PORT": str(network.free_port())}
+    job = {"MASTER_ADDR": processes.LOOPBACK, "MASTER_PORT": str(processes.free_port())}
     results, sender = CONTEXT.Pipe(duplex=False)
 
     def be_rank(rank: int) -> None:

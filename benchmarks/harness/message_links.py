@@ -20,7 +20,7 @@ from torch import Tensor
 import omnidist
 from harness.alternatives import mpi
 from harness.forked_job import CONTEXT
-from omnidist.control import network
+from omnidist.system import processes
 
 Tensors = dict[str, Tensor]
 
@@ -245,7 +245,7 @@ def flat_over_mpi(example: Tensor) -> dict[str, Link]:
 def over_zmq(example: Tensors) -> dict[str, Link]:
     """Return links that share one TCP connection. Both ranks must call this."""
     socket: Any = zmq.Context.instance().socket(zmq.PAIR)
-    address = f"tcp://{network.LOOPBACK}"
+    address = f"tcp://{processes.LOOPBACK}"
     port = socket.bind_to_random_port(address) if omnidist.is_master() else None
     port = omnidist.broadcast_object(port)
     if not omnidist.is_master():

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import omnidist
 from harness.report import LIBRARIES, Row, cores
-from omnidist.control import network
+from omnidist.system import processes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(size: int, mpi: str, env: Mapping[str, str] | None = None, **job: object) -> list[Row]:
     """Start the ranks with this script's arguments, and `job` in `--job`. Return their rows."""
-    store = {"MASTER_ADDR": network.LOOPBACK, "MASTER_PORT": str(network.free_port())}
+    store = {"MASTER_ADDR": processes.LOOPBACK, "MASTER_PORT": str(processes.free_port())}
     command, variables = launcher(mpi, size)
     variables |= {**store, "OMP_NUM_THREADS": "1", **(env or {})}
     with tempfile.TemporaryDirectory() as folder:

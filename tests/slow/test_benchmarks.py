@@ -111,6 +111,12 @@ def test_messages(jobs):
 
 @needs_mpich
 def test_mpi_shim(jobs):
-    calls = results_of(jobs, "mpi_shim", f"--sizes 64KiB --starts 0 {QUICKLY}")["calls"]
+    calls = results_of(jobs, "mpi_shim", f"--sizes 64KiB {QUICKLY}")["calls"]
     assert {row["by"] for row in calls if row["call"] == "bcast"} == {"omnidist", "MPI", "pkl5"}
     assert {row["by"] for row in calls if row["call"] == "Allreduce"} == {"omnidist", "MPI"}
+
+
+def test_startup_shows_that_the_requests_of_joining_are_linear_in_the_ranks(jobs):
+    rows = results_of(jobs, "startup", "--only requests --parallel 4 24")["requests"]
+    # At 24 ranks, one round in which each rank read every other's record would add 23.
+    assert [5 < row["requests a rank"] < 40 for row in rows] == [True, True], rows

@@ -7,6 +7,7 @@ There are four kinds of trial. --faults kills or stops a random rank. --signals 
 SIGTERM to the parent, or SIGTERM to every process, in a job that saves checkpoints and has vector
 environments. --clean lets a job end on a collective, and it must exit silently with status 0.
 --messages kills a sender or a publisher in mid-write, or one of the ranks that read.
+At the end it prints how long the jobs took to notice a kill, and to end.
 """
 
 import argparse
@@ -21,6 +22,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 import omnidist
@@ -32,7 +34,16 @@ from support.jobs import TESTS, Jobs, wait_until
 
 TIMEOUT = 5
 
-RANK = f"""
+# Seconds from a SIGKILL to the job's end, and to each other rank's first `PeerLostError`.
+DELAYS = collections.defaultdict(list)
+NOTE_LOSS = """
+def note_loss(error, text):
+    with open(f"{sys.argv[1]}/lost-{everyone().rank}", "a") as file:
+        print(time.monotonic(), file=file)
+PeerLostError.__init__ = note_loss
+"""
+
+RANK = f"""{NOTE_LOSS}
 sys.path.insert(0, {str(TESTS)!r})
 from stress.soak import soak
 fork(world_size())
@@ -41,7 +52,7 @@ soak(int(sys.argv[2]), int(sys.argv[3]))
 all_gather_object(torch.ones(3))
 """
 
-MESSAGES = f"""
+MESSAGES = f"""{NOTE_LOSS}
 sys.path.insert(0, {str(TESTS)!r})
 from stress.chaos_messages import take_part
 fork(world_size())
@@ -76,7 +87,7 @@ finally:
 
 @contextlib.contextmanager
 def running(folder, size, script, arguments, env):
-    """Yields the job's parent: a fork of this process, which saves importing torch once more."""
+    """Yield the job's parent, which is a fork of this process."""
     jobs = Jobs(folder)
     parent = psutil.Process(os.fork() or be_parent(jobs, size, script, arguments, env))
     try:
@@ -118,6 +129,17 @@ def find_rank(parent, rank):
     return found[0]
 
 
+def wait_for_end(parent, folder, killed_during):
+    """Return the job's status. If a rank has just been killed, record the delays by that phase."""
+    start = time.monotonic()
+    status = parent.wait(120)
+    if killed_during:
+        DELAYS[killed_during, "the job's end"].append(time.monotonic() - start)
+        times = [float(path.read_text().split()[0]) for path in folder.glob("lost-*")]
+        DELAYS[killed_during, "a peer's PeerLostError"] += [each - start for each in times]
+    return status
+
+
 def trial(folder, seed, faulty=True):
     """Run one job, check how it ends, and return what kind of trial it was."""
     rng = random.Random(seed)
@@ -133,8 +155,10 @@ def trial(folder, seed, faulty=True):
             if not early:
                 wait_until(lambda: len(list(folder.glob("ready-*"))) == size, 120)
             time.sleep(rng.uniform(0, 3 if early else 0.4))  # Early: while it imports, or joins.
+            has_begun = len(list(folder.glob("ready-*"))) == size
             process.send_signal(fault)
-        status = parent.wait(120)
+        phase = fault == signal.SIGKILL and ("collectives" if has_begun else "start-up")
+        status = wait_for_end(parent, folder, phase)
     output = (folder / "output").read_text()
     if fault == signal.SIGKILL:
         right = status == 137 and output.startswith(f"omnidist: rank {victim} was killed")
@@ -215,7 +239,8 @@ def message_trial(folder, seed):
         time.sleep(rng.uniform(0, 0.001))
         with contextlib.suppress(psutil.NoSuchProcess):  # The output says why.
             process.kill()
-        status = parent.wait(120)
+        progress.is_killed[victim] = True
+        status = wait_for_end(parent, folder, "messages")
     output = (folder / "output").read_text()
     details = f"seed {seed}, {way} on {transport}, status {status}, {vars(progress)}:\n{output}"
     is_named = status == 137 and f"omnidist: rank {victim} was killed" in output
@@ -247,6 +272,11 @@ def main():
             passed[kind(Path(folder), seed)] += 1
         print(f"\r{passed.total()} passed", end="", file=sys.stderr, flush=True)
     print("\n" + "\n".join(f"{kind}: {count}" for kind, count in sorted(passed.items())))
+    for (phase, what), delays in sorted(DELAYS.items()):
+        if delays:
+            middle, late, last = np.percentile(delays, [50, 99, 100])
+            figures = f"median {middle:.2f} s, 99th percentile {late:.2f} s, at most {last:.2f} s"
+            print(f"from SIGKILL during {phase} to {what}, {len(delays)} times: {figures}")
 
 
 if __name__ == "__main__":

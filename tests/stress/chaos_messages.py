@@ -27,8 +27,8 @@ class Progress:
     """
 
     def __init__(self, folder, size, mode="r+"):
-        counts = np.memmap(f"{folder}/progress", np.int64, mode, shape=(4, size)).view(np.ndarray)
-        self.begun, self.written, self.read, self.has_ended = counts
+        counts = np.memmap(f"{folder}/progress", np.int64, mode, shape=(5, size)).view(np.ndarray)
+        self.begun, self.written, self.read, self.has_ended, self.is_killed = counts
 
     def is_writing(self, rank):
         return self.begun[rank] > self.written[rank]
@@ -47,8 +47,8 @@ def write(put, progress):
     rank, source = omnidist.get_rank(), torch.empty(max(LENGTHS), dtype=torch.int32)
     for number in itertools.count(1):
         tensor = source[: length_of(number)].fill_(10 * number + rank)
-        late = time.monotonic() + 0.3  # Then the receiver may be dead, and the call must say so.
-        while number - progress.read[rank] > AHEAD and time.monotonic() < late:
+        # After a kill the receiver may read no more, and the calls must say so.
+        while number - progress.read[rank] > AHEAD and not progress.is_killed.any():
             time.sleep(0.001)
         progress.begun[rank] = number
         if put({"src": rank, "data": tensor}) is False:
