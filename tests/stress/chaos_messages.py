@@ -47,8 +47,11 @@ def write(put, progress):
     rank, source = omnidist.get_rank(), torch.empty(max(LENGTHS), dtype=torch.int32)
     for number in itertools.count(1):
         tensor = source[: length_of(number)].fill_(10 * number + rank)
-        # After a kill the receiver may read no more, and the calls must say so.
-        while number - progress.read[rank] > AHEAD and not progress.is_killed.any():
+        # If the receiver has gone, the call must say so. Once it is killed, that call is timed.
+        late = time.monotonic() + 0.3
+        while number - progress.read[rank] > AHEAD and time.monotonic() < late:
+            if progress.is_killed[0]:
+                break
             time.sleep(0.001)
         progress.begun[rank] = number
         if put({"src": rank, "data": tensor}) is False:
