@@ -158,7 +158,7 @@ def _run_tasks_on_rank() -> None:
         except BaseException as error:
             result = tasks.Result.of_error(error)
             shutdown()  # releases the ranks that wait for this one
-        process.run_after_recovery()
+        process.settle_recovered_failures()
         process.signals.clear()
         process.group_stack, process.thread_error = GroupStack(), None
         close_subgroups(leave_cause(rank), "was closed when the pool's earlier task ended")

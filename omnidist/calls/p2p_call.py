@@ -40,10 +40,7 @@ class P2PCall(Generic[T]):
                     f"{self.name} was called in a forked child of rank {group.world_rank}, which "
                     "is no rank. Send the value to the rank, and make the call there."
                 )
-            process.thread_local.thread  # noqa: B018 (Reading it registers this thread.)
-            process.calls += 1
-            if process.after_recovery:
-                process.run_after_recovery()
+            process.count_call()
         if group.failure:
             group.raise_if_unusable()
         if process.call_observers or group.settings.trace:

@@ -40,7 +40,7 @@ from omnidist.control.supervisor_link import (
 from omnidist.errors import OmnidistError
 from omnidist.launcher import command, logs
 from omnidist.launcher.command import PYTHON_VARIABLE
-from omnidist.runtime.process import process
+from omnidist.runtime.process import ThreadError, process
 
 _LONGEST_SOCKETS_FOLDER = 85  # bytes; this leaves room for a socket's name in a path of at most 103
 _ABORT_SECONDS = 5  # how long `abort` waits to be killed, which takes a few hundredths of a second
@@ -129,9 +129,9 @@ def _at_script_end() -> None:
     if error := uncaught_error():
         process.script_failure = describe_failure(error)
         _report_failure(error)  # The script may have replaced our `sys.excepthook`.
-    elif process.after_recovery and not (process.knows_exit_status or process.script_failure):
+    elif process.pending_failures and not (process.knows_exit_status or process.script_failure):
         # The script has not shown that it recovered, and may be exiting with a failing status.
-        process.script_failure = process.after_recovery[0][1]
+        process.script_failure = process.pending_failures[0].description
     process.supervisor_link.report(is_leaving=True, script_has_ended=not has_threads)
     if process.joined_as:
         from omnidist.runtime import leaving
@@ -153,7 +153,7 @@ def _at_exit() -> None:
 def _report_exit() -> None:
     if fatal := process.fatal_thread_error():  # If the script has failed too, its status counts.
         field = "propagating" if process.script_failure else "failed"
-        process.supervisor_link.report(**{field: fatal[1]})
+        process.supervisor_link.report(**{field: fatal.report})
     process.supervisor_link.report(is_leaving=True, script_has_ended=True, is_exiting=True)
 
 
@@ -197,7 +197,7 @@ def _install_failure_hooks() -> None:
             usual_exit(status)
         except SystemExit as error:
             if exit_status_of(error) and threading.current_thread() is threading.main_thread():
-                process.defer_until_recovery(lambda: None)  # The script may yet catch it.
+                process.add_pending_failure()  # The script may yet catch it.
             process.supervisor_link.report_exception(error.__context__)
             raise
 
@@ -221,7 +221,8 @@ def _on_thread_error(
         is_secondary = is_secondary_error(error)
         has_communicated = thread.ident in [each.ident for each in list(process.thread_states)]
         if not thread.daemon or (has_communicated and not is_secondary):
-            process.thread_error = type(error).__name__, summarise_error(error), process.calls
+            name, report = type(error).__name__, summarise_error(error)
+            process.thread_error = ThreadError(name, report, process.calls)
             if is_secondary:  # A training thread has lost its peers.
                 _report_failure(error)
     previous_hook(details)

@@ -53,12 +53,12 @@ class Endpoint:
         if self._is_root or not process.known_failure():
             self._announce_close()
         else:  # The root must not take a failing rank for a finished one, so let it wait and see.
-            process.defer_until_recovery(self._announce_close)
+            process.add_pending_failure(self._announce_close)
         self._is_closed = True
         p2p.router.close_mailbox(self._mailbox)
 
-    def _announce_close(self) -> None:
+    def _announce_close(self, is_clean: bool = True) -> None:
         group = self._p2p.group
-        if not group.failure:  # If the group has failed, the others already know.
+        if is_clean and not group.failure:  # The others learn of a failure from the store.
             for rank in group.other_world_ranks if self._is_root else [self._root]:
                 self._send_control(rank, CLOSED, b"")

@@ -98,8 +98,7 @@ class PublishedParams(Endpoint):
         is_observed = is_dynamo_compiling() or process.call_observers or p2p.group.settings.trace
         is_current = at_least is None and not is_observed and self._newest_count() == self._count
         if is_current and not self._lost_source():
-            process.thread_local.thread  # noqa: B018 (Registers this thread as using omnidist.)
-            process.calls += 1
+            process.count_call()
             return self._first_version + self._count  # a shortcut: actors may ask at every step
         return _REFRESH.run(p2p, self, at_least)
 

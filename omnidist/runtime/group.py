@@ -189,10 +189,7 @@ def unambiguous_group() -> Group:
 
 def current_communicator() -> Communicator:
     """Return the current group's communicator, joining the job first if necessary."""
-    thread, stack = process.thread_local.thread, process.group_stack
-    process.calls += 1
-    if process.after_recovery:
-        process.run_after_recovery()
+    thread, stack = process.count_call(), process.group_stack
     if stack.is_used and (group := stack.innermost()) is not None:
         return group._communicator()  # type: ignore[no-any-return]
     if not thread.is_main:

@@ -2,7 +2,6 @@
 
 import time
 from concurrent.futures import wait
-from functools import partial
 
 from omnidist.control.exception_chain import uncaught_error
 from omnidist.control.failure_detector import FailureDetector
@@ -44,7 +43,7 @@ def close_subgroups(cause: Cause, how: str, clean: bool = True) -> None:
 def at_script_end(has_threads: bool) -> None:
     """Tell the peers that the script has ended, since the process itself may end much later."""
     if process.script_failure:
-        process.confirm_failure()
+        process.settle_failures(has_recovered=False)
     if peers := process.world and process.world.peers:
         peers.detector.script_has_ended = True
         # A thread's error is left out, as the other threads and the exit handlers may yet go on.
@@ -58,8 +57,8 @@ def at_exit() -> None:
     groups = [*process.subgroups, *([process.world.communicator] if process.world else [])]
     for group in groups:
         group.is_exiting = True
-    process.run_after_recovery()
-    process.confirm_failure()
+    process.settle_recovered_failures()
+    process.settle_failures(has_recovered=False)
     leave("was closed at exit", is_exiting=True)
     # A daemon thread that is still inside gloo when the interpreter ends aborts the process.
     deadline = time.monotonic() + _DAEMON_EXIT_SECONDS
@@ -83,9 +82,10 @@ def leave(how: str, is_exiting: bool = False) -> None:
         detector = world.peers.detector
         if process.knows_exit_status and not (cause.is_clean or process.script_has_ended):
             failed, cause = cause, cause._replace(may_recover=True)
-            revise = partial(detector.revise_cause, cause)
-            process.defer_until_recovery(partial(revise, leave_cause(detector.rank)))
-            process.confirm_failure = partial(revise, failed)
+            finished = leave_cause(detector.rank)
+            process.add_pending_failure(
+                lambda recovered: detector.revise_cause(cause, finished if recovered else failed)
+            )
         detector.leave(list(detector.groups.values()), cause, leaves_job=True)
         if _uses_nccl(world):  # Destroying it is collective, and hangs if a peer is in a call.
             clean = cause.is_clean and (not is_exiting or _all_leave_together(detector))

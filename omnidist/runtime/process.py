@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -53,6 +53,22 @@ class NoCollectivesScope(NamedTuple):
     where: str
 
 
+class ThreadError(NamedTuple):
+    """An exception that has ended one of this rank's threads."""
+
+    name: str
+    report: RankError
+    calls: int  # `Process.calls` at the time
+
+
+class PendingFailure(NamedTuple):
+    """An exception that a thread was handling, and from which it may yet recover."""
+
+    thread: threading.Thread
+    description: str  # as `Process.known_failure` gave it
+    on_outcome: Callable[[bool], object] | None  # is told whether the thread has recovered
+
+
 class Process:
     def __init__(self) -> None:
         self.device = "cpu"
@@ -81,14 +97,10 @@ class Process:
         self.supervisor_link = SupervisorLink()  # unconnected at first: a child reports nothing
         self.run_id = new_run_id()
         self.script_has_ended = False
-        # Actions that wait for a thread to recover from a failure: see `run_after_recovery`.
-        self.after_recovery: list[tuple[threading.Thread, str, Callable[[], None]]] = []
-        # If this rank left during an exception and has not recovered, tells the peers it failed.
-        self.confirm_failure: Callable[[], None] = lambda: None
+        self.pending_failures: list[PendingFailure] = []
         self.script_failure = ""  # how the script's end was a failure, such as "has failed with X"
         self.calls = 0  # counts collectives and messages, only to show that the rank is active
-        # The latest error that ended a thread, as its name and its report, and `calls` at the time.
-        self.thread_error: tuple[str, RankError, int] | None = None
+        self.thread_error: ThreadError | None = None  # the latest
         # The open groups from `split`, each with a weak reference to the user's `Group`.
         self.subgroups: dict[Communicator, Callable[[], object]] = {}
         self.last_split_id = 0
@@ -120,24 +132,43 @@ class Process:
         An exception that is being handled counts, since the caller may be a `finally` block.
         """
         fatal = self.fatal_thread_error()
-        in_thread = f"has failed with {fatal[0]} in a thread" if fatal else ""
+        in_thread = f"has failed with {fatal.name} in a thread" if fatal else ""
         return self.script_failure or describe_failure(sys.exc_info()[1]) or in_thread
 
-    def fatal_thread_error(self) -> tuple[str, RankError, int] | None:
+    def fatal_thread_error(self) -> ThreadError | None:
         """Return `thread_error`, unless later calls show that the thread was not essential."""
         error = self.thread_error
-        return error if error and error[2] == self.calls else None
+        return error if error and error.calls == self.calls else None
 
-    def defer_until_recovery(self, action: Callable[[], None]) -> None:
-        """Keep `action` for this thread's first call after its present failure has been handled."""
-        self.after_recovery.append((threading.current_thread(), self.known_failure(), action))
+    def count_call(self) -> ThreadState:
+        """Record that this thread communicates, and return its state. Every call starts here."""
+        self.calls += 1
+        if self.pending_failures:
+            self.settle_recovered_failures()
+        return self.thread_local.thread  # The first reading registers the thread.
 
-    def run_after_recovery(self, is_certain: bool = False) -> None:
-        """Run the actions of this thread and of ended ones, unless the rank is still failing."""
-        for entry in self.after_recovery[:] if is_certain or not self.known_failure() else ():
-            if is_certain or entry[0] is threading.current_thread() or not entry[0].is_alive():
-                self.after_recovery.remove(entry)
-                entry[2]()
+    def add_pending_failure(self, on_outcome: Callable[[bool], object] | None = None) -> None:
+        """Remember this thread's present failure until its next call, or the script's end."""
+        thread = threading.current_thread()
+        self.pending_failures.append(PendingFailure(thread, self.known_failure(), on_outcome))
+
+    def settle_recovered_failures(self) -> None:
+        """Take this thread, and those that have ended, as recovered, unless the rank is failing."""
+        if not self.known_failure():
+            others = set(filter(threading.Thread.is_alive, threading.enumerate()))
+            others.discard(threading.current_thread())
+            self.settle_failures(True, except_in=others)
+
+    def settle_failures(
+        self, has_recovered: bool, except_in: Container[threading.Thread] = ()
+    ) -> None:
+        """Give the pending failures this outcome, except those of the given threads."""
+        for failure in self.pending_failures[:]:
+            # Another thread may have settled it since the list was copied.
+            if failure.thread not in except_in and failure in self.pending_failures:
+                self.pending_failures.remove(failure)
+                if failure.on_outcome:
+                    failure.on_outcome(has_recovered)
 
     def count_threads(self) -> int:
         """Count the threads that have communicated, and may do so again while this one waits."""

@@ -12,8 +12,8 @@ from omnidist.__main__ import main
 from omnidist.launcher.mpirun import SHIM, Options, parse
 from omnidist.system import cpus
 from support.jobs import Result
+from support.launchers import MPIRUN
 
-MPIRUN = [sys.executable, "-m", "omnidist", "mpirun"]
 PYTHON = sys.executable
 
 # Unlike the other tests' scripts, these know nothing of omnidist.

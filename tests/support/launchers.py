@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+MPIRUN = [sys.executable, "-m", "omnidist", "mpirun"]
 MPICH = Path(sys.executable).with_name("mpiexec")
 
 needs_mpich = pytest.mark.skipif(not MPICH.exists(), reason="needs the mpich package")

@@ -42,6 +42,7 @@ class Context:
         # Keep this one function: each further Python frame would slow a small call by a tenth.
         if is_dynamo_compiling():
             return disable(self.run)(collective, sent, received, root, op)
+        process.count_call()
         group, outcome = self.group, NotImplemented
         channel = group.transport.channel
         needs_python = (
@@ -51,8 +52,6 @@ class Context:
             or group.failure
         )
         if channel and group.busy_lock and not needs_python:
-            process.thread_local.thread  # noqa: B018 (registers the thread for deadlock detection)
-            process.calls += 1
             group.busy_lock.pop()
             group.call = collective.name
             group.calls += 1

@@ -88,8 +88,7 @@ def send(
         spans = [span]
     else:
         spans = [(held := Buffer(given, False)).span()]  # type: ignore[assignment]  # noqa: F841
-    process.thread_local.thread  # noqa: B018 (registers it for deadlock detection)
-    process.calls += 1
+    process.count_call()
     session, peer = context.session, context.group.ranks[dest]
     link, mailbox_id = session.router.links[peer], context.mailbox.id
     is_eager = sum([length for _, length in spans]) < _EAGER_BYTES or dest == context.rank
@@ -223,8 +222,7 @@ def _match_key(context: Context, source: Any, tag: Any, buffer: Any) -> MatchKey
         not extension or extension.span_of_mpi_buffer(buffer, True) is NotImplemented
     ):
         Buffer(buffer, True).receive_span()
-    process.thread_local.thread  # noqa: B018 (registers it for deadlock detection)
-    process.calls += 1
+    process.count_call()
     return context.sources[source], None if tag == ANY_TAG else tag
 
 

@@ -13,7 +13,7 @@ import pytest
 import omnidist
 from support.hosts import reports_of, start_ranks
 from support.jobs import free_port
-from support.launchers import rank_variables
+from support.launchers import MPIRUN, rank_variables
 from support.ranks import linux
 
 LEARNER = """
@@ -71,9 +71,8 @@ def test_an_actors_failing_status_is_a_failure(jobs, ending):
 
 def test_a_rank_inside_a_shell_script_knows_its_status_too(jobs):
     script = jobs.write(LEARNER + "try:\n    act()\nexcept ValueError:\n    sys.exit(1)")
-    mpirun = [sys.executable, "-m", "omnidist", "mpirun", "-n", 2]
     result = jobs.start(
-        [*mpirun, "sh", "-c", '"$@"; exit $?', "sh", sys.executable, script]
+        [*MPIRUN, "-n", 2, "sh", "-c", '"$@"; exit $?', "sh", sys.executable, script]
     ).finish()
     assert (result.status, result.reports) == (1, [FAILED]), result
     assert result.stderr.endswith("ValueError: boom\n")
@@ -99,6 +98,37 @@ def test_an_actor_that_recovers_has_closed_its_queue_and_may_outlive_a_thread(jo
     """
     result = jobs.run(body)
     assert (result.status, result.reports) == (0, [[1], [2]])
+
+
+@pytest.mark.parametrize(
+    ("learner", "actor"),
+    [
+        ("params.publish()", "while not params.refresh(): pass"),
+        ("comm.Barrier()", "comm.Barrier()"),
+        ("comm.allgather(0)", "comm.allgather(1)"),
+        ("comm.send(1, 1)", "comm.recv(source=0)"),
+        ("comm.recv(source=1)", "comm.ssend(1, 0)"),
+    ],
+    ids=["refresh", "MPI collective in C", "MPI collective in Python", "MPI receive", "MPI send"],
+)
+def test_any_call_shows_that_an_actor_has_recovered(jobs, learner, actor):
+    body = f"""
+        if fork(2):
+            sys.exit()
+        import contextlib
+        from omnidist.compat.mpi import MPI
+        comm, queue, params = MPI.COMM_WORLD, Queue(), PublishedParams(torch.zeros(1))
+        comm.Barrier()
+        if get_rank() == 0:
+            report(list(queue))
+            {learner}
+        else:
+            with contextlib.suppress(ValueError), queue:
+                queue.put(1)
+                raise ValueError
+            {actor}
+    """
+    assert jobs.run(body, env={"OMNIDIST_TIMEOUT": "20"}).succeeded() == [[1]]
 
 
 CAUGHT = "try:\n    act()\nexcept ValueError:\n    queue.close()\n    {}"

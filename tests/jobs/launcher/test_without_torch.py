@@ -9,10 +9,8 @@ import torch
 
 import omnidist
 from support.jobs import customize
-from support.launchers import MPICH, needs_mpich
+from support.launchers import MPICH, MPIRUN, needs_mpich
 from support.ranks import linux
-
-MPIRUN = [sys.executable, "-m", "omnidist", "mpirun", "-n", 2]
 
 
 def write(jobs, body):
@@ -72,7 +70,7 @@ MPI_PROGRAM = """
 
 @linux
 @pytest.mark.parametrize(
-    "launcher", [MPIRUN, pytest.param([MPICH, "-n", 2], marks=needs_mpich)], ids=["ours", "mpich"]
+    "launcher", [MPIRUN, pytest.param([MPICH], marks=needs_mpich)], ids=["ours", "mpich"]
 )
 def test_an_mpi_program_and_its_launcher_need_no_torch(jobs, launcher):
     refuse = """if True:
@@ -82,7 +80,7 @@ def test_an_mpi_program_and_its_launcher_need_no_torch(jobs, launcher):
                 assert name != "torch", "torch was imported"
         sys.meta_path.insert(0, Refuse())
     """
-    command = [*launcher, *write(jobs, MPI_PROGRAM)]
+    command = [*launcher, "-n", 2, *write(jobs, MPI_PROGRAM)]
     jobs.start(command, customize(jobs, refuse)).finish().succeeded()
 
 
@@ -98,7 +96,7 @@ def test_an_mpi_program_may_import_torch_later_and_compile_its_calls(jobs):
     omnidist.init()
     torch.distributed.barrier()
     """
-    result = jobs.start([*MPIRUN, *write(jobs, MPI_PROGRAM + later)]).finish()
+    result = jobs.start([*MPIRUN, "-n", 2, *write(jobs, MPI_PROGRAM + later)]).finish()
     assert result.status == 0, result
 
 
