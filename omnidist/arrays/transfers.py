@@ -31,6 +31,7 @@ from omnidist.arrays.tensors import (
 )
 from omnidist.calls.call import Call
 from omnidist.runtime.process import process
+from omnidist.system.clock import back_off
 from omnidist.transport.collective import nccl
 from omnidist.transport.collective.base import EVERYONE, POLL_SECONDS, Op
 from omnidist.transport.spans import Spans
@@ -226,7 +227,7 @@ def _wait_for_all(call: Call, is_done: Callable[[], bool]) -> None:
             if (now := time.monotonic()) - polled >= POLL_SECONDS:
                 call.group.poll()
                 polled = now
-            time.sleep(min((now - start) / 20, POLL_SECONDS))
+            back_off(start, POLL_SECONDS)
     except DistBackendError as error:
         call.group.raise_connection_lost(str(error))
     # Confirm with all ranks: if a peer aborts, our GPU kernel may end normally, but with garbage.

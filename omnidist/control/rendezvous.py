@@ -12,7 +12,7 @@ from omnidist.control.store import Column, Store
 from omnidist.control.waiter import Waiter
 from omnidist.errors import LaunchError, PeerLostError
 from omnidist.system import limits
-from omnidist.system.lazy import dist
+from omnidist.system.clock import back_off
 from omnidist.system.shared_files import FileRequest, FileServer, SharedFile
 from omnidist.system.threads import in_background
 from omnidist.transport.collective.base import POLL_SECONDS
@@ -37,6 +37,7 @@ class Rendezvous:
         self.ranks, self.rank = ranks, ranks.index(store.rank)  # `rank` is that in the group
         self._store, self._id, self._waiter = store, id, waiter
         self._own: dict[str, object] = {}
+        self._seen: dict[str, Any] = {}  # the members' values that `get_value` has read
         self._round = 0
         self._is_closed = False
 
@@ -106,7 +107,7 @@ class Rendezvous:
         try:
             self._waiter.until(lambda: future.done() or None, lambda: missing)
         except BaseException:
-            # End the thread's wait in `GlooStore`. At exit, a thread in there aborts the process.
+            # End the thread's wait in `get_value`. At exit, a thread in there aborts the process.
             self._is_closed = True
             futures.wait([future], POLL_SECONDS)
             raise
@@ -117,31 +118,20 @@ class Rendezvous:
             why = known[0] if known else _PORTS_ADVICE
             raise LaunchError(f"rank {self._store.rank} cannot connect ({why}): {error}") from None
 
-    def store_for_gloo(self, members: Sequence[int]) -> "dist.Store":
-        """Return a store in which these members connect gloo. torch's would never shrink."""
-        rendezvous, ranks = self, [self.ranks[member] for member in members]
-        found: dict[str, Any] = {}
+    def set_value(self, key: str, value: bytes) -> None:
+        """Publish a value for `get_value`. Unlike a key in torch's store, it ends with `close`."""
+        self._put(f"value {key}", value.hex())
 
-        class GlooStore(dist.Store):
-            def set(self, key: str, value: Any) -> None:
-                rendezvous._put(f"gloo {key}", bytes(value).hex())
-
-            def get(self, key: str) -> bytes:
-                start = time.monotonic()
-                while f"gloo {key}" not in found:  # `connect` keeps the deadline.
-                    if rendezvous._is_closed:
-                        raise RuntimeError("the group has stopped forming")
-                    time.sleep(min((time.monotonic() - start) / 20, POLL_SECONDS / 4))
-                    for values in rendezvous._read(ranks):
-                        found.update(values)
-                return bytes.fromhex(found[f"gloo {key}"])
-
-            def wait(self, keys: list[str], timeout: object = None) -> None:
-                for key in keys:
-                    self.get(key)
-
-        self._gloo_store = GlooStore()  # gloo does not keep the Python object alive.
-        return self._gloo_store
+    def get_value(self, members: Sequence[int], key: str) -> bytes:
+        """Wait until one of these members has set the key. Only `connect` keeps a deadline."""
+        key, start = f"value {key}", time.monotonic()
+        while key not in self._seen:
+            if self._is_closed:
+                raise RuntimeError("the group has stopped forming")
+            back_off(start, POLL_SECONDS / 4)
+            for values in self._read([self.ranks[member] for member in members]):
+                self._seen.update(values)
+        return bytes.fromhex(self._seen[key])
 
     def wait_until_all_have_read(self) -> None:
         """Make the first member, which may be hosting the store, wait for all to be done."""

@@ -56,21 +56,21 @@ def locate_torch_store(placement: Placement, settings: Settings, waiter: JoinWai
         address = LOOPBACK
     if not address or not port:
         raise no_address_error(placement)
-    if hosts_store(placement):
+    if _runs_tcp_server(placement):
         store = host_tcp_store(address, port, timeout)
     else:
         store = _wait_for_result(_connect(address, port, timeout, placement), waiter)
     return lambda: store
 
 
-def hosts_store(placement: Placement) -> bool:
+def _runs_tcp_server(placement: Placement) -> bool:
     """Return whether this rank's process runs the TCP store's server, if the job has one."""
     return placement.rank == 0 and not placement.agent_store
 
 
 def store_lives_here(store: "dist.Store", placement: Placement) -> bool:
     """Return whether the store, which may be the user's own, ends with this process."""
-    return isinstance(_innermost(store), dist.TCPStore) and hosts_store(placement)
+    return isinstance(_innermost(store), dist.TCPStore) and _runs_tcp_server(placement)
 
 
 def address_of(store: "dist.Store", placement: Placement) -> str | None:

@@ -8,13 +8,14 @@ import contextlib
 import pickle
 import socket
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from omnidist.control.exception_chain import exit_status_of, first_failure, is_secondary_error
 from omnidist.errors import PeerLostError
 from omnidist.system.processes import LOOPBACK
+from omnidist.system.threads import repeat_in_background
 
 # In the job's private folder: the secret that opens each message, and the supervisor's address.
 CHANNEL_FILE = "channel"
@@ -62,12 +63,19 @@ class SupervisorLink:
             channel = Path(folder, CHANNEL_FILE).read_text() if folder else ""
         self.is_connected, self._rank = bool(channel), rank
         self._secret, _, self._address = channel.partition(" ")
+        self._is_reporting_calls = False
 
     def report(self, **changes: object) -> bool:
         """Change these fields of the rank's state, and return whether the supervisor got that."""
         with contextlib.suppress(OSError), self._send(None, changes):
             return True
         return False
+
+    def keep_reporting_calls(self, count: Callable[[], int], seconds: float) -> None:
+        """Report the rank's number of calls at this interval, unless that is already being done."""
+        if not self._is_reporting_calls:
+            self._is_reporting_calls = True
+            repeat_in_background(lambda: self.report(calls=count()) or True, seconds)
 
     def ask(self, question: object, seconds: float | None = None, **changes: object) -> Any:
         """Report the `changes`, and wait for the answer. Return None if none comes in time."""

@@ -19,7 +19,7 @@ from omnidist.errors import (
     short_path,
     warn,
 )
-from omnidist.system.clock import RunningTime
+from omnidist.system.clock import RunningTime, back_off
 from omnidist.system.settings import Settings
 from omnidist.transport.collective.base import POLL_SECONDS
 
@@ -69,7 +69,7 @@ class Waiter:
         self._find_missing, start = missing, time.monotonic()
         while (found := try_once()) is None:
             self.poll()
-            time.sleep(min(0.0001 + (time.monotonic() - start) / 20, POLL_SECONDS))
+            back_off(start, POLL_SECONDS, shortest=0.0001)
         self._find_missing = tuple  # It may refer to much that the caller is done with.
         return found
 

@@ -1,7 +1,5 @@
 """Implements `Queue`, which carries items from any number of actors to one learner."""
 
-import functools
-import os
 import queue
 import threading
 from collections.abc import Iterator
@@ -18,7 +16,6 @@ from omnidist.rl.endpoint import CLOSED, Endpoint
 from omnidist.runtime.p2p_context import LostPeers, P2PContext
 from omnidist.runtime.process import process
 from omnidist.system.arguments import check_int
-from omnidist.system.threads import repeat_in_background
 from omnidist.transport.p2p.envelope import Envelope
 
 _ACKNOWLEDGEMENT = -2  # the tag of a control message with the number of the latest item taken
@@ -151,14 +148,8 @@ class Queue(Endpoint):
         if is_feeding != was_feeding and not self._is_root:
             feeds = {self._mailbox.id: self._root if is_feeding else None}
             if process.supervisor_link.report(feeds=feeds):
-                _start_reporting_calls(os.getpid(), min(self._p2p.group.settings.timeout / 4, 10))
-
-
-@functools.cache  # With `pid` as its key, it starts one thread in each process.
-def _start_reporting_calls(pid: int, seconds: float) -> None:
-    repeat_in_background(
-        lambda: process.supervisor_link.report(calls=process.calls) or True, seconds
-    )
+                seconds = min(self._p2p.group.settings.timeout / 4, 10)
+                process.supervisor_link.keep_reporting_calls(lambda: process.calls, seconds)
 
 
 def _put(p2p: P2PContext, arguments: tuple[Queue, object]) -> bool:

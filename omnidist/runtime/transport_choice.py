@@ -46,7 +46,8 @@ def connect_transport(
     def gloo(members: Sequence[int]) -> Transport:
         from omnidist.transport.collective import gloo  # not at the top, since it imports torch
 
-        place = rendezvous.store_for_gloo(members), members.index(rank), len(members)
+        store = gloo.FunctionStore(rendezvous.set_value, partial(rendezvous.get_value, members))
+        place = store, members.index(rank), len(members)
         group = rendezvous.connect(partial(gloo.connect_gloo, *place, options.interface))
         return gloo.GlooTransport(group, waiter, counter)
 

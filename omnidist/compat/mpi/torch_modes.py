@@ -4,6 +4,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from omnidist.system.lazy import is_torch_imported
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 _modules = sys.modules
@@ -20,7 +22,7 @@ def disable(function: F) -> F:
 
 def run_eagerly(collective: Callable[..., Any], *arguments: object) -> Any:
     """Call a collective's Python path as the decorator `eager` would, which needs torch."""
-    if "torch" in _modules:
+    if is_torch_imported():
         from omnidist.calls.modes import mode_guard
 
         if guard := mode_guard():

@@ -48,6 +48,24 @@ _HEADER = struct.Struct("=QQQd")  # signature, length, longest length to any ran
 _HOP_BYTES = 128 << 10  # Sending about this many bytes takes as long as one more gloo call.
 
 
+class FunctionStore(dist.Store):
+    """Lets gloo exchange its addresses through two functions. It must outlive `connect_gloo`."""
+
+    def __init__(self, set: Callable[[str, bytes], None], get: Callable[[str], bytes]):
+        super().__init__()
+        self._set, self._get = set, get
+
+    def set(self, key: str, value: Any) -> None:
+        self._set(key, bytes(value))
+
+    def get(self, key: str) -> bytes:
+        return self._get(key)
+
+    def wait(self, keys: list[str], timeout: object = None) -> None:
+        for key in keys:
+            self._get(key)
+
+
 def connect_gloo(store: dist.Store, rank: int, size: int, interface: str | None) -> Any:
     """Return a gloo group once all ranks have connected. GLOO_SOCKET_IFNAME beats `interface`."""
     engine: Any = dist.ProcessGroupGloo
