@@ -62,7 +62,8 @@ class _CanonicalPickler(pickle.Pickler):
         if isinstance(obj, np.ndarray) and not obj.dtype.hasobject:
             return f"{obj.dtype}{obj.shape}".encode() + hashlib.sha256(obj.tobytes()).digest()
         if isinstance(obj, dict | set | frozenset):
-            return b"".join(sorted(map(_digest, obj.items() if isinstance(obj, dict) else obj)))
+            kind, items = (b"dict", obj.items()) if isinstance(obj, dict) else (b"set", obj)
+            return kind + b"".join(sorted(map(_digest, items)))
         if isinstance(obj, FunctionType | MethodType):  # by name, which works for lambdas too
             return obj.__qualname__.encode()
         return None

@@ -355,7 +355,8 @@ def test_check_synced_reports_extra_state_that_differs(pair):
     @pair.run
     def _():
         rank = get_rank()
-        for extra in rank, {"x": [tensor([rank])]}, np.array([rank]), {rank}, deque([rank]):
+        extras = rank, {"x": [tensor([rank])]}, np.array([rank]), {rank}, deque([rank])
+        for extra in *extras, set() if rank else {}:
             model = nn.Sequential(Keeping(extra))
             od.sync_params(model)
             with pytest.raises(DesyncError, match=r"'0._extra_state' differs .* 0 and rank 1"):
