@@ -48,8 +48,11 @@ class Store:
             merged = {**self.own_records[column], **changes}
             record = {key: value for key, value in merged.items() if value is not None}
             if record != self.own_records[column]:
-                self.own_records[column] = record
-                self._write(column, json.dumps(record, separators=(",", ":")))
+                self.own_records[column], written = record, None
+                # If a signal handler publishes in the meantime, this write would undo that.
+                while written is not self.own_records[column]:
+                    written = self.own_records[column]
+                    self._write(column, json.dumps(written, separators=(",", ":")))
 
     def read(self, column: Column, ranks: Iterable[int]) -> dict[int, Record] | None:
         """Return these ranks' records (read-only), or None if the store does not answer."""

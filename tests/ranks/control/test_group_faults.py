@@ -94,6 +94,17 @@ def test_a_half_written_record_is_not_taken_for_the_previous_one():
     assert reader.read(Column.GROUPS, [0]) == {0: {"b": 2}}
 
 
+def test_a_signal_handler_that_publishes_during_a_write_loses_nothing():
+    class Interrupted(SharedStore):
+        def _write(self, column, text):
+            self.publish(column, {"stop": 15})
+            super()._write(column, text)
+
+    file = SharedStore.create(2)
+    Interrupted(0, file).publish(Column.GROUPS, {"a": 1})
+    assert SharedStore(1, file).read(Column.GROUPS, [0]) == {0: {"a": 1, "stop": 15}}
+
+
 def test_a_store_that_falls_silent_loses_no_write():
     engine, stuck = torch.distributed.HashStore(), threading.Event()
     client = TorchStore(0, lambda: engine, "prefix")
