@@ -1,7 +1,6 @@
 """Provides `RankPool`, whose ranks stay up between tests, since starting ranks takes seconds."""
 
 import itertools
-import os
 import pickle
 import subprocess
 import time
@@ -20,7 +19,6 @@ from omnidist.runtime.lifecycle import init, shutdown
 from omnidist.runtime.process import process
 from omnidist.system.arguments import MAX_RANKS, check_int
 from omnidist.system.devices import check_device
-from omnidist.system.settings import warn_of_unknown_variables
 
 __all__ = ["RankPool"]
 
@@ -62,7 +60,6 @@ class RankPool:
             raise ValueError(f"timeout must be above 0, not {timeout!r}")
         self._timeout = timeout
         self._device = check_device(device)
-        warn_of_unknown_variables({**os.environ, **(env or {})})
         command = tasks.command_for(_run_tasks_on_rank)
         self._supervisor = Supervisor(
             Job(command, self.size, env=dict(env or {}), stdin=subprocess.DEVNULL)
@@ -157,6 +154,7 @@ def _run_tasks_on_rank() -> None:
             result = tasks.Result(tasks.run_task(task))
         except BaseException as error:
             result = tasks.Result.of_error(error)
+            process.settle_failures(has_recovered=False)
             shutdown()  # releases the ranks that wait for this one
         process.settle_recovered_failures()
         process.signals.clear()

@@ -51,7 +51,8 @@ def detect(
         placement = _from_torchrun(env) or _from_other_launcher(env, inspect, choice == "slurm")
     except LaunchError as error:
         return Placement(problem=str(error))
-    return placement if placement and placement.size > 1 else LONE
+    # A single rank is a lone process, which may fork, unless `fork` has started its torchrun.
+    return placement if placement and (placement.size > 1 or env.get(TORCHRUN_VARIABLE)) else LONE
 
 
 def export(env: MutableMapping[str, str], values: Mapping[str, str]) -> None:

@@ -59,7 +59,8 @@ def is_secondary_error(error: BaseException) -> bool:
 def exit_status_of(error: BaseException) -> int:
     """Return the status, as a shell reports it, with which this exception would end a process."""
     if isinstance(error, SystemExit):
-        return error.code if isinstance(error.code, int) else int(error.code is not None)
+        # A plain int, since the parent may be unable to unpickle the script's own IntEnum.
+        return int(error.code if isinstance(error.code, int) else error.code is not None)
     return 130 if isinstance(error, KeyboardInterrupt) else 1
 
 

@@ -112,10 +112,12 @@ class FailureDetector:
         frames = zmq_link.frame_counts() if zmq_link else {}
         for rank in ranks:
             record, cause = self._records.get(rank, {}), causes.get(rank)
-            if cause and cause.may_recover and rank in self.local_peers and rank not in exited:
-                continue  # It will publish whether it has failed, or else die.
             has_all = frames.get(rank, (0, 0))[0] >= record.get(_P2P, {}).get(str(self.rank), 0)
             is_cut_off = rank in cut_off or _CUT_OFF.format(self.rank) in record
+            # The death of a rank on another host would go unseen once it has left the job.
+            is_watched = rank in self.local_peers or not (is_cut_off or _LEFT_JOB in record)
+            if cause and cause.may_recover and is_watched and rank not in exited:
+                continue  # It will publish whether it has failed, or else die.
             # If a rank's last messages never arrive, do not believe a record of a clean finish.
             if cause and (has_all or (not cause.is_clean and (rank in exited or is_cut_off))):
                 found[rank] = cause

@@ -60,6 +60,11 @@ class TorchStore(Store):
         self._is_overdue = True
         return None
 
+    def flush(self, seconds: float) -> None:
+        """Wait at most this long for the requests that are late."""
+        if thread := self._thread:
+            wait([thread], seconds)
+
     def read(self, column: Column, ranks: Iterable[int]) -> dict[int, Record] | None:
         def fetch(store: "dist.Store") -> dict[int, Record]:
             version = store.get(column.name)

@@ -13,11 +13,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from omnidist.cluster.detect import JOB_VARIABLE, TORCHRUN_VARIABLE
 from omnidist.cluster.placement import LONE, Placement, no_address_error
 from omnidist.cluster.roles import Role
 from omnidist.cluster.run_id import new_run_id
-from omnidist.control.supervisor_link import SupervisorLink
 from omnidist.errors import LaunchError, call_site, print_to_stderr
 from omnidist.launcher import command, logs
 from omnidist.runtime.identity import local_rank, local_world_size, world_size
@@ -106,7 +104,7 @@ def fork(
     read_settings(os.environ)  # A bad value is reported once, and before anything starts.
 
     share = _ranks_per_node(parallel, size, placement)
-    is_in_a_job = placement.size > 1 or placement.launcher == "omnidist"
+    is_in_a_job = placement.size > 1 or placement.launcher in ("omnidist", "torchrun")
     joins = role is Role.RANK and (is_in_a_job or size == 1)
     # With torchrun's options, "auto" counts only this host's share of the ranks.
     if share or (not joins and (size > 1 or (options and parallel == "auto"))):
@@ -132,12 +130,9 @@ def fork(
         if parallel != "auto":
             _check_size(size, placement)
         if size > 1 or parallel == "auto":
-            link = process.supervisor_link
-            if os.environ.get(TORCHRUN_VARIABLE):  # The parent must know which rounds have run.
-                link = SupervisorLink(os.environ.get(JOB_VARIABLE), placement.rank)
             site = call_site()
             _calls["", site] += 1
-            link.report(fork_calls={site: _calls["", site]})
+            process.link_to_parent().report(fork_calls={site: _calls["", site]})
         if bind and "bound" not in _happened:
             _happened["bound"] += 1
             if None in (placement.local_rank, placement.local_size):

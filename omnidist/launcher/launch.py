@@ -17,7 +17,6 @@ from omnidist.runtime.process import process
 from omnidist.system.arguments import check_int, count_ranks
 from omnidist.system.devices import check_device
 from omnidist.system.lazy import torch
-from omnidist.system.settings import read_settings
 from omnidist.system.signals import name_signal
 
 T = TypeVar("T")
@@ -50,7 +49,6 @@ def launch(
     size = count_ranks(parallel, wanted)
     max_restarts = check_int("max_restarts", max_restarts, 0)
     log_dir = logs.check_log_dir(log_dir)
-    read_settings(os.environ)
     packed = tasks.pack_task(fn, args, {} if kwargs is None else kwargs, wanted != "cpu")
     job = supervisor.Job(
         tasks.command_for(_run_task_on_rank),

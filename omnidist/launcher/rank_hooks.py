@@ -72,6 +72,11 @@ def after_program() -> None:
         process.supervisor_link.report_exception(error.__context__)
     # Register again, since the latest hook runs first, and `concurrent.futures` waits in its own.
     _register_script_end()
+    if process.joined_as and not (process.supervisor_link.is_connected or describe_failure(error)):
+        # torchrun sees only a rank's status, so a thread's failure must show in that.
+        threading._shutdown()  # type: ignore[attr-defined]  # waits for them, as Python would next
+        if process.fatal_thread_error():
+            raise SystemExit(1)
 
 
 def leave_after_exit_handlers() -> None:
@@ -102,6 +107,10 @@ def _install_rank_hooks(folder: Path | None, rank: int) -> None:
     _enable_crash_stacks(folder, rank)
     process.signals.start_logging(folder and signal_log(folder, rank))
     threading.excepthook = functools.partial(_on_thread_error, threading.excepthook)
+    is_ours = folder or process.knows_exit_status
+    if is_ours and isinstance(sys.stdout, io.TextIOWrapper) and not command.is_unbuffered():
+        # Flush whole lines, so that ranks' lines do not mix, and a killed rank loses none.
+        sys.stdout.reconfigure(line_buffering=True, write_through=False)
     if not folder:
         return
     process.supervisor_link = SupervisorLink(folder, rank)
@@ -109,9 +118,6 @@ def _install_rank_hooks(folder: Path | None, rank: int) -> None:
     logs.keep_parents_pipes()
     if len(os.fsencode(sockets := sockets_folder(folder))) <= _LONGEST_SOCKETS_FOLDER:
         multiprocessing.current_process()._config.setdefault("tempdir", str(sockets))  # type: ignore[attr-defined]
-    if isinstance(sys.stdout, io.TextIOWrapper) and not command.is_unbuffered():
-        # Flush whole lines, so that ranks' lines do not mix, and a killed rank loses none.
-        sys.stdout.reconfigure(line_buffering=True, write_through=False)
     process.supervisor_link.report(is_ready=True, pid=os.getpid())
 
 

@@ -68,7 +68,10 @@ class RankProcesses:
         self.processes: dict[int, subprocess.Popen[bytes]] = {}
         self.statuses: dict[int, int] = {}  # as of the last `update`; negative for a signal
         self.signalled: set[int] = set()  # ranks that we have told to end
-        self.channel = Channel(self.folder, {"statuses": self.statuses, "task": job.task})
+        with self._as_launch_error("the job cannot start"), contextlib.ExitStack() as on_error:
+            on_error.callback(_remove, self.folder)
+            self.channel = Channel(self.folder, {"statuses": self.statuses, "task": job.task})
+            on_error.pop_all()
         self._attempt = attempt
         self._is_terminated = False
         self._marker = f"{JOB_VARIABLE}={self.folder}" if processes.LINUX else None

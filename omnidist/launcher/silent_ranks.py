@@ -9,7 +9,7 @@ from omnidist.system.settings import Settings
 
 
 class SilentRanks:
-    """Watches the last rank that runs, or the last few if all feed queues that nobody reads."""
+    """Watches the last rank that runs, or the last few if one feeds a queue that nobody reads."""
 
     def __init__(self, ranks: RankProcesses, settings: Settings):
         self._ranks, self._settings = ranks, settings
@@ -21,7 +21,7 @@ class SilentRanks:
         """Warn once of such ranks. Return a failure if a sender has been silent for too long."""
         states, finished, running = self._ranks.states, self._ranks.statuses, self._ranks.running()
         senders = [rank for rank in running if finished.keys() & states[rank].feeds.values()]
-        if not (finished and running and (len(running) == 1 or senders == running)):
+        if not (senders or (finished and len(running) == 1)):
             return None
         self._time = self._time or RunningTime()
         waited = self._time.seconds()
@@ -29,7 +29,7 @@ class SilentRanks:
             self._has_warned = True
             head = f"omnidist: this host's other ranks finished {waited:.0f} s ago; the job waits"
             print_to_stderr(f"{head} for {name_ranks(running)}.", *self._stacks(running))
-        for rank in senders:
+        for rank in senders if senders == running else ():  # Another rank may be evaluating.
             if self._last_call.get(rank, [None])[0] != states[rank].calls:
                 self._last_call[rank] = states[rank].calls, waited
             if waited - self._last_call[rank][1] >= self._settings.timeout:

@@ -52,7 +52,6 @@ class Outcome(NamedTuple):
 def run_job(job: Job, on_start: Callable[[], None] = lambda: None) -> Iterator[Outcome]:
     """Run the job to its end, and yield the outcome for the caller to report. `on_start` is called
     in each attempt, once the ranks have started."""
-    warn_of_unknown_variables({**os.environ, **job.env})
     supervisor = Supervisor(job)
     try:
         # The ranks have sessions of their own, so the terminal's signals reach only the parent.
@@ -72,7 +71,8 @@ class Supervisor:
 
     def __init__(self, job: Job):
         self.ranks: RankProcesses | None = None
-        self._job, self._settings = job, read_settings({**os.environ, **job.env})
+        warn_of_unknown_variables(env := {**os.environ, **job.env})
+        self._job, self._settings = job, read_settings(env)
         self._pending: list[int] = []
         self._stop_signal = process.signals.stop_signal()  # A stop of an earlier job still applies.
         self._first_seen: dict[int, float] = {}  # when each signal first came
@@ -172,7 +172,7 @@ class Supervisor:
                 reaper.send_signal([each.pid for each in workers], number)
             return False
         running, states = ranks.running(), ranks.states
-        if number in STOP_SIGNALS:
+        if number in STOP_SIGNALS and not self._job.is_torchrun:  # SIGTERM ends torchrun's job.
             ranks.channel.answers["stop signal"] = number
             if any(state.uses_should_stop for state in states.values()):
                 self._signalled_directly |= ranks.recently_signalled(number)

@@ -50,7 +50,8 @@ class Endpoint:
         p2p = self._p2p
         if self._is_closed or p2p.thread_local is not process.thread_local:
             return  # Already closed, or this is a child made by os.fork and not the rank.
-        if self._is_root or not process.known_failure():
+        # The root's close is never put off: it frees the others to join in its clean-up.
+        if self._is_root or not process.may_be_failing():
             self._announce_close()
         else:  # The root must not take a failing rank for a finished one, so let it wait and see.
             process.add_pending_failure(self._announce_close)

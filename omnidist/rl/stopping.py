@@ -23,7 +23,7 @@ def should_stop() -> bool:
         signals, peers = process.signals, process.world and process.world.peers
         if not signals.are_deferred():
             signals.defer(_on_stop_signal)
-            if parents_signal := process.supervisor_link.ask("stop signal", uses_should_stop=True):
+            if parents_signal := process.link_to_parent().ask("stop signal", uses_should_stop=True):
                 signals.record(parents_signal)
         number = signals.stop_signal()
         if peers and number:

@@ -9,7 +9,7 @@ import threading
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, NoReturn
 
-from omnidist.control.status import SAME_CALLS_ADVICE, Cause
+from omnidist.control.status import SAME_CALLS_ADVICE, SEE_ITS_ERROR_ADVICE, Cause
 from omnidist.errors import OmnidistError, call_site, short_path
 from omnidist.runtime.lifecycle import joined_world, raise_if_in_worker
 from omnidist.runtime.process import process
@@ -218,7 +218,11 @@ def close_dropped_groups() -> None:
 def _close(group: Communicator, verb: str, how: str) -> None:
     process.subgroups.pop(group, None)
     advice = f"{SAME_CALLS_ADVICE}, and keep the group until its last one."
-    group.close(Cause(f"rank {group.world_rank} has {verb} the group", advice, is_clean=True), how)
+    cause = Cause(f"rank {group.world_rank} has {verb} the group", advice, is_clean=True)
+    if group.detector and not group.failure and (failure := process.known_failure()):
+        failed = Cause(f"rank {group.world_rank} {failure}", SEE_ITS_ERROR_ADVICE)
+        cause = process.provisional_cause(group.detector, failed, cause)
+    group.close(cause, how)
 
 
 def _caller_frame_id() -> tuple[int, object]:

@@ -19,6 +19,7 @@ from omnidist.system.lazy import dist, is_dist_initialized
 from omnidist.system.threads import leak
 
 _DISCONNECT_SECONDS = 10  # for NCCL groups that are being destroyed in the background
+_STORE_SECONDS = 10  # for a store that has stopped answering to take the last writes
 _DAEMON_EXIT_SECONDS = 1  # for daemon threads to leave their calls
 _TOGETHER_SECONDS = 2  # Ranks that leave within this time count as leaving together.
 # For gloo's threads to drop their tensors. Doing so as the interpreter ends aborts the process.
@@ -81,12 +82,10 @@ def leave(how: str, is_exiting: bool = False) -> None:
     if world and world.peers:  # Tell the peers in one write, before anything that might take long.
         detector = world.peers.detector
         if process.knows_exit_status and not (cause.is_clean or process.script_has_ended):
-            failed, cause = cause, cause._replace(may_recover=True)
-            finished = leave_cause(detector.rank)
-            process.add_pending_failure(
-                lambda recovered: detector.revise_cause(cause, finished if recovered else failed)
-            )
+            cause = process.provisional_cause(detector, cause, leave_cause(detector.rank))
         detector.leave(list(detector.groups.values()), cause, leaves_job=True)
+        if cause.is_clean:  # A rank that disconnects before that write arrives is taken for dead.
+            world.peers.torch_store.flush(_STORE_SECONDS)
         if _uses_nccl(world):  # Destroying it is collective, and hangs if a peer is in a call.
             clean = cause.is_clean and (not is_exiting or _all_leave_together(detector))
     close_subgroups(cause, how, clean)

@@ -14,6 +14,7 @@ from omnidist.cluster.placement import Placement
 from omnidist.cluster.roles import Role
 from omnidist.cluster.run_id import new_run_id
 from omnidist.control.exception_chain import describe_failure, walk_chain
+from omnidist.control.status import Cause
 from omnidist.control.supervisor_link import RankError, SupervisorLink
 from omnidist.errors import call_site, short_path, warn
 from omnidist.runtime.group_stack import GroupStack
@@ -64,7 +65,7 @@ class ThreadError(NamedTuple):
 class PendingFailure(NamedTuple):
     """An exception that a thread was handling, and from which it may yet recover."""
 
-    thread: threading.Thread
+    thread: int  # its ident
     description: str  # as `Process.known_failure` gave it
     on_outcome: Callable[[bool], object] | None  # is told whether the thread has recovered
 
@@ -126,6 +127,13 @@ class Process:
             return role, self.joined_as or placement
         return role, placement
 
+    def link_to_parent(self) -> SupervisorLink:
+        """Return the link to the parent, even if the parent has had torchrun start this rank."""
+        role, placement = self.identify()
+        if role is Role.RANK and os.environ.get(detect.TORCHRUN_VARIABLE):
+            return SupervisorLink(os.environ.get(detect.JOB_VARIABLE), placement.rank)
+        return self.supervisor_link
+
     def known_failure(self) -> str:
         """Return how this rank is failing, as in "has failed with KeyError", or "" if it is not.
 
@@ -147,21 +155,31 @@ class Process:
             self.settle_recovered_failures()
         return self.thread_local.thread  # The first reading registers the thread.
 
+    def may_be_failing(self) -> bool:
+        """Like `known_failure`, but count a closing generator, which cannot see why it ends."""
+        return bool(self.known_failure()) or isinstance(sys.exc_info()[1], GeneratorExit)
+
     def add_pending_failure(self, on_outcome: Callable[[bool], object] | None = None) -> None:
-        """Remember this thread's present failure until its next call, or the script's end."""
-        thread = threading.current_thread()
-        self.pending_failures.append(PendingFailure(thread, self.known_failure(), on_outcome))
+        """Remember this thread's present failure until the rank has recovered, or has ended."""
+        failure = PendingFailure(threading.get_ident(), self.known_failure(), on_outcome)
+        self.pending_failures.append(failure)
+
+    def provisional_cause(self, detector: "FailureDetector", failed: Cause, clean: Cause) -> Cause:
+        """Return why the rank leaves during an exception. `failed` or `clean` will replace it."""
+        cause = failed._replace(may_recover=True)
+        self.add_pending_failure(
+            lambda has_recovered: detector.revise_cause(cause, clean if has_recovered else failed)
+        )
+        return cause
 
     def settle_recovered_failures(self) -> None:
-        """Take this thread, and those that have ended, as recovered, unless the rank is failing."""
-        if not self.known_failure():
-            others = set(filter(threading.Thread.is_alive, threading.enumerate()))
-            others.discard(threading.current_thread())
-            self.settle_failures(True, except_in=others)
+        """Take threads that now handle no exception as recovered, unless the rank is failing."""
+        if not self.may_be_failing():
+            handled = sys._current_exceptions()  # Before Python 3.12, each value is a tuple.
+            busy = {thread for thread, each in handled.items() if each not in (None, (None,) * 3)}
+            self.settle_failures(True, except_in=busy - {threading.get_ident()})
 
-    def settle_failures(
-        self, has_recovered: bool, except_in: Container[threading.Thread] = ()
-    ) -> None:
+    def settle_failures(self, has_recovered: bool, except_in: Container[int] = ()) -> None:
         """Give the pending failures this outcome, except those of the given threads."""
         for failure in self.pending_failures[:]:
             # Another thread may have settled it since the list was copied.

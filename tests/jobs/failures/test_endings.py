@@ -1,5 +1,6 @@
 """A rank counts as finished only if it has succeeded, and one that never ends is named."""
 
+import contextlib
 import ctypes
 import os
 import shutil
@@ -7,12 +8,15 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from queue import Empty
 
 import pytest
 
 import omnidist
 from support.hosts import reports_of, start_ranks
-from support.jobs import free_port
+from support.jobs import free_port, wait_until
 from support.launchers import MPIRUN, rank_variables
 from support.ranks import linux
 
@@ -35,12 +39,14 @@ def act():
 FAILED = "rank 1 has failed with ValueError"
 IN_FINALLY = "try:\n    act()\nfinally:\n    {}\n    time.sleep(1.5)"
 IN_A_THREAD = "with queue:\n    (thread := threading.Thread(target=act{})).start(), thread.join()"
+IN_A_GENERATOR = "def episodes():\n    with queue:\n        yield\n"
 SLOW_EXIT = "import atexit\natexit.register(time.sleep, 30)\n"
 ENDINGS = {
     "hydra": ("import hydra\nhydra.main(version_base=None)(lambda config: act())()", FAILED),
     "shutdown": (IN_FINALLY.format("shutdown()"), FAILED),
     "slow exit": (SLOW_EXIT + IN_FINALLY.format("shutdown()"), FAILED),
     "close": (IN_FINALLY.format("queue.close()"), FAILED),
+    "generator": (IN_A_GENERATOR + "for _ in episodes():\n    act()", FAILED),
     "thread": (IN_A_THREAD.format(""), f"{FAILED} in a thread"),
     "daemon": (IN_A_THREAD.format(", daemon=True"), f"{FAILED} in a thread"),
 }
@@ -67,6 +73,21 @@ def test_an_actors_failing_status_is_a_failure(jobs, ending):
     result = jobs.run(LEARNER + ending)
     assert (result.status, result.reports) == (3, ["rank 1 has finished with sys.exit(3)"])
     assert result.stderr == "omnidist: rank 1 exited with status 3.\n"
+
+
+def test_a_status_may_be_an_enum_that_only_the_ranks_define(jobs):
+    body = """
+        if fork(2):
+            sys.exit()
+        import enum
+        Code = enum.IntEnum("Code", {"DIVERGED": 3})
+        try:
+            sys.exit(Code.DIVERGED) if get_rank() else dist_sum(1)
+        finally:
+            barrier()
+    """
+    result = jobs.run(body)
+    assert result.status == 3 and result.stderr.endswith("rank 1 exited with status 3.\n"), result
 
 
 def test_a_rank_inside_a_shell_script_knows_its_status_too(jobs):
@@ -143,22 +164,101 @@ def test_an_actor_that_leaves_while_it_handles_an_exception_has_finished_if_it_e
     assert result.succeeded() == [["final", [1]]]
 
 
-def test_a_queue_that_an_ended_thread_closed_during_an_exception_is_closed(pair):
+@pytest.mark.parametrize("where", ["ended thread", "idle thread", "generator"])
+def test_a_close_during_a_harmless_exception_counts_at_the_next_call(pair, where):
     def run():
         queue = omnidist.Queue()
 
         def feed():
-            try:
+            with contextlib.suppress(StopIteration), queue:
                 raise StopIteration
-            except StopIteration:
-                queue.close()
 
-        if omnidist.get_rank():
-            (thread := threading.Thread(target=feed)).start(), thread.join()
-        items = [] if omnidist.get_rank() else list(queue)
-        return items, omnidist.dist_sum(1).item()
+        def episodes():
+            with queue:
+                yield
+
+        with ThreadPoolExecutor(1) as executor:
+            if omnidist.get_rank():
+                next(episodes()) if where == "generator" else executor.submit(feed).result()
+            if where == "ended thread":
+                executor.shutdown()
+            items = [] if omnidist.get_rank() else list(queue)
+            return items, omnidist.dist_sum(1).item()
 
     assert pair.run(run) == [([], 2)] * 2
+
+
+def test_a_close_waits_while_its_thread_still_handles_the_exception(pair):
+    def run():
+        queue, has_closed, may_go_on = omnidist.Queue(), threading.Event(), threading.Event()
+
+        def feed():
+            try:
+                raise ValueError
+            except ValueError:
+                queue.close()
+                has_closed.set()
+                may_go_on.wait(60)
+
+        if omnidist.get_rank():
+            (thread := threading.Thread(target=feed)).start(), has_closed.wait(60)
+        omnidist.barrier()
+        if not omnidist.get_rank():
+            with pytest.raises(Empty):
+                queue.get(timeout=0.2)
+        omnidist.barrier()
+        if omnidist.get_rank():
+            may_go_on.set(), thread.join()
+        omnidist.barrier()
+        return omnidist.get_rank() or list(queue)
+
+    assert pair.run(run) == [[], 1]
+
+
+@pytest.mark.parametrize("recovers", [False, True])
+@pytest.mark.parametrize("actor", [1, 2])  # with shm+gloo, on another host and on the same
+def test_closing_a_team_during_an_exception_is_clean_only_if_the_rank_recovers(
+    pools, tmp_path, actor, recovers
+):
+    def run():
+        rank, team = omnidist.get_rank(), omnidist.split(0)
+        with team:
+            queue = omnidist.Queue()
+        if rank == 0:
+            try:
+                outcome.write_text(str(list(queue)))
+            except omnidist.PeerLostError as error:
+                outcome.write_text(str(error).partition(",")[0])
+        try:
+            if rank == actor:
+                queue.put(1)
+                raise ValueError
+        except ValueError:
+            team.close()
+            time.sleep(0.5)
+            if not recovers:
+                raise
+        team.close()
+
+    outcome = tmp_path / "outcome"
+    with contextlib.nullcontext() if recovers else pytest.raises(ValueError):
+        pools(3, "shm+gloo").run(run)
+    assert outcome.read_text() == (
+        "[1]" if recovers else f"rank {actor} has failed with ValueError"
+    )
+
+
+def test_a_rank_that_finishes_while_the_store_is_slow_is_not_taken_for_dead(jobs, hosts):
+    body = """
+        init()
+        queue = Queue()
+        if get_rank() == 0:
+            report(list(queue))
+        else:
+            store = omnidist.runtime.group.current_communicator().detector.store
+            store.request(lambda _: time.sleep(4))  # It holds up all later requests.
+    """
+    assert [reports_of(rank) for rank in start_ranks(jobs, hosts, [0, 1], body)] == [[[]], []]
 
 
 @pytest.mark.parametrize(
@@ -235,6 +335,28 @@ def test_a_last_rank_that_feeds_no_queue_is_named_once_and_left_to_finish(jobs):
     result = jobs.run(body)
     assert result.status == 0 and result.stderr.count("omnidist:") == 1, result
     assert "the job waits for rank 1." in result.stderr and "in evaluate" in result.stderr
+
+
+@linux
+def test_a_hung_actor_is_named_while_a_rank_that_never_put_runs_and_neither_is_ended(jobs):
+    body = """
+        for name in "OMNIDIST_TIMEOUT", "OMNIDIST_STALL_WARNING":
+            os.environ[name] = "0.5" if world_size() == 1 else ""
+        if fork(3):
+            sys.exit()
+        queue = Queue()
+        def reset_the_simulator():
+            while not os.path.exists("go on"):
+                time.sleep(0.05)
+        get_rank() == 1 and queue.put(1)
+        reset_the_simulator() if get_rank() else queue.get()
+    """
+    job = jobs.start_script(body)
+    wait_until(lambda: job.so_far().stderr.count("in reset_the_simulator") == 2, 90)
+    time.sleep(1)  # past the deadline
+    (jobs.folder / "go on").touch()
+    result = job.finish()
+    assert result.status == 0 and "the job waits for ranks 1-2." in result.stderr, result
 
 
 def test_on_several_hosts_rank_0_may_finish_before_the_others_first_use_messages(jobs, hosts):

@@ -1,7 +1,9 @@
 """A job reports its first failure last, with a failing status, whatever the script does."""
 
+import errno
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -220,6 +222,17 @@ def test_a_low_limit_on_processes_is_named(jobs, limit):
     result = jobs.start(command, {"OMP_NUM_THREADS": "1"}).finish()
     assert result.status != 0
     assert f"`ulimit -u`, which allows {limit} processes" in result.stderr.splitlines()[-1]
+
+
+def test_a_parent_that_cannot_listen_says_so_and_leaves_no_folder(tmp_path, monkeypatch):
+    def no_descriptor(*_):
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(socket, "socket", no_descriptor)
+    with pytest.raises(omnidist.LaunchError, match=r"the job cannot start.*Too many open files"):
+        omnidist.launch(print, 2)
+    assert not os.listdir(tmp_path)
 
 
 def test_a_full_temporary_folder_is_named(tmp_path, monkeypatch):

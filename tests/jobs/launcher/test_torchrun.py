@@ -69,20 +69,38 @@ def test_ctrl_c_reaches_the_ranks_and_they_can_save(jobs):
 def test_sigusr1_asks_the_ranks_to_stop_and_their_subprocesses_end_with_the_job(jobs):
     body = """
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # "auto" is then 1.
-        if fork("auto", torchrun=["--nproc-per-node=2"]):
+        for trial in "first", "never run":
+            if fork("auto", torchrun=["--nproc-per-node=2"]):
+                continue
+            import subprocess
+            subprocess.Popen(["sleep", "300"])
+            report(omnidist.should_stop())
+            while not omnidist.should_stop():
+                time.sleep(0.01)
+            time.sleep(2)
+            report("saved")
             sys.exit()
-        import subprocess
-        subprocess.Popen(["sleep", "300"])
-        report(should_stop())
-        while not should_stop():
-            time.sleep(0.01)
-        time.sleep(2)
-        report("saved")
     """
     job = jobs.start_script(body)
     job.wait_for_reports(2)
     job.process.send_signal(signal.SIGUSR1)
     assert job.finish().succeeded() == [False, "saved"] * 2
+
+
+def test_a_single_rank_joins_writes_whole_lines_and_fails_if_its_thread_does(jobs):
+    body = """
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # "auto" is then 1.
+        if fork("auto", torchrun=["--max-restarts=0"]):
+            sys.exit()
+        import threading
+        print("a", end="")
+        os.write(1, b"another process's line\\n")
+        print(" whole line of", world_size())
+        threading.Thread(target=lambda: time.sleep(0.5) or 1 / 0).start()
+    """
+    result = jobs.run(body)
+    assert (result.status, result.stdout) == (1, "another process's line\na whole line of 1\n")
+    assert "ZeroDivisionError" in result.stderr
 
 
 def test_the_same_command_on_two_hosts_makes_one_job(jobs, hosts):
