@@ -27,7 +27,8 @@ class RunningMeanStd(nn.Module):
     `update` collects samples, and only `sync` merges them into the buffers `mean`, `var` and
     `count`, so the buffers are equal on all ranks. Until the first `sync`, the module leaves values
     unchanged. A state dict, pickle or copy includes this rank's unsynced samples, which are
-    restored only when the same rank loads it. Any other state leaves a rank's own in place.
+    restored only when the same rank loads it. Loading a state that has none for this rank keeps
+    the samples that it has collected.
     """
 
     mean: Tensor

@@ -177,6 +177,8 @@ class Process:
         if not self.may_be_failing():
             handled = sys._current_exceptions()  # Before Python 3.12, each value is a tuple.
             busy = {thread for thread, each in handled.items() if each not in (None, (None,) * 3)}
+            # The main thread handles nothing while Python prints the exception that has ended it.
+            busy.add(threading.main_thread().ident or 0)
             self.settle_failures(True, except_in=busy - {threading.get_ident()})
 
     def settle_failures(self, has_recovered: bool, except_in: Container[int] = ()) -> None:

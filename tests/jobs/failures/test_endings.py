@@ -40,6 +40,14 @@ FAILED = "rank 1 has failed with ValueError"
 IN_FINALLY = "try:\n    act()\nfinally:\n    {}\n    time.sleep(1.5)"
 IN_A_THREAD = "with queue:\n    (thread := threading.Thread(target=act{})).start(), thread.join()"
 IN_A_GENERATOR = "def episodes():\n    with queue:\n        yield\n"
+# Another thread makes calls while the main thread's exception is being printed.
+BUSY_THREAD = """
+with alone():
+    own = Queue()
+def hook(*error):
+    (thread := threading.Thread(target=own.put, args=[1])).start(), thread.join(), time.sleep(1)
+sys.excepthook = hook
+"""
 SLOW_EXIT = "import atexit\natexit.register(time.sleep, 30)\n"
 ENDINGS = {
     "hydra": ("import hydra\nhydra.main(version_base=None)(lambda config: act())()", FAILED),
@@ -47,6 +55,7 @@ ENDINGS = {
     "slow exit": (SLOW_EXIT + IN_FINALLY.format("shutdown()"), FAILED),
     "close": (IN_FINALLY.format("queue.close()"), FAILED),
     "generator": (IN_A_GENERATOR + "for _ in episodes():\n    act()", FAILED),
+    "busy thread": (BUSY_THREAD + "with queue:\n    act()", FAILED),
     "thread": (IN_A_THREAD.format(""), f"{FAILED} in a thread"),
     "daemon": (IN_A_THREAD.format(", daemon=True"), f"{FAILED} in a thread"),
 }
