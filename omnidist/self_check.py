@@ -76,8 +76,7 @@ def _version() -> str:
 
 
 def _print_once(text: str) -> None:
-    if omnidist.is_master():
-        print(text, flush=True)
+    omnidist.print_once(text, flush=True)
 
 
 def _show_group() -> None:

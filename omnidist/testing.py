@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from omnidist.control.status import leave_cause
 from omnidist.control.supervisor_link import SupervisorLink
 from omnidist.errors import CollectiveTimeout, LaunchError, name_ranks
 from omnidist.launcher import tasks
@@ -14,7 +15,7 @@ from omnidist.launcher.rank_processes import Job
 from omnidist.launcher.supervisor import Supervisor
 from omnidist.runtime.group_stack import GroupStack
 from omnidist.runtime.identity import get_rank
-from omnidist.runtime.leaving import close_subgroups, leave_cause
+from omnidist.runtime.leaving import close_subgroups
 from omnidist.runtime.lifecycle import init, shutdown
 from omnidist.runtime.process import process
 from omnidist.system.arguments import MAX_RANKS, check_int

@@ -14,11 +14,10 @@ from omnidist.calls.call import Call
 from omnidist.calls.serialize import gather_small
 from omnidist.control.exception_chain import is_secondary_error, uncaught_error, walk_chain
 from omnidist.control.group_state import EMERGENCY_PREFIX
-from omnidist.control.status import IN_EMERGENCY_GROUP, SAME_CALLS_ADVICE, Cause
+from omnidist.control.status import IN_EMERGENCY_GROUP, SAME_CALLS_ADVICE, Cause, leave_cause
 from omnidist.errors import PeerLostError, call_site, short_path
 from omnidist.runtime.communicator import Communicator
 from omnidist.runtime.group import Subgroup, current_communicator
-from omnidist.runtime.leaving import leave_cause
 from omnidist.runtime.lifecycle import joined_world
 from omnidist.runtime.process import process
 from omnidist.runtime.subgroups import create_group

@@ -31,6 +31,14 @@ class Cause(NamedTuple):
     may_recover: bool = False  # The rank has left during an exception, and may yet end well.
 
 
+def leave_cause(rank: int, failure: str = "") -> Cause:
+    """Return why the rank leaves: it has finished, unless `failure` says how it has failed."""
+    if failure:
+        return Cause(f"rank {rank} {failure}", SEE_ITS_ERROR_ADVICE)
+    advice = f"{SAME_CALLS_ADVICE}; decide when to stop with dist_any()."
+    return Cause(f"rank {rank} has finished", advice, is_clean=True)
+
+
 def cause_for_dead_ranks(ranks: Sequence[int]) -> Cause:
     return Cause(
         f"{name_ranks(ranks)} {'has' if len(ranks) == 1 else 'have'} exited or died",

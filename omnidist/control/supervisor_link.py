@@ -46,10 +46,13 @@ def sockets_folder(folder: Path) -> Path:
     return folder.with_name(f"pymp-{folder.name[-8:]}")
 
 
-def summarise_error(error: BaseException) -> RankError:
-    """Describe the first failure in the error's chain."""
+def summarise_error(
+    error: BaseException,
+    to_lines: Callable[[BaseException], list[str]] = traceback.format_exception,
+) -> RankError:
+    """Describe the first failure in the error's chain. `to_lines` formats its traceback."""
     first = first_failure(error)
-    text = "" if type(first) is SystemExit else "".join(traceback.format_exception(first))
+    text = "" if type(first) is SystemExit else "".join(to_lines(first))
     return RankError(exit_status_of(first), text, is_secondary_error(first))
 
 

@@ -46,6 +46,9 @@ class Waiter:
         self._detector, self._settings = detector, settings
         self._where, self._purpose = where, purpose
         self._find_missing: Callable[[], Missing] = tuple
+        self._start_timing()
+
+    def _start_timing(self) -> None:
         self._time, self._next_check, self._has_warned = RunningTime(), POLL_SECONDS, False
 
     def poll(self) -> None:
@@ -115,7 +118,7 @@ class JoinWaiter(Waiter):
         self._exited: set[int] = set()
 
     def until(self, try_once: Callable[[], T | None], missing: Callable[[], Missing]) -> T:
-        self._time, self._next_check, self._has_warned = RunningTime(), POLL_SECONDS, False
+        self._start_timing()
         self._exited = set()
         return super().until(try_once, missing)
 

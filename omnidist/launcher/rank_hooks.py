@@ -264,8 +264,7 @@ def _report_failure(error: BaseException) -> bool:
         isinstance(error, OmnidistError) and is_secondary_error(first)
     )
     cleanup_error = "".join(traceback.format_exception(error, chain=False)) if adds_detail else ""
-    text = "" if type(first) is SystemExit else _format_exception(first)
-    failed = RankError(exit_status_of(first), text, is_secondary_error(first), cleanup_error)
+    failed = summarise_error(error, _format_exception)._replace(cleanup_error=cleanup_error)
     return link.report(failed=failed, is_leaving=True)
 
 
@@ -277,8 +276,8 @@ def _is_relaunch(error: subprocess.CalledProcessError) -> bool:
     return is_mpirun and is_ours and error.returncode > 0 and not (error.stderr or error.output)
 
 
-def _format_exception(error: BaseException) -> str:
+def _format_exception(error: BaseException) -> list[str]:
     """Format the error as Python prints it. Before 3.12, `traceback` would show less than that."""
     with contextlib.redirect_stderr(io.StringIO()) as shown:
         sys.__excepthook__(type(error), error, error.__traceback__)
-    return shown.getvalue()
+    return shown.getvalue().splitlines(keepends=True)

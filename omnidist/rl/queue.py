@@ -87,7 +87,8 @@ class Queue(Endpoint):
         """
         with self._lock:  # No item may follow the CLOSED message.
             self._close()
-        self._report_feeding(False)
+        if self._is_feeding:
+            self._report_feeding(False)
 
     def _try_to_put(self, encoded: Encoded) -> bool | None:
         """Return True if the item was sent, False if it never can be, and None to wait for room."""
@@ -143,9 +144,9 @@ class Queue(Endpoint):
             warn("\n".join([text, *p2p.detector.describe(sorted(silent))]))
 
     def _report_feeding(self, is_feeding: bool) -> None:
-        """Tell the supervisor whether this rank is putting items. `SilentRanks` needs that."""
-        was_feeding, self._is_feeding = self._is_feeding, is_feeding
-        if is_feeding != was_feeding and not self._is_root:
+        """Tell the supervisor that this rank starts or stops putting items, for `SilentRanks`."""
+        self._is_feeding = is_feeding
+        if not self._is_root:
             feeds = {self._mailbox.id: self._root if is_feeding else None}
             if process.supervisor_link.report(feeds=feeds):
                 seconds = min(self._p2p.group.settings.timeout / 4, 10)

@@ -9,7 +9,7 @@ import threading
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, NoReturn
 
-from omnidist.control.status import SAME_CALLS_ADVICE, SEE_ITS_ERROR_ADVICE, Cause
+from omnidist.control.status import SAME_CALLS_ADVICE, Cause, leave_cause
 from omnidist.errors import OmnidistError, call_site, short_path
 from omnidist.runtime.lifecycle import joined_world, raise_if_in_worker
 from omnidist.runtime.process import process
@@ -220,7 +220,7 @@ def _close(group: Communicator, verb: str, how: str) -> None:
     advice = f"{SAME_CALLS_ADVICE}, and keep the group until its last one."
     cause = Cause(f"rank {group.world_rank} has {verb} the group", advice, is_clean=True)
     if group.detector and not group.failure and (failure := process.known_failure()):
-        failed = Cause(f"rank {group.world_rank} {failure}", SEE_ITS_ERROR_ADVICE)
+        failed = leave_cause(group.world_rank, failure)
         cause = process.provisional_cause(group.detector, failed, cause)
     group.close(cause, how)
 

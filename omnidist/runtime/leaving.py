@@ -5,13 +5,7 @@ from concurrent.futures import wait
 
 from omnidist.control.exception_chain import uncaught_error
 from omnidist.control.failure_detector import FailureDetector
-from omnidist.control.status import (
-    LEFT,
-    SAME_CALLS_ADVICE,
-    SCRIPT_ENDED,
-    SEE_ITS_ERROR_ADVICE,
-    Cause,
-)
+from omnidist.control.status import LEFT, SCRIPT_ENDED, Cause, leave_cause
 from omnidist.runtime import p2p_setup, store_linger
 from omnidist.runtime.bootstrap import World
 from omnidist.runtime.process import process
@@ -24,14 +18,6 @@ _DAEMON_EXIT_SECONDS = 1  # for daemon threads to leave their calls
 _TOGETHER_SECONDS = 2  # Ranks that leave within this time count as leaving together.
 # For gloo's threads to drop their tensors. Doing so as the interpreter ends aborts the process.
 _RELEASE_SECONDS = 0.05
-
-
-def leave_cause(rank: int, failure: str = "") -> Cause:
-    """Return why the rank leaves: it has finished, unless `failure` says how it has failed."""
-    if failure:
-        return Cause(f"rank {rank} {failure}", SEE_ITS_ERROR_ADVICE)
-    advice = f"{SAME_CALLS_ADVICE}; decide when to stop with dist_any()."
-    return Cause(f"rank {rank} has finished", advice, is_clean=True)
 
 
 def close_subgroups(cause: Cause, how: str, clean: bool = True) -> None:

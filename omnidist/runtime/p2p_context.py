@@ -126,9 +126,9 @@ def p2p_context_of(group: Communicator) -> P2PContext:
     """Return the group's `P2PContext`, creating it when the group first uses messages."""
     group.raise_if_failed()
     rank = group.world_rank  # A group of one rank has a detector of its own, which needs no job.
-    detector = group.detector or process.local_detectors.setdefault(
-        rank, FailureDetector(rank, rank + 1, process.count_threads)
-    )
+    if not (detector := group.detector or process.local_detectors.get(rank)):
+        detector = FailureDetector(rank, rank + 1, process.count_threads)
+        detector = process.local_detectors.setdefault(rank, detector)  # Threads may race.
     detector.announce_p2p_use()
     with detector.router.lock:
         p2p = group.p2p = group.p2p or P2PContext(group, detector)
