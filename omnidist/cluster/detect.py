@@ -52,7 +52,7 @@ def detect(
     except LaunchError as error:
         return Placement(problem=str(error))
     # A single rank is a lone process, which may fork, unless `fork` has started its torchrun.
-    return placement if placement and (placement.size > 1 or env.get(TORCHRUN_VARIABLE)) else LONE
+    return placement if placement and (placement.size > 1 or placement.torchrun_folder) else LONE
 
 
 def export(env: MutableMapping[str, str], values: Mapping[str, str]) -> None:
@@ -132,6 +132,7 @@ def _from_torchrun(env: Mapping[str, str]) -> Placement | None:
         job=job,
         agent_store=env.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
         folder=folder,
+        torchrun_folder=env.get(JOB_VARIABLE) if env.get(TORCHRUN_VARIABLE) else None,
         restarts=read_number(env, "TORCHELASTIC_RESTART_COUNT") or 0,
     )
 

@@ -26,6 +26,7 @@ class Placement:
     wanted_per_node: str | None = None  # how many ranks Kubeflow asks for on each node
     agent_store: bool = False  # whether the launcher hosts the store; otherwise rank 0 does
     folder: str | None = None  # the job's folder, if omnidist started this process
+    torchrun_folder: str | None = None  # the job's folder, if `fork` started this rank's torchrun
     restarts: int = 0  # how often the launcher has started this job's ranks again
     problem: str | None = None  # the error to raise on joining, if the variables are invalid
     variables: str = ""  # the variables that gave the rank and size, for error messages

@@ -6,7 +6,6 @@ import re
 import time
 from pathlib import Path
 
-from omnidist.cluster.detect import TORCHRUN_VARIABLE
 from omnidist.cluster.placement import Placement
 
 RUN_ID_VARIABLE = "_OMNIDIST_RUN_ID"  # set by omnidist's launcher
@@ -19,7 +18,7 @@ def new_run_id() -> str:
 
 def job_run_id(placement: Placement, own: str) -> str:
     """Return the run id that the launcher keeps across restarts, or `own` if it keeps none."""
-    if placement.folder or (placement.launcher == "torchrun" and os.environ.get(TORCHRUN_VARIABLE)):
+    if placement.folder or placement.torchrun_folder:
         return os.environ.get(RUN_ID_VARIABLE, own)
     # Keep the id in the folder of torchrun's agent, above attempt_<n>/<local rank>/error.json.
     rank_folder = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parent

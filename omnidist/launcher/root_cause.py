@@ -29,7 +29,7 @@ def find_root_cause(ranks: RankProcesses) -> Failure | None:
     if failures:  # A rank that exited with status 0 may have caught the error that caused these.
         for rank, code in ranks.statuses.items():
             if code == 0 and (propagating := states[rank].propagating):
-                failures.append(_failure_from_error(rank, propagating, code))
+                failures.append(_failure_from_error(ranks, rank, propagating, code))
     return min(failures, key=lambda failure: failure.is_secondary, default=None)
 
 
@@ -73,7 +73,7 @@ def _cleanup_problems(state: RankState, was_told_to_end: bool = False) -> Iterat
 def _failure_of(ranks: RankProcesses, rank: int) -> Failure | None:
     state, code = ranks.states[rank], ranks.statuses.get(rank)
     if state.failed:
-        return _failure_from_error(rank, state.failed)
+        return _failure_from_error(ranks, rank, state.failed)
     if aborted := state.aborted:
         return Failure(rank, aborted.status, aborted.text, aborted.is_secondary)
     if code is None:
@@ -81,24 +81,26 @@ def _failure_of(ranks: RankProcesses, rank: int) -> Failure | None:
     if rank in ranks.signalled:  # The parent's signal caused its status.
         is_cut_short = code and (state.is_cleaning_up or rank in ranks.leaving)
         error = state.propagating
-        return _failure_from_error(rank, error) if error and is_cut_short else None
+        return _failure_from_error(ranks, rank, error) if error and is_cut_short else None
     if code < 0:
         return _failure_from_signal(ranks, rank, -code)
     if code > 128 and _crash_stack(ranks, rank):  # A shell reports a signal as 128 + N.
         return _failure_from_signal(ranks, rank, code - 128)
     if state.propagating and (code or (state.is_cleaning_up and not state.is_exiting)):
         # If the status is 0, the rank has used os._exit.
-        return _failure_from_error(rank, state.propagating, code)
-    return _failure_from_error(rank, RankError(code, "", False)) if code else None
+        return _failure_from_error(ranks, rank, state.propagating, code)
+    return _failure_from_error(ranks, rank, RankError(code, "", False)) if code else None
 
 
-def _failure_from_error(rank: int, error: RankError, code: int | None = None) -> Failure:
+def _failure_from_error(
+    ranks: RankProcesses, rank: int, error: RankError, code: int | None = None
+) -> Failure:
     """Describe a rank's error. `code` is the status with which the rank then exited, if it has."""
-    status = (code or error.status) % 256 or 1
+    status, who = (code or error.status) % 256 or 1, ranks.name([rank])
     if not error.text:
-        return Failure(rank, status, f"omnidist: rank {rank} exited with status {status}.")
+        return Failure(rank, status, f"omnidist: {who} exited with status {status}.")
     how = "" if code in (None, error.status) else f", and exited with status {code}"
-    report = f"omnidist: rank {rank} failed{how}:\n{error.text.rstrip()}"
+    report = f"omnidist: {who} failed{how}:\n{error.text.rstrip()}"
     return Failure(rank, status, report, error.is_secondary)
 
 
@@ -112,4 +114,5 @@ def _crash_stack(ranks: RankProcesses, rank: int) -> str:
 def _failure_from_signal(ranks: RankProcesses, rank: int, number: int) -> Failure:
     stack, name = _crash_stack(ranks, rank), name_signal(number)
     hint = " If nobody sent that, the system ran out of memory." if name == "SIGKILL" else ""
-    return Failure(rank, 128 + number, f"{stack}omnidist: rank {rank} was killed by {name}.{hint}")
+    report = f"{stack}omnidist: {ranks.name([rank])} was killed by {name}.{hint}"
+    return Failure(rank, 128 + number, report)

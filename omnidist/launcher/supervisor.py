@@ -43,9 +43,7 @@ class Outcome(NamedTuple):
         if self.signal:
             name = name_signal(self.signal)
             return 128 + self.signal, f"omnidist: got {name}; all ranks have been stopped."
-        if self.failure:  # In a job that is one torchrun, "rank 0" is that process.
-            return self.failure.status, self.failure.report.replace("rank 0", self.ranks.name([0]))
-        return 0, ""
+        return (self.failure.status, self.failure.report) if self.failure else (0, "")
 
 
 @contextlib.contextmanager

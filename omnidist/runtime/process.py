@@ -129,9 +129,9 @@ class Process:
 
     def link_to_parent(self) -> SupervisorLink:
         """Return the link to the parent, even if the parent has had torchrun start this rank."""
-        role, placement = self.identify()
-        if role is Role.RANK and os.environ.get(detect.TORCHRUN_VARIABLE):
-            return SupervisorLink(os.environ.get(detect.JOB_VARIABLE), placement.rank)
+        role, placement = roles.identify()  # as launched, whichever group the script has made
+        if role is Role.RANK and placement.torchrun_folder:
+            return SupervisorLink(placement.torchrun_folder, placement.rank)
         return self.supervisor_link
 
     def known_failure(self) -> str:
