@@ -155,11 +155,11 @@ def _run_tasks_on_rank() -> None:
             result = tasks.Result(tasks.run_task(task))
         except BaseException as error:
             result = tasks.Result.of_error(error)
-            process.settle_failures(has_recovered=False)
+            process.failures.settle(has_recovered=False)
             shutdown()  # releases the ranks that wait for this one
-        process.settle_recovered_failures()
+        process.failures.settle_recovered()
         process.signals.clear()
-        process.group_stack, process.thread_error = GroupStack(), None
+        process.group_stack, process.failures.of_thread = GroupStack(), None
         close_subgroups(leave_cause(rank), "was closed when the pool's earlier task ended")
         if process.world and process.world.peers:
             process.world.peers.generation += 1

@@ -40,7 +40,8 @@ from omnidist.control.supervisor_link import (
 from omnidist.errors import OmnidistError
 from omnidist.launcher import command, logs
 from omnidist.launcher.command import PYTHON_VARIABLE
-from omnidist.runtime.process import ThreadError, process
+from omnidist.runtime.failures import ThreadError
+from omnidist.runtime.process import process
 
 _LONGEST_SOCKETS_FOLDER = 85  # bytes; this leaves room for a socket's name in a path of at most 103
 _ABORT_SECONDS = 5  # how long `abort` waits to be killed, which takes a few hundredths of a second
@@ -67,7 +68,7 @@ def install_hooks() -> None:
 def after_program() -> None:
     """Record how the program has ended. `rank_main.py` calls this, in its `finally` block."""
     if isinstance(error := sys.exc_info()[1], SystemExit):
-        process.script_failure = describe_failure(error)
+        process.failures.of_script = describe_failure(error)
         # Hydra, like many scripts, catches an exception and then exits.
         process.supervisor_link.report_exception(error.__context__)
     # Register again, since the latest hook runs first, and `concurrent.futures` waits in its own.
@@ -75,7 +76,7 @@ def after_program() -> None:
     if process.joined_as and not (process.supervisor_link.is_connected or describe_failure(error)):
         # torchrun sees only a rank's status, so a thread's failure must show in that.
         threading._shutdown()  # type: ignore[attr-defined]  # waits for them, as Python would next
-        if process.fatal_thread_error():
+        if process.failures.fatal_thread_error():
             raise SystemExit(1)
 
 
@@ -132,12 +133,13 @@ def _at_script_end() -> None:
         return
     process.script_has_ended = True
     has_threads = sum(not thread.daemon for thread in threading.enumerate()) > 1
+    failures = process.failures
     if error := uncaught_error():
-        process.script_failure = describe_failure(error)
+        failures.of_script = describe_failure(error)
         _report_failure(error)  # The script may have replaced our `sys.excepthook`.
-    elif process.pending_failures and not (process.knows_exit_status or process.script_failure):
+    elif failures.pending and not (process.knows_exit_status or failures.of_script):
         # The script has not shown that it recovered, and may be exiting with a failing status.
-        process.script_failure = process.pending_failures[0].description
+        failures.of_script = failures.pending[0].description
     process.supervisor_link.report(is_leaving=True, script_has_ended=not has_threads)
     if process.joined_as:
         from omnidist.runtime import leaving
@@ -157,8 +159,9 @@ def _at_exit() -> None:
 
 
 def _report_exit() -> None:
-    if fatal := process.fatal_thread_error():  # If the script has failed too, its status counts.
-        field = "propagating" if process.script_failure else "failed"
+    if fatal := process.failures.fatal_thread_error():
+        # If the script has failed too, its status counts.
+        field = "propagating" if process.failures.of_script else "failed"
         process.supervisor_link.report(**{field: fatal.report})
     process.supervisor_link.report(is_leaving=True, script_has_ended=True, is_exiting=True)
 
@@ -203,7 +206,7 @@ def _install_failure_hooks() -> None:
             usual_exit(status)
         except SystemExit as error:
             if exit_status_of(error) and threading.current_thread() is threading.main_thread():
-                process.add_pending_failure()  # The script may yet catch it.
+                process.failures.add_pending()  # The script may yet catch it.
             process.supervisor_link.report_exception(error.__context__)
             raise
 
@@ -221,14 +224,14 @@ def _named_as(module: str, function: Any) -> Any:
 def _on_thread_error(
     previous_hook: Callable[..., object], details: threading.ExceptHookArgs
 ) -> None:
-    """Record an error that may have ended the rank's work. See `Process.fatal_thread_error`."""
+    """Record an error that may have ended the rank's work. See `fatal_thread_error`."""
     error, thread = details.exc_value, details.thread
     if error and thread and not isinstance(error, SystemExit):
         is_secondary = is_secondary_error(error)
         has_communicated = thread.ident in [each.ident for each in list(process.thread_states)]
         if not thread.daemon or (has_communicated and not is_secondary):
             name, report = type(error).__name__, summarise_error(error)
-            process.thread_error = ThreadError(name, report, process.calls)
+            process.failures.of_thread = ThreadError(name, report, process.calls)
             if is_secondary:  # A training thread has lost its peers.
                 _report_failure(error)
     previous_hook(details)

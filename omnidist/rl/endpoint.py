@@ -51,15 +51,15 @@ class Endpoint:
         if self._is_closed or p2p.thread_local is not process.thread_local:
             return  # Already closed, or this is a child made by os.fork and not the rank.
         # The root's close is never put off: it frees the others to join in its clean-up.
-        if self._is_root or not process.may_be_failing():
+        if self._is_root or not process.failures.may_be_failing():
             self._announce_close()
         else:  # The root must not take a failing rank for a finished one, so let it wait and see.
-            process.add_pending_failure(self._announce_close)
+            process.failures.add_pending(if_recovered=self._announce_close)
         self._is_closed = True
         p2p.router.close_mailbox(self._mailbox)
 
-    def _announce_close(self, is_clean: bool = True) -> None:
+    def _announce_close(self) -> None:
         group = self._p2p.group
-        if is_clean and not group.failure:  # The others learn of a failure from the store.
+        if not group.failure:  # The others learn of a failure from the store.
             for rank in group.other_world_ranks if self._is_root else [self._root]:
                 self._send_control(rank, CLOSED, b"")

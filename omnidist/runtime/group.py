@@ -219,9 +219,9 @@ def _close(group: Communicator, verb: str, how: str) -> None:
     process.subgroups.pop(group, None)
     advice = f"{SAME_CALLS_ADVICE}, and keep the group until its last one."
     cause = Cause(f"rank {group.world_rank} has {verb} the group", advice, is_clean=True)
-    if group.detector and not group.failure and (failure := process.known_failure()):
+    if group.detector and not group.failure and (failure := process.failures.describe()):
         failed = leave_cause(group.world_rank, failure)
-        cause = process.provisional_cause(group.detector, failed, cause)
+        cause = process.failures.provisional_cause(group.detector, failed, cause)
     group.close(cause, how)
 
 

@@ -50,7 +50,7 @@ def _form_world(
     backend: str | None,
     with_default_group: bool,
 ) -> World:
-    process.settle_failures(has_recovered=True)
+    process.failures.settle(has_recovered=True)
     # After shutdown() and init() the rank is no longer about to exit.
     exposed = processes.expose_process(os.getpid())
     process.supervisor_link.report(

@@ -29,14 +29,13 @@ def close_subgroups(cause: Cause, how: str, clean: bool = True) -> None:
 
 def at_script_end(has_threads: bool) -> None:
     """Tell the peers that the script has ended, since the process itself may end much later."""
-    if process.script_failure:
-        process.settle_failures(has_recovered=False)
+    if failure := process.failures.of_script:
+        process.failures.settle(has_recovered=False)
     if peers := process.world and process.world.peers:
         peers.detector.script_has_ended = True
         # A thread's error is left out, as the other threads and the exit handlers may yet go on.
-        if process.script_failure or has_threads or not process.leaves_after_exit_handlers:
-            cause = leave_cause(peers.detector.rank, process.script_failure)
-            peers.detector.set_away(SCRIPT_ENDED, cause)
+        if failure or has_threads or not process.leaves_after_exit_handlers:
+            peers.detector.set_away(SCRIPT_ENDED, leave_cause(peers.detector.rank, failure))
 
 
 def at_exit() -> None:
@@ -44,15 +43,15 @@ def at_exit() -> None:
     groups = [*process.subgroups, *([process.world.communicator] if process.world else [])]
     for group in groups:
         group.is_exiting = True
-    process.settle_recovered_failures()
-    process.settle_failures(has_recovered=False)
+    process.failures.settle_recovered()
+    process.failures.settle(has_recovered=False)
     leave("was closed at exit", is_exiting=True)
     # A daemon thread that is still inside gloo when the interpreter ends aborts the process.
     deadline = time.monotonic() + _DAEMON_EXIT_SECONDS
     while not all(group.is_freed() for group in groups) and time.monotonic() < deadline:
         time.sleep(0.01)
     if (world := process.hosted_world) and world.peers:
-        settings, clean = world.communicator.settings, not process.known_failure()
+        settings, clean = world.communicator.settings, not process.failures.describe()
         store_linger.linger(world.peers, settings, list(process.torch_groups), clean)
     if process.torch_groups:  # A group that is still referenced, as by a model, keeps its threads.
         time.sleep(_RELEASE_SECONDS)
@@ -62,13 +61,13 @@ def leave(how: str, is_exiting: bool = False) -> None:
     """Leave the job and close every group. `how` is for the error that later calls raise."""
     process.record_torch_groups()
     world, process.world, process.lone_world = process.world, None, None
-    cause = leave_cause(world.placement.rank if world else 0, process.known_failure())
+    cause = leave_cause(world.placement.rank if world else 0, process.failures.describe())
     # `cause` is what the peers are told, and `clean` whether this rank may wait for them to close.
     clean = has_not_raised = not (is_exiting and uncaught_error())
     if world and world.peers:  # Tell the peers in one write, before anything that might take long.
         detector = world.peers.detector
         if process.knows_exit_status and not (cause.is_clean or process.script_has_ended):
-            cause = process.provisional_cause(detector, cause, leave_cause(detector.rank))
+            cause = process.failures.provisional_cause(detector, cause, leave_cause(detector.rank))
         detector.leave(list(detector.groups.values()), cause, leaves_job=True)
         if cause.is_clean:  # A rank that disconnects before that write arrives is taken for dead.
             world.peers.torch_store.flush(_STORE_SECONDS)

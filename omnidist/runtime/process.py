@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,10 +13,10 @@ from omnidist.cluster import detect, roles
 from omnidist.cluster.placement import Placement
 from omnidist.cluster.roles import Role
 from omnidist.cluster.run_id import new_run_id
-from omnidist.control.exception_chain import describe_failure, walk_chain
-from omnidist.control.status import Cause
-from omnidist.control.supervisor_link import RankError, SupervisorLink
+from omnidist.control.exception_chain import walk_chain
+from omnidist.control.supervisor_link import SupervisorLink
 from omnidist.errors import call_site, short_path, warn
+from omnidist.runtime.failures import Failures
 from omnidist.runtime.group_stack import GroupStack
 from omnidist.system.lazy import dist, is_dist_initialized
 from omnidist.system.signals import Signals
@@ -54,22 +54,6 @@ class NoCollectivesScope(NamedTuple):
     where: str
 
 
-class ThreadError(NamedTuple):
-    """An exception that has ended one of this rank's threads."""
-
-    name: str
-    report: RankError
-    calls: int  # `Process.calls` at the time
-
-
-class PendingFailure(NamedTuple):
-    """An exception that a thread was handling, and from which it may yet recover."""
-
-    thread: int  # its ident
-    description: str  # as `Process.known_failure` gave it
-    on_outcome: Callable[[bool], object] | None  # is told whether the thread has recovered
-
-
 class Process:
     def __init__(self) -> None:
         self.device = "cpu"
@@ -98,10 +82,8 @@ class Process:
         self.supervisor_link = SupervisorLink()  # unconnected at first: a child reports nothing
         self.run_id = new_run_id()
         self.script_has_ended = False
-        self.pending_failures: list[PendingFailure] = []
-        self.script_failure = ""  # how the script's end was a failure, such as "has failed with X"
         self.calls = 0  # counts collectives and messages, only to show that the rank is active
-        self.thread_error: ThreadError | None = None  # the latest
+        self.failures = Failures(lambda: self.calls)
         # The open groups from `split`, each with a weak reference to the user's `Group`.
         self.subgroups: dict[Communicator, Callable[[], object]] = {}
         self.last_split_id = 0
@@ -134,61 +116,12 @@ class Process:
             return SupervisorLink(placement.torchrun_folder, placement.rank)
         return self.supervisor_link
 
-    def known_failure(self) -> str:
-        """Return how this rank is failing, as in "has failed with KeyError", or "" if it is not.
-
-        An exception that is being handled counts, since the caller may be a `finally` block.
-        """
-        fatal = self.fatal_thread_error()
-        in_thread = f"has failed with {fatal.name} in a thread" if fatal else ""
-        return self.script_failure or describe_failure(sys.exc_info()[1]) or in_thread
-
-    def fatal_thread_error(self) -> ThreadError | None:
-        """Return `thread_error`, unless later calls show that the thread was not essential."""
-        error = self.thread_error
-        return error if error and error.calls == self.calls else None
-
     def count_call(self) -> ThreadState:
         """Record that this thread communicates, and return its state. Every call starts here."""
         self.calls += 1
-        if self.pending_failures:
-            self.settle_recovered_failures()
+        if self.failures.pending:
+            self.failures.settle_recovered()
         return self.thread_local.thread  # The first reading registers the thread.
-
-    def may_be_failing(self) -> bool:
-        """Like `known_failure`, but count a closing generator, which cannot see why it ends."""
-        return bool(self.known_failure()) or isinstance(sys.exc_info()[1], GeneratorExit)
-
-    def add_pending_failure(self, on_outcome: Callable[[bool], object] | None = None) -> None:
-        """Remember this thread's present failure until the rank has recovered, or has ended."""
-        failure = PendingFailure(threading.get_ident(), self.known_failure(), on_outcome)
-        self.pending_failures.append(failure)
-
-    def provisional_cause(self, detector: "FailureDetector", failed: Cause, clean: Cause) -> Cause:
-        """Return why the rank leaves during an exception. `failed` or `clean` will replace it."""
-        cause = failed._replace(may_recover=True)
-        self.add_pending_failure(
-            lambda has_recovered: detector.revise_cause(cause, clean if has_recovered else failed)
-        )
-        return cause
-
-    def settle_recovered_failures(self) -> None:
-        """Take threads that now handle no exception as recovered, unless the rank is failing."""
-        if not self.may_be_failing():
-            handled = sys._current_exceptions()  # Before Python 3.12, each value is a tuple.
-            busy = {thread for thread, each in handled.items() if each not in (None, (None,) * 3)}
-            # The main thread handles nothing while Python prints the exception that has ended it.
-            busy.add(threading.main_thread().ident or 0)
-            self.settle_failures(True, except_in=busy - {threading.get_ident()})
-
-    def settle_failures(self, has_recovered: bool, except_in: Container[int] = ()) -> None:
-        """Give the pending failures this outcome, except those of the given threads."""
-        for failure in self.pending_failures[:]:
-            # Another thread may have settled it since the list was copied.
-            if failure.thread not in except_in and failure in self.pending_failures:
-                self.pending_failures.remove(failure)
-                if failure.on_outcome:
-                    failure.on_outcome(has_recovered)
 
     def count_threads(self) -> int:
         """Count the threads that have communicated, and may do so again while this one waits."""
