@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 import omnidist
 from omnidist.arrays.dtypes import Value
 from omnidist.cluster.roles import Role
-from omnidist.control import stores
+from omnidist.control import store_setup
 from omnidist.ops.drift import DriftCheck
 from omnidist.ops.optimizer_hooks import StepTracker
 from omnidist.ops.torch_style import require_everyone
@@ -197,8 +197,8 @@ def _has_nccl(device: torch.device) -> bool:
 
 def _create_group_of_one(backend: str) -> None:
     # Avoid torch's env://, whose store listens on every network interface.
-    timeout = stores.torch_timeout(read_settings(os.environ))
-    store = stores.host_tcp_store(processes.LOOPBACK, processes.free_port(), timeout)
+    timeout = store_setup.torch_timeout(read_settings(os.environ))
+    store = store_setup.host_tcp_store(processes.LOOPBACK, processes.free_port(), timeout)
     dist.init_process_group(backend, store=store, rank=0, world_size=1)
     joined_world().made_default_group = True  # so that omnidist destroys the group at exit
 

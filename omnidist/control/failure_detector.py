@@ -178,8 +178,8 @@ class FailureDetector:
             self.uses_p2p = True
             self.store.publish(Column.GROUPS, {_P2P: {}})
 
-    def can_deadlock(self) -> bool:
-        """Return whether the job has used `split` or messages, which a deadlock requires."""
+    def has_used_split_or_messages(self) -> bool:
+        """Return whether this rank has called `split`, or any rank has used messages."""
         if self.has_subgroups or self.uses_p2p:
             return True
         return any(_P2P in record for record in self._read_all().values())

@@ -63,7 +63,8 @@ class _GroupWaiter(Waiter):
 
     def _check_for_deadlock(self, waited: float) -> None:
         if waited >= self._next_deadlock_check:
-            if self._detector.can_deadlock() and (cause := self._wait.find_deadlock()):
+            can_deadlock = self._detector.has_used_split_or_messages()
+            if can_deadlock and (cause := self._wait.find_deadlock()):
                 self._raise_deadlock(cause)
             is_suspected = self._wait.cycle and not self._wait.has_warned
             self._next_deadlock_check = waited + _DEADLOCK_SECONDS * (0.5 if is_suspected else 2)

@@ -60,7 +60,7 @@ class SupervisorLink:
     """Updates this rank's `RankState` in the supervisor, and asks the supervisor questions."""
 
     def __init__(self, folder: str | Path | None = None, rank: int = 0):
-        """`folder` is the job's. Without one there is no supervisor, and nothing is sent."""
+        """Find the supervisor in the job's `folder`. Without one, the link sends nothing."""
         channel = ""
         with contextlib.suppress(OSError):  # The variable that named the folder may be left over.
             channel = Path(folder, CHANNEL_FILE).read_text() if folder else ""

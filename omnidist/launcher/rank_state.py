@@ -13,9 +13,9 @@ from omnidist.control.supervisor_link import SAVE_IN_PROGRESS, RankError
 
 @dataclass
 class RankState:
-    """Each field is a keyword of `SupervisorLink.report`. A dict is merged into its field.
+    """Holds what one rank has reported. Each field is a keyword of `SupervisorLink.report`.
 
-    In such a dict a value of None removes its key, and an empty dict removes all.
+    A reported dict is merged into its field: None removes a key, and an empty dict removes all.
     """
 
     is_ready: bool = False  # It has imported omnidist, so its exceptions will be reported.

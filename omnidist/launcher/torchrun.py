@@ -17,8 +17,8 @@ def under_torchrun(job: Job, options: Sequence[str], is_per_host: bool) -> Job:
     `job.size` is the total number of ranks, unless `is_per_host`.
     """
     given, node = _parse(options), job.node
-    if given.here.isdecimal():  # The hosts may differ.
-        ranks = int(given.here)
+    if given.ranks_per_host.isdecimal():  # The hosts may differ.
+        ranks = int(given.ranks_per_host)
     elif job.size % given.hosts and not is_per_host:
         raise ValueError(f"{job.size} ranks cannot be divided evenly among --nnodes={given.hosts}")
     else:
@@ -46,7 +46,7 @@ def _parse(options: Sequence[str]) -> argparse.Namespace:
     """Read the options that bear on ours. Importing torchrun's own parser would import torch."""
     parser = argparse.ArgumentParser(add_help=False, exit_on_error=False)
     parser.add_argument("--nnodes", default=os.environ.get("PET_NNODES", "1"))
-    parser.add_argument("--nproc-per-node", "--nproc_per_node", dest="here", default="")
+    parser.add_argument("--nproc-per-node", "--nproc_per_node", dest="ranks_per_host", default="")
     parser.add_argument("--rdzv-endpoint", "--rdzv_endpoint", dest="endpoint")
     parser.add_argument("--redirects", "-r", "--tee", "-t")
     try:

@@ -9,7 +9,7 @@ from typing import Any
 
 from omnidist.cluster import detect
 from omnidist.cluster.placement import Placement
-from omnidist.control import network, stores
+from omnidist.control import network, store_setup
 from omnidist.control.failure_detector import FailureDetector
 from omnidist.control.group_state import WORLD
 from omnidist.control.rendezvous import Rendezvous
@@ -80,6 +80,7 @@ def bootstrap_world(
         detect.unset_stale_variables(os.environ)
     store = detector.store = shared_store or meet_at(open_torch_store, rank, size, waiter)
     rendezvous = Rendezvous(store, WORLD, range(size), waiter)
+    hosts_store = not shared_store and store_setup.store_lives_here(open_torch_store(), placement)
     own = {
         "machine": processes.machine_identity(),
         "node": placement.node_rank,
@@ -90,7 +91,7 @@ def bootstrap_world(
         "visible_gpus": torch.cuda.device_count() if devices.is_gpu(wanted) else 0,
         "transport": settings.transport,
         "strict": settings.strict,
-        "hosts_store": not shared_store and stores.store_lives_here(open_torch_store(), placement),
+        "hosts_store": hosts_store,
         "nonce": os.urandom(8).hex(),
     }
     facts = rendezvous.all_gather(own)
@@ -124,7 +125,7 @@ def bootstrap_world(
     if len(here) == size:
         interface = processes.loopback_interface()
     else:
-        address = stores.address_of(open_torch_store(), placement)
+        address = store_setup.address_of(open_torch_store(), placement)
         interface = network.choose_interface(rendezvous, address)
 
     group = Communicator(WORLD, "", tuple(range(size)), rank, settings, detector)
@@ -164,7 +165,7 @@ def bootstrap_world(
 def _make_default_group(backend: str, store: TorchStore, size: int, settings: Settings) -> None:
     # Keep torch's default timeout: nothing else ends the script's own NCCL call if a peer dies.
     use_torch_timeout = "nccl" in backend.lower() and not settings.is_timeout_set
-    timeout = None if use_torch_timeout else stores.torch_timeout(settings)
+    timeout = None if use_torch_timeout else store_setup.torch_timeout(settings)
     keys = store.prefixed("default")
     dist.init_process_group(backend, store=keys, rank=store.rank, world_size=size, timeout=timeout)
 

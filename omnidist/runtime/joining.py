@@ -5,7 +5,7 @@ import os
 from omnidist.cluster import detect, process_tree, roles
 from omnidist.cluster.placement import Placement
 from omnidist.cluster.roles import Role
-from omnidist.control import stores
+from omnidist.control import store_setup
 from omnidist.control.failure_detector import FailureDetector
 from omnidist.control.rendezvous import LOST_STORE_ADVICE
 from omnidist.control.waiter import JoinWaiter
@@ -71,9 +71,10 @@ def _form_world(
             users_store = dist.distributed_c10d._get_default_store()
             shared, open_store = None, lambda: users_store
         else:
-            shared = stores.open_shared_store(placement, waiter)
+            shared = store_setup.open_shared_store(placement, waiter)
             open_store = process.open_torch_store = (
-                process.open_torch_store or stores.locate_torch_store(placement, settings, waiter)
+                process.open_torch_store
+                or store_setup.locate_torch_store(placement, settings, waiter)
             )
         return bootstrap_world(
             detector, shared, open_store, placement, settings, wanted, backend, with_default_group

@@ -26,7 +26,7 @@ def linger(peers: Peers, settings: Settings, torch_groups: Iterable[Any], clean:
 
     detector = peers.detector
     # On one host the ranks' status is in shared memory, and only a group's NCCL needs this store.
-    if clean and (detector.store is peers.torch_store or detector.can_deadlock()):
+    if clean and (detector.store is peers.torch_store or detector.has_used_split_or_messages()):
         # Abort torch's groups, so that a peer that waits for this rank in one of them raises.
         for group in torch_groups:
             with contextlib.suppress(RuntimeError):  # The group has no CPU backend.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from omnidist.control import stores
+from omnidist.control import store_setup
 from omnidist.control.group_state import GroupState
 from omnidist.control.rendezvous import Rendezvous
 from omnidist.control.torch_store import TorchStore
@@ -91,6 +91,6 @@ def connect_nccl(
         disconnects[:] = [each for each in disconnects if not each.done()]
         disconnects.append(in_background(partial(nccl.disconnect, backend)))
 
-    keys, timeout = store.prefixed(f"nccl/{group.id}"), stores.nccl_timeout(group.settings)
+    keys, timeout = store.prefixed(f"nccl/{group.id}"), store_setup.nccl_timeout(group.settings)
     connect = partial(nccl.connect, keys, group.id, group.rank, group.ranks, timeout)
     return nccl.Nccl(torch.device(device), connect, disconnect)

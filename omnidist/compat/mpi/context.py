@@ -39,7 +39,7 @@ class Context:
 
     def run(self, collective: CollectiveSpec, sent: Any, received: Any, root: Any, op: Any) -> Any:
         """Run a collective on the C fast path, or fall back to its Python path."""
-        # Keep this one function: each further Python frame would slow a small call by a tenth.
+        # Call few Python functions here: each slows the smallest collectives by about a tenth.
         if is_dynamo_compiling():
             return disable(self.run)(collective, sent, received, root, op)
         process.count_call()
