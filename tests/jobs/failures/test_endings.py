@@ -282,6 +282,15 @@ def test_under_another_launcher_a_rank_uses_the_exception_that_it_knows_of(jobs,
     assert [(each.status, each.reports) for each in results] == [(1, [FAILED]), (1, [])]
 
 
+def with_parents_deadlines(seconds, body):
+    """Give only the parent these deadlines, which would be too short for the ranks' imports."""
+    deadlines = f"""
+        for name in "OMNIDIST_TIMEOUT", "OMNIDIST_STALL_WARNING":
+            os.environ[name] = "{seconds}" if world_size() == 1 else ""
+    """
+    return textwrap.dedent(deadlines) + textwrap.dedent(body)
+
+
 @linux
 def test_a_hung_actor_is_named_and_then_ends_the_job_but_a_busy_one_does_not(jobs):
     body = """
@@ -308,12 +317,7 @@ def test_a_hung_actor_is_named_and_then_ends_the_job_but_a_busy_one_does_not(job
             queue.put(2)
             step_the_simulator()
     """
-    # Only the parent gets the short deadlines, which would be too short for the ranks' imports.
-    deadlines = """
-        for name in "OMNIDIST_TIMEOUT", "OMNIDIST_STALL_WARNING":
-            os.environ[name] = "2" if world_size() == 1 else ""
-    """
-    result = jobs.run(textwrap.dedent(deadlines) + textwrap.dedent(body))
+    result = jobs.run(with_parents_deadlines(2, body))
     from_queue, from_parent = result.stderr.split(
         "omnidist: this host's other ranks finished 2 s ago"
     )
@@ -327,8 +331,6 @@ def test_a_hung_actor_is_named_and_then_ends_the_job_but_a_busy_one_does_not(job
 @linux
 def test_a_last_rank_that_feeds_no_queue_is_named_once_and_left_to_finish(jobs):
     body = """
-        for name in "OMNIDIST_TIMEOUT", "OMNIDIST_STALL_WARNING":
-            os.environ[name] = "0.5" if world_size() == 1 else ""
         if fork(2):
             sys.exit()
         import psutil
@@ -341,7 +343,7 @@ def test_a_last_rank_that_feeds_no_queue_is_named_once_and_left_to_finish(jobs):
             time.sleep(2)
         get_rank() and evaluate()
     """
-    result = jobs.run(body)
+    result = jobs.run(with_parents_deadlines(0.5, body))
     assert result.status == 0 and result.stderr.count("omnidist:") == 1, result
     assert "the job waits for rank 1." in result.stderr and "in evaluate" in result.stderr
 
@@ -349,8 +351,6 @@ def test_a_last_rank_that_feeds_no_queue_is_named_once_and_left_to_finish(jobs):
 @linux
 def test_a_hung_actor_is_named_while_a_rank_that_never_put_runs_and_neither_is_ended(jobs):
     body = """
-        for name in "OMNIDIST_TIMEOUT", "OMNIDIST_STALL_WARNING":
-            os.environ[name] = "0.5" if world_size() == 1 else ""
         if fork(3):
             sys.exit()
         queue = Queue()
@@ -360,7 +360,7 @@ def test_a_hung_actor_is_named_while_a_rank_that_never_put_runs_and_neither_is_e
         get_rank() == 1 and queue.put(1)
         reset_the_simulator() if get_rank() else queue.get()
     """
-    job = jobs.start_script(body)
+    job = jobs.start_script(with_parents_deadlines(0.5, body))
     wait_until(lambda: job.so_far().stderr.count("in reset_the_simulator") == 2, 90)
     time.sleep(1)  # past the deadline
     (jobs.folder / "go on").touch()
