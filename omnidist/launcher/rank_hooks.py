@@ -108,12 +108,8 @@ def _install_rank_hooks(folder: Path | None, rank: int) -> None:
     _enable_crash_stacks(folder, rank)
     process.signals.start_logging(folder and signal_log(folder, rank))
     threading.excepthook = functools.partial(_on_thread_error, threading.excepthook)
-    is_started_by_us = folder or process.knows_exit_status
-    if (
-        is_started_by_us
-        and isinstance(sys.stdout, io.TextIOWrapper)
-        and not command.is_unbuffered()
-    ):
+    started_by_us = folder or process.knows_exit_status
+    if started_by_us and isinstance(sys.stdout, io.TextIOWrapper) and not command.is_unbuffered():
         # Flush whole lines, so that ranks' lines do not mix, and a killed rank loses none.
         sys.stdout.reconfigure(line_buffering=True, write_through=False)
     if not folder:
