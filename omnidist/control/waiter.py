@@ -27,8 +27,8 @@ T = TypeVar("T")
 # The ranks that hold a wait up, or else a phrase that names what does.
 Missing = Sequence[int] | str
 
-# Between checks of the peers. With a poll before and after, a death is noticed in a third of a
-# second, which is well before the supervisor sends its SIGTERM.
+# Between checks of the peers. With a poll before and after, a rank that waits for a dead one
+# notices in about a third of a second, which is well before the supervisor sends its SIGTERM.
 CHECK_SECONDS = 0.15
 _JOIN_ADVICE = "Every rank must reach fork() or init()."
 

@@ -129,14 +129,19 @@ def find_rank(parent, rank):
     return found[0]
 
 
-def wait_for_end(parent, folder, killed_during):
-    """Return the job's status. If a rank has just been killed, record the delays by that phase."""
+def wait_for_end(parent, folder, killed_during, bystanders=()):
+    """Return the job's status. If a rank has just been killed, record the delays by that phase.
+
+    The `bystanders` make no call that involves the killed rank, so they learn of it from another.
+    """
     start = time.monotonic()
     status = parent.wait(120)
     if killed_during:
         DELAYS[killed_during, "the job's end"].append(time.monotonic() - start)
-        times = [float(path.read_text().split()[0]) for path in folder.glob("lost-*")]
-        DELAYS[killed_during, "a peer's PeerLostError"] += [each - start for each in times]
+        for path in folder.glob("lost-*"):
+            who = "a bystander" if int(path.name.removeprefix("lost-")) in bystanders else "a peer"
+            delay = float(path.read_text().split()[0]) - start
+            DELAYS[killed_during, f"{who}'s PeerLostError"].append(delay)
     return status
 
 
@@ -240,7 +245,7 @@ def message_trial(folder, seed):
         with contextlib.suppress(psutil.NoSuchProcess):  # The output says why.
             process.kill()
         progress.is_killed[victim] = True
-        status = wait_for_end(parent, folder, "messages")
+        status = wait_for_end(parent, folder, "messages", bystanders=others if victim else ())
     output = (folder / "output").read_text()
     details = f"seed {seed}, {way} on {transport}, status {status}, {vars(progress)}:\n{output}"
     is_named = status == 137 and f"omnidist: rank {victim} was killed" in output
