@@ -53,6 +53,8 @@ def install_hooks() -> None:
     folder = Path(placement.folder) if placement.folder else None
     if role is Role.RANK:
         _install_rank_hooks(folder, placement.rank)
+        if placement.torchrun_folder:
+            process.link_past_torchrun = SupervisorLink(placement.torchrun_folder, placement.rank)
     # This registers weakref's exit handler. torch needs that, and may be imported too late for it.
     weakref.finalize(process, bool)
     atexit.register(_at_exit)  # The user's handlers run earlier, so they can use groups.

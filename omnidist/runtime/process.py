@@ -80,6 +80,7 @@ class Process:
         self.hosted_world: World | None = None  # the latest world, if this process hosts its store
         self.torch_groups: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()  # seen so far
         self.supervisor_link = SupervisorLink()  # unconnected at first: a child reports nothing
+        self.link_past_torchrun: SupervisorLink | None = None  # if `fork` started our torchrun
         self.run_id = new_run_id()
         self.script_has_ended = False
         self.calls = 0  # counts collectives and messages, only to show that the rank is active
@@ -111,10 +112,7 @@ class Process:
 
     def link_to_parent(self) -> SupervisorLink:
         """Return the link to the parent, even if the parent has had torchrun start this rank."""
-        role, placement = roles.identify()  # as launched, whichever group the script has made
-        if role is Role.RANK and placement.torchrun_folder:
-            return SupervisorLink(placement.torchrun_folder, placement.rank)
-        return self.supervisor_link
+        return self.link_past_torchrun or self.supervisor_link
 
     def count_call(self) -> ThreadState:
         """Record that this thread communicates, and return its state. Every call starts here."""

@@ -73,6 +73,7 @@ def test_sigusr1_asks_the_ranks_to_stop_and_their_subprocesses_end_with_the_job(
             if fork("auto", torchrun=["--nproc-per-node=2"]):
                 continue
             import subprocess
+            del os.environ["RANK"]  # as scripts do, to hide the job from other libraries
             subprocess.Popen(["sleep", "300"])
             report(omnidist.should_stop())
             while not omnidist.should_stop():
