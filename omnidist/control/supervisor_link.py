@@ -46,13 +46,16 @@ def sockets_folder(folder: Path) -> Path:
     return folder.with_name(f"pymp-{folder.name[-8:]}")
 
 
+def format_traceback(error: BaseException) -> str:
+    return "".join(traceback.format_exception(error))
+
+
 def summarise_error(
-    error: BaseException,
-    to_lines: Callable[[BaseException], list[str]] = traceback.format_exception,
+    error: BaseException, to_text: Callable[[BaseException], str] = format_traceback
 ) -> RankError:
-    """Describe the first failure in the error's chain. `to_lines` formats its traceback."""
+    """Describe the first failure in the error's chain. `to_text` formats its traceback."""
     first = first_failure(error)
-    text = "" if type(first) is SystemExit else "".join(to_lines(first))
+    text = "" if type(first) is SystemExit else to_text(first)
     return RankError(exit_status_of(first), text, is_secondary_error(first))
 
 

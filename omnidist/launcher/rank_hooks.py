@@ -33,6 +33,7 @@ from omnidist.control.exception_chain import (
 from omnidist.control.supervisor_link import (
     RankError,
     SupervisorLink,
+    format_traceback,
     signal_log,
     sockets_folder,
     summarise_error,
@@ -244,7 +245,7 @@ def abort(status: int, text: str) -> NoReturn:
     try:
         report, is_secondary = f"omnidist: {text}", False
         if error := sys.exc_info()[1] or uncaught_error():
-            report = "".join(traceback.format_exception(error)) + report
+            report = format_traceback(error) + report
             is_secondary = is_secondary_error(first_failure(error))
         logs.flush()
         aborted = RankError(status, report, is_secondary)
@@ -269,7 +270,7 @@ def _report_failure(error: BaseException) -> bool:
         isinstance(error, OmnidistError) and is_secondary_error(first)
     )
     cleanup_error = "".join(traceback.format_exception(error, chain=False)) if adds_detail else ""
-    failed = summarise_error(error, _format_exception)._replace(cleanup_error=cleanup_error)
+    failed = summarise_error(error, _format_as_python_does)._replace(cleanup_error=cleanup_error)
     return link.report(failed=failed, is_leaving=True)
 
 
@@ -281,8 +282,8 @@ def _is_relaunch(error: subprocess.CalledProcessError) -> bool:
     return is_mpirun and is_ours and error.returncode > 0 and not (error.stderr or error.output)
 
 
-def _format_exception(error: BaseException) -> list[str]:
+def _format_as_python_does(error: BaseException) -> str:
     """Format the error as Python prints it. Before 3.12, `traceback` would show less than that."""
     with contextlib.redirect_stderr(io.StringIO()) as shown:
         sys.__excepthook__(type(error), error, error.__traceback__)
-    return shown.getvalue().splitlines(keepends=True)
+    return shown.getvalue()

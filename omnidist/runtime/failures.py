@@ -36,8 +36,8 @@ class PendingFailure(NamedTuple):
 class Failures:
     """Holds how this rank's script and threads have failed, and what they may yet recover from."""
 
-    def __init__(self, count_calls: Callable[[], int]):
-        self._count_calls = count_calls
+    def __init__(self, calls_so_far: Callable[[], int]):
+        self._calls_so_far = calls_so_far
         self.of_script = ""  # how the script's end was a failure, such as "has failed with X"
         self.of_thread: ThreadError | None = None  # the latest
         self.pending: list[PendingFailure] = []
@@ -58,7 +58,7 @@ class Failures:
     def fatal_thread_error(self) -> ThreadError | None:
         """Return `of_thread`, unless later calls show that the thread was not essential."""
         error = self.of_thread
-        return error if error and error.calls == self._count_calls() else None
+        return error if error and error.calls == self._calls_so_far() else None
 
     def add_pending(
         self, if_recovered: Action | None = None, if_failed: Action | None = None
