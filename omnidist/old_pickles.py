@@ -22,7 +22,7 @@ _MODULES = """
 _PRIVATE_NAMES = {
     "Placement": ("omnidist.cluster.placement", "Placement"),
     "SharedTracker": ("omnidist.rl.gym_statistics", "SharedTracker"),
-    "Spread": ("omnidist.ops.statistics", "MeanVar"),
+    "Spread": ("omnidist.ops.mean_var", "MeanVar"),
     "call_in_worker": ("omnidist.rl.sub_envs", "call_in_worker"),
 }
 

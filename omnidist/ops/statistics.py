@@ -4,7 +4,7 @@ import math
 import struct
 from collections.abc import Callable, Iterable
 from operator import itemgetter
-from typing import Any, Literal, NamedTuple, cast, overload
+from typing import Any, Literal, cast, overload
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from omnidist.arrays.dtypes import Value, on_device, read_array, read_value
 from omnidist.calls.call import Call
 from omnidist.calls.modes import eager
 from omnidist.native import load_extension
+from omnidist.ops.mean_var import merge_mean_var
 
 # Each rank proposes a dtype for the result, and the highest wins. Python numbers propose `_WEAK`.
 _WEAK, _FLOAT32, _FLOAT64 = range(3)
@@ -86,38 +87,6 @@ def dist_statistics_scalar(value: Value, with_min_and_max: bool = False) -> tupl
     return tuple(results if value.is_cpu else [on_device(item, value.device) for item in results])
 
 
-class MeanVar(NamedTuple):
-    """The mean and variance of each feature. The arrays are float64, and are never written to."""
-
-    samples: float
-    mean: NDArray[np.float64]
-    var: NDArray[np.float64]
-
-    @staticmethod
-    def of(samples: float, mean: Any, var: Any) -> "MeanVar":
-        return MeanVar(float(samples), np.array(mean, np.float64), np.array(var, np.float64))
-
-    @staticmethod
-    def read(tracker: Any) -> "MeanVar":
-        """Copy the statistics of Gymnasium's or Stable-Baselines3's `RunningMeanStd`."""
-        return MeanVar.of(tracker.count, tracker.mean, tracker.var)
-
-    def merge(self, other: "MeanVar") -> "MeanVar":
-        if not (self.samples and other.samples):
-            return other if other.samples else self
-        return MeanVar(*_merge(*self, *other))
-
-    def since(self, earlier: "MeanVar") -> "MeanVar":
-        """Return the statistics of the samples added since `earlier`, found by subtraction."""
-        if self.samples < earlier.samples + 0.5:  # Counts differ by whole samples, or by rounding.
-            return NO_SAMPLES
-        added = self.merge(earlier._replace(samples=-earlier.samples))
-        return added._replace(var=np.maximum(added.var, 0))
-
-
-NO_SAMPLES = MeanVar.of(0, 0, 1)
-
-
 def compute_moments(values: NDArray[np.float64]) -> Moments:
     if not (count := values.size):
         return _NO_VALUES
@@ -138,7 +107,7 @@ def pool_moments(moments: Iterable[Moments]) -> Moments:
     samples, total, mean, std, low, high = parts[0]
     var = std * std
     for count, own_total, own_mean, std, least, most in parts[1:]:
-        samples, mean, var = _merge(samples, mean, var, count, own_mean, std * std)
+        samples, mean, var = merge_mean_var(samples, mean, var, count, own_mean, std * std)
         total += own_total
         # Python's min and max would keep or lose a NaN by its position.
         low = low if low <= least or low != low else least
@@ -170,15 +139,6 @@ def _from_units(moments: Moments, unit: float, low: float, high: float) -> Momen
     """Undo `_in_units`. The extremes are passed in, since scaling may have rounded one to 0."""
     count, total, mean, std, _, _ = moments
     return count, total * unit, mean * unit, std * unit, low, high
-
-
-def _merge(
-    samples: float, mean: Any, var: Any, more: float, their_mean: Any, their_var: Any
-) -> tuple[float, Any, Any]:
-    """Return the count, mean and variance of two sets together, for numbers or for arrays."""
-    total = samples + more
-    ours, theirs, gap = samples / total, more / total, their_mean - mean
-    return total, mean + theirs * gap, ours * var + theirs * their_var + ours * theirs * gap * gap
 
 
 @np.errstate(all="ignore")

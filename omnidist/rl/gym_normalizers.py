@@ -8,7 +8,7 @@ import numpy as np
 from omnidist.calls.call import Call
 from omnidist.calls.modes import eager
 from omnidist.calls.serialize import gather_small
-from omnidist.ops.statistics import MeanVar
+from omnidist.ops.mean_var import MeanVar
 
 
 @eager

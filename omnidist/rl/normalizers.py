@@ -14,7 +14,7 @@ from omnidist.arrays.dtypes import Value, read_value
 from omnidist.calls.call import Call
 from omnidist.calls.modes import eager
 from omnidist.calls.serialize import serialize_object
-from omnidist.ops.statistics import NO_SAMPLES, MeanVar
+from omnidist.ops.mean_var import NO_SAMPLES, MeanVar
 from omnidist.runtime.process import process
 from omnidist.system.arguments import check_int
 

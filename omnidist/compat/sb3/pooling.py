@@ -12,7 +12,7 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from omnidist.calls.call import Call
 from omnidist.compat.sb3.envs import has_gymnasium_normalizers, innermost, normalizers
 from omnidist.compat.sb3.settings import require_equal
-from omnidist.ops.statistics import NO_SAMPLES, MeanVar
+from omnidist.ops.mean_var import NO_SAMPLES, MeanVar
 from omnidist.ops.values import broadcast_object
 from omnidist.runtime.identity import get_rank, world_size
 
