@@ -20,6 +20,7 @@ from omnidist.control.supervisor_link import signal_log, sockets_folder
 from omnidist.errors import LaunchError, name_ranks, print_to_stderr
 from omnidist.launcher import logs, reaper
 from omnidist.launcher.channel import Channel
+from omnidist.launcher.children import Reaper, reap
 from omnidist.launcher.notebook_output import NotebookOutput
 from omnidist.launcher.rank_state import RankState
 from omnidist.system import cpus, processes
@@ -75,7 +76,7 @@ class RankProcesses:
         self._attempt = attempt
         self._is_terminated = False
         self._marker = f"{JOB_VARIABLE}={self.folder}" if processes.LINUX else None
-        self._reaper: subprocess.Popen[bytes] | None = None
+        self._reaper: Reaper | None = None
         self._notebook_outputs: dict[str, NotebookOutput] = {}
         self._forwarder: logs.LogForwarder | None = None
         self._signal_log_offsets: Counter[int] = Counter()  # by rank
@@ -93,19 +94,11 @@ class RankProcesses:
             paths = {rank: logs.make_log(log_dir, rank) for rank in self.job.ranks}
             with self._as_launch_error("the logs cannot start"):
                 self._forwarder = logs.LogForwarder(paths, terminals)
-        shared, folders = self._environment(), map(str, [self.folder, sockets_folder(self.folder)])
+        shared = self._environment()
+        # If we are killed, this keeps strangers from taking the channel's address.
+        kept = [self.channel.listener.fileno()] if os.name == "posix" else []
         with self._as_launch_error("the job cannot start"):
-            self._reaper = subprocess.Popen(
-                reaper.command(str(os.getpid()), *folders, *filter(None, [self._marker])),
-                stdin=subprocess.PIPE,
-                bufsize=0,
-                # If we are killed, this keeps strangers from taking the channel's address.
-                pass_fds=[self.channel.listener.fileno()] if os.name == "posix" else [],
-                start_new_session=True,
-                # If we are a rank's subprocess, the outer job's reaper must not kill our reaper.
-                env={name: value for name, value in os.environ.items() if name != JOB_VARIABLE},
-            )
-        assert self._reaper.stdin
+            self._reaper = Reaper(self._marker, [self.folder, sockets_folder(self.folder)], kept)
         # If OpenMP pins the ranks, each needs its own cores, or all would take the first.
         pinned = self.job.pinned or (cpus.openmp_binding_variable() and cpus.shares(self.job.size))
         for local_rank, rank in enumerate(self.job.ranks):
@@ -126,8 +119,7 @@ class RankProcesses:
                     env=shared | own,
                     start_new_session=True,  # so that Ctrl-C reaches only the parent
                 )
-            with contextlib.suppress(BrokenPipeError):  # A signal killed the reaper as it started.
-                self._reaper.stdin.write(b"%d\n" % self.processes[rank].pid)
+            self._reaper.watch([process.pid for process in self.processes.values()])
         if self._forwarder:
             self._forwarder.close_pipes()
         if self.job.is_torchrun:  # It handles signals, so it gets them, and the grace period.
@@ -262,7 +254,7 @@ class RankProcesses:
 
     def _release(self) -> None:
         for process in self.processes.values():
-            _reap(process)
+            reap(process)
         if self._forwarder:
             self._forwarder.close()
         self._forward_output()
@@ -272,7 +264,7 @@ class RankProcesses:
         self.channel.close()
         _remove(self.folder)
         if self._reaper:  # last, so that it can still clean up if we are killed before this
-            _reap(self._reaper)
+            self._reaper.close()
 
     @contextlib.contextmanager
     def _as_launch_error(self, what: str) -> Iterator[None]:
@@ -360,15 +352,6 @@ def _peek_exit_code(process: "subprocess.Popen[bytes]") -> int | None:
     if result is None:
         return None
     return result.si_status if result.si_code == os.CLD_EXITED else -result.si_status
-
-
-def _reap(process: "subprocess.Popen[bytes]") -> None:
-    process.kill()
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        process.wait(1)
-    if process.stdin:
-        with contextlib.suppress(OSError):
-            process.stdin.close()
 
 
 def _make_folder(job: Job) -> Path:

@@ -3,6 +3,7 @@
 It imports only the standard library, so that the script starts at once and stays small.
 """
 
+import collections
 import contextlib
 import os
 import shutil
@@ -15,15 +16,10 @@ from collections.abc import Callable, Collection, Iterable
 _KILL_AFTER_SECONDS = 1  # from the first signal to SIGKILL; all must be gone within 2 s
 
 
-def command(*arguments: str) -> list[str]:
-    """Return the command for this script. It runs none of the user's code, not even `site`."""
-    return [sys.executable, "-I", "-S", __file__, *arguments]
-
-
 def survivors(leaders: Collection[int], marker: str | None) -> list[int]:
-    """Return the live processes in the `leaders`' sessions, or with `marker` in their environment.
+    """Return the live processes in the `leaders`' sessions or process groups, or with `marker`.
 
-    The marker, "NAME=value", finds subprocesses that made a session of their own; "" finds none.
+    The marker, "NAME=value" in the environment, finds those that made a session; "" finds none.
     Outside Linux, `marker` is None, and the result is the live process groups, as negative ids.
     """
     if marker is None:
@@ -31,7 +27,7 @@ def survivors(leaders: Collection[int], marker: str | None) -> list[int]:
     found = []
     for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
         with contextlib.suppress(OSError):
-            is_ours = os.getsid(pid) in leaders or (
+            is_ours = not {pid, os.getsid(pid), os.getpgid(pid)}.isdisjoint(leaders) or (
                 marker and os.fsencode(marker) in _read(pid, "environ").split(b"\0")
             )
             if is_ours and _read(pid, "stat").rpartition(b")")[2][1:2] not in b"ZX":  # no zombie
@@ -76,23 +72,25 @@ def _wait_until_gone(find: Callable[[], list[int]], seconds: float) -> list[int]
     return found
 
 
-def main(parent: str, folder: str, sockets: str, marker: str | None = None) -> None:
-    """Read the ranks' process ids until the parent dies, then clean up after it."""
+def main(parent: str, marker: str, *folders: str) -> None:
+    """Read lines of the leaders' pids until the parent dies, then clean up after it."""
     for name in "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2":
         if hasattr(signal, name):  # A scheduler sends these to every process of a job.
             signal.signal(getattr(signal, name), signal.SIG_IGN)
-    leaders: list[int] = []
-    lines = iter(os.fdopen(0, "rb", buffering=0).readline, b"")
-    reader = threading.Thread(target=lambda: leaders.extend(map(int, lines)), daemon=True)
+    latest = collections.deque([b""], maxlen=1)  # Each line replaces the one before.
+    lines = iter(os.fdopen(0, "rb").readline, b"")
+    reader = threading.Thread(target=latest.extend, args=[lines], daemon=True)
     reader.start()
     # A forked child of the parent would keep the pipe open, so look at the parent too.
     while reader.is_alive() and (os.name != "posix" or os.getppid() == int(parent)):
         reader.join(0.2)
     reader.join(0.1)
-    send_signal(survivors(leaders, marker) or leaders, signal.SIGTERM)
-    wait_or_kill(lambda: survivors(leaders, marker))
-    for path in folder, sockets:
+    leaders = list(map(int, latest[0].split()))
+    send_signal(survivors(leaders, marker or None) or leaders, signal.SIGTERM)
+    wait_or_kill(lambda: survivors(leaders, marker or None))
+    for path in folders:
         shutil.rmtree(path, ignore_errors=True)
+    os._exit(0)  # The reader may still hold its file's lock, which a normal exit would need.
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from omnidist.control.supervisor_link import RankError
 from omnidist.errors import name_ranks
 from omnidist.launcher.rank_processes import RankProcesses
 from omnidist.launcher.rank_state import RankState
-from omnidist.system.signals import name_signal
+from omnidist.system.signals import describe_killing, name_signal
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,5 @@ def _crash_stack(ranks: RankProcesses, rank: int) -> str:
 
 
 def _failure_from_signal(ranks: RankProcesses, rank: int, number: int) -> Failure:
-    stack, name = _crash_stack(ranks, rank), name_signal(number)
-    hint = " If nobody sent that, the system ran out of memory." if name == "SIGKILL" else ""
-    report = f"{stack}omnidist: {ranks.name([rank])} was killed by {name}.{hint}"
+    report = f"{_crash_stack(ranks, rank)}omnidist: {ranks.name([rank])} {describe_killing(number)}"
     return Failure(rank, 128 + number, report)

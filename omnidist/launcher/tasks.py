@@ -27,7 +27,7 @@ _BOOTSTRAP = (
 
 
 class RemoteTraceback(Exception):
-    """Carries a rank's traceback, as the cause of the error that the parent raises again."""
+    """Carries another process's traceback, as the cause of the error that is raised again here."""
 
 
 class Result(NamedTuple):
@@ -57,7 +57,9 @@ class Result(NamedTuple):
         return error
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles by value, as cloudpickle does, what another interpreter could not import."""
+
     is_for_gpus = False  # If so, each rank loads the GPU tensors onto its own device.
 
     def reducer_override(self, obj: object) -> Any:
@@ -72,7 +74,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _dumps(obj: object, is_for_gpus: bool = False) -> bytes:
-    pickler = _Pickler(file := io.BytesIO())
+    pickler = Pickler(file := io.BytesIO())
     pickler.is_for_gpus = is_for_gpus
     pickler.dump(obj)
     return file.getvalue()

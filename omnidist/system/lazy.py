@@ -8,6 +8,7 @@ import contextlib
 import gc
 import importlib
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 
@@ -29,14 +30,20 @@ else:
     psutil, torch, dist = map(_LazyModule, ["psutil", "torch", "torch.distributed"])
 
 
-def import_torch() -> None:
-    """Import torch with the garbage collector paused, which saves a sixth of the time."""
+@contextlib.contextmanager
+def garbage_collection_paused() -> Iterator[None]:
+    """Pause the collector over a long import, which saves a sixth of the time for torch."""
     with contextlib.ExitStack() as stack:
-        if gc.isenabled() and not (is_torch_imported() or gc.get_freeze_count()):
+        if gc.isenabled() and not gc.get_freeze_count():
             gc.disable()
-            # Freezing and unfreezing moves torch's objects to the oldest generation, with no pass.
+            # Freezing and unfreezing moves the new objects to the oldest generation, with no pass.
             for step in gc.enable, gc.unfreeze, gc.freeze:  # These run in reverse order.
                 stack.callback(step)
+        yield
+
+
+def import_torch() -> None:
+    with contextlib.nullcontext() if is_torch_imported() else garbage_collection_paused():
         importlib.import_module("torch")
 
 

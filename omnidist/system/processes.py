@@ -124,6 +124,11 @@ class LocalPeer:
         except (OSError, psutil.Error):
             return "running"  # We may be out of descriptors, which says nothing of the peer.
 
+    def frames(self) -> list[str]:
+        """Return a line for each of the innermost few frames of the peer's main thread."""
+        lines = self.stack().splitlines()[1:]
+        return [each for each in lines if "rank_main.py" not in each][:_SHOWN_FRAMES]
+
     def stack(self) -> str:
         """Return the peer's main thread's stack (a heading, then innermost frame first), or ""."""
         if not self._process or not self._stack_dumper:
@@ -151,13 +156,8 @@ def describe_processes(by_rank: Mapping[int, LocalPeer]) -> list[str]:
         head = f"  rank {rank} (pid {peer.pid}) is"
         if (state := peer.state()) != "running":
             lines.append(f"{head} {state}.")
-        elif frames := [
-            each for each in peer.stack().splitlines()[1:] if "rank_main.py" not in each
-        ]:
-            lines += [
-                f"{head} here, innermost call first:",
-                *(f"  {each}" for each in frames[:_SHOWN_FRAMES]),
-            ]
+        elif frames := peer.frames():
+            lines += [f"{head} here, innermost call first:", *(f"  {each}" for each in frames)]
     return lines
 
 

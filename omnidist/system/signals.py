@@ -34,6 +34,12 @@ def name_signal(number: int) -> str:
     return next((each.name for each in signal.Signals if each == number), f"signal {number}")
 
 
+def describe_killing(number: int) -> str:
+    name = name_signal(number)
+    hint = " If nobody sent that, the system ran out of memory." if name == "SIGKILL" else ""
+    return f"was killed by {name}.{hint}"
+
+
 def is_second_sigterm(number: int, first_seen: Mapping[int, float]) -> bool:
     """Return whether this signal is a SIGTERM that deliberately repeats an earlier one."""
     now = time.monotonic()
@@ -55,6 +61,16 @@ def temporary_handler(numbers: Iterable[int], handler: Handler) -> Iterator[None
         for number in numbers if _is_main_thread() else ():
             if signal.getsignal(number) not in (signal.SIG_IGN, None):
                 stack.callback(signal.signal, number, signal.signal(number, handler))
+        yield
+
+
+@contextlib.contextmanager
+def blocked(numbers: Iterable[int]) -> Iterator[None]:
+    """Block signals in this thread. A process that it starts meanwhile has them blocked too."""
+    with contextlib.ExitStack() as stack:
+        if os.name == "posix":
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
         yield
 
 
@@ -137,8 +153,13 @@ class Signals:
         for number in STOP_SIGNALS:
             if (previous := signal.getsignal(number)) is not self._handlers.get(number, self):
                 chained = previous if callable(previous) else None
-                self._handlers[number] = self._make_handler(chained, on_signal)
-                signal.signal(number, self._handlers[number])
+                self.install([number], self._make_handler(chained, on_signal))
+
+    def install(self, numbers: Iterable[int], handler: Handler) -> None:
+        """Install a handler that this process's forked children do not inherit."""
+        for number in numbers:
+            self._handlers[number] = handler
+            signal.signal(number, handler)
 
     def block_before_fork(self) -> None:
         """Block the stop signals over `os.fork`, or our handler could swallow one for the child."""
