@@ -1,7 +1,7 @@
 """omnidist is an MPI-style multiprocessing backend for RL, built on torch.distributed.
 
-The names in `__all__`, `omnidist.testing` and `omnidist.compat` are public; the rest is private.
-The names that are imported here need no torch. The others are in `torch_api.py`.
+The names in `__all__`, `omnidist.vector`, `omnidist.testing` and `omnidist.compat` are public; the
+rest is private. The names imported here need no torch. The others are in `torch_api.py`.
 """
 
 import importlib as _importlib
@@ -15,6 +15,7 @@ from omnidist.errors import (
     MismatchError,
     OmnidistError,
     PeerLostError,
+    WorkerLostError,
 )
 from omnidist.launcher.fork import fork
 from omnidist.launcher.launch import launch
@@ -50,6 +51,7 @@ __all__ = [
     "Rollout",
     "RunningMeanStd",
     "Summary",
+    "WorkerLostError",
     "all_gather",
     "all_gather_object",
     "all_reduce",

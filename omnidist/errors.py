@@ -45,6 +45,10 @@ class LaunchError(OmnidistError):
     """The ranks cannot be started, or cannot form a group."""
 
 
+class WorkerLostError(OmnidistError):
+    """A worker of a vector environment has died or timed out. The vector can only be closed."""
+
+
 def warn(text: str) -> None:
     """Log a warning. Print it if the logger is disabled, as `logging.config` does by default."""
     logger = logging.getLogger("omnidist")
@@ -59,15 +63,15 @@ def print_to_stderr(*lines: str) -> None:
         print(*lines, sep="\n", file=sys.stderr, flush=True)
 
 
-def name_ranks(ranks: Iterable[int]) -> str:
-    """Name a set of ranks briefly: "rank 2", "ranks 0-3, 7"."""
+def name_ranks(ranks: Iterable[int], noun: str = "rank") -> str:
+    """Name a set of ranks, or of other numbered things, briefly: "rank 2", "ranks 0-3, 7"."""
     ordered = sorted(ranks)
     runs = [
         [rank for _, rank in run]
         for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])
     ]
     text = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
-    return f"rank {text}" if len(ordered) == 1 else f"ranks {text}"
+    return f"{noun} {text}" if len(ordered) == 1 else f"{noun}s {text}"
 
 
 def ranks_by_value(values: Iterable[object]) -> list[list[int]]:

@@ -10,6 +10,7 @@ from typing import Any
 PAGE = Path(__file__).parent.parent / "docs" / "reference.md"
 MODULES = [
     "omnidist",
+    "omnidist.vector",
     "omnidist.testing",
     "omnidist.compat.ddp",
     "omnidist.compat.lightning",

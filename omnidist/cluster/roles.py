@@ -12,12 +12,14 @@ from omnidist.cluster.placement import LONE, Placement
 OWNER_VARIABLE = "_OMNIDIST_OWNER"
 # If set, only the process that our launcher started is the rank, even if it never imports omnidist.
 LEADER_VARIABLE = "_OMNIDIST_LEADER"
+# Set in each worker of a vector environment. It tells the worker how to reach its caller.
+VECTOR_WORKER_VARIABLE = "_OMNIDIST_VECTOR_WORKER"
 
 
 class Role(Enum):
     LONE = "a lone process"
     RANK = "a rank"
-    WORKER = "a multiprocessing child of a rank"
+    WORKER = "a rank's multiprocessing child, or a worker of its vector environment"
 
 
 def claim_rank(placement: Placement) -> None:
@@ -30,7 +32,8 @@ def identify() -> tuple[Role, Placement]:
     placement = detect.detect(os.environ)
     owner, _, digest = os.environ.get(OWNER_VARIABLE, "").partition(" ")
     if digest == _digest(placement) and owner != str(os.getpid()):
-        return (Role.WORKER, placement) if is_multiprocessing_child() else (Role.LONE, LONE)
+        is_worker = is_multiprocessing_child() or VECTOR_WORKER_VARIABLE in os.environ
+        return (Role.WORKER, placement) if is_worker else (Role.LONE, LONE)
     if placement.folder and is_multiprocessing_child():  # Its rank has not imported omnidist yet.
         return Role.WORKER, placement
     if placement.launcher == LONE.launcher:

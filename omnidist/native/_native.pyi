@@ -105,6 +105,13 @@ def slots_bytes(size: int, /) -> int: ...
 def open_slots(file: object, fd: int, rank: int, size: int, length: int, /) -> dict[str, Any]:
     """Map the file and return the methods of `Slots`, which keep `file` and the mapping alive."""
 
+def post_counters(own: int, count: int, value: int, /) -> None:
+    """Store the value in `count` counters from this address, advance them, and wake waiters."""
+
+def wait_for_counters(other: int, own: int, count: int, lead: int, yields: bool, /) -> int | None:
+    """Wait until each `other` counter is `lead` ahead of its `own` one. Return the bitwise OR of
+    their values, or None after about 50 ms or a signal."""
+
 def new_buffer(length: int, /) -> bytearray: ...
 def flatten(pickle_header: bytes, spans: Spans, offset: int, /) -> bytearray: ...
 def unflatten(flat: Spans, /) -> list[bytearray]: ...

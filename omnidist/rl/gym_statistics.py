@@ -13,8 +13,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from omnidist.ops.statistics import NO_SAMPLES, MeanVar
-from omnidist.rl.sub_envs import call_on_each
+from omnidist.ops.mean_var import NO_SAMPLES, MeanVar
+from omnidist.rl.sub_envs import WORKER_REDUCERS, call_on_each, set_on_each
 
 try:
     from gymnasium.wrappers.utils import RunningMeanStd
@@ -50,7 +50,8 @@ class SharedTracker(RunningMeanStd):
 
 
 # Unlike other pickles, one that a vector's worker process sends to its rank keeps the class.
-ForkingPickler.register(SharedTracker, lambda tracker: (SharedTracker, (), vars(tracker)))
+WORKER_REDUCERS[SharedTracker] = lambda tracker: (SharedTracker, (), vars(tracker))
+ForkingPickler.register(SharedTracker, WORKER_REDUCERS[SharedTracker])
 
 
 def _restore_shared_tracker(tracker: Any) -> None:
@@ -130,7 +131,8 @@ def _visit(env: Any, outer: Counter[str], statistics: Mapping[str, Any]) -> list
                 else:
                     found.append((name, getattr(env, attribute)))
         env = env.env
-    return found + [each for inner in call_on_each(env, _visit, seen, statistics) for each in inner]
+    on_each = set_on_each if statistics else call_on_each
+    return found + [each for inner in on_each(env, _visit, seen, statistics) for each in inner]
 
 
 def _assign(tracker: Any, pooled: MeanVar, dtype: str) -> None:

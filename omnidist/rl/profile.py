@@ -10,7 +10,7 @@ from omnidist.calls.modes import eager
 from omnidist.calls.serialize import gather_small
 from omnidist.control.group_state import GroupState
 from omnidist.runtime.group import get_group
-from omnidist.runtime.process import process
+from omnidist.runtime.process import VECTOR_STEP, process
 
 
 @dataclass
@@ -45,7 +45,8 @@ class Profile:
 
     def _conclusions(self) -> Iterator[str]:
         moving, waiting = dict.fromkeys(self._seconds, 0.0), dict.fromkeys(self._seconds, 0.0)
-        for row in self.rows:
+        calls = [row for row in self.rows if row.name != VECTOR_STEP]
+        for row in calls:
             moving[row.rank] += row.moving
             waiting[row.rank] += row.waiting
         total = sum(self._seconds.values())
@@ -54,7 +55,9 @@ class Profile:
             f"{sum(moving.values()) / total:.0%} moving data and "
             f"{sum(waiting.values()) / total:.0%} waiting."
         )
-        if len(waiting) < 2 or not self.rows:
+        if stepping := sum(row.waiting for row in self.rows if row.name == VECTOR_STEP):
+            yield f"It also waited for its vector environments, for {stepping / total:.0%}."
+        if len(waiting) < 2 or not calls:
             return
         last = min(waiting, key=lambda rank: waiting[rank])  # The last to arrive waits least.
         least = waiting.pop(last)
@@ -75,6 +78,7 @@ def profile() -> AbstractContextManager[Profile]:
     `result.rows` is the same on all ranks, with a row for each rank and each function that it
     called. A row has `rank`, `name`, `calls`, `bytes`, and the seconds spent `moving` data and
     `waiting` for other ranks. If an exception ends the block, the result has only this rank's rows.
+    Waits for a parallel vector environment have a row too, named "vector step".
     """
     return _Recorder()
 
@@ -109,9 +113,9 @@ class _Recorder:
         result._seconds = {rank: part._seconds[rank] for rank, part in enumerate(parts)}
 
     def _observe(
-        self, group: GroupState, name: str, length: int, seconds: float, waited: float
+        self, group: GroupState | None, name: str, length: int, seconds: float, waited: float
     ) -> None:
-        if group.id != self._id:
+        if group and group.id != self._id:
             return
         if name not in self._rows:
             self._rows[name] = Row(self._rank, name)

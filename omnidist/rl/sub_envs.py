@@ -9,6 +9,8 @@ import gymnasium
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 WORKER_METHOD = "_omnidist_call"
+# How a parallel vector's workers pickle these types for their caller, in place of `__reduce__`.
+WORKER_REDUCERS: dict[type, Callable[[Any], Any]] = {}
 
 
 @functools.singledispatch
@@ -16,6 +18,12 @@ def call_on_each(vector: object, function: Callable[..., Any], *args: Any) -> li
     """Return `function(env, *args)` for each environment of an unwrapped vector environment, or []
     for an object of an unregistered type. Results from worker processes are copies."""
     return []
+
+
+@functools.singledispatch
+def set_on_each(vector: object, function: Callable[..., Any], *args: Any) -> list[Any]:
+    """Do as `call_on_each`. A vector that rebuilds an environment repeats the latest such call."""
+    return call_on_each(vector, function, *args)
 
 
 @call_on_each.register(SyncVectorEnv)

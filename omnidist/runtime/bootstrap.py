@@ -51,6 +51,8 @@ class World:
     device: str
     transport_reason: str = "there is one process"
     threads: int | None = None  # this rank's fair share of the CPUs
+    # This rank's index among the ranks that may run on its CPUs, and their number.
+    cpu_sharing: tuple[int, int] = 0, 1
     made_default_group: bool = False  # omnidist, not the user, initialised torch.distributed
     make_default_group: Callable[[], object] | None = None  # set if `init` is still to make it
     peers: Peers | None = None  # None in a job of one rank
@@ -104,8 +106,8 @@ def bootstrap_world(
     placement = _complete_placement(placement, hosts)
     here = {r: each for r, each in enumerate(facts) if each["machine"] == own["machine"]}
     masks = [set(each["cpus"]) for each in here.values()]
-    sharing = sum(not mask.isdisjoint(facts[rank]["cpus"]) for mask in masks)
-    threads = cpus.thread_share(len(here), sharing)
+    sharing = [r for r, each in here.items() if set(each["cpus"]) & set(facts[rank]["cpus"])]
+    threads = cpus.thread_share(len(here), len(sharing))
     spin = len(here) <= min(len(set().union(*masks)), cpus.quota())
     detector.local_peers = _find_local_peers(rendezvous, here)
     if len(hosts) == 1 and not shared_store:  # Shared memory is quicker, and outlives rank 0.
@@ -130,6 +132,7 @@ def bootstrap_world(
 
     group = Communicator(WORLD, "", tuple(range(size)), rank, settings, detector)
     world = World(placement, group, device, threads=threads)
+    world.cpu_sharing = sharing.index(rank), len(sharing)
     if size > 1:
         options = _transport_options([each["transport"] for each in facts], spin, interface)
         counter = StoreArrivalCounter(torch_store, WORLD, size)

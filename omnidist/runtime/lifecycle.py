@@ -112,10 +112,10 @@ def raise_if_in_worker() -> None:
     role, placement = process.identify()
     if role is Role.WORKER:
         raise OmnidistError(
-            f"This process is a multiprocessing child of rank {placement.rank}, not a rank, and "
-            "cannot take part in collectives or groups. Send the value to the rank, and make the "
-            "call there. If the child is importing your script, put the training under "
-            "`if __name__ == '__main__':`."
+            f"This process is a multiprocessing child of rank {placement.rank}, or a worker of its "
+            "vector. It is not a rank, and cannot take part in collectives or groups. Send the "
+            "value to the rank, and make the call there. If the child is importing your script, "
+            "put the training under `if __name__ == '__main__':`."
         )
 
 

@@ -28,6 +28,8 @@ if TYPE_CHECKING:  # Until a process joins a job, it needs none of these.
     from omnidist.runtime.bootstrap import World
     from omnidist.runtime.communicator import Communicator
 
+VECTOR_STEP = "vector step"  # what `call_observers` are told a wait for a vector's workers is
+
 
 @dataclass(eq=False)
 class ThreadState:

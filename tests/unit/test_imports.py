@@ -13,7 +13,7 @@ LAYERS = [
     "self_check compat",
     "__init__ testing",
     "torch_api",
-    "checkpoint",
+    "checkpoint vector",
     "rl",
     "launcher ops",
     "arrays",

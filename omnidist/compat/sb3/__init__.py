@@ -1,4 +1,4 @@
-"""Trains one Stable-Baselines3 (SB3) model on all ranks. Importing this package needs SB3."""
+"""Runs Stable-Baselines3 (SB3) on all ranks or all cores. Importing this package needs SB3."""
 
 from typing import TypeVar
 
@@ -6,9 +6,12 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 from omnidist import Replica  # noqa: F401 (This gives the classes their public module names.)
 from omnidist.compat.sb3.trainer import Trainer
+from omnidist.compat.sb3.vec_env import ParallelVecEnv
 from omnidist.errors import hide_from_call_site
 
-__all__ = ["distribute"]
+__all__ = ["ParallelVecEnv", "distribute"]
+
+ParallelVecEnv.__module__ = __name__
 
 hide_from_call_site("stable_baselines3", "sb3_contrib")
 

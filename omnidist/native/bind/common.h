@@ -54,4 +54,4 @@ PyObject *new_buffer(size_t bytes);
 Span *lay_out_envelope(PyObject *header, PyObject *pairs, size_t reserved, size_t *bytes);
 
 extern PyMethodDef channel_functions[], ring_functions[], slot_functions[], tensor_functions[], buffer_functions[],
-    pickle_header_functions[], mpi_functions[];
+    pickle_header_functions[], mpi_functions[], counter_functions[];

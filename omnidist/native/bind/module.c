@@ -24,7 +24,7 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_
 PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
     PyMethodDef *tables[] = {channel_functions, ring_functions, slot_functions, tensor_functions, buffer_functions,
-                             pickle_header_functions, mpi_functions, NULL};
+                             pickle_header_functions, mpi_functions, counter_functions, NULL};
     for (PyMethodDef **table = tables; module && *table; table++)
         if (PyModule_AddFunctions(module, *table)) Py_CLEAR(module);
     return module;

@@ -1,0 +1,83 @@
+"""Steps a worker's environments by Stable-Baselines3's rules.
+
+It lies outside `sb3/`, since importing that package imports SB3 and torch, which take seconds.
+"""
+
+import os
+import sys
+from typing import Any
+from unittest import mock
+
+import gymnasium
+
+from omnidist.rl.sub_envs import layers
+from omnidist.vector import infos
+from omnidist.vector.batch import Batch
+
+
+class SB3Batch(Batch):
+    """Replies with the steps' infos as `infos`, and the resets' as `values`, by environment."""
+
+    allows_squeezing = True  # as `DummyVecEnv` does
+
+    def _make(self, index: int, is_restart: bool) -> Any:
+        monitor = sys.modules.get("stable_baselines3.common.monitor")
+        if is_restart and monitor:
+            writer = _in_new_file(monitor.ResultsWriter.__init__)
+            with mock.patch.object(monitor.ResultsWriter, "__init__", writer):
+                env = self._env_fns[index]()
+        else:
+            env = self._env_fns[index]()
+        if not isinstance(env, gymnasium.Env):
+            from stable_baselines3.common.vec_env.patch_gym import _patch_env
+
+            env = _patch_env(env)
+        if any(env.unwrapped is other.unwrapped for other in self._envs.values()):
+            raise ValueError("two of env_fns returned the same environment; each must make its own")
+        return env
+
+    def _step(self, index: int, action: Any) -> None:
+        transition = self._stepped[index].step(action)
+        observation, reward, terminated, truncated, info = transition
+        added = {"TimeLimit.truncated": truncated and not terminated}
+        if terminated or truncated:
+            final, info, self._values[index] = self._autoreset(index, transition)
+            added["terminal_observation"] = final
+        else:
+            self._store(index, observation, reward, False, False)
+            if not info and truncated is False:  # The caller fills this in, which is quicker.
+                return
+        infos.add(self._infos, index, {**info, **added})
+
+    def _add_reset_info(self, index: int, info: dict[str, Any]) -> None:
+        self._values[index] = info
+
+
+def _in_new_file(initialise: Any) -> Any:
+    """Wrap `ResultsWriter.__init__`, so that a rebuilt `Monitor` spares the old one's file."""
+
+    def wrapper(writer: Any, filename: str = "", *args: Any, **kwargs: Any) -> None:
+        stem = os.path.join(filename, "") if os.path.isdir(filename) else f"{filename}."
+        stem = stem.removesuffix("monitor.csv.")
+        initialise(writer, f"{stem}restart-{os.urandom(4).hex()}", *args, **kwargs)
+
+    return wrapper
+
+
+# These are the functions that `ParallelVecEnv` calls on the environments.
+
+
+def get_attr(env: gymnasium.Env[Any, Any], name: str) -> Any:
+    return env.get_wrapper_attr(name)
+
+
+def has_attr(env: gymnasium.Env[Any, Any], name: str) -> bool:
+    return env.has_wrapper_attr(name)
+
+
+def call_method(env: gymnasium.Env[Any, Any], name: str, args: Any, kwargs: Any) -> Any:
+    return env.get_wrapper_attr(name)(*args, **kwargs)
+
+
+def is_wrapped(env: gymnasium.Env[Any, Any], kind: type) -> bool:
+    return any(isinstance(each, kind) for each in [*layers(env)][:-1])

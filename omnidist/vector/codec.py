@@ -1,0 +1,107 @@
+"""Pickles a vector's requests and replies, so that the script's classes survive the round trip."""
+
+import contextlib
+import io
+import pickle
+import traceback
+from collections import ChainMap
+from types import FunctionType
+from typing import Any
+
+from omnidist.errors import UNPICKLABLE, OmnidistError
+from omnidist.launcher import tasks
+from omnidist.rl.sub_envs import WORKER_REDUCERS
+from omnidist.vector.batch import Failure, Reply
+
+_sent_classes: dict[int, type] = {}  # the classes that this process has sent by value, by id
+_received_classes: dict[type, int] = {}  # in a worker: its copies of them, and their ids
+
+
+class _Pickler(tasks.Pickler):
+    dispatch_table = ChainMap(WORKER_REDUCERS, tasks.Pickler.dispatch_table)  # noqa: RUF012
+
+    def __init__(self, file: io.BytesIO, is_reply: bool):
+        super().__init__(file)
+        self.by_value: dict[int, type] = {}
+        self._known_classes = _received_classes if is_reply else {}
+
+    def reducer_override(self, obj: Any) -> Any:
+        # Sent back by value, a class would overwrite the methods of the script's own with copies.
+        if isinstance(obj, type) and obj in self._known_classes:
+            return _find_sent_class, (self._known_classes[obj],)
+        if isinstance(obj, BaseException) and _has_own_arguments(type(obj)):
+            return _make_error, (type(obj), obj.args), vars(obj)
+        reduced = super().reducer_override(obj)
+        if isinstance(obj, type) and reduced is not NotImplemented:
+            self.by_value[id(obj)] = obj
+        return reduced
+
+
+def dump_request(request: object) -> bytes:
+    pickler = _Pickler(file := io.BytesIO(), is_reply=False)
+    pickler.dump(request)
+    pickler.dump(dict(pickler.by_value))
+    _sent_classes.update(pickler.by_value)
+    return file.getvalue()
+
+
+def load_request(data: bytes) -> Any:
+    unpickler = pickle.Unpickler(io.BytesIO(data))
+    request = unpickler.load()
+    _received_classes.update({copy: key for key, copy in unpickler.load().items()})
+    return request
+
+
+def dump_reply(reply: Reply, is_step: bool) -> bytes:
+    values, infos, objects, failures, _ = reply
+    errors: Any = failures and [
+        (indices, _PickledError(error), *rest) for indices, error, *rest in failures
+    ]
+    fields = values, infos, objects, errors
+    if is_step:  # Infos are nearly always plain values, for which this is several times as fast.
+        with contextlib.suppress(*UNPICKLABLE):
+            return pickle.dumps(fields, pickle.HIGHEST_PROTOCOL)
+    return _dump_by_value(fields)
+
+
+def load_reply(data: bytes, worker: int) -> Reply:
+    values, infos, objects, failures = pickle.loads(data)
+    return Reply(values, infos, objects, failures and [Failure(*each) for each in failures], worker)
+
+
+def _dump_by_value(value: object) -> bytes:
+    _Pickler(file := io.BytesIO(), is_reply=True).dump(value)
+    return file.getvalue()
+
+
+class _PickledError:
+    """Unpickles as the error, with its traceback as the cause. Its text arrives in any case."""
+
+    def __init__(self, error: BaseException):
+        self._data, self._text = b"", "".join(traceback.format_exception(error)).rstrip()
+        with contextlib.suppress(Exception):
+            self._data = _dump_by_value(error)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load_error, (self._data, self._text)
+
+
+def _load_error(data: bytes, text: str) -> BaseException:
+    error: BaseException = OmnidistError(f"an environment failed with {text.splitlines()[-1]}")
+    with contextlib.suppress(Exception):
+        error = pickle.loads(data)
+    error.__cause__ = tasks.RemoteTraceback(f"in the worker:\n{text}")
+    return error
+
+
+def _find_sent_class(key: int) -> type:
+    return _sent_classes[key]
+
+
+def _has_own_arguments(kind: type[BaseException]) -> bool:
+    """Return whether pickle would pass an error's `args` to an `__init__` that takes others."""
+    return kind.__reduce__ is BaseException.__reduce__ and isinstance(kind.__init__, FunctionType)
+
+
+def _make_error(kind: type[BaseException], args: tuple[object, ...]) -> BaseException:
+    return kind.__new__(kind, *args)

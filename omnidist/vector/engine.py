@@ -1,0 +1,305 @@
+"""Runs steps, resets and calls on a vector's workers, and repeats them on what it has restarted."""
+
+import copy
+import numbers
+import time
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from omnidist.errors import OmnidistError, WorkerLostError
+from omnidist.rl.sub_envs import call_on_each, set_on_each
+from omnidist.runtime.process import VECTOR_STEP, process
+from omnidist.system.arguments import check_int
+from omnidist.vector import options
+from omnidist.vector.arrays import Arrays, Layout
+from omnidist.vector.batch import Batch, Call, Command, Failure, Reply, Restart
+from omnidist.vector.cores import CoreShare
+from omnidist.vector.idle_threads import SpinLimiter
+from omnidist.vector.no_workers import NoWorkers
+from omnidist.vector.restarts import Restarts
+from omnidist.vector.workers import Workers
+
+Operation = tuple[str, Mapping[int, Any]]  # a method of `Batch`, and its argument by environment
+
+
+class Description(NamedTuple):
+    """Holds the attributes of an environment that a vector needs."""
+
+    observation_space: Any
+    action_space: Any
+    metadata: dict[str, Any]
+    render_mode: str | None
+
+    @classmethod
+    def of(cls, env: Any) -> "Description":
+        return cls(env.observation_space, env.action_space, env.metadata, env.render_mode)
+
+    def close(self) -> None:
+        """Do nothing. With this method, a description can stand in for its environment."""
+
+
+class Engine:
+    """Holds the state of one vector in its caller. At most one operation is running at a time.
+
+    An operation whose wait was interrupted, as by Ctrl-C, is finished before the next one starts.
+    """
+
+    def __init__(
+        self,
+        env_fns: Iterable[Callable[[], Any]],
+        make_batch: Callable[[dict[int, Any]], Batch],
+        lay_out: Callable[[list[Description]], Layout],
+        workers: int | None,
+        max_restarts: int,
+        timeout: float | None,
+    ):
+        """Start the workers and build the environments, whose descriptions `lay_out` is given."""
+        factories, timeout = options.check_factories(env_fns), options.check_timeout(timeout)
+        self.indices, cores = range(len(factories)), CoreShare()
+        self.restarts = Restarts(check_int("max_restarts", max_restarts, 0))
+        count = min(
+            options.count_workers(workers, cores.count, max_restarts, timeout), len(factories)
+        )
+        shares = [share.tolist() for share in np.array_split(self.indices, count or 1)]
+        batches = [make_batch({index: factories[index] for index in share}) for share in shares]
+        self._worker_of = [number for number, share in enumerate(shares) for _ in share]
+        self._workers = Workers(batches, cores, timeout) if count else NoWorkers(batches[0])
+        self._spin_limiter = SpinLimiter() if count else None
+        self._end = weakref.finalize(self, self._workers.end)
+        self._layout: Layout | None = None
+        self.side = 0  # the side of the arrays that has the latest results
+        self._operation: Operation | None = None
+        self._replies: list[Reply] = []  # of that operation, so far
+        self._step_replies: list[Reply] | None = None  # None unless a step is to be waited for
+        self._has_begun = False  # whether there are episodes that a restart must replace
+        self._fatal: BaseException | None = None  # why the vector can only be closed
+        try:
+            self._start(shares, lay_out)
+        except BaseException:
+            self._end()
+            raise
+
+    def _start(self, shares: list[list[int]], lay_out: Callable[[Any], Layout]) -> None:
+        self._workers.open()
+        self._operation = "call", dict.fromkeys(self.indices, (Description.of,))
+        for number, share in enumerate(shares):
+            commands = [("build", dict.fromkeys(share)), self._own_part(share)]
+            self._workers.start(number, [self._seed_globals(), *commands])
+        # Keep a copy, since wrappers such as SB3's `VecNormalize` change the vector's spaces.
+        layout = copy.deepcopy(lay_out(_values_of(self._finish(), self.indices)))
+        self.arrays, self._layout = Arrays(layout, self._workers.allocate), layout
+        self._shared_actions = {
+            (view.dtype, view.shape): (view, 2 * at) for at, view in enumerate(self.arrays.actions)
+        }
+        self._step: Operation = "step", dict.fromkeys(self.indices)  # A retry needs no action.
+        self._run(("call", dict.fromkeys(self.indices, (id,))), ("attach", layout))
+
+    @property
+    def pids(self) -> list[int]:
+        return self._workers.pids if self._end.alive else []
+
+    def start_step(self, actions: Any, split: Callable[[Any], Sequence[Any]]) -> None:
+        """Start a step. If the actions fit no shared array, `split` gives each environment's."""
+        if self._operation or self._fatal:
+            self._settle()
+        if self._step_replies is not None:
+            raise OmnidistError("step_async was called twice, with no step_wait in between")
+        side, is_array = 1 - self.side, type(actions) is np.ndarray
+        if shared := is_array and self._shared_actions.get((actions.dtype, actions.shape)):
+            shared[0][...] = actions
+            self._workers.send_step(shared[1] + side)
+        elif len(each := split(actions)) == len(self.indices):
+            self._send(("step", dict(enumerate(each))), ("use_side", side))
+        else:
+            raise ValueError(f"there are {len(each)} actions for {len(self.indices)} environments")
+        self._operation, self._has_begun = self._step, True
+        self._replies = self._step_replies = []
+
+    def finish_step(self) -> list[Reply]:
+        """Wait for the step, and return its replies. The rest is on the arrays' `side`."""
+        replies, self._step_replies = self._step_replies, None
+        if replies is None:
+            raise OmnidistError("step_wait was called with no step_async before it")
+        start = time.perf_counter()
+        if self._operation:
+            self._finish()
+        end = time.perf_counter()
+        if self._spin_limiter:
+            self._spin_limiter.note_step(start, end)
+        for observer in process.call_observers:
+            observer(None, VECTOR_STEP, 0, end - start, end - start)
+        return replies
+
+    def reset(self, arguments: Mapping[int, dict[str, Any]]) -> list[Reply]:
+        """Reset some environments, each with its keyword arguments. A started step is dropped."""
+        self._settle()
+        self._step_replies, self._has_begun = None, True
+        first: list[Command] = [("use_side", self.side)]
+        seeds = [each["seed"] for each in arguments.values()]
+        if seeds := [int(seed) for seed in seeds if isinstance(seed, numbers.Integral)]:
+            self.restarts.follow_seeds(seeds)
+            first.append(self._seed_globals())
+        return self._run(("reset", arguments), *first)
+
+    def call(self, indices: Sequence[int], function: Callable[..., Any], *args: Any) -> list[Any]:
+        """Return `function(env, *args)` for each of these environments."""
+        return _values_of(self._run(("call", dict.fromkeys(indices, (function, *args)))), indices)
+
+    def set(self, key: Hashable, calls: Mapping[int, Call]) -> list[Any]:
+        """Make a call on each of these environments, and return the results. When an environment
+        is rebuilt, its latest call with each key is made again."""
+        results = _values_of(self._run(("call", calls)), calls)
+        self.restarts.remember(key, calls)
+        return results
+
+    def close(self) -> None:
+        if self._end.alive:
+            self._fatal = OmnidistError("it has been closed")
+            try:
+                replies = self._workers.close_envs()
+            finally:
+                self._end()
+            _raise_first([failure for reply in replies for failure in reply.failures])
+
+    def _run(self, operation: Operation, *first: Command) -> list[Reply]:
+        """Run the operation, with the `first` commands before it, and return its replies."""
+        self._settle()
+        self._send(operation, *first)
+        self._operation, self._replies = operation, []
+        return self._finish()
+
+    def _send(self, operation: Operation, *first: Command) -> None:
+        name, arguments = operation
+        by_worker: defaultdict[int, dict[int, Any]] = defaultdict(dict)
+        for index, argument in arguments.items():
+            by_worker[self._worker_of[index]][index] = argument
+        self._workers.send({number: [*first, (name, own)] for number, own in by_worker.items()})
+
+    def _settle(self) -> None:
+        """Finish any operation that is still running. Raise if the vector is no longer usable."""
+        if self._fatal:
+            kind = WorkerLostError if isinstance(self._fatal, WorkerLostError) else OmnidistError
+            raise kind(f"the vector cannot be used any more: {self._fatal}")
+        if self._operation:
+            self._finish()
+
+    def _finish(self) -> list[Reply]:
+        """Wait for the operation, restarting what fails, and return its replies."""
+        assert self._operation
+        replies, side = self._replies, self.side ^ (self._operation[0] == "step")
+        unabsorbed: list[Failure] = []
+        while new := self._workers.receive():
+            replies += new
+            for reply in new:
+                for path, index, value in reply.objects:
+                    self.arrays.sides[side].parts[path][index] = value
+            failures = [each for reply in new for each in reply.failures if each.needs_restart]
+            if not (failures and self.restarts.absorb(failures)):
+                unabsorbed = failures
+                break
+            self._restart(failures, side)
+        self._operation, self.side = None, side
+        if replies:
+            self._raise_any(replies, unabsorbed)
+        return replies
+
+    def _raise_any(self, replies: list[Reply], unabsorbed: list[Failure]) -> None:
+        count, limit = self.restarts.count, self.restarts.limit
+        if unabsorbed and (limit or unabsorbed[0].is_worker_lost):
+            self._fatal = unabsorbed[0].error
+            if limit:
+                _add_note(
+                    self._fatal, f"{count} + {len(unabsorbed)} failures pass max_restarts={limit}."
+                )
+        others = [each for reply in replies for each in reply.failures if not each.needs_restart]
+        if unabsorbed or others:
+            if replies is self._step_replies:
+                self._step_replies = None
+            _raise_first(unabsorbed or others)
+
+    def _restart(self, failures: list[Failure], side: int) -> None:
+        """Have the failed environments built again, and then do their part of the operation."""
+        by_worker: defaultdict[int, list[int]] = defaultdict(list)
+        for failure in failures:
+            by_worker[self._worker_of[failure.indices[0]]] += failure.indices
+        attach: list[Command] = (
+            [("attach", self._layout), ("use_side", side)] if self._layout else []
+        )
+        for number, indices in by_worker.items():
+            commands = [*attach, *self._plan_restart(indices)]
+            if failures[0].is_worker_lost:  # Losses never come together with other failures.
+                self._replies[:] = [each for each in self._replies if each.worker != number]
+                self._workers.start(number, [self._seed_globals(), *commands])
+            else:
+                self._workers.send({number: commands})
+
+    def _plan_restart(self, indices: list[int]) -> list[Command]:
+        (name, again), restarts = self._own_part(indices), {}
+        for index in indices:
+            seed, settings = self.restarts.new_seed(index), self.restarts.settings_of(index)
+            restarts[index] = Restart(settings)
+            if name == "reset" and index in again:
+                again[index] = {**again[index], "seed": seed}
+            elif self._has_begun:
+                last = self.arrays.sides[self.side]
+                has_ended = bool(last.terminated[index] or last.truncated[index])
+                observation = self.arrays.read_one(self.side, index)
+                restarts[index] = Restart(settings, seed, observation, has_ended)
+        return [("build", restarts), (name, again)]
+
+    def _own_part(self, indices: list[int]) -> tuple[str, dict[int, Any]]:
+        """Return these environments' part of the running operation."""
+        assert self._operation
+        name, arguments = self._operation
+        return name, {index: arguments[index] for index in indices if index in arguments}
+
+    def _seed_globals(self) -> Command:
+        return "seed_globals", self.restarts.new_seed("global streams")
+
+
+def _values_of(replies: list[Reply], indices: Iterable[int]) -> list[Any]:
+    values = {index: value for reply in replies for index, value in reply.values.items()}
+    return [values[index] for index in indices]
+
+
+def _add_note(error: BaseException, text: str) -> None:
+    """Add a line to the error's traceback. Python 3.10 has no `add_note`, and does not print it."""
+    vars(error).setdefault("__notes__", []).append(f"omnidist: {text}")
+
+
+def _raise_first(failures: list[Failure]) -> None:
+    if failures:
+        indices, error, _, is_worker_lost = failures[0]
+        if indices and not is_worker_lost:
+            _add_note(error, f"this was raised in environment {indices[0]}.")
+        raise error
+
+
+class HasEngine:
+    """Gives both libraries' vectors the attributes that they have in common."""
+
+    _engine: Engine
+
+    @property
+    def restarts(self) -> int:
+        """The number of failures that have been absorbed so far."""
+        return self._engine.restarts.count
+
+    @property
+    def worker_pids(self) -> list[int]:
+        """The process ids of the workers, in the order of their environments."""
+        return self._engine.pids
+
+
+@call_on_each.register(HasEngine)
+def _call_on_each(vector: HasEngine, function: Callable[..., Any], *args: Any) -> list[Any]:
+    return vector._engine.call(vector._engine.indices, function, *args)
+
+
+@set_on_each.register(HasEngine)
+def _set_on_each(vector: HasEngine, function: Callable[..., Any], *args: Any) -> list[Any]:
+    return vector._engine.set(function, dict.fromkeys(vector._engine.indices, (function, *args)))
