@@ -21,9 +21,10 @@ ifeq ($(PINS)$(filter torch==2.8.% torch==2.9.% torch==2.10.%,$(TORCH)),)
 TRAINERS := .venv/trainers.installed
 endif
 MPI4PY := 4.1.2
+SB3 := 2.9.2
 INSTALL := $(BIN)/python -m pip install --quiet "$(TORCH)" $(PINS)
 
-.PHONY: demo test quick lint pytest bench time-to-result hardware wheels mpi docs dist soak chaos fuzz sanitize mpi4py-tests
+.PHONY: demo test quick lint pytest bench time-to-result hardware wheels mpi docs dist soak chaos fuzz sanitize mpi4py-tests sb3-tests bench-vector
 
 demo: .venv/examples.installed .venv/mujoco.installed
 	$(BIN)/python examples/ppo.py --env Hopper-v5 --steps 200000 --parallel $(RANKS)
@@ -56,7 +57,10 @@ bench: mpi .venv/bench.installed .venv/omnisafe.installed .venv/faster-fifo.inst
 	$(BIN)/python benchmarks/replicas.py
 	$(BIN)/python benchmarks/rollout.py
 
-time-to-result: .venv/bench.installed
+bench-vector: .venv/bench.installed .venv/atari.installed .venv/vector-peers.installed
+	$(BIN)/python benchmarks/vector.py
+
+time-to-result: .venv/bench.installed .venv/atari.installed
 	$(BIN)/python benchmarks/time_to_result.py
 
 hardware:
@@ -89,6 +93,11 @@ fuzz: .venv/test.installed
 mpi4py-tests: .venv/test.installed build/mpi4py-$(MPI4PY)/test
 	$(BIN)/python tests/stress/mpi4py_suite.py build/mpi4py-$(MPI4PY)/test
 
+# Also runs the tests of the wrappers that `make test` skips for lack of their packages.
+sb3-tests: .venv/test.installed .venv/wrappers.installed build/stable_baselines3-$(SB3)/tests
+	$(BIN)/python tests/stress/sb3_suite.py build/stable_baselines3-$(SB3)/tests/test_vec_envs.py
+	$(BIN)/pytest tests/vector -k wrapper
+
 # Builds in a copy, so that the C extension in this tree is unchanged. Leak detection is off,
 # because Python leaks by design. The quarantine is small, because tests of memory use would count
 # the freed memory that the sanitizer holds there.
@@ -110,6 +119,11 @@ build/mpi4py-%/test: | .venv/test.installed
 	  --dest build mpi4py==$*
 	tar -xzf build/mpi4py-$*.tar.gz -C build mpi4py-$*/test
 
+build/stable_baselines3-%/tests: | .venv/test.installed
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary stable-baselines3 \
+	  --no-build-isolation --dest build stable-baselines3==$*
+	tar -xzf build/stable_baselines3-$*.tar.gz -C build stable_baselines3-$*/tests/test_vec_envs.py
+
 .venv/mpi/%: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --ignore-installed --prefix $@ $*
 
@@ -122,6 +136,12 @@ build/mpi4py-%/test: | .venv/test.installed
 # platforms for which it has no wheel.
 .venv/faster-fifo.installed: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet "faster-fifo>=1.5.2"
+	touch $@
+
+# PufferLib's dependencies are left out: they pin another torch, and its vectors need none of them.
+.venv/vector-peers.installed: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet envpool==1.2.5
+	$(BIN)/python -m pip install --quiet --no-deps pufferlib-core==3.0.23
 	touch $@
 
 .venv/%.installed: setup.cfg setup.py $(C_SOURCES) | $(BIN)/python

@@ -32,7 +32,7 @@ if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # `--quick` leaves out these folders. It keeps to two pools, since each takes seconds to start.
-NOT_QUICK_FOLDERS = [TESTS / "jobs", TESTS / "slow", TESTS / "stress"]
+NOT_QUICK_FOLDERS = [TESTS / name for name in ("jobs", "slow", "stress", "vector")]
 QUICK_POOLS = ["shm-2", "shm-3"]
 # These xdist groups run first because they are slow, though they start few jobs or none.
 FIRST_GROUPS = ["pools", "gloo_pools", *QUICK_POOLS]

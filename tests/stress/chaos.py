@@ -3,10 +3,11 @@
     make chaos                          # 200 trials of each kind
     make chaos FLAGS="--messages 20"    # only the kinds that are named
 
-There are four kinds of trial. --faults kills or stops a random rank. --signals sends Ctrl-C,
+There are five kinds of trial. --faults kills or stops a random rank. --signals sends Ctrl-C,
 SIGTERM to the parent, or SIGTERM to every process, in a job that saves checkpoints and has vector
 environments. --clean lets a job end on a collective, and it must exit silently with status 0.
 --messages kills a sender or a publisher in mid-write, or one of the ranks that read.
+--vectors makes a parallel vector's environments raise, crash or hang, and kills its workers.
 At the end it prints how long the jobs took to notice a kill, and to end.
 """
 
@@ -30,6 +31,7 @@ from omnidist.checkpoint import archive
 from omnidist.checkpoint.codec import decode
 from omnidist.checkpoint.torch_io import tree_from_bytes
 from stress.chaos_messages import WAYS, Progress
+from stress.chaos_vectors import vector_trial
 from support.jobs import TESTS, Jobs, wait_until
 
 TIMEOUT = 5
@@ -263,6 +265,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     clean = functools.partial(trial, faulty=False)
     trials = {"faults": trial, "signals": signal_trial, "clean": clean, "messages": message_trial}
+    trials["vectors"] = vector_trial
     for name in trials:
         parser.add_argument(f"--{name}", type=int, metavar="TRIALS")
     parser.add_argument("--seed", type=int, default=0, help="of the first trial")

@@ -1,0 +1,1 @@
+"""Tests of the parallel vector environments, with real workers."""

@@ -1,0 +1,338 @@
+"""A vector's workers resemble their caller, share out its cores, and never outlive it."""
+
+import contextlib
+import gc
+import os
+import random
+import signal
+import sys
+import textwrap
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+from omnidist.system import cpus
+from omnidist.vector import ParallelVectorEnv
+from omnidist.vector.cores import CoreShare
+from support.envs import Counter, calls_of, counters
+from support.jobs import TESTS, importing_from, wait_until
+from support.ranks import linux
+
+closing = contextlib.closing
+HELPERS = importing_from(TESTS)
+IMPORTS = """
+import gymnasium as gym, numpy as np
+from omnidist.vector import ParallelVectorEnv
+from support.envs import Counter, counters, plan_fault
+"""
+
+
+def start(jobs, script, *arguments, **options):
+    return jobs.start_script(IMPORTS + textwrap.dedent(script), *arguments, env=HELPERS, **options)
+
+
+def test_a_script_needs_no_guard_and_its_classes_and_ids_work(jobs):
+    (jobs.folder / "elsewhere").mkdir()
+    (jobs.folder / "elsewhere" / "simulator.py").write_text(
+        "import gymnasium as gym\n"
+        "from support.envs import Counter\n"
+        "gym.register('Packaged-v0', 'simulator:Counter', max_episode_steps=50)\n"
+    )
+    script = """
+        import dataclasses, threading, warnings
+        print("the script runs")
+        sys.path.append(os.path.abspath("elsewhere"))
+        os.chdir("elsewhere")
+        os.environ["SETTING"] = "é $HOME"
+        warnings.filterwarnings("ignore", "unwanted")
+        import simulator
+        gym.spec("Packaged-v0").max_episode_steps = 2
+        LEVEL = 1
+
+        @dataclasses.dataclass
+        class Event:
+            step: int
+            def level(self):
+                return LEVEL
+
+        class Crash(Exception):
+            pass
+
+        class Own(Counter):
+            def step(self, action):
+                warnings.warn("unwanted")
+                return *super().step(action)[:4], {"event": Event(3)}
+            def look(self):
+                folder, heavy = os.path.basename(os.getcwd()), "torch._C" in sys.modules
+                return [folder, os.environ["SETTING"], sys.argv[1:], heavy]
+            def crash(self):
+                raise Crash("its text")
+
+        gym.register("Own-v0", Own, disable_env_checker=True)
+        gym.register("Locked-v0", Own, kwargs={"folder": threading.Lock()})
+        make = lambda name: lambda: gym.make(name, disable_env_checker=True)
+        envs = ParallelVectorEnv([make("Own-v0"), *[make("Packaged-v0")] * 2], workers=1)
+        envs.reset()
+        envs.step([0] * 3)
+        *_, truncated, info = envs.step([0] * 3)
+        LEVEL = 2
+        report([truncated.tolist(), type(info["event"][0]) is Event, Event(0).level()])
+        envs = ParallelVectorEnv([Own], workers=1)
+        report(envs.call("look")[0])
+        try:
+            envs.call("crash")
+        except Crash as error:
+            report(str(error))
+        try:
+            ParallelVectorEnv([make("Locked-v0")], workers=1)
+        except TypeError as error:
+            report(str(error))
+    """
+    result = start(jobs, script, "--flag").finish()
+    stepped, seen, crash, locked = result.succeeded()
+    assert result.stdout.count("the script runs") == 1
+    assert stepped == [[False, True, True], True, 2]
+    assert seen == ["elsewhere", "é $HOME", ["--flag"], False]
+    assert crash == "its text" and "the registration of Locked-v0 cannot be pickled" in locked
+
+
+def test_a_module_that_makes_a_vector_as_it_is_imported_is_refused(jobs):
+    module = "def make():\n    return Counter()\nenvs = ParallelVectorEnv([make], workers=1)\n"
+    (jobs.folder / "experiment.py").write_text(IMPORTS + module)
+    result = start(jobs, "import experiment").finish()
+    assert result.status == 1 and "while it is being imported" in result.stderr.splitlines()[-1]
+
+
+def test_each_factory_is_called_once_and_in_a_worker(tmp_path):
+    with closing(ParallelVectorEnv(counters(tmp_path, 7), workers=2)) as envs:
+        first, second = envs.worker_pids
+        expected = [(first if index < 4 else second, index) for index in range(7)]
+        assert sorted(calls_of(tmp_path, "build"), key=lambda call: call[1]) == expected
+    assert sorted(calls_of(tmp_path, "close")) == sorted(expected) and envs.worker_pids == []
+
+
+def test_global_streams_differ_and_follow_the_seed():
+    class Noisy(Counter):
+        def draw(self):
+            return random.random(), np.random.rand()
+
+    before = np.random.get_state()[1:3]
+    with closing(ParallelVectorEnv([Noisy] * 2, workers=2)) as envs:
+        draws = [envs.call("draw")]
+        for seed in 1, 2, 1:
+            envs.reset(seed=seed)
+            draws.append(envs.call("draw"))
+    assert draws[1] == draws[3] and len(set(np.ravel(draws[:3]))) == 12
+    ParallelVectorEnv([Noisy], workers=0).reset(seed=1)
+    assert all(map(np.array_equal, np.random.get_state()[1:3], before))
+
+
+@linux
+def test_the_workers_outlive_their_thread_sleep_and_end_with_the_last_reference(tmp_path):
+    made = []
+    thread = threading.Thread(
+        target=lambda: made.append(ParallelVectorEnv(counters(tmp_path, 1), workers=1))
+    )
+    thread.start()
+    thread.join()
+    made[0].reset()
+    worker = psutil.Process(*made[0].worker_pids)
+    before = sum(worker.cpu_times()[:2])
+    time.sleep(1)
+    assert sum(worker.cpu_times()[:2]) - before < 0.1
+    assert made[0].step([0])[1] == [1]
+    gc.disable()
+    try:
+        made.clear()
+    finally:
+        gc.enable()
+    assert not worker.is_running() and calls_of(tmp_path, "close") == [(worker.pid, 0)]
+
+
+def test_an_environments_own_processes_can_be_terminated(jobs):
+    script = """
+        import multiprocessing, subprocess
+        class Server(Counter):
+            def stop_children(self):
+                forked = multiprocessing.get_context("fork").Process(target=time.sleep, args=[99])
+                forked.start()
+                forked.terminate()
+                forked.join()
+                statuses = [forked.exitcode]
+                for number in signal.SIGTERM, signal.SIGINT:
+                    (child := subprocess.Popen(["sleep", "99"])).send_signal(number)
+                    statuses.append(child.wait())
+                return statuses
+        envs = ParallelVectorEnv([Server], workers=1)
+        if not os.fork():
+            sys.exit()  # A forked child's exit must not end the workers.
+        os.wait()
+        report(envs.call("stop_children")[0])
+    """
+    assert start(jobs, script).finish().succeeded() == [[-15, -15, -2]]
+
+
+HANGING = """
+import subprocess
+def make(index):
+    subprocess.Popen(["sleep", "999"], start_new_session=index == 0)
+    return Counter(".", index)
+envs = ParallelVectorEnv([lambda i=i: make(i) for i in range(3)], workers=3)
+envs.reset()
+plan_fault(".", 0, "step", "hang in C")
+plan_fault(".", 1, "step", "hang in Python")
+report("ready")
+"""
+
+
+@pytest.mark.parametrize("ending", ["SIGKILL", "Ctrl-C", "an exception"])
+def test_nothing_outlives_the_caller_and_what_can_be_closed_is(jobs, ending):
+    last = (
+        "envs.step_async([0] * 3); input(); 1 / 0"
+        if ending == "an exception"
+        else "envs.step([0] * 3)"
+    )
+    job = start(jobs, HANGING + last, stdin=-1, start_new_session=True)
+    job.wait_for_reports(1)
+    wait_until(lambda: len(calls_of(jobs.folder, "step")) == 3, 30)
+    time.sleep(0.2)
+    if ending == "an exception":
+        job.process.stdin.write(b"\n")
+    else:
+        os.killpg(job.process.pid, signal.SIGKILL if ending == "SIGKILL" else signal.SIGINT)
+    job.process.stdin.close()
+    result = job.finish(10)
+    wait_until(lambda: not jobs.processes(), 3)
+    assert result.stderr.count("Traceback") == (ending != "SIGKILL"), result.stderr
+    assert sorted(index for _, index in calls_of(jobs.folder, "close")) == [1, 2]
+
+
+def test_after_ctrl_c_in_a_step_the_vector_goes_on():
+    class Interrupting(Counter):
+        def step(self, action):
+            if action:
+                os.kill(os.getppid(), signal.SIGINT)
+                time.sleep(0.5)
+            return super().step(action)
+
+    with closing(ParallelVectorEnv([Interrupting] * 2, workers=2)) as envs:
+        envs.reset()
+        with pytest.raises(KeyboardInterrupt):
+            envs.step(np.array([0, 1]))
+        observations, *_, info = envs.step(np.array([0, 0]))
+        assert observations[:, 2].tolist() == info["step"].tolist() == [2, 2]
+
+
+def test_a_schedulers_signals_to_all_processes_spare_the_workers(jobs):
+    script = """
+        for number in signal.SIGTERM, signal.SIGINT, signal.SIGUSR1:
+            signal.signal(number, lambda *_: None)
+        report("ready")
+        envs = ParallelVectorEnv(counters(None, 2), workers=2)
+        envs.reset()
+        for _ in range(100):
+            envs.step([0, 0])
+            time.sleep(0.003)
+    """
+    job = start(jobs, script)
+    job.wait_for_reports(1)
+    while job.process.poll() is None:  # This covers the workers' start too.
+        for each in jobs.processes():
+            with contextlib.suppress(psutil.Error):
+                if "reaper" not in " ".join(each.cmdline()) and each.pid != job.process.pid:
+                    each.send_signal(random.choice([signal.SIGTERM, signal.SIGINT, signal.SIGUSR1]))
+        time.sleep(0.02)
+    job.finish().succeeded()
+
+
+@linux
+def test_ranks_divide_the_cores_and_one_ranks_restart_disturbs_no_other(jobs):
+    script = """
+        if fork(2):
+            sys.exit()
+        class Ranked(Counter):
+            def where(self):
+                return [get_rank(), is_master(), sorted(os.sched_getaffinity(0))]
+        plain = ParallelVectorEnv([Ranked] * 64)
+        envs = ParallelVectorEnv([Ranked] * 64, max_restarts=1)
+        envs.reset()
+        with profile() as timings:
+            for step in range(4):
+                if step == 2 and get_rank() == 1:
+                    os.kill(envs.worker_pids[0], signal.SIGKILL)
+                lost = dist_sum(int(envs.step([0] * 64)[3].any()))
+                assert lost == (step == 2)
+        calls = [row.calls for row in timings.rows if row.name == "vector step"]
+        assert "waited for its vector environments" in str(timings)
+        counts = len(plain.worker_pids), len(envs.worker_pids), envs.restarts
+        report([*counts, calls, envs.call("where")])
+    """
+    result = start(jobs, script).finish()
+    assert result.status == 0 and result.stderr.count("omnidist: restart 1 of") == 1, result
+    share, used = min(max(1, cpus.count_usable() // 2), 64), []
+    for rank, (plain, workers, restarts, calls, places) in enumerate(result.reports):
+        assert (plain, workers, restarts, calls) == (share * (share > 1), share, rank, [4, 4])
+        assert {(each[0], each[1]) for each in places} == {(rank, False)}
+        used.append({cpu for each in places for cpu in each[2]})
+    assert used[0].isdisjoint(used[1]) or cpus.count_usable() < 2
+
+
+def test_workers_divide_all_the_cores_so_that_jobs_need_not_share_any(monkeypatch):
+    monkeypatch.setattr(cpus, "allowed", lambda: list(range(16)))
+    monkeypatch.setattr(cpus, "quota", lambda: float("inf"))
+    monkeypatch.setattr(cpus, "group_by_core", lambda found: [[n, n + 8] for n in found if n < 8])
+    share = CoreShare()
+    assert share.count == 8
+    for workers, fewest in (2, 8), (5, 2), (8, 2), (16, 1):
+        parts = [share.cpus_of(worker, workers) for worker in range(workers)]
+        assert sorted(cpu for part in parts for cpu in part) == list(range(16))
+        assert min(map(len, parts)) == fewest and share.allows_yielding(workers)
+    assert len(share.cpus_of(3, 17)) == 16 and not share.allows_yielding(17)
+    monkeypatch.setattr(cpus, "quota", lambda: 2.0)  # Yielding would use up the quota.
+    assert CoreShare().count == 2 and not CoreShare().allows_yielding(2)
+
+
+@linux
+def test_openmp_has_more_threads_than_cpus_in_a_rollout_and_only_then(jobs):
+    """That is what keeps torch's idle threads from spinning. The thread count must not change."""
+    script = """
+        import psutil, torch
+        torch.set_num_threads(2)
+        class Slow(Counter):
+            def step(self, action):
+                time.sleep(0.005)
+                return super().step(action)
+        envs = ParallelVectorEnv([Slow], workers=1)
+        envs.reset()
+        torch.ones(10**6).sum()
+        count = psutil.Process().num_threads
+        before, most = count(), 0
+        for _ in range(50):
+            envs.step([0])
+            most = max(most, count())
+        end = time.monotonic() + 20
+        while count() > before and time.monotonic() < end:
+            time.sleep(0.01)
+        has_grown = most - before > len(os.sched_getaffinity(0))
+        report([has_grown, count() - before, torch.get_num_threads()])
+    """
+    assert start(jobs, script).finish().succeeded() == [[True, 0, 2]]
+
+
+def test_an_old_gymnasium_is_refused(jobs):
+    script = "import gymnasium; del gymnasium.vector.AutoresetMode; import omnidist.vector"
+    result = jobs.start([sys.executable, "-c", script]).finish()
+    assert "need Gymnasium 1.1 or later" in result.stderr.splitlines()[-1]
+
+
+@linux
+def test_a_lack_of_descriptors_is_named(jobs):
+    script = """
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (30, 30))
+        ParallelVectorEnv([Counter] * 32, workers=32)
+    """
+    assert "raise `ulimit -n`" in start(jobs, script).finish().stderr.splitlines()[-1]
