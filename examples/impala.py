@@ -4,6 +4,7 @@
 
 Rank 0 learns and all other ranks act, each at its own pace. A lone process alternates between the
 two. Training ends when the last 100 episodes reach the target return, after --steps, or on SIGTERM.
+A simulator that raises, crashes or hangs is restarted, and costs only the episodes in its worker.
 """
 
 import argparse
@@ -22,6 +23,7 @@ import torch
 from torch import Tensor, nn
 
 import omnidist
+from omnidist.vector import ParallelVectorEnv
 
 GAMMA, ENTROPY_BONUS = 0.99, 0.01
 
@@ -38,6 +40,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--target-return", type=float, help="default: the environment's own threshold; inf: none")
     add("--csv", type=Path, default=Path("runs/impala.csv"))
     add("--num-envs", type=int, default=16, help="environments of each actor")
+    add("--workers", type=int, help="processes that step each actor's environments; default: cores")
+    add("--max-restarts", type=int, default=100, help="simulator failures that an actor survives")
+    add("--timeout", type=float, default=60, help="seconds after which a step counts as hung")
     add("--horizon", type=int, default=20, help="steps of each environment in a rollout")
     add("--depth", type=int, default=2, help="rollouts that each actor may have in the queue")
     add("--lr", type=float, default=5e-4, help="falls to 0 over --steps")
@@ -105,7 +110,8 @@ def act(
             running += reward
             for i in ended.nonzero()[0]:
                 next_obs[i] = info["final_obs"][i]  # `after` already shows the next episode.
-                returns.append(float(running[i]))
+                if not ("restarted" in info and info["restarted"][i]):  # not a whole episode
+                    returns.append(float(running[i]))
                 running[i] = 0
             reward = np.float32(args.reward_scale * reward)
             steps.append((obs, action, log_prob, reward, next_obs, terminated, ended))
@@ -204,10 +210,15 @@ def main() -> None:
         sys.exit()
 
     env_seed = omnidist.seed_all(args.seed)
+    is_actor = omnidist.world_size() == 1 or not omnidist.is_master()
+    workers = args.workers if is_actor else 0  # The learner needs only the spaces.
     # With the default autoreset mode, each reset would add a step that is not a transition.
-    envs: Any = gym.vector.SyncVectorEnv(
+    envs: Any = ParallelVectorEnv(
         [lambda: gym.wrappers.FlattenObservation(gym.make(args.env))] * args.num_envs,
         autoreset_mode=gym.vector.AutoresetMode.SAME_STEP,
+        workers=workers,
+        max_restarts=args.max_restarts,
+        timeout=None if workers == 0 else args.timeout,
     )
     inputs, choices = envs.single_observation_space.shape[0], envs.single_action_space.n
     policy, critic = mlp(inputs, choices), mlp(inputs, 1)

@@ -22,6 +22,7 @@ import torch
 from torch import Tensor, nn
 
 import omnidist
+from omnidist.vector import ParallelVectorEnv
 
 GAMMA, GAE_LAMBDA, HORIZON, REWARD_SCALE = 0.99, 0.95, 16, 0.1
 FACTORS = (0.8, 1.25)  # A copied setting is multiplied by one of these.
@@ -34,6 +35,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--parallel", type=int, default=1, help="number of ranks, in all teams together")
     add("--teams", type=int, default=4, help="reduced to the number of ranks if above it")
+    add("--workers", type=int, default=0, help="processes that step each rank's environments")
     add("--seed", type=int, default=1)
     add("--env", default="CartPole-v1", help="a Gymnasium id; discrete actions")
     add("--csv", type=Path, default=Path("runs/pbt.csv"))
@@ -64,9 +66,10 @@ class Member:
     def __init__(self, args: argparse.Namespace, settings: dict[str, float], seed: int) -> None:
         count = omnidist.local_share(max(args.num_envs, omnidist.world_size()))
         # With the default autoreset mode, each reset would add a step that is not a transition.
-        self.envs: Any = gym.vector.SyncVectorEnv(
+        self.envs: Any = ParallelVectorEnv(
             [lambda: gym.wrappers.FlattenObservation(gym.make(args.env))] * count,
             autoreset_mode=gym.vector.AutoresetMode.SAME_STEP,
+            workers=args.workers,
         )
         self.envs.reset(seed=seed)
         inputs = gym.spaces.flatdim(self.envs.single_observation_space)

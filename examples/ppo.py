@@ -1,6 +1,7 @@
 """PPO on any number of ranks, for discrete or continuous actions.
 
     python examples/ppo.py --parallel 2
+    python examples/ppo.py --workers 8 --device cuda --env Humanoid-v5
     python examples/ppo.py --parallel 2 --env InvertedPendulum-v5 --checkpoint runs/pendulum.pt
 
 --num-envs, --batch and --steps are totals over all ranks, so more ranks share the same work.
@@ -12,6 +13,7 @@ import csv
 import math
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +24,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import omnidist
+from omnidist.vector import ParallelVectorEnv
 
 COLUMNS = ["steps", "seconds", "episodes", "return", "return_100", "value_loss", "kl", "epochs"]
 
@@ -40,7 +43,9 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     add("--checkpoint", type=Path, help="save here, and resume from here if the file exists")
     add("--save-every", type=int, default=20, help="updates between checkpoints")
     add("--num-envs", type=int, default=32, help="in total; each rank gets at least one")
-    add("--async-envs", action="store_true", help="run each environment in its own process")
+    add("--workers", type=int, default=0, help="processes that step each rank's environments")
+    add("--async-envs", action="store_true", help="use Gymnasium's AsyncVectorEnv, to compare")
+    add("--device", default="cpu", help="where the networks run, such as cuda")
     add("--batch", type=int, default=4096, help="environment steps per update")
     add("--minibatches", type=int, default=8)
     add("--epochs", type=int, default=10)
@@ -55,6 +60,8 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     args.num_envs = max(args.num_envs, args.parallel)
     if min(args.minibatches, args.epochs, args.save_every) < 1:
         parser.error("--minibatches, --epochs and --save-every must be at least 1")
+    if args.workers and args.async_envs:
+        parser.error("--workers and --async-envs exclude each other")
     if not args.num_envs * args.minibatches <= args.batch <= args.steps:
         parser.error("--batch must be between --num-envs times --minibatches, and --steps")
     with gym.make(args.env) as env:
@@ -126,11 +133,18 @@ class Experience(NamedTuple):
     discounted: Tensor
 
 
+def choose_vector(args: argparse.Namespace) -> Any:
+    if args.workers:
+        return partial(ParallelVectorEnv, workers=args.workers)
+    return gym.vector.AsyncVectorEnv if args.async_envs else gym.vector.SyncVectorEnv
+
+
 class Collector:
     """This rank's environments. Their episodes carry on from one batch to the next."""
 
-    def __init__(self, name: str, count: int, gamma: float, in_workers: bool = False) -> None:
-        vector = gym.vector.AsyncVectorEnv if in_workers else gym.vector.SyncVectorEnv
+    def __init__(
+        self, name: str, count: int, gamma: float, vector: Any = gym.vector.SyncVectorEnv
+    ) -> None:
         # With the default autoreset mode, each reset would add a step that is not a transition.
         self.envs: Any = vector(
             [lambda: gym.make(name)] * count, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP
@@ -145,10 +159,11 @@ class Collector:
     def collect(self, agent: Agent, horizon: int) -> tuple[Experience, list[float]]:
         """Return `horizon` steps of each environment, and the returns of episodes that ended."""
         space: Any = self.envs.single_action_space
-        steps, finished = [], []
+        steps, finished, device = [], [], agent.obs_stats.mean.device
         for _ in range(horizon):
             obs = self.obs
-            action = agent.act(agent.normalize(torch.from_numpy(obs).float())).numpy()
+            inputs = agent.normalize(torch.from_numpy(obs).to(device, torch.float32))
+            action = agent.act(inputs).cpu().numpy()
             allowed = action + space.start if agent.discrete else action.clip(space.low, space.high)
             self.obs, reward, terminated, truncated, info = self.envs.step(allowed)
             ended, next_obs = terminated | truncated, self.obs.copy()
@@ -161,7 +176,8 @@ class Collector:
                 self.returns[i] = 0
             steps.append((obs, action, reward, next_obs, terminated, ended, discounted))
         columns = (torch.from_numpy(np.array(column)) for column in zip(*steps, strict=True))
-        return Experience(*(c.float() if c.is_floating_point() else c for c in columns)), finished
+        columns = (column.float() if column.is_floating_point() else column for column in columns)
+        return Experience(*(column.to(device) for column in columns)), finished
 
 
 @torch.no_grad()
@@ -229,18 +245,18 @@ def update(
 
 def main() -> None:
     args = parse_arguments()
-    if omnidist.fork(args.parallel):
+    if omnidist.fork(args.parallel, device=args.device):
         sys.exit()
 
     env_seed = omnidist.seed_all(args.seed)
     num_envs = max(args.num_envs, omnidist.world_size())
     horizon = args.batch // num_envs
     batch_size = horizon * num_envs
-    collector = Collector(args.env, omnidist.local_share(num_envs), args.gamma, args.async_envs)
+    collector = Collector(args.env, omnidist.local_share(num_envs), args.gamma, choose_vector(args))
     envs = collector.envs
 
     agent = Agent(gym.spaces.flatdim(envs.single_observation_space), envs.single_action_space)
-    omnidist.sync_params(agent)
+    omnidist.sync_params(agent.to(omnidist.get_device()))
     optimizer = torch.optim.Adam(agent.parameters(), args.lr, eps=1e-5, fused=True)
 
     rows: list[dict[str, float]] = []

@@ -3,8 +3,8 @@
     python examples/ppo_actors.py --parallel 2 --num-envs 4 --batch 512 --minibatches 4 --epochs 4
 
 Rank 0 learns, and the other ranks share the environments. The flags are those of ppo.py, except for
-checkpoints. This design helps when most of a step's time is Python's overhead, which does not
-shrink when ppo.py gives each rank a smaller share of the batch.
+checkpoints and the device. This design helps when most of a step's time is Python's overhead, which
+does not shrink when ppo.py gives each rank a smaller share of the batch.
 """
 
 import argparse
@@ -95,6 +95,8 @@ def main() -> None:
     args = ppo.parse_arguments(["--csv", str(Path("runs/ppo_actors.csv")), *sys.argv[1:]])
     if args.checkpoint:
         sys.exit("This example saves nothing; ppo.py takes --checkpoint.")
+    if args.device != "cpu":
+        sys.exit("This example trains on the CPU; ppo.py takes --device.")
     if omnidist.fork(args.parallel):
         sys.exit()
 
@@ -104,7 +106,7 @@ def main() -> None:
     num_envs = max(args.num_envs, actors)
     share = len(range(max(rank - 1, 0), num_envs, actors))
     collector = ppo.Collector(
-        args.env, share if rank or size == 1 else 1, args.gamma, args.async_envs
+        args.env, share if rank or size == 1 else 1, args.gamma, ppo.choose_vector(args)
     )
     collector.reset(env_seed)
     envs = collector.envs

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from torch.distributions import Normal
 
 import omnidist
+from omnidist.vector import ParallelVectorEnv
 
 EPISODE_LENGTH = 50
 GAMMA, GAE_LAMBDA, CLIP, EPOCHS, MINIBATCHES, LR = 0.95, 0.9, 0.2, 5, 4, 2e-3
@@ -67,7 +68,7 @@ class Agent(nn.Module):
 
 
 @torch.no_grad()
-def play(agent: Agent, envs: gym.vector.SyncVectorEnv) -> tuple[Tensor, Tensor, Tensor]:
+def play(agent: Agent, envs: ParallelVectorEnv) -> tuple[Tensor, Tensor, Tensor]:
     """Play one episode in each environment.
 
     Return the observations, including the final one, the actions, and each step's reward and cost.
@@ -127,6 +128,9 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--parallel", type=int, default=1, help="number of ranks")
+    parser.add_argument(
+        "--workers", type=int, default=0, help="processes that step each rank's environments"
+    )
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--cost-limit", type=float, default=10, help="mean cost of an episode")
     parser.add_argument("--updates", type=int, default=80)
@@ -137,7 +141,7 @@ def main() -> None:
         sys.exit()
 
     count = max(1, omnidist.local_share(args.episodes))
-    envs = gym.vector.SyncVectorEnv([Circle] * count)
+    envs = ParallelVectorEnv([Circle] * count, workers=args.workers)
     envs.reset(seed=omnidist.seed_all(args.seed))
     agent = Agent()
     omnidist.sync_params(agent)

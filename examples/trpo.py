@@ -23,6 +23,7 @@ from torch.distributions import Categorical, Distribution, Independent, Normal, 
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import omnidist
+from omnidist.vector import ParallelVectorEnv
 
 GAMMA, GAE_LAMBDA, DAMPING = 0.99, 0.95, 0.1
 CG_STEPS, BACKTRACKS, CRITIC_STEPS = 10, 10, 30
@@ -127,6 +128,9 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--parallel", type=int, default=1, help="number of ranks")
+    parser.add_argument(
+        "--workers", type=int, default=0, help="processes that step each rank's environments"
+    )
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--env", default="CartPole-v1", help="a Gymnasium id")
     parser.add_argument("--updates", type=int, default=25)
@@ -143,9 +147,10 @@ def main() -> None:
         return gym.wrappers.ClipAction(env) if isinstance(env.action_space, gym.spaces.Box) else env
 
     # With the default autoreset mode, each reset would add a step that is not a transition.
-    envs = gym.vector.SyncVectorEnv(
+    envs = ParallelVectorEnv(
         [make_env] * max(1, omnidist.local_share(args.num_envs)),
         autoreset_mode=gym.vector.AutoresetMode.SAME_STEP,
+        workers=args.workers,
     )
     current: Any = envs.reset(seed=omnidist.seed_all(args.seed))[0]
     Distribution.set_default_validate_args(False)  # The checks cost more than the network.

@@ -15,7 +15,8 @@ import pytest
 import torch
 
 import omnidist
-from support.jobs import REPOSITORY, wait_until
+from support.envs import plan_fault
+from support.jobs import REPOSITORY, TESTS, importing_from, wait_until
 from support.ranks import bits
 
 EXAMPLES = REPOSITORY / "examples"
@@ -135,6 +136,37 @@ def test_a_lone_impala_learns(pools, tmp_path):
     returns = read_log(tmp_path / "log.csv")["return_100"]
     assert returns[5] < 35 and returns[-2] < 60 <= returns[-1]
     assert "Reached 60 on CartPole-v1" in output
+
+
+FLAKY = """
+import gymnasium as gym
+from support.envs import Counter
+
+class Flaky(gym.Wrapper):
+    def __init__(self):
+        super().__init__(gym.make("CartPole-v1"))
+        self.faults, self.steps = Counter("."), 0
+
+    def step(self, action):
+        self.steps += 1
+        self.faults.index = self.steps
+        self.faults.may_fail("step")
+        return super().step(action)
+
+gym.register("Flaky-v0", lambda: Flaky())
+"""
+
+
+def test_impala_survives_a_flaky_simulator(jobs):
+    (jobs.folder / "flaky.py").write_text(FLAKY)
+    for step, fault in (10, "raise"), (30, "segfault"), (50, "hang in C"):
+        plan_fault(jobs.folder, step, "step", fault)
+    flags = ["--parallel=2", "--env=flaky:Flaky-v0", "--num-envs=2", "--steps=8000", "--timeout=2"]
+    command = [sys.executable, EXAMPLES / "impala.py", *flags]
+    result = jobs.start(command, importing_from(jobs.folder, TESTS)).finish()
+    assert result.status == 0 and "after 8,000 steps" in result.stdout, result
+    assert result.stderr.count("omnidist: restart") == 3
+    assert all(cause in result.stderr for cause in ("SimulatorError", "SIGSEGV", "hang_in_c"))
 
 
 def test_sigterm_stops_impalas_learner_and_with_it_the_actor(jobs):

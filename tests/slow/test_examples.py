@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import omnidist
+from support.gpus import device  # noqa: F401 (a fixture)
 from support.jobs import REPOSITORY, wait_until
 from support.ranks import bits
 
@@ -126,6 +127,17 @@ def test_ppo_stops_on_sigterm_and_resumes(jobs):
         saved, _ = omnidist.load_checkpoint(jobs.folder / "saved.pt")
     assert saved["agent"]["obs_stats.count"] == steps + 1500
     assert saved["optimizer"]["state"][0]["step"] == 4 * log["epochs"].sum()
+
+
+def test_ppo_on_workers_ends_with_the_weights_that_it_has_without(jobs, device):  # noqa: F811
+    def train(name, flags):
+        flags += f" --env Pendulum-v1 --steps 3072 --batch 1024 --num-envs 4 --device {device}"
+        finish(start(jobs, "ppo", f"{flags} --checkpoint {name}.pt"))
+        saved = torch.load(jobs.folder / f"{name}.pt", weights_only=True)["shared"]
+        assert len(saved["recent"]) == 12
+        return bits([saved["agent"], saved["optimizer"]["state"], saved["recent"]])
+
+    assert train("workers", "--workers 2") == train("plain", "")
 
 
 def test_ppo_advantages_equal_those_of_a_replay_episode_by_episode(ppo):
