@@ -54,6 +54,11 @@ BENCHMARKS = [
         "scaling.py --parallel {cores} --envs cheap --work per-rank --seconds 0 {mpi} --out {out}",
         ("gymnasium", "tqdm", "MPICH"),
     ),
+    Benchmark(
+        "vector.py --only steps --envs CartPole-v1:256 --by free --rounds 7 --out {out}",
+        ("gymnasium",),
+    ),
+    Benchmark("vector.py --only costs --rounds 5 --out {out}", ("gymnasium",), cores=(16,)),
 ]
 
 # Prints the machine's facts. "cpus" lists the first hardware thread of every core, then the rest.

@@ -2,16 +2,18 @@
 
     python benchmarks/time_to_result.py
     python benchmarks/time_to_result.py --tasks cartpole sb3-cheetah --parallel 2 4 8
+    python benchmarks/time_to_result.py --tasks sb3-hopper sb3-pong --by thread
 
 It compares training with omnidist to what a user would run without it, on the same cores. For each
 seed the contenders run in turns of one second, and each is timed only during its own turns. It
-writes a table, JSON and a plot. The MuJoCo tasks need `gymnasium[mujoco]`. Use an otherwise idle
-machine.
+writes a table, JSON and a plot. The MuJoCo tasks need `gymnasium[mujoco]`, and Pong `ale-py` and
+OpenCV. Use an otherwise idle machine.
 """
 
 import argparse
 import math
 import os
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -37,6 +39,8 @@ SETTINGS = {
     "--entropy-bonus 0 --normalize",
     "large": "--num-envs 64 --batch 8192 --minibatches 4 --epochs 10 --lr 1e-3 "
     "--entropy-bonus 0 --normalize",
+    "Atari": "--num-envs 8 --batch 1024 --minibatches 4 --epochs 4 --lr 2.5e-4 "
+    "--entropy-bonus 0.01 --no-normalize",
 }
 SHARED = "--gae-lambda 0.95 --max-kl inf"  # No update ends early, so all do the same work.
 
@@ -44,14 +48,15 @@ SHARED = "--gae-lambda 0.95 --max-kl inf"  # No update ends early, so all do the
 class Task(NamedTuple):
     script: Path
     env: str
-    target: float  # the mean return of the last 100 episodes
+    target: float  # the mean return of the last 100 episodes; if inf, the task is all its steps
     size: str
     steps: int = 1_000_000  # the limit, if the target is not reached
 
     @property
     def title(self) -> str:
         trainer = "SB3" if self.script == SB3 else "ppo.py"
-        return f"{trainer}, {self.env} to {self.target:g}, {self.size}"
+        goal = f"to {self.target:g}" if self.target < math.inf else f"for {self.steps:,} steps"
+        return f"{trainer}, {self.env.rpartition(':')[2]} {goal}, {self.size}"
 
     @property
     def num_envs(self) -> int:
@@ -65,7 +70,9 @@ TASKS = {
     "sb3-cartpole": Task(SB3, "CartPole-v1", 200, "small", 500_000),
     "sb3-cheetah": Task(SB3, "HalfCheetah-v5", 0, "medium"),
     "sb3-cheetah-large": Task(SB3, "HalfCheetah-v5", 0, "large"),
+    "sb3-hopper": Task(SB3, "Hopper-v5", 300, "medium"),
     "sb3-humanoid": Task(SB3, "Humanoid-v5", 300, "medium"),
+    "sb3-pong": Task(SB3, "ale_py:PongNoFrameskip-v4", math.inf, "Atari", 8192),
 }
 
 
@@ -73,7 +80,8 @@ class Contender(NamedTuple):
     name: str
     script: Path
     flags: str = ""
-    threads: int | None = None  # Set only for alternatives; omnidist divides the cores itself.
+    threads: int | None = None  # OMP_NUM_THREADS
+    is_alternative: bool = False  # It uses no part of omnidist to go faster.
 
 
 def contenders(task: Task, sizes: list[int]) -> Iterator[Contender]:
@@ -84,12 +92,18 @@ def contenders(task: Task, sizes: list[int]) -> Iterator[Contender]:
         if not is_sb3 and size <= task.num_envs:
             name = f"a learner and {size - 1} actor{'s' * (size > 2)}"
             yield Contender(name, ACTORS, f"--parallel {size}")
-    here, in_workers = (
-        ("DummyVecEnv", "SubprocVecEnv") if is_sb3 else ("one process", "AsyncVectorEnv")
+    ours, here, in_workers = (
+        ("ParallelVecEnv", "DummyVecEnv", "SubprocVecEnv")
+        if is_sb3
+        else ("ParallelVectorEnv", "one process", "AsyncVectorEnv")
     )
+    workers = f"--workers {report.cores()}"
+    yield Contender(f"{ours}, default threads", task.script, workers)
+    yield Contender(f"{ours}, 1 thread", task.script, workers, 1)
     for threads in sorted({1, report.cores()}):
-        yield Contender(f"{here}, {threads} thread{'s' * (threads > 1)}", task.script, "", threads)
-    yield Contender(in_workers, task.script, "--async-envs", 1)
+        name = f"{here}, {threads} thread{'s' * (threads > 1)}"
+        yield Contender(name, task.script, "", threads, is_alternative=True)
+    yield Contender(in_workers, task.script, "--async-envs", 1, is_alternative=True)
 
 
 def prepare(task: Task, contender: Contender, seed: int) -> Run:
@@ -101,8 +115,10 @@ def prepare(task: Task, contender: Contender, seed: int) -> Run:
     return Run([sys.executable, str(contender.script), *flags.split()], env)
 
 
-def measure(task: Task, sizes: list[int], seeds: list[int]) -> list[Row]:
-    field = list(contenders(task, sizes))
+def measure(task: Task, sizes: list[int], seeds: list[int], pattern: str) -> list[Row]:
+    field = [each for each in contenders(task, sizes) if re.search(pattern, each.name)]
+    if not any(each.is_alternative for each in field):
+        sys.exit(f"--by {pattern} leaves {task.title} no alternative to compare with")
     rounds = []
     for seed in seeds:
         report.progress(f"{task.title}, seed {seed}")
@@ -113,7 +129,7 @@ def measure(task: Task, sizes: list[int], seeds: list[int]) -> list[Row]:
             "task": task.title,
             "target": task.target,
             "by": contender.name,
-            "is_alternative": bool(contender.threads),
+            "is_alternative": contender.is_alternative,
             "curves": [run.curve for run in runs],
         }
         for contender, *runs in zip(field, *rounds, strict=True)
@@ -126,7 +142,10 @@ def summarise(results: list[Row]) -> list[Row]:
     for each in results:
         ends = [(curve[0], curve[-1]) for curve in each["curves"]]
         rates[each["by"]] = np.array([(b[1] - a[1]) / (b[0] - a[0]) for a, b in ends])
-        seconds[each["by"]] = [b[0] if b[2] >= each["target"] else math.inf for _, b in ends]
+        has_no_target = each["target"] == math.inf
+        seconds[each["by"]] = [
+            b[0] if has_no_target or b[2] >= each["target"] else math.inf for _, b in ends
+        ]
     alternatives = [each["by"] for each in results if each["is_alternative"]]
     best_rates = max((rates[name] for name in alternatives), key=np.median)
     best_seconds = min(median(seconds[name]) for name in alternatives)
@@ -169,7 +188,8 @@ def plot(tasks: list[list[Row]]) -> Figure:
         by_steps.set(xlabel="thousands of steps", xlim=0)
         by_time.legend(loc="lower right", fontsize="x-small")
         for axes in by_time, by_steps:
-            axes.axhline(results[0]["target"], color="0.4", lw=0.8)
+            if results[0]["target"] < math.inf:
+                axes.axhline(results[0]["target"], color="0.4", lw=0.8)
             axes.grid(alpha=0.3)
     figure.supylabel("return of the last 100 episodes, a line for each seed", size="medium")
     return figure
@@ -182,6 +202,7 @@ def main() -> None:
     add = parser.add_argument
     add("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS))
     add("--parallel", type=int, nargs="+", default=[max(2, report.cores())], help="ranks")
+    add("--by", default="", help="a pattern for the names of the contenders to run")
     add("--seeds", type=int, nargs="+", default=[1, 2, 3])
     add("--steps", type=int, help="a limit on steps, in place of each task's own limit")
     add("--out", type=Path, default=report.FOLDER / "time_to_result", help="without a suffix")
@@ -193,7 +214,7 @@ def main() -> None:
     tasks = []
     for task in map(TASKS.__getitem__, options.tasks):
         limited = task._replace(steps=options.steps or task.steps)
-        tasks.append(measure(limited, sorted(set(options.parallel)), options.seeds))
+        tasks.append(measure(limited, sorted(set(options.parallel)), options.seeds, options.by))
         rows = [row for results in tasks for row in summarise(results)]
         text = report.table(rows, {"sooner": ".2f", "quicker": ".2f"})
         report.write(options.out, text, {"rows": rows, "runs": tasks}, plot(tasks))

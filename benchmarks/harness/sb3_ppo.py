@@ -1,6 +1,7 @@
 """Stable-Baselines3's PPO for time_to_result.py, with the flags and the CSV of examples/ppo.py.
 
-Sizes are totals over all ranks. Without `--parallel` it is stock SB3, and does not import omnidist.
+Sizes are totals over all ranks. Without `--parallel` or `--workers` it is stock SB3, and does not
+import omnidist. An Atari game gets SB3's usual wrappers, and its CNN.
 """
 
 import argparse
@@ -12,8 +13,8 @@ from typing import IO, Any
 import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecNormalize
+from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecFrameStack, VecNormalize
 
 
 class Progress(BaseCallback):
@@ -48,6 +49,7 @@ def main() -> None:
     parser.add_argument("--csv", type=Path, required=True)
     parser.add_argument("--normalize", action=argparse.BooleanOptionalAction, required=True)
     parser.add_argument("--parallel", type=int, default=1)
+    parser.add_argument("--workers", type=int, default=0)
     parser.add_argument("--async-envs", action="store_true")
     args = parser.parse_args()
     ranks, rank = args.parallel, 0
@@ -64,15 +66,19 @@ def main() -> None:
     # Speed-ups that an expert would use with or without omnidist: no validation of distributions'
     # arguments, fused Adam, and workers started by `os.fork`, which need not import torch again.
     torch.distributions.Distribution.set_default_validate_args(False)
-    workers: dict[str, Any] = {
-        "vec_env_cls": SubprocVecEnv,
-        "vec_env_kwargs": {"start_method": "fork"},
-    }
-    env: VecEnv = make_vec_env(
-        args.env, args.num_envs // ranks, **workers if args.async_envs else {}
-    )
+    vector: dict[str, Any] = {}
+    if args.async_envs:
+        vector = {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "fork"}}
+    elif args.workers:
+        from omnidist.compat.sb3 import ParallelVecEnv
+
+        vector = {"vec_env_cls": ParallelVecEnv, "vec_env_kwargs": {"workers": args.workers}}
+    if is_atari := "NoFrameskip" in args.env:
+        env: VecEnv = VecFrameStack(make_atari_env(args.env, args.num_envs // ranks, **vector), 4)
+    else:
+        env = make_vec_env(args.env, args.num_envs // ranks, **vector)
     model = PPO(
-        "MlpPolicy",
+        "CnnPolicy" if is_atari else "MlpPolicy",
         VecNormalize(env) if args.normalize else env,
         learning_rate=lambda share_left: args.lr * share_left,
         n_steps=args.batch // args.num_envs,

@@ -91,6 +91,16 @@ def test_time_to_result(jobs):
     assert (jobs.folder / "out.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_vector(jobs):
+    flags = "--envs CartPole-v1:4 --by free|Async --rounds 1"
+    results = results_of(jobs, "vector", flags)
+    ours, sync, *others = results["steps"]
+    assert [row["by"] for row in others] == ["free-running processes", "AsyncVectorEnv"]
+    assert ours["over SyncVectorEnv"] == pytest.approx(ours["steps/s"] / sync["steps/s"])
+    assert all(row["steps/s"] > 0 for row in results["steps"]) and len(results["crowded"]) == 1
+    assert len(results["costs"]) == 9
+
+
 def test_lone(jobs):
     rows = results_of(jobs, "lone", "--seconds 0")
     assert "avg_grads(module)" in [row["call"] for row in rows]
