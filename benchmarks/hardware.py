@@ -186,7 +186,7 @@ def gpu_tests(available: set[str]) -> Iterator[Step]:
     missing = [need for need in FOR_TESTS if need not in available]
     self_check = ["-m", "omnidist", "-n", "2", "--device", "cuda"]
     yield Step("CUDA self-check", self_check, 40, [] if "a GPU" in available else ["a GPU"])
-    yield Step("CUDA tests", [*pytest, "not posing"], 130, missing)
+    yield Step("CUDA tests", [*pytest, "not posing"], 150, missing)
     yield Step("CUDA tests of NCCL between two ranks on one GPU", [*pytest, "posing"], 80, missing)
 
 

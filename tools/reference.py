@@ -33,7 +33,8 @@ def signature(function: Callable[..., object]) -> str:
         for each in inspect.signature(function).parameters.values()
         if each.name != "self"
     ]
-    return re.sub(r"<RedOpType\.(\w+): \d+>", r"ReduceOp.\1", str(inspect.Signature(parameters)))
+    text = re.sub(r"<(\w+\.\w+): [^>]*>", r"\1", str(inspect.Signature(parameters)))  # enums
+    return text.replace("RedOpType.", "ReduceOp.")
 
 
 def prose(item: Any) -> str:
@@ -63,7 +64,9 @@ def entry(name: str, item: Any, first_name: str | None) -> str:
     if inspect.isabstract(item) or arguments.startswith("(_"):  # Users do not make one themselves.
         arguments = ""
     parts = [f"### `{name}{arguments}`", prose(item)]
-    for key, method in vars(item).items():
+    # The vectors inherit some of their members from a private class.
+    own_bases = [base for base in item.__bases__ if base.__module__.startswith("omnidist.vector")]
+    for key, method in (pair for each in (item, *own_bases) for pair in vars(each).items()):
         if inspect.isfunction(method) and method.__doc__ and not key.startswith("_"):
             parts += [f"#### `.{key}{signature(method)}`", prose(method)]
         elif isinstance(method, property) and method.__doc__:

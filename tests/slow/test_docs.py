@@ -182,6 +182,18 @@ def test_the_groups_pages_code_runs(pools):
     assert results == [([2, 2, 2], score) for score in (-1, 2, 2)]
 
 
+def test_the_vector_pages_code_runs():
+    import gymnasium
+    from stable_baselines3.common.env_util import make_vec_env
+
+    names = {"make_env": lambda: gymnasium.make("CartPole-v1"), "make_vec_env": make_vec_env}
+    for block in code_in("docs/vector.md"):
+        exec(block, names)
+        with contextlib.closing(names["envs"]) as envs:
+            envs.reset()
+            assert envs.num_envs == 32
+
+
 def test_the_mpi_pages_code_runs(pools):
     def run(block):
         exec(block, names := {"get_rank": omnidist.get_rank})

@@ -193,3 +193,16 @@ def test_in_a_jupyter_kernel(notebook):
     """
     shown, error = notebook.run(cell)
     assert (sorted(shown.splitlines()), error) == (["[21, 21]", "rank 0", "rank 1"], None)
+
+    cell = """
+        import gymnasium as gym
+        from omnidist.vector import ParallelVectorEnv
+        class Bonus(gym.RewardWrapper):
+            def reward(self, reward):
+                return reward + offset
+        envs = ParallelVectorEnv([lambda: Bonus(gym.make("CartPole-v1"))] * 2, workers=1)
+        envs.reset()
+        print(envs.step([0, 1])[1])
+        envs.close()
+    """
+    assert notebook.run(cell) == ("[11. 11.]\n", None)
