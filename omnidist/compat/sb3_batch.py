@@ -3,16 +3,19 @@
 It lies outside `sb3/`, since importing that package imports SB3 and torch, which take seconds.
 """
 
+import builtins
+import contextlib
 import os
-import sys
+from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import gymnasium
 
 from omnidist.rl.sub_envs import layers
 from omnidist.vector import infos
 from omnidist.vector.batch import Batch
+
+_MONITOR_FILE = "monitor.csv"  # how the name of each file of a `Monitor` ends
 
 
 class SB3Batch(Batch):
@@ -21,12 +24,7 @@ class SB3Batch(Batch):
     allows_squeezing = True  # as `DummyVecEnv` does
 
     def _make(self, index: int, is_restart: bool) -> Any:
-        monitor = sys.modules.get("stable_baselines3.common.monitor")
-        if is_restart and monitor:
-            writer = _in_new_file(monitor.ResultsWriter.__init__)
-            with mock.patch.object(monitor.ResultsWriter, "__init__", writer):
-                env = self._env_fns[index]()
-        else:
+        with _sparing_monitor_files() if is_restart else contextlib.nullcontext():
             env = self._env_fns[index]()
         if not isinstance(env, gymnasium.Env):
             from stable_baselines3.common.vec_env.patch_gym import _patch_env
@@ -53,15 +51,26 @@ class SB3Batch(Batch):
         self._values[index] = info
 
 
-def _in_new_file(initialise: Any) -> Any:
-    """Wrap `ResultsWriter.__init__`, so that a rebuilt `Monitor` spares the old one's file."""
+@contextlib.contextmanager
+def _sparing_monitor_files() -> Iterator[None]:
+    """Give a `Monitor` that is made in the block a new file, or it would empty the old one's.
 
-    def wrapper(writer: Any, filename: str = "", *args: Any, **kwargs: Any) -> None:
-        stem = os.path.join(filename, "") if os.path.isdir(filename) else f"{filename}."
-        stem = stem.removesuffix("monitor.csv.")
-        initialise(writer, f"{stem}restart-{os.urandom(4).hex()}", *args, **kwargs)
+    This wraps `open`, since wrapping SB3's class would mean importing it.
+    """
+    usual = builtins.open
 
-    return wrapper
+    def open_another(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if isinstance(file, str) and file.endswith(_MONITOR_FILE) and "w" in mode:
+            file = (
+                f"{file.removesuffix(_MONITOR_FILE)}restart-{os.urandom(4).hex()}.{_MONITOR_FILE}"
+            )
+        return usual(file, mode, *args, **kwargs)
+
+    builtins.open = open_another
+    try:
+        yield
+    finally:
+        builtins.open = usual
 
 
 # These are the functions that `ParallelVecEnv` calls on the environments.

@@ -65,6 +65,18 @@ def temporary_handler(numbers: Iterable[int], handler: Handler) -> Iterator[None
 
 
 @contextlib.contextmanager
+def ctrl_c_deferred() -> Iterator[None]:
+    """Hold Ctrl-C back until the block has ended."""
+    caught: list[int] = []
+    try:
+        with temporary_handler([signal.SIGINT], lambda number, _: caught.append(number)):
+            yield
+    finally:
+        if caught:
+            signal.raise_signal(signal.SIGINT)
+
+
+@contextlib.contextmanager
 def blocked(numbers: Iterable[int]) -> Iterator[None]:
     """Block signals in this thread. A process that it starts meanwhile has them blocked too."""
     with contextlib.ExitStack() as stack:

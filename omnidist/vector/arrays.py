@@ -93,6 +93,15 @@ class Arrays:
         return _assemble(self.space, (), lambda path, _: copy.deepcopy(parts[path][index]), dict)
 
 
+def encode_step(dtype_index: int, side: int) -> int:
+    """Return the request for a step with the shared actions. Unlike a length, it is negative."""
+    return ~(2 * dtype_index + side)
+
+
+def decode_step(code: int) -> tuple[int, int]:
+    return divmod(~code, 2)
+
+
 def convert_part(value: object, rows: Array, path: Path, allows_squeezing: bool) -> Array:
     """Return a part of an observation as an array that fits in `rows`, or raise if it cannot."""
     array, shape, dtype = np.asarray(value), rows.shape[1:], rows.dtype

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from omnidist.rl.seeding import seed_global_generators
 from omnidist.vector import infos
-from omnidist.vector.arrays import Arrays, Layout, convert_part
+from omnidist.vector.arrays import Arrays, Layout, convert_part, decode_step
 
 Command = tuple[Any, ...]  # the name of a method of `Batch`, and its arguments
 Call = tuple[Any, ...]  # a function, and its arguments after the environment
@@ -48,16 +49,17 @@ class Restart(NamedTuple):
 class Replacement:
     """Stands in for a rebuilt environment until the vector resets it. It ends the lost episode."""
 
-    def __init__(self, ending: Transition, first: Any, remove: Callable[[], Any]):
-        self._ending, self._first, self._remove = ending, first, remove
+    def __init__(self, env: Any, ending: Transition, first: Any, step_aside: Callable[[], None]):
+        """`first` is the result of the reset that `env` has already had."""
+        self._env, self._ending, self._first, self._step_aside = env, ending, first, step_aside
 
     def step(self, action: object) -> Transition:
         return self._ending
 
     def reset(self, **arguments: Any) -> Any:
-        env = self._remove()
+        self._step_aside()
         is_plain = arguments.get("seed") is None and not arguments.get("options")
-        return self._first if is_plain else env.reset(**arguments)
+        return self._first if is_plain else self._env.reset(**arguments)
 
 
 class Batch:
@@ -87,10 +89,11 @@ class Batch:
         return self._finish_reply()
 
     def step_from_arrays(self, code: int) -> Reply | None:
-        """Step with the shared actions. `code` is twice the index of their dtype, plus the side."""
+        """Step with the shared actions. `code` comes from `encode_step`."""
+        dtype_index, side = decode_step(code)
         self._start_reply()
-        self.use_side(code & 1)
-        self._for_each(self._step, enumerate(self._actions[code >> 1].copy(), self.indices.start))
+        self.use_side(side)
+        self._for_each(self._step, enumerate(self._actions[dtype_index].copy(), self.indices.start))
         return self._finish_reply()
 
     def _start_reply(self) -> None:
@@ -158,12 +161,9 @@ class Batch:
         if restart.seed is not None:
             first = env.reset(seed=restart.seed)
             lost = restart.observation, 0.0, False, True, RESTARTED
-
-            def remove() -> Any:
-                self._stepped[index] = env
-                return env
-
-            self._stepped[index] = Replacement(self._endings.pop(index, lost), first, remove)
+            step_aside = functools.partial(self._stepped.__setitem__, index, env)
+            ending = self._endings.pop(index, lost)
+            self._stepped[index] = Replacement(env, ending, first, step_aside)
             if restart.has_ended and not self.resets_at_once:
                 self._ended.add(index)
 

@@ -22,7 +22,9 @@ from omnidist.system.clock import back_off
 Words = NDArray[np.int64]
 
 # The layout of a counter, in 64-bit words, as in native/bind/counters.c.
-_WORDS, _COUNT, VALUE, PROGRESS = 48, 0, 32, 33
+_WORDS, _COUNT, VALUE = 48, 0, 32
+PROGRESS = 33  # beside a counter of replies: what the worker is doing
+HAS_ENDED = 33  # beside a counter of requests: whether the caller has ended the vector
 _POLL_SECONDS = 0.05
 _SHORT_BYTES = 32 << 10
 

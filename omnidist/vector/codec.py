@@ -3,8 +3,9 @@
 import contextlib
 import io
 import pickle
-import traceback
 from collections import ChainMap
+from collections.abc import Sequence
+from traceback import format_exception
 from types import FunctionType
 from typing import Any
 
@@ -37,16 +38,29 @@ class _Pickler(tasks.Pickler):
         return reduced
 
 
-def dump_request(request: object) -> bytes:
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if name != "_class_setstate":
+            return found
+        # cloudpickle would reset a class that comes again, and the globals that its methods use.
+        return lambda kind, state: kind in _received_classes or found(kind, state)
+
+
+def dump_request(request: object, what: str = "an argument") -> bytes:
+    """Pickle a request, or raise a `TypeError` that says that `what` cannot be pickled."""
     pickler = _Pickler(file := io.BytesIO(), is_reply=False)
-    pickler.dump(request)
+    try:
+        pickler.dump(request)
+    except Exception as error:
+        raise TypeError(f"{what} cannot be pickled for the workers: {error}") from error
     pickler.dump(dict(pickler.by_value))
     _sent_classes.update(pickler.by_value)
     return file.getvalue()
 
 
 def load_request(data: bytes) -> Any:
-    unpickler = pickle.Unpickler(io.BytesIO(data))
+    unpickler = _Unpickler(io.BytesIO(data))
     request = unpickler.load()
     _received_classes.update({copy: key for key, copy in unpickler.load().items()})
     return request
@@ -55,7 +69,7 @@ def load_request(data: bytes) -> Any:
 def dump_reply(reply: Reply, is_step: bool) -> bytes:
     values, infos, objects, failures, _ = reply
     errors: Any = failures and [
-        (indices, _PickledError(error), *rest) for indices, error, *rest in failures
+        (indices, _PickledError(error, indices), *rest) for indices, error, *rest in failures
     ]
     fields = values, infos, objects, errors
     if is_step:  # Infos are nearly always plain values, for which this is several times as fast.
@@ -77,8 +91,9 @@ def _dump_by_value(value: object) -> bytes:
 class _PickledError:
     """Unpickles as the error, with its traceback as the cause. Its text arrives in any case."""
 
-    def __init__(self, error: BaseException):
-        self._data, self._text = b"", "".join(traceback.format_exception(error)).rstrip()
+    def __init__(self, error: BaseException, indices: Sequence[int]):
+        where = f"in environment {indices[0]}" if indices else "as a worker loaded or sent a value"
+        self._data, self._text = b"", f"{where}:\n{''.join(format_exception(error)).rstrip()}"
         with contextlib.suppress(Exception):
             self._data = _dump_by_value(error)
 
@@ -90,7 +105,7 @@ def _load_error(data: bytes, text: str) -> BaseException:
     error: BaseException = OmnidistError(f"an environment failed with {text.splitlines()[-1]}")
     with contextlib.suppress(Exception):
         error = pickle.loads(data)
-    error.__cause__ = tasks.RemoteTraceback(f"in the worker:\n{text}")
+    error.__cause__ = tasks.RemoteTraceback(text)
     return error
 
 

@@ -2,20 +2,21 @@
 
 import copy
 import numbers
+import os
 import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from omnidist.errors import OmnidistError, WorkerLostError
-from omnidist.rl.sub_envs import call_on_each, set_on_each
 from omnidist.runtime.process import VECTOR_STEP, process
 from omnidist.system.arguments import check_int
+from omnidist.system.signals import ctrl_c_deferred
 from omnidist.vector import options
-from omnidist.vector.arrays import Arrays, Layout
+from omnidist.vector.arrays import Arrays, Layout, encode_step
 from omnidist.vector.batch import Batch, Call, Command, Failure, Reply, Restart
 from omnidist.vector.cores import CoreShare
 from omnidist.vector.idle_threads import SpinLimiter
@@ -24,6 +25,8 @@ from omnidist.vector.restarts import Restarts
 from omnidist.vector.workers import Workers
 
 Operation = tuple[str, Mapping[int, Any]]  # a method of `Batch`, and its argument by environment
+
+_engines_with_workers: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
 class Description(NamedTuple):
@@ -74,9 +77,12 @@ class Engine:
         self.side = 0  # the side of the arrays that has the latest results
         self._operation: Operation | None = None
         self._replies: list[Reply] = []  # of that operation, so far
-        self._step_replies: list[Reply] | None = None  # None unless a step is to be waited for
+        # The same list for the latest step, until that is waited for. Calls may come in between.
+        self._step_replies: list[Reply] | None = None
         self._has_begun = False  # whether there are episodes that a restart must replace
         self._fatal: BaseException | None = None  # why the vector can only be closed
+        if count:
+            _engines_with_workers.add(self)
         try:
             self._start(shares, lay_out)
         except BaseException:
@@ -93,35 +99,55 @@ class Engine:
         layout = copy.deepcopy(lay_out(_values_of(self._finish(), self.indices)))
         self.arrays, self._layout = Arrays(layout, self._workers.allocate), layout
         self._shared_actions = {
-            (view.dtype, view.shape): (view, 2 * at) for at, view in enumerate(self.arrays.actions)
+            (view.dtype, view.shape): (view, [encode_step(at, side) for side in (0, 1)])
+            for at, view in enumerate(self.arrays.actions)
         }
         self._step: Operation = "step", dict.fromkeys(self.indices)  # A retry needs no action.
+        # Calling `id` does nothing, but makes every worker take part.
         self._run(("call", dict.fromkeys(self.indices, (id,))), ("attach", layout))
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a parallel vector cannot be copied or pickled; make another from env_fns")
+
+    def disown(self) -> None:
+        """Leave the workers to the parent. A child from `os.fork` calls this on its copy."""
+        self._end.detach()
+        self._fatal = OmnidistError("it belongs to the process from which this one was forked")
+
+    @property
+    def has_step(self) -> bool:
+        return self._step_replies is not None
 
     @property
     def pids(self) -> list[int]:
         return self._workers.pids if self._end.alive else []
 
     def start_step(self, actions: Any, split: Callable[[Any], Sequence[Any]]) -> None:
-        """Start a step. If the actions fit no shared array, `split` gives each environment's."""
+        """Start a step, in place of any that has not been waited for. If the actions fit no shared
+        array, `split` gives each environment's."""
         if self._operation or self._fatal:
             self._settle()
-        if self._step_replies is not None:
-            raise OmnidistError("step_async was called twice, with no step_wait in between")
+        post: Callable[[Any], None]
+        request: Any
         side, is_array = 1 - self.side, type(actions) is np.ndarray
         if shared := is_array and self._shared_actions.get((actions.dtype, actions.shape)):
             shared[0][...] = actions
-            self._workers.send_step(shared[1] + side)
+            post, request = self._workers.post_step, shared[1][side]
         elif len(each := split(actions)) == len(self.indices):
-            self._send(("step", dict(enumerate(each))), ("use_side", side))
+            post = self._workers.post
+            request = self._pack(("step", dict(enumerate(each))), ("use_side", side))
         else:
             raise ValueError(f"there are {len(each)} actions for {len(self.indices)} environments")
-        self._operation, self._has_begun = self._step, True
+        # Record the step before it is sent, so that Ctrl-C cannot leave a worker busy unnoticed.
         self._replies = self._step_replies = []
+        self._operation, self._has_begun = self._step, True
+        post(request)
 
     def finish_step(self) -> list[Reply]:
         """Wait for the step, and return its replies. The rest is on the arrays' `side`."""
         replies, self._step_replies = self._step_replies, None
+        if self._fatal:
+            self._settle()
         if replies is None:
             raise OmnidistError("step_wait was called with no step_async before it")
         start = time.perf_counter()
@@ -168,16 +194,18 @@ class Engine:
     def _run(self, operation: Operation, *first: Command) -> list[Reply]:
         """Run the operation, with the `first` commands before it, and return its replies."""
         self._settle()
-        self._send(operation, *first)
+        messages = self._pack(operation, *first)
         self._operation, self._replies = operation, []
+        self._workers.post(messages)
         return self._finish()
 
-    def _send(self, operation: Operation, *first: Command) -> None:
+    def _pack(self, operation: Operation, *first: Command) -> dict[int, Any]:
+        """Return the message for each worker that has a part in the operation."""
         name, arguments = operation
         by_worker: defaultdict[int, dict[int, Any]] = defaultdict(dict)
         for index, argument in arguments.items():
             by_worker[self._worker_of[index]][index] = argument
-        self._workers.send({number: [*first, (name, own)] for number, own in by_worker.items()})
+        return {n: self._workers.pack([*first, (name, own)]) for n, own in by_worker.items()}
 
     def _settle(self) -> None:
         """Finish any operation that is still running. Raise if the vector is no longer usable."""
@@ -198,10 +226,9 @@ class Engine:
                 for path, index, value in reply.objects:
                     self.arrays.sides[side].parts[path][index] = value
             failures = [each for reply in new for each in reply.failures if each.needs_restart]
-            if not (failures and self.restarts.absorb(failures)):
+            if not (failures and self._restart(failures, side)):
                 unabsorbed = failures
                 break
-            self._restart(failures, side)
         self._operation, self.side = None, side
         if replies:
             self._raise_any(replies, unabsorbed)
@@ -212,17 +239,20 @@ class Engine:
         if unabsorbed and (limit or unabsorbed[0].is_worker_lost):
             self._fatal = unabsorbed[0].error
             if limit:
-                _add_note(
-                    self._fatal, f"{count} + {len(unabsorbed)} failures pass max_restarts={limit}."
-                )
+                total = count + len(unabsorbed)
+                _add_note(self._fatal, f"{total} failures in all exceed max_restarts={limit}.")
         others = [each for reply in replies for each in reply.failures if not each.needs_restart]
         if unabsorbed or others:
             if replies is self._step_replies:
                 self._step_replies = None
             _raise_first(unabsorbed or others)
 
-    def _restart(self, failures: list[Failure], side: int) -> None:
-        """Have the failed environments built again, and then do their part of the operation."""
+    @ctrl_c_deferred()  # Otherwise a failure could be counted, but not mended.
+    def _restart(self, failures: list[Failure], side: int) -> bool:
+        """Have the failed environments built again, and then do their part of the operation. Return
+        False instead if too few restarts are left."""
+        if not self.restarts.absorb(failures):
+            return False
         by_worker: defaultdict[int, list[int]] = defaultdict(list)
         for failure in failures:
             by_worker[self._worker_of[failure.indices[0]]] += failure.indices
@@ -235,7 +265,8 @@ class Engine:
                 self._replies[:] = [each for each in self._replies if each.worker != number]
                 self._workers.start(number, [self._seed_globals(), *commands])
             else:
-                self._workers.send({number: commands})
+                self._workers.post({number: self._workers.pack(commands)})
+        return True
 
     def _plan_restart(self, indices: list[int]) -> list[Command]:
         (name, again), restarts = self._own_part(indices), {}
@@ -261,6 +292,15 @@ class Engine:
         return "seed_globals", self.restarts.new_seed("global streams")
 
 
+def _disown_all() -> None:
+    for engine in _engines_with_workers:
+        engine.disown()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_all)
+
+
 def _values_of(replies: list[Reply], indices: Iterable[int]) -> list[Any]:
     values = {index: value for reply in replies for index, value in reply.values.items()}
     return [values[index] for index in indices]
@@ -277,29 +317,3 @@ def _raise_first(failures: list[Failure]) -> None:
         if indices and not is_worker_lost:
             _add_note(error, f"this was raised in environment {indices[0]}.")
         raise error
-
-
-class HasEngine:
-    """Gives both libraries' vectors the attributes that they have in common."""
-
-    _engine: Engine
-
-    @property
-    def restarts(self) -> int:
-        """The number of failures that have been absorbed so far."""
-        return self._engine.restarts.count
-
-    @property
-    def worker_pids(self) -> list[int]:
-        """The process ids of the workers, in the order of their environments."""
-        return self._engine.pids
-
-
-@call_on_each.register(HasEngine)
-def _call_on_each(vector: HasEngine, function: Callable[..., Any], *args: Any) -> list[Any]:
-    return vector._engine.call(vector._engine.indices, function, *args)
-
-
-@set_on_each.register(HasEngine)
-def _set_on_each(vector: HasEngine, function: Callable[..., Any], *args: Any) -> list[Any]:
-    return vector._engine.set(function, dict.fromkeys(vector._engine.indices, (function, *args)))

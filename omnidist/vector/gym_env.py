@@ -10,10 +10,12 @@ from gymnasium import Env, Space
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import iterate
 
+from omnidist.errors import OmnidistError
 from omnidist.vector import infos
 from omnidist.vector.arrays import Array, Layout
+from omnidist.vector.base import HasEngine
 from omnidist.vector.batch import Reply
-from omnidist.vector.engine import Description, Engine, HasEngine
+from omnidist.vector.engine import Description, Engine
 from omnidist.vector.gym_batch import GymBatch
 
 _SHARED_ATTRIBUTES = """
@@ -94,11 +96,16 @@ class ParallelVectorEnv(HasEngine, VectorEnv):  # type: ignore[type-arg]
         return engine.arrays.read_all(engine.side, self.copy), self._merge_infos(replies)
 
     def step(self, actions: Any) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
-        self.step_async(actions)
+        self._start_step(actions)
         return self.step_wait()
 
     def step_async(self, actions: Any) -> None:
         """Start a step, and return at once. Call `step_wait` for its results."""
+        if self._engine.has_step:
+            raise OmnidistError("step_async was called twice, with no step_wait in between")
+        self._start_step(actions)
+
+    def _start_step(self, actions: Any) -> None:
         engine = self._engine
         if not self._resets_itself:
             last = engine.arrays.sides[engine.side]

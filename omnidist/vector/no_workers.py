@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -21,14 +22,15 @@ class NoWorkers:
         self._batch.connect(self.allocate, [IDLE], {})
 
     def start(self, number: int, commands: list[Command]) -> None:
-        self.send({number: commands})
+        self.post({number: self.pack(commands)})
 
-    def send(self, requests: dict[int, list[Command]]) -> None:
-        # The global streams here are the script's own.
-        commands = [each for each in requests.get(0, ()) if each[0] != "seed_globals"]
-        self._pending = functools.partial(self._batch.run, commands)
+    def pack(self, commands: list[Command]) -> Any:
+        return [each for each in commands if each[0] != "seed_globals"]  # Those are the script's.
 
-    def send_step(self, code: int) -> None:
+    def post(self, messages: dict[int, Any]) -> None:
+        self._pending = functools.partial(self._batch.run, messages.get(0, ()))
+
+    def post_step(self, code: int) -> None:
         self._pending = functools.partial(self._batch.step_from_arrays, code)
 
     def receive(self) -> list[Reply]:
@@ -36,7 +38,7 @@ class NoWorkers:
         return [reply] if run and (reply := run()) else []
 
     def close_envs(self) -> list[Reply]:
-        self.send({0: [("close",)]})
+        self.post({0: [("close",)]})
         return self.receive()
 
     def end(self) -> None:

@@ -59,6 +59,6 @@ def _describe(failure: Failure) -> str:
     if failure.is_worker_lost:
         return str(failure.error)
     if isinstance(cause := failure.error.__cause__, RemoteTraceback):
-        return f"environment {failure.indices[0]} has failed {cause}"
+        return f"an exception {cause}"
     text = "".join(traceback.format_exception(failure.error)).rstrip()
-    return f"environment {failure.indices[0]} has failed:\n{text}"
+    return f"an exception in environment {failure.indices[0]}:\n{text}"

@@ -142,6 +142,8 @@ def test_a_call_between_the_halves_of_a_step_keeps_its_results(pair):
         (lambda e: e.reset(options={"reset_mask": [True] * 3}), TypeError, "array of bools"),
         (lambda e: e.reset(options={"reset_mask": np.zeros(3, bool)}), ValueError, "some True"),
         (lambda e: e.set_attr("gain", [1]), ValueError, "1 values for 3"),
+        (copy.deepcopy, TypeError, "a parallel vector cannot be copied"),
+        (lambda e: e.envs, AttributeError, "Use get_attr"),
         (lambda e: e.call("missing"), AttributeError, "(?s)missing.*in environment 0"),
         (lambda e: e.call("poke", 1), TypeError, "takes 1 positional argument"),
     ],

@@ -174,16 +174,24 @@ def test_a_restart_is_not_misled_by_a_wrapper_that_has_changed_the_space():
     assert exactly(found["image"]) == exactly(np.stack(expected))
 
 
-@pytest.mark.parametrize("name", ["0", "0.monitor.csv", ""])
-def test_a_restart_keeps_the_episodes_that_monitor_has_logged(tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "overrides", "workers"),
+    [("0", True, 1), ("0.monitor.csv", True, 0), ("", True, 0), ("0", False, 0)],
+)
+def test_a_restart_keeps_the_episodes_that_monitor_has_logged(tmp_path, name, overrides, workers):
     def make():
-        return Monitor(Counter(str(tmp_path), length=2), str(tmp_path / name))
+        from stable_baselines3.common.monitor import Monitor  # A new worker has not imported it.
 
-    with closing(ParallelVecEnv([make], workers=0, max_restarts=1)) as envs:
+        env = Counter(str(tmp_path), length=2)
+        return Monitor(env, str(tmp_path / name), override_existing=overrides)
+
+    if not overrides:
+        Monitor(Counter(), str(tmp_path / name)).close()  # This writes the header.
+    with closing(ParallelVecEnv([make], workers=workers, max_restarts=1)) as envs:
         envs.reset()
         for step in range(9):
             if step == 4:
-                plan_fault(tmp_path, 0, "step", "raise")
+                plan_fault(tmp_path, 0, "step", "exit" if workers else "raise")
             envs.step([0])
     assert load_results(str(tmp_path))["l"].tolist() == [2] * 4
 

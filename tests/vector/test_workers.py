@@ -14,6 +14,7 @@ import numpy as np
 import psutil
 import pytest
 
+import omnidist
 from omnidist.system import cpus
 from omnidist.vector import ParallelVectorEnv
 from omnidist.vector.cores import CoreShare
@@ -71,7 +72,7 @@ def test_a_script_needs_no_guard_and_its_classes_and_ids_work(jobs):
             def crash(self):
                 raise Crash("its text")
 
-        gym.register("Own-v0", Own, disable_env_checker=True)
+        gym.register("Own-v0", f"{__name__}:Own")
         gym.register("Locked-v0", Own, kwargs={"folder": threading.Lock()})
         make = lambda name: lambda: gym.make(name, disable_env_checker=True)
         envs = ParallelVectorEnv([make("Own-v0"), *[make("Packaged-v0")] * 2], workers=1)
@@ -97,6 +98,27 @@ def test_a_script_needs_no_guard_and_its_classes_and_ids_work(jobs):
     assert stepped == [[False, True, True], True, 2]
     assert seen == ["elsewhere", "é $HOME", ["--flag"], False]
     assert crash == "its text" and "the registration of Locked-v0 cannot be pickled" in locked
+
+
+def test_a_worker_has_one_set_of_the_scripts_globals_and_keeps_it(jobs):
+    script = """
+        GRAVITY = 9.8
+        class Planet(Counter):
+            made = 0
+            def __init__(self):
+                super().__init__()
+                Planet.made += 1
+            def look(self, *_):
+                return GRAVITY, Planet.made
+        gym.register("Planet-v0", Planet)
+        def make():
+            global GRAVITY
+            GRAVITY = 1.6
+            return gym.make("Planet-v0")
+        envs = ParallelVectorEnv([make] * 2, workers=1)
+        report([envs.call("look")[0], envs.call("look", Planet)[0]])
+    """
+    assert start(jobs, script).finish().succeeded() == [[[1.6, 2], [1.6, 2]]]
 
 
 def test_a_module_that_makes_a_vector_as_it_is_imported_is_refused(jobs):
@@ -168,7 +190,12 @@ def test_an_environments_own_processes_can_be_terminated(jobs):
                 return statuses
         envs = ParallelVectorEnv([Server], workers=1)
         if not os.fork():
-            sys.exit()  # A forked child's exit must not end the workers.
+            try:
+                envs.reset()
+            except OmnidistError:
+                envs.close()  # Neither this nor the child's exit may end the workers.
+                sys.exit()
+            sys.exit("a forked child has used the vector")
         os.wait()
         report(envs.call("stop_children")[0])
     """
@@ -224,6 +251,92 @@ def test_after_ctrl_c_in_a_step_the_vector_goes_on():
             envs.step(np.array([0, 1]))
         observations, *_, info = envs.step(np.array([0, 0]))
         assert observations[:, 2].tolist() == info["step"].tolist() == [2, 2]
+
+
+def test_ctrl_c_at_any_line_leaves_the_vector_usable(jobs):
+    """Interrupts a step, with and without a restart in it, and a reset, at each line in turn."""
+    script = """
+        import itertools, logging, psutil
+        logging.disable()
+        envs = ParallelVectorEnv(counters(".", 2, 10**9), workers=2, max_restarts=10**6)
+        envs.reset()
+
+        def interrupt_at(count, call):
+            lines = itertools.count()
+            def trace(frame, event, _):
+                if "/omnidist/vector/" not in frame.f_code.co_filename:
+                    return None
+                if event == "line" and next(lines) == count:
+                    signal.raise_signal(signal.SIGINT)
+                return trace
+            sys.settrace(trace)
+            try:
+                call()
+            except KeyboardInterrupt:
+                pass
+            finally:
+                sys.settrace(None)
+            return next(lines) > count
+
+        def step_that_raises():
+            plan_fault(".", 1, "step", "raise")
+            envs.step(np.zeros(2, int))
+
+        tried = 0
+        for call in lambda: envs.step([0, 0]), step_that_raises, envs.reset:
+            for count in itertools.count():
+                if not interrupt_at(count, call):
+                    break
+                tried += 1
+                assert envs.call("poke") == (0, 1)
+                if os.path.exists("1-step"):
+                    os.remove("1-step")
+                envs.reset()
+                observations, *_, info = envs.step(np.zeros(2, int))
+                assert observations[:, 2].tolist() == info["step"].tolist() == [1, 1], count
+
+        start = subprocess.Popen.__init__
+        def start_and_interrupt(*args, **kwargs):
+            start(*args, **kwargs)
+            signal.raise_signal(signal.SIGINT)
+        subprocess.Popen.__init__ = start_and_interrupt
+        os.kill(envs.worker_pids[0], signal.SIGKILL)
+        restarts = envs.restarts
+        interrupt_at(-1, envs.reset)
+        envs.reset()
+        report([tried > 300, envs.restarts - restarts, len(psutil.Process().children())])
+    """
+    assert start(jobs, "import subprocess" + textwrap.dedent(script)).finish().succeeded() == [
+        [True, 1, 3]
+    ]
+
+
+def test_ctrl_c_in_close_leaves_no_hung_worker(jobs):
+    script = """
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        envs.step_async([0] * 3)
+        signal.setitimer(signal.ITIMER_REAL, 0.5, 0.5)
+        envs.close()
+    """
+    assert "KeyboardInterrupt" in start(jobs, HANGING + textwrap.dedent(script)).finish().stderr
+
+
+def test_close_lets_a_step_finish_and_then_waits_for_a_slow_close(tmp_path):
+    class Slow(Counter):
+        def step(self, action):
+            time.sleep(0.05)
+            return super().step(action)
+
+        def close(self):
+            time.sleep(1.5)
+            (tmp_path / "closed").touch()
+
+    (envs := ParallelVectorEnv([Slow], workers=1)).reset()
+    envs.step_async([0])
+    envs.close()
+    assert (tmp_path / "closed").exists()
+    with pytest.raises(omnidist.OmnidistError, match="has been closed"):
+        envs.step_wait()
 
 
 def test_a_schedulers_signals_to_all_processes_spare_the_workers(jobs):

@@ -12,8 +12,9 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices,
 
 from omnidist.compat import sb3_batch
 from omnidist.vector.arrays import Layout
+from omnidist.vector.base import HasEngine
 from omnidist.vector.batch import Reply
-from omnidist.vector.engine import Description, Engine, HasEngine
+from omnidist.vector.engine import Description, Engine
 from omnidist.vector.infos import to_dicts
 
 

@@ -15,7 +15,7 @@
 typedef struct {
     Futex futex;
     int64_t value;
-    int64_t progress;
+    int64_t for_python;
     _Atomic int64_t posted_at;
     int64_t pause, yields_from; /* The poster does not yield in its own waits until then. */
 } Counter;
