@@ -55,7 +55,7 @@ BENCHMARKS = [
         ("gymnasium", "tqdm", "MPICH"),
     ),
     Benchmark(
-        "vector.py --only steps --envs CartPole-v1:256 --by free --rounds 7 --out {out}",
+        "vector.py --only steps --envs CartPole-v1:256 --by bare --rounds 7 --out {out}",
         ("gymnasium",),
     ),
     Benchmark("vector.py --only costs --rounds 5 --out {out}", ("gymnasium",), cores=(16,)),

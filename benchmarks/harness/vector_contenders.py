@@ -19,17 +19,16 @@ from omnidist.vector import ParallelVectorEnv
 
 Run = Callable[[float], int]  # steps for about this many seconds, and counts the environment steps
 Opened = contextlib.AbstractContextManager[Run]
-CEILING = "free-running processes"
 
 
 def make_env(name: str) -> gym.Env[Any, Any]:
     return gym.make(f"ale_py:ALE/{name}" if name.startswith("Pong") else name)
 
 
-def random_actions(name: str, count: int) -> Iterator[Any]:
+def random_actions(name: str, count: int, seed: int = 0) -> Iterator[Any]:
     with make_env(name) as env:
         space = gym.vector.utils.batch_space(env.action_space, count)
-    space.seed(0)
+    space.seed(seed)
     return itertools.cycle([space.sample() for _ in range(499)])
 
 
@@ -50,17 +49,26 @@ def standard(make_vector: Callable[..., Any], name: str, count: int) -> Iterator
 
 
 @contextlib.contextmanager
-def free_running(name: str, count: int) -> Iterator[Run]:
-    """Run a `SyncVectorEnv` on each core, with no waiting at all. It shows what the cores give."""
+def bare_processes(in_lock_step: bool, name: str, count: int) -> Iterator[Run]:
+    """Run a `SyncVectorEnv` on each core, with no caller and no data to move.
+
+    Running freely, they show what the cores can give. In lock step they spin until all have
+    finished each step, which shows what is lost because steps and cores differ in speed.
+    """
     context = multiprocessing.get_context("fork")
     shares = cpus.shares(min(report.cores(), count), hardware_threads=True)
-    steps = context.RawArray("q", 16 * len(shares))  # A counter for each, on its own cache line.
+    steps = memoryview(context.RawArray("q", 16 * len(shares))).cast("B").cast("q")[::16]
+    each = count // len(shares)
 
     def work(number: int) -> None:
         os.sched_setaffinity(0, shares[number])
-        with standard(gym.vector.SyncVectorEnv, name, count // len(shares)) as run:
-            while True:
-                steps[16 * number] += run(0.001)
+        vector = gym.vector.SyncVectorEnv([partial(make_env, name)] * each)
+        vector.reset()
+        for actions in random_actions(name, each, seed=number):
+            vector.step(actions)
+            steps[number] += each
+            while in_lock_step and min(steps) < steps[number]:
+                pass
 
     def run(seconds: float) -> int:
         before = sum(steps)
@@ -72,7 +80,7 @@ def free_running(name: str, count: int) -> Iterator[Run]:
         for process in processes:
             process.start()
             stack.callback(process.kill)
-        while not all(steps[::16]) and all(each.is_alive() for each in processes):
+        while not all(steps) and all(each.is_alive() for each in processes):
             time.sleep(0.05)
         yield run
 
@@ -126,7 +134,8 @@ def contenders(count: int) -> dict[str, Callable[[str, int], Opened]]:
     found: dict[str, Callable[[str, int], Opened]] = {
         "ParallelVectorEnv": partial(standard, ParallelVectorEnv),
         "SyncVectorEnv": partial(standard, gym.vector.SyncVectorEnv),
-        CEILING: free_running,
+        "bare processes": partial(bare_processes, False),
+        "bare processes in lock step": partial(bare_processes, True),
         "AsyncVectorEnv": partial(standard, partial(gym.vector.AsyncVectorEnv, context="fork")),
     }
     if importlib.util.find_spec("stable_baselines3"):

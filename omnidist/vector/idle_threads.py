@@ -16,13 +16,14 @@ from omnidist.system import processes
 from omnidist.system.lazy import is_torch_imported, torch
 from omnidist.system.threads import in_background
 
-_LEAST_SHARE = (
-    0.2  # of the caller's time. If steps take less, the spinning gains more than it costs.
-)
-_LINGER_SECONDS = 0.02
+# If steps take less than this share of the caller's time, spinning gains more than it costs.
+_LEAST_SHARE = 0.2
+_LINGER_SECONDS = 0.02  # A rollout has ended once the next step is this late.
 
 
 class SpinLimiter:
+    """Tells rollouts from updates by the times of the steps, and holds the team in a rollout."""
+
     def __init__(self) -> None:
         self._last_end = self._rollout_end = 0.0
 
@@ -30,7 +31,8 @@ class SpinLimiter:
         """Note when the caller has waited for a step, in the seconds of `time.perf_counter`."""
         cycle, self._last_end = end - self._last_end, end
         if end - start > _LEAST_SHARE * cycle:
-            is_new, self._rollout_end = end > self._rollout_end, end + 1.5 * cycle + _LINGER_SECONDS
+            is_new = end > self._rollout_end
+            self._rollout_end = end + _LINGER_SECONDS + min(1.5 * cycle, 5 * _LINGER_SECONDS)
             if is_new and is_torch_imported() and torch.get_num_threads() > 1 and _gnu_openmp():
                 in_background(self._hold_team)
 

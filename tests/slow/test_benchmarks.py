@@ -92,10 +92,10 @@ def test_time_to_result(jobs):
 
 
 def test_vector(jobs):
-    flags = "--envs CartPole-v1:4 --by free|Async --rounds 1"
+    flags = "--envs CartPole-v1:4 --by lock|Async --rounds 1"
     results = results_of(jobs, "vector", flags)
     ours, sync, *others = results["steps"]
-    assert [row["by"] for row in others] == ["free-running processes", "AsyncVectorEnv"]
+    assert [row["by"] for row in others] == ["bare processes in lock step", "AsyncVectorEnv"]
     assert ours["over SyncVectorEnv"] == pytest.approx(ours["steps/s"] / sync["steps/s"])
     assert all(row["steps/s"] > 0 for row in results["steps"]) and len(results["crowded"]) == 1
     assert len(results["costs"]) == 9
