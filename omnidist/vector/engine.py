@@ -19,7 +19,7 @@ from omnidist.vector import options
 from omnidist.vector.arrays import Arrays, Layout, encode_step
 from omnidist.vector.batch import Batch, Call, Command, Failure, Reply, Restart
 from omnidist.vector.cores import CoreShare
-from omnidist.vector.idle_threads import SpinLimiter
+from omnidist.vector.idle_threads import pause_idle_threads
 from omnidist.vector.no_workers import NoWorkers
 from omnidist.vector.restarts import Restarts
 from omnidist.vector.workers import Workers
@@ -71,7 +71,8 @@ class Engine:
         batches = [make_batch({index: factories[index] for index in share}) for share in shares]
         self._worker_of = [number for number, share in enumerate(shares) for _ in share]
         self._workers = Workers(batches, cores, timeout) if count else NoWorkers(batches[0])
-        self._spin_limiter = SpinLimiter() if count else None
+        self._has_workers = count > 0
+        self._step_seconds = 0.0  # from the start of the latest step to its results
         self._end = weakref.finalize(self, self._workers.end)
         self._layout: Layout | None = None
         self.side = 0  # the side of the arrays that has the latest results
@@ -81,7 +82,7 @@ class Engine:
         self._step_replies: list[Reply] | None = None
         self._has_begun = False  # whether there are episodes that a restart must replace
         self._fatal: BaseException | None = None  # why the vector can only be closed
-        if count:
+        if self._has_workers:
             _engines_with_workers.add(self)
         try:
             self._start(shares, lay_out)
@@ -138,6 +139,9 @@ class Engine:
             request = self._pack(("step", dict(enumerate(each))), ("use_side", side))
         else:
             raise ValueError(f"there are {len(each)} actions for {len(self.indices)} environments")
+        if self._has_workers:
+            pause_idle_threads(self._step_seconds)
+        self._step_start = time.perf_counter()
         # Record the step before it is sent, so that Ctrl-C cannot leave a worker busy unnoticed.
         self._replies = self._step_replies = []
         self._operation, self._has_begun = self._step, True
@@ -154,8 +158,7 @@ class Engine:
         if self._operation:
             self._finish()
         end = time.perf_counter()
-        if self._spin_limiter:
-            self._spin_limiter.note_step(start, end)
+        self._step_seconds = end - self._step_start
         for observer in process.call_observers:
             observer(None, VECTOR_STEP, 0, end - start, end - start)
         return replies

@@ -1,52 +1,42 @@
-"""Keeps torch's idle threads from spinning on the workers' cores, while a rollout lasts.
+"""Keeps torch's idle threads from spinning on the workers' cores during a step.
 
-After each parallel operation, GNU OpenMP's threads spin for some milliseconds, which would halve
-the speed of the workers. The spin count can be set only before the library loads. But OpenMP hardly
-spins while it has more threads than there are CPUs, so a thread here holds a team that only sleeps.
-That changes no result, unlike a lower thread count. Between rollouts the team ends, since an update
-runs up to a fifth faster if the threads do spin.
+After each parallel operation, OpenMP's threads spin for some milliseconds, which can halve the
+speed of the workers. So they are paused as a step starts, and torch's next operation resumes them.
+Unlike a lower thread count, that changes no result and does not slow the updates.
 """
 
 import ctypes
 import functools
-import time
+import os
 from typing import Any
 
+from omnidist.errors import warn
 from omnidist.system import processes
 from omnidist.system.lazy import is_torch_imported, torch
-from omnidist.system.threads import in_background
 
-# If steps take less than this share of the caller's time, spinning gains more than it costs.
-_LEAST_SHARE = 0.2
-_LINGER_SECONDS = 0.02  # A rollout has ended once the next step is this late.
+_SECONDS_PER_THREAD = 80e-6  # what a pause costs: GNU's OpenMP ends each thread, and starts another
+_SOFT_PAUSE = 1
 
 
-class SpinLimiter:
-    """Tells rollouts from updates by the times of the steps, and holds the team in a rollout."""
-
-    def __init__(self) -> None:
-        self._last_end = self._rollout_end = 0.0
-
-    def note_step(self, start: float, end: float) -> None:
-        """Note when the caller has waited for a step, in the seconds of `time.perf_counter`."""
-        cycle, self._last_end = end - self._last_end, end
-        if end - start > _LEAST_SHARE * cycle:
-            is_new = end > self._rollout_end
-            self._rollout_end = end + _LINGER_SECONDS + min(1.5 * cycle, 5 * _LINGER_SECONDS)
-            if is_new and is_torch_imported() and torch.get_num_threads() > 1 and _gnu_openmp():
-                in_background(self._hold_team)
-
-    def _hold_team(self) -> None:
-        openmp = _gnu_openmp()
-        # Any function without arguments or effects will do. The team lasts as long as this thread.
-        openmp.GOMP_parallel(openmp.omp_get_thread_num, None, openmp.omp_get_num_procs() + 1, 0)
-        while (left := self._rollout_end - time.perf_counter()) > 0:
-            time.sleep(left)
+def pause_idle_threads(step_seconds: float) -> None:
+    """Pause this thread's OpenMP threads, if a step is expected to take longer than that does."""
+    most_threads = step_seconds / _SECONDS_PER_THREAD
+    openmp = most_threads > 2 and is_torch_imported() and _openmp()
+    if openmp and 1 < openmp.omp_get_max_threads() < most_threads:
+        openmp.omp_pause_resource_all(_SOFT_PAUSE)
 
 
 @functools.cache
-def _gnu_openmp() -> Any:
-    """Return torch's OpenMP library if that is GNU's, or else None. LLVM's has both interfaces."""
-    library = ctypes.CDLL(torch._C.__file__) if processes.LINUX else None
-    is_gnu = hasattr(library, "GOMP_parallel") and not hasattr(library, "kmp_set_blocktime")
-    return library if is_gnu else None
+def _openmp() -> Any:
+    """Return torch's OpenMP library if its threads spin and can be paused, or else None."""
+    if not processes.LINUX or os.environ.get("OMP_WAIT_POLICY", "").strip().lower() == "passive":
+        return None
+    library = ctypes.CDLL(torch._C.__file__)
+    if hasattr(library, "omp_pause_resource_all"):
+        return library
+    if hasattr(library, "omp_get_max_threads") and library.omp_get_max_threads() > 1:
+        warn(
+            "this torch cannot pause its idle threads, which take the cores of the vector's "
+            "workers. Set OMP_WAIT_POLICY=passive before the script starts, or upgrade torch."
+        )
+    return None

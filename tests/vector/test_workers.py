@@ -409,30 +409,31 @@ def test_workers_divide_all_the_cores_so_that_jobs_need_not_share_any(monkeypatc
 
 
 @linux
-def test_openmp_has_more_threads_than_cpus_in_a_rollout_and_only_then(jobs):
-    """That is what keeps torch's idle threads from spinning. The thread count must not change."""
+def test_torchs_idle_threads_are_paused_for_a_step_and_their_count_stays(jobs):
     script = """
-        import psutil, torch
-        torch.set_num_threads(2)
+        import ctypes, psutil, torch
+        torch.set_num_threads(3)
         class Slow(Counter):
             def step(self, action):
                 time.sleep(0.005)
                 return super().step(action)
         envs = ParallelVectorEnv([Slow], workers=1)
         envs.reset()
-        torch.ones(10**6).sum()
         count = psutil.Process().num_threads
-        before, most = count(), 0
-        for _ in range(50):
-            envs.step([0])
-            most = max(most, count())
-        end = time.monotonic() + 20
-        while count() > before and time.monotonic() < end:
+        envs.step([0])
+        torch.ones(10**6).sum()
+        before = count()
+        envs.step([0])
+        can_pause = hasattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all")
+        while can_pause and count() != before - 2:  # The system takes a moment to remove them.
             time.sleep(0.01)
-        has_grown = most - before > len(os.sched_getaffinity(0))
-        report([has_grown, count() - before, torch.get_num_threads()])
+        torch.ones(10**6).sum()
+        report([can_pause, count() - before, torch.get_num_threads()])
     """
-    assert start(jobs, script).finish().succeeded() == [[True, 0, 2]]
+    env = HELPERS | {"OMP_WAIT_POLICY": ""}
+    result = jobs.start_script(IMPORTS + textwrap.dedent(script), env=env).finish(60)
+    [[can_pause, *threads]] = result.reports
+    assert threads == [0, 3] and ("Set OMP_WAIT_POLICY=passive" in result.stderr) != can_pause
 
 
 def test_an_old_gymnasium_is_refused(jobs):
