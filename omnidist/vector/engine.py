@@ -72,7 +72,7 @@ class Engine:
         self._worker_of = [number for number, share in enumerate(shares) for _ in share]
         self._workers = Workers(batches, cores, timeout) if count else NoWorkers(batches[0])
         self._has_workers = count > 0
-        self._step_seconds = 0.0  # from the start of the latest step to its results
+        self._step_start = self._post_seconds = self._step_seconds = 0.0  # of the latest step
         self._end = weakref.finalize(self, self._workers.end)
         self._layout: Layout | None = None
         self.side = 0  # the side of the arrays that has the latest results
@@ -146,6 +146,7 @@ class Engine:
         self._replies = self._step_replies = []
         self._operation, self._has_begun = self._step, True
         post(request)
+        self._post_seconds = time.perf_counter() - self._step_start  # A worker may take this core.
 
     def finish_step(self) -> list[Reply]:
         """Wait for the step, and return its replies. The rest is on the arrays' `side`."""
@@ -160,7 +161,8 @@ class Engine:
         end = time.perf_counter()
         self._step_seconds = end - self._step_start
         for observer in process.call_observers:
-            observer(None, VECTOR_STEP, 0, end - start, end - start)
+            waited = self._post_seconds + end - start
+            observer(None, VECTOR_STEP, 0, waited, waited)
         return replies
 
     def reset(self, arguments: Mapping[int, dict[str, Any]]) -> list[Reply]:

@@ -17,6 +17,7 @@ typedef struct {
     int64_t value;
     int64_t for_python;
     _Atomic int64_t posted_at;
+    _Atomic int waiters_cpu; /* where the waiter last went to sleep */
     int64_t pause, yields_from; /* The poster does not yield in its own waits until then. */
 } Counter;
 
@@ -33,14 +34,19 @@ static PyObject *py_post(PyObject *Py_UNUSED(module), PyObject *const *args, Py_
         atomic_store_explicit(&own[at].posted_at, now, memory_order_relaxed);
         atomic_fetch_add(&own[at].futex.count, 1);
     }
-    /* Wake only now, since a worker that wakes may take this core before the others have their requests. */
-    for (long at = 0; at < length; at++) futex_wake(&own[at].futex);
+    /* A waiter that sleeps on this CPU takes it as soon as it wakes, so wake all the others first. */
+    const int here = sched_getcpu();
+    for (int is_here = 0; is_here < 2; is_here++)
+        for (long at = 0; at < length; at++)
+            if ((own[at].waiters_cpu == here) == is_here) futex_wake(&own[at].futex);
     Py_RETURN_NONE;
 }
 
 static bool await(Counter *counter, uint32_t goal, int64_t yield_until) {
     while (!futex_reached(&counter->futex, goal) && now_ns() < yield_until) sched_yield();
-    if (!futex_reached(&counter->futex, goal)) futex_wait(&counter->futex, goal, SLEEP_FOR);
+    if (futex_reached(&counter->futex, goal)) return true;
+    counter->waiters_cpu = sched_getcpu();
+    futex_wait(&counter->futex, goal, SLEEP_FOR);
     return futex_reached(&counter->futex, goal);
 }
 
