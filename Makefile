@@ -109,7 +109,7 @@ sanitize: .venv/test.installed
 	  ../../$(BIN)/python setup.py --quiet build_ext --inplace && \
 	  LD_PRELOAD="$$(cc -print-file-name=libasan.so) $$(cc -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=32 PYTHONPATH=$$PWD \
-	  ../../$(BIN)/python -m pytest -k "(shm and not test_teardown and not test_memory) or (test_extension and not threads) or test_short_soak or test_moments or ((test_fast_path or test_message_values) and not gloo)"
+	  ../../$(BIN)/python -m pytest -k "(shm and not test_teardown and not test_memory) or (test_extension and not threads) or test_short_soak or test_moments or programs_on_workers or ((test_fast_path or test_message_values) and not gloo)"
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV_FLAGS) .venv

@@ -138,7 +138,7 @@ def contenders(count: int) -> dict[str, Callable[[str, int], Opened]]:
         "bare processes in lock step": partial(bare_processes, True),
         "AsyncVectorEnv": partial(standard, partial(gym.vector.AsyncVectorEnv, context="fork")),
     }
-    if importlib.util.find_spec("stable_baselines3"):
+    with contextlib.suppress(ImportError):
         from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
         from omnidist.compat.sb3 import ParallelVecEnv

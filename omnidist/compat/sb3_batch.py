@@ -6,22 +6,31 @@ It lies outside `sb3/`, since importing that package imports SB3 and torch, whic
 import builtins
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import gymnasium
 
 from omnidist.rl.sub_envs import layers
-from omnidist.vector import infos
+from omnidist.vector import infos, standalone
 from omnidist.vector.batch import Batch
 
 _MONITOR_FILE = "monitor.csv"  # how the name of each file of a `Monitor` ends
+
+# A worker imports this module before it unpickles the factories, which refer to these.
+standalone.NAMES |= {
+    f"stable_baselines3.common.{name}" for name in ("monitor", "vec_env.patch_gym")
+}
 
 
 class SB3Batch(Batch):
     """Replies with the steps' infos as `infos`, and the resets' as `values`, by environment."""
 
     allows_squeezing = True  # as `DummyVecEnv` does
+
+    def __init__(self, env_fns: Mapping[int, Callable[[], Any]]):
+        super().__init__(env_fns)
+        self._makers: dict[int, int] = {}  # by each first environment's id, its index
 
     def _make(self, index: int, is_restart: bool) -> Any:
         with _sparing_monitor_files() if is_restart else contextlib.nullcontext():
@@ -30,7 +39,7 @@ class SB3Batch(Batch):
             from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
             env = _patch_env(env)
-        if any(env.unwrapped is other.unwrapped for other in self._envs.values()):
+        if not is_restart and self._makers.setdefault(id(env.unwrapped), index) != index:
             raise ValueError("two of env_fns returned the same environment; each must make its own")
         return env
 
@@ -61,9 +70,8 @@ def _sparing_monitor_files() -> Iterator[None]:
 
     def open_another(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         if isinstance(file, str) and file.endswith(_MONITOR_FILE) and "w" in mode:
-            file = (
-                f"{file.removesuffix(_MONITOR_FILE)}restart-{os.urandom(4).hex()}.{_MONITOR_FILE}"
-            )
+            stem = file.removesuffix(_MONITOR_FILE)
+            file = f"{stem}restart-{os.urandom(4).hex()}.{_MONITOR_FILE}"
         return usual(file, mode, *args, **kwargs)
 
     builtins.open = open_another

@@ -106,7 +106,8 @@ def bootstrap_world(
     placement = _complete_placement(placement, hosts)
     here = {r: each for r, each in enumerate(facts) if each["machine"] == own["machine"]}
     masks = [set(each["cpus"]) for each in here.values()]
-    sharing = [r for r, each in here.items() if set(each["cpus"]) & set(facts[rank]["cpus"])]
+    own_mask = set(facts[rank]["cpus"])
+    sharing = [r for r, mask in zip(here, masks, strict=True) if mask & own_mask]
     threads = cpus.thread_share(len(here), len(sharing))
     spin = len(here) <= min(len(set().union(*masks)), cpus.quota())
     detector.local_peers = _find_local_peers(rendezvous, here)

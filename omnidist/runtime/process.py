@@ -28,7 +28,7 @@ if TYPE_CHECKING:  # Until a process joins a job, it needs none of these.
     from omnidist.runtime.bootstrap import World
     from omnidist.runtime.communicator import Communicator
 
-VECTOR_STEP = "vector step"  # what `call_observers` are told a wait for a vector's workers is
+VECTOR_STEP = "vector step"  # the name under which `call_observers` get a wait for a vector
 
 
 @dataclass(eq=False)

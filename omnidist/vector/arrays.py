@@ -52,9 +52,8 @@ class Arrays:
     def _lay_out(self, layout: Layout, buffer: Any) -> None:
         def take(shape: Any, dtype: Any) -> Array:
             shape, offset = (self._count, *shape), self._length
-            self._length += (
-                -(-math.prod(shape) * np.dtype(dtype).itemsize // _ALIGNMENT) * _ALIGNMENT
-            )
+            length = math.prod(shape) * np.dtype(dtype).itemsize
+            self._length += length + -length % _ALIGNMENT
             return np.empty(0) if buffer is None else np.ndarray(shape, dtype, buffer, offset)
 
         def take_part(space: Space[Any]) -> Array:
@@ -105,16 +104,19 @@ def decode_step(code: int) -> tuple[int, int]:
 def convert_part(value: object, rows: Array, path: Path, allows_squeezing: bool) -> Array:
     """Return a part of an observation as an array that fits in `rows`, or raise if it cannot."""
     array, shape, dtype = np.asarray(value), rows.shape[1:], rows.dtype
-    name = "the observation" + "".join(f"[{key!r}]" for key in path)
     if array.shape != shape and not (
         allows_squeezing and array.squeeze().shape == tuple(n for n in shape if n != 1)
     ):
-        raise ValueError(f"{name} has the shape {array.shape}, but its space has {shape}")
+        raise ValueError(f"{_name(path)} has the shape {array.shape}, but its space has {shape}")
     if not np.can_cast(array.dtype, dtype, "same_kind") and not (
         array.dtype.kind in "iu" and (array.astype(dtype) == array).all()
     ):
-        raise TypeError(f"{name} has the dtype {array.dtype}, but its space has {dtype}")
+        raise TypeError(f"{_name(path)} has the dtype {array.dtype}, but its space has {dtype}")
     return array.reshape(shape)
+
+
+def _name(path: Path) -> str:
+    return "the observation" + "".join(f"[{key!r}]" for key in path)
 
 
 def _parts_of(space: Space[Any], path: Path = ()) -> Iterator[tuple[Path, Space[Any]]]:

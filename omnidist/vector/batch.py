@@ -64,7 +64,11 @@ class Replacement:
 
 class Batch:
     """Holds some of a vector's environments, and runs commands on them. A subclass gives steps and
-    infos the rules of one library. Environments are named by their index in the vector."""
+    infos the rules of one library. Environments are named by their index in the vector.
+
+    The commands are its public methods from `attach` on. Most take one argument for each of the
+    environments that they concern, and record failures in the reply instead of raising.
+    """
 
     allows_squeezing = False  # whether an observation's shape may lack or add axes of length 1
     resets_at_once = True  # whether the step that ends an episode also starts the next

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import operator
 import pickle
 from collections import ChainMap
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from typing import Any
 from omnidist.errors import UNPICKLABLE, OmnidistError
 from omnidist.launcher import tasks
 from omnidist.rl.sub_envs import WORKER_REDUCERS
+from omnidist.vector import standalone
 from omnidist.vector.batch import Failure, Reply
 
 _sent_classes: dict[int, type] = {}  # the classes that this process has sent by value, by id
@@ -40,6 +42,8 @@ class _Pickler(tasks.Pickler):
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
+        if module in standalone.NAMES:
+            return operator.attrgetter(name)(standalone.load(module))
         found = super().find_class(module, name)
         if name != "_class_setstate":
             return found

@@ -64,9 +64,8 @@ class Engine:
         factories, timeout = options.check_factories(env_fns), options.check_timeout(timeout)
         self.indices, cores = range(len(factories)), CoreShare()
         self.restarts = Restarts(check_int("max_restarts", max_restarts, 0))
-        count = min(
-            options.count_workers(workers, cores.count, max_restarts, timeout), len(factories)
-        )
+        wanted = options.count_workers(workers, cores.count, max_restarts, timeout)
+        count = min(wanted, len(factories))
         shares = [share.tolist() for share in np.array_split(self.indices, count or 1)]
         batches = [make_batch({index: factories[index] for index in share}) for share in shares]
         self._worker_of = [number for number, share in enumerate(shares) for _ in share]
@@ -240,6 +239,7 @@ class Engine:
         return replies
 
     def _raise_any(self, replies: list[Reply], unabsorbed: list[Failure]) -> None:
+        """Raise the first failure that was not absorbed, or else the first error of a call."""
         count, limit = self.restarts.count, self.restarts.limit
         if unabsorbed and (limit or unabsorbed[0].is_worker_lost):
             self._fatal = unabsorbed[0].error
@@ -261,9 +261,7 @@ class Engine:
         by_worker: defaultdict[int, list[int]] = defaultdict(list)
         for failure in failures:
             by_worker[self._worker_of[failure.indices[0]]] += failure.indices
-        attach: list[Command] = (
-            [("attach", self._layout), ("use_side", side)] if self._layout else []
-        )
+        attach = [("attach", self._layout), ("use_side", side)] if self._layout else []
         for number, indices in by_worker.items():
             commands = [*attach, *self._plan_restart(indices)]
             if failures[0].is_worker_lost:  # Losses never come together with other failures.
@@ -274,6 +272,7 @@ class Engine:
         return True
 
     def _plan_restart(self, indices: list[int]) -> list[Command]:
+        """Return the commands that build these environments, and repeat the operation on them."""
         (name, again), restarts = self._own_part(indices), {}
         for index in indices:
             seed, settings = self.restarts.new_seed(index), self.restarts.settings_of(index)

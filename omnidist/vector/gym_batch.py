@@ -8,6 +8,8 @@ from omnidist.vector.batch import RESTARTED, Batch, Replacement
 
 
 class GymBatch(Batch):
+    """Resets an environment in the step that ends its episode, or else in the next step."""
+
     def __init__(self, env_fns: Mapping[int, Callable[[], Any]], resets_at_once: bool):
         super().__init__(env_fns)
         self.resets_at_once = resets_at_once

@@ -18,6 +18,8 @@ _vectors_made = itertools.count()
 
 
 class Restarts:
+    """Holds a vector's count of restarts, its source of new seeds, and its latest settings."""
+
     def __init__(self, limit: int):
         self.count, self.limit = 0, limit
         self._settings: defaultdict[int, dict[Hashable, Call]] = defaultdict(dict)  # by environment

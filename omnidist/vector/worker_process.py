@@ -26,6 +26,8 @@ class Launch(NamedTuple):
 
 
 class WorkerProcess:
+    """Holds a worker's process. A restart makes a new one."""
+
     def __init__(
         self, launch: Launch, address: worker_main.Address, log: IO[bytes], own_cpus: Sequence[int]
     ):

@@ -4,6 +4,7 @@ import contextlib
 import os
 import random
 import signal
+import sys
 from functools import partial
 
 import gymnasium as gym
@@ -18,6 +19,7 @@ from stable_baselines3.common.monitor import Monitor, load_results
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from omnidist.compat.sb3 import ParallelVecEnv
+from omnidist.rl.sub_envs import call_on_each
 from support.envs import Counter, RandomEnv, counters, exactly, plan_fault, random_space
 from support.ranks import bits
 
@@ -92,6 +94,22 @@ def test_what_dummy_vec_env_tolerates_in_an_observation_is_taken():
     assert exactly(ParallelVecEnv([Loose], workers=0).reset()) == exactly(
         DummyVecEnv([Loose]).reset()
     )
+
+
+def test_make_vec_envs_workers_import_no_torch_and_can_still_import_sb3():
+    def has_torch(env):
+        return "torch" in sys.modules
+
+    def is_sb3s_monitor(env):
+        import stable_baselines3.common.monitor
+
+        return type(env) is stable_baselines3.common.monitor.Monitor
+
+    options = {"vec_env_cls": ParallelVecEnv, "vec_env_kwargs": {"workers": 1}}
+    with closing(make_vec_env("CartPole-v1", 1, **options)) as envs:
+        envs.reset()
+        assert envs.env_is_wrapped(Monitor) == [True] and call_on_each(envs, has_torch) == [False]
+        assert call_on_each(envs, is_sb3s_monitor) == envs.env_is_wrapped(Monitor) == [True]
 
 
 def test_one_environment_cannot_be_two():
@@ -253,7 +271,7 @@ def test_sync_normalizers_gives_the_oracles_statistics_and_they_survive_a_restar
                     steps = [each.step(np.ones((2, 1), np.float32)) for _ in range(20)]
                     state = omnidist.sync_normalizers(each)
                 states.append([state, steps])
-            has_torch = envs._engine.call([0], lambda _: "torch" in __import__("sys").modules)
+            has_torch = call_on_each(envs, lambda _: "torch" in sys.modules)
             os.kill(envs.worker_pids[0], signal.SIGKILL)
             envs.step(np.ones((2, 1), np.float32))
             added = (
@@ -263,4 +281,4 @@ def test_sync_normalizers_gives_the_oracles_statistics_and_they_survive_a_restar
         return exactly(states[0]) == exactly(states[1]), has_torch, round(added, 2)
 
     # Each of the four rebuilt environments has added the observation of its reset.
-    assert pools(2, "shm").run(run) == [(True, [False], 4)] * 2
+    assert pools(2, "shm").run(run) == [(True, [False] * 2, 4)] * 2

@@ -106,10 +106,8 @@ class ParallelVecEnv(HasEngine, VecEnv):
         indices: VecEnvIndices = None,
         **method_kwargs: Any,
     ) -> list[Any]:
-        call, chosen = (
-            (sb3_batch.call_method, method_name, method_args, method_kwargs),
-            self._resolve(indices),
-        )
+        call = sb3_batch.call_method, method_name, method_args, method_kwargs
+        chosen = self._resolve(indices)
         if method_name == "set_wrapper_attr":  # SB3's way to set an attribute through wrappers
             key = method_name, method_args[0] if method_args else method_kwargs.get("name")
             return self._engine.set(key, dict.fromkeys(chosen, call))

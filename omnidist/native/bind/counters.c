@@ -6,8 +6,8 @@
 /* These are nanoseconds. */
 #define YIELD_FOR 3000000 /* longer than a small policy takes to act */
 #define SLEEP_FOR 50000000
-#define LATE 200000
-#define SHORTEST_PAUSE 2000000
+#define LATE 200000 /* A yielding waiter normally returns within a tenth of this. */
+#define SHORTEST_PAUSE 2000000 /* of yielding; see pause_yielding */
 #define LONGEST_PAUSE 1000000000
 #define SOON 10000000
 
@@ -68,7 +68,7 @@ static PyObject *py_wait(PyObject *Py_UNUSED(module), PyObject *const *args, Py_
     const int64_t yield_until = args[4] == Py_True && start > own->yields_from ? start + YIELD_FOR : 0;
     int64_t values = 0, ready_at = start;
     Py_BEGIN_ALLOW_THREADS
-    /* The last worker was woken last, so waiting for it first usually needs only one sleep. */
+    /* Workers are mostly woken in order, so waiting for the last one first usually needs only one sleep. */
     for (; left && await(&other[left - 1], own[left - 1].futex.count + lead, yield_until); left--) {
         values |= other[left - 1].value;
         if (other[left - 1].posted_at > ready_at) ready_at = other[left - 1].posted_at;
