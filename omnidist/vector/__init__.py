@@ -7,6 +7,7 @@
           |------ requests and replies (channel.py, codec.py) ------|
           |------ actions and results in shared arrays (arrays.py) -|
 
+`context.py` carries the factories to a worker, and `restarts.py` counts failures.
 SB3's `ParallelVecEnv` puts its own first row, from `compat/`, on the same engine.
 """
 

@@ -51,7 +51,8 @@ class WorkerProcess:
 
     def describe_exit(self) -> str:
         """Say how the process has ended, with the Python stack if it has crashed."""
-        status, stack = self.popen.returncode, self._read_log()[1].replace("\n\n", "\n").rstrip()
+        dump = self._read_log()[1].partition("Extension modules:")[0]
+        status, stack = self.popen.returncode, dump.replace("\n\n", "\n").rstrip()
         how = signals.describe_killing(-status) if status < 0 else f"exited with status {status}."
         return f"{how}\n{stack}" if stack else how
 

@@ -14,7 +14,7 @@ import numpy as np
 
 import omnidist
 from omnidist.vector import ParallelVectorEnv
-from support.envs import FAULTS, Counter
+from support.envs import FAULTS, Counter, SimulatorError
 
 STEPS, LENGTH, TIMEOUT = 150, 7, 1.5
 
@@ -130,7 +130,11 @@ def run(seed, mode, max_restarts):
     last, awaits_reset = calls.reset(seed), [False] * count
     for _ in range(STEPS):
         if rng.random() < 0.05:
-            check(list(calls.poke()) == list(range(count)))
+            try:
+                check(list(calls.poke()) == list(range(count)))
+            except SimulatorError as error:  # A method's error restarts nothing, and is raised.
+                if "max_restarts" in str(error.__notes__):
+                    raise
         results = calls.step(np.zeros(count, int))
         for index, row in enumerate(zip(*results, strict=True)):
             check_row(index, last[index], awaits_reset[index], mode, *row)
