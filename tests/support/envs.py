@@ -73,11 +73,11 @@ class RandomEnv(gym.Env):
     """Draws everything from its own generators. Its reward is a checksum of the action, with its
     type, so that a run shows what the environment was given."""
 
-    metadata = {"render_modes": ["rgb_array"], "render_fps": 7}  # noqa: RUF012
     render_mode, gain = "rgb_array", 1
 
     def __init__(self, observation_space, action_space, keys=tuple(INFO_VALUES)):
         self.observation_space, self.action_space = copy.deepcopy((observation_space, action_space))
+        self.metadata = {"render_modes": ["rgb_array"], "render_fps": 7}
         self.keys, self.rng = keys, random.Random(0)
         self.observation_space.seed(0)
 

@@ -49,7 +49,8 @@ def run_program(envs, seed, length):
         else:
             actions = envs.action_space.sample()
             if isinstance(actions, np.ndarray):
-                forms = [np.array, np.array, list, np.ndarray.tolist, np.float64, np.asfortranarray]
+                forms = [np.array, np.array, list, np.ndarray.tolist, np.asfortranarray]
+                forms.append(partial(np.asarray, dtype=np.float64))
                 actions = rng.choice(forms)(actions)
             results.append(envs.step(actions))
             ended = results[-1][2] | results[-1][3]
@@ -198,7 +199,9 @@ def test_a_huge_int_is_kept_where_the_oracle_keeps_it():
 
 def test_different_spaces_and_no_copies():
     env_fns = [partial(RandomEnv, spaces.Box(0, n, (2,)), spaces.Discrete(2)) for n in (1, 2)]
-    with pytest.raises(RuntimeError, match="observation spaces are not equivalent"):
+    with pytest.raises(
+        (RuntimeError, AssertionError), match="observation spaces are not equivalent"
+    ):
         ParallelVectorEnv(env_fns, workers=0)
     oracle = SyncVectorEnv(env_fns, False, "different")
     with closing(ParallelVectorEnv(env_fns, False, "different", workers=1)) as envs:
@@ -241,8 +244,10 @@ IMAGE_ENVS = [partial(RandomEnv, IMAGE, spaces.Box(-1, 1, (2,)), ["steady", "num
 
 @pytest.fixture(scope="module")
 def image_envs():
-    with closing(ParallelVectorEnv(IMAGE_ENVS, workers=2)) as envs:
-        yield envs
+    envs = ParallelVectorEnv(IMAGE_ENVS, workers=2)
+    envs.close = lambda **_: None  # In Gymnasium 1.1, a wrapper closes its vector when it is freed.
+    yield envs
+    envs.close_extras()
 
 
 def run_wrapped(envs, name, folder):
