@@ -159,7 +159,7 @@ class Collector:
     def collect(self, agent: Agent, horizon: int) -> tuple[Experience, list[float]]:
         """Return `horizon` steps of each environment, and the returns of episodes that ended."""
         space: Any = self.envs.single_action_space
-        steps, finished, device = [], [], agent.obs_stats.mean.device
+        steps, finished, device = [], [], next(agent.parameters()).device
         for _ in range(horizon):
             obs = self.obs
             inputs = agent.normalize(torch.from_numpy(obs).to(device, torch.float32))
