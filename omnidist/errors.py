@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Iterable
 from itertools import groupby
@@ -61,6 +62,10 @@ def warn(text: str) -> None:
 def print_to_stderr(*lines: str) -> None:
     with contextlib.suppress(OSError):  # After SIGHUP there may be no terminal to print to.
         print(*lines, sep="\n", file=sys.stderr, flush=True)
+
+
+def format_traceback(error: BaseException) -> str:
+    return "".join(traceback.format_exception(error))
 
 
 def name_ranks(ranks: Iterable[int], noun: str = "rank") -> str:

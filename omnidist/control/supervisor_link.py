@@ -7,13 +7,12 @@ from threads, signal handlers or several ranks, and a rank's children inherit no
 import contextlib
 import pickle
 import socket
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from omnidist.control.exception_chain import exit_status_of, first_failure, is_secondary_error
-from omnidist.errors import PeerLostError
+from omnidist.errors import PeerLostError, format_traceback
 from omnidist.system.processes import LOOPBACK
 from omnidist.system.threads import repeat_in_background
 
@@ -44,10 +43,6 @@ def sockets_folder(folder: Path) -> Path:
     the default one, since the path of a socket is limited in length.
     """
     return folder.with_name(f"pymp-{folder.name[-8:]}")
-
-
-def format_traceback(error: BaseException) -> str:
-    return "".join(traceback.format_exception(error))
 
 
 def summarise_error(

@@ -33,12 +33,11 @@ from omnidist.control.exception_chain import (
 from omnidist.control.supervisor_link import (
     RankError,
     SupervisorLink,
-    format_traceback,
     signal_log,
     sockets_folder,
     summarise_error,
 )
-from omnidist.errors import OmnidistError
+from omnidist.errors import OmnidistError, format_traceback
 from omnidist.launcher import command, logs
 from omnidist.launcher.command import PYTHON_VARIABLE
 from omnidist.runtime.failures import ThreadError

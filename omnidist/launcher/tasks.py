@@ -8,14 +8,13 @@ import pickle
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from traceback import format_exception
 from types import CodeType
 from typing import Any, NamedTuple
 
 import cloudpickle
 
 from omnidist.control.exception_chain import first_failure, is_secondary_error
-from omnidist.errors import UNPICKLABLE, LaunchError
+from omnidist.errors import UNPICKLABLE, LaunchError, OmnidistError, format_traceback
 from omnidist.launcher import command
 from omnidist.system.lazy import is_torch_imported, torch
 
@@ -39,22 +38,34 @@ class Result(NamedTuple):
 
     @classmethod
     def of_error(cls, error: BaseException) -> "Result":
-        first, data = first_failure(error), b""
-        with contextlib.suppress(Exception):  # If the error does not pickle, its text is used.
-            data = _dumps(first)
-        text = "".join(format_exception(first)).rstrip()
-        return cls(data, text, (is_secondary_error(first), time.monotonic()))
+        first = first_failure(error)
+        return cls(*pack_error(first, _dumps), (is_secondary_error(first), time.monotonic()))
 
     def error(self, rank: int) -> BaseException:
-        """Return the rank's exception, or a `LaunchError` if that exception does not unpickle or
-        would exit the caller. The rank's traceback is set as the cause."""
-        error = None
-        with contextlib.suppress(Exception):
-            error = pickle.loads(self.data)
-        if error is None or isinstance(error, SystemExit | KeyboardInterrupt):
-            error = LaunchError(f"rank {rank} failed with {self.traceback.splitlines()[-1]}")
-        error.__cause__ = RemoteTraceback(f"on rank {rank}:\n{self.traceback}")
-        return error
+        who = f"rank {rank}"
+        return unpack_error(self.data, self.traceback, who, f"on {who}", LaunchError)
+
+
+def pack_error(error: BaseException, dumps: Callable[[object], bytes]) -> tuple[bytes, str]:
+    """Return the error's pickle, which is empty if it cannot be pickled, and its traceback."""
+    data = b""
+    with contextlib.suppress(Exception):
+        data = dumps(error)
+    return data, format_traceback(error).rstrip()
+
+
+def unpack_error(
+    data: bytes, traceback: str, who: str, where: str, substitute: type[OmnidistError]
+) -> BaseException:
+    """Return the error that `pack_error` has packed, with its traceback as the cause. If it does
+    not unpickle, or would exit the caller, return a `substitute` that says that `who` failed."""
+    error = None
+    with contextlib.suppress(Exception):
+        error = pickle.loads(data)
+    if error is None or isinstance(error, SystemExit | KeyboardInterrupt):
+        error = substitute(f"{who} failed with {traceback.splitlines()[-1]}")
+    error.__cause__ = RemoteTraceback(f"{where}:\n{traceback}")
+    return error
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]

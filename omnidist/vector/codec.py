@@ -6,7 +6,6 @@ import operator
 import pickle
 from collections import ChainMap
 from collections.abc import Sequence
-from traceback import format_exception
 from types import FunctionType
 from typing import Any
 
@@ -72,8 +71,9 @@ def load_request(data: bytes) -> Any:
 
 def dump_reply(reply: Reply, is_step: bool) -> bytes:
     values, infos, objects, failures, _ = reply
-    errors: Any = failures and [
-        (indices, _PickledError(error, indices), *rest) for indices, error, *rest in failures
+    errors = failures and [
+        (each.indices, tasks.pack_error(each.error, _dump_by_value), each.needs_restart)
+        for each in failures
     ]
     fields = values, infos, objects, errors
     if is_step:  # Infos are nearly always plain values, for which this is several times as fast.
@@ -83,34 +83,21 @@ def dump_reply(reply: Reply, is_step: bool) -> bytes:
 
 
 def load_reply(data: bytes, worker: int) -> Reply:
-    values, infos, objects, failures = pickle.loads(data)
-    return Reply(values, infos, objects, failures and [Failure(*each) for each in failures], worker)
+    values, infos, objects, errors = pickle.loads(data)
+    return Reply(values, infos, objects, errors and [_load_failure(*e) for e in errors], worker)
+
+
+def _load_failure(
+    indices: Sequence[int], packed: tuple[bytes, str], needs_restart: bool
+) -> Failure:
+    where = f"in environment {indices[0]}" if indices else "as a worker loaded or sent a value"
+    error = tasks.unpack_error(*packed, "an environment", where, OmnidistError)
+    return Failure(indices, error, needs_restart)
 
 
 def _dump_by_value(value: object) -> bytes:
     _Pickler(file := io.BytesIO(), is_reply=True).dump(value)
     return file.getvalue()
-
-
-class _PickledError:
-    """Unpickles as the error, with its traceback as the cause. Its text arrives in any case."""
-
-    def __init__(self, error: BaseException, indices: Sequence[int]):
-        where = f"in environment {indices[0]}" if indices else "as a worker loaded or sent a value"
-        self._data, self._text = b"", f"{where}:\n{''.join(format_exception(error)).rstrip()}"
-        with contextlib.suppress(Exception):
-            self._data = _dump_by_value(error)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _load_error, (self._data, self._text)
-
-
-def _load_error(data: bytes, text: str) -> BaseException:
-    error: BaseException = OmnidistError(f"an environment failed with {text.splitlines()[-1]}")
-    with contextlib.suppress(Exception):
-        error = pickle.loads(data)
-    error.__cause__ = tasks.RemoteTraceback(text)
-    return error
 
 
 def _find_sent_class(key: int) -> type:

@@ -4,13 +4,12 @@ import copy
 import hashlib
 import itertools
 import pickle
-import traceback
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 
-from omnidist.errors import warn
+from omnidist.errors import format_traceback, warn
 from omnidist.launcher.tasks import RemoteTraceback
 from omnidist.vector.batch import Call, Failure
 
@@ -62,5 +61,5 @@ def _describe(failure: Failure) -> str:
         return str(failure.error)
     if isinstance(cause := failure.error.__cause__, RemoteTraceback):
         return f"an exception {cause}"
-    text = "".join(traceback.format_exception(failure.error)).rstrip()
+    text = format_traceback(failure.error).rstrip()
     return f"an exception in environment {failure.indices[0]}:\n{text}"
