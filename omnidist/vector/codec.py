@@ -1,4 +1,9 @@
-"""Pickles a vector's requests and replies, so that the script's classes survive the round trip."""
+"""Pickles a vector's requests and replies, so that the script's classes survive the round trip.
+
+When cloudpickle loads a class that the process already has, it overwrites that class's methods and
+globals with the copies. So a reply names a class of the script by its id. A request cannot, since a
+restarted worker may not have the class; the worker ignores the copy if it has.
+"""
 
 import contextlib
 import io
@@ -22,37 +27,44 @@ _received_classes: dict[type, int] = {}  # in a worker: its copies of them, and 
 class _Pickler(tasks.Pickler):
     dispatch_table = ChainMap(WORKER_REDUCERS, tasks.Pickler.dispatch_table)  # noqa: RUF012
 
-    def __init__(self, file: io.BytesIO, is_reply: bool):
-        super().__init__(file)
-        self.by_value: dict[int, type] = {}
-        self._known_classes = _received_classes if is_reply else {}
-
     def reducer_override(self, obj: Any) -> Any:
-        # Sent back by value, a class would overwrite the methods of the script's own with copies.
-        if isinstance(obj, type) and obj in self._known_classes:
-            return _find_sent_class, (self._known_classes[obj],)
         if isinstance(obj, BaseException) and _has_own_arguments(type(obj)):
             return _make_error, (type(obj), obj.args), vars(obj)
+        return super().reducer_override(obj)
+
+
+class _RequestPickler(_Pickler):
+    def __init__(self, file: io.BytesIO):
+        super().__init__(file)
+        self.by_value: dict[int, type] = {}
+
+    def reducer_override(self, obj: Any) -> Any:
         reduced = super().reducer_override(obj)
         if isinstance(obj, type) and reduced is not NotImplemented:
             self.by_value[id(obj)] = obj
         return reduced
 
 
-class _Unpickler(pickle.Unpickler):
+class _ReplyPickler(_Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, type) and obj in _received_classes:
+            return _find_sent_class, (_received_classes[obj],)
+        return super().reducer_override(obj)
+
+
+class _RequestUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module in standalone.NAMES:
             return operator.attrgetter(name)(standalone.load(module))
         found = super().find_class(module, name)
         if name != "_class_setstate":
             return found
-        # cloudpickle would reset a class that comes again, and the globals that its methods use.
         return lambda kind, state: kind in _received_classes or found(kind, state)
 
 
 def dump_request(request: object, what: str = "an argument") -> bytes:
     """Pickle a request, or raise a `TypeError` that says that `what` cannot be pickled."""
-    pickler = _Pickler(file := io.BytesIO(), is_reply=False)
+    pickler = _RequestPickler(file := io.BytesIO())
     try:
         pickler.dump(request)
     except Exception as error:
@@ -63,13 +75,14 @@ def dump_request(request: object, what: str = "an argument") -> bytes:
 
 
 def load_request(data: bytes) -> Any:
-    unpickler = _Unpickler(io.BytesIO(data))
+    unpickler = _RequestUnpickler(io.BytesIO(data))
     request = unpickler.load()
     _received_classes.update({copy: key for key, copy in unpickler.load().items()})
     return request
 
 
 def dump_reply(reply: Reply, is_step: bool) -> bytes:
+    """Pickle a reply, or raise a `TypeError` that says that it cannot be pickled."""
     values, infos, objects, failures, _ = reply
     errors = failures and [
         (each.indices, tasks.pack_error(each.error, _dump_by_value), each.needs_restart)
@@ -79,7 +92,10 @@ def dump_reply(reply: Reply, is_step: bool) -> bytes:
     if is_step:  # Infos are nearly always plain values, for which this is several times as fast.
         with contextlib.suppress(*UNPICKLABLE):
             return pickle.dumps(fields, pickle.HIGHEST_PROTOCOL)
-    return _dump_by_value(fields)
+    try:
+        return _dump_by_value(fields)
+    except UNPICKLABLE as error:
+        raise TypeError(f"an environment's result cannot be pickled: {error}") from error
 
 
 def load_reply(data: bytes, worker: int) -> Reply:
@@ -96,7 +112,7 @@ def _load_failure(
 
 
 def _dump_by_value(value: object) -> bytes:
-    _Pickler(file := io.BytesIO(), is_reply=True).dump(value)
+    _ReplyPickler(file := io.BytesIO()).dump(value)
     return file.getvalue()
 
 

@@ -11,7 +11,7 @@ import sys
 from typing import Any, NamedTuple
 
 from omnidist.cluster.roles import VECTOR_WORKER_VARIABLE
-from omnidist.errors import UNPICKLABLE, print_to_stderr
+from omnidist.errors import print_to_stderr
 from omnidist.runtime.process import process
 from omnidist.system import processes
 from omnidist.system.signals import JOB_SIGNALS
@@ -57,9 +57,9 @@ class Server:
         """Run one request, and return the length of the reply. A negative value is a step."""
         try:
             reply = self._batch.step_from_arrays(value) if value < 0 else self._run_message(value)
-            data = reply and self._dump(reply, is_step=value < 0)
+            data = reply and codec.dump_reply(reply, is_step=value < 0)
         except Exception as error:  # It is in no one environment, and no restart would cure it.
-            data = self._dump(Reply({}, (), [], [Failure((), error, False)]), is_step=False)
+            data = codec.dump_reply(Reply({}, (), [], [Failure((), error, False)]), is_step=False)
         return self._mailbox.write(data) if data else 0
 
     def _run_message(self, length: int) -> Any:
@@ -71,12 +71,6 @@ class Server:
             progress = self._replies[0, channel.PROGRESS :].data
             self._batch.connect(functools.partial(channel.map_file, self._arrays), progress, specs)
         return self._batch.run(codec.load_request(message))
-
-    def _dump(self, reply: Reply, is_step: bool) -> bytes:
-        try:
-            return codec.dump_reply(reply, is_step)
-        except UNPICKLABLE as error:
-            raise TypeError(f"an environment's result cannot be pickled: {error}") from error
 
     def exit_if_unwanted(self, *_: object) -> None:
         """Exit if the caller has ended the vector, or has died. Other signals are thus ignored."""
