@@ -182,7 +182,7 @@ class RankProcesses:
 
     def kill(self, ranks: Sequence[int]) -> None:
         self.signalled.update(ranks)
-        reaper.send_signal(self._pids(ranks), 9)
+        reaper.kill(self._pids(ranks))
         deadline = time.monotonic() + _KILLED_SECONDS
         while alive := [rank for rank in ranks if rank not in self.statuses]:
             if time.monotonic() > deadline:
@@ -227,8 +227,7 @@ class RankProcesses:
         is_success = not (self.running() or self.signalled or any(self.statuses.values()))
         if is_success and not self.job.is_torchrun:  # Only the marker finds its ranks' sessions.
             self._marker = self._marker and ""
-        if reaper.send_signal(self._survivors(), signal.SIGTERM):
-            reaper.wait_or_kill(self._survivors)
+        reaper.terminate(self._survivors)
         self._is_terminated = True
         if self._forwarder:
             self._forwarder.drain()

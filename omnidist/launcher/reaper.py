@@ -52,6 +52,17 @@ def send_signal(pids: Iterable[int], number: int) -> bool:
     return reached
 
 
+def kill(pids: Iterable[int]) -> bool:
+    return send_signal(pids, 9)  # Windows has no name for SIGKILL.
+
+
+def terminate(find: Callable[[], list[int]]) -> bool:
+    """End the processes that `find` returns, with SIGTERM first. Return whether there were any."""
+    if has_found := send_signal(find(), signal.SIGTERM):
+        wait_or_kill(find)
+    return has_found
+
+
 def wait_or_kill(find: Callable[[], list[int]]) -> None:
     """Wait for signalled processes to end, and kill those that do not."""
     if os.name != "posix":
@@ -59,9 +70,9 @@ def wait_or_kill(find: Callable[[], list[int]]) -> None:
     send_signal(find(), signal.SIGCONT)
     remaining = _wait_until_gone(find, _KILL_AFTER_SECONDS)
     # multiprocessing's tracker goes last: it removes the others' semaphores once they are gone.
-    send_signal([pid for pid in remaining if b"resource_tracker" not in _read(pid, "cmdline")], 9)
+    kill(pid for pid in remaining if b"resource_tracker" not in _read(pid, "cmdline"))
     for _ in range(10):  # A process may fork while we kill it.
-        if not send_signal(_wait_until_gone(find, 0.2), signal.SIGKILL):
+        if not kill(_wait_until_gone(find, 0.2)):
             break
 
 
@@ -86,8 +97,8 @@ def main(parent: str, marker: str, *folders: str) -> None:
         reader.join(0.2)
     reader.join(0.1)
     leaders = list(map(int, latest[0].split()))
-    send_signal(survivors(leaders, marker or None) or leaders, signal.SIGTERM)
-    wait_or_kill(lambda: survivors(leaders, marker or None))
+    if not terminate(lambda: survivors(leaders, marker or None)):
+        send_signal(leaders, signal.SIGTERM)  # On Windows, `survivors` finds none.
     for path in folders:
         shutil.rmtree(path, ignore_errors=True)
     os._exit(0)  # The reader may still hold its file's lock, which a normal exit would need.

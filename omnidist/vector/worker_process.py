@@ -71,7 +71,7 @@ class WorkerProcess:
         if self.is_killed:
             return
         marker = self._marker if processes.LINUX else None
-        reaper.send_signal(reaper.survivors([self.pid], marker), 9)
+        reaper.kill(reaper.survivors([self.pid], marker))
         reap(self.popen)
         reaper.wait_or_kill(lambda: reaper.survivors([self.pid], marker))
         self.is_killed = True

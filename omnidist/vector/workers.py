@@ -5,10 +5,9 @@ import functools
 import os
 import pickle
 import shutil
-import signal
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -202,12 +201,7 @@ class Workers:
                 for each in workers:
                     stack.callback(reap, each.popen)
                 find_all = functools.partial(reaper.survivors, self._leaders(), self._marker)
-                stack.callback(lambda: reaper.send_signal(find_all(), 9))  # in case of Ctrl-C
+                stack.callback(lambda: reaper.kill(find_all()))  # in case of Ctrl-C
                 self._requests[:, channel.HAS_ENDED] = 1
-                _terminate(lambda: [each.pid for each in workers if each.is_alive()])
-                _terminate(find_all)
-
-
-def _terminate(find: Callable[[], list[int]]) -> None:
-    if reaper.send_signal(find(), signal.SIGTERM):
-        reaper.wait_or_kill(find)
+                reaper.terminate(lambda: [each.pid for each in workers if each.is_alive()])
+                reaper.terminate(find_all)
