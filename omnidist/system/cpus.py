@@ -9,6 +9,7 @@ from pathlib import Path
 
 from omnidist.system import processes
 from omnidist.system.lazy import is_torch_imported, psutil, torch
+from omnidist.system.settings import read_word
 
 _OPENMP_BINDING_VARIABLES = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"
 
@@ -119,9 +120,14 @@ def describe_openmp_pinning() -> str:
 
 def openmp_binding_variable() -> str | None:
     """Return the variable that makes OpenMP pin a process as it imports torch, if one is set."""
-    if not processes.LINUX or os.environ.get("OMP_PROC_BIND", "").strip().lower() == "false":
+    if not processes.LINUX or read_word(os.environ, "OMP_PROC_BIND") == "false":
         return None
     return next((name for name in _OPENMP_BINDING_VARIABLES if os.environ.get(name)), None)
+
+
+def load_openmp() -> ctypes.CDLL:
+    """Return a library through which torch's own OpenMP can be called, if torch has one."""
+    return ctypes.CDLL(torch._C.__file__)
 
 
 def _openmp_places() -> list[set[int]]:
@@ -129,7 +135,7 @@ def _openmp_places() -> list[set[int]]:
     places = []
     if is_torch_imported() and openmp_binding_variable():
         with contextlib.suppress(OSError, AttributeError):  # a build without OpenMP
-            openmp = ctypes.CDLL(torch._C.__file__)
+            openmp = load_openmp()
             for place in range(openmp.omp_get_num_places()):
                 ids = (ctypes.c_int * openmp.omp_get_place_num_procs(place))()
                 openmp.omp_get_place_proc_ids(place, ids)

@@ -19,7 +19,6 @@ from omnidist.vector import options
 from omnidist.vector.arrays import Arrays, Layout, encode_step
 from omnidist.vector.batch import Batch, Call, Command, Failure, Reply, Restart
 from omnidist.vector.cores import CoreShare
-from omnidist.vector.idle_threads import pause_idle_threads
 from omnidist.vector.no_workers import NoWorkers
 from omnidist.vector.restarts import Restarts
 from omnidist.vector.workers import Workers
@@ -70,7 +69,7 @@ class Engine:
         batches = [make_batch({index: factories[index] for index in share}) for share in shares]
         self._worker_of = [number for number, share in enumerate(shares) for _ in share]
         self._workers = Workers(batches, cores, timeout) if count else NoWorkers(batches[0])
-        self._has_workers = count > 0
+        self.has_workers = count > 0
         self._step_start = self._post_seconds = self._step_seconds = 0.0  # of the latest step
         self._end = weakref.finalize(self, self._workers.end)
         self._layout: Layout | None = None
@@ -81,7 +80,7 @@ class Engine:
         self._step_replies: list[Reply] | None = None
         self._has_begun = False  # whether there are episodes that a restart must replace
         self._fatal: BaseException | None = None  # why the vector can only be closed
-        if self._has_workers:
+        if self.has_workers:
             _engines_with_workers.add(self)
         try:
             self._start(shares, lay_out)
@@ -138,8 +137,7 @@ class Engine:
             request = self._pack(("step", dict(enumerate(each))), ("use_side", side))
         else:
             raise ValueError(f"there are {len(each)} actions for {len(self.indices)} environments")
-        if self._has_workers:
-            pause_idle_threads(self._step_seconds)
+        self._workers.prepare_step(self._step_seconds)
         self._step_start = time.perf_counter()
         # Record the step before it is sent, so that Ctrl-C cannot leave a worker busy unnoticed.
         self._replies = self._step_replies = []

@@ -5,14 +5,14 @@ speed of the workers. So they are paused as a step starts, and torch's next oper
 Unlike a lower thread count, that changes no result and does not slow the updates.
 """
 
-import ctypes
 import functools
 import os
 from typing import Any
 
 from omnidist.errors import warn
-from omnidist.system import processes
-from omnidist.system.lazy import is_torch_imported, torch
+from omnidist.system import cpus, processes
+from omnidist.system.lazy import is_torch_imported
+from omnidist.system.settings import read_word
 
 _SECONDS_PER_THREAD = 80e-6  # what a pause costs: GNU's OpenMP ends each thread, and starts another
 _SOFT_PAUSE = 1
@@ -21,17 +21,17 @@ _SOFT_PAUSE = 1
 def pause_idle_threads(step_seconds: float) -> None:
     """Pause this thread's OpenMP threads, if a step is expected to take longer than that does."""
     most_threads = step_seconds / _SECONDS_PER_THREAD
-    openmp = most_threads > 2 and is_torch_imported() and _openmp()
+    openmp = most_threads > 2 and is_torch_imported() and _pausable_openmp()
     if openmp and 1 < openmp.omp_get_max_threads() < most_threads:
         openmp.omp_pause_resource_all(_SOFT_PAUSE)
 
 
 @functools.cache
-def _openmp() -> Any:
+def _pausable_openmp() -> Any:
     """Return torch's OpenMP library if its threads spin and can be paused, or else None."""
-    if not processes.LINUX or os.environ.get("OMP_WAIT_POLICY", "").strip().lower() == "passive":
+    if not processes.LINUX or read_word(os.environ, "OMP_WAIT_POLICY") == "passive":
         return None
-    library = ctypes.CDLL(torch._C.__file__)
+    library = cpus.load_openmp()
     if hasattr(library, "omp_pause_resource_all"):
         return library
     if hasattr(library, "omp_get_max_threads") and library.omp_get_max_threads() > 1:

@@ -30,6 +30,9 @@ class NoWorkers:
     def post(self, messages: dict[int, Any]) -> None:
         self._pending = functools.partial(self._batch.run, messages.get(0, ()))
 
+    def prepare_step(self, expected_seconds: float) -> None:
+        """Do nothing, as the step runs in this thread."""
+
     def post_step(self, code: int) -> None:
         self._pending = functools.partial(self._batch.step_from_arrays, code)
 

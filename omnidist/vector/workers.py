@@ -22,6 +22,7 @@ from omnidist.system.signals import ctrl_c_deferred
 from omnidist.vector import channel, codec, context
 from omnidist.vector.batch import BUILDING, IDLE, Batch, Command, Failure, Reply
 from omnidist.vector.cores import CoreShare
+from omnidist.vector.idle_threads import pause_idle_threads
 from omnidist.vector.worker_main import Address
 from omnidist.vector.worker_process import Launch, WorkerProcess
 
@@ -116,6 +117,10 @@ class Workers:
         """Send each of these workers its packed commands."""
         for number, message in messages.items():
             self._each[number].post(self._mailboxes[number].write(message))
+
+    def prepare_step(self, expected_seconds: float) -> None:
+        """Free the workers' cores for a step that is about to be posted."""
+        pause_idle_threads(expected_seconds)
 
     def receive(self) -> list[Reply]:
         """Wait for all workers, and return their replies. If any is lost, return only that."""

@@ -44,7 +44,6 @@ class ParallelVecEnv(HasEngine, VecEnv):
         self.num_envs, first = len(self._engine.indices), described[0]
         super().__init__(self.num_envs, first.observation_space, first.action_space)
         self.metadata = first.metadata
-        self._is_in_caller = not self._engine.pids  # If so, no pickling copies the infos.
 
     def reset(self) -> Any:
         arguments = {
@@ -64,7 +63,8 @@ class ParallelVecEnv(HasEngine, VecEnv):
         replies = engine.finish_step()
         _, rewards, terminated, truncated = engine.arrays.sides[engine.side]
         groups = [group for reply in replies for group in reply.infos]
-        sent = to_dicts(copy.deepcopy(groups) if self._is_in_caller else groups)
+        # `DummyVecEnv` copies the infos. With workers, pickling has done that.
+        sent = to_dicts(groups if engine.has_workers else copy.deepcopy(groups))
         infos = [
             sent.get(index) or {"TimeLimit.truncated": False} for index in range(self.num_envs)
         ]
