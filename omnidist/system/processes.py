@@ -126,10 +126,10 @@ class LocalPeer:
 
     def frames(self) -> list[str]:
         """Return a line for each of the innermost few frames of the peer's main thread."""
-        lines = self.stack().splitlines()[1:]
+        lines = self._stack().splitlines()[1:]
         return [each for each in lines if "rank_main.py" not in each][:_SHOWN_FRAMES]
 
-    def stack(self) -> str:
+    def _stack(self) -> str:
         """Return the peer's main thread's stack (a heading, then innermost frame first), or ""."""
         if not self._process or not self._stack_dumper:
             return ""

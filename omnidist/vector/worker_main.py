@@ -26,10 +26,16 @@ class Address(NamedTuple):
     number: int
     workers: int
     yields: bool  # whether to yield the core for a moment before sleeping
-    # The counters, the arrays, the mailbox and the log, each by its descriptor or else its path.
-    # The log gets one line for `LocalPeer`, and then the stack of any crash.
-    files: list[int | str]
     token: str  # It makes the address unique, so that it also marks the worker's descendants.
+    # These are files, each by its descriptor or else its path.
+    counters: int | str
+    arrays: int | str
+    mailbox: int | str
+    log: int | str  # It gets one line for `LocalPeer`, and then the stack of any crash.
+
+    def descriptors(self) -> list[int]:
+        files = self.counters, self.arrays, self.mailbox, self.log
+        return [each for each in files if isinstance(each, int)]
 
 
 class Server:
@@ -38,10 +44,11 @@ class Server:
     def __init__(self, address: Address):
         self._address, self._is_ending = address, False
         self._batch: Any = None  # The first request brings it.
-        counters, self._arrays, mailbox = map(channel.open_file, address.files[:3])
-        rows = channel.map_counters(counters, address.workers)
+        self._arrays = channel.open_file(address.arrays)
+        with channel.open_file(address.counters) as counters:
+            rows = channel.map_counters(counters, address.workers)
         self._requests, self._replies, short = (each[address.number, None] for each in rows)
-        self._mailbox = channel.Mailbox(mailbox, short[0])
+        self._mailbox = channel.Mailbox(channel.open_file(address.mailbox), short[0])
 
     def serve(self) -> None:
         endpoint = channel.Endpoint(self._replies, self._requests, lead=1)
@@ -92,7 +99,7 @@ def main() -> None:
         os.setpgid(0, 0)
     address = Address(*json.loads(os.environ[VECTOR_WORKER_VARIABLE]))
     server = Server(address)
-    with open(address.files[3], "w", buffering=1) as log:
+    with open(address.log, "w", buffering=1) as log:
         print(json.dumps(processes.expose_process(os.getpid())), file=log)
         faulthandler.enable(os.dup(log.fileno()), all_threads=False)
     if isinstance(sys.stdout, io.TextIOWrapper):  # so that lines neither mix nor die in a crash

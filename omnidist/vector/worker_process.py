@@ -42,7 +42,7 @@ class WorkerProcess:
                 stdin=subprocess.DEVNULL,
                 cwd=launch.directory,
                 env=env,
-                pass_fds=[each for each in address.files if isinstance(each, int)],
+                pass_fds=address.descriptors(),
             )
         self.pid = self.popen.pid
 

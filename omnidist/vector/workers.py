@@ -27,6 +27,7 @@ from omnidist.vector.worker_main import Address
 from omnidist.vector.worker_process import Launch, WorkerProcess
 
 _VECTOR_VARIABLE = "_OMNIDIST_VECTOR"  # marks all the processes of one vector
+_SECONDS_TO_FINISH = 1  # how long `close` waits for an operation that is still running
 
 
 @contextlib.contextmanager
@@ -45,6 +46,7 @@ class Workers:
     def __init__(self, batches: list[Batch], cores: CoreShare, timeout: float | None):
         self._indices = [batch.indices for batch in batches]
         self._cores, self._timeout, self._settings = cores, timeout, read_settings(os.environ)
+        self._close_timeout = timeout or self._settings.grace  # Unlike a step, `close` must end.
         self._yields = cores.allows_yielding(len(batches))
         token = os.urandom(8).hex()
         self._marker = f"{_VECTOR_VARIABLE}={token}" if processes.LINUX else None
@@ -98,12 +100,20 @@ class Workers:
         self._requests[number] = self._replies[number] = 0
         self._replies[number, channel.PROGRESS] = BUILDING
         self.post({number: pickle.dumps((self._setups[number], self.pack(commands)))})
-        files = self._counters, self._arrays, self._mailboxes[number].file, self._logs[number]
-        count, names = len(self._setups), [file.name for file in files]
-        address = Address(os.getpid(), number, count, self._yields, names, os.urandom(8).hex())
-        self._processes[number] = WorkerProcess(
-            self._launch, address, self._logs[number], self._cores.cpus_of(number, count)
+        count, log = len(self._setups), self._logs[number]
+        address = Address(
+            caller=os.getpid(),
+            number=number,
+            workers=count,
+            yields=self._yields,
+            token=os.urandom(8).hex(),
+            counters=self._counters.name,
+            arrays=self._arrays.name,
+            mailbox=self._mailboxes[number].file.name,
+            log=log.name,
         )
+        own_cpus = self._cores.cpus_of(number, count)
+        self._processes[number] = WorkerProcess(self._launch, address, log, own_cpus)
         self._reaper.watch(self._leaders())
 
     def _leaders(self) -> list[int]:
@@ -177,14 +187,14 @@ class Workers:
         return Failure(self._indices[number], error, needs_restart=True, is_worker_lost=True)
 
     def close_envs(self) -> list[Reply]:
-        """Have the workers close their environments, and return any errors. A worker that is busy
-        for another second is left to `end`."""
-        self._wait_for(list(self._processes), 1)
+        """Have the workers close their environments, and return any errors. A worker that stays
+        busy with an earlier operation is left to `end`."""
+        self._wait_for(list(self._processes), _SECONDS_TO_FINISH)
         idle = [number for number in self._processes if not self._each[number].is_waiting()]
         self.post(dict.fromkeys(idle, self.pack([("close",)])))
-        limit = self._timeout or self._settings.grace
-        for number in self._wait_for(idle, limit)[:1]:
-            who = self._name(number, int(self._replies[number, channel.PROGRESS]))
+        limit = self._close_timeout
+        if late := self._wait_for(idle, limit):
+            who = self._name(late[0], int(self._replies[late[0], channel.PROGRESS]))
             warn(f"{who} has not closed its environments within {limit:g} s, and is killed.")
         return self._read_replies([n for n in idle if not self._each[n].is_waiting()])
 
