@@ -84,7 +84,7 @@ def load_request(data: bytes) -> Any:
 def dump_reply(reply: Reply, is_step: bool) -> bytes:
     """Pickle a reply, or raise a `TypeError` that says that it cannot be pickled."""
     values, infos, objects, failures, _ = reply
-    errors = failures and [
+    errors: Any = failures and [
         (each.indices, tasks.pack_error(each.error, _dump_by_value), each.needs_restart)
         for each in failures
     ]
