@@ -38,43 +38,43 @@ class Results(NamedTuple):
 
 
 class Arrays:
-    """Holds the actions, and the results of two steps. Steps write to the two `sides` in turn, so
+    """Holds the actions, and the results of two steps. The results are double-buffered, so that
     the last good observations remain if a worker dies while it writes."""
 
     def __init__(self, layout: Layout, allocate: Callable[[int], Any]):
-        """`allocate` returns a zeroed buffer of the given length."""
+        """`allocate` returns zeroed memory of the given length."""
         self.space, self._count = layout.observation_space, layout.num_envs
         self._length, self._is_one_array = 0, isinstance(self.space, ARRAY_SPACES)
         self._lay_out(layout, None)  # The first pass only measures.
-        buffer, self._length = allocate(self._length), 0
-        self._lay_out(layout, buffer)
+        memory, self._length = allocate(self._length), 0
+        self._lay_out(layout, memory)
 
-    def _lay_out(self, layout: Layout, buffer: Any) -> None:
+    def _lay_out(self, layout: Layout, memory: Any) -> None:
         def take(shape: Any, dtype: Any) -> Array:
             shape, offset = (self._count, *shape), self._length
             length = math.prod(shape) * np.dtype(dtype).itemsize
             self._length += length + -length % _ALIGNMENT
-            return np.empty(0) if buffer is None else np.ndarray(shape, dtype, buffer, offset)
+            return np.empty(0) if memory is None else np.ndarray(shape, dtype, memory, offset)
 
         def take_part(space: Space[Any]) -> Array:
             is_array = isinstance(space, ARRAY_SPACES)
             return take(space.shape, space.dtype) if is_array else np.full(self._count, None)
 
-        self.sides = [
+        self.buffers = [
             Results(
                 {path: take_part(space) for path, space in _parts_of(self.space)},
                 *(take((), dtype) for dtype in (layout.reward_dtype, bool, bool)),
             )
             for _ in range(2)
         ]
-        self.actions: list[Array] = []  # views of one buffer, in each of the `ACTION_DTYPES`
+        self.actions: list[Array] = []  # views of the same bytes, in each of the `ACTION_DTYPES`
         if isinstance(layout.action_space, ARRAY_SPACES):
             widest = take(layout.action_space.shape, np.float64)
             self.actions = [np.ndarray(widest.shape, dtype, widest) for dtype in ACTION_DTYPES]
 
-    def read_all(self, side: int, copies: bool, dict_type: type[Any] = dict) -> Any:
+    def read_all(self, buffer: int, copies: bool, dict_type: type[Any] = dict) -> Any:
         """Return the batch of observations, in the form that Gymnasium's `concatenate` gives."""
-        parts = self.sides[side].parts
+        parts = self.buffers[buffer].parts
         if self._is_one_array:  # The general way takes a tenth of a small vector's step.
             return parts[()].copy() if copies else parts[()]
 
@@ -87,14 +87,14 @@ class Arrays:
 
         return _assemble(self.space, (), read, dict_type)
 
-    def read_one(self, side: int, index: int) -> Any:
-        parts = self.sides[side].parts
+    def read_one(self, buffer: int, index: int) -> Any:
+        parts = self.buffers[buffer].parts
         return _assemble(self.space, (), lambda path, _: copy.deepcopy(parts[path][index]), dict)
 
 
-def encode_step(dtype_index: int, side: int) -> int:
+def encode_step(dtype_index: int, buffer: int) -> int:
     """Return the request for a step with the shared actions. Unlike a length, it is negative."""
-    return ~(2 * dtype_index + side)
+    return ~(2 * dtype_index + buffer)
 
 
 def decode_step(code: int) -> tuple[int, int]:

@@ -8,13 +8,13 @@ from omnidist.vector.engine import Engine
 
 
 class HasEngine:
-    """Is a base class of both libraries' vectors."""
+    """Adds `restarts` and `worker_pids` to a vector, and explains why it has no `envs`."""
 
     _engine: Engine
 
     @property
     def restarts(self) -> int:
-        """The number of failures that have been absorbed so far."""
+        """The number of failures from which the vector has recovered."""
         return self._engine.restarts.count
 
     @property

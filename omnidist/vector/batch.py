@@ -49,15 +49,16 @@ class Restart(NamedTuple):
 class Replacement:
     """Stands in for a rebuilt environment until the vector resets it. It ends the lost episode."""
 
-    def __init__(self, env: Any, ending: Transition, first: Any, step_aside: Callable[[], None]):
-        """`first` is the result of the reset that `env` has already had."""
-        self._env, self._ending, self._first, self._step_aside = env, ending, first, step_aside
+    def __init__(self, env: Any, ending: Transition, first: Any, on_reset: Callable[[], None]):
+        """`first` is the result of the reset that `env` has already had. `on_reset` puts `env`
+        in this object's place."""
+        self._env, self._ending, self._first, self._on_reset = env, ending, first, on_reset
 
     def step(self, action: object) -> Transition:
         return self._ending
 
     def reset(self, **arguments: Any) -> Any:
-        self._step_aside()
+        self._on_reset()
         is_plain = arguments.get("seed") is None and not arguments.get("options")
         return self._first if is_plain else self._env.reset(**arguments)
 
@@ -94,9 +95,9 @@ class Batch:
 
     def step_from_arrays(self, code: int) -> Reply | None:
         """Step with the shared actions. `code` comes from `encode_step`."""
-        dtype_index, side = decode_step(code)
+        dtype_index, buffer = decode_step(code)
         self._start_reply()
-        self.use_side(side)
+        self.use_buffer(buffer)
         self._for_each(self._step, enumerate(self._actions[dtype_index].copy(), self.indices.start))
         return self._finish_reply()
 
@@ -135,13 +136,13 @@ class Batch:
             each[self.indices.start : self.indices.stop] for each in self._arrays.actions
         ]
         self._parts = [
-            [(path, rows, rows.shape[1:], rows.dtype) for path, rows in side.parts.items()]
-            for side in self._arrays.sides
+            [(path, rows, rows.shape[1:], rows.dtype) for path, rows in buffer.parts.items()]
+            for buffer in self._arrays.buffers
         ]
 
-    def use_side(self, side: int) -> None:
-        self._side_parts = self._parts[side]
-        _, self._rewards, self._terminated, self._truncated = self._arrays.sides[side]
+    def use_buffer(self, buffer: int) -> None:
+        self._buffer_parts = self._parts[buffer]
+        _, self._rewards, self._terminated, self._truncated = self._arrays.buffers[buffer]
 
     def seed_globals(self, seed: int) -> None:
         seed_global_generators([seed, self.indices.start])
@@ -165,9 +166,9 @@ class Batch:
         if restart.seed is not None:
             first = env.reset(seed=restart.seed)
             lost = restart.observation, 0.0, False, True, RESTARTED
-            step_aside = functools.partial(self._stepped.__setitem__, index, env)
+            on_reset = functools.partial(self._stepped.__setitem__, index, env)
             ending = self._endings.pop(index, lost)
-            self._stepped[index] = Replacement(env, ending, first, step_aside)
+            self._stepped[index] = Replacement(env, ending, first, on_reset)
             if restart.has_ended and not self.resets_at_once:
                 self._ended.add(index)
 
@@ -210,7 +211,7 @@ class Batch:
     def _store(
         self, index: int, observation: Any, reward: Any, terminated: Any, truncated: Any
     ) -> None:
-        for path, rows, shape, dtype in self._side_parts:
+        for path, rows, shape, dtype in self._buffer_parts:
             value = observation
             for key in path:
                 value = value[key]

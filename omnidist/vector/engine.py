@@ -73,7 +73,7 @@ class Engine:
         self._step_start = self._post_seconds = self._step_seconds = 0.0  # of the latest step
         self._end = weakref.finalize(self, self._workers.end)
         self._layout: Layout | None = None
-        self.side = 0  # the side of the arrays that has the latest results
+        self.buffer = 0  # which of the arrays' two buffers has the latest results
         self._operation: Operation | None = None
         self._replies: list[Reply] = []  # of that operation, so far
         # The same list for the latest step, until that is waited for. Calls may come in between.
@@ -98,7 +98,7 @@ class Engine:
         layout = copy.deepcopy(lay_out(_values_of(self._finish(), self.indices)))
         self.arrays, self._layout = Arrays(layout, self._workers.allocate), layout
         self._shared_actions = {
-            (view.dtype, view.shape): (view, [encode_step(at, side) for side in (0, 1)])
+            (view.dtype, view.shape): (view, [encode_step(at, buffer) for buffer in (0, 1)])
             for at, view in enumerate(self.arrays.actions)
         }
         self._step: Operation = "step", dict.fromkeys(self.indices)  # A retry needs no action.
@@ -128,13 +128,13 @@ class Engine:
             self._settle()
         post: Callable[[Any], None]
         request: Any
-        side, is_array = 1 - self.side, type(actions) is np.ndarray
+        buffer, is_array = 1 - self.buffer, type(actions) is np.ndarray
         if shared := is_array and self._shared_actions.get((actions.dtype, actions.shape)):
             shared[0][...] = actions
-            post, request = self._workers.post_step, shared[1][side]
+            post, request = self._workers.post_step, shared[1][buffer]
         elif len(each := split(actions)) == len(self.indices):
             post = self._workers.post
-            request = self._pack(("step", dict(enumerate(each))), ("use_side", side))
+            request = self._pack(("step", dict(enumerate(each))), ("use_buffer", buffer))
         else:
             raise ValueError(f"there are {len(each)} actions for {len(self.indices)} environments")
         self._workers.prepare_step(self._step_seconds)
@@ -146,7 +146,7 @@ class Engine:
         self._post_seconds = time.perf_counter() - self._step_start  # A worker may take this core.
 
     def finish_step(self) -> list[Reply]:
-        """Wait for the step, and return its replies. The rest is on the arrays' `side`."""
+        """Wait for the step, and return its replies. The other results are in the arrays."""
         replies, self._step_replies = self._step_replies, None
         if self._fatal:
             self._settle()
@@ -166,7 +166,7 @@ class Engine:
         """Reset some environments, each with its keyword arguments. A started step is dropped."""
         self._settle()
         self._step_replies, self._has_begun = None, True
-        first: list[Command] = [("use_side", self.side)]
+        first: list[Command] = [("use_buffer", self.buffer)]
         seeds = [each["seed"] for each in arguments.values()]
         if seeds := [int(seed) for seed in seeds if isinstance(seed, numbers.Integral)]:
             self.restarts.follow_seeds(seeds)
@@ -220,46 +220,46 @@ class Engine:
     def _finish(self) -> list[Reply]:
         """Wait for the operation, restarting what fails, and return its replies."""
         assert self._operation
-        replies, side = self._replies, self.side ^ (self._operation[0] == "step")
-        unabsorbed: list[Failure] = []
+        replies, buffer = self._replies, self.buffer ^ (self._operation[0] == "step")
+        unrecovered: list[Failure] = []
         while new := self._workers.receive():
             replies += new
             for reply in new:
                 for path, index, value in reply.objects:
-                    self.arrays.sides[side].parts[path][index] = value
+                    self.arrays.buffers[buffer].parts[path][index] = value
             failures = [each for reply in new for each in reply.failures if each.needs_restart]
-            if not (failures and self._restart(failures, side)):
-                unabsorbed = failures
+            if not (failures and self._restart(failures, buffer)):
+                unrecovered = failures
                 break
-        self._operation, self.side = None, side
+        self._operation, self.buffer = None, buffer
         if replies:
-            self._raise_any(replies, unabsorbed)
+            self._raise_any(replies, unrecovered)
         return replies
 
-    def _raise_any(self, replies: list[Reply], unabsorbed: list[Failure]) -> None:
-        """Raise the first failure that was not absorbed, or else the first error of a call."""
+    def _raise_any(self, replies: list[Reply], unrecovered: list[Failure]) -> None:
+        """Raise the first failure that got no restart, or else the first error of a call."""
         count, limit = self.restarts.count, self.restarts.limit
-        if unabsorbed and (limit or unabsorbed[0].is_worker_lost):
-            self._fatal = unabsorbed[0].error
+        if unrecovered and (limit or unrecovered[0].is_worker_lost):
+            self._fatal = unrecovered[0].error
             if limit:
-                total = count + len(unabsorbed)
+                total = count + len(unrecovered)
                 _add_note(self._fatal, f"{total} failures in all exceed max_restarts={limit}.")
         others = [each for reply in replies for each in reply.failures if not each.needs_restart]
-        if unabsorbed or others:
+        if unrecovered or others:
             if replies is self._step_replies:
                 self._step_replies = None
-            _raise_first(unabsorbed or others)
+            _raise_first(unrecovered or others)
 
-    @ctrl_c_deferred()  # Otherwise a failure could be counted, but not mended.
-    def _restart(self, failures: list[Failure], side: int) -> bool:
+    @ctrl_c_deferred()  # Otherwise a failure could be counted, but get no restart.
+    def _restart(self, failures: list[Failure], buffer: int) -> bool:
         """Have the failed environments built again, and then do their part of the operation. Return
         False instead if too few restarts are left."""
-        if not self.restarts.absorb(failures):
+        if not self.restarts.try_count(failures):
             return False
         by_worker: defaultdict[int, list[int]] = defaultdict(list)
         for failure in failures:
             by_worker[self._worker_of[failure.indices[0]]] += failure.indices
-        attach = [("attach", self._layout), ("use_side", side)] if self._layout else []
+        attach = [("attach", self._layout), ("use_buffer", buffer)] if self._layout else []
         for number, indices in by_worker.items():
             commands = [*attach, *self._plan_restart(indices)]
             if failures[0].is_worker_lost:  # Losses never come together with other failures.
@@ -278,9 +278,9 @@ class Engine:
             if name == "reset" and index in again:
                 again[index] = {**again[index], "seed": seed}
             elif self._has_begun:
-                last = self.arrays.sides[self.side]
+                last = self.arrays.buffers[self.buffer]
                 has_ended = bool(last.terminated[index] or last.truncated[index])
-                observation = self.arrays.read_one(self.side, index)
+                observation = self.arrays.read_one(self.buffer, index)
                 restarts[index] = Restart(settings, seed, observation, has_ended)
         return [("build", restarts), (name, again)]
 

@@ -33,9 +33,9 @@ class ParallelVectorEnv(HasEngine, VectorEnv):  # type: ignore[type-arg]
     Args:
         workers: how many processes share the environments. By default there is one for each of
             this process's cores, and at most one for each environment. 0 steps them in the caller.
-        max_restarts: how many failures to absorb in all. An environment that raises is built again,
-            and a worker that dies or hangs is replaced. Each lost episode ends as truncated, with
-            `info["restarted"]` true. The failure after the last is raised.
+        max_restarts: how many failures to recover from in all. An environment that raises is built
+            again, and a worker that dies or hangs is replaced. Each lost episode ends as truncated,
+            with `info["restarted"]` true. The failure after the last is raised.
         timeout: the seconds after which one environment's step, reset or call counts as a death of
             its worker. Building an environment has no deadline.
     """
@@ -93,7 +93,7 @@ class ParallelVectorEnv(HasEngine, VectorEnv):  # type: ignore[type-arg]
             indices = _check_mask(options.pop("reset_mask"), count).nonzero()[0].tolist()
         engine = self._engine
         replies = engine.reset({i: {"seed": seeds[i], "options": options} for i in indices})
-        return engine.arrays.read_all(engine.side, self.copy), self._merge_infos(replies)
+        return engine.arrays.read_all(engine.buffer, self.copy), self._merge_infos(replies)
 
     def step(self, actions: Any) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
         self._start_step(actions)
@@ -108,7 +108,7 @@ class ParallelVectorEnv(HasEngine, VectorEnv):  # type: ignore[type-arg]
     def _start_step(self, actions: Any) -> None:
         engine = self._engine
         if not self._resets_itself:
-            last = engine.arrays.sides[engine.side]
+            last = engine.arrays.buffers[engine.buffer]
             if (ended := last.terminated | last.truncated).any():
                 raise AssertionError(  # as from `SyncVectorEnv`
                     f"autoreset is disabled, so reset environment {ended.argmax()} before this step"
@@ -122,8 +122,8 @@ class ParallelVectorEnv(HasEngine, VectorEnv):  # type: ignore[type-arg]
         """Wait for the step that `step_async` started, and return what `step` returns."""
         engine = self._engine
         replies = engine.finish_step()
-        _, rewards, terminated, truncated = engine.arrays.sides[engine.side]
-        observations = engine.arrays.read_all(engine.side, self.copy)
+        _, rewards, terminated, truncated = engine.arrays.buffers[engine.buffer]
+        observations = engine.arrays.read_all(engine.buffer, self.copy)
         info = self._merge_infos(replies) if replies else {}
         return observations, rewards.copy(), terminated.copy(), truncated.copy(), info
 

@@ -42,7 +42,7 @@ class Restarts:
     def settings_of(self, index: int) -> list[Call]:
         return list(self._settings[index].values())
 
-    def absorb(self, failures: Sequence[Failure]) -> bool:
+    def try_count(self, failures: Sequence[Failure]) -> bool:
         """Count the failures and warn of each, or return False if they would pass the limit."""
         if self.count + len(failures) > self.limit:
             return False

@@ -56,7 +56,7 @@ class Server:
         while True:
             value = endpoint.wait(yields)
             while value is None:
-                self.exit_if_unwanted()
+                self.exit_if_ended()
                 value = endpoint.wait(False)
             endpoint.post(self._answer(value))
 
@@ -79,7 +79,7 @@ class Server:
             self._batch.connect(functools.partial(channel.map_file, self._arrays), progress, specs)
         return self._batch.run(codec.load_request(message))
 
-    def exit_if_unwanted(self, *_: object) -> None:
+    def exit_if_ended(self, *_: object) -> None:
         """Exit if the caller has ended the vector, or has died. Other signals are thus ignored."""
         is_orphan = os.name == "posix" and os.getppid() != self._address.caller
         if (is_orphan or self._requests[0, channel.HAS_ENDED]) and not self._is_ending:
@@ -105,7 +105,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # so that lines neither mix nor die in a crash
         sys.stdout.reconfigure(line_buffering=True, write_through=False)
     # A handler, unlike SIG_IGN, is not passed on to the processes that an environment starts.
-    process.signals.install(JOB_SIGNALS, server.exit_if_unwanted)
+    process.signals.install(JOB_SIGNALS, server.exit_if_ended)
     try:
         if os.name == "posix":  # The caller has blocked them, so that none is fatal before now.
             signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)

@@ -129,7 +129,7 @@ def test_the_timeout_is_for_each_environment_and_not_for_building(make):
 
 
 @pytest.mark.parametrize("fault", ["raise", "exit"])
-def test_a_failure_in_building_is_raised_or_absorbed(make, tmp_path, fault):
+def test_a_failure_in_building_is_raised_or_gets_a_restart(make, tmp_path, fault):
     plan_fault(tmp_path, 3, "build", fault)
     with pytest.raises((SimulatorError, omnidist.WorkerLostError)) as caught:
         make(workers=1)

@@ -61,7 +61,7 @@ class ParallelVecEnv(HasEngine, VecEnv):
     def step_wait(self) -> VecEnvStepReturn:
         engine = self._engine
         replies = engine.finish_step()
-        _, rewards, terminated, truncated = engine.arrays.sides[engine.side]
+        _, rewards, terminated, truncated = engine.arrays.buffers[engine.buffer]
         groups = [group for reply in replies for group in reply.infos]
         # `DummyVecEnv` copies the infos. With workers, pickling has done that.
         sent = to_dicts(groups if engine.has_workers else copy.deepcopy(groups))
@@ -75,7 +75,7 @@ class ParallelVecEnv(HasEngine, VecEnv):
         for reply in replies:
             for index, info in reply.values.items():
                 self.reset_infos[index] = info
-        return self._engine.arrays.read_all(self._engine.side, True, OrderedDict)
+        return self._engine.arrays.read_all(self._engine.buffer, True, OrderedDict)
 
     def close(self) -> None:
         self._engine.close()
