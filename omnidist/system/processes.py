@@ -37,6 +37,9 @@ _STATES = {"zombie": "gone", "dead": "gone", "stopped": "stopped", "tracing-stop
 # Linux's constants. Python lacks them if it was built for an old C library, as conda's is.
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 2, 4
+_PF_FORKNOEXEC = 0x40  # among the flags in /proc/self/stat
+
+_PID_AT_IMPORT = os.getpid()
 
 
 def machine_identity() -> str:
@@ -53,6 +56,16 @@ def namespace(kind: str) -> str:
         return os.readlink(f"/proc/self/ns/{kind}") if LINUX else ""
     except OSError:
         return ""
+
+
+def is_forked() -> bool:
+    """Return whether this process is a forked copy of another, and so may lack threads that its
+    libraries have started. Only Linux shows a fork that came before omnidist was imported."""
+    flags = 0
+    if LINUX:
+        with contextlib.suppress(OSError):
+            flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+    return os.getpid() != _PID_AT_IMPORT or bool(flags & _PF_FORKNOEXEC)
 
 
 def loopback_interface() -> str | None:

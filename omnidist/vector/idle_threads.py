@@ -2,7 +2,7 @@
 
 After each parallel operation, OpenMP's threads spin for some milliseconds, which can halve the
 speed of the workers. So they are paused as a step starts, and torch's next operation resumes them.
-Unlike a lower thread count, that changes no result and does not slow the updates.
+Unlike a lower thread count, that keeps the order of torch's sums, and does not slow the updates.
 """
 
 import functools
@@ -20,16 +20,21 @@ _SOFT_PAUSE = 1
 
 def pause_idle_threads(step_seconds: float) -> None:
     """Pause this thread's OpenMP threads, if a step is expected to take longer than that does."""
-    most_threads = step_seconds / _SECONDS_PER_THREAD
-    openmp = most_threads > 2 and is_torch_imported() and _pausable_openmp()
-    if openmp and 1 < openmp.omp_get_max_threads() < most_threads:
+    pausable = step_seconds / _SECONDS_PER_THREAD  # how many threads cost as much as the step
+    if pausable <= 2 or not is_torch_imported():  # With fewer than two threads, none is idle.
+        return
+    openmp = _pausable_openmp(os.getpid())
+    if openmp and 1 < openmp.omp_get_max_threads() < pausable:
         openmp.omp_pause_resource_all(_SOFT_PAUSE)
 
 
 @functools.cache
-def _pausable_openmp() -> Any:
-    """Return torch's OpenMP library if its threads spin and can be paused, or else None."""
+def _pausable_openmp(pid: int) -> Any:
+    """Return torch's OpenMP library if its threads spin and can be paused in this process, whose
+    id is `pid`. Otherwise return None."""
     if not processes.LINUX or read_word(os.environ, "OMP_WAIT_POLICY") == "passive":
+        return None
+    if processes.is_forked():  # A pause would wait for ever for the parent's threads.
         return None
     library = cpus.load_openmp()
     if hasattr(library, "omp_pause_resource_all"):

@@ -436,6 +436,37 @@ def test_torchs_idle_threads_are_paused_for_a_step_and_their_count_stays(jobs):
     assert threads == [0, 3] and ("Set OMP_WAIT_POLICY=passive" in result.stderr) != can_pause
 
 
+@linux
+def test_a_vector_works_in_a_forked_child_that_lacks_its_parents_torch_threads(jobs):
+    script = """
+        import multiprocessing, sys, time, torch
+        def evaluate():
+            from omnidist.vector import ParallelVectorEnv
+            from support.envs import Counter
+            class Slow(Counter):
+                def step(self, action):
+                    time.sleep(0.005)
+                    return super().step(action)
+            envs = ParallelVectorEnv([Slow], workers=1)
+            envs.reset()
+            print([int(envs.step([0])[0][0, 2]) for _ in range(3)], flush=True)
+            envs.close()
+        def evaluate_in_child():
+            torch.ones(10**6).sum()
+            (child := multiprocessing.get_context("fork").Process(target=evaluate)).start()
+            child.join(30)
+            child.kill()
+        torch.set_num_threads(3)
+        assert "omnidist" not in sys.modules
+        evaluate_in_child()
+        evaluate()
+        evaluate_in_child()
+    """
+    command = [sys.executable, "-c", textwrap.dedent(script)]
+    result = jobs.start(command, HELPERS | {"OMP_WAIT_POLICY": ""}).finish()
+    assert result.stdout.splitlines() == ["[1, 2, 3]"] * 3, result.stderr
+
+
 def test_an_old_gymnasium_is_refused(jobs):
     script = "import gymnasium; del gymnasium.vector.AutoresetMode; import omnidist.vector"
     result = jobs.start([sys.executable, "-c", script]).finish()
