@@ -30,7 +30,7 @@ class SB3Batch(Batch):
 
     def __init__(self, env_fns: Mapping[int, Callable[[], Any]]):
         super().__init__(env_fns)
-        self._makers: dict[int, int] = {}  # by each first environment's id, its index
+        self._index_by_env_id: dict[int, int] = {}
 
     def _make(self, index: int, is_restart: bool) -> Any:
         with _sparing_monitor_files() if is_restart else contextlib.nullcontext():
@@ -39,7 +39,7 @@ class SB3Batch(Batch):
             from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
             env = _patch_env(env)
-        if not is_restart and self._makers.setdefault(id(env.unwrapped), index) != index:
+        if not is_restart and self._index_by_env_id.setdefault(id(env.unwrapped), index) != index:
             raise ValueError("two of env_fns returned the same environment; each must make its own")
         return env
 

@@ -9,6 +9,7 @@ import contextlib
 import io
 import operator
 import pickle
+import pkgutil
 from collections import ChainMap
 from collections.abc import Sequence
 from types import FunctionType
@@ -49,6 +50,9 @@ class _ReplyPickler(_Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, type) and obj in _received_classes:
             return _find_sent_class, (_received_classes[obj],)
+        # cloudpickle would copy these, since their module is not in `sys.modules`.
+        if isinstance(obj, type | FunctionType) and standalone.has(obj):
+            return pkgutil.resolve_name, (f"{obj.__module__}:{obj.__qualname__}",)
         return super().reducer_override(obj)
 
 
@@ -59,6 +63,7 @@ class _RequestUnpickler(pickle.Unpickler):
         found = super().find_class(module, name)
         if name != "_class_setstate":
             return found
+        # This is cloudpickle's function that fills in a class, whether it is new or not.
         return lambda kind, state: kind in _received_classes or found(kind, state)
 
 

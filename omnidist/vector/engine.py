@@ -143,7 +143,8 @@ class Engine:
         self._replies = self._step_replies = []
         self._operation, self._has_begun = self._step, True
         post(request)
-        self._post_seconds = time.perf_counter() - self._step_start  # A worker may take this core.
+        # This counts as waiting, since a worker on this core may do its step before `post` returns.
+        self._post_seconds = time.perf_counter() - self._step_start
 
     def finish_step(self) -> list[Reply]:
         """Wait for the step, and return its replies. The other results are in the arrays."""

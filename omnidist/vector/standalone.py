@@ -8,19 +8,20 @@ import importlib.abc
 import importlib.util
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
+from types import FunctionType, ModuleType
 
 NAMES: set[str] = set()  # modules that import nothing from their own package
 
 
-class _Loaded(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Hands a loaded module to a later, usual import, so that its classes exist only once."""
 
     def __init__(self) -> None:
         self.modules: dict[str, ModuleType] = {}
 
     def find_spec(self, name: str, *_: object, **__: object) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if name in self.modules else None
+        module = self.modules.get(name)
+        return module and ModuleSpec(name, self, origin=module.__file__)
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
         return self.modules[spec.name]
@@ -29,12 +30,18 @@ class _Loaded(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         """Do nothing, since the module has already run."""
 
 
-_loaded = _Loaded()
+_importer = _Importer()
+
+
+def has(definition: type | FunctionType) -> bool:
+    """Return whether a module that `load` has loaded has this class or function under its name."""
+    module = _importer.modules.get(definition.__module__)
+    return getattr(module, definition.__qualname__, None) is definition
 
 
 def load(name: str) -> ModuleType:
     """Return one of the modules in `NAMES`, without importing its package."""
-    if name not in sys.modules and name not in _loaded.modules:
+    if name not in sys.modules and name not in _importer.modules:
         package, *folders, _ = name.split(".")
         found = importlib.util.find_spec(package)
         roots = (found and found.submodule_search_locations) or ()
@@ -42,7 +49,7 @@ def load(name: str) -> ModuleType:
             return importlib.import_module(name)
         assert spec.loader
         spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-        _loaded.modules[name] = module
-        if _loaded not in sys.meta_path:
-            sys.meta_path.insert(0, _loaded)
-    return sys.modules.get(name) or _loaded.modules[name]
+        _importer.modules[name] = module
+        if _importer not in sys.meta_path:
+            sys.meta_path.insert(0, _importer)
+    return sys.modules.get(name) or _importer.modules[name]

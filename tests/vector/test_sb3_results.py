@@ -109,6 +109,7 @@ def test_make_vec_envs_workers_import_no_torch_and_can_still_import_sb3():
     with closing(make_vec_env("CartPole-v1", 1, **options)) as envs:
         envs.reset()
         assert envs.env_is_wrapped(Monitor) == [True] and call_on_each(envs, has_torch) == [False]
+        assert call_on_each(envs, type) == [Monitor]
         assert call_on_each(envs, is_sb3s_monitor) == envs.env_is_wrapped(Monitor) == [True]
 
 
