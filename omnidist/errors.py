@@ -68,6 +68,11 @@ def format_traceback(error: BaseException) -> str:
     return "".join(traceback.format_exception(error))
 
 
+def format_summary(error: BaseException) -> str:
+    """Return the end of the error's traceback: its type, its message and any notes."""
+    return "".join(traceback.format_exception_only(error)).strip()
+
+
 def name_ranks(ranks: Iterable[int], noun: str = "rank") -> str:
     """Name a set of ranks, or of other numbered things, briefly: "rank 2", "ranks 0-3, 7"."""
     ordered = sorted(ranks)

@@ -100,7 +100,7 @@ class RankPool:
             raise
         if len(results) < self.size:
             self.close()
-        if failed := [(each.blame, rank) for rank, each in results.items() if each.traceback]:
+        if failed := [(each.blame, rank) for rank, each in results.items() if each.raised]:
             rank = min(failed)[1]
             raise results[rank].error(rank)
         return [pickle.loads(results[rank].data) for rank in range(self.size)]
@@ -120,7 +120,7 @@ class RankPool:
                 if state.result:
                     (results[rank], is_reusable), state.result = state.result, None
                     self._must_rejoin |= not is_reusable
-                    if results[rank].traceback:
+                    if results[rank].raised:
                         deadline = min(deadline, time.monotonic() + _SECONDS_AFTER_FAILURE)
             return len(results) == self.size or bool(ranks.statuses) or time.monotonic() > deadline
 
@@ -129,7 +129,7 @@ class RankPool:
         if ranks.statuses:
             raise LaunchError(f"{name_ranks(ranks.statuses)} exited in the middle of a task")
         if (missing := set(range(self.size)) - results.keys()) and not any(
-            each.traceback for each in results.values()
+            each.raised for each in results.values()
         ):
             text = f"{name_ranks(missing)} did not finish in {timeout:g} s"
             if results:

@@ -4,7 +4,6 @@ import hashlib
 import os
 import random
 import re
-import traceback
 import warnings
 from typing import Any
 
@@ -21,7 +20,7 @@ from omnidist.checkpoint.codec import decode, encode
 from omnidist.checkpoint.emergency import save_with_fallback
 from omnidist.checkpoint.torch_io import tree_from_bytes, tree_to_bytes
 from omnidist.control.supervisor_link import SAVE_IN_PROGRESS
-from omnidist.errors import OmnidistError
+from omnidist.errors import OmnidistError, format_summary
 from omnidist.rl.seeding import seed_all
 from omnidist.runtime.identity import get_device
 from omnidist.runtime.process import process
@@ -57,7 +56,7 @@ def save_checkpoint(
     try:
         call, paths = save_with_fallback(lambda: _save(path, shared, local, allow_pickle), name)
     except BaseException as error:
-        report(unsaved={name: traceback.format_exception_only(error)[-1].strip()})
+        report(unsaved={name: format_summary(error)})
         raise
     report(unsaved={name: None})
     _warn_if_paths_differ(call, paths)

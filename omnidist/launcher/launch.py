@@ -61,7 +61,7 @@ def launch(
     with supervisor.run_job(job) as outcome:
         results, failure = [outcome.ranks.states[r].result for r in range(size)], outcome.failure
     if not outcome.signal:
-        if failure and (result := results[failure.rank]) and result.traceback:
+        if failure and (result := results[failure.rank]) and result.raised:
             raise result.error(failure.rank)
         if failure:
             raise LaunchError(failure.report.replace("omnidist: ", ""))

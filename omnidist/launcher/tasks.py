@@ -14,7 +14,13 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from omnidist.control.exception_chain import first_failure, is_secondary_error
-from omnidist.errors import UNPICKLABLE, LaunchError, OmnidistError, format_traceback
+from omnidist.errors import (
+    UNPICKLABLE,
+    LaunchError,
+    OmnidistError,
+    format_summary,
+    format_traceback,
+)
 from omnidist.launcher import command
 from omnidist.system.lazy import is_torch_imported, torch
 
@@ -29,43 +35,48 @@ class RemoteTraceback(Exception):
     """Carries another process's traceback, as the cause of the error that is raised again here."""
 
 
-class Result(NamedTuple):
-    """What a task has returned or raised on one rank."""
+class PackedError(NamedTuple):
+    """Carries an error to another process. Its text arrives even if it cannot be pickled."""
 
-    data: bytes  # the pickled value or error
-    traceback: str = ""  # empty unless the task has raised
+    data: bytes  # empty if it cannot be pickled
+    summary: str  # its type and message
+    traceback: str
+
+    @classmethod
+    def of(cls, error: BaseException, dumps: Callable[[object], bytes]) -> "PackedError":
+        data = b""
+        with contextlib.suppress(Exception):
+            data = dumps(error)
+        return cls(data, format_summary(error), format_traceback(error).rstrip())
+
+    def unpack(self, who: str, heading: str, substitute: type[OmnidistError]) -> BaseException:
+        """Return the error, whose cause is the `heading` and its traceback. If it does not
+        unpickle, or would exit the caller, return a `substitute` that says that `who` failed."""
+        error = None
+        with contextlib.suppress(Exception):
+            error = pickle.loads(self.data)
+        if error is None or isinstance(error, SystemExit | KeyboardInterrupt):
+            error = substitute(f"{who} failed with {self.summary}")
+        error.__cause__ = RemoteTraceback(f"{heading}:\n{self.traceback}")
+        return error
+
+
+class Result(NamedTuple):
+    """Holds what a task has returned or raised on one rank."""
+
+    data: bytes  # the pickled value
+    raised: PackedError | None = None
     blame: tuple[bool, float] = False, 0  # whether another rank may be to blame, and when it raised
 
     @classmethod
     def of_error(cls, error: BaseException) -> "Result":
         first = first_failure(error)
-        return cls(*pack_error(first, _dumps), (is_secondary_error(first), time.monotonic()))
+        blame = is_secondary_error(first), time.monotonic()
+        return cls(b"", PackedError.of(first, _dumps), blame)
 
     def error(self, rank: int) -> BaseException:
-        who = f"rank {rank}"
-        return unpack_error(self.data, self.traceback, who, f"on {who}", LaunchError)
-
-
-def pack_error(error: BaseException, dumps: Callable[[object], bytes]) -> tuple[bytes, str]:
-    """Return the error's pickle, which is empty if it cannot be pickled, and its traceback."""
-    data = b""
-    with contextlib.suppress(Exception):
-        data = dumps(error)
-    return data, format_traceback(error).rstrip()
-
-
-def unpack_error(
-    data: bytes, traceback: str, who: str, where: str, substitute: type[OmnidistError]
-) -> BaseException:
-    """Return the error that `pack_error` has packed, with its traceback as the cause. If it does
-    not unpickle, or would exit the caller, return a `substitute` that says that `who` failed."""
-    error = None
-    with contextlib.suppress(Exception):
-        error = pickle.loads(data)
-    if error is None or isinstance(error, SystemExit | KeyboardInterrupt):
-        error = substitute(f"{who} failed with {traceback.splitlines()[-1]}")
-    error.__cause__ = RemoteTraceback(f"{where}:\n{traceback}")
-    return error
+        assert self.raised
+        return self.raised.unpack(f"rank {rank}", f"on rank {rank}", LaunchError)
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]

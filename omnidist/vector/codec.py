@@ -17,6 +17,7 @@ from typing import Any
 
 from omnidist.errors import UNPICKLABLE, OmnidistError
 from omnidist.launcher import tasks
+from omnidist.launcher.tasks import PackedError
 from omnidist.rl.sub_envs import WORKER_REDUCERS
 from omnidist.vector import standalone
 from omnidist.vector.batch import Failure, Reply
@@ -90,7 +91,7 @@ def dump_reply(reply: Reply, is_step: bool) -> bytes:
     """Pickle a reply, or raise a `TypeError` that says that it cannot be pickled."""
     values, infos, objects, failures, _ = reply
     errors: Any = failures and [
-        (each.indices, tasks.pack_error(each.error, _dump_by_value), each.needs_restart)
+        (each.indices, PackedError.of(each.error, _dump_by_value), each.needs_restart)
         for each in failures
     ]
     fields = values, infos, objects, errors
@@ -108,11 +109,9 @@ def load_reply(data: bytes, worker: int) -> Reply:
     return Reply(values, infos, objects, errors and [_load_failure(*e) for e in errors], worker)
 
 
-def _load_failure(
-    indices: Sequence[int], packed: tuple[bytes, str], needs_restart: bool
-) -> Failure:
+def _load_failure(indices: Sequence[int], packed: PackedError, needs_restart: bool) -> Failure:
     where = f"in environment {indices[0]}" if indices else "as a worker loaded or sent a value"
-    error = tasks.unpack_error(*packed, "an environment", where, OmnidistError)
+    error = packed.unpack("an environment", where, OmnidistError)
     return Failure(indices, error, needs_restart)
 
 

@@ -150,14 +150,16 @@ def test_what_cannot_be_pickled_is_named(make):
             return threading.Lock()
 
         def fail(self):
-            raise ValueError("the cause", threading.Lock())
+            error = ValueError("the cause\nin two lines")
+            error.lock = threading.Lock()
+            raise error
 
     (envs := make([Locked], max_restarts=3)).reset()
     with pytest.raises(TypeError, match="an argument cannot be pickled"):
         envs.set_attr("gain", lock)
     with pytest.raises(TypeError, match="result cannot be pickled"):
         envs.call("lock")
-    with pytest.raises(omnidist.OmnidistError, match=r"failed with ValueError: \('the cause'"):
+    with pytest.raises(omnidist.OmnidistError, match="failed with ValueError: the cause\nin two"):
         envs.call("fail")
     assert envs.step([0])[1].tolist() == [1] and envs.restarts == 0
 
