@@ -21,7 +21,7 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def find_spec(self, name: str, *_: object, **__: object) -> ModuleSpec | None:
         module = self.modules.get(name)
-        return module and ModuleSpec(name, self, origin=module.__file__)
+        return ModuleSpec(name, self, origin=module.__file__) if module else None
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
         return self.modules[spec.name]
