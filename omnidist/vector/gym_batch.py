@@ -34,4 +34,5 @@ class GymBatch(Batch):
             infos.add(self._infos, index, info)
 
     def _add_reset_info(self, index: int, info: dict[str, Any]) -> None:
-        infos.add(self._infos, index, info)
+        if info:  # A step with no infos needs no message, and so is much quicker.
+            infos.add(self._infos, index, info)
