@@ -189,6 +189,14 @@ class Counter(gym.Env):
         self.may_fail("close")
 
 
+class SlowCounter(Counter):
+    """Steps slowly enough that a vector pauses torch's idle threads for it."""
+
+    def step(self, action):
+        time.sleep(0.005)
+        return super().step(action)
+
+
 def counters(folder, count, length=5):
     """Return factories of wrapped `Counter`s."""
     return [

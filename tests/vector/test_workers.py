@@ -412,12 +412,9 @@ def test_workers_divide_all_the_cores_so_that_jobs_need_not_share_any(monkeypatc
 def test_torchs_idle_threads_are_paused_for_a_step_and_their_count_stays(jobs):
     script = """
         import ctypes, psutil, torch
+        from support.envs import SlowCounter
         torch.set_num_threads(3)
-        class Slow(Counter):
-            def step(self, action):
-                time.sleep(0.005)
-                return super().step(action)
-        envs = ParallelVectorEnv([Slow], workers=1)
+        envs = ParallelVectorEnv([SlowCounter], workers=1)
         envs.reset()
         count = psutil.Process().num_threads
         envs.step([0])
@@ -439,15 +436,11 @@ def test_torchs_idle_threads_are_paused_for_a_step_and_their_count_stays(jobs):
 @linux
 def test_a_vector_works_in_a_forked_child_that_lacks_its_parents_torch_threads(jobs):
     script = """
-        import multiprocessing, sys, time, torch
+        import multiprocessing, sys, torch
         def evaluate():
             from omnidist.vector import ParallelVectorEnv
-            from support.envs import Counter
-            class Slow(Counter):
-                def step(self, action):
-                    time.sleep(0.005)
-                    return super().step(action)
-            envs = ParallelVectorEnv([Slow], workers=1)
+            from support.envs import SlowCounter
+            envs = ParallelVectorEnv([SlowCounter], workers=1)
             envs.reset()
             print([int(envs.step([0])[0][0, 2]) for _ in range(3)], flush=True)
             envs.close()
