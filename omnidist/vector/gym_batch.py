@@ -30,9 +30,7 @@ class GymBatch(Batch):
             infos.add(self._infos, index, {"final_obs": final, "final_info": final_info})
             if isinstance(env, Replacement) and "restarted" in final_info:
                 info = {**info, **RESTARTED}
-        if info:
-            infos.add(self._infos, index, info)
+        infos.add(self._infos, index, info)
 
     def _add_reset_info(self, index: int, info: dict[str, Any]) -> None:
-        if info:  # A step with no infos needs no message, and so is much quicker.
-            infos.add(self._infos, index, info)
+        infos.add(self._infos, index, info)

@@ -27,6 +27,8 @@ _KINDS, _OTHER = list(_FORMATS), 255
 
 
 def add(groups: Groups, index: int, info: Mapping[Any, Any]) -> None:
+    if not info:  # A step with no infos needs no message, and so is much quicker.
+        return
     values = tuple(info.values())
     signature = tuple(info), tuple(map(type, values))
     if (group := groups.get(signature)) is None:
