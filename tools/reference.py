@@ -64,8 +64,8 @@ def entry(name: str, item: Any, first_name: str | None) -> str:
     if inspect.isabstract(item) or arguments.startswith("(_"):  # Users do not make one themselves.
         arguments = ""
     parts = [f"### `{name}{arguments}`", prose(item)]
-    # The vectors inherit some of their members from a private class.
-    own_bases = [base for base in item.__bases__ if base.__module__.startswith("omnidist.vector")]
+    # A class may inherit members from a private class of omnidist's.
+    own_bases = [base for base in item.__bases__ if base.__module__.startswith("omnidist.")]
     for key, method in (pair for each in (item, *own_bases) for pair in vars(each).items()):
         if inspect.isfunction(method) and method.__doc__ and not key.startswith("_"):
             parts += [f"#### `.{key}{signature(method)}`", prose(method)]
