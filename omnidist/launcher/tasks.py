@@ -75,6 +75,7 @@ class Result(NamedTuple):
         return cls(b"", PackedError.of(first, _dumps), blame)
 
     def error(self, rank: int) -> BaseException:
+        """Return the exception to raise in the parent, for a task that has raised."""
         assert self.raised
         return self.raised.unpack(f"rank {rank}", f"on rank {rank}", LaunchError)
 

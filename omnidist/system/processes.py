@@ -60,7 +60,8 @@ def namespace(kind: str) -> str:
 
 def is_forked() -> bool:
     """Return whether this process is a forked copy of another, and so may lack threads that its
-    libraries have started. Only Linux shows a fork that came before omnidist was imported."""
+    libraries have started. The kernel's flag shows any fork. Where there is no such flag, the pid
+    still shows a fork that came after omnidist was imported."""
     flags = 0
     if LINUX:
         with contextlib.suppress(OSError):

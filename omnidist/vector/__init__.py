@@ -7,8 +7,8 @@
           |------ requests and replies (channel.py, codec.py) ------|
           |------ actions and results in shared arrays (arrays.py) -|
 
-`context.py` carries the factories to a worker, where the import hook in `standalone.py` spares it
-SB3's import of torch. `restarts.py` counts failures, and `idle_threads.py` pauses torch's threads.
+`context.py` carries the factories to a worker. `standalone.py` lets a worker load SB3's `Monitor`
+without torch. `restarts.py` counts failures, and `idle_threads.py` pauses torch's threads.
 SB3's `ParallelVecEnv` puts its own first row, from `compat/`, on the same engine.
 """
 

@@ -52,7 +52,7 @@ class _ReplyPickler(_Pickler):
         if isinstance(obj, type) and obj in _received_classes:
             return _find_sent_class, (_received_classes[obj],)
         # cloudpickle would copy these, since their module is not in `sys.modules`.
-        if isinstance(obj, type | FunctionType) and standalone.has(obj):
+        if isinstance(obj, type | FunctionType) and standalone.is_from_loaded_module(obj):
             return pkgutil.resolve_name, (f"{obj.__module__}:{obj.__qualname__}",)
         return super().reducer_override(obj)
 

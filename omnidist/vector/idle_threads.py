@@ -19,19 +19,19 @@ _SOFT_PAUSE = 1
 
 
 def pause_idle_threads(step_seconds: float) -> None:
-    """Pause this thread's OpenMP threads, if a step is expected to take longer than that does."""
-    pausable = step_seconds / _SECONDS_PER_THREAD  # how many threads cost as much as the step
-    if pausable <= 2 or not is_torch_imported():  # With fewer than two threads, none is idle.
+    """Pause this thread's OpenMP threads, unless that would take longer than the step itself."""
+    is_too_short = step_seconds <= 2 * _SECONDS_PER_THREAD  # even for the smallest pool, of two
+    if is_too_short or not is_torch_imported():
         return
     openmp = _pausable_openmp(os.getpid())
-    if openmp and 1 < openmp.omp_get_max_threads() < pausable:
+    if openmp and 1 < openmp.omp_get_max_threads() < step_seconds / _SECONDS_PER_THREAD:
         openmp.omp_pause_resource_all(_SOFT_PAUSE)
 
 
 @functools.cache
 def _pausable_openmp(pid: int) -> Any:
-    """Return torch's OpenMP library if its threads spin and can be paused in this process, whose
-    id is `pid`. Otherwise return None."""
+    """Return torch's OpenMP library if its threads spin and can be paused, or else None. `pid`
+    only keys the cache, so that a forked child does not get its parent's answer."""
     if not processes.LINUX or read_word(os.environ, "OMP_WAIT_POLICY") == "passive":
         return None
     if processes.is_forked():  # A pause would wait for ever for the parent's threads.

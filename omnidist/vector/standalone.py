@@ -33,8 +33,8 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 _importer = _Importer()
 
 
-def has(definition: type | FunctionType) -> bool:
-    """Return whether a module that `load` has loaded has this class or function under its name."""
+def is_from_loaded_module(definition: type | FunctionType) -> bool:
+    """Return whether the class or function is a global of a module that came from `load`."""
     module = _importer.modules.get(definition.__module__)
     return getattr(module, definition.__qualname__, None) is definition
 
