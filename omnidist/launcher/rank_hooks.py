@@ -169,18 +169,23 @@ def _report_exit() -> None:
 
 
 def _enable_crash_stacks(folder: Path | None, rank: int) -> None:
-    """Dump the Python stack if native code crashes: to a file for our parent, else to stderr."""
+    """Dump the Python stack if native code crashes: to a file for our parent, else to stderr.
+
+    Only the crashing thread's stack is read. Reading that of a running thread can crash in turn,
+    which would hide both the first signal and its stack.
+    """
 
     def to_stderr() -> None:
         with contextlib.suppress(OSError):
-            faulthandler.enable(2)
+            faulthandler.enable(2, all_threads=False)
 
     if faulthandler.is_enabled():
         return
     to_stderr()
     if folder:
         with contextlib.suppress(OSError):
-            faulthandler.enable(os.open(folder / f"crash-{rank}", os.O_WRONLY | os.O_CREAT, 0o600))
+            file = os.open(folder / f"crash-{rank}", os.O_WRONLY | os.O_CREAT, 0o600)
+            faulthandler.enable(file, all_threads=False)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=to_stderr)
 

@@ -147,10 +147,16 @@ def test_a_killed_rank_ends_the_job_though_its_children_live(jobs, transport):
 def test_a_native_crash_shows_the_python_stack(jobs):
     result = jobs.run(
         """
-        import ctypes, resource
+        import ctypes, resource, threading
         if fork(2):
             sys.exit()
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        def bystander():
+            has_started.set()
+            time.sleep(999)
+        has_started = threading.Event()
+        threading.Thread(target=bystander, daemon=True).start()
+        has_started.wait()
         def step_the_simulator():
             ctypes.string_at(0)
         step_the_simulator() if get_rank() == 1 else barrier()
@@ -158,6 +164,7 @@ def test_a_native_crash_shows_the_python_stack(jobs):
     )
     assert result.status == 128 + signal.SIGSEGV and "in step_the_simulator" in result.stderr
     assert result.stderr.endswith("omnidist: rank 1 was killed by SIGSEGV.\n")
+    assert "in bystander" not in result.stderr  # Reading another thread's stack can crash too.
 
 
 @both
