@@ -10,11 +10,12 @@ import itertools
 import os
 import statistics
 import time
+from typing import Any
 
 import numpy as np
 
 import omnidist
-from omnidist.native import _native
+from omnidist.native import extension
 from omnidist.system import cpus
 from omnidist.transport.collective import shm
 from omnidist.transport.collective.base import EVERYONE, Accumulator, Op
@@ -26,14 +27,14 @@ CHUNKS = [32 * KIB, 128 * KIB, 256 * KIB, 1024 * KIB]
 ALGORITHMS = {"whole": 1 << 40, "sliced": 0}
 
 
-def attach(chunk: int, sliced_from: int) -> "_native.Channel":
+def attach(chunk: int, sliced_from: int) -> Any:
     rank, size = omnidist.get_rank(), omnidist.world_size()
     spin = size <= cpus.count_usable(hardware_threads=True)
     own = shm.create_segment(size)
     path = omnidist.broadcast_object(f"/proc/{os.getpid()}/fd/{own.fd}")
     fd = os.open(path, os.O_RDWR)
     omnidist.barrier()
-    return _native.attach(fd, rank, size, spin, chunk, sliced_from, lambda: None)
+    return extension.Channel(fd, rank, size, spin, chunk, sliced_from, lambda: None)
 
 
 def main() -> None:
@@ -52,7 +53,7 @@ def main() -> None:
         times: dict[str, list[float]] = {name: [] for name in channels}
         for _, (name, channel), _ in itertools.product(range(10), channels.items(), range(20)):
             start = time.perf_counter()
-            _native.reduce(channel, 1, message, Accumulator.FLOAT32, Op.MEAN, 1.0, EVERYONE)
+            channel.reduce(1, message, Accumulator.FLOAT32, Op.MEAN, 1.0, EVERYONE)
             times[name].append(time.perf_counter() - start)
         medians = "".join(f"{statistics.median(each) * 1e6:13.1f}" for each in times.values())
         rows.append(f"{length // KIB:8}K{medians}")

@@ -6,8 +6,8 @@ arrays, if they fit in it.
 
 import math
 import numbers
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import torch
@@ -33,7 +33,7 @@ _OPS = {
 }
 OP_NAMES = {op: name for name, op in _OPS.items()}
 # Types that are not mappings. Looking here first is quicker than `isinstance(value, Mapping)`.
-USUAL_TYPES = frozenset({Tensor, np.ndarray, float, int, list})
+_USUAL_TYPES = frozenset({Tensor, np.ndarray, float, int, list})
 _WIDENED = {Op.MEAN: torch.float64, Op.SUM: torch.int64, Op.PRODUCT: torch.int64}  # for integers
 _NUMPY = (np.ndarray, np.generic)
 _OUT_OF_RANGE = "integers must fit in int64; convert the value to float"
@@ -112,6 +112,10 @@ def read_op(operation: object) -> Op:
     if operation not in _OPS:
         raise ValueError(f"the operation must be one of {', '.join(_OPS)}, not {operation!r}")
     return _OPS[operation]
+
+
+def is_mapping(value: object) -> TypeGuard[Mapping[Any, object]]:
+    return type(value) not in _USUAL_TYPES and isinstance(value, Mapping)  # The first is quicker.
 
 
 def prepare_reduction(

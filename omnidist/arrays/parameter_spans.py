@@ -13,7 +13,7 @@ from omnidist.arrays.replacements import ReplacementDetector
 from omnidist.arrays.tensors import in_host_memory, locate, mark_written
 from omnidist.calls.mismatch import describe_spec
 from omnidist.errors import MismatchError
-from omnidist.native import load_extension
+from omnidist.native import extension
 from omnidist.transport.spans import Spans
 
 T = TypeVar("T")
@@ -59,7 +59,7 @@ class ParameterSpans:
     def _try_fast_path(self) -> Any:
         """Return (signature, spans, tensors, storages), or None if C cannot read the tensors."""
         self._replacements.check(items := target_items(self._target))
-        found = _read_state(items) if fastpath.try_collective else NotImplemented
+        found = extension.read_state(items) if fastpath.try_collective else NotImplemented
         if found is NotImplemented:
             return None
         if found[0] != self._signature:
@@ -79,7 +79,3 @@ class ParameterSpans:
                     "a new one on every rank."
                 )
         return tensors
-
-
-if fastpath.try_collective:
-    _read_state = load_extension().read_state

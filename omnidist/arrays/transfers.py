@@ -27,13 +27,13 @@ from omnidist.arrays.tensors import (
     locate,
     locate_all,
     mark_written,
-    to_bytes,
 )
 from omnidist.calls.call import Call
 from omnidist.runtime.process import process
 from omnidist.system.clock import back_off
 from omnidist.transport.collective import nccl
 from omnidist.transport.collective.base import EVERYONE, POLL_SECONDS, Op
+from omnidist.transport.payload import Payload
 from omnidist.transport.spans import Spans
 
 T = TypeVar("T")
@@ -96,7 +96,7 @@ def broadcast(call: Call, tensors: Tensors, source: int) -> None:
             call, plan, locations, writes, lambda x: engine.broadcast(wait, x, source)
         )
 
-    def exchange(bucket: Bucket, spans: Spans) -> bool:
+    def exchange(bucket: Bucket, spans: Spans) -> bool | None:
         return call.exchange(transport.broadcast, plan.signature, spans, source)
 
     outcome = _try_nccl(call, plan.signature, tensors, 1, plan.length, over_nccl)
@@ -115,7 +115,7 @@ def gather_scatter(
     """
     receives = (call.rank == root) == to_root
     lengths = [0 if rank == root else length for rank, length in enumerate(lengths)]
-    signature = call.signature((call.specs, tuple(lengths), root, to_root))
+    signature = call.signature(variant := (call.specs, tuple(lengths), root, to_root))
     call.length += 0 if receives else sum(tensor.nbytes for tensor in tensors)
     locations = list(map(locate, tensors))
 
@@ -127,9 +127,13 @@ def gather_scatter(
         copies = list(zip(tensors, arrived, strict=False))
     else:
         on_host = [in_host_memory(location, with_values=not receives) for location in locations]
-        arguments = [location.span for location in on_host], lengths, root, to_root
-        outcome = call.exchange(call.group.transport.gather_scatter, signature, *arguments)
-        call.require_match(outcome)
+        payloads: list[Payload] = [[] for _ in lengths]
+        peers = [rank for rank in range(call.size) if rank != root] if call.rank == root else [root]
+        for peer, location in zip(peers, on_host, strict=False):
+            payloads[peer].append(location.span)
+        nothing: list[Payload] = [[]] * call.size
+        sent, received = (nothing, payloads) if receives else (payloads, nothing)
+        call.require_match(call.try_alltoallv(sent, received, variant))
         pairs = zip(locations, on_host, strict=True)
         copies = [(given.tensor, copy.tensor) for given, copy in pairs if given is not copy]
     if receives:
@@ -160,14 +164,16 @@ def try_gather_rows(call: Call, rows: Tensor, terms: Hashable = None) -> list[Te
     if gathered is not NotImplemented:
         return gathered
     # If the rows have no elements, send the number of rows instead.
-    parts = call.try_all_gather(to_bytes(rows) if row_length else b"%d" % len(rows), variant)
-    if parts is None:
+    location = in_host_memory(locate(rows))
+    call.length += rows.nbytes
+    sent = [location.span if row_length else b"%d" % len(rows)]
+    if (parts := call.try_alltoallv([sent], None, variant)) is None:
         return None
     return [
         from_bytes(part, dtype, (len(part) // row_length, *trailing))
         if row_length
         else from_bytes(bytearray(), dtype, (int(part), *trailing))
-        for part in parts
+        for [part] in parts
     ]
 
 
@@ -201,11 +207,10 @@ def _try_nccl(
     with call.abandon_on_error(), contextlib.ExitStack() as stack:
         if is_able := is_able and _thread_may_use_nccl() and _NCCL_LOCK.acquire(blocking=False):
             stack.callback(_NCCL_LOCK.release)
-        proposal = _NCCL_PROPOSAL.pack(amount, is_able)
-        proposals = call.exchange(call.group.transport.all_gather, signature, proposal)
+        proposals = call.try_alltoallv([[_NCCL_PROPOSAL.pack(amount, is_able)]], None, signature)
         if proposals is None:
             return None
-        amounts, able = zip(*map(_NCCL_PROPOSAL.unpack, proposals), strict=True)
+        amounts, able = zip(*(_NCCL_PROPOSAL.unpack(*each) for each in proposals), strict=True)
         return run(engine, partial(_wait_for_all, call), amounts) if all(able) else NotImplemented
 
 
@@ -231,7 +236,7 @@ def _wait_for_all(call: Call, is_done: Callable[[], bool]) -> None:
     except DistBackendError as error:
         call.group.raise_connection_lost(str(error))
     # Confirm with all ranks: if a peer aborts, our GPU kernel may end normally, but with garbage.
-    call.require_match(call.exchange(call.group.transport.all_gather, call.signature(), b""))
+    call.alltoallv([[]])
 
 
 def _exchange_on_host(

@@ -5,16 +5,19 @@ import pickle
 import sys
 import time
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, Literal, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from omnidist.calls.mismatch import CallInfo, describe_call, mismatch_error
 from omnidist.calls.signature import Spec, signature_of
 from omnidist.errors import MismatchError, OmnidistError, call_site, short_path
+from omnidist.native import extension, prefer_native
 from omnidist.runtime.communicator import Communicator
 from omnidist.runtime.group import current_communicator
 from omnidist.runtime.process import process
+from omnidist.transport.payload import Buffers, Payload
 
 T = TypeVar("T")
+F = TypeVar("F", bound="Frame")
 
 _COMPARE_SIGNATURE = signature_of("infos")
 _SIGNATURE_STEP = 0x9E3779B97F4A7C15  # odd, so each exchange of a call has its own signature
@@ -46,7 +49,50 @@ class Stopwatch:
         return seconds
 
 
-class Call:
+if extension:
+    extension.register_frame(current_communicator, Stopwatch)
+
+
+@prefer_native
+class Frame:
+    """Keeps the group's busy flag and counters around a `with` block, and calls the hooks below.
+
+    The C extension's class shares its code with the fast paths, and no interrupt can come between
+    its steps. This one is for platforms without the extension.
+    """
+
+    group: Communicator
+    name: str
+    _raise_busy: Callable[[], NoReturn]
+    _begin: Callable[[], None]
+    _end: Callable[[BaseException | None, bool], None]  # given the error, and `is_rejected`
+
+    def __enter__(self: F) -> F:
+        if (group := self.group).is_busy:
+            self._raise_busy()
+        group.is_busy, group.call, self._exchanges_at_entry = True, self.name, group.exchanges
+        group.calls += 1
+        try:
+            self._begin()
+        except BaseException as error:
+            self.__exit__(None, error, None)
+            raise
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        group = self.group
+        is_rejected = error is not None and group.exchanges == self._exchanges_at_entry
+        try:
+            self._end(error, is_rejected)
+        finally:
+            group.is_busy = False
+            group.calls -= is_rejected
+            group.rejected_calls += is_rejected
+            if group.failure:
+                group.free_resources()
+
+
+class Call(Frame):
     """Wraps one collective on the Python path: `with Call("dist_sum") as call: ...`.
 
     In the block, check the arguments, and set `options` to whatever all ranks must agree on besides
@@ -55,56 +101,40 @@ class Call:
     A call that raises before its first exchange is *rejected*. The number of rejected calls goes
     into the signature, so this rank's next call cannot pair with the one that the others are in.
 
-    `exchange` and `try_all_gather` return None if the ranks' signatures differ. The caller must
+    `exchange` and the `try_` methods return None if the ranks' signatures differ. The caller must
     then call `compare_calls`, and either resolve the difference or raise `mismatch_error`. A call's
     first exchange is tried twice before that, since some ranks may have made it on the fast path,
     which computes other signatures.
     """
 
+    options = ""
+    specs: tuple[Spec, ...] = ()  # the call's tensors, as errors and traces show them
+    length = 0  # the bytes that this rank has contributed, for a profile
     exchanges_finished = False  # Once the caller sets this, an interrupt leaves the group usable.
+    _exchanges = _salt = 0
+    _stopwatch: Stopwatch | None = None
 
     def __init__(self, name: str, tried_fast_path: bool = False, group: Communicator | None = None):
-        self.name, self._given_group = name, group
-        self.options = ""
-        self.specs: tuple[Spec, ...] = ()  # the call's tensors, as errors and traces show them
-        self.length = 0  # the bytes that this rank has contributed, for a profile
-        self._exchanges = self._salt = 0
+        group = self.group = group or current_communicator()
+        self.name, self.rank, self.size = name, group.rank, group.size
         self._may_retry = not tried_fast_path
-        self._stopwatch: Stopwatch | None = None
 
-    def __enter__(self) -> "Call":
-        group = self.group = self._given_group or current_communicator()
-        try:
-            group.busy_lock.pop()
-        except IndexError:
-            raise self._second_call_error() from None
+    def _begin(self) -> None:
+        group, settings = self.group, self.group.settings
         if group.failure or process.no_collectives_scopes:
             self._check_allowed()
-        self.rank, self.size = group.rank, group.size
-        group.call = self.name
-        group.calls += 1
-        settings = group.settings
         if group.rejected_calls or settings.strict:
             self._salt = signature_of(group.rejected_calls, settings.strict and call_site())
         if process.call_observers or settings.trace:
             self._stopwatch = Stopwatch(group)
-        return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        group = self.group
-        if kind and not self._exchanges:
-            # The other ranks did not see this call, so our next signature must not match theirs.
-            group.rejected_calls += 1
-            group.calls -= 1
-        elif isinstance(error, MismatchError):
+    def _end(self, error: BaseException | None, is_rejected: bool) -> None:
+        if isinstance(error, MismatchError) and not is_rejected:
             process.supervisor_link.report_failed_call(error)
-        elif error and not (isinstance(error, Exception) or self.exchanges_finished):
-            group.abandon_exchange(error)  # An interrupt came between two exchanges.
-        group.busy_lock.append(True)
+        elif error and not (is_rejected or isinstance(error, Exception) or self.exchanges_finished):
+            self.group.abandon_exchange(error)  # An interrupt came between two exchanges.
         if self._stopwatch:
             self._write_trace(self._stopwatch.report(self.name, self.length), error)
-        if group.failure:
-            group.free_resources()
 
     def signature(self, variant: Hashable = None) -> int:
         """Hash the call's name and options, and `variant`: what else must be equal on all ranks."""
@@ -117,7 +147,7 @@ class Call:
         try:
             result = method(signature, *arguments)
             self.group.exchanges += 1
-            if self._may_retry and (result is None or result is False):
+            if self._may_retry and result is None:
                 result = method(signature, *arguments)
                 self.group.exchanges += 1
         except BaseException as error:
@@ -135,20 +165,28 @@ class Call:
             self.group.abandon_exchange(error)
             raise
 
-    def require_match(self, outcome: T | Literal[False] | None) -> T:
+    def require_match(self, outcome: T | None) -> T:
         """Return an exchange's outcome, or raise `MismatchError` if the signatures differed."""
-        if outcome is None or outcome is False:
+        if outcome is None:
             raise self.mismatch_error(self.compare_calls())
         return outcome
 
-    def try_all_gather(self, payload: bytes, variant: Hashable = None) -> list[bytearray] | None:
-        self.length += len(payload)
-        return self.exchange(self.group.transport.all_gather, self.signature(variant), payload)
+    def try_alltoallv(
+        self, sent: list[Payload], received: list[Payload] | None = None, variant: Hashable = None
+    ) -> Any:
+        """Make a `Transport.alltoallv`. `variant` is added to the signature."""
+        method = self.group.transport.alltoallv
+        return self.exchange(method, self.signature(variant), sent, received)
 
-    def all_gather(self, payload: bytes = b"") -> list[bytearray]:
-        """Return every rank's payload. Raises `MismatchError` if the calls or `specs` differ."""
+    def alltoallv(self, sent: list[Payload]) -> list[Buffers]:
+        """Return the buffers that each rank has sent here. Raises if the ranks' calls differ."""
+        return self.require_match(self.try_alltoallv(sent))  # type: ignore[no-any-return]
+
+    def all_gather(self, data: bytes = b"") -> Buffers:
+        """Return every rank's data. Raises `MismatchError` if the calls or `specs` differ."""
         specs = self.specs and tuple([spec and (spec[0], tuple(spec[1])) for spec in self.specs])
-        return self.require_match(self.try_all_gather(payload, specs))
+        self.length += len(data)
+        return [each[0] for each in self.require_match(self.try_alltoallv([[data]], None, specs))]
 
     def compare_calls(self, proposal: object = None) -> list[CallInfo]:
         """Return every rank's `CallInfo`, with its `proposal`, after their signatures differed.
@@ -169,8 +207,9 @@ class Call:
         parts = None
         while parts is None:  # A rank that is retrying, or was interrupted, arrives later.
             self._exchanges = 0
-            parts = self.exchange(group.transport.all_gather, _COMPARE_SIGNATURE, pickle.dumps(own))
-        infos: list[CallInfo] = [pickle.loads(part) for part in parts]
+            sent = [[pickle.dumps(own)]]
+            parts = self.exchange(group.transport.alltoallv, _COMPARE_SIGNATURE, sent)
+        infos: list[CallInfo] = [pickle.loads(buffers[0]) for buffers in parts]
         strict = group.settings.strict
         distinct_calls = {
             (each.name, each.options, each.rejected_calls, each.exchanges, strict and each.site)
@@ -189,31 +228,22 @@ class Call:
         self.options += f"{', ' if self.options else ''}{name}={index}"
         return index
 
-    def _second_call_error(self) -> OmnidistError:
-        if failure := self.group.failure:
-            return failure[0](failure[1])
+    def _raise_busy(self) -> NoReturn:
+        self.group.raise_if_failed()
         self.group.rejected_calls += 1
-        return OmnidistError(
+        raise OmnidistError(
             f"{self.name} was called while another collective runs{self.group.in_group_phrase}. "
             "Make a group's collectives from one thread at a time, and none from a signal handler."
         )
 
     def _check_allowed(self) -> None:
-        """If the group has failed or collectives are forbidden here, release its lock and raise."""
-        group = self.group
-        try:
-            group.raise_if_failed()
-            for scope in process.no_collectives_scopes[:]:
-                with_others = group.size > 1 and scope.group.size > 1
-                in_this_thread = with_others and scope.thread is process.thread_local.thread
-                if scope.group is group or in_this_thread:
-                    group.rejected_calls += 1
-                    raise OmnidistError(f"{self.name} was called {scope.where}")
-        except BaseException:
-            group.busy_lock.append(True)
-            if group.failure:
-                group.free_resources()
-            raise
+        """Raise if the group has failed, or if collectives are forbidden here."""
+        self.group.raise_if_failed()
+        for scope in process.no_collectives_scopes[:]:
+            with_others = self.size > 1 and scope.group.size > 1
+            in_this_thread = with_others and scope.thread is process.thread_local.thread
+            if scope.group is self.group or in_this_thread:
+                raise OmnidistError(f"{self.name} was called {scope.where}")
 
     def _write_trace(self, seconds: float, error: object) -> None:
         group = self.group

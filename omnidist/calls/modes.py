@@ -23,7 +23,7 @@ P = ParamSpec("P")
 # A denormal, which is false while this thread flushes denormals. Arithmetic could give 0 instead.
 (_DENORMAL,) = struct.unpack("<d", b"\1".ljust(8, b"\0"))
 # fx replaces this method while it traces. fx's own flag is private, and differs between releases.
-_GETATTR = inspect.unwrap(Module.__getattr__)  # unwrapped, as this import may come during a trace
+MODULE_GETATTR = inspect.unwrap(Module.__getattr__)  # This import may come during a trace.
 _HAS_CUDA = torch.backends.cuda.is_built()
 
 
@@ -32,7 +32,7 @@ def mode_guard(is_collective: bool = True) -> Callable[..., Any] | None:
     # Every collective and message call begins with this check, so it must stay quick.
     if is_dynamo_compiling():  # Break the graph. `disable` as a decorator would import dynamo.
         return torch.compiler.disable(_GUARDS[is_collective])  # type: ignore[no-untyped-call,no-any-return]
-    is_usual = Module.__getattr__ is _GETATTR and _DENORMAL and not is_jit_tracing()
+    is_usual = Module.__getattr__ is MODULE_GETATTR and _DENORMAL and not is_jit_tracing()
     return None if is_usual and not (_HAS_CUDA and is_capturing()) else _GUARDS[is_collective]
 
 
@@ -86,8 +86,12 @@ def is_capturing() -> bool:
     return _HAS_CUDA and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
+# The C extension makes `mode_guard`'s checks with these.
+MODE_CHECKS = [is_jit_tracing, is_capturing] if _HAS_CUDA else [is_jit_tracing]
+
+
 def _is_tracing() -> bool:
-    return is_jit_tracing() or (Module.__getattr__ is not _GETATTR and _is_fx_recording())
+    return is_jit_tracing() or (Module.__getattr__ is not MODULE_GETATTR and _is_fx_recording())
 
 
 def _is_fx_recording() -> bool:

@@ -1,9 +1,9 @@
 """Computes a call's signature: a hash of its name, options and shapes that the ranks compare."""
 
 import functools
-import hashlib
-from collections.abc import Hashable
 from typing import TYPE_CHECKING
+
+from omnidist.transport.hashing import stable_hash
 
 if TYPE_CHECKING:
     import torch
@@ -13,11 +13,7 @@ MAX_TENSORS = 100_000
 # A tensor's dtype and shape. None is a tensor that takes no part, such as a missing gradient.
 Spec = tuple["torch.dtype", tuple[int, ...]] | None
 
-
-@functools.lru_cache(maxsize=1024)
-def signature_of(*terms: Hashable) -> int:
-    """Return a 64-bit hash of `terms` that, unlike `hash`, is the same in every process."""
-    return int.from_bytes(hashlib.blake2b(repr(terms).encode(), digest_size=8).digest(), "little")
+signature_of = functools.lru_cache(maxsize=1024)(stable_hash)
 
 
 def check_tensor_count(tensors: int) -> None:

@@ -72,7 +72,7 @@ def _received_signal(handled: BaseException | None) -> int:
 
 
 def _needs_emergency_group(group: Communicator, handled: BaseException | None) -> bool:
-    if group.is_broken or not group.busy_lock:
+    if group.is_broken or group.is_busy:
         return bool(_received_signal(handled))
     if not handled or group.size == 1:
         return False

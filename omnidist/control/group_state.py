@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from omnidist.errors import OmnidistError, name_ranks
+from omnidist.native import prefer_native
 from omnidist.system.settings import Settings
 
 WORLD = "world"
@@ -12,11 +13,24 @@ WORLD = "world"
 EMERGENCY_PREFIX = "emergency"
 
 
-class GroupState:
-    """The state of a group that waiters and the failure detector need.
+@prefer_native
+class CallState:
+    """The fields of a group that the call frame uses. In C they are the fields of a struct."""
 
-    The code that runs the exchanges keeps `call`, `calls` and `exchanges` up to date.
-    """
+    rank: int
+    size: int
+    settings: Settings
+    is_busy = False  # A collective is running.
+    call = ""  # the name of the current or latest collective
+    calls = 0
+    exchanges = 0  # completed so far
+    rejected_calls = 0  # calls that raised before any exchange, since the last mismatch
+    # The type and text that later collectives raise. (An exception object would hold frames.)
+    failure: tuple[type[OmnidistError], str] | None = None
+
+
+class GroupState(CallState):
+    """The state of a group that waiters and the failure detector need."""
 
     def __init__(
         self, id: str, label: str, ranks: tuple[int, ...], world_rank: int, settings: Settings
@@ -26,11 +40,6 @@ class GroupState:
         self.ranks = ranks  # the members' world ranks
         self.world_rank, self.rank, self.size = world_rank, ranks.index(world_rank), len(ranks)
         self.settings = settings
-        self.call = ""  # the name of the current or latest collective
-        self.calls = 0
-        self.exchanges = 0  # completed so far
-        # The type and text that later collectives raise. (An exception object would hold frames.)
-        self.failure: tuple[type[OmnidistError], str] | None = None
         self.is_broken = False  # The group has failed, as opposed to being closed.
         self.is_exiting = False
 

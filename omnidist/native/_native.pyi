@@ -1,4 +1,4 @@
-"""Declares the C extension's functions. `Transport` documents the four kinds of exchange."""
+"""Declares the C functions, except those that replace Python's: see `prefer_native`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,84 +6,39 @@ from typing import Any
 from omnidist.transport.p2p.envelope import Envelope
 from omnidist.transport.spans import Spans
 
-class Channel: ...
-
 def segment_bytes(size: int, /) -> int:
     """Return the size of the shared-memory segment for `size` ranks."""
 
-def attach(
-    fd: int,
-    rank: int,
-    size: int,
-    spin: bool,
-    chunk_bytes: int,
-    sliced_from: int,
-    poll: Callable[[], object],
-    /,
-) -> Channel:
-    """Map the segment and return this rank's channel. A long wait calls `poll`, which may raise."""
-
-def close(channel: Channel, /) -> None:
-    """Unmap the segment. Later arrivals are ignored, and `count_arrivals` returns 0."""
-
-def reduce(
-    channel: Channel,
-    signature: int,
-    spans: Spans,
-    accumulator: int,
-    op: int,
-    weight: float,
-    root: int,
-    /,
-) -> float | None: ...
-def broadcast(channel: Channel, signature: int, spans: Spans, source: int, /) -> bool: ...
-def gather_scatter(
-    channel: Channel, signature: int, spans: Spans, lengths: list[int], root: int, to_root: bool, /
-) -> bool: ...
-def all_gather(channel: Channel, signature: int, payload: bytes, /) -> list[bytearray] | None: ...
-def seconds_waited(channel: Channel, /) -> float: ...
 def enable_early_polling() -> None:
     """Make waits call `poll` sooner: each sleep lasts at most a quarter of the time waited."""
 
-def mark_arrival(channel: Channel, round: int, /) -> None: ...
-def count_arrivals(channel: Channel, round: int, /) -> int: ...
 def compute_moments(doubles: bytes, /) -> tuple[float, float, float, float]:
     """Return the sum, the sum of squared distances from the mean, the min and the max."""
 
-def register_torch(
-    exchange_table: object,
-    tensor: type,
-    parameter: type,
-    module: type,
-    optimizer: type,
-    script_object: type,
-    detach: Callable[..., object],
-    clone: Callable[..., object],
-    increment_version: Callable[..., object],
-    labels: dict[int, Any],
-    label_synced: Callable[[list[Any]], None],
+def register_process(
+    process: object,
+    pending: list[Any],
+    scopes: list[Any],
+    observers: list[Any],
+    main_thread: int,
     /,
-) -> bool:
-    """Store torch's classes and functions. Return False if the DLPack table is not usable."""
+) -> None:
+    """Store the `Process`, and those of its lists that the call frame checks."""
+
+def register_frame(current_communicator: Callable[[], object], stopwatch: type, /) -> None: ...
+def calls_counted() -> int:
+    """Return how many calls the extension has counted in place of `Process.count_call`."""
+
+def register_torch(exchange_table: object, /, *objects: object) -> bool:
+    """Store the fields of `Torch` in bind/torch_targets.h. Return whether the table is usable."""
 
 def try_collective(
-    transport: object,
-    size: int,
-    rejected_calls: int,
-    name: str,
-    kind: int,
-    op: int | None,
-    target: object,
-    argument: object,
-    tag: int | None,
-    /,
+    name: str, kind: int, op: int | None, tag: int | None, target: object, argument: object, /
 ) -> Any:
-    """Run a whole collective, as one exchange on a `Channel` or any `Transport`.
+    """Run a whole `FastCollective` in the current group, and return its result or else True.
 
-    If `op` is None, broadcast from the rank `argument`. Otherwise `argument` is a weight or None.
-    Returns a new tensor if `kind` is `TargetKind.VALUE`, or else the number of bytes. Returns
-    NotImplemented if C cannot handle the call and made no exchange, and None if the signatures
-    differed. In those two cases nothing has been written. `register_torch` must have returned True.
+    Returns NotImplemented if C cannot handle the call and made no exchange, and None if the
+    signatures differed. In those two cases nothing has been written.
     """
 
 def rings_bytes(size: int, /) -> int:
@@ -138,17 +93,9 @@ def register_mpi(codes: dict[object, int], in_place: object, /) -> None:
     """Store `IN_PLACE` and the codes of datatypes and operations; see bind/mpi_buffers.h."""
 
 def try_mpi_collective(
-    channel: Channel,
-    signature: int,
-    rejected_calls: int,
-    kind: int,
-    sent: object,
-    received: object,
-    root: object,
-    op: object,
-    /,
+    group: object, spec: object, sent: object, received: object, root: object, op: object, /
 ) -> Any:
-    """Run one of MPI's collectives, on two buffers or on the serialized objects listed in `sent`.
+    """Run one of MPI's collectives, on two buffers or on the payloads listed in `sent`.
 
     Returns True, or the objects received. NotImplemented and None are as for `try_collective`.
     """
@@ -156,6 +103,5 @@ def try_mpi_collective(
 def span_of_mpi_buffer(buffer: object, writable: bool, /) -> Any:
     """Return the span of a buffer argument in any of mpi4py's forms, or else NotImplemented."""
 
-def spans_of_buffers(buffers: list[Any], /) -> Spans: ...
 def fill_mpi_buffer(buffer: object, data: bytearray, /) -> Any:
     """Copy the data to the buffer's start and return True. NotImplemented leaves it to Python."""

@@ -49,7 +49,7 @@ def _avg_grads(tag: int | None, call: Call, target: Target, op: Op, weight: obje
 def _average(
     call: Call, names: list[str], params: list[Tensor], weight: float, tag: int | None
 ) -> bool:
-    """Average the gradients. Return whether the ranks' tags differ: see `make_gradient_average`."""
+    """Average the gradients. Return whether the ranks' tags are equal."""
     dense = _dense_grads(params) if weight else [None] * len(params)
     sparse = [i for i, param in enumerate(params) if weight and not is_dense(param.grad)]
     terms = digest_order(names), digest_labels(params) if tag is None else b"", tag
@@ -66,7 +66,7 @@ def _average(
         )
     else:
         _average_sparse(call, [params[i] for i in sparse], weight)
-    return False
+    return True
 
 
 def can_learn(tensor: Tensor) -> bool:
@@ -118,7 +118,7 @@ def _average_union(
     dense = _dense_grads([param for param in params if id(param) not in skipped])
     call.require_match(try_reduce(call, dense, Op.MEAN, weight))
     _average_sparse(call, sparse, weight)
-    return len(set(tags)) > 1
+    return len(set(tags)) == 1
 
 
 def _describe_grad(grad: Tensor | None) -> tuple[Spec, bool] | None:
@@ -143,11 +143,11 @@ def _average_sparse(call: Call, params: list[Tensor], weight: float) -> None:
         param.grad = None if mean is None else in_layout_of(param, mean)
 
 
-def make_gradient_average(name: str, tag: int | None = None) -> FastCollective[object]:
+def make_gradient_average(name: str, tag: int | None = None) -> FastCollective[bool]:
     """Return an `avg_grads` with its own name, so that it matches only calls of that name.
 
-    `tag` is a number for the ranks to compare, at no cost while it is equal: `run` returns True if
-    it differs. A tag replaces the labels of arrays/pairing.py, so `name` must identify the network.
+    `tag` is a number for the ranks to compare, at no cost while it is equal: `run` returns whether
+    it is. A tag replaces the labels of arrays/pairing.py, so `name` must identify the network.
     """
     return FastCollective(name, TargetKind.GRADIENTS, Op.MEAN, partial(_avg_grads, tag), tag)
 

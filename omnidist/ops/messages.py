@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any, NamedTuple, overload
 
-from omnidist.arrays.message_codec import Encoded, decode_envelope, encode_value
+from omnidist.arrays.codec import Encoded, decode_envelope, encode_value
 from omnidist.calls.p2p_call import P2PCall, check_timeout, count_sent_bytes
 from omnidist.control.status import Cause
 from omnidist.runtime.p2p_context import LostPeers, P2PContext
@@ -64,14 +64,14 @@ def _send(p2p: P2PContext, arguments: tuple[object, Any, Any]) -> None:
     if not _try_to_send(p2p, peer, tag, encoded):
         p2p.wait("send", partial(_try_to_send, p2p, peer, tag, encoded), peer)
     if process.call_observers:
-        count_sent_bytes(*encoded[:2])
+        count_sent_bytes(encoded[0][0], encoded[0][1:])
 
 
 def _try_to_send(p2p: P2PContext, peer: int, tag: int, encoded: Encoded) -> bool | None:
     if lost := p2p.lost_peers(peer):
         p2p.raise_peer_lost("send", lost[peer])
     link = p2p.router.links[peer]
-    return link.send(peer, p2p.mailbox.id, tag, True, encoded[0], encoded[1]) or None
+    return link.send(peer, p2p.mailbox.id, tag, True, encoded[0][0], encoded[0][1:]) or None
 
 
 def _recv(p2p: P2PContext, arguments: tuple[Any, Any, Any]) -> Message | None:

@@ -190,7 +190,7 @@ class Replica:
         drift, flags, tracker.flags, tracker.weight = tracker.drift, tracker.flags, 0, self.weight
         checks_first = drift and not tracker.averages
         first = fingerprint_gradients(params, self.weight) if checks_first else b""
-        have_differed = self._collectives[flags].run(params, self.weight) is True
+        have_differed = not self._collectives[flags].run(params, self.weight)
         tracker.averages = count = tracker.averages + 1
         if drift and count == 1:
             compare_first_gradients(self._name, first)

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from operator import itemgetter
 from typing import Any, Literal, cast, overload
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from omnidist.arrays.dtypes import Value, on_device, read_array, read_value
 from omnidist.calls.call import Call
 from omnidist.calls.modes import eager
-from omnidist.native import load_extension
+from omnidist.native import extension
 from omnidist.ops.mean_var import merge_mean_var
 
 # Each rank proposes a dtype for the result, and the highest wins. Python numbers propose `_WEAK`.
@@ -151,9 +151,4 @@ def _raw_moments_with_numpy(doubles: bytes) -> tuple[float, float, float, float]
     return total, float(distances.dot(distances)), float(values.min()), float(values.max())
 
 
-try:
-    _raw_moments: Callable[[bytes], tuple[float, float, float, float]] = (
-        load_extension().compute_moments
-    )
-except OSError:
-    _raw_moments = _raw_moments_with_numpy
+_raw_moments = extension.compute_moments if extension else _raw_moments_with_numpy

@@ -59,11 +59,11 @@ def reduce(
         return _call_in_group_or_torch(
             reduce, (tensor, dst, op), group, async_op, group_dst=group_dst, config=config
         )
+    dst = _given_rank("dst", dst, group_dst)
     with Call("reduce") as call:
         check_tensor("tensor", tensor)
         operation = _set_op_option(call, read_op(op))
-        root = call.check_rank("dst", _given_rank("dst", dst, group_dst))
-        transfers.reduce(call, [tensor], operation, root=root)
+        transfers.reduce(call, [tensor], operation, root=call.check_rank("dst", dst))
     return None
 
 
@@ -81,13 +81,10 @@ def broadcast(
         return _call_in_group_or_torch(
             broadcast, (tensor, src), group, async_op, group_src=group_src, config=config
         )
-    if group_src is not None:
-        src = read_argument(lambda given: _given_rank("src", given, group_src), src)
-    _BROADCAST.run(tensor, src)
+    _BROADCAST.run(tensor, src if group_src is None else _given_rank("src", src, group_src))
     return None
 
 
-@eager
 def all_gather(
     tensor_list: list[Tensor],
     tensor: Tensor,
@@ -101,15 +98,10 @@ def all_gather(
         return _call_in_group_or_torch(
             all_gather, (tensor_list, tensor), group, async_op, config=config
         )
-    with Call("all_gather") as call:
-        _check_list(call, "tensor_list", tensor_list, tensor, wanted=True)
-        check_no_overlap(locate_all(tensor_list))
-        parts = call.require_match(transfers.try_gather_rows(call, tensor.detach()[None]))
-        _fill(tensor_list, [part[0] for part in parts])
+    _ALL_GATHER.run((tensor, tensor_list), None)
     return None
 
 
-@eager
 def gather(
     tensor: Tensor,
     gather_list: list[Tensor] | None = None,
@@ -128,15 +120,10 @@ def gather(
         return _call_in_group_or_torch(
             gather, (tensor, gather_list, dst), group, async_op, group_dst=group_dst
         )
-    with Call("gather") as call:
-        dst = call.check_rank("dst", _given_rank("dst", dst, group_dst))
-        items = _check_list(call, "gather_list", gather_list, tensor, wanted=call.rank == dst)
-        check_no_overlap(locate_all(items))
-        _gather_scatter(call, tensor, items, dst, to_root=True)
+    _GATHER.run((tensor, gather_list), _given_rank("dst", dst, group_dst))
     return None
 
 
-@eager
 def scatter(
     tensor: Tensor,
     scatter_list: list[Tensor] | None = None,
@@ -155,11 +142,7 @@ def scatter(
         return _call_in_group_or_torch(
             scatter, (tensor, scatter_list, src), group, async_op, group_src=group_src
         )
-    with Call("scatter") as call:
-        src = call.check_rank("src", _given_rank("src", src, group_src))
-        items = _check_list(call, "scatter_list", scatter_list, tensor, wanted=call.rank == src)
-        check_no_overlap(locate_all([tensor]))
-        _gather_scatter(call, tensor, items, src, to_root=False)
+    _SCATTER.run((tensor, scatter_list), _given_rank("src", src, group_src))
     return None
 
 
@@ -203,17 +186,26 @@ def _broadcast(call: Call, tensor: object, op: None, src: object) -> None:
     transfers.broadcast(call, [check_tensor("tensor", tensor)], call.check_rank("src", src))
 
 
-def _gather_scatter(
-    call: Call, tensor: Tensor, items: Sequence[Tensor], root: int, to_root: bool
-) -> None:
+def _all_gather(call: Call, target: tuple[Tensor, object], op: None, root: None) -> None:
+    tensor, items = target[0], _check_list(call, "tensor_list", *target, wanted=True)
+    check_no_overlap(locate_all(items))
+    parts = call.require_match(transfers.try_gather_rows(call, tensor.detach()[None]))
+    _fill(items, [part[0] for part in parts])
+
+
+def _gather_scatter(call: Call, target: tuple[Tensor, object], op: None, given: object) -> None:
+    to_root, tensor = call.name == "gather", target[0]
+    root = call.check_rank("dst" if to_root else "src", given)
+    items = _check_list(call, f"{call.name}_list", *target, wanted=call.rank == root)
+    check_no_overlap(locate_all(items if to_root else [tensor]))
     lengths = [tensor.nbytes] * call.size
     if call.rank != root:
         transfers.gather_scatter(call, [tensor], lengths, root, to_root)
         return
-    source, target = (tensor, items[root]) if to_root else (items[root], tensor)
+    source, result = (tensor, items[root]) if to_root else (items[root], tensor)
     own = source.detach().clone()  # The source may be a view of a tensor that is written.
     transfers.gather_scatter(call, [*items[:root], *items[root + 1 :]], lengths, root, to_root)
-    _fill([target], [own])
+    _fill([result], [own])
 
 
 def _set_op_option(call: Call, op: Op) -> Op:
@@ -223,12 +215,13 @@ def _set_op_option(call: Call, op: Op) -> Op:
 
 def _given_rank(name: str, rank: int | None, group_rank: int | None) -> int | None:
     if rank is not None and group_rank is not None:
+        current_communicator().rejected_calls += 1
         raise ValueError(f"give {name} or group_{name}, not both")
     return group_rank if rank is None else rank
 
 
 def _check_list(
-    call: Call, name: str, tensors: object, like: object, wanted: bool
+    call: Call, name: str, like: object, tensors: object, wanted: bool
 ) -> Sequence[Tensor]:
     call.specs = (_spec("tensor", like),)
     if not wanted:
@@ -258,4 +251,7 @@ def _fill(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 _ALL_REDUCE = {
     op: FastCollective("all_reduce", TargetKind.TENSOR, op, _all_reduce) for op in OP_NAMES
 }
+_ALL_GATHER = FastCollective("all_gather", TargetKind.ALL_GATHERED, None, _all_gather)
+_GATHER = FastCollective("gather", TargetKind.GATHERED, None, _gather_scatter)
+_SCATTER = FastCollective("scatter", TargetKind.SCATTERED, None, _gather_scatter)
 _BROADCAST = FastCollective("broadcast", TargetKind.TENSOR, None, _broadcast)

@@ -8,15 +8,16 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
+from omnidist.arrays.codec import decode_value, encode_value
 from omnidist.arrays.dtypes import (
     OP_NAMES,
-    USUAL_TYPES,
     DtypeProposal,
     RowsProposal,
     Value,
     agree_on_reduction,
     agree_on_rows,
     convert_rows,
+    is_mapping,
     on_device,
     prepare_reduction,
     read_op,
@@ -29,9 +30,9 @@ from omnidist.arrays.tensors import locate
 from omnidist.arrays.transfers import reduce, try_gather_rows, try_reduce
 from omnidist.calls.call import Call, read_argument
 from omnidist.calls.modes import eager
-from omnidist.calls.serialize import deserialize, gather_serialized
 from omnidist.ops.mappings import cat_mapping, reduce_mapping
 from omnidist.transport.collective.base import Op
+from omnidist.transport.payload import payload_length
 
 T = TypeVar("T")
 K = TypeVar("K")
@@ -141,7 +142,6 @@ def dist_cat(value: Value) -> Tensor: ...
 def dist_cat(value: Mapping[K, Value]) -> dict[K, Tensor]: ...
 @overload
 def dist_cat(value: Mapping[K, object]) -> dict[K, Any]: ...
-@eager
 def dist_cat(value: _Given) -> _Result:
     """Concatenate the ranks' values along the first dimension, in rank order, into a new tensor.
 
@@ -154,21 +154,7 @@ def dist_cat(value: _Given) -> _Result:
     >>> dist_cat({"action": [[7], [8, 9]][get_rank()], "rank": get_rank()})
     {'action': tensor([7, 8, 9]), 'rank': tensor([0, 1])}
     """
-    with Call("dist_cat") as call:
-        if type(value) not in USUAL_TYPES and isinstance(value, Mapping):
-            return cat_mapping(call, value)
-        tensor, weak = read_value(value)
-        call.specs = specs_of([tensor])
-        rows = tensor if tensor.ndim else tensor[None]
-        if call.size == 1:
-            return rows.clone(memory_format=torch.contiguous_format)
-        if (parts := try_gather_rows(call, rows)) is None:
-            infos = call.compare_calls(RowsProposal.of(rows, weak))
-            if (layout := agree_on_rows([info.proposal for info in infos])) is None:
-                raise call.mismatch_error(infos)
-            parts = call.require_match(try_gather_rows(call, convert_rows(rows, *layout)))
-        joined = torch.cat(parts, out=parts[0].new_empty(0))  # `out` turns autocast off.
-        return on_device(joined, tensor.device)
+    return _DIST_CAT.run(value, None)
 
 
 def avg_tensor(tensor: Tensor, weight: float | None = None) -> None:
@@ -188,19 +174,34 @@ def barrier() -> None:
 
 @eager
 def broadcast_object(obj: T, src: int = 0) -> T:
-    """Return the `obj` of rank `src`, sent to the others by pickle. Every rank must call it."""
+    """Return the `obj` of rank `src`; on the other ranks, a copy. Every rank must call it.
+
+    `obj` is copied as by `send`, except that tensors keep their `requires_grad`.
+    """
     with Call("broadcast_object") as call:
         src = call.check_rank("src", src)
-        objects = gather_serialized(call, obj if call.rank == src else None, keeps_copy=False)
-    return obj if call.rank == src else deserialize(objects[src])
+        payload, _held = encode_value(obj, keeps_grad=True) if call.rank == src else ([], None)
+        call.length = payload_length(payload)
+        buffers = call.alltoallv([[] if rank == src else payload for rank in range(call.size)])[src]
+    return obj if call.rank == src else decode_value(buffers)
 
 
 @eager
 def all_gather_object(obj: Any) -> list[Any]:
-    """Return each rank's `obj`, copied by pickle, in rank order. Every rank must call it."""
-    with Call("all_gather_object") as call:
-        objects = gather_serialized(call, obj, keeps_copy=True)
-    return list(map(deserialize, objects))
+    """Return a copy of each rank's `obj`, in rank order. Every rank must call it.
+
+    `obj` is copied as by `send`, except that tensors keep their `requires_grad`.
+    """
+    return gather_objects("all_gather_object", obj)
+
+
+def gather_objects(name: str, obj: object) -> list[Any]:
+    """Do the work of `all_gather_object`, as the collective `name`."""
+    with Call(name) as call:
+        payload, _held = encode_value(obj, keeps_grad=True)
+        call.length = payload_length(payload)
+        payloads = call.alltoallv([payload])
+    return list(map(decode_value, payloads))  # outside the call, since unpickling may run any code
 
 
 def check_weight(call: Call, weight: object) -> float:
@@ -232,9 +233,26 @@ def _avg_tensor(call: Call, tensor: object, op: Op, weight: object) -> None:
     reduce(call, [check_tensor("tensor", tensor)], op, check_weight(call, weight))
 
 
+def _cat_value(call: Call, value: _Given, op: None, argument: None) -> _Result:
+    if is_mapping(value):
+        return cat_mapping(call, value)
+    tensor, weak = read_value(value)
+    call.specs = specs_of([tensor])
+    rows = tensor if tensor.ndim else tensor[None]
+    if call.size == 1:
+        return rows.clone(memory_format=torch.contiguous_format)
+    if (parts := try_gather_rows(call, rows)) is None:
+        infos = call.compare_calls(RowsProposal.of(rows, weak))
+        if (layout := agree_on_rows([info.proposal for info in infos])) is None:
+            raise call.mismatch_error(infos)
+        parts = call.require_match(try_gather_rows(call, convert_rows(rows, *layout)))
+    joined = torch.cat(parts, out=parts[0].new_empty(0))  # `out` turns autocast off.
+    return on_device(joined, tensor.device)
+
+
 def _reduce_value(call: Call, value: _Given, op: Op, weight: object) -> _Result:
     weight = check_weight(call, weight)
-    if type(value) not in USUAL_TYPES and isinstance(value, Mapping):
+    if is_mapping(value):
         return reduce_mapping(call, value, op, weight)
     tensor, weak = read_value(value)
     call.specs = specs_of([tensor])
@@ -256,4 +274,5 @@ _DIST: dict[Op, FastCollective[_Result]] = {
     for op, name in OP_NAMES.items()
 }
 _DIST_SUM, _DIST_MIN, _DIST_MAX, _DIST_AVG = (_DIST[op] for op in (Op.SUM, Op.MIN, Op.MAX, Op.MEAN))
+_DIST_CAT = FastCollective("dist_cat", TargetKind.ROWS, None, _cat_value)
 _AVG_TENSOR = FastCollective("avg_tensor", TargetKind.TENSOR, Op.MEAN, _avg_tensor)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from omnidist.arrays.dtypes import Value
 from omnidist.calls.call import Call
 from omnidist.calls.modes import eager
-from omnidist.calls.serialize import serialize_object
+from omnidist.calls.serialize import LimitedPickler
 from omnidist.ops.statistics import Moments, as_float64, compute_moments, pool_moments
 
 _NUMBERS = {float, int, bool, np.float32, np.float64}
@@ -48,7 +48,7 @@ def reduce_metrics(metrics: Mapping[str, Value]) -> dict[str, Summary]:
         if not isinstance(metrics, Mapping):
             raise TypeError(f"metrics must be a mapping, not {type(metrics).__name__}")
         parts = call.all_gather(
-            serialize_object([(key, _measure(key, value)) for key, value in metrics.items()])
+            LimitedPickler().dumps([(key, _measure(key, value)) for key, value in metrics.items()])
         )
     moments: dict[str, list[Moments]] = {}
     for part in parts:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from torch.compiler import is_dynamo_compiling
 
-from omnidist.arrays.message_codec import decode_value, encode_value
+from omnidist.arrays.codec import decode_value, encode_value
 from omnidist.arrays.modules import Target, target_items
 from omnidist.arrays.parameter_spans import ParameterSpans
 from omnidist.calls.call import Call
@@ -198,7 +198,7 @@ def _publish(p2p: P2PContext, arguments: tuple[PublishedParams, object]) -> int:
         )
     flat_extra = b""
     if extra is not None:
-        header, spans, _held = encode_value(extra)
+        [header, *spans], _held = encode_value(extra)
         flat_extra = bytes(flatten(header, spans))
     with self._copy_lock:
         if self._is_closed:

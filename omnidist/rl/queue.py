@@ -7,7 +7,7 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from omnidist.arrays.message_codec import Encoded, decode_envelope, encode_value
+from omnidist.arrays.codec import Encoded, decode_envelope, encode_value
 from omnidist.calls.call import Call
 from omnidist.calls.modes import eager
 from omnidist.calls.p2p_call import P2PCall, check_timeout, count_sent_bytes
@@ -106,7 +106,9 @@ class Queue(Endpoint):
             if self._put_count - taken >= self._depth and not self._is_root:
                 return None
             number = self._put_count + 1
-            p2p.router.links[root].send(root, self._mailbox.id, number, False, *encoded[:2])
+            p2p.router.links[root].send(
+                root, self._mailbox.id, number, False, encoded[0][0], encoded[0][1:]
+            )
             self._put_count = number
             return True
 
@@ -162,7 +164,7 @@ def _put(p2p: P2PContext, arguments: tuple[Queue, object]) -> bool:
     if is_queued is not self._is_feeding:
         self._report_feeding(bool(is_queued))
     if is_queued and process.call_observers:
-        count_sent_bytes(*encoded[:2])
+        count_sent_bytes(encoded[0][0], encoded[0][1:])
     return bool(is_queued)
 
 

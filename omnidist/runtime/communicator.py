@@ -1,4 +1,4 @@
-"""Defines `Communicator`, the internal side of a group: its transport, lock and buffers."""
+"""Defines `Communicator`, the internal side of a group: its transport, mailbox and buffers."""
 
 import signal
 from collections.abc import Hashable
@@ -34,10 +34,7 @@ class Communicator(GroupState):
         super().__init__(id, label, ranks, world_rank, settings)
         self.transport: Transport = LoneTransport()
         self.nccl: Nccl | None = None
-        # A non-blocking lock, at a third of a real one's cost. A call pops the item while it runs.
-        self.busy_lock = [True]
         self.staging_buffers: dict[Hashable, Any] = {}  # allocated on first use
-        self.rejected_calls = 0  # calls that raised before any exchange, since the last mismatch
         self.detector = detector if self.size > 1 else None
         self._waiter: CollectiveWaiter | None = None
         self.mailbox: TagMailbox | None = None  # for the group's messages
@@ -94,18 +91,17 @@ class Communicator(GroupState):
         mailbox, self.mailbox, self.p2p = self.mailbox, None, None
         if mailbox and self.detector:
             self.detector.router.close_mailbox(mailbox)
-        try:
-            self.busy_lock.pop()
-        except IndexError:
+        if self.is_busy:
             return
         try:
+            self.is_busy = True
             transport, self.transport = self.transport, LoneTransport()
             self.staging_buffers, self._waiter = {}, None
             transport.close()
             if self.nccl:
                 self.nccl.close(clean=not self.is_broken)
         finally:
-            self.busy_lock.append(True)
+            self.is_busy = False
 
     def is_freed(self) -> bool:
-        return isinstance(self.transport, LoneTransport) and bool(self.busy_lock)
+        return isinstance(self.transport, LoneTransport) and not self.is_busy

@@ -16,6 +16,7 @@ from omnidist.cluster.run_id import new_run_id
 from omnidist.control.exception_chain import walk_chain
 from omnidist.control.supervisor_link import SupervisorLink
 from omnidist.errors import call_site, short_path, warn
+from omnidist.native import extension
 from omnidist.runtime.failures import Failures
 from omnidist.runtime.group_stack import GroupStack
 from omnidist.system.lazy import dist, is_dist_initialized
@@ -85,7 +86,7 @@ class Process:
         self.link_past_torchrun: SupervisorLink | None = None  # if `fork` started our torchrun
         self.run_id = new_run_id()
         self.script_has_ended = False
-        self.calls = 0  # counts collectives and messages, only to show that the rank is active
+        self._calls = 0
         self.failures = Failures(lambda: self.calls)
         # The open groups from `split`, each with a weak reference to the user's `Group`.
         self.subgroups: dict[Communicator, Callable[[], object]] = {}
@@ -96,6 +97,15 @@ class Process:
         self.local_detectors: dict[int, FailureDetector] = {}  # for groups of one, by world rank
         self.no_collectives_scopes: list[NoCollectivesScope] = []
         self.call_observers: list[Callable[..., None]] = []  # told of each call as it finishes
+        if extension:  # It counts the calls of the main thread, which is registered by now.
+            thread = self.thread_local.thread
+            lists = self.failures.pending, self.no_collectives_scopes, self.call_observers
+            extension.register_process(self, *lists, thread.ident * thread.is_main)
+
+    @property
+    def calls(self) -> int:
+        """The number of collectives and messages so far, which shows that the rank is active."""
+        return self._calls + (extension.calls_counted() if extension else 0)
 
     def identify(self) -> tuple[Role, Placement]:
         """Return this process's role and placement. It never joins, waits or raises."""
@@ -118,7 +128,7 @@ class Process:
 
     def count_call(self) -> ThreadState:
         """Record that this thread communicates, and return its state. Every call starts here."""
-        self.calls += 1
+        self._calls += 1
         if self.failures.pending:
             self.failures.settle_recovered()
         return self.thread_local.thread  # The first reading registers the thread.

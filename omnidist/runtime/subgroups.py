@@ -26,9 +26,8 @@ def create_group(
     group = Communicator(id, label, ranks, world.placement.rank, settings, detector)
     if not peers or group.size == 1:
         return group
-    group.call = call
-    group.busy_lock.pop()
     try:
+        group.call, group.is_busy = call, True
         hosts = ranks_by_value(peers.hosts[rank] for rank in ranks)
         counter = StoreArrivalCounter(peers.torch_store, id, group.size)
         options, could_share = peers.transport_options, len(hosts) < group.size
@@ -39,7 +38,7 @@ def create_group(
         group.abandon_exchange(error)
         raise
     finally:
-        group.busy_lock.append(True)
+        group.is_busy = False
         if group.failure:
             group.free_resources()
     if devices.can_use_nccl([peers.gpus[rank] for rank in ranks]):
@@ -56,7 +55,7 @@ def rendezvous_in(group: Communicator) -> Iterator[Rendezvous]:
     is_done = False  # Until then, a member may still need to read this rank's values.
     try:
         yield rendezvous
-        group.transport.all_gather(0, b"")
+        group.transport.alltoallv(0, [[]])
         group.exchanges += 1
         is_done = True
     finally:

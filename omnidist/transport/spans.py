@@ -74,6 +74,26 @@ def copy_to_spans(source: Bytes, spans: Spans) -> None:
         at += length
 
 
+class SpanWriter:
+    """Copies a stream into spans, as its pieces arrive. It asks for each span only in its turn."""
+
+    def __init__(self, spans: Iterable[Span]):
+        self._spans, self._unfilled = iter(spans), (0, 0)
+
+    def write(self, piece: Span) -> None:
+        source, rest = piece
+        while True:
+            target, room = self._unfilled
+            length = min(rest, room)
+            if target != source:  # Data that is already in place may be read-only.
+                ctypes.memmove(target, source, length)
+            source, rest = source + length, rest - length
+            self._unfilled = target + length, room - length
+            if length < room or not (span := next(self._spans, None)):
+                return
+            self._unfilled = span
+
+
 class ScratchBuffer:
     """A buffer that is kept between calls, since fresh pages cost more than copying into them."""
 

@@ -18,24 +18,6 @@ static char *segment;
 static bool always(void *context) { return context == NULL; }
 static double input(int rank, int round, size_t i) { return (double)((rank * 31 + round + i) % 97); }
 
-static void check_gather_scatter(Channel *channel, int round, size_t count, int root, bool to_root) {
-    const bool is_root = channel->rank == root, sends = is_root != to_root;
-    size_t lengths[MAX_RANKS], bytes = 0;
-    for (int peer = 0; peer < size; peer++) {
-        lengths[peer] = peer == root ? 0 : count * (size_t)((peer + round) % 3) * 8;
-        if (is_root || peer == channel->rank) bytes += lengths[peer];
-    }
-    double *data = malloc(bytes), *right = malloc(bytes), *next = right;
-    for (int peer = 0; peer < size; peer++)
-        for (size_t i = 0; (is_root || peer == channel->rank) && i < lengths[peer] / 8; i++)
-            *next++ = input(peer, round, i);
-    if (sends) memcpy(data, right, bytes);
-    CHECK(channel_gather_scatter(channel, 7, &(Span){(char *)data, bytes}, lengths, root, to_root) == DONE);
-    CHECK(!memcmp(data, right, bytes));
-    free(data);
-    free(right);
-}
-
 /* Unless `wrong_rank` is -1, that rank expects an element too many, and nothing may be written. */
 static void check_alltoallv(Channel *channel, int round, size_t count, bool same_for_all, int wrong_rank) {
     const int rank = channel->rank;
@@ -46,13 +28,43 @@ static void check_alltoallv(Channel *channel, int round, size_t count, bool same
         out[peer] = (Span){malloc(sent * 8), sent * 8}, in[peer] = (Span){calloc(expected, 8), expected * 8};
         for (size_t i = 0; i < sent; i++) ((double *)out[peer].data)[i] = input(rank, round + !same_for_all * peer, i);
     }
-    CHECK(channel_alltoallv(channel, 7, out, in, same_for_all) == (wrong_rank < 0 ? DONE : MISMATCH));
+    Alltoallv exchange;
+    Stream streams[MAX_RANKS];
+    alltoallv_begin(&exchange, 7, same_for_all);
+    for (int peer = 0; peer < size; peer++) exchange.out[peer] = stream_of(&out[peer]), streams[peer] = stream_of(&in[peer]);
+    CHECK(channel_alltoallv(channel, &exchange, streams) == (wrong_rank < 0 ? DONE : MISMATCH));
     for (int peer = 0; peer < size; peer++) {
         for (size_t i = 0; i < in[peer].size / 8; i++)
             CHECK(((double *)in[peer].data)[i] == (wrong_rank < 0 ? input(peer, round + !same_for_all * rank, i) : 0));
         free(out[peer].data);
         free(in[peer].data);
     }
+}
+
+typedef struct { int round; size_t bytes[MAX_RANKS]; } Arrived;
+
+static bool check_piece(void *context, int sender, Span piece) {
+    Arrived *arrived = context;
+    for (size_t at = 0; at < piece.size; at++, arrived->bytes[sender]++) {
+        const double right = input(sender, arrived->round, arrived->bytes[sender] / 8);
+        if (piece.data[at] != ((const char *)&right)[arrived->bytes[sender] % 8]) return false;
+    }
+    return true;
+}
+
+/* Gathers at the root, which does not know the lengths in advance. Each rank has `count` * rank / size elements. */
+static void check_unknown_lengths(Channel *channel, int round, const Span *spans, size_t count, int root) {
+    Alltoallv exchange;
+    Arrived arrived = {round, {0}};
+    alltoallv_begin(&exchange, 7, true);
+    for (int peer = 0; peer < size; peer++)
+        exchange.out[peer] = (Stream){{spans, 0}, root == EVERYONE || root == peer ? count * channel->rank / size * 8 : 0};
+    do {
+        CHECK(channel_alltoallv_step(channel, &exchange) == DONE);
+        CHECK(channel_alltoallv_deliver(channel, &exchange, check_piece, &arrived));
+    } while (exchange.has_more);
+    for (int peer = 0; peer < size; peer++)
+        CHECK(arrived.bytes[peer] == (root == EVERYONE || root == channel->rank ? count * peer / size * 8 : 0));
 }
 
 static void *run_rank(void *argument) {
@@ -65,7 +77,6 @@ static void *run_rank(void *argument) {
         size_t count = (size_t)rand_r(&seed) % (round % 3 ? 200 : LONGEST);
         int kind = rand_r(&seed) % 7, chosen = rand_r(&seed) % size;
         int root = rand_r(&seed) % 3 ? EVERYONE : rand_r(&seed) % size;
-        if (kind == 3) count = count * (size_t)rank / (size_t)size;
         /* Exactly as long as the data, so that AddressSanitizer sees any overrun. */
         double *data = malloc(count * 8), total;
         for (size_t i = 0; i < count; i++) data[i] = input(rank, round, i);
@@ -92,25 +103,12 @@ static void *run_rank(void *argument) {
         } else if (kind == 2) {
             CHECK(channel_broadcast(channel, 7, spans, count * 8, chosen) == DONE);
             for (size_t i = 0; i < count; i++) CHECK(data[i] == input(chosen, round, i));
-        } else if (kind == 3) {
-            Span own = {(char *)data, count * 8}, payloads[MAX_RANKS];
-            CHECK(channel_all_gather_sizes(channel, 7, own, payloads) == DONE);
-            CHECK(payloads[rank].size == own.size);
-            for (int peer = 0; peer < size; peer++) payloads[peer].data = malloc(payloads[peer].size);
-            CHECK(channel_all_gather_data(channel, own, payloads) == DONE);
-            for (int peer = 0; peer < size; peer++) {
-                for (size_t i = 0; i < payloads[peer].size / 8; i++)
-                    CHECK(((double *)payloads[peer].data)[i] == input(peer, round, i));
-                free(payloads[peer].data);
-            }
-        } else if (kind == 4) {
-            check_gather_scatter(channel, round, count, chosen, root == EVERYONE);
+        } else if (kind <= 4) {
+            check_unknown_lengths(channel, round, spans, count, root);
         } else if (kind == 5) {
             check_alltoallv(channel, round, count, root == EVERYONE, round % 5 ? -1 : chosen);
         } else { /* a mismatch, which must write nothing */
-            size_t lengths[MAX_RANKS] = {0};
-            lengths[(rank + 1) % size] = count * 8;
-            CHECK((rank == chosen ? channel_gather_scatter(channel, 8, spans, lengths, rank, false)
+            CHECK((rank == chosen ? channel_broadcast(channel, 8, spans, count * 8, (rank + 1) % size)
                                   : channel_reduce(channel, 7, spans, spans, count * 8, FLOAT64, SUM, 1, root, &total)) == MISMATCH);
             for (size_t i = 0; i < count; i++) CHECK(data[i] == input(rank, round, i));
         }

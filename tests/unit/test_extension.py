@@ -30,11 +30,11 @@ def segment():
 )
 def test_attaching_checks_everything_against_the_segment(segment, rank, size, chunk, complaint):
     with pytest.raises(ValueError, match=complaint):
-        _native.attach(segment, rank, size, False, chunk, 0, print)
+        _native.Channel(segment, rank, size, False, chunk, 0, print)
 
 
 def test_bad_arguments_are_refused_and_leave_the_channel_usable(segment):
-    channel = _native.attach(segment, 0, 1, False, 4096, 0, print)
+    channel = _native.Channel(segment, 0, 1, False, 4096, 0, print)
     data = np.arange(4, dtype=np.float32)
     at = data.ctypes.data
     for spans, accumulator, op, weight in [
@@ -44,40 +44,47 @@ def test_bad_arguments_are_refused_and_leave_the_channel_usable(segment):
         ([(0, 16)], Accumulator.FLOAT32, Op.SUM, 1),
         ([(at, -4)], Accumulator.FLOAT32, Op.SUM, 1),
         ([(at, 1 << 62)] * 2, Accumulator.FLOAT32, Op.SUM, 1),
-        ([(at, 16)], 4, Op.SUM, 1),
+        ([(at, 16)], 6, Op.SUM, 1),
         ([(at, 16)], Accumulator.FLOAT32, Op.BAND, 1),
         ([(at, 16)], Accumulator.INT64, Op.MEAN, 1),
         ([(at, 16)], Accumulator.FLOAT32, Op.MEAN, float("nan")),
     ]:
-        with pytest.raises((ValueError, OverflowError)):
-            _native.reduce(channel, 0, spans, accumulator, op, weight, EVERYONE)
+        with pytest.raises((ValueError, OverflowError, TypeError)):
+            channel.reduce(0, spans, accumulator, op, weight, EVERYONE)
     with pytest.raises(ValueError, match="source"):
-        _native.broadcast(channel, 0, [(at, 16)], 1)
-    for lengths, root in ([16], 0), ([0], 0), ([0, 16], 0), ([-1], 0), ([0], 1):
-        with pytest.raises(ValueError, match="lengths"):
-            _native.gather_scatter(channel, 0, [(at, 16)], lengths, root, True)
-    assert _native.reduce(channel, 0, [(at, 16)], Accumulator.FLOAT32, Op.MEAN, 3, EVERYONE) == 3
+        channel.broadcast(0, [(at, 16)], 1)
+    for sent, received in (
+        ([], None),
+        ([[], []], None),
+        ([[]], []),
+        ([[]], [[], []]),
+        ([b"x"], None),
+    ):
+        with pytest.raises(ValueError, match=r"payloads|list of spans"):
+            channel.alltoallv(0, sent, received)
+    assert channel.alltoallv(0, [[(at, 16)]], [[(at, 12)]]) is None
+    assert channel.reduce(0, [(at, 16)], Accumulator.FLOAT32, Op.MEAN, 3, EVERYONE) == 3
     assert data.tolist() == [0, 1, 2, 3]
 
 
 def test_a_closed_channel_touches_no_memory(segment):
-    channel = _native.attach(segment, 0, 1, False, 4096, 0, print)
-    _native.mark_arrival(channel, 1)
-    assert _native.count_arrivals(channel, 1) == 1
+    channel = _native.Channel(segment, 0, 1, False, 4096, 0, print)
+    channel.mark_arrival(1)
+    assert channel.count_arrivals(1) == 1
     for _ in range(2):
-        _native.close(channel)
-    _native.mark_arrival(channel, 1)
-    assert (_native.count_arrivals(channel, 1), _native.seconds_waited(channel)) == (0, 0)
+        channel.close()
+    channel.mark_arrival(1)
+    assert (channel.count_arrivals(1), channel.seconds_waited()) == (0, 0)
     with pytest.raises(ValueError, match="closed"):
-        _native.all_gather(channel, 0, b"")
+        channel.alltoallv(0, [[]])
 
 
 def test_a_channel_cannot_be_closed_during_a_wait():
     segment = shm.create_segment(2)
-    channel = _native.attach(segment.fd, 0, 2, False, 4096, 0, lambda: _native.close(channel))
+    channel = _native.Channel(segment.fd, 0, 2, False, 4096, 0, lambda: channel.close())
     with pytest.raises(ValueError, match="busy"):
-        _native.all_gather(channel, 0, b"")
-    _native.close(channel)
+        channel.alltoallv(0, [[]])
+    channel.close()
 
 
 def test_the_segment_is_private_and_cannot_be_resized(segment):

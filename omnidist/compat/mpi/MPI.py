@@ -39,8 +39,12 @@ from omnidist.compat.mpi.datatypes import DATATYPES as _DATATYPES
 from omnidist.compat.mpi.datatypes import Datatype
 from omnidist.compat.mpi.groups import Group
 from omnidist.compat.mpi.operations import (
+    BAND,
+    BOR,
+    BXOR,
     LAND,
     LOR,
+    LXOR,
     MAX,
     MAXLOC,
     MIN,

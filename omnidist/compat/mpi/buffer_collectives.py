@@ -1,193 +1,216 @@
 """Runs the collectives on buffers (`Bcast`, `Allreduce`, ...) in Python, where C cannot."""
 
 import itertools
-from collections.abc import Callable
-from functools import partial
+import operator
 from typing import Any
 
 import numpy as np
 
 from omnidist.calls.call import Call
-from omnidist.calls.serialize import gather_small
 from omnidist.compat.mpi.buffers import ACCUMULATORS, Buffer, is_in_place
 from omnidist.compat.mpi.constants import ERR_OP, MPIError
-from omnidist.compat.mpi.context import Context
-from omnidist.compat.mpi.operations import Array, ArrayFunction, Op, array_function, name_of
-from omnidist.compat.mpi.patterns import (
-    BARRIER,
+from omnidist.compat.mpi.context import (
+    ALL,
     BROADCAST,
     GATHER,
+    PATTERN,
     REDUCE,
+    REDUCE_SCATTER,
+    SCAN,
+    SCATTER,
     VECTOR,
     CollectiveSpec,
-    Pattern,
-    move_data,
+    Context,
+    collective,
 )
+from omnidist.compat.mpi.operations import Array, ArrayFunction, Op, array_function, name_of
 from omnidist.errors import MismatchError, short_path
 from omnidist.transport.collective import base
-from omnidist.transport.spans import Span, Spans, array_at, span_of
+from omnidist.transport.payload import Payload, payload_length
+from omnidist.transport.spans import array_at, span_of
 
-_EMPTY_SPAN = 0, 0
+
+def on_buffers(name: str, kind: int) -> CollectiveSpec:
+    return collective(name, kind, _reduce if kind & PATTERN >= REDUCE else _transfer)
 
 
-def run_on_buffers(
+# Both paths check the arguments outside the `Call`: as in MPI, a rank may retry a refused call.
+
+
+def _transfer(
     context: Context,
-    collective: CollectiveSpec,
+    spec: CollectiveSpec,
     sendbuf: Any,
     recvbuf: Any,
-    root: Any,
-    op: Any,
-    tried_fast_path: bool,
+    root: int,
+    _: None,
+    tried: bool,
 ) -> None:
-    pattern = Pattern(collective, context.check_rank("root", root), context.rank, context.size)
-    held: list[object] = []  # keeps the memory behind the spans alive
-    options = ""
-    exchange: Callable[[Call], Any] = Call.all_gather
-    # Check the arguments outside the `Call`: as in MPI, a rank may retry a call that was refused.
-    if collective.base_kind == REDUCE:
-        options, exchange = _plan_reduction(pattern, sendbuf, recvbuf, op, held)
-    elif collective.base_kind != BARRIER:
-        exchange = partial(_transfer, pattern, *_plan_transfer(pattern, sendbuf, recvbuf, held))
-    with context.python_call(collective, pattern.root, options, tried_fast_path) as call:
-        exchange(call)
+    """Run any collective that only moves bytes, as one all-to-all-v."""
+    rank, size, pattern = context.rank, context.size, spec.kind & PATTERN
+    roots = range(size) if spec.kind & ALL else [root]
+    held: list[Buffer] = []  # keeps the memory behind the spans alive
 
+    def for_roots(payload: Payload) -> list[Payload]:
+        return [payload if peer in roots else [] for peer in range(size)]
 
-def _plan_transfer(
-    pattern: Pattern, sendbuf: Any, recvbuf: Any, held: list[object]
-) -> tuple[Spans, Spans]:
-    """Return the spans to send (one per rank, or one for all) and to receive (one per rank)."""
-    collective, root, rank, size = pattern
-
-    def whole(given: Any, writable: bool) -> Span:
+    def whole(given: Any, writable: bool) -> Payload:
         held.append(buffer := Buffer(given, writable))
-        return buffer.span()
+        return [buffer.span()]
 
-    def blocks(given: Any, writable: bool) -> Spans:
-        held.append(buffer := Buffer(given, writable, bool(collective.kind & VECTOR)))
-        return buffer.vector_blocks(size) if collective.kind & VECTOR else buffer.equal_blocks(size)
+    def blocks(given: Any, writable: bool) -> list[Payload]:
+        held.append(buffer := Buffer(given, writable, bool(spec.kind & VECTOR)))
+        split = buffer.vector_blocks if spec.kind & VECTOR else buffer.equal_blocks
+        return [[span] for span in split(size)]
 
-    received = [_EMPTY_SPAN] * size
-    if collective.base_kind == BROADCAST:
-        received[root] = whole(recvbuf, rank != root)
-        return [received[root]] if rank == root else [], received
-    if collective.base_kind == GATHER:
-        if rank in pattern.receivers:
-            received = blocks(recvbuf, True)
-            if is_in_place(sendbuf):
-                return [received[rank]], received
-        sent = [whole(sendbuf, False)]
-    elif collective.has_root:
-        sent = blocks(sendbuf, False) if rank == root else []
-        if sent and is_in_place(recvbuf):
-            return sent, [sent[root] if peer == root else _EMPTY_SPAN for peer in range(size)]
-        received[root] = whole(recvbuf, True)
-    else:
+    sent = received = for_roots([])
+    if pattern == BROADCAST:
+        received = for_roots(whole(recvbuf, rank != root))
+        sent = [received[root]] * size if rank == root else sent
+    elif pattern == GATHER:
+        received = blocks(recvbuf, True) if rank in roots else received
+        in_place = rank in roots and is_in_place(sendbuf)
+        sent = for_roots(received[rank] if in_place else whole(sendbuf, False))
+    elif spec.kind & ~VECTOR == SCATTER:
+        sent = blocks(sendbuf, False) if rank == root else sent
+        in_place = rank == root and is_in_place(recvbuf)
+        received = for_roots(sent[root] if in_place else whole(recvbuf, True))
+    elif pattern == SCATTER:
         received = blocks(recvbuf, True)
         sent = received if is_in_place(sendbuf) else blocks(sendbuf, False)
-    return _copy_if_overlapping(sent, received, held), received
+    sent = _copy_if_overwritten(sent, received, rank)
+    with context.python_call(spec, root, tried) as call:
+        call.length = sum(map(payload_length, {id(each): each for each in sent}.values()))
+        if not call.try_alltoallv(sent, received):
+            raise _length_mismatch(call, sent, received)
 
 
-def _copy_if_overlapping(sent: Spans, received: Spans, held: list[object]) -> Spans:
-    """Return `sent`, or copies of it if receiving could overwrite it before it is sent."""
-    low = min((start for start, length in received if length), default=0)
-    high = max(start + length for start, length in received)
-    if not any(low < start + length and start < high for start, length in sent):
-        return sent
-    held += (copies := [array_at(span).copy() for span in sent])
-    return list(map(span_of, copies))
+def _copy_if_overwritten(sent: list[Payload], received: list[Payload], rank: int) -> list[Payload]:
+    """Return `sent`, with a copy of each payload that receiving could overwrite too early."""
+    own = received[rank]
+    written = [span for each in received for span in each if span[1] and each is not sent[rank]]
+    low = min((start for start, _ in written), default=0)
+    high = max((start + length for start, length in written), default=0)
+    copies = {
+        id(each): [array_at(span).copy()]
+        for each in {id(each): each for each in sent if each is not own}.values()
+        for span in each
+        if low < span[0] + span[1] and span[0] < high
+    }
+    return [copies.get(id(each), each) for each in sent]
 
 
-def _transfer(pattern: Pattern, sent: Spans, received: Spans, call: Call) -> None:
-    """Check that every length sent equals the length expected, and then move the data."""
-    own = [length for _, length in sent], [length for _, length in received]
-    lengths, capacities = zip(*gather_small(call, own), strict=True)
-    call.length = sum(own[0])
-    for receiver in pattern.receivers:
-        for sender in pattern.senders:
-            length = lengths[sender][receiver if pattern.collective.is_personalized else 0]
-            if length != capacities[receiver][sender]:
-                raise _length_mismatch(call, sender, length, receiver, capacities[receiver][sender])
-    with call.abandon_on_error():
-        messages = ([[span] for span in spans] for spans in (sent, received))
-        move_data(call, pattern, list(lengths), *messages)
-
-
-def _length_mismatch(
-    call: Call, sender: int, length: int, receiver: int, expected: int
-) -> MismatchError:
+def _length_mismatch(call: Call, sent: list[Payload], received: list[Payload]) -> MismatchError:
     """Return the error that all ranks raise. It names the line of each side's call."""
-    infos, name = call.compare_calls(), lambda rank: call.group.name_members([rank])
-    return MismatchError(
-        f"the buffers of {call.name} do not fit{call.group.in_group_phrase}:\n"
-        f"  {name(sender)} sends {length} bytes, at {short_path(infos[sender].site)}\n"
-        f"  {name(receiver)} expects {expected} from it, at {short_path(infos[receiver].site)}"
-    )
-
-
-def _plan_reduction(
-    pattern: Pattern, sendbuf: Any, recvbuf: Any, op: Op, held: list[object]
-) -> tuple[str, Callable[[Call], Any]]:
-    """Return the options that the ranks must agree on, and a function that does the reduction."""
-    if not isinstance(op, Op):
-        raise TypeError(f"op must be one of MPI's operations, such as MPI.SUM, not {op!r}")
-    target = Buffer(recvbuf, True) if pattern.rank in pattern.receivers else None
-    source = target if target and is_in_place(sendbuf) else Buffer(sendbuf, False)
-    held += source, target
-    if source.is_opaque and not op._function:
-        raise MPIError(ERR_OP, "MPI cannot reduce bfloat16 or float8. Convert it with float().")
-    values, results = _as_array(source), _as_array(target or source)
-    if (values.dtype, values.size) != (results.dtype, results.size):
-        raise ValueError(
-            f"{pattern.collective.name} was given {values.size} {values.dtype} to send, but room "
-            f"for {results.size} {results.dtype}"
-        )
-    if target and source is not target and np.may_share_memory(values, results):
-        values = values.copy()
-    exchange = partial(_reduce, pattern, values, results, op, array_function(op, source.datatype))
-    return f"{values.size} {values.dtype}, {name_of(op)}", exchange
+    infos = call.compare_calls([list(map(payload_length, side)) for side in (sent, received)])
+    for receiver, sender in itertools.product(range(call.size), repeat=2):
+        length, expected = infos[sender].proposal[0][receiver], infos[receiver].proposal[1][sender]
+        if length != expected:
+            first, second = (call.group.name_members([rank]) for rank in (sender, receiver))
+            return MismatchError(
+                f"the buffers of {call.name} do not fit{call.group.in_group_phrase}:\n"
+                f"  {first} sends {length} bytes, at {short_path(infos[sender].site)}\n"
+                f"  {second} expects {expected} from it, at {short_path(infos[receiver].site)}"
+            )
+    return call.mismatch_error(infos)
 
 
 def _reduce(
-    pattern: Pattern, values: Array, results: Array, op: Op, combine: ArrayFunction, call: Call
+    context: Context,
+    spec: CollectiveSpec,
+    sendbuf: Any,
+    recvbuf: Any,
+    root: int,
+    op: Op,
+    tried: bool,
 ) -> None:
-    call.all_gather()  # Nothing is written unless the ranks agree.
-    call.length, accumulator = values.nbytes, ACCUMULATORS.get(values.dtype.str[1:])
-    if accumulator is not None and op._code >= 0:
-        if pattern.rank in pattern.receivers:
-            results[:] = values
-        root = pattern.root if pattern.collective.has_root else base.EVERYONE
-        arguments = [span_of(results)], accumulator, base.Op(op._code), 1.0, root
-        call.require_match(call.exchange(call.group.transport.reduce, call.signature(), *arguments))
-        return
-    per_piece = base.PIECE_BYTES // (values.itemsize * pattern.size)
-    step = max(1, values.size if op._function else per_piece)  # A user's function may need all.
-    with call.abandon_on_error():
-        for start in range(0, values.size, step):
-            chunk = slice(start, start + step)
-            _reduce_at_root(call, pattern, values[chunk], results[chunk], combine)
+    """Run a reduction, a scan or a reduce-scatter. For the last, `recvbuf` comes with counts."""
+    if not isinstance(op, Op):
+        raise TypeError(f"op must be one of MPI's operations, such as MPI.SUM, not {op!r}")
+    rank, size, pattern = context.rank, context.size, spec.kind & PATTERN
+    recvbuf, counts = recvbuf if pattern == REDUCE_SCATTER else (recvbuf, None)
+    target = Buffer(recvbuf, True) if spec.kind & ALL or rank == root else None
+    source = target if target and is_in_place(sendbuf) else Buffer(sendbuf, False)
+    if source.is_opaque and not op._function:
+        raise MPIError(ERR_OP, "MPI cannot reduce bfloat16 or float8. Convert it with float().")
+    combine, values = array_function(op, source.datatype), source.as_array()
+    results = (target or source).as_array()
+    options = f"{values.size} {values.dtype}, {name_of(op)}"
+
+    # Each rank's result combines one part of the values of the first few ranks.
+    parts, few = [values] * size, [size * (peer == root) for peer in range(size)]
+    if pattern == SCAN:
+        few = [peer + (spec.name == "Scan") for peer in range(size)]
+    elif pattern == REDUCE_SCATTER:
+        counts = _scatter_counts(context, spec, counts, values.size, results.size, source is target)
+        parts, few = np.split(values, np.cumsum(counts[:-1], dtype=int)), [size] * size
+        results = results[: counts[rank]] if source is target else results
+        options += f", recvcounts={counts}"
+    if (parts[rank].dtype, parts[rank].size) != (results.dtype, results.size):
+        raise ValueError(
+            f"{spec.name} was given {parts[rank].size} {values.dtype} to reduce, but room for "
+            f"{results.size} {results.dtype}"
+        )
+    if target and source is not target and np.may_share_memory(values, results):
+        parts = [each.copy() for each in parts] if counts else [values.copy()] * size
+
+    with context.python_call(spec, root, tried, options) as call:
+        call.all_gather()  # Nothing is written unless the ranks agree.
+        call.length, transport = values.nbytes, call.group.transport
+        accumulator, spans = ACCUMULATORS.get(values.dtype.str[1:]), [span_of(results)]
+        if pattern == REDUCE and accumulator is not None and op._code >= 0:
+            if target:
+                results[:] = parts[rank]
+            arguments = (
+                accumulator,
+                base.Op(op._code),
+                1.0,
+                base.EVERYONE if spec.kind & ALL else root,
+            )
+            call.exchange(transport.reduce, call.signature(), spans, *arguments)
+            return
+        with call.abandon_on_error():
+            _combine_parts(call, parts, few, results, combine, in_pieces=not op._function)
+        if spec.kind == REDUCE | ALL:
+            call.exchange(transport.broadcast, call.signature(), spans, root)
 
 
-def _as_array(buffer: Buffer) -> Array:
-    buffer.check_elements()
-    return array_at(buffer.span()).view(buffer.datatype._dtype)
+def _scatter_counts(
+    context: Context, spec: CollectiveSpec, given: Any, total: int, own: int, in_place: bool
+) -> list[int]:
+    """Return how many elements each rank gets from a reduce-scatter of `total` elements."""
+    if not spec.kind & VECTOR:
+        given = [total // context.size] * context.size
+    elif given is None and in_place:
+        raise ValueError("with IN_PLACE, Reduce_scatter needs recvcounts")
+    elif given is None:
+        with Call(spec.name, group=context.group) as call:
+            given = list(map(int, call.all_gather(b"%d" % own)))
+    counts = list(map(operator.index, given))
+    if len(counts) != context.size or min(counts) < 0 or sum(counts) != total:
+        raise ValueError(f"{total} elements cannot go to {context.size} ranks as {counts}")
+    return counts
 
 
-def _reduce_at_root(
-    call: Call, pattern: Pattern, values: Array, results: Array, combine: ArrayFunction
+def _combine_parts(
+    call: Call,
+    parts: list[Array],
+    few: list[int],
+    results: Array,
+    combine: ArrayFunction,
+    in_pieces: bool,
 ) -> None:
-    """Gather `values` and combine them in rank order on the root. `Allreduce` then broadcasts."""
-    collective, root, rank, size = pattern
-    rows = np.empty((size if rank == root else 0, values.size), values.dtype)
-    gathering = pattern._replace(collective=_GATHER)
-    targets = [[span_of(row)] for row in rows]
-    move_data(call, gathering, [[values.nbytes]] * size, [[span_of(values)]], targets)
-    if rank == root:
-        with np.errstate(all="ignore"):
-            for earlier, later in itertools.pairwise(rows):
-                combine(earlier, later)
-        results[:] = rows[-1]
-    if not collective.has_root:
-        call.exchange(call.group.transport.broadcast, call.signature(), [span_of(results)], root)
-
-
-_GATHER = CollectiveSpec("Gather", GATHER, run_on_buffers)
+    """Send `parts[r]` to each rank r, which combines those of the first `few[r]` ranks in order."""
+    longest = max(1, *map(len, parts))
+    step = base.PIECE_BYTES // (results.itemsize * call.size) if in_pieces else longest
+    for start in range(0, longest, step):
+        pieces = {id(part): [span_of(part[start : start + step])] for part in parts}
+        sent = [
+            pieces[id(part)] if call.rank < n else [] for part, n in zip(parts, few, strict=True)
+        ]
+        rows = [np.frombuffer(each[0], results.dtype) for each in call.alltoallv(sent) if each]
+        if rows and rows[0].size:
+            with np.errstate(all="ignore"):
+                for earlier, later in itertools.pairwise(rows):
+                    combine(earlier, later)
+            results[start : start + step] = rows[-1]

@@ -14,13 +14,13 @@ import numpy as np
 from omnidist.compat.mpi.constants import ERR_COUNT, IN_PLACE, MPIError
 from omnidist.compat.mpi.datatypes import BY_CODE, BYTE, DATATYPES, Datatype, as_datatype
 from omnidist.compat.mpi.memory import OPAQUE, find_memory
-from omnidist.compat.mpi.operations import MAX, MIN, PROD, SUM
-from omnidist.native import load_extension
+from omnidist.compat.mpi.operations import MAX, MIN, PROD, SUM, Array
+from omnidist.native import extension
 from omnidist.transport.collective.base import Accumulator
-from omnidist.transport.spans import Span, Spans, span_of
+from omnidist.transport.spans import Span, Spans, array_at
 
-_INT32, _NO_TYPE = 3, 255  # as in native/core/reduce.h and native/bind/mpi_buffers.h
-ACCUMULATORS = {"f4": Accumulator.FLOAT32, "f8": Accumulator.FLOAT64, "i8": Accumulator.INT64}
+_NO_TYPE = 255  # as in native/bind/mpi_buffers.h
+ACCUMULATORS = dict(zip(["f4", "f8", "i8", "i4"], Accumulator, strict=True))
 
 
 def is_in_place(given: object) -> bool:
@@ -91,17 +91,17 @@ class Buffer:
             self._counts = min(operator.index(self._counts), max(0, left))
         return self.span()
 
-    def check_elements(self) -> None:
-        """Raise if a reduction would misread the elements' type. Raw bytes may hold any type."""
+    def as_array(self) -> Array:
+        """Return the elements to reduce. Raise if their type is misdeclared; bytes may be any."""
         own, declared = BY_CODE.get(self._memory.code), self.datatype._dtype
-        if self._memory.code.startswith("T{") or self.is_opaque or (own and own.extent == 1):
-            return
-        if not own or _component(own._dtype) != _component(declared):
+        is_raw = self._memory.code.startswith("T{") or self.is_opaque or (own and own.extent == 1)
+        if not is_raw and (not own or _component(own._dtype) != _component(declared)):
             holds = own._dtype if own else f"elements of the format {self._memory.code!r}"
             raise TypeError(
                 f"the buffer holds {holds}, but is declared as {self.datatype}, so a reduction "
                 "would give garbage. Leave the datatype out, or convert the array."
             )
+        return array_at(self.span()).view(declared)
 
     def _count_elements(self) -> int:
         elements, rest = divmod(length := self._memory.span[1], self.datatype.extent)
@@ -134,20 +134,11 @@ def _component(dtype: np.dtype[Any]) -> tuple[bool, int]:
     return dtype.kind in "biu", dtype.itemsize // (2 if dtype.kind == "c" else 1)
 
 
-def _spans_of_parts(parts: list[Any]) -> Spans:
-    return [span_of(np.frombuffer(part, np.uint8)) for part in parts]
-
-
 def _code_for_extension(datatype: Datatype) -> int:
-    types = {**ACCUMULATORS, "i4": _INT32}
-    return 256 * datatype.extent + types.get(datatype._dtype.str[1:], _NO_TYPE)
+    return 256 * datatype.extent + ACCUMULATORS.get(datatype._dtype.str[1:], _NO_TYPE)
 
 
-extension: Any = None
-spans_of_parts = _spans_of_parts  # Keep the parts alive while their spans are in use.
-with contextlib.suppress(OSError):
-    extension = load_extension()
-    spans_of_parts = extension.spans_of_buffers
+if extension:
     _known = BY_CODE | {each: each for each in DATATYPES.values() if each}
     _codes = {key: _code_for_extension(each) for key, each in _known.items()}
     extension.register_mpi(_codes | {op: -1 - op._code for op in (SUM, PROD, MIN, MAX)}, IN_PLACE)

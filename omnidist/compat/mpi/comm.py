@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from omnidist.compat.mpi import p2p
-from omnidist.compat.mpi.buffer_collectives import run_on_buffers
+from omnidist.compat.mpi.buffer_collectives import on_buffers
 from omnidist.compat.mpi.constants import (
     ANY_SOURCE,
     ANY_TAG,
@@ -18,21 +18,27 @@ from omnidist.compat.mpi.constants import (
     Handle,
     MPIError,
 )
-from omnidist.compat.mpi.context import Context
-from omnidist.compat.mpi.groups import Group
-from omnidist.compat.mpi.object_collectives import object_spec, reduce_objects, run_on_objects
-from omnidist.compat.mpi.operations import SUM
-from omnidist.compat.mpi.p2p import OBJECT, post_receive, receive, send
-from omnidist.compat.mpi.patterns import (
+from omnidist.compat.mpi.context import (
     ALL,
     BARRIER,
     BROADCAST,
     GATHER,
     REDUCE,
+    REDUCE_SCATTER,
+    SCAN,
     SCATTER,
     VECTOR,
-    CollectiveSpec,
+    Context,
 )
+from omnidist.compat.mpi.groups import Group
+from omnidist.compat.mpi.object_collectives import (
+    on_objects,
+    reduce_objects,
+    run_on_objects,
+    scan_objects,
+)
+from omnidist.compat.mpi.operations import SUM
+from omnidist.compat.mpi.p2p import OBJECT, post_receive, receive, send
 from omnidist.compat.mpi.requests import Request, request_for, wait_or_test
 from omnidist.compat.mpi.session import check_current, check_not_a_child, join, world_rank_and_size
 from omnidist.compat.mpi.status import Status
@@ -41,22 +47,26 @@ from omnidist.launcher import rank_hooks
 from omnidist.runtime.group import Subgroup
 from omnidist.runtime.process import process
 
-_BARRIER = CollectiveSpec("Barrier", BARRIER | ALL, run_on_buffers)
-_BCAST = CollectiveSpec("Bcast", BROADCAST, run_on_buffers)
-_GATHER = CollectiveSpec("Gather", GATHER, run_on_buffers)
-_GATHERV = CollectiveSpec("Gatherv", GATHER | VECTOR, run_on_buffers)
-_ALLGATHER = CollectiveSpec("Allgather", GATHER | ALL, run_on_buffers)
-_ALLGATHERV = CollectiveSpec("Allgatherv", GATHER | ALL | VECTOR, run_on_buffers)
-_SCATTER = CollectiveSpec("Scatter", SCATTER, run_on_buffers)
-_SCATTERV = CollectiveSpec("Scatterv", SCATTER | VECTOR, run_on_buffers)
-_ALLTOALL = CollectiveSpec("Alltoall", SCATTER | ALL, run_on_buffers)
-_REDUCE = CollectiveSpec("Reduce", REDUCE, run_on_buffers)
-_ALLREDUCE = CollectiveSpec("Allreduce", REDUCE | ALL, run_on_buffers)
-_BCAST_OBJECTS = object_spec("bcast", BROADCAST)
-_GATHER_OBJECTS = object_spec("gather", GATHER)
-_ALLGATHER_OBJECTS = object_spec("allgather", GATHER | ALL)
-_SCATTER_OBJECTS = object_spec("scatter", SCATTER)
-_ALLTOALL_OBJECTS = object_spec("alltoall", SCATTER | ALL)
+_BARRIER = on_buffers("Barrier", BARRIER | ALL)
+_BCAST = on_buffers("Bcast", BROADCAST)
+_GATHER = on_buffers("Gather", GATHER)
+_GATHERV = on_buffers("Gatherv", GATHER | VECTOR)
+_ALLGATHER = on_buffers("Allgather", GATHER | ALL)
+_ALLGATHERV = on_buffers("Allgatherv", GATHER | ALL | VECTOR)
+_SCATTER = on_buffers("Scatter", SCATTER)
+_SCATTERV = on_buffers("Scatterv", SCATTER | VECTOR)
+_ALLTOALL = on_buffers("Alltoall", SCATTER | ALL)
+_ALLTOALLV = on_buffers("Alltoallv", SCATTER | ALL | VECTOR)
+_REDUCE = on_buffers("Reduce", REDUCE)
+_ALLREDUCE = on_buffers("Allreduce", REDUCE | ALL)
+_SCAN, _EXSCAN = on_buffers("Scan", SCAN | ALL), on_buffers("Exscan", SCAN | ALL)
+_REDUCE_SCATTER = on_buffers("Reduce_scatter", REDUCE_SCATTER | ALL | VECTOR)
+_REDUCE_SCATTER_BLOCK = on_buffers("Reduce_scatter_block", REDUCE_SCATTER | ALL)
+_BCAST_OBJECTS = on_objects("bcast", BROADCAST)
+_GATHER_OBJECTS = on_objects("gather", GATHER)
+_ALLGATHER_OBJECTS = on_objects("allgather", GATHER | ALL)
+_SCATTER_OBJECTS = on_objects("scatter", SCATTER)
+_ALLTOALL_OBJECTS = on_objects("alltoall", SCATTER | ALL)
 
 _PREDEFINED = "COMM_WORLD", "COMM_SELF"
 # For a communicator that is null, freed or not yet used. Its `world` equals no process's world.
@@ -117,6 +127,12 @@ class Comm(Handle):
     def allreduce(self, sendobj: Any, op: Any = SUM) -> Any:
         return reduce_objects(_context_of(self), "allreduce", sendobj, op, 0)
 
+    def scan(self, sendobj: Any, op: Any = SUM) -> Any:
+        return scan_objects(_context_of(self), "scan", sendobj, op)
+
+    def exscan(self, sendobj: Any, op: Any = SUM) -> Any:
+        return scan_objects(_context_of(self), "exscan", sendobj, op)
+
     # ---- Collectives on buffers, which write into `buf` or `recvbuf` ----
 
     def Barrier(self) -> None:
@@ -148,11 +164,28 @@ class Comm(Handle):
     def Alltoall(self, sendbuf: Any, recvbuf: Any) -> None:
         _context_of(self).run(_ALLTOALL, sendbuf, recvbuf, 0, None)
 
+    def Alltoallv(self, sendbuf: Any, recvbuf: Any) -> None:
+        _context_of(self).run(_ALLTOALLV, sendbuf, recvbuf, 0, None)
+
     def Reduce(self, sendbuf: Any, recvbuf: Any, op: Any = SUM, root: int = 0) -> None:
         _context_of(self).run(_REDUCE, sendbuf, recvbuf, root, op)
 
     def Allreduce(self, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> None:
         _context_of(self).run(_ALLREDUCE, sendbuf, recvbuf, 0, op)
+
+    def Scan(self, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> None:
+        _context_of(self).run(_SCAN, sendbuf, recvbuf, 0, op)
+
+    def Exscan(self, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> None:
+        _context_of(self).run(_EXSCAN, sendbuf, recvbuf, 0, op)
+
+    def Reduce_scatter(
+        self, sendbuf: Any, recvbuf: Any, recvcounts: Any = None, op: Any = SUM
+    ) -> None:
+        _context_of(self).run(_REDUCE_SCATTER, sendbuf, (recvbuf, recvcounts), 0, op)
+
+    def Reduce_scatter_block(self, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> None:
+        _context_of(self).run(_REDUCE_SCATTER_BLOCK, sendbuf, (recvbuf, None), 0, op)
 
     # ---- Messages ----
 
@@ -309,7 +342,7 @@ class Comm(Handle):
     def _split(self, call: str, color: object, key: int) -> "Comm":
         context = _context_of(self)
         group, own = context.group, (color, operator.index(key))
-        colors_and_keys = run_on_objects(context, object_spec(call, GATHER | ALL), own, 0)
+        colors_and_keys = run_on_objects(context, on_objects(call, GATHER | ALL), own, 0)
         if color == UNDEFINED:
             return self._new_comm(_NO_CONTEXT)
         members = sorted((k, member) for member, (c, k) in enumerate(colors_and_keys) if c == color)

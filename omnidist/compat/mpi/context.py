@@ -1,23 +1,45 @@
 """Holds the state behind a communicator, and runs its collectives in C or else in Python."""
 
-import contextlib
+import functools
 import operator
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from omnidist.calls.call import Call
-from omnidist.compat.mpi.buffers import extension
+from omnidist.calls.signature import signature_of
 from omnidist.compat.mpi.constants import ANY_SOURCE, ERR_OTHER, ERR_RANK, ERR_ROOT, MPIError
-from omnidist.compat.mpi.patterns import CollectiveSpec
 from omnidist.compat.mpi.session import Session
 from omnidist.compat.mpi.torch_modes import disable, is_dynamo_compiling, run_eagerly
 from omnidist.errors import name_ranks
+from omnidist.native import extension
 from omnidist.runtime.communicator import Communicator
 from omnidist.runtime.group import close_dropped_groups
 from omnidist.runtime.process import process
 from omnidist.runtime.subgroups import MAX_OPEN_GROUPS, create_group
 from omnidist.transport.p2p.mailbox import MatchingMailbox, make_mailbox_id
+
+# The kinds of collective, numbered as in native/bind/mpi.c, and their flags. With ALL, every rank
+# is a root. C declines the last two kinds.
+BARRIER, BROADCAST, GATHER, SCATTER, REDUCE, SCAN, REDUCE_SCATTER = range(7)
+PATTERN, ALL, VECTOR, OBJECTS = 7, 8, 16, 32
+
+_try_fast_path = extension.try_mpi_collective if extension else lambda *_: NotImplemented
+
+
+class CollectiveSpec(NamedTuple):
+    """Describes one of MPI's collectives. The C extension reads the first three fields."""
+
+    name: str
+    kind: int
+    signature: int
+    python_path: Callable[..., Any]  # runs the calls that C declines
+    options: str  # what else the ranks must agree on
+
+
+@functools.lru_cache(maxsize=1024)
+def collective(name: str, kind: int, path: Callable[..., Any], options: str = "") -> CollectiveSpec:
+    return CollectiveSpec(name, kind, signature_of("MPI", name, kind, options), path, options)
 
 
 class Context:
@@ -29,7 +51,6 @@ class Context:
         self.group_rank_of = {rank: member for member, rank in enumerate(group.ranks)}
         # The world rank for each valid `source`, with None for any rank.
         self.sources: dict[int, int | None] = {ANY_SOURCE: None, **dict(enumerate(group.ranks))}
-        self._is_strict_or_traced = group.settings.strict or group.settings.trace
 
     def check_rank(self, name: str, given: Any) -> int:
         if not 0 <= (rank := operator.index(given)) < self.size:
@@ -37,57 +58,27 @@ class Context:
             raise MPIError(ERR_ROOT if name == "root" else ERR_RANK, text)
         return rank
 
-    def run(self, collective: CollectiveSpec, sent: Any, received: Any, root: Any, op: Any) -> Any:
+    def run(self, spec: CollectiveSpec, sent: Any, received: Any, root: Any, op: Any) -> Any:
         """Run a collective on the C fast path, or fall back to its Python path."""
         # Call few Python functions here: each slows the smallest collectives by about a tenth.
         if is_dynamo_compiling():
-            return disable(self.run)(collective, sent, received, root, op)
-        process.count_call()
-        group, outcome = self.group, NotImplemented
-        channel = group.transport.channel
-        needs_python = (
-            self._is_strict_or_traced
-            or process.no_collectives_scopes
-            or process.call_observers
-            or group.failure
-        )
-        if channel and group.busy_lock and not needs_python:
-            group.busy_lock.pop()
-            group.call = collective.name
-            group.calls += 1
-            try:
-                signature, kind = collective.signature, collective.kind
-                outcome = extension.try_mpi_collective(
-                    channel, signature, group.rejected_calls, kind, sent, received, root, op
-                )
-                if outcome is not NotImplemented:
-                    group.exchanges += 1
-            except BaseException as error:
-                group.abandon_exchange(error)
-                raise
-            finally:
-                group.busy_lock.append(True)
-                if group.failure:
-                    group.free_resources()
-            # NotImplemented: C declined the arguments. None: the ranks' calls did not match.
-            if outcome is not None and outcome is not NotImplemented:
-                if self.session.posted:
-                    self.session.router.make_progress()
-                return outcome
-            group.calls -= 1
-        arguments = self, collective, sent, received, root, op, outcome is None
-        return run_eagerly(collective.python_path, *arguments)
-
-    @contextlib.contextmanager
-    def python_call(
-        self, collective: CollectiveSpec, root: int, options: str, tried_fast_path: bool
-    ) -> Iterator[Call]:
-        with Call(collective.name, tried_fast_path, self.group) as call:
-            has_root = collective.has_root and collective.name != "allreduce"  # It takes no root.
-            call.options = ", ".join(filter(None, [options, f"root={root}" * has_root]))
-            yield call
+            return disable(self.run)(spec, sent, received, root, op)
+        outcome = _try_fast_path(self.group, spec, sent, received, root, op)
+        # NotImplemented: C declined the arguments. None: the ranks' calls did not match.
+        if outcome is None or outcome is NotImplemented:
+            process.count_call()
+            arguments = self, spec, sent, received, self.check_rank("root", root), op
+            outcome = run_eagerly(spec.python_path, *arguments, outcome is None)
         if self.session.posted:
             self.session.router.make_progress()
+        return outcome
+
+    def python_call(self, spec: CollectiveSpec, root: int, tried: bool, options: str = "") -> Call:
+        """Return the frame for a Python path. `tried` says that the fast path met a mismatch."""
+        call = Call(spec.name, tried, self.group)
+        has_root = not spec.kind & ALL and spec.name != "allreduce"  # That one takes no root.
+        call.options = ", ".join(filter(None, [options or spec.options, f"root={root}" * has_root]))
+        return call
 
     def create_child(self, call: str, world_ranks: tuple[int, ...], origin: object) -> "Context":
         """Return the context of a new communicator. Collective among its `world_ranks`.

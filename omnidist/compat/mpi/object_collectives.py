@@ -1,4 +1,4 @@
-"""Runs the collectives on objects (`bcast`, `allreduce`, ...), which send pickles."""
+"""Runs the collectives on objects (`bcast`, `allreduce`, ...), as all-to-all-vs of pickles."""
 
 import functools
 from collections.abc import Callable
@@ -6,88 +6,77 @@ from typing import Any
 
 import numpy as np
 
-from omnidist.calls.serialize import gather_small
-from omnidist.compat.mpi.buffers import spans_of_parts
-from omnidist.compat.mpi.context import Context
-from omnidist.compat.mpi.operations import PROD, SUM, name_of
-from omnidist.compat.mpi.patterns import (
+from omnidist.compat.mpi.context import (
     ALL,
     BROADCAST,
     GATHER,
     OBJECTS,
+    PATTERN,
     REDUCE,
+    SCAN,
+    SCATTER,
     CollectiveSpec,
-    Pattern,
-    move_data,
+    Context,
+    collective,
 )
-from omnidist.compat.mpi.pickling import Parts, dump, is_simple_array, load
+from omnidist.compat.mpi.operations import PROD, SUM, name_of
+from omnidist.compat.mpi.pickling import dump, is_simple_array, load
 from omnidist.compat.mpi.torch_modes import disable, is_dynamo_compiling
 from omnidist.errors import MismatchError
-from omnidist.transport.p2p.envelope import new_buffer
-from omnidist.transport.spans import Spans
+from omnidist.transport.payload import Buffers, Payload, payload_length
 
 Operation = Callable[[Any, Any], Any]
 
-_INLINE_BYTES = 32 << 10  # the most data that all ranks together put in the first exchange
+
+def on_objects(name: str, kind: int, options: str = "") -> CollectiveSpec:
+    return collective(name, kind | OBJECTS, _python_path, options)
 
 
-def run_on_objects(
-    context: Context, collective: CollectiveSpec, given: Any, root: Any
-) -> list[Any]:
+def run_on_objects(context: Context, spec: CollectiveSpec, given: Any, root: Any) -> list[Any]:
     """Run a collective, and return the object from each rank that sends to this one."""
     if is_dynamo_compiling():
-        return disable(run_on_objects)(context, collective, given, root)  # type: ignore[no-any-return]
-    if type(root) is not int or not 0 <= root < context.size:
-        root = context.check_rank("root", root)
-    if collective.starts_at_root and context.rank != root:
-        pickles = []
-    elif collective.is_personalized:
-        pickles = list(map(dump, _one_per_rank(given, context.size)))
-    else:
-        pickles = [dump(given)]
-    return list(map(load, context.run(collective, pickles, None, root, None)))
+        return disable(run_on_objects)(context, spec, given, root)  # type: ignore[no-any-return]
+    sent = _pickle_for_ranks(context, spec, given, root)
+    return [load(each) for each in context.run(spec, sent, None, root, None) if each]
+
+
+def scan_objects(context: Context, name: str, given: Any, op: Operation) -> Any:
+    objects = run_on_objects(context, on_objects(name, SCAN | ALL, name_of(op)), given, 0)
+    return functools.reduce(op, objects) if objects else None
 
 
 def reduce_objects(context: Context, name: str, given: Any, op: Operation, root: Any) -> Any:
     """Run `reduce` or `allreduce`. The sum or product of simple arrays can skip pickling."""
     if is_dynamo_compiling():
         return disable(reduce_objects)(context, name, given, op, root)
+    kind = REDUCE | (ALL if name == "allreduce" else 0)
     if type(given) is not np.ndarray or not (op is SUM or op is PROD) or not is_simple_array(given):
-        return _reduce_pickles(context, name, given, op, root, False)
-    result = np.empty_like(given)
-    outcome = context.run(_array_reduction_spec(name, given.shape), given, result, root, op)
-    if outcome is not True:
+        return _reduce_pickles(context, name, given, root, op, False)
+    spec, result = collective(name, kind, _reduce_arrays, str(given.shape)), np.empty_like(given)
+    if (outcome := context.run(spec, given, result, root, op)) is not True:
         return outcome[0]
     return result if name == "allreduce" or context.rank == root else None
 
 
-@functools.lru_cache(maxsize=256)
-def _array_reduction_spec(name: str, shape: tuple[int, ...]) -> CollectiveSpec:
-    """Return a reduction that runs in C if the ranks' arrays match, and otherwise on pickles."""
-
-    def python_path(
-        context: Context, _: object, given: Any, __: Any, root: Any, op: Any, tried_fast_path: bool
-    ) -> Any:
-        return [_reduce_pickles(context, name, given, op, root, tried_fast_path)]
-
-    kind = REDUCE | (ALL if name == "allreduce" else 0)
-    return CollectiveSpec(name, kind, python_path, str(shape))
+def _reduce_arrays(context: Context, spec: CollectiveSpec, given: Any, _: Any, *rest: Any) -> Any:
+    """Reduce arrays as pickles, since C has declined them, or the ranks' arrays differ."""
+    return [_reduce_pickles(context, spec.name, given, *rest)]
 
 
 def _reduce_pickles(
-    context: Context, name: str, given: Any, op: Operation, root: Any, tried_fast_path: bool
+    context: Context, name: str, given: Any, root: Any, op: Operation, tried: bool
 ) -> Any:
     """Reduce in rank order on the root. In an `allreduce` of two ranks, each rank reduces."""
     broadcasts_result = name == "allreduce" and context.size > 2
     kind = GATHER | ALL if name == "allreduce" and not broadcasts_result else GATHER
-    collective = object_spec(name, kind, name_of(op))
-    args = collective, [dump(given)], None, context.check_rank("root", root), None
-    pickles = _python_path(context, *args, True) if tried_fast_path else context.run(*args)
+    spec = on_objects(name, kind, name_of(op))
+    args = spec, _pickle_for_ranks(context, spec, given, root), None, root, None
+    pickles = _python_path(context, *args, True) if tried else context.run(*args)
     if not broadcasts_result:
-        return functools.reduce(op, map(load, pickles)) if pickles else None
-    broadcast = object_spec(name, BROADCAST)
+        return functools.reduce(op, map(load, pickles)) if pickles[0] else None
+    broadcast = on_objects(name, BROADCAST)
     try:
-        answer = "", functools.reduce(op, map(load, pickles)) if pickles else None
+        answer = "", functools.reduce(op, map(load, pickles)) if pickles[0] else None
     except Exception as error:  # Tell the other ranks, so that they raise too.
         run_on_objects(context, broadcast, (repr(error), None), 0)
         raise
@@ -97,55 +86,37 @@ def _reduce_pickles(
     return result
 
 
-@functools.cache
-def object_spec(name: str, kind: int, options: str = "") -> CollectiveSpec:
-    return CollectiveSpec(name, kind | OBJECTS, _python_path, options)
-
-
-def _one_per_rank(given: Any, size: int) -> list[Any]:
-    items = [None] * size if given is None else list(given)
-    if len(items) != size:
-        raise ValueError(f"{size} ranks need as many items, not {len(items)}")
-    return items
+def _pickle_for_ranks(
+    context: Context, spec: CollectiveSpec, given: Any, root: Any
+) -> list[Payload]:
+    """Return what this rank sends, in the form that `Transport.alltoallv` takes."""
+    pattern, has_root, size = spec.kind & PATTERN, not spec.kind & ALL, context.size
+    if type(root) is not int or not 0 <= root < size:
+        root = context.check_rank("root", root)
+    if has_root and pattern != GATHER and context.rank != root:
+        return [[]]
+    if pattern == SCATTER:
+        items = [None] * size if given is None else list(given)
+        if len(items) != size:
+            raise ValueError(f"{size} ranks need as many items, not {len(items)}")
+        return list(map(dump, items))
+    if pattern == SCAN:
+        first = context.rank + (spec.name == "exscan")
+        return [[]] * first + [dump(given)] * (size - first)
+    if pattern == GATHER and has_root:
+        return [[]] * root + [dump(given)] + [[]] * (size - root - 1)
+    return [dump(given)]
 
 
 def _python_path(
     context: Context,
-    collective: CollectiveSpec,
-    pickles: list[Parts],
+    spec: CollectiveSpec,
+    sent: list[Payload],
     _: None,
     root: int,
     __: None,
-    tried_fast_path: bool,
-) -> list[Parts]:
-    """Run a collective on pickles in Python, and return the pickles that this rank receives.
-
-    Each pickle is a list of parts (see pickling.py). The ranks first all-gather the short parts and
-    the lengths of the long parts, and then move the long parts.
-    """
-    pattern = Pattern(collective, root, context.rank, context.size)
-    limit = _INLINE_BYTES // (pattern.size * (len(pickles) or 1))
-    table = [[len(part) if len(part) > limit else part for part in each] for each in pickles]
-    index = pattern.rank if collective.is_personalized else 0
-    with context.python_call(collective, root, collective.options, tried_fast_path) as call:
-        tables = gather_small(call, table)
-        call.length = sum(len(part) for each in pickles for part in each)
-        received: list[Parts] = [
-            each[index] if each and pattern.rank in pattern.receivers else [] for each in tables
-        ]
-        lengths = [[sum([n for n in parts if type(n) is int]) for parts in each] for each in tables]
-        if any(map(any, lengths)):
-            sent = [
-                spans_of_parts([part for part in each if len(part) > limit]) for each in pickles
-            ]
-            with call.abandon_on_error():
-                move_data(call, pattern, lengths, sent, list(map(_allocate_parts, received)))
-    return list(filter(None, received))
-
-
-def _allocate_parts(parts: Parts) -> Spans:
-    """Replace each length in `parts` with a buffer of that size. Return the buffers' spans."""
-    indices = [at for at, part in enumerate(parts) if type(part) is int]
-    for at in indices:
-        parts[at] = new_buffer(parts[at])
-    return spans_of_parts([parts[at] for at in indices])
+    tried: bool,
+) -> list[Buffers]:
+    with context.python_call(spec, root, tried) as call:
+        call.length = sum(map(payload_length, sent))
+        return call.alltoallv(sent)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from omnidist.compat.mpi.buffers import Buffer, extension, spans_of_parts
+from omnidist.compat.mpi.buffers import Buffer, extension
 from omnidist.compat.mpi.constants import (
     ANY_SOURCE,
     ANY_TAG,
@@ -26,6 +26,7 @@ from omnidist.compat.mpi.torch_modes import disable, is_dynamo_compiling
 from omnidist.runtime.process import process
 from omnidist.transport.p2p.envelope import Envelope
 from omnidist.transport.p2p.mailbox import MatchKey
+from omnidist.transport.payload import spans_of
 from omnidist.transport.spans import array_at
 
 _MAX_TAG = (1 << 31) - 1
@@ -83,7 +84,7 @@ def send(
             return SENT
         dest = context.check_rank("dest", dest)
     if not is_buffer:
-        spans = spans_of_parts(held := dump(given))
+        spans = spans_of(held := dump(given))
     elif extension and (span := extension.span_of_mpi_buffer(given, False)) is not NotImplemented:
         spans = [span]
     else:

@@ -12,7 +12,6 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from omnidist.calls.call import Call
-from omnidist.calls.serialize import deserialize, gather_serialized
 from omnidist.compat.sb3.callbacks import RankZeroCallbacks
 from omnidist.compat.sb3.envs import normalizers
 from omnidist.compat.sb3.monitors import separate_monitors
@@ -26,7 +25,7 @@ from omnidist.compat.sb3.settings import check_gpus, check_learned_state, check_
 from omnidist.errors import MismatchError, OmnidistError
 from omnidist.ops.replicate import Replica, replicate
 from omnidist.ops.state import avg_params, sync_optimizer, sync_params
-from omnidist.ops.values import broadcast_object
+from omnidist.ops.values import broadcast_object, gather_objects
 from omnidist.rl.seeding import seed_all
 from omnidist.runtime.group import get_group
 
@@ -206,10 +205,10 @@ class Trainer:
         pending = [part.take_pending() for part in parts]
         own = continues or bool(self._mismatch), self._callbacks.take_effects(), *pending
         try:
-            ranks = _all_gather(own)
+            ranks = gather_objects("collect_rollouts", own)
         except MismatchError as error:
             # Other ranks were in a callback's collective. They stop, and then join this second try.
-            self._mismatch, ranks = error, _all_gather(own)
+            self._mismatch, ranks = error, gather_objects("collect_rollouts", own)
         continue_flags, effects, *all_pending = zip(*ranks, strict=True)
         for part, each in zip(parts, all_pending, strict=True):
             part.pool(each)
@@ -287,12 +286,6 @@ class Trainer:
         self._model.action_space.seed(own)
         if self._model.env is not None:
             self._model.env.seed(own)
-
-
-def _all_gather(own: object) -> list[Any]:
-    with Call("collect_rollouts") as call:
-        serialized = gather_serialized(call, own, keeps_copy=True)
-    return list(map(deserialize, serialized))
 
 
 def _save_statistics(save: Method, save_path: Any) -> None:

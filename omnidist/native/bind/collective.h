@@ -1,28 +1,26 @@
-/* Declares the handle by which Python holds a channel, and how to call it without the GIL. */
+/* Declares the class `Channel`, by which Python holds a channel, and how to call it without the GIL. */
 #pragma once
 
 #include "common.h"
 
 #include "../core/collective.h"
 
-typedef enum { READY, BUSY, BROKEN } HandleState; /* BROKEN: closed, or abandoned halfway */
-
 typedef struct {
+    PyObject_HEAD
     Channel channel; /* Its `segment` is NULL once the channel is closed. */
     PyObject *poll;
     PyThreadState *thread;
-    HandleState state;
+    enum { BROKEN, READY, BUSY } state; /* BROKEN: closed, or abandoned halfway */
 } ChannelHandle;
 
-/* Runs `call` without the GIL, and sets `status`. After ABORTED, an exception has been raised. */
-#define WITHOUT_GIL(handle, status, call)                   \
-    do {                                                    \
-        handle->state = BUSY;                               \
-        handle->thread = PyEval_SaveThread();               \
-        status = call;                                      \
-        PyEval_RestoreThread(handle->thread);               \
-        handle->state = status == ABORTED ? BROKEN : READY; \
-    } while (0)
+/* Runs `call` without the GIL, and gives its `Status`. After ABORTED, an exception has been raised. */
+#define WITHOUT_GIL(handle, call) (begin_step(handle) ? end_step(handle, call) : ABORTED)
+bool begin_step(ChannelHandle *handle);
+Status end_step(ChannelHandle *handle, Status status);
 
-/* Converts a capsule to a `ChannelHandle *`. Raises and returns 0 unless the channel is READY. */
-int parse_ready_handle(PyObject *capsule, void *out);
+/* Returns True for DONE, None for MISMATCH, and NULL for ABORTED. */
+PyObject *outcome_of(Status status);
+
+/* Does the work of `Transport.alltoallv`, and adds the number of bytes sent to `bytes`. */
+PyObject *alltoallv_payloads(ChannelHandle *handle, uint64_t signature, PyObject *sent, PyObject *received,
+                             size_t *bytes);

@@ -28,21 +28,30 @@ int parse_rank_count(PyObject *number, void *out) {
     return (size >= 1 && size <= MAX_RANKS) || value_error("the number of ranks is out of range");
 }
 
-Span *parse_spans(PyObject *pairs, size_t reserved, size_t unit, size_t *bytes) {
-    Py_ssize_t count = PyList_Size(pairs);
+bool parse_span(PyObject *given, Span *span) {
+    Py_buffer view;
+    if (!PyTuple_Check(given)) {
+        if (PyObject_GetBuffer(given, &view, 0)) return false;
+        *span = (Span){view.buf, (size_t)view.len};
+        return PyBuffer_Release(&view), true;
+    }
+    if (PyTuple_Size(given) != 2) return value_error("a span is an address and a length");
+    span->data = PyLong_AsVoidPtr(PyTuple_GetItem(given, 0));
+    if (!PyErr_Occurred()) span->size = PyLong_AsSize_t(PyTuple_GetItem(given, 1));
+    return !PyErr_Occurred() && (span->data || !span->size || value_error("a span is null"));
+}
+
+Span *parse_spans(PyObject *list, size_t reserved, size_t unit, size_t *bytes) {
+    if (!PyList_Check(list)) return value_error("expected a list of spans"), NULL;
+    Py_ssize_t count = PyList_Size(list);
     Span *spans = PyMem_New(Span, reserved + (size_t)count);
     if (!spans) return PyErr_NoMemory(), NULL;
     *bytes = 0;
     for (Py_ssize_t at = 0; at < count; at++) {
         Span *span = spans + reserved + at;
-        PyObject *pair = PyList_GetItem(pairs, at);
-        if (!PyTuple_Check(pair) || PyTuple_Size(pair) != 2) value_error("a span is an address and a length");
-        else span->data = PyLong_AsVoidPtr(PyTuple_GetItem(pair, 0));
-        if (!PyErr_Occurred()) span->size = PyLong_AsSize_t(PyTuple_GetItem(pair, 1));
-        if (!PyErr_Occurred() &&
-            (span->size % unit || (span->size && !span->data) || span->size > PY_SSIZE_T_MAX - *bytes))
-            value_error("a span is null, too long, or not a whole number of elements");
-        if (PyErr_Occurred()) return PyMem_Free(spans), NULL;
+        if (!parse_span(PyList_GetItem(list, at), span)) return PyMem_Free(spans), NULL;
+        if (span->size % unit || span->size > PY_SSIZE_T_MAX - *bytes)
+            return PyMem_Free(spans), value_error("a span is too long, or not a whole number of elements"), NULL;
         *bytes += span->size;
     }
     return spans;
@@ -73,6 +82,12 @@ PyObject *bind_methods(PyObject *capsule, PyMethodDef *methods) {
     }
     Py_DECREF(capsule);
     return bound;
+}
+
+void free_instance(void *instance) {
+    PyTypeObject *type = Py_TYPE((PyObject *)instance);
+    ((freefunc)PyType_GetSlot(type, Py_tp_free))(instance);
+    Py_DECREF(type);
 }
 
 bool append_new(PyObject *list, PyObject *new) {

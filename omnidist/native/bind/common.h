@@ -16,11 +16,42 @@
 #define Py_RETURN_NOTIMPLEMENTED return Py_NewRef(Py_NotImplemented)
 
 #include <stdbool.h>
+#include <structmember.h>
 
 #include "../core/span.h"
 
-#define FASTCALL(function) (PyCFunction)(void (*)(void))function, METH_FASTCALL, NULL
-#define LONG_COPY (64 << 10) /* A copy of this many bytes or more releases the GIL. */
+#ifdef Py_LIMITED_API /* The stable ABI declares these only from 3.11 on, but 3.10 has them too. */
+typedef struct {
+    void *buf;
+    PyObject *obj;
+    Py_ssize_t len, itemsize;
+    int readonly, ndim;
+    char *format;
+    void *shape, *strides, *suboffsets, *internal;
+} Py_buffer;
+int PyObject_GetBuffer(PyObject *object, Py_buffer *view, int flags);
+void PyBuffer_Release(Py_buffer *view);
+#endif
+
+/* These fill the rest of a PyMethodDef, or all of a PyMemberDef. */
+#define METHOD(function, flags) (PyCFunction)(void (*)(void))function, flags, NULL
+#define FASTCALL(function) METHOD(function, METH_FASTCALL)
+#define MEMBER(Struct, field, type) {#field, type, offsetof(Struct, field), 0, NULL}
+
+/* Gives a string literal as an interned Python string, which is made only once. */
+#define NAME(text) ({ static PyObject *name_; name_ ? name_ : (name_ = PyUnicode_InternFromString(text)); })
+#define CALL(function, ...) PyObject_CallFunctionObjArgs(function, ##__VA_ARGS__, NULL)
+#define CALL_METHOD(object, name, ...) PyObject_CallMethodObjArgs((PyObject *)(object), NAME(name), ##__VA_ARGS__, NULL)
+
+/* Runs a statement that copies this many bytes, and releases the GIL meanwhile if they are many. */
+#define LONG_COPY (512 << 10)
+#define COPY(bytes, statement)                                                   \
+    do {                                                                         \
+        PyThreadState *thread = (bytes) >= LONG_COPY ? PyEval_SaveThread() : NULL; \
+        statement;                                                               \
+        if (thread) PyEval_RestoreThread(thread);                                \
+    } while (0)
+
 #define ALIGNMENT 64 /* as in torch's tensors, since the last bits of a product may depend on the alignment */
 
 PyObject *value_error(const char *why);
@@ -32,9 +63,12 @@ PyObject *not_implemented(void);
 /* Converts a number of ranks to an int, for PyArg_ParseTuple's "O&". */
 int parse_rank_count(PyObject *number, void *out);
 
-/* Converts a list of (address, length) pairs to an array of spans, which the caller frees. The array starts with
+/* Converts an (address, length) pair, or a contiguous bytes-like object, which must outlive the span. */
+bool parse_span(PyObject *given, Span *span);
+
+/* Converts a list of those to an array of spans, which the caller frees. The array starts with
  * `reserved` unset spans. Every length must be a multiple of `unit`. Sets `bytes` to the total length. */
-Span *parse_spans(PyObject *pairs, size_t reserved, size_t unit, size_t *bytes);
+Span *parse_spans(PyObject *list, size_t reserved, size_t unit, size_t *bytes);
 PyObject *span_to_pair(Span span);
 
 /* Maps the first `bytes` of a file, which must be `file_bytes` long. */
@@ -46,6 +80,13 @@ PyObject *bind_methods(PyObject *capsule, PyMethodDef *methods);
 /* Appends `new` and steals the reference. Returns false if `new` is NULL or the append fails. */
 bool append_new(PyObject *list, PyObject *new);
 
+/* Releases a call's result, and returns whether there was one, or whether it was `expected`. */
+static inline bool succeeded(PyObject *result) { return Py_XDECREF(result), result != NULL; }
+static inline bool result_is(PyObject *result, PyObject *expected) { return Py_XDECREF(result), result == expected; }
+
+/* Ends the `tp_dealloc` of one of the extension's classes. */
+void free_instance(void *instance);
+
 /* Returns an uninitialised bytearray. Unless it is short, its data is aligned to ALIGNMENT. */
 PyObject *new_buffer(size_t bytes);
 
@@ -54,4 +95,14 @@ PyObject *new_buffer(size_t bytes);
 Span *lay_out_envelope(PyObject *header, PyObject *pairs, size_t reserved, size_t *bytes);
 
 extern PyMethodDef channel_functions[], ring_functions[], slot_functions[], tensor_functions[], buffer_functions[],
-    pickle_header_functions[], mpi_functions[], counter_functions[];
+    pickle_header_functions[], mpi_functions[], counter_functions[], frame_functions[], torch_functions[],
+    payload_functions[];
+
+/* The extension's classes. The module's initialiser creates each `type` from its `spec`. */
+typedef struct {
+    PyType_Spec spec;
+    PyTypeObject *type;
+} Class;
+#define CLASS(name, bytes, ...) \
+    {{"omnidist.native._native." name, bytes, 0, Py_TPFLAGS_BASETYPE, (PyType_Slot[]){__VA_ARGS__, {0, NULL}}}, NULL}
+extern Class channel_class, call_state_class, frame_class;

@@ -1,6 +1,6 @@
 /* Defines the module omnidist.native._native. _native.pyi documents its functions. */
-#include "collective.h"
-#include "torch_call.h"
+#include "common.h"
+
 #include "../core/moments.h"
 
 static PyObject *py_compute_moments(PyObject *Py_UNUSED(module), PyObject *doubles) {
@@ -13,8 +13,6 @@ static PyObject *py_compute_moments(PyObject *Py_UNUSED(module), PyObject *doubl
 }
 
 static PyMethodDef functions[] = {
-    {"register_torch", py_register_torch, METH_VARARGS, NULL},
-    {"try_collective", FASTCALL(py_try_collective)},
     {"compute_moments", py_compute_moments, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };
@@ -24,8 +22,14 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_
 PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
     PyMethodDef *tables[] = {channel_functions, ring_functions, slot_functions, tensor_functions, buffer_functions,
-                             pickle_header_functions, mpi_functions, counter_functions, NULL};
+                             pickle_header_functions, mpi_functions, counter_functions, frame_functions, torch_functions,
+                             payload_functions, NULL};
     for (PyMethodDef **table = tables; module && *table; table++)
         if (PyModule_AddFunctions(module, *table)) Py_CLEAR(module);
+    Class *classes[] = {&channel_class, &call_state_class, &frame_class, NULL};
+    for (Class **class = classes; module && *class; class++)
+        if (!((*class)->type = (PyTypeObject *)PyType_FromSpec(&(*class)->spec)) ||
+            PyModule_AddType(module, (*class)->type))
+            Py_CLEAR(module);
     return module;
 }

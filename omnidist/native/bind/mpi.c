@@ -1,8 +1,8 @@
 /* Runs MPI's collectives and finds the buffers of its messages: the fast path of compat/mpi. */
+#include "frame.h"
 #include "mpi_buffers.h"
-#include "mpi_objects.h"
 
-/* Numbered as in compat/mpi/patterns.py. */
+/* Numbered as in compat/mpi/context.py. */
 enum { BARRIER, BROADCAST, GATHER, SCATTER, REDUCE, PATTERN = 7, ALL = 8, VECTOR = 16, OBJECTS = 32 };
 
 static PyObject *in_place;
@@ -10,7 +10,8 @@ static PyObject *in_place;
 typedef struct {
     int rank, size, root;
     long kind;
-    PyObject *sendbuf, *recvbuf;
+    uint64_t signature;
+    PyObject *sendbuf, *recvbuf, *op;
     MpiBuffer sent, received;
     Span out[MAX_RANKS], in[MAX_RANKS];
 } MpiCall;
@@ -75,56 +76,56 @@ static bool plan(MpiCall *call, long op) {
     case GATHER: return plan_gather(call);
     case SCATTER: return plan_scatter(call);
     case REDUCE: return plan_reduce(call) && can_reduce(call->sent.type, (int)op);
-    default: return true;
+    default: return (call->kind & PATTERN) == BARRIER;
     }
 }
 
-static Status exchange(Channel *channel, uint64_t signature, const MpiCall *call, long op) {
+static Status exchange(Channel *channel, const MpiCall *call, long op) {
     double total_weight;
-    if ((call->kind & PATTERN) != REDUCE)
-        return channel_alltoallv(channel, signature, call->out, call->in, (call->kind & PATTERN) != SCATTER);
-    return channel_reduce(channel, signature + (uint64_t)(op << 8 | call->sent.type),
-                          call->out, call->in, call->out->size,
-                          call->sent.type, (Op)op, 1, call->root, &total_weight);
+    if ((call->kind & PATTERN) == REDUCE)
+        return channel_reduce(channel, call->signature + (uint64_t)(op << 8 | call->sent.type), call->out, call->in,
+                              call->out->size, call->sent.type, (Op)op, 1, call->root, &total_weight);
+    Alltoallv streams;
+    Stream in[MAX_RANKS];
+    alltoallv_begin(&streams, call->signature, (call->kind & PATTERN) != SCATTER);
+    for (int rank = 0; rank < call->size; rank++)
+        streams.out[rank] = stream_of(&call->out[rank]), in[rank] = stream_of(&call->in[rank]);
+    return channel_alltoallv(channel, &streams, in);
 }
 
-/* torch can make a rank flush denormals to 0. Such a rank's reductions would give different bits from its peers'. */
-static bool keeps_denormals(void) {
-    volatile float tiny = 0x1p-140f;
-    return tiny != 0;
+static PyObject *run_call(CallState *group, void *context, size_t *bytes) {
+    MpiCall *call = context;
+    ChannelHandle *handle = (ChannelHandle *)group->transport;
+    if (call->kind & OBJECTS)
+        return count_exchange(group, alltoallv_payloads(handle, call->signature, call->sendbuf, Py_None, bytes));
+    const long op = (call->kind & PATTERN) == REDUCE && keeps_denormals() ? -1 - code_of(call->op) : -1;
+    call->sent = call->received = (MpiBuffer){0};
+    PyObject *outcome;
+    if (!plan(call, op) || overlap(call->sent.whole, call->received.whole)) {
+        outcome = not_implemented();
+    } else {
+        outcome = count_exchange(group, outcome_of(WITHOUT_GIL(handle, exchange(&handle->channel, call, op))));
+        for (int rank = 0; rank < call->size && (!*bytes || (call->kind & PATTERN) == SCATTER); rank++)
+            *bytes += call->out[rank].size;
+    }
+    mpi_buffer_release(&call->sent);
+    mpi_buffer_release(&call->received);
+    return outcome;
 }
 
 static PyObject *py_try_mpi_collective(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    if (count != 8 || !mpi_codes) return value_error("see _native.pyi");
-    ChannelHandle *handle;
-    if (!parse_ready_handle(args[0], &handle)) return NULL;
+    if (count != 6 || !mpi_codes || !PyObject_TypeCheck(args[0], call_state_class.type) || PyTuple_Size(args[1]) < 3)
+        return value_error("see _native.pyi");
+    CallState *group = (CallState *)args[0];
+    const long root = PyLong_AsLong(args[4]);
+    if (PyErr_Occurred() || root < 0 || root >= group->size || !has_channel(group)) return not_implemented();
     MpiCall call; /* no initialiser: that would clear the spans of all possible ranks */
-    call.rank = handle->channel.rank, call.size = handle->channel.size;
-    call.kind = PyLong_AsLong(args[3]), call.sendbuf = args[4], call.recvbuf = args[5];
-    const long pattern = call.kind & PATTERN, root = PyLong_AsLong(args[6]);
-    if (PyErr_Occurred() || root < 0 || root >= call.size) return not_implemented();
+    call.rank = group->rank, call.size = group->size, call.sendbuf = args[2], call.recvbuf = args[3], call.op = args[5];
+    call.kind = PyLong_AsLong(PyTuple_GetItem(args[1], 1));
     call.root = call.kind & ALL ? EVERYONE : (int)root;
-    const uint64_t signature = PyLong_AsUnsignedLongLongMask(args[1]) +
-                               (PyLong_AsUnsignedLongLongMask(args[2]) << 32) + ((uint64_t)root << 16) + 1;
-    if (call.kind & OBJECTS) {
-        const bool from_root = pattern == BROADCAST || pattern == SCATTER;
-        return alltoallv_objects(handle, signature, call.sendbuf, pattern != SCATTER,
-                                 from_root ? call.root : EVERYONE, from_root ? EVERYONE : call.root);
-    }
-    const long op = pattern == REDUCE && keeps_denormals() ? -1 - code_of(args[7]) : -1;
-    call.sent = call.received = (MpiBuffer){0};
-
-    PyObject *answer = NULL;
-    Status status;
-    if (!plan(&call, op) || overlap(call.sent.whole, call.received.whole)) {
-        answer = not_implemented();
-    } else if (parse_ready_handle(args[0], &handle)) { /* Check again: reading a buffer can run Python code. */
-        WITHOUT_GIL(handle, status, exchange(&handle->channel, signature, &call, op));
-        if (status != ABORTED) answer = Py_NewRef(status == DONE ? Py_True : Py_None);
-    }
-    mpi_buffer_release(&call.sent);
-    mpi_buffer_release(&call.received);
-    return answer;
+    call.signature = PyLong_AsUnsignedLongLongMask(PyTuple_GetItem(args[1], 2)) +
+                     ((uint64_t)group->rejected_calls << 32) + ((uint64_t)root << 16) + 1;
+    return count_call() ? run_in_frame(group, PyTuple_GetItem(args[1], 0), run_call, &call) : NULL;
 }
 
 static PyObject *py_span_of_mpi_buffer(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
@@ -135,15 +136,6 @@ static PyObject *py_span_of_mpi_buffer(PyObject *Py_UNUSED(module), PyObject *co
         ? span_to_pair(span) : not_implemented();
     mpi_buffer_release(&buffer);
     return answer;
-}
-
-static PyObject *py_spans_of_buffers(PyObject *Py_UNUSED(module), PyObject *buffers) {
-    PyObject *pairs = PyList_Check(buffers) ? PyList_New(0) : value_error("see _native.pyi");
-    Span span;
-    for (Py_ssize_t at = 0; pairs && at < PyList_Size(buffers); at++)
-        if (!span_of_bytes(PyList_GetItem(buffers, at), &span) || !append_new(pairs, span_to_pair(span)))
-            Py_CLEAR(pairs);
-    return pairs;
 }
 
 static PyObject *py_fill_mpi_buffer(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
@@ -174,7 +166,6 @@ PyMethodDef mpi_functions[] = {
     {"register_mpi", py_register_mpi, METH_VARARGS, NULL},
     {"try_mpi_collective", FASTCALL(py_try_mpi_collective)},
     {"span_of_mpi_buffer", FASTCALL(py_span_of_mpi_buffer)},
-    {"spans_of_buffers", py_spans_of_buffers, METH_O, NULL},
     {"fill_mpi_buffer", FASTCALL(py_fill_mpi_buffer)},
     {NULL, NULL, 0, NULL},
 };

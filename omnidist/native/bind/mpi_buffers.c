@@ -35,21 +35,10 @@ static long read_view(MpiBuffer *buffer, PyObject *object, bool writable) {
     return buffer->view.obj == object ? code_of_format(buffer->view.format) : 0;
 }
 
-bool span_of_bytes(PyObject *object, Span *span) {
-    Py_buffer view;
-    if (PyObject_GetBuffer(object, &view, 0)) return false;
-    *span = (Span){view.buf, (size_t)view.len};
-    PyBuffer_Release(&view);
-    return true;
-}
-
 static long read_tensor(MpiBuffer *buffer, PyObject *tensor) {
-    static PyObject *name;
-    if (!name && !(name = PyUnicode_InternFromString("requires_grad"))) return 0;
-    PyObject *requires_grad = PyObject_GetAttr(tensor, name);
-    Py_XDECREF(requires_grad);
+    if (!result_is(PyObject_GetAttr(tensor, NAME("requires_grad")), Py_False)) return 0;
     Layout layout;
-    if (requires_grad != Py_False || !(buffer->storage = locate_tensor(tensor, &layout, &buffer->whole))) return 0;
+    if (!(buffer->storage = locate_tensor(tensor, &layout, &buffer->whole))) return 0;
     const bool is_long = layout.dtype.bits == 64;
     if (layout.dtype.bits < 32 || (layout.dtype.kind != DLPACK_FLOAT && layout.dtype.kind != DLPACK_INT)) return 0;
     return code_of_format(layout.dtype.kind == DLPACK_FLOAT ? (is_long ? "d" : "f") : (is_long ? "q" : "i"));

@@ -4,19 +4,6 @@
 
 #include "common.h"
 
-#ifdef Py_LIMITED_API /* The stable ABI declares these only from 3.11 on, but 3.10 has them too. */
-typedef struct {
-    void *buf;
-    PyObject *obj;
-    Py_ssize_t len, itemsize;
-    int readonly, ndim;
-    char *format;
-    void *shape, *strides, *suboffsets, *internal;
-} Py_buffer;
-int PyObject_GetBuffer(PyObject *object, Py_buffer *view, int flags);
-void PyBuffer_Release(Py_buffer *view);
-#endif
-
 #define NO_TYPE 255
 
 typedef struct {
@@ -36,9 +23,6 @@ long code_of(PyObject *key);
 /* Fills `buffer`, which must start zeroed, from the argument `given`. Release `buffer` even after a failure. */
 bool mpi_buffer_parse(MpiBuffer *buffer, PyObject *given, bool writable);
 void mpi_buffer_release(MpiBuffer *buffer);
-
-/* Finds the span of any contiguous bytes-like object. The object must outlive the span. */
-bool span_of_bytes(PyObject *object, Span *span);
 
 /* These split a buffer into `blocks` spans: equal and adjacent, or by counts and displacements as in MPI_Gatherv. */
 bool split_evenly(const MpiBuffer *buffer, int blocks, Span *spans);

@@ -1,4 +1,4 @@
-/* Encodes and decodes messages: the fast path of arrays/message_codec.py.
+/* Encodes and decodes messages: the fast path of arrays/codec.py.
  * It encodes small nested dicts, lists and tuples of numbers, strings and plain tensors (see torch_tensors.h) in a
  * third of pickle's time. A message's pickle header is the tensors' metadata, followed by an ordinary pickle in which
  * each tensor is the next out-of-band buffer. The string literals below are pickle's opcodes. */
@@ -101,7 +101,7 @@ static PyObject *py_encode_value(PyObject *Py_UNUSED(module), PyObject *value) {
     if (writer.spans && writer.held && PUT(&writer, START) && put_value(&writer, value) && PUT(&writer, ".")) {
         memcpy(writer.text + writer.meta_bytes, writer.pickle, writer.pickle_bytes);
         PyObject *text = PyBytes_FromStringAndSize(writer.text, (Py_ssize_t)(writer.meta_bytes + writer.pickle_bytes));
-        answer = text ? PyTuple_Pack(3, text, writer.spans, writer.held) : NULL;
+        answer = text && !PyList_Insert(writer.spans, 0, text) ? PyTuple_Pack(2, writer.spans, writer.held) : NULL;
         Py_XDECREF(text);
     } else {
         answer = not_implemented();

@@ -1,172 +1,272 @@
 /* Runs a whole collective on torch's objects, as the C half of arrays/fastpath.py. */
-#include "torch_call.h"
-
 #include <math.h>
 
-#include "torch_targets.h"
+#include "frame.h"
+#include "torch_tensors.h"
 
-#define BROADCAST (-1) /* in place of an operation */
+#define COPIED (-1)      /* in place of an operation or a `Type`: the data is not reduced */
+#define UNSUPPORTED (-2) /* in place of a `Type` */
 
 typedef struct {
-    PyObject *transport; /* a channel's capsule, or else an object with the methods of `Transport` */
-    PyObject *given_op;
-    int op, source;
-    Type type;
+    CallState *group;
+    PyObject *target, *argument, *given_op;
+    Kind kind;
+    int op, root;
     double weight;
-} Exchange;
+    TensorList list;
+} TorchCall;
 
-static PyObject *failure_result(Status status) { return status == MISMATCH ? Py_NewRef(Py_None) : NULL; }
-
-/* Reads the source of a broadcast, or the weight of a reduction. Returns whether it is usable. */
-static bool read_argument(Exchange *exchange, TensorList *list, PyObject *argument, long size) {
-    if (exchange->op == BROADCAST) {
-        long source = PyLong_CheckExact(argument) ? PyLong_AsLong(argument) : -1;
-        mix_number(list, (uint64_t)(exchange->source = (int)source));
-        return source >= 0 && source < size;
+/* Reads the root of a copy, or the weight of a reduction. Returns whether it is usable. */
+static bool read_argument(TorchCall *call) {
+    PyObject *argument = call->argument;
+    if (call->kind == ROWS || call->kind == ALL_GATHERED) return call->root = EVERYONE, true;
+    if (call->op == COPIED) {
+        const long root = PyLong_CheckExact(argument) ? PyLong_AsLong(argument) : -1;
+        mix_number(&call->list.signature, (uint64_t)(call->root = (int)root));
+        return root >= 0 && root < call->group->size;
     }
-    mix_number(list, argument == Py_None);
-    if (argument == Py_None) exchange->weight = 1;
-    else if (PyLong_CheckExact(argument)) exchange->weight = PyLong_AsDouble(argument);
-    else if (PyFloat_Check(argument)) exchange->weight = PyFloat_AsDouble(argument);
-    return exchange->weight > 0 && isfinite(exchange->weight);
+    mix_number(&call->list.signature, argument == Py_None);
+    if (argument == Py_None) call->weight = 1;
+    else if (PyLong_CheckExact(argument)) call->weight = PyLong_AsDouble(argument);
+    else if (PyFloat_Check(argument)) call->weight = PyFloat_AsDouble(argument);
+    return call->weight > 0 && isfinite(call->weight);
 }
 
-/* Chooses the reduction's type. Returns whether the tensors can be exchanged without conversion. */
-static bool choose_type(Exchange *exchange, const TensorList *list) {
-    Dtype dtype = list->dtype;
-    if (exchange->op == BROADCAST) return true;
-    if (dtype.kind == DLPACK_FLOAT && dtype.bits >= 32) exchange->type = dtype.bits == 32 ? FLOAT32 : FLOAT64;
-    else if (dtype.kind == DLPACK_INT && dtype.bits == 64) exchange->type = INT64;
-    else return false;
-    return !list->mixed && can_reduce(exchange->type, exchange->op);
+/* Tells autograd of writes through pointers. Otherwise it could use a stale saved tensor. */
+static bool mark_written(const Entry *first, const Entry *end) {
+    PyObject *tensors = collect(first, end, offsetof(Entry, tensor));
+    const bool ok = tensors && succeeded(CALL(torch.increment_version, tensors));
+    return Py_XDECREF(tensors), ok;
 }
 
-static Status exchange_in_python(const Exchange *exchange, const TensorList *list) {
-    unsigned long long signature = list->signature;
-    PyObject *spans = spans_to_pairs(list), *answer = NULL;
-    if (spans && exchange->op == BROADCAST)
-        answer = PyObject_CallMethod(exchange->transport, "broadcast", "KOi", signature, spans, exchange->source);
-    else if (spans)
-        answer = PyObject_CallMethod(exchange->transport, "reduce", "KOiOdi", signature, spans,
-                                     exchange->type, exchange->given_op, exchange->weight, EVERYONE);
-    Status status = !answer ? ABORTED : answer == Py_None || answer == Py_False ? MISMATCH : DONE;
+/* ---- Reductions and broadcasts, on any transport ---- */
+
+/* Returns the `Type` in which the call reduces tensors of this dtype. */
+static int type_of(const TorchCall *call, Dtype dtype) {
+    const bool is_float = dtype.kind == DLPACK_FLOAT || dtype.kind == DLPACK_BFLOAT;
+    if (call->op == COPIED || (call->kind == STATE && !is_float)) return COPIED; /* as for BatchNorm's counter */
+    int type = dtype.kind == DLPACK_INT && dtype.bits == 64 ? INT64 : UNSUPPORTED;
+    if (is_float && dtype.bits >= 32) type = dtype.bits == 32 ? FLOAT32 : FLOAT64;
+    else if (is_float && has_channel(call->group)) type = dtype.kind == DLPACK_FLOAT ? FLOAT16 : BFLOAT16;
+    return can_reduce(type, call->op) ? type : UNSUPPORTED;
+}
+
+/* Reduces or broadcasts the spans in place. Returns as `outcome_of` does. */
+static PyObject *exchange(const TorchCall *call, const Span *spans, size_t count, size_t bytes, int type) {
+    const unsigned long long signature = call->list.signature;
+    PyObject *transport = call->group->transport;
+    if (has_channel(call->group)) {
+        ChannelHandle *handle = (ChannelHandle *)transport;
+        Channel *channel = &handle->channel;
+        return outcome_of(WITHOUT_GIL(
+            handle, type == COPIED ? channel_broadcast(channel, signature, spans, bytes, call->root)
+                                   : channel_reduce(channel, signature, spans, spans, bytes, type, call->op,
+                                                    call->weight, EVERYONE, &(double){0})));
+    }
+    PyObject *pairs = PyList_New(0);
+    for (size_t at = 0; pairs && at < count; at++)
+        if (!append_new(pairs, span_to_pair(spans[at]))) Py_CLEAR(pairs);
+    if (!pairs) return NULL;
+    PyObject *answer = type == COPIED ? PyObject_CallMethod(transport, "broadcast", "KNi", signature, pairs, call->root)
+                                      : PyObject_CallMethod(transport, "reduce", "KNiOdi", signature, pairs, type,
+                                                            call->given_op, call->weight, EVERYONE);
     Py_XDECREF(answer);
-    Py_XDECREF(spans);
-    return status;
+    return outcome_of(!answer ? ABORTED : answer == Py_None ? MISMATCH : DONE);
 }
 
-static Status run_exchange(const Exchange *exchange, const TensorList *list) {
-    ChannelHandle *handle;
-    Status status;
-    double total_weight;
-    if (!PyCapsule_CheckExact(exchange->transport)) return exchange_in_python(exchange, list);
-    if (!parse_ready_handle(exchange->transport, &handle)) return ABORTED;
-    Channel *channel = &handle->channel;
-    WITHOUT_GIL(handle, status,
-                exchange->op == BROADCAST
-                    ? channel_broadcast(channel, list->signature, list->spans, list->bytes, exchange->source)
-                    : channel_reduce(channel, list->signature, list->spans, list->spans, list->bytes,
-                                     exchange->type, exchange->op, exchange->weight, EVERYONE, &total_weight));
-    return status;
-}
-
-static PyObject *run_in_place(Exchange *exchange, TensorList *list, PyObject *target, Kind kind) {
-    if (!tensor_list_read(list, target, kind) || !choose_type(exchange, list)) return not_implemented();
-    Status status = run_exchange(exchange, list);
-    if (status != DONE) return failure_result(status);
-    /* Autograd does not see writes through a pointer, and could then use a stale saved tensor. */
-    PyObject *done = PyObject_CallFunctionObjArgs(torch.increment_version, list->tensors, NULL);
-    Py_XDECREF(done);
-    if (done && exchange->op == BROADCAST && list->lacks_labels) {
-        done = PyObject_CallFunctionObjArgs(torch.label_synced, list->members, NULL);
-        Py_XDECREF(done);
+/* Makes one exchange for each type among the listed tensors. Returns True, or else as a `FastPath` does. */
+static PyObject *exchange_list(TorchCall *call) {
+    const Entry *first = call->list.entries, *end = first + call->list.count;
+    unsigned types = 0;
+    for (const Entry *entry = first; entry < end; entry++)
+        if (entry->tensor) types |= 1u << (type_of(call, entry->dtype) - UNSUPPORTED);
+    Span *spans = types & 1 ? NULL : PyMem_New(Span, call->list.count);
+    PyObject *outcome = Py_NewRef(spans ? Py_True : Py_NotImplemented);
+    for (; types && outcome == Py_True; types &= types - 1) {
+        const int type = __builtin_ctz(types) + UNSUPPORTED;
+        size_t count = 0, bytes = 0;
+        for (const Entry *entry = first; entry < end; entry++)
+            if (entry->tensor && type_of(call, entry->dtype) == type) bytes += (spans[count++] = entry->span).size;
+        Py_DECREF(outcome);
+        outcome = count_exchange(call->group, exchange(call, spans, count, bytes, type));
     }
-    return done ? PyLong_FromSize_t(list->bytes) : NULL;
+    PyMem_Free(spans);
+    return outcome;
 }
 
-static PyObject *run_on_tensor(Exchange *exchange, TensorList *list, PyObject *tensor) {
+static PyObject *run_in_place(TorchCall *call) {
+    TensorList *list = &call->list;
+    if (!tensor_list_read(list, call->target, call->kind)) return not_implemented();
+    PyObject *outcome = exchange_list(call);
+    const Entry *first = list->entries, *end = first + list->count;
+    if (outcome == Py_True && !mark_written(first, end)) Py_CLEAR(outcome);
+    if (outcome == Py_True && call->op == COPIED && list->lacks_labels) {
+        PyObject *members = collect(first, end, offsetof(Entry, member));
+        if (!members || !succeeded(CALL(torch.label_synced, members))) Py_CLEAR(outcome);
+        Py_XDECREF(members);
+    }
+    return outcome;
+}
+
+/* Returns `result` in place of an outcome of True. It steals both references. */
+static PyObject *on_success(PyObject *outcome, PyObject *result) {
+    return outcome == Py_True ? (Py_DecRef(outcome), result) : (Py_XDECREF(result), outcome);
+}
+
+static PyObject *run_on_tensor(TorchCall *call) {
     TensorList original = {0}; /* Check the tensor before cloning it, since torch would crash on freed storage. */
-    bool ok = tensor_list_read(&original, tensor, VALUE) && choose_type(exchange, &original);
-    PyObject *detached = ok ? PyObject_CallFunctionObjArgs(torch.detach, tensor, NULL) : NULL;
-    PyObject *copy = detached ? PyObject_CallFunctionObjArgs(torch.clone, detached, NULL) : NULL, *answer;
-    if (copy && tensor_list_read(list, copy, VALUE) && choose_type(exchange, list)) {
-        Status status = run_exchange(exchange, list);
-        answer = status == DONE ? Py_NewRef(copy) : failure_result(status);
-    } else {
-        answer = not_implemented();
-    }
-    Py_XDECREF(copy);
+    const bool ok = tensor_list_read(&original, call->target, VALUE) && type_of(call, original.entries->dtype) >= 0;
+    PyObject *detached = ok ? CALL(torch.detach, call->target) : NULL, *copy = detached ? CALL(torch.clone, detached) : NULL;
     Py_XDECREF(detached);
     tensor_list_release(&original);
-    return answer;
+    return on_success(copy && tensor_list_read(&call->list, copy, VALUE) ? exchange_list(call) : not_implemented(), copy);
 }
 
-typedef struct {
-    Managed managed;
-    union { double real; int64_t integer; };
-} Scalar;
-
-static void free_scalar(Managed *managed) { free(managed); }
-
-static PyObject *run_on_number(Exchange *exchange, const TensorList *seed, PyObject *number) {
-    Scalar scalar = {.managed = {.major = DLPACK_MAJOR, .release = free_scalar}};
-    bool is_real = PyFloat_Check(number);
-    if (is_real) scalar.real = PyFloat_AsDouble(number);
-    else if ((scalar.integer = PyLong_AsLongLong(number)) == -1 && PyErr_Occurred()) return not_implemented();
-    else if ((is_real = exchange->op == MEAN)) scalar.real = (double)scalar.integer;
-
-    Span span = {(char *)&scalar.real, sizeof scalar.real};
-    TensorList list = {.signature = seed->signature, .spans = &span, .count = 1, .bytes = span.size,
-                       .dtype = {is_real ? DLPACK_FLOAT : DLPACK_INT, 64, 1}};
-    static int64_t no_axes;
-    Layout layout = {.device = DLPACK_CPU, .dtype = list.dtype, .shape = &no_axes, .strides = &no_axes};
-    mix_layout(&list, &layout);
-    mix_number(&list, span.size);
-    if (!choose_type(exchange, &list)) return not_implemented();
-    Status status = run_exchange(exchange, &list);
-    if (status != DONE) return failure_result(status);
-
-    Scalar *kept = malloc(sizeof *kept);
-    if (!kept) return PyErr_NoMemory();
-    *kept = scalar;
-    layout.data = (char *)&kept->real;
-    kept->managed.layout = layout;
-    void *result;
-    return torch.table->to_tensor(&kept->managed, &result) ? NULL : result;
+static PyObject *run_on_number(TorchCall *call) {
+    union { double real; int64_t integer; } number;
+    bool is_real = PyFloat_Check(call->target);
+    if (is_real) number.real = PyFloat_AsDouble(call->target);
+    else if ((number.integer = PyLong_AsLongLong(call->target)) == -1 && PyErr_Occurred()) return not_implemented();
+    else if ((is_real = call->op == MEAN)) number.real = (double)number.integer;
+    const Layout layout = {.dtype = {is_real ? DLPACK_FLOAT : DLPACK_INT, 64, 1}};
+    const int type = type_of(call, layout.dtype);
+    if (type == UNSUPPORTED) return not_implemented();
+    const Span span = {(char *)&number, call->list.bytes = sizeof number};
+    mix_entry(&call->list.signature, &(Entry){.span = span, .row_hash = hash_row(&layout), .rows = -1});
+    PyObject *outcome = count_exchange(call->group, exchange(call, &span, 1, span.size, type));
+    return on_success(outcome, outcome == Py_True ? tensor_over(NULL, span, layout.dtype, 0, NULL) : NULL);
 }
 
-PyObject *py_try_collective(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    if (count != 9 || !torch.table) return PyErr_SetString(PyExc_TypeError, "see _native.pyi"), NULL;
-    long size = PyLong_AsLong(args[1]), rejected_calls = PyLong_AsLong(args[2]), kind = PyLong_AsLong(args[4]);
-    Exchange exchange = {args[0], args[5], .op = args[5] == Py_None ? BROADCAST : (int)PyLong_AsLong(args[5])};
-    if (PyErr_Occurred()) return NULL;
-    PyObject *target = args[6], *answer;
-    TensorList list = {.signature = (uint64_t)rejected_calls};
-    if (args[8] != Py_None) mix_number(&list, PyLong_AsUnsignedLongLongMask(args[8]));
-    else list.mixes_labels = size > 1 && (kind == GRADIENTS || kind == STATE);
-    mix_name(&list, args[3]);
-    mix_number(&list, (uint64_t)exchange.op);
+/* ---- Gathers and scatters, on shared memory ---- */
 
-    if (!read_argument(&exchange, &list, args[7], size)) answer = not_implemented();
-    else if (kind != VALUE) answer = run_in_place(&exchange, &list, target, (Kind)kind);
-    else if (PyFloat_Check(target) || PyLong_CheckExact(target)) answer = run_on_number(&exchange, &list, target);
-    else answer = run_on_tensor(&exchange, &list, target);
-    tensor_list_release(&list);
-    return answer;
+/* Sends `own` to the root, or to every rank, which fills `all`. With `is_reversed`, the data moves the other way. */
+static PyObject *gather(TorchCall *call, const Span *own, const Span *all, bool is_reversed) {
+    CallState *group = call->group;
+    ChannelHandle *handle = (ChannelHandle *)group->transport;
+    const bool is_root = call->root == EVERYONE || call->root == group->rank;
+    Alltoallv streams;
+    Stream in[MAX_RANKS], *of_own = is_reversed ? in : streams.out, *of_all = is_reversed ? streams.out : in;
+    alltoallv_begin(&streams, call->list.signature, !is_reversed);
+    for (int rank = 0; rank < group->size; rank++) {
+        of_own[rank] = call->root == EVERYONE || call->root == rank ? stream_of(own) : (Stream){0};
+        of_all[rank] = is_root ? stream_of(&all[rank]) : (Stream){0};
+    }
+    return count_exchange(group, outcome_of(WITHOUT_GIL(handle, channel_alltoallv(&handle->channel, &streams, in))));
 }
 
-PyObject *py_register_torch(PyObject *Py_UNUSED(module), PyObject *args) {
+/* The target lists this rank's tensor and then, on a root, a tensor for each rank. */
+static PyObject *run_with_list(TorchCall *call) {
+    TensorList *list = &call->list;
+    const uint64_t seed = list->signature;
+    const size_t others = call->root == EVERYONE || call->root == call->group->rank ? (size_t)call->group->size : 0;
+    if (!tensor_list_read(list, call->target, call->kind) || list->count != 1 + others) return not_implemented();
+    const Entry *own = list->entries;
+    Span all[MAX_RANKS];
+    for (size_t rank = 0; rank < others; rank++) {
+        const Entry *item = own + 1 + rank;
+        if (item->row_hash != own->row_hash || item->rows != own->rows || !item->span.size) return not_implemented();
+        all[rank] = item->span;
+    }
+    list->signature = seed, list->bytes = own->span.size * (call->kind == SCATTERED ? others : 1);
+    mix_entry(&list->signature, own);
+    PyObject *outcome = gather(call, &own->span, all, call->kind == SCATTERED);
+    if (outcome == Py_True && !(call->kind == SCATTERED ? mark_written(own, own + 1) : mark_written(own + 1, own + 1 + others)))
+        Py_CLEAR(outcome);
+    return outcome;
+}
+
+/* Returns a new tensor like `own`, but with this many rows, and finds its memory. */
+static PyObject *allocate_rows(const Entry *own, int64_t rows, TensorList *list) {
+    Layout layout;
+    PyObject *shape = torch.table->get_layout(own->tensor, &layout) ? NULL : Py_BuildValue("[L]", (long long)rows);
+    for (int axis = 1; shape && axis < layout.ndim; axis++)
+        if (!append_new(shape, PyLong_FromLongLong(layout.shape[axis]))) Py_CLEAR(shape);
+    PyObject *tensor = shape ? CALL_METHOD(own->tensor, "new_empty", shape) : NULL;
+    Py_XDECREF(shape);
+    if (tensor && !(tensor_list_read(list, tensor, TENSOR) && list->entries->row_hash == own->row_hash)) Py_CLEAR(tensor);
+    return tensor;
+}
+
+/* Gathers the numbers of rows, and then the rows. The result is allocated first, for equal numbers, since a torch mode
+ * may make that impossible, and the call can be declined only before its first exchange. */
+static PyObject *run_on_rows(TorchCall *call) {
+    TensorList *list = &call->list, results[2] = {{0}, {0}}, *result = results;
+    const uint64_t seed = list->signature;
+    if (!tensor_list_read(list, call->target, ROWS)) return not_implemented();
+    const Entry *own = list->entries;
+    const int size = call->group->size;
+    int64_t rows = llabs(own->rows), counts[MAX_RANKS], total = 0;
+    Span all[MAX_RANKS];
+    for (int rank = 0; rank < size; rank++) all[rank] = (Span){(char *)&counts[rank], sizeof rows};
+    list->signature = seed + own->row_hash;
+    PyObject *joined = allocate_rows(own, size * rows, result);
+    PyObject *outcome = joined ? gather(call, &(Span){(char *)&rows, sizeof rows}, all, false) : not_implemented();
+    if (outcome == Py_True) {
+        for (int rank = 0; rank < size; rank++) total += counts[rank];
+        if (total != size * rows) Py_DECREF(joined), joined = allocate_rows(own, total, ++result);
+        Py_CLEAR(outcome);
+        if (!joined && !PyErr_Occurred()) value_error("the tensor was changed during the call");
+        for (int rank = 0; joined && rank < size; rank++)
+            all[rank] = (Span){rank ? all[rank - 1].data + all[rank - 1].size : result->entries->span.data,
+                               own->span.size / (size_t)rows * (size_t)counts[rank]};
+        if (joined) outcome = gather(call, &own->span, all, false);
+    }
+    tensor_list_release(&results[0]), tensor_list_release(&results[1]);
+    return on_success(outcome, joined);
+}
+
+/* ---- Entry points ---- */
+
+static PyObject *run_call(CallState *group, void *context, size_t *bytes) {
+    TorchCall *call = context;
+    PyObject *outcome;
+    if (!read_argument(call) || (call->kind >= ROWS && !has_channel(group))) outcome = not_implemented();
+    else if (call->kind >= ROWS) outcome = (call->kind == ROWS ? run_on_rows : run_with_list)(call);
+    else if (call->kind != VALUE) outcome = run_in_place(call);
+    else if (PyFloat_Check(call->target) || PyLong_CheckExact(call->target)) outcome = run_on_number(call);
+    else outcome = run_on_tensor(call);
+    *bytes = call->list.bytes;
+    return outcome;
+}
+
+static PyObject *py_try_collective(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    if (count != 6 || !torch.table) return value_error("see _native.pyi");
+    if (!is_usual_mode()) return not_implemented();
+    PyObject *name = args[0], *op = args[2], *tag = args[3];
+    TorchCall call = {current_group(), args[4], args[5], op, (Kind)PyLong_AsLong(args[1]),
+                      .op = op == Py_None ? COPIED : (int)PyLong_AsLong(op)};
+    if (!call.group) return NULL;
+    TensorList *list = &call.list;
+    list->signature = (uint64_t)call.group->rejected_calls;
+    if (tag != Py_None) mix_number(&list->signature, PyLong_AsUnsignedLongLongMask(tag));
+    else list->mixes_labels = call.group->size > 1 && call.kind <= STATE;
+    mix_name(&list->signature, name);
+    mix_number(&list->signature, (uint64_t)call.op);
+    PyObject *outcome = run_in_frame(call.group, name, run_call, &call);
+    tensor_list_release(list);
+    Py_DECREF(call.group);
+    return outcome;
+}
+
+static PyObject *py_register_torch(PyObject *Py_UNUSED(module), PyObject *args) {
     Torch known;
     PyObject *capsule;
-    if (!PyArg_ParseTuple(args, "OO!O!O!O!O!OOOO!O", &capsule, &PyType_Type, &known.tensor, &PyType_Type,
+    if (!PyArg_ParseTuple(args, "OO!O!O!O!O!OOOOO!O!O", &capsule, &PyType_Type, &known.tensor, &PyType_Type,
                           &known.parameter, &PyType_Type, &known.module, &PyType_Type, &known.optimizer,
-                          &PyType_Type, &known.script_object, &known.detach, &known.clone,
-                          &known.increment_version, &PyDict_Type, &known.labels, &known.label_synced))
+                          &PyType_Type, &known.script_object, &known.detach, &known.clone, &known.increment_version,
+                          &known.module_getattr, &PyList_Type, &known.mode_checks, &PyDict_Type, &known.labels,
+                          &known.label_synced))
         return NULL;
     known.table = PyCapsule_IsValid(capsule, DLPACK_CAPSULE) ? PyCapsule_GetPointer(capsule, DLPACK_CAPSULE) : NULL;
-    if (!known.table || known.table->major != DLPACK_MAJOR || !known.table->get_layout) return Py_NewRef(Py_False);
+    if (!known.table || known.table->major != DLPACK_MAJOR || !known.table->get_layout) Py_RETURN_FALSE;
     Py_INCREF(args); /* never released, so the borrowed references stay valid */
     torch = known;
-    if (!look_up_torch_names()) return torch.table = NULL, NULL;
-    return Py_NewRef(Py_True);
+    if (!look_up_torch_methods()) return torch.table = NULL, NULL;
+    Py_RETURN_TRUE;
 }
+
+PyMethodDef torch_functions[] = {
+    {"register_torch", py_register_torch, METH_VARARGS, NULL},
+    {"try_collective", FASTCALL(py_try_collective)},
+    {NULL, NULL, 0, NULL},
+};

@@ -1,7 +1,7 @@
 /* Walks a module, optimizer or tensor to find its memory, and computes the call's signature. */
 #include "torch_targets.h"
 
-#include <string.h>
+#include "../core/reduce.h"
 
 #define MAX_TENSORS 100000 /* as in calls/signature.py */
 #define MAX_VISITS (4 * MAX_TENSORS)
@@ -9,43 +9,54 @@
 
 Torch torch;
 
-/* The first four name the methods of nn.Module that the walk imitates. The walk fails if a module overrides one. */
-enum { NAMED_MODULES, PARAMETERS, NAMED_PARAMETERS, NAMED_BUFFERS, METHODS,
-       MODULE_TABLE = METHODS, PARAMETER_TABLE, BUFFER_TABLE, GROUPS, GROUP_TENSORS, GROUP_NAMES,
-       GRAD, IS_NEG, STORAGE, STORAGE_ADDRESS, STORAGE_LENGTH, NAMES };
-static const char *const spellings[NAMES] = {
-    "named_modules", "parameters", "named_parameters", "named_buffers",
-    "_modules", "_parameters", "_buffers", "param_groups", "params", "param_names",
-    "grad", "is_neg", "untyped_storage", "data_ptr", "nbytes"};
-static PyObject *names[NAMES], *module_methods[METHODS], *is_neg, *storage_of;
+/* The walk imitates these methods of nn.Module, and fails if a module overrides one of them. */
+enum { NAMED_MODULES, PARAMETERS, NAMED_PARAMETERS, NAMED_BUFFERS, METHODS };
+static const char *const spellings[] = {"named_modules", "parameters", "named_parameters", "named_buffers"};
+static PyObject *method_names[METHODS], *module_methods[METHODS], *is_neg, *storage_of;
 
-bool look_up_torch_names(void) {
-    for (int name = 0; name < NAMES; name++)
-        if (!(names[name] = PyUnicode_InternFromString(spellings[name]))) return false;
-    for (int name = 0; name < METHODS; name++)
-        if (!(module_methods[name] = PyObject_GetAttr(torch.module, names[name]))) return false;
-    return (is_neg = PyObject_GetAttr(torch.tensor, names[IS_NEG])) &&
-           (storage_of = PyObject_GetAttr(torch.tensor, names[STORAGE]));
+bool look_up_torch_methods(void) {
+    for (int at = 0; at < METHODS; at++)
+        if (!(method_names[at] = PyUnicode_InternFromString(spellings[at])) ||
+            !(module_methods[at] = PyObject_GetAttr(torch.module, method_names[at])))
+            return false;
+    return (is_neg = PyObject_GetAttrString(torch.tensor, "is_neg")) &&
+           (storage_of = PyObject_GetAttrString(torch.tensor, "untyped_storage"));
+}
+
+static bool inherits_method(PyObject *module, int at) {
+    return result_is(PyObject_GetAttr((PyObject *)Py_TYPE(module), method_names[at]), module_methods[at]);
+}
+
+bool is_usual_mode(void) {
+    for (Py_ssize_t at = 0; at < PyList_Size(torch.mode_checks); at++)
+        if (!result_is(CALL(PyList_GetItem(torch.mode_checks, at)), Py_False)) return false;
+    return keeps_denormals() && result_is(PyObject_GetAttr(torch.module, NAME("__getattr__")), torch.module_getattr);
 }
 
 /* ---- The signature ---- */
 
-void mix_number(TensorList *list, uint64_t term) {
-    uint64_t product = (list->signature + term + 1) * 0x9E3779B97F4A7C15;
-    list->signature = product ^ product >> 29;
+void mix_number(uint64_t *hash, uint64_t term) {
+    uint64_t product = (*hash + term + 1) * 0x9E3779B97F4A7C15;
+    *hash = product ^ product >> 29;
 }
 
-void mix_name(TensorList *list, PyObject *name) {
+void mix_name(uint64_t *hash, PyObject *name) {
     Py_ssize_t length = 0;
     const char *text = PyUnicode_AsUTF8AndSize(name, &length);
     if (!text) PyErr_Clear(), length = 0; /* Count it as empty: torch could not use it as a name either. */
-    mix_number(list, (uint64_t)length);
-    for (Py_ssize_t at = 0; at < length; at++) mix_number(list, (unsigned char)text[at]);
+    mix_number(hash, (uint64_t)length);
+    for (Py_ssize_t at = 0; at < length; at++) mix_number(hash, (unsigned char)text[at]);
 }
 
-void mix_layout(TensorList *list, const Layout *layout) {
-    mix_number(list, (uint64_t)layout->ndim << 16 | layout->dtype.kind << 8 | layout->dtype.bits);
-    for (int axis = 0; axis < layout->ndim; axis++) mix_number(list, (uint64_t)layout->shape[axis]);
+void mix_entry(uint64_t *hash, const Entry *entry) {
+    mix_number(hash, entry->row_hash);
+    mix_number(hash, (uint64_t)entry->rows << 1 | !entry->span.size);
+}
+
+uint64_t hash_row(const Layout *layout) {
+    uint64_t hash = layout->dtype.kind << 8 | layout->dtype.bits;
+    for (int axis = 1; axis < layout->ndim; axis++) mix_number(&hash, (uint64_t)layout->shape[axis]);
+    return hash;
 }
 
 /* ---- The walk visits the tensors in the same order as arrays/modules.py. Any look-up may run Python code, so the walk
@@ -54,7 +65,7 @@ void mix_layout(TensorList *list, const Layout *layout) {
 typedef struct {
     TensorList *list;
     Kind kind;
-    int table; /* PARAMETER_TABLE or BUFFER_TABLE */
+    bool is_of_buffers; /* or else of parameters */
     int depth;
 } Walk;
 typedef bool Visit(Walk walk, PyObject *item);
@@ -62,12 +73,6 @@ typedef bool Visit(Walk walk, PyObject *item);
 /* Accepts exactly a Tensor or a Parameter. A subclass may report any shape or address. */
 static bool is_plain(PyObject *item) {
     return (PyObject *)Py_TYPE(item) == torch.parameter || (PyObject *)Py_TYPE(item) == torch.tensor;
-}
-
-static bool inherits_method(PyObject *module, int name) {
-    PyObject *method = PyObject_GetAttr((PyObject *)Py_TYPE(module), names[name]);
-    Py_XDECREF(method);
-    return method == module_methods[name];
 }
 
 static bool visit_deeper(Walk walk, PyObject *borrowed, Visit *visit) {
@@ -88,20 +93,20 @@ static bool visit_items(Walk walk, PyObject *sequence, Visit *visit) {
     return ok;
 }
 
-static bool visit_table(Walk walk, PyObject *module, int name, Visit *visit) {
-    PyObject *table = PyObject_GenericGetAttr(module, names[name]), *key, *value;
+static bool visit_table(Walk walk, PyObject *module, PyObject *name, Visit *visit) {
+    PyObject *table = PyObject_GenericGetAttr(module, name), *key, *value;
     if (table && PyDict_Check(table) && !PyDict_CheckExact(table)) { /* A subclass may keep its own order. */
         PyObject *ordered = table;
-        table = PyObject_CallFunctionObjArgs((PyObject *)&PyDict_Type, ordered, NULL);
+        table = CALL((PyObject *)&PyDict_Type, ordered);
         Py_DECREF(ordered);
     }
     bool ok = table && PyDict_CheckExact(table);
     for (Py_ssize_t at = 0; ok && PyDict_Next(table, &at, &key, &value);) {
         if (value == Py_None) continue;
-        mix_name(walk.list, key);
+        mix_name(&walk.list->signature, key);
         ok = visit_deeper(walk, value, visit);
     }
-    mix_number(walk.list, (uint64_t)name);
+    mix_number(&walk.list->signature, UINT32_MAX); /* marks the end of the table */
     Py_XDECREF(table);
     return ok;
 }
@@ -109,15 +114,21 @@ static bool visit_table(Walk walk, PyObject *module, int name, Visit *visit) {
 static bool mix_label(TensorList *list, PyObject *tensor) {
     PyObject *id = PyLong_FromVoidPtr(tensor), *label = id ? PyDict_GetItem(torch.labels, id) : NULL;
     Py_XDECREF(id);
-    mix_number(list, label ? PyLong_AsUnsignedLongLongMask(PyTuple_GetItem(label, 0)) : 0);
+    mix_number(&list->signature, label ? PyLong_AsUnsignedLongLongMask(PyTuple_GetItem(label, 0)) : 0);
     list->lacks_labels |= !label;
     return id != NULL;
 }
 
 static bool visit_tensor(Walk walk, PyObject *tensor) {
-    bool has_label = walk.list->mixes_labels && walk.table == PARAMETER_TABLE;
-    return is_plain(tensor) && (!has_label || mix_label(walk.list, tensor)) &&
-           !PyList_Append(walk.list->members, tensor);
+    TensorList *list = walk.list;
+    if (!is_plain(tensor) || (list->mixes_labels && !walk.is_of_buffers && !mix_label(list, tensor))) return false;
+    if (!list->count || (list->count >= 8 && !(list->count & (list->count - 1)))) { /* Double the room when full. */
+        Entry *entries = PyMem_Realloc(list->entries, (list->count ? 2 * list->count : 8) * sizeof *entries);
+        if (!entries) return false;
+        list->entries = entries;
+    }
+    list->entries[list->count++] = (Entry){.member = Py_NewRef(tensor)};
+    return list->count <= MAX_TENSORS;
 }
 
 /* A quantized layer keeps its weights in a ScriptObject, not among its parameters or buffers. */
@@ -131,18 +142,19 @@ static bool has_script_object(PyObject *module) {
 }
 
 static bool visit_module(Walk walk, PyObject *module) {
-    if (walk.table == BUFFER_TABLE && has_script_object(module)) return false;
-    return inherits_method(module, NAMED_MODULES) && visit_table(walk, module, walk.table, visit_tensor) &&
-           visit_table(walk, module, MODULE_TABLE, visit_module);
+    if (walk.is_of_buffers && has_script_object(module)) return false;
+    return inherits_method(module, NAMED_MODULES) &&
+           visit_table(walk, module, walk.is_of_buffers ? NAME("_buffers") : NAME("_parameters"), visit_tensor) &&
+           visit_table(walk, module, NAME("_modules"), visit_module);
 }
 
-static bool visit_name(Walk walk, PyObject *name) { return mix_name(walk.list, name), true; }
+static bool visit_name(Walk walk, PyObject *name) { return mix_name(&walk.list->signature, name), true; }
 
 static bool visit_group(Walk walk, PyObject *group) {
     if (!PyDict_CheckExact(group)) return false;
-    PyObject *labels = PyDict_GetItem(group, names[GROUP_NAMES]);
+    PyObject *labels = PyDict_GetItem(group, NAME("param_names"));
     return (!labels || visit_items(walk, labels, visit_name)) &&
-           visit_items(walk, PyDict_GetItem(group, names[GROUP_TENSORS]), visit_tensor);
+           visit_items(walk, PyDict_GetItem(group, NAME("params")), visit_tensor);
 }
 
 static bool visit_target(Walk walk, PyObject *target) {
@@ -151,15 +163,22 @@ static bool visit_target(Walk walk, PyObject *target) {
         if (!inherits_method(target, PARAMETERS) || !inherits_method(target, NAMED_PARAMETERS) ||
             !visit_module(walk, target))
             return false;
-        walk.table = BUFFER_TABLE;
+        walk.is_of_buffers = true;
         return walk.kind != STATE || (inherits_method(target, NAMED_BUFFERS) && visit_module(walk, target));
     }
     if (!PyType_IsSubtype(Py_TYPE(target), (PyTypeObject *)torch.optimizer))
         return visit_items(walk, target, visit_target);
-    PyObject *groups = PyObject_GetAttr(target, names[GROUPS]);
+    PyObject *groups = PyObject_GetAttr(target, NAME("param_groups"));
     bool ok = visit_items(walk, groups, visit_group);
     Py_XDECREF(groups);
     return ok;
+}
+
+/* Visits a pair of a tensor, and a list of tensors or None. */
+static bool visit_pair(Walk walk, PyObject *pair) {
+    PyObject *items = PyTuple_GetItem(pair, 1);
+    return items && visit_tensor(walk, PyTuple_GetItem(pair, 0)) &&
+           (items == Py_None || visit_items(walk, items, visit_tensor));
 }
 
 /* ---- Layouts ---- */
@@ -181,20 +200,18 @@ static bool find_span(const Layout *layout, Span *span) {
     return is_contiguous || !elements;
 }
 
-static size_t call_for_size(PyObject *storage, int name) {
-    PyObject *answer = PyObject_CallMethodObjArgs(storage, names[name], NULL);
+static size_t size_from(PyObject *answer) {
     size_t number = answer ? PyLong_AsSize_t(answer) : 0;
     Py_XDECREF(answer);
-    return PyErr_Occurred() ? 0 : number;
+    return number == SIZE_MAX ? 0 : number;
 }
 
 PyObject *locate_tensor(PyObject *tensor, Layout *layout, Span *span) {
-    PyObject *negated = PyObject_CallFunctionObjArgs(is_neg, tensor, NULL);
-    Py_XDECREF(negated);
-    PyObject *storage = negated == Py_False ? PyObject_CallFunctionObjArgs(storage_of, tensor, NULL) : NULL;
+    PyObject *storage = result_is(CALL(is_neg, tensor), Py_False) ? CALL(storage_of, tensor) : NULL;
     if (!storage) return NULL;
     /* The storage may have been freed or shrunk under its tensor, or have no memory at all. */
-    size_t start = call_for_size(storage, STORAGE_ADDRESS), length = start ? call_for_size(storage, STORAGE_LENGTH) : 0;
+    size_t start = size_from(CALL_METHOD(storage, "data_ptr"));
+    size_t length = start ? size_from(CALL_METHOD(storage, "nbytes")) : 0;
     if (PyErr_Occurred() || torch.table->get_layout(tensor, layout) ||
         layout->device != DLPACK_CPU || !find_span(layout, span) ||
         (span->size && (span->size > length || (size_t)span->data - start > length - span->size)))
@@ -202,88 +219,71 @@ PyObject *locate_tensor(PyObject *tensor, Layout *layout, Span *span) {
     return storage;
 }
 
-static bool add_tensor(TensorList *list, PyObject *tensor, Span *span) {
-    if (!is_plain(tensor) || PyList_Append(list->tensors, tensor)) return false;
+static bool read_entry(Entry *entry, Kind kind) {
+    entry->tensor = kind == GRADIENTS ? PyObject_GetAttr(entry->member, NAME("grad")) : Py_NewRef(entry->member);
+    if (entry->tensor == Py_None) {
+        Py_CLEAR(entry->tensor);
+        return true;
+    }
     Layout layout;
-    PyObject *storage = locate_tensor(tensor, &layout, span);
-    bool ok = storage && is_unambiguous(layout.dtype) && !PyList_Append(list->storages, storage);
-    Py_XDECREF(storage);
-    if (!ok) return false;
-    mix_layout(list, &layout);
-    if (!list->dtype.lanes) list->dtype = layout.dtype;
-    list->mixed |= memcmp(&list->dtype, &layout.dtype, sizeof(Dtype)) != 0;
-    return true;
-}
-
-static bool add_gradient(TensorList *list, PyObject *parameter, Span *span) {
-    PyObject *gradient = PyObject_GetAttr(parameter, names[GRAD]);
-    mix_number(list, gradient == Py_None);
-    bool ok = gradient && (gradient == Py_None || add_tensor(list, gradient, span));
-    Py_XDECREF(gradient);
-    return ok;
+    if (!entry->tensor || !is_plain(entry->tensor) ||
+        !(entry->storage = locate_tensor(entry->tensor, &layout, &entry->span)))
+        return false;
+    entry->dtype = layout.dtype, entry->row_hash = hash_row(&layout), entry->rows = layout.ndim ? layout.shape[0] : -1;
+    return is_unambiguous(layout.dtype);
 }
 
 /* ---- Overlap ---- */
 
 static int by_address(const void *left, const void *right) {
-    const Span *a = *(Span *const *)left, *b = *(Span *const *)right;
-    if (a->data != b->data) return (size_t)a->data < (size_t)b->data ? -1 : 1;
+    const Entry *a = *(Entry *const *)left, *b = *(Entry *const *)right;
+    if (a->span.data != b->span.data) return (size_t)a->span.data < (size_t)b->span.data ? -1 : 1;
     return a < b ? -1 : a > b;
 }
 
 /* Empties the span of a tensor that is listed again, as a tied parameter is. Returns false for any other overlap. */
-static bool drop_repeats(TensorList *list, Span **sorted) {
+static bool drop_repeats(TensorList *list) {
+    Entry **sorted = PyMem_New(Entry *, list->count);
     size_t count = 0;
-    for (Span *span = list->spans; span < list->spans + list->count; span++)
-        if (span->size) sorted[count++] = span;
-    qsort(sorted, count, sizeof *sorted, by_address);
-    for (size_t at = 1, last = 0; at < count; at++) {
-        if ((size_t)sorted[at]->data >= (size_t)sorted[last]->data + sorted[last]->size) {
-            last = at;
-            continue;
-        }
-        Py_ssize_t first = sorted[last] - list->spans, repeat = sorted[at] - list->spans;
-        if (PyList_GetItem(list->members, first) != PyList_GetItem(list->members, repeat)) return false;
-        sorted[at]->size = 0;
+    bool ok = sorted;
+    for (Entry *entry = list->entries; ok && entry < list->entries + list->count; entry++)
+        if (entry->span.size) sorted[count++] = entry;
+    if (ok) qsort(sorted, count, sizeof *sorted, by_address);
+    for (size_t at = 1, last = 0; ok && at < count; at++) {
+        if ((size_t)sorted[at]->span.data >= (size_t)sorted[last]->span.data + sorted[last]->span.size) last = at;
+        else ok = sorted[at]->member == sorted[last]->member, sorted[at]->span.size = 0;
     }
-    return true;
+    PyMem_Free(sorted);
+    return ok;
 }
 
 bool tensor_list_read(TensorList *list, PyObject *target, Kind kind) {
-    Walk walk = {list, kind, PARAMETER_TABLE, 0};
-    if (!(list->members = PyList_New(0)) || !(list->tensors = PyList_New(0)) ||
-        !(list->storages = PyList_New(0)) ||
-        !(kind == GRADIENTS || kind == STATE ? visit_target : visit_tensor)(walk, target))
-        return false;
-    size_t count = list->count = (size_t)PyList_Size(list->members);
-    /* After the spans comes room for a pointer to each, which `drop_repeats` sorts. */
-    if (count > MAX_TENSORS || !(list->spans = PyMem_Calloc(count, sizeof(Span) + sizeof(Span *))))
-        return false;
-    for (size_t at = 0; at < count; at++) {
-        PyObject *member = PyList_GetItem(list->members, (Py_ssize_t)at);
-        if (!(kind == GRADIENTS ? add_gradient : add_tensor)(list, member, &list->spans[at]))
-            return false;
-    }
-    if (!drop_repeats(list, (Span **)(list->spans + count))) return false;
-    for (size_t at = 0; at < count; at++) {
-        mix_number(list, list->spans[at].size);
-        list->bytes += list->spans[at].size;
+    Walk walk = {list, kind, false, 0};
+    if (!(kind <= STATE ? visit_target : kind >= ALL_GATHERED ? visit_pair : visit_tensor)(walk, target)) return false;
+    for (size_t at = 0; at < list->count; at++)
+        if (!read_entry(&list->entries[at], kind)) return false;
+    if (list->count > 1 && !drop_repeats(list)) return false;
+    for (size_t at = 0; at < list->count; at++) {
+        mix_entry(&list->signature, &list->entries[at]);
+        list->bytes += list->entries[at].span.size;
     }
     return list->bytes > 0;
 }
 
-PyObject *spans_to_pairs(const TensorList *list) {
-    PyObject *pairs = PyList_New((Py_ssize_t)list->count);
-    for (size_t at = 0; pairs && at < list->count; at++) {
-        PyObject *pair = span_to_pair(list->spans[at]);
-        if (!pair || PyList_SetItem(pairs, (Py_ssize_t)at, pair)) Py_CLEAR(pairs);
+PyObject *collect(const Entry *first, const Entry *end, size_t offset) {
+    PyObject *objects = PyList_New(0);
+    for (; objects && first < end; first++) {
+        PyObject *object = *(PyObject **)((char *)first + offset);
+        if (object && PyList_Append(objects, object)) Py_CLEAR(objects);
     }
-    return pairs;
+    return objects;
 }
 
 void tensor_list_release(TensorList *list) {
-    Py_XDECREF(list->members);
-    Py_XDECREF(list->tensors);
-    Py_XDECREF(list->storages);
-    PyMem_Free(list->spans);
+    for (size_t at = 0; at < list->count; at++) {
+        Py_DECREF(list->entries[at].member);
+        Py_XDECREF(list->entries[at].tensor);
+        Py_XDECREF(list->entries[at].storage);
+    }
+    PyMem_Free(list->entries);
 }

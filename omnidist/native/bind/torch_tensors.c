@@ -1,19 +1,18 @@
 /* Describes plain tensors for sending, and creates tensors over received buffers, by DLPack. */
 #include "torch_tensors.h"
 
-/* In the order of `_DTYPES` in arrays/message_codec.py. */
+/* In the order of `_DTYPES` in arrays/codec.py. */
 static const Dtype dtypes[] = {
     {DLPACK_FLOAT, 32, 1}, {DLPACK_INT, 64, 1}, {DLPACK_UINT, 8, 1}, {DLPACK_BOOL, 8, 1},
     {DLPACK_FLOAT, 64, 1}, {DLPACK_FLOAT, 16, 1}, {DLPACK_BFLOAT, 16, 1}, {DLPACK_INT, 32, 1},
     {DLPACK_INT, 16, 1}, {DLPACK_INT, 8, 1},
 };
 #define DTYPES ((Py_ssize_t)(sizeof dtypes / sizeof *dtypes))
-static PyObject *torch_dtypes, *dtype_name;
+static PyObject *torch_dtypes;
 PyObject *pickle_loads;
 
 static PyObject *py_register_dtypes(PyObject *Py_UNUSED(module), PyObject *known) {
     if (!torch.table || !PyTuple_Check(known) || PyTuple_Size(known) != DTYPES) return value_error("see _native.pyi");
-    if (!(dtype_name = PyUnicode_InternFromString("dtype"))) return NULL;
     PyObject *pickle = PyImport_ImportModule("pickle");
     pickle_loads = pickle ? PyObject_GetAttrString(pickle, "loads") : NULL;
     Py_XDECREF(pickle);
@@ -24,7 +23,7 @@ static PyObject *py_register_dtypes(PyObject *Py_UNUSED(module), PyObject *known
 
 /* Returns the tensor's index in `dtypes`, or DTYPES if none. It asks torch, since DLPack calls 4-bit integers bytes. */
 static Py_ssize_t dtype_of(PyObject *tensor) {
-    PyObject *dtype = PyObject_GetAttr(tensor, dtype_name);
+    PyObject *dtype = PyObject_GetAttr(tensor, NAME("dtype"));
     Py_XDECREF(dtype);
     Py_ssize_t code = 0;
     while (code < DTYPES && PyTuple_GetItem(torch_dtypes, code) != dtype) code++;
@@ -81,33 +80,35 @@ static bool read_meta(Span *metas, TensorMeta *meta) {
     return true;
 }
 
-PyObject *tensor_from_buffer(PyObject *buffer, Span *metas) {
-    TensorMeta meta;
-    if (!torch_dtypes || !PyByteArray_Check(buffer) || !read_meta(metas, &meta))
-        return value_error("this is not a tensor's metadata and data");
-    Span data = {PyByteArray_AsString(buffer), (size_t)PyByteArray_Size(buffer)};
-    const size_t ndim = (size_t)meta.ndim;
-    const bool copies = (size_t)data.data % ALIGNMENT || !data.size;
+PyObject *tensor_over(PyObject *owner, Span data, Dtype dtype, size_t ndim, const int64_t *lengths) {
+    const bool copies = !owner || (size_t)data.data % ALIGNMENT || !data.size;
     Wrapper *wrapper = malloc(sizeof *wrapper + (2 * ndim + 1) * sizeof(int64_t) +
                               (copies ? data.size + ALIGNMENT : 0));
     if (!wrapper) return PyErr_NoMemory();
     int64_t *shape = wrapper->axes, *strides = shape + ndim, stride = 1;
     bool overflows = false, is_empty = false;
     for (size_t axis = ndim; axis--;) {
-        shape[axis] = meta.shape[axis];
+        shape[axis] = lengths[axis];
         strides[axis] = stride;
         is_empty |= !shape[axis];
         overflows |= shape[axis] < 0 || __builtin_mul_overflow(stride, shape[axis] ? shape[axis] : 1, &stride);
     }
-    const Dtype dtype = dtypes[meta.dtype];
     if (overflows || data.size % (dtype.bits / 8) || data.size / (dtype.bits / 8) != (is_empty ? 0 : (size_t)stride))
         return free(wrapper), value_error("the data does not fit the tensor's metadata");
     char *tail = (char *)(strides + ndim);
     if (copies) data.data = memcpy(tail + -(size_t)tail % ALIGNMENT, data.data, data.size);
-    wrapper->managed = (Managed){DLPACK_MAJOR, 0, copies ? NULL : Py_NewRef(buffer), free_wrapper, 0,
+    wrapper->managed = (Managed){DLPACK_MAJOR, 0, copies ? NULL : Py_NewRef(owner), free_wrapper, 0,
                                  {data.data, DLPACK_CPU, 0, (int32_t)ndim, dtype, shape, strides, 0}};
     void *tensor;
     return torch.table->to_tensor(&wrapper->managed, &tensor) ? NULL : tensor;
+}
+
+PyObject *tensor_from_buffer(PyObject *buffer, Span *metas) {
+    TensorMeta meta;
+    if (!torch_dtypes || !PyByteArray_Check(buffer) || !read_meta(metas, &meta))
+        return value_error("this is not a tensor's metadata and data");
+    const Span data = {PyByteArray_AsString(buffer), (size_t)PyByteArray_Size(buffer)};
+    return tensor_over(buffer, data, dtypes[meta.dtype], (size_t)meta.ndim, meta.shape);
 }
 
 static PyObject *py_tensor_from_buffer(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
@@ -117,10 +118,14 @@ static PyObject *py_tensor_from_buffer(PyObject *Py_UNUSED(module), PyObject *co
 
 static PyObject *py_read_state(PyObject *Py_UNUSED(module), PyObject *target) {
     TensorList list = {0};
-    PyObject *pairs = torch.table && tensor_list_read(&list, target, STATE) ? spans_to_pairs(&list) : NULL;
-    PyObject *answer = pairs ? Py_BuildValue("KNOO", (unsigned long long)list.signature, pairs,
-                                             list.tensors, list.storages)
-                             : not_implemented();
+    PyObject *pairs = torch.table && tensor_list_read(&list, target, STATE) ? PyList_New(0) : NULL;
+    for (size_t at = 0; pairs && at < list.count; at++)
+        if (!append_new(pairs, span_to_pair(list.entries[at].span))) Py_CLEAR(pairs);
+    const Entry *first = list.entries, *end = first + list.count;
+    PyObject *answer = !pairs ? not_implemented()
+                              : Py_BuildValue("KNNN", (unsigned long long)list.signature, pairs,
+                                              collect(first, end, offsetof(Entry, tensor)),
+                                              collect(first, end, offsetof(Entry, storage)));
     tensor_list_release(&list);
     return answer;
 }

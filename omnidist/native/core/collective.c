@@ -1,4 +1,4 @@
-/* Runs reduce, broadcast, gather, scatter, all-to-all-v and all-gather over shared memory.
+/* Runs reduce, broadcast and all-to-all-v over shared memory.
  * In each step of a collective, a rank fills one of its two slots (buffers), waits for all ranks, and reads theirs. */
 #define _GNU_SOURCE
 #include "collective.h"
@@ -11,8 +11,9 @@ _Atomic bool channels_poll_early;
 typedef struct {
     uint64_t signature;
     uint64_t bytes;
-    double weight;
-    uint64_t checksum;
+    union { double weight; uint64_t checksum; };
+    uint32_t stride;             /* In an all-to-all-v, the distance between the receivers' blocks; 0 if they share one. */
+    uint32_t lengths[MAX_RANKS]; /* of those blocks */
     _Alignas(CACHE_LINE) char data[SLOT_BYTES];
 } Slot;
 
@@ -210,7 +211,7 @@ Status channel_reduce(Channel *channel, uint64_t signature, const Span *spans, c
     return status;
 }
 
-/* ---- Broadcast, gather and scatter, all-to-all-v and all-gather ---- */
+/* ---- Broadcast and all-to-all-v ---- */
 
 Status channel_broadcast(Channel *channel, uint64_t signature, const Span *spans, size_t bytes,
                          int source) {
@@ -227,34 +228,6 @@ Status channel_broadcast(Channel *channel, uint64_t signature, const Span *spans
     return DONE;
 }
 
-/* In both directions the data passes through the slots of the non-root ranks. The root may write to those slots only
- * once it knows that their owners are in the same call, so the first step carries no data. */
-Status channel_gather_scatter(Channel *channel, uint64_t signature, const Span *spans, const size_t *lengths,
-                              int root, bool to_root) {
-    const bool is_root = channel->rank == root, sends = is_root != to_root;
-    const int first = is_root ? 0 : channel->rank, end = is_root ? channel->size : first + 1;
-    Cursor cursors[MAX_RANKS], next = {spans, 0};
-    for (int rank = first; rank < end; rank++) {
-        cursors[rank] = next;
-        cursor_skip(&next, lengths[rank]);
-    }
-    size_t longest = 0;
-    for (int rank = 0; rank < channel->size; rank++)
-        if (lengths[rank] > longest) longest = lengths[rank];
-
-    Status status = first_step(channel, signature, longest, true);
-    for (size_t at = 0; status == DONE && at < longest; at += channel->chunk_bytes) {
-        for (int rank = first; sends && rank < end; rank++)
-            cursor_pack(&cursors[rank], slot(channel, rank, channel->step + 1)->data,
-                        slice_length(lengths[rank], at, channel->chunk_bytes));
-        status = run_step(channel);
-        for (int rank = first; !sends && status == DONE && rank < end; rank++)
-            cursor_unpack(&cursors[rank], recv_slot(channel, rank)->data,
-                          slice_length(lengths[rank], at, channel->chunk_bytes));
-    }
-    return status;
-}
-
 /* Hashes one transfer. The sender adds the hash to its checksum and the receiver subtracts it, so
  * the checksums add up to 0 if all ranks agree on the lengths. */
 static uint64_t checksum_term(int sender, int receiver, size_t bytes) {
@@ -264,93 +237,71 @@ static uint64_t checksum_term(int sender, int receiver, size_t bytes) {
     return mixed ^ mixed >> 29;
 }
 
-/* Returns the part of a slot that is meant for `receiver`. With `same_for_all`, all receivers share one block. */
-static char *peer_block(Slot *slot, const Alltoallv *streams, int receiver) {
-    return slot->data + (streams->same_for_all ? 0 : (size_t)receiver * streams->block_bytes);
+/* Copies the next block of each stream to this rank's slot. Returns whether any stream goes on after that. */
+static bool fill_blocks(Channel *channel, Alltoallv *exchange) {
+    Slot *slot = send_slot(channel);
+    int receivers = 0;
+    for (int rank = 0; rank < channel->size; rank++) receivers += rank != channel->rank && exchange->out[rank].left;
+    const bool shares = exchange->same_for_all || receivers <= 1;
+    const size_t block = shares ? channel->chunk_bytes : channel->chunk_bytes / channel->size / CACHE_LINE * CACHE_LINE;
+    bool has_more = false, is_filled = false;
+    slot->stride = shares ? 0 : (uint32_t)block;
+    for (int rank = 0; rank < channel->size; rank++) {
+        Stream *stream = &exchange->out[rank];
+        const size_t length = slot->lengths[rank] = rank == channel->rank ? 0 : (uint32_t)min_size(stream->left, block);
+        if (!length) continue;
+        if (!is_filled) copy_to_slot(channel, &stream->cursor, slot->data + rank * slot->stride, length);
+        is_filled = shares;
+        has_more |= (stream->left -= length) > 0;
+    }
+    return has_more;
 }
 
-static Status first_alltoallv_step(Channel *channel, Alltoallv *streams) {
-    send_slot(channel)->checksum = streams->checksum;
-    Status status = first_step(channel, streams->signature, streams->longest, false);
+Status channel_alltoallv_step(Channel *channel, Alltoallv *exchange) {
+    send_slot(channel)->checksum = exchange->checksum;
+    const bool has_more = fill_blocks(channel, exchange);
+    send_slot(channel)->bytes = has_more;
+    Status status = exchange->has_begun ? run_step(channel) : first_step(channel, exchange->signature, has_more, false);
     uint64_t total = 0;
+    exchange->has_begun = true, exchange->has_more = false;
     for (int rank = 0; status == DONE && rank < channel->size; rank++) {
         total += recv_slot(channel, rank)->checksum;
-        if (recv_slot(channel, rank)->bytes > streams->longest) streams->longest = recv_slot(channel, rank)->bytes;
+        exchange->has_more |= recv_slot(channel, rank)->bytes;
     }
     return total ? MISMATCH : status;
 }
 
-Status channel_alltoallv_step(Channel *channel, Alltoallv *streams) {
-    const size_t at = streams->moved, size = (size_t)channel->size;
-    if (!at) {
-        streams->block_bytes = channel->chunk_bytes / (streams->same_for_all ? 1 : size) / CACHE_LINE * CACHE_LINE;
-        streams->lengths[channel->rank] = streams->longest = 0;
-        for (size_t rank = 0; rank < size; rank++)
-            if (streams->lengths[rank] > streams->longest) streams->longest = streams->lengths[rank];
-    }
-    for (int rank = 0; rank < channel->size; rank++) {
-        size_t length = slice_length(streams->lengths[rank], at, streams->block_bytes);
-        copy_to_slot(channel, &streams->cursors[rank], peer_block(send_slot(channel), streams, rank), length);
-        if (length && streams->same_for_all) break;
-    }
-    streams->moved += streams->block_bytes;
-    return at ? run_step(channel) : first_alltoallv_step(channel, streams);
-}
-
-const char *channel_received_block(const Channel *channel, const Alltoallv *streams, int sender) {
-    return peer_block(recv_slot(channel, sender), streams, channel->rank);
-}
-
-Status channel_alltoallv(Channel *channel, uint64_t signature, const Span *out, const Span *in, bool same_for_all) {
+bool channel_alltoallv_deliver(const Channel *channel, Alltoallv *exchange, Sink *sink, void *context) {
     const int me = channel->rank;
-    Alltoallv streams; /* no initialiser: that would clear the streams of all possible ranks */
-    streams.signature = signature, streams.same_for_all = same_for_all, streams.checksum = streams.moved = 0;
+    /* What this rank sends to itself bypasses the slots. It moves a chunk in each step, and the rest in the last. */
+    Stream *own = &exchange->out[me];
+    for (size_t end = exchange->has_more ? own->left - min_size(own->left, channel->chunk_bytes) : 0; own->left > end;) {
+        const Span piece = cursor_next(&own->cursor, own->left - end);
+        own->left -= piece.size;
+        if (!sink(context, me, piece)) return false;
+    }
     for (int rank = 0; rank < channel->size; rank++) {
-        streams.checksum += checksum_term(me, rank, out[rank].size) - checksum_term(rank, me, in[rank].size);
-        streams.cursors[rank] = (Cursor){&out[rank], 0}, streams.lengths[rank] = out[rank].size;
+        Slot *slot = recv_slot(channel, rank);
+        const Span block = {slot->data + me * slot->stride, slot->lengths[me]};
+        if (block.size && !sink(context, rank, block)) return false;
     }
+    return true;
+}
+
+static bool fill_stream(void *streams, int sender, Span piece) {
+    return cursor_unpack(&((Stream *)streams)[sender].cursor, piece.data, piece.size), true;
+}
+
+Status channel_alltoallv(Channel *channel, Alltoallv *exchange, Stream *in) {
+    for (int rank = 0; rank < channel->size; rank++)
+        exchange->checksum += checksum_term(channel->rank, rank, exchange->out[rank].left) -
+                              checksum_term(rank, channel->rank, in[rank].left);
     do {
-        const size_t at = streams.moved;
-        Status status = channel_alltoallv_step(channel, &streams);
+        Status status = channel_alltoallv_step(channel, exchange);
         if (status != DONE) return status;
-        for (int rank = 0; rank < channel->size; rank++) {
-            /* What this rank sends to itself is copied one block per step too, and all the rest in the last step. */
-            size_t length = slice_length(
-                in[rank].size, at, rank == me && streams.moved >= streams.longest ? SIZE_MAX : streams.block_bytes);
-            if (!length || (rank == me && in[me].data == out[me].data)) continue;
-            copy_bytes(in[rank].data + at,
-                       rank == me ? out[me].data + at : channel_received_block(channel, &streams, rank), length);
-        }
-    } while (streams.moved < streams.longest);
+        channel_alltoallv_deliver(channel, exchange, fill_stream, in);
+    } while (exchange->has_more);
     return DONE;
-}
-
-static void stage_chunk(Channel *channel, Span own, size_t at) {
-    size_t length = slice_length(own.size, at, channel->chunk_bytes);
-    if (length) memcpy(send_slot(channel)->data, own.data + at, length);
-}
-
-Status channel_all_gather_sizes(Channel *channel, uint64_t signature, Span own, Span *payloads) {
-    stage_chunk(channel, own, 0);
-    Status status = first_step(channel, signature, own.size, false);
-    for (int rank = 0; status == DONE && rank < channel->size; rank++)
-        payloads[rank].size = recv_slot(channel, rank)->bytes;
-    return status;
-}
-
-Status channel_all_gather_data(Channel *channel, Span own, const Span *payloads) {
-    for (size_t at = 0;;) {
-        bool more = false;
-        for (int rank = 0; rank < channel->size; rank++) {
-            size_t length = slice_length(payloads[rank].size, at, channel->chunk_bytes);
-            if (length) memcpy(payloads[rank].data + at, recv_slot(channel, rank)->data, length);
-            more |= at + length < payloads[rank].size;
-        }
-        if (!more) return DONE;
-        at += channel->chunk_bytes;
-        stage_chunk(channel, own, at);
-        if (run_step(channel) == ABORTED) return ABORTED;
-    }
 }
 
 /* ---- The arrival counter. It guards no other memory, so relaxed order is enough. ---- */

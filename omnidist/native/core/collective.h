@@ -45,35 +45,30 @@ Status channel_reduce(Channel *channel, uint64_t signature, const Span *spans, c
 Status channel_broadcast(Channel *channel, uint64_t signature, const Span *spans, size_t bytes,
                          int source);
 
-/* Gatherv or scatterv: moves lengths[rank] bytes from each rank to the root, or the other way. The
- * root's spans hold all those bytes in rank order, and lengths[root] is 0. */
-Status channel_gather_scatter(Channel *channel, uint64_t signature, const Span *spans, const size_t *lengths,
-                              int root, bool to_root);
-
-/* The state of an all-to-all-v, in which each rank sends a stream of bytes to each other rank. The caller fills in the
- * fields down to `lengths`, and sets `moved` to 0. `checksum` is the hashes of the lengths that this rank sends, minus
- * the hashes of those that it expects, so the ranks' checksums cancel out if all agree on the lengths. */
+/* The state of an all-to-all-v, in which each rank sends a stream of bytes to each rank. The caller sets it up with
+ * `alltoallv_begin`, and then fills in `out`. */
 typedef struct {
     uint64_t signature;
     uint64_t checksum; /* The result is MISMATCH unless the sum over all ranks is 0. */
-    bool same_for_all; /* A rank sends the same bytes to all its receivers. Every rank must pass the same value. */
-    Cursor cursors[MAX_RANKS];
-    size_t lengths[MAX_RANKS]; /* by receiver; this rank's own is ignored */
-
-    size_t moved, longest, block_bytes; /* The exchange is over when `moved` reaches `longest`. */
+    bool same_for_all; /* The streams in `out` that are not empty are all the same. */
+    bool has_begun, has_more;
+    Stream out[MAX_RANKS]; /* by receiver */
 } Alltoallv;
 
-/* Moves the next block of every stream. A received block stays valid until the next step. */
-Status channel_alltoallv_step(Channel *channel, Alltoallv *streams);
-const char *channel_received_block(const Channel *channel, const Alltoallv *streams, int sender);
+/* Unlike an initialiser, this does not clear the streams of all possible ranks. */
+static inline void alltoallv_begin(Alltoallv *exchange, uint64_t signature, bool same_for_all) {
+    exchange->signature = signature, exchange->checksum = 0, exchange->same_for_all = same_for_all;
+    exchange->has_begun = false;
+}
 
-/* Copies each rank's out[receiver] to that receiver's in[sender]. Returns MISMATCH if the two lengths differ. */
-Status channel_alltoallv(Channel *channel, uint64_t signature, const Span *out, const Span *in, bool same_for_all);
+/* Moves all streams into `in`, by sender. Returns MISMATCH if any sender and its receiver disagree on a length. */
+Status channel_alltoallv(Channel *channel, Alltoallv *exchange, Stream *in);
 
-/* An all-gather has two halves, so that the caller can allocate in between. The first sets
- * payloads[rank].size for every rank, and the second fills payloads[rank].data. */
-Status channel_all_gather_sizes(Channel *channel, uint64_t signature, Span own, Span *payloads);
-Status channel_all_gather_data(Channel *channel, Span own, const Span *payloads);
+/* For receivers that do not know the lengths: `step` moves the next block of every stream, and `deliver` passes what
+ * has arrived to `sink`, until that returns false. Call both in turn while `has_more` is set. */
+typedef bool Sink(void *context, int sender, Span piece);
+Status channel_alltoallv_step(Channel *channel, Alltoallv *exchange);
+bool channel_alltoallv_deliver(const Channel *channel, Alltoallv *exchange, Sink *sink, void *context);
 
 /* The arrival counter: a rank records the round that it has reached, and any rank can count the ranks in a round. */
 void channel_mark_arrival(const Channel *channel, uint32_t round);

@@ -16,6 +16,7 @@ typedef float f32 __attribute__((aligned(1)));
 typedef double f64 __attribute__((aligned(1)));
 typedef int64_t i64 __attribute__((aligned(1)));
 typedef int32_t i32 __attribute__((aligned(1)));
+typedef uint16_t u16 __attribute__((aligned(1)));
 
 /* Defines name(reducer, out, bytes). The expression NEXT combines the accumulator acc[i] with x[i]
  * of the current source. The expression LAST gives the result. */
@@ -140,13 +141,13 @@ DEFINE_MEAN(f64, double)
     case TYPE * 16 + MEAN: mean_##T(reducer, out, copy, bytes, false, false); return; \
     case TYPE * 16 + IDEMPOTENT_MEAN: mean_##T(reducer, out, copy, bytes, false, true); return;
 
-INLINE void dispatch(const Reducer *reducer, char *out, char *copy, size_t bytes) {
-    if (reducer->type == FLOAT32 && reducer->op == MEAN && reducer->equal_weights &&
+INLINE void dispatch(const Reducer *reducer, Type type, char *out, char *copy, size_t bytes) {
+    if (type == FLOAT32 && reducer->op == MEAN && reducer->equal_weights &&
         !(reducer->count & (reducer->count - 1))) {
         mean_f32(reducer, out, copy, bytes, true, false); /* the usual case for gradients */
         return;
     }
-    switch (reducer->type * 16 + reducer->op) {
+    switch (type * 16 + reducer->op) {
         FLOAT_CASES(FLOAT32, f32)
         FLOAT_CASES(FLOAT64, f64)
         COMMON_CASES(INT32, i32) CASE(INT32, SUM, sum_i32)
@@ -156,28 +157,69 @@ INLINE void dispatch(const Reducer *reducer, char *out, char *copy, size_t bytes
     if (copy) memcpy(copy, out, bytes);
 }
 
-#ifdef __x86_64__
-__attribute__((target("avx2")))
-static void dispatch_avx2(const Reducer *reducer, char *out, char *copy, size_t bytes) {
-    dispatch(reducer, out, copy, bytes);
-}
-#endif
+/* ---- Types of 16 bits. The conversions have no branches, so that they vectorize. They round to the nearest even. ---- */
 
-void reduce_into(const Reducer *reducer, char *out, char *copy, size_t bytes) {
-#ifdef __x86_64__
-    if (__builtin_cpu_supports("avx2")) {
-        dispatch_avx2(reducer, out, copy, bytes);
-        return;
+typedef union { float real; uint32_t bits; } Word;
+
+INLINE float widen(uint32_t bits, Type type) {
+    if (type == BFLOAT16) return (Word){.bits = bits << 16}.real;
+    const uint32_t rest = bits & 0x7FFF; /* Multiplying corrects the exponent's bias, for subnormals too. */
+    const Word size = {(Word){.bits = rest << 13}.real * 0x1p112f};
+    return (Word){.bits = size.bits | (rest >= 0x7C00) * 0x7F800000u | (bits & 0x8000) << 16}.real;
+}
+
+INLINE uint16_t narrow(float value, Type type) {
+    const uint32_t bits = (Word){value}.bits, size = bits & 0x7FFFFFFF; /* The only NaN that a result can be is NAN. */
+    if (type == BFLOAT16) return (uint16_t)((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
+    /* Adding a half leaves the bits of a subnormal result at the end of the mantissa. */
+    const uint32_t small = (Word){(Word){.bits = size}.real + 0.5f}.bits - (Word){0.5f}.bits;
+    const uint32_t normal = (size - (112u << 23) + 0xFFF + (size >> 13 & 1)) >> 13, is_small = -(size < 113u << 23);
+    const uint32_t finite = (small & is_small) | (normal & ~is_small);
+    return (uint16_t)((bits >> 16 & 0x8000) | (finite < 0x7C00 ? finite : 0x7C00) | (size > 0x7F800000) * 0x200);
+}
+
+INLINE void reduce_widened(Reducer *reducer, Type type, char *out, char *copy, size_t bytes) {
+    const int count = reducer->count;
+    const size_t most = count <= 32 ? 512 : 32; /* elements of each source: few enough for the first-level cache */
+    const char *sources[MAX_RANKS];
+    memcpy(sources, reducer->sources, (size_t)count * sizeof *sources);
+    for (size_t at = 0, n; at < bytes; at += 2 * n) {
+        n = (bytes - at) / 2 < most ? (bytes - at) / 2 : most;
+        for (int source = 0; source < count; source++) {
+            float *wide = reducer->widened + source * most;
+            FOR_EACH wide[i] = widen(((const u16 *)(sources[source] + at))[i], type);
+            reducer->sources[source] = (const char *)wide;
+        }
+        dispatch(reducer, FLOAT32, (char *)reducer->widened, NULL, 4 * n);
+        FOR_EACH ((u16 *)(out + at))[i] = narrow(reducer->widened[i], type);
     }
-#endif
-    dispatch(reducer, out, copy, bytes);
+    if (copy) memcpy(copy, out, bytes);
 }
 
-size_t type_size(Type type) { return type == FLOAT32 || type == INT32 ? 4 : 8; }
+INLINE void reduce_any(Reducer *reducer, char *out, char *copy, size_t bytes) {
+    if (reducer->type == FLOAT16) reduce_widened(reducer, FLOAT16, out, copy, bytes);
+    else if (reducer->type == BFLOAT16) reduce_widened(reducer, BFLOAT16, out, copy, bytes);
+    else dispatch(reducer, reducer->type, out, copy, bytes);
+}
+
+#ifdef __x86_64__
+__attribute__((target("avx2"))) static void reduce_with_avx2(Reducer *reducer, char *out, char *copy, size_t bytes) {
+    reduce_any(reducer, out, copy, bytes);
+}
+#endif
+
+void reduce_into(Reducer *reducer, char *out, char *copy, size_t bytes) {
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx2")) return reduce_with_avx2(reducer, out, copy, bytes);
+#endif
+    reduce_any(reducer, out, copy, bytes);
+}
+
+size_t type_size(Type type) { return type >= FLOAT16 ? 2 : type == FLOAT32 || type == INT32 ? 4 : 8; }
 
 bool can_reduce(int type, int op) {
     if (type == INT64 || type == INT32) return op == SUM || (op >= MIN && op <= (type == INT64 ? BXOR : PRODUCT));
-    return (type == FLOAT32 || type == FLOAT64) && op >= SUM && op <= PRODUCT;
+    return type >= FLOAT32 && type <= BFLOAT16 && op >= SUM && op <= PRODUCT;
 }
 
 void scale_weights(Reducer *reducer) {

@@ -14,6 +14,13 @@ typedef struct {
     size_t offset;
 } Cursor;
 
+typedef struct {
+    Cursor cursor;
+    size_t left; /* the number of bytes from the cursor to the end */
+} Stream;
+
+static inline Stream stream_of(const Span *span) { return (Stream){{span, 0}, span->size}; }
+
 static inline size_t min_size(size_t a, size_t b) { return a < b ? a : b; }
 
 /* Copies like memcpy. On AMD's Zen, glibc's long copy takes four times as long if the target lies a
@@ -50,6 +57,6 @@ static inline void cursor_pack(Cursor *cursor, char *to, size_t bytes) {
 static inline void cursor_unpack(Cursor *cursor, const char *from, size_t bytes) {
     for (Span piece; bytes; from += piece.size, bytes -= piece.size) {
         piece = cursor_next(cursor, bytes);
-        copy_bytes(piece.data, from, piece.size);
+        if (piece.data != from) copy_bytes(piece.data, from, piece.size);
     }
 }

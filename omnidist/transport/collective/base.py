@@ -2,8 +2,9 @@
 
 from datetime import timedelta
 from enum import IntEnum
-from typing import NoReturn, Protocol
+from typing import Any, Literal, NoReturn, Protocol
 
+from omnidist.transport.payload import Payload, copy_payload, payload_length
 from omnidist.transport.spans import Spans
 
 EVERYONE = -1  # as a root: every rank gets the result. The same as in native/core/collective.h
@@ -20,6 +21,7 @@ class Accumulator(IntEnum):
     FLOAT32 = 0
     FLOAT64 = 1
     INT64 = 2
+    INT32 = 3
 
 
 class Op(IntEnum):
@@ -57,15 +59,14 @@ class WaitHandler(Protocol):
 
 
 class Transport(Protocol):
-    """Moves a group's data, in four kinds of exchange that every rank must enter.
+    """Moves a group's data, in three kinds of exchange that every rank must enter.
 
     Each rank passes a 64-bit signature of what it is doing. If the signatures differ, every rank
-    gets None (or False), nothing has been written, and the transport is still usable.
+    gets None, nothing has been written, and the transport is still usable.
     """
 
     name: str
     counter: ArrivalCounter
-    channel: object  # the C extension's channel, if it carries whole exchanges; else None
 
     def seconds_waited(self) -> float:
         """Return the time spent so far in waiting for other ranks, as opposed to moving data."""
@@ -82,19 +83,19 @@ class Transport(Protocol):
     ) -> float | None:
         """Reduce into the root's spans, leaving out ranks of weight 0. Return the weights' sum."""
 
-    def broadcast(self, signature: int, spans: Spans, source: int, /) -> bool:
+    def broadcast(self, signature: int, spans: Spans, source: int, /) -> Literal[True] | None:
         """Overwrite every rank's spans with the source's data."""
 
-    def gather_scatter(
-        self, signature: int, spans: Spans, lengths: list[int], root: int, to_root: bool, /
-    ) -> bool:
-        """Move each rank's data to the root if `to_root` (gatherv), or else from it (scatterv).
+    def alltoallv(
+        self, signature: int, sent: list[Payload], received: list[Payload] | None = None, /
+    ) -> Any:
+        """Send `sent[rank]` to each rank, or `sent[0]` to all if it is the only payload.
 
-        The root's spans hold all the other ranks' data in rank order, and `lengths[root]` is 0.
+        If the payloads that are not empty are all one object, a transport may move it only once.
+        Without `received`, return a list of new buffers from each rank: one for each that it sent.
+        Otherwise fill `received[rank]` with each rank's bytes, and return True. It then counts as
+        a mismatch if a sender and its receiver disagree on a length. All ranks must choose alike.
         """
-
-    def all_gather(self, signature: int, payload: bytes, /) -> list[bytearray] | None:
-        """Return every rank's payload. Their lengths may differ."""
 
     def close(self) -> None:
         """Free memory, sockets and threads without waiting for peers, even after a failed wait."""
@@ -104,7 +105,6 @@ class LoneTransport:
     """The transport of a group of one rank, whose data is already the result."""
 
     name = "lone"
-    channel: object = None
 
     def __init__(self) -> None:
         self.counter: ArrivalCounter = self
@@ -130,16 +130,18 @@ class LoneTransport:
     ) -> float:
         return weight
 
-    def broadcast(self, signature: int, spans: Spans, source: int) -> bool:
+    def broadcast(self, signature: int, spans: Spans, source: int) -> Literal[True]:
         return True
 
-    def gather_scatter(
-        self, signature: int, spans: Spans, lengths: list[int], root: int, to_root: bool
-    ) -> bool:
+    def alltoallv(
+        self, signature: int, sent: list[Payload], received: list[Payload] | None = None
+    ) -> Any:
+        if received is None:
+            return [copy_payload(sent[0], None)]
+        if payload_length(sent[0]) != payload_length(received[0]):
+            return None
+        copy_payload(sent[0], received[0])
         return True
-
-    def all_gather(self, signature: int, payload: bytes) -> list[bytearray]:
-        return [bytearray(payload)]
 
     def close(self) -> None:
         pass

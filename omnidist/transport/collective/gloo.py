@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from itertools import accumulate, chain, pairwise, starmap
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +27,8 @@ from omnidist.transport.collective.base import (
     WaitHandler,
 )
 from omnidist.transport.collective.reduce import DTYPES, is_finite, reduce_rows
+from omnidist.transport.collective.rounds import alltoallv_in_rounds
+from omnidist.transport.payload import Payload
 from omnidist.transport.spans import (
     Bytes,
     ScratchBuffer,
@@ -105,7 +107,6 @@ class GlooTransport:
     """
 
     name = "gloo"
-    channel: object = None
 
     def __init__(self, group: Any, wait_handler: WaitHandler, counter: ArrivalCounter):
         """Wrap a `group` that `connect_gloo` has returned."""
@@ -149,53 +150,22 @@ class GlooTransport:
                 break
         return total
 
-    def broadcast(self, signature: int, spans: Spans, source: int) -> bool:
+    def broadcast(self, signature: int, spans: Spans, source: int) -> Literal[True] | None:
         length, receives = length_of(spans), self._rank != source
         fits = length <= self._frame_capacity and length * (self._size - 2) <= _HOP_BYTES
         sent = spans if fits and not receives else []
         if not (frames := self._exchange_frames(signature, [sent] * self._size)):
-            return False
+            return None
         if not fits:
             self._broadcast_pieces(spans, source)
         elif receives and frames.rows:
             copy_to_spans(frames.rows[source], spans)
         return True
 
-    def gather_scatter(
-        self, signature: int, spans: Spans, lengths: list[int], root: int, to_root: bool
-    ) -> bool:
-        nothing: list[Spans] = [[]] * self._size
-        if self._rank == root:
-            wholes = split_spans(spans, lengths)
-        else:
-            wholes = [spans if rank == root else [] for rank in range(self._size)]
-        max_length = max(_HOP_BYTES, PIECE_BYTES // self._size)
-        rounds = len(chunk_lengths(max(lengths), max_length))
-        pieces = [
-            split_spans(whole, chunk_lengths(length_of(whole), max_length, rounds))
-            for whole in wholes
-        ]
-        receives = (self._rank == root) == to_root
-        for streams in zip(*pieces, strict=True):
-            sent = nothing if receives else streams
-            if not (frames := self._exchange_frames(signature, sent)):
-                return False
-            rows = frames.rows or self._all_to_all(sent, frames.lengths)
-            for row, stream in zip(rows, streams if receives else nothing, strict=True):
-                copy_to_spans(row, stream)
-        return True
-
-    def all_gather(self, signature: int, payload: bytes) -> list[bytearray] | None:
-        own = np.frombuffer(payload, np.uint8)
-        if not (frames := self._exchange_frames(signature, [[span_of(own)]] * self._size)):
-            return None
-        if frames.rows:
-            return [bytearray(row.data) for row in frames.rows]
-        parts = []
-        for rank, length in enumerate(frames.lengths):
-            parts.append(bytearray(payload) if rank == self._rank else bytearray(length))
-            self._broadcast_pieces([span_of(np.frombuffer(parts[rank], np.uint8))], rank)
-        return parts
+    def alltoallv(
+        self, signature: int, sent: list[Payload], received: list[Payload] | None = None
+    ) -> Any:
+        return alltoallv_in_rounds(self._swap, self._rank, self._size, signature, sent, received)
 
     def close(self) -> None:
         for work in self._pending:
@@ -208,6 +178,12 @@ class GlooTransport:
         self._group = None
 
     __del__ = close  # in case Ctrl-C has interrupted `close`
+
+    def _swap(self, signature: int, pieces: list[Spans]) -> list[Bytes] | None:
+        streams = pieces * (self._size // len(pieces))
+        streams[self._rank] = streams[self._rank][:1]  # This rank needs only its own header.
+        frames = self._exchange_frames(signature, streams)
+        return frames and (frames.rows or self._all_to_all(streams, frames.lengths))
 
     def _reduce_piece(
         self,

@@ -1,9 +1,8 @@
 """Carries collectives across hosts: shared memory within each, and gloo among their leaders."""
 
 import math
-import pickle
 from collections.abc import Sequence
-from itertools import chain
+from typing import Any, Literal
 
 import numpy as np
 
@@ -15,16 +14,17 @@ from omnidist.transport.collective.base import (
     Op,
     Transport,
 )
+from omnidist.transport.collective.rounds import alltoallv_in_rounds
+from omnidist.transport.payload import Buffers, Payload
 from omnidist.transport.spans import (
     ScratchBuffer,
     Spans,
-    chunk_lengths,
+    array_at,
     chunk_spans,
     copy_from_spans,
     copy_to_spans,
     length_of,
     span_of,
-    split_spans,
 )
 
 _MISMATCH_SIGNATURE = 0  # what a leader sends if the signatures on its own host differ
@@ -40,7 +40,6 @@ class Hierarchical:
     """
 
     name = "shm+gloo"
-    channel: object = None
 
     def __init__(
         self,
@@ -52,7 +51,7 @@ class Hierarchical:
     ):
         self.counter = counter
         self._rank, self._hosts, self._local, self._leaders = rank, hosts, local, leaders
-        self._host_ranks = hosts[self._host_of(rank)]
+        self._host_ranks, self._size = hosts[self._host_of(rank)], sum(map(len, hosts))
         self._outcome = np.zeros(1)  # the total weight, or NaN for a mismatch
         self._scratch = ScratchBuffer()
 
@@ -91,7 +90,7 @@ class Hierarchical:
                 copy_to_spans(copy, piece)
         return total and total / _WEIGHT_SCALE
 
-    def broadcast(self, signature: int, spans: Spans, source: int) -> bool:
+    def broadcast(self, signature: int, spans: Spans, source: int) -> Literal[True] | None:
         # Ranks on the source's host get the data before they know whether the other hosts agree, so
         # they too receive into a copy.
         is_local = source in self._host_ranks
@@ -101,69 +100,61 @@ class Hierarchical:
             if is_local:
                 agreed = self._local.broadcast(signature, operand, self._host_ranks.index(source))
             else:
-                agreed = self._local.all_gather(signature, b"") is not None
+                agreed = self._local.alltoallv(signature, [[]])
             if not agreed:
                 self._report_mismatch()
-                return False
+                return None
             if self._leaders:
                 agreed = self._leaders.broadcast(signature, operand, self._host_of(source))
             if not self._broadcast_outcome(signature, 1 if agreed else None):
-                return False
+                return None
             if not is_local:
                 self._local.broadcast(signature, operand, 0)
             if self._rank != source:
                 copy_to_spans(copy, piece)
         return True
 
-    def gather_scatter(
-        self, signature: int, spans: Spans, lengths: list[int], root: int, to_root: bool
-    ) -> bool:
-        if self.all_gather(signature, b"") is None:
-            return False
-        max_length = max(1 << 16, PIECE_BYTES // len(lengths))
-        rounds = len(chunk_lengths(max(lengths), max_length))
-        sizes = [chunk_lengths(length, max_length, rounds) for length in lengths]
-        is_root = self._rank == root
-        held = dict(enumerate(split_spans(spans, lengths))) if is_root else {self._rank: spans}
-        pieces = {rank: split_spans(stream, sizes[rank]) for rank, stream in held.items()}
-        hops = self._hops_to(root)[:: 1 if to_root else -1]
-        forwarded = sorted({rank for *_, carried in hops for rank in carried} - set(held))
-        for index, size in enumerate(zip(*sizes, strict=True)):
-            copy = self._scratch.borrow(sum(size[rank] for rank in forwarded))
-            scratch_spans = split_spans([span_of(copy)], [size[rank] for rank in forwarded])
-            spans_of = dict(zip(forwarded, scratch_spans, strict=True))
-            spans_of |= {rank: each[index] for rank, each in pieces.items()}
-            for transport, hop_root, owners, carried in hops:
-                operand = [span for rank in carried for span in spans_of[rank]]
-                hop_lengths = [sum(size[rank] for rank in ranks) for ranks in owners]
-                transport.gather_scatter(signature, operand, hop_lengths, hop_root, to_root)
-        return True
-
-    def all_gather(self, signature: int, payload: bytes) -> list[bytearray] | None:
-        ours = self._local.all_gather(signature, payload)
-        if ours is None:
-            self._report_mismatch()
-            return None
-        bundles = self._leaders and self._leaders.all_gather(signature, pickle.dumps(ours))
-        from_leader = self._local.all_gather(signature, pickle.dumps(bundles))
-        if not from_leader or not (bundles := pickle.loads(from_leader[0])):
-            return None
-        parts = {
-            rank: part
-            for ranks, bundle in zip(self._hosts, bundles, strict=True)
-            for rank, part in zip(ranks, pickle.loads(bundle), strict=True)
-        }
-        return [parts[rank] for rank in range(len(parts))]
+    def alltoallv(
+        self, signature: int, sent: list[Payload], received: list[Payload] | None = None
+    ) -> Any:
+        return alltoallv_in_rounds(self._swap, self._rank, self._size, signature, sent, received)
 
     def close(self) -> None:
         self._local.close()
         if self._leaders:
             self._leaders.close()
 
+    def _swap(self, signature: int, pieces: list[Spans]) -> Buffers | None:
+        """Pass the pieces up to the leader, among the leaders, and down to their receivers."""
+        joined = [b"".join([array_at(span).data for span in piece if span[1]]) for piece in pieces]
+        nothing: list[Payload] = [[]] * len(self._host_ranks)
+        if not (local := self._local.alltoallv(signature, [joined, *nothing[1:]])):
+            self._report_mismatch()
+            return None
+        # A piece for all ranks goes to each host once. Empty buffers stand for its other copies.
+        bundles = [
+            [
+                own[rank] if len(own) > 1 else own[0] if rank == host[0] else b""
+                for own in local
+                for rank in host
+            ]
+            for host in (self._hosts if self._leaders else ())
+        ]
+        down = nothing
+        if self._leaders and (arrived := self._leaders.alltoallv(signature, bundles)):
+            rows = {
+                rank: bundle[index * len(local) : (index + 1) * len(local)]
+                for host, bundle in zip(self._hosts, arrived, strict=True)
+                for index, rank in enumerate(host)
+            }
+            by_sender = [rows[rank] for rank in range(self._size)]
+            down = [[row[index] or row[0] for row in by_sender] for index in range(len(local))]
+        return self._local.alltoallv(signature, down)[0] or None
+
     def _report_mismatch(self) -> None:
         """Tell the other hosts, which are waiting, that this host's signatures differed."""
         if self._leaders:
-            self._leaders.all_gather(_MISMATCH_SIGNATURE, b"")
+            self._leaders.alltoallv(_MISMATCH_SIGNATURE, [[]])
 
     def _broadcast_outcome(self, signature: int, total: float | None) -> float | None:
         """Return the leader's `total` on every rank of this host. None stands for a mismatch."""
@@ -174,25 +165,3 @@ class Hierarchical:
 
     def _host_of(self, rank: int) -> int:
         return next(index for index, ranks in enumerate(self._hosts) if rank in ranks)
-
-    def _hops_to(self, root: int) -> list["_Hop"]:
-        """Return this rank's hops in a gather: to its leader, the root's leader, and the root."""
-        local_ranks, hosts = self._host_ranks, self._hosts
-        index = local_ranks.index(self._rank)
-        hops = [_hop(self._local, index, 0, [[], *([rank] for rank in local_ranks[1:])])]
-        if self._leaders:
-            owners = [[] if root in ranks else ranks for ranks in hosts]
-            hops.append(_hop(self._leaders, self._host_of(self._rank), self._host_of(root), owners))
-        if root in local_ranks[1:]:
-            owners = [list(chain(*hosts)), *[[]] * (len(local_ranks) - 1)]
-            hops.append(_hop(self._local, index, local_ranks.index(root), owners))
-        return hops
-
-
-# A hop is one stage of a gather or scatter. It holds its transport; its root; for each member, the
-# ranks whose data moves between that member and the root; and the ranks whose data this rank moves.
-_Hop = tuple[Transport, int, Sequence[Sequence[int]], Sequence[int]]
-
-
-def _hop(transport: Transport, index: int, root: int, owners: Sequence[Sequence[int]]) -> _Hop:
-    return transport, root, owners, list(chain(*owners)) if index == root else owners[index]

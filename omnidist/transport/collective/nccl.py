@@ -114,7 +114,7 @@ class Nccl:
         root: int,
         to_root: bool,
     ) -> list[Tensor]:
-        """Like `Transport.gather_scatter`, but return what arrives, shaped like `tensors`."""
+        """Like `transfers.gather_scatter`, but return what arrives, shaped like `tensors`."""
         group = self._connected()
         rank, zeros = group.rank(), [0] * len(lengths)
         if rank != root:

@@ -17,6 +17,7 @@ DTYPES = {
     Accumulator.FLOAT32: np.float32,
     Accumulator.FLOAT64: np.float64,
     Accumulator.INT64: np.int64,
+    Accumulator.INT32: np.int32,
 }
 
 # Scaled weights are under 2, so this factor keeps a sum over 1,024 ranks finite.

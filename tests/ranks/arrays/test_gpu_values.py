@@ -132,7 +132,11 @@ def capturing():
         return
     cuda = {"is_initialized": lambda: True, "is_current_stream_capturing": lambda: True}
     with mock.patch.object(modes, "_HAS_CUDA", True), mock.patch.multiple(torch.cuda, **cuda):
-        yield
+        modes.MODE_CHECKS.append(modes.is_capturing)
+        try:
+            yield
+        finally:
+            modes.MODE_CHECKS.pop()
 
 
 def test_a_call_is_refused_while_a_cuda_graph_is_captured(two):

@@ -19,7 +19,7 @@ from torch import nn
 
 import omnidist as od
 from omnidist import get_rank, recv, send
-from omnidist.arrays import message_codec
+from omnidist.arrays import codec
 from omnidist.calls import serialize
 from support.ranks import Wrapper, bits, defaults, laid_out, mlp, noise, python_path
 
@@ -140,7 +140,7 @@ def test_only_a_views_own_bytes_travel_and_none_in_the_pickle(path):
     table = torch.zeros(1000, 1000)
     for view in table[:, 0], table[5], table.numpy()[:, 0], table[5].as_subclass(Tagged):
         with path():
-            header, spans, _ = message_codec.encode_value(Step(view, None))
+            [header, *spans], _ = codec.encode_value(Step(view, None))
         assert len(header) < 400 and [length for _, length in spans] == [4000]
 
 

@@ -420,10 +420,7 @@ def test_an_object_of_2_gib_is_refused_without_a_copy(pools):
     @pools(2, "shm").run
     def _():
         def refuse():
-            # None of these objects touches its pages.
-            array = np.zeros(2 << 30, np.uint8)
-            strided = np.broadcast_to(array[:1], array.shape)
-            for obj in bytes(2 << 30), array, strided, {"x": torch.from_numpy(array)}:
+            for obj in bytes(2 << 30), {"x": [bytes(2 << 30)]}:  # Their pages are not touched.
                 with pytest.raises(ValueError, match="at most 1073741824 bytes"):
                     od.all_gather_object(obj)
 

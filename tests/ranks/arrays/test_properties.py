@@ -1,5 +1,6 @@
 """Random inputs compared with NumPy, and sizes around every threshold in the code."""
 
+import contextlib
 import hashlib
 import math
 import pickle
@@ -191,7 +192,9 @@ def test_gloo_with_the_padded_frames_of_other_systems(pools):
         group = current_communicator()
         with mock.patch.object(processes, "LINUX", False):
             padded = gloo.GlooTransport(group.transport._group, group, group.transport.counter)
-        with mock.patch.object(group, "transport", padded):
+        with contextlib.ExitStack() as stack:
+            stack.callback(setattr, group, "transport", group.transport)
+            group.transport = padded
             for count in 1, padded._frame_capacity // 4, padded._frame_capacity // 4 + 1, 100_000:
                 base = torch.arange(float(count))
                 mine = base + get_rank()
@@ -201,7 +204,7 @@ def test_gloo_with_the_padded_frames_of_other_systems(pools):
                 od.broadcast(mine, 1)
                 assert torch.equal(mine, -base)
         with mock.patch.object(padded, "_group", mock.Mock(wraps=padded._group)) as engine:
-            padded.all_gather(0, bytes(get_rank()))
+            padded.alltoallv(0, [[bytes(get_rank())]])
             frames = engine.alltoall_base.call_args.args[2:]
         assert frames[0] == frames[1]  # exactly as much is sent as is expected
 

@@ -132,9 +132,9 @@ def test_closing_ends_another_threads_wait(pair):
     def _():
         group = split(0)
         if get_rank() == 0:
-            busy_lock = group._communicator().busy_lock
+            inner = group._communicator()
             threading.Thread(
-                target=lambda: wait_until(lambda: not busy_lock, 30) or group.close()
+                target=lambda: wait_until(lambda: inner.is_busy, 30) or group.close()
             ).start()
             assert "was closed" in error_of(od.OmnidistError, wait_in, group)
         od.barrier()

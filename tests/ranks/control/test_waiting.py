@@ -184,7 +184,7 @@ def test_a_waiting_rank_sleeps_lets_threads_run_and_answers_ctrl_c(pair, tmp_pat
 
         def watch_then_interrupt():
             with contextlib.suppress(AssertionError):
-                wait_until(lambda: not group.busy_lock and has_slept_a_while(), 30)
+                wait_until(lambda: group.is_busy and has_slept_a_while(), 30)
             os.kill(os.getpid(), signal.SIGINT)
 
         group = current_communicator()

@@ -331,8 +331,7 @@ def test_bad_arguments_raise_builtin_errors_that_name_the_cause(pool):
             od.all_gather_object(bytes(900))
             with pytest.raises(ValueError, match="at most 1000 bytes"):
                 od.all_gather_object(bytes(1000))
-            with pytest.raises(ValueError, match="at most 1000 bytes"):
-                od.all_gather_object(np.zeros(10**5))
+            assert od.all_gather_object(np.ones(10**5))[0].all()  # Arrays do not count.
         assert od.dist_all(True)
 
 
@@ -350,8 +349,24 @@ def test_large_arrays_in_objects_arrive_as_copies_like_the_originals(pool):
         for rank, got in *enumerate(gathered), (last, od.broadcast_object(mine, last)):
             for array, original in zip(got, arrays_of(rank), strict=True):
                 np.testing.assert_array_equal(array, original, strict=True)
-                assert array.flags.writeable == original.flags.writeable and array.flags.aligned
+                assert got is mine or (array.flags.writeable and array.flags.aligned)
         assert not any(map(np.shares_memory, gathered[get_rank()], mine))
+
+
+def test_objects_carry_only_a_views_elements_and_tensors_keep_requires_grad(several):
+    @several.run
+    def _():
+        table = torch.arange(1e6).view(1000, 1000) + get_rank()
+        alpha = torch.full([2], float(get_rank()), requires_grad=True)
+        mine = {"column": table[:, 1], "alpha": alpha, "again": alpha}
+        with od.profile() as result:
+            last, first = od.all_gather_object(mine)[-1], od.broadcast_object(mine)
+        assert max(row.bytes for row in result.rows) < 5000
+        for got, rank in (last, od.world_size() - 1), (first, 0):
+            assert_same(got["column"], torch.arange(1.0, 1e6, 1000) + rank)
+            assert got["alpha"] is got["again"] and got["alpha"].tolist() == [rank] * 2
+            assert got["alpha"].requires_grad and got["alpha"].is_leaf
+        assert last["column"].untyped_storage().nbytes() == 4000
 
 
 def test_an_objects_own_buffers_arrive_in_the_types_that_pickle_gives(pair):

@@ -1,4 +1,4 @@
-"""Encodes a message's value as a pickle header plus one buffer for each tensor and array.
+"""Encodes a value as a payload: a pickle header, and one buffer for each tensor and array.
 
 A header that the C extension writes has each tensor's metadata in front of the pickle.
 """
@@ -17,11 +17,11 @@ from torch import Tensor
 
 from omnidist.arrays import fastpath
 from omnidist.arrays.tensors import from_bytes, in_host_memory, locate
-from omnidist.calls.serialize import LimitedFile, reduce_storage
-from omnidist.errors import UNPICKLABLE
-from omnidist.native import load_extension
+from omnidist.calls.serialize import LimitedPickler, reduce_storage
+from omnidist.native import extension
 from omnidist.runtime.process import process
 from omnidist.transport.p2p.envelope import Envelope, address_of
+from omnidist.transport.payload import Payload
 from omnidist.transport.spans import Spans, span_of
 
 # Numbered as in native/bind/torch_tensors.c.
@@ -36,28 +36,26 @@ _PICKLE_START = pickle.PROTO[0]  # the first byte of every pickle, and never of 
 _NEXT_BUFFER = pickle.PickleBuffer(bytearray())
 _IS_IN_BAND = partial(is_not, _NEXT_BUFFER)
 
-Encoded = tuple[bytes, Spans, object]  # the header, the buffers, and what keeps their memory alive
+Encoded = tuple[Payload, object]  # and what keeps the payload's memory alive
 
 
-def encode_value(value: object) -> Encoded:
-    """Encode a value for sending. Where possible, the spans point into the value's own memory."""
-    encoded = _extension.encode_value(value) if fastpath.try_collective else NotImplemented
-    if encoded is not NotImplemented:
+def encode_value(value: object, keeps_grad: bool = False) -> Encoded:
+    """Encode a value for sending. Where possible, the payload points into the value's memory.
+
+    Tensors arrive detached. With `keeps_grad` they then get their `requires_grad` back.
+    """
+    encoded = extension.encode_value(value) if fastpath.try_collective else NotImplemented
+    if encoded is not NotImplemented and not (keeps_grad and encoded[1]):
         return encoded  # type: ignore[no-any-return]
-    file = LimitedFile(None, "Tensors and arrays in a message do not count.")
-    pickler = _HeaderPickler(file, pickle.HIGHEST_PROTOCOL, buffer_callback=_IS_IN_BAND)
-    pickler.spans, pickler.held = [], []
-    try:
-        pickler.dump(value)
-    except UNPICKLABLE as error:
-        raise TypeError(f"the value cannot be pickled: {error}") from error
-    return b"".join(file.pieces), pickler.spans, pickler.held
+    pickler = _HeaderPickler(buffer_callback=_IS_IN_BAND)
+    pickler.spans, pickler.held, pickler.keeps_grad = [], [], keeps_grad
+    return [pickler.dumps(value), *pickler.spans], pickler.held
 
 
 def decode_value(parts: list[Any]) -> Any:
     """Rebuild a value from its header and buffers, whose memory it keeps. This may run any code."""
     if fastpath.try_collective:
-        return _extension.decode_value(parts)
+        return extension.decode_value(parts)
     header, buffers = memoryview(parts[0]), parts[1:]
     for index, data in enumerate(buffers):
         if header[0] != _PICKLE_START:
@@ -78,24 +76,27 @@ def decode_envelope(in_flight: list[Envelope]) -> Any:
         raise
 
 
-class _HeaderPickler(pickle.Pickler):
+class _HeaderPickler(LimitedPickler):
     """Pickles a value without the data of its tensors and arrays, which it lists in `spans`.
 
     Because of pickle's memo, a tensor that occurs twice in the value is sent once.
     """
 
-    __slots__ = ("held", "spans")
     spans: Spans
     held: list[object]
+    keeps_grad: bool
 
     def reducer_override(self, obj: Any) -> Any:
-        described = _extension.describe_tensor(obj) if fastpath.try_collective else NotImplemented
+        is_tensor = isinstance(obj, Tensor) and _pickles_as(obj, Tensor)
+        if is_tensor and self.keeps_grad and obj.requires_grad:
+            return self._reduce_tensor(obj, requires_grad=True)
+        described = extension.describe_tensor(obj) if fastpath.try_collective else NotImplemented
         if described is not NotImplemented:
             metadata, span, storage = described
             self.spans.append(span)
             self.held.append(storage)
             return _tensor_from_metadata, (_NEXT_BUFFER, metadata)
-        if isinstance(obj, Tensor) and _pickles_as(obj, Tensor):
+        if is_tensor:
             return self._reduce_tensor(obj)
         if isinstance(obj, np.ndarray) and _pickles_as(obj, np.ndarray) and not obj.dtype.hasobject:
             return self._reduce_array(obj)
@@ -103,15 +104,15 @@ class _HeaderPickler(pickle.Pickler):
             return reduce_storage(obj)
         return NotImplemented  # also for a `Parameter`, whose data comes back here as a tensor
 
-    def _reduce_tensor(self, tensor: Tensor) -> Any:
+    def _reduce_tensor(self, tensor: Tensor, requires_grad: bool = False) -> Any:
         if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             return NotImplemented  # a wrapper, such as a DTensor
         with torch._C.DisableTorchFunctionSubclass():
             bare = tensor.detach()
         state = torch._utils._get_obj_state(tensor) or None
-        if state is not None or type(tensor) is not Tensor:
+        if state is not None or type(tensor) is not Tensor or requires_grad:
             # Pickle the state after the tensor, since the state may refer to the tensor.
-            return _as_class, (bare, type(tensor)), state, None, None, _set_state
+            return _as_class, (bare, type(tensor), requires_grad), state, None, None, _set_state
         if not (bare.is_cpu or bare.is_meta):
             return _on_own_device, (bare.cpu(),)
         if bare.layout is not torch.strided or bare.is_meta or bare.is_nested or bare.is_quantized:
@@ -148,7 +149,7 @@ def _pickles_as(obj: object, base: type) -> bool:
 
 def _tensor_from_metadata(data: bytearray, metadata: Any) -> Tensor:
     if fastpath.try_collective:
-        return _extension.tensor_from_buffer(data, metadata)  # type: ignore[no-any-return]
+        return extension.tensor_from_buffer(data, metadata)  # type: ignore[no-any-return]
     code, ndim = _METADATA.unpack_from(metadata)
     shape = struct.unpack_from(f"={ndim}q", metadata, _METADATA.size)
     return _tensor_from_bytes(data, _DTYPES[code], shape)
@@ -163,8 +164,8 @@ def _on_own_device(tensor: Tensor) -> Tensor:
     return tensor.to(process.device)
 
 
-def _as_class(tensor: Tensor, kind: type[Tensor]) -> Tensor:
-    return tensor if kind is Tensor else torch.Tensor._make_subclass(kind, tensor)
+def _as_class(tensor: Tensor, kind: type[Tensor], requires_grad: bool) -> Tensor:
+    return torch.Tensor._make_subclass(kind, tensor, requires_grad)
 
 
 def _set_state(tensor: Any, state: object) -> None:
@@ -179,5 +180,4 @@ def _array_from_bytes(data: bytearray, dtype: Any, shape: tuple[int, ...], kind:
 
 
 if fastpath.try_collective:
-    _extension = load_extension()
-    _extension.register_dtypes(_DTYPES)
+    extension.register_dtypes(_DTYPES)

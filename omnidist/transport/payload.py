@@ -1,0 +1,85 @@
+"""Frames payloads. A payload is a list of buffers, and arrives as a list of new bytearrays.
+
+Its framed bytes are the number of buffers, and then each buffer's length and bytes. Messages and
+collectives use this framing on every transport.
+"""
+
+import struct
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from omnidist.native import prefer_native
+from omnidist.transport.spans import Span, Spans, SpanWriter, copy_from_spans, length_of, span_of
+
+Payload = list[Any]  # Each item is a `Span`, or a contiguous bytes-like object.
+Buffers = list[bytearray]
+
+_NUMBER = struct.Struct("=Q")
+_SHORT_BYTES = 256 << 10  # Below this, C copies twice in less time than Python needs to copy once.
+
+
+@prefer_native
+def new_buffer(length: int) -> bytearray:
+    """Return a buffer with any content. The C code aligns it, and reuses long ones."""
+    return bytearray(length)
+
+
+def spans_of(payload: Iterable[Any]) -> Spans:
+    """Return the spans of a payload, which must outlive them."""
+    return [each if type(each) is tuple else _span_of_bytes(each) for each in payload]
+
+
+@prefer_native
+def payload_length(payload: Payload) -> int:
+    return length_of(spans_of(payload))
+
+
+def frame(payload: Payload) -> Payload:
+    """Return the parts of the framed payload, without copying its buffers."""
+    pairs = [(_NUMBER.pack(span[1]), span) for span in spans_of(payload)]
+    return [_NUMBER.pack(len(payload)), *(part for pair in pairs for part in pair)]
+
+
+def spans_to_unframe(buffers: Buffers) -> Iterator[Span]:
+    """Yield the spans to fill, in turn, with framed bytes. It adds each buffer to `buffers`."""
+    number = np.zeros(1, np.uint64)
+    yield (number_span := span_of(number))
+    for _ in range(number.item()):
+        yield number_span
+        buffers.append(new_buffer(number.item()))
+        yield _span_of_bytes(buffers[-1])
+
+
+@prefer_native
+def join_payload(payload: Payload, offset: int = 0) -> bytearray:
+    """Return the framed payload in one new bytearray, after `offset` bytes of any content."""
+    spans = spans_of(framed := frame(payload))  # noqa: F841 (It keeps the spans' memory alive.)
+    joined = new_buffer(offset + length_of(spans))
+    copy_from_spans(spans, np.frombuffer(joined, np.uint8)[offset:])
+    return joined
+
+
+@prefer_native
+def split_payload(framed: Any) -> Buffers:
+    """Return copies of the buffers whose framed bytes these are."""
+    buffers: Buffers = []
+    SpanWriter(spans_to_unframe(buffers)).write(_span_of_bytes(framed))
+    return buffers
+
+
+def copy_payload(payload: Payload, target: Payload | None) -> Buffers:
+    """Copy the payload's bytes to `target`; or if that is None, return them in new buffers."""
+    if target is None and payload_length(payload) < _SHORT_BYTES:
+        return split_payload(join_payload(payload))
+    spans = spans_of(payload)
+    buffers = [new_buffer(length) for _, length in spans if target is None]
+    writer = SpanWriter(spans_of(target or buffers))
+    for span in spans:
+        writer.write(span)
+    return buffers
+
+
+def _span_of_bytes(data: Any) -> Span:
+    return span_of(np.frombuffer(data, np.uint8))
