@@ -102,8 +102,7 @@ def _show_group() -> None:
     _print_once(f"\nlauncher:  {placement.launcher}")
     _print_once(f"transport: {group.transport.name}, because {world.transport_reason}")
     if router := world.peers and world.peers.detector.router:
-        uses_rings = router.rings and len(router.rings.ranks) > 1
-        links = {"shared memory": uses_rings, "ZeroMQ": router.zmq_link}
+        links = {"shared memory": len(router.local_ranks) > 1, "ZeroMQ": router.zmq_link}
         _print_once(f"messages:  by {' and '.join(name for name in links if links[name])}")
     if omnidist.get_device().type != "cpu" and placement.size > 1:
         how = "large tensors go by NCCL" if group.nccl else "through host memory"

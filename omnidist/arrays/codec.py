@@ -20,7 +20,7 @@ from omnidist.arrays.tensors import from_bytes, in_host_memory, locate
 from omnidist.calls.serialize import LimitedPickler, reduce_storage
 from omnidist.native import extension
 from omnidist.runtime.process import process
-from omnidist.transport.p2p.envelope import Envelope, address_of
+from omnidist.transport.p2p.matcher import Request
 from omnidist.transport.payload import Payload
 from omnidist.transport.spans import Spans, span_of
 
@@ -30,7 +30,7 @@ _DTYPES = (
     *(torch.float16, torch.bfloat16, torch.int32, torch.int16, torch.int8),
 )
 _METADATA = struct.Struct("=qq")  # the dtype and the number of axes; the shape follows
-_ALIGNMENT = 64  # as in native/bind/common.h
+_ALIGNMENT = 64  # as in native/bind/payload.h
 _PICKLE_START = pickle.PROTO[0]  # the first byte of every pickle, and never of tensor metadata
 # Stands for the next buffer in a header. The real memory may be read-only, or not a Python buffer.
 _NEXT_BUFFER = pickle.PickleBuffer(bytearray())
@@ -64,15 +64,15 @@ def decode_value(parts: list[Any]) -> Any:
     return pickle.loads(header, buffers=buffers)
 
 
-def decode_envelope(in_flight: list[Envelope]) -> Any:
-    """Decode the envelope in `in_flight`. If that fails twice, drop the envelope."""
+def decode_message(request: Request) -> Any:
+    """Decode what the request has received. If that fails twice, mark it so that it is dropped."""
     try:
-        return decode_value(in_flight[0][4])
+        return decode_value(request.buffers)
     except Exception:
         try:
-            decode_value(in_flight[0][4])  # A signal handler may have raised the first error.
+            decode_value(request.buffers)  # A signal handler may have raised the first error.
         except Exception:
-            in_flight.clear()  # If it were put back, it would block all later messages.
+            request.is_cancelled = True  # If it were put back, it would block all later messages.
         raise
 
 
@@ -157,7 +157,7 @@ def _tensor_from_metadata(data: bytearray, metadata: Any) -> Tensor:
 
 def _tensor_from_bytes(data: bytearray, dtype: torch.dtype, shape: Any) -> Tensor:
     tensor = from_bytes(data, dtype, shape)
-    return tensor.clone() if data and address_of(data) % _ALIGNMENT else tensor.data
+    return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor.data
 
 
 def _on_own_device(tensor: Tensor) -> Tensor:

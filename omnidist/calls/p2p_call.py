@@ -11,7 +11,7 @@ from omnidist.errors import OmnidistError, call_site, short_path
 from omnidist.runtime.group import current_communicator
 from omnidist.runtime.p2p_context import P2PContext, p2p_context_of
 from omnidist.runtime.process import process
-from omnidist.transport.spans import length_of
+from omnidist.transport.payload import Payload, payload_length
 
 T = TypeVar("T")
 
@@ -70,9 +70,9 @@ class P2PCall(Generic[T]):
                 )
 
 
-def count_sent_bytes(header: bytes, spans: list[tuple[int, int]]) -> None:
+def count_sent_bytes(payload: Payload) -> None:
     """Add a message's size to what a profile shows for this thread's call."""
-    process.thread_local.thread.bytes_sent += len(header) + length_of(spans)
+    process.thread_local.thread.bytes_sent += payload_length(payload)
 
 
 def check_timeout(timeout: Any) -> float:

@@ -92,7 +92,7 @@ class FailureDetector:
     def lost_peers(self, group: GroupState, ranks: Sequence[int]) -> dict[int, Cause]:
         """Return those of `ranks` from which no more messages can come in the group, and why."""
         zmq_link, found = self.router.zmq_link, {}
-        remote = [rank for rank in ranks if self.router.links.get(rank) is zmq_link]
+        remote = [rank for rank in ranks if rank not in self.router.local_ranks]
         cut_off = zmq_link.lost_peers(remote) if zmq_link else []
         absences = self.absences(ranks, group.id)
         exited = [each.rank for each in absences if each.has_exited]

@@ -3,9 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from omnidist.transport.p2p.envelope import Envelope
-from omnidist.transport.spans import Spans
-
 def segment_bytes(size: int, /) -> int:
     """Return the size of the shared-memory segment for `size` ranks."""
 
@@ -26,6 +23,7 @@ def register_process(
     """Store the `Process`, and those of its lists that the call frame checks."""
 
 def register_frame(current_communicator: Callable[[], object], stopwatch: type, /) -> None: ...
+def count_call() -> None: ...
 def calls_counted() -> int:
     """Return how many calls the extension has counted in place of `Process.count_call`."""
 
@@ -44,18 +42,6 @@ def try_collective(
 def rings_bytes(size: int, /) -> int:
     """Return the length of the file for the rings among `size` ranks."""
 
-def open_rings(
-    file: object,
-    fd: int,
-    world_ranks: tuple[int, ...],
-    world_rank: int,
-    spin: bool,
-    backlog: tuple[int, int, int],  # the limit, and the overheads of an envelope and of a buffer
-    deliver: Callable[[Envelope], object],
-    /,
-) -> dict[str, Any]:
-    """Map the file and return the methods of `Rings`, which keep `file` and the mapping alive."""
-
 def slots_bytes(size: int, /) -> int: ...
 def open_slots(file: object, fd: int, rank: int, size: int, length: int, /) -> dict[str, Any]:
     """Map the file and return the methods of `Slots`, which keep `file` and the mapping alive."""
@@ -67,9 +53,6 @@ def wait_for_counters(other: int, own: int, count: int, lead: int, yields: bool,
     """Wait until each `other` counter is `lead` ahead of its `own` one. Return the bitwise OR of
     their values, or None after about 50 ms or a signal."""
 
-def new_buffer(length: int, /) -> bytearray: ...
-def flatten(pickle_header: bytes, spans: Spans, offset: int, /) -> bytearray: ...
-def unflatten(flat: Spans, /) -> list[bytearray]: ...
 def register_dtypes(dtypes: tuple[object, ...], /) -> None:
     """Store the dtypes, to which tensor metadata refers by index. Call `register_torch` first."""
 
@@ -83,7 +66,7 @@ def tensor_from_buffer(data: bytearray, metadata: bytes, /) -> Any:
     """Return a tensor over the data, or over a copy if the data is not aligned."""
 
 def encode_value(value: object, /) -> Any:
-    """Return the pickle header and the tensors' spans and storages, or NotImplemented."""
+    """Return the payload and the tensors' storages, or NotImplemented."""
 
 def decode_value(buffers: list[bytearray], /) -> Any: ...
 def read_state(target: object, /) -> Any:
@@ -101,7 +84,4 @@ def try_mpi_collective(
     """
 
 def span_of_mpi_buffer(buffer: object, writable: bool, /) -> Any:
-    """Return the span of a buffer argument in any of mpi4py's forms, or else NotImplemented."""
-
-def fill_mpi_buffer(buffer: object, data: bytearray, /) -> Any:
-    """Copy the data to the buffer's start and return True. NotImplemented leaves it to Python."""
+    """Return the span of one of mpi4py's buffer arguments and its owner, or NotImplemented."""

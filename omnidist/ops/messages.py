@@ -3,13 +3,13 @@
 from functools import partial
 from typing import Any, NamedTuple, overload
 
-from omnidist.arrays.codec import Encoded, decode_envelope, encode_value
+from omnidist.arrays.codec import decode_message, encode_value
 from omnidist.calls.p2p_call import P2PCall, check_timeout, count_sent_bytes
 from omnidist.control.status import Cause
 from omnidist.runtime.p2p_context import LostPeers, P2PContext
 from omnidist.runtime.process import process
 from omnidist.system.arguments import check_int
-from omnidist.transport.p2p.envelope import Envelope
+from omnidist.transport.p2p.matcher import Request
 
 _MAX_TAG = (1 << 63) - 1
 _NO_SENDER_LEFT = Cause("no other rank is left to send anything", "", is_clean=True)
@@ -60,23 +60,23 @@ def _send(p2p: P2PContext, arguments: tuple[object, Any, Any]) -> None:
     if type(tag) is not int or not 0 <= tag <= _MAX_TAG:
         tag = check_int("tag", tag, 0, _MAX_TAG)
     peer = group.ranks[dst]
-    encoded = encode_value(value)
-    if not _try_to_send(p2p, peer, tag, encoded):
-        p2p.wait("send", partial(_try_to_send, p2p, peer, tag, encoded), peer)
+    payload, _held = encode_value(value)
+    if not _has_room(p2p, peer):
+        p2p.wait("send", partial(_has_room, p2p, peer), peer)
+    p2p.router.send(peer, p2p.mailbox.id, tag, payload, None)
     if process.call_observers:
-        count_sent_bytes(encoded[0][0], encoded[0][1:])
+        count_sent_bytes(payload)
 
 
-def _try_to_send(p2p: P2PContext, peer: int, tag: int, encoded: Encoded) -> bool | None:
+def _has_room(p2p: P2PContext, peer: int) -> bool | None:
     if lost := p2p.lost_peers(peer):
         p2p.raise_peer_lost("send", lost[peer])
-    link = p2p.router.links[peer]
-    return link.send(peer, p2p.mailbox.id, tag, True, encoded[0][0], encoded[0][1:]) or None
+    return p2p.router.has_room(peer) or None
 
 
 def _recv(p2p: P2PContext, arguments: tuple[Any, Any, Any]) -> Message | None:
     src, tag, timeout = arguments
-    group, router, mailbox = p2p.group, p2p.router, p2p.mailbox
+    group = p2p.group
     if src is not None and (type(src) is not int or not 0 <= src < group.size):
         src = group.check_rank("src", src)
     if tag is not None and (type(tag) is not int or not 0 <= tag <= _MAX_TAG):
@@ -84,18 +84,15 @@ def _recv(p2p: P2PContext, arguments: tuple[Any, Any, Any]) -> Message | None:
     if timeout is not None:
         timeout = check_timeout(timeout)
     peer = None if src is None else group.ranks[src]
-    in_flight: list[Envelope] = []
+    request = Request(p2p.mailbox.id, peer, tag)
     try:
-        if not router.take(mailbox, peer, tag, in_flight):
-            try_take = partial(router.take, mailbox, peer, tag, in_flight)
-            on_peer_loss = partial(_handle_lost_peers, p2p, peer, timeout)
-            if not p2p.wait("recv", try_take, peer, on_peer_loss, timeout):
-                return None
-        _, sender, tag, _, _ = in_flight[0]
-        return _new(Message, (decode_envelope(in_flight), p2p.group_rank_of[sender], tag))
+        if p2p.receive("recv", request, partial(_handle_lost_peers, p2p, peer, timeout), timeout):
+            source = p2p.group_rank_of[request.source]
+            return _new(Message, (decode_message(request), source, request.tag))
+        p2p.router.put_back(request)
+        return None
     except BaseException:
-        if in_flight:
-            router.put_back(mailbox, in_flight[0])
+        p2p.router.put_back(request)
         raise
 
 

@@ -6,7 +6,7 @@ from omnidist.calls.call import Call
 from omnidist.runtime.group import get_group
 from omnidist.runtime.p2p_context import p2p_context_of
 from omnidist.runtime.process import process
-from omnidist.transport.p2p.mailbox import RoundRobinMailbox, make_mailbox_id
+from omnidist.transport.p2p.router import Mailbox
 
 Self = TypeVar("Self", bound="Endpoint")
 
@@ -23,8 +23,7 @@ class Endpoint:
         self._kept_group = get_group()  # A group that nothing refers to gets closed.
         self._p2p = p2p_context_of(group)
         self._root, self._is_root = group.ranks[root], root == group.rank
-        mailbox = RoundRobinMailbox(make_mailbox_id(group.id, group.exchanges))
-        self._mailbox = self._p2p.router.open_mailbox(mailbox)
+        self._mailbox = Mailbox(self._p2p.router, group.id, group.exchanges)
         self._is_closed = False
 
     def close(self) -> None:
@@ -40,11 +39,14 @@ class Endpoint:
         name = type(self).__name__
         raise TypeError(f"a {name} cannot be pickled or copied: every rank makes its own.")
 
-    def _send_control(self, rank: int, tag: int, text: bytes) -> None:
-        self._p2p.router.links[rank].send(rank, self._mailbox.id, tag, False, text, [])
+    def _has_closed(self, rank: int | None) -> bool:
+        """Return whether a CLOSED message has been taken in from that rank, or from any."""
+        return self._p2p.router.find(self._mailbox.id, rank, CLOSED, False) is not None
 
     def _closed_ranks(self) -> set[int]:
-        return {rank for rank, tag in list(self._mailbox.control_messages) if tag == CLOSED}
+        return set(
+            filter(self._has_closed, self._p2p.group.ranks if self._has_closed(None) else ())
+        )
 
     def _close(self) -> None:
         p2p = self._p2p
@@ -62,4 +64,4 @@ class Endpoint:
         group = self._p2p.group
         if not group.failure:  # The others learn of a failure from the store.
             for rank in group.other_world_ranks if self._is_root else [self._root]:
-                self._send_control(rank, CLOSED, b"")
+                self._p2p.router.send(rank, self._mailbox.id, CLOSED, [], None)

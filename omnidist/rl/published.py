@@ -1,7 +1,7 @@
 """Implements `PublishedParams`, by which actors copy a learner's newest parameters at any time.
 
 Ranks that share memory with the source read each version from that memory (`Slots`). The others get
-it as a control message. A "count" is a version's number minus the first version's number.
+it over ZeroMQ. A "count" is a version's number minus the first version's number.
 """
 
 import threading
@@ -19,17 +19,16 @@ from omnidist.calls.modes import eager
 from omnidist.calls.p2p_call import P2PCall
 from omnidist.errors import OmnidistError
 from omnidist.ops.state import copy_state
-from omnidist.rl.endpoint import CLOSED, Endpoint
+from omnidist.rl.endpoint import Endpoint
 from omnidist.runtime.p2p_context import LostPeers, P2PContext
 from omnidist.runtime.process import process
 from omnidist.runtime.subgroups import rendezvous_in
 from omnidist.system.arguments import check_int
-from omnidist.transport.p2p.envelope import Envelope, flatten, unflatten
-from omnidist.transport.p2p.shm import Slots
+from omnidist.transport.p2p.slots import Slots
+from omnidist.transport.payload import join_payload, split_payload
 from omnidist.transport.spans import Spans, copy_to_spans
 
-_VERSION = -2  # the tag of a control message with a version: its count and `extra`, then tensors
-_COUNT_BYTES = 8
+_COUNT_BYTES = 8  # Over ZeroMQ, a version is its count and `extra`, and then its tensors.
 _NOT_UNPICKLED = object()
 
 
@@ -62,9 +61,8 @@ class PublishedParams(Endpoint):
         self._flat_extra = b""
         self._extra: Any = None
         self._copy_lock = threading.RLock()
-        self._remote_readers = [
-            r for r in call.group.other_world_ranks if not self._shares_memory_with(r)
-        ]
+        local_ranks = self._p2p.router.local_ranks
+        self._remote_readers = [rank for rank in call.group.ranks if rank not in local_ranks]
 
     @property
     def version(self) -> int:
@@ -75,7 +73,7 @@ class PublishedParams(Endpoint):
     def extra(self) -> Any:
         """A copy of the `extra` that was published with `version`; None for the first version."""
         if self._extra is _NOT_UNPICKLED:
-            self._extra = decode_value(unflatten(bytearray(self._flat_extra)))
+            self._extra = decode_value(split_payload(self._flat_extra))
         return self._extra
 
     def publish(self, extra: object = None) -> int:
@@ -113,17 +111,12 @@ class PublishedParams(Endpoint):
                 self._close()
                 self._slots = None
 
-    def _shares_memory_with(self, rank: int) -> bool:
-        router = self._p2p.router
-        return router.links[rank] is router.rings
-
     def _share_slots(self, call: Call) -> Slots | None:
         """Set up shared memory for `src` and the ranks of its host. The other ranks get None."""
         group = call.group
         if group.size == 1:
             return None
-        rings = self._p2p.router.rings
-        local_ranks = [rank for rank in group.ranks if rings and rank in rings.ranks]
+        local_ranks = set(group.ranks).intersection(self._p2p.router.local_ranks)
         shares = self._root in local_ranks and len(local_ranks) > 1
         if not any(map(any, call.all_gather(bytes([shares])))):
             return None
@@ -149,25 +142,24 @@ class PublishedParams(Endpoint):
             closed = self._closed_ranks()
             readers = [rank for rank in self._remote_readers if rank not in closed]
             prefix = count.to_bytes(_COUNT_BYTES, "little") + flat_extra
-            router.zmq_link.send_latest(readers, self._mailbox.id, _VERSION, spans, prefix)
+            router.zmq_link.send_latest(readers, self._mailbox.id, spans, prefix)
         if self._slots:
             for reader in self._slots.write(spans, count, flat_extra):
-                router.doorbell.ring_doorbell(self._p2p.group.ranks[reader])
+                router.ring_doorbell(self._p2p.group.ranks[reader])
         self._set_current(count, flat_extra)
 
     def _newest_count(self) -> int:
         if slots := self._slots:
             return slots.newest_version()
-        envelope = self._mailbox.control_messages.get((self._root, _VERSION))
-        return _count_of(envelope) if envelope else self._count
+        latest = self._mailbox.latest
+        return _count_in(latest[0]) if latest else self._count
 
     def _read(self, spans: Spans) -> tuple[int, bytes]:
         if self._slots:
             return self._slots.read(spans)
-        envelope = self._mailbox.control_messages[self._root, _VERSION]
-        prefix, tensors = envelope[4]
+        prefix, tensors = self._mailbox.latest
         copy_to_spans(np.frombuffer(tensors, np.uint8), spans)
-        return _count_of(envelope), bytes(prefix[_COUNT_BYTES:])
+        return _count_in(prefix), bytes(prefix[_COUNT_BYTES:])
 
     def _lost_source(self) -> LostPeers:
         """Return `src` and the cause, if `src` is lost while this rank still follows it."""
@@ -181,7 +173,7 @@ class PublishedParams(Endpoint):
         if slots := self._slots:
             slots.request_wakeup()
         self._p2p.router.make_progress()
-        is_over = self._is_closed or (self._root, CLOSED) in self._mailbox.control_messages
+        is_over = self._is_closed or self._has_closed(self._root)
         return is_over or self._first_version + self._newest_count() >= version or None
 
     def _on_lost_source(self, lost: LostPeers) -> bool | None:
@@ -198,8 +190,8 @@ def _publish(p2p: P2PContext, arguments: tuple[PublishedParams, object]) -> int:
         )
     flat_extra = b""
     if extra is not None:
-        [header, *spans], _held = encode_value(extra)
-        flat_extra = bytes(flatten(header, spans))
+        payload, _held = encode_value(extra)
+        flat_extra = bytes(join_payload(payload))
     with self._copy_lock:
         if self._is_closed:
             raise OmnidistError("publish was called after these parameters were closed.")
@@ -208,7 +200,7 @@ def _publish(p2p: P2PContext, arguments: tuple[PublishedParams, object]) -> int:
     if process.call_observers:
         process.thread_local.thread.bytes_sent += self._parameter_spans.length + len(flat_extra)
     if len(process.thread_states) > 1:  # Another thread may be waiting for this version.
-        p2p.router.ring_own_doorbell()
+        p2p.router.ring_doorbell(p2p.router.rank)
     return version
 
 
@@ -228,8 +220,8 @@ def _refresh(p2p: P2PContext, arguments: tuple[PublishedParams, Any]) -> int:
     return self._first_version + self._count
 
 
-def _count_of(envelope: Envelope) -> int:
-    return int.from_bytes(envelope[4][0][:_COUNT_BYTES], "little")
+def _count_in(prefix: memoryview) -> int:
+    return int.from_bytes(prefix[:_COUNT_BYTES], "little")
 
 
 _PUBLISH = P2PCall("publish", _publish)

@@ -2,23 +2,25 @@
 
 import queue
 import threading
+from collections import deque
 from collections.abc import Iterator
 from functools import partial
 from time import monotonic
 from typing import Any
 
-from omnidist.arrays.codec import Encoded, decode_envelope, encode_value
+from omnidist.arrays.codec import decode_message, encode_value
 from omnidist.calls.call import Call
 from omnidist.calls.modes import eager
 from omnidist.calls.p2p_call import P2PCall, check_timeout, count_sent_bytes
 from omnidist.errors import OmnidistError, name_ranks, warn
-from omnidist.rl.endpoint import CLOSED, Endpoint
+from omnidist.rl.endpoint import Endpoint
 from omnidist.runtime.p2p_context import LostPeers, P2PContext
 from omnidist.runtime.process import process
 from omnidist.system.arguments import check_int
-from omnidist.transport.p2p.envelope import Envelope
+from omnidist.transport.p2p.matcher import Request
+from omnidist.transport.payload import Payload
 
-_ACKNOWLEDGEMENT = -2  # the tag of a control message with the number of the latest item taken
+_ITEM = 0  # the tag of an item
 _EMPTY, _ENDED = object(), object()
 
 
@@ -44,9 +46,10 @@ class Queue(Endpoint):
             call.options = f"depth={self._depth}"
             self._open(call, call.check_rank("dst", dst))
             call.all_gather()
-        self._put_count, self._is_feeding = 0, False
-        self._taken: dict[int, int] = {}  # by sender: the number of its latest item taken
-        self._taken_earlier: dict[int, int] = {}  # as of the last check for silent senders
+        self._is_feeding = False
+        self._unread: deque[Request] = deque()  # for the acknowledgements of this rank's items
+        self._turns = call.group.ranks  # the senders, starting with the one whose turn it is
+        self._active_senders: set[int] = set()  # since the last check for silent ones
         self._next_check = monotonic() + call.group.settings.stall_warning
         self._named_senders: set[int] = set()
         self._lock = threading.RLock()
@@ -87,56 +90,62 @@ class Queue(Endpoint):
         """
         with self._lock:  # No item may follow the CLOSED message.
             self._close()
+            while self._unread and self._p2p.thread_local is process.thread_local:
+                self._p2p.router.cancel(self._unread.pop())
         if self._is_feeding:
             self._report_feeding(False)
 
-    def _try_to_put(self, encoded: Encoded) -> bool | None:
+    def _try_to_put(self, payload: Payload) -> bool | None:
         """Return True if the item was sent, False if it never can be, and None to wait for room."""
-        p2p, root, control_messages = self._p2p, self._root, self._mailbox.control_messages
+        p2p, root, unread = self._p2p, self._root, self._unread
         lost = p2p.lost_peers(root)
         p2p.router.make_progress()
         with self._lock:
-            if self._is_closed or (root, CLOSED) in control_messages:
+            if self._is_closed or self._has_closed(root):
                 return False
             if lost:
                 p2p.raise_for_failures("put", lost)
                 return False
-            acknowledgement = control_messages.get((root, _ACKNOWLEDGEMENT))
-            taken = int(acknowledgement[4][0]) if acknowledgement else 0
-            if self._put_count - taken >= self._depth and not self._is_root:
+            while unread and unread[0].is_done:
+                unread.popleft()
+            if len(unread) >= self._depth:
                 return None
-            number = self._put_count + 1
-            p2p.router.links[root].send(
-                root, self._mailbox.id, number, False, encoded[0][0], encoded[0][1:]
-            )
-            self._put_count = number
+            if ack := p2p.router.send(
+                root, self._mailbox.id, _ITEM, payload, None if self._is_root else 0
+            ):
+                unread.append(ack)
             return True
 
-    def _acknowledge(self, sender: int, number: int) -> None:
-        with self._lock:  # The acknowledged number must never go down, even if threads race.
-            self._taken[sender] = number = max(number, self._taken.get(sender, 0))
-            self._send_control(sender, _ACKNOWLEDGEMENT, b"%d" % number)
+    def _sender_in_turn(self) -> int | None:
+        """Return the first sender in turn that has an item here, or None."""
+        # Read the rings only up to that item. More would delay the acknowledgement that it awaits.
+        find, reads = self._p2p.router.find, True
+        for sender in self._turns:
+            if find(self._mailbox.id, sender, _ITEM, reads and sender != self._root):
+                return sender
+            reads &= sender == self._root
+        return None
 
     def _on_lost_senders(self, lost: LostPeers) -> bool | None:
         """Raise if a sender has failed. Return False if no more items can come, else None."""
         if self._is_closed:
             return False
-        if not (lost or self._mailbox.control_messages or self._p2p.group.size == 1):
-            return None
         closed = self._closed_ranks()
         self._p2p.raise_for_failures("get", lost, closed)
-        # Since our last try, another thread may have enqueued an item and then a CLOSED message.
-        is_over = len({*closed, *lost}) == self._p2p.group.size - 1 and not self._mailbox.queues
-        return False if is_over else None
+        return False if len({*closed, *lost}) == self._p2p.group.size - 1 else None
 
     def _warn_of_silent_senders(self) -> None:
         """Name the open senders that have put nothing since the last call, while others have."""
         p2p, period = self._p2p, self._p2p.group.settings.stall_warning
-        earlier, self._taken_earlier = self._taken_earlier, dict(self._taken)
+        active, self._active_senders = self._active_senders, set()
         self._next_check = monotonic() + period
         p2p.router.make_progress()
-        silent = {r for r in p2p.group.other_world_ranks if self._taken.get(r) == earlier.get(r)}
-        silent -= {*self._mailbox.queues, *self._closed_ranks(), *self._named_senders}
+        silent = (
+            set(p2p.group.other_world_ranks) - active - self._closed_ranks() - self._named_senders
+        )
+        silent = {
+            rank for rank in silent if not p2p.router.find(self._mailbox.id, rank, _ITEM, False)
+        }
         if silent and (silent := silent - p2p.lost_peers(None).keys()):
             self._named_senders |= silent
             text = (
@@ -157,14 +166,14 @@ class Queue(Endpoint):
 
 def _put(p2p: P2PContext, arguments: tuple[Queue, object]) -> bool:
     self, value = arguments
-    encoded = encode_value(value)
-    is_queued = self._try_to_put(encoded)
+    payload, _held = encode_value(value)
+    is_queued = self._try_to_put(payload)
     if is_queued is None:
-        is_queued = p2p.wait("put", partial(self._try_to_put, encoded), self._root)
+        is_queued = p2p.wait("put", partial(self._try_to_put, payload), self._root)
     if is_queued is not self._is_feeding:
         self._report_feeding(bool(is_queued))
     if is_queued and process.call_observers:
-        count_sent_bytes(encoded[0][0], encoded[0][1:])
+        count_sent_bytes(payload)
     return bool(is_queued)
 
 
@@ -177,27 +186,25 @@ def _get(p2p: P2PContext, arguments: tuple[Queue, Any]) -> Any:
         )
     if timeout is not None:
         timeout = check_timeout(timeout)
-    in_flight: list[Envelope] = []
-    router, mailbox, others = p2p.router, self._mailbox, p2p.group.size - 1
+    router, mailbox_id = p2p.router, self._mailbox.id
+    request = Request(mailbox_id, self._sender_in_turn(), _ITEM)
     try:
-        if not router.take_round_robin(mailbox, others, in_flight):
-            try_once = partial(router.take_round_robin, mailbox, others, in_flight)
-            found = p2p.wait(
-                "get", try_once, None, self._on_lost_senders, timeout, self._closed_ranks
-            )
-            if found is None:
-                return _EMPTY
-            if not found:
-                return _ENDED
-        _, sender, number, _, _ = in_flight[0]
-        if sender != self._root:
-            self._acknowledge(sender, number)
+        if request.source >= 0 and not router.wait(request, 0):  # Another thread was quicker.
+            router.put_back(request)
+            request = Request(mailbox_id, None, _ITEM)
+        found = p2p.receive("get", request, self._on_lost_senders, timeout, self._closed_ranks)
+        router.cancel(request)  # An item may have come just before its sender's CLOSED message.
+        if request.is_cancelled:
+            return _EMPTY if found is None else _ENDED
+        after = p2p.group_rank_of[request.source] + 1
+        self._turns = p2p.group.ranks[after:] + p2p.group.ranks[:after]
+        if request.source != self._root:
+            self._active_senders.add(request.source)
             if monotonic() > self._next_check:
                 self._warn_of_silent_senders()
-        return decode_envelope(in_flight)
+        return decode_message(request)
     except BaseException:
-        if in_flight:
-            router.put_back(mailbox, in_flight[0])
+        router.put_back(request)
         raise
 
 

@@ -12,7 +12,7 @@ from omnidist.control.status import SEE_ITS_ERROR_ADVICE, Cause
 from omnidist.errors import OmnidistError, call_site, short_path
 from omnidist.system.settings import Settings
 from omnidist.transport.collective.base import POLL_SECONDS, LoneTransport, Transport
-from omnidist.transport.p2p.mailbox import TagMailbox, make_mailbox_id
+from omnidist.transport.p2p.router import Mailbox
 
 if TYPE_CHECKING:
     from omnidist.transport.collective.nccl import Nccl
@@ -37,11 +37,10 @@ class Communicator(GroupState):
         self.staging_buffers: dict[Hashable, Any] = {}  # allocated on first use
         self.detector = detector if self.size > 1 else None
         self._waiter: CollectiveWaiter | None = None
-        self.mailbox: TagMailbox | None = None  # for the group's messages
+        self.mailbox: Mailbox | None = None  # for the group's messages
         self.p2p: Any = None  # the group's `P2PContext`, created on first use
         if self.detector:
-            router = self.detector.router
-            self.mailbox = router.open_mailbox(TagMailbox(make_mailbox_id(id), router.unread))
+            self.mailbox = Mailbox(self.detector.router, id)
             self.detector.add_group(self)
 
     def poll(self) -> None:

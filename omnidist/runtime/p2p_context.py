@@ -1,6 +1,7 @@
 """Runs the waits of a group's point-to-point calls, and notices the peers that are lost."""
 
 import math
+import threading
 from collections.abc import Callable, Collection
 from time import monotonic
 from typing import NoReturn, TypeVar
@@ -13,13 +14,15 @@ from omnidist.errors import OmnidistError, PeerLostError
 from omnidist.runtime.communicator import Communicator
 from omnidist.runtime.process import process
 from omnidist.transport.collective.base import POLL_SECONDS
-from omnidist.transport.p2p.mailbox import TagMailbox, make_mailbox_id
+from omnidist.transport.p2p.matcher import Request
+from omnidist.transport.p2p.router import Mailbox
 
 T = TypeVar("T")
 # A peer is lost once it has left or died, and no more of its messages can arrive.
 LostPeers = dict[int, Cause]  # by world rank
 
-_NO_LOST_PEERS: LostPeers = {}
+QUICK_WAIT_SECONDS = 0.001  # in the C extension, before the longer set-up of `P2PContext.wait`
+_CREATION_LOCK = threading.RLock()
 
 
 class P2PContext:
@@ -30,15 +33,13 @@ class P2PContext:
         self.thread_local = process.thread_local  # to detect use in a child from `os.fork`
         self.group_rank_of = {rank: member for member, rank in enumerate(group.ranks)}
         self.detector, self.router = detector, detector.router
-        self.mailbox = group.mailbox or self.router.open_mailbox(
-            TagMailbox(make_mailbox_id(group.id), self.router.unread)
-        )
+        self.mailbox = group.mailbox or Mailbox(self.router, group.id)
         # Results of `lost_peers`. Each holds until its time is up or a peer announces a change.
         self._lost_cache: dict[int | None, tuple[int, float, LostPeers]] = {}
 
     def lost_peers(self, world_rank: int | None) -> LostPeers:
         """Return the lost peers, checking only `world_rank`, or every member if that is None."""
-        changes, now = self.router.doorbell.change_count(), monotonic()
+        changes, now = self.router.change_count(), monotonic()
         cached = self._lost_cache.get(world_rank)
         if not cached or cached[0] != changes or cached[1] < now:
             found = self.detector.lost_peers(self.group, self._peers(world_rank))
@@ -64,7 +65,7 @@ class P2PContext:
         undone, so it checks for a declared deadlock before each try. A receive checks after each.
         """
         group, router, waiter = self.group, self.router, None
-        if router.is_reentered() or (router.zmq_link and router.zmq_link.is_reentered()):
+        if router.is_reentered():
             if timeout == 0:
                 return None
             raise OmnidistError(
@@ -73,11 +74,11 @@ class P2PContext:
             )
         polled = monotonic()
         deadline = math.inf if timeout is None else polled + timeout
-        doorbell, lost = router.doorbell, _NO_LOST_PEERS
+        lost: LostPeers = {}
         try:
             while True:
                 # `lost` was read before this try, so the try sees all that those peers sent.
-                sequence = doorbell.doorbell_sequence()
+                sequence = router.doorbell_sequence()
                 if waiter and not on_peer_loss:
                     waiter.raise_if_deadlocked()
                 if group.failure or group.is_exiting:
@@ -101,12 +102,29 @@ class P2PContext:
                     waiter.wait_for = sorted(awaited) or [self.detector.rank]
                     waiter.poll()
                 interval = CHECK_SECONDS if waiter else POLL_SECONDS
-                doorbell.wait_for_doorbell(sequence, min(interval, deadline - now), not waiter)
+                router.wait_for_doorbell(sequence, min(interval, deadline - now), not waiter)
                 if process.call_observers:
                     process.thread_local.thread.seconds_waited += monotonic() - now
         finally:
             if waiter:
                 waiter.end()
+
+    def receive(
+        self,
+        call: str,
+        request: Request,
+        on_peer_loss: Callable[[LostPeers], bool | None],
+        timeout: float | None,
+        not_awaited: Callable[[], Collection[int]] = tuple,
+    ) -> bool | None:
+        """Post the request, and `wait` until it is done. The caller must then take or put back."""
+        router, waits_in_c = self.router, timeout is None and not process.call_observers
+        if router.wait(request, QUICK_WAIT_SECONDS if waits_in_c else 0):
+            return True
+        peer = request.source if request.source >= 0 else None
+        return self.wait(
+            call, lambda: router.wait(request, 0) or None, peer, on_peer_loss, timeout, not_awaited
+        )
 
     def raise_peer_lost(self, call: str, cause: Cause) -> NoReturn:
         raise_p2p_peer_lost(cause, call, self.group, self.detector, PeerLostError)
@@ -130,6 +148,6 @@ def p2p_context_of(group: Communicator) -> P2PContext:
         detector = FailureDetector(rank, rank + 1, process.count_threads)
         detector = process.local_detectors.setdefault(rank, detector)  # Threads may race.
     detector.announce_p2p_use()
-    with detector.router.lock:
+    with _CREATION_LOCK:
         p2p = group.p2p = group.p2p or P2PContext(group, detector)
     return p2p

@@ -4,17 +4,17 @@ import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 from omnidist.control import network
 from omnidist.control.failure_detector import FailureDetector
 from omnidist.control.rendezvous import Rendezvous
 from omnidist.control.waiter import Waiter
 from omnidist.errors import CollectiveTimeout, LaunchError, name_ranks, warn
+from omnidist.native import load_extension
 from omnidist.runtime.transport_choice import TransportOptions
 from omnidist.system.settings import Settings
+from omnidist.system.shared_files import SharedFile
 from omnidist.transport.p2p.router import Router
-from omnidist.transport.p2p.shm import Rings
 
 _DELIVERY_SECONDS_ON_FAILURE = 1  # how long a failing rank waits for its messages to arrive
 
@@ -29,26 +29,21 @@ def connect_router(
     """Link the router to every rank: by shared memory where possible, else ZeroMQ. Collective."""
     here = next(tuple(ranks) for ranks in hosts if router.rank in ranks)
     if not options.gloo_reason:
-        rings, problem = rendezvous.share_file(
+        is_mapped, problem = rendezvous.share_file(
             here[0],
-            partial(Rings.create, len(here)),
-            lambda file: Rings(file, here, router.rank, options.spin, router.arrivals.append),
+            lambda: SharedFile.create("omnidist-rings", load_extension().rings_bytes(len(here))),
+            lambda file: router.map_rings(file, here, options.spin),
         )
-        if rings:
-            router.use_rings(rings)
-        elif options.shm_required:
+        if not is_mapped:
+            router.close()  # The file may have failed on another rank only.
+        if not is_mapped and options.shm_required:
             raise LaunchError(
                 f"OMNIDIST_TRANSPORT=shm, but messages cannot have shared memory: {problem}."
             )
-        elif router.rank == 0:
+        if not is_mapped and router.rank == 0:
             warn(f"messages use ZeroMQ, which is slower than shared memory: {problem}.")
-    if len(router.links) == len(rendezvous.ranks):
+    if len(router.local_ranks) == len(rendezvous.ranks):
         return
-
-    if not router.rings:
-        with contextlib.suppress(OSError):  # A rank with rings of its own can be woken faster.
-            alone, on_arrival = (router.rank,), router.arrivals.append
-            router.use_rings(Rings(Rings.create(1), alone, router.rank, False, on_arrival))
 
     # Imported here, since most jobs never need ZeroMQ.
     from omnidist.transport.p2p.zmq import ZmqLink
@@ -74,11 +69,11 @@ def close_router(detector: FailureDetector, settings: Settings, clean: bool) -> 
 
 
 def warn_of_unread(routers: Sequence[Router]) -> None:
-    if senders := [rank for router in routers for rank in +router.unread]:
-        count = sum((+router.unread).total() for router in routers)
+    if count := sum(router.dropped for router in routers):
+        senders = {rank for router in routers for rank in router.dropped_from}
         warn(
             f"rank {routers[0].rank} leaves {count} message{'s' * (count > 1)} unread, from "
-            f"{name_ranks(set(senders))}."
+            f"{name_ranks(senders)}."
         )
 
 

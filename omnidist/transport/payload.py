@@ -1,6 +1,6 @@
 """Frames payloads. A payload is a list of buffers, and arrives as a list of new bytearrays.
 
-Its framed bytes are the number of buffers, and then each buffer's length and bytes. Messages and
+Its framed bytes are the number of buffers, their lengths, and then their bytes. Messages and
 collectives use this framing on every transport.
 """
 
@@ -13,10 +13,9 @@ import numpy as np
 from omnidist.native import prefer_native
 from omnidist.transport.spans import Span, Spans, SpanWriter, copy_from_spans, length_of, span_of
 
-Payload = list[Any]  # Each item is a `Span`, or a contiguous bytes-like object.
+Payload = list[Any]  # of bytes-like objects, or `Span`s. A span's third item may be its owner.
 Buffers = list[bytearray]
 
-_NUMBER = struct.Struct("=Q")
 _SHORT_BYTES = 256 << 10  # Below this, C copies twice in less time than Python needs to copy once.
 
 
@@ -28,7 +27,7 @@ def new_buffer(length: int) -> bytearray:
 
 def spans_of(payload: Iterable[Any]) -> Spans:
     """Return the spans of a payload, which must outlive them."""
-    return [each if type(each) is tuple else _span_of_bytes(each) for each in payload]
+    return [each[:2] if type(each) is tuple else _span_of_bytes(each) for each in payload]
 
 
 @prefer_native
@@ -38,18 +37,16 @@ def payload_length(payload: Payload) -> int:
 
 def frame(payload: Payload) -> Payload:
     """Return the parts of the framed payload, without copying its buffers."""
-    pairs = [(_NUMBER.pack(span[1]), span) for span in spans_of(payload)]
-    return [_NUMBER.pack(len(payload)), *(part for pair in pairs for part in pair)]
+    lengths = [length for _, length in spans_of(payload)]
+    return [struct.pack(f"={1 + len(lengths)}Q", len(lengths), *lengths), *payload]
 
 
 def spans_to_unframe(buffers: Buffers) -> Iterator[Span]:
     """Yield the spans to fill, in turn, with framed bytes. It adds each buffer to `buffers`."""
-    number = np.zeros(1, np.uint64)
-    yield (number_span := span_of(number))
-    for _ in range(number.item()):
-        yield number_span
-        buffers.append(new_buffer(number.item()))
-        yield _span_of_bytes(buffers[-1])
+    yield span_of(count := np.zeros(1, np.uint64))
+    yield span_of(lengths := np.zeros(count.item(), np.uint64))
+    buffers += map(new_buffer, lengths.tolist())
+    yield from spans_of(buffers)
 
 
 @prefer_native

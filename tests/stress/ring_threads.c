@@ -23,8 +23,8 @@ static char *map(int fd, size_t bytes, uint64_t offset) {
     return memory;
 }
 
-/* Returns the length of a round's write. Most are a word or two, so that the pool runs out. Some
- * fill several buffers, and one, made while the peer reads, is longer than the whole pool. */
+/* Returns the length of a round's write. Most are a word or two, so that the cells run out. Some
+ * fill several buffers, and one, made while the peer reads, is longer than a reader's share of the pool. */
 static size_t words_of(int round) { return round == 300 && size == 2 ? 600000 : 1 + (size_t)(round % 97 ? round % 3 : round * 17 % 9000); }
 static uint64_t word_at(int writer, int reader, uint64_t index) { return index * 4099 + (uint64_t)(writer * 64 + reader); }
 
@@ -32,7 +32,10 @@ static void write_words(Rings *rings, int reader, uint64_t first, size_t count) 
     uint64_t *words = malloc(count * 8);
     for (size_t at = 0; at < count; at++) words[at] = word_at(rings->rank, reader, first + at);
     Span spans[] = {{(char *)words, 3}, {NULL, 0}, {(char *)words + 3, count * 8 - 3}};
-    CHECK(!rings_write(rings, reader, spans, count * 8));
+    Stream stream = {{spans, 0}, count * 8};
+    bool has_begun = false;
+    while (stream.left && rings_write_some(rings, reader, &stream, has_begun)) has_begun = true;
+    CHECK(!stream.left || !rings_write_rest(rings, reader, &stream, has_begun));
     free(words);
 }
 

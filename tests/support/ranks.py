@@ -17,7 +17,6 @@ import omnidist as od
 from omnidist import get_rank
 from omnidist.arrays import fastpath
 from omnidist.runtime.process import process
-from omnidist.transport.p2p import envelope
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -34,10 +33,7 @@ def this_process():
 @contextlib.contextmanager
 def python_path():
     """Disable the C extension's fast path on this rank, so that calls take the Python path."""
-    with (
-        mock.patch.object(fastpath, "try_collective", None),
-        mock.patch.object(envelope, "_extension", None),
-    ):
+    with mock.patch.object(fastpath, "try_collective", None):
         yield
 
 

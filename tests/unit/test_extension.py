@@ -38,7 +38,7 @@ def test_bad_arguments_are_refused_and_leave_the_channel_usable(segment):
     data = np.arange(4, dtype=np.float32)
     at = data.ctypes.data
     for spans, accumulator, op, weight in [
-        ([(at, 16, 16)], Accumulator.FLOAT32, Op.SUM, 1),
+        ([(at,)], Accumulator.FLOAT32, Op.SUM, 1),
         ([at], Accumulator.FLOAT32, Op.SUM, 1),
         ([(at, 6)], Accumulator.FLOAT32, Op.SUM, 1),
         ([(0, 16)], Accumulator.FLOAT32, Op.SUM, 1),

@@ -5,7 +5,6 @@ import warnings
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
-from omnidist.compat.mpi import p2p
 from omnidist.compat.mpi.buffer_collectives import on_buffers
 from omnidist.compat.mpi.constants import (
     ANY_SOURCE,
@@ -38,8 +37,17 @@ from omnidist.compat.mpi.object_collectives import (
     scan_objects,
 )
 from omnidist.compat.mpi.operations import SUM
-from omnidist.compat.mpi.p2p import OBJECT, post_receive, receive, send
-from omnidist.compat.mpi.requests import Request, request_for, wait_or_test
+from omnidist.compat.mpi.p2p import (
+    BUFFERED,
+    OBJECT,
+    STANDARD,
+    SYNCHRONOUS,
+    probe,
+    receive,
+    send,
+    sendrecv,
+)
+from omnidist.compat.mpi.requests import Request, request_for
 from omnidist.compat.mpi.session import check_current, check_not_a_child, join, world_rank_and_size
 from omnidist.compat.mpi.status import Status
 from omnidist.errors import MismatchError, call_site, short_path
@@ -190,28 +198,42 @@ class Comm(Handle):
     # ---- Messages ----
 
     def send(self, obj: Any, dest: int, tag: int = 0) -> None:
-        wait_or_test(send(_context_of(self), obj, False, dest, tag, False), "send")
+        send(_context_of(self), "send", obj, False, dest, tag, STANDARD)
 
     def Send(self, buf: Any, dest: int, tag: int = 0) -> None:
-        wait_or_test(send(_context_of(self), buf, True, dest, tag, False), "Send")
-
-    def ssend(self, obj: Any, dest: int, tag: int = 0) -> None:
-        wait_or_test(send(_context_of(self), obj, False, dest, tag, True), "ssend")
-
-    def Ssend(self, buf: Any, dest: int, tag: int = 0) -> None:
-        wait_or_test(send(_context_of(self), buf, True, dest, tag, True), "Ssend")
+        send(_context_of(self), "Send", buf, True, dest, tag, STANDARD)
 
     def isend(self, obj: Any, dest: int, tag: int = 0) -> Request:
-        return request_for(send(_context_of(self), obj, False, dest, tag, False))
+        return request_for(send(_context_of(self), None, obj, False, dest, tag, STANDARD))
 
     def Isend(self, buf: Any, dest: int, tag: int = 0) -> Request:
-        return request_for(send(_context_of(self), buf, True, dest, tag, False))
+        return request_for(send(_context_of(self), None, buf, True, dest, tag, STANDARD))
+
+    def ssend(self, obj: Any, dest: int, tag: int = 0) -> None:
+        send(_context_of(self), "ssend", obj, False, dest, tag, SYNCHRONOUS)
+
+    def Ssend(self, buf: Any, dest: int, tag: int = 0) -> None:
+        send(_context_of(self), "Ssend", buf, True, dest, tag, SYNCHRONOUS)
 
     def issend(self, obj: Any, dest: int, tag: int = 0) -> Request:
-        return request_for(send(_context_of(self), obj, False, dest, tag, True))
+        return request_for(send(_context_of(self), None, obj, False, dest, tag, SYNCHRONOUS), False)
 
     def Issend(self, buf: Any, dest: int, tag: int = 0) -> Request:
-        return request_for(send(_context_of(self), buf, True, dest, tag, True))
+        return request_for(send(_context_of(self), None, buf, True, dest, tag, SYNCHRONOUS), False)
+
+    def bsend(self, obj: Any, dest: int, tag: int = 0) -> None:
+        send(_context_of(self), "bsend", obj, False, dest, tag, BUFFERED)
+
+    def Bsend(self, buf: Any, dest: int, tag: int = 0) -> None:
+        send(_context_of(self), "Bsend", buf, True, dest, tag, BUFFERED)
+
+    def ibsend(self, obj: Any, dest: int, tag: int = 0) -> Request:
+        return request_for(send(_context_of(self), None, obj, False, dest, tag, BUFFERED))
+
+    def Ibsend(self, buf: Any, dest: int, tag: int = 0) -> Request:
+        return request_for(send(_context_of(self), None, buf, True, dest, tag, BUFFERED))
+
+    Rsend, Irsend = Send, Isend  # A receive that is posted beforehand makes no difference.
 
     def recv(
         self,
@@ -231,10 +253,10 @@ class Comm(Handle):
 
     def irecv(self, buf: Any = None, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
         """Start to receive an object of any size. `buf` is not needed."""
-        return request_for(post_receive(_context_of(self), OBJECT, source, tag))
+        return request_for(receive(_context_of(self), None, OBJECT, source, tag, None))
 
     def Irecv(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
-        return request_for(post_receive(_context_of(self), buf, source, tag))
+        return request_for(receive(_context_of(self), None, buf, source, tag, None))
 
     def sendrecv(
         self,
@@ -246,10 +268,8 @@ class Comm(Handle):
         recvtag: int = ANY_TAG,
         status: Status | None = None,
     ) -> Any:
-        sent = send(context := _context_of(self), sendobj, False, dest, sendtag, False)
-        received = receive(context, "sendrecv", OBJECT, source, recvtag, status)
-        wait_or_test(sent, "sendrecv")
-        return received
+        sent = sendobj, False, dest, sendtag
+        return sendrecv(_context_of(self), "sendrecv", sent, (OBJECT, source, recvtag, status))
 
     def Sendrecv(
         self,
@@ -261,19 +281,29 @@ class Comm(Handle):
         recvtag: int = ANY_TAG,
         status: Status | None = None,
     ) -> None:
-        sent = send(context := _context_of(self), sendbuf, True, dest, sendtag, False)
-        receive(context, "Sendrecv", recvbuf, source, recvtag, status)
-        wait_or_test(sent, "Sendrecv")
+        sent = sendbuf, True, dest, sendtag
+        sendrecv(_context_of(self), "Sendrecv", sent, (recvbuf, source, recvtag, status))
+
+    def Sendrecv_replace(
+        self,
+        buf: Any,
+        dest: int,
+        sendtag: int = 0,
+        source: int = ANY_SOURCE,
+        recvtag: int = ANY_TAG,
+        status: Status | None = None,
+    ) -> None:
+        self.Sendrecv(buf, dest, sendtag, buf, source, recvtag, status)  # The send copies first.
 
     def Probe(
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> bool:
-        return p2p.probe(_context_of(self), "Probe", source, tag, status)
+        return probe(_context_of(self), "Probe", source, tag, status)
 
     def Iprobe(
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> bool:
-        return p2p.probe(_context_of(self), None, source, tag, status)
+        return probe(_context_of(self), None, source, tag, status)
 
     probe, iprobe = Probe, Iprobe
 
@@ -325,8 +355,7 @@ class Comm(Handle):
             raise MPIError(ERR_COMM, f"{self} is predefined, and cannot be freed")
         Subgroup((context := _context_of(self)).group).close()
         # Close the mailbox, or its unread messages would fill their senders' backlog for ever.
-        if not context.mailbox.posted_receives:
-            context.session.router.close_mailbox(context.mailbox)
+        context.router.close_mailbox(context.mailbox)
         self._context = _NO_CONTEXT
 
     def free(self) -> None:

@@ -17,7 +17,8 @@ from omnidist.runtime.communicator import Communicator
 from omnidist.runtime.group import close_dropped_groups
 from omnidist.runtime.process import process
 from omnidist.runtime.subgroups import MAX_OPEN_GROUPS, create_group
-from omnidist.transport.p2p.mailbox import MatchingMailbox, make_mailbox_id
+from omnidist.transport.hashing import stable_hash
+from omnidist.transport.p2p.router import Mailbox
 
 # The kinds of collective, numbered as in native/bind/mpi.c, and their flags. With ALL, every rank
 # is a root. C declines the last two kinds.
@@ -45,8 +46,9 @@ def collective(name: str, kind: int, path: Callable[..., Any], options: str = ""
 class Context:
     """A communicator's state: a group for its collectives, and a mailbox for its messages."""
 
-    def __init__(self, session: Session, group: Communicator, mailbox: MatchingMailbox):
+    def __init__(self, session: Session, group: Communicator, mailbox: Mailbox):
         self.session, self.group, self.mailbox = session, group, mailbox
+        self.router, self.mailbox_id = session.router, mailbox.id
         self.rank, self.size = group.rank, group.size
         self.group_rank_of = {rank: member for member, rank in enumerate(group.ranks)}
         # The world rank for each valid `source`, with None for any rank.
@@ -69,8 +71,8 @@ class Context:
             process.count_call()
             arguments = self, spec, sent, received, self.check_rank("root", root), op
             outcome = run_eagerly(spec.python_path, *arguments, outcome is None)
-        if self.session.posted:
-            self.session.router.make_progress()
+        if self.router.has_posted_receives:
+            self.router.make_progress()
         return outcome
 
     def python_call(self, spec: CollectiveSpec, root: int, tried: bool, options: str = "") -> Call:
@@ -89,9 +91,9 @@ class Context:
         if len(process.subgroups) >= MAX_OPEN_GROUPS:
             advice = "Free those that are done with."
             raise MPIError(ERR_OTHER, f"a rank may have {MAX_OPEN_GROUPS} communicators. {advice}")
-        id = f"{make_mailbox_id(self.group.id, world_ranks, origin):016x}"
+        id = f"{stable_hash(self.group.id, world_ranks, origin):016x}"
         # The mailbox must be open before any member can send to it.
-        mailbox = self.session.router.open_mailbox(MatchingMailbox(make_mailbox_id("MPI", id)))
+        mailbox = Mailbox(self.router, "MPI", id)
         label = f"a communicator from {call} ({name_ranks(world_ranks)})"
         group = create_group(self.session.world, id, label, world_ranks, call)
         context = Context(self.session, group, mailbox)

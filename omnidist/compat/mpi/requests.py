@@ -1,18 +1,16 @@
 """Defines `Request`, which waits for or tests non-blocking sends and receives."""
 
-import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from omnidist.compat.mpi.constants import ERR_REQUEST, UNDEFINED, Handle, MPIError
-from omnidist.compat.mpi.p2p import SENT, Transfer
+from omnidist.compat.mpi.p2p import SENT, fill_status, result_of, senders_of, wait_for
 from omnidist.compat.mpi.session import check_current
 from omnidist.compat.mpi.status import Status
+from omnidist.transport.p2p.matcher import Request as Transfer
 
 Requests = Sequence["Request"]
 Statuses = list[Status] | None
-
-_IS_DONE = operator.attrgetter("is_done")
 
 
 class Request(Handle):
@@ -21,8 +19,12 @@ class Request(Handle):
     The lower-case methods also return the object that was received, or else None.
     """
 
+    _transfer: Transfer | None = None
+    _can_cancel = True
+
     def __init__(self, request: "Request | None" = None):
-        self._transfer: Transfer | None = None if request is None else request._transfer
+        if request is not None:
+            self._transfer, self._can_cancel = request._transfer, request._can_cancel
 
     def Wait(self, status: Status | None = None) -> bool:
         return _complete_one(self, "Wait", status, False)[0]
@@ -38,13 +40,17 @@ class Request(Handle):
 
     def Get_status(self, status: Status | None = None) -> bool:
         """Return whether the request is done. Unlike `Test`, this leaves the request active."""
-        if is_done := wait_or_test(self._transfer, None):
-            _fill_status(self._transfer or SENT, status)
+        if (is_done := _wait_or_test(self._transfer, None)) and status is not None:
+            fill_status(self._transfer or SENT, status)
         return is_done
 
     def Cancel(self) -> None:
-        """Cancel a receive that no message has matched yet. You must still wait on the request."""
-        self._active_transfer().cancel()
+        """Cancel a receive that no message has matched yet. You must still wait on the request.
+
+        A send stays sent. Unless it is synchronous, its request no longer waits for the receive.
+        """
+        if not (transfer := self._active_transfer()).is_done and self._can_cancel:
+            transfer.owner.router.cancel(transfer)
 
     def Free(self) -> None:
         """Release the request. Its send or receive continues."""
@@ -115,69 +121,60 @@ class Request(Handle):
     __hash__ = Handle.__hash__
 
 
+_new = object.__new__  # quicker than calling the class
 REQUEST_NULL = Request()
 REQUEST_NULL._constant = "REQUEST_NULL"
 
 
-def request_for(transfer: Transfer) -> Request:
-    request = Request()
-    request._transfer = transfer
+def request_for(transfer: Transfer, can_cancel: bool = True) -> Request:
+    request = _new(Request)
+    request._transfer, request._can_cancel = transfer, can_cancel
     return request
 
 
 # In the functions below, `call` is the name of a blocking call, or None to test without waiting.
 
 
+def _wait_or_test(transfer: Transfer | None, call: str | None) -> bool:
+    if not transfer or transfer.is_done:
+        return True
+    check_current(transfer.owner.session)
+    return wait_for(transfer, call)
+
+
 def _done_indices(requests: Requests, call: str | None) -> list[int]:
     """Return the indices of the active requests that are done. At least one must be active."""
     transfers = {at: each for at, request in enumerate(requests) if (each := request._transfer)}
-    if pending := [each for each in transfers.values() if not each.is_done]:
-        if len(pending) == len(transfers):
-            _progress(pending, call, {rank for each in pending for rank in each.wait_for})
-        else:
-            _progress(pending, None, ())
-    return [at for at, each in transfers.items() if each.is_done]
 
-
-def _progress(pending: Sequence[Transfer], call: str | None, wait_for: Collection[int]) -> bool:
-    """Process the messages that have arrived, and return whether any transfer is done."""
-    session = pending[0].session
-    assert session
-    check_current(session)
-
-    def any_done() -> bool | None:
+    def find_done() -> list[int] | None:
         session.router.make_progress()
-        return any(map(_IS_DONE, pending)) or None
+        return [at for at, each in transfers.items() if each.is_done] or None
 
-    return bool(session.wait(call, any_done, wait_for))
+    if not (pending := [each for each in transfers.values() if not each.is_done]):
+        return list(transfers)
+    check_current(session := pending[0].owner.session)
+    senders = {rank for each in pending for rank in senders_of(each)}
+    return find_done() or session.wait(call, find_done, senders) or []
 
 
 def _take_result(request: Request, status: Status | None, unpickle: bool) -> Any:
     transfer, request._transfer = request._transfer or SENT, None
-    _fill_status(transfer, status)
-    return transfer.result(unpickle)
-
-
-def _fill_status(transfer: Transfer, status: Status | None) -> None:
-    if status is not None:
-        status._set(*transfer.status_fields, transfer.is_cancelled)
+    return result_of(transfer, status, unpickle)
 
 
 def _take_results(requests: Requests, statuses: Statuses, unpickle: bool) -> list[Any]:
     if statuses is None:
         return [_take_result(request, None, unpickle) for request in requests]
-    statuses += [Status() for _ in requests[len(statuses) :]]
-    return [_take_result(*pair, unpickle) for pair in zip(requests, statuses, strict=False)]
-
-
-def wait_or_test(transfer: Transfer | None, call: str | None) -> bool:
-    return not transfer or transfer.is_done or _progress([transfer], call, transfer.wait_for)
+    filled = [*statuses, *(Status() for _ in requests[len(statuses) :])]
+    if isinstance(statuses, list):
+        statuses[:] = filled
+    return [_take_result(*pair, unpickle) for pair in zip(requests, filled, strict=False)]
 
 
 def _complete_one(
     request: Request, call: str | None, status: Any, unpickle: bool
 ) -> tuple[bool, Any]:
-    if wait_or_test(request._transfer, call):
+    if _wait_or_test(request._transfer, call):
         return True, _take_result(request, status, unpickle)
     return False, None
 
@@ -195,9 +192,10 @@ def _complete_any(
 def _complete_all(
     requests: Requests, call: str | None, statuses: Any, unpickle: bool
 ) -> tuple[bool, Any]:
-    if all(wait_or_test(request._transfer, call) for request in requests):
-        return True, _take_results(requests, statuses, unpickle)
-    return False, None
+    for request in requests:
+        if not _wait_or_test(request._transfer, call):
+            return False, None
+    return True, _take_results(requests, statuses, unpickle)
 
 
 def _complete_some(

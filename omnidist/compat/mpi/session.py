@@ -1,6 +1,5 @@
 """Holds this process's MPI state: joins the job, waits for messages in it, and finalizes."""
 
-import itertools
 import math
 import os
 import sys
@@ -9,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from omnidist.cluster.placement import LONE
 from omnidist.cluster.roles import Role
@@ -23,31 +22,9 @@ from omnidist.runtime.lifecycle import joined_world
 from omnidist.runtime.p2p_context import LostPeers, p2p_context_of
 from omnidist.runtime.process import process
 from omnidist.system.settings import read_settings
-from omnidist.transport.p2p.envelope import Envelope
-from omnidist.transport.p2p.mailbox import Mailbox, MatchingMailbox, make_mailbox_id
+from omnidist.transport.p2p.router import Mailbox
 
 T = TypeVar("T")
-
-_QUICK_POLLS = 4  # tries before a full wait, whose set-up takes longer than a quick answer
-
-
-class AckMailbox(Mailbox):
-    """Completes waiting sends. An acknowledgement is an empty envelope tagged with a request id."""
-
-    def __init__(self) -> None:
-        super().__init__(make_mailbox_id("MPI", "acks"))
-        self.awaited: dict[int, Any] = {}  # the waiting sends, by request id
-
-    def enqueue(self, envelope: Envelope) -> None:
-        if transfer := self.awaited.get(envelope[2]):
-            transfer.is_done = True
-            del self.awaited[envelope[2]]
-
-    def put_back(self, envelope: Envelope) -> None:
-        self.enqueue(envelope)
-
-    def drain(self) -> list[Envelope]:
-        return []
 
 
 class Session:
@@ -62,15 +39,12 @@ class Session:
             self.group.settings = replace(settings, timeout=math.inf)
         self.p2p = p2p_context_of(self.group)
         self.router = self.p2p.router
-        self.acks, self.request_ids = self.router.open_mailbox(AckMailbox()), itertools.count()
-        self.posted: set[object] = set()  # posted receives, which may outlive their requests
         self.create_group_counts: Counter[object] = Counter()  # `Create_group` calls, by arguments
         rank = self.group.world_rank
         alone = Communicator("MPI alone", "COMM_SELF", (rank,), rank, self.group.settings)
-        self_mailbox = self.router.open_mailbox(MatchingMailbox(make_mailbox_id(alone.id)))
         self.predefined = {
-            "COMM_WORLD": (self.group, self.router.world_matching_mailbox),
-            "COMM_SELF": (alone, self_mailbox),
+            "COMM_WORLD": (self.group, self.router.mpi_world_mailbox),
+            "COMM_SELF": (alone, Mailbox(self.router, alone.id)),
         }
 
     def wait(
@@ -87,12 +61,6 @@ class Session:
                 if lost:
                     self.p2p.raise_for_failures("a poll", lost, lost.keys() - wait_for)
             return found
-        doorbell = self.router.doorbell
-        for _ in range(_QUICK_POLLS):
-            sequence = doorbell.doorbell_sequence()
-            if (found := try_once()) is not None:
-                return found
-            doorbell.wait_for_doorbell(sequence, 0.001, True)
         others = set(wait_for) - {self.router.rank}
         peer = None if len(others) > 1 else next(iter(others), self.router.rank)
         on_peer_loss = partial(self._on_peer_loss, call, others, self.router.rank in wait_for)

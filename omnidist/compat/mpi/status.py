@@ -36,6 +36,7 @@ class Status(Handle):
 
     def _set(self, source: int, tag: int, count: int, cancelled: bool = False) -> None:
         self.source, self.tag, self.count, self.cancelled = source, tag, count, cancelled
+        self.error = SUCCESS
 
     def __reduce__(self) -> Any:
         return type(self), (), vars(self)

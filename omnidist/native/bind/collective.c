@@ -68,8 +68,10 @@ static bool feed_reader(void *readers, int sender, Span piece) { return reader_f
 static PyObject *receive_new_buffers(ChannelHandle *handle, Alltoallv *exchange) {
     Reader readers[MAX_RANKS];
     PyObject *payloads = PyList_New(0);
-    for (int rank = 0; payloads && rank < handle->channel.size; rank++)
-        if (!append_new(payloads, reader_begin(&readers[rank]))) Py_CLEAR(payloads);
+    for (int rank = 0; payloads && rank < handle->channel.size; rank++) {
+        reader_begin(&readers[rank], PyList_New(0), (Span){0});
+        if (!append_new(payloads, readers[rank].buffers)) Py_CLEAR(payloads);
+    }
     if (!payloads) return NULL;
     do {
         Status status = WITHOUT_GIL(handle, channel_alltoallv_step(&handle->channel, exchange));
@@ -98,7 +100,7 @@ PyObject *alltoallv_payloads(ChannelHandle *handle, uint64_t signature, PyObject
         Stream *stream = at < count ? &exchange.out[at] : &in[at - count];
         PyObject *payload = at < count ? PyList_GetItem(sent, at) : PyList_GetItem(received, at - count);
         const bool is_framed = allocates && PyObject_IsTrue(payload) > 0;
-        parsed[at] = is_framed ? frame_payload(payload, &stream->left) : parse_spans(payload, 0, 1, &stream->left);
+        parsed[at] = is_framed ? frame_payload(payload, 0, &stream->left) : parse_spans(payload, 0, 1, &stream->left);
         if (!parsed[at]) break;
         stream->cursor = (Cursor){parsed[at], 0};
         if (at >= count || !stream->left || payload == latest) continue;

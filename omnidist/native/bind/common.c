@@ -35,20 +35,21 @@ bool parse_span(PyObject *given, Span *span) {
         *span = (Span){view.buf, (size_t)view.len};
         return PyBuffer_Release(&view), true;
     }
-    if (PyTuple_Size(given) != 2) return value_error("a span is an address and a length");
+    if (PyTuple_Size(given) < 2) return value_error("a span is an address and a length");
     span->data = PyLong_AsVoidPtr(PyTuple_GetItem(given, 0));
     if (!PyErr_Occurred()) span->size = PyLong_AsSize_t(PyTuple_GetItem(given, 1));
     return !PyErr_Occurred() && (span->data || !span->size || value_error("a span is null"));
 }
 
-Span *parse_spans(PyObject *list, size_t reserved, size_t unit, size_t *bytes) {
+Span *parse_spans(PyObject *list, size_t prefix, size_t unit, size_t *bytes) {
     if (!PyList_Check(list)) return value_error("expected a list of spans"), NULL;
-    Py_ssize_t count = PyList_Size(list);
-    Span *spans = PyMem_New(Span, reserved + (size_t)count);
+    const Py_ssize_t count = PyList_Size(list), first = prefix > 0;
+    Span *spans = PyMem_Malloc((size_t)(first + count) * sizeof *spans + prefix);
     if (!spans) return PyErr_NoMemory(), NULL;
-    *bytes = 0;
+    if (prefix) spans[0] = (Span){(char *)(spans + first + count), prefix};
+    *bytes = prefix;
     for (Py_ssize_t at = 0; at < count; at++) {
-        Span *span = spans + reserved + at;
+        Span *span = spans + first + at;
         if (!parse_span(PyList_GetItem(list, at), span)) return PyMem_Free(spans), NULL;
         if (span->size % unit || span->size > PY_SSIZE_T_MAX - *bytes)
             return PyMem_Free(spans), value_error("a span is too long, or not a whole number of elements"), NULL;

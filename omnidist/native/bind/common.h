@@ -52,7 +52,6 @@ void PyBuffer_Release(Py_buffer *view);
         if (thread) PyEval_RestoreThread(thread);                                \
     } while (0)
 
-#define ALIGNMENT 64 /* as in torch's tensors, since the last bits of a product may depend on the alignment */
 
 PyObject *value_error(const char *why);
 PyObject *raise_errno(int error);
@@ -63,12 +62,12 @@ PyObject *not_implemented(void);
 /* Converts a number of ranks to an int, for PyArg_ParseTuple's "O&". */
 int parse_rank_count(PyObject *number, void *out);
 
-/* Converts an (address, length) pair, or a contiguous bytes-like object, which must outlive the span. */
+/* Converts a contiguous bytes-like object, or a tuple that starts with an address and a length. */
 bool parse_span(PyObject *given, Span *span);
 
-/* Converts a list of those to an array of spans, which the caller frees. The array starts with
- * `reserved` unset spans. Every length must be a multiple of `unit`. Sets `bytes` to the total length. */
-Span *parse_spans(PyObject *list, size_t reserved, size_t unit, size_t *bytes);
+/* Converts a list of those, which must outlive them, to an array of spans, which the caller frees. Every length must be
+ * a multiple of `unit`. A span of `prefix` unset bytes comes first, unless that is 0. Sets `bytes` to the total. */
+Span *parse_spans(PyObject *list, size_t prefix, size_t unit, size_t *bytes);
 PyObject *span_to_pair(Span span);
 
 /* Maps the first `bytes` of a file, which must be `file_bytes` long. */
@@ -87,14 +86,7 @@ static inline bool result_is(PyObject *result, PyObject *expected) { return Py_X
 /* Ends the `tp_dealloc` of one of the extension's classes. */
 void free_instance(void *instance);
 
-/* Returns an uninitialised bytearray. Unless it is short, its data is aligned to ALIGNMENT. */
-PyObject *new_buffer(size_t bytes);
-
-/* Returns the spans of an envelope as it travels: `reserved` unset bytes, the number of buffers,
- * their lengths, and the buffers, of which `header` is the first. The caller frees the spans. */
-Span *lay_out_envelope(PyObject *header, PyObject *pairs, size_t reserved, size_t *bytes);
-
-extern PyMethodDef channel_functions[], ring_functions[], slot_functions[], tensor_functions[], buffer_functions[],
+extern PyMethodDef channel_functions[], matcher_functions[], slot_functions[], tensor_functions[],
     pickle_header_functions[], mpi_functions[], counter_functions[], frame_functions[], torch_functions[],
     payload_functions[];
 
@@ -105,4 +97,4 @@ typedef struct {
 } Class;
 #define CLASS(name, bytes, ...) \
     {{"omnidist.native._native." name, bytes, 0, Py_TPFLAGS_BASETYPE, (PyType_Slot[]){__VA_ARGS__, {0, NULL}}}, NULL}
-extern Class channel_class, call_state_class, frame_class;
+extern Class channel_class, call_state_class, frame_class, matcher_class, request_class;

@@ -128,30 +128,20 @@ static PyObject *py_try_mpi_collective(PyObject *Py_UNUSED(module), PyObject *co
     return count_call() ? run_in_frame(group, PyTuple_GetItem(args[1], 0), run_call, &call) : NULL;
 }
 
-static PyObject *py_span_of_mpi_buffer(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    if (count != 2 || !mpi_codes) return value_error("see _native.pyi");
-    MpiBuffer buffer = {0};
-    Span span;
-    PyObject *answer = read_one_block(&buffer, args[0], args[1] == Py_True, &span)
-        ? span_to_pair(span) : not_implemented();
-    mpi_buffer_release(&buffer);
-    return answer;
+static void free_buffer(PyObject *capsule) {
+    MpiBuffer *buffer = PyCapsule_GetPointer(capsule, NULL);
+    mpi_buffer_release(buffer);
+    PyMem_Free(buffer);
 }
 
-static PyObject *py_fill_mpi_buffer(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    if (count != 2 || !mpi_codes || !PyByteArray_Check(args[1])) return value_error("see _native.pyi");
-    MpiBuffer buffer = {0};
+static PyObject *py_span_of_mpi_buffer(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    if (count != 2 || !mpi_codes) return value_error("see _native.pyi");
+    MpiBuffer *buffer = PyMem_Calloc(1, sizeof *buffer);
+    PyObject *owner = buffer ? PyCapsule_New(buffer, NULL, free_buffer) : PyErr_NoMemory();
+    if (!owner) return PyMem_Free(buffer), NULL;
     Span span;
-    bool fits = read_one_block(&buffer, args[0], true, &span) && (size_t)PyByteArray_Size(args[1]) <= span.size;
-    if (fits) {
-        Span data = {PyByteArray_AsString(args[1]), (size_t)PyByteArray_Size(args[1])};
-        PyThreadState *thread = data.size >= LONG_COPY ? PyEval_SaveThread() : NULL;
-        copy_bytes(span.data, data.data, data.size);
-        if (thread) PyEval_RestoreThread(thread);
-    }
-    PyObject *answer = fits ? Py_NewRef(Py_True) : not_implemented();
-    mpi_buffer_release(&buffer);
-    return answer;
+    if (!read_one_block(buffer, args[0], args[1] == Py_True, &span)) return Py_DecRef(owner), not_implemented();
+    return Py_BuildValue("NnN", PyLong_FromVoidPtr(span.data), (Py_ssize_t)span.size, owner);
 }
 
 static PyObject *py_register_mpi(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -166,6 +156,5 @@ PyMethodDef mpi_functions[] = {
     {"register_mpi", py_register_mpi, METH_VARARGS, NULL},
     {"try_mpi_collective", FASTCALL(py_try_mpi_collective)},
     {"span_of_mpi_buffer", FASTCALL(py_span_of_mpi_buffer)},
-    {"fill_mpi_buffer", FASTCALL(py_fill_mpi_buffer)},
     {NULL, NULL, 0, NULL},
 };

@@ -31,8 +31,7 @@ static long code_of_format(const char *format) {
 static long read_view(MpiBuffer *buffer, PyObject *object, bool writable) {
     if (PyObject_GetBuffer(object, &buffer->view, ANY_CONTIGUOUS | WITH_FORMAT | (writable ? WRITABLE : 0))) return 0;
     buffer->whole = (Span){buffer->view.buf, (size_t)buffer->view.len};
-    /* A message uses the span after the view is released, which may be unsafe if another object lent the memory. */
-    return buffer->view.obj == object ? code_of_format(buffer->view.format) : 0;
+    return code_of_format(buffer->view.format);
 }
 
 static long read_tensor(MpiBuffer *buffer, PyObject *tensor) {

@@ -1,4 +1,4 @@
-/* Exposes core/slots.c (the buffers behind `PublishedParams`) to Python, as `Slots` in transport/p2p/shm.py. */
+/* Exposes core/slots.c (the buffers behind `PublishedParams`) to Python, as `Slots` in transport/p2p/slots.py. */
 #include "common.h"
 
 #include <sys/mman.h>

@@ -1,6 +1,8 @@
 /* Describes plain tensors for sending, and creates tensors over received buffers, by DLPack. */
 #include "torch_tensors.h"
 
+#include "payload.h"
+
 /* In the order of `_DTYPES` in arrays/codec.py. */
 static const Dtype dtypes[] = {
     {DLPACK_FLOAT, 32, 1}, {DLPACK_INT, 64, 1}, {DLPACK_UINT, 8, 1}, {DLPACK_BOOL, 8, 1},

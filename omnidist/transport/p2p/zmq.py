@@ -11,20 +11,14 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from omnidist.transport.p2p.envelope import (
-    BACKLOG_BYTES,
-    Envelope,
-    backlog_cost,
-    flatten,
-    unflatten,
-)
+from omnidist.transport.p2p.matcher import ACKS, CREDIT_TAG
 from omnidist.transport.p2p.zmq_sockets import SharedFrame, ZmqSockets, to_shared_frame
+from omnidist.transport.payload import Payload, join_payload, split_payload
 from omnidist.transport.spans import Spans
 
 # A frame's header: the sender; the frame's number; the latest frame that the sender has received
-# from this peer; the total cost of what it has read from this peer; a request or 0; and the
-# envelope's mailbox id, tag and cost. A cost is a size in bytes, counted towards `BACKLOG_BYTES`.
-_HEADER = struct.Struct("=qqqqqQqq")
+# from this peer; a request or 0; and the envelope's mailbox id, tag, ack tag and credit.
+_HEADER = struct.Struct("=qqqqQqqq")
 _REQUEST_ACK, _STATUS_CHANGED = 1, 2  # the requests
 _ACK_BYTES = 1 << 20  # A receiver acknowledges after this much, so the sender can free its frames.
 _FRAME_OVERHEAD = 256  # the memory that the sender needs to keep a frame, besides its bytes
@@ -35,23 +29,18 @@ _Frames = tuple[bytearray | SharedFrame, ...]  # a numbered frame, maybe after o
 
 @dataclass
 class _PeerState:
-    """Tracks the frames between this rank and one peer. Frame numbers and costs only increase."""
+    """Tracks the frames between this rank and one peer. Frame numbers only increase."""
 
     # To the peer:
     acked: int = 0  # the latest frame that is known to have arrived
     unacked: dict[int, _Frames] = field(default_factory=dict)  # all later frames, by number
     written: int = 0  # the latest frame that was given to ZeroMQ
     last_envelope: int = 0  # the latest frame with an envelope or version, which must arrive
-    cost_sent: int = 0
-    cost_credited: int = 0  # how much of `cost_sent` the peer is known to have read
     # For `send_latest`, by mailbox: the frame whose ack is awaited, and any version held back.
     versions: dict[int, tuple[int, SharedFrame | None]] = field(default_factory=dict)
     # From the peer:
     arrived: int = 0  # the latest frame that has arrived in order
     bytes_to_ack: int = 0
-    cost_received: int = 0
-    cost_read: int = 0
-    cost_reported: int = 0  # how much of `cost_read` the peer has been told about
     serials: dict[int, int] = field(default_factory=dict)  # by mailbox: its latest version's serial
 
     @property
@@ -65,77 +54,62 @@ class _PeerState:
 
 
 class ZmqLink:
-    """The `Link` to every rank that shares no memory with this one."""
+    """The link to every rank that shares no memory with this one."""
 
     def __init__(self, rank: int, sockets: ZmqSockets):
         self._rank, self.sockets = rank, sockets
         self._peers: dict[int, _PeerState] = {}
         self._serials = itertools.count(1)
         self._lock = threading.RLock()  # guards peers and sockets; reentrant for signal handlers
-        self.is_reentered: Callable[[], bool] = self._lock._is_owned  # type: ignore[attr-defined]
 
     def start(
         self,
         addresses: Sequence[str],
-        deliver: Callable[[Envelope], object],
-        ring_doorbell: Callable[[], object],
+        deliver: Callable[..., object],
+        deliver_latest: Callable[[int, object], object],
         on_status_change: Callable[[], object],
     ) -> None:
         """Start the thread that receives frames.
 
-        It calls `deliver` with each envelope, `ring_doorbell` after each batch of frames, and
-        `on_status_change` when a peer has called `announce_change`.
+        It calls `deliver` with each envelope, `deliver_latest` with each version and its mailbox
+        id, and `on_status_change` when a peer has called `announce_change`.
         """
-        self._deliver, self._on_status_change = deliver, on_status_change
-        self.sockets.start(addresses, self._receive_frame, ring_doorbell, self._resend)
+        self._deliver, self._deliver_latest = deliver, deliver_latest
+        self._on_status_change = on_status_change
+        self.sockets.start(addresses, self._receive_frame, self._resend)
 
     def send(
-        self,
-        dst: int,
-        mailbox_id: int,
-        tag: int,
-        is_counted: bool,
-        pickle_header: bytes,
-        spans: Spans,
-    ) -> bool:
-        state = self._peer_state(dst)
-        if is_counted and state.cost_sent - state.cost_credited >= BACKLOG_BYTES:
-            return False
-        flat = flatten(pickle_header, spans, _HEADER.size)
-        cost = backlog_cost(len(flat), 1 + len(spans)) if is_counted else 0
+        self, dst: int, mailbox_id: int, tag: int, ack_tag: int, credit: int, payload: Payload
+    ) -> None:
+        state, flat = self._peer_state(dst), join_payload(payload, _HEADER.size)
         with self._lock:
             if mailbox_id in state.versions:  # An envelope must not overtake a held version.
                 self._send_version(dst, mailbox_id, at_once=True)
-            self._transmit(dst, flat, mailbox_id, tag, cost)
-            state.last_envelope = state.sent
-            state.cost_sent += cost
-        return True
+            self._transmit(dst, flat, (mailbox_id, tag, ack_tag, credit))
+            if (mailbox_id, tag) != (ACKS, CREDIT_TAG):  # No rank's exit should wait for credit.
+                state.last_envelope = state.sent
 
     def send_latest(
-        self, readers: Sequence[int], mailbox_id: int, tag: int, spans: Spans, prefix: bytes
+        self, readers: Sequence[int], mailbox_id: int, spans: Spans, prefix: bytes
     ) -> None:
         """Send a new version of some data. A reader that is behind skips to the newest version.
 
         Until a reader acknowledges one version, the next is held back, and a newer one replaces it.
-        A version arrives as an envelope of two memoryviews: `prefix`, and all the spans' bytes.
+        A version arrives as two memoryviews: `prefix`, and all the spans' bytes.
         """
-        flat = flatten(prefix, spans, _HEADER.size)
-        # All readers share this frame, so it has the number 0, and reuses header fields. The two
-        # after the number delimit the prefix. The cost is a serial number, which reveals repeats.
+        flat = join_payload([prefix, *spans], _HEADER.size)
+        # All readers share this frame, so it has the number 0, and its last three fields differ:
+        # a serial number, which reveals repeats, and where the prefix starts and ends.
         start, serial = _HEADER.size + 8 * (2 + len(spans)), next(self._serials)
-        end = start + len(prefix)
-        _HEADER.pack_into(flat, 0, self._rank, 0, start, end, 0, mailbox_id, tag, serial)
+        _HEADER.pack_into(
+            flat, 0, self._rank, 0, 0, 0, mailbox_id, serial, start, start + len(prefix)
+        )
         frame = to_shared_frame(flat)
         with self._lock:
             for reader in readers:
                 versions = self._peer_state(reader).versions
                 versions[mailbox_id] = versions.get(mailbox_id, (0, None))[0], frame
                 self._send_version(reader, mailbox_id)
-
-    def add_credit(self, src: int, cost: int) -> None:
-        with self._lock:
-            self._peer_state(src).cost_read += cost
-            self._report_credit(src)
 
     def request_acks(self) -> None:
         """Send the versions that are held back, and ask the peers to acknowledge all envelopes."""
@@ -190,23 +164,19 @@ class ZmqLink:
         self,
         peer: int,
         flat: bytearray | None = None,
-        mailbox_id: int = 0,
-        tag: int = 0,
-        cost: int = 0,
+        fields: tuple[int, int, int, int] = (0, 0, 0, 0),
         request: int = 0,
         version: tuple[SharedFrame, ...] = (),
     ) -> None:
         """Send `flat`, or an empty frame, with the next number and an ack of what has arrived."""
         state, flat = self._peer_state(peer), flat or bytearray(_HEADER.size)
         while True:  # Try again if a signal handler has sent meanwhile, and taken the number.
-            number, read = state.sent + 1, state.cost_read
-            _HEADER.pack_into(
-                flat, 0, self._rank, number, state.arrived, read, request, mailbox_id, tag, cost
-            )
+            number = state.sent + 1
+            _HEADER.pack_into(flat, 0, self._rank, number, state.arrived, request, *fields)
             frames = *version, flat if len(flat) < _SHARED_FROM_BYTES else to_shared_frame(flat)
             if state.unacked.setdefault(number, frames) is frames:
                 break
-        state.cost_reported, state.bytes_to_ack = read, 0
+        state.bytes_to_ack = 0
         self._flush(peer, state)
 
     def _flush(self, peer: int, state: _PeerState) -> None:
@@ -236,42 +206,33 @@ class ZmqLink:
         if frame is not None and (at_once or state.acked >= awaited):
             # The version has no number, so a numbered frame with its serial follows. The peer
             # accepts that frame only if the version has arrived, so its ack covers both.
-            serial = _HEADER.unpack_from(frame.buffer)[-1]
-            self._transmit(
-                peer, mailbox_id=mailbox_id, tag=serial, request=_REQUEST_ACK, version=(frame,)
-            )
+            fields = mailbox_id, _HEADER.unpack_from(frame.buffer)[-3], 0, 0
+            self._transmit(peer, None, fields, _REQUEST_ACK, (frame,))
             state.versions[mailbox_id], state.last_envelope = (state.sent, None), state.sent
         elif state.acked >= awaited:
             del state.versions[mailbox_id]
 
-    def _report_credit(self, peer: int) -> None:
-        """Tell the peer how much was read if its backlog may be half full. That takes a frame."""
-        state = self._peer_state(peer)
-        backlog = state.cost_received - state.cost_reported  # as the sender sees it
-        if state.cost_read != state.cost_reported and backlog >= BACKLOG_BYTES // 2:
-            self._transmit(peer)
-
     def _receive_frame(self, frame: memoryview) -> None:
-        src, number, acked, credited, request, mailbox_id, tag, cost = _HEADER.unpack_from(frame)
+        src, number, acked, request, mailbox_id, tag, ack_tag, credit = _HEADER.unpack_from(frame)
         state = self._peer_state(src)
-        if not number and cost > state.serials.get(mailbox_id, 0):  # new, from `send_latest`
-            state.serials[mailbox_id] = cost
-            self._deliver((mailbox_id, src, tag, 0, [frame[acked:credited], frame[credited:]]))
+        if not number and tag > state.serials.get(mailbox_id, 0):  # new, from `send_latest`
+            state.serials[mailbox_id] = tag
+            self._deliver_latest(mailbox_id, (frame[ack_tag:credit], frame[credit:]))
         if number != state.arrived + 1:  # a repeat, or it follows a lost frame and will be resent
             return
         if len(frame) > _HEADER.size:
-            self._deliver((mailbox_id, src, tag, cost, unflatten(frame, _HEADER.size)))
+            self._deliver(
+                src, mailbox_id, tag, ack_tag, credit, split_payload(frame[_HEADER.size :])
+            )
         elif tag > state.serials.get(mailbox_id, 0):  # Its version was lost; both get resent.
             return
         with self._lock:
-            state.arrived, state.cost_credited = number, credited
+            state.arrived = number
             state.acknowledge(acked)
-            state.cost_received += cost
             state.bytes_to_ack += len(frame) + _FRAME_OVERHEAD
             for each in list(state.versions):
                 self._send_version(src, each)
             if request == _REQUEST_ACK or state.bytes_to_ack >= _ACK_BYTES:
                 self._transmit(src)
-            self._report_credit(src)
         if request == _STATUS_CHANGED:
             self._on_status_change()

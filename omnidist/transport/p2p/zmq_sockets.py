@@ -94,11 +94,10 @@ class ZmqSockets:
         self,
         addresses: Sequence[str],
         on_frame: Callable[[memoryview], object],
-        after_batch: Callable[[], object],
         on_tick: Callable[[], object],
     ) -> None:
         """Start the thread that receives frames, and calls `on_tick` a few times a second."""
-        self._addresses, calls = addresses, (on_frame, after_batch, on_tick)
+        self._addresses, calls = addresses, (on_frame, on_tick)
         threading.Thread(
             target=self._receive_loop, args=calls, name="omnidist-zmq", daemon=True
         ).start()
@@ -199,7 +198,6 @@ class ZmqSockets:
     def _receive_loop(
         self,
         on_frame: Callable[[memoryview], object],
-        after_batch: Callable[[], object],
         on_tick: Callable[[], object],
     ) -> None:
         poller, inbox, next_tick = zmq.Poller(), self._inbox, 0.0
@@ -216,14 +214,11 @@ class ZmqSockets:
             while True:
                 if self._authenticator in dict(poller.poll(int(_TICK_SECONDS * 1000))):
                     self._check_token()
-                # Receive in batches: a thread that is woken for each frame would fight for the GIL.
-                taken = 0
+                taken = 0  # Receive in batches, which saves polls.
                 while taken < _BATCH_BYTES and int(inbox.get(_EVENTS)) & _POLLIN:
                     on_frame(frame := inbox.recv(0, False).buffer)
                     taken += len(frame) + 1024
                     del frame  # Free it now: it may be large, and the next may not come soon.
-                if taken:
-                    after_batch()
                 if (now := time.monotonic()) >= next_tick:
                     next_tick = now + _TICK_SECONDS
                     on_tick()

@@ -197,27 +197,27 @@ def test_wrong_arguments_are_refused_and_shift_no_collective(pools):
 def test_shared_memory_follows_what_is_unread(pools):
     def run():
         rank, kept = get_rank(), None
-        peers = [peer for peer in range(4) if peer != rank]
-        for peer in peers:
+        sources = [0, 1] if rank > 1 else []  # A rank that sends would take in some meanwhile.
+        for peer in () if sources else (2, 3):
             send("never read until the end", peer, tag=1)
-            send(torch.full((5 * MIB,), rank, dtype=torch.int32), peer)
+            send(torch.full((15 * MIB,), rank, dtype=torch.int32), peer)
         od.barrier()
         full = shared_mib()
         od.barrier()
-        for peer in peers:
+        for peer in sources:
             assert (kept := recv(peer).value).unique().tolist() == [peer]
         descriptors = len(os.listdir("/proc/self/fd"))
         for _ in range(2000):
             send(noise(0, 3000), (rank + 1) % 4)
             recv((rank - 1) % 4)
         od.barrier()
-        assert kept.unique().tolist() == [peers[-1]]
+        assert not sources or kept.unique().tolist() == [1]
         assert len(os.listdir("/proc/self/fd")) == descriptors
         drained = shared_mib()
-        return full, drained, len([recv(tag=1) for _ in peers])
+        return full, drained, len([recv(tag=1) for _ in sources])
 
-    for full, drained, _ in pools(4, "shm").run(run):
-        assert 240 <= full < 241 and drained < 4 * 4 + 0.2
+    for full, drained, _ in pools(4, "shm").run(run):  # A sender's pool has 4 + 2 MiB for two.
+        assert 240 <= full < 241 and drained < 2 * 6 + 0.5
 
 
 @linux

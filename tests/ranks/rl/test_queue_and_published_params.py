@@ -7,6 +7,7 @@ import queue as standard
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -72,7 +73,7 @@ def test_a_put_waits_exactly_while_depth_items_are_unread(pair):
     pair.run(run)
 
 
-def test_a_late_acknowledgement_does_not_reduce_the_room_in_a_queue(pair):
+def test_threads_that_take_items_at_once_each_make_room_in_a_queue(pair):
     def run():
         queue = Queue(depth=2)
         if get_rank():
@@ -80,20 +81,8 @@ def test_a_late_acknowledgement_does_not_reduce_the_room_in_a_queue(pair):
             recv()
             queue.put(2), queue.put(3)
             return send("there was room for two", 0)
-        is_held, may_go, acknowledge = threading.Event(), threading.Event(), queue._acknowledge
-
-        def late_for_the_first(sender, number):
-            if number == 1:
-                is_held.set()
-                may_go.wait(30)
-            acknowledge(sender, number)
-
-        queue._acknowledge = late_for_the_first
-        (thread := threading.Thread(target=queue.get)).start()
-        is_held.wait(30)
-        assert queue.get() == 1
-        may_go.set()
-        thread.join()
+        with ThreadPoolExecutor(2) as threads:
+            assert sorted(threads.map(queue.get, [30, 30])) == [0, 1]
         send("go", 1)
         return recv().value
 

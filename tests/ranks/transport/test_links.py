@@ -213,7 +213,7 @@ def test_150_senders_reach_a_receiver_that_was_stopped_while_they_connected(jobs
         from omnidist.transport.p2p.zmq_sockets import ZmqSockets
         def receive(host, pipe):
             sockets, frames = ZmqSockets("token", host, 60), queue.Queue()
-            sockets.start([], lambda frame: frames.put(frame[0]), bool, bool)
+            sockets.start([], lambda frame: frames.put(frame[0]), bool)
             pipe.send(sockets.address)
             os.kill(os.getpid(), signal.SIGSTOP)
             pipe.send(sorted(frames.get(timeout=20) for _ in range(150)))
@@ -223,7 +223,7 @@ def test_150_senders_reach_a_receiver_that_was_stopped_while_they_connected(jobs
             child.start()
             far.close()
             senders = ZmqSockets("token", host, 60)
-            senders.start([near.recv()] * 150, bool, bool, bool)
+            senders.start([near.recv()] * 150, bool, bool)
             os.waitpid(child.pid, os.WUNTRACED)
             for sender in range(150):
                 senders.send_frame(sender, bytearray([sender]))

@@ -144,7 +144,7 @@ def test_a_receiving_thread_that_fails_ends_the_waits(pools):
             od.barrier()
             return send("too long for its memory", 0)
         with (
-            mock.patch("omnidist.transport.p2p.zmq.unflatten", side_effect=MemoryError),
+            mock.patch("omnidist.transport.p2p.zmq.split_payload", side_effect=MemoryError),
             mock.patch.object(threading, "excepthook", lambda _: None),
         ):
             od.barrier()
@@ -426,7 +426,7 @@ def test_connections_without_the_token_deliver_nothing_and_disturb_nobody(pools)
             address, number = router.zmq_link.sockets.address, current_communicator().mailbox.id
             stray = ZmqLink(1, ZmqSockets("a wrong token", "127.0.0.1", 60))
             stray.start([address], print, print, print)
-            stray.send(0, number, 0, True, pickle.dumps(Bomb()), [])
+            stray.send(0, number, 0, 0, 0, [pickle.dumps(Bomb())])
             host, port = address.removeprefix("tcp://").split(":")
             with zmq.Context() as context, context.socket(zmq.PUSH) as plain:
                 plain.linger = 0
