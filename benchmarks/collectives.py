@@ -24,6 +24,7 @@ from harness.timing import time_interleaved
 
 PARTS = {
     "calls": "avg_grads and scalars, at each number of ranks",
+    "small": "avg_grads in bfloat16, dist_cat, gather and all_gather",
     "objects": "broadcast_object and all_gather_object",
     "sweep": "avg_tensor from 4 B to 256 MiB",
     "growth": "avg_grads on more tensors, and on larger ones",
@@ -38,6 +39,8 @@ WITHOUT_MPI = ("gloo", "hosts")  # In these parts MPI would still use shared mem
 def cases_of(part: str, with_mpi: bool, with_gloo: bool) -> Iterable[collective_cases.Case]:
     if part == "sweep":
         return collective_cases.sweep(with_gloo)
+    if part == "small":
+        return itertools.chain(collective_cases.narrow_gradients(), collective_cases.gathers())
     if part in ("growth", "objects"):
         return collective_cases.growth() if part == "growth" else collective_cases.objects()
     with_libraries = with_mpi, with_gloo

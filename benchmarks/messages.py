@@ -28,6 +28,7 @@ PARTS = {
     "trip": "the round trip of a rollout",
     "flat": "the round trip of one flat tensor",
     "hosts": "both between two hosts, on this one machine",
+    "unread": "a round trip of 1 MiB, while a third rank leaves messages unread",
     "params": "publish and refresh, in different processes",
     "idle": "with nothing to do",
     "actors": "many actors and one learner, with the shared memory in use",
@@ -152,6 +153,10 @@ def measure_params(options: argparse.Namespace) -> list[Row]:
     return forked_job.run(2, work)
 
 
+def measure_unread(options: argparse.Namespace) -> list[Row]:
+    return forked_job.run(3, partial(message_cases.time_trips_beside_unread, options.seconds))
+
+
 def measure_idle(options: argparse.Namespace) -> list[Row]:
     work = partial(message_cases.time_idling, max(options.seconds, 0.2))
     return [
@@ -216,8 +221,8 @@ def main() -> None:
         if not message_links.HAS_FASTER_FIFO:
             tables.append("faster-fifo is left out. `make bench` installs it.")
         tables += side_by_side(rows)
-    others = {"params": measure_params, "idle": measure_idle, "actors": measure_actors}
-    for part, measure in others.items():
+    others = {"unread": measure_unread, "params": measure_params, "idle": measure_idle}
+    for part, measure in (others | {"actors": measure_actors}).items():
         if part in options.only:
             report.progress(PARTS[part])
             results[part] = measure(options)

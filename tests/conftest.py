@@ -12,7 +12,7 @@ import omnidist
 from omnidist.runtime.process import process
 from omnidist.testing import RankPool
 from support.hosts import hosts  # noqa: F401 (a fixture)
-from support.jobs import TESTS, Jobs
+from support.jobs import TESTS, WITHOUT_EXTENSION, Jobs, importing_from
 from support.pools import pool_fixture, use_transport
 
 pytest.register_assert_rewrite("support.checkpoints", "support.nccl")
@@ -91,18 +91,24 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(scope="session")
-def pools(pytestconfig):
-    """Return a function `pools(size, transport)`, which starts each pool once and reuses it."""
-    started = {}
+def pools(pytestconfig, tmp_path_factory):
+    """Return a function `pools(size, transport)`, which starts each pool once and reuses it.
+
+    The transport "python-gloo" is gloo without the C extension, as on macOS and Windows.
+    """
+    started, site = {}, tmp_path_factory.mktemp("site")
+    (site / "sitecustomize.py").write_text(WITHOUT_EXTENSION)
 
     def get(size, transport):
         if pytestconfig.option.quick and f"{transport}-{size}" not in QUICK_POOLS:
             pytest.skip(f"--quick starts only the pools {' and '.join(QUICK_POOLS)}")
+        name = transport.removeprefix("python-")
         if (size, transport) not in started:
-            env = {"OMNIDIST_TRANSPORT": "gloo" if transport == "gloo" else "shm"}
+            env = {"OMNIDIST_TRANSPORT": "gloo" if name == "gloo" else "shm"}
+            env |= importing_from(site) if name != transport else {}
             started[size, transport] = RankPool(size, env=env)
         pool = started[size, transport]
-        assert set(pool.run(use_transport, transport)) == {transport if size > 1 else "lone"}
+        assert set(pool.run(use_transport, name)) == {name if size > 1 else "lone"}
         return pool
 
     yield get
@@ -114,6 +120,7 @@ PAIRS = [(2, "shm"), (2, "gloo")]
 TRIOS = [(3, "shm"), (3, "gloo"), (3, "shm+gloo")]
 
 pair = pool_fixture(*PAIRS)
+any_pair = pool_fixture(*PAIRS, (2, "python-gloo"))
 trio = pool_fixture(*TRIOS)
 four = pool_fixture((4, "shm"), (4, "gloo"), (4, "shm+gloo"))
 several = pool_fixture(*PAIRS, *TRIOS)

@@ -76,6 +76,67 @@ def scalars(with_mpi: bool, with_gloo: bool) -> Iterator[Case]:
         yield {"call": name}, steps
 
 
+def narrow_gradients() -> Iterator[Case]:
+    """MPI has no bfloat16, so it adds a float32 copy of one flat buffer."""
+    model = mlp(NETWORKS[0]).bfloat16()
+    grads = _give_gradients(model)
+    flat = torch.empty(sum(grad.numel() for grad in grads), dtype=torch.bfloat16)
+    mean = alternatives.in_place_mean(wide := flat.float(), "mpi")
+
+    def by_mpi() -> None:
+        wide.copy_(flat)
+        mean()
+        flat.copy_(wide)
+
+    ours, theirs = {"omnidist": partial(omnidist.avg_grads, model)}, {"zero-copy MPI": by_mpi}
+    _check_means(ours, grads)
+    _check_means(theirs, [flat])
+    yield {"call": f"avg_grads in bfloat16, {'-'.join(map(str, NETWORKS[0]))}"}, ours | theirs
+
+
+def gathers() -> Iterator[Case]:
+    """Plain "MPI" converts the tensor, as a caller must. "Bare MPI" has arrays ready for it."""
+    world, size = alternatives.mpi().COMM_WORLD, omnidist.world_size()
+    own, joined = torch.full([1000], float(omnidist.get_rank())), torch.zeros(size, 1000)
+    source, target, items = own.numpy(), joined.numpy(), list(joined)
+    right, on_root = torch.arange(float(size))[:, None], items if omnidist.is_master() else None
+    count, counts = np.zeros(1, "i"), np.zeros(size, "i")
+
+    def cat_by_mpi() -> torch.Tensor:
+        count[0] = len(array := own.numpy())
+        world.Allgather(count, counts)
+        world.Allgatherv(array, [result := np.empty(sum(lengths := counts.tolist()), "f"), lengths])
+        return torch.from_numpy(result)
+
+    def cat_of_equal_lengths() -> torch.Tensor:
+        world.Allgather(source, result := np.empty(size * 1000, "f"))
+        return torch.from_numpy(result)
+
+    cases: dict[str, list[Step]] = {
+        "dist_cat": [partial(omnidist.dist_cat, own), cat_by_mpi, cat_of_equal_lengths],
+        "gather": [
+            partial(omnidist.gather, own, on_root),
+            lambda: world.Gather(own.numpy(), target),
+            partial(world.Gather, source, target),
+        ],
+        "all_gather": [
+            partial(omnidist.all_gather, items, own),
+            lambda: world.Allgather(own.numpy(), target),
+            partial(world.Allgather, source, target),
+        ],
+    }
+    for name, steps in cases.items():
+        for step in steps:
+            joined.fill_(-1)
+            result: Any = step()
+            result = joined if result is None else result.view(size, -1)
+            assert (result == right).all() or (name == "gather" and not on_root)
+        yield (
+            {"call": f"{name}, 4 KB"},
+            dict(zip(["omnidist", "MPI", "bare MPI"], steps, strict=True)),
+        )
+
+
 def objects() -> Iterator[Case]:
     from mpi4py.util import pkl5  # It sends arrays out of band, without copying into the pickle.
 
@@ -143,7 +204,7 @@ def _check_means(steps: dict[str, Step], tensors: list[torch.Tensor]) -> None:
             tensor.fill_(omnidist.get_rank() + 1)
         step()
         for tensor in tensors:
-            np.testing.assert_allclose(torch.aminmax(tensor), mean, rtol=1e-6)
+            np.testing.assert_allclose(torch.aminmax(tensor.float()), mean, rtol=1e-6)
 
 
 def _peak_growth(step: Step) -> int:

@@ -22,7 +22,7 @@ from harness.report import Row
 from harness.timing import BURST_SECONDS, FEWEST_ROUNDS, Step, time_interleaved
 
 SHAPES = {"11 KB": (128, 17), "1.5 MB": (1024, 376)}  # of the observations
-POOL_BYTES = 4 << 20  # the shared memory that a sender may keep in its buffer pool
+POOL_BYTES = 4 << 20  # the most of its buffer pool that a sender uses for one receiver
 DEPTH = 2  # a Queue's default
 
 
@@ -233,3 +233,35 @@ def _find_ring_files() -> list[Path]:
 
 def _bytes_in(files: list[Path]) -> int:
     return sum(path.stat().st_blocks for path in files) * 512
+
+
+def time_trips_beside_unread(seconds: float) -> list[Row]:
+    """Time a round trip of 1 MiB between ranks 0 and 1, whose messages rank 2 leaves unread."""
+    rank, value = omnidist.get_rank(), torch.zeros(1 << 18)
+    unread = {"nothing": [], "5 MB": [torch.zeros(1_250_000)], "128 small messages": [1.0] * 128}
+    unread["128 messages of 1 KB"] = [torch.zeros(250)] * 128
+    times: dict[str, list[float]] = {name: [] for name in unread}
+    rounds, end = 0, time.monotonic() + seconds
+
+    def there_and_back() -> None:
+        if rank == 0:
+            omnidist.send(value, 1)
+        omnidist.recv(1 - rank)
+        if rank == 1:
+            omnidist.send(value, 0)
+
+    while (rounds := rounds + 1) <= FEWEST_ROUNDS or omnidist.dist_all(time.monotonic() < end):
+        for name, messages in unread.items():
+            if rank < 2:
+                for message in messages:
+                    omnidist.send(message, 2)
+                times[name] += timeit.repeat(there_and_back, number=1, repeat=100)
+            omnidist.barrier()  # Rank 2 waits here, and so reads nothing.
+            for _ in range(2 * len(messages) * (rank == 2)):
+                omnidist.recv()
+            omnidist.barrier()
+    medians = {name: statistics.median(each or [1]) for name, each in times.items()}
+    return [
+        {"unread": name, "µs": each * 1e6, "over none": each / medians["nothing"]}
+        for name, each in medians.items()
+    ]

@@ -6,9 +6,6 @@ from typing import Any
 def segment_bytes(size: int, /) -> int:
     """Return the size of the shared-memory segment for `size` ranks."""
 
-def enable_early_polling() -> None:
-    """Make waits call `poll` sooner: each sleep lasts at most a quarter of the time waited."""
-
 def compute_moments(doubles: bytes, /) -> tuple[float, float, float, float]:
     """Return the sum, the sum of squared distances from the mean, the min and the max."""
 
@@ -23,7 +20,6 @@ def register_process(
     """Store the `Process`, and those of its lists that the call frame checks."""
 
 def register_frame(current_communicator: Callable[[], object], stopwatch: type, /) -> None: ...
-def count_call() -> None: ...
 def calls_counted() -> int:
     """Return how many calls the extension has counted in place of `Process.count_call`."""
 
@@ -75,13 +71,5 @@ def read_state(target: object, /) -> Any:
 def register_mpi(codes: dict[object, int], in_place: object, /) -> None:
     """Store `IN_PLACE` and the codes of datatypes and operations; see bind/mpi_buffers.h."""
 
-def try_mpi_collective(
-    group: object, spec: object, sent: object, received: object, root: object, op: object, /
-) -> Any:
-    """Run one of MPI's collectives, on two buffers or on the payloads listed in `sent`.
-
-    Returns True, or the objects received. NotImplemented and None are as for `try_collective`.
-    """
-
-def span_of_mpi_buffer(buffer: object, writable: bool, /) -> Any:
-    """Return the span of one of mpi4py's buffer arguments and its owner, or NotImplemented."""
+def register_mpi_paths(*objects: object) -> None:
+    """Store the fields of `python` in bind/mpi_context.c."""

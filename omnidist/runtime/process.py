@@ -185,6 +185,3 @@ def _adopted_placement() -> Placement:
 
 
 process = Process()
-count_call: Callable[[], object] = (
-    extension.count_call if extension else process.count_call
-)  # quicker

@@ -80,6 +80,14 @@ def mismatches(room):
             data[: length * size],
             room[: length * size],
         ),
+        (
+            "sends 40 bytes.*expects 24",
+            WORLD.Alltoallv,
+            [data, [length] * size],
+            [room, [3] * size],
+        ),
+        ("3 float64.*5 float64", WORLD.Scan, data[:length], room[:length]),
+        ("Scan.*Exscan", own(WORLD.Scan, WORLD.Exscan), data[:3], three),
         ("Allreduce.*Reduce", own(WORLD.Allreduce, WORLD.Reduce), data[:3], three),
         ("bcast.*Bcast", own(WORLD.bcast, WORLD.Bcast), three),
         ("allgather.*allreduce", own(WORLD.allgather, WORLD.allreduce), 1),
@@ -234,7 +242,7 @@ def test_a_finished_rank_fails_waits_but_neither_small_sends_nor_polls(pair):
 
 
 @pytest.mark.parametrize("length", [8000, 1 << 20])
-def test_a_sender_cannot_run_far_ahead_of_its_receiver(pair, length):
+def test_a_sender_cannot_run_far_ahead_of_its_receiver(any_pair, length):
     most = (64 << 20) // length if length < 8192 else 0
 
     def run():
@@ -251,7 +259,7 @@ def test_a_sender_cannot_run_far_ahead_of_its_receiver(pair, length):
             data[0] = WORLD.allreduce(0)
         return received
 
-    for count in pair.run(run)[0]:  # Either kind of receive makes room again.
+    for count in any_pair.run(run)[0]:  # Either kind of receive makes room again.
         assert most // 4 <= count <= most
 
 
@@ -499,7 +507,7 @@ ON_TWO_RANKS = [
 ]
 
 
-def test_messages_requests_and_communicators_on_two_ranks(pair):
+def test_messages_requests_and_communicators_on_two_ranks(any_pair):
     """The cases share one task, since a pool creates a new group after each task with messages."""
 
     def run():
@@ -507,7 +515,7 @@ def test_messages_requests_and_communicators_on_two_ranks(pair):
             case()
             WORLD.Barrier()
 
-    pair.run(run)
+    any_pair.run(run)
 
 
 @pytest.mark.slow
@@ -525,7 +533,7 @@ def test_in_a_compiled_function_mpi_calls_are_graph_breaks(recwarn):
 @pytest.mark.parametrize(
     ("owner", "name", "full_name"),
     [
-        (MPI, "Win", "MPI.Win"),
+        (MPI.Win, "Put", "MPI.Win.Put"),
         (MPI, "File", "MPI.File"),
         (WORLD, "Spawn", "MPI.Intracomm.Spawn"),
         (WORLD, "Iallreduce", "MPI.Intracomm.Iallreduce"),
@@ -567,6 +575,28 @@ def test_rc_takes_mpi4pys_options_and_no_others(monkeypatch):
     assert mpi.rc.threads is False
     with pytest.raises(TypeError, match="no option 'thread'"):
         mpi.rc(thread=False)
+
+
+def test_variables_override_rc_and_a_wrong_one_is_named(monkeypatch):
+    rc = type(mpi.rc)()
+    values = {"INITIALIZE": " False", "THREAD_LEVEL": "Single", "IRECV_BUFSZ": "64", "THREADS": "?"}
+    for name, value in (values | {"FINALIZE": "1"}).items():
+        monkeypatch.setenv(f"MPI4PY_RC_{name}", value)
+    with mock.patch.object(mpi, "warn") as warn:
+        rc.read_environment()
+    found = rc.initialize, rc.thread_level, rc.irecv_bufsz, rc.threads, rc.finalize
+    assert found == (False, "single", 64, True, True)
+    assert "MPI4PY_RC_THREADS must be true or false" in warn.call_args.args[0]
+
+
+def test_a_window_over_several_hosts_is_refused_on_all_ranks(pools):
+    def run():
+        return error_of(MPI.Exception, MPI.Win.Allocate_shared, 8, 1, None, WORLD), WORLD.allreduce(
+            1
+        )
+
+    for error, total in pools(3, "shm+gloo").run(run):
+        assert "Split_type" in error and total == 3
 
 
 def test_the_object_given_to_recv_by_mistake_is_pointed_out():

@@ -12,23 +12,30 @@ import pytest
 
 from omnidist.compat.mpi import MPI
 from support import mpi_programs
-from support.jobs import TESTS, Running, customize
+from support.jobs import TESTS, WITHOUT_EXTENSION, Running, customize
 from support.mpi_programs import PROGRAMS, SWEEPS, describe, run_all
 from support.pools import pool_fixture
 
 MPIEXEC = Path(sys.prefix, "bin/mpiexec")
 ON_EVERY_TRANSPORT = [name for name in PROGRAMS if name not in SWEEPS]
-CLASSES = ["Comm", "Intracomm", "Datatype", "Exception", "Group", "Op", "Request", "Status"]
+CLASSES = ["Comm", "Intracomm", "Datatype", "Exception", "Group", "Op", "Request", "Status", "Win"]
 HAS_MPI = MPIEXEC.exists() and importlib.util.find_spec("mpi4py")
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not HAS_MPI, reason="needs mpi4py and mpich")]
 
 # gloo is left out, since its Python path is slow. The last test runs it on two ranks.
-pool = pool_fixture((1, "lone"), (1, "shm"), (2, "shm"), (3, "shm"), (3, "shm+gloo"))
+pool = pool_fixture(
+    (1, "lone"), (1, "shm"), (2, "shm"), (3, "shm"), (3, "shm+gloo"), (4, "shm"), (5, "shm")
+)
 
 
 def public_names():
-    paths = dir(MPI) + [f"{name}.{each}" for name in CLASSES for each in vars(getattr(MPI, name))]
+    paths = dir(MPI) + [
+        f"{name}.{each}"
+        for name in CLASSES
+        for each in vars(getattr(MPI, name))
+        if hasattr(getattr(MPI, name), each)
+    ]
     paths += ["pickle.dumps", "pickle.loads"]
     return [path for path in paths if not path.rpartition(".")[2].startswith("_")]
 
@@ -104,7 +111,7 @@ def test_a_program_sees_what_it_does_under_mpich(pool, name, shim, oracle, reque
 
 
 @pytest.mark.parametrize("name", SWEEPS)
-@pytest.mark.parametrize("size", [1, 2, 3], ids="shm-{}".format)
+@pytest.mark.parametrize("size", [1, 2, 3, 4, 5], ids="shm-{}".format)
 def test_a_sweep_sees_what_it_does_under_mpich(pools, size, name, shim, oracle):
     assert_agree(name, shim(pools(size, "shm"), size, "shm"), oracle(size))
 
@@ -140,7 +147,7 @@ def test_without_the_c_extension_the_programs_see_the_same_and_finalize_ends_mpi
         report([MPI.Is_initialized(), MPI.Is_finalized(), *errors, dist_sum(1).item()])
         """
     )
-    env = customize(jobs, 'import sys; sys.modules["omnidist.native._native"] = None')
+    env = customize(jobs, WITHOUT_EXTENSION)
     env["PYTHONPATH"] += os.pathsep + str(TESTS)
     result = jobs.start([sys.executable, script], env).finish()
     assert result.status == 0 and "using gloo" in result.stderr, result

@@ -143,8 +143,12 @@ def test_ranks_and_their_children_see_the_right_rank_size_input_and_arguments(jo
             assert MPI is mpi4py.MPI is sys.modules["mpi4py.MPI"] is omnidist.compat.mpi.MPI
             assert mpi4py.rc is omnidist.compat.mpi.rc and mpi4py.__version__.startswith("4.")
             assert _which_mpi4py() == "omnidist's shim"
-            for code in "import mpi4py.typing", "from mpi4py.util import pkl5":
+            for code in "import mpi4py.typing", "from mpi4py.util import dtlib":
                 assert error_of(code) == ("ImportError", True)
+            from mpi4py.util import pkl5
+            wrapped = pkl5.Intracomm(comm)
+            request = wrapped.isend(bytearray(1 << 20), comm.rank)
+            assert len(wrapped.recv()) == 1 << 20 and pkl5.Request.waitall([request]) == [None]
             assert error_of("mpi4py.get_config") == ("AttributeError", True)
 
             import torch.distributed as dist

@@ -36,6 +36,12 @@ def test_collectives(jobs):
     assert (jobs.folder / "out.png").read_bytes().startswith(b"\x89PNG")
 
 
+@needs_mpich
+def test_small_collectives(jobs):
+    rows = results_of(jobs, "collectives", f"--only small --parallel 2 {QUICKLY}")["small"]
+    assert len(rows) == 2 + 3 * 3
+
+
 def test_collectives_without_mpi(jobs):
     rows = results_of(jobs, "collectives", "--only calls --parallel 2 --seconds 0 --no-mpi")[
         "calls"
@@ -113,10 +119,12 @@ def test_groups(jobs):
 
 
 def test_messages(jobs):
-    results = results_of(jobs, "messages", "--only trip actors --sizes 11KB --quick --no-mpi")
+    results = results_of(
+        jobs, "messages", "--only trip unread actors --sizes 11KB --quick --no-mpi"
+    )
     names = [row["by"] for row in results["links"]]
     assert names[:2] == ["omnidist send, recv", "omnidist Queue"] and len(names) >= 7
-    assert [row["actors"] for row in results["actors"]] == [2]
+    assert [row["actors"] for row in results["actors"]] == [2] and len(results["unread"]) == 4
 
 
 @needs_mpich

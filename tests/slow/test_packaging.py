@@ -152,6 +152,5 @@ def test_for_free_threaded_python_the_c_extension_builds_without_the_stable_abi(
     tag = run(sys.executable, "-c", BUILD_FREE_THREADED, tmp_path, cwd=REPOSITORY, env=env)
     [extension] = tmp_path.glob("omnidist/native/_native*")
     assert (tag, extension.name) == ("False\n", "_native" + sysconfig.get_config_var("EXT_SUFFIX"))
-    code = "from _native import *; register_mpi({'B': 256}, ...)\n"
-    code += "print(span_of_mpi_buffer(b'ab', 0)[1])"
+    code = "from _native import *; print(payload_length([b'ab']))"
     assert run(sys.executable, "-c", code, cwd=extension.parent) == "2\n"

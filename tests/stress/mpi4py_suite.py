@@ -13,10 +13,12 @@ import unittest
 from collections import Counter
 from pathlib import Path
 
-MODULES = ["test_cco_obj", "test_cco_buf", "test_cco_vec", "test_p2p_obj"]
+MODULES = ["test_cco_obj", "test_cco_buf", "test_cco_vec", "test_p2p_obj", "test_p2p_buf"]
+MODULES += ["test_comm", "test_request", "test_group"]
 LIST = Path(__file__).with_suffix(".txt")
 SIZES = 1, 2, 3
-LACKS = re.compile(r"AttributeError: omnidist's mpi4py shim has no (\S+)\. .*")
+# The second kind is a test that skips itself, since it needs MPI 4.
+LACKS = re.compile(r"AttributeError: omnidist's mpi4py shim has no (\S+)\. .*|skipped: (mpi-\S+)")
 
 
 def listed():
@@ -79,7 +81,7 @@ def check_outcomes(outcomes, expected):
         if wrong:
             complaints.append(f"{name}: {wrong[0]}")
         elif matches:
-            needs[matches[0][1]] += 1
+            needs[matches[0][1] or matches[0][2]] += 1
     return sorted(complaints), needs
 
 

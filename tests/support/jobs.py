@@ -182,6 +182,9 @@ def free_port():
     raise AssertionError("no port is free")
 
 
+WITHOUT_EXTENSION = 'import sys; sys.modules["omnidist.native._native"] = None'
+
+
 def customize(jobs, code):
     """Return a PYTHONPATH that makes every Python run `code` first."""
     (jobs.folder / "sitecustomize.py").write_text(code)

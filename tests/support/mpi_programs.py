@@ -35,10 +35,10 @@ FORTRANS = "INTEGER INTEGER1 INTEGER2 INTEGER4 INTEGER8 REAL REAL4 REAL8 DOUBLE_
 COMPLEX = """C_COMPLEX C_FLOAT_COMPLEX C_DOUBLE_COMPLEX C_LONG_DOUBLE_COMPLEX CXX_FLOAT_COMPLEX
     CXX_DOUBLE_COMPLEX CXX_LONG_DOUBLE_COMPLEX COMPLEX DOUBLE_COMPLEX COMPLEX8 COMPLEX16"""
 OPS_OF_TYPES = {
-    WHOLE: "SUM PROD MIN MAX LAND LOR",
+    WHOLE: "SUM PROD MIN MAX LAND LOR LXOR BAND BOR BXOR",
     f"FLOAT DOUBLE LONG_DOUBLE {FORTRANS}": "SUM PROD MIN MAX",
     COMPLEX: "SUM PROD",
-    "BOOL C_BOOL CXX_BOOL": "LAND LOR",
+    "BOOL C_BOOL CXX_BOOL": "LAND LOR LXOR",
 }
 PAIRS = {"SHORT": "h", "INT": "i", "LONG": "l", "FLOAT": "f", "DOUBLE": "d", "LONG_DOUBLE": "g"}
 NUMBERS = np.tile(np.arange(1, 1010, dtype=np.int16), 1000)
@@ -204,9 +204,9 @@ def small_objects(MPI):
     values += [np.float32(2), np.array(7), np.empty((0, 3)), range(3), bytearray(b"ab")]
     values += [np.array([None, "a"]), collections.OrderedDict(a=1), ValueError("a"), Point(1, 2)]
     for at in range(len(values)):
-        yield list(through_each_collective(comm, lambda n, at=at: values[at - n]))
+        yield list(through_each_collective(comm, lambda n, at=at: values[(at - n) % len(values)]))
     yield comm.bcast(rank), comm.gather(rank), comm.reduce(rank), comm.barrier(), comm.Barrier()
-    yield comm.scatter(n * n for n in range(size)), comm.scatter("abc"[:size])
+    yield comm.scatter(n * n for n in range(size)), comm.scatter("abcde"[:size])
     yield comm.scatter(np.arange(2 * size).reshape(size, 2)), comm.alltoall(range(size))
     yield comm.scatter(None), comm.alltoall(None)
     yield comm.bcast(rank if rank == 0 else lambda: "never pickled", np.int64(0))
@@ -288,11 +288,11 @@ def reductions_of_objects(MPI):
             yield both(ramp(6, rank, dtype).reshape(2, 3), op)
         yield both(ramp(6, rank).reshape(2, 3).T, op), both(ramp(6, rank)[::2], op)
         yield both(np.empty((0, 2)), op)
-        yield both(ramp(3, rank, "fdi"[rank]), op), both(ramp(3, rank) if rank else 2, op)
+        yield both(ramp(3, rank, "fdi"[rank % 3]), op), both(ramp(3, rank) if rank else 2, op)
         yield both(ramp(3, rank).reshape((3, 1) if rank else (1, 3)), op)
         yield both(ramp(3, rank, "ld"[rank % 2]), op)
     for op in MPI.MINLOC, MPI.MAXLOC:
-        yield both((rank % 2, rank), op), both((1.5, -rank), op), both([-rank, "abc"[rank]], op)
+        yield both((rank % 2, rank), op), both((1.5, -rank), op), both([-rank, "abcde"[rank]], op)
     yield both(str(rank), lambda x, y: x + y), both(rank, max), both({rank}, operator.or_)
     op = MPI.Op.Create(function=lambda x, y, datatype: [*x, *y] if datatype is None else None)
     yield both([rank], op), op.Is_commutative(), op([1], [2]), bool(op), op == MPI.SUM
@@ -398,7 +398,7 @@ def forms_of_a_list(MPI):
         *([2], [np.int64(2)], [0], [None], [2, double], [2, "d"], [2, None], [(2, 1)]),
         *([(2, 1), double], [(2, None), double], [2, 1, double], [2, 1, "d"], [2, None, None]),
     ]:
-        sent, results = ramp(12, rank), [blank(12) for _ in range(7)]
+        sent, results = ramp(60, rank), [blank(60) for _ in range(7)]
         comm.Allreduce([sent, *rest], [results[0], *rest])
         pass_on(comm, (sent, *rest), (results[1], *rest))
         if rest != [None]:
@@ -418,8 +418,8 @@ def forms_of_a_list(MPI):
 @program
 def forms_of_a_vector(MPI):
     comm, rank, size = world(MPI)
-    uneven, double = [2, 0, 3][:size], MPI.DOUBLE
-    backwards = [9, 5, 1][:size]
+    uneven, double = [2, 0, 3, 1, 2][:size], MPI.DOUBLE
+    backwards = [17, 13, 9, 5, 1][:size]
     for counts, rest in [
         (uneven, [uneven]),
         (uneven, [uneven, double]),
@@ -433,14 +433,14 @@ def forms_of_a_vector(MPI):
         ([2] * size, [2, double]),
         ([2] * size, [(2, 4), double]),
         ([2] * size, [2, backwards, double]),
-        ([13 // size + (n < 13 % size) for n in range(size)], [double]),
+        ([21 // size + (n < 21 % size) for n in range(size)], [double]),
     ]:
-        mine, results = ramp(counts[rank], rank), [blank(13), blank(13), blank(counts[rank])]
+        mine, results = ramp(counts[rank], rank), [blank(21), blank(21), blank(counts[rank])]
         comm.Gatherv(mine, [results[0], *rest] if rank == 0 else None)
         comm.Allgatherv(mine, [results[1], *rest])
-        comm.Scatterv([ramp(13, rank), *rest] if rank == 0 else None, results[2])
+        comm.Scatterv([ramp(21, rank), *rest] if rank == 0 else None, results[2])
         yield results
-    counts = [5, 300_000, 9000][:size]
+    counts = [5, 300_000, 9000, 0, 70_000][:size]
     comm.Allgatherv(ramp(counts[rank], rank), [everything := blank(sum(counts)), counts])
     comm.Scatterv([everything, counts], share := blank(counts[rank]), size - 1)
     comm.Gatherv(share, [again := blank(sum(counts)), counts], size - 1)
@@ -490,7 +490,7 @@ def one_call_in_different_forms(MPI):
 @sweep
 def every_datatype_and_operation(MPI):
     comm, rank, size = world(MPI)
-    values = np.array([[0, 1, 2, 0, -3], [3, 0, 2, 0, 1], [1, 1, -2, 0, 4]][rank])
+    values = np.array([[0, 1, 2, 0, -3], [3, 0, 2, 0, 1], [1, 1, -2, 0, 4]][rank % 3])
     for names, ops in OPS_OF_TYPES.items():
         for datatype in map(partial(getattr, MPI), names.split()):
             sent = (values * (1 + 1j * rank if names == COMPLEX else 1)).astype(datatype.typechar)
@@ -968,9 +968,126 @@ def random_messages(MPI, comm, draw):
 PROGRAMS.update({f"random_{seed}": partial(random_steps, seed=seed) for seed in range(8)})
 
 
+@program
+def alltoallv(MPI):
+    comm, rank, size = world(MPI)
+    for unit in 0, 1, 20_000:
+        sent = [unit * ((rank + 2 * peer) % 3) for peer in range(size)]
+        expected = [unit * ((peer + 2 * rank) % 3) for peer in range(size)]
+        comm.Alltoallv([ramp(sum(sent), rank), sent], [room := blank(sum(expected)), expected])
+        yield room
+        backwards = [sum(expected[peer + 1 :]) + size - peer for peer in range(size)]
+        room = blank(sum(expected) + size)
+        comm.Alltoallv([ramp(sum(sent), rank), sent], [room, expected, backwards, MPI.DOUBLE])
+        yield room
+        both = [unit * ((rank + peer) % 3) for peer in range(size)]
+        comm.Alltoallv(MPI.IN_PLACE, [room := ramp(sum(both), rank), both])
+        yield room
+
+
+def compose(first, second, datatype):
+    """Compose two maps x -> ax + b, each given as (a, b). The result depends on their order."""
+    earlier, later = np.frombuffer(first, "q"), np.frombuffer(second, "q")
+    later[:] = later[0] * earlier[0], later[0] * earlier[1] + later[1]
+
+
+@program
+def scans(MPI):
+    comm, rank, _ = world(MPI)
+    for count, dtype, op in (0, "d", MPI.SUM), (3, "b", MPI.BXOR), (600_000, "d", MPI.SUM):
+        for name, in_place in itertools.product(["Scan", "Exscan"], [False, True]):
+            room = ramp(count, rank, dtype) if in_place else blank(count, dtype)
+            getattr(comm, name)(MPI.IN_PLACE if in_place else ramp(count, rank, dtype), room, op)
+            yield None if name == "Exscan" and not rank else room  # MPI leaves that undefined.
+    op = MPI.Op.Create(compose)
+    comm.Scan(ramp(2, rank, "q"), room := blank(2, "q"), op)
+    yield room, op.Free()
+    yield comm.scan([rank]), comm.exscan(str(rank)), comm.scan(rank % 3, MPI.MAX)
+    yield [comm.allreduce(5 + rank, op) for op in (MPI.BAND, MPI.BOR, MPI.BXOR, MPI.LXOR)]
+
+
+@program
+def reduce_scatter(MPI):
+    comm, rank, size = world(MPI)
+    for unit, op in (0, MPI.SUM), (1, MPI.MAX), (100_000, MPI.SUM):
+        counts = [unit * ((peer + 2) % 3) for peer in range(size)]  # MPICH needs the first long.
+        values, own = ramp(sum(counts), rank), counts[rank]
+        for given in counts, None:
+            comm.Reduce_scatter(values, room := blank(own), given, op)
+            yield room
+        comm.Reduce_scatter(MPI.IN_PLACE, values, counts, op)
+        yield values[:own]
+        comm.Reduce_scatter_block(values := ramp(unit * size, rank), room := blank(unit), op)
+        comm.Reduce_scatter_block(MPI.IN_PLACE, values, op)
+        yield room, values[:unit]
+
+
+@program
+def buffered_and_ready_sends(MPI):
+    comm, rank, _ = world(MPI)
+    (after, before), count = ring(comm), 20_000
+    MPI.Attach_buffer(memory := MPI.Alloc_mem(4 * (8 * count + 200 + MPI.BSEND_OVERHEAD)))
+    comm.Bsend(ramp(count, rank), after, 1)  # All ranks send first, so none may wait.
+    comm.bsend(ramp(count, rank), after, 2)
+    yield comm.Ibsend(ramp(count, -rank), after, 3).Wait(), comm.ibsend(rank, after, 4).wait()
+    for tag in 3, 1:
+        comm.Recv(room := blank(count), before, tag)
+        yield room
+    yield comm.recv(tag=4), comm.recv(tag=2), len(MPI.Detach_buffer()), MPI.Free_mem(memory)
+    rooms = blank(count), blank(2)
+    posted = [comm.Irecv(each, before) for each in rooms]
+    comm.Barrier()
+    comm.Rsend(ramp(count, rank), after)
+    yield MPI.Request.Waitall([comm.Irsend(ramp(2, rank), after), *posted]), rooms
+    for length in 1, 700_000:
+        status = MPI.Status()
+        comm.Sendrecv_replace(data := ramp(length, rank), after, 7, before, status=status)
+        yield data, status_fields(status)
+
+
+@program
+def groups_and_attributes(MPI):
+    comm, rank, size = world(MPI)
+    everyone = comm.Get_group()
+    even, back = everyone.Range_incl([(0, size - 1, 2)]), everyone.Range_incl([(size - 1, 0, -1)])
+    odd = everyone.Range_excl([(0, size - 1, 2)])
+    for first, second in itertools.permutations([even, back, odd, MPI.GROUP_EMPTY], 2):
+        for combine in MPI.Group.Union, MPI.Group.Intersection, MPI.Group.Difference:
+            made = combine(first, second)
+            yield made.Translate_ranks(), made.rank, made.Compare(everyone), first.Compare(second)
+    yield back.Translate_ranks([0, MPI.PROC_NULL], even)
+    others = comm, comm.Dup(), comm.Split(0, -rank), MPI.COMM_SELF
+    yield [comm.Compare(each) for each in others], comm.Is_inter(), comm.is_intra
+    yield comm.Get_attr(MPI.TAG_UB) >= 32767, outcome(MPI, comm.Get_attr, 12345)[0]
+    for each in others[1:3]:
+        each.Free()
+
+
+@program
+def a_shared_noise_table(MPI):
+    """Yield only what does not depend on how the ranks are spread over hosts."""
+    host = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)
+    win = MPI.Win.Allocate_shared(8 * 1000 * (host.rank == 0), 8, comm=host)
+    memory, unit = win.Shared_query(0)
+    table = np.ndarray(1000, "d", memory)
+    if host.rank == 0:
+        table[:] = ramp(1000, 0)
+    host.Barrier()
+    yield table.copy(), unit, len(win.Shared_query(MPI.PROC_NULL)[0])
+    win.Free()
+    win = MPI.Win.Allocate_shared(host.rank + 1, comm=host)
+    rank, size = host.rank, host.size
+    host.Free()
+    win.Fence()
+    np.frombuffer(win.tomemory(), "B")[:] = rank
+    win.Fence()
+    yield all(bytes(win.Shared_query(r)[0]) == bytes([r]) * (r + 1) for r in range(size))
+    yield bool(win), win.Free(), bool(win)
+
+
 def describe(MPI, paths):
     """Describe each name, such as "Comm.Split": a number's value, or a function's parameters."""
-    names = {id(getattr(MPI, name)): name for name in ("SUM", "BYTE")}
+    names = {id(getattr(MPI, name)): name for name in ("SUM", "BYTE", "COMM_SELF")}
     names[id(getattr(MPI, "INFO_NULL", None))] = "None"
     found = {}
     for path in paths:

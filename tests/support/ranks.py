@@ -2,8 +2,10 @@
 
 import contextlib
 import ctypes
+import itertools
 import os
 import re
+import signal
 import sys
 from pathlib import Path
 from unittest import mock
@@ -35,6 +37,26 @@ def python_path():
     """Disable the C extension's fast path on this rank, so that calls take the Python path."""
     with mock.patch.object(fastpath, "try_collective", None):
         yield
+
+
+@contextlib.contextmanager
+def interrupt_at(number, handler=signal.default_int_handler):
+    """Call `handler` at the signal check numbered `number` inside the package.
+
+    Python checks for signals as a call begins, and as a C function returns.
+    """
+    count = itertools.count()
+
+    def hook(frame, event, _):
+        is_ours = "omnidist" + os.sep in frame.f_code.co_filename
+        if is_ours and event in ("call", "c_return") and next(count) == number:
+            handler(signal.SIGINT, frame)
+
+    sys.setprofile(hook)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
 
 
 def peak_growth_mib(call):

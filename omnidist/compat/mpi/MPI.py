@@ -12,32 +12,45 @@ from omnidist.compat.mpi.comm import COMM_NULL, COMM_SELF, COMM_WORLD, Comm, Int
 from omnidist.compat.mpi.constants import (
     ANY_SOURCE,
     ANY_TAG,
+    APPNUM,
+    BSEND_OVERHEAD,
     COMM_TYPE_SHARED,
+    CONGRUENT,
     ERR_ARG,
     ERR_COMM,
     ERR_COUNT,
     ERR_GROUP,
+    ERR_KEYVAL,
     ERR_OP,
     ERR_OTHER,
     ERR_RANK,
     ERR_REQUEST,
     ERR_ROOT,
+    ERR_SIZE,
     ERR_TAG,
     ERR_TRUNCATE,
     ERR_TYPE,
+    ERR_WIN,
+    IDENT,
     IN_PLACE,
+    IO,
     PROC_NULL,
+    SIMILAR,
     SUCCESS,
+    TAG_UB,
     THREAD_FUNNELED,
     THREAD_MULTIPLE,
     THREAD_SERIALIZED,
     THREAD_SINGLE,
     UNDEFINED,
+    UNEQUAL,
+    UNIVERSE_SIZE,
+    WTIME_IS_GLOBAL,
 )
 from omnidist.compat.mpi.constants import MPIError as Exception
 from omnidist.compat.mpi.datatypes import DATATYPES as _DATATYPES
 from omnidist.compat.mpi.datatypes import Datatype
-from omnidist.compat.mpi.groups import Group
+from omnidist.compat.mpi.groups import GROUP_EMPTY, GROUP_NULL, Group
 from omnidist.compat.mpi.operations import (
     BAND,
     BOR,
@@ -59,6 +72,7 @@ from omnidist.compat.mpi.operations import (
 from omnidist.compat.mpi.pickling import PICKLE as pickle
 from omnidist.compat.mpi.requests import REQUEST_NULL, Request
 from omnidist.compat.mpi.status import Status
+from omnidist.compat.mpi.windows import Win
 from omnidist.errors import hide_from_call_site as _hide_from_call_site
 from omnidist.launcher.rank_hooks import leave_after_exit_handlers as _leave_after_exit_handlers
 
@@ -71,6 +85,12 @@ def Init() -> None:
     """Join the job now, and not at the first communication. Every rank must call it."""
     _session.join()
     _session.state.is_initialized = True
+
+
+def Init_thread(required: int = THREAD_MULTIPLE) -> int:
+    """Do what `Init` does, and return THREAD_MULTIPLE, which includes every other level."""
+    Init()
+    return THREAD_MULTIPLE
 
 
 def Finalize() -> None:
@@ -105,11 +125,30 @@ def Query_thread() -> int:
     return THREAD_MULTIPLE
 
 
+def Alloc_mem(size: int, info: object = None) -> memoryview:
+    return memoryview(bytearray(size))
+
+
+def Free_mem(mem: object) -> None:
+    """Do nothing: the memory is freed with its last reference."""
+
+
+def Attach_buffer(buf: object) -> None:
+    """Keep `buf` for `Detach_buffer`. A buffered send does not need it, since all sends copy."""
+    _session.state.attached_buffer = buf
+
+
+def Detach_buffer() -> object:
+    buf, _session.state.attached_buffer = _session.state.attached_buffer, None
+    return buf
+
+
 def __getattr__(name: str) -> Datatype:
     """Raise for a missing name. The return type is for mypy, which cannot see the datatypes."""
     _constants.raise_unsupported("MPI", name)
 
 
+_rc.read_environment()
 _session.state.is_initialized = bool(_rc.initialize)
 _hide_from_call_site("mpi4py")
 _leave_after_exit_handlers()

@@ -9,13 +9,22 @@ from omnidist.compat.mpi.buffer_collectives import on_buffers
 from omnidist.compat.mpi.constants import (
     ANY_SOURCE,
     ANY_TAG,
+    APPNUM,
     COMM_TYPE_SHARED,
+    CONGRUENT,
     ERR_ARG,
     ERR_COMM,
     ERR_GROUP,
+    ERR_KEYVAL,
+    IDENT,
+    IO,
+    TAG_UB,
     UNDEFINED,
+    UNIVERSE_SIZE,
+    WTIME_IS_GLOBAL,
     Handle,
     MPIError,
+    lacks,
 )
 from omnidist.compat.mpi.context import (
     ALL,
@@ -27,9 +36,8 @@ from omnidist.compat.mpi.context import (
     SCAN,
     SCATTER,
     VECTOR,
-    Context,
 )
-from omnidist.compat.mpi.groups import Group
+from omnidist.compat.mpi.groups import Group, group_of
 from omnidist.compat.mpi.object_collectives import (
     on_objects,
     reduce_objects,
@@ -39,17 +47,17 @@ from omnidist.compat.mpi.object_collectives import (
 from omnidist.compat.mpi.operations import SUM
 from omnidist.compat.mpi.p2p import (
     BUFFERED,
+    MAX_TAG,
     OBJECT,
     STANDARD,
     SYNCHRONOUS,
-    probe,
-    receive,
-    send,
-    sendrecv,
+    MessageContext,
+    new_context,
 )
 from omnidist.compat.mpi.requests import Request, request_for
 from omnidist.compat.mpi.session import check_current, check_not_a_child, join, world_rank_and_size
 from omnidist.compat.mpi.status import Status
+from omnidist.compat.mpi.torch_modes import Uncompiled, is_dynamo_compiling
 from omnidist.errors import MismatchError, call_site, short_path
 from omnidist.launcher import rank_hooks
 from omnidist.runtime.group import Subgroup
@@ -80,17 +88,33 @@ _PREDEFINED = "COMM_WORLD", "COMM_SELF"
 # For a communicator that is null, freed or not yet used. Its `world` equals no process's world.
 _NO_CONTEXT: Any = SimpleNamespace(session=SimpleNamespace(world=object()))
 
+_ATTRIBUTES = {TAG_UB: MAX_TAG, IO: ANY_SOURCE, WTIME_IS_GLOBAL: 0, UNIVERSE_SIZE: None, APPNUM: 0}
+_COLLECTIVES = """Allgather Allgatherv Allreduce Alltoall Alltoallv Alltoallw Barrier Bcast
+    Exscan Gather Gatherv Reduce Reduce_scatter Reduce_scatter_block Scan Scatter Scatterv"""
+_LACKING = """Accept Ack_failed Agree Alltoallw Attach_buffer Bsend_init Call_errhandler Cart_map
+    Connect Create_cart Create_dist_graph Create_dist_graph_adjacent Create_errhandler
+    Create_from_group Create_graph Create_intercomm Create_keyval Delete_attr Detach_buffer
+    Disconnect Dup_with_info Flush_buffer Free_keyval Get_errhandler Get_failed Get_info Get_name
+    Get_parent Get_topology Graph_map Iagree Idup Idup_with_info Iflush_buffer Improbe Is_revoked
+    Isendrecv Isendrecv_replace Ishrink Join Mprobe Precv_init Psend_init Recv_init Revoke
+    Rsend_init Send_init Set_attr Set_errhandler Set_info Set_name Shrink Spawn Spawn_multiple
+    Ssend_init improbe info is_topo mprobe name topology"""
 
+
+@lacks(*_LACKING.split())
+@lacks(*(each for name in _COLLECTIVES.split() for each in (f"I{name.lower()}", f"{name}_init")))
 class Comm(Handle):
     """An MPI communicator. All its members must call its collectives in the same order."""
 
-    _context: Context = _NO_CONTEXT
+    _context: MessageContext = _NO_CONTEXT
 
     def __new__(cls, comm: "Comm | None" = None, *_: object, **__: object) -> "Comm":
         """Share `comm`'s context here, since mpi4py lets a subclass skip `__init__`."""
         self = super().__new__(cls)
         if isinstance(comm, Comm):
             self._context, self._constant = comm._context, comm._constant
+        elif comm is not None and cls in (Comm, Intracomm):
+            raise TypeError(f"a communicator is made from another one, not from {comm!r}")
         return self
 
     def Get_rank(self) -> int:
@@ -108,9 +132,25 @@ class Comm(Handle):
 
     def Get_group(self) -> Group:
         group = _context_of(self).group
-        return Group(group.ranks, group.world_rank)
+        return group_of(group.ranks, group.world_rank)
+
+    def Is_inter(self) -> bool:
+        return False
+
+    def Is_intra(self) -> bool:
+        return True
 
     rank, size, group = property(Get_rank), property(Get_size), property(Get_group)
+    is_inter, is_intra = property(Is_inter), property(Is_intra)
+
+    def Get_attr(self, keyval: int) -> int | None:
+        if keyval not in _ATTRIBUTES:
+            raise MPIError(ERR_KEYVAL, f"{keyval} is no predefined attribute, such as MPI.TAG_UB")
+        return _ATTRIBUTES[keyval]
+
+    def Compare(self, comm: "Comm") -> int:
+        order: int = self.group.Compare(comm.group)
+        return CONGRUENT if order == IDENT and self != comm else order
 
     # ---- Collectives on objects ----
 
@@ -144,94 +184,94 @@ class Comm(Handle):
     # ---- Collectives on buffers, which write into `buf` or `recvbuf` ----
 
     def Barrier(self) -> None:
-        _context_of(self).run(_BARRIER, None, None, 0, None)
+        _callee(self).run(_BARRIER, None, None, 0, None)
 
     barrier = Barrier
 
     def Bcast(self, buf: Any, root: int = 0) -> None:
-        _context_of(self).run(_BCAST, None, buf, root, None)
+        _callee(self).run(_BCAST, None, buf, root, None)
 
     def Gather(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
-        _context_of(self).run(_GATHER, sendbuf, recvbuf, root, None)
+        _callee(self).run(_GATHER, sendbuf, recvbuf, root, None)
 
     def Gatherv(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
-        _context_of(self).run(_GATHERV, sendbuf, recvbuf, root, None)
+        _callee(self).run(_GATHERV, sendbuf, recvbuf, root, None)
 
     def Allgather(self, sendbuf: Any, recvbuf: Any) -> None:
-        _context_of(self).run(_ALLGATHER, sendbuf, recvbuf, 0, None)
+        _callee(self).run(_ALLGATHER, sendbuf, recvbuf, 0, None)
 
     def Allgatherv(self, sendbuf: Any, recvbuf: Any) -> None:
-        _context_of(self).run(_ALLGATHERV, sendbuf, recvbuf, 0, None)
+        _callee(self).run(_ALLGATHERV, sendbuf, recvbuf, 0, None)
 
     def Scatter(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
-        _context_of(self).run(_SCATTER, sendbuf, recvbuf, root, None)
+        _callee(self).run(_SCATTER, sendbuf, recvbuf, root, None)
 
     def Scatterv(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
-        _context_of(self).run(_SCATTERV, sendbuf, recvbuf, root, None)
+        _callee(self).run(_SCATTERV, sendbuf, recvbuf, root, None)
 
     def Alltoall(self, sendbuf: Any, recvbuf: Any) -> None:
-        _context_of(self).run(_ALLTOALL, sendbuf, recvbuf, 0, None)
+        _callee(self).run(_ALLTOALL, sendbuf, recvbuf, 0, None)
 
     def Alltoallv(self, sendbuf: Any, recvbuf: Any) -> None:
-        _context_of(self).run(_ALLTOALLV, sendbuf, recvbuf, 0, None)
+        _callee(self).run(_ALLTOALLV, sendbuf, recvbuf, 0, None)
 
     def Reduce(self, sendbuf: Any, recvbuf: Any, op: Any = SUM, root: int = 0) -> None:
-        _context_of(self).run(_REDUCE, sendbuf, recvbuf, root, op)
+        _callee(self).run(_REDUCE, sendbuf, recvbuf, root, op)
 
     def Allreduce(self, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> None:
-        _context_of(self).run(_ALLREDUCE, sendbuf, recvbuf, 0, op)
+        _callee(self).run(_ALLREDUCE, sendbuf, recvbuf, 0, op)
 
     def Scan(self, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> None:
-        _context_of(self).run(_SCAN, sendbuf, recvbuf, 0, op)
+        _callee(self).run(_SCAN, sendbuf, recvbuf, 0, op)
 
     def Exscan(self, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> None:
-        _context_of(self).run(_EXSCAN, sendbuf, recvbuf, 0, op)
+        _callee(self).run(_EXSCAN, sendbuf, recvbuf, 0, op)
 
     def Reduce_scatter(
         self, sendbuf: Any, recvbuf: Any, recvcounts: Any = None, op: Any = SUM
     ) -> None:
-        _context_of(self).run(_REDUCE_SCATTER, sendbuf, (recvbuf, recvcounts), 0, op)
+        _callee(self).run(_REDUCE_SCATTER, sendbuf, (recvbuf, recvcounts), 0, op)
 
     def Reduce_scatter_block(self, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> None:
-        _context_of(self).run(_REDUCE_SCATTER_BLOCK, sendbuf, (recvbuf, None), 0, op)
+        _callee(self).run(_REDUCE_SCATTER_BLOCK, sendbuf, (recvbuf, None), 0, op)
 
     # ---- Messages ----
 
     def send(self, obj: Any, dest: int, tag: int = 0) -> None:
-        send(_context_of(self), "send", obj, False, dest, tag, STANDARD)
+        _callee(self).send("send", obj, False, dest, tag, STANDARD)
 
     def Send(self, buf: Any, dest: int, tag: int = 0) -> None:
-        send(_context_of(self), "Send", buf, True, dest, tag, STANDARD)
+        _callee(self).send("Send", buf, True, dest, tag, STANDARD)
 
     def isend(self, obj: Any, dest: int, tag: int = 0) -> Request:
-        return request_for(send(_context_of(self), None, obj, False, dest, tag, STANDARD))
+        return request_for(_callee(self).send(None, obj, False, dest, tag, STANDARD))
 
     def Isend(self, buf: Any, dest: int, tag: int = 0) -> Request:
-        return request_for(send(_context_of(self), None, buf, True, dest, tag, STANDARD))
+        return request_for(_callee(self).send(None, buf, True, dest, tag, STANDARD))
 
     def ssend(self, obj: Any, dest: int, tag: int = 0) -> None:
-        send(_context_of(self), "ssend", obj, False, dest, tag, SYNCHRONOUS)
+        _callee(self).send("ssend", obj, False, dest, tag, SYNCHRONOUS)
 
     def Ssend(self, buf: Any, dest: int, tag: int = 0) -> None:
-        send(_context_of(self), "Ssend", buf, True, dest, tag, SYNCHRONOUS)
+        _callee(self).send("Ssend", buf, True, dest, tag, SYNCHRONOUS)
 
     def issend(self, obj: Any, dest: int, tag: int = 0) -> Request:
-        return request_for(send(_context_of(self), None, obj, False, dest, tag, SYNCHRONOUS), False)
+        return request_for(_callee(self).send(None, obj, False, dest, tag, SYNCHRONOUS), False)
 
     def Issend(self, buf: Any, dest: int, tag: int = 0) -> Request:
-        return request_for(send(_context_of(self), None, buf, True, dest, tag, SYNCHRONOUS), False)
+        return request_for(_callee(self).send(None, buf, True, dest, tag, SYNCHRONOUS), False)
 
     def bsend(self, obj: Any, dest: int, tag: int = 0) -> None:
-        send(_context_of(self), "bsend", obj, False, dest, tag, BUFFERED)
+        _callee(self).send("bsend", obj, False, dest, tag, BUFFERED)
 
     def Bsend(self, buf: Any, dest: int, tag: int = 0) -> None:
-        send(_context_of(self), "Bsend", buf, True, dest, tag, BUFFERED)
+        _callee(self).send("Bsend", buf, True, dest, tag, BUFFERED)
 
     def ibsend(self, obj: Any, dest: int, tag: int = 0) -> Request:
-        return request_for(send(_context_of(self), None, obj, False, dest, tag, BUFFERED))
+        return request_for(_callee(self).send(None, obj, False, dest, tag, BUFFERED))
 
     def Ibsend(self, buf: Any, dest: int, tag: int = 0) -> Request:
-        return request_for(send(_context_of(self), None, buf, True, dest, tag, BUFFERED))
+        return request_for(_callee(self).send(None, buf, True, dest, tag, BUFFERED))
 
     Rsend, Irsend = Send, Isend  # A receive that is posted beforehand makes no difference.
 
@@ -244,19 +284,19 @@ class Comm(Handle):
     ) -> Any:
         if buf is not None:  # A script that calls recv(1) may think that 1 is the source.
             warnings.warn("recv's first argument, buf, is deprecated and unused", stacklevel=2)
-        return receive(_context_of(self), "recv", OBJECT, source, tag, status)
+        return _callee(self).receive("recv", OBJECT, source, tag, status)
 
     def Recv(
         self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> None:
-        receive(_context_of(self), "Recv", buf, source, tag, status)
+        _callee(self).receive("Recv", buf, source, tag, status)
 
     def irecv(self, buf: Any = None, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
         """Start to receive an object of any size. `buf` is not needed."""
-        return request_for(receive(_context_of(self), None, OBJECT, source, tag, None))
+        return request_for(_callee(self).receive(None, OBJECT, source, tag, None))
 
     def Irecv(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
-        return request_for(receive(_context_of(self), None, buf, source, tag, None))
+        return request_for(_callee(self).receive(None, buf, source, tag, None))
 
     def sendrecv(
         self,
@@ -269,7 +309,7 @@ class Comm(Handle):
         status: Status | None = None,
     ) -> Any:
         sent = sendobj, False, dest, sendtag
-        return sendrecv(_context_of(self), "sendrecv", sent, (OBJECT, source, recvtag, status))
+        return _callee(self).sendrecv("sendrecv", sent, OBJECT, source, recvtag, status)
 
     def Sendrecv(
         self,
@@ -282,7 +322,7 @@ class Comm(Handle):
         status: Status | None = None,
     ) -> None:
         sent = sendbuf, True, dest, sendtag
-        sendrecv(_context_of(self), "Sendrecv", sent, (recvbuf, source, recvtag, status))
+        _callee(self).sendrecv("Sendrecv", sent, recvbuf, source, recvtag, status)
 
     def Sendrecv_replace(
         self,
@@ -298,12 +338,12 @@ class Comm(Handle):
     def Probe(
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> bool:
-        return probe(_context_of(self), "Probe", source, tag, status)
+        return _callee(self).probe("Probe", source, tag, status)
 
     def Iprobe(
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> bool:
-        return probe(_context_of(self), None, source, tag, status)
+        return _callee(self).probe(None, source, tag, status)
 
     probe, iprobe = Probe, Iprobe
 
@@ -378,7 +418,7 @@ class Comm(Handle):
         ranks = tuple(group.ranks[member] for _, member in members)
         return self._new_comm(context.create_child(call, ranks, group.exchanges))
 
-    def _new_comm(self, context: Context) -> "Comm":
+    def _new_comm(self, context: MessageContext) -> "Comm":
         comm = Comm.__new__(type(self))
         comm._context = context
         return comm
@@ -401,7 +441,8 @@ class Comm(Handle):
         return self._constant if self._constant in _PREDEFINED else self._context
 
     def __reduce__(self) -> Any:
-        return super().__reduce__() if self or self is COMM_NULL else (Intracomm, ())
+        original = next((each for each in (COMM_WORLD, COMM_SELF, COMM_NULL) if each == self), self)
+        return super().__reduce__() if original is self else (Intracomm, (original,))
 
     def __bool__(self) -> bool:
         return self._identity() is not _NO_CONTEXT
@@ -416,7 +457,15 @@ class Intracomm(Comm):
     """The only kind of communicator that the shim has."""
 
 
-def _context_of(comm: Comm) -> Context:
+def _callee(comm: Comm) -> MessageContext:
+    """Return `comm`'s context, for one call of a method that may be in C."""
+    context = comm._context
+    if context.session.world is process.world and not is_dynamo_compiling():
+        return context
+    return Uncompiled(_context_of(comm))  # type: ignore[return-value]
+
+
+def _context_of(comm: Comm) -> MessageContext:
     """Return `comm`'s context. COMM_WORLD and COMM_SELF get theirs on first use in each job."""
     context = comm._context
     if context.session.world is process.world:
@@ -425,7 +474,7 @@ def _context_of(comm: Comm) -> Context:
         if context.session is not (session := join()):
             if comm._constant == "COMM_WORLD":
                 check_not_a_child(session)
-            comm._context = Context(session, *session.predefined[comm._constant])
+            comm._context = new_context(session, *session.predefined[comm._constant])
     elif context is _NO_CONTEXT:
         raise MPIError(ERR_COMM, "the communicator is COMM_NULL, or has been freed")
     else:

@@ -1,8 +1,11 @@
 """Defines MPI's constants with MPICH's numbers, its exception, and the base of its classes."""
 
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from omnidist.errors import OmnidistError
+
+T = TypeVar("T")
 
 PUBLIC_MODULE = "omnidist.compat.mpi.MPI"
 
@@ -11,6 +14,10 @@ COMM_TYPE_SHARED = 1
 THREAD_SINGLE, THREAD_FUNNELED, THREAD_SERIALIZED, THREAD_MULTIPLE = range(4)
 SUCCESS, ERR_COUNT, ERR_TYPE, ERR_TAG, ERR_COMM, ERR_RANK = 0, 2, 3, 4, 5, 6
 ERR_ROOT, ERR_GROUP, ERR_OP, ERR_ARG, ERR_TRUNCATE, ERR_OTHER, ERR_REQUEST = 7, 8, 9, 12, 14, 15, 19
+ERR_WIN, ERR_KEYVAL, ERR_SIZE = 45, 48, 51
+IDENT, CONGRUENT, SIMILAR, UNEQUAL = range(4)
+TAG_UB, IO, WTIME_IS_GLOBAL, UNIVERSE_SIZE, APPNUM = (0x64400000 + n for n in (1, 5, 7, 9, 13))
+BSEND_OVERHEAD = 96
 
 
 class MPIError(OmnidistError):
@@ -41,8 +48,9 @@ MPIError.__name__ = MPIError.__qualname__ = "Exception"
 def unsupported_message(name: str) -> str:
     return (
         f"omnidist's mpi4py shim has no {name}. It has the usual collectives, messages and "
-        "communicators (see its docs/mpi.md), but no windows, files, spawning, topologies, derived "
-        "datatypes or non-blocking collectives. For those, use mpi4py with an MPI library."
+        "communicators (see its docs/mpi.md), but no one-sided calls, files, spawning, topologies, "
+        "derived datatypes, persistent requests or non-blocking collectives. For those, use mpi4py "
+        "with an MPI library."
     )
 
 
@@ -50,15 +58,8 @@ def raise_unsupported(owner: str, name: str) -> NoReturn:
     raise AttributeError(unsupported_message(f"{owner}.{name}"))
 
 
-class _HandleClass(type):
-    if not TYPE_CHECKING:  # With a `__getattr__`, mypy would accept any name.
-
-        def __getattr__(cls, name):
-            raise_unsupported(f"MPI.{cls.__name__}", name)
-
-
-class Handle(metaclass=_HandleClass):
-    """Base of MPI's classes. Explains a missing attribute, and pickles constants by name."""
+class Handle:
+    """Base of MPI's classes, which pickles constants by name."""
 
     _constant = ""  # the name in `MPI` of a predefined object, such as "SUM"
 
@@ -76,10 +77,37 @@ class Handle(metaclass=_HandleClass):
     def __repr__(self) -> str:
         return f"MPI.{self._constant}" if self._constant else super().__repr__()
 
+
+class _ExplainingClass(type):
+    if not TYPE_CHECKING:  # With a `__getattr__`, mypy would accept any name.
+
+        def __getattr__(cls, name):
+            raise_unsupported(f"MPI.{cls.__name__}", name)
+
+
+class ExplainingHandle(Handle, metaclass=_ExplainingClass):
+    """A `Handle` that explains any missing attribute. That slows every look-up: see `lacks`."""
+
     if not TYPE_CHECKING:
 
         def __getattr__(self, name):
             raise_unsupported(f"MPI.{type(self).__name__}", name)
+
+
+class _Lacking(str):
+    def __get__(self, instance: object, owner: type) -> NoReturn:
+        raise_unsupported(f"MPI.{owner.__name__}", self)
+
+
+def lacks(*names: str) -> Callable[[T], T]:
+    """Return a class decorator that explains these missing attributes, and slows no look-up."""
+
+    def decorate(cls: T) -> T:
+        for name in *names, "f2py", "py2f", "fromhandle", "fromint", "handle", "toint":
+            setattr(cls, name, _Lacking(name))
+        return cls
+
+    return decorate
 
 
 class _InPlace(Handle):

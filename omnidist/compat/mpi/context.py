@@ -4,15 +4,14 @@ import functools
 import operator
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from omnidist.calls.call import Call
 from omnidist.calls.signature import signature_of
-from omnidist.compat.mpi.constants import ANY_SOURCE, ERR_OTHER, ERR_RANK, ERR_ROOT, MPIError
+from omnidist.compat.mpi.constants import ERR_OTHER, ERR_RANK, ERR_ROOT, MPIError
 from omnidist.compat.mpi.session import Session
-from omnidist.compat.mpi.torch_modes import disable, is_dynamo_compiling, run_eagerly
+from omnidist.compat.mpi.torch_modes import run_eagerly
 from omnidist.errors import name_ranks
-from omnidist.native import extension
 from omnidist.runtime.communicator import Communicator
 from omnidist.runtime.group import close_dropped_groups
 from omnidist.runtime.process import process
@@ -20,12 +19,12 @@ from omnidist.runtime.subgroups import MAX_OPEN_GROUPS, create_group
 from omnidist.transport.hashing import stable_hash
 from omnidist.transport.p2p.router import Mailbox
 
+C = TypeVar("C", bound="Context")
+
 # The kinds of collective, numbered as in native/bind/mpi.c, and their flags. With ALL, every rank
 # is a root. C declines the last two kinds.
 BARRIER, BROADCAST, GATHER, SCATTER, REDUCE, SCAN, REDUCE_SCATTER = range(7)
 PATTERN, ALL, VECTOR, OBJECTS = 7, 8, 16, 32
-
-_try_fast_path = extension.try_mpi_collective if extension else lambda *_: NotImplemented
 
 
 class CollectiveSpec(NamedTuple):
@@ -48,11 +47,9 @@ class Context:
 
     def __init__(self, session: Session, group: Communicator, mailbox: Mailbox):
         self.session, self.group, self.mailbox = session, group, mailbox
-        self.router, self.mailbox_id = session.router, mailbox.id
+        self.router, self.mailbox_id, self.ranks = session.router, mailbox.id, group.ranks
         self.rank, self.size = group.rank, group.size
         self.group_rank_of = {rank: member for member, rank in enumerate(group.ranks)}
-        # The world rank for each valid `source`, with None for any rank.
-        self.sources: dict[int, int | None] = {ANY_SOURCE: None, **dict(enumerate(group.ranks))}
 
     def check_rank(self, name: str, given: Any) -> int:
         if not 0 <= (rank := operator.index(given)) < self.size:
@@ -60,29 +57,31 @@ class Context:
             raise MPIError(ERR_ROOT if name == "root" else ERR_RANK, text)
         return rank
 
-    def run(self, spec: CollectiveSpec, sent: Any, received: Any, root: Any, op: Any) -> Any:
-        """Run a collective on the C fast path, or fall back to its Python path."""
-        # Call few Python functions here: each slows the smallest collectives by about a tenth.
-        if is_dynamo_compiling():
-            return disable(self.run)(spec, sent, received, root, op)
-        outcome = _try_fast_path(self.group, spec, sent, received, root, op)
-        # NotImplemented: C declined the arguments. None: the ranks' calls did not match.
-        if outcome is None or outcome is NotImplemented:
-            process.count_call()
-            arguments = self, spec, sent, received, self.check_rank("root", root), op
-            outcome = run_eagerly(spec.python_path, *arguments, outcome is None)
+    def run(
+        self,
+        spec: CollectiveSpec,
+        sent: Any,
+        received: Any,
+        root: Any,
+        op: Any,
+        tried: bool = False,
+    ) -> Any:
+        """Run a collective on its Python path. `tried` says that the fast path met a mismatch."""
+        process.count_call()
+        arguments = self, spec, sent, received, self.check_rank("root", root), op, tried
+        outcome = run_eagerly(spec.python_path, *arguments)
         if self.router.has_posted_receives:
             self.router.make_progress()
         return outcome
 
     def python_call(self, spec: CollectiveSpec, root: int, tried: bool, options: str = "") -> Call:
-        """Return the frame for a Python path. `tried` says that the fast path met a mismatch."""
+        """Return the frame for a collective's Python path."""
         call = Call(spec.name, tried, self.group)
         has_root = not spec.kind & ALL and spec.name != "allreduce"  # That one takes no root.
         call.options = ", ".join(filter(None, [options or spec.options, f"root={root}" * has_root]))
         return call
 
-    def create_child(self, call: str, world_ranks: tuple[int, ...], origin: object) -> "Context":
+    def create_child(self: C, call: str, world_ranks: tuple[int, ...], origin: object) -> C:
         """Return the context of a new communicator. Collective among its `world_ranks`.
 
         All must pass the same `origin`, which distinguishes communicators that have the same ranks.
@@ -96,6 +95,6 @@ class Context:
         mailbox = Mailbox(self.router, "MPI", id)
         label = f"a communicator from {call} ({name_ranks(world_ranks)})"
         group = create_group(self.session.world, id, label, world_ranks, call)
-        context = Context(self.session, group, mailbox)
+        context = type(self)(self.session, group, mailbox)
         process.subgroups[context.group] = weakref.ref(context)
         return context

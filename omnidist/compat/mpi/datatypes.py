@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from omnidist.compat.mpi.constants import Handle
+from omnidist.compat.mpi.constants import ExplainingHandle
 
 
-class Datatype(Handle):
+class Datatype(ExplainingHandle):
     def __init__(self, constant: str, dtype: Any):
         self._constant = constant
         self._dtype: np.dtype[Any] = np.dtype(dtype, align=True)

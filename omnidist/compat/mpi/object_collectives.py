@@ -71,7 +71,7 @@ def _reduce_pickles(
     kind = GATHER | ALL if name == "allreduce" and not broadcasts_result else GATHER
     spec = on_objects(name, kind, name_of(op))
     args = spec, _pickle_for_ranks(context, spec, given, root), None, root, None
-    pickles = _python_path(context, *args, True) if tried else context.run(*args)
+    pickles = Context.run(context, *args, True) if tried else context.run(*args)
     if not broadcasts_result:
         return functools.reduce(op, map(load, pickles)) if pickles[0] else None
     broadcast = on_objects(name, BROADCAST)

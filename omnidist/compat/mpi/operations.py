@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from omnidist.compat.mpi.constants import ERR_OP, Handle, MPIError
+from omnidist.compat.mpi.constants import ERR_OP, ExplainingHandle, MPIError
 from omnidist.compat.mpi.datatypes import Datatype
 from omnidist.transport.collective import base
 
@@ -15,7 +15,7 @@ Array = NDArray[Any]
 ArrayFunction = Callable[[Array, Array], object]  # writes into the second array, a later rank's
 
 
-class Op(Handle):
+class Op(ExplainingHandle):
     def __init__(
         self,
         constant: str = "",
@@ -56,7 +56,7 @@ class Op(Handle):
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Op) and not (self or other))
 
-    __hash__ = Handle.__hash__
+    __hash__ = ExplainingHandle.__hash__
 
 
 def name_of(op: object) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from omnidist.compat.mpi.constants import ERR_REQUEST, UNDEFINED, Handle, MPIError
+from omnidist.compat.mpi.constants import ERR_REQUEST, UNDEFINED, Handle, MPIError, lacks
 from omnidist.compat.mpi.p2p import SENT, fill_status, result_of, senders_of, wait_for
 from omnidist.compat.mpi.session import check_current
 from omnidist.compat.mpi.status import Status
@@ -13,6 +13,8 @@ Requests = Sequence["Request"]
 Statuses = list[Status] | None
 
 
+@lacks(*(f"{verb}_status_{form}" for verb in ("Get", "get") for form in ("all", "any", "some")))
+@lacks("Start", "Startall")
 class Request(Handle):
     """A non-blocking send or receive. Once completed, it is falsy and equal to REQUEST_NULL.
 
@@ -40,7 +42,7 @@ class Request(Handle):
 
     def Get_status(self, status: Status | None = None) -> bool:
         """Return whether the request is done. Unlike `Test`, this leaves the request active."""
-        if (is_done := _wait_or_test(self._transfer, None)) and status is not None:
+        if (is_done := wait_for(self._transfer, None)) and status is not None:
             fill_status(self._transfer or SENT, status)
         return is_done
 
@@ -55,6 +57,9 @@ class Request(Handle):
     def Free(self) -> None:
         """Release the request. Its send or receive continues."""
         self._active_transfer()
+        self._transfer = None
+
+    def free(self) -> None:
         self._transfer = None
 
     get_status, cancel = Get_status, Cancel
@@ -118,7 +123,7 @@ class Request(Handle):
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Request) and not (self or other))
 
-    __hash__ = Handle.__hash__
+    __hash__ = object.__hash__
 
 
 _new = object.__new__  # quicker than calling the class
@@ -133,13 +138,6 @@ def request_for(transfer: Transfer, can_cancel: bool = True) -> Request:
 
 
 # In the functions below, `call` is the name of a blocking call, or None to test without waiting.
-
-
-def _wait_or_test(transfer: Transfer | None, call: str | None) -> bool:
-    if not transfer or transfer.is_done:
-        return True
-    check_current(transfer.owner.session)
-    return wait_for(transfer, call)
 
 
 def _done_indices(requests: Requests, call: str | None) -> list[int]:
@@ -159,7 +157,7 @@ def _done_indices(requests: Requests, call: str | None) -> list[int]:
 
 def _take_result(request: Request, status: Status | None, unpickle: bool) -> Any:
     transfer, request._transfer = request._transfer or SENT, None
-    return result_of(transfer, status, unpickle)
+    return result_of(transfer, status, unpickle) if transfer.buffers or status is not None else None
 
 
 def _take_results(requests: Requests, statuses: Statuses, unpickle: bool) -> list[Any]:
@@ -174,7 +172,7 @@ def _take_results(requests: Requests, statuses: Statuses, unpickle: bool) -> lis
 def _complete_one(
     request: Request, call: str | None, status: Any, unpickle: bool
 ) -> tuple[bool, Any]:
-    if _wait_or_test(request._transfer, call):
+    if wait_for(request._transfer, call):
         return True, _take_result(request, status, unpickle)
     return False, None
 
@@ -193,7 +191,7 @@ def _complete_all(
     requests: Requests, call: str | None, statuses: Any, unpickle: bool
 ) -> tuple[bool, Any]:
     for request in requests:
-        if not _wait_or_test(request._transfer, call):
+        if (each := request._transfer) and not (each.is_done or wait_for(each, call)):
             return False, None
     return True, _take_results(requests, statuses, unpickle)
 

@@ -95,6 +95,7 @@ class Session:
 
 class _State:
     is_initialized = is_finalized = False
+    attached_buffer: object = None
 
     def __init__(self) -> None:
         """Reset the session and the lock. This also runs in the child after `os.fork`."""

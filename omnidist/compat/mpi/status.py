@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from omnidist.compat.mpi.constants import ANY_SOURCE, ANY_TAG, SUCCESS, UNDEFINED, Handle
+from omnidist.compat.mpi.constants import ANY_SOURCE, ANY_TAG, SUCCESS, UNDEFINED, ExplainingHandle
 from omnidist.compat.mpi.datatypes import BYTE, Datatype
 
 
-class Status(Handle):
+class Status(ExplainingHandle):
     """The source, tag and size of a message. `count` is in bytes."""
 
     source, tag, count, cancelled, error = ANY_SOURCE, ANY_TAG, 0, False, SUCCESS

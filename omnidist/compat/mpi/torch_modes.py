@@ -20,6 +20,19 @@ def disable(function: F) -> F:
     return _modules["torch"].compiler.disable(function)  # type: ignore[no-any-return]
 
 
+class Uncompiled:
+    """Gives the methods of an object in a form that dynamo calls without compiling them."""
+
+    def __init__(self, owner: object):
+        self._owner = owner
+
+    def __getattr__(self, name: str) -> Any:
+        def call(*arguments: object) -> Any:
+            return getattr(self._owner, name)(*arguments)
+
+        return disable(call) if is_dynamo_compiling() else call
+
+
 def run_eagerly(collective: Callable[..., Any], *arguments: object) -> Any:
     """Call a collective's Python path as the decorator `eager` would, which needs torch."""
     if is_torch_imported():

@@ -187,13 +187,4 @@ static PyObject *py_segment_bytes(PyObject *Py_UNUSED(module), PyObject *number)
     return parse_rank_count(number, &size) ? PyLong_FromSize_t(segment_bytes(size)) : NULL;
 }
 
-static PyObject *py_enable_early_polling(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
-    channels_poll_early = true;
-    Py_RETURN_NONE;
-}
-
-PyMethodDef channel_functions[] = {
-    {"segment_bytes", py_segment_bytes, METH_O, NULL},
-    {"enable_early_polling", py_enable_early_polling, METH_NOARGS, NULL},
-    {NULL, NULL, 0, NULL},
-};
+PyMethodDef channel_functions[] = {{"segment_bytes", py_segment_bytes, METH_O, NULL}, {0}};

@@ -66,6 +66,13 @@ PyObject *span_to_pair(Span span) {
     return pair;
 }
 
+PyObject *spans_to_pairs(const Span *spans, size_t count) {
+    PyObject *pairs = PyList_New(0);
+    for (size_t at = 0; pairs && at < count; at++)
+        if (!append_new(pairs, span_to_pair(spans[at]))) Py_CLEAR(pairs);
+    return pairs;
+}
+
 char *map_file_start(int fd, uint64_t file_bytes, size_t bytes) {
     struct stat file;
     if (fstat(fd, &file)) return raise_errno(errno), NULL;

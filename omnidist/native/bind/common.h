@@ -69,6 +69,7 @@ bool parse_span(PyObject *given, Span *span);
  * a multiple of `unit`. A span of `prefix` unset bytes comes first, unless that is 0. Sets `bytes` to the total. */
 Span *parse_spans(PyObject *list, size_t prefix, size_t unit, size_t *bytes);
 PyObject *span_to_pair(Span span);
+PyObject *spans_to_pairs(const Span *spans, size_t count);
 
 /* Maps the first `bytes` of a file, which must be `file_bytes` long. */
 char *map_file_start(int fd, uint64_t file_bytes, size_t bytes);
@@ -88,7 +89,7 @@ void free_instance(void *instance);
 
 extern PyMethodDef channel_functions[], matcher_functions[], slot_functions[], tensor_functions[],
     pickle_header_functions[], mpi_functions[], counter_functions[], frame_functions[], torch_functions[],
-    payload_functions[];
+    payload_functions[], mpi_context_functions[];
 
 /* The extension's classes. The module's initialiser creates each `type` from its `spec`. */
 typedef struct {
@@ -97,4 +98,4 @@ typedef struct {
 } Class;
 #define CLASS(name, bytes, ...) \
     {{"omnidist.native._native." name, bytes, 0, Py_TPFLAGS_BASETYPE, (PyType_Slot[]){__VA_ARGS__, {0, NULL}}}, NULL}
-extern Class channel_class, call_state_class, frame_class, matcher_class, request_class;
+extern Class channel_class, call_state_class, frame_class, matcher_class, request_class, context_class;

@@ -154,12 +154,7 @@ static PyObject *py_calls_counted(PyObject *Py_UNUSED(module), PyObject *Py_UNUS
     return PyLong_FromLongLong(process.calls);
 }
 
-static PyObject *py_count_call(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
-    return count_call() ? Py_NewRef(Py_None) : NULL;
-}
-
 PyMethodDef frame_functions[] = {
-    {"count_call", py_count_call, METH_NOARGS, NULL},
     {"register_process", py_register_process, METH_VARARGS, NULL},
     {"register_frame", py_register_frame, METH_VARARGS, NULL},
     {"calls_counted", py_calls_counted, METH_NOARGS, NULL},

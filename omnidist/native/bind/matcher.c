@@ -1,17 +1,18 @@
 /* Defines the class `Matcher` of transport/p2p/matcher.py, which documents its methods. This one also has the rings.
  * It reads them with the GIL held, and lets other threads run only between two steps, so reading needs no lock. */
-#include "matching.h"
+#include "matcher.h"
 
 #include <sys/mman.h>
 
+#include "../core/collective.h"
 #include "../core/ring.h"
 #include "payload.h"
 
 /* As in transport/p2p/matcher.py. */
 #define BACKLOG_BYTES (64 << 20)
 #define CREDIT_BYTES (1 << 20)
-#define COST(length, buffers) ((length) + 1536 + 256 * (buffers))
 #define ACKS 0
+#define CREDIT_TAG (-1)
 
 #define READ_BYTES (4 << 20)       /* the most that is read before other threads get the GIL */
 #define BYTES_PER_NANOSECOND 6     /* the speed of a slow copy */
@@ -24,6 +25,7 @@ typedef struct {
     int64_t tag, ack_tag;
     uint64_t credit, length;
 } Header;
+_Static_assert(sizeof(Header) == HEADER_BYTES, "see matcher.h");
 
 /* The envelope that is being read from one ring. */
 typedef struct {
@@ -34,7 +36,7 @@ typedef struct {
     PyObject *buffers; /* or else the list that the envelope will have */
 } Incoming;
 
-typedef struct {
+struct Matcher {
     PyObject_HEAD
     int rank;
     Rings *rings; /* Until `use_rings`, they have this rank alone, for its doorbell. */
@@ -47,7 +49,8 @@ typedef struct {
     PyObject *file, *open_ids, *dropped_from;
     PyObject *acks; /* those yet to be sent, each as -tag * MAX_RANKS + rank */
     long long dropped, ack_tags;
-} Matcher;
+    bool has_posted_receives;
+};
 
 static void ring_own_doorbell(Matcher *self) { doorbell_ring(self->rings, self->rings->rank); }
 
@@ -63,9 +66,9 @@ static bool release(Matcher *self, Envelope *envelope) {
     const int source = (int)envelope->key.source;
     __auto_type flow = &self->flows[source];
     const bool owes = envelope->cost && (flow->read += envelope->cost) - flow->reported >= CREDIT_BYTES;
-    const long long tag = envelope->ack_tag ? envelope->ack_tag : -1;
+    const long long tag = envelope->ack_tag ? envelope->ack_tag : CREDIT_TAG;
     const bool is_due = owes || envelope->ack_tag;
-    envelope->cost = envelope->ack_tag = 0;
+    envelope->cost = envelope->cost > 0, envelope->ack_tag = 0; /* in case it is put back */
     if (owes) flow->reported = flow->read;
     return !is_due || append_new(self->acks, PyLong_FromLongLong(-tag * MAX_RANKS + source));
 }
@@ -109,11 +112,14 @@ static bool dispatch(Matcher *self, Envelope envelope, Request *claim, bool at_f
     return Py_XDECREF((PyObject *)request), ok;
 }
 
+static uint64_t cost_of(const Matcher *self, int peer, const Header *header, uint64_t buffers) {
+    return header->tag < 0 || header->ack_tag ? 0 : peer == self->rank ? 1 : header->length + 1536 + 256 * buffers;
+}
+
 static bool arrive(Matcher *self, int source, const Header *header, uint64_t count, PyObject *buffers, Request *claim) {
     if (header->credit > self->flows[source].credited) self->flows[source].credited = header->credit;
-    const bool is_counted = header->tag >= 0 && !header->ack_tag && source != self->rank;
     const Envelope envelope = {{header->mailbox, source, header->tag}, header->ack_tag, header->length,
-                               is_counted ? COST(header->length, count) : 0, buffers};
+                               cost_of(self, source, header, count), buffers};
     return dispatch(self, envelope, claim, false);
 }
 
@@ -205,11 +211,11 @@ static int write_stream(Matcher *self, int ring, Stream stream) {
         COPY(stream.left, wrote = rings_write_some(self->rings, ring, &stream, has_begun));
         has_begun |= wrote;
         if (!stream.left) return 0;
-        const int64_t now = now_ns(), waited = now - (since = wrote || !since ? now : since);
-        if (waited > (int64_t)min_size(stream.left / BYTES_PER_NANOSECOND, PATIENCE_NANOSECONDS)) break;
         const int outcome = read_oldest(self);
         if (outcome < 0) PyErr_Clear(); /* The next read meets that error again. */
-        if (outcome < 1) spin_or_yield(self->rings->spin, waited);
+        const int64_t now = now_ns(), waited = now - (since = wrote || outcome > 0 || !since ? now : since);
+        if (waited > (int64_t)min_size(stream.left / BYTES_PER_NANOSECOND, PATIENCE_NANOSECONDS)) break;
+        if (waited) spin_or_yield(self->rings->spin, waited);
     }
     COPY(stream.left, error = rings_write_rest(self->rings, ring, &stream, has_begun));
     return error;
@@ -228,31 +234,30 @@ static bool lock_for_writing(Matcher *self) {
 
 static void unlock(Matcher *self) { self->writer = 0, PyThread_release_lock(self->write_lock); }
 
-/* Sends an envelope by its ring, or else by the subclass's `_send_elsewhere`. `spans` are those of the framed payload. */
-static bool transmit(Matcher *self, int rank, Header header, PyObject *payload, Span *spans, size_t bytes) {
+static uint64_t count_buffers(const Span *framed) { return *(const uint64_t *)(framed->data + sizeof(Header)); }
+
+/* Sends an envelope by its ring, or else by the subclass's `_send_elsewhere`. */
+static bool transmit(Matcher *self, int rank, Header header, Span *framed) {
     header.credit = self->flows[rank].reported = self->flows[rank].read;
     if (!self->file || self->ring_of[rank] < 0 || rank == self->rank)
-        return succeeded(PyObject_CallMethod((PyObject *)self, "_send_elsewhere", "iKLLKO", rank, header.mailbox,
-                                             header.tag, header.ack_tag, header.credit, payload));
+        return succeeded(PyObject_CallMethod((PyObject *)self, "_send_elsewhere", "iKLLKN", rank, header.mailbox, header.tag,
+                                             header.ack_tag, header.credit, spans_to_pairs(framed + 1, count_buffers(framed))));
     if (!lock_for_writing(self)) return false;
     header.sent_at = now_ns();
-    memcpy(spans->data, &header, sizeof header);
-    const int error = self->file ? write_stream(self, self->ring_of[rank], (Stream){{spans, 0}, bytes}) : 0;
+    memcpy(framed->data, &header, sizeof header);
+    const int error = self->file ? write_stream(self, self->ring_of[rank], (Stream){{framed, 0}, framed->size + header.length}) : 0;
     return unlock(self), !error || raise_errno(error);
 }
 
 /* Sends the acknowledgements that are due, unless a write is under way. Its thread then sends them afterwards. */
 static bool send_acks(Matcher *self) {
-    static PyObject *nothing;
-    if (!nothing && !(nothing = new_list())) return false;
     while (PyList_Size(self->acks) && !self->writer) {
         PyObject *ack = Py_NewRef(PyList_GetItem(self->acks, 0));
         const long long number = PyLong_AsLongLong(ack);
         uint64_t framed[sizeof(Header) / 8 + 1] = {0};
         const Header header = {.mailbox = ACKS, .tag = -(number / MAX_RANKS)};
         const bool ok = !PyList_SetSlice(self->acks, 0, 1, NULL) &&
-                        transmit(self, (int)(number % MAX_RANKS), header, nothing, &(Span){(char *)framed, sizeof framed},
-                                 sizeof framed);
+                        transmit(self, (int)(number % MAX_RANKS), header, &(Span){(char *)framed, sizeof framed});
         if (!ok) PyList_Append(self->acks, ack); /* Try again later: it does no harm if it arrives twice. */
         Py_DECREF(ack);
         if (!ok) return false;
@@ -280,29 +285,29 @@ static int has_room(Matcher *self, int rank) {
 
 static PyObject *none_if(bool ok) { return ok ? Py_NewRef(Py_None) : NULL; }
 
+PyObject *matcher_send(Matcher *self, Key to, Span *framed, size_t ack_from) {
+    const int rank = (int)to.source, room = ack_from == NEVER ? 1 : has_room(self, rank);
+    Header header = {.mailbox = to.mailbox, .tag = to.tag};
+    for (size_t at = 1; at <= count_buffers(framed); at++) header.length += framed[at].size;
+    const bool wants_ack = header.length >= ack_from || !room;
+    Request *ack = room >= 0 && wants_ack ? new_request((Key){ACKS, rank, header.ack_tag = CREDIT_TAG - ++self->ack_tags}) : NULL;
+    if (room < 0 || (wants_ack && !ack)) return NULL;
+    if (ack) add_posted(self->tables, ack, false);
+    const bool is_sent = transmit(self, rank, header, framed);
+    if (is_sent) self->flows[rank].sent += cost_of(self, rank, &header, count_buffers(framed));
+    else if (ack && ack->link.next) unpost(ack), Py_DECREF(ack);
+    if (is_sent && send_acks(self)) return ack ? (PyObject *)ack : Py_NewRef(Py_None);
+    return Py_XDECREF((PyObject *)ack), NULL;
+}
+
 static PyObject *py_send(Matcher *self, PyObject *const *args, Py_ssize_t count) {
-    int rank, room = 1;
-    Key key;
-    size_t bytes;
     if (count != 5) return value_error("see `Matcher`");
-    if (!parse_rank(args[0], &rank) || !parse_key(args[1], args[0], args[2], &key)) return NULL;
-    const size_t ack_from = args[4] == Py_None ? SIZE_MAX : PyLong_AsSize_t(args[4]);
-    if (PyErr_Occurred() || (args[4] != Py_None && (room = has_room(self, rank)) < 0)) return NULL;
-    Span *spans = frame_payload(args[3], sizeof(Header), &bytes);
-    if (!spans) return NULL;
-    Header header = {.mailbox = key.mailbox, .tag = key.tag, .length = bytes - spans->size};
-    PyObject *outcome = Py_NewRef(Py_None);
-    uint64_t cost = key.tag >= 0 && rank != self->rank ? COST(header.length, (uint64_t)PyList_Size(args[3])) : 0;
-    if (header.length >= ack_from || !room) {
-        Py_DECREF(outcome);
-        cost = 0, outcome = (PyObject *)new_request((Key){ACKS, rank, header.ack_tag = -1 - ++self->ack_tags});
-        if (outcome) add_posted(self->tables, (Request *)outcome, false);
-    }
-    if (outcome && transmit(self, rank, header, args[3], spans, bytes)) self->flows[rank].sent += cost;
-    else if (outcome && header.ack_tag && ((Request *)outcome)->link.next) unpost((Request *)outcome), Py_DECREF(outcome);
-    PyMem_Free(spans);
-    if (PyErr_Occurred() || !send_acks(self)) Py_CLEAR(outcome);
-    return outcome;
+    Key to;
+    const size_t ack_from = args[4] == Py_None ? NEVER : PyLong_AsSize_t(args[4]);
+    const bool ok = parse_rank(args[0], &(int){0}) && parse_key(args[1], args[0], args[2], &to);
+    Span *framed = ok ? frame_payload(args[3], sizeof(Header), &(size_t){0}) : NULL;
+    PyObject *ack = framed ? matcher_send(self, to, framed, ack_from) : NULL;
+    return PyMem_Free(framed), ack;
 }
 
 static PyObject *py_has_room(Matcher *self, PyObject *given) {
@@ -332,19 +337,20 @@ static Request *as_request(PyObject *given) {
     return Py_TYPE(given) == request_class.type ? (Request *)given : (Request *)value_error("expected a `Request`");
 }
 
-static PyObject *py_post(Matcher *self, PyObject *given) {
-    Request *request = as_request(given);
-    return none_if(request && (request->order || post(self, request, false)) && send_acks(self));
+bool matcher_post(Matcher *self, Request *request) {
+    channels_poll_early = self->has_posted_receives = true;
+    return (request->order || post(self, request, false)) && send_acks(self);
 }
 
-static PyObject *py_wait(Matcher *self, PyObject *const *args, Py_ssize_t count) {
-    Request *request = count == 2 ? as_request(args[0]) : (Request *)value_error("see `Matcher`");
-    if (!request || !(request->order || post(self, request, false))) return NULL;
-    int64_t left = (int64_t)(PyFloat_AsDouble(args[1]) * 1e9), deadline = 0;
-    if (PyErr_Occurred() || left >= 1000000000) return value_error("wait for under a second");
-    for (;;) {
-        if (!make_progress(self, request, NULL)) return NULL;
-        if (request->is_done || left <= 0) return PyBool_FromLong(request->is_done);
+static PyObject *py_post(Matcher *self, PyObject *given) {
+    return none_if(as_request(given) && matcher_post(self, (Request *)given));
+}
+
+int matcher_wait(Matcher *self, Request *request, int64_t left) {
+    if (!request->order && !post(self, request, false)) return -1;
+    for (int64_t deadline = 0;;) {
+        if (!make_progress(self, request, NULL)) return -1;
+        if (request->is_done || left <= 0) return request->is_done;
         const uint32_t sequence = doorbell_sequence(self->rings);
         const int64_t now = now_ns();
         left = (deadline = deadline ? deadline : now + left) - now;
@@ -352,6 +358,17 @@ static PyObject *py_wait(Matcher *self, PyObject *const *args, Py_ssize_t count)
         doorbell_wait(self->rings, sequence, (long)left, true);
         Py_END_ALLOW_THREADS
     }
+}
+
+static PyObject *py_wait(Matcher *self, PyObject *const *args, Py_ssize_t count) {
+    const double seconds = count == 2 ? PyFloat_AsDouble(args[1]) : -1;
+    if (!(seconds >= 0 && seconds < 1)) return value_error("wait for under a second");
+    const int is_done = as_request(args[0]) ? matcher_wait(self, (Request *)args[0], (int64_t)(seconds * 1e9)) : -1;
+    return is_done < 0 ? NULL : PyBool_FromLong(is_done);
+}
+
+int matcher_read(Matcher *self, const Key *key) {
+    return make_progress(self, NULL, key) ? key && find_unexpected(self->tables, *key) : -1;
 }
 
 static PyObject *py_find(Matcher *self, PyObject *const *args, Py_ssize_t count) {
@@ -386,7 +403,7 @@ static bool redirect(Incoming *incoming) {
     return true;
 }
 
-static PyObject *py_put_back(Matcher *self, PyObject *given) {
+PyObject *matcher_put_back(Matcher *self, PyObject *given) {
     Request *request = as_request(given);
     if (!request || request->link.next) return request ? py_cancel(self, given) : NULL;
     for (int ring = 0; !request->is_done && ring < self->rings->size; ring++)
@@ -509,7 +526,7 @@ static PyMethodDef methods[] = {
     {"find", FASTCALL(py_find)},
     {"make_progress", METHOD(py_make_progress, METH_NOARGS)},
     {"cancel", METHOD(py_cancel, METH_O)},
-    {"put_back", METHOD(py_put_back, METH_O)},
+    {"put_back", METHOD(matcher_put_back, METH_O)},
     {"drop_unread", METHOD(py_drop_unread, METH_O)},
     {"doorbell_sequence", METHOD(py_doorbell_sequence, METH_NOARGS)},
     {"ring_doorbell", METHOD(py_ring_doorbell, METH_O)},
@@ -525,6 +542,7 @@ static PyMemberDef members[] = {
     {"open_ids", T_OBJECT, offsetof(Matcher, open_ids), READONLY, NULL},
     {"dropped_from", T_OBJECT, offsetof(Matcher, dropped_from), READONLY, NULL},
     MEMBER(Matcher, dropped, T_LONGLONG),
+    MEMBER(Matcher, has_posted_receives, T_BOOL),
     {0},
 };
 

@@ -127,6 +127,7 @@ static PyMemberDef members[] = {
     {"mailbox_id", T_ULONGLONG, offsetof(Request, envelope.key.mailbox), READONLY, NULL},
     {"source", T_LONGLONG, offsetof(Request, envelope.key.source), READONLY, NULL},
     {"tag", T_LONGLONG, offsetof(Request, envelope.key.tag), READONLY, NULL},
+    {"capacity", T_PYSSIZET, offsetof(Request, span.size), READONLY, NULL},
     {"length", T_ULONGLONG, offsetof(Request, envelope.length), READONLY, NULL},
     {"buffers", T_OBJECT, offsetof(Request, envelope.buffers), READONLY, NULL},
     {0},

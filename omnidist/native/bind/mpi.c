@@ -1,6 +1,5 @@
-/* Runs MPI's collectives and finds the buffers of its messages: the fast path of compat/mpi. */
-#include "frame.h"
-#include "mpi_buffers.h"
+/* Runs MPI's collectives: the fast path of compat/mpi. */
+#include "mpi.h"
 
 /* Numbered as in compat/mpi/context.py. */
 enum { BARRIER, BROADCAST, GATHER, SCATTER, REDUCE, PATTERN = 7, ALL = 8, VECTOR = 16, OBJECTS = 32 };
@@ -18,10 +17,6 @@ typedef struct {
 
 static bool is_in_place(PyObject *given) { return given == Py_None || given == in_place; }
 static bool is_root(const MpiCall *call, int rank) { return call->root == EVERYONE || call->root == rank; }
-
-static bool read_one_block(MpiBuffer *buffer, PyObject *given, bool writable, Span *span) {
-    return mpi_buffer_parse(buffer, given, writable) && split_evenly(buffer, 1, span);
-}
 
 static bool read_blocks(const MpiCall *call, MpiBuffer *buffer, PyObject *given, bool writable, Span *spans) {
     return mpi_buffer_parse(buffer, given, writable) &&
@@ -113,35 +108,17 @@ static PyObject *run_call(CallState *group, void *context, size_t *bytes) {
     return outcome;
 }
 
-static PyObject *py_try_mpi_collective(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    if (count != 6 || !mpi_codes || !PyObject_TypeCheck(args[0], call_state_class.type) || PyTuple_Size(args[1]) < 3)
-        return value_error("see _native.pyi");
-    CallState *group = (CallState *)args[0];
-    const long root = PyLong_AsLong(args[4]);
+PyObject *try_mpi_collective(CallState *group, PyObject *spec, PyObject *sent, PyObject *received, PyObject *given_root,
+                             PyObject *op) {
+    const long root = PyLong_AsLong(given_root);
     if (PyErr_Occurred() || root < 0 || root >= group->size || !has_channel(group)) return not_implemented();
     MpiCall call; /* no initialiser: that would clear the spans of all possible ranks */
-    call.rank = group->rank, call.size = group->size, call.sendbuf = args[2], call.recvbuf = args[3], call.op = args[5];
-    call.kind = PyLong_AsLong(PyTuple_GetItem(args[1], 1));
+    call.rank = group->rank, call.size = group->size, call.sendbuf = sent, call.recvbuf = received, call.op = op;
+    call.kind = PyLong_AsLong(PyTuple_GetItem(spec, 1));
     call.root = call.kind & ALL ? EVERYONE : (int)root;
-    call.signature = PyLong_AsUnsignedLongLongMask(PyTuple_GetItem(args[1], 2)) +
-                     ((uint64_t)group->rejected_calls << 32) + ((uint64_t)root << 16) + 1;
-    return count_call() ? run_in_frame(group, PyTuple_GetItem(args[1], 0), run_call, &call) : NULL;
-}
-
-static void free_buffer(PyObject *capsule) {
-    MpiBuffer *buffer = PyCapsule_GetPointer(capsule, NULL);
-    mpi_buffer_release(buffer);
-    PyMem_Free(buffer);
-}
-
-static PyObject *py_span_of_mpi_buffer(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    if (count != 2 || !mpi_codes) return value_error("see _native.pyi");
-    MpiBuffer *buffer = PyMem_Calloc(1, sizeof *buffer);
-    PyObject *owner = buffer ? PyCapsule_New(buffer, NULL, free_buffer) : PyErr_NoMemory();
-    if (!owner) return PyMem_Free(buffer), NULL;
-    Span span;
-    if (!read_one_block(buffer, args[0], args[1] == Py_True, &span)) return Py_DecRef(owner), not_implemented();
-    return Py_BuildValue("NnN", PyLong_FromVoidPtr(span.data), (Py_ssize_t)span.size, owner);
+    call.signature = PyLong_AsUnsignedLongLongMask(PyTuple_GetItem(spec, 2)) + ((uint64_t)group->rejected_calls << 32) +
+                     ((uint64_t)root << 16) + 1;
+    return count_call() ? run_in_frame(group, PyTuple_GetItem(spec, 0), run_call, &call) : NULL;
 }
 
 static PyObject *py_register_mpi(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -152,9 +129,4 @@ static PyObject *py_register_mpi(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_RETURN_NONE;
 }
 
-PyMethodDef mpi_functions[] = {
-    {"register_mpi", py_register_mpi, METH_VARARGS, NULL},
-    {"try_mpi_collective", FASTCALL(py_try_mpi_collective)},
-    {"span_of_mpi_buffer", FASTCALL(py_span_of_mpi_buffer)},
-    {NULL, NULL, 0, NULL},
-};
+PyMethodDef mpi_functions[] = {{"register_mpi", py_register_mpi, METH_VARARGS, NULL}, {0}};

@@ -27,3 +27,7 @@ void mpi_buffer_release(MpiBuffer *buffer);
 /* These split a buffer into `blocks` spans: equal and adjacent, or by counts and displacements as in MPI_Gatherv. */
 bool split_evenly(const MpiBuffer *buffer, int blocks, Span *spans);
 bool split_by_counts(const MpiBuffer *buffer, int blocks, Span *spans);
+
+static inline bool read_one_block(MpiBuffer *buffer, PyObject *given, bool writable, Span *span) {
+    return mpi_buffer_parse(buffer, given, writable) && split_evenly(buffer, 1, span);
+}

@@ -63,10 +63,7 @@ static PyObject *exchange(const TorchCall *call, const Span *spans, size_t count
                                    : channel_reduce(channel, signature, spans, spans, bytes, type, call->op,
                                                     call->weight, EVERYONE, &(double){0})));
     }
-    PyObject *pairs = PyList_New(0);
-    for (size_t at = 0; pairs && at < count; at++)
-        if (!append_new(pairs, span_to_pair(spans[at]))) Py_CLEAR(pairs);
-    if (!pairs) return NULL;
+    PyObject *pairs = spans_to_pairs(spans, count);
     PyObject *answer = type == COPIED ? PyObject_CallMethod(transport, "broadcast", "KNi", signature, pairs, call->root)
                                       : PyObject_CallMethod(transport, "reduce", "KNiOdi", signature, pairs, type,
                                                             call->given_op, call->weight, EVERYONE);

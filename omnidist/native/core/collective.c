@@ -4,21 +4,21 @@
 #include "collective.h"
 
 #define POLL_NANOSECONDS 100000000
-#define FEW_RANKS 4
 
 _Atomic bool channels_poll_early;
 
 typedef struct {
-    uint64_t signature;
+    _Alignas(2 * CACHE_LINE) uint64_t signature;
     uint64_t bytes;
     union { double weight; uint64_t checksum; };
+    _Atomic uint32_t step;       /* for which the slot has been filled */
     uint32_t stride;             /* In an all-to-all-v, the distance between the receivers' blocks; 0 if they share one. */
     uint32_t lengths[MAX_RANKS]; /* of those blocks */
     _Alignas(CACHE_LINE) char data[SLOT_BYTES];
 } Slot;
 
 typedef struct {
-    Futex futex; /* the number of steps entered, summed over all ranks */
+    Futex futex; /* only for waking ranks that sleep */
     _Atomic uint32_t rounds[MAX_RANKS];
     Slot slots[][2];
 } Segment;
@@ -46,21 +46,33 @@ static void copy_to_slot(Channel *channel, Cursor *cursor, char *to, size_t byte
 
 /* ---- Waiting ---- */
 
+/* Returns the first rank, `from` or above, that has not entered the current step; or else the number of ranks. */
+static int first_missing(const Channel *channel, int from) {
+    for (; from < channel->size; from++) {
+        __builtin_prefetch(recv_slot(channel, from)->data); /* so that it crosses between cores along with the header */
+        if (atomic_load(&recv_slot(channel, from)->step) != channel->step) break;
+    }
+    return from;
+}
+
 /* Publishes this rank's slot, and waits until every rank has published its own. */
 static Status run_step(Channel *channel) {
     Futex *futex = &segment(channel)->futex;
-    uint32_t goal = ++channel->step * (uint32_t)channel->size;
-    /* Prefetch the slots, so that the last rank to arrive has them in its cache as soon as it may go on. */
-    for (int rank = 0; channel->size <= FEW_RANKS && rank < channel->size; rank++) {
-        __builtin_prefetch(recv_slot(channel, rank));
-        __builtin_prefetch(recv_slot(channel, rank)->data);
-    }
-    if (atomic_fetch_add(&futex->count, 1) + 1 == goal) return futex_wake(futex), DONE;
-    int64_t start = now_ns(), waited = 0;
-    for (; !futex_reached(futex, goal); waited = now_ns() - start) {
+    channel->step++;
+    atomic_store(&recv_slot(channel, channel->rank)->step, channel->step);
+    int missing = first_missing(channel, 0);
+    if (missing == channel->size && atomic_load(&futex->sleepers)) atomic_fetch_add(&futex->count, 1), futex_wake(futex);
+    if (missing == channel->size) return DONE;
+    SPIN_BRIEFLY(channel->spin, (missing = first_missing(channel, missing)) == channel->size);
+    int64_t start = missing < channel->size ? now_ns() : 0, waited = 0;
+    for (; (missing = first_missing(channel, missing)) < channel->size; waited = now_ns() - start) {
         if (spin_or_yield(channel->spin, waited)) continue;
-        futex_wait(futex, goal, channels_poll_early && waited / 4 < POLL_NANOSECONDS ? waited / 4 : POLL_NANOSECONDS);
-        if (!futex_reached(futex, goal) && !channel->keep_waiting(channel->context)) return ABORTED;
+        const uint32_t goal = atomic_load(&futex->count) + 1;
+        atomic_fetch_add(&futex->sleepers, 1); /* The last rank wakes only a sleeper, so register before the last look. */
+        if (first_missing(channel, missing) < channel->size)
+            futex_wait(futex, goal, channels_poll_early && waited / 4 < POLL_NANOSECONDS ? waited / 4 : POLL_NANOSECONDS);
+        atomic_fetch_sub(&futex->sleepers, 1);
+        if (first_missing(channel, missing) < channel->size && !channel->keep_waiting(channel->context)) return ABORTED;
     }
     channel->waited_nanoseconds += waited;
     return DONE;

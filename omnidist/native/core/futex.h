@@ -46,6 +46,10 @@ static inline bool spin_or_yield(bool spin, int64_t waited) {
     return waited < YIELD_NANOSECONDS;
 }
 
+/* Spins until the condition holds, for about a microsecond at most. Reading the clock in between would slow the reply. */
+#define SPIN_BRIEFLY(spin, condition) \
+    for (int tries = 0; (spin) && tries < 32 && !(condition); tries++) spin_or_yield(true, 0)
+
 /* Sleeps until woken, for at most `nanoseconds` (under a second). No wake-up is lost: the accesses here and those of
  * the waker are sequentially consistent, so either the waker sees the sleeper, or the sleeper sees the new count. */
 static inline void futex_wait(Futex *futex, uint32_t goal, long nanoseconds) {

@@ -149,6 +149,7 @@ static Cell *next_cell(Ring *ring) {
 bool rings_has_data(const Rings *rings, int writer) {
     Ring *ring = ring_between(rings, writer, rings->rank);
     const uint64_t at = atomic_load(&rings->reading[writer].at);
+    __builtin_prefetch((char *)next_cell(ring) + CACHE_LINE); /* so that both its lines cross between cores at once */
     return atomic_load(&next_cell(ring)->end) > at || atomic_load(&ring->overflow_end) > at ||
            (at && atomic_load(&ring->aborted_at) == at);
 }
@@ -232,7 +233,8 @@ static bool has_any_data(const Rings *rings) {
 
 void doorbell_wait(const Rings *rings, uint32_t sequence, long nanoseconds, bool spin_first) {
     Futex *doorbell = &rank_header(rings, rings->rank)->doorbell;
-    for (int64_t start = now_ns(), waited = 0;
+    SPIN_BRIEFLY(spin_first && rings->spin, has_any_data(rings));
+    for (int64_t start = has_any_data(rings) ? 0 : now_ns(), waited = 0;
          !has_any_data(rings) && !futex_reached(doorbell, sequence + 1) && waited < nanoseconds; waited = now_ns() - start) {
         if (spin_first && spin_or_yield(rings->spin, waited)) continue;
         atomic_fetch_add(&doorbell->sleepers, 1); /* Writers ring only for a sleeper, so register before the last look. */

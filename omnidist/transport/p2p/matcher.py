@@ -52,6 +52,7 @@ class Request:
     def __init__(self, mailbox_id: int, source: int | None, tag: int | None, target: Any = None):
         self._key, self.mailbox_id, self.target = (mailbox_id, source, tag), mailbox_id, target
         self.source, self.tag = -1 if source is None else source, tag or 0  # until it is done
+        self.capacity = target[1] if target else 0
         self._envelope: _Envelope | None = None
 
 
@@ -63,6 +64,7 @@ class Matcher:
     """
 
     _send_elsewhere: Callable[[int, int, int, int, int, Payload], None]  # defined by `Router`
+    has_posted_receives = False  # by `post`. If so, waits in collectives call `make_progress` too.
 
     def __init__(self, rank: int):
         self.open_ids: set[int] = set()  # Envelopes for other mailboxes are dropped.
@@ -85,7 +87,7 @@ class Matcher:
         """
         length, ack = payload_length(payload), None
         if ack_from is not None and (length >= ack_from or not self.has_room(dst)):
-            self.post(ack := Request(ACKS, dst, next(self._ack_tags)))
+            self.wait(ack := Request(ACKS, dst, next(self._ack_tags)), 0)
         self._reported[dst] = credit = self._read[dst]
         self._send_elsewhere(dst, mailbox_id, tag, ack.tag if ack else 0, credit, payload)
         with self._lock:
@@ -106,16 +108,17 @@ class Matcher:
 
     def post(self, request: Request) -> None:
         """Let the request take the oldest envelope that matches, now or when one arrives."""
+        self.has_posted_receives = True
+        self.wait(request, 0)
+
+    def wait(self, request: Request, seconds: float) -> bool:
+        """Post the request if it is new, wait for at most `seconds`, and return `is_done`."""
         with self._lock:
             if not request.is_done:
                 self._posted[request] = None
             taken = self._match(request)
         if taken:
             self._release(taken)
-
-    def wait(self, request: Request, seconds: float) -> bool:
-        """Post the request if it is new, wait for at most `seconds`, and return `is_done`."""
-        self.post(request)
         return request.is_done
 
     def find(self, mailbox_id: int, source: int | None, tag: int | None, reads: bool) -> Any:
@@ -194,28 +197,37 @@ class Matcher:
 
     def _cost(self, peer: int, tag: int, payload: Payload) -> int:
         """Return the bytes that an unread envelope takes at most, with its Python objects."""
-        is_counted = tag >= 0 and peer != self._rank
-        return payload_length(payload) + 1536 + 256 * len(payload) if is_counted else 0
+        if tag < 0 or peer == self._rank:
+            return int(tag >= 0)  # A rank's own envelopes are reported if dropped, and that is all.
+        return payload_length(payload) + 1536 + 256 * len(payload)
 
     def _dispatch(self, envelope: _Envelope, at_front: bool) -> None:
         with self._lock:
-            for pattern in (patterns := envelope.patterns()):
-                queue = self._unexpected.setdefault(pattern, OrderedDict())
-                queue[envelope] = None
-                queue.move_to_end(envelope, last=not at_front)
-            envelope.is_queued = True
+            try:
+                envelope.is_queued = True
+                for pattern in (patterns := envelope.patterns()):
+                    empty: OrderedDict[_Envelope, None] = OrderedDict()
+                    queue = self._unexpected[pattern] if pattern in self._unexpected else empty  # noqa: SIM401
+                    queue[envelope], self._unexpected[pattern] = None, queue
+                    if at_front:
+                        queue.move_to_end(envelope, last=False)
+            except BaseException:  # An interrupted send must be absent under every pattern.
+                envelope.is_queued = False
+                raise
             first = next((each for each in list(self._posted) if each._key in patterns), None)
         if first:
-            self.post(first)
+            self.wait(first, 0)
         if envelope.key[0] not in self.open_ids:
             self.drop_unread(envelope.key[0])
         self.ring_doorbell(self._rank)
 
     def _oldest(self, key: Key) -> _Envelope | None:
         while queue := self._unexpected.get(key):
-            if (envelope := next(iter(queue))).is_queued:
-                return envelope
-            self._unlist(envelope)
+            for envelope in queue:  # not `next(iter(queue))`, which a handler could come between
+                if envelope.is_queued:
+                    return envelope
+                self._unlist(envelope)
+                break
         return None
 
     def _unlist(self, envelope: _Envelope) -> None:
@@ -228,7 +240,7 @@ class Matcher:
     def _match(self, request: Request) -> _Envelope | None:
         while not request.is_done and (envelope := self._oldest(request._key)):
             length = payload_length(buffers := envelope.buffers)
-            if fits := request.target and length <= request.target[1]:
+            if fits := request.target and length <= request.capacity:
                 copy_payload(buffers, [request.target])
             if envelope.is_queued and not request.is_done:
                 request.buffers, request.length = None if fits else buffers, length
@@ -243,6 +255,6 @@ class Matcher:
         source = envelope.key[1]
         with self._lock:
             self._read[source] += envelope.cost
-            envelope.cost = 0
+            envelope.cost = min(envelope.cost, 1)  # in case it is put back
         if envelope.ack_tag or self._read[source] - self._reported[source] >= _CREDIT_BYTES:
             self.send(source, ACKS, envelope.ack_tag or CREDIT_TAG, [], None)

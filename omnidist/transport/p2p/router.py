@@ -48,7 +48,6 @@ class Router(Matcher):
         self.mailboxes: weakref.WeakValueDictionary[int, Mailbox] = weakref.WeakValueDictionary()
         # Open from the start, as MPI messages may arrive before this rank imports the mpi4py shim.
         self.mpi_world_mailbox = Mailbox(self, "MPI")
-        self.has_posted_receives = False  # If so, waits in collectives call `make_progress` too.
 
     def map_rings(self, file: SharedFile, ranks: tuple[int, ...], spin: bool) -> "Router":
         """Reach these ranks by the file's rings. `spin` says that each has a core to spin on."""

@@ -24,12 +24,14 @@ from omnidist.arrays import fastpath
 from omnidist.calls import signature
 from omnidist.runtime.group import current_communicator
 from support.jobs import wait_until
+from support.pools import pool_fixture
 from support.ranks import (
     Wrapper,
     agreed,
     assert_same,
     bits,
     grads,
+    interrupt_at,
     laid_out,
     mlp,
     noise,
@@ -39,6 +41,10 @@ from support.ranks import (
 
 needs_fast_path = pytest.mark.skipif(
     not fastpath.try_collective, reason="needs the C extension and a newer torch"
+)
+
+many = pool_fixture(
+    *itertools.product([2, 3], ["shm", "gloo"]), (3, "shm+gloo"), (4, "shm"), (5, "shm")
 )
 
 
@@ -86,7 +92,7 @@ def build(tree, dtype, made):
     st.sampled_from([(None,), (1, 3, 0.1), (2.5,)]),
     st.sampled_from([2, 1500, 70_001]),
 )
-def test_both_paths_give_the_same_bits(several, tree, dtype, form, weights, length):
+def test_both_paths_give_the_same_bits(many, tree, dtype, form, weights, length):
     def outcome():
         made = []
         model = build([((length,), True), *tree], dtype, made)
@@ -125,7 +131,61 @@ def test_both_paths_give_the_same_bits(several, tree, dtype, form, weights, leng
             assert bits(outcome()) == bits(first)
         return bits(first)
 
-    agreed(several, on_each)
+    agreed(many, on_each)
+
+
+@needs_fast_path
+@pytest.mark.parametrize("size", [2, 3, 4, 5], ids="shm-{}".format)
+def test_narrow_and_mixed_dtypes_and_gathers_give_the_python_paths_bits(pools, size):
+    def outcome():
+        rank, results = get_rank(), []
+        # Every pattern of 16 bits meets others, and its neighbours, whose means are exact ties.
+        shuffled = torch.randperm(1 << 16, generator=torch.Generator().manual_seed(rank))
+        for dtype, order in itertools.product(
+            [torch.half, torch.bfloat16], [shuffled, torch.arange(1 << 16).roll(rank)]
+        ):
+            values = (order - (1 << 15)).short().view(dtype)
+            results += [od.dist_op(values, op) for op in ("avg", "sum", "min", "max", "product")]
+            results += [od.dist_avg(values, 1 + rank), od.dist_avg(values[1000:1003])]
+        # torch gives a NaN different bits at different places in a tensor.
+        results = [each.masked_fill(each.isnan(), torch.nan) for each in results]
+        dtypes = torch.float32, torch.bfloat16, torch.float64, torch.half
+        model = nn.Sequential(*(mlp(rank).to(dtype) for dtype in dtypes), nn.BatchNorm1d(2))
+        model[-1].num_batches_tracked += 1 + rank
+        od.avg_grads(with_grads(model), 1 + rank)
+        od.avg_params(model)
+        results += [grads(model), list(model.state_dict().values())]
+        for rows in 1, 1 + rank, 40_000 * (1 + rank % 2):
+            results.append(od.dist_cat(noise(rank, rows, 3)))
+        mine, items = noise(rank, 70_000), [torch.zeros(70_000) for _ in range(size)]
+        results += [od.dist_cat(mine[0]), od.dist_cat(np.arange(rank + 1))]
+        od.all_gather(items, mine)
+        od.scatter(mine, items[::-1] if rank == 1 else None, 1)
+        od.gather(mine, items if rank == size - 1 else None, size - 1)
+        return bits([results, mine, items])
+
+    @pools(size, "shm").run
+    def _():
+        with takes("fast"):
+            first = outcome()
+        with python_path(), takes("python"):
+            assert outcome() == first
+        with own(contextlib.nullcontext(), python_path(), contextlib.nullcontext()):
+            assert outcome() == first
+
+
+@pytest.mark.parametrize("path", [contextlib.nullcontext, python_path])
+def test_an_interrupt_anywhere_leaves_no_group_busy(path):
+    interrupts = 0
+    for call, number in itertools.product([od.dist_sum, od.dist_any, od.dist_cat], range(80)):
+        with od.alone(), path():
+            try:
+                with interrupt_at(number):
+                    call(torch.ones(1))
+            except KeyboardInterrupt:
+                interrupts += 1
+            assert od.dist_sum(1) == 1
+    assert interrupts > 20
 
 
 def test_ranks_with_unusual_tensors_fall_back_to_the_python_path(several):

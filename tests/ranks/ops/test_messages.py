@@ -86,7 +86,7 @@ def test_both_ranks_send_200_mb_before_they_receive(pair):
     assert pair.run(run) == [True, True]
 
 
-def test_a_send_waits_exactly_while_64_mib_are_unread(pair):
+def test_a_send_waits_exactly_while_64_mib_are_unread(any_pair):
     def run():
         sent = od.Queue(depth=9)
         if get_rank():
@@ -106,7 +106,7 @@ def test_a_send_waits_exactly_while_64_mib_are_unread(pair):
             send(torch.zeros(16 * MIB, dtype=torch.uint8), 0)  # A send to oneself never waits.
         return last > read_at, len([recv() for _ in range(6)])
 
-    assert pair.run(run)[0] == (True, 6)
+    assert any_pair.run(run)[0] == (True, 6)
 
 
 def test_messages_pair_with_nothing_else(four):
@@ -135,7 +135,7 @@ def test_messages_pair_with_nothing_else(four):
         assert results == [("alone", 0, 0), ("world", (rank + 2) % 4, 0), ("team", rank // 2, 0)]
 
 
-def test_threads_send_and_receive_beside_collectives_and_inside_a_rollout(pair):
+def test_threads_send_and_receive_beside_collectives_and_inside_a_rollout(any_pair):
     def run():
         peer, got = 1 - get_rank(), {}
 
@@ -155,7 +155,7 @@ def test_threads_send_and_receive_beside_collectives_and_inside_a_rollout(pair):
             thread.join()
         return got
 
-    assert pair.run(run) == [{tag: [{index} for index in range(150)] for tag in range(4)}] * 2
+    assert any_pair.run(run) == [{tag: [{index} for index in range(150)] for tag in range(4)}] * 2
 
 
 def test_a_timeout_gives_none_no_sooner_than_asked(pair):

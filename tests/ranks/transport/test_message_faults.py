@@ -9,7 +9,6 @@ import pickle
 import re
 import signal
 import socket
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -28,7 +27,7 @@ from omnidist.control.status import Cause, WaitEntry, WaitStatus
 from omnidist.runtime.group import current_communicator
 from omnidist.transport.p2p.zmq import ZmqLink
 from omnidist.transport.p2p.zmq_sockets import ZmqSockets
-from support.ranks import error_of, linux, own, this_process, wait_in
+from support.ranks import error_of, interrupt_at, linux, own, this_process, wait_in
 
 
 @contextlib.contextmanager
@@ -162,14 +161,14 @@ def test_a_job_of_one_never_waits_for_others(pools):
     assert pools(1, "shm").run(run)[0].startswith("rank 0 waits for itself:\n  rank 0: recv at")
 
 
-def test_two_ranks_that_both_receive_first_are_named_and_go_on(pair):
+def test_two_ranks_that_both_receive_first_are_named_and_go_on(any_pair):
     def run():
         peer = 1 - get_rank()
         error = error_of(DeadlockError, receive_from, own(peer, None))
         send("now", peer)  # The other rank must still raise.
         return error, recv().value, od.dist_sum(1).item()
 
-    first, second = pair.run(run)
+    first, second = any_pair.run(run)
     assert first == second and first[1:] == ("now", 2)
     line = rf"recv at \S*test_message_faults.py:{receive_from.__code__.co_firstlineno + 1}"
     assert re.match(
@@ -270,28 +269,8 @@ def test_a_long_wait_warns_once_and_ends_at_the_deadline(pools):
     assert all("for rank 0" in error and "raise OMNIDIST_TIMEOUT" in error for error in errors)
 
 
-@contextlib.contextmanager
-def interrupt_at(number, handler=signal.default_int_handler):
-    """Call `handler` at the signal check numbered `number` inside the package.
-
-    Python checks for signals as a call begins, and as a C function returns.
-    """
-    count = itertools.count()
-
-    def hook(frame, event, _):
-        is_ours = "omnidist" + os.sep in frame.f_code.co_filename
-        if is_ours and event in ("call", "c_return") and next(count) == number:
-            handler(signal.SIGINT, frame)
-
-    sys.setprofile(hook)
-    try:
-        yield
-    finally:
-        sys.setprofile(None)
-
-
 @pytest.mark.parametrize("way", ["recv", "enqueued recv", "get"])
-def test_an_interrupt_anywhere_loses_nothing_and_doubles_nothing(pair, way):
+def test_an_interrupt_anywhere_loses_nothing_and_doubles_nothing(any_pair, way):
     def run():
         queue, count = Queue(depth=1), 70
         if get_rank():
@@ -313,11 +292,11 @@ def test_an_interrupt_anywhere_loses_nothing_and_doubles_nothing(pair, way):
         od.barrier()
         return got == list(range(count)), interrupts > 10, recv(timeout=0)
 
-    assert pair.run(run)[0] == (True, True, None)
+    assert any_pair.run(run)[0] == (True, True, None)
 
 
 @pytest.mark.parametrize("act", ["raise", "poll", "wait", "close"])
-def test_a_signal_handler_may_come_in_anywhere(pair, act):
+def test_a_signal_handler_may_come_in_anywhere(any_pair, act):
     def run():
         queue, count, got = Queue(depth=1), 90, []
         others = [Queue() for _ in range(count if act == "close" else 0)]
@@ -350,10 +329,10 @@ def test_a_signal_handler_may_come_in_anywhere(pair, act):
         od.barrier()
         return got == list(range(count))
 
-    assert pair.run(run)[0]
+    assert any_pair.run(run)[0]
 
 
-def test_an_interrupted_send_put_or_publish_is_whole_or_absent(pair):
+def test_an_interrupted_send_put_or_publish_is_whole_or_absent(any_pair):
     def run():
         tensor = torch.zeros(3)
         queue, params = Queue(depth=1), PublishedParams(tensor)
@@ -388,7 +367,7 @@ def test_an_interrupted_send_put_or_publish_is_whole_or_absent(pair):
                 send(params.publish(), 1)
                 od.barrier()
 
-    pair.run(run)
+    any_pair.run(run)
 
 
 @linux

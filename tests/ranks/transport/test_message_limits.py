@@ -3,14 +3,19 @@
 import contextlib
 import gc
 import os
+import signal
 import subprocess
+import threading
+import time
 
+import numpy as np
 import pytest
 import torch
 
 import omnidist as od
 from omnidist import OmnidistError, PublishedParams, get_rank, recv, send
-from support.ranks import linux, peak_growth_mib
+from omnidist.compat.mpi import MPI
+from support.ranks import MIB, error_of, linux, peak_growth_mib
 
 pytestmark = [linux, pytest.mark.timeout(240)]
 
@@ -153,3 +158,86 @@ def test_the_limit_on_unread_messages_counts_the_memory_that_they_take(pools, tr
 
     (growth, received), sent = pools(2, transport).run(run)
     assert growth < 64 and received == sent > 5000
+
+
+@contextlib.contextmanager
+def no_overflow():
+    """Make every write to a ring's overflow area fail."""
+    import resource
+
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 30, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize("unread", [[20 * MIB], [200] * 300], ids=["long", "many"])
+def test_a_reader_that_never_reads_leaves_buffers_for_the_others(pools, unread):
+    def run():
+        if get_rank() == 0:
+            for length in unread:
+                send(np.zeros(length, "B"), 2)
+            with no_overflow():
+                send(np.ones(3 * MIB // 2, "B"), 1)
+        od.barrier()
+        return [len(recv().value) for _ in ([], [0], unread)[get_rank()]]
+
+    assert pools(3, "shm").run(run) == [[], [3 * MIB // 2], unread]
+
+
+def test_a_receive_that_is_waiting_needs_no_memory_of_its_own(pools):
+    def run():
+        world, data = MPI.COMM_WORLD, np.full(64 * MIB, get_rank(), "B")
+        if get_rank():
+            return world.Barrier() or world.Send(data, 0)
+        request = world.Irecv(data)
+        return peak_growth_mib(lambda: world.Barrier() or request.Wait()), data.all()
+
+    growth, has_arrived = pools(2, "shm").run(run)[0]
+    assert growth < 16 and has_arrived
+
+
+def test_a_receive_whose_message_is_cut_short_gets_the_next_one(pools):
+    def run():
+        world, data = MPI.COMM_WORLD, np.arange(2 * MIB)
+        room = np.zeros_like(data)
+        if get_rank():
+            with no_overflow():
+                error_of(OSError, world.Send, -data, 0)
+            od.barrier()
+            return world.Send(data, 0)
+        od.barrier()
+        world.Recv(room, 1)
+        return (room == data).all()
+
+    assert pools(2, "shm").run(run)[0]
+
+
+def test_a_receive_that_is_interrupted_halfway_leaves_its_message_and_its_buffer_alone(pools):
+    def run():
+        world, data = MPI.COMM_WORLD, np.arange(32 * MIB)
+        sender, room = world.bcast(os.getpid(), 1), np.zeros_like(data)
+        if get_rank():
+            return world.Send(data, 0)
+
+        def stop_the_sender():
+            while not room[1]:
+                time.sleep(0.0001)
+            os.kill(sender, signal.SIGSTOP)
+            time.sleep(0.3)
+            signal.raise_signal(signal.SIGINT)
+
+        (thread := threading.Thread(target=stop_the_sender)).start()
+        try:
+            error_of(KeyboardInterrupt, world.Recv, room)
+        finally:
+            thread.join()
+            os.kill(sender, signal.SIGCONT)
+        was_halfway = not room[-1]
+        room[:] = -1
+        world.Recv(again := np.zeros_like(data))
+        return was_halfway, (room == -1).all(), (again == data).all()
+
+    assert pools(2, "shm").run(run)[0] == (True, True, True)

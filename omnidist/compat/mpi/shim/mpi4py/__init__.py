@@ -20,7 +20,7 @@ if not importlib.util.find_spec("omnidist"):
 def __getattr__(name: str) -> object:
     if name == "rc":
         return importlib.import_module("mpi4py.rc")
-    if name in ("MPI", "run") or name.startswith("__"):  # Python's import asks for these first.
+    if name in ("MPI", "run", "util") or name.startswith("__"):  # Import asks for these first.
         raise AttributeError(f"module 'mpi4py' (omnidist's) has no attribute {name!r}")
     from omnidist.compat.mpi.constants import unsupported_message
 

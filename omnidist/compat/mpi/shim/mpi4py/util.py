@@ -1,5 +1,0 @@
-"""Raises an ImportError that says that the shim has no `mpi4py.util`."""
-
-from omnidist.compat.mpi.constants import unsupported_message
-
-raise ImportError(unsupported_message("mpi4py.util"), name=__name__)
