@@ -88,7 +88,8 @@ def narrow_gradients() -> Iterator[Case]:
         mean()
         flat.copy_(wide)
 
-    ours, theirs = {"omnidist": partial(omnidist.avg_grads, model)}, {"zero-copy MPI": by_mpi}
+    ours: dict[str, Step] = {"omnidist": partial(omnidist.avg_grads, model)}
+    theirs: dict[str, Step] = {"zero-copy MPI": by_mpi}
     _check_means(ours, grads)
     _check_means(theirs, [flat])
     yield {"call": f"avg_grads in bfloat16, {'-'.join(map(str, NETWORKS[0]))}"}, ours | theirs

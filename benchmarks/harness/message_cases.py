@@ -238,8 +238,8 @@ def _bytes_in(files: list[Path]) -> int:
 def time_trips_beside_unread(seconds: float) -> list[Row]:
     """Time a round trip of 1 MiB between ranks 0 and 1, whose messages rank 2 leaves unread."""
     rank, value = omnidist.get_rank(), torch.zeros(1 << 18)
-    unread = {"nothing": [], "5 MB": [torch.zeros(1_250_000)], "128 small messages": [1.0] * 128}
-    unread["128 messages of 1 KB"] = [torch.zeros(250)] * 128
+    unread: dict[str, list[Any]] = {"nothing": [], "5 MB": [torch.zeros(1_250_000)]}
+    unread |= {"128 floats": [1.0] * 128, "128 tensors of 1 KB": [torch.zeros(250)] * 128}
     times: dict[str, list[float]] = {name: [] for name in unread}
     rounds, end = 0, time.monotonic() + seconds
 

@@ -886,7 +886,7 @@ def random_steps(MPI, seed):
         # Communicators differ in size, so one step's draws must not affect the next step's.
         step = random.Random(draw.random())
         if kind < 0.12 and len(comms) < 4:
-            colors, keys = step.choices([0, 0, 1], k=3), step.choices(range(3), k=3)
+            colors, keys = step.choices([0, 0, 1], k=5), step.choices(range(3), k=5)
             comms.append(comm.Split(colors[job_rank], keys[job_rank]))
             yield comms[-1].allgather(job_rank)
         elif kind < 0.6:
