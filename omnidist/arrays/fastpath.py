@@ -98,7 +98,7 @@ def _load_fast_path() -> Callable[..., Any] | None:
     clone = partial(torch.clone, memory_format=torch.contiguous_format)
     functions = Tensor.detach, clone, increment_version, MODULE_GETATTR, MODE_CHECKS
     is_usable = extension and extension.register_torch(
-        table, *classes, *functions, labels, label_synced
+        table, *classes, torch.UntypedStorage, *functions, labels, label_synced
     )
     return extension.try_collective if is_usable else None
 

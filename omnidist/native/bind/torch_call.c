@@ -248,9 +248,10 @@ static PyObject *py_try_collective(PyObject *Py_UNUSED(module), PyObject *const 
 static PyObject *py_register_torch(PyObject *Py_UNUSED(module), PyObject *args) {
     Torch known;
     PyObject *capsule;
-    if (!PyArg_ParseTuple(args, "OO!O!O!O!O!OOOOO!O!O", &capsule, &PyType_Type, &known.tensor, &PyType_Type,
+    if (!PyArg_ParseTuple(args, "OO!O!O!O!O!O!OOOOO!O!O", &capsule, &PyType_Type, &known.tensor, &PyType_Type,
                           &known.parameter, &PyType_Type, &known.module, &PyType_Type, &known.optimizer,
-                          &PyType_Type, &known.script_object, &known.detach, &known.clone, &known.increment_version,
+                          &PyType_Type, &known.script_object, &PyType_Type, &known.storage,
+                          &known.detach, &known.clone, &known.increment_version,
                           &known.module_getattr, &PyList_Type, &known.mode_checks, &PyDict_Type, &known.labels,
                           &known.label_synced))
         return NULL;

@@ -12,15 +12,14 @@ Torch torch;
 /* The walk imitates these methods of nn.Module, and fails if a module overrides one of them. */
 enum { NAMED_MODULES, PARAMETERS, NAMED_PARAMETERS, NAMED_BUFFERS, METHODS };
 static const char *const spellings[] = {"named_modules", "parameters", "named_parameters", "named_buffers"};
-static PyObject *method_names[METHODS], *module_methods[METHODS], *is_neg, *storage_of;
+static PyObject *method_names[METHODS], *module_methods[METHODS];
 
 bool look_up_torch_methods(void) {
     for (int at = 0; at < METHODS; at++)
         if (!(method_names[at] = PyUnicode_InternFromString(spellings[at])) ||
             !(module_methods[at] = PyObject_GetAttr(torch.module, method_names[at])))
             return false;
-    return (is_neg = PyObject_GetAttrString(torch.tensor, "is_neg")) &&
-           (storage_of = PyObject_GetAttrString(torch.tensor, "untyped_storage"));
+    return true;
 }
 
 static bool inherits_method(PyObject *module, int at) {
@@ -206,12 +205,24 @@ static size_t size_from(PyObject *answer) {
     return number == SIZE_MAX ? 0 : number;
 }
 
+/* Calls a method without arguments. Once that proves to be a C function of the object's class, it is called directly,
+ * which takes half the time. So each `known` must be used for objects of one class of torch's only. */
+static PyObject *call_getter(PyObject *object, PyObject *name, PyCFunction *known) {
+    if (*known) return (*known)(object, NULL);
+    PyObject *method = PyObject_GetAttr(object, name), *result = method ? CALL(method) : NULL;
+    if (result && PyCFunction_Check(method) && PyCFunction_GetFlags(method) == METH_NOARGS &&
+        PyCFunction_GetSelf(method) == object)
+        *known = PyCFunction_GetFunction(method);
+    return Py_XDECREF(method), result;
+}
+#define GET(object, name) ({ static PyCFunction known; call_getter(object, NAME(name), &known); })
+
 PyObject *locate_tensor(PyObject *tensor, Layout *layout, Span *span) {
-    PyObject *storage = result_is(CALL(is_neg, tensor), Py_False) ? CALL(storage_of, tensor) : NULL;
-    if (!storage) return NULL;
+    PyObject *storage = result_is(GET(tensor, "is_neg"), Py_False) ? GET(tensor, "untyped_storage") : NULL;
+    if (!storage || !PyObject_TypeCheck(storage, (PyTypeObject *)torch.storage)) return Py_XDECREF(storage), NULL;
     /* The storage may have been freed or shrunk under its tensor, or have no memory at all. */
-    size_t start = size_from(CALL_METHOD(storage, "data_ptr"));
-    size_t length = start ? size_from(CALL_METHOD(storage, "nbytes")) : 0;
+    size_t start = size_from(GET(storage, "data_ptr"));
+    size_t length = start ? size_from(GET(storage, "nbytes")) : 0;
     if (PyErr_Occurred() || torch.table->get_layout(tensor, layout) ||
         layout->device != DLPACK_CPU || !find_span(layout, span) ||
         (span->size && (span->size > length || (size_t)span->data - start > length - span->size)))

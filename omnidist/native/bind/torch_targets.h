@@ -30,7 +30,7 @@ typedef struct {
 
 typedef struct {
     const ExchangeTable *table;
-    PyObject *tensor, *parameter, *module, *optimizer, *script_object; /* classes */
+    PyObject *tensor, *parameter, *module, *optimizer, *script_object, *storage; /* classes */
     PyObject *detach, *clone, *increment_version;
     PyObject *module_getattr; /* nn.Module's own method, which fx replaces while it traces */
     PyObject *mode_checks; /* a list of functions, one of which returns True while torch traces or captures */
