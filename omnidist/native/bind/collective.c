@@ -43,7 +43,8 @@ static PyObject *py_reduce(ChannelHandle *handle, PyObject *args) {
     Span *spans = parse_spans(list, 0, type_size(type), &bytes);
     if (!spans) return NULL;
     Status status = WITHOUT_GIL(
-        handle, channel_reduce(&handle->channel, signature, spans, spans, bytes, type, op, weight, root, &total_weight));
+        handle, channel_reduce(&handle->channel, signature, spans, spans, bytes, type, op, weight, root,
+                               &total_weight));
     PyMem_Free(spans);
     return status == DONE ? PyFloat_FromDouble(total_weight) : outcome_of(status);
 }
@@ -62,7 +63,9 @@ static PyObject *py_broadcast(ChannelHandle *handle, PyObject *args) {
     return outcome_of(status);
 }
 
-static bool feed_reader(void *readers, int sender, Span piece) { return reader_feed((Reader *)readers + sender, piece); }
+static bool feed_reader(void *readers, int sender, Span piece) {
+    return reader_feed((Reader *)readers + sender, piece);
+}
 
 /* Runs an all-to-all-v of framed payloads. Returns a list of new buffers for each sender, or None. */
 static PyObject *receive_new_buffers(ChannelHandle *handle, Alltoallv *exchange) {
@@ -109,7 +112,8 @@ PyObject *alltoallv_payloads(ChannelHandle *handle, uint64_t signature, PyObject
     for (int rank = count; rank < size; rank++) exchange.out[rank] = exchange.out[0];
     PyObject *outcome = at < total  ? NULL
                         : allocates ? receive_new_buffers(handle, &exchange)
-                                    : outcome_of(WITHOUT_GIL(handle, channel_alltoallv(&handle->channel, &exchange, in)));
+                                    : outcome_of(WITHOUT_GIL(
+                                          handle, channel_alltoallv(&handle->channel, &exchange, in)));
     while (at) PyMem_Free(parsed[--at]);
     return outcome;
 }

@@ -76,7 +76,8 @@ PyObject *run_in_frame(CallState *group, PyObject *name, FastPath *path, void *c
     PyObject *outcome = path(group, context, &bytes);
     const bool falls_back = outcome == Py_None || outcome == Py_NotImplemented;
     if (!outcome) call_despite_error(group, NAME("abandon_exchange"), true);
-    else if (!falls_back && stopwatch != Py_None && !succeeded(PyObject_CallMethod(stopwatch, "report", "On", name, bytes)))
+    else if (!falls_back && stopwatch != Py_None &&
+             !succeeded(PyObject_CallMethod(stopwatch, "report", "On", name, bytes)))
         Py_CLEAR(outcome);
     Py_DECREF(stopwatch);
     return leave(group, falls_back ? DECLINED : MADE, outcome);
@@ -129,7 +130,8 @@ static PyMemberDef members[] = {
     MEMBER(CallState, size, T_INT),          MEMBER(CallState, is_busy, T_BOOL),
     {0},
 };
-Class call_state_class = CLASS("CallState", sizeof(CallState), {Py_tp_dealloc, free_call_state}, {Py_tp_members, members});
+Class call_state_class =
+    CLASS("CallState", sizeof(CallState), {Py_tp_dealloc, free_call_state}, {Py_tp_members, members});
 
 /* ---- Setting up ---- */
 

@@ -14,7 +14,8 @@ static Key pattern_of(Key key, int pattern) {
 }
 
 static Link *bucket_of(Link *table, Key key) {
-    const uint64_t mixed = ((key.mailbox + (uint64_t)key.source) * 0x9E3779B97F4A7C15 + (uint64_t)key.tag) * 0xBF58476D1CE4E5B9;
+    const uint64_t mixed =
+        ((key.mailbox + (uint64_t)key.source) * 0x9E3779B97F4A7C15 + (uint64_t)key.tag) * 0xBF58476D1CE4E5B9;
     Link *head = &table[(mixed >> 54) % BUCKETS];
     if (!head->next) head->next = head->previous = head;
     return head;
@@ -46,7 +47,8 @@ Request *first_posted(Tables *tables, Key key) {
     Request *first = NULL;
     for (int pattern = 0; pattern < PATTERNS; pattern++) {
         Link *link = find(tables->posted, pattern_of(key, pattern));
-        if (link && (!first || CONTAINER(Request, link, link)->order < first->order)) first = CONTAINER(Request, link, link);
+        if (link && (!first || CONTAINER(Request, link, link)->order < first->order))
+            first = CONTAINER(Request, link, link);
     }
     return first;
 }

@@ -22,8 +22,8 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_
 PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
     PyMethodDef *tables[] = {channel_functions, matcher_functions, slot_functions, tensor_functions,
-                             pickle_header_functions, mpi_functions, counter_functions, frame_functions, torch_functions,
-                             payload_functions, mpi_context_functions, NULL};
+                             pickle_header_functions, mpi_functions, counter_functions, frame_functions,
+                             torch_functions, payload_functions, mpi_context_functions, NULL};
     for (PyMethodDef **table = tables; module && *table; table++)
         if (PyModule_AddFunctions(module, *table)) Py_CLEAR(module);
     Class *classes[] = {&channel_class, &call_state_class, &frame_class, &matcher_class, &request_class,

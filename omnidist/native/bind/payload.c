@@ -73,7 +73,8 @@ bool reader_advance(Reader *reader) {
         reader->stage = COMPLETE;
     } else {
         PyObject *buffer = reader->buffers ? PyList_GetItem(reader->buffers, (Py_ssize_t)reader->next) : NULL;
-        reader->unfilled = buffer ? (Span){PyByteArray_AsString(buffer), (size_t)PyByteArray_Size(buffer)} : reader->joined;
+        reader->unfilled =
+            buffer ? (Span){PyByteArray_AsString(buffer), (size_t)PyByteArray_Size(buffer)} : reader->joined;
         reader->next++;
     }
     return true;
@@ -96,7 +97,8 @@ static PyObject *py_join_payload(PyObject *Py_UNUSED(module), PyObject *args) {
     unsigned char offset = 0;
     size_t bytes;
     if (!PyArg_ParseTuple(args, "O|b", &payload, &offset)) return NULL;
-    Span *spans = offset % 8 ? (Span *)value_error("the offset is not whole words") : frame_payload(payload, offset, &bytes);
+    Span *spans =
+        offset % 8 ? (Span *)value_error("the offset is not whole words") : frame_payload(payload, offset, &bytes);
     PyObject *joined = spans ? new_buffer(bytes) : NULL;
     char *to = joined ? PyByteArray_AsString(joined) : NULL;
     if (joined) COPY(bytes, cursor_pack(&(Cursor){spans, 0}, to, bytes));

@@ -113,10 +113,12 @@ static PyObject *on_success(PyObject *outcome, PyObject *result) {
 static PyObject *run_on_tensor(TorchCall *call) {
     TensorList original = {0}; /* Check the tensor before cloning it, since torch would crash on freed storage. */
     const bool ok = tensor_list_read(&original, call->target, VALUE) && type_of(call, original.entries->dtype) >= 0;
-    PyObject *detached = ok ? CALL(torch.detach, call->target) : NULL, *copy = detached ? CALL(torch.clone, detached) : NULL;
+    PyObject *detached = ok ? CALL(torch.detach, call->target) : NULL;
+    PyObject *copy = detached ? CALL(torch.clone, detached) : NULL;
     Py_XDECREF(detached);
     tensor_list_release(&original);
-    return on_success(copy && tensor_list_read(&call->list, copy, VALUE) ? exchange_list(call) : not_implemented(), copy);
+    const bool is_read = copy && tensor_list_read(&call->list, copy, VALUE);
+    return on_success(is_read ? exchange_list(call) : not_implemented(), copy);
 }
 
 static PyObject *run_on_number(TorchCall *call) {
@@ -167,7 +169,8 @@ static PyObject *run_with_list(TorchCall *call) {
     list->signature = seed, list->bytes = own->span.size * (call->kind == SCATTERED ? others : 1);
     mix_entry(&list->signature, own);
     PyObject *outcome = gather(call, &own->span, all, call->kind == SCATTERED);
-    if (outcome == Py_True && !(call->kind == SCATTERED ? mark_written(own, own + 1) : mark_written(own + 1, own + 1 + others)))
+    if (outcome == Py_True &&
+        !(call->kind == SCATTERED ? mark_written(own, own + 1) : mark_written(own + 1, own + 1 + others)))
         Py_CLEAR(outcome);
     return outcome;
 }
@@ -180,7 +183,8 @@ static PyObject *allocate_rows(const Entry *own, int64_t rows, TensorList *list)
         if (!append_new(shape, PyLong_FromLongLong(layout.shape[axis]))) Py_CLEAR(shape);
     PyObject *tensor = shape ? CALL_METHOD(own->tensor, "new_empty", shape) : NULL;
     Py_XDECREF(shape);
-    if (tensor && !(tensor_list_read(list, tensor, TENSOR) && list->entries->row_hash == own->row_hash)) Py_CLEAR(tensor);
+    if (tensor && !(tensor_list_read(list, tensor, TENSOR) && list->entries->row_hash == own->row_hash))
+        Py_CLEAR(tensor);
     return tensor;
 }
 

@@ -18,7 +18,7 @@ static inline size_t meta_bytes(const TensorMeta *meta) { return (2 + (size_t)me
  * other value it returns NULL, with or without an exception. */
 PyObject *describe_tensor(PyObject *value, TensorMeta *meta, Span *span);
 
-/* Returns a tensor over `data`, which `owner` keeps alive. If `owner` is NULL or the data is not aligned, it is copied. */
+/* Returns a tensor over `data`, which `owner` keeps alive. Unaligned data, or data without an owner, is copied. */
 PyObject *tensor_over(PyObject *owner, Span data, Dtype dtype, size_t ndim, const int64_t *shape);
 
 /* Returns a tensor over the bytearray `data`. It reads one TensorMeta from `metas`, and advances that span. */

@@ -12,7 +12,7 @@ typedef struct {
     uint64_t bytes;
     union { double weight; uint64_t checksum; };
     _Atomic uint32_t step;       /* for which the slot has been filled */
-    uint32_t stride;             /* In an all-to-all-v, the distance between the receivers' blocks; 0 if they share one. */
+    uint32_t stride;             /* between the receivers' blocks in an all-to-all-v; 0 if they share one */
     uint32_t lengths[MAX_RANKS]; /* of those blocks */
     _Alignas(CACHE_LINE) char data[SLOT_BYTES];
 } Slot;
@@ -61,16 +61,17 @@ static Status run_step(Channel *channel) {
     channel->step++;
     atomic_store(&recv_slot(channel, channel->rank)->step, channel->step);
     int missing = first_missing(channel, 0);
-    if (missing == channel->size && atomic_load(&futex->sleepers)) atomic_fetch_add(&futex->count, 1), futex_wake(futex);
+    if (missing == channel->size && atomic_load(&futex->sleepers))
+        atomic_fetch_add(&futex->count, 1), futex_wake(futex);
     if (missing == channel->size) return DONE;
     SPIN_BRIEFLY(channel->spin, (missing = first_missing(channel, missing)) == channel->size);
     int64_t start = missing < channel->size ? now_ns() : 0, waited = 0;
     for (; (missing = first_missing(channel, missing)) < channel->size; waited = now_ns() - start) {
         if (spin_or_yield(channel->spin, waited)) continue;
         const uint32_t goal = atomic_load(&futex->count) + 1;
-        atomic_fetch_add(&futex->sleepers, 1); /* The last rank wakes only a sleeper, so register before the last look. */
-        if (first_missing(channel, missing) < channel->size)
-            futex_wait(futex, goal, channels_poll_early && waited / 4 < POLL_NANOSECONDS ? waited / 4 : POLL_NANOSECONDS);
+        atomic_fetch_add(&futex->sleepers, 1); /* Only a sleeper is woken, so register before the last look. */
+        const int64_t timeout = channels_poll_early && waited / 4 < POLL_NANOSECONDS ? waited / 4 : POLL_NANOSECONDS;
+        if (first_missing(channel, missing) < channel->size) futex_wait(futex, goal, timeout);
         atomic_fetch_sub(&futex->sleepers, 1);
         if (first_missing(channel, missing) < channel->size && !channel->keep_waiting(channel->context)) return ABORTED;
     }
@@ -287,7 +288,8 @@ bool channel_alltoallv_deliver(const Channel *channel, Alltoallv *exchange, Sink
     const int me = channel->rank;
     /* What this rank sends to itself bypasses the slots. It moves a chunk in each step, and the rest in the last. */
     Stream *own = &exchange->out[me];
-    for (size_t end = exchange->has_more ? own->left - min_size(own->left, channel->chunk_bytes) : 0; own->left > end;) {
+    const size_t end = exchange->has_more ? own->left - min_size(own->left, channel->chunk_bytes) : 0;
+    while (own->left > end) {
         const Span piece = cursor_next(&own->cursor, own->left - end);
         own->left -= piece.size;
         if (!sink(context, me, piece)) return false;

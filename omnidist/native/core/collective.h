@@ -31,7 +31,7 @@ typedef struct {
 
 size_t segment_bytes(int size);
 
-/* If set, a waiting rank calls `keep_waiting` sooner. That callback then receives messages, which a peer may await. */
+/* If set, a waiting rank calls `keep_waiting` sooner, to take in a message whose sender cannot go on until then. */
 extern _Atomic bool channels_poll_early;
 
 /* Every collective starts by comparing the ranks' signatures, which are hashes of their calls. If they differ, all

@@ -46,7 +46,7 @@ static inline bool spin_or_yield(bool spin, int64_t waited) {
     return waited < YIELD_NANOSECONDS;
 }
 
-/* Spins until the condition holds, for about a microsecond at most. Reading the clock in between would slow the reply. */
+/* Spins until the condition holds, for a microsecond at most. It reads no clock, which would slow the reply. */
 #define SPIN_BRIEFLY(spin, condition) \
     for (int tries = 0; (spin) && tries < 32 && !(condition); tries++) spin_or_yield(true, 0)
 

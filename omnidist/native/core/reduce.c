@@ -157,7 +157,7 @@ INLINE void dispatch(const Reducer *reducer, Type type, char *out, char *copy, s
     if (copy) memcpy(copy, out, bytes);
 }
 
-/* ---- Types of 16 bits. The conversions have no branches, so that they vectorize. They round to the nearest even. ---- */
+/* ---- Types of 16 bits. The conversions round to the nearest even, without branches, so they vectorize. ---- */
 
 typedef union { float real; uint32_t bits; } Word;
 

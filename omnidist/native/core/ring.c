@@ -1,5 +1,5 @@
-/* Carries streams of bytes between the ranks of one host. A ring's cells hold a few bytes each, or else name a buffer in
- * the writer's pool. What finds no room there goes to the ring's overflow area, which is two regions of the file. */
+/* Carries streams of bytes between the ranks of one host. A ring's cells hold a few bytes each, or else name a buffer
+ * in the writer's pool. What finds no room there goes to the ring's overflow area, two regions of the file. */
 #define _GNU_SOURCE
 #include "ring.h"
 
@@ -70,8 +70,8 @@ static void reclaim(Rings *rings, int reader) {
     }
 }
 
-/* A reader may hold only as many buffers as stay free, which is a dynamic threshold, as in a network switch. So one that
- * never reads keeps half of the pool, the next a quarter, and some are always left for the others. */
+/* A reader may hold only as many buffers as stay free, which is a dynamic threshold, as in a network switch. So one
+ * that never reads keeps half of the pool, the next a quarter, and some are always left for the others. */
 static bool has_share(const Rings *rings, int reader) {
     return rings->writing[reader].held < rings->free_count + POOL_SIZE - rings->touched;
 }
@@ -89,7 +89,8 @@ static int take_buffer(Rings *rings, int reader) {
 /* Stores the position that makes new bytes visible, and wakes the reader if it sleeps. */
 static void publish(Rings *rings, int reader, _Atomic uint64_t *position, size_t length) {
     RankHeader *header = rank_header(rings, reader);
-    if (!rings->writing[reader].at) atomic_fetch_or(&header->writers[rings->rank / 64], (uint64_t)1 << rings->rank % 64);
+    if (!rings->writing[reader].at)
+        atomic_fetch_or(&header->writers[rings->rank / 64], (uint64_t)1 << rings->rank % 64);
     atomic_store(position, rings->writing[reader].at += length);
     if (atomic_load(&header->doorbell.sleepers)) doorbell_ring(rings, reader);
 }
@@ -125,7 +126,8 @@ int rings_write_rest(Rings *rings, int reader, Stream *stream, bool has_begun) {
     Ring *ring = ring_between(rings, rings->rank, reader);
     const uint64_t from = rings->writing[reader].at, to = from + stream->left;
     const bool switches = from && !atomic_load(&ring->switch_at);
-    const Overflow old = rings->writing[reader].overflow, new = switches ? (Overflow){!old.side, page_floor(from)} : old;
+    const Overflow old = rings->writing[reader].overflow;
+    const Overflow new = switches ? (Overflow){!old.side, page_floor(from)} : old;
     const uint64_t region = overflow_region(rings, rings->rank, reader, new.side);
     for (uint64_t at = from; at < to;) {
         Span span = cursor_next(&stream->cursor, to - at);
@@ -235,9 +237,10 @@ void doorbell_wait(const Rings *rings, uint32_t sequence, long nanoseconds, bool
     Futex *doorbell = &rank_header(rings, rings->rank)->doorbell;
     SPIN_BRIEFLY(spin_first && rings->spin, has_any_data(rings));
     for (int64_t start = has_any_data(rings) ? 0 : now_ns(), waited = 0;
-         !has_any_data(rings) && !futex_reached(doorbell, sequence + 1) && waited < nanoseconds; waited = now_ns() - start) {
+         !has_any_data(rings) && !futex_reached(doorbell, sequence + 1) && waited < nanoseconds;
+         waited = now_ns() - start) {
         if (spin_first && spin_or_yield(rings->spin, waited)) continue;
-        atomic_fetch_add(&doorbell->sleepers, 1); /* Writers ring only for a sleeper, so register before the last look. */
+        atomic_fetch_add(&doorbell->sleepers, 1); /* Only a sleeper is woken, so register before the last look. */
         if (!has_any_data(rings)) futex_wait(doorbell, sequence + 1, nanoseconds - waited);
         atomic_fetch_sub(&doorbell->sleepers, 1);
         return;
