@@ -182,7 +182,11 @@ class Call(Frame):
         """Return the buffers that each rank has sent here. Raises if the ranks' calls differ."""
         return self.require_match(self.try_alltoallv(sent))  # type: ignore[no-any-return]
 
-    def all_gather(self, data: bytes = b"") -> Buffers:
+    def barrier(self) -> None:
+        """Wait for every rank. Raises `MismatchError` if the calls differ."""
+        self.require_match(self.exchange(self.group.transport.broadcast, self.signature(), [], 0))
+
+    def all_gather(self, data: bytes) -> Buffers:
         """Return every rank's data. Raises `MismatchError` if the calls or `specs` differ."""
         specs = self.specs and tuple([spec and (spec[0], tuple(spec[1])) for spec in self.specs])
         self.length += len(data)

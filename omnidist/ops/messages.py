@@ -89,7 +89,6 @@ def _recv(p2p: P2PContext, arguments: tuple[Any, Any, Any]) -> Message | None:
         if p2p.receive("recv", request, partial(_handle_lost_peers, p2p, peer, timeout), timeout):
             source = p2p.group_rank_of[request.source]
             return _new(Message, (decode_message(request), source, request.tag))
-        p2p.router.put_back(request)
         return None
     except BaseException:
         p2p.router.put_back(request)

@@ -169,7 +169,7 @@ def avg_tensor(tensor: Tensor, weight: float | None = None) -> None:
 def barrier() -> None:
     """Wait until every rank has called `barrier()`."""
     with Call("barrier") as call:
-        call.all_gather()
+        call.barrier()
 
 
 @eager

@@ -90,7 +90,7 @@ class _Recorder:
     def __enter__(self) -> Profile:
         with Call("profile") as call:
             call.options = "start"
-            call.all_gather()
+            call.barrier()
         self._rank, self._result = call.rank, Profile()
         self._rows: dict[str, Row] = {}
         self._group, self._id = get_group(), call.group.id

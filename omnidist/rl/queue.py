@@ -20,7 +20,7 @@ from omnidist.system.arguments import check_int
 from omnidist.transport.p2p.matcher import Request
 from omnidist.transport.payload import Payload
 
-_ITEM = 0  # the tag of an item
+_ITEM = -2  # the tag of an item. Being negative, it does not count as an unread message.
 _EMPTY, _ENDED = object(), object()
 
 
@@ -45,7 +45,7 @@ class Queue(Endpoint):
             self._depth = check_int("depth", depth, 1)
             call.options = f"depth={self._depth}"
             self._open(call, call.check_rank("dst", dst))
-            call.all_gather()
+            call.barrier()
         self._is_feeding = False
         self._unread: deque[Request] = deque()  # for the acknowledgements of this rank's items
         self._turns = call.group.ranks  # the senders, starting with the one whose turn it is
@@ -189,12 +189,11 @@ def _get(p2p: P2PContext, arguments: tuple[Queue, Any]) -> Any:
     router, mailbox_id = p2p.router, self._mailbox.id
     request = Request(mailbox_id, self._sender_in_turn(), _ITEM)
     try:
-        if request.source >= 0 and not router.wait(request, 0):  # Another thread was quicker.
-            router.put_back(request)
+        if request.source >= 0 and not router.receive(request, 0):  # Another thread was quicker.
             request = Request(mailbox_id, None, _ITEM)
         found = p2p.receive("get", request, self._on_lost_senders, timeout, self._closed_ranks)
-        router.cancel(request)  # An item may have come just before its sender's CLOSED message.
-        if request.is_cancelled:
+        # An item may have come just before its sender's CLOSED message.
+        if not (found or router.receive(request, 0)):
             return _EMPTY if found is None else _ENDED
         after = p2p.group_rank_of[request.source] + 1
         self._turns = p2p.group.ranks[after:] + p2p.group.ranks[:after]

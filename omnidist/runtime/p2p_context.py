@@ -117,14 +117,16 @@ class P2PContext:
         timeout: float | None,
         not_awaited: Callable[[], Collection[int]] = tuple,
     ) -> bool | None:
-        """Post the request, and `wait` until it is done. The caller must then take or put back."""
+        """`wait` until the request is done. If the caller then fails, it must put the request back.
+
+        It is posted only during each try, so it takes nothing from a signal handler's receive.
+        """
         router, waits_in_c = self.router, timeout is None and not process.call_observers
-        if router.wait(request, QUICK_WAIT_SECONDS if waits_in_c else 0):
+        if router.receive(request, QUICK_WAIT_SECONDS if waits_in_c else 0):
             return True
         peer = request.source if request.source >= 0 else None
-        return self.wait(
-            call, lambda: router.wait(request, 0) or None, peer, on_peer_loss, timeout, not_awaited
-        )
+        try_once = lambda: router.receive(request, 0) or None  # noqa: E731
+        return self.wait(call, try_once, peer, on_peer_loss, timeout, not_awaited)
 
     def raise_peer_lost(self, call: str, cause: Cause) -> NoReturn:
         raise_p2p_peer_lost(cause, call, self.group, self.detector, PeerLostError)

@@ -591,12 +591,20 @@ def test_variables_override_rc_and_a_wrong_one_is_named(monkeypatch):
 
 def test_a_window_over_several_hosts_is_refused_on_all_ranks(pools):
     def run():
-        return error_of(MPI.Exception, MPI.Win.Allocate_shared, 8, 1, None, WORLD), WORLD.allreduce(
-            1
-        )
+        error = error_of(MPI.Exception, MPI.Win.Allocate_shared, 8, 1, None, WORLD)
+        return error, WORLD.allreduce(1)
 
     for error, total in pools(3, "shm+gloo").run(run):
         assert "Split_type" in error and total == 3
+
+
+def test_bad_ranges_and_windows_are_refused():
+    for steps in (0, 0, 0), (1, 0, 1):
+        assert "do not lead" in error_of(MPI.Exception, WORLD.Get_group().Range_incl, [steps])
+    assert "disp_unit" in error_of(MPI.Exception, MPI.Win.Allocate_shared, 8, 0)
+    (window := MPI.Win.Allocate_shared(8)).Free()
+    for method in window.Lock_all, window.Unlock_all, window.Sync, window.Fence:
+        assert "freed" in error_of(MPI.Exception, method)
 
 
 def test_the_object_given_to_recv_by_mistake_is_pointed_out():

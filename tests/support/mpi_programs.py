@@ -102,7 +102,7 @@ def ring(comm):
 
 
 def ramp(count, rank, dtype="d"):
-    return (NUMBERS[:count] + 10 * rank).astype(dtype)
+    return (np.resize(NUMBERS[:count], count) + 10 * rank).astype(dtype)
 
 
 def blank(count, dtype="d"):

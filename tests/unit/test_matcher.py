@@ -65,3 +65,21 @@ def test_receives_and_envelopes_are_matched_as_in_mpi(names, program):
     router.drop_unread(7)
     router.deliver(1, 8, 0, 0, 0, [])
     assert router.dropped == len(model.waiting) + 1
+
+
+def test_a_later_receive_cannot_take_an_envelope_that_is_being_delivered():
+    """Another thread posts a receive as soon as the delivering one has released the lock."""
+    router = IN_PYTHON["Matcher"](5)
+    router.open_ids.add(7)
+    first, second = (IN_PYTHON["Request"](7, 1, 0) for _ in range(2))
+    router.post(first)
+    real_lock, router._lock = router._lock, mock.MagicMock()
+
+    def post_second(*_):
+        router._lock = real_lock
+        router.post(second)
+
+    router._lock.__exit__.side_effect = post_second
+    for serial in range(2):
+        router.deliver(1, 7, 0, 0, 0, [bytearray([serial])])
+    assert (first.buffers, second.buffers) == ([b"\0"], [b"\1"])

@@ -155,7 +155,7 @@ def _reduce(
         parts = [each.copy() for each in parts] if counts else [values.copy()] * size
 
     with context.python_call(spec, root, tried, options) as call:
-        call.all_gather()  # Nothing is written unless the ranks agree.
+        call.barrier()  # Nothing is written unless the ranks agree.
         call.length, transport = values.nbytes, call.group.transport
         accumulator, spans = ACCUMULATORS.get(values.dtype.str[1:]), [span_of(results)]
         if pattern == REDUCE and accumulator is not None and op._code >= 0:

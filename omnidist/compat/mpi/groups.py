@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from omnidist.compat.mpi.constants import (
+    ERR_ARG,
     ERR_GROUP,
     ERR_RANK,
     IDENT,
@@ -69,6 +70,9 @@ class Group(ExplainingHandle):
         return self.Difference(self, self.Incl(ranks))
 
     def Range_incl(self, ranks: Ranges) -> "Group":
+        for first, last, step in ranks:
+            if not step or (last - first) * step < 0:
+                raise MPIError(ERR_ARG, f"steps of {step} do not lead from {first} to {last}")
         return self.Incl([r for a, b, step in ranks for r in range(a, b + step // abs(step), step)])
 
     def Range_excl(self, ranks: Ranges) -> "Group":

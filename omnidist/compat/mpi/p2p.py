@@ -99,7 +99,7 @@ class MessageContext(Context):
         return bool(found)
 
     def sendrecv(self, call: str, sent: tuple[Any, bool, Any, Any], *received: Any) -> Any:
-        """Send and receive, given the middle arguments of `send` and the last of `receive`."""
+        """Send (message, is_buffer, dest, tag), and receive (buffer, source, tag, status)."""
         transfer = self.send(None, *sent, STANDARD)
         result = self.receive(call, *received)
         wait_for(transfer, call)

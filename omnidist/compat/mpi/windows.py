@@ -32,8 +32,9 @@ class Win(ExplainingHandle):
         """Allocate `size` bytes for this rank. All ranks of `comm` must call it, on one host."""
         own = operator.index(size), operator.index(disp_unit)
         sizes, units = zip(*comm.allgather(own), strict=True)
-        if min(sizes) < 0:
-            raise MPIError(ERR_SIZE, f"a window's sizes must be 0 or more, not {list(sizes)}")
+        if min(sizes) < 0 or min(units) < 1:
+            wanted = "a window needs sizes of 0 or more and a disp_unit of 1 or more"
+            raise MPIError(ERR_SIZE, f"{wanted}, not {list(sizes)} and {list(units)}")
         win, own_comm = cls(), Comm(comm).Dup()  # The caller may free `comm` before the window.
         memory = memoryview(_map_shared(own_comm, max(1, sum(sizes))))
         edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
@@ -55,13 +56,11 @@ class Win(ExplainingHandle):
         self._open_comm().Barrier()
 
     def Lock_all(self, assertion: int = 0) -> None:
-        """Do nothing: this lock is shared, and the shim has no exclusive one."""
+        """Only check that the window is open: this lock is shared, and no lock is exclusive."""
+        self._open_comm()
 
-    def Unlock_all(self) -> None:
-        """Do nothing."""
-
-    def Sync(self) -> None:
-        """Do nothing: the message or collective by which ranks take turns orders their accesses."""
+    # The message or collective by which the ranks take turns already orders their accesses.
+    Unlock_all = Sync = Lock_all
 
     def Free(self) -> None:
         """Release the window, on all ranks together. An array over its memory stays valid."""

@@ -13,6 +13,8 @@
 #define CREDIT_BYTES (1 << 20)
 #define ACKS 0
 #define CREDIT_TAG (-1)
+#define ENVELOPE_OVERHEAD 1536
+#define BUFFER_OVERHEAD 256
 
 #define READ_BYTES (4 << 20)       /* the most that is read before other threads get the GIL */
 #define BYTES_PER_NANOSECOND 6     /* the speed of a slow copy */
@@ -113,7 +115,8 @@ static bool dispatch(Matcher *self, Envelope envelope, Request *claim, bool at_f
 }
 
 static uint64_t cost_of(const Matcher *self, int peer, const Header *header, uint64_t buffers) {
-    return header->tag < 0 || header->ack_tag ? 0 : peer == self->rank ? 1 : header->length + 1536 + 256 * buffers;
+    if (header->tag < 0 || header->ack_tag) return 0;
+    return peer == self->rank ? 1 : header->length + ENVELOPE_OVERHEAD + BUFFER_OVERHEAD * buffers;
 }
 
 static bool arrive(Matcher *self, int source, const Header *header, uint64_t count, PyObject *buffers, Request *claim) {
@@ -212,7 +215,7 @@ static int write_stream(Matcher *self, int ring, Stream stream) {
         has_begun |= wrote;
         if (!stream.left) return 0;
         const int outcome = read_oldest(self);
-        if (outcome < 0) PyErr_Clear(); /* The next read meets that error again. */
+        if (outcome < 0) PyErr_Clear(); /* This write must finish. A ring that cannot be read fails again. */
         const int64_t now = now_ns(), waited = now - (since = wrote || outcome > 0 || !since ? now : since);
         if (waited > (int64_t)min_size(stream.left / BYTES_PER_NANOSECOND, PATIENCE_NANOSECONDS)) break;
         if (waited) spin_or_yield(self->rings->spin, waited);
@@ -240,12 +243,14 @@ static uint64_t count_buffers(const Span *framed) { return *(const uint64_t *)(f
 static bool transmit(Matcher *self, int rank, Header header, Span *framed) {
     header.credit = self->flows[rank].reported = self->flows[rank].read;
     if (!self->file || self->ring_of[rank] < 0 || rank == self->rank)
-        return succeeded(PyObject_CallMethod((PyObject *)self, "_send_elsewhere", "iKLLKN", rank, header.mailbox, header.tag,
-                                             header.ack_tag, header.credit, spans_to_pairs(framed + 1, count_buffers(framed))));
+        return succeeded(PyObject_CallMethod((PyObject *)self, "_send_elsewhere", "iKLLKN", rank, header.mailbox,
+                                             header.tag, header.ack_tag, header.credit,
+                                             spans_to_pairs(framed + 1, count_buffers(framed))));
     if (!lock_for_writing(self)) return false;
     header.sent_at = now_ns();
     memcpy(framed->data, &header, sizeof header);
-    const int error = self->file ? write_stream(self, self->ring_of[rank], (Stream){{framed, 0}, framed->size + header.length}) : 0;
+    const Stream stream = {{framed, 0}, framed->size + header.length};
+    const int error = self->file ? write_stream(self, self->ring_of[rank], stream) : 0;
     return unlock(self), !error || raise_errno(error);
 }
 
@@ -277,8 +282,9 @@ static bool make_progress(Matcher *self, const Request *request, const Key *key)
 /* Returns 1 or 0, or -1 on an error. */
 static int has_room(Matcher *self, int rank) {
     __auto_type flow = &self->flows[rank];
-    if (flow->sent >= flow->credited + BACKLOG_BYTES && !make_progress(self, NULL, NULL)) return -1;
-    return flow->sent < flow->credited + BACKLOG_BYTES;
+    const uint64_t limit = BACKLOG_BYTES + CREDIT_BYTES;
+    if (flow->sent >= flow->credited + limit && !make_progress(self, NULL, NULL)) return -1;
+    return flow->sent < flow->credited + limit;
 }
 
 /* ---- The methods ---- */
@@ -290,7 +296,8 @@ PyObject *matcher_send(Matcher *self, Key to, Span *framed, size_t ack_from) {
     Header header = {.mailbox = to.mailbox, .tag = to.tag};
     for (size_t at = 1; at <= count_buffers(framed); at++) header.length += framed[at].size;
     const bool wants_ack = header.length >= ack_from || !room;
-    Request *ack = room >= 0 && wants_ack ? new_request((Key){ACKS, rank, header.ack_tag = CREDIT_TAG - ++self->ack_tags}) : NULL;
+    if (wants_ack) header.ack_tag = CREDIT_TAG - ++self->ack_tags;
+    Request *ack = room >= 0 && wants_ack ? new_request((Key){ACKS, rank, header.ack_tag}) : NULL;
     if (room < 0 || (wants_ack && !ack)) return NULL;
     if (ack) add_posted(self->tables, ack, false);
     const bool is_sent = transmit(self, rank, header, framed);
@@ -367,6 +374,13 @@ static PyObject *py_wait(Matcher *self, PyObject *const *args, Py_ssize_t count)
     return is_done < 0 ? NULL : PyBool_FromLong(is_done);
 }
 
+static PyObject *py_receive(Matcher *self, PyObject *const *args, Py_ssize_t count) {
+    PyObject *is_done = py_wait(self, args, count);
+    Request *request = count && Py_TYPE(args[0]) == request_class.type ? (Request *)args[0] : NULL;
+    if (request && request->link.next) unpost(request), request->order = 0, Py_DecRef(args[0]);
+    return is_done;
+}
+
 int matcher_read(Matcher *self, const Key *key) {
     return make_progress(self, NULL, key) ? key && find_unexpected(self->tables, *key) : -1;
 }
@@ -374,7 +388,8 @@ int matcher_read(Matcher *self, const Key *key) {
 static PyObject *py_find(Matcher *self, PyObject *const *args, Py_ssize_t count) {
     Key key;
     if (count != 4) return value_error("see `Matcher`");
-    if (!parse_key(args[0], args[1], args[2], &key) || (args[3] == Py_True && !make_progress(self, NULL, &key))) return NULL;
+    if (!parse_key(args[0], args[1], args[2], &key)) return NULL;
+    if (args[3] == Py_True && !make_progress(self, NULL, &key)) return NULL;
     const Envelope *found = find_unexpected(self->tables, key);
     return found ? Py_BuildValue("LLK", found->key.source, found->key.tag, found->length) : Py_NewRef(Py_None);
 }
@@ -410,7 +425,8 @@ PyObject *matcher_put_back(Matcher *self, PyObject *given) {
         if (self->incoming[ring].claim == request) return none_if(redirect(&self->incoming[ring]));
     if (!request->is_done || request->is_cancelled) Py_RETURN_NONE;
     Envelope envelope = request->envelope;
-    if (!envelope.buffers) envelope.buffers = copy_to_list((Span){request->span.data, envelope.length}, envelope.length);
+    if (!envelope.buffers)
+        envelope.buffers = copy_to_list((Span){request->span.data, envelope.length}, envelope.length);
     if (envelope.buffers) request->envelope.buffers = NULL, request->is_cancelled = true;
     return none_if(envelope.buffers && dispatch(self, envelope, NULL, true));
 }
@@ -418,7 +434,8 @@ PyObject *matcher_put_back(Matcher *self, PyObject *given) {
 static PyObject *py_drop_unread(Matcher *self, PyObject *mailbox) {
     Key key;
     bool ok = parse_key(mailbox, Py_None, Py_None, &key);
-    for (const Envelope *found; ok && (found = find_unexpected(self->tables, key));) ok = drop(self, take_unexpected(found));
+    for (const Envelope *found; ok && (found = find_unexpected(self->tables, key));)
+        ok = drop(self, take_unexpected(found));
     return none_if(ok);
 }
 
@@ -523,6 +540,7 @@ static PyMethodDef methods[] = {
     {"deliver", METHOD(py_deliver, METH_VARARGS)},
     {"post", METHOD(py_post, METH_O)},
     {"wait", FASTCALL(py_wait)},
+    {"receive", FASTCALL(py_receive)},
     {"find", FASTCALL(py_find)},
     {"make_progress", METHOD(py_make_progress, METH_NOARGS)},
     {"cancel", METHOD(py_cancel, METH_O)},

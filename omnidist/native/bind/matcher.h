@@ -8,7 +8,7 @@ typedef struct Matcher Matcher;
 #define HEADER_BYTES 48 /* to reserve in front of a framed payload */
 #define NEVER SIZE_MAX  /* as `ack_from` */
 
-/* These do the work of the methods of the same names. Those that return an int give 1, 0, or -1 on an error. */
+/* These four do the work of the methods of the same names. An int result is 1, 0, or -1 on an error. */
 PyObject *matcher_send(Matcher *self, Key to, Span *framed, size_t ack_from);
 bool matcher_post(Matcher *self, Request *request);
 int matcher_wait(Matcher *self, Request *request, int64_t nanoseconds);

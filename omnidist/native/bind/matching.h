@@ -1,5 +1,5 @@
 /* Declares MPI-style matching: a table of posted receives, and one of the envelopes that no receive has wanted yet.
- * None of these functions releases the GIL or runs Python code, so each is one atomic step. */
+ * Except for `clear_tables`, no function releases the GIL or runs Python code, so each is one atomic step. */
 #pragma once
 
 #include "common.h"
@@ -29,7 +29,7 @@ typedef struct Link {
 typedef struct {
     PyObject_HEAD
     Link link; /* is in the table of posted receives while its `next` is set */
-    uint64_t order; /* of posting; 0 before that */
+    uint64_t order; /* of posting; 0 before that, and UINT64_MAX if it found its envelope at once */
     PyObject *target, *owner;
     Span span; /* of `target` */
     Envelope envelope;

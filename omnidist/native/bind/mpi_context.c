@@ -1,5 +1,5 @@
-/* Defines the base class of `Context` in compat/mpi/context.py. Its methods are the fast paths of MPI's calls. Each takes
- * the arguments of a Python function that `register_mpi_paths` has named, and calls that for anything unusual. */
+/* Defines the base class of `Context` in compat/mpi/context.py. Its methods are the fast paths of MPI's calls.
+ * Each takes the arguments of a Python function from `register_mpi_paths`, and calls that for anything unusual. */
 #include "../core/futex.h"
 #include "matcher.h"
 #include "mpi.h"
@@ -20,7 +20,8 @@ typedef struct {
 
 static struct { PyObject *run, *send, *receive, *probe, *wait_for, *result_of, *dump, *load, *sent, *object; } python;
 
-static PyObject *call_python(PyObject *function, Context *self, PyObject *const *args, Py_ssize_t count, PyObject *last) {
+static PyObject *call_python(PyObject *function, Context *self, PyObject *const *args, Py_ssize_t count,
+                             PyObject *last) {
     if (PyErr_Occurred() && !succeeded(not_implemented())) return NULL;
     PyObject *all[7] = {0};
     memcpy(all, args, (size_t)count * sizeof *all);
@@ -34,7 +35,8 @@ static long as_int(PyObject *given) { return PyLong_CheckExact(given) ? PyLong_A
 static bool read_key(const Context *self, PyObject *given_rank, PyObject *given_tag, bool may_be_any, Key *key) {
     const long rank = as_int(given_rank), tag = as_int(given_tag);
     const bool is_member = rank >= 0 && rank < ((CallState *)self->group)->size;
-    *key = (Key){self->mailbox_id, is_member ? PyLong_AsLong(PyTuple_GetItem(self->ranks, rank)) : ANY, tag < 0 ? ANY : tag};
+    *key = (Key){self->mailbox_id, is_member ? PyLong_AsLong(PyTuple_GetItem(self->ranks, rank)) : ANY,
+                 tag < 0 ? ANY : tag};
     return (is_member || (may_be_any && rank == ANY_SOURCE)) && tag >= (may_be_any ? ANY_TAG : 0) && tag <= INT32_MAX &&
            !PyErr_Occurred();
 }
@@ -137,7 +139,8 @@ static void free_context(Context *self) {
 }
 
 static PyMethodDef methods[] = {
-    {"run", FASTCALL(py_run)}, {"send", FASTCALL(py_send)}, {"receive", FASTCALL(py_receive)}, {"probe", FASTCALL(py_probe)}, {0},
+    {"run", FASTCALL(py_run)}, {"send", FASTCALL(py_send)}, {"receive", FASTCALL(py_receive)},
+    {"probe", FASTCALL(py_probe)}, {0},
 };
 
 static PyMemberDef members[] = {
@@ -149,8 +152,9 @@ Class context_class = CLASS("ContextBase", sizeof(Context), {Py_tp_dealloc, free
                             {Py_tp_members, members});
 
 static PyObject *py_register_mpi_paths(PyObject *Py_UNUSED(module), PyObject *args) {
-    if (!PyArg_ParseTuple(args, "OOOOOOOOOO", &python.run, &python.send, &python.receive, &python.probe, &python.wait_for,
-                          &python.result_of, &python.dump, &python.load, &python.sent, &python.object))
+    if (!PyArg_ParseTuple(args, "OOOOOOOOOO", &python.run, &python.send, &python.receive, &python.probe,
+                          &python.wait_for, &python.result_of, &python.dump, &python.load, &python.sent,
+                          &python.object))
         return NULL;
     Py_INCREF(args); /* never released, so the borrowed references stay valid */
     Py_RETURN_NONE;

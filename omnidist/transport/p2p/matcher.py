@@ -23,6 +23,7 @@ BACKLOG_BYTES = 64 << 20  # of one sender at one receiver
 ACKS = 0  # the mailbox id of acknowledgements. It is never open, so unwanted ones are dropped.
 CREDIT_TAG = -1  # of an acknowledgement that only brings credit
 _CREDIT_BYTES = 1 << 20  # After taking this much, a receiver sends its credit unasked.
+_ENVELOPE_OVERHEAD, _BUFFER_OVERHEAD = 1536, 256  # the most that their Python objects take
 
 Key = tuple[int, int | None, int | None]  # a mailbox id, a source and a tag; None matches any
 
@@ -46,8 +47,8 @@ class Request:
 
     is_done = is_cancelled = False
     owner: Any = None  # for the caller's use
-    buffers: Any = None
-    length = 0
+    buffers: Any = None  # once it is done, the message, unless that has gone to `target`
+    length = 0  # of the message, in bytes
 
     def __init__(self, mailbox_id: int, source: int | None, tag: int | None, target: Any = None):
         self._key, self.mailbox_id, self.target = (mailbox_id, source, tag), mailbox_id, target
@@ -60,7 +61,7 @@ class Request:
 class Matcher:
     """Holds the posted receives, and the envelopes that none of them has wanted.
 
-    Each change takes effect in one statement without calls, which no signal handler can interrupt.
+    A match takes effect in statements without calls, which no signal handler can interrupt.
     """
 
     _send_elsewhere: Callable[[int, int, int, int, int, Payload], None]  # defined by `Router`
@@ -95,8 +96,9 @@ class Matcher:
         return ack
 
     def has_room(self, dst: int) -> bool:
-        """Return whether this rank's backlog at `dst` is below `BACKLOG_BYTES`."""
-        return self._sent[dst] - self._credited[dst] < BACKLOG_BYTES
+        """Return whether this rank's backlog at `dst` may be below `BACKLOG_BYTES`."""
+        # `dst` may have taken up to `_CREDIT_BYTES` more than it has reported.
+        return self._sent[dst] - self._credited[dst] < BACKLOG_BYTES + _CREDIT_BYTES
 
     def deliver(
         self, source: int, mailbox_id: int, tag: int, ack_tag: int, credit: int, buffers: Buffers
@@ -111,15 +113,21 @@ class Matcher:
         self.has_posted_receives = True
         self.wait(request, 0)
 
-    def wait(self, request: Request, seconds: float) -> bool:
-        """Post the request if it is new, wait for at most `seconds`, and return `is_done`."""
+    def wait(self, request: Request, seconds: float, stays_posted: bool = True) -> bool:
+        """Post the request if it is new, and return `is_done`. Only the C class waits `seconds`."""
         with self._lock:
             if not request.is_done:
                 self._posted[request] = None
             taken = self._match(request)
+            if not stays_posted:
+                self._posted.pop(request, None)
         if taken:
             self._release(taken)
         return request.is_done
+
+    def receive(self, request: Request, seconds: float) -> bool:
+        """Do as `wait`, but leave the request unposted, so it takes nothing between two tries."""
+        return self.wait(request, seconds, False)
 
     def find(self, mailbox_id: int, source: int | None, tag: int | None, reads: bool) -> Any:
         """Return the source, tag and length of the oldest match, or None.
@@ -149,6 +157,7 @@ class Matcher:
             self._dispatch(envelope, at_front=True)
 
     def drop_unread(self, mailbox_id: int) -> None:
+        """Drop the envelopes that the mailbox keeps, and count them in `dropped`."""
         while True:
             with self._lock:
                 if not (envelope := self._oldest((mailbox_id, None, None))):
@@ -198,8 +207,8 @@ class Matcher:
     def _cost(self, peer: int, tag: int, payload: Payload) -> int:
         """Return the bytes that an unread envelope takes at most, with its Python objects."""
         if tag < 0 or peer == self._rank:
-            return int(tag >= 0)  # A rank's own envelopes are reported if dropped, and that is all.
-        return payload_length(payload) + 1536 + 256 * len(payload)
+            return int(tag >= 0)  # A rank's own messages take no room, but count in `dropped`.
+        return payload_length(payload) + _ENVELOPE_OVERHEAD + _BUFFER_OVERHEAD * len(payload)
 
     def _dispatch(self, envelope: _Envelope, at_front: bool) -> None:
         with self._lock:
@@ -215,8 +224,9 @@ class Matcher:
                 envelope.is_queued = False
                 raise
             first = next((each for each in list(self._posted) if each._key in patterns), None)
-        if first:
-            self.wait(first, 0)
+            taken = first and self._match(first)  # before a later receive can take the envelope
+        if taken:
+            self._release(taken)
         if envelope.key[0] not in self.open_ids:
             self.drop_unread(envelope.key[0])
         self.ring_doorbell(self._rank)

@@ -61,10 +61,12 @@ class Router(Matcher):
 
     def is_reentered(self) -> bool:
         """Return whether a signal handler has interrupted a call that holds up arrivals."""
+        # The C matcher has no lock, since no handler runs inside its methods.
         holders = filter(None, [self, self.zmq_link])
         return any(hasattr(each, "_lock") and each._lock._is_owned() for each in holders)  # type: ignore[attr-defined]
 
     def close_mailbox(self, mailbox: Mailbox) -> None:
+        """Close the mailbox, and wake the threads that wait on it."""
         mailbox.close()
         self.make_progress()  # This also tells the senders of the room that they have gained.
         self.ring_doorbell(self.rank)

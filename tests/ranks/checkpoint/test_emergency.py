@@ -111,8 +111,8 @@ def test_a_save_after_a_signal_leaves_a_working_group_usable(
 @pytest.mark.parametrize("kind", [KeyboardInterrupt, TimeoutError])
 def test_an_interrupt_between_two_buckets_makes_the_peer_raise(pair, kind):
     def average():
-        # Half precision is staged, so that the buckets go one by one.
-        weight = torch.zeros(BUCKET_BYTES // 2, dtype=torch.float16, requires_grad=True)
+        # A transposed gradient is staged, so that the buckets go one by one.
+        weight = torch.zeros(BUCKET_BYTES // 4, 2).T.requires_grad_()
         weight.grad = torch.ones_like(weight)
         staged, buckets = transfers._exchange_staged, []
 

@@ -5,6 +5,7 @@ import io
 import math
 import os
 import re
+import signal
 import threading
 import time
 from dataclasses import replace
@@ -86,12 +87,12 @@ def test_both_ranks_send_200_mb_before_they_receive(pair):
     assert pair.run(run) == [True, True]
 
 
-def test_a_send_waits_exactly_while_64_mib_are_unread(any_pair):
+def test_a_send_waits_while_65_mib_are_unread(any_pair):
     def run():
         sent = od.Queue(depth=9)
         if get_rank():
             for _ in range(5):
-                send(torch.zeros(16 * MIB, dtype=torch.uint8), 0)
+                send(torch.zeros(65 * MIB // 4, dtype=torch.uint8), 0)
                 sent.put(time.monotonic())
             return None
         for _ in range(4):
@@ -107,6 +108,53 @@ def test_a_send_waits_exactly_while_64_mib_are_unread(any_pair):
         return last > read_at, len([recv() for _ in range(6)])
 
     assert any_pair.run(run)[0] == (True, 6)
+
+
+def test_a_send_never_waits_while_less_than_64_mib_are_unread(any_pair):
+    """The receiver takes too little to report it unasked, and then waits for the last message."""
+
+    def run():
+        data = np.zeros(300_000, np.uint8)
+        count = 64 * MIB // (data.nbytes + 2200) + 2
+        if get_rank():
+            for _ in range(count):
+                send(data, 0)
+            return send("last", 0, tag=1)
+        for _ in range(3):
+            recv()
+        last = recv(tag=1).value
+        for _ in range(count - 3):
+            recv()
+        return last
+
+    assert any_pair.run(run)[0] == "last"
+
+
+@pytest.mark.parametrize("uses_queue", [False, True])
+def test_a_signal_handlers_receive_goes_before_the_one_that_it_interrupts(any_pair, uses_queue):
+    def run():
+        queue, got = od.Queue(), []
+        give = queue.put if uses_queue else lambda value: send(value, 0)
+        take = queue.get if uses_queue else lambda: recv(1).value
+        if get_rank():
+            return [give(recv(0).value) for _ in range(2)]
+
+        def handler(*_):
+            if current_communicator().p2p.router.is_reentered():
+                return signal.setitimer(signal.ITIMER_REAL, 0.01)
+            send("first", 1)
+            got.append(take())
+            return send("second", 1)
+
+        earlier = signal.signal(signal.SIGALRM, handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
+        try:
+            got.append(take())
+        finally:
+            signal.signal(signal.SIGALRM, earlier)
+        return got
+
+    assert any_pair.run(run)[0] == ["first", "second"]
 
 
 def test_messages_pair_with_nothing_else(four):
