@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import omnidist
-from support.jobs import AWKWARD
+from support.jobs import AWKWARD, WITHOUT_EXTENSION
 
 
 def test_ranks_get_the_same_flags_arguments_and_directory(jobs):
@@ -132,10 +132,8 @@ def test_newer_omnisafes_arguments_and_a_fork_after_fork_1(jobs):
 
 
 def test_without_the_c_extension_a_job_runs_on_gloo_and_says_so_once(jobs):
-    result = jobs.run(
+    name = jobs.write(
         """
-        if get_rank() == 1:
-            sys.modules["omnidist.native._native"] = None
         if fork(2):
             sys.exit()
         total = dist_sum(1).item()
@@ -147,6 +145,10 @@ def test_without_the_c_extension_a_job_runs_on_gloo_and_says_so_once(jobs):
             report([total, "OMNIDIST_TRANSPORT=shm" in str(error)])
         """
     )
+    script = jobs.folder / name  # Importing omnidist loads the extension, so hide it before that.
+    hide = f'import os\nif os.environ.get("RANK") == "1":\n    {WITHOUT_EXTENSION}\n'
+    script.write_text(hide + script.read_text())
+    result = jobs.start([sys.executable, name]).finish()
     assert (result.status, result.reports) == (0, [[2, True]] * 2)
     assert result.stderr == (
         "omnidist: using gloo, which is slower than shared memory: on rank 1, the C extension is "
