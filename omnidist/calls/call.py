@@ -5,6 +5,7 @@ import pickle
 import sys
 import time
 from collections.abc import Callable, Hashable, Iterator
+from operator import itemgetter
 from typing import Any, NoReturn, TypeVar
 
 from omnidist.calls.mismatch import CallInfo, describe_call, mismatch_error
@@ -22,6 +23,7 @@ F = TypeVar("F", bound="Frame")
 _COMPARE_SIGNATURE = signature_of("infos")
 _SIGNATURE_STEP = 0x9E3779B97F4A7C15  # odd, so each exchange of a call has its own signature
 _64_BITS = (1 << 64) - 1
+_first_buffer = itemgetter(0)
 
 
 def read_argument(read: Callable[[Any], T], argument: object) -> T:
@@ -58,7 +60,8 @@ class Frame:
     """Keeps the group's busy flag and counters around a `with` block, and calls the hooks below.
 
     The C extension's class shares its code with the fast paths, and no interrupt can come between
-    its steps. This one is for platforms without the extension.
+    its steps. It skips hooks that have nothing to do. This one is for platforms without the
+    extension.
     """
 
     group: Communicator
@@ -190,7 +193,8 @@ class Call(Frame):
         """Return every rank's data. Raises `MismatchError` if the calls or `specs` differ."""
         specs = self.specs and tuple([spec and (spec[0], tuple(spec[1])) for spec in self.specs])
         self.length += len(data)
-        return [each[0] for each in self.require_match(self.try_alltoallv([[data]], None, specs))]
+        payloads = self.exchange(self.group.transport.alltoallv, self.signature(specs), [[data]])
+        return list(map(_first_buffer, payloads or self.require_match(payloads)))
 
     def compare_calls(self, proposal: object = None) -> list[CallInfo]:
         """Return every rank's `CallInfo`, with its `proposal`, after their signatures differed.

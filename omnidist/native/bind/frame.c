@@ -63,14 +63,14 @@ static PyObject *leave(CallState *group, Ending ending, PyObject *outcome) {
 }
 
 static bool needs_python(CallState *group) {
-    return group->is_busy || has_failed(group) || PyList_Size(process.no_collectives_scopes) ||
+    return has_failed(group) || PyList_Size(process.no_collectives_scopes) ||
            !result_is(PyObject_GetAttr(group->settings, NAME("strict")), Py_False) ||
            !result_is(PyObject_GetAttr(group->settings, NAME("trace")), Py_False);
 }
 
 PyObject *run_in_frame(CallState *group, PyObject *name, FastPath *path, void *context) {
     PyObject *stopwatch = PyList_Size(process.call_observers) ? CALL(stopwatch_class, group) : Py_NewRef(Py_None);
-    if (!stopwatch || needs_python(group)) return Py_XDECREF(stopwatch), not_implemented();
+    if (!stopwatch || group->is_busy || needs_python(group)) return Py_XDECREF(stopwatch), not_implemented();
     enter(group, name);
     size_t bytes = 0;
     PyObject *outcome = path(group, context, &bytes);
@@ -91,6 +91,11 @@ static CallState *group_of(PyObject *frame) {
     return Py_DecRef(group), value_error("a frame's group must be a `CallState`"), NULL;
 }
 
+/* Returns whether a frame's hooks would do nothing, unless the call raises. */
+static bool skips_hooks(CallState *group) {
+    return !group->rejected_calls && !PyList_Size(process.call_observers) && !needs_python(group);
+}
+
 static PyObject *py_enter(PyObject *frame, PyObject *Py_UNUSED(nothing)) {
     CallState *group = group_of(frame);
     PyObject *name = group ? PyObject_GetAttr(frame, NAME("name")) : NULL, *outcome = NULL;
@@ -98,7 +103,8 @@ static PyObject *py_enter(PyObject *frame, PyObject *Py_UNUSED(nothing)) {
         outcome = CALL_METHOD(frame, "_raise_busy");
     } else if (name) {
         enter(group, name);
-        outcome = succeeded(CALL_METHOD(frame, "_begin")) ? Py_NewRef(frame) : leave(group, REJECTED, NULL);
+        const bool has_begun = skips_hooks(group) || succeeded(CALL_METHOD(frame, "_begin"));
+        outcome = has_begun ? Py_NewRef(frame) : leave(group, REJECTED, NULL);
     }
     Py_XDECREF(name), Py_XDECREF((PyObject *)group);
     return outcome;
@@ -108,7 +114,9 @@ static PyObject *py_exit(PyObject *frame, PyObject *const *args, Py_ssize_t coun
     CallState *group = count == 3 ? group_of(frame) : (CallState *)value_error("see `Frame`");
     if (!group) return NULL;
     const bool is_rejected = args[1] != Py_None && group->exchanges == group->exchanges_at_entry;
-    PyObject *outcome = CALL_METHOD(frame, "_end", args[1], is_rejected ? Py_True : Py_False);
+    PyObject *outcome = args[1] == Py_None && skips_hooks(group)
+                            ? Py_NewRef(Py_None)
+                            : CALL_METHOD(frame, "_end", args[1], is_rejected ? Py_True : Py_False);
     outcome = leave(group, is_rejected ? REJECTED : MADE, outcome);
     Py_DECREF(group);
     return outcome;
