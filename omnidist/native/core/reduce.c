@@ -157,6 +157,15 @@ INLINE void dispatch(const Reducer *reducer, Type type, char *out, char *copy, s
     if (copy) memcpy(copy, out, bytes);
 }
 
+/* `dispatch` takes seconds to compile, so there is only one copy of it for each instruction set. */
+typedef void Dispatch(const Reducer *reducer, Type type, char *out, char *copy, size_t bytes);
+#define DEFINE_DISPATCH(name, ...)                                                                             \
+    __attribute__((noinline, ##__VA_ARGS__)) static void name(const Reducer *reducer, Type type, char *out, char *copy, \
+                                                           size_t bytes) {                                     \
+        dispatch(reducer, type, out, copy, bytes);                                                             \
+    }
+DEFINE_DISPATCH(dispatch_plain)
+
 /* ---- Types of 16 bits. The conversions round to the nearest even, without branches, so they vectorize. ---- */
 
 typedef union { float real; uint32_t bits; } Word;
@@ -178,7 +187,7 @@ INLINE uint16_t narrow(float value, Type type) {
     return (uint16_t)((bits >> 16 & 0x8000) | (finite < 0x7C00 ? finite : 0x7C00) | (size > 0x7F800000) * 0x200);
 }
 
-INLINE void reduce_widened(Reducer *reducer, Type type, char *out, char *copy, size_t bytes) {
+INLINE void reduce_widened(Dispatch *reduce, Reducer *reducer, Type type, char *out, char *copy, size_t bytes) {
     const int count = reducer->count;
     const size_t most = count <= 32 ? 512 : 32; /* elements of each source: few enough for the first-level cache */
     const char *sources[MAX_RANKS];
@@ -190,21 +199,22 @@ INLINE void reduce_widened(Reducer *reducer, Type type, char *out, char *copy, s
             FOR_EACH wide[i] = widen(((const u16 *)(sources[source] + at))[i], type);
             reducer->sources[source] = (const char *)wide;
         }
-        dispatch(reducer, FLOAT32, (char *)reducer->widened, NULL, 4 * n);
+        reduce(reducer, FLOAT32, (char *)reducer->widened, NULL, 4 * n);
         FOR_EACH ((u16 *)(out + at))[i] = narrow(reducer->widened[i], type);
     }
     if (copy) memcpy(copy, out, bytes);
 }
 
-INLINE void reduce_any(Reducer *reducer, char *out, char *copy, size_t bytes) {
-    if (reducer->type == FLOAT16) reduce_widened(reducer, FLOAT16, out, copy, bytes);
-    else if (reducer->type == BFLOAT16) reduce_widened(reducer, BFLOAT16, out, copy, bytes);
-    else dispatch(reducer, reducer->type, out, copy, bytes);
+INLINE void reduce_any(Dispatch *reduce, Reducer *reducer, char *out, char *copy, size_t bytes) {
+    if (reducer->type == FLOAT16) reduce_widened(reduce, reducer, FLOAT16, out, copy, bytes);
+    else if (reducer->type == BFLOAT16) reduce_widened(reduce, reducer, BFLOAT16, out, copy, bytes);
+    else reduce(reducer, reducer->type, out, copy, bytes);
 }
 
 #ifdef __x86_64__
+DEFINE_DISPATCH(dispatch_with_avx2, target("avx2"))
 __attribute__((target("avx2"))) static void reduce_with_avx2(Reducer *reducer, char *out, char *copy, size_t bytes) {
-    reduce_any(reducer, out, copy, bytes);
+    reduce_any(dispatch_with_avx2, reducer, out, copy, bytes);
 }
 #endif
 
@@ -212,7 +222,7 @@ void reduce_into(Reducer *reducer, char *out, char *copy, size_t bytes) {
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx2")) return reduce_with_avx2(reducer, out, copy, bytes);
 #endif
-    reduce_any(reducer, out, copy, bytes);
+    reduce_any(dispatch_plain, reducer, out, copy, bytes);
 }
 
 size_t type_size(Type type) { return type >= FLOAT16 ? 2 : type == FLOAT32 || type == INT32 ? 4 : 8; }
