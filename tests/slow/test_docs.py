@@ -170,9 +170,13 @@ def test_the_rl_helpers_code_runs(tmp_path):
         assert pool.run(run, blocks) == [(0.5, 0.5, 0), (0.5, 0.5, 1)]
 
 
+def public_names():
+    return {name: getattr(omnidist, name) for name in omnidist.__all__}  # Some load on first use.
+
+
 def test_the_groups_pages_code_runs(pools):
     def run(blocks):
-        names = vars(omnidist) | {"evaluate": lambda: omnidist.dist_sum(-1).item()}
+        names = public_names() | {"evaluate": lambda: omnidist.dist_sum(-1).item()}
         names["train"] = lambda seed: omnidist.dist_sum(seed + 1).item()
         for block in blocks:
             exec(block, names)
@@ -205,7 +209,7 @@ def test_the_mpi_pages_code_runs(pools):
 def test_the_messages_pages_code_runs(pool):
     def run(blocks):
         versions = []
-        names = vars(omnidist) | {"updates": 6, "evaluate": lambda: -omnidist.get_rank()}
+        names = public_names() | {"updates": 6, "evaluate": lambda: -omnidist.get_rank()}
         names["make_policy"] = lambda: torch.nn.Linear(1, 1)
         names["collect"] = lambda policy, version: version
         names["learn"] = lambda policy, version: versions.append(version)
@@ -219,7 +223,7 @@ def test_the_messages_pages_code_runs(pool):
 
 
 def failures_in_docstrings(module_name):
-    names = {**vars(omnidist), "torch": torch}
+    names = {**public_names(), "torch": torch}
     module, runner = importlib.import_module(module_name), doctest.DocTestRunner(verbose=False)
     with contextlib.redirect_stdout(io.StringIO()) as output:
         # `doctest.testmod` would pass over whatever gives `omnidist` as its module.
@@ -258,7 +262,8 @@ def test_every_public_name_and_setting_is_explained():
     settings = set(re.findall(r"\bOMNIDIST_[A-Z_]+", "".join(map(read, SOURCES))))
     table = section("docs/api.md", "Settings")
     assert settings == set(re.findall(r"(?m)^\| `(OMNIDIST_\w+)`", table))
-    public = {name for name, item in vars(omnidist).items() if not inspect.ismodule(item)}
+    names = public_names() | vars(omnidist)
+    public = {name for name, item in names.items() if not inspect.ismodule(item)}
     assert {name for name in public if name[0] != "_"} == {*omnidist.__all__, "Profile", "Row"}
 
 

@@ -99,7 +99,7 @@ def test_a_finished_rank_is_skipped_and_releases_those_that_wait_to_send(trio):
             while queue.put("never reported"):
                 pass
             return recv()
-        send(torch.zeros(64 << 20, dtype=torch.uint8), 1)
+        send(torch.zeros(65 << 20, dtype=torch.uint8), 1)
         queue.put("sent")
         assert "rank 1 has finished" in error_of(PeerLostError, send, "waits", 1)
         time.sleep(0.3)
@@ -184,7 +184,7 @@ def test_a_cycle_through_a_collective_and_every_kind_of_wait_is_named(pools):
         if rank == 1:
             queue.put("fills it")
         if rank == 3:
-            send(torch.zeros(64 << 20, dtype=torch.uint8), 0)
+            send(torch.zeros(65 << 20, dtype=torch.uint8), 0)
         waits = (wait_in, team), (queue.put, 2), (params.refresh, 1), (send, "too much", 0)
         return error_of(DeadlockError, *waits[rank]), od.dist_sum(1).item()
 
