@@ -59,8 +59,11 @@ class Win(ExplainingHandle):
         """Only check that the window is open: this lock is shared, and no lock is exclusive."""
         self._open_comm()
 
-    # The message or collective by which the ranks take turns already orders their accesses.
-    Unlock_all = Sync = Lock_all
+    def Sync(self) -> None:
+        """Only check that the window is open: any message or collective orders the accesses."""
+        self._open_comm()
+
+    Unlock_all = Sync
 
     def Free(self) -> None:
         """Release the window, on all ranks together. An array over its memory stays valid."""
