@@ -5,7 +5,6 @@ import pickle
 import sys
 import time
 from collections.abc import Callable, Hashable, Iterator
-from operator import itemgetter
 from typing import Any, NoReturn, TypeVar
 
 from omnidist.calls.mismatch import CallInfo, describe_call, mismatch_error
@@ -23,7 +22,6 @@ F = TypeVar("F", bound="Frame")
 _COMPARE_SIGNATURE = signature_of("infos")
 _SIGNATURE_STEP = 0x9E3779B97F4A7C15  # odd, so each exchange of a call has its own signature
 _64_BITS = (1 << 64) - 1
-_first_buffer = itemgetter(0)
 
 
 def read_argument(read: Callable[[Any], T], argument: object) -> T:
@@ -194,7 +192,7 @@ class Call(Frame):
         specs = self.specs and tuple([spec and (spec[0], tuple(spec[1])) for spec in self.specs])
         self.length += len(data)
         payloads = self.exchange(self.group.transport.alltoallv, self.signature(specs), [[data]])
-        return list(map(_first_buffer, payloads or self.require_match(payloads)))
+        return [buffers[0] for buffers in self.require_match(payloads)]
 
     def compare_calls(self, proposal: object = None) -> list[CallInfo]:
         """Return every rank's `CallInfo`, with its `proposal`, after their signatures differed.

@@ -11,6 +11,7 @@ from omnidist.runtime.bootstrap import World
 from omnidist.runtime.communicator import Communicator
 from omnidist.runtime.transport_choice import connect_nccl, connect_transport
 from omnidist.system import devices
+from omnidist.transport.collective.base import barrier
 
 MAX_OPEN_GROUPS = 4096
 
@@ -55,7 +56,7 @@ def rendezvous_in(group: Communicator) -> Iterator[Rendezvous]:
     is_done = False  # Until then, a member may still need to read this rank's values.
     try:
         yield rendezvous
-        group.transport.alltoallv(0, [[]])
+        barrier(group.transport, 0)
         group.exchanges += 1
         is_done = True
     finally:

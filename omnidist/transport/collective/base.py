@@ -101,6 +101,11 @@ class Transport(Protocol):
         """Free memory, sockets and threads without waiting for peers, even after a failed wait."""
 
 
+def barrier(transport: Transport, signature: int) -> Literal[True] | None:
+    """Wait for every rank, and return None if the signatures differ."""
+    return transport.broadcast(signature, [], 0)
+
+
 class LoneTransport:
     """The transport of a group of one rank, whose data is already the result."""
 

@@ -6,6 +6,7 @@ import struct
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from itertools import accumulate, chain, pairwise, starmap
 from typing import Any, Literal, NamedTuple
 
@@ -165,7 +166,8 @@ class GlooTransport:
     def alltoallv(
         self, signature: int, sent: list[Payload], received: list[Payload] | None = None
     ) -> Any:
-        return alltoallv_in_rounds(self._swap, self._rank, self._size, signature, sent, received)
+        run_round = partial(self._run_round, signature)
+        return alltoallv_in_rounds(run_round, self._rank, self._size, sent, received)
 
     def close(self) -> None:
         for work in self._pending:
@@ -179,7 +181,7 @@ class GlooTransport:
 
     __del__ = close  # in case Ctrl-C has interrupted `close`
 
-    def _swap(self, signature: int, pieces: list[Spans]) -> list[Bytes] | None:
+    def _run_round(self, signature: int, pieces: list[Spans]) -> list[Bytes] | None:
         streams = pieces * (self._size // len(pieces))
         streams[self._rank] = streams[self._rank][:1]  # This rank needs only its own header.
         frames = self._exchange_frames(signature, streams)
@@ -244,7 +246,7 @@ class GlooTransport:
     def _exchange_frames(
         self, signature: int, streams: Sequence[Spans], weight: float = 0
     ) -> _Frames | None:
-        """Swap frames with every rank. Return what arrived, or None if the signatures differ."""
+        """Send every rank a frame. Return what arrived, or None if the signatures differ."""
         lengths = [length_of(stream) for stream in streams]
         longest, outgoing = max(lengths), []
         for rank, length in enumerate(lengths):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -13,6 +14,7 @@ from omnidist.transport.collective.base import (
     ArrivalCounter,
     Op,
     Transport,
+    barrier,
 )
 from omnidist.transport.collective.rounds import alltoallv_in_rounds
 from omnidist.transport.payload import Buffers, Payload
@@ -100,7 +102,7 @@ class Hierarchical:
             if is_local:
                 agreed = self._local.broadcast(signature, operand, self._host_ranks.index(source))
             else:
-                agreed = self._local.alltoallv(signature, [[]])
+                agreed = barrier(self._local, signature)
             if not agreed:
                 self._report_mismatch()
                 return None
@@ -117,44 +119,42 @@ class Hierarchical:
     def alltoallv(
         self, signature: int, sent: list[Payload], received: list[Payload] | None = None
     ) -> Any:
-        return alltoallv_in_rounds(self._swap, self._rank, self._size, signature, sent, received)
+        run_round = partial(self._run_round, signature)
+        return alltoallv_in_rounds(run_round, self._rank, self._size, sent, received)
 
     def close(self) -> None:
         self._local.close()
         if self._leaders:
             self._leaders.close()
 
-    def _swap(self, signature: int, pieces: list[Spans]) -> Buffers | None:
+    def _run_round(self, signature: int, pieces: list[Spans]) -> Buffers | None:
         """Pass the pieces up to the leader, among the leaders, and down to their receivers."""
         joined = [b"".join([array_at(span).data for span in piece if span[1]]) for piece in pieces]
         nothing: list[Payload] = [[]] * len(self._host_ranks)
-        if not (local := self._local.alltoallv(signature, [joined, *nothing[1:]])):
+        if not (gathered := self._local.alltoallv(signature, [joined, *nothing[1:]])):
             self._report_mismatch()
             return None
-        # A piece for all ranks goes to each host once. Empty buffers stand for its other copies.
-        bundles = [
-            [
-                own[rank] if len(own) > 1 else own[0] if rank == host[0] else b""
-                for own in local
-                for rank in host
-            ]
-            for host in (self._hosts if self._leaders else ())
-        ]
-        down = nothing
-        if self._leaders and (arrived := self._leaders.alltoallv(signature, bundles)):
-            rows = {
-                rank: bundle[index * len(local) : (index + 1) * len(local)]
-                for host, bundle in zip(self._hosts, arrived, strict=True)
-                for index, rank in enumerate(host)
-            }
-            by_sender = [rows[rank] for rank in range(self._size)]
-            down = [[row[index] or row[0] for row in by_sender] for index in range(len(local))]
-        return self._local.alltoallv(signature, down)[0] or None
+        for_own_host = self._exchange_among_leaders(signature, gathered)
+        return self._local.alltoallv(signature, for_own_host or nothing)[0] or None
+
+    def _exchange_among_leaders(self, signature: int, own: list[Buffers]) -> list[Buffers] | None:
+        """Given the pieces from each rank of this host, return the pieces for each, by sender."""
+        if not self._leaders:
+            return None
+        sent = [[each for row in own for each in _pieces_for(host, row)] for host in self._hosts]
+        if not (arrived := self._leaders.alltoallv(signature, sent)):
+            return None
+        width, rows = len(own), {}
+        for host, pieces in zip(self._hosts, arrived, strict=True):
+            for index, sender in enumerate(host):
+                rows[sender] = pieces[index * width : (index + 1) * width]
+        by_sender = [rows[sender] for sender in range(self._size)]
+        return [[row[index] or row[0] for row in by_sender] for index in range(width)]
 
     def _report_mismatch(self) -> None:
         """Tell the other hosts, which are waiting, that this host's signatures differed."""
         if self._leaders:
-            self._leaders.alltoallv(_MISMATCH_SIGNATURE, [[]])
+            barrier(self._leaders, _MISMATCH_SIGNATURE)
 
     def _broadcast_outcome(self, signature: int, total: float | None) -> float | None:
         """Return the leader's `total` on every rank of this host. None stands for a mismatch."""
@@ -165,3 +165,10 @@ class Hierarchical:
 
     def _host_of(self, rank: int) -> int:
         return next(index for index, ranks in enumerate(self._hosts) if rank in ranks)
+
+
+def _pieces_for(host: Sequence[int], pieces: Buffers) -> Payload:
+    """Return a sender's piece for each rank of the host. A piece for all goes only to the first."""
+    if len(pieces) == 1:
+        return [*pieces, *[b""] * (len(host) - 1)]
+    return [pieces[rank] for rank in host]

@@ -21,23 +21,22 @@ from omnidist.transport.payload import (
 )
 from omnidist.transport.spans import Spans, SpanWriter, chunk_spans, span_of
 
-# Makes one round. It takes the signature, and a piece for each rank or one for all. It returns the
-# bytes from each rank, or None if the signatures differ.
-Swap = Callable[[int, list[Spans]], Sequence[Any] | None]
-
 _HEADER = struct.Struct("=QQ")  # starts every piece: the rounds that its sender needs; a checksum
 _SHORTEST_PIECE = 64 << 10
 
 
 def alltoallv_in_rounds(
-    swap: Swap,
+    run_round: Callable[[list[Spans]], Sequence[Any] | None],
     rank: int,
     size: int,
-    signature: int,
     sent: list[Payload],
     received: list[Payload] | None,
 ) -> list[Buffers] | Literal[True] | None:
-    """Do the work of `Transport.alltoallv`."""
+    """Do the work of `Transport.alltoallv`.
+
+    `run_round` takes a piece for each rank, or one for all. It returns the bytes from each rank, or
+    None if the signatures differ.
+    """
     sent, allocates = sent * (size // len(sent)), received is None
     others = sent[:rank] + sent[rank + 1 :]
     is_shared = all(each is others[0] for each in others)
@@ -53,11 +52,11 @@ def alltoallv_in_rounds(
     )
     header = _HEADER.pack(max(map(len, pieces)), checksum % (1 << 64))
 
-    def run_round(index: int) -> Sequence[Any] | None:
+    def exchange(index: int) -> Sequence[Any] | None:
         own = [each[index] if index < len(each) else [] for each in pieces]
-        return swap(signature, [[*spans_of([header]), *piece] for piece in own])
+        return run_round([[*spans_of([header]), *piece] for piece in own])
 
-    if not (rows := run_round(0)):
+    if not (rows := exchange(0)):
         return None
     rounds, checksums = zip(*map(_HEADER.unpack_from, rows), strict=True)
     if sum(checksums) % (1 << 64):
@@ -69,7 +68,7 @@ def alltoallv_in_rounds(
         payloads = [[] for _ in rows]
         targets = map(spans_of, received) if received else map(spans_to_unframe, payloads)
         writers = {peer: SpanWriter(each) for peer, each in enumerate(targets) if peer != rank}
-        for arrived in itertools.chain([rows], map(run_round, range(1, max(rounds)))):
+        for arrived in itertools.chain([rows], map(exchange, range(1, max(rounds)))):
             assert arrived  # The signatures have matched.
             for peer, writer in writers.items():
                 writer.write(span_of(np.frombuffer(arrived[peer], np.uint8)[_HEADER.size :]))
