@@ -6,6 +6,11 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#if defined(__x86_64__) && defined(__GLIBC__) /* The loader picks the clone that suits the processor. */
+#define VECTORIZED static __attribute__((target_clones("avx2", "default")))
+#else
+#define VECTORIZED static __attribute__((noinline))
+#endif
 #define FOR_EACH for (size_t i = 0; i < n; i++)
 #define FOR_FOUR _Pragma("GCC unroll 4") for (int v = 0; v < 4; v++)
 #define BLOCK_BYTES 128 /* four AVX2 registers, which hold a block while all sources are added */
@@ -141,7 +146,7 @@ DEFINE_MEAN(f64, double)
     case TYPE * 16 + MEAN: mean_##T(reducer, out, copy, bytes, false, false); return; \
     case TYPE * 16 + IDEMPOTENT_MEAN: mean_##T(reducer, out, copy, bytes, false, true); return;
 
-INLINE void dispatch(const Reducer *reducer, Type type, char *out, char *copy, size_t bytes) {
+VECTORIZED void dispatch(const Reducer *reducer, Type type, char *out, char *copy, size_t bytes) {
     if (type == FLOAT32 && reducer->op == MEAN && reducer->equal_weights &&
         !(reducer->count & (reducer->count - 1))) {
         mean_f32(reducer, out, copy, bytes, true, false); /* the usual case for gradients */
@@ -156,15 +161,6 @@ INLINE void dispatch(const Reducer *reducer, Type type, char *out, char *copy, s
     }
     if (copy) memcpy(copy, out, bytes);
 }
-
-/* `dispatch` takes seconds to compile, so there is only one copy of it for each instruction set. */
-typedef void Dispatch(const Reducer *reducer, Type type, char *out, char *copy, size_t bytes);
-#define DEFINE_DISPATCH(name, ...)                                                                             \
-    __attribute__((noinline, ##__VA_ARGS__)) static void name(const Reducer *reducer, Type type, char *out, char *copy, \
-                                                           size_t bytes) {                                     \
-        dispatch(reducer, type, out, copy, bytes);                                                             \
-    }
-DEFINE_DISPATCH(dispatch_plain)
 
 /* ---- Types of 16 bits. The conversions round to the nearest even, without branches, so they vectorize. ---- */
 
@@ -187,7 +183,7 @@ INLINE uint16_t narrow(float value, Type type) {
     return (uint16_t)((bits >> 16 & 0x8000) | (finite < 0x7C00 ? finite : 0x7C00) | (size > 0x7F800000) * 0x200);
 }
 
-INLINE void reduce_widened(Dispatch *reduce, Reducer *reducer, Type type, char *out, char *copy, size_t bytes) {
+INLINE void reduce_widened(Reducer *reducer, Type type, char *out, char *copy, size_t bytes) {
     const int count = reducer->count;
     const size_t most = count <= 32 ? 512 : 32; /* elements of each source: few enough for the first-level cache */
     const char *sources[MAX_RANKS];
@@ -199,30 +195,20 @@ INLINE void reduce_widened(Dispatch *reduce, Reducer *reducer, Type type, char *
             FOR_EACH wide[i] = widen(((const u16 *)(sources[source] + at))[i], type);
             reducer->sources[source] = (const char *)wide;
         }
-        reduce(reducer, FLOAT32, (char *)reducer->widened, NULL, 4 * n);
+        dispatch(reducer, FLOAT32, (char *)reducer->widened, NULL, 4 * n);
         FOR_EACH ((u16 *)(out + at))[i] = narrow(reducer->widened[i], type);
     }
     if (copy) memcpy(copy, out, bytes);
 }
 
-INLINE void reduce_any(Dispatch *reduce, Reducer *reducer, char *out, char *copy, size_t bytes) {
-    if (reducer->type == FLOAT16) reduce_widened(reduce, reducer, FLOAT16, out, copy, bytes);
-    else if (reducer->type == BFLOAT16) reduce_widened(reduce, reducer, BFLOAT16, out, copy, bytes);
-    else reduce(reducer, reducer->type, out, copy, bytes);
+VECTORIZED void reduce_16_bits(Reducer *reducer, char *out, char *copy, size_t bytes) {
+    if (reducer->type == FLOAT16) reduce_widened(reducer, FLOAT16, out, copy, bytes);
+    else reduce_widened(reducer, BFLOAT16, out, copy, bytes);
 }
-
-#ifdef __x86_64__
-DEFINE_DISPATCH(dispatch_with_avx2, target("avx2"))
-__attribute__((target("avx2"))) static void reduce_with_avx2(Reducer *reducer, char *out, char *copy, size_t bytes) {
-    reduce_any(dispatch_with_avx2, reducer, out, copy, bytes);
-}
-#endif
 
 void reduce_into(Reducer *reducer, char *out, char *copy, size_t bytes) {
-#ifdef __x86_64__
-    if (__builtin_cpu_supports("avx2")) return reduce_with_avx2(reducer, out, copy, bytes);
-#endif
-    reduce_any(dispatch_plain, reducer, out, copy, bytes);
+    if (reducer->type >= FLOAT16) reduce_16_bits(reducer, out, copy, bytes);
+    else dispatch(reducer, reducer->type, out, copy, bytes);
 }
 
 size_t type_size(Type type) { return type >= FLOAT16 ? 2 : type == FLOAT32 || type == INT32 ? 4 : 8; }
