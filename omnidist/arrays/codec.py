@@ -44,8 +44,7 @@ def encode_value(value: object, keeps_grad: bool = False) -> Encoded:
 
     Tensors arrive detached. With `keeps_grad` they then get their `requires_grad` back.
     """
-    encoded = extension.encode_value(value) if fastpath.try_collective else NotImplemented
-    if encoded is not NotImplemented and not (keeps_grad and encoded[1]):
+    if fastpath.try_collective and (encoded := extension.encode_value(value, keeps_grad)):
         return encoded  # type: ignore[no-any-return]
     pickler = _HeaderPickler(buffer_callback=_IS_IN_BAND)
     pickler.spans, pickler.held, pickler.keeps_grad = [], [], keeps_grad

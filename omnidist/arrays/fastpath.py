@@ -38,9 +38,6 @@ class TargetKind(IntEnum):
     SCATTERED = 7
 
 
-_OF_VALUES = TargetKind.VALUE, TargetKind.ROWS
-
-
 @dataclass(frozen=True)  # Without slots: under torch 2.4, dynamo takes a weak reference.
 class FastCollective(Generic[T]):
     """A collective that has both a fast path and a Python path.
@@ -74,21 +71,26 @@ class FastCollective(Generic[T]):
         C declines in the modes that need a guard. It also reads neither arrays nor iterators.
         """
         if try_collective and outcome is NotImplemented:
-            readable = given = target
-            if isinstance(target, TargetItem):
-                pass
-            elif self.kind <= TargetKind.STATE:
-                readable = target = read_argument(target_items, target)
-            elif self.kind in _OF_VALUES and not is_mapping(target):
-                readable = read_argument(read_value, target)[0]
-            if was_guarded or readable is not given:
+            readable = read_argument(self._convert, target)
+            if was_guarded or readable is not target:
                 outcome = try_collective(
                     self.name, self.kind, self.op, self.tag, readable, argument
                 )
+            if self.kind <= TargetKind.STATE:
+                target = readable  # The conversion may have used up a generator.
         if outcome is not None and outcome is not NotImplemented:
             return outcome  # type: ignore[no-any-return]
         with Call(self.name, tried_fast_path=outcome is None) as call:
             return self.python_path(call, target, self.op, argument)
+
+    def _convert(self, target: object) -> object:
+        """Return the target in a form that C can read: a list for an iterator, or a tensor."""
+        if isinstance(target, TargetItem):
+            return target
+        if self.kind <= TargetKind.STATE:
+            return target_items(target)
+        is_value = self.kind in (TargetKind.VALUE, TargetKind.ROWS) and not is_mapping(target)
+        return read_value(target)[0] if is_value else target
 
 
 def _load_fast_path() -> Callable[..., Any] | None:

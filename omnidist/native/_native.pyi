@@ -61,8 +61,8 @@ def describe_tensor(value: object, /) -> Any:
 def tensor_from_buffer(data: bytearray, metadata: bytes, /) -> Any:
     """Return a tensor over the data, or over a copy if the data is not aligned."""
 
-def encode_value(value: object, /) -> Any:
-    """Return the payload and the tensors' storages, or NotImplemented."""
+def encode_value(value: object, keeps_grad: bool, /) -> Any:
+    """Return the payload and the tensors' storages, or None if C cannot encode the value."""
 
 def decode_value(buffers: list[bytearray], /) -> Any: ...
 def read_state(target: object, /) -> Any:

@@ -12,6 +12,7 @@
 
 typedef struct {
     PyObject *spans, *held;
+    bool keeps_grad;
     size_t count, meta_bytes, pickle_bytes;
     PyObject *seen[MAX_OBJECTS]; /* owned references; a value that holds an object twice takes the Python path */
     char text[MAX_OBJECTS * sizeof(TensorMeta) + PICKLE_BYTES], pickle[PICKLE_BYTES];
@@ -45,6 +46,7 @@ static bool put_tensor(Writer *writer, PyObject *tensor) {
     Span span;
     if (!append_new(writer->held, describe_tensor(tensor, &meta, &span)) ||
         !append_new(writer->spans, span_to_pair(span))) return false;
+    if (writer->keeps_grad && !result_is(PyObject_GetAttr(tensor, NAME("requires_grad")), Py_False)) return false;
     memcpy(writer->text + writer->meta_bytes, &meta, meta_bytes(&meta));
     writer->meta_bytes += meta_bytes(&meta);
     return PUT(writer, NEXT_BUFFER);
@@ -93,18 +95,20 @@ static bool put_value(Writer *writer, PyObject *value) {
            (PyList_CheckExact(value) ? PUT(writer, "l") : PUT(writer, "t"));
 }
 
-static PyObject *py_encode_value(PyObject *Py_UNUSED(module), PyObject *value) {
+static PyObject *py_encode_value(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    if (count != 2) return value_error("see _native.pyi");
     Writer writer; /* no initialiser: that would clear all the text */
+    writer.keeps_grad = args[1] == Py_True;
     writer.count = writer.meta_bytes = writer.pickle_bytes = 0;
     writer.spans = PyList_New(0), writer.held = PyList_New(0);
     PyObject *answer;
-    if (writer.spans && writer.held && PUT(&writer, START) && put_value(&writer, value) && PUT(&writer, ".")) {
+    if (writer.spans && writer.held && PUT(&writer, START) && put_value(&writer, args[0]) && PUT(&writer, ".")) {
         memcpy(writer.text + writer.meta_bytes, writer.pickle, writer.pickle_bytes);
         PyObject *text = PyBytes_FromStringAndSize(writer.text, (Py_ssize_t)(writer.meta_bytes + writer.pickle_bytes));
         answer = text && !PyList_Insert(writer.spans, 0, text) ? PyTuple_Pack(2, writer.spans, writer.held) : NULL;
         Py_XDECREF(text);
     } else {
-        answer = not_implemented();
+        answer = succeeded(not_implemented()) ? Py_NewRef(Py_None) : NULL;
     }
     while (writer.count) Py_DecRef(writer.seen[--writer.count]);
     Py_XDECREF(writer.spans);
@@ -115,12 +119,10 @@ static PyObject *py_encode_value(PyObject *Py_UNUSED(module), PyObject *value) {
 static PyObject *unpickle(Span pickle, PyObject *buffers) {
     if (pickle.size == sizeof ONE_TENSOR - 1 && !memcmp(pickle.data, ONE_TENSOR, pickle.size))
         return Py_XNewRef(PyList_GetItem(buffers, 0));
-    static PyObject *keyword;
-    if (!keyword && !(keyword = PyUnicode_InternFromString("buffers"))) return NULL;
     PyObject *args = Py_BuildValue(
         "(N)", PyMemoryView_FromMemory(pickle.data, (Py_ssize_t)pickle.size, 0x100 /* PyBUF_READ */));
     PyObject *keywords = args ? PyDict_New() : NULL;
-    PyObject *value = keywords && !PyDict_SetItem(keywords, keyword, buffers)
+    PyObject *value = keywords && !PyDict_SetItem(keywords, NAME("buffers"), buffers)
         ? PyObject_Call(pickle_loads, args, keywords) : NULL;
     Py_XDECREF(keywords);
     Py_XDECREF(args);
@@ -144,7 +146,7 @@ static PyObject *py_decode_value(PyObject *Py_UNUSED(module), PyObject *given) {
 }
 
 PyMethodDef pickle_header_functions[] = {
-    {"encode_value", py_encode_value, METH_O, NULL},
+    {"encode_value", FASTCALL(py_encode_value)},
     {"decode_value", py_decode_value, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };
