@@ -66,6 +66,13 @@ def split_payload(framed: Any) -> Buffers:
     return buffers
 
 
+def first_and_rest(framed: memoryview) -> tuple[memoryview, memoryview]:
+    """Return views of a framed payload's first buffer, and of the bytes of all its other ones."""
+    count, length = struct.unpack_from("=QQ", framed)
+    data = framed[8 * (1 + count) :]
+    return data[:length], data[length:]
+
+
 def copy_payload(payload: Payload, target: Payload | None) -> Buffers:
     """Copy the payload's bytes to `target`; or if that is None, return them in new buffers."""
     if target is None and payload_length(payload) < _SHORT_BYTES:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from omnidist.transport.p2p.matcher import ACKS, CREDIT_TAG
 from omnidist.transport.p2p.zmq_sockets import SharedFrame, ZmqSockets, to_shared_frame
-from omnidist.transport.payload import Payload, join_payload, split_payload
+from omnidist.transport.payload import Payload, first_and_rest, join_payload, split_payload
 from omnidist.transport.spans import Spans
 
 # A frame's header: the sender; the frame's number; the latest frame that the sender has received
@@ -98,12 +98,8 @@ class ZmqLink:
         A version arrives as two memoryviews: `prefix`, and all the spans' bytes.
         """
         flat = join_payload([prefix, *spans], _HEADER.size)
-        # All readers share this frame, so it has the number 0, and its last three fields differ:
-        # a serial number, which reveals repeats, and where the prefix starts and ends.
-        start, serial = _HEADER.size + 8 * (2 + len(spans)), next(self._serials)
-        _HEADER.pack_into(
-            flat, 0, self._rank, 0, 0, 0, mailbox_id, serial, start, start + len(prefix)
-        )
+        # All readers share this frame, so it has the number 0. Its tag is a serial number instead.
+        _HEADER.pack_into(flat, 0, self._rank, 0, 0, 0, mailbox_id, next(self._serials), 0, 0)
         frame = to_shared_frame(flat)
         with self._lock:
             for reader in readers:
@@ -217,7 +213,7 @@ class ZmqLink:
         state = self._peer_state(src)
         if not number and tag > state.serials.get(mailbox_id, 0):  # new, from `send_latest`
             state.serials[mailbox_id] = tag
-            self._deliver_latest(mailbox_id, (frame[ack_tag:credit], frame[credit:]))
+            self._deliver_latest(mailbox_id, first_and_rest(frame[_HEADER.size :]))
         if number != state.arrived + 1:  # a repeat, or it follows a lost frame and will be resent
             return
         if len(frame) > _HEADER.size:
