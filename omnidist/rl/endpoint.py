@@ -41,7 +41,7 @@ class Endpoint:
 
     def _has_closed(self, rank: int | None) -> bool:
         """Return whether a CLOSED message has been taken in from that rank, or from any."""
-        return self._p2p.router.find(self._mailbox.id, rank, CLOSED, False) is not None
+        return self._p2p.router.find(self._mailbox.id, rank, CLOSED) is not None
 
     def _closed_ranks(self) -> set[int]:
         return set(

@@ -118,13 +118,10 @@ class Queue(Endpoint):
 
     def _sender_in_turn(self) -> int | None:
         """Return the first sender in turn that has an item here, or None."""
-        # Read the rings only up to that item. More would delay the acknowledgement that it awaits.
-        find, reads = self._p2p.router.find, True
-        for sender in self._turns:
-            if find(self._mailbox.id, sender, _ITEM, reads and sender != self._root):
-                return sender
-            reads &= sender == self._root
-        return None
+        router, mailbox_id = self._p2p.router, self._mailbox.id
+        # Take in items only until the next remote sender's. More would delay its acknowledgement.
+        router.probe(mailbox_id, next((r for r in self._turns if r != self._root), None), _ITEM)
+        return next((rank for rank in self._turns if router.find(mailbox_id, rank, _ITEM)), None)
 
     def _on_lost_senders(self, lost: LostPeers) -> bool | None:
         """Raise if a sender has failed. Return False if no more items can come, else None."""
@@ -132,7 +129,10 @@ class Queue(Endpoint):
             return False
         closed = self._closed_ranks()
         self._p2p.raise_for_failures("get", lost, closed)
-        return False if len({*closed, *lost}) == self._p2p.group.size - 1 else None
+        if len({*closed, *lost}) < self._p2p.group.size - 1:
+            return None
+        # An item may have come just before its sender's CLOSED message.
+        return None if self._p2p.router.find(self._mailbox.id, None, _ITEM) else False
 
     def _warn_of_silent_senders(self) -> None:
         """Name the open senders that have put nothing since the last call, while others have."""
@@ -143,9 +143,7 @@ class Queue(Endpoint):
         silent = (
             set(p2p.group.other_world_ranks) - active - self._closed_ranks() - self._named_senders
         )
-        silent = {
-            rank for rank in silent if not p2p.router.find(self._mailbox.id, rank, _ITEM, False)
-        }
+        silent = {rank for rank in silent if not p2p.router.find(self._mailbox.id, rank, _ITEM)}
         if silent and (silent := silent - p2p.lost_peers(None).keys()):
             self._named_senders |= silent
             text = (
@@ -189,12 +187,11 @@ def _get(p2p: P2PContext, arguments: tuple[Queue, Any]) -> Any:
     router, mailbox_id = p2p.router, self._mailbox.id
     request = Request(mailbox_id, self._sender_in_turn(), _ITEM)
     try:
-        if request.source >= 0 and not router.receive(request, 0):  # Another thread was quicker.
+        if not router.receive(request, 0):  # No item has come, or another thread has taken it.
             request = Request(mailbox_id, None, _ITEM)
-        found = p2p.receive("get", request, self._on_lost_senders, timeout, self._closed_ranks)
-        # An item may have come just before its sender's CLOSED message.
-        if not (found or router.receive(request, 0)):
-            return _EMPTY if found is None else _ENDED
+            found = p2p.receive("get", request, self._on_lost_senders, timeout, self._closed_ranks)
+            if not found:
+                return _EMPTY if found is None else _ENDED
         after = p2p.group_rank_of[request.source] + 1
         self._turns = p2p.group.ranks[after:] + p2p.group.ranks[:after]
         if request.source != self._root:

@@ -607,6 +607,19 @@ def test_bad_ranges_and_windows_are_refused():
         assert "freed" in error_of(MPI.Exception, method)
 
 
+@pytest.mark.parametrize("is_blocking", [True, False])
+def test_the_error_of_a_truncated_message_does_not_hold_the_buffer(any_pair, is_blocking):
+    def run():
+        WORLD.Send(b"too long", WORLD.rank)
+        buffer = bytearray(2)
+        with pytest.raises(MPI.Exception, match="truncated") as caught:
+            WORLD.Recv(buffer) if is_blocking else MPI.Request.Waitall([WORLD.Irecv(buffer)])
+        buffer.clear()  # raises BufferError while the buffer is exported
+        return caught.value.error_class
+
+    assert any_pair.run(run) == [MPI.ERR_TRUNCATE] * 2
+
+
 def test_the_object_given_to_recv_by_mistake_is_pointed_out():
     WORLD.send("text", 0)
     with pytest.warns(UserWarning, match="buf") as said:

@@ -60,7 +60,7 @@ def test_receives_and_envelopes_are_matched_as_in_mpi(names, program):
         done = {at: r for at, r in enumerate(requests) if r.is_done and not r.is_cancelled}
         assert {at: (r.source, r.tag, r.buffers[0][0]) for at, r in done.items()} == model.got
         oldest = model.waiting and (*model.waiting[0][:2], 1)
-        assert router.find(7, None, None, False) == (oldest or None)
+        assert router.find(7, None, None) == (oldest or None)
     router.open_ids.clear()
     router.drop_unread(7)
     router.deliver(1, 8, 0, 0, 0, [])

@@ -1,56 +1,20 @@
 """Exports the names of `mpi4py.MPI` that omnidist has. docs/mpi.md says how they differ."""
 
-# ruff: noqa: F401
+# ruff: noqa: F401, F403, F405
 
 import socket as _socket
 import time as _time
 
-from omnidist.compat.mpi import constants as _constants
+from omnidist.compat.mpi import handles as _handles
 from omnidist.compat.mpi import rc as _rc
 from omnidist.compat.mpi import session as _session
 from omnidist.compat.mpi.comm import COMM_NULL, COMM_SELF, COMM_WORLD, Comm, Intracomm
-from omnidist.compat.mpi.constants import (
-    ANY_SOURCE,
-    ANY_TAG,
-    APPNUM,
-    BSEND_OVERHEAD,
-    COMM_TYPE_SHARED,
-    CONGRUENT,
-    ERR_ARG,
-    ERR_COMM,
-    ERR_COUNT,
-    ERR_GROUP,
-    ERR_KEYVAL,
-    ERR_OP,
-    ERR_OTHER,
-    ERR_RANK,
-    ERR_REQUEST,
-    ERR_ROOT,
-    ERR_SIZE,
-    ERR_TAG,
-    ERR_TRUNCATE,
-    ERR_TYPE,
-    ERR_WIN,
-    IDENT,
-    IN_PLACE,
-    IO,
-    PROC_NULL,
-    SIMILAR,
-    SUCCESS,
-    TAG_UB,
-    THREAD_FUNNELED,
-    THREAD_MULTIPLE,
-    THREAD_SERIALIZED,
-    THREAD_SINGLE,
-    UNDEFINED,
-    UNEQUAL,
-    UNIVERSE_SIZE,
-    WTIME_IS_GLOBAL,
-)
-from omnidist.compat.mpi.constants import MPIError as Exception
+from omnidist.compat.mpi.constants import *
 from omnidist.compat.mpi.datatypes import DATATYPES as _DATATYPES
 from omnidist.compat.mpi.datatypes import Datatype
 from omnidist.compat.mpi.groups import GROUP_EMPTY, GROUP_NULL, Group
+from omnidist.compat.mpi.handles import IN_PLACE
+from omnidist.compat.mpi.handles import MPIError as Exception
 from omnidist.compat.mpi.operations import (
     BAND,
     BOR,
@@ -145,7 +109,7 @@ def Detach_buffer() -> object:
 
 def __getattr__(name: str) -> Datatype:
     """Raise for a missing name. The return type is for mypy, which cannot see the datatypes."""
-    _constants.raise_unsupported("MPI", name)
+    _handles.raise_unsupported("MPI", name)
 
 
 _rc.read_environment()

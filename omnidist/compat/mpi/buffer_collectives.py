@@ -8,21 +8,9 @@ import numpy as np
 
 from omnidist.calls.call import Call
 from omnidist.compat.mpi.buffers import ACCUMULATORS, Buffer, is_in_place
-from omnidist.compat.mpi.constants import ERR_OP, MPIError
-from omnidist.compat.mpi.context import (
-    ALL,
-    BROADCAST,
-    GATHER,
-    PATTERN,
-    REDUCE,
-    REDUCE_SCATTER,
-    SCAN,
-    SCATTER,
-    VECTOR,
-    CollectiveSpec,
-    Context,
-    collective,
-)
+from omnidist.compat.mpi.constants import ERR_OP
+from omnidist.compat.mpi.context import CollectiveSpec, Context, Kind, collective
+from omnidist.compat.mpi.handles import MPIError
 from omnidist.compat.mpi.operations import Array, ArrayFunction, Op, array_function, name_of
 from omnidist.errors import MismatchError, short_path
 from omnidist.transport.collective import base
@@ -31,7 +19,7 @@ from omnidist.transport.spans import array_at, span_of
 
 
 def on_buffers(name: str, kind: int) -> CollectiveSpec:
-    return collective(name, kind, _reduce if kind & PATTERN >= REDUCE else _transfer)
+    return collective(name, kind, _reduce if kind % Kind.ALL >= Kind.REDUCE else _transfer)
 
 
 # Both paths check the arguments outside the `Call`: as in MPI, a rank may retry a refused call.
@@ -47,8 +35,8 @@ def _transfer(
     tried: bool,
 ) -> None:
     """Run any collective that only moves bytes, as one all-to-all-v."""
-    rank, size, pattern = context.rank, context.size, spec.kind & PATTERN
-    roots = range(size) if spec.kind & ALL else [root]
+    rank, size, pattern = context.rank, context.size, spec.pattern
+    roots = [root] if spec.has_root else range(size)
     held: list[Buffer] = []  # keeps the memory behind the spans alive
 
     def for_roots(payload: Payload) -> list[Payload]:
@@ -59,23 +47,23 @@ def _transfer(
         return [buffer.span()]
 
     def blocks(given: Any, writable: bool) -> list[Payload]:
-        held.append(buffer := Buffer(given, writable, bool(spec.kind & VECTOR)))
-        split = buffer.vector_blocks if spec.kind & VECTOR else buffer.equal_blocks
+        held.append(buffer := Buffer(given, writable, bool(spec.kind & Kind.VECTOR)))
+        split = buffer.vector_blocks if spec.kind & Kind.VECTOR else buffer.equal_blocks
         return [[span] for span in split(size)]
 
     sent = received = for_roots([])
-    if pattern == BROADCAST:
+    if pattern == Kind.BROADCAST:
         received = for_roots(whole(recvbuf, rank != root))
         sent = [received[root]] * size if rank == root else sent
-    elif pattern == GATHER:
+    elif pattern == Kind.GATHER:
         received = blocks(recvbuf, True) if rank in roots else received
         in_place = rank in roots and is_in_place(sendbuf)
         sent = for_roots(received[rank] if in_place else whole(sendbuf, False))
-    elif spec.kind & ~VECTOR == SCATTER:
+    elif pattern == Kind.SCATTER and spec.has_root:
         sent = blocks(sendbuf, False) if rank == root else sent
         in_place = rank == root and is_in_place(recvbuf)
         received = for_roots(sent[root] if in_place else whole(recvbuf, True))
-    elif pattern == SCATTER:
+    elif pattern == Kind.SCATTER:
         received = blocks(recvbuf, True)
         sent = received if is_in_place(sendbuf) else blocks(sendbuf, False)
     sent = _copy_if_overwritten(sent, received, rank)
@@ -127,9 +115,9 @@ def _reduce(
     """Run a reduction, a scan or a reduce-scatter. For the last, `recvbuf` comes with counts."""
     if not isinstance(op, Op):
         raise TypeError(f"op must be one of MPI's operations, such as MPI.SUM, not {op!r}")
-    rank, size, pattern = context.rank, context.size, spec.kind & PATTERN
-    recvbuf, counts = recvbuf if pattern == REDUCE_SCATTER else (recvbuf, None)
-    target = Buffer(recvbuf, True) if spec.kind & ALL or rank == root else None
+    rank, size, pattern = context.rank, context.size, spec.pattern
+    recvbuf, counts = recvbuf if pattern == Kind.REDUCE_SCATTER else (recvbuf, None)
+    target = Buffer(recvbuf, True) if not spec.has_root or rank == root else None
     source = target if target and is_in_place(sendbuf) else Buffer(sendbuf, False)
     if source.is_opaque and not op._function:
         raise MPIError(ERR_OP, "MPI cannot reduce bfloat16 or float8. Convert it with float().")
@@ -137,13 +125,13 @@ def _reduce(
     results = (target or source).as_array()
     options = f"{values.size} {values.dtype}, {name_of(op)}"
 
-    # Each rank's result combines one part of the values of the first few ranks.
-    parts, few = [values] * size, [size * (peer == root) for peer in range(size)]
-    if pattern == SCAN:
-        few = [peer + (spec.name == "Scan") for peer in range(size)]
-    elif pattern == REDUCE_SCATTER:
+    # Rank r's result combines `parts[r]` of the first `contributors[r]` ranks.
+    parts, contributors = [values] * size, [size * (peer == root) for peer in range(size)]
+    if pattern in (Kind.SCAN, Kind.EXSCAN):
+        contributors = [peer + (pattern == Kind.SCAN) for peer in range(size)]
+    elif pattern == Kind.REDUCE_SCATTER:
         counts = _scatter_counts(context, spec, counts, values.size, results.size, source is target)
-        parts, few = np.split(values, np.cumsum(counts[:-1], dtype=int)), [size] * size
+        parts, contributors = np.split(values, np.cumsum(counts[:-1], dtype=int)), [size] * size
         results = results[: counts[rank]] if source is target else results
         options += f", recvcounts={counts}"
     if (parts[rank].dtype, parts[rank].size) != (results.dtype, results.size):
@@ -158,20 +146,16 @@ def _reduce(
         call.barrier()  # Nothing is written unless the ranks agree.
         call.length, transport = values.nbytes, call.group.transport
         accumulator, spans = ACCUMULATORS.get(values.dtype.str[1:]), [span_of(results)]
-        if pattern == REDUCE and accumulator is not None and op._code >= 0:
+        if pattern == Kind.REDUCE and accumulator is not None and op._code >= 0:
             if target:
                 results[:] = parts[rank]
-            arguments = (
-                accumulator,
-                base.Op(op._code),
-                1.0,
-                base.EVERYONE if spec.kind & ALL else root,
-            )
-            call.exchange(transport.reduce, call.signature(), spans, *arguments)
+            code, receiver = base.Op(op._code), root if spec.has_root else base.EVERYONE
+            signature = call.signature()
+            call.exchange(transport.reduce, signature, spans, accumulator, code, 1.0, receiver)
             return
         with call.abandon_on_error():
-            _combine_parts(call, parts, few, results, combine, in_pieces=not op._function)
-        if spec.kind == REDUCE | ALL:
+            _combine_parts(call, parts, contributors, results, combine, in_pieces=not op._function)
+        if spec.kind == Kind.REDUCE | Kind.ALL:
             call.exchange(transport.broadcast, call.signature(), spans, root)
 
 
@@ -179,7 +163,7 @@ def _scatter_counts(
     context: Context, spec: CollectiveSpec, given: Any, total: int, own: int, in_place: bool
 ) -> list[int]:
     """Return how many elements each rank gets from a reduce-scatter of `total` elements."""
-    if not spec.kind & VECTOR:
+    if not spec.kind & Kind.VECTOR:
         given = [total // context.size] * context.size
     elif given is None and in_place:
         raise ValueError("with IN_PLACE, Reduce_scatter needs recvcounts")
@@ -195,18 +179,19 @@ def _scatter_counts(
 def _combine_parts(
     call: Call,
     parts: list[Array],
-    few: list[int],
+    contributors: list[int],
     results: Array,
     combine: ArrayFunction,
     in_pieces: bool,
 ) -> None:
-    """Send `parts[r]` to each rank r, which combines those of the first `few[r]` ranks in order."""
+    """Send `parts[r]` to each rank r, which combines those of its contributors in rank order."""
     longest = max(1, *map(len, parts))
     step = base.PIECE_BYTES // (results.itemsize * call.size) if in_pieces else longest
     for start in range(0, longest, step):
         pieces = {id(part): [span_of(part[start : start + step])] for part in parts}
         sent = [
-            pieces[id(part)] if call.rank < n else [] for part, n in zip(parts, few, strict=True)
+            pieces[id(part)] if call.rank < n else []
+            for part, n in zip(parts, contributors, strict=True)
         ]
         rows = [np.frombuffer(each[0], results.dtype) for each in call.alltoallv(sent) if each]
         if rows and rows[0].size:

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from omnidist.compat.mpi.constants import ERR_COUNT, IN_PLACE, MPIError
+from omnidist.compat.mpi.constants import ERR_COUNT
 from omnidist.compat.mpi.datatypes import BY_CODE, BYTE, DATATYPES, Datatype, as_datatype
+from omnidist.compat.mpi.handles import IN_PLACE, MPIError
 from omnidist.compat.mpi.memory import OPAQUE, find_memory
 from omnidist.compat.mpi.operations import MAX, MIN, PROD, SUM, Array
 from omnidist.native import extension

@@ -2,42 +2,16 @@
 
 import operator
 import warnings
+from sys import modules
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
+from omnidist.compat.mpi import constants, p2p
 from omnidist.compat.mpi.buffer_collectives import on_buffers
-from omnidist.compat.mpi.constants import (
-    ANY_SOURCE,
-    ANY_TAG,
-    APPNUM,
-    COMM_TYPE_SHARED,
-    CONGRUENT,
-    ERR_ARG,
-    ERR_COMM,
-    ERR_GROUP,
-    ERR_KEYVAL,
-    IDENT,
-    IO,
-    TAG_UB,
-    UNDEFINED,
-    UNIVERSE_SIZE,
-    WTIME_IS_GLOBAL,
-    Handle,
-    MPIError,
-    lacks,
-)
-from omnidist.compat.mpi.context import (
-    ALL,
-    BARRIER,
-    BROADCAST,
-    GATHER,
-    REDUCE,
-    REDUCE_SCATTER,
-    SCAN,
-    SCATTER,
-    VECTOR,
-)
+from omnidist.compat.mpi.constants import ANY_SOURCE, ANY_TAG, ERR_ARG, ERR_COMM, UNDEFINED
+from omnidist.compat.mpi.context import Kind
 from omnidist.compat.mpi.groups import Group, group_of
+from omnidist.compat.mpi.handles import Handle, MPIError, lacks
 from omnidist.compat.mpi.object_collectives import (
     on_objects,
     reduce_objects,
@@ -45,15 +19,7 @@ from omnidist.compat.mpi.object_collectives import (
     scan_objects,
 )
 from omnidist.compat.mpi.operations import SUM
-from omnidist.compat.mpi.p2p import (
-    BUFFERED,
-    MAX_TAG,
-    OBJECT,
-    STANDARD,
-    SYNCHRONOUS,
-    MessageContext,
-    new_context,
-)
+from omnidist.compat.mpi.p2p import BUFFERED, OBJECT, STANDARD, SYNCHRONOUS, MessageContext
 from omnidist.compat.mpi.requests import Request, request_for
 from omnidist.compat.mpi.session import check_current, check_not_a_child, join, world_rank_and_size
 from omnidist.compat.mpi.status import Status
@@ -63,32 +29,39 @@ from omnidist.launcher import rank_hooks
 from omnidist.runtime.group import Subgroup
 from omnidist.runtime.process import process
 
-_BARRIER = on_buffers("Barrier", BARRIER | ALL)
-_BCAST = on_buffers("Bcast", BROADCAST)
-_GATHER = on_buffers("Gather", GATHER)
-_GATHERV = on_buffers("Gatherv", GATHER | VECTOR)
-_ALLGATHER = on_buffers("Allgather", GATHER | ALL)
-_ALLGATHERV = on_buffers("Allgatherv", GATHER | ALL | VECTOR)
-_SCATTER = on_buffers("Scatter", SCATTER)
-_SCATTERV = on_buffers("Scatterv", SCATTER | VECTOR)
-_ALLTOALL = on_buffers("Alltoall", SCATTER | ALL)
-_ALLTOALLV = on_buffers("Alltoallv", SCATTER | ALL | VECTOR)
-_REDUCE = on_buffers("Reduce", REDUCE)
-_ALLREDUCE = on_buffers("Allreduce", REDUCE | ALL)
-_SCAN, _EXSCAN = on_buffers("Scan", SCAN | ALL), on_buffers("Exscan", SCAN | ALL)
-_REDUCE_SCATTER = on_buffers("Reduce_scatter", REDUCE_SCATTER | ALL | VECTOR)
-_REDUCE_SCATTER_BLOCK = on_buffers("Reduce_scatter_block", REDUCE_SCATTER | ALL)
-_BCAST_OBJECTS = on_objects("bcast", BROADCAST)
-_GATHER_OBJECTS = on_objects("gather", GATHER)
-_ALLGATHER_OBJECTS = on_objects("allgather", GATHER | ALL)
-_SCATTER_OBJECTS = on_objects("scatter", SCATTER)
-_ALLTOALL_OBJECTS = on_objects("alltoall", SCATTER | ALL)
+_BARRIER = on_buffers("Barrier", Kind.BARRIER | Kind.ALL)
+_BCAST = on_buffers("Bcast", Kind.BROADCAST)
+_GATHER = on_buffers("Gather", Kind.GATHER)
+_GATHERV = on_buffers("Gatherv", Kind.GATHER | Kind.VECTOR)
+_ALLGATHER = on_buffers("Allgather", Kind.GATHER | Kind.ALL)
+_ALLGATHERV = on_buffers("Allgatherv", Kind.GATHER | Kind.ALL | Kind.VECTOR)
+_SCATTER = on_buffers("Scatter", Kind.SCATTER)
+_SCATTERV = on_buffers("Scatterv", Kind.SCATTER | Kind.VECTOR)
+_ALLTOALL = on_buffers("Alltoall", Kind.SCATTER | Kind.ALL)
+_ALLTOALLV = on_buffers("Alltoallv", Kind.SCATTER | Kind.ALL | Kind.VECTOR)
+_REDUCE = on_buffers("Reduce", Kind.REDUCE)
+_ALLREDUCE = on_buffers("Allreduce", Kind.REDUCE | Kind.ALL)
+_SCAN = on_buffers("Scan", Kind.SCAN | Kind.ALL)
+_EXSCAN = on_buffers("Exscan", Kind.EXSCAN | Kind.ALL)
+_REDUCE_SCATTER = on_buffers("Reduce_scatter", Kind.REDUCE_SCATTER | Kind.ALL | Kind.VECTOR)
+_REDUCE_SCATTER_BLOCK = on_buffers("Reduce_scatter_block", Kind.REDUCE_SCATTER | Kind.ALL)
+_BCAST_OBJECTS = on_objects("bcast", Kind.BROADCAST)
+_GATHER_OBJECTS = on_objects("gather", Kind.GATHER)
+_ALLGATHER_OBJECTS = on_objects("allgather", Kind.GATHER | Kind.ALL)
+_SCATTER_OBJECTS = on_objects("scatter", Kind.SCATTER)
+_ALLTOALL_OBJECTS = on_objects("alltoall", Kind.SCATTER | Kind.ALL)
 
 _PREDEFINED = "COMM_WORLD", "COMM_SELF"
 # For a communicator that is null, freed or not yet used. Its `world` equals no process's world.
 _NO_CONTEXT: Any = SimpleNamespace(session=SimpleNamespace(world=object()))
 
-_ATTRIBUTES = {TAG_UB: MAX_TAG, IO: ANY_SOURCE, WTIME_IS_GLOBAL: 0, UNIVERSE_SIZE: None, APPNUM: 0}
+_ATTRIBUTES = {
+    constants.TAG_UB: p2p.MAX_TAG,
+    constants.IO: ANY_SOURCE,
+    constants.WTIME_IS_GLOBAL: 0,
+    constants.UNIVERSE_SIZE: None,
+    constants.APPNUM: 0,
+}
 _COLLECTIVES = """Allgather Allgatherv Allreduce Alltoall Alltoallv Alltoallw Barrier Bcast
     Exscan Gather Gatherv Reduce Reduce_scatter Reduce_scatter_block Scan Scatter Scatterv"""
 _LACKING = """Accept Ack_failed Agree Alltoallw Attach_buffer Bsend_init Call_errhandler Cart_map
@@ -145,12 +118,14 @@ class Comm(Handle):
 
     def Get_attr(self, keyval: int) -> int | None:
         if keyval not in _ATTRIBUTES:
-            raise MPIError(ERR_KEYVAL, f"{keyval} is no predefined attribute, such as MPI.TAG_UB")
+            raise MPIError(
+                constants.ERR_KEYVAL, f"{keyval} is no predefined attribute, such as MPI.TAG_UB"
+            )
         return _ATTRIBUTES[keyval]
 
     def Compare(self, comm: "Comm") -> int:
         order: int = self.group.Compare(comm.group)
-        return CONGRUENT if order == IDENT and self != comm else order
+        return constants.CONGRUENT if order == constants.IDENT and self != comm else order
 
     # ---- Collectives on objects ----
 
@@ -170,108 +145,112 @@ class Comm(Handle):
         return run_on_objects(_context_of(self), _ALLTOALL_OBJECTS, sendobj, 0)
 
     def reduce(self, sendobj: Any, op: Any = SUM, root: int = 0) -> Any:
-        return reduce_objects(_context_of(self), "reduce", sendobj, op, root)
+        return reduce_objects(_context_of(self), False, sendobj, op, root)
 
     def allreduce(self, sendobj: Any, op: Any = SUM) -> Any:
-        return reduce_objects(_context_of(self), "allreduce", sendobj, op, 0)
+        return reduce_objects(_context_of(self), True, sendobj, op, 0)
 
     def scan(self, sendobj: Any, op: Any = SUM) -> Any:
-        return scan_objects(_context_of(self), "scan", sendobj, op)
+        return scan_objects(_context_of(self), "scan", Kind.SCAN, sendobj, op)
 
     def exscan(self, sendobj: Any, op: Any = SUM) -> Any:
-        return scan_objects(_context_of(self), "exscan", sendobj, op)
+        return scan_objects(_context_of(self), "exscan", Kind.EXSCAN, sendobj, op)
 
     # ---- Collectives on buffers, which write into `buf` or `recvbuf` ----
 
     def Barrier(self) -> None:
-        _callee(self).run(_BARRIER, None, None, 0, None)
+        _eager_context(self).run(_BARRIER, None, None, 0, None)
 
     barrier = Barrier
 
     def Bcast(self, buf: Any, root: int = 0) -> None:
-        _callee(self).run(_BCAST, None, buf, root, None)
+        _eager_context(self).run(_BCAST, None, buf, root, None)
 
     def Gather(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
-        _callee(self).run(_GATHER, sendbuf, recvbuf, root, None)
+        _eager_context(self).run(_GATHER, sendbuf, recvbuf, root, None)
 
     def Gatherv(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
-        _callee(self).run(_GATHERV, sendbuf, recvbuf, root, None)
+        _eager_context(self).run(_GATHERV, sendbuf, recvbuf, root, None)
 
     def Allgather(self, sendbuf: Any, recvbuf: Any) -> None:
-        _callee(self).run(_ALLGATHER, sendbuf, recvbuf, 0, None)
+        _eager_context(self).run(_ALLGATHER, sendbuf, recvbuf, 0, None)
 
     def Allgatherv(self, sendbuf: Any, recvbuf: Any) -> None:
-        _callee(self).run(_ALLGATHERV, sendbuf, recvbuf, 0, None)
+        _eager_context(self).run(_ALLGATHERV, sendbuf, recvbuf, 0, None)
 
     def Scatter(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
-        _callee(self).run(_SCATTER, sendbuf, recvbuf, root, None)
+        _eager_context(self).run(_SCATTER, sendbuf, recvbuf, root, None)
 
     def Scatterv(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
-        _callee(self).run(_SCATTERV, sendbuf, recvbuf, root, None)
+        _eager_context(self).run(_SCATTERV, sendbuf, recvbuf, root, None)
 
     def Alltoall(self, sendbuf: Any, recvbuf: Any) -> None:
-        _callee(self).run(_ALLTOALL, sendbuf, recvbuf, 0, None)
+        _eager_context(self).run(_ALLTOALL, sendbuf, recvbuf, 0, None)
 
     def Alltoallv(self, sendbuf: Any, recvbuf: Any) -> None:
-        _callee(self).run(_ALLTOALLV, sendbuf, recvbuf, 0, None)
+        _eager_context(self).run(_ALLTOALLV, sendbuf, recvbuf, 0, None)
 
     def Reduce(self, sendbuf: Any, recvbuf: Any, op: Any = SUM, root: int = 0) -> None:
-        _callee(self).run(_REDUCE, sendbuf, recvbuf, root, op)
+        _eager_context(self).run(_REDUCE, sendbuf, recvbuf, root, op)
 
     def Allreduce(self, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> None:
-        _callee(self).run(_ALLREDUCE, sendbuf, recvbuf, 0, op)
+        _eager_context(self).run(_ALLREDUCE, sendbuf, recvbuf, 0, op)
 
     def Scan(self, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> None:
-        _callee(self).run(_SCAN, sendbuf, recvbuf, 0, op)
+        _eager_context(self).run(_SCAN, sendbuf, recvbuf, 0, op)
 
     def Exscan(self, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> None:
-        _callee(self).run(_EXSCAN, sendbuf, recvbuf, 0, op)
+        _eager_context(self).run(_EXSCAN, sendbuf, recvbuf, 0, op)
 
     def Reduce_scatter(
         self, sendbuf: Any, recvbuf: Any, recvcounts: Any = None, op: Any = SUM
     ) -> None:
-        _callee(self).run(_REDUCE_SCATTER, sendbuf, (recvbuf, recvcounts), 0, op)
+        _eager_context(self).run(_REDUCE_SCATTER, sendbuf, (recvbuf, recvcounts), 0, op)
 
     def Reduce_scatter_block(self, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> None:
-        _callee(self).run(_REDUCE_SCATTER_BLOCK, sendbuf, (recvbuf, None), 0, op)
+        _eager_context(self).run(_REDUCE_SCATTER_BLOCK, sendbuf, (recvbuf, None), 0, op)
 
     # ---- Messages ----
 
     def send(self, obj: Any, dest: int, tag: int = 0) -> None:
-        _callee(self).send("send", obj, False, dest, tag, STANDARD)
+        _eager_context(self).send("send", obj, False, dest, tag, STANDARD)
 
     def Send(self, buf: Any, dest: int, tag: int = 0) -> None:
-        _callee(self).send("Send", buf, True, dest, tag, STANDARD)
+        _eager_context(self).send("Send", buf, True, dest, tag, STANDARD)
 
     def isend(self, obj: Any, dest: int, tag: int = 0) -> Request:
-        return request_for(_callee(self).send(None, obj, False, dest, tag, STANDARD))
+        return request_for(_eager_context(self).send(None, obj, False, dest, tag, STANDARD))
 
     def Isend(self, buf: Any, dest: int, tag: int = 0) -> Request:
-        return request_for(_callee(self).send(None, buf, True, dest, tag, STANDARD))
+        return request_for(_eager_context(self).send(None, buf, True, dest, tag, STANDARD))
 
     def ssend(self, obj: Any, dest: int, tag: int = 0) -> None:
-        _callee(self).send("ssend", obj, False, dest, tag, SYNCHRONOUS)
+        _eager_context(self).send("ssend", obj, False, dest, tag, SYNCHRONOUS)
 
     def Ssend(self, buf: Any, dest: int, tag: int = 0) -> None:
-        _callee(self).send("Ssend", buf, True, dest, tag, SYNCHRONOUS)
+        _eager_context(self).send("Ssend", buf, True, dest, tag, SYNCHRONOUS)
 
     def issend(self, obj: Any, dest: int, tag: int = 0) -> Request:
-        return request_for(_callee(self).send(None, obj, False, dest, tag, SYNCHRONOUS), False)
+        return request_for(
+            _eager_context(self).send(None, obj, False, dest, tag, SYNCHRONOUS), False
+        )
 
     def Issend(self, buf: Any, dest: int, tag: int = 0) -> Request:
-        return request_for(_callee(self).send(None, buf, True, dest, tag, SYNCHRONOUS), False)
+        return request_for(
+            _eager_context(self).send(None, buf, True, dest, tag, SYNCHRONOUS), False
+        )
 
     def bsend(self, obj: Any, dest: int, tag: int = 0) -> None:
-        _callee(self).send("bsend", obj, False, dest, tag, BUFFERED)
+        _eager_context(self).send("bsend", obj, False, dest, tag, BUFFERED)
 
     def Bsend(self, buf: Any, dest: int, tag: int = 0) -> None:
-        _callee(self).send("Bsend", buf, True, dest, tag, BUFFERED)
+        _eager_context(self).send("Bsend", buf, True, dest, tag, BUFFERED)
 
     def ibsend(self, obj: Any, dest: int, tag: int = 0) -> Request:
-        return request_for(_callee(self).send(None, obj, False, dest, tag, BUFFERED))
+        return request_for(_eager_context(self).send(None, obj, False, dest, tag, BUFFERED))
 
     def Ibsend(self, buf: Any, dest: int, tag: int = 0) -> Request:
-        return request_for(_callee(self).send(None, buf, True, dest, tag, BUFFERED))
+        return request_for(_eager_context(self).send(None, buf, True, dest, tag, BUFFERED))
 
     Rsend, Irsend = Send, Isend  # A receive that is posted beforehand makes no difference.
 
@@ -284,19 +263,19 @@ class Comm(Handle):
     ) -> Any:
         if buf is not None:  # A script that calls recv(1) may think that 1 is the source.
             warnings.warn("recv's first argument, buf, is deprecated and unused", stacklevel=2)
-        return _callee(self).receive("recv", OBJECT, source, tag, status)
+        return _eager_context(self).receive("recv", OBJECT, source, tag, status)
 
     def Recv(
         self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> None:
-        _callee(self).receive("Recv", buf, source, tag, status)
+        _eager_context(self).receive("Recv", buf, source, tag, status)
 
     def irecv(self, buf: Any = None, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
         """Start to receive an object of any size. `buf` is not needed."""
-        return request_for(_callee(self).receive(None, OBJECT, source, tag, None))
+        return request_for(_eager_context(self).receive(None, OBJECT, source, tag, None))
 
     def Irecv(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
-        return request_for(_callee(self).receive(None, buf, source, tag, None))
+        return request_for(_eager_context(self).receive(None, buf, source, tag, None))
 
     def sendrecv(
         self,
@@ -309,7 +288,7 @@ class Comm(Handle):
         status: Status | None = None,
     ) -> Any:
         sent = sendobj, False, dest, sendtag
-        return _callee(self).sendrecv("sendrecv", sent, OBJECT, source, recvtag, status)
+        return _eager_context(self).sendrecv("sendrecv", sent, OBJECT, source, recvtag, status)
 
     def Sendrecv(
         self,
@@ -322,7 +301,7 @@ class Comm(Handle):
         status: Status | None = None,
     ) -> None:
         sent = sendbuf, True, dest, sendtag
-        _callee(self).sendrecv("Sendrecv", sent, recvbuf, source, recvtag, status)
+        _eager_context(self).sendrecv("Sendrecv", sent, recvbuf, source, recvtag, status)
 
     def Sendrecv_replace(
         self,
@@ -338,12 +317,12 @@ class Comm(Handle):
     def Probe(
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> bool:
-        return _callee(self).probe("Probe", source, tag, status)
+        return _eager_context(self).probe("Probe", source, tag, status)
 
     def Iprobe(
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> bool:
-        return _callee(self).probe(None, source, tag, status)
+        return _eager_context(self).probe(None, source, tag, status)
 
     probe, iprobe = Probe, Iprobe
 
@@ -355,7 +334,7 @@ class Comm(Handle):
         return self._split("Split", color, key)
 
     def Split_type(self, split_type: int, key: int = 0, info: object = None) -> "Comm":
-        if split_type not in (COMM_TYPE_SHARED, UNDEFINED):
+        if split_type not in (constants.COMM_TYPE_SHARED, UNDEFINED):
             raise MPIError(ERR_ARG, f"split_type must be MPI.COMM_TYPE_SHARED, not {split_type}")
         session = _context_of(self).session
         peers = session.world.peers
@@ -411,7 +390,7 @@ class Comm(Handle):
     def _split(self, call: str, color: object, key: int) -> "Comm":
         context = _context_of(self)
         group, own = context.group, (color, operator.index(key))
-        colors_and_keys = run_on_objects(context, on_objects(call, GATHER | ALL), own, 0)
+        colors_and_keys = run_on_objects(context, on_objects(call, Kind.GATHER | Kind.ALL), own, 0)
         if color == UNDEFINED:
             return self._new_comm(_NO_CONTEXT)
         members = sorted((k, member) for member, (c, k) in enumerate(colors_and_keys) if c == color)
@@ -427,7 +406,9 @@ class Comm(Handle):
         if not isinstance(group, Group):
             raise TypeError(f"group must be from Get_group(), not {group!r}")
         if not _context_of(self).group_rank_of.keys() >= set(group._world_ranks):
-            raise MPIError(ERR_GROUP, "the group has ranks that are not in this communicator")
+            raise MPIError(
+                constants.ERR_GROUP, "the group has ranks that are not in this communicator"
+            )
         return group._world_ranks
 
     def _rank_and_size(self) -> tuple[int, int]:
@@ -457,10 +438,11 @@ class Intracomm(Comm):
     """The only kind of communicator that the shim has."""
 
 
-def _callee(comm: Comm) -> MessageContext:
-    """Return `comm`'s context, for one call of a method that may be in C."""
+def _eager_context(comm: Comm) -> MessageContext:
+    """Return `comm`'s context, in a form whose next call `torch.compile` does not trace."""
     context = comm._context
-    if context.session.world is process.world and not is_dynamo_compiling():
+    is_current = context.session.world is process.world
+    if is_current and ("torch._dynamo" not in modules or not is_dynamo_compiling()):
         return context
     return Uncompiled(_context_of(comm))  # type: ignore[return-value]
 
@@ -474,7 +456,7 @@ def _context_of(comm: Comm) -> MessageContext:
         if context.session is not (session := join()):
             if comm._constant == "COMM_WORLD":
                 check_not_a_child(session)
-            comm._context = new_context(session, *session.predefined[comm._constant])
+            comm._context = p2p.new_context(session, *session.predefined[comm._constant])
     elif context is _NO_CONTEXT:
         raise MPIError(ERR_COMM, "the communicator is COMM_NULL, or has been freed")
     else:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from omnidist.calls.call import Call
 from omnidist.calls.signature import signature_of
-from omnidist.compat.mpi.constants import ERR_OTHER, ERR_RANK, ERR_ROOT, MPIError
+from omnidist.compat.mpi.constants import ERR_OTHER, ERR_RANK, ERR_ROOT
+from omnidist.compat.mpi.handles import MPIError
 from omnidist.compat.mpi.session import Session
 from omnidist.compat.mpi.torch_modes import run_eagerly
 from omnidist.errors import name_ranks
@@ -21,10 +22,13 @@ from omnidist.transport.p2p.router import Mailbox
 
 C = TypeVar("C", bound="Context")
 
-# The kinds of collective, numbered as in native/bind/mpi.c, and their flags. With ALL, every rank
-# is a root. C declines the last two kinds.
-BARRIER, BROADCAST, GATHER, SCATTER, REDUCE, SCAN, REDUCE_SCATTER = range(7)
-PATTERN, ALL, VECTOR, OBJECTS = 7, 8, 16, 32
+
+class Kind:
+    """Numbers the collectives as native/bind/mpi.c does. A kind is a pattern, plus any flags."""
+
+    BARRIER, BROADCAST, GATHER, SCATTER, REDUCE = range(5)
+    SCAN, EXSCAN, REDUCE_SCATTER = range(5, 8)  # C declines these on buffers.
+    ALL, VECTOR, OBJECTS = 8, 16, 32  # With ALL, every rank is a root.
 
 
 class CollectiveSpec(NamedTuple):
@@ -35,11 +39,16 @@ class CollectiveSpec(NamedTuple):
     signature: int
     python_path: Callable[..., Any]  # runs the calls that C declines
     options: str  # what else the ranks must agree on
+    pattern: int  # `kind` without its flags
+    has_root: bool
 
 
 @functools.lru_cache(maxsize=1024)
 def collective(name: str, kind: int, path: Callable[..., Any], options: str = "") -> CollectiveSpec:
-    return CollectiveSpec(name, kind, signature_of("MPI", name, kind, options), path, options)
+    signature = signature_of("MPI", name, kind, options)
+    return CollectiveSpec(
+        name, kind, signature, path, options, kind % Kind.ALL, not kind & Kind.ALL
+    )
 
 
 class Context:
@@ -77,7 +86,7 @@ class Context:
     def python_call(self, spec: CollectiveSpec, root: int, tried: bool, options: str = "") -> Call:
         """Return the frame for a collective's Python path."""
         call = Call(spec.name, tried, self.group)
-        has_root = not spec.kind & ALL and spec.name != "allreduce"  # That one takes no root.
+        has_root = spec.has_root and spec.name != "allreduce"  # Its root is not the user's choice.
         call.options = ", ".join(filter(None, [options or spec.options, f"root={root}" * has_root]))
         return call
 

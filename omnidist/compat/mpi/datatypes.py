@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from omnidist.compat.mpi.constants import ExplainingHandle
+from omnidist.compat.mpi.handles import ExplainingHandle
 
 
 class Datatype(ExplainingHandle):

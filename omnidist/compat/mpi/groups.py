@@ -4,18 +4,9 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from omnidist.compat.mpi.constants import (
-    ERR_ARG,
-    ERR_GROUP,
-    ERR_RANK,
-    IDENT,
-    PROC_NULL,
-    SIMILAR,
-    UNDEFINED,
-    UNEQUAL,
-    ExplainingHandle,
-    MPIError,
-)
+from omnidist.compat.mpi import constants
+from omnidist.compat.mpi.constants import ERR_ARG, ERR_GROUP, ERR_RANK, PROC_NULL, UNDEFINED
+from omnidist.compat.mpi.handles import ExplainingHandle, MPIError
 from omnidist.compat.mpi.session import world_rank_and_size
 
 Ranges = Sequence[tuple[int, int, int]]  # each is a first rank, a last rank and a stride
@@ -58,7 +49,13 @@ class Group(ExplainingHandle):
 
     def Compare(self, group: "Group") -> int:
         own, other = self._world_ranks, group._world_ranks
-        return IDENT if own == other else SIMILAR if set(own) == set(other) else UNEQUAL
+        return (
+            constants.IDENT
+            if own == other
+            else constants.SIMILAR
+            if set(own) == set(other)
+            else constants.UNEQUAL
+        )
 
     def Dup(self) -> "Group":
         return group_of(self._world_ranks, self._own)

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from omnidist.compat.mpi.constants import ERR_OP, ExplainingHandle, MPIError
+from omnidist.compat.mpi.constants import ERR_OP
 from omnidist.compat.mpi.datatypes import Datatype
+from omnidist.compat.mpi.handles import ExplainingHandle, MPIError
 from omnidist.transport.collective import base
 
 Array = NDArray[Any]

@@ -10,15 +10,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from omnidist.compat.mpi.buffers import Buffer
-from omnidist.compat.mpi.constants import (
-    ANY_SOURCE,
-    ANY_TAG,
-    ERR_TAG,
-    ERR_TRUNCATE,
-    PROC_NULL,
-    MPIError,
-)
+from omnidist.compat.mpi.constants import ANY_SOURCE, ANY_TAG, ERR_TAG, ERR_TRUNCATE, PROC_NULL
 from omnidist.compat.mpi.context import Context
+from omnidist.compat.mpi.handles import MPIError
 from omnidist.compat.mpi.pickling import dump, load
 from omnidist.compat.mpi.session import check_current
 from omnidist.compat.mpi.status import Status
@@ -55,13 +49,12 @@ class MessageContext(Context):
         payload = [(*(held := Buffer(given, False)).span(), held)] if is_buffer else dump(given)
         process.count_call()
         mode = BUFFERED if mode == STANDARD and dest == self.rank else mode
-        if not (
-            transfer := self.router.send(self.ranks[dest], self.mailbox_id, tag, payload, mode)
-        ):
+        transfer = self.router.send(self.ranks[dest], self.mailbox_id, tag, payload, mode)
+        if not transfer:
             return SENT
         transfer.owner = self
         if call:
-            wait_for(transfer, call)
+            self._wait_or_withdraw(transfer, call)
         else:  # Otherwise acknowledgements would pile up on a rank that never waits for its sends.
             self.router.make_progress()
         return transfer
@@ -72,26 +65,19 @@ class MessageContext(Context):
         """Post a receive. Return what it gets if the call blocks, and otherwise its transfer."""
         if not (key := self._match_key(source, tag)):
             return result_of(_FROM_PROC_NULL, status, False) if call else _FROM_PROC_NULL
-        target = (
-            None if buffer is OBJECT else (*(held := Buffer(buffer, True)).receive_span(), held)
-        )
-        transfer = Transfer(self.mailbox_id, *key, target)
+        transfer = Transfer(self.mailbox_id, *key, None if buffer is OBJECT else _target_of(buffer))
         transfer.owner = self
         if not call:
             self.router.post(transfer)
             return transfer
-        try:
-            wait_for(transfer, call)
-        except BaseException:
-            self.router.put_back(transfer)
-            raise
+        self._wait_or_withdraw(transfer, call)
         return result_of(transfer, status, True)
 
     def probe(self, call: str | None, source: Any, tag: Any, status: Status | None) -> bool:
         """Return whether a matching message has arrived."""
         found: Any = PROC_NULL, ANY_TAG, 0
         if key := self._match_key(source, tag):
-            find = partial(self.router.find, self.mailbox_id, *key, True)
+            find = partial(self.router.probe, self.mailbox_id, *key)
             found = self.session.wait(call, find, self.ranks if key[0] is None else [key[0]])
             found = found and (self.group_rank_of[found[0]], *found[1:])
         if found and status is not None:
@@ -104,6 +90,13 @@ class MessageContext(Context):
         result = self.receive(call, *received)
         wait_for(transfer, call)
         return result
+
+    def _wait_or_withdraw(self, transfer: Transfer, call: str) -> None:
+        try:
+            wait_for(transfer, call)
+        except BaseException:
+            self.router.put_back(transfer)
+            raise
 
     def _match_key(self, source: Any, tag: Any) -> tuple[int | None, int | None] | None:
         """Check a receive's arguments. Return a world rank and a tag, or None for PROC_NULL."""
@@ -139,6 +132,7 @@ def result_of(transfer: Transfer, status: Status | None, unpickle: bool) -> Any:
     if not (buffers := transfer.buffers):
         return None
     if transfer.target:
+        transfer.target = None  # The traceback must not keep the user's buffer from being resized.
         raise MPIError(
             ERR_TRUNCATE,
             f"message truncated: it has {transfer.length} bytes, but the buffer has room for "
@@ -154,6 +148,11 @@ def fill_status(transfer: Transfer, status: Status) -> None:
         status._set(ANY_SOURCE, ANY_TAG, 0, transfer.mailbox_id != ACKS)
     else:
         status._set(transfer.owner.group_rank_of[transfer.source], transfer.tag, transfer.length)
+
+
+def _target_of(given: Any) -> tuple[int, int, Buffer]:
+    buffer = Buffer(given, True)
+    return *buffer.receive_span(), buffer
 
 
 def _check_tag(given: Any, lowest: int) -> int:

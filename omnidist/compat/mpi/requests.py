@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from omnidist.compat.mpi.constants import ERR_REQUEST, UNDEFINED, Handle, MPIError, lacks
+from omnidist.compat.mpi.constants import ERR_REQUEST, UNDEFINED
+from omnidist.compat.mpi.handles import Handle, MPIError, lacks
 from omnidist.compat.mpi.p2p import SENT, fill_status, result_of, senders_of, wait_for
 from omnidist.compat.mpi.session import check_current
 from omnidist.compat.mpi.status import Status
@@ -190,10 +191,17 @@ def _complete_any(
 def _complete_all(
     requests: Requests, call: str | None, statuses: Any, unpickle: bool
 ) -> tuple[bool, Any]:
+    has_results = unpickle or statuses is not None
     for request in requests:
-        if (each := request._transfer) and not (each.is_done or wait_for(each, call)):
-            return False, None
-    return True, _take_results(requests, statuses, unpickle)
+        if transfer := request._transfer:
+            if not (transfer.is_done or wait_for(transfer, call)):
+                return False, None
+            has_results = has_results or transfer.buffers
+    if has_results:
+        return True, _take_results(requests, statuses, unpickle)
+    for request in requests:
+        request._transfer = None
+    return True, None
 
 
 def _complete_some(

@@ -12,7 +12,8 @@ from typing import TypeVar
 
 from omnidist.cluster.placement import LONE
 from omnidist.cluster.roles import Role
-from omnidist.compat.mpi.constants import ERR_OTHER, MPIError
+from omnidist.compat.mpi.constants import ERR_OTHER
+from omnidist.compat.mpi.handles import MPIError
 from omnidist.control.status import FINALIZED, Cause
 from omnidist.errors import OmnidistError, name_ranks
 from omnidist.launcher.command import PYTHON_VARIABLE

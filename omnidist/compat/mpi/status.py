@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from omnidist.compat.mpi.constants import ANY_SOURCE, ANY_TAG, SUCCESS, UNDEFINED, ExplainingHandle
+from omnidist.compat.mpi.constants import ANY_SOURCE, ANY_TAG, SUCCESS, UNDEFINED
 from omnidist.compat.mpi.datatypes import BYTE, Datatype
+from omnidist.compat.mpi.handles import ExplainingHandle
 
 
 class Status(ExplainingHandle):

@@ -7,14 +7,8 @@ from functools import partial
 
 from omnidist.calls.call import Call
 from omnidist.compat.mpi.comm import COMM_SELF, Comm
-from omnidist.compat.mpi.constants import (
-    ERR_OTHER,
-    ERR_SIZE,
-    ERR_WIN,
-    PROC_NULL,
-    ExplainingHandle,
-    MPIError,
-)
+from omnidist.compat.mpi.constants import ERR_OTHER, ERR_SIZE, ERR_WIN, PROC_NULL
+from omnidist.compat.mpi.handles import ExplainingHandle, MPIError
 from omnidist.runtime.subgroups import rendezvous_in
 from omnidist.system.shared_files import SharedFile
 

@@ -31,5 +31,6 @@ static inline bool has_channel(const CallState *group) {
 
 /* Counts an exchange unless it has raised, and passes its outcome on. */
 static inline PyObject *count_exchange(CallState *group, PyObject *outcome) {
-    return group->exchanges += outcome != NULL, outcome;
+    group->exchanges += outcome != NULL;
+    return outcome;
 }

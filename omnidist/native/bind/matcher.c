@@ -58,7 +58,8 @@ static void ring_own_doorbell(Matcher *self) { doorbell_ring(self->rings, self->
 
 static bool parse_rank(PyObject *given, int *rank) {
     const long number = PyLong_AsLong(given);
-    return (*rank = (int)number), (number >= 0 && number < MAX_RANKS) || value_error("no such rank");
+    *rank = (int)number;
+    return (number >= 0 && number < MAX_RANKS) || value_error("no such rank");
 }
 
 /* ---- Matching ---- */
@@ -94,7 +95,8 @@ static bool drop(Matcher *self, Envelope envelope) {
     if (!envelope.cost) return true;
     PyObject *source = PyLong_FromLongLong(envelope.key.source);
     const bool ok = source && !PySet_Add(self->dropped_from, source) && release(self, &envelope);
-    return self->dropped++, Py_XDECREF(source), ok;
+    self->dropped++;
+    return Py_XDECREF(source), ok;
 }
 
 /* Keeps an envelope for a later receive, if its mailbox is open. */
@@ -128,8 +130,9 @@ static bool arrive(Matcher *self, int source, const Header *header, uint64_t cou
 
 static bool post(Matcher *self, Request *request, bool at_front) {
     const Envelope *found = find_unexpected(self->tables, request->link.key);
-    if (!found) return add_posted(self->tables, request, at_front), true;
-    return request->order = UINT64_MAX, complete(self, request, take_unexpected(found));
+    if (found) request->order = UINT64_MAX;
+    else add_posted(self->tables, request, at_front);
+    return !found || complete(self, request, take_unexpected(found));
 }
 
 /* ---- Reading the rings ---- */
@@ -157,7 +160,8 @@ static bool begin_reading(Matcher *self, Incoming *incoming, int source) {
     if (request && request->target && header->length <= request->span.size) unpost(incoming->claim = request);
     else if (!(incoming->buffers = new_list())) return false;
     reader_begin(&incoming->reader, incoming->buffers, (Span){request ? request->span.data : NULL, header->length});
-    return incoming->stage = READING, true;
+    incoming->stage = READING;
+    return true;
 }
 
 /* Reads more of an envelope. Returns 1 after progress, 0 if more bytes must arrive, or -1 on an error. */
@@ -175,7 +179,10 @@ static int read_envelope(Matcher *self, int ring) {
         if (error == ECANCELED) break;
         if (error) return raise_errno(error), -1;
         if (span.size) return 0;
-        if (reader->unfilled.size) return PyEval_RestoreThread(PyEval_SaveThread()), 1;
+        if (reader->unfilled.size) {
+            PyEval_RestoreThread(PyEval_SaveThread()); /* Let other threads run. */
+            return 1;
+        }
         if (!reader_advance(reader)) return -1;
     }
     Request *claim = incoming->claim;
@@ -232,7 +239,8 @@ static bool lock_for_writing(Matcher *self) {
         PyThread_acquire_lock(self->write_lock, WAIT_LOCK);
         Py_END_ALLOW_THREADS
     }
-    return self->writer = thread, true;
+    self->writer = thread;
+    return true;
 }
 
 static void unlock(Matcher *self) { self->writer = 0, PyThread_release_lock(self->write_lock); }
@@ -251,7 +259,8 @@ static bool transmit(Matcher *self, int rank, Header header, Span *framed) {
     memcpy(framed->data, &header, sizeof header);
     const Stream stream = {{framed, 0}, framed->size + header.length};
     const int error = self->file ? write_stream(self, self->ring_of[rank], stream) : 0;
-    return unlock(self), !error || raise_errno(error);
+    unlock(self);
+    return !error || raise_errno(error);
 }
 
 /* Sends the acknowledgements that are due, unless a write is under way. Its thread then sends them afterwards. */
@@ -387,11 +396,16 @@ int matcher_read(Matcher *self, const Key *key) {
 
 static PyObject *py_find(Matcher *self, PyObject *const *args, Py_ssize_t count) {
     Key key;
-    if (count != 4) return value_error("see `Matcher`");
+    if (count != 3) return value_error("see `Matcher`");
     if (!parse_key(args[0], args[1], args[2], &key)) return NULL;
-    if (args[3] == Py_True && !make_progress(self, NULL, &key)) return NULL;
     const Envelope *found = find_unexpected(self->tables, key);
     return found ? Py_BuildValue("LLK", found->key.source, found->key.tag, found->length) : Py_NewRef(Py_None);
+}
+
+static PyObject *py_probe(Matcher *self, PyObject *const *args, Py_ssize_t count) {
+    Key key;
+    if (count == 3 && !(parse_key(args[0], args[1], args[2], &key) && make_progress(self, NULL, &key))) return NULL;
+    return py_find(self, args, count);
 }
 
 static PyObject *py_make_progress(Matcher *self, PyObject *Py_UNUSED(nothing)) {
@@ -403,7 +417,8 @@ static PyObject *py_cancel(Matcher *self, PyObject *given) {
     if (!request || !request->link.next) return none_if(request);
     unpost(request), Py_DECREF(request);
     request->is_done = request->is_cancelled = true;
-    return ring_own_doorbell(self), none_if(true);
+    ring_own_doorbell(self);
+    return none_if(true);
 }
 
 /* Lets the rest of an envelope go to a new buffer, in place of the target that it has been filling. */
@@ -464,7 +479,8 @@ static PyObject *py_wait_for_doorbell(Matcher *self, PyObject *args) {
 }
 
 static PyObject *py_announce_change(Matcher *self, PyObject *Py_UNUSED(nothing)) {
-    return rings_announce_change(self->rings), none_if(true);
+    rings_announce_change(self->rings);
+    return none_if(true);
 }
 
 static PyObject *py_change_count(Matcher *self, PyObject *Py_UNUSED(nothing)) {
@@ -542,6 +558,7 @@ static PyMethodDef methods[] = {
     {"wait", FASTCALL(py_wait)},
     {"receive", FASTCALL(py_receive)},
     {"find", FASTCALL(py_find)},
+    {"probe", FASTCALL(py_probe)},
     {"make_progress", METHOD(py_make_progress, METH_NOARGS)},
     {"cancel", METHOD(py_cancel, METH_O)},
     {"put_back", METHOD(matcher_put_back, METH_O)},

@@ -125,7 +125,7 @@ static PyMemberDef members[] = {
     MEMBER(Request, is_done, T_BOOL),
     MEMBER(Request, is_cancelled, T_BOOL),
     MEMBER(Request, owner, T_OBJECT),
-    {"target", T_OBJECT, offsetof(Request, target), READONLY, NULL},
+    MEMBER(Request, target, T_OBJECT),
     {"mailbox_id", T_ULONGLONG, offsetof(Request, envelope.key.mailbox), READONLY, NULL},
     {"source", T_LONGLONG, offsetof(Request, envelope.key.source), READONLY, NULL},
     {"tag", T_LONGLONG, offsetof(Request, envelope.key.tag), READONLY, NULL},

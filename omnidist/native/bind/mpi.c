@@ -44,8 +44,9 @@ static bool plan_scatter(MpiCall *call) {
     const bool sends = is_root(call, call->rank);
     if (sends && !read_blocks(call, &call->sent, call->sendbuf, false, call->out)) return false;
     if (call->root == EVERYONE) return read_blocks(call, &call->received, call->recvbuf, true, call->in);
-    if (sends && is_in_place(call->recvbuf)) return call->in[call->root] = call->out[call->root], true;
-    return read_one_block(&call->received, call->recvbuf, true, &call->in[call->root]);
+    call->in[call->root] = call->out[call->root];
+    return (sends && is_in_place(call->recvbuf)) ||
+           read_one_block(&call->received, call->recvbuf, true, &call->in[call->root]);
 }
 
 /* Sets out[0] to the input, in[0] to the result's memory, and `sent.type`. Returns whether the buffers are usable. */
@@ -53,10 +54,14 @@ static bool plan_reduce(MpiCall *call) {
     Span *out = call->out, *in = call->in;
     const bool receives = is_root(call, call->rank);
     if (receives && !read_one_block(&call->received, call->recvbuf, true, in)) return false;
-    if (receives && is_in_place(call->sendbuf)) return *out = *in, call->sent.type = call->received.type, true;
+    if (receives && is_in_place(call->sendbuf)) {
+        *out = *in;
+        call->sent.type = call->received.type;
+        return true;
+    }
     if (!read_one_block(&call->sent, call->sendbuf, false, out)) return false;
-    if (!receives) return *in = *out, true;
-    return in->size == out->size && call->sent.type == call->received.type;
+    if (!receives) *in = *out;
+    return !receives || (in->size == out->size && call->sent.type == call->received.type);
 }
 
 static bool overlap(Span a, Span b) {

@@ -50,10 +50,15 @@ static PyObject *py_run(Context *self, PyObject *const *args, Py_ssize_t count) 
     return outcome;
 }
 
-/* Waits until the request is done, in Python if that takes long. */
+/* Waits until the request is done, in Python if that takes long. If the wait fails, it withdraws the request. */
 static bool wait_for(Context *self, Request *request, PyObject *call) {
     const int is_done = matcher_wait((Matcher *)self->router, request, QUICK_WAIT_NANOSECONDS);
-    return is_done > 0 || (!is_done && succeeded(CALL(python.wait_for, request, call)));
+    if (is_done > 0 || (!is_done && succeeded(CALL(python.wait_for, request, call)))) return true;
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    Py_XDECREF(matcher_put_back((Matcher *)self->router, (PyObject *)request));
+    PyErr_Restore(type, error, traceback);
+    return false;
 }
 
 static PyObject *py_send(Context *self, PyObject *const *args, Py_ssize_t count) {
@@ -105,15 +110,10 @@ static PyObject *py_receive(Context *self, PyObject *const *args, Py_ssize_t cou
     if (!count_call()) return Py_DecRef((PyObject *)request), NULL;
     if (call == Py_None) {
         if (matcher_post(router, request)) result = Py_NewRef((PyObject *)request);
-    } else if (!wait_for(self, request, call)) {
-        PyObject *type, *error, *traceback;
-        PyErr_Fetch(&type, &error, &traceback);
-        Py_XDECREF(matcher_put_back(router, (PyObject *)request));
-        PyErr_Restore(type, error, traceback);
-    } else if (status != Py_None || (request->target && request->envelope.buffers)) {
-        result = CALL(python.result_of, request, status, Py_True);
-    } else {
-        result = request->target ? Py_NewRef(Py_None) : CALL(python.load, request->envelope.buffers);
+    } else if (wait_for(self, request, call)) {
+        const bool is_truncated = request->target && request->envelope.buffers;
+        if (status != Py_None || is_truncated) result = CALL(python.result_of, request, status, Py_True);
+        else result = request->target ? Py_NewRef(Py_None) : CALL(python.load, request->envelope.buffers);
     }
     Py_DECREF(request);
     return result;

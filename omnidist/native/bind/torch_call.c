@@ -19,7 +19,8 @@ typedef struct {
 /* Reads the root of a copy, or the weight of a reduction. Returns whether it is usable. */
 static bool read_argument(TorchCall *call) {
     PyObject *argument = call->argument;
-    if (call->kind == ROWS || call->kind == ALL_GATHERED) return call->root = EVERYONE, true;
+    call->root = EVERYONE;
+    if (call->kind == ROWS || call->kind == ALL_GATHERED) return true;
     if (call->op == COPIED) {
         const long root = PyLong_CheckExact(argument) ? PyLong_AsLong(argument) : -1;
         mix_number(&call->list.signature, (uint64_t)(call->root = (int)root));
@@ -263,8 +264,9 @@ static PyObject *py_register_torch(PyObject *Py_UNUSED(module), PyObject *args) 
     if (!known.table || known.table->major != DLPACK_MAJOR || !known.table->get_layout) Py_RETURN_FALSE;
     Py_INCREF(args); /* never released, so the borrowed references stay valid */
     torch = known;
-    if (!look_up_torch_methods()) return torch.table = NULL, NULL;
-    Py_RETURN_TRUE;
+    if (look_up_torch_methods()) Py_RETURN_TRUE;
+    torch.table = NULL;
+    return NULL;
 }
 
 PyMethodDef torch_functions[] = {

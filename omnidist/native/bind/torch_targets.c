@@ -147,7 +147,10 @@ static bool visit_module(Walk walk, PyObject *module) {
            visit_table(walk, module, NAME("_modules"), visit_module);
 }
 
-static bool visit_name(Walk walk, PyObject *name) { return mix_name(&walk.list->signature, name), true; }
+static bool visit_name(Walk walk, PyObject *name) {
+    mix_name(&walk.list->signature, name);
+    return true;
+}
 
 static bool visit_group(Walk walk, PyObject *group) {
     if (!PyDict_CheckExact(group)) return false;

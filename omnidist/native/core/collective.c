@@ -303,7 +303,8 @@ bool channel_alltoallv_deliver(const Channel *channel, Alltoallv *exchange, Sink
 }
 
 static bool fill_stream(void *streams, int sender, Span piece) {
-    return cursor_unpack(&((Stream *)streams)[sender].cursor, piece.data, piece.size), true;
+    cursor_unpack(&((Stream *)streams)[sender].cursor, piece.data, piece.size);
+    return true;
 }
 
 Status channel_alltoallv(Channel *channel, Alltoallv *exchange, Stream *in) {

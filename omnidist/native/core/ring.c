@@ -99,7 +99,10 @@ bool rings_write_some(Rings *rings, int reader, Stream *stream, bool has_begun) 
     Ring *ring = ring_between(rings, rings->rank, reader);
     __auto_type state = &rings->writing[reader];
     const size_t bytes = stream->left;
-    if (atomic_load(&rank_header(rings, reader)->is_closed)) return stream->left = 0, true;
+    if (atomic_load(&rank_header(rings, reader)->is_closed)) {
+        stream->left = 0;
+        return true;
+    }
     /* A ring records only one aborted write. Until the reader is past it, every write must be all or nothing. */
     if (!has_begun && bytes > BUFFER_BYTES && atomic_load(&ring->aborted_at)) return false;
     copier_begin(&state->copier, bytes);
@@ -133,7 +136,10 @@ int rings_write_rest(Rings *rings, int reader, Stream *stream, bool has_begun) {
         Span span = cursor_next(&stream->cursor, to - at);
         int error = access_region(rings->fd, region, at - new.origin, span, WRITE);
         if (error && has_begun) atomic_store(&ring->aborted_at, from);
-        if (error) return punch_hole(rings->fd, region, from - new.origin, to - new.origin), error;
+        if (error) {
+            punch_hole(rings->fd, region, from - new.origin, to - new.origin);
+            return error;
+        }
         at += span.size;
     }
     rings->writing[reader].overflow = new;
@@ -185,7 +191,10 @@ int rings_read(Rings *rings, int writer, Span *span) {
         const uint64_t at = atomic_load(position), overflow_end = atomic_load(&ring->overflow_end);
         const Cell *cell = next_cell(ring);
         const uint64_t end = atomic_load(&cell->end);
-        if (at && atomic_load(&ring->aborted_at) == at) return atomic_store(&ring->aborted_at, 0), ECANCELED;
+        if (at && atomic_load(&ring->aborted_at) == at) {
+            atomic_store(&ring->aborted_at, 0);
+            return ECANCELED;
+        }
         Span read = *span;
         if (end > at && end - cell->length <= at) {
             const char *data = cell->buffer < 0 ? cell->data : rank_header(rings, writer)->pool[cell->buffer];

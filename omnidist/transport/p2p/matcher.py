@@ -129,14 +129,13 @@ class Matcher:
         """Do as `wait`, but leave the request unposted, so it takes nothing between two tries."""
         return self.wait(request, seconds, False)
 
-    def find(self, mailbox_id: int, source: int | None, tag: int | None, reads: bool) -> Any:
-        """Return the source, tag and length of the oldest match, or None.
-
-        With `reads`, first take in what has come through shared memory, until there is a match.
-        """
+    def find(self, mailbox_id: int, source: int | None, tag: int | None) -> Any:
+        """Return the source, tag and length of the oldest match that has been taken in, or None."""
         with self._lock:
             found = self._oldest((mailbox_id, source, tag))
         return found and (*found.key[1:], payload_length(found.buffers))
+
+    probe = find  # In the C class, this first takes in envelopes until one matches.
 
     def make_progress(self) -> None:
         """Take in all that has come through shared memory."""

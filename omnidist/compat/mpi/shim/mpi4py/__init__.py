@@ -22,6 +22,6 @@ def __getattr__(name: str) -> object:
         return importlib.import_module("mpi4py.rc")
     if name in ("MPI", "run", "util") or name.startswith("__"):  # Import asks for these first.
         raise AttributeError(f"module 'mpi4py' (omnidist's) has no attribute {name!r}")
-    from omnidist.compat.mpi.constants import unsupported_message
+    from omnidist.compat.mpi.handles import unsupported_message
 
     raise AttributeError(unsupported_message(f"mpi4py.{name}"))

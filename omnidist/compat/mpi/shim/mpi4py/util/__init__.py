@@ -1,6 +1,6 @@
 """Holds `pkl5`, the only one of mpi4py's utilities that the shim has."""
 
-from omnidist.compat.mpi.constants import unsupported_message
+from omnidist.compat.mpi.handles import unsupported_message
 
 
 def __getattr__(name: str) -> object:
