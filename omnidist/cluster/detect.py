@@ -1,6 +1,6 @@
 """Works out this process's `Placement` from the environment variables that launchers set."""
 
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping
 from dataclasses import replace
 
 from omnidist.cluster.placement import (
@@ -14,7 +14,7 @@ from omnidist.cluster.placement import (
     read_port,
 )
 from omnidist.cluster.process_tree import HYDRA, OPEN_MPI, SRUN, innermost_task
-from omnidist.cluster.slurm import TaskKind, from_srun, inspect_task
+from omnidist.cluster.slurm import from_srun
 from omnidist.errors import LaunchError
 from omnidist.system.settings import read_word
 
@@ -29,16 +29,12 @@ _TORCHRUN = "TORCHELASTIC_RUN_ID"
 _TORCHRUN_RANK_VARIABLES = _TORCHRUN, "TORCHELASTIC_ERROR_FILE", "RANK", "WORLD_SIZE"
 
 
-def detect(
-    env: Mapping[str, str],
-    inspect: Callable[[int], TaskKind] = inspect_task,
-    innermost: Callable[[str], tuple[str, Mapping[str, str]]] = innermost_task,
-) -> Placement:
-    """Return the placement that `env` describes. `inspect` and `innermost` examine processes.
+def detect(env: Mapping[str, str]) -> Placement:
+    """Return the placement that `env` describes.
 
     Asking for the rank must never raise, so an error is stored in `problem` and raised on joining.
     """
-    if stale := _exported_names(env) + _inherited_names(env, innermost):
+    if stale := _exported_names(env) + _inherited_names(env):
         env = {name: value for name, value in env.items() if name not in stale}
     try:
         if _job_folder(env) and (ours := _from_torchrun(env)):
@@ -48,7 +44,7 @@ def detect(
             raise LaunchError(f"OMNIDIST_LAUNCHER must be auto, slurm or none, not {choice!r}.")
         if choice == "none":
             return LONE
-        placement = _from_torchrun(env) or _from_other_launcher(env, inspect, choice == "slurm")
+        placement = _from_torchrun(env) or _from_other_launcher(env, choice == "slurm")
     except LaunchError as error:
         return Placement(problem=str(error))
     # A single rank is a lone process, which may fork, unless `fork` has started its torchrun.
@@ -68,7 +64,7 @@ def export(env: MutableMapping[str, str], values: Mapping[str, str]) -> None:
 
 def unset_stale_variables(env: MutableMapping[str, str]) -> None:
     """Unset the variables that `detect` ignores: an outer launcher's, and those from `export`."""
-    for name in *_exported_names(env), *_inherited_names(env, innermost_task), _EXPORTED_VARIABLE:
+    for name in *_exported_names(env), *_inherited_names(env), _EXPORTED_VARIABLE:
         env.pop(name, None)
 
 
@@ -79,13 +75,11 @@ def _exported_names(env: Mapping[str, str]) -> list[str]:
     return [name for name, _, text in pairs if env.get(name) == text and name not in set_again]
 
 
-def _inherited_names(
-    env: Mapping[str, str], innermost: Callable[[str], tuple[str, Mapping[str, str]]]
-) -> list[str]:
+def _inherited_names(env: Mapping[str, str]) -> list[str]:
     """Return the outer launchers' variables that an inner srun or mpirun has passed on to us."""
     if sum(name in env for name in (_TORCHRUN, OPEN_MPI, HYDRA, SRUN)) < 2:
         return []
-    launcher, initial_env = innermost(env.get(SRUN, ""))
+    launcher, initial_env = innermost_task(env.get(SRUN, ""))
     stale = [name for name in (OPEN_MPI, HYDRA) if name != launcher and name in initial_env]
     if _TORCHRUN in initial_env and all(
         env.get(name) == initial_env.get(name) for name in _TORCHRUN_RANK_VARIABLES
@@ -96,11 +90,9 @@ def _inherited_names(
     return stale
 
 
-def _from_other_launcher(
-    env: Mapping[str, str], inspect: Callable[[int], TaskKind], trust_terminal: bool
-) -> Placement | None:
+def _from_other_launcher(env: Mapping[str, str], trust_terminal: bool) -> Placement | None:
     """Try every launcher but torchrun. Of nested ones, as mpirun in sbatch, take the innermost."""
-    outer = _from_mpirun(env) or _from_kubeflow(env) or from_srun(env, inspect, trust_terminal)
+    outer = _from_mpirun(env) or _from_kubeflow(env) or from_srun(env, trust_terminal)
     # In a Kubeflow job of one pod, ignore WORLD_SIZE: it counts ranks that are not started yet.
     if not outer or (outer.size == 1 and outer.launcher != "Kubeflow"):
         return _from_rank_and_world_size(env) or (None if outer else _from_pals(env))

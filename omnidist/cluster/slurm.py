@@ -5,7 +5,7 @@ import itertools
 import os
 import re
 import stat
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from enum import Enum
 
 from omnidist.cluster.placement import (
@@ -51,9 +51,7 @@ def inspect_task(pid: int) -> TaskKind:
     return TaskKind.TERMINAL if is_device else TaskKind.PIPED
 
 
-def from_srun(
-    env: Mapping[str, str], inspect: Callable[[int], TaskKind], trust_terminal: bool
-) -> Placement | None:
+def from_srun(env: Mapping[str, str], trust_terminal: bool) -> Placement | None:
     """Return the placement of a task of srun, or None if this process is not one.
 
     SLURM_PROCID does not prove that it is one: batch scripts and salloc's shell have it too.
@@ -62,7 +60,7 @@ def from_srun(
     if not (env.get("SLURM_STEP_NUM_TASKS") and is_number(step) and int(step) < 0xFFFFFFF0):
         return None
     pid = read_number(env, "SLURM_TASK_PID")
-    task = inspect(pid) if pid else TaskKind.UNKNOWN
+    task = inspect_task(pid) if pid else TaskKind.UNKNOWN
     if task is TaskKind.BATCH:
         return None  # A batch script inherits the variables of the step that submitted it.
     if env.get("SLURM_PTY_PORT") and task is not TaskKind.PIPED and not trust_terminal:

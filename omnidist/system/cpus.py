@@ -12,6 +12,7 @@ from omnidist.system.lazy import is_torch_imported, psutil, torch
 from omnidist.system.settings import read_word
 
 _OPENMP_BINDING_VARIABLES = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"
+_ROOT = Path("/")  # The tests replace this with a folder that describes another machine.
 
 
 def allowed() -> list[int]:
@@ -22,25 +23,25 @@ def allowed() -> list[int]:
     return sorted(set().union(*places) if places and mask == places[0] else mask)
 
 
-def group_by_core(cpus: Sequence[int], root: Path = Path("/")) -> list[list[int]]:
+def group_by_core(cpus: Sequence[int]) -> list[list[int]]:
     by_core: dict[object, list[int]] = {}
     for cpu in cpus:
-        siblings = _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        siblings = _read(_ROOT / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
         by_core.setdefault(siblings or cpu, []).append(cpu)
     return list(by_core.values())
 
 
-def quota(root: Path = Path("/")) -> float:
+def quota() -> float:
     """Return the tightest CPU quota of this process's cgroup and its ancestors, or inf."""
     least = math.inf
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in _read(_ROOT / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):
             continue
         # In a container `path` is the host's, so only some of its ancestors may exist here.
         group = Path(path.lstrip("/"))
         for ancestor in (group, *group.parents):
-            folder = root / "sys/fs/cgroup" / controllers / ancestor
+            folder = _ROOT / "sys/fs/cgroup" / controllers / ancestor
             limit = _read(folder / "cpu.max").split() or [
                 _read(folder / "cpu.cfs_quota_us"),
                 _read(folder / "cpu.cfs_period_us"),
@@ -50,14 +51,14 @@ def quota(root: Path = Path("/")) -> float:
     return least
 
 
-def count_usable(hardware_threads: bool = False, root: Path = Path("/")) -> int:
+def count_usable(hardware_threads: bool = False) -> int:
     """Count the cores (or hardware threads) that the affinity mask and the quota allow."""
     cpus = allowed()
-    units = len(cpus if hardware_threads else group_by_core(cpus, root))
-    return max(1, int(min(units, quota(root))))
+    units = len(cpus if hardware_threads else group_by_core(cpus))
+    return max(1, int(min(units, quota())))
 
 
-def thread_share(ranks: int, sharing_affinity: int | None = None, root: Path = Path("/")) -> int:
+def thread_share(ranks: int, sharing_affinity: int | None = None) -> int:
     """Return how many threads each of a host's `ranks` should use. OMP_NUM_THREADS overrides it.
 
     `sharing_affinity` is how many of them share this rank's cores: fewer than all, if pinned.
@@ -65,8 +66,8 @@ def thread_share(ranks: int, sharing_affinity: int | None = None, root: Path = P
     own = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if own.isdigit() and int(own) > 0:
         return int(own)
-    cores = len(group_by_core(allowed(), root))
-    return max(1, int(min(cores / (sharing_affinity or ranks), quota(root) / ranks)))
+    cores = len(group_by_core(allowed()))
+    return max(1, int(min(cores / (sharing_affinity or ranks), quota() / ranks)))
 
 
 def limit_torch_threads(count: int) -> None:

@@ -9,13 +9,13 @@ from omnidist.system import cpus
 def machine(tmp_path, monkeypatch):
     """Mock 64 cores of two threads each. Return a function that adds files to the machine."""
     monkeypatch.setattr(cpus, "allowed", lambda: list(range(128)))
+    monkeypatch.setattr(cpus, "_ROOT", tmp_path)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
 
     def write(files):
         for name, text in files.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text + "\n")
-        return tmp_path
 
     siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     write({siblings.format(cpu): f"{cpu % 64},{cpu % 64 + 64}" for cpu in range(128)})
@@ -39,27 +39,27 @@ def machine(tmp_path, monkeypatch):
     ],
 )
 def test_a_quota_of_four_gives_two_ranks_two_threads_each(machine, files):
-    root = machine(files)
-    assert (cpus.count_usable(root=root), cpus.thread_share(2, root=root)) == (4, 2)
-    assert cpus.thread_share(8, root=root) == 1
+    machine(files)
+    assert (cpus.count_usable(), cpus.thread_share(2)) == (4, 2)
+    assert cpus.thread_share(8) == 1
 
 
 def test_without_a_quota_the_physical_cores_are_counted(machine):
-    root = machine(
+    machine(
         {
             "proc/self/cgroup": "1:cpu:/",
             "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "-1",
             "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
         }
     )
-    assert (cpus.count_usable(root=root), cpus.count_usable(True, root)) == (64, 128)
-    assert cpus.thread_share(4, root=root) == 16
-    assert cpus.thread_share(4, sharing_affinity=1, root=root) == 64  # already pinned
+    assert (cpus.count_usable(), cpus.count_usable(True)) == (64, 128)
+    assert cpus.thread_share(4) == 16
+    assert cpus.thread_share(4, sharing_affinity=1) == 64  # already pinned
 
 
 def test_the_users_own_thread_count_wins(machine, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "5")
-    assert cpus.thread_share(64, root=machine({})) == 5
+    assert cpus.thread_share(64) == 5
 
 
 def test_portions_are_whole_cores_and_wrap_round_when_cores_are_few():

@@ -3,6 +3,8 @@
 The files in fixtures/slurm are what Slurm 22.05 really set.
 """
 
+from unittest import mock
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -24,7 +26,11 @@ def recorded(name):
 
 
 def detect(env, task=TaskKind.UNKNOWN, innermost=("", {})):
-    return detection.detect(env, lambda pid: task, lambda pid: innermost)
+    with (
+        mock.patch.object(slurm, "inspect_task", lambda pid: task),
+        mock.patch.object(detection, "innermost_task", lambda pid: innermost),
+    ):
+        return detection.detect(env)
 
 
 def where(placement):
