@@ -222,10 +222,10 @@ def _run_ranks(job: Job, arguments: list[str], size: int) -> None:
     job = replace(job, directory=command.START_DIRECTORY, env={**job.env, **env}, run_id=run_id)
     if sys.stdout:
         sys.stdout.flush()  # What the parent printed comes first.
-    with run_job(job, on_start=_become_parent) as outcome:
-        # A round has run if all ranks have begun it. torchrun's own process makes no call.
-        counts = [Counter(s.fork_calls) for s in outcome.ranks.states.values() if s.fork_calls]
-        _calls_by_ranks[digest] = functools.reduce(operator.and_, counts or [Counter()])
+    outcome = run_job(job, on_start=_become_parent)
+    # A round has run if all ranks have begun it. torchrun's own process makes no call.
+    counts = [Counter(s.fork_calls) for s in outcome.ranks.states.values() if s.fork_calls]
+    _calls_by_ranks[digest] = functools.reduce(operator.and_, counts or [Counter()])
     status, report = outcome.status_and_report()
     if status:
         print_to_stderr(report)

@@ -58,21 +58,19 @@ def launch(
         notebook_output=True,
         log_dir=log_dir,
     )
-    with supervisor.run_job(job) as outcome:
-        results, failure = [outcome.ranks.states[r].result for r in range(size)], outcome.failure
-    if not outcome.signal:
-        if failure and (result := results[failure.rank]) and result.raised:
-            raise result.error(failure.rank)
-        if failure:
-            raise LaunchError(failure.report.replace("omnidist: ", ""))
-        if None in results:
-            raise LaunchError(
-                f"rank {results.index(None)} exited without returning from the function"
-            )
-        return [pickle.loads(result.data) for result in results]
-    # The ranks are gone, so let the signal have its usual effect, such as a KeyboardInterrupt.
-    signal.raise_signal(outcome.signal)
-    raise LaunchError(f"the ranks were stopped by {name_signal(outcome.signal)}")
+    ranks, failure, number = supervisor.run_job(job)
+    if number:
+        # The ranks are gone, so let the signal have its usual effect, such as a KeyboardInterrupt.
+        signal.raise_signal(number)
+        raise LaunchError(f"the ranks were stopped by {name_signal(number)}")
+    results = [ranks.states[rank].result for rank in range(size)]
+    if failure and (result := results[failure.rank]) and result.raised:
+        raise result.error(failure.rank)
+    if failure:
+        raise LaunchError(failure.report.replace("omnidist: ", ""))
+    if None in results:
+        raise LaunchError(f"rank {results.index(None)} exited without returning from the function")
+    return [pickle.loads(result.data) for result in results]
 
 
 def _run_task_on_rank() -> None:

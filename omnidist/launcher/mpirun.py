@@ -160,8 +160,7 @@ def _run(arguments: Sequence[str]) -> tuple[int, str]:
     words = command.with_top_frame(options.command) if is_our_python else options.command
     job = Job(words, options.size, env=env, is_mpi=True, pinned=pinned)
     try:
-        with run_job(job) as outcome:
-            return _status_and_report(outcome)
+        return _status_and_report(run_job(job))
     except (ValueError, LaunchError) as error:
         return 1, f"omnidist: {error}"
 

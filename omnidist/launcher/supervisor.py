@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from types import FrameType
 from typing import NamedTuple
@@ -21,35 +21,26 @@ from omnidist.system import signals
 from omnidist.system.lazy import psutil
 from omnidist.system.limits import explain_lack_of_threads
 from omnidist.system.settings import read_settings, warn_of_unknown_variables
-from omnidist.system.signals import (
-    KEYBOARD_SIGNALS,
-    STOP_SIGNALS,
-    USER_SIGNALS,
-    is_second_sigterm,
-    name_signal,
-)
 
 _POLL_SECONDS = 0.02  # at most, between looks at the ranks' exit statuses
 _SETTLE_SECONDS = 0.1  # the wait for a signal's copies, sent to the ranks or again to the parent
 
 
 class Outcome(NamedTuple):
-    ranks: RankProcesses  # of the last attempt, whose folder still exists
+    ranks: RankProcesses  # of the last attempt
     failure: Failure | None
     signal: int  # the signal that ended the job, or 0
 
     def status_and_report(self) -> tuple[int, str]:
         """Return the status for the parent to exit with, and the last lines for it to print."""
         if self.signal:
-            name = name_signal(self.signal)
+            name = signals.name_signal(self.signal)
             return 128 + self.signal, f"omnidist: got {name}; all ranks have been stopped."
         return (self.failure.status, self.failure.report) if self.failure else (0, "")
 
 
-@contextlib.contextmanager
-def run_job(job: Job, on_start: Callable[[], None] = lambda: None) -> Iterator[Outcome]:
-    """Run the job to its end, and yield the outcome for the caller to report. `on_start` is called
-    in each attempt, once the ranks have started."""
+def run_job(job: Job, on_start: Callable[[], None] = lambda: None) -> Outcome:
+    """Run the job to its end. `on_start` is called in each attempt, once the ranks have started."""
     supervisor = Supervisor(job)
     try:
         # The ranks have sessions of their own, so the terminal's signals reach only the parent.
@@ -57,8 +48,7 @@ def run_job(job: Job, on_start: Callable[[], None] = lambda: None) -> Iterator[O
             signals.temporary_handler(signals.JOB_SIGNALS, supervisor.queue_signal),
             signals.temporary_handler(signals.SUSPEND_SIGNALS, supervisor.suspend),
         ):
-            outcome = supervisor.run(on_start)
-        yield outcome
+            return supervisor.run(on_start)
     finally:
         if supervisor.ranks:
             supervisor.ranks.close()
@@ -133,8 +123,8 @@ class Supervisor:
             ranks.kill_if_aborted()
             for number in arrived:
                 # A terminal that closes sends SIGHUP twice, and systemd sends it after SIGTERM.
-                is_second = is_second_sigterm(number, self._first_seen)
-                is_urgent = number in KEYBOARD_SIGNALS or is_second
+                is_second = signals.is_second_sigterm(number, self._first_seen)
+                is_urgent = number in signals.KEYBOARD_SIGNALS or is_second
                 if self._handle_signal(number, ranks, is_failing=bool(failure)):
                     teardown = teardown or Teardown(ranks, self._settings.grace)
                     if is_urgent or not teardown.signal_number:
@@ -162,15 +152,16 @@ class Supervisor:
     def _handle_signal(self, number: int, ranks: RankProcesses, is_failing: bool) -> bool:
         """Return whether the signal ends the job; if it does not, forward it (SIGTERM once)."""
         if number == signal.SIGTERM and number in self._first_seen:
-            return is_second_sigterm(number, self._first_seen)
+            return signals.is_second_sigterm(number, self._first_seen)
         self._first_seen.setdefault(number, time.monotonic())
-        if self._job.is_torchrun and number in USER_SIGNALS:  # They would kill torchrun itself.
+        if self._job.is_torchrun and number in signals.USER_SIGNALS:  # They would kill torchrun.
             with contextlib.suppress(psutil.Error):
                 workers = psutil.Process(ranks.processes[0].pid).children()
                 reaper.send_signal([each.pid for each in workers], number)
             return False
         running, states = ranks.running(), ranks.states
-        if number in STOP_SIGNALS and not self._job.is_torchrun:  # SIGTERM ends torchrun's job.
+        # SIGTERM ends torchrun's job.
+        if number in signals.STOP_SIGNALS and not self._job.is_torchrun:
             ranks.channel.answers["stop signal"] = number
             if any(state.uses_should_stop for state in states.values()):
                 self._signalled_directly |= ranks.recently_signalled(number)
@@ -183,14 +174,14 @@ class Supervisor:
                     ]
                     ranks.forward_signal(number, handling)
                     return False
-        if number not in USER_SIGNALS:
+        if number not in signals.USER_SIGNALS:
             return True
         ranks.forward_signal(number, running)
         return False
 
     def _conclude(self, ranks: RankProcesses, failure: Failure | None, number: int) -> Outcome:
         if any(state.uses_should_stop for state in ranks.states.values()):
-            for stop_signal in self._first_seen.keys() & STOP_SIGNALS:
+            for stop_signal in self._first_seen.keys() & signals.STOP_SIGNALS:
                 self._stop_signal = stop_signal
                 process.signals.record(stop_signal)
         # A rank has not failed if it died of a signal that the parent also received.
@@ -207,7 +198,7 @@ class Supervisor:
         elif failure:
             hint = explain_lack_of_threads(self._job.size)
             if self._stop_signal:
-                name = name_signal(self._stop_signal)
+                name = signals.name_signal(self._stop_signal)
                 hint = f"\nomnidist: this came after {name} asked the job to stop."
             failure = replace(failure, report=failure.report + hint)
         return Outcome(ranks, failure, number)

@@ -279,8 +279,8 @@ def test_a_rank_that_starts_its_own_log_gets_the_parents_report_last(tmp_path, c
 
 def test_a_second_host_numbers_its_logs_as_the_job_does(tmp_path, capfd):
     program = [sys.executable, "-S", "-c", "import os; print(os.environ['RANK'])"]
-    with run_job(Job(program, 2, node=Placement(rank=1, size=2), log_dir=tmp_path)):
-        assert sorted(capfd.readouterr().out.splitlines()) == ["[rank 2] 2", "[rank 3] 3"]
+    run_job(Job(program, 2, node=Placement(rank=1, size=2), log_dir=tmp_path))
+    assert sorted(capfd.readouterr().out.splitlines()) == ["[rank 2] 2", "[rank 3] 3"]
     logs = {path.name: path.read_text() for path in tmp_path.iterdir()}
     assert logs == {"rank2.log": "2\n", "rank3.log": "3\n"}
 
