@@ -40,12 +40,8 @@ def check_log_dir(log_dir: object) -> Path | None:
     return path.absolute()
 
 
-def log_path(log_dir: Path, rank: int) -> Path:
-    return log_dir / f"rank{rank}.log"
-
-
 def make_log(log_dir: Path, rank: int) -> Path:
-    path = log_path(log_dir, rank)
+    path = log_dir / f"rank{rank}.log"
     try:
         log_dir.mkdir(parents=True, exist_ok=True)
         os.close(log_forwarder.open_log(path))

@@ -92,6 +92,8 @@ class RankProcesses:
         terminals = [files.get("stdout"), files.get("stderr")]
         if log_dir := self.job.log_dir:
             paths = {rank: logs.make_log(log_dir, rank) for rank in self.job.ranks}
+            for rank, path in paths.items():
+                self.states[rank].log = path
             with self._as_launch_error("the logs cannot start"):
                 self._forwarder = logs.LogForwarder(paths, terminals)
         shared = self._environment()
@@ -240,30 +242,24 @@ class RankProcesses:
         self._forward_output()
 
     def add_to_log(self, rank: int, text: str) -> None:
-        if own_log := self.states[rank].log:
-            logs.append(own_log, text)
-        elif self.job.log_dir:
-            logs.append(logs.log_path(self.job.log_dir, rank), text)
+        if log := self.states[rank].log:
+            logs.append(log, text)
 
     def close(self) -> None:
         try:
             self.terminate_all()
         finally:
-            self._release()
-
-    def _release(self) -> None:
-        for process in self.processes.values():
-            reap(process)
-        if self._forwarder:
-            self._forwarder.close()
-        self._forward_output()
-        for output in self._notebook_outputs.values():
-            output.close()
-        self._notebook_outputs = {}
-        self.channel.close()
-        _remove(self.folder)
-        if self._reaper:  # last, so that it can still clean up if we are killed before this
-            self._reaper.close()
+            for process in self.processes.values():
+                reap(process)
+            if self._forwarder:
+                self._forwarder.close()
+            self._forward_output()
+            while self._notebook_outputs:
+                self._notebook_outputs.popitem()[1].close()
+            self.channel.close()
+            _remove(self.folder)
+            if self._reaper:  # last, so that it can still clean up if we are killed before this
+                self._reaper.close()
 
     @contextlib.contextmanager
     def _as_launch_error(self, what: str) -> Iterator[None]:

@@ -82,10 +82,10 @@ def _failure_of(ranks: RankProcesses, rank: int) -> Failure | None:
         is_cut_short = code and (state.is_cleaning_up or rank in ranks.leaving)
         error = state.propagating
         return _failure_from_error(ranks, rank, error) if error and is_cut_short else None
-    if code < 0:
-        return _failure_from_signal(ranks, rank, -code)
-    if code > 128 and _crash_stack(ranks, rank):  # A shell reports a signal as 128 + N.
-        return _failure_from_signal(ranks, rank, code - 128)
+    if code < 0 or (code > 128 and _crash_stack(ranks, rank)):
+        number = -code if code < 0 else code - 128  # A shell reports a signal as 128 + N.
+        report = f"omnidist: {ranks.name([rank])} {describe_killing(number)}"
+        return Failure(rank, 128 + number, _crash_stack(ranks, rank) + report)
     if state.propagating and (code or (state.is_cleaning_up and not state.is_exiting)):
         # If the status is 0, the rank has used os._exit.
         return _failure_from_error(ranks, rank, state.propagating, code)
@@ -109,8 +109,3 @@ def _crash_stack(ranks: RankProcesses, rank: int) -> str:
     with contextlib.suppress(OSError):
         return (ranks.folder / f"crash-{rank}").read_text(errors="replace")
     return ""
-
-
-def _failure_from_signal(ranks: RankProcesses, rank: int, number: int) -> Failure:
-    report = f"{_crash_stack(ranks, rank)}omnidist: {ranks.name([rank])} {describe_killing(number)}"
-    return Failure(rank, 128 + number, report)

@@ -17,11 +17,8 @@ _ADVICE_BY_ERRNO: dict[int | None, str] = {
 
 def explain_os_error(error: OSError) -> str:
     """Return the text of an error from setting up shared memory, and name any limit behind it."""
-    return (
-        f"{error} ({_ADVICE_BY_ERRNO[error.errno]})"
-        if error.errno in _ADVICE_BY_ERRNO
-        else str(error)
-    )
+    advice = _ADVICE_BY_ERRNO.get(error.errno)
+    return f"{error} ({advice})" if advice else str(error)
 
 
 def explain_lack_of_threads(ranks: int) -> str:
