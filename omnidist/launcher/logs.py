@@ -178,15 +178,15 @@ def at_exit() -> None:
 
 
 def _start_own_forwarder(rank: int, path: Path) -> _OwnLog:
+    held = []
     try:
-        with contextlib.ExitStack() as stack:
-            held: list[int] = []
-            stack.callback(_close, held)
-            if process.supervisor_link.is_connected:  # The parent waits until this is closed.
-                held.append(_move_above_stderr(process.supervisor_link.connect().detach()))
-            forwarder = LogForwarder({rank: path}, held=held)
+        if process.supervisor_link.is_connected:  # The parent waits until this is closed.
+            held.append(_move_above_stderr(process.supervisor_link.connect().detach()))
+        forwarder = LogForwarder({rank: path}, held=held)
     except OSError as error:
         raise LaunchError(f"the logs cannot start: {error}") from None
+    finally:
+        _close(held)
     pipes = forwarder.pipes.pop(rank)
     terminals = {fd: _move_above_stderr(os.dup(fd)) for fd in _standard_streams()}
     for fd in terminals:
