@@ -73,16 +73,16 @@ class Rendezvous:
         an OSError, all ranks return None and the reason.
         """
         result = server = name = problem = None
-        source = self.ranks[creator]
+        source, until = self.ranks[creator], self._waiter.until
         with contextlib.ExitStack() as stack:
             try:
                 if self.rank == creator:
                     file, new_name = create(), os.urandom(16).hex()
                     server = stack.enter_context(FileServer(new_name, file))
                     result, name = use(file), new_name
-                elif name := self._wait_for(source, lambda: self._get_current(source, "file"))[1]:
+                elif name := until(lambda: self._get_current(source, "file"), [source])[1]:
                     with FileRequest(name, self.rank) as request:
-                        result = use(self._wait_for(source, request.poll))
+                        result = use(until(request.poll, [source]))
             except OSError as error:
                 problem = limits.explain_os_error(error)
             if self.rank == creator:
@@ -105,7 +105,7 @@ class Rendezvous:
         """Return `constructor()`, which makes a torch process group and waits for all members."""
         future, missing = in_background(constructor), f"its peers ({_PORTS_ADVICE})"
         try:
-            self._waiter.until(lambda: future.done() or None, lambda: missing)
+            self._waiter.until(lambda: future.done() or None, missing)
         except BaseException:
             # End the thread's wait in `get_value`. At exit, a thread in there aborts the process.
             self._is_closed = True
@@ -163,9 +163,6 @@ class Rendezvous:
         """Return the rank's round and value for `key`, if they are of this round."""
         found = [values[key] for values in self._read([rank]) if key in values]
         return found[0] if found and found[0][0] == self._round else None
-
-    def _wait_for(self, rank: int, try_once: Callable[[], T | None]) -> T:
-        return self._waiter.until(try_once, lambda: [rank])
 
     def _late_ranks(self) -> Sequence[int]:
         late = [rank for rank in self.ranks[1:] if not self._get_current(rank, "value")]

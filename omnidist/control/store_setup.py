@@ -6,9 +6,9 @@ import functools
 import os
 import socket
 import sys
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 from omnidist.cluster import process_tree
 from omnidist.cluster.placement import Placement, no_address_error
@@ -24,8 +24,6 @@ from omnidist.system.settings import Settings
 from omnidist.system.shared_files import FileRequest, FileServer, SharedFile
 from omnidist.system.threads import in_background
 from omnidist.transport.collective.base import LONGEST_WAIT
-
-T = TypeVar("T")
 
 
 def open_shared_store(placement: Placement, waiter: JoinWaiter) -> SharedStore | None:
@@ -59,7 +57,7 @@ def locate_torch_store(placement: Placement, settings: Settings, waiter: JoinWai
     if _runs_tcp_server(placement):
         store = host_tcp_store(address, port, timeout)
     else:
-        store = _wait_for_result(_connect(address, port, timeout, placement), waiter)
+        store = _connect(address, port, timeout, placement, waiter)
     return lambda: store
 
 
@@ -143,21 +141,12 @@ def _distribute_file(
     """Pass a memfd from rank 0 to all ranks. It needs no port and no clean-up."""
     name = f"{kind} {os.geteuid()} {placement.launcher} {_launch_id(placement)}"
 
-    def fetch() -> Generator[SharedFile | str, None, None]:
-        while True:
-            try:
-                with FileRequest(name, placement.rank) as request:
-                    while True:
-                        yield request.poll() or "rank 0"
-            except OSError as error:
-                yield f"rank 0 ({error.strerror or error})"
-
     def is_served(rank: int) -> bool:
         served.update(server.serve())
         return rank in served
 
     if placement.rank:
-        return _wait_for_result(fetch(), waiter)
+        return _fetch_file(name, placement.rank, waiter)
     served: set[int] = set()
     try:
         with FileServer(name, file := create()) as server:
@@ -169,16 +158,21 @@ def _distribute_file(
     return file
 
 
-def _wait_for_result(attempts: Generator[T | str, None, None], waiter: JoinWaiter) -> T:
-    """Run a generator that yields what it is waiting for, as text, until it yields its result."""
-    latest: Any = ""
-
-    def try_once() -> T | None:
-        nonlocal latest
-        return None if isinstance(latest := next(attempts), str) else latest
-
-    with contextlib.closing(attempts):
-        return waiter.until(try_once, lambda: latest)
+def _fetch_file(name: str, rank: int, waiter: JoinWaiter) -> SharedFile:
+    """Ask for the file again and again, until rank 0 has begun to offer it."""
+    request = None
+    waiter.begin()
+    with contextlib.ExitStack() as stack:
+        while True:
+            try:
+                request = request or stack.enter_context(FileRequest(name, rank))
+                if file := request.poll():
+                    return file
+                missing = "rank 0"
+            except OSError as error:
+                stack.close()
+                request, missing = None, f"rank 0 ({error.strerror or error})"
+            waiter.pause(missing)  # outside the `try`, as a signal handler may raise TimeoutError
 
 
 def _launch_id(placement: Placement) -> str:
@@ -193,9 +187,9 @@ def _launch_id(placement: Placement) -> str:
 
 
 def _connect(
-    address: str, port: int, timeout: timedelta, placement: Placement
-) -> Generator["dist.Store | str", None, None]:
-    """Connect to the TCP store, once its server is up and is this job's. See `_wait_for_result`."""
+    address: str, port: int, timeout: timedelta, placement: Placement, waiter: JoinWaiter
+) -> "dist.Store":
+    """Connect to the TCP store, once its server is up and is this job's."""
 
     def open_client(host: str) -> tuple["dist.Store", bool]:
         store = dist.TCPStore(host, port, is_master=False, timeout=timeout, **_avoid_libuv())
@@ -203,11 +197,12 @@ def _connect(
 
     server = f"{'the launcher' if placement.agent_store else 'rank 0'} at {address}:{port}"
     why = "no answer yet"
+    waiter.begin()
     while True:
         probing = in_background(functools.partial(_open_probe, address, port))
-        yield f"{server} ({why})"
+        waiter.pause(f"{server} ({why})")
         while not probing.done():
-            yield f"{server} ({why})"
+            waiter.pause(f"{server} ({why})")
         if error := probing.exception():
             why = getattr(error, "strerror", None) or str(error)
             continue
@@ -215,14 +210,14 @@ def _connect(
             # In a thread, since torch blocks for ever if some other server holds the port.
             client = in_background(functools.partial(open_client, probe.getpeername()[0]))
             while not client.done() and not _has_hung_up(probe):
-                yield f"{server} (what listens there does not answer as a store)"
+                waiter.pause(f"{server} (what listens there does not answer as a store)")
             if client.done() and not client.exception():  # Otherwise the store has just gone.
                 store, is_used_up = client.result()
                 if placement.agent_store or not is_used_up:
-                    yield store
+                    return store
             # The store may be that of the job before a restart, so wait for it to close.
             while not _has_hung_up(probe):
-                yield (
+                waiter.pause(
                     f"{server} (the group there is complete: is it another job, or do two "
                     f"processes both have rank {placement.rank}?)"
                 )

@@ -7,7 +7,7 @@ absences end a wait. Ranks here are world ranks.
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
-from itertools import dropwhile
+from itertools import dropwhile, filterfalse
 from typing import NoReturn, TypeVar
 
 from omnidist.control.failure_detector import FailureDetector
@@ -26,6 +26,7 @@ from omnidist.transport.collective.base import POLL_SECONDS
 T = TypeVar("T")
 # The ranks that hold a wait up, or else a phrase that names what does.
 Missing = Sequence[int] | str
+FindMissing = Missing | Callable[[], Missing]  # A function is called only if the answer is needed.
 
 # Between checks of the peers. With a poll before and after, a rank that waits for a dead one
 # notices in about a third of a second, which is well before the supervisor sends its SIGTERM.
@@ -34,7 +35,7 @@ _JOIN_ADVICE = "Every rank must reach fork() or init()."
 
 
 class Waiter:
-    """Monitors one wait. Call `poll` about ten times a second, or let `until` do so."""
+    """Monitors one wait. Call `poll` about ten times a second, or let `pause` do so."""
 
     _advice = "If a rank needs this long, raise OMNIDIST_TIMEOUT."
     _needs_any = False  # Any of the missing ranks can end the wait, which does not need them all.
@@ -45,7 +46,8 @@ class Waiter:
         """Warnings and errors read "rank 0 has waited 60 s <where> for rank 1<purpose>"."""
         self._detector, self._settings = detector, settings
         self._where, self._purpose = where, purpose
-        self._find_missing: Callable[[], Missing] = tuple
+        self._awaited: FindMissing = ()
+        self._began = time.monotonic()
         self._start_timing()
 
     def _start_timing(self) -> None:
@@ -67,30 +69,36 @@ class Waiter:
                 separator = "\n" if "\n" in text else " "
                 warn(f"{text}{separator}It waits {limit} (OMNIDIST_TIMEOUT).")
 
-    def until(self, try_once: Callable[[], T | None], missing: Callable[[], Missing]) -> T:
-        """Call `try_once`, ever less often, until it returns a result. `missing` is for errors."""
-        self._find_missing, start = missing, time.monotonic()
+    def begin(self) -> None:
+        """Begin a further wait, in which `pause` starts again with short sleeps."""
+        self._began = time.monotonic()
+
+    def pause(self, missing: FindMissing) -> None:
+        """Poll, and sleep between two tries, ever longer. `missing` is for errors."""
+        self._awaited = missing
+        self.poll()
+        self._awaited = ()  # It may refer to much that the caller will be done with.
+        back_off(self._began, POLL_SECONDS, shortest=0.0001)
+
+    def until(self, try_once: Callable[[], T | None], missing: FindMissing) -> T:
+        """Call `try_once` until it returns a result."""
+        self.begin()
         while (found := try_once()) is None:
-            self.poll()
-            back_off(start, POLL_SECONDS, shortest=0.0001)
-        self._find_missing = tuple  # It may refer to much that the caller is done with.
+            self.pause(missing)
         return found
 
     def until_all(self, ranks: Iterable[int], has_arrived: Callable[[int], object]) -> None:
         """Wait for each of the ranks in turn, so that a poll costs one request and not many."""
+        self.begin()
         waiting = list(ranks)
-
-        def have_arrived() -> bool | None:
-            waiting[:] = dropwhile(has_arrived, waiting)
-            return not waiting or None
-
-        self.until(have_arrived, lambda: [r for r in waiting if not has_arrived(r)] or waiting)
+        while waiting := list(dropwhile(has_arrived, waiting)):
+            self.pause(lambda: list(filterfalse(has_arrived, waiting)) or waiting)
 
     def _check(self, waited: float) -> None:
         """Raise if a peer's absence, or a deadlock, ends the wait."""
 
     def _missing(self) -> Missing:
-        return self._find_missing()
+        return self._awaited() if callable(self._awaited) else self._awaited
 
     def _is_first_to_wait(self, missing: Missing) -> bool:
         """Return whether this rank should warn. Of the ranks in the same wait, only one does."""
@@ -117,10 +125,10 @@ class JoinWaiter(Waiter):
         super().__init__(detector, settings, f"at {short_path(call_site())}", " to join the group")
         self._exited: set[int] = set()
 
-    def until(self, try_once: Callable[[], T | None], missing: Callable[[], Missing]) -> T:
+    def begin(self) -> None:
+        super().begin()
         self._start_timing()
         self._exited = set()
-        return super().until(try_once, missing)
 
     def _check(self, waited: float) -> None:
         # Raise only for exits that the previous check found, since the wait has then been retried.

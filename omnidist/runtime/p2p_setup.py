@@ -81,15 +81,12 @@ def _wait_for_delivery(detector: FailureDetector, settings: Settings) -> None:
     """Wait until peers have this rank's ZeroMQ messages, which would be lost if it exited first."""
     if not (link := detector.router.zmq_link):
         return
-    ranks: list[int] = []
-
-    def is_over() -> bool | None:
-        ranks[:] = link.unacked_ranks()
-        ranks[:] = sorted(set(ranks) - detector.ended_ranks(ranks)) if ranks else []
-        return all(map(link.sockets.is_unreachable, ranks)) or None
-
     waiter = Waiter(detector, settings, "at its exit", " to take its messages")
     with contextlib.suppress(CollectiveTimeout):
-        waiter.until(is_over, ranks.copy)
+        while ranks := link.unacked_ranks():
+            ranks = sorted(set(ranks) - detector.ended_ranks(ranks))
+            if all(map(link.sockets.is_unreachable, ranks)):
+                break
+            waiter.pause(ranks)
     if ranks:
         warn(f"rank {detector.rank} leaves before its messages have reached {name_ranks(ranks)}.")

@@ -56,8 +56,9 @@ def _wait_for_other_ranks(detector: FailureDetector, settings: Settings) -> None
     last_seen = dict.fromkeys(range(1, detector.size), time.monotonic())  # of those not yet ended
     beats: dict[int, object] = {}
     silence = min(_SILENCE_SECONDS, settings.timeout)
-
-    def have_all_ended() -> bool | None:
+    purpose = " to finish, since it hosts the job's store"
+    waiter = Waiter(detector, replace(settings, timeout=math.inf), "at its exit", purpose)
+    while last_seen:
         now, ranks = time.monotonic(), list(last_seen)
         latest = detector.store.read(Column.HEARTBEAT, ranks) or {}
         alive = [rank for rank in latest if latest[rank] != beats.get(rank)]
@@ -67,8 +68,5 @@ def _wait_for_other_ranks(detector: FailureDetector, settings: Settings) -> None
         silent = {rank for rank in ranks if now - last_seen[rank] > silence}
         for rank in silent | detector.ended_ranks(ranks):
             del last_seen[rank]
-        return not last_seen or None
-
-    purpose = " to finish, since it hosts the job's store"
-    waiter = Waiter(detector, replace(settings, timeout=math.inf), "at its exit", purpose)
-    waiter.until(have_all_ended, lambda: list(last_seen))
+        if last_seen:
+            waiter.pause(list(last_seen))
