@@ -54,33 +54,23 @@ def locate_torch_store(placement: Placement, settings: Settings, waiter: JoinWai
         address = LOOPBACK
     if not address or not port:
         raise no_address_error(placement)
-    if _runs_tcp_server(placement):
+    if runs_tcp_server(placement):
         store = host_tcp_store(address, port, timeout)
     else:
         store = _connect(address, port, timeout, placement, waiter)
     return lambda: store
 
 
-def _runs_tcp_server(placement: Placement) -> bool:
+def runs_tcp_server(placement: Placement) -> bool:
     """Return whether this rank's process runs the TCP store's server, if the job has one."""
     return placement.rank == 0 and not placement.agent_store
 
 
-def store_lives_here(store: "dist.Store", placement: Placement) -> bool:
-    """Return whether the store, which may be the user's own, ends with this process."""
-    return isinstance(_innermost(store), dist.TCPStore) and _runs_tcp_server(placement)
-
-
-def address_of(store: "dist.Store", placement: Placement) -> str | None:
-    """Return the store's address, which is on the network that joins the hosts."""
-    store = _innermost(store)
-    return store.host if isinstance(store, dist.TCPStore) else placement.address
-
-
-def _innermost(store: "dist.Store") -> "dist.Store":
+def tcp_address(store: "dist.Store") -> str | None:
+    """Return the address of the store, which may be the user's own; None if it is no TCP store."""
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
-    return store
+    return store.host if isinstance(store, dist.TCPStore) else None
 
 
 def host_tcp_store(address: str, port: int, timeout: timedelta) -> "dist.Store":

@@ -82,7 +82,7 @@ def bootstrap_world(
         detect.unset_stale_variables(os.environ)
     store = detector.store = shared_store or meet_at(open_torch_store, rank, size, waiter)
     rendezvous = Rendezvous(store, WORLD, range(size), waiter)
-    hosts_store = not shared_store and store_setup.store_lives_here(open_torch_store(), placement)
+    tcp_address = None if shared_store else store_setup.tcp_address(open_torch_store())
     own = {
         "machine": processes.machine_identity(),
         "node": placement.node_rank,
@@ -93,7 +93,7 @@ def bootstrap_world(
         "visible_gpus": torch.cuda.device_count() if devices.is_gpu(wanted) else 0,
         "transport": settings.transport,
         "strict": settings.strict,
-        "hosts_store": hosts_store,
+        "hosts_store": tcp_address is not None and store_setup.runs_tcp_server(placement),
         "nonce": os.urandom(8).hex(),
     }
     facts = rendezvous.all_gather(own)
@@ -128,8 +128,7 @@ def bootstrap_world(
     if len(here) == size:
         interface = processes.loopback_interface()
     else:
-        address = store_setup.address_of(open_torch_store(), placement)
-        interface = network.choose_interface(rendezvous, address)
+        interface = network.choose_interface(rendezvous, tcp_address or placement.address)
 
     group = Communicator(WORLD, "", tuple(range(size)), rank, settings, detector)
     world = World(placement, group, device, threads=threads)
