@@ -48,7 +48,7 @@ class PublishedWait:
 
     def statuses(self) -> dict[int, WaitStatus]:
         """Return what each rank waits for, except collectives that a lost member will fail."""
-        records, intact = self._read_all(), self._detector.intact_groups()
+        records, intact = self._detector.read_all(Column.WAITS), self._detector.intact_groups()
         found = {rank: _parse(records[rank]) for rank in records.keys() & intact.keys()}
         for rank, status in found.items():
             status.waits[:] = [w for w in status.waits if w.wait_for or w.group in intact[rank]]
@@ -56,7 +56,7 @@ class PublishedWait:
 
     def declared_deadlock(self) -> Cause | None:
         """Return the cause if a peer has found this wait for a message to be deadlocked."""
-        for record in self._read_all().values() if self.entry.checks else ():
+        for record in self._detector.read_all(Column.WAITS).values() if self.entry.checks else ():
             cause, wait_ids = record.get(_DEADLOCK, (None, ()))
             if self.entry.id in map(tuple, wait_ids):
                 return Cause(*cause)
@@ -93,9 +93,6 @@ class PublishedWait:
                 f"break this cycle, so rank {self._detector.rank} keeps waiting. {advice}"
             )
         return None
-
-    def _read_all(self) -> dict[int, Record]:
-        return self._detector.store.read(Column.WAITS, range(self._detector.size)) or {}
 
     def _publish_all(self) -> None:
         detector = self._detector

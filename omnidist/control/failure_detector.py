@@ -16,7 +16,6 @@ from omnidist.control.status import (
     cause_for_dead_ranks,
 )
 from omnidist.control.store import Column, Record, Store
-from omnidist.errors import OmnidistError
 from omnidist.system.processes import LocalPeer, describe_processes
 from omnidist.transport.p2p.router import Router
 
@@ -161,18 +160,6 @@ class FailureDetector:
         left = {key: each for key, each in own.items() if type(each) is tuple and each[0] is old}
         self.store.publish(Column.GROUPS, {key: (new, *each[1:]) for key, each in left.items()})
 
-    def fail_groups(
-        self, groups: Sequence[GroupState], kind: type[OmnidistError], text: str, cause: Cause
-    ) -> None:
-        """Leave the groups because a peer is missing, and make their later calls raise."""
-        self.has_lost_a_peer = True
-        self.leave(groups, cause._replace(is_clean=False, may_recover=False))
-        for group in groups:
-            group.fail(kind, text)
-
-    def find_open_groups(self, ids: Iterable[str]) -> list[GroupState]:
-        return list(filter(None, map(self.groups.get, ids)))
-
     def announce_p2p_use(self) -> None:
         if not self.uses_p2p:
             self.uses_p2p = True
@@ -182,7 +169,7 @@ class FailureDetector:
         """Return whether this rank has called `split`, or any rank has used messages."""
         if self.has_subgroups or self.uses_p2p:
             return True
-        return any(_P2P in record for record in self._read_all().values())
+        return any(_P2P in record for record in self.read_all(Column.GROUPS).values())
 
     def set_away(self, kind: str, cause: Cause | None, for_ranks: Sequence[int] = ()) -> None:
         """Publish that this rank enters no exchange for now, though its groups stay open.
@@ -196,12 +183,12 @@ class FailureDetector:
 
     def stop_signal(self) -> int:
         """Return the signal that has asked any rank to stop, or 0."""
-        records = self._read_all()
+        records = self.read_all(Column.GROUPS)
         return max((record.get(_STOP_SIGNAL, 0) for record in records.values()), default=0)
 
     def intact_groups(self) -> dict[int, set[str]]:
         """Return, by rank, the ids of the rank's open groups that no member has left."""
-        records = self._read_all()
+        records = self.read_all(Column.GROUPS)
         left = {id for each in records.values() for id, state in each.items() if state != _OPEN}
         return {rank: record.keys() - left for rank, record in records.items()}
 
@@ -219,9 +206,9 @@ class FailureDetector:
         """Return how many exchanges this rank has completed in each of its open groups."""
         return {each.id: each.exchanges for each in list(self.groups.values())}
 
-    def _read_all(self) -> dict[int, Record]:
+    def read_all(self, column: Column) -> dict[int, Record]:
         """Return every rank's record, or nothing if the store does not answer."""
-        return self.store.read(Column.GROUPS, range(self.size)) or {}
+        return self.store.read(column, range(self.size)) or {}
 
     def _publish_and_wake(self, changes: Mapping[str, object]) -> None:
         """Publish a change after which peers must stop waiting for this rank, and wake them.

@@ -81,14 +81,16 @@ class _GroupWaiter(Waiter):
     ) -> NoReturn:
         """Leave the groups that the wait has broken, and raise `raised` (or `kind` if None)."""
         self._group.raise_if_exiting()  # If this rank is exiting, the peers may just have followed.
+        detector, is_for_a_message = self._detector, bool(self._wait.entry.wait_for)
+        broken = [] if is_for_a_message else [self._group]
         # Leave the other groups of a deadlock too, so that the ranks that wait in them find out.
-        broken = self._detector.find_open_groups(cause.deadlocked_groups)
-        is_for_a_message = bool(self._wait.entry.wait_for)
-        self._detector.fail_groups(
-            broken if is_for_a_message else [self._group, *broken], kind, text, cause
-        )
+        broken += filter(None, map(detector.groups.get, cause.deadlocked_groups))
+        detector.has_lost_a_peer = True
+        detector.leave(broken, cause._replace(is_clean=False, may_recover=False))
+        for group in broken:
+            group.fail(kind, text)
         if is_for_a_message:  # For a collective, `abandon_exchange` does this.
-            self._detector.on_failure(kind(text))
+            detector.on_failure(kind(text))
         raise (raised or kind)(text)
 
 
