@@ -10,7 +10,8 @@ from omnidist.arrays import fastpath
 from omnidist.arrays.modules import TargetItem, named_state, target_items
 from omnidist.arrays.plan import specs_of
 from omnidist.arrays.replacements import ReplacementDetector
-from omnidist.arrays.tensors import in_host_memory, locate, mark_written
+from omnidist.arrays.staging import overwrite_all
+from omnidist.arrays.tensors import in_host_memory, locate
 from omnidist.calls.mismatch import describe_spec
 from omnidist.errors import MismatchError
 from omnidist.native import extension
@@ -45,15 +46,10 @@ class ParameterSpans:
             result = fill(found[1])
             fastpath.increment_version(found[2])
             return result
-        tensors = self._checked_tensors()
-        locations = [locate(tensor) for tensor in tensors]
+        locations = [locate(tensor) for tensor in self._checked_tensors()]
         staged = [in_host_memory(location, with_values=False) for location in locations]
         result = fill([location.span for location in staged])
-        for location, copy in zip(locations, staged, strict=True):
-            if copy is not location:
-                with torch.inference_mode(location.tensor.is_inference()), torch.no_grad():
-                    location.tensor.copy_(copy.tensor)
-        mark_written(tensors)
+        overwrite_all([each.tensor for each in locations], [each.tensor for each in staged])
         return result
 
     def _try_fast_path(self) -> Any:

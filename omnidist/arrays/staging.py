@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from omnidist.arrays.plan import BUCKET_BYTES, Bucket
-from omnidist.arrays.tensors import Locations, locate
+from omnidist.arrays.tensors import Locations, locate, mark_written
 
 _MAX_CACHED_BUCKETS = 256  # the most buckets whose views of one buffer are cached
 _BATCHED = {torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64}
@@ -49,22 +49,30 @@ class StagedBucket:
         self._parts: list[Tensor] = views[bucket][1]
 
     def copy_in(self) -> Tensor:
-        copy_all(self._parts, self._pieces)
+        _copy_all(self._parts, self._pieces)
         return self.flat
 
     def copy_out(self) -> None:
-        copy_all(self._pieces, self._parts)
+        _copy_all(self._pieces, self._parts)
         # Rewrite NaNs: on the CPU, rounding one to 16 bits gives bits that depend on the strides.
         if self._rounds and self.flat.is_cpu and math.isnan(self.flat.sum()):
             for piece, part in zip(self._pieces, self._parts, strict=True):
                 piece.masked_fill_(part.isnan().to(piece.device), math.nan)
 
 
+def overwrite_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy each source to its target, unless it is the target, and tell autograd of the write."""
+    _copy_all(targets, sources)
+    mark_written(targets)
+
+
 @torch.inference_mode()  # the only mode in which inference tensors can be written too
-def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+def _copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Copy each source to its target. Ordinary tensors of one dtype share a GPU kernel launch."""
     batches: dict[Hashable, tuple[list[Tensor], list[Tensor]]] = {}
     for target, source in zip(targets, sources, strict=True):
+        if target is source:
+            continue
         if _is_ordinary(target) and _is_ordinary(source) and target.device == source.device:
             batch = batches.setdefault((target.dtype, source.dtype, target.device), ([], []))
             batch[0].append(target)

@@ -18,7 +18,7 @@ from torch.distributed import DistBackendError
 
 from omnidist.arrays.overlap import check_no_overlap
 from omnidist.arrays.plan import BUCKET_BYTES, Bucket, Plan, make_plan, specs_of
-from omnidist.arrays.staging import StagedBucket, copy_all
+from omnidist.arrays.staging import StagedBucket, overwrite_all
 from omnidist.arrays.tensors import (
     Locations,
     Tensors,
@@ -123,9 +123,7 @@ def gather_scatter(
         return engine.gather_scatter(wait, tensors, lengths, root, to_root)
 
     arrived = call.require_match(_try_nccl(call, signature, tensors, 1, max(lengths), over_nccl))
-    if arrived is not NotImplemented:
-        copies = list(zip(tensors, arrived, strict=False))
-    else:
+    if arrived is NotImplemented:
         on_host = [in_host_memory(location, with_values=not receives) for location in locations]
         payloads: list[Payload] = [[] for _ in lengths]
         peers = [rank for rank in range(call.size) if rank != root] if call.rank == root else [root]
@@ -134,11 +132,9 @@ def gather_scatter(
         nothing: list[Payload] = [[]] * call.size
         sent, received = (nothing, payloads) if receives else (payloads, nothing)
         call.require_match(call.try_alltoallv(sent, received, variant))
-        pairs = zip(locations, on_host, strict=True)
-        copies = [(given.tensor, copy.tensor) for given, copy in pairs if given is not copy]
+        arrived = [location.tensor for location in on_host]
     if receives:
-        copy_all([target for target, _ in copies], [source for _, source in copies])
-        mark_written(tensors)
+        overwrite_all([location.tensor for location in locations], arrived)
 
 
 def try_gather_rows(call: Call, rows: Tensor, terms: Hashable = None) -> list[Tensor] | None:

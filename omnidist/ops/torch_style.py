@@ -11,8 +11,8 @@ from omnidist.arrays import transfers
 from omnidist.arrays.dtypes import OP_NAMES, read_op
 from omnidist.arrays.fastpath import FastCollective, TargetKind
 from omnidist.arrays.overlap import check_no_overlap
-from omnidist.arrays.staging import copy_all
-from omnidist.arrays.tensors import locate, locate_all, mark_written
+from omnidist.arrays.staging import overwrite_all
+from omnidist.arrays.tensors import locate, locate_all
 from omnidist.calls.call import Call, read_argument
 from omnidist.calls.modes import eager
 from omnidist.calls.signature import Spec
@@ -190,7 +190,7 @@ def _all_gather(call: Call, target: tuple[Tensor, object], op: None, root: None)
     tensor, items = target[0], _check_list(call, "tensor_list", *target, wanted=True)
     check_no_overlap(locate_all(items))
     parts = call.require_match(transfers.try_gather_rows(call, tensor.detach()[None]))
-    _fill(items, [part[0] for part in parts])
+    overwrite_all(items, [part[0] for part in parts])
 
 
 def _gather_scatter(call: Call, target: tuple[Tensor, object], op: None, given: object) -> None:
@@ -205,7 +205,7 @@ def _gather_scatter(call: Call, target: tuple[Tensor, object], op: None, given: 
     source, result = (tensor, items[root]) if to_root else (items[root], tensor)
     own = source.detach().clone()  # The source may be a view of a tensor that is written.
     transfers.gather_scatter(call, [*items[:root], *items[root + 1 :]], lengths, root, to_root)
-    _fill([result], [own])
+    overwrite_all([result], [own])
 
 
 def _set_op_option(call: Call, op: Op) -> Op:
@@ -241,11 +241,6 @@ def _check_list(
 def _spec(name: str, value: object) -> Spec:
     locate(tensor := check_tensor(name, value))
     return tensor.dtype, tuple(tensor.shape)
-
-
-def _fill(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    copy_all(targets, sources)
-    mark_written(targets)
 
 
 _ALL_REDUCE = {
