@@ -232,7 +232,7 @@ def _wait_for_all(call: Call, is_done: Callable[[], bool]) -> None:
     except DistBackendError as error:
         call.group.raise_connection_lost(str(error))
     # Confirm with all ranks: if a peer aborts, our GPU kernel may end normally, but with garbage.
-    call.alltoallv([[]])
+    call.barrier()
 
 
 def _exchange_on_host(
