@@ -1,6 +1,7 @@
 """Provides collectives with torch.distributed's signatures, on omnidist's checked transports."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -193,10 +194,12 @@ def _all_gather(call: Call, target: tuple[Tensor, object], op: None, root: None)
     overwrite_all(items, [part[0] for part in parts])
 
 
-def _gather_scatter(call: Call, target: tuple[Tensor, object], op: None, given: object) -> None:
-    to_root, tensor = call.name == "gather", target[0]
-    root = call.check_rank("dst" if to_root else "src", given)
-    items = _check_list(call, f"{call.name}_list", *target, wanted=call.rank == root)
+def _gather_scatter(
+    to_root: bool, call: Call, target: tuple[Tensor, object], op: None, given: object
+) -> None:
+    root_name, list_name = ("dst", "gather_list") if to_root else ("src", "scatter_list")
+    tensor, root = target[0], call.check_rank(root_name, given)
+    items = _check_list(call, list_name, *target, wanted=call.rank == root)
     check_no_overlap(locate_all(items if to_root else [tensor]))
     lengths = [tensor.nbytes] * call.size
     if call.rank != root:
@@ -247,6 +250,6 @@ _ALL_REDUCE = {
     op: FastCollective("all_reduce", TargetKind.TENSOR, op, _all_reduce) for op in OP_NAMES
 }
 _ALL_GATHER = FastCollective("all_gather", TargetKind.ALL_GATHERED, None, _all_gather)
-_GATHER = FastCollective("gather", TargetKind.GATHERED, None, _gather_scatter)
-_SCATTER = FastCollective("scatter", TargetKind.SCATTERED, None, _gather_scatter)
+_GATHER = FastCollective("gather", TargetKind.GATHERED, None, partial(_gather_scatter, True))
+_SCATTER = FastCollective("scatter", TargetKind.SCATTERED, None, partial(_gather_scatter, False))
 _BROADCAST = FastCollective("broadcast", TargetKind.TENSOR, None, _broadcast)
