@@ -122,6 +122,19 @@ def test_autograd_notices_a_filled_tensor(pool):
     pool.run(check, pool.size)
 
 
+def test_a_root_given_twice_rejects_the_call(pair):
+    @pair.run
+    def _():
+        x = tensor([get_rank()])
+        if get_rank() == 0:
+            with pytest.raises(ValueError, match="give src or group_src, not both"):
+                od.broadcast(x, 0, group_src=0)
+        with pytest.raises(od.MismatchError, match="after 1 call that raised there"):
+            od.broadcast(x, group_src=1)
+        od.broadcast(x, group_src=1)
+        assert x.item() == 1
+
+
 @pytest.mark.filterwarnings("ignore:.*quantize")
 def test_bad_arguments(pool):
     def check(size):
