@@ -145,55 +145,42 @@ def on_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
-class DtypeProposal(NamedTuple):
-    """Describes one rank's value. The ranks exchange these to agree on a dtype."""
+class Proposal(NamedTuple):
+    """Describes one rank's value. The ranks exchange these to agree on a dtype and a shape."""
 
     dtype: torch.dtype
+    shape: Shape
     weak: bool
-    empty: bool
     whole: bool = True  # whether it has no fractions; set for weak values only, like the range
     low: float = 0
     high: float = 0
 
     @staticmethod
-    def of(tensor: Tensor, weak: bool) -> "DtypeProposal":
+    def of(tensor: Tensor, weak: bool) -> "Proposal":
         if not weak or not tensor.numel():
-            return DtypeProposal(tensor.dtype, weak, not tensor.numel())
+            return Proposal(tensor.dtype, tuple(tensor.shape), weak)
         whole = not tensor.is_floating_point() or bool((tensor.frac() == 0).all())
         low, high = tensor.min().item(), tensor.max().item()
-        return DtypeProposal(tensor.dtype, True, False, whole, low, high)
+        return Proposal(tensor.dtype, tuple(tensor.shape), weak, whole, low, high)
 
 
-class RowsProposal(NamedTuple):
-    """Describes one rank's input to `dist_cat`, so that the ranks can agree on dtype and shape."""
-
-    dtype_proposal: DtypeProposal
-    row_count: int
-    trailing: Shape
-
-    @staticmethod
-    def of(rows: Tensor, weak: bool) -> "RowsProposal":
-        return RowsProposal(DtypeProposal.of(rows, weak), len(rows), tuple(rows.shape[1:]))
-
-
-def agree_on_rows(proposals: Sequence[RowsProposal]) -> tuple[torch.dtype, Shape] | None:
+def agree_on_rows(proposals: Sequence[Proposal]) -> tuple[torch.dtype, Shape] | None:
     """Return the dtype and trailing shape that all ranks can use, or None if there are none."""
-    dtype = agree_on_dtype([each.dtype_proposal for each in proposals])
-    shapes = {each.trailing for each in proposals if each.row_count}
+    dtype = _agree_on_dtype(proposals)
+    shapes = {each.shape[1:] for each in proposals if each.shape[0]}
     if dtype is None or len(shapes) > 1:
         return None
-    return dtype, shapes.pop() if shapes else max((each.trailing for each in proposals), key=len)
+    return dtype, shapes.pop() if shapes else max((each.shape[1:] for each in proposals), key=len)
 
 
-def agree_on_reduction(proposals: Sequence[tuple[DtypeProposal, Shape]]) -> torch.dtype | None:
+def agree_on_reduction(proposals: Sequence[Proposal]) -> torch.dtype | None:
     """Return the dtype that all ranks can use, or None if there is none or the shapes differ."""
-    dtypes, shapes = zip(*proposals, strict=True)
-    return agree_on_dtype(dtypes) if len(set(shapes)) == 1 else None
+    return _agree_on_dtype(proposals) if len({each.shape for each in proposals}) == 1 else None
 
 
-def agree_on_dtype(proposals: Sequence[DtypeProposal]) -> torch.dtype | None:
+def _agree_on_dtype(proposals: Sequence[Proposal]) -> torch.dtype | None:
     """Return the dtype that all ranks can use, or None if their tensors or arrays disagree."""
-    present = [each for each in proposals if not each.empty]
+    present = [each for each in proposals if math.prod(each.shape)]
     if not present:
         return min(proposals, key=lambda each: each.weak).dtype
     strong = {each.dtype for each in present if not each.weak}

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from omnidist.arrays.dtypes import (
-    DtypeProposal,
-    RowsProposal,
+    Proposal,
     agree_on_reduction,
     agree_on_rows,
     convert_rows,
@@ -47,7 +46,7 @@ def reduce_mapping(call: Call, mapping: Mapping[Any, Any], op: Op, weight: float
     call.specs = specs_of(tensors)
     total = try_reduce(call, locate_all(results), op, weight, _digest(tree.structure, call.specs))
     if total is None:
-        proposals = [(DtypeProposal.of(each, weak), tuple(each.shape)) for each, weak, _ in leaves]
+        proposals = [Proposal.of(each, weak) for each, weak, _ in leaves]
         for index, dtype in enumerate(_agree_on_each(call, tree, proposals, agree_on_reduction)):
             if dtype is not (tensor := tensors[index]).dtype:
                 results[index] = prepare_reduction(tensor, op, copy=True, agreed_dtype=dtype)
@@ -67,8 +66,7 @@ def cat_mapping(call: Call, mapping: Mapping[Any, Any]) -> dict[Any, Any]:
     if call.size == 1:
         return tree.unflatten([rows.clone(memory_format=torch.contiguous_format) for rows in batch])
     if (joined := _try_cat(call, tree, batch)) is None:
-        pairs = zip(batch, leaves, strict=True)
-        proposals = [RowsProposal.of(rows, weak) for rows, (_, weak) in pairs]
+        proposals = [Proposal.of(rows, weak) for rows, (_, weak) in zip(batch, leaves, strict=True)]
         layouts = _agree_on_each(call, tree, proposals, agree_on_rows)
         batch = [convert_rows(rows, *layout) for rows, layout in zip(batch, layouts, strict=True)]
         joined = call.require_match(_try_cat(call, tree, batch))
@@ -87,7 +85,7 @@ def _unflatten(tree: Tree, results: Sequence[Tensor], given: Sequence[Tensor]) -
 
 
 def _agree_on_each(
-    call: Call, tree: Tree, proposals: Sequence[Any], agree: Callable[[Sequence[Any]], T | None]
+    call: Call, tree: Tree, proposals: list[Proposal], agree: Callable[[list[Proposal]], T | None]
 ) -> list[T]:
     """Return `agree`'s choice of dtype or layout for each value. Raise if it finds none."""
     # Each of `proposals` describes one of this rank's values. `agree` gets all ranks' for a value.

@@ -11,8 +11,7 @@ from torch.distributed import ReduceOp
 from omnidist.arrays.codec import decode_value, encode_value
 from omnidist.arrays.dtypes import (
     OP_NAMES,
-    DtypeProposal,
-    RowsProposal,
+    Proposal,
     Value,
     agree_on_reduction,
     agree_on_rows,
@@ -242,7 +241,7 @@ def _cat_value(call: Call, value: _Given, op: None, argument: None) -> _Result:
     if call.size == 1:
         return rows.clone(memory_format=torch.contiguous_format)
     if (parts := try_gather_rows(call, rows)) is None:
-        infos = call.compare_calls(RowsProposal.of(rows, weak))
+        infos = call.compare_calls(Proposal.of(rows, weak))
         if (layout := agree_on_rows([info.proposal for info in infos])) is None:
             raise call.mismatch_error(infos)
         parts = call.require_match(try_gather_rows(call, convert_rows(rows, *layout)))
@@ -259,7 +258,7 @@ def _reduce_value(call: Call, value: _Given, op: Op, weight: object) -> _Result:
     result = prepare_reduction(tensor, op, copy=isinstance(value, Tensor))
     total = try_reduce(call, [locate(result)], op, weight, tensor.dtype)
     if total is None:
-        infos = call.compare_calls((DtypeProposal.of(tensor, weak), tuple(tensor.shape)))
+        infos = call.compare_calls(Proposal.of(tensor, weak))
         if (agreed_dtype := agree_on_reduction([info.proposal for info in infos])) is None:
             raise call.mismatch_error(infos)
         result = prepare_reduction(tensor, op, copy=True, agreed_dtype=agreed_dtype)
