@@ -10,8 +10,9 @@ from dataclasses import dataclass
 
 import torch
 
-from omnidist.calls.signature import Spec, check_tensor_count, signature_of
+from omnidist.calls.signature import Spec, check_tensor_count
 from omnidist.transport.collective.base import Accumulator, Op
+from omnidist.transport.hashing import stable_hash
 
 BUCKET_BYTES = 4 << 20  # the largest bucket in host memory, which bounds the staging buffers
 
@@ -65,7 +66,7 @@ def make_plan(terms: Hashable, specs: tuple[Spec, ...], op: Op | None, bucket_by
     buckets = [each for item in by_dtype.items() for each in _cut_into_buckets(*item, bucket_bytes)]
     accumulator = Accumulator.FLOAT32 if op in _MEANS else Accumulator.INT64
     empty = Bucket(torch.int64, accumulator, [], 0, False)
-    return Plan(signature_of.__wrapped__(terms, specs, op), specs, op, buckets or [empty], length)
+    return Plan(stable_hash(terms, specs, op), specs, op, buckets or [empty], length)
 
 
 def accumulation_dtype(dtype: torch.dtype, op: Op) -> torch.dtype:

@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import hashlib
 import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -24,6 +23,7 @@ from omnidist.control.store import Column
 from omnidist.errors import DesyncError, call_site, ranks_by_value, short_path, warn_at_call_site
 from omnidist.runtime.group import Group
 from omnidist.runtime.process import process
+from omnidist.transport.hashing import stable_hash
 
 CHECK_EVERY = 100  # averages or optimizer steps between two comparisons
 _MAX_PUBLISHED = 256  # digests kept in the store, for a rank that is far behind
@@ -78,8 +78,8 @@ class _Report(NamedTuple):
     labels: dict[str, tuple[int, ...]]  # those parameters' labels (arrays/pairing.py), by kind
     # For each kind that only some ranks had stepped at the previous comparison: a digest of this
     # rank's copies of its parameters, or None if they were never synced.
-    copies: dict[str, bytes | None]
-    gradients: bytes  # a digest of the gradients that `record_gradients` has seen
+    copies: dict[str, int | None]
+    gradients: int  # a digest of the gradients that `record_gradients` has seen
     has_stepped: bool
     steps_in_backward: bool
 
@@ -108,7 +108,7 @@ class DriftCheck:
         # By kind, the labels of parameters that only some ranks had stepped at the last comparison.
         self._on_some_ranks: dict[str, list[int]] = {}
         # The remaining attributes describe the steps since the last comparison.
-        self._gradients = b""
+        self._gradients = 0
         self._recorded = weakref.WeakKeyDictionary[Optimizer, _Unreplicated]()
         self._stepped: dict[tuple[int, ...], _Unreplicated] = {}  # by the parameters' ids
         self._freed_kinds: set[str] = set()  # of optimizers whose parameters have been freed
@@ -116,7 +116,7 @@ class DriftCheck:
     def record_gradients(self, params: list[Tensor]) -> None:
         """Keep a digest of a step's gradients, to explain later why the parameters differ."""
         fingerprints = [fingerprint(param.grad) for param in params if param.grad is not None]
-        self._gradients = _digest([self._gradients, *fingerprints])
+        self._gradients = stable_hash(self._gradients, fingerprints)
 
     def record_unreplicated(self, optimizer: Optimizer) -> None:
         """Have the next comparison cover this optimizer's parameters that are in no replica."""
@@ -127,7 +127,7 @@ class DriftCheck:
                 if param.requires_grad and id(param) not in replicated and not is_lazy(param):
                     names.append(name)
                     params.append(param)
-            kind = _digest([repr(param.shape).encode() for param in params]).hex()
+            kind = str(stable_hash([param.shape for param in params]))
             name = f"the {type(optimizer).__name__} that steps at {short_path(call_site())}"
             key, stepped, gone = tuple(map(id, params)), self._stepped, self._freed_kinds
 
@@ -153,7 +153,7 @@ class DriftCheck:
                 own, others, labels, copies, self._gradients, has_stepped, self.steps_in_backward
             )
             reports: list[_Report] = gather_small(call, report)
-        self._gradients = b""
+        self._gradients = 0
         for records in self._recorded, self._stepped, self._freed_kinds:
             records.clear()
         self._on_some_ranks = {}
@@ -205,7 +205,7 @@ class DriftCheck:
         key = f"{self._id} {group._communicator().calls} {which} {step}"
         adjacent = {ranks[group.rank - 1], ranks[(group.rank + 1) % len(ranks)]}
         published = (store.read(Column.DIGESTS, [rank]) or {rank: {}})[rank]
-        digest = _digest_tensors(params).hex()
+        digest = _digest_tensors(params)
         own = [*published.get(key, []), digest]  # Several optimizers may be of one kind.
         store.publish(
             Column.DIGESTS, {**dict.fromkeys(list(published)[:-_MAX_PUBLISHED]), key: own}
@@ -291,15 +291,11 @@ def _alive(references: list[weakref.ref[Tensor]]) -> list[Tensor]:
     return [tensor for reference in references if (tensor := reference()) is not None]
 
 
-def _digest(parts: list[bytes]) -> bytes:
-    return hashlib.blake2b(b"".join(parts), digest_size=8).digest()
+def _digest_tensors(tensors: list[Tensor]) -> int:
+    return stable_hash(*map(fingerprint, tensors))
 
 
-def _digest_tensors(tensors: list[Tensor]) -> bytes:
-    return _digest(list(map(fingerprint, tensors)))
-
-
-def _digest_copies(labels: list[int]) -> bytes | None:
+def _digest_copies(labels: list[int]) -> int | None:
     """Return a digest of this rank's tensors with these labels, or None if it lacks any."""
     copies = find_labelled(labels)
     return _digest_tensors(copies) if len(copies) == len(labels) else None

@@ -23,14 +23,13 @@ from omnidist.arrays.tensors import locate_all, to_bytes
 from omnidist.arrays.transfers import reduce, try_gather_rows, try_reduce
 from omnidist.calls.call import Call
 from omnidist.calls.mismatch import MappingProposal
-from omnidist.calls.signature import signature_of
 from omnidist.calls.trees import Tree
 from omnidist.transport.collective.base import Op
+from omnidist.transport.hashing import stable_hash
 
 T = TypeVar("T")
 
 _ALIGNMENT = 16  # torch views bytes as a wider dtype only at a multiple of that dtype's size.
-_digest = signature_of.__wrapped__  # without the cache, which would keep every key alive
 
 
 def reduce_mapping(call: Call, mapping: Mapping[Any, Any], op: Op, weight: float) -> dict[Any, Any]:
@@ -44,7 +43,8 @@ def reduce_mapping(call: Call, mapping: Mapping[Any, Any], op: Op, weight: float
     leaves = tree.map_values(read)
     tensors, results = [leaf[0] for leaf in leaves], [leaf[2] for leaf in leaves]
     call.specs = specs_of(tensors)
-    total = try_reduce(call, locate_all(results), op, weight, _digest(tree.structure, call.specs))
+    variant = stable_hash(tree.structure, call.specs)  # so that no cache keeps the keys alive
+    total = try_reduce(call, locate_all(results), op, weight, variant)
     if total is None:
         proposals = [Proposal.of(each, weak) for each, weak, _ in leaves]
         for index, dtype in enumerate(_agree_on_each(call, tree, proposals, agree_on_reduction)):
@@ -118,7 +118,7 @@ def _try_cat(call: Call, tree: Tree, batch: Sequence[Tensor]) -> list[Tensor] | 
 
     own = list(map(len, batch))
     packed = _pack_rows(header.pack(*own), batch, starts_of(own))
-    if (parts := try_gather_rows(call, packed, _digest(tree.structure, layouts))) is None:
+    if (parts := try_gather_rows(call, packed, stable_hash(tree.structure, layouts))) is None:
         return None
     counts = [header.unpack(to_bytes(part[: header.size])) for part in parts]
     ranks = list(zip(parts, map(starts_of, counts), counts, strict=True))

@@ -1,6 +1,5 @@
 """Implements `split`, which divides the current group into new groups."""
 
-import hashlib
 import math
 import numbers
 import weakref
@@ -16,6 +15,7 @@ from omnidist.runtime.group import Group, Subgroup, close_dropped_groups
 from omnidist.runtime.lifecycle import joined_world
 from omnidist.runtime.process import process
 from omnidist.runtime.subgroups import MAX_OPEN_GROUPS, create_group
+from omnidist.transport.hashing import stable_hash
 
 
 @eager
@@ -45,9 +45,8 @@ def split(color: int | str, key: float | None = None) -> Group:
         process.last_split_id = number = max(splits) + 1
         members = sorted((r for r in range(call.size) if colors[r] == color), key=keys.__getitem__)
         ranks = tuple(parent.ranks[member] for member in members)
-        origin = repr((parent.id, parent.exchanges, ranks)).encode()
         label = f"group {color!r} of split {number} ({name_ranks(ranks)})"
-        id = hashlib.blake2b(origin, digest_size=8).hexdigest()
+        id = f"{stable_hash(parent.id, parent.exchanges, ranks):016x}"
         if call.size == 1:  # as under `alone()`: this must work even before the job is joined
             communicator = Communicator(id, label, ranks, parent.world_rank, parent.settings)
         else:
