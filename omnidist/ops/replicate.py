@@ -17,6 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from omnidist.arrays.modules import Target, TargetItem, named_parameters, target_items
 from omnidist.calls.call import Call
 from omnidist.calls.modes import eager
+from omnidist.calls.serialize import gather_small
 from omnidist.control.group_waiters import acts_for_main_thread
 from omnidist.errors import OmnidistError
 from omnidist.ops.drift import (
@@ -91,8 +92,7 @@ def replicate(target: Target, src: int = 0, *, check: bool = True) -> "Replica":
         call.options = "" if check else "check=False"
         copy_state(call, items, call.check_rank("src", src))
         # Ranks may have made different numbers of replicas, in other groups.
-        last_numbers = call.all_gather(b"%d" % _last_number)
-        number = _last_number = 1 + max(map(int, last_numbers))
+        number = _last_number = 1 + max(gather_small(call, _last_number))
     return Replica(number, items, names, params, check)
 
 

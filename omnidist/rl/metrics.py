@@ -1,7 +1,6 @@
 """Implements `reduce_metrics`, which summarises all ranks' logged values key by key."""
 
 import math
-import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeGuard
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 from omnidist.arrays.dtypes import Value
 from omnidist.calls.call import Call
 from omnidist.calls.modes import eager
-from omnidist.calls.serialize import LimitedPickler
+from omnidist.calls.serialize import gather_small
 from omnidist.ops.statistics import Moments, as_float64, compute_moments, pool_moments
 
 _NUMBERS = {float, int, bool, np.float32, np.float64}
@@ -47,12 +46,10 @@ def reduce_metrics(metrics: Mapping[str, Value]) -> dict[str, Summary]:
     with Call("reduce_metrics") as call:
         if not isinstance(metrics, Mapping):
             raise TypeError(f"metrics must be a mapping, not {type(metrics).__name__}")
-        parts = call.all_gather(
-            LimitedPickler().dumps([(key, _measure(key, value)) for key, value in metrics.items()])
-        )
+        parts = gather_small(call, [(key, _measure(key, value)) for key, value in metrics.items()])
     moments: dict[str, list[Moments]] = {}
     for part in parts:
-        for key, own in pickle.loads(part):
+        for key, own in part:
             moments.setdefault(key, []).append(own)
     return {key: _summarise(each) for key, each in moments.items()}
 

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import pickle
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from omnidist.arrays.dtypes import Value, read_value
 from omnidist.calls.call import Call
 from omnidist.calls.modes import eager
-from omnidist.calls.serialize import LimitedPickler
+from omnidist.calls.serialize import gather_small
 from omnidist.ops.mean_var import NO_SAMPLES, MeanVar
 from omnidist.runtime.process import process
 from omnidist.system.arguments import check_int
@@ -83,8 +82,8 @@ class RunningMeanStd(nn.Module):
             if call.rank == 0:  # Only one rank adds the earlier statistics, so they count once.
                 mean, var = (each.cpu().double().numpy() for each in (self.mean, self.var))
                 own = MeanVar.of(self.count.item(), mean, var).merge(own)
-            parts = call.all_gather(LimitedPickler().dumps(own))
-        pooled: MeanVar = functools.reduce(MeanVar.merge, map(pickle.loads, parts))
+            parts = gather_small(call, own)
+        pooled: MeanVar = functools.reduce(MeanVar.merge, parts)
         self._pending = NO_SAMPLES
         self.mean.copy_(torch.from_numpy(np.array(pooled.mean)))
         self.var.copy_(torch.from_numpy(np.array(pooled.var)))

@@ -17,6 +17,7 @@ from omnidist.arrays.parameter_spans import ParameterSpans
 from omnidist.calls.call import Call
 from omnidist.calls.modes import eager
 from omnidist.calls.p2p_call import P2PCall
+from omnidist.calls.serialize import gather_small
 from omnidist.errors import OmnidistError
 from omnidist.ops.state import copy_state
 from omnidist.rl.endpoint import Endpoint
@@ -56,7 +57,7 @@ class PublishedParams(Endpoint):
             self._open(call, src)
             copy_state(call, items, src)
             self._slots = self._share_slots(call)
-            self._first_version = int(call.all_gather(b"%d" % version)[src])
+            self._first_version: int = gather_small(call, version)[src]
         self._count = self._issued_count = 0  # of the version in `target`, and of the last publish
         self._flat_extra = b""
         self._extra: Any = None
@@ -118,7 +119,7 @@ class PublishedParams(Endpoint):
             return None
         local_ranks = set(group.ranks).intersection(self._p2p.router.local_ranks)
         shares = self._root in local_ranks and len(local_ranks) > 1
-        if not any(map(any, call.all_gather(bytes([shares])))):
+        if not any(gather_small(call, shares)):
             return None
         with call.abandon_on_error(), rendezvous_in(group) as rendezvous:
             slots, problem = rendezvous.share_file(
