@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from omnidist.arrays.sparse import SparseEntries
+from omnidist.arrays.sparse import sparse_entries
 from omnidist.arrays.tensors import is_dense, to_bytes
 from omnidist.errors import UNPICKLABLE
 
@@ -19,8 +19,9 @@ _SUMS = 1021  # per fingerprint: a prime, so that no layer's rows or columns lin
 
 def digest_tensor(tensor: Tensor) -> bytes:
     """Hash the tensor's elements. Its device and strides do not affect the result."""
-    data = to_bytes(tensor) if is_dense(tensor) else pickle.dumps(tuple(SparseEntries.of(tensor)))
-    return hashlib.sha256(data).digest()[:16]
+    if not is_dense(tensor):
+        return _digest(sparse_entries(tensor))
+    return hashlib.sha256(to_bytes(tensor)).digest()[:16]
 
 
 def fingerprint(tensor: Tensor) -> bytes:

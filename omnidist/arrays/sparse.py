@@ -1,42 +1,22 @@
 """Averages and broadcasts sparse tensors, whose entries differ in number and position by rank."""
 
 import pickle
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from omnidist.arrays.tensors import from_bytes, to_bytes
+from omnidist.arrays.codec import decode_value, encode_value
 from omnidist.arrays.transfers import reduce
 from omnidist.calls.call import Call
 from omnidist.transport.collective.base import Op
+from omnidist.transport.payload import payload_length
 
 
-class SparseEntries(NamedTuple):
-    """A coalesced sparse tensor as bytes and ints. Equal tensors give equal entries."""
-
-    indices: bytes
-    values: bytes
-    sparse_dims: int
-    nonzeros: int
-
-    @staticmethod
-    def of(tensor: Tensor) -> "SparseEntries":
-        coo = tensor.detach().to_sparse().coalesce()
-        indices = coo.indices()
-        return SparseEntries(to_bytes(indices), to_bytes(coo.values()), *indices.shape)
-
-    def to_tensor_like(self, template: Tensor) -> Tensor:
-        """Return a COO tensor on the CPU, with the template's dtype and shape."""
-        indices = from_bytes(
-            bytearray(self.indices), torch.int64, (self.sparse_dims, self.nonzeros)
-        )
-        shape = (self.nonzeros, *template.shape[self.sparse_dims :])
-        values = from_bytes(bytearray(self.values), template.dtype, shape)
-        return torch.sparse_coo_tensor(
-            indices, values, template.shape, device="cpu", check_invariants=False, is_coalesced=True
-        )
+def sparse_entries(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the coalesced indices and values, on the CPU. Equal tensors give equal entries."""
+    coo = tensor.detach().to_sparse().coalesce()
+    return coo.indices().cpu(), coo.values().cpu()
 
 
 def sparse_mean(
@@ -66,8 +46,13 @@ def sparse_mean(
 
 
 def sparse_broadcast(call: Call, tensor: Tensor, source: int) -> None:
-    parts = call.all_gather(pickle.dumps(SparseEntries.of(tensor)) if call.rank == source else b"")
-    overwrite_sparse(tensor, pickle.loads(parts[source]).to_tensor_like(tensor))
+    payload, _held = encode_value(sparse_entries(tensor)) if call.rank == source else ([], None)
+    call.length += payload_length(payload)
+    indices, values = decode_value(call.alltoallv([payload])[source])
+    coo = torch.sparse_coo_tensor(
+        indices, values, tensor.shape, device="cpu", check_invariants=False, is_coalesced=True
+    )
+    overwrite_sparse(tensor, coo)
 
 
 @torch.no_grad()
