@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import math
-from itertools import product
+from itertools import permutations, product
 
 import pytest
 import torch
@@ -54,6 +54,26 @@ def test_sync_params_copies_parameters_and_buffers(pool):
     for src in {0, pool.size - 1}:
         original = pool.run(lambda: state(trained(get_rank())))[src]
         assert_same(agreed(pool, synced, src), original)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse .* tensor support is in beta")
+@pytest.mark.parametrize("path", [contextlib.nullcontext, python_path])
+def test_sparse_tensors_are_copied_and_compared_whatever_their_entries(pair, path):
+    @pair.run
+    def _():
+        values = torch.eye(4), torch.ones(4, 4), torch.zeros(4, 4)
+        for layout, dtype, (source, other) in product(
+            (torch.Tensor.to_sparse, lambda x: x.to_sparse(1), torch.Tensor.to_sparse_csr),
+            (torch.float32, torch.bfloat16, torch.int16),
+            permutations(values, 2),
+        ):
+            sparse = layout(own(source, other).to(dtype))
+            with path():
+                with pytest.raises(DesyncError):
+                    od.check_synced(sparse)
+                od.sync_params(sparse)
+                od.check_synced(sparse)
+            assert_same(sparse.to_dense(), source.to(dtype))
 
 
 @pytest.mark.parametrize("weights", [(None,) * 3, (1, 0, 3)])
