@@ -84,14 +84,6 @@ def _sparing_monitor_files() -> Iterator[None]:
 # These are the functions that `ParallelVecEnv` calls on the environments.
 
 
-def get_attr(env: gymnasium.Env[Any, Any], name: str) -> Any:
-    return env.get_wrapper_attr(name)
-
-
-def has_attr(env: gymnasium.Env[Any, Any], name: str) -> bool:
-    return env.has_wrapper_attr(name)
-
-
 def call_method(env: gymnasium.Env[Any, Any], name: str, args: Any, kwargs: Any) -> Any:
     return env.get_wrapper_attr(name)(*args, **kwargs)
 

@@ -4,6 +4,7 @@ import copy
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
+from operator import methodcaller
 from typing import Any
 
 import gymnasium
@@ -90,10 +91,12 @@ class ParallelVecEnv(HasEngine, VecEnv):
         return [None] * self.num_envs
 
     def has_attr(self, attr_name: str) -> bool:
-        return all(self._engine.call(self._resolve(None), sb3_batch.has_attr, attr_name))
+        has = methodcaller("has_wrapper_attr", attr_name)
+        return all(self._engine.call(self._engine.indices, has))
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        return self._engine.call(self._resolve(indices), sb3_batch.get_attr, attr_name)
+        get = methodcaller("get_wrapper_attr", attr_name)
+        return self._engine.call(self._resolve(indices), get)
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         calls = dict.fromkeys(self._resolve(indices), (setattr, attr_name, value))
