@@ -88,9 +88,9 @@ class DDPHandler:
         if len(devices) == 1 and (device := next(iter(devices))).type == "cuda":
             options.setdefault("device_ids", [device])
         wrapped = DistributedDataParallel(model, **options)
-        if devices == {torch.device("cpu")} and wrapped.process_group is dist.group.WORLD:
-            wrapped.register_comm_hook(None, _average_bucket)
         if wrapped.process_group is dist.group.WORLD:
+            if devices == {torch.device("cpu")}:
+                wrapped.register_comm_hook(None, _average_bucket)
             name = "a model from wrap_model"
             StepTracker(name, [model], None, DriftCheck(name, [model], [], [], _BYPASSED))
         return wrapped
@@ -126,7 +126,8 @@ def init_distributed(backend: str | None = None) -> torch.device:
             stacklevel=2,
         )
     if debug and not dist.is_initialized():
-        _create_group_of_one(backend or ("cpu:gloo,cuda:nccl" if _has_nccl(device) else "gloo"))
+        has_nccl = device.type == "cuda" and dist.is_nccl_available()
+        _create_group_of_one(backend or ("cpu:gloo,cuda:nccl" if has_nccl else "gloo"))
     return device
 
 
@@ -189,10 +190,6 @@ def _best_device() -> str | None:
         return "cuda"
     # DistributedDataParallel has no back end for MPS tensors.
     return "mps" if torch.backends.mps.is_available() and not should_distribute() else None
-
-
-def _has_nccl(device: torch.device) -> bool:
-    return device.type == "cuda" and dist.is_nccl_available()
 
 
 def _create_group_of_one(backend: str) -> None:
