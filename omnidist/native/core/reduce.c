@@ -6,7 +6,8 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
-#if defined(__x86_64__) && defined(__GLIBC__) /* The loader picks the clone that suits the processor. */
+/* glibc's loader picks the clone that suits the processor. It would do so before ThreadSanitizer has started. */
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__SANITIZE_THREAD__)
 #define VECTORIZED static __attribute__((target_clones("avx2", "default")))
 #else
 #define VECTORIZED static __attribute__((noinline))
