@@ -50,6 +50,7 @@ bench: mpi .venv/bench.installed .venv/omnisafe.installed .venv/faster-fifo.inst
 	$(BIN)/python benchmarks/groups.py
 	$(BIN)/python benchmarks/messages.py
 	$(BIN)/python benchmarks/mpi_shim.py
+	$(BIN)/python benchmarks/floors.py
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/lone.py
 	$(BIN)/python benchmarks/scaling.py

@@ -156,8 +156,8 @@ def objects() -> Iterator[Case]:
         yield {"call": f"{ours.__name__}, a 4 MB array"}, steps
 
 
-def sweep(with_gloo: bool) -> Iterator[Case]:
-    for length in SWEEP_BYTES:
+def sweep(with_gloo: bool, lengths: list[int] = SWEEP_BYTES) -> Iterator[Case]:
+    for length in lengths:
         tensor = torch.empty(length // 4)
         steps: dict[str, Step] = {"omnidist": partial(omnidist.avg_tensor, tensor)}
         if with_gloo:

@@ -134,6 +134,12 @@ def test_mpi_shim(jobs):
     assert {row["by"] for row in calls if row["call"] == "Allreduce"} == {"omnidist", "MPI"}
 
 
+@needs_mpich
+def test_floors(jobs):
+    calls = results_of(jobs, "floors", f"--only 16KiB reductions {QUICKLY}")["calls"]
+    assert len(calls) == 8 and all(row["floor's ratio"] > 0 for row in calls)
+
+
 def test_startup_shows_that_the_requests_of_joining_are_linear_in_the_ranks(jobs):
     rows = results_of(jobs, "startup", "--only requests --parallel 4 24")["requests"]
     # At 24 ranks, one round in which each rank read every other's record would add 23.
