@@ -64,6 +64,10 @@ static bool parse_rank(PyObject *given, int *rank) {
 
 /* ---- Matching ---- */
 
+static bool queue_ack(Matcher *self, int rank, long long tag) {
+    return append_new(self->acks, PyLong_FromLongLong(-tag * MAX_RANKS + rank));
+}
+
 /* Records that the envelope no longer takes this rank's memory, and queues an acknowledgement if one is due. */
 static bool release(Matcher *self, Envelope *envelope) {
     const int source = (int)envelope->key.source;
@@ -73,7 +77,7 @@ static bool release(Matcher *self, Envelope *envelope) {
     const bool is_due = owes || envelope->ack_tag;
     envelope->cost = envelope->cost > 0, envelope->ack_tag = 0; /* in case it is put back */
     if (owes) flow->reported = flow->read;
-    return !is_due || append_new(self->acks, PyLong_FromLongLong(-tag * MAX_RANKS + source));
+    return !is_due || queue_ack(self, source, tag);
 }
 
 static bool complete(Matcher *self, Request *request, Envelope envelope) {
@@ -123,7 +127,7 @@ static uint64_t cost_of(const Matcher *self, int peer, const Header *header, uin
 
 static bool arrive(Matcher *self, int source, const Header *header, uint64_t count, PyObject *buffers, Request *claim) {
     if (header->credit > self->flows[source].credited) self->flows[source].credited = header->credit;
-    const Envelope envelope = {{header->mailbox, source, header->tag}, header->ack_tag, header->length,
+    const Envelope envelope = {{header->mailbox, source, header->tag}, claim ? 0 : header->ack_tag, header->length,
                                cost_of(self, source, header, count), buffers};
     return dispatch(self, envelope, claim, false);
 }
@@ -153,7 +157,8 @@ static PyObject *copy_to_list(Span span, size_t length) {
     return list;
 }
 
-/* Starts to read an envelope: straight into the target of the receive that it matches, if it has one with room. */
+/* Starts to read an envelope: straight into the target of the receive that it matches, if it has one with room.
+ * That counts as taking it, so that the acknowledgement travels during the copy. */
 static bool begin_reading(Matcher *self, Incoming *incoming, int source) {
     const Header *header = &incoming->header;
     Request *request = first_posted(self->tables, (Key){header->mailbox, source, header->tag});
@@ -161,7 +166,7 @@ static bool begin_reading(Matcher *self, Incoming *incoming, int source) {
     else if (!(incoming->buffers = new_list())) return false;
     reader_begin(&incoming->reader, incoming->buffers, (Span){request ? request->span.data : NULL, header->length});
     incoming->stage = READING;
-    return true;
+    return !(incoming->claim && header->ack_tag) || queue_ack(self, source, header->ack_tag);
 }
 
 /* Reads more of an envelope. Returns 1 after progress, 0 if more bytes must arrive, or -1 on an error. */
@@ -170,7 +175,10 @@ static int read_envelope(Matcher *self, int ring) {
     Reader *reader = &incoming->reader;
     const int source = self->world_rank_of[ring];
     int error = 0;
-    if (incoming->stage == HAS_HEADER && !begin_reading(self, incoming, source)) return -1;
+    if (incoming->stage == HAS_HEADER) {
+        if (!begin_reading(self, incoming, source)) return -1;
+        if (incoming->claim && incoming->header.ack_tag) return 1; /* to send the acknowledgement first */
+    }
     while (reader->stage != COMPLETE) {
         Span span = {reader->unfilled.data, min_size(reader->unfilled.size, READ_BYTES)};
         const size_t wanted = span.size;
@@ -193,8 +201,9 @@ static int read_envelope(Matcher *self, int ring) {
     return Py_XDECREF(buffers), Py_XDECREF((PyObject *)claim), ok ? 1 : -1;
 }
 
-/* Reads from the oldest envelope that has bytes to read, so one that is still being written delays no other. */
-static int read_oldest(Matcher *self) {
+/* Reads from the oldest envelope that has bytes to read, so one that is still being written delays no other.
+ * With `only_expected`, it starts on no envelope that lacks a posted receive, as that would cost another copy. */
+static int read_oldest(Matcher *self, bool only_expected) {
     int oldest = -1;
     for (int ring = -1; (ring = rings_next_writer(self->rings, ring + 1)) >= 0;) {
         Incoming *incoming = &self->incoming[ring];
@@ -205,6 +214,8 @@ static int read_oldest(Matcher *self) {
             if (error) return raise_errno(error), -1;
             incoming->stage = HAS_HEADER;
         }
+        const Key key = {incoming->header.mailbox, self->world_rank_of[ring], incoming->header.tag};
+        if (only_expected && incoming->stage == HAS_HEADER && !first_posted(self->tables, key)) continue;
         if (oldest < 0 || incoming->header.sent_at < self->incoming[oldest].header.sent_at) oldest = ring;
     }
     return oldest < 0 ? 0 : read_envelope(self, oldest) < 0 ? -1 : 1;
@@ -213,15 +224,16 @@ static int read_oldest(Matcher *self) {
 /* ---- Writing ---- */
 
 /* Waits briefly for room, since fresh pages in the overflow area cost many times as much as a copy. Meanwhile it reads,
- * for the reader may itself be waiting to write to this rank. Returns 0 or an errno. */
+ * for the reader may itself be waiting to write to this rank. It also fills posted receives between its copies, while
+ * their data is still in a cache. Returns 0 or an errno. */
 static int write_stream(Matcher *self, int ring, Stream stream) {
     bool has_begun = false, wrote;
     int error = 0;
     for (int64_t since = 0; stream.left;) {
-        COPY(stream.left, wrote = rings_write_some(self->rings, ring, &stream, has_begun));
+        COPY(stream.left, wrote = rings_write_some(self->rings, ring, &stream, has_begun, self->has_posted_receives));
         has_begun |= wrote;
         if (!stream.left) return 0;
-        const int outcome = read_oldest(self);
+        const int outcome = read_oldest(self, wrote);
         if (outcome < 0) PyErr_Clear(); /* This write must finish. A ring that cannot be read fails again. */
         const int64_t now = now_ns(), waited = now - (since = wrote || outcome > 0 || !since ? now : since);
         if (waited > (int64_t)min_size(stream.left / BYTES_PER_NANOSECOND, PATIENCE_NANOSECONDS)) break;
@@ -283,7 +295,7 @@ static bool send_acks(Matcher *self) {
 static bool make_progress(Matcher *self, const Request *request, const Key *key) {
     for (int outcome = 1; outcome; ) {
         const bool has_found = request ? request->is_done : key && find_unexpected(self->tables, *key);
-        if ((outcome = has_found ? 0 : read_oldest(self)) < 0 || !send_acks(self)) return false;
+        if ((outcome = has_found ? 0 : read_oldest(self, false)) < 0 || !send_acks(self)) return false;
     }
     return true;
 }

@@ -7,14 +7,17 @@
 
 #define BUFFER_BYTES (32 << 10)
 #define CELLS 128
-#define INLINE_BYTES (2 * CACHE_LINE - 16)
+#define INLINE_BYTES (2 * CACHE_LINE - 20)
+#define PIECE_BYTES (4 << 10) /* A short write is published in pieces, so that both ends copy at the same time. */
 #define PUNCH_STEP (256 << 10) /* Free the overflow area each time this much has been read. */
 
-/* Holds the bytes [end - length, end) of a stream. It is new to a reader that has not reached `end`. */
+/* Holds `length` bytes of a stream from `start`, which have been written up to `end`. It is new to a reader that has
+ * not reached `end`. */
 typedef struct {
     _Alignas(2 * CACHE_LINE) _Atomic uint64_t end;
-    uint32_t length;
-    int32_t buffer; /* an index into the writer's pool, or -1 if the bytes are in `data` */
+    uint64_t start;
+    uint16_t length;
+    int16_t buffer; /* an index into the writer's pool, or -1 if the bytes are in `data` */
     char data[INLINE_BYTES];
 } Cell;
 
@@ -57,6 +60,12 @@ static uint64_t overflow_region(const Rings *rings, int writer, int reader, bool
     return (uint64_t)(1 + 2 * (reader * rings->size + writer) + side);
 }
 
+static bool has_any_data(const Rings *rings) {
+    for (int writer = -1; (writer = rings_next_writer(rings, writer + 1)) >= 0;)
+        if (rings_has_data(rings, writer)) return true;
+    return false;
+}
+
 /* ---- Writing ---- */
 
 /* Takes back the cells and buffers that the reader has finished with. */
@@ -95,7 +104,7 @@ static void publish(Rings *rings, int reader, _Atomic uint64_t *position, size_t
     if (atomic_load(&header->doorbell.sleepers)) doorbell_ring(rings, reader);
 }
 
-bool rings_write_some(Rings *rings, int reader, Stream *stream, bool has_begun) {
+bool rings_write_some(Rings *rings, int reader, Stream *stream, bool has_begun, bool stops_to_read) {
     Ring *ring = ring_between(rings, rings->rank, reader);
     __auto_type state = &rings->writing[reader];
     const size_t bytes = stream->left;
@@ -114,9 +123,16 @@ bool rings_write_some(Rings *rings, int reader, Stream *stream, bool has_begun) 
         Cell *cell = &ring->cells[state->written++ % CELLS];
         const size_t length = min_size(stream->left, BUFFER_BYTES);
         char *to = is_inline ? cell->data : rank_header(rings, rings->rank)->pool[buffer];
-        copier_pack(&state->copier, &stream->cursor, to, length);
-        cell->length = (uint32_t)length, cell->buffer = buffer, stream->left -= length;
+        cell->start = state->at, cell->length = (uint16_t)length, cell->buffer = (int16_t)buffer;
+        size_t copied = 0;
+        for (; bytes < COPIER_MIN_BYTES && length - copied > PIECE_BYTES; copied += PIECE_BYTES) {
+            cursor_pack(&stream->cursor, to + copied, PIECE_BYTES);
+            atomic_store_explicit(&cell->end, state->at + copied + PIECE_BYTES, memory_order_release);
+        }
+        copier_pack(&state->copier, &stream->cursor, to + copied, length - copied);
+        stream->left -= length;
         publish(rings, reader, &cell->end, length);
+        if (stops_to_read && bytes - stream->left >= COPIER_MIN_BYTES && has_any_data(rings)) break;
     }
     copier_end(&state->copier, bytes - stream->left);
     if (state->held > 1) reclaim(rings, reader); /* now, so that the next write need not wait for that cache line */
@@ -196,14 +212,14 @@ int rings_read(Rings *rings, int writer, Span *span) {
             return ECANCELED;
         }
         Span read = *span;
-        if (end > at && end - cell->length <= at) {
+        if (end > at && cell->start <= at) {
             const char *data = cell->buffer < 0 ? cell->data : rank_header(rings, writer)->pool[cell->buffer];
-            copy_bytes(read.data, data + cell->length - (end - at), read.size = min_size(read.size, end - at));
-            if (at + read.size == end)
+            copy_bytes(read.data, data + (at - cell->start), read.size = min_size(read.size, end - at));
+            if (at + read.size == cell->start + cell->length)
                 atomic_store_explicit(&ring->cells_read, atomic_load(&ring->cells_read) + 1, memory_order_release);
         } else {
             if (end <= at && overflow_end <= at) return 0;
-            const int error = read_overflow(rings, writer, at, end > at ? end - cell->length : overflow_end, &read);
+            const int error = read_overflow(rings, writer, at, end > at ? cell->start : overflow_end, &read);
             if (error) return error;
         }
         atomic_store_explicit(position, at + read.size, memory_order_relaxed);
@@ -234,12 +250,6 @@ uint32_t doorbell_sequence(const Rings *rings) { return atomic_load(&rank_header
 void doorbell_ring(const Rings *rings, int rank) {
     atomic_fetch_add(&rank_header(rings, rank)->doorbell.count, 1);
     futex_wake(&rank_header(rings, rank)->doorbell);
-}
-
-static bool has_any_data(const Rings *rings) {
-    for (int writer = -1; (writer = rings_next_writer(rings, writer + 1)) >= 0;)
-        if (rings_has_data(rings, writer)) return true;
-    return false;
 }
 
 void doorbell_wait(const Rings *rings, uint32_t sequence, long nanoseconds, bool spin_first) {
