@@ -39,8 +39,12 @@ def gradients(with_mpi: bool, with_gloo: bool) -> Iterator[Case]:
             steps["fused gloo"] = alternatives.fused(model, "gloo")
             steps["gloo per parameter"] = alternatives.gloo_per_parameter(model)
         _check_means(steps, grads)
-        if with_mpi:  # MPI's best case: every .grad is a view of one buffer, so nothing is copied.
-            flat = torch.empty(sum(grad.numel() for grad in grads))
+        # A library's best case: every .grad is a view of one buffer, so nothing is copied.
+        flat = torch.empty(sum(grad.numel() for grad in grads))
+        if with_gloo:
+            steps["zero-copy gloo"] = alternatives.in_place_mean(flat, "gloo")
+            _check_means({"gloo": steps["zero-copy gloo"]}, [flat])
+        if with_mpi:
             steps |= _mpi_means("zero-copy MPI", flat)
         yield {"call": "avg_grads, " + "-".join(map(str, widths))}, steps
 

@@ -27,14 +27,13 @@ from omnidist.transport.collective.base import (
     Op,
     WaitHandler,
 )
-from omnidist.transport.collective.reduce import DTYPES, is_finite, reduce_rows
+from omnidist.transport.collective.reduce import DTYPES, reduce_rows
 from omnidist.transport.collective.rounds import alltoallv_in_rounds
 from omnidist.transport.payload import Payload
 from omnidist.transport.spans import (
     Bytes,
     ScratchBuffer,
     Spans,
-    array_at,
     chunk_lengths,
     chunk_spans,
     copy_from_spans,
@@ -49,6 +48,7 @@ _ABORT_TIMEOUT = timedelta(milliseconds=1)
 _UNUSED_TAG = 0x6F6D6E00
 _HEADER = struct.Struct("=QQQd")  # signature, length, longest length to any rank, weight
 _HOP_BYTES = 128 << 10  # Sending about this many bytes takes as long as one more gloo call.
+_LONGEST_WHOLE = 1 << 20  # Above this, reducing only a slice is worth one more gloo call.
 
 
 class FunctionStore(dist.Store):
@@ -121,7 +121,7 @@ class GlooTransport:
         self._padding = np.zeros(0 if processes.LINUX else self._frame_capacity, np.uint8)
         self._headers = np.zeros((self._size, _HEADER.size), np.uint8)
         self._header_spans = [span_of(header) for header in self._headers]
-        self._sent, self._received, self._result = ScratchBuffer(), ScratchBuffer(), ScratchBuffer()
+        self._sent, self._received = ScratchBuffer(), ScratchBuffer()
 
     def seconds_waited(self) -> float:
         return self._seconds_waited  # includes the frames' transit time, which cannot be separated
@@ -135,16 +135,6 @@ class GlooTransport:
         weight: float,
         root: int,
     ) -> float | None:
-        is_two_rank_sum = self._size == 2 and root == EVERYONE and op in (Op.SUM, Op.MEAN)
-        if is_two_rank_sum and length_of(spans) > PIECE_BYTES // 2:
-            if not (frames := self._exchange_frames(signature, [[], []], weight)):
-                return None
-            if frames.weights[0] == frames.weights[1] > 0:
-                factor = 0.5 if op is Op.MEAN else 1
-                for piece in chunk_spans(spans, PIECE_BYTES):
-                    if not self._try_gloo_allreduce(piece, accumulator, factor):
-                        self._reduce_piece(signature, piece, accumulator, op, weight, root)
-                return 2 * weight
         total = None
         for piece in chunk_spans(spans, PIECE_BYTES):
             if not (total := self._reduce_piece(signature, piece, accumulator, op, weight, root)):
@@ -203,7 +193,7 @@ class GlooTransport:
         """
         size, length = self._size, length_of(spans)
         wants = [root in (rank, EVERYONE) for rank in range(size)]
-        is_whole = length * (size - 2) <= _HOP_BYTES
+        is_whole = length * (size - 2) <= _HOP_BYTES and length <= _LONGEST_WHOLE
         if is_whole:
             streams = [spans if wanted else [] for wanted in wants]
         else:
@@ -214,34 +204,18 @@ class GlooTransport:
         if not any(frames.weights):
             return 0.0
         rows = frames.rows or self._all_to_all(streams, frames.lengths)
-        result, dtype = self._result.borrow(len(rows[0])), DTYPES[accumulator]
+        # The result lies where `_all_to_all` would copy it for its first receiver.
+        result, dtype = self._sent.borrow(len(rows[0])), DTYPES[accumulator]
         reduce_rows([row.view(dtype) for row in rows], op, frames.weights, result.view(dtype))
-        if is_whole:
+        if wants[self._rank]:
             copy_to_spans(result, streams[self._rank])
-        else:
+        if not is_whole:
             sent = [[span_of(result)] if wanted else [] for wanted in wants]
+            sent[self._rank] = streams[self._rank] = []
             rows = self._all_to_all(sent, widths if wants[self._rank] else [0] * size)
             for row, stream in zip(rows, streams if wants[self._rank] else (), strict=False):
                 copy_to_spans(row, stream)
         return sum(frames.weights)
-
-    def _try_gloo_allreduce(self, spans: Spans, accumulator: Accumulator, factor: float) -> bool:
-        """Sum two ranks' data with gloo's own all-reduce: with two terms, order does not matter.
-
-        Writes the sum times `factor`. If the sum is not finite, writes nothing and returns False.
-        """
-        total = self._sent.borrow(length_of(spans))
-        copy_from_spans(spans, total)
-        self._start(self._group.allreduce, torch.from_numpy(total.view(DTYPES[accumulator])))
-        self._wait()
-        if not is_finite(total.view(DTYPES[accumulator])):
-            return False
-        starts = accumulate((length for _, length in spans), initial=0)
-        with np.errstate(all="ignore"):
-            for span, start in zip(spans, starts, strict=False):
-                out = array_at(span).view(DTYPES[accumulator])
-                np.multiply(total[start : start + span[1]].view(out.dtype), factor, out=out)
-        return True
 
     def _exchange_frames(
         self, signature: int, streams: Sequence[Spans], weight: float = 0

@@ -62,7 +62,7 @@ def reduce_rows(
     elif op in (Op.MIN, Op.MAX) and (zeros := out == 0).any():
         for row in live[::-1]:  # Of 0 and -0, NumPy may take either. The C code takes the first.
             np.copyto(out, row, where=zeros & (row == 0))
-    if is_finite(out):
+    if np.isfinite(out).all():
         return
     if op not in _UFUNCS:  # Perhaps only the mean's sum overflowed, so try again scaled down.
         non_finite = np.flatnonzero(~np.isfinite(out))
@@ -70,10 +70,6 @@ def reduce_rows(
         _mean(list(values * _OVERFLOW_SCALE), scaled, divisor * _OVERFLOW_SCALE, means)
         out[non_finite] = means.clip(values.min(0), values.max(0))
     out[np.isnan(out)] = math.nan  # Use one NaN, as which of two NaNs survives is not portable.
-
-
-def is_finite(values: NDArray[Any]) -> bool:
-    return bool(np.isfinite(values).all())
 
 
 def _mean(
