@@ -46,7 +46,13 @@ def test_collectives_without_mpi(jobs):
     rows = results_of(jobs, "collectives", "--only calls --parallel 2 --seconds 0 --no-mpi")[
         "calls"
     ]
-    assert {row["by"] for row in rows} == {"omnidist", "gloo", "fused gloo", "gloo per parameter"}
+    assert {row["by"] for row in rows} == {
+        "omnidist",
+        "gloo",
+        "fused gloo",
+        "zero-copy gloo",
+        "gloo per parameter",
+    }
 
 
 @needs_mpich
