@@ -19,8 +19,9 @@ typedef struct {
 /* Reads the root of a copy, or the weight of a reduction. Returns whether it is usable. */
 static bool read_argument(TorchCall *call) {
     PyObject *argument = call->argument;
-    call->root = EVERYONE;
-    if (call->kind == ROWS || call->kind == ALL_GATHERED) return true;
+    const bool has_no_root = call->kind == ROWS || call->kind == ALL_GATHERED;
+    call->root = has_no_root ? EVERYONE : 0; /* A mean of a module's state copies its integers from rank 0. */
+    if (has_no_root) return true;
     if (call->op == COPIED) {
         const long root = PyLong_CheckExact(argument) ? PyLong_AsLong(argument) : -1;
         mix_number(&call->list.signature, (uint64_t)(call->root = (int)root));
