@@ -96,6 +96,8 @@ def main(parent: str, marker: str, *folders: str) -> None:
     while reader.is_alive() and (os.name != "posix" or os.getppid() == int(parent)):
         reader.join(0.2)
     reader.join(0.1)
+    # The pipe closes before the children are orphans, and until then workers ignore SIGTERM.
+    _wait_until_gone(lambda: list({os.getppid()} & {int(parent)}), 0.5)
     leaders = list(map(int, latest[0].split()))
     if not terminate(lambda: survivors(leaders, marker or None)):
         send_signal(leaders, signal.SIGTERM)  # On Windows, `survivors` finds none.

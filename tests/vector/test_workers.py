@@ -237,6 +237,24 @@ def test_nothing_outlives_the_caller_and_what_can_be_closed_is(jobs, ending):
     assert sorted(index for _, index in calls_of(jobs.folder, "close")) == [1, 2]
 
 
+def test_environments_are_closed_if_the_caller_is_slow_to_die(jobs):
+    # Linux closes a dying process's files some time before it makes orphans of its children.
+    last = """
+        import os, time
+        from pathlib import Path
+        from support.envs import calls_of
+        envs.step_async([0] * 3)
+        while len(calls_of(Path(), "step")) < 3:
+            time.sleep(0.01)
+        envs._engine._workers._reaper._process.stdin.close()
+        time.sleep(0.2)
+        os._exit(0)
+    """
+    start(jobs, HANGING + textwrap.dedent(last)).finish(30)
+    wait_until(lambda: not jobs.processes(), 3)
+    assert sorted(index for _, index in calls_of(jobs.folder, "close")) == [1, 2]
+
+
 def test_after_ctrl_c_in_a_step_the_vector_goes_on():
     class Interrupting(Counter):
         def step(self, action):
