@@ -620,6 +620,40 @@ def test_the_error_of_a_truncated_message_does_not_hold_the_buffer(any_pair, is_
     assert any_pair.run(run) == [MPI.ERR_TRUNCATE] * 2
 
 
+def test_a_truncated_message_is_an_error_for_each_handle_of_its_request(any_pair):
+    @any_pair.run
+    def _():
+        WORLD.send("too long", WORLD.rank)
+        request = WORLD.Irecv(bytearray(2))
+        for handle in request, MPI.Request(request):
+            with pytest.raises(MPI.Exception, match="truncated"):
+                handle.wait()
+
+
+def test_a_long_send_does_not_let_a_newer_message_overtake_an_older_one(pools, tmp_path):
+    def run():
+        rank, sent = WORLD.rank, tmp_path / "sent"
+        if rank == 0:
+            request = WORLD.irecv(source=MPI.ANY_SOURCE, tag=5)
+        WORLD.Barrier()
+        if rank == 1:
+            WORLD.send("unexpected", 0, 9)
+            WORLD.send("older", 0, 5)
+            WORLD.send(None, 2)
+            WORLD.Recv(bytearray(1 << 20), 0)
+        elif rank == 2:
+            WORLD.recv(source=1)
+            WORLD.send("newer", 0, 5)
+            sent.touch()
+        else:
+            while not sent.exists():  # Any call would take the messages in.
+                time.sleep(0.01)
+            WORLD.Bsend(bytes(1 << 20), 1)
+            return request.wait(), WORLD.recv(tag=5), WORLD.recv(tag=9)
+
+    assert pools(3, "shm").run(run)[0] == ("older", "newer", "unexpected")
+
+
 def test_the_object_given_to_recv_by_mistake_is_pointed_out():
     WORLD.send("text", 0)
     with pytest.warns(UserWarning, match="buf") as said:

@@ -132,7 +132,7 @@ def result_of(transfer: Transfer, status: Status | None, unpickle: bool) -> Any:
     if not (buffers := transfer.buffers):
         return None
     if transfer.target:
-        transfer.target = None  # The traceback must not keep the user's buffer from being resized.
+        transfer.target = True  # Drop the buffer: a traceback would keep it from being resized.
         raise MPIError(
             ERR_TRUNCATE,
             f"message truncated: it has {transfer.length} bytes, but the buffer has room for "

@@ -202,7 +202,7 @@ static int read_envelope(Matcher *self, int ring) {
 }
 
 /* Reads from the oldest envelope that has bytes to read, so one that is still being written delays no other.
- * With `only_expected`, it starts on no envelope that lacks a posted receive, as that would cost another copy. */
+ * With `only_expected`, it starts on that envelope only if a receive is posted, which saves a copy. */
 static int read_oldest(Matcher *self, bool only_expected) {
     int oldest = -1;
     for (int ring = -1; (ring = rings_next_writer(self->rings, ring + 1)) >= 0;) {
@@ -214,11 +214,13 @@ static int read_oldest(Matcher *self, bool only_expected) {
             if (error) return raise_errno(error), -1;
             incoming->stage = HAS_HEADER;
         }
-        const Key key = {incoming->header.mailbox, self->world_rank_of[ring], incoming->header.tag};
-        if (only_expected && incoming->stage == HAS_HEADER && !first_posted(self->tables, key)) continue;
         if (oldest < 0 || incoming->header.sent_at < self->incoming[oldest].header.sent_at) oldest = ring;
     }
-    return oldest < 0 ? 0 : read_envelope(self, oldest) < 0 ? -1 : 1;
+    if (oldest < 0) return 0;
+    const Incoming *incoming = &self->incoming[oldest];
+    const Key key = {incoming->header.mailbox, self->world_rank_of[oldest], incoming->header.tag};
+    if (only_expected && incoming->stage == HAS_HEADER && !first_posted(self->tables, key)) return 0;
+    return read_envelope(self, oldest) < 0 ? -1 : 1;
 }
 
 /* ---- Writing ---- */
@@ -227,10 +229,11 @@ static int read_oldest(Matcher *self, bool only_expected) {
  * for the reader may itself be waiting to write to this rank. It also fills posted receives between its copies, while
  * their data is still in a cache. Returns 0 or an errno. */
 static int write_stream(Matcher *self, int ring, Stream stream) {
+    const bool stops_to_read = self->has_posted_receives;
     bool has_begun = false, wrote;
     int error = 0;
     for (int64_t since = 0; stream.left;) {
-        COPY(stream.left, wrote = rings_write_some(self->rings, ring, &stream, has_begun, self->has_posted_receives));
+        COPY(stream.left, wrote = rings_write_some(self->rings, ring, &stream, has_begun, stops_to_read));
         has_begun |= wrote;
         if (!stream.left) return 0;
         const int outcome = read_oldest(self, wrote);
