@@ -70,7 +70,7 @@ class Waiter:
                 warn(f"{text}{separator}It waits {limit} (OMNIDIST_TIMEOUT).")
 
     def begin(self) -> None:
-        """Begin a further wait, in which `pause` starts again with short sleeps."""
+        """Start a wait, so that `pause` begins with short sleeps."""
         self._began = time.monotonic()
 
     def pause(self, missing: FindMissing) -> None:

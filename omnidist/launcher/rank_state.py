@@ -37,7 +37,7 @@ class RankState:
     fork_calls: dict[str, int] = field(default_factory=dict)  # its `fork` calls, by call site
     feeds: dict[int, int] = field(default_factory=dict)  # the receivers of its puts, by queue id
     calls: int = 0  # changes whenever a rank that feeds a queue has made calls
-    log: Path | None = None  # its log file: the one that the parent gave it, until it moves
+    log: Path | None = None  # its log file: the parent's choice, unless it has picked another
     result: Any = None  # of its task, in a rank of `launch` or a `RankPool`
 
     def update(self, changes: dict[str, Any]) -> None:

@@ -43,7 +43,8 @@ def reduce_mapping(call: Call, mapping: Mapping[Any, Any], op: Op, weight: float
     leaves = tree.map_values(read)
     tensors, results = [leaf[0] for leaf in leaves], [leaf[2] for leaf in leaves]
     call.specs = specs_of(tensors)
-    variant = stable_hash(tree.structure, call.specs)  # so that no cache keeps the keys alive
+    # Pass a hash, since the cache of signatures would keep the mapping's keys alive.
+    variant = stable_hash(tree.structure, call.specs)
     total = try_reduce(call, locate_all(results), op, weight, variant)
     if total is None:
         proposals = [Proposal.of(each, weak) for each, weak, _ in leaves]

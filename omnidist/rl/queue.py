@@ -119,7 +119,7 @@ class Queue(Endpoint):
     def _sender_in_turn(self) -> int | None:
         """Return the first sender in turn that has an item here, or None."""
         router, mailbox_id = self._p2p.router, self._mailbox.id
-        # Take in items only until the next remote sender's. More would delay its acknowledgement.
+        # Read only up to the next other rank's item, so that it is acknowledged without delay.
         router.probe(mailbox_id, next((r for r in self._turns if r != self._root), None), _ITEM)
         return next((rank for rank in self._turns if router.find(mailbox_id, rank, _ITEM)), None)
 

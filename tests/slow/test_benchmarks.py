@@ -24,7 +24,7 @@ def results_of(jobs, name, flags):
 @needs_mpich
 def test_collectives(jobs):
     rows = results_of(jobs, "collectives", f"--only calls --parallel 2 {QUICKLY}")["calls"]
-    assert len(rows) == 3 * 7 + 4 + 3
+    assert len(rows) == 3 * 8 + 4 + 3
     headlines = (jobs.folder / "out.md").read_text("utf-8").split("\n\n")[1].splitlines()[2:]
     for call, line in zip(dict.fromkeys(row["call"] for row in rows), headlines, strict=True):
         ratios = {r["by"]: r["ratio"] for r in rows if r["call"] == call and "MPI" in r["by"]}

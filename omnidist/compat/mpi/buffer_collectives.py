@@ -19,7 +19,7 @@ from omnidist.transport.spans import array_at, span_of
 
 
 def on_buffers(name: str, kind: int) -> CollectiveSpec:
-    return collective(name, kind, _reduce if kind % Kind.ALL >= Kind.REDUCE else _transfer)
+    return collective(name, kind, _reduce if kind & Kind.PATTERN >= Kind.REDUCE else _transfer)
 
 
 # Both paths check the arguments outside the `Call`: as in MPI, a rank may retry a refused call.

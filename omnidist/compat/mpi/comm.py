@@ -145,10 +145,10 @@ class Comm(Handle):
         return run_on_objects(_context_of(self), _ALLTOALL_OBJECTS, sendobj, 0)
 
     def reduce(self, sendobj: Any, op: Any = SUM, root: int = 0) -> Any:
-        return reduce_objects(_context_of(self), False, sendobj, op, root)
+        return reduce_objects(_context_of(self), sendobj, op, root, to_all=False)
 
     def allreduce(self, sendobj: Any, op: Any = SUM) -> Any:
-        return reduce_objects(_context_of(self), True, sendobj, op, 0)
+        return reduce_objects(_context_of(self), sendobj, op, 0, to_all=True)
 
     def scan(self, sendobj: Any, op: Any = SUM) -> Any:
         return scan_objects(_context_of(self), "scan", Kind.SCAN, sendobj, op)

@@ -28,6 +28,7 @@ class Kind:
 
     BARRIER, BROADCAST, GATHER, SCATTER, REDUCE = range(5)
     SCAN, EXSCAN, REDUCE_SCATTER = range(5, 8)  # C declines these on buffers.
+    PATTERN = 7  # the mask that leaves out the flags
     ALL, VECTOR, OBJECTS = 8, 16, 32  # With ALL, every rank is a root.
 
 
@@ -46,9 +47,8 @@ class CollectiveSpec(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def collective(name: str, kind: int, path: Callable[..., Any], options: str = "") -> CollectiveSpec:
     signature = signature_of("MPI", name, kind, options)
-    return CollectiveSpec(
-        name, kind, signature, path, options, kind % Kind.ALL, not kind & Kind.ALL
-    )
+    pattern, has_root = kind & Kind.PATTERN, not kind & Kind.ALL
+    return CollectiveSpec(name, kind, signature, path, options, pattern, has_root)
 
 
 class Context:

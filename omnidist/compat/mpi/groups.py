@@ -49,13 +49,9 @@ class Group(ExplainingHandle):
 
     def Compare(self, group: "Group") -> int:
         own, other = self._world_ranks, group._world_ranks
-        return (
-            constants.IDENT
-            if own == other
-            else constants.SIMILAR
-            if set(own) == set(other)
-            else constants.UNEQUAL
-        )
+        if set(own) != set(other):
+            return constants.UNEQUAL
+        return constants.IDENT if own == other else constants.SIMILAR
 
     def Dup(self) -> "Group":
         return group_of(self._world_ranks, self._own)

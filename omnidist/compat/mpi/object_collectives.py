@@ -35,10 +35,10 @@ def scan_objects(context: Context, name: str, pattern: int, given: Any, op: Oper
     return functools.reduce(op, objects) if objects else None
 
 
-def reduce_objects(context: Context, to_all: bool, given: Any, op: Operation, root: Any) -> Any:
+def reduce_objects(context: Context, given: Any, op: Operation, root: Any, to_all: bool) -> Any:
     """Run `allreduce` or else `reduce`. The sum or product of simple arrays can skip pickling."""
     if is_dynamo_compiling():
-        return disable(reduce_objects)(context, to_all, given, op, root)
+        return disable(reduce_objects)(context, given, op, root, to_all)
     if type(given) is not np.ndarray or not (op is SUM or op is PROD) or not is_simple_array(given):
         return _reduce_pickles(context, to_all, given, root, op, False)
     kind, result = Kind.REDUCE | Kind.ALL if to_all else Kind.REDUCE, np.empty_like(given)

@@ -8,7 +8,7 @@
 #define BUFFER_BYTES (32 << 10)
 #define CELLS 128
 #define INLINE_BYTES (2 * CACHE_LINE - 20)
-#define PIECE_BYTES (4 << 10) /* A short write is published in pieces, so that both ends copy at the same time. */
+#define PUBLISH_STEP (4 << 10) /* A short write is published in pieces, so that both ends copy at the same time. */
 #define PUNCH_STEP (256 << 10) /* Free the overflow area each time this much has been read. */
 
 /* Holds `length` bytes of a stream from `start`, which have been written up to `end`. It is new to a reader that has
@@ -125,9 +125,9 @@ bool rings_write_some(Rings *rings, int reader, Stream *stream, bool has_begun, 
         char *to = is_inline ? cell->data : rank_header(rings, rings->rank)->pool[buffer];
         cell->start = state->at, cell->length = (uint16_t)length, cell->buffer = (int16_t)buffer;
         size_t copied = 0;
-        for (; bytes < COPIER_MIN_BYTES && length - copied > PIECE_BYTES; copied += PIECE_BYTES) {
-            cursor_pack(&stream->cursor, to + copied, PIECE_BYTES);
-            atomic_store_explicit(&cell->end, state->at + copied + PIECE_BYTES, memory_order_release);
+        for (; bytes < COPIER_MIN_BYTES && length - copied > PUBLISH_STEP; copied += PUBLISH_STEP) {
+            cursor_pack(&stream->cursor, to + copied, PUBLISH_STEP);
+            atomic_store_explicit(&cell->end, state->at + copied + PUBLISH_STEP, memory_order_release);
         }
         copier_pack(&state->copier, &stream->cursor, to + copied, length - copied);
         stream->left -= length;

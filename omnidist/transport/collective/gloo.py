@@ -48,7 +48,7 @@ _ABORT_TIMEOUT = timedelta(milliseconds=1)
 _UNUSED_TAG = 0x6F6D6E00
 _HEADER = struct.Struct("=QQQd")  # signature, length, longest length to any rank, weight
 _HOP_BYTES = 128 << 10  # Sending about this many bytes takes as long as one more gloo call.
-_LONGEST_WHOLE = 1 << 20  # Above this, reducing only a slice is worth one more gloo call.
+_MAX_UNSLICED_BYTES = 1 << 20  # Above this, reducing only a slice is worth one more gloo call.
 
 
 class FunctionStore(dist.Store):
@@ -193,7 +193,7 @@ class GlooTransport:
         """
         size, length = self._size, length_of(spans)
         wants = [root in (rank, EVERYONE) for rank in range(size)]
-        is_whole = length * (size - 2) <= _HOP_BYTES and length <= _LONGEST_WHOLE
+        is_whole = length * (size - 2) <= _HOP_BYTES and length <= _MAX_UNSLICED_BYTES
         if is_whole:
             streams = [spans if wanted else [] for wanted in wants]
         else:
@@ -204,15 +204,16 @@ class GlooTransport:
         if not any(frames.weights):
             return 0.0
         rows = frames.rows or self._all_to_all(streams, frames.lengths)
-        # The result lies where `_all_to_all` would copy it for its first receiver.
+        # This saves a copy: the next `_all_to_all` begins by copying the result onto itself.
         result, dtype = self._sent.borrow(len(rows[0])), DTYPES[accumulator]
         reduce_rows([row.view(dtype) for row in rows], op, frames.weights, result.view(dtype))
-        if wants[self._rank]:
+        if is_whole:
             copy_to_spans(result, streams[self._rank])
-        if not is_whole:
+        else:
             sent = [[span_of(result)] if wanted else [] for wanted in wants]
-            sent[self._rank] = streams[self._rank] = []
+            sent[self._rank] = []
             rows = self._all_to_all(sent, widths if wants[self._rank] else [0] * size)
+            rows[self._rank] = result
             for row, stream in zip(rows, streams if wants[self._rank] else (), strict=False):
                 copy_to_spans(row, stream)
         return sum(frames.weights)

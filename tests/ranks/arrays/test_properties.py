@@ -135,7 +135,7 @@ def test_collectives_are_exact_around_every_size_threshold(several):
     size = several.size
     hops = [
         gloo._HOP_BYTES,
-        gloo._LONGEST_WHOLE,
+        gloo._MAX_UNSLICED_BYTES,
         gloo.PIECE_BYTES,
         gloo.PIECE_BYTES // 2,
         gloo.PIECE_BYTES // size // 64 * 64 + 64,
