@@ -34,7 +34,7 @@ static void write_words(Rings *rings, int reader, uint64_t first, size_t count) 
     Span spans[] = {{(char *)words, 3}, {NULL, 0}, {(char *)words + 3, count * 8 - 3}};
     Stream stream = {{spans, 0}, count * 8};
     bool has_begun = false;
-    while (stream.left && rings_write_some(rings, reader, &stream, has_begun, count % 2)) has_begun = true;
+    while (stream.left && rings_write_some(rings, reader, &stream, has_begun)) has_begun = true;
     CHECK(!stream.left || !rings_write_rest(rings, reader, &stream, has_begun));
     free(words);
 }

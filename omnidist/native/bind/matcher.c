@@ -201,9 +201,8 @@ static int read_envelope(Matcher *self, int ring) {
     return Py_XDECREF(buffers), Py_XDECREF((PyObject *)claim), ok ? 1 : -1;
 }
 
-/* Reads from the oldest envelope that has bytes to read, so one that is still being written delays no other.
- * With `only_expected`, it starts on that envelope only if a receive is posted, which saves a copy. */
-static int read_oldest(Matcher *self, bool only_expected) {
+/* Reads from the oldest envelope that has bytes to read, so one that is still being written delays no other. */
+static int read_oldest(Matcher *self) {
     int oldest = -1;
     for (int ring = -1; (ring = rings_next_writer(self->rings, ring + 1)) >= 0;) {
         Incoming *incoming = &self->incoming[ring];
@@ -216,27 +215,21 @@ static int read_oldest(Matcher *self, bool only_expected) {
         }
         if (oldest < 0 || incoming->header.sent_at < self->incoming[oldest].header.sent_at) oldest = ring;
     }
-    if (oldest < 0) return 0;
-    const Incoming *incoming = &self->incoming[oldest];
-    const Key key = {incoming->header.mailbox, self->world_rank_of[oldest], incoming->header.tag};
-    if (only_expected && incoming->stage == HAS_HEADER && !first_posted(self->tables, key)) return 0;
-    return read_envelope(self, oldest) < 0 ? -1 : 1;
+    return oldest < 0 ? 0 : read_envelope(self, oldest) < 0 ? -1 : 1;
 }
 
 /* ---- Writing ---- */
 
 /* Waits briefly for room, since fresh pages in the overflow area cost many times as much as a copy. Meanwhile it reads,
- * for the reader may itself be waiting to write to this rank. It also fills posted receives between its copies, while
- * their data is still in a cache. Returns 0 or an errno. */
+ * for the reader may itself be waiting to write to this rank. Returns 0 or an errno. */
 static int write_stream(Matcher *self, int ring, Stream stream) {
-    const bool stops_to_read = self->has_posted_receives;
     bool has_begun = false, wrote;
     int error = 0;
     for (int64_t since = 0; stream.left;) {
-        COPY(stream.left, wrote = rings_write_some(self->rings, ring, &stream, has_begun, stops_to_read));
+        COPY(stream.left, wrote = rings_write_some(self->rings, ring, &stream, has_begun));
         has_begun |= wrote;
         if (!stream.left) return 0;
-        const int outcome = read_oldest(self, wrote);
+        const int outcome = read_oldest(self);
         if (outcome < 0) PyErr_Clear(); /* This write must finish. A ring that cannot be read fails again. */
         const int64_t now = now_ns(), waited = now - (since = wrote || outcome > 0 || !since ? now : since);
         if (waited > (int64_t)min_size(stream.left / BYTES_PER_NANOSECOND, PATIENCE_NANOSECONDS)) break;
@@ -298,7 +291,7 @@ static bool send_acks(Matcher *self) {
 static bool make_progress(Matcher *self, const Request *request, const Key *key) {
     for (int outcome = 1; outcome; ) {
         const bool has_found = request ? request->is_done : key && find_unexpected(self->tables, *key);
-        if ((outcome = has_found ? 0 : read_oldest(self, false)) < 0 || !send_acks(self)) return false;
+        if ((outcome = has_found ? 0 : read_oldest(self)) < 0 || !send_acks(self)) return false;
     }
     return true;
 }

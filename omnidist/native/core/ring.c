@@ -60,12 +60,6 @@ static uint64_t overflow_region(const Rings *rings, int writer, int reader, bool
     return (uint64_t)(1 + 2 * (reader * rings->size + writer) + side);
 }
 
-static bool has_any_data(const Rings *rings) {
-    for (int writer = -1; (writer = rings_next_writer(rings, writer + 1)) >= 0;)
-        if (rings_has_data(rings, writer)) return true;
-    return false;
-}
-
 /* ---- Writing ---- */
 
 /* Takes back the cells and buffers that the reader has finished with. */
@@ -104,7 +98,7 @@ static void publish(Rings *rings, int reader, _Atomic uint64_t *position, size_t
     if (atomic_load(&header->doorbell.sleepers)) doorbell_ring(rings, reader);
 }
 
-bool rings_write_some(Rings *rings, int reader, Stream *stream, bool has_begun, bool stops_to_read) {
+bool rings_write_some(Rings *rings, int reader, Stream *stream, bool has_begun) {
     Ring *ring = ring_between(rings, rings->rank, reader);
     __auto_type state = &rings->writing[reader];
     const size_t bytes = stream->left;
@@ -132,7 +126,6 @@ bool rings_write_some(Rings *rings, int reader, Stream *stream, bool has_begun, 
         copier_pack(&state->copier, &stream->cursor, to + copied, length - copied);
         stream->left -= length;
         publish(rings, reader, &cell->end, length);
-        if (stops_to_read && bytes - stream->left >= COPIER_MIN_BYTES && has_any_data(rings)) break;
     }
     copier_end(&state->copier, bytes - stream->left);
     if (state->held > 1) reclaim(rings, reader); /* now, so that the next write need not wait for that cache line */
@@ -250,6 +243,12 @@ uint32_t doorbell_sequence(const Rings *rings) { return atomic_load(&rank_header
 void doorbell_ring(const Rings *rings, int rank) {
     atomic_fetch_add(&rank_header(rings, rank)->doorbell.count, 1);
     futex_wake(&rank_header(rings, rank)->doorbell);
+}
+
+static bool has_any_data(const Rings *rings) {
+    for (int writer = -1; (writer = rings_next_writer(rings, writer + 1)) >= 0;)
+        if (rings_has_data(rings, writer)) return true;
+    return false;
 }
 
 void doorbell_wait(const Rings *rings, uint32_t sequence, long nanoseconds, bool spin_first) {

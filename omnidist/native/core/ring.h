@@ -35,10 +35,9 @@ uint64_t rings_file_bytes(int size);
 /* A write is any number of calls of `rings_write_some`, and then one of `rings_write_rest` if bytes are left.
  * `has_begun` says whether earlier calls have written any of its bytes.
  *
- * The first writes what it has room for, without waiting, and returns whether it wrote anything. With `stops_to_read`,
- * it also returns early when this rank has data to read. The second returns 0 or an errno. After an error the write is
- * aborted: its reader gets ECANCELED in place of the missing bytes. */
-bool rings_write_some(Rings *rings, int reader, Stream *stream, bool has_begun, bool stops_to_read);
+ * The first writes what it has room for, without waiting, and returns whether it wrote anything. The second returns 0
+ * or an errno. After an error the write is aborted: its reader gets ECANCELED in place of the missing bytes. */
+bool rings_write_some(Rings *rings, int reader, Stream *stream, bool has_begun);
 int rings_write_rest(Rings *rings, int reader, Stream *stream, bool has_begun);
 
 bool rings_has_data(const Rings *rings, int writer);
