@@ -82,7 +82,7 @@ def dist_statistics_scalar(value: Value, with_min_and_max: bool = False) -> tupl
     numbers = pool_moments(map(_MOMENTS.unpack, parts))[2 : 6 if with_min_and_max else 4]
     scalar = np.float32 if max(map(_proposal_of, parts)) % _HAS_VALUES == _FLOAT32 else np.float64
     if not isinstance(value, Tensor):
-        return tuple(map(scalar, numbers))
+        return tuple(np.array(numbers, scalar).flat)
     results = [torch.from_numpy(np.array(number, scalar)) for number in numbers]
     return tuple(results if value.is_cpu else [on_device(item, value.device) for item in results])
 
