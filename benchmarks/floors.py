@@ -1,12 +1,13 @@
 """Times the least that omnidist's design must do in the calls where MPI is quicker, on two ranks.
 
 The floor of a message is two copies through shared memory, in C, with nothing else. That of a
-reduction is omnidist's own exchange of one prepared buffer, with no tensor to read or check.
+collective is omnidist's own exchange of one prepared buffer, with no tensor to read or check.
 Where the floor's ratio is below a target, no tuning of the code around it can reach that target.
 """
 
 import argparse
 import ctypes
+import itertools
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -38,13 +39,14 @@ def messages(library: ctypes.CDLL, size: str) -> Iterator[Case]:
     own, result = np.full(length, rank + 1, np.uint8), np.zeros(length, np.uint8)
     for call, function in ("Send, Recv", library.round_trip), ("Isend, Irecv", library.exchange):
         steps, windows = {"omnidist": ours[call], "MPI": theirs[call]}, []
-        for piece in (each for each in PIECES if each <= length):
+        pieces = [each for each in PIECES if each <= length]
+        for piece, bypasses in itertools.product(pieces, [False, True]):
             window = SHIM.Win.Allocate_shared(library.shared_bytes(), comm=SHIM.COMM_WORLD)
             windows.append(window)
             pipes = np.frombuffer(window.Shared_query(0)[0], np.uint8)
             words = pipes.ctypes.data, rank, own.ctypes.data, result.ctypes.data, length, piece
-            step = partial(function, *map(ctypes.c_size_t, words))
-            steps[f"floor, pieces of {piece}"] = step
+            step = partial(function, *map(ctypes.c_size_t, words), bypasses)
+            steps[f"floor, pieces of {piece}, {bypasses=}"] = step
             result[:] = 0
             step()
             assert (result == 2 - rank).all()
@@ -53,7 +55,7 @@ def messages(library: ctypes.CDLL, size: str) -> Iterator[Case]:
             window.Free()
 
 
-def reductions() -> Iterator[Case]:
+def collectives() -> Iterator[Case]:
     gradients = collective_cases.gradients(with_mpi=True, with_gloo=False)
     for widths, (about, steps) in zip(collective_cases.NETWORKS, gradients, strict=True):
         elements = sum(each.numel() for each in collective_cases.mlp(widths).parameters())
@@ -64,6 +66,11 @@ def reductions() -> Iterator[Case]:
     for about, steps in collective_cases.sweep(with_gloo=False, lengths=[256, 4096]):
         length = about["bytes"]
         yield {"call": f"avg_tensor, {length} B"}, steps | {"floor": _bare_mean(length // 4)}
+    about, steps = list(collective_cases.gathers())[-1]
+    yield about, {by: steps[by] for by in ("omnidist", "MPI")} | {"floor": _bare_all_gather(1000)}
+    steps = {"omnidist": SHIM.COMM_WORLD.Barrier, "MPI": alternatives.mpi().COMM_WORLD.Barrier}
+    floor = partial(current_communicator().transport.broadcast, 1, [], 0)
+    yield {"call": "Barrier"}, steps | {"floor": floor}
 
 
 def _bare_mean(elements: int) -> Step:
@@ -76,10 +83,18 @@ def _bare_mean(elements: int) -> Step:
     return step
 
 
+def _bare_all_gather(elements: int) -> Step:
+    own, rows = np.full(elements, omnidist.get_rank(), "f"), np.full((2, elements), -1, "f")
+    step = partial(current_communicator().transport.alltoallv, 1, [[own]], [[row] for row in rows])
+    step()
+    assert (rows.T == [0, 1]).all()
+    return step
+
+
 def time_cases(job: Row, options: argparse.Namespace) -> Iterator[Row]:
     library = ctypes.PyDLL(job["library"])
     for part in options.only:
-        for about, steps in reductions() if part == "reductions" else messages(library, part):
+        for about, steps in collectives() if part == "collectives" else messages(library, part):
             rows = time_interleaved(steps, options.seconds)
             times = {row["by"]: row["median, µs"] for row in rows}
             mpi, floor = (min(times[by] for by in times if word in by) for word in ("MPI", "floor"))
@@ -95,7 +110,7 @@ def time_cases(job: Row, options: argparse.Namespace) -> Iterator[Row]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    add, parts = parser.add_argument, [*SIZES, "reductions"]
+    add, parts = parser.add_argument, [*SIZES, "collectives"]
     add("--only", nargs="+", choices=parts, default=parts)
     add("--seconds", type=float, default=1, help="for each case, or 3 rounds if they take longer")
     add("--out", type=Path, default=report.FOLDER / "floors", help="without a suffix")

@@ -142,8 +142,8 @@ def test_mpi_shim(jobs):
 
 @needs_mpich
 def test_floors(jobs):
-    calls = results_of(jobs, "floors", f"--only 16KiB reductions {QUICKLY}")["calls"]
-    assert len(calls) == 8 and all(row["floor's ratio"] > 0 for row in calls)
+    calls = results_of(jobs, "floors", f"--only 16KiB collectives {QUICKLY}")["calls"]
+    assert len(calls) == 10 and all(row["floor's ratio"] > 0 for row in calls)
 
 
 def test_startup_shows_that_the_requests_of_joining_are_linear_in_the_ranks(jobs):
