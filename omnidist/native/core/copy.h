@@ -11,29 +11,38 @@
 #include <emmintrin.h>
 #endif
 
-#define COPIER_MIN_BYTES (128 << 10)
-#define COPIER_PERIOD 64 /* Of every 64 long copies, the first three use plain stores and the fourth bypasses. */
+#define COPIER_MIN_BYTES (8 << 10)
+/* A period of long copies begins with some timed trials of plain stores, and as many of bypassing. */
+#define COPIER_PERIOD 256
+#define COPIER_TRIALS 4
 
 typedef struct {
-    unsigned copies;
+    unsigned phase; /* the number of long copies so far in this period */
     bool bypass_cache;
     int64_t start;
-    double cost[2]; /* nanoseconds per byte in the latest copy, indexed by `bypass_cache` */
+    /* The fewest nanoseconds per byte in the trials, indexed by `bypass_cache`. One trial alone is too noisy. */
+    double cost[2];
 } Copier;
 
 static inline void copier_begin(Copier *copier, size_t bytes) {
-    copier->bypass_cache = false;
-    if (bytes < COPIER_MIN_BYTES) return;
-    unsigned phase = copier->copies++ % COPIER_PERIOD;
-    /* The first four copies of a period time both ways. Bypassing is then chosen only if it is much quicker, since it
-     * makes the reader fetch from main memory. */
-    copier->bypass_cache = phase == 3 || (phase > 3 && copier->cost[false] > 1.5 * copier->cost[true]);
-    copier->start = now_ns();
+    if (bytes < COPIER_MIN_BYTES) {
+        copier->bypass_cache = false;
+    } else if (copier->phase < 2 * COPIER_TRIALS) {
+        copier->bypass_cache = copier->phase >= COPIER_TRIALS;
+        copier->start = now_ns();
+    } else { /* Bypassing must be much quicker, since it makes the reader fetch from main memory. */
+        copier->bypass_cache = copier->cost[false] > 1.5 * copier->cost[true];
+    }
 }
 
 static inline void copier_end(Copier *copier, size_t bytes) {
-    if (bytes >= COPIER_MIN_BYTES)
-        copier->cost[copier->bypass_cache] = (double)(now_ns() - copier->start) / (double)bytes;
+    if (bytes < COPIER_MIN_BYTES) return;
+    if (copier->phase < 2 * COPIER_TRIALS) {
+        const double cost = (double)(now_ns() - copier->start) / (double)bytes;
+        double *least = &copier->cost[copier->bypass_cache];
+        if (copier->phase % COPIER_TRIALS == 0 || cost < *least) *least = cost;
+    }
+    copier->phase = (copier->phase + 1) % COPIER_PERIOD;
 }
 
 static inline void copier_pack(const Copier *copier, Cursor *cursor, char *to, size_t bytes) {

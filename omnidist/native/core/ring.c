@@ -8,7 +8,9 @@
 #define BUFFER_BYTES (32 << 10)
 #define CELLS 128
 #define INLINE_BYTES (2 * CACHE_LINE - 20)
-#define PUBLISH_STEP (4 << 10) /* A short write is published in pieces, so that both ends copy at the same time. */
+/* A short write is published in steps, so that both ends copy at the same time. */
+#define SHORT_WRITE_BYTES (128 << 10)
+#define PUBLISH_STEP (4 << 10)
 #define PUNCH_STEP (256 << 10) /* Free the overflow area each time this much has been read. */
 
 /* Holds `length` bytes of a stream from `start`, which have been written up to `end`. It is new to a reader that has
@@ -109,6 +111,8 @@ bool rings_write_some(Rings *rings, int reader, Stream *stream, bool has_begun) 
     /* A ring records only one aborted write. Until the reader is past it, every write must be all or nothing. */
     if (!has_begun && bytes > BUFFER_BYTES && atomic_load(&ring->aborted_at)) return false;
     copier_begin(&state->copier, bytes);
+    /* Stores that bypass the caches would need a slow fence at each step. */
+    const bool has_steps = bytes < SHORT_WRITE_BYTES && !state->copier.bypass_cache;
     while (stream->left) {
         if (state->written - state->reclaimed == CELLS) reclaim(rings, reader);
         const bool is_inline = stream->left <= INLINE_BYTES, has_cell = state->written - state->reclaimed < CELLS;
@@ -119,7 +123,7 @@ bool rings_write_some(Rings *rings, int reader, Stream *stream, bool has_begun) 
         char *to = is_inline ? cell->data : rank_header(rings, rings->rank)->pool[buffer];
         cell->start = state->at, cell->length = (uint16_t)length, cell->buffer = (int16_t)buffer;
         size_t copied = 0;
-        for (; bytes < COPIER_MIN_BYTES && length - copied > PUBLISH_STEP; copied += PUBLISH_STEP) {
+        for (; has_steps && length - copied > PUBLISH_STEP; copied += PUBLISH_STEP) {
             cursor_pack(&stream->cursor, to + copied, PUBLISH_STEP);
             atomic_store_explicit(&cell->end, state->at + copied + PUBLISH_STEP, memory_order_release);
         }
