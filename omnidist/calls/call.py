@@ -108,16 +108,16 @@ class Call(Frame):
     which computes other signatures.
     """
 
-    options = ""
-    specs: tuple[Spec, ...] = ()  # the call's tensors, as errors and traces show them
-    length = 0  # the bytes that this rank has contributed, for a profile
     exchanges_finished = False  # Once the caller sets this, an interrupt leaves the group usable.
-    _exchanges = _salt = 0
     _stopwatch: Stopwatch | None = None
 
     def __init__(self, name: str, tried_fast_path: bool = False, group: Communicator | None = None):
         group = self.group = group or current_communicator()
         self.name, self.rank, self.size = name, group.rank, group.size
+        self.options = ""
+        self.specs: tuple[Spec, ...] = ()  # the call's tensors, as errors and traces show them
+        self.length = 0  # the bytes that this rank has contributed, for a profile
+        self._exchanges = self._salt = 0
         self._may_retry = not tried_fast_path
 
     def _begin(self) -> None:
