@@ -193,7 +193,8 @@ def soak_point_to_point(size, transport, seed, messages):
     # ZeroMQ's backlog is in its threads' heaps, which malloc never shrinks from their peak.
     require_flat(usages, RSS_SLACK * (1 if transport == "shm" else 3))
     assert leaked < RSS_SLACK / 2
-    assert np.max(shared) <= size * soak_messages.POOL_BYTES + soak_messages.HEADERS
+    used_share = 1 - 0.5 ** (size - 1)  # Each reader may hold half of what the others leave.
+    assert np.max(shared) <= size * used_share * soak_messages.POOL_BYTES + soak_messages.HEADERS
 
 
 def main():

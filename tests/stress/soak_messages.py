@@ -17,7 +17,7 @@ import omnidist
 from stress.soak_common import LONGEST, TEAMS, WrongValue, maybe_sleep, regroup
 from support.usage import usage
 
-POOL_BYTES = 4 << 20  # bytes of shared memory that a sender may keep
+POOL_BYTES = 8 << 20  # the size of a sender's buffer pool in shared memory
 KEPT = 16 << 20  # bytes of private memory that a rank may keep for reuse
 HEADERS = 1 << 20
 TAGS = (0, 0, 1, 2, 7, 2**20)
