@@ -155,9 +155,8 @@ def main() -> None:
     add("--no-mpi", dest="mpi", action="store_const", const=[], help="for the part `calls`")
     options = parser.parse_args()
     if job := options.job:
-        mpi_job.join(job, hosts=2 if job["part"] == "hosts" else 1)
-        mpi_job.return_rows(job, time_cases(job, options.seconds))
-        return
+        hosts = 2 if job["part"] == "hosts" else 1
+        return mpi_job.run_rank(job, lambda: time_cases(job, options.seconds), hosts)
     if not options.mpi and options.only != ["calls"]:
         parser.error("--no-mpi needs --only calls")
     if min(options.parallel) < 2:

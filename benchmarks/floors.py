@@ -2,7 +2,8 @@
 
 The floor of a message is two copies through shared memory, in C, with nothing else. That of a
 collective is omnidist's own exchange of one prepared buffer, with no tensor to read or check.
-Where the floor's ratio is below a target, no tuning of the code around it can reach that target.
+A floor shows about how much tuning could still gain. It is no strict bound: for long messages,
+omnidist's `Send` and `Recv` can be quicker than the bare loop.
 """
 
 import argparse
@@ -69,6 +70,7 @@ def collectives() -> Iterator[Case]:
     about, steps = list(collective_cases.gathers())[-1]
     yield about, {by: steps[by] for by in ("omnidist", "MPI")} | {"floor": _bare_all_gather(1000)}
     steps = {"omnidist": SHIM.COMM_WORLD.Barrier, "MPI": alternatives.mpi().COMM_WORLD.Barrier}
+    # This is `base.barrier` without its Python frame, which the shim's `Barrier` does not have.
     floor = partial(current_communicator().transport.broadcast, 1, [], 0)
     yield {"call": "Barrier"}, steps | {"floor": floor}
 
@@ -117,9 +119,7 @@ def main() -> None:
     mpi_job.add_arguments(parser)
     options = parser.parse_args()
     if job := options.job:
-        mpi_job.join(job)
-        mpi_job.return_rows(job, list(time_cases(job, options)))
-        return
+        return mpi_job.run_rank(job, lambda: time_cases(job, options))
     with tempfile.TemporaryDirectory() as folder:
         library, source = f"{folder}/floor.so", Path(__file__).parent / "harness" / "two_copies.c"
         subprocess.run(["cc", "-O3", "-shared", "-fPIC", "-o", library, source], check=True)

@@ -99,6 +99,11 @@ def count_rounds(total: int) -> list[Row]:
     return rows
 
 
+def time_part(job: Row, seconds: float) -> list[Row]:
+    rows = (time_calls if job["part"] == "calls" else time_split)(seconds)
+    return [{"ranks": job["size"], "MPI": job["mpi"]} | row for row in rows]
+
+
 def measure(part: str, options: argparse.Namespace) -> list[Row]:
     if part != "rounds":
         jobs = [(options.parallel[-1], mpi) for mpi in options.mpi]
@@ -127,10 +132,7 @@ def main() -> None:
     mpi_job.add_arguments(parser)
     options = parser.parse_args()
     if job := options.job:
-        mpi_job.join(job)
-        rows = (time_calls if job["part"] == "calls" else time_split)(options.seconds)
-        mpi_job.return_rows(job, [{"ranks": job["size"], "MPI": job["mpi"]} | row for row in rows])
-        return
+        return mpi_job.run_rank(job, lambda: time_part(job, options.seconds))
     results = {part: measure(part, options) for part in options.only}
     tables = [f"## {PARTS[part]}\n\n{report.table(rows)}" for part, rows in results.items()]
     report.write(options.out, "\n\n".join(tables), results)

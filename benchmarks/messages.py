@@ -209,11 +209,9 @@ def main() -> None:
     # faults.
     bytearray(30 << 20)
     if job := options.job:
-        mpi_job.join(job)
-        mpi_job.return_rows(
-            job, compare_links(job["mpi"], job["measures"], message_links.over_mpi, options)
+        return mpi_job.run_rank(
+            job, lambda: compare_links(job["mpi"], job["measures"], message_links.over_mpi, options)
         )
-        return
     results, tables = {}, []
     if rows := measure_links(options):
         results["links"] = rows

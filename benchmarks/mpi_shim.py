@@ -64,9 +64,7 @@ def main() -> None:
     mpi_job.add_arguments(parser)
     options = parser.parse_args()
     if job := options.job:
-        mpi_job.join(job)
-        mpi_job.return_rows(job, list(time_calls(job, options.sizes, options.seconds)))
-        return
+        return mpi_job.run_rank(job, lambda: time_calls(job, options.sizes, options.seconds))
     calls = [row for mpi in options.mpi for row in mpi_job.run(options.parallel, mpi)]
     tables = {
         "How many times longer the best MPI takes": against_the_best(calls, "MPI"),

@@ -66,14 +66,13 @@ def compare(env: str, work: str, seconds: float) -> list[Row]:
     ]
 
 
-def run_rank(options: argparse.Namespace) -> None:
-    mpi_job.join(options.job)
+def time_cases(options: argparse.Namespace) -> list[Row]:
     rows = []
     for env, work in itertools.product(options.envs, options.work):
         if omnidist.is_master():
             report.progress(f"  the {env} environment, with the {work} work fixed")
         rows += [row | {"MPI": options.job["mpi"]} for row in compare(env, work, options.seconds)]
-    mpi_job.return_rows(options.job, rows)
+    return rows
 
 
 def mpi_efficiency(rows: list[Row]) -> float:
@@ -117,8 +116,7 @@ def main() -> None:
     mpi_job.add_arguments(parser)
     options = parser.parse_args()
     if options.job:
-        run_rank(options)
-        return
+        return mpi_job.run_rank(options.job, lambda: time_cases(options))
     sizes = sorted(set(options.parallel))
     if sizes[0] < 1:
         parser.error("--parallel must be at least 1")

@@ -16,7 +16,7 @@ CONTEXT = multiprocessing.get_context("fork")
 
 
 def run(size: int, work: Callable[[], list[Row]], hosts: int = 1) -> list[Row]:
-    """Call `work` on each rank, and return rank 0's rows. `hosts` is as for `mpi_job.join`."""
+    """Call `work` on each rank, and return rank 0's rows. `hosts` is as for `mpi_job.run_rank`."""
     job = {"MASTER_ADDR": processes.LOOPBACK, "MASTER_PORT": str(processes.free_port())}
     results, sender = CONTEXT.Pipe(duplex=False)
 

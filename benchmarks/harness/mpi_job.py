@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import omnidist
@@ -34,16 +34,17 @@ def run(size: int, mpi: str, env: Mapping[str, str] | None = None, **job: object
     return rows
 
 
-def join(job: Row, hosts: int = 1) -> None:
-    """Join the job from a rank. To imitate several `hosts`, give the ranks different node ranks."""
+def run_rank(job: Row, measure: Callable[[], Iterable[Row]], hosts: int = 1) -> None:
+    """Join the job from a rank, call `measure`, and hand rank 0's rows to `run`.
+
+    To imitate several `hosts`, the ranks get different node ranks.
+    """
     if hosts > 1:
         prefix = "OMPI_COMM_WORLD" if job["mpi"] == "openmpi" else "PMI"
         rank, size = int(os.environ.pop(f"{prefix}_RANK")), int(os.environ.pop(f"{prefix}_SIZE"))
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), NODE_RANK=str(rank * hosts // size))
     omnidist.init()
-
-
-def return_rows(job: Row, rows: list[Row]) -> None:
+    rows = list(measure())
     if omnidist.is_master():
         Path(job["result"]).write_text(json.dumps(rows))
 
