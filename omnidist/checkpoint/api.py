@@ -64,7 +64,8 @@ def save_checkpoint(
 
 def _save(path: Any, shared: Any, local: Any, allow_pickle: bool) -> tuple[Call, list[str]]:
     with Call("save_checkpoint") as call:
-        path = _check_arguments(path, allow_pickle)
+        path = _check_path(path)
+        _check_allow_pickle(allow_pickle)
         prefix = f"cannot save the checkpoint {path}{call.group.in_group_phrase}"
         with _SharedFailure(call, prefix, (TypeError, ValueError)) as results:
             trees = encode({"shared": shared}, allow_pickle) if call.rank == 0 else {}
@@ -96,7 +97,8 @@ def load_checkpoint(
     trust, since unpickling can run any code. Without it, no code from the file runs.
     """
     with Call("load_checkpoint") as call:
-        path = _check_arguments(path, allow_pickle)
+        path = _check_path(path)
+        _check_allow_pickle(allow_pickle)
         prefix = f"cannot load the checkpoint {path}{call.group.in_group_phrase}"
         trees, ranks, messages = {}, [], []
         paths = [os.fsdecode(bytes(each)) for each in call.all_gather(os.fsencode(path))]
@@ -212,16 +214,18 @@ def _claim_path(path: str) -> None:
         )
 
 
-def _check_arguments(path: Any, allow_pickle: object) -> str:
-    """Raise if either is wrong, and return the path as a string."""
+def _check_path(path: Any) -> str:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a string or a Path, not {type(path).__name__}")
     name = os.path.expanduser(os.fsdecode(path))
     if not os.path.basename(name):
         raise ValueError(f"path must name a file, not {name!r}")
+    return name
+
+
+def _check_allow_pickle(allow_pickle: object) -> None:
     if not isinstance(allow_pickle, bool | np.bool_):  # The string "false" would count as true.
         raise TypeError(f"allow_pickle must be True or False, not {allow_pickle!r}")
-    return name
 
 
 def _get_random_states() -> dict[str, Any]:

@@ -30,15 +30,8 @@ def write(path: str, content: dict[str, Any]) -> None:
     """Write the file atomically: `path` holds either its old contents or all of `content`."""
 
     def fill(file: IO[bytes]) -> None:
-        # From torch 2.6 on, a script can switch the checksums off.
-        were_off = not getattr(torch.serialization, "get_crc32_options", lambda: True)()
-        try:
-            if were_off:
-                torch.serialization.set_crc32_options(True)
+        with _checksums_enabled():
             write_tree({"format": _FORMAT, "version": _VERSIONS[-1], **content}, file)
-        finally:
-            if were_off:
-                torch.serialization.set_crc32_options(False)
         # torch reads a tensor once for its checksum and again to write it, so the two can differ.
         with _errors_reported_as(_CHANGED):
             _verify(file)
@@ -70,6 +63,19 @@ def read(path: str) -> dict[str, Any] | None:
             f"version {_VERSIONS[-1]}; upgrade omnidist"
         )
     return {key: entry for key, entry in content.items() if key not in ("format", "version")}
+
+
+@contextlib.contextmanager
+def _checksums_enabled() -> Iterator[None]:
+    """Make torch write checksums in this block. From torch 2.6 on, a script can switch them off."""
+    were_off = not getattr(torch.serialization, "get_crc32_options", lambda: True)()
+    try:
+        if were_off:
+            torch.serialization.set_crc32_options(True)
+        yield
+    finally:
+        if were_off:
+            torch.serialization.set_crc32_options(False)
 
 
 @contextlib.contextmanager
