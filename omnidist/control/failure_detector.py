@@ -16,6 +16,7 @@ from omnidist.control.status import (
     cause_for_dead_ranks,
 )
 from omnidist.control.store import Column, Record, Store
+from omnidist.errors import OmnidistError
 from omnidist.system.processes import LocalPeer, describe_processes
 from omnidist.transport.p2p.router import Router
 
@@ -159,6 +160,15 @@ class FailureDetector:
         own = self.store.own_records[Column.GROUPS]
         left = {key: each for key, each in own.items() if type(each) is tuple and each[0] is old}
         self.store.publish(Column.GROUPS, {key: (new, *each[1:]) for key, each in left.items()})
+
+    def fail_groups(
+        self, groups: Sequence[GroupState], kind: type[OmnidistError], text: str, cause: Cause
+    ) -> None:
+        """Leave the groups because a peer is missing, and make their later calls raise."""
+        self.has_lost_a_peer = True
+        self.leave(groups, cause._replace(is_clean=False, may_recover=False))
+        for group in groups:
+            group.fail(kind, text)
 
     def announce_p2p_use(self) -> None:
         if not self.uses_p2p:

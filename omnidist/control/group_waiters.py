@@ -85,10 +85,7 @@ class _GroupWaiter(Waiter):
         broken = [] if is_for_a_message else [self._group]
         # Leave the other groups of a deadlock too, so that the ranks that wait in them find out.
         broken += filter(None, map(detector.groups.get, cause.deadlocked_groups))
-        detector.has_lost_a_peer = True
-        detector.leave(broken, cause._replace(is_clean=False, may_recover=False))
-        for group in broken:
-            group.fail(kind, text)
+        detector.fail_groups(broken, kind, text, cause)
         if is_for_a_message:  # For a collective, `abandon_exchange` does this.
             detector.on_failure(kind(text))
         raise (raised or kind)(text)

@@ -26,7 +26,7 @@ from omnidist.transport.collective.base import POLL_SECONDS
 T = TypeVar("T")
 # The ranks that hold a wait up, or else a phrase that names what does.
 Missing = Sequence[int] | str
-FindMissing = Missing | Callable[[], Missing]  # A function is called only if the answer is needed.
+LazyMissing = Missing | Callable[[], Missing]  # A function is called only if the answer is needed.
 
 # Between checks of the peers. With a poll before and after, a rank that waits for a dead one
 # notices in about a third of a second, which is well before the supervisor sends its SIGTERM.
@@ -46,7 +46,7 @@ class Waiter:
         """Warnings and errors read "rank 0 has waited 60 s <where> for rank 1<purpose>"."""
         self._detector, self._settings = detector, settings
         self._where, self._purpose = where, purpose
-        self._awaited: FindMissing = ()
+        self._awaited: LazyMissing = ()
         self._began = time.monotonic()
         self._start_timing()
 
@@ -73,14 +73,17 @@ class Waiter:
         """Start a wait, so that `pause` begins with short sleeps."""
         self._began = time.monotonic()
 
-    def pause(self, missing: FindMissing) -> None:
-        """Poll, and sleep between two tries, ever longer. `missing` is for errors."""
+    def pause(self, missing: LazyMissing) -> None:
+        """Poll, then sleep before the next try. The sleep grows with the time since `begin`.
+
+        Warnings and errors name `missing` as what holds the wait up.
+        """
         self._awaited = missing
         self.poll()
         self._awaited = ()  # It may refer to much that the caller will be done with.
         back_off(self._began, POLL_SECONDS, shortest=0.0001)
 
-    def until(self, try_once: Callable[[], T | None], missing: FindMissing) -> T:
+    def until(self, try_once: Callable[[], T | None], missing: LazyMissing) -> T:
         """Call `try_once` until it returns a result."""
         self.begin()
         while (found := try_once()) is None:
