@@ -85,6 +85,10 @@ def _wait_until_gone(find: Callable[[], list[int]], seconds: float) -> list[int]
 
 def main(parent: str, marker: str, *folders: str) -> None:
     """Read lines of the leaders' pids until the parent dies, then clean up after it."""
+
+    def is_orphan() -> bool:
+        return os.name == "posix" and os.getppid() != int(parent)
+
     for name in "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2":
         if hasattr(signal, name):  # A scheduler sends these to every process of a job.
             signal.signal(getattr(signal, name), signal.SIG_IGN)
@@ -93,11 +97,11 @@ def main(parent: str, marker: str, *folders: str) -> None:
     reader = threading.Thread(target=latest.extend, args=[lines], daemon=True)
     reader.start()
     # A forked child of the parent would keep the pipe open, so look at the parent too.
-    while reader.is_alive() and (os.name != "posix" or os.getppid() == int(parent)):
+    while reader.is_alive() and not is_orphan():
         reader.join(0.2)
     reader.join(0.1)
     # The pipe closes before the children are orphans, and until then workers ignore SIGTERM.
-    _wait_until_gone(lambda: list({os.getppid()} & {int(parent)}), 0.5)
+    _wait_until_gone(lambda: [] if is_orphan() else [int(parent)], 0.5)
     leaders = list(map(int, latest[0].split()))
     if not terminate(lambda: survivors(leaders, marker or None)):
         send_signal(leaders, signal.SIGTERM)  # On Windows, `survivors` finds none.

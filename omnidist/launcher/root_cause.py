@@ -82,10 +82,10 @@ def _failure_of(ranks: RankProcesses, rank: int) -> Failure | None:
         is_cut_short = code and (state.is_cleaning_up or rank in ranks.leaving)
         error = state.propagating
         return _failure_from_error(ranks, rank, error) if error and is_cut_short else None
-    if code < 0 or (code > 128 and _crash_stack(ranks, rank)):
-        number = -code if code < 0 else code - 128  # A shell reports a signal as 128 + N.
-        report = f"omnidist: {ranks.name([rank])} {describe_killing(number)}"
-        return Failure(rank, 128 + number, _crash_stack(ranks, rank) + report)
+    if code < 0:
+        return _failure_from_signal(ranks, rank, -code, _crash_stack(ranks, rank))
+    if code > 128 and (stack := _crash_stack(ranks, rank)):  # A shell reports a signal as 128 + N.
+        return _failure_from_signal(ranks, rank, code - 128, stack)
     if state.propagating and (code or (state.is_cleaning_up and not state.is_exiting)):
         # If the status is 0, the rank has used os._exit.
         return _failure_from_error(ranks, rank, state.propagating, code)
@@ -102,6 +102,11 @@ def _failure_from_error(
     how = "" if code in (None, error.status) else f", and exited with status {code}"
     report = f"omnidist: {who} failed{how}:\n{error.text.rstrip()}"
     return Failure(rank, status, report, error.is_secondary)
+
+
+def _failure_from_signal(ranks: RankProcesses, rank: int, number: int, stack: str) -> Failure:
+    report = f"{stack}omnidist: {ranks.name([rank])} {describe_killing(number)}"
+    return Failure(rank, 128 + number, report)
 
 
 def _crash_stack(ranks: RankProcesses, rank: int) -> str:
