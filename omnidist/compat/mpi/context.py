@@ -42,13 +42,18 @@ class CollectiveSpec(NamedTuple):
     options: str  # what else the ranks must agree on
     pattern: int  # `kind` without its flags
     has_root: bool
+    shows_root: bool  # in errors and traces
 
 
 @functools.lru_cache(maxsize=1024)
-def collective(name: str, kind: int, path: Callable[..., Any], options: str = "") -> CollectiveSpec:
+def collective(
+    name: str, kind: int, path: Callable[..., Any], options: str = "", hides_root: bool = False
+) -> CollectiveSpec:
+    """Describe a collective. `hides_root` is for a step whose root the user has not chosen."""
     signature = signature_of("MPI", name, kind, options)
     pattern, has_root = kind & Kind.PATTERN, not kind & Kind.ALL
-    return CollectiveSpec(name, kind, signature, path, options, pattern, has_root)
+    shows_root = has_root and not hides_root
+    return CollectiveSpec(name, kind, signature, path, options, pattern, has_root, shows_root)
 
 
 class Context:
@@ -86,8 +91,8 @@ class Context:
     def python_call(self, spec: CollectiveSpec, root: int, tried: bool, options: str = "") -> Call:
         """Return the frame for a collective's Python path."""
         call = Call(spec.name, tried, self.group)
-        has_root = spec.has_root and spec.name != "allreduce"  # Its root is not the user's choice.
-        call.options = ", ".join(filter(None, [options or spec.options, f"root={root}" * has_root]))
+        root_option = f"root={root}" if spec.shows_root else ""
+        call.options = ", ".join(filter(None, [options or spec.options, root_option]))
         return call
 
     def create_child(self: C, call: str, world_ranks: tuple[int, ...], origin: object) -> C:

@@ -18,8 +18,8 @@ Operation = Callable[[Any, Any], Any]
 _REDUCE_NAMES = {False: "reduce", True: "allreduce"}
 
 
-def on_objects(name: str, kind: int, options: str = "") -> CollectiveSpec:
-    return collective(name, kind | Kind.OBJECTS, _python_path, options)
+def on_objects(name: str, kind: int, options: str = "", hides_root: bool = False) -> CollectiveSpec:
+    return collective(name, kind | Kind.OBJECTS, _python_path, options, hides_root)
 
 
 def run_on_objects(context: Context, spec: CollectiveSpec, given: Any, root: Any) -> list[Any]:
@@ -59,12 +59,12 @@ def _reduce_pickles(
     """Reduce in rank order on the root. In an `allreduce` of two ranks, each rank reduces."""
     name, broadcasts_result = _REDUCE_NAMES[to_all], to_all and context.size > 2
     kind = Kind.GATHER | Kind.ALL if to_all and not broadcasts_result else Kind.GATHER
-    spec = on_objects(name, kind, name_of(op))
+    spec = on_objects(name, kind, name_of(op), hides_root=to_all)
     args = spec, _pickle_for_ranks(context, spec, given, root), None, root, None
     pickles = Context.run(context, *args, True) if tried else context.run(*args)
     if not broadcasts_result:
         return functools.reduce(op, map(load, pickles)) if pickles[0] else None
-    broadcast = on_objects(name, Kind.BROADCAST)
+    broadcast = on_objects(name, Kind.BROADCAST, hides_root=True)
     try:
         answer = "", functools.reduce(op, map(load, pickles)) if pickles[0] else None
     except Exception as error:  # Tell the other ranks, so that they raise too.

@@ -132,7 +132,9 @@ def result_of(transfer: Transfer, status: Status | None, unpickle: bool) -> Any:
     if not (buffers := transfer.buffers):
         return None
     if transfer.target:
-        transfer.target = True  # Drop the buffer: a traceback would keep it from being resized.
+        # Release the buffer, or the traceback would keep it from being resized. The target must
+        # stay true, so that another handle of this request raises too.
+        transfer.target = True
         raise MPIError(
             ERR_TRUNCATE,
             f"message truncated: it has {transfer.length} bytes, but the buffer has room for "
