@@ -5,6 +5,7 @@ import pickle
 import sys
 import time
 from collections.abc import Callable, Hashable, Iterator
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from omnidist.calls.mismatch import CallInfo, describe_call, mismatch_error
@@ -14,6 +15,7 @@ from omnidist.native import extension, prefer_native
 from omnidist.runtime.communicator import Communicator
 from omnidist.runtime.group import current_communicator
 from omnidist.runtime.process import process
+from omnidist.transport.collective import base
 from omnidist.transport.payload import Buffers, Payload
 
 T = TypeVar("T")
@@ -142,7 +144,7 @@ class Call(Frame):
         return signature_of(self.name, self.options, variant)
 
     def exchange(self, method: Callable[..., T], signature: int, *arguments: object) -> T:
-        """Make one exchange by calling `method`, which belongs to the group's transport."""
+        """Make one exchange by calling `method`, which works on the group's transport."""
         signature = (signature + self._salt + self._exchanges * _SIGNATURE_STEP) & _64_BITS
         self._exchanges += 1
         try:
@@ -185,7 +187,8 @@ class Call(Frame):
 
     def barrier(self) -> None:
         """Wait for every rank. Raises `MismatchError` if the calls differ."""
-        self.require_match(self.exchange(self.group.transport.broadcast, self.signature(), [], 0))
+        barrier = partial(base.barrier, self.group.transport)
+        self.require_match(self.exchange(barrier, self.signature()))
 
     def all_gather(self, data: bytes) -> Buffers:
         """Return every rank's data. Raises `MismatchError` if the calls or `specs` differ."""

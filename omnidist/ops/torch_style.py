@@ -218,15 +218,10 @@ def _set_op_option(call: Call, op: Op) -> Op:
 
 def _given_rank(name: str, rank: int | None, group_rank: int | None) -> int | None:
     """Return the root, which the caller gives either as `name` or as `group_<name>`."""
-    if group_rank is None:
-        return rank
-    read_argument(partial(_check_not_given, name), rank)
-    return group_rank
-
-
-def _check_not_given(name: str, rank: int | None) -> None:
-    if rank is not None:
+    if rank is not None and group_rank is not None:
+        current_communicator().rejected_calls += 1
         raise ValueError(f"give {name} or group_{name}, not both")
+    return rank if group_rank is None else group_rank
 
 
 def _check_list(
