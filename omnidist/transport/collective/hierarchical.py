@@ -138,7 +138,11 @@ class Hierarchical:
         return self._local.alltoallv(signature, for_own_host or nothing)[0] or None
 
     def _exchange_among_leaders(self, signature: int, own: list[Buffers]) -> list[Buffers] | None:
-        """Given the pieces from each rank of this host, return the pieces for each, by sender."""
+        """Send this host's pieces to the other leaders, and return those that are for this host.
+
+        `own[i]` holds what this host's rank i sends. `result[i][sender]` is what it receives. The
+        result is None on a rank that is no leader, and if the signatures differ.
+        """
         if not self._leaders:
             return None
         sent = [[each for row in own for each in _pieces_for(host, row)] for host in self._hosts]
