@@ -164,7 +164,9 @@ class _Encoder:
             return value
         if _is_numpy(value) and _fits_npy(value.dtype):
             if isinstance(value, np.generic):
-                return "scalar", _encode_array(value)
+                # Two NaNs are two keys of a dict, so a serial number keeps their nodes unequal.
+                serial = b"%d" % len(self._seen) if value != value else b""
+                return "scalar", _encode_array(value, serial)
             self.arrays.append(value)
             return value
         if kind in (bytes, bytearray):
@@ -310,9 +312,11 @@ def _fits_npy(dtype: np.dtype[Any]) -> bool:
         return False
 
 
-def _encode_array(value: Any) -> Tensor | str:
+def _encode_array(value: Any, suffix: bytes = b"") -> Tensor | str:
+    """Return the bytes of a `.npy` file, followed by `suffix`, which `np.load` does not read."""
     file = io.BytesIO()
     np.save(file, value, allow_pickle=False)
+    file.write(suffix)
     return _encode_bytes(file.getbuffer())
 
 

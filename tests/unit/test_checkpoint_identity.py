@@ -193,3 +193,17 @@ def test_a_script_that_a_profiler_runs_saves_its_top_level_classes(path):
     script = {"__name__": "__main__", "reloaded": reloaded, "path": path}
     exec("class Profiled: pass\nloaded = reloaded(path, Profiled(), True)", script)
     assert type(script["loaded"]) is script["Profiled"]
+
+
+@pytest.mark.parametrize("allow_pickle", [False, True])
+@pytest.mark.parametrize("dtype", ["f4", "f8", "c8", "m8[s]", "M8[s]"])
+def test_keys_that_are_distinct_nans_all_keep_their_items(path, dtype, allow_pickle):
+    keys = list(np.array(["NaT" if dtype[0] in "mM" else "nan"] * 3, dtype))
+    dicts = [
+        {key: n for n, key in enumerate(keys)},
+        {(key, "state"): n for n, key in enumerate(keys)},
+        collections.Counter({key: n for n, key in enumerate(keys)}),
+    ]
+    loaded, *_ = reloaded(path, [dicts, *[Config()] * allow_pickle], allow_pickle)
+    assert [list(each.values()) for each in loaded] == [[0, 1, 2]] * 3
+    assert [(key.dtype, key.tobytes()) for key in loaded[0]] == [(dtype, keys[0].tobytes())] * 3
