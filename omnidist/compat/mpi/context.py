@@ -42,18 +42,16 @@ class CollectiveSpec(NamedTuple):
     options: str  # what else the ranks must agree on
     pattern: int  # `kind` without its flags
     has_root: bool
-    shows_root: bool  # in errors and traces
+    hides_root: bool  # Errors and traces leave the root out, since the user has not chosen it.
 
 
 @functools.lru_cache(maxsize=1024)
 def collective(
     name: str, kind: int, path: Callable[..., Any], options: str = "", hides_root: bool = False
 ) -> CollectiveSpec:
-    """Describe a collective. `hides_root` is for a step whose root the user has not chosen."""
     signature = signature_of("MPI", name, kind, options)
     pattern, has_root = kind & Kind.PATTERN, not kind & Kind.ALL
-    shows_root = has_root and not hides_root
-    return CollectiveSpec(name, kind, signature, path, options, pattern, has_root, shows_root)
+    return CollectiveSpec(name, kind, signature, path, options, pattern, has_root, hides_root)
 
 
 class Context:
@@ -91,7 +89,7 @@ class Context:
     def python_call(self, spec: CollectiveSpec, root: int, tried: bool, options: str = "") -> Call:
         """Return the frame for a collective's Python path."""
         call = Call(spec.name, tried, self.group)
-        root_option = f"root={root}" if spec.shows_root else ""
+        root_option = f"root={root}" if spec.has_root and not spec.hides_root else ""
         call.options = ", ".join(filter(None, [options or spec.options, root_option]))
         return call
 
