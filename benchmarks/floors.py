@@ -70,7 +70,7 @@ def collectives() -> Iterator[Case]:
     about, steps = list(collective_cases.gathers())[-1]
     yield about, {by: steps[by] for by in ("omnidist", "MPI")} | {"floor": _bare_all_gather(1000)}
     steps = {"omnidist": SHIM.COMM_WORLD.Barrier, "MPI": alternatives.mpi().COMM_WORLD.Barrier}
-    # This is `base.barrier` without its Python frame, which the shim's `Barrier` does not have.
+    # A barrier is an empty broadcast. Calling `base.barrier` would add a Python call to the floor.
     floor = partial(current_communicator().transport.broadcast, 1, [], 0)
     yield {"call": "Barrier"}, steps | {"floor": floor}
 

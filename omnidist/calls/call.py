@@ -116,6 +116,7 @@ class Call(Frame):
     def __init__(self, name: str, tried_fast_path: bool = False, group: Communicator | None = None):
         group = self.group = group or current_communicator()
         self.name, self.rank, self.size = name, group.rank, group.size
+        # Most calls read these, and Python reads an instance's attributes faster than a class's.
         self.options = ""
         self.specs: tuple[Spec, ...] = ()  # the call's tensors, as errors and traces show them
         self.length = 0  # the bytes that this rank has contributed, for a profile

@@ -164,7 +164,8 @@ class _Encoder:
             return value
         if _is_numpy(value) and _fits_npy(value.dtype):
             if isinstance(value, np.generic):
-                # Two NaNs are two keys of a dict, so a serial number keeps their nodes unequal.
+                # NaNs are unequal, so a dict may have several as keys. A serial number keeps their
+                # nodes unequal too.
                 serial = b"%d" % len(self._seen) if value != value else b""
                 return "scalar", _encode_array(value, serial)
             self.arrays.append(value)

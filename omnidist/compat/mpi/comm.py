@@ -442,7 +442,7 @@ def _eager_context(comm: Comm) -> MessageContext:
     """Return `comm`'s context, in a form whose next call `torch.compile` does not trace."""
     context = comm._context
     is_current = context.session.world is process.world
-    # Without dynamo, skip the function call: it would add up to 10% to `Barrier` or `Iprobe`.
+    # Test `modules` first: calling `is_dynamo_compiling` would add about 10% to an `Iprobe`.
     if is_current and ("torch._dynamo" not in modules or not is_dynamo_compiling()):
         return context
     return Uncompiled(_context_of(comm))  # type: ignore[return-value]
