@@ -96,6 +96,7 @@ __all__ = [
     "reduce_metrics",
     "replicate",
     "restart_count",
+    "resumable",
     "run_dir",
     "save_checkpoint",
     "scatter",

@@ -3,6 +3,7 @@
 from torch.distributed import ReduceOp
 
 from omnidist.checkpoint.api import load_checkpoint, save_checkpoint
+from omnidist.checkpoint.resumable import resumable
 from omnidist.ops.gradients import avg_grads
 from omnidist.ops.messages import Message, recv, send
 from omnidist.ops.replicate import Replica, replicate

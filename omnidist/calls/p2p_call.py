@@ -73,11 +73,3 @@ class P2PCall(Generic[T]):
 def count_sent_bytes(payload: Payload) -> None:
     """Add a message's size to what a profile shows for this thread's call."""
     process.thread_local.thread.bytes_sent += payload_length(payload)
-
-
-def check_timeout(timeout: Any) -> float:
-    if isinstance(timeout, bool | str | bytes) or not hasattr(timeout, "__float__"):
-        raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}")
-    if not timeout >= 0:
-        raise ValueError(f"timeout must be 0 or more, not {timeout}")
-    return float(timeout)

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import random
 import re
 import warnings
 from typing import Any
@@ -18,11 +17,11 @@ from omnidist.calls.serialize import gather_small
 from omnidist.checkpoint import archive
 from omnidist.checkpoint.codec import decode, encode
 from omnidist.checkpoint.emergency import save_with_fallback
+from omnidist.checkpoint.random_states import get_random_states, set_random_states
 from omnidist.checkpoint.torch_io import tree_from_bytes, tree_to_bytes
 from omnidist.control.supervisor_link import SAVE_IN_PROGRESS
-from omnidist.errors import OmnidistError, format_summary
+from omnidist.errors import OmnidistError, format_summary, warn_at_call_site
 from omnidist.rl.seeding import seed_all
-from omnidist.runtime.identity import get_device
 from omnidist.runtime.process import process
 
 # When torch's C++ code runs out of memory, it raises a plain RuntimeError with such a text.
@@ -69,7 +68,7 @@ def _save(path: Any, shared: Any, local: Any, allow_pickle: bool) -> tuple[Call,
         prefix = f"cannot save the checkpoint {path}{call.group.in_group_phrase}"
         with _SharedFailure(call, prefix, (TypeError, ValueError)) as results:
             trees = encode({"shared": shared}, allow_pickle) if call.rank == 0 else {}
-            own_values = {"local": local, "random": _get_random_states()}
+            own_values = {"local": local, "random": get_random_states()}
             own = tree_to_bytes(encode(own_values, allow_pickle))
             results.append((len(own), path))
         lengths, paths = map(list, zip(*results, strict=True))
@@ -129,16 +128,15 @@ def load_checkpoint(
         # This comes last, so that no rank's random state changes if one rank cannot decode.
         with _SharedFailure(call, prefix):
             if seed is None:
-                _set_random_states(own["random"])
+                set_random_states(own["random"])
             else:
                 seed_all(seed)
     _warn_if_paths_differ(call, paths)
     if seed is not None and call.rank == 0:
-        warnings.warn(
+        warn_at_call_site(
             f"{path} was saved at world size {saved_size}, and is loaded at {call.size}"
             f"{call.group.in_group_phrase}: `shared` is whole, but `local` is None and the "
-            "random streams start afresh.",
-            stacklevel=3,
+            "random streams start afresh."
         )
     return shared, own.get("local")
 
@@ -226,32 +224,6 @@ def _check_path(path: Any) -> str:
 def _check_allow_pickle(allow_pickle: object) -> None:
     if not isinstance(allow_pickle, bool | np.bool_):  # The string "false" would count as true.
         raise TypeError(f"allow_pickle must be True or False, not {allow_pickle!r}")
-
-
-def _get_random_states() -> dict[str, Any]:
-    states: dict[str, Any] = {
-        "python": random.getstate(),
-        "numpy": np.random.get_state(legacy=False),
-        "torch": torch.get_rng_state(),
-    }
-    if torch.cuda.is_initialized():
-        states["cuda"] = torch.cuda.get_rng_state()
-    if get_device().type == "mps":
-        states["mps"] = torch.mps.get_rng_state()
-    return states
-
-
-def _set_random_states(states: dict[str, Any]) -> None:
-    random.setstate(states["python"])
-    np.random.set_state(states["numpy"])
-    torch.set_rng_state(states["torch"])
-    if "cuda" in states and torch.cuda.is_available():
-        # Until CUDA starts, torch queues both seeds and states, and then applies the seeds last.
-        if not torch.cuda._is_in_bad_fork():
-            torch.cuda.init()
-        torch.cuda.set_rng_state(states["cuda"])
-    if "mps" in states and get_device().type == "mps":
-        torch.mps.set_rng_state(states["mps"])
 
 
 def _fresh_seed(saved: Tensor, size: int) -> int:

@@ -192,8 +192,8 @@ class _Encoder:
             return node
         if not self._allow_pickle:
             raise TypeError(
-                f"{where} cannot be saved: {_advice(value)}, or pass allow_pickle=True to both "
-                "save_checkpoint and load_checkpoint."
+                f"{where} cannot be saved: {_advice(value)}, or pass allow_pickle=True when you "
+                "save and when you load."
             )
         self._pickled_parts += 1
         self.objects.append((where, value))

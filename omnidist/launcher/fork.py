@@ -58,7 +58,7 @@ def fork(
     once all ranks have succeeded. If a rank fails, the parent prints why and raises `SystemExit`
     with that rank's exit status. Every rank must call `fork` too, and gets False once all ranks
     have joined the job. Under another launcher, such as torchrun, `fork` joins that launcher's
-    ranks. `fork(1)` starts nothing and returns False.
+    ranks. `fork(1)` starts nothing and returns False, unless it has `max_restarts`.
 
     If the script calls `fork` in a loop, the ranks of the first call run the whole loop, so that
     call reports a failure in any round. When the parent goes on with its own loop, `fork` returns
@@ -105,9 +105,10 @@ def fork(
 
     share = _ranks_per_node(parallel, size, placement)
     is_in_a_job = placement.size > 1 or placement.launcher in ("omnidist", "torchrun")
-    joins = role is Role.RANK and (is_in_a_job or size == 1)
+    needs_parent = size > 1 or max_restarts
+    joins = role is Role.RANK and (is_in_a_job or not needs_parent)
     # With torchrun's options, "auto" counts only this host's share of the ranks.
-    if share or (not joins and (size > 1 or (options and parallel == "auto"))):
+    if share or (not joins and (needs_parent or (options and parallel == "auto"))):
         if placement.problem and torchrun is False:
             raise LaunchError(placement.problem)
         # On demand, as only the parent needs these.
@@ -129,7 +130,7 @@ def fork(
     if joins:
         if parallel != "auto":
             _check_size(size, placement)
-        if size > 1 or parallel == "auto":
+        if needs_parent or parallel == "auto":
             site = call_site()
             _calls["", site] += 1
             process.link_to_parent().report(fork_calls={site: _calls["", site]})

@@ -25,6 +25,7 @@ class RankState:
     inner_result: tuple[int, str] = 0, ""  # the exit status and report of the latest such mpirun
     inner_stderr: str = ""  # identifies the file to which that mpirun printed its report
     uses_should_stop: bool = False
+    stopped_by: int = 0  # the signal on which `resumable` has saved, and has raised SystemExit
     unhandled_signals: dict[int, bool] = field(default_factory=dict)  # The script has no handler.
     propagating: RankError | None = None  # the latest exception seen; the script may yet catch it
     failed: RankError | None = None  # the first exception that ended its script, or a thread

@@ -33,6 +33,12 @@ def find_root_cause(ranks: RankProcesses) -> Failure | None:
     return min(failures, key=lambda failure: failure.is_secondary, default=None)
 
 
+def stop_signal_of(ranks: RankProcesses, rank: int) -> int:
+    """Return the signal on which `resumable` has made the rank exit, or 0. That is no failure."""
+    number = ranks.states[rank].stopped_by
+    return number if ranks.statuses.get(rank) == 128 + number else 0
+
+
 def cleanup_report(ranks: RankProcesses, cause: Failure | None) -> Iterator[str]:
     """Yield lines on what went wrong in the ranks' clean-up, to print before the root cause."""
     ranks_by_problem: dict[tuple[str, str], list[int]] = defaultdict(list)
@@ -76,7 +82,7 @@ def _failure_of(ranks: RankProcesses, rank: int) -> Failure | None:
         return _failure_from_error(ranks, rank, state.failed)
     if aborted := state.aborted:
         return Failure(rank, aborted.status, aborted.text, aborted.is_secondary)
-    if code is None:
+    if code is None or stop_signal_of(ranks, rank):
         return None
     if rank in ranks.signalled:  # The parent's signal caused its status.
         is_cut_short = code and (state.is_cleaning_up or rank in ranks.leaving)

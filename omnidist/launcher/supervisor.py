@@ -13,7 +13,13 @@ from typing import NamedTuple
 from omnidist.errors import print_to_stderr
 from omnidist.launcher import reaper
 from omnidist.launcher.rank_processes import Job, RankProcesses
-from omnidist.launcher.root_cause import Failure, cleanup_report, closing_log_lines, find_root_cause
+from omnidist.launcher.root_cause import (
+    Failure,
+    cleanup_report,
+    closing_log_lines,
+    find_root_cause,
+    stop_signal_of,
+)
 from omnidist.launcher.silent_ranks import SilentRanks
 from omnidist.launcher.teardown import Teardown
 from omnidist.runtime.process import process
@@ -187,6 +193,9 @@ class Supervisor:
         # A rank has not failed if it died of a signal that the parent also received.
         if failure and (fatal := failure.status - 128) in self._first_seen:
             failure, number = None, number or fatal
+        stop = max(stop_signal_of(ranks, rank) for rank in ranks.processes)
+        if stop and (not failure or failure.is_secondary):  # as when an actor misses its learner
+            failure, number = None, number or stop
         if failure or number:
             for rank in ranks.processes:
                 for line in closing_log_lines(ranks, rank, failure, number):

@@ -4,11 +4,11 @@ from functools import partial
 from typing import Any, NamedTuple, overload
 
 from omnidist.arrays.codec import decode_message, encode_value
-from omnidist.calls.p2p_call import P2PCall, check_timeout, count_sent_bytes
+from omnidist.calls.p2p_call import P2PCall, count_sent_bytes
 from omnidist.control.status import Cause
 from omnidist.runtime.p2p_context import LostPeers, P2PContext
 from omnidist.runtime.process import process
-from omnidist.system.arguments import check_int
+from omnidist.system.arguments import check_int, check_seconds
 from omnidist.transport.p2p.matcher import Request
 
 _MAX_TAG = (1 << 63) - 1
@@ -82,7 +82,7 @@ def _recv(p2p: P2PContext, arguments: tuple[Any, Any, Any]) -> Message | None:
     if tag is not None and (type(tag) is not int or not 0 <= tag <= _MAX_TAG):
         tag = check_int("tag", tag, 0, _MAX_TAG, " or None")
     if timeout is not None:
-        timeout = check_timeout(timeout)
+        timeout = check_seconds("timeout", timeout)
     peer = None if src is None else group.ranks[src]
     request = Request(p2p.mailbox.id, peer, tag)
     try:

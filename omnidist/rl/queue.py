@@ -11,12 +11,12 @@ from typing import Any
 from omnidist.arrays.codec import decode_message, encode_value
 from omnidist.calls.call import Call
 from omnidist.calls.modes import eager
-from omnidist.calls.p2p_call import P2PCall, check_timeout, count_sent_bytes
+from omnidist.calls.p2p_call import P2PCall, count_sent_bytes
 from omnidist.errors import OmnidistError, name_ranks, warn
 from omnidist.rl.endpoint import Endpoint
 from omnidist.runtime.p2p_context import LostPeers, P2PContext
 from omnidist.runtime.process import process
-from omnidist.system.arguments import check_int
+from omnidist.system.arguments import check_int, check_seconds
 from omnidist.transport.p2p.matcher import Request
 from omnidist.transport.payload import Payload
 
@@ -183,7 +183,7 @@ def _get(p2p: P2PContext, arguments: tuple[Queue, Any]) -> Any:
             f"not rank {p2p.group.world_rank}. Give each learner a queue of its own."
         )
     if timeout is not None:
-        timeout = check_timeout(timeout)
+        timeout = check_seconds("timeout", timeout)
     router, mailbox_id = p2p.router, self._mailbox.id
     request = Request(mailbox_id, self._sender_in_turn(), _ITEM)
     try:

@@ -19,7 +19,15 @@ def should_stop() -> bool:
     goes to that parent, or to a process that has neither a parent nor other ranks. Your own
     handlers for these signals still run, but a `SystemExit` that they raise is ignored.
     """
-    with Call("should_stop") as call:
+    return bool(agree_on_stop("should_stop")[0])
+
+
+def agree_on_stop(name: str, flag: bool = False) -> tuple[int, bool]:
+    """Return the signal that has asked the job to stop, or 0, and whether any rank passed `flag`.
+
+    This is one collective, which errors and profiles show as `name`.
+    """
+    with Call(name) as call:
         signals, peers = process.signals, process.world and process.world.peers
         if not signals.are_deferred():
             signals.defer(_on_stop_signal)
@@ -30,9 +38,10 @@ def should_stop() -> bool:
             peers.detector.announce_stop_signal(number)
         elif peers and call.size < peers.detector.size:
             number = peers.detector.stop_signal()
-        if number := max(part[0] for part in call.all_gather(bytes([number]))):
+        numbers, flags = zip(*call.all_gather(bytes([number, flag])), strict=True)
+        if number := max(numbers):
             signals.record(number)
-        return bool(number)
+        return number, any(flags)
 
 
 def _on_stop_signal(number: int, script_handles_it: bool) -> None:

@@ -1,4 +1,4 @@
-"""Checks the user's arguments: integers, paths and the number of ranks."""
+"""Checks the user's arguments: integers, seconds, paths and the number of ranks."""
 
 import operator
 import os
@@ -19,6 +19,14 @@ def check_int(
     if (low is not None and value < low) or (high and value > high):
         raise ValueError(f"{wanted}, not {value}")
     return operator.index(value)
+
+
+def check_seconds(name: str, value: Any) -> float:
+    if isinstance(value, bool | str | bytes) or not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number of seconds or None, not {value!r}")
+    if not value >= 0:
+        raise ValueError(f"{name} must be 0 or more, not {value}")
+    return float(value)
 
 
 def check_path(name: str, value: object) -> str:
