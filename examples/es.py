@@ -11,7 +11,7 @@ number of ranks. A lone process does all jobs itself.
 import argparse
 import csv
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -35,6 +35,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--seed", type=int, default=1)
     add("--env", default="Acrobot-v1", help="a Gymnasium id")
     add("--csv", type=Path, default=Path("runs/es.csv"))
+    add("--checkpoint", type=Path, help="save here, and resume from here if the file exists")
+    add("--job-restarts", type=int, default=0, help="how often to start again after a failure")
     add("--generations", type=int, default=30)
     add("--pairs", type=int, default=24, help="jobs in a generation, of two episodes each")
     add("--sigma", type=float, default=0.1, help="the noise's standard deviation")
@@ -120,23 +122,30 @@ def evolve(
     args: argparse.Namespace,
 ) -> None:
     optimizer = torch.optim.Adam([theta], args.lr, weight_decay=WEIGHT_DECAY, maximize=True)
-    steps = 0
+    rows: list[tuple[int, int, float, float]] = []
+    generations: Iterable[int] = range(1, args.generations + 1)
+    if args.checkpoint:
+        state = {"theta": theta, "optimizer": optimizer, "rows": rows}
+        with omnidist.alone():  # The other ranks take no part in the checkpoints.
+            generations = omnidist.resumable(args.checkpoint, generations, state)
+    steps = rows[-1][1] if rows else 0
     args.csv.parent.mkdir(parents=True, exist_ok=True)
     with args.csv.open("w", buffering=1, newline="") as file:
         log = csv.writer(file)
-        log.writerow(["generation", "steps", "return", "best_return"])
-        for generation in range(1, args.generations + 1):
+        log.writerows([("generation", "steps", "return", "best_return"), *rows])
+        for generation in generations:
+            version = params.publish()
             seeds = torch.randint(2**62, (args.pairs,)).tolist()
-            jobs = [Job(params.version, seed) for seed in seeds]
+            jobs = [Job(version, seed) for seed in seeds]
             results = hand_out(jobs, work)
             returns = torch.tensor([result.returns for result in results], dtype=torch.float64)
             theta.grad = estimate_gradient(jobs, returns, len(theta), args.sigma)
             optimizer.step()
-            params.publish()
 
             steps += sum(result.steps for result in results)
             mean, best = returns.mean().item(), returns.max().item()
-            log.writerow([generation, steps, mean, best])
+            rows.append((generation, steps, mean, best))
+            log.writerow(rows[-1])
             print(
                 f"generation {generation:3}: {steps:9,} steps, return {mean:.1f}, best {best:.1f}"
             )
@@ -144,7 +153,7 @@ def evolve(
 
 def main() -> None:
     args = parse_arguments()
-    if omnidist.fork(args.parallel):
+    if omnidist.fork(args.parallel, max_restarts=args.job_restarts):
         sys.exit()
 
     torch.manual_seed(args.seed)  # Only rank 0's random numbers affect the result.
@@ -152,6 +161,8 @@ def main() -> None:
     inputs, outputs = map(gym.spaces.flatdim, (env.observation_space, env.action_space))
     theta = 0.1 * torch.randn((inputs + 1) * HIDDEN + (HIDDEN + 1) * outputs)
     params = omnidist.PublishedParams(theta, src=0)
+    if args.checkpoint:
+        omnidist.should_stop()  # After this call SIGTERM kills no rank, so rank 0 can save.
 
     def work(job: Job) -> Result:
         # This is exactly the job's version: rank 0 publishes only after it has all results.

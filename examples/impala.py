@@ -3,7 +3,7 @@
     python examples/impala.py --parallel 3
 
 Rank 0 learns and all other ranks act, each at its own pace. A lone process alternates between the
-two. Training ends when the last 100 episodes reach the target return, after --steps, or on SIGTERM.
+two. Training ends when the last 100 episodes reach the target return, or after --steps.
 A simulator that raises, crashes or hangs is restarted, and costs only the episodes in its worker.
 """
 
@@ -13,6 +13,7 @@ import math
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -39,6 +40,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--steps", type=int, default=1_000_000, help="the most environment steps to learn from")
     add("--target-return", type=float, help="default: the environment's own threshold; inf: none")
     add("--csv", type=Path, default=Path("runs/impala.csv"))
+    add("--checkpoint", type=Path, help="save here, and resume from here if the file exists")
+    add("--job-restarts", type=int, default=0, help="how often to start again after a failure")
     add("--num-envs", type=int, default=16, help="environments of each actor")
     add("--workers", type=int, help="processes that step each actor's environments; default: cores")
     add("--max-restarts", type=int, default=100, help="simulator failures that an actor survives")
@@ -97,7 +100,7 @@ def act(
     """Yield rollouts forever, each from the newest policy. Episodes continue across rollouts."""
     obs, running = envs.reset(seed=seed)[0], np.zeros(args.num_envs)
     while True:
-        version = params.refresh()
+        version = params.refresh(at_least=1)
         steps, returns = [], []
         for _ in range(args.horizon):
             log_probs = policy(torch.from_numpy(obs).float()).log_softmax(-1)
@@ -168,45 +171,47 @@ def learn(
     optimizer = torch.optim.Adam(groups, betas=(0.0, 0.999), fused=True)
     batch_size = args.num_envs * args.horizon
     recent: deque[float] = deque(maxlen=100)
-    staleness: list[int] = []  # For each rollout, the updates that its policy had missed.
-    steps, outcome = 0, ""
+    rows: list[tuple[int, float, int]] = []
+
+    def is_solved() -> bool:
+        return len(recent) == 100 and fmean(recent) >= args.target_return
+
+    # Unlike a `break` at the target, the end of `updates` lets `resumable` save.
+    updates: Iterator[int] = takewhile(lambda _: not is_solved(), range(args.steps // batch_size))
+    if args.checkpoint:
+        state: dict[str, Any] = {"policy": policy, "critic": critic, "optimizer": optimizer}
+        state |= {"rows": rows, "recent": recent}
+        updates = omnidist.resumable(args.checkpoint, updates, state)
+    params.publish()  # The actors wait for this version, which may come from the checkpoint.
 
     args.csv.parent.mkdir(parents=True, exist_ok=True)
     with args.csv.open("w", buffering=1, newline="") as file:
         log = csv.writer(file)
-        log.writerow(["steps", "return_100", "staleness"])
-        for rollout in rollouts:
-            staleness.append(params.version - rollout.version)
+        log.writerows([("steps", "return_100", "staleness"), *rows])
+        for done, rollout in zip(updates, rollouts, strict=False):
+            staleness = params.version - rollout.version  # the updates that its policy had missed
             for group, lr in zip(optimizer.param_groups, (args.lr, args.critic_lr), strict=True):
-                group["lr"] = lr * (1 - steps / args.steps)
+                group["lr"] = lr * (1 - done * batch_size / args.steps)
             update(policy, critic, optimizer, rollout.seen)
-            version = params.publish()
+            params.publish()
 
-            steps += batch_size
             recent.extend(rollout.returns)
-            score = fmean(recent) if recent else math.nan
-            log.writerow([steps, score, staleness[-1]])
-            if version % 100 == 0:
-                lately = fmean(staleness[-100:])
-                print(f"{steps:9,} steps: return {score:5.1f}, staleness {lately:.1f}")
-            if len(recent) == 100 and score >= args.target_return:
-                outcome = f"Reached {args.target_return:g}"
-            elif steps + batch_size > args.steps:
-                outcome = "Finished"
-            elif omnidist.should_stop():
-                outcome = "Stopped"
-            if outcome:
-                break
+            rows.append(((done + 1) * batch_size, fmean(recent) if recent else math.nan, staleness))
+            log.writerow(rows[-1])
+            if len(rows) % 100 == 0:
+                print("{:9,} steps: return {:5.1f}, staleness {}".format(*rows[-1]))
+    outcome = f"Reached {args.target_return:g}" if is_solved() else "Finished"
+    steps, scores, ages = zip(*rows, strict=True)
     print(
-        f"{outcome} on {args.env}: mean return {score:.1f} over the last {len(recent)} episodes, "
-        f"after {steps:,} steps. The log is {args.csv}.\n"
-        f"Staleness in updates: mean {fmean(staleness):.2f}, most {max(staleness)}."
+        f"{outcome} on {args.env}: mean return {scores[-1]:.1f} over the last {len(recent)} "
+        f"episodes, after {steps[-1]:,} steps. The log is {args.csv}.\n"
+        f"Staleness in updates: mean {fmean(ages):.2f}, most {max(ages)}."
     )
 
 
 def main() -> None:
     args = parse_arguments()
-    if omnidist.fork(args.parallel):
+    if omnidist.fork(args.parallel, max_restarts=args.job_restarts):
         sys.exit()
 
     env_seed = omnidist.seed_all(args.seed)
@@ -225,12 +230,13 @@ def main() -> None:
     params = omnidist.PublishedParams(policy, src=0)  # The actors have no use for the critic.
     queue = omnidist.Queue(dst=0, depth=args.depth)
     own_rollouts = act(policy, params, envs, env_seed, args)
-    omnidist.should_stop()  # After this call SIGTERM kills no rank; the learner stops the job.
+    if args.checkpoint:
+        omnidist.should_stop()  # After this call SIGTERM kills no actor, so the learner can save.
 
     with params, queue:
         if omnidist.is_master():
             rollouts = queue if omnidist.world_size() > 1 else own_rollouts
-            with omnidist.alone():  # Make should_stop() local, since the actors do not call it.
+            with omnidist.alone():  # The actors take no part in the checkpoints.
                 learn(policy, critic, params, rollouts, args)
         else:
             while queue.put(next(own_rollouts)):  # False once the learner has closed the queue.

@@ -5,7 +5,7 @@
     python examples/ppo.py --parallel 2 --env InvertedPendulum-v5 --checkpoint runs/pendulum.pt
 
 --num-envs, --batch and --steps are totals over all ranks, so more ranks share the same work.
-Training ends when the last 100 episodes reach the target return, after --steps, or on SIGTERM.
+Training ends when the last 100 episodes reach the target return, or after --steps.
 """
 
 import argparse
@@ -13,8 +13,12 @@ import csv
 import math
 import sys
 import time
+from collections import deque
+from collections.abc import Iterator
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -41,7 +45,7 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     add("--target-return", type=float, help="default: the environment's own threshold; inf: none")
     add("--csv", type=Path, default=Path("runs/ppo.csv"))
     add("--checkpoint", type=Path, help="save here, and resume from here if the file exists")
-    add("--save-every", type=int, default=20, help="updates between checkpoints")
+    add("--job-restarts", type=int, default=0, help="how often to start again after a failure")
     add("--num-envs", type=int, default=32, help="in total; each rank gets at least one")
     add("--workers", type=int, default=0, help="processes that step each rank's environments")
     add("--async-envs", action="store_true", help="use Gymnasium's AsyncVectorEnv, to compare")
@@ -58,8 +62,8 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     add("--normalize", action=argparse.BooleanOptionalAction, default=True)
     args = parser.parse_args(argv)
     args.num_envs = max(args.num_envs, args.parallel)
-    if min(args.minibatches, args.epochs, args.save_every) < 1:
-        parser.error("--minibatches, --epochs and --save-every must be at least 1")
+    if min(args.minibatches, args.epochs) < 1:
+        parser.error("--minibatches and --epochs must be at least 1")
     if args.workers and args.async_envs:
         parser.error("--workers and --async-envs exclude each other")
     if not args.num_envs * args.minibatches <= args.batch <= args.steps:
@@ -243,9 +247,27 @@ def update(
     return {"value_loss": value_losses, "kl": kl, "epochs": epochs}
 
 
+def is_solved(recent: deque[float], target: float) -> bool:
+    return len(recent) == recent.maxlen and fmean(recent) >= target
+
+
+def until_solved(updates: int, recent: deque[float], target: float) -> Iterator[int]:
+    """Count updates until the return is on target. Unlike `break`, that lets `resumable` save."""
+    return takewhile(lambda _: not is_solved(recent, target), range(updates))
+
+
+def print_outcome(recent: deque[float], progress: str, args: argparse.Namespace) -> None:
+    solved, score = is_solved(recent, args.target_return), fmean(recent) if recent else math.nan
+    outcome = f"Reached {args.target_return:g}" if solved else "Finished"
+    print(
+        f"{outcome} on {args.env}: mean return {score:.1f} over the last {len(recent)} episodes, "
+        f"after {progress}. The log is {args.csv}."
+    )
+
+
 def main() -> None:
     args = parse_arguments()
-    if omnidist.fork(args.parallel, device=args.device):
+    if omnidist.fork(args.parallel, device=args.device, max_restarts=args.job_restarts):
         sys.exit()
 
     env_seed = omnidist.seed_all(args.seed)
@@ -260,22 +282,14 @@ def main() -> None:
     optimizer = torch.optim.Adam(agent.parameters(), args.lr, eps=1e-5, fused=True)
 
     rows: list[dict[str, float]] = []
-    recent: list[float] = []  # The last 100 returns, from all ranks.
-    steps, started = 0, time.monotonic()
-    if args.checkpoint and (checkpoint := omnidist.load_checkpoint(args.checkpoint)):
-        saved, _ = checkpoint
-        agent.load_state_dict(saved["agent"])
-        optimizer.load_state_dict(saved["optimizer"])
-        rows, recent = saved["rows"], saved["recent"]
-        steps, started = int(rows[-1]["steps"]), started - rows[-1]["seconds"]
-        omnidist.print_once(f"Resuming at step {steps:,} from {args.checkpoint}.")
+    recent: deque[float] = deque(maxlen=100)  # The latest returns, from all ranks.
+    updates = until_solved(args.steps // batch_size, recent, args.target_return)
+    if args.checkpoint:
+        state = {"agent": agent, "optimizer": optimizer, "rows": rows, "recent": recent}
+        updates = omnidist.resumable(args.checkpoint, updates, state)
+    steps = len(rows) * batch_size
+    started = time.monotonic() - (rows[-1]["seconds"] if rows else 0)
     collector.reset(env_seed + steps)
-
-    def solved() -> bool:
-        return len(recent) == 100 and sum(recent) / 100 >= args.target_return
-
-    def finished() -> bool:
-        return solved() or steps + batch_size > args.steps
 
     if omnidist.is_master():
         args.csv.parent.mkdir(parents=True, exist_ok=True)
@@ -286,9 +300,7 @@ def main() -> None:
     hide = not omnidist.is_master()
     bar = tqdm(total=args.steps, initial=steps, unit="step", unit_scale=True, disable=hide)
 
-    stopping = False
-    omnidist.should_stop()  # After this call, SIGTERM stops training at the end of an update.
-    while not (finished() or stopping):
+    for _ in updates:
         optimizer.param_groups[0]["lr"] = args.lr * (1 - steps / args.steps)
         seen, returns = collector.collect(agent, horizon)
         metrics = update(agent, optimizer, make_batch(agent, seen, args), args)
@@ -297,13 +309,13 @@ def main() -> None:
             agent.obs_stats.sync()
 
         steps += batch_size
-        recent = (recent + omnidist.dist_cat(returns).tolist())[-100:]
+        recent.extend(omnidist.dist_cat(returns).tolist())
         pooled = omnidist.reduce_metrics({"return": returns, **metrics})
         row = {key: summary.mean for key, summary in pooled.items()} | {
             "steps": steps,
             "seconds": round(time.monotonic() - started, 2),
             "episodes": pooled["return"].count,
-            "return_100": sum(recent) / len(recent) if recent else math.nan,
+            "return_100": fmean(recent) if recent else math.nan,
         }
         rows.append(row)
         if omnidist.is_master():
@@ -311,24 +323,12 @@ def main() -> None:
         bar.set_postfix_str(f"return {row['return_100']:.1f}", refresh=False)
         bar.update(batch_size)
 
-        stopping = omnidist.should_stop()
-        if args.checkpoint and (stopping or finished() or len(rows) % args.save_every == 0):
-            state = {"agent": agent.state_dict(), "optimizer": optimizer.state_dict()}
-            omnidist.save_checkpoint(args.checkpoint, {**state, "rows": rows, "recent": recent})
-
     omnidist.check_synced(agent)
     bar.close()
     envs.close()
     if omnidist.is_master():
         file.close()
-        outcome = "Finished" if finished() else "Stopped"
-        if solved():
-            outcome = f"Reached {args.target_return:g}"
-        print(
-            f"{outcome} on {args.env}: mean return {rows[-1]['return_100']:.1f} over the last "
-            f"{len(recent)} episodes, after {steps:,} steps and {rows[-1]['seconds']:.0f} s. "
-            f"The log is {args.csv}."
-        )
+        print_outcome(recent, f"{steps:,} steps and {rows[-1]['seconds']:.0f} s", args)
 
 
 if __name__ == "__main__":

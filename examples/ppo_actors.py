@@ -3,8 +3,8 @@
     python examples/ppo_actors.py --parallel 2 --num-envs 4 --batch 512 --minibatches 4 --epochs 4
 
 Rank 0 learns, and the other ranks share the environments. The flags are those of ppo.py, except for
-checkpoints and the device. This design helps when most of a step's time is Python's overhead, which
-does not shrink when ppo.py gives each rank a smaller share of the batch.
+the device. This design helps when most of a step's time is Python's overhead, which does not shrink
+when ppo.py gives each rank a smaller share of the batch.
 """
 
 import argparse
@@ -41,7 +41,7 @@ def act(
 ) -> Iterator[Part]:
     for number in count():
         # Wait if necessary, so that no batch is more than one update old.
-        version = params.refresh(at_least=max(number - 1, 0))
+        version = params.refresh(at_least=max(number, 1))
         seen, returns = collector.collect(agent, horizon)
         log_probs, _ = agent.log_prob_and_entropy(agent.normalize(seen.obs), seen.actions)
         yield Part(seen, log_probs, returns, version)
@@ -55,12 +55,18 @@ def learn(
 ) -> None:
     optimizer = torch.optim.Adam(agent.parameters(), args.lr, eps=1e-5, fused=True)
     recent: deque[float] = deque(maxlen=100)
-    steps, outcome = 0, ""
+    rows: list[list[float]] = []
+    updates = ppo.until_solved(args.steps // args.batch, recent, args.target_return)
+    if args.checkpoint:
+        state = {"agent": agent, "optimizer": optimizer, "rows": rows, "recent": recent}
+        updates = omnidist.resumable(args.checkpoint, updates, state)
+    params.publish()  # The actors wait for this version, which may come from the checkpoint.
+    steps = rows[-1][0] if rows else 0
     args.csv.parent.mkdir(parents=True, exist_ok=True)
     with args.csv.open("w", buffering=1, newline="") as file:
         log = csv.writer(file)
-        log.writerow(["steps", "return_100", "staleness"])
-        for parts in zip(*actors, strict=True):
+        log.writerows([["steps", "return_100", "staleness"], *rows])
+        for _, *parts in zip(updates, *actors, strict=False):
             experiences, log_probs, returns, versions = zip(*parts, strict=True)
             seen = ppo.Experience(*(torch.cat(each, 1) for each in zip(*experiences, strict=True)))
             batch = ppo.make_batch(agent, seen, args)
@@ -75,29 +81,16 @@ def learn(
 
             steps += len(batch[0])
             recent.extend(each for own in returns for each in own)
-            score = fmean(recent) if recent else math.nan
-            log.writerow([steps, score, staleness])
-            if len(recent) == 100 and score >= args.target_return:
-                outcome = f"Reached {args.target_return:g}"
-            elif steps + args.batch > args.steps:
-                outcome = "Finished"
-            elif omnidist.should_stop():
-                outcome = "Stopped"
-            if outcome:
-                break
-    print(
-        f"{outcome} on {args.env}: mean return {score:.1f} over the last {len(recent)} episodes, "
-        f"after {steps:,} steps. The log is {args.csv}."
-    )
+            rows.append([steps, fmean(recent) if recent else math.nan, staleness])
+            log.writerow(rows[-1])
+    ppo.print_outcome(recent, f"{steps:,} steps", args)
 
 
 def main() -> None:
     args = ppo.parse_arguments(["--csv", str(Path("runs/ppo_actors.csv")), *sys.argv[1:]])
-    if args.checkpoint:
-        sys.exit("This example saves nothing; ppo.py takes --checkpoint.")
     if args.device != "cpu":
         sys.exit("This example trains on the CPU; ppo.py takes --device.")
-    if omnidist.fork(args.parallel):
+    if omnidist.fork(args.parallel, max_restarts=args.job_restarts):
         sys.exit()
 
     env_seed = omnidist.seed_all(args.seed)
@@ -115,7 +108,8 @@ def main() -> None:
     # One queue for each actor, so that every batch has one part from each.
     queues = [omnidist.Queue(dst=0) for _ in range(1, size)]
     own_parts = act(agent, params, collector, args.batch // num_envs)
-    omnidist.should_stop()  # After this call SIGTERM kills no rank; the learner stops the job.
+    if args.checkpoint:
+        omnidist.should_stop()  # After this call SIGTERM kills no actor, so the learner can save.
 
     if rank == 0:
         with omnidist.alone():  # Here the collectives in ppo.py involve only this rank.

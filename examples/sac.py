@@ -25,7 +25,7 @@ from torch import Tensor, nn
 
 import omnidist
 
-GAMMA, TARGET_RATE, CAPACITY = 0.99, 0.01, 1_000_000
+GAMMA, TARGET_RATE = 0.99, 0.01
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -38,9 +38,12 @@ def parse_arguments() -> argparse.Namespace:
     add("--env", default="Pendulum-v1", help="a Gymnasium id; bounded continuous actions")
     add("--steps", type=int, default=20_000, help="environment steps, of all actors together")
     add("--csv", type=Path, default=Path("runs/sac.csv"))
+    add("--checkpoint", type=Path, help="save here, and resume from here if the file exists")
+    add("--job-restarts", type=int, default=0, help="how often to start again after a failure")
     add("--ratio", type=float, default=0.5, help="updates for each step after the warm-up")
     add("--warm-up", type=int, default=1000, help="steps before the first update")
     add("--chunk", type=int, default=50, help="steps that an actor sends at a time")
+    add("--capacity", type=int, default=100_000, help="steps in the replay buffer")
     add("--batch", type=int, default=128)
     add("--hidden", type=int, default=128, help="the width of the networks")
     add("--lr", type=float, default=1e-3)
@@ -48,6 +51,8 @@ def parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if min(args.steps, args.ratio, args.chunk, args.batch, args.hidden, args.eval_episodes) <= 0:
         parser.error("--steps, --ratio, --chunk, --batch, --hidden and --eval-episodes must be > 0")
+    if args.capacity < args.chunk:
+        parser.error("--capacity must be at least --chunk")
     with gym.make(args.env) as env:
         space = env.action_space
     if not (isinstance(space, gym.spaces.Box) and len(space.shape) == 1 and space.is_bounded()):
@@ -94,13 +99,13 @@ class Chunk(NamedTuple):
 def act(
     policy: Policy, params: omnidist.PublishedParams, env: gym.Env[Any, Any], seed: int, size: int
 ) -> Iterator[Chunk]:
-    """Yield chunks forever, each from the newest policy. Act randomly until one is published."""
+    """Yield chunks forever, each from the newest policy. Act randomly until it has been trained."""
     obs, _ = env.reset(seed=seed)
     while True:
-        trained = params.refresh() > 0
+        params.refresh(at_least=1)
         rows, returns = [], []
         for _ in range(size):
-            if trained:
+            if params.extra:  # The learner's number of updates.
                 action = policy(torch.from_numpy(obs).float())[0].numpy()
             else:
                 action = (2 * torch.rand(policy.outputs) - 1).numpy()
@@ -120,7 +125,7 @@ class Learner:
     def __init__(self, policy: Policy, args: argparse.Namespace) -> None:
         self.policy, self.batch = policy, args.batch
         self.widths = [policy.inputs, policy.outputs, 1, policy.inputs, 1]
-        self.buffer = torch.empty(min(CAPACITY, args.steps), sum(self.widths))
+        self.buffer = torch.zeros(args.capacity, sum(self.widths))
         self.steps = self.updates = 0
         inputs = policy.inputs + policy.outputs
         self.critics = nn.ModuleList(mlp(inputs, args.hidden, 1) for _ in range(2))
@@ -174,24 +179,37 @@ def learn(
 ) -> None:
     learner = Learner(policy, args)
     recent: deque[float] = deque(maxlen=10)
+    rows: list[tuple[int, int, float, float]] = []
+    rounds: Iterable[int] = range(1, math.ceil(args.steps / args.chunk) + 1)
+    if args.checkpoint:
+        state = {
+            "policy": policy,
+            "critics": [learner.critics, learner.targets],
+            "optimizers": [learner.policy_optimizer, learner.critic_optimizer],
+            "log_alpha": learner.log_alpha,
+            "buffer": learner.buffer,
+            "logs": [rows, recent],
+        }
+        rounds = omnidist.resumable(args.checkpoint, rounds, state)
+    learner.steps, learner.updates = rows[-1][:2] if rows else (0, 0)
+    params.publish(learner.updates)  # The actors wait for this, which may come from the checkpoint.
+
     args.csv.parent.mkdir(parents=True, exist_ok=True)
     with args.csv.open("w", buffering=1, newline="") as file:
         log = csv.writer(file)
-        log.writerow(["steps", "updates", "return_10", "temperature"])
-        for count, chunk in enumerate(chunks, 1):
+        log.writerows([("steps", "updates", "return_10", "temperature"), *rows])
+        for count, chunk in zip(rounds, chunks, strict=False):
             learner.add(chunk.rows[: args.steps - learner.steps])
             while learner.updates + 1 <= args.ratio * (learner.steps - args.warm_up):
                 learner.update()
-            if learner.updates:
-                params.publish()
+            params.publish(learner.updates)
 
             recent.extend(chunk.returns)
             score = fmean(recent) if recent else math.nan
-            log.writerow([learner.steps, learner.updates, score, learner.log_alpha.exp().item()])
+            rows.append((learner.steps, learner.updates, score, learner.log_alpha.exp().item()))
+            log.writerow(rows[-1])
             if count % 20 == 0:
                 print(f"{learner.steps:7,} steps, {learner.updates:7,} updates: return {score:.1f}")
-            if learner.steps == args.steps:
-                break
 
 
 @torch.no_grad()
@@ -206,7 +224,7 @@ def evaluate(policy: Policy, env: gym.Env[Any, Any], seed: int) -> float:
 
 def main() -> None:
     args = parse_arguments()
-    if omnidist.fork(args.parallel):
+    if omnidist.fork(args.parallel, max_restarts=args.job_restarts):
         sys.exit()
 
     env_seed = omnidist.seed_all(args.seed)
@@ -216,10 +234,14 @@ def main() -> None:
     params = omnidist.PublishedParams(policy, src=0)
     queue = omnidist.Queue(dst=0, depth=2)
     own_chunks = act(policy, params, env, env_seed, args.chunk)
+    if args.checkpoint:
+        omnidist.should_stop()  # After this call SIGTERM kills no actor, so the learner can save.
 
     with params, queue:
         if omnidist.is_master():
-            learn(policy, params, queue if omnidist.world_size() > 1 else own_chunks, args)
+            chunks = queue if omnidist.world_size() > 1 else own_chunks
+            with omnidist.alone():  # The actors take no part in the checkpoints.
+                learn(policy, params, chunks, args)
         else:
             while queue.put(next(own_chunks)):  # False once the learner has closed the queue.
                 pass

@@ -5,7 +5,6 @@ import copy
 import importlib
 import io
 import random
-import signal
 import sys
 from unittest import mock
 
@@ -18,6 +17,7 @@ import omnidist
 from support.envs import plan_fault
 from support.jobs import REPOSITORY, TESTS, importing_from, wait_until
 from support.ranks import bits
+from support.resuming import rounds_in
 
 EXAMPLES = REPOSITORY / "examples"
 
@@ -169,15 +169,46 @@ def test_impala_survives_a_flaky_simulator(jobs):
     assert all(cause in result.stderr for cause in ("SimulatorError", "SIGSEGV", "hang_in_c"))
 
 
-def test_sigterm_stops_impalas_learner_and_with_it_the_actor(jobs):
-    flags = ["--parallel=2", "--steps=1000000000", "--target-return=inf"]
-    job = jobs.start([sys.executable, EXAMPLES / "impala.py", *flags])
+def test_impala_goes_on_after_a_kill_and_saves_on_sigterm_to_all(jobs):
+    def rows():
+        assert job.process.poll() is None, job.so_far()
+        return csv.read_text().count("\n") - 1 if csv.exists() else 0
+
+    flags = "--parallel=2 --steps=1000000000 --target-return=inf --checkpoint=c.pt --job-restarts=1"
+    job = jobs.start([sys.executable, EXAMPLES / "impala.py", *flags.split()])
     csv = jobs.folder / "runs" / "impala.csv"
-    wait_until(lambda: csv.exists() or job.process.poll() is not None, 120)
-    job.process.send_signal(signal.SIGTERM)
+    wait_until(lambda: rows() > 3, 120)
+    next(each for each in jobs.processes() if each.environ().get("RANK") == "0").kill()
+    wait_until(lambda: "resuming from c.pt" in job.so_far().stderr, 120)
+    for each in jobs.processes():
+        each.terminate()
     result = job.finish()
-    assert result.status == 0, result
-    assert "Stopped on CartPole-v1" in result.stdout
+    assert result.status == 143 and "Error" not in result.stderr, result
+    steps = read_log(csv)["steps"].tolist()
+    assert steps == [320 * n for n in range(1, rounds_in(jobs.folder / "c.pt") + 1)]
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "limit", "first", "second"),
+    [
+        ("ppo_actors", "--num-envs 4 --batch 64 --minibatches 2 --epochs 1", "--steps", 192, 320),
+        ("sac", "--warm-up 20 --chunk 10 --hidden 8 --eval-episodes 1", "--steps", 30, 50),
+        ("es", "--env CartPole-v1 --pairs 4 --eval-episodes 1", "--generations", 3, 5),
+    ],
+)
+def test_a_learner_resumes_from_its_checkpoint(pools, tmp_path, name, flags, limit, first, second):
+    def train(amount, label):
+        arguments = f"{flags} {limit} {amount} --checkpoint {tmp_path / label}.pt"
+        pools(3, "shm").run(run_main, name, arguments, tmp_path / "log.csv")
+        return (tmp_path / "log.csv").read_text().splitlines()
+
+    before, after = train(first, "resumed"), train(second, "resumed")
+    assert (len(before), len(after)) == (1 + 3, 1 + 5) and after[:4] == before
+    saved, _ = omnidist.load_checkpoint(tmp_path / "resumed.pt")
+    optimizer = saved.get("optimizer") or saved["optimizers"][0]
+    assert optimizer["state"][0]["step"] == {"ppo_actors": 10, "sac": 15, "es": 5}[name]
+    if name == "es":  # Its results do not depend on timing.
+        assert after == train(second, "whole")
 
 
 @pytest.mark.parametrize(("size", "ratio"), [(1, 1.5), (3, 0.25)])

@@ -100,7 +100,7 @@ def test_ppo_stops_on_sigterm_and_resumes(jobs):
     (jobs.folder / "mirror.py").write_text(MIRROR)
     flags = (
         "--parallel 2 --env mirror:Mirror-v0 --num-envs 5 --batch 500 --minibatches 4 --gamma 0.5 "
-        "--lr 5e-3 --max-kl 0.01 --checkpoint saved.pt --save-every 100000"
+        "--lr 5e-3 --max-kl 0.01 --checkpoint saved.pt"
     )
     env = {"PYTHONPATH": f"{jobs.folder}:{REPOSITORY}"}
     csv = jobs.folder / "runs" / "ppo.csv"
@@ -109,12 +109,12 @@ def test_ppo_stops_on_sigterm_and_resumes(jobs):
     wait_until(lambda: csv.exists() or job.process.poll() is not None, 120)
     wait_until(lambda: job.process.poll() is not None or csv.read_text().count("\n") > 15, 120)
     job.process.send_signal(signal.SIGTERM)
-    assert finish(job).stdout.startswith("Stopped")
+    assert (result := job.finish()).status == 143 and not result.stdout, result
     before, steps = csv.read_text(), int(read_log(jobs, "ppo")["steps"][-1])
 
     csv.write_text(f"{before}a row that a crash left behind, after the last checkpoint\n")
     result = finish(start(jobs, "ppo", f"{flags} --steps {steps + 1500}", env=env))
-    assert result.stdout.startswith(f"Resuming at step {steps:,}")
+    assert f"resuming from saved.pt at round {steps // 500}," in result.stderr
     assert csv.read_text().startswith(before)
     log = read_log(jobs, "ppo")
     assert log["steps"].tolist() == list(range(500, steps + 1501, 500))
@@ -133,9 +133,9 @@ def test_ppo_on_workers_ends_with_the_weights_that_it_has_without(jobs, device):
     def train(name, flags):
         flags += f" --env Pendulum-v1 --steps 3072 --batch 1024 --num-envs 4 --device {device}"
         finish(start(jobs, "ppo", f"{flags} --checkpoint {name}.pt"))
-        saved = torch.load(jobs.folder / f"{name}.pt", weights_only=True)["shared"]
+        saved, _ = omnidist.load_checkpoint(jobs.folder / f"{name}.pt")
         assert len(saved["recent"]) == 12
-        return bits([saved["agent"], saved["optimizer"]["state"], saved["recent"]])
+        return bits([saved["agent"], saved["optimizer"]["state"], list(saved["recent"])])
 
     assert train("workers", "--workers 2") == train("plain", "")
 
@@ -254,7 +254,8 @@ def test_each_team_of_seeds_ends_with_the_bits_of_a_job_of_its_own(jobs):
             omnidist.load_checkpoint(jobs.folder / f"{name}.pt")[0]
             for name in ("t-seed1", "t-seed2", "job")
         ]
-    for part in ("agent", "optimizer", "recent"):
+    assert two["recent"] == job["recent"] != one["recent"]
+    for part in ("agent", "optimizer"):
         assert bits(two[part]) == bits(job[part]) != bits(one[part])
     returns = [np.mean(team["recent"]) for team in (one, two)]
     assert [first, second] == [f"seed {n}: return {x:.1f}" for n, x in enumerate(returns, 1)]
