@@ -1,13 +1,14 @@
 """Ends jobs at random moments, and checks for hangs, wrong values, lost checkpoints and leftovers.
 
-    make chaos                          # 200 trials of each kind
+    make chaos                          # 100 trials of --resuming, and 200 of each other kind
     make chaos FLAGS="--messages 20"    # only the kinds that are named
 
-There are five kinds of trial. --faults kills or stops a random rank. --signals sends Ctrl-C,
+There are six kinds of trial. --faults kills or stops a random rank. --signals sends Ctrl-C,
 SIGTERM to the parent, or SIGTERM to every process, in a job that saves checkpoints and has vector
 environments. --clean lets a job end on a collective, and it must exit silently with status 0.
 --messages kills a sender or a publisher in mid-write, or one of the ranks that read.
 --vectors makes a parallel vector's environments raise, crash or hang, and kills its workers.
+--resuming kills a job that uses `resumable`, which must end with the bits of an undisturbed one.
 At the end it prints how long the jobs took to notice a kill, and to end.
 """
 
@@ -31,6 +32,7 @@ from omnidist.checkpoint import archive
 from omnidist.checkpoint.codec import decode
 from omnidist.checkpoint.torch_io import tree_from_bytes
 from stress.chaos_messages import WAYS, Progress
+from stress.chaos_resuming import resuming_trial
 from stress.chaos_vectors import vector_trial
 from support.jobs import TESTS, Jobs, wait_until
 
@@ -265,7 +267,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     clean = functools.partial(trial, faulty=False)
     trials = {"faults": trial, "signals": signal_trial, "clean": clean, "messages": message_trial}
-    trials["vectors"] = vector_trial
+    trials |= {"vectors": vector_trial, "resuming": resuming_trial}
     for name in trials:
         parser.add_argument(f"--{name}", type=int, metavar="TRIALS")
     parser.add_argument("--seed", type=int, default=0, help="of the first trial")
@@ -273,7 +275,7 @@ def main():
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the current job is ended too
     passed = collections.Counter()
     counts = {name: count for name in trials if (count := getattr(options, name)) is not None}
-    counts = counts or dict.fromkeys(trials, 200)
+    counts = counts or dict.fromkeys(trials, 200) | {"resuming": 100}
     kinds = [trials[name] for name, count in counts.items() for _ in range(count)]
     for seed, kind in enumerate(kinds, options.seed):
         with tempfile.TemporaryDirectory() as folder:

@@ -17,8 +17,10 @@ def test_short_soak(several, request):
 
 def test_short_chaos(jobs):
     command = [sys.executable, "-m", "stress.chaos", "--faults=1", "--clean=1", "--signals=1"]
-    result = jobs.start([*command, "--vectors=1"], importing_from(TESTS)).finish(170)
-    assert result.status == 0 and "4 passed" in result.stderr, result
+    result = jobs.start([*command, "--vectors=1", "--resuming=1"], importing_from(TESTS)).finish(
+        170
+    )
+    assert result.status == 0 and "5 passed" in result.stderr, result
 
 
 def test_truncations_and_flipped_bits_give_the_values_or_an_error(jobs):
