@@ -48,6 +48,8 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     add("--job-restarts", type=int, default=0, help="how often to start again after a failure")
     add("--num-envs", type=int, default=32, help="in total; each rank gets at least one")
     add("--workers", type=int, default=0, help="processes that step each rank's environments")
+    add("--max-restarts", type=int, default=0, help="simulator failures to survive, in a rank")
+    add("--timeout", type=float, help="seconds after which a worker's step counts as hung")
     add("--async-envs", action="store_true", help="use Gymnasium's AsyncVectorEnv, to compare")
     add("--device", default="cpu", help="where the networks run, such as cuda")
     add("--batch", type=int, default=4096, help="environment steps per update")
@@ -64,8 +66,8 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     args.num_envs = max(args.num_envs, args.parallel)
     if min(args.minibatches, args.epochs) < 1:
         parser.error("--minibatches and --epochs must be at least 1")
-    if args.workers and args.async_envs:
-        parser.error("--workers and --async-envs exclude each other")
+    if args.async_envs and (args.workers or args.max_restarts or args.timeout):
+        parser.error("--async-envs excludes --workers, --max-restarts and --timeout")
     if not args.num_envs * args.minibatches <= args.batch <= args.steps:
         parser.error("--batch must be between --num-envs times --minibatches, and --steps")
     with gym.make(args.env) as env:
@@ -138,8 +140,9 @@ class Experience(NamedTuple):
 
 
 def choose_vector(args: argparse.Namespace) -> Any:
-    if args.workers:
-        return partial(ParallelVectorEnv, workers=args.workers)
+    options = {"workers": args.workers, "max_restarts": args.max_restarts, "timeout": args.timeout}
+    if any(options.values()):
+        return partial(ParallelVectorEnv, **options)
     return gym.vector.AsyncVectorEnv if args.async_envs else gym.vector.SyncVectorEnv
 
 
@@ -176,7 +179,8 @@ class Collector:
             self.discounted = discounted * ~ended
             for i in ended.nonzero()[0]:
                 next_obs[i] = info["final_obs"][i]  # self.obs already shows the next episode.
-                finished.append(float(self.returns[i]))
+                if not ("restarted" in info and info["restarted"][i]):  # not a whole episode
+                    finished.append(float(self.returns[i]))
                 self.returns[i] = 0
             steps.append((obs, action, reward, next_obs, terminated, ended, discounted))
         columns = (torch.from_numpy(np.array(column)) for column in zip(*steps, strict=True))

@@ -24,7 +24,7 @@ from omnidist.system.signals import name_signal
 T = TypeVar("T")
 
 # The time between two saves, over the time of one. With the checks, that costs under 2% of a run.
-_INTERVAL_RATIO = 60
+_INTERVAL_RATIO = 64
 
 # The attempts of this job, by `restart_count()`, that are known to have made progress in any loop.
 _successful_attempts = {0}

@@ -113,6 +113,17 @@ def test_vector(jobs):
     assert len(results["costs"]) == 9
 
 
+def test_failures(jobs):
+    """Asks for a fault after each update, so that the count does not depend on the speed."""
+    flags = "--by Vector --faults raise --seeds 1 --period 0 --target 25"
+    results = results_of(jobs, "failures", flags)
+    undisturbed, faulty = results["runs"]
+    assert undisturbed["recoveries"] == [] and len(faulty["recoveries"]) >= 2
+    assert [row["faults"] for row in results["rows"]] == [0, len(faulty["recoveries"])]
+    ratio = faulty["seconds"] / undisturbed["seconds"]
+    assert results["rows"][1]["over undisturbed"] == pytest.approx(ratio)
+
+
 def test_lone(jobs):
     rows = results_of(jobs, "lone", "--seconds 0")
     assert "avg_grads(module)" in [row["call"] for row in rows]
