@@ -24,7 +24,7 @@ MPI4PY := 4.1.2
 SB3 := 2.9.2
 INSTALL := $(BIN)/python -m pip install --quiet "$(TORCH)" $(PINS)
 
-.PHONY: demo test quick lint pytest bench time-to-result hardware wheels mpi docs dist soak chaos fuzz sanitize mpi4py-tests sb3-tests bench-vector
+.PHONY: demo test quick lint pytest bench time-to-result hardware wheels mpi docs dist soak chaos fuzz sanitize mpi4py-tests sb3-tests bench-vector bench-failures
 
 demo: .venv/examples.installed .venv/mujoco.installed
 	$(BIN)/python examples/ppo.py --env Hopper-v5 --steps 200000 --parallel $(RANKS)
@@ -61,8 +61,12 @@ bench: mpi .venv/bench.installed .venv/omnisafe.installed .venv/faster-fifo.inst
 bench-vector: .venv/bench.installed .venv/atari.installed .venv/vector-peers.installed
 	$(BIN)/python benchmarks/vector.py
 
+bench-failures: .venv/bench.installed .venv/rllib
+	$(BIN)/python benchmarks/failures.py --rllib .venv/rllib/bin/python
+
 time-to-result: .venv/bench.installed .venv/atari.installed
 	$(BIN)/python benchmarks/time_to_result.py
+	$(BIN)/python benchmarks/porting.py
 
 hardware:
 	$(READY_PYTHON) benchmarks/hardware.py --out "$(OUT)" $(FLAGS)
@@ -144,6 +148,11 @@ build/stable_baselines3-%/tests: | .venv/test.installed
 	$(BIN)/python -m pip install --quiet envpool==1.2.5
 	$(BIN)/python -m pip install --quiet --no-deps pufferlib-core==3.0.23
 	touch $@
+
+# RLlib pins another Gymnasium, so it gets an environment of its own.
+.venv/rllib: | $(BIN)/python
+	$(PYTHON) -m venv $@
+	$@/bin/python -m pip install --quiet "$(TORCH)" "ray[rllib]==2.61.0" || (rm -rf $@; false)
 
 .venv/%.installed: setup.cfg setup.py $(C_SOURCES) | $(BIN)/python
 	$(INSTALL) --editable ".[$*]"

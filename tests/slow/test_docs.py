@@ -13,12 +13,16 @@ import re
 import sys
 from unittest import mock
 
+import gymnasium
 import pytest
 import torch
 
 import omnidist
 import reference
+import tutorial
 from omnidist.testing import RankPool
+from support.docs import code_in, read, section
+from support.gpus import device  # noqa: F401 (a fixture)
 from support.jobs import REPOSITORY
 from support.ranks import agreed, mlp, noise
 
@@ -34,22 +38,6 @@ NOT_THE_MANUAL = (
     "examples",
 )
 SOURCES = sorted((REPOSITORY / "omnidist").rglob("*.py"))
-
-
-def read(path):
-    return (REPOSITORY / path).read_text(encoding="utf-8")
-
-
-def section(page, heading):
-    """Return the text under a second-level heading, with its subsections."""
-    [text] = re.findall(rf"(?ms)^## {heading}\n(.*?)(?=^## |\Z)", read(page))
-    return text
-
-
-def code_in(page, heading=None):
-    """Return the Python blocks of a page, or of one of its sections."""
-    text = section(page, heading) if heading else read(page)
-    return re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
 def test_the_readmes_loop_trains_equal_actors(jobs):
@@ -156,8 +144,9 @@ train_one_epoch = barrier
 def test_the_rl_helpers_code_runs(tmp_path):
     def run(blocks):
         names = {"folder": tmp_path}
-        for block in [RL_CONTEXT, *blocks, next(b for b in blocks if "load_checkpoint" in b)]:
+        for block in [RL_CONTEXT, *blocks, *(b for b in blocks if "run/l" in b)]:
             exec(block, names)
+        assert names["counts"] == {"steps": 2000}  # The second time, the loop only restores it.
         return names["summaries"]["return"].mean, names["normalizer"].mean[0].item(), names["local"]
 
     # A separate pool, since the code changes the folder and signal handlers.
@@ -168,6 +157,106 @@ def test_the_rl_helpers_code_runs(tmp_path):
         blocks += code_in("docs/guide.md", "When more ranks pay")
         blocks += code_in("docs/stopping.md")
         assert pool.run(run, blocks) == [(0.5, 0.5, 0), (0.5, 0.5, 1)]
+
+
+def test_seeding_the_action_space_gives_each_rank_its_own_repeatable_actions(pools):
+    def run(block):
+        exec(block, names := public_names() | {"env": gymnasium.make("Pendulum-v1")})
+        return names["env"].action_space.sample().item()
+
+    first, again = (pools(2, "shm").run(run, *code_in("docs/rl.md", "Seeds")) for _ in range(2))
+    assert first == again and first[0] != first[1]
+
+
+def test_the_tutorials_vector_changes_no_result_and_its_ranks_learn(jobs):
+    def train(script, updates):
+        (jobs.folder / "train.py").write_text(script)
+        flags = f"--env InvertedPendulum-v5 --num-envs 5 --horizon 200 --updates {updates}"
+        result = jobs.start([sys.executable, "train.py", *flags.split()]).finish()
+        result.succeeded()
+        return [line.split(",") for line in result.stdout.splitlines()[1:]]
+
+    plain, with_vector, with_ranks = tutorial.scripts().values()
+    assert "ParallelVectorEnv([" in with_vector and train(with_vector, 2) == train(plain, 2)
+    steps, returns = zip(*train(with_ranks, 10), strict=True)
+    assert list(map(int, steps)) == list(range(1000, 10_001, 1000))
+    assert float(returns[-1]) > 2 * float(returns[0])
+
+
+FAILURES_CONTEXT = """
+import os, signal
+from pathlib import Path
+epochs = 6
+make_env = lambda: gym.make("CartPole-v1")
+make_policy = lambda: torch.nn.Linear(4, 2)
+def train_one_epoch():
+    if epoch == 0 and od.is_master():
+        os.kill(envs.worker_pids[0], signal.SIGSEGV)
+    if epoch == 2 and od.get_rank() == 1 and not Path("killed").exists():
+        Path("killed").touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+    if epoch == 3 and od.is_master():
+        os.kill(os.getpid(), signal.SIGTERM)
+    policy(torch.from_numpy(envs.step(envs.action_space.sample())[0])).sum().backward()
+    od.avg_grads(policy)
+    optimizer.step()
+"""
+
+
+def test_the_failures_pages_script_survives_all_three(jobs):
+    (jobs.folder / "train.py").write_text(FAILURES_CONTEXT + code_in("docs/failures.md")[0])
+    first, second = (jobs.start([sys.executable, "train.py"]).finish() for _ in range(2))
+    assert (first.status, first.stdout) == (143, ""), first
+    assert "SIGSEGV" in first.stderr and "starting all ranks again (1 of 3)" in first.stderr
+    assert (second.status, second.stdout) == (0, "Training is complete.\n"), second
+    assert "at round 4," in second.stderr
+    saved = torch.load(jobs.folder / "runs/a/last.pt", weights_only=True)["shared"]
+    assert saved["optimizer"]["state"][0]["step"] == 6
+
+
+def run_learner_and_actors(block, **names):
+    """Run a page's code. Return the final weight, and the weights with which the actors acted."""
+
+    def make_policy():
+        torch.nn.init.zeros_((policy := torch.nn.Linear(1, 1)).weight)
+        return policy
+
+    def learn(policy, rollout):
+        assert rollout.device == policy.weight.device
+        seen.append(rollout.item())
+        policy.weight.data += 1
+
+    seen, names = [], names | public_names() | {"od": omnidist}
+    names |= {"make_policy": make_policy, "learn": learn}
+    exec(block, names | {"collect": lambda policy, version: policy.weight.detach()}, own := {})
+    return own["policy"].weight.item(), seen
+
+
+def test_the_failures_pages_actors_start_from_the_restored_policy(pools, tmp_path):
+    [block] = code_in("docs/failures.md", "With actors")
+    block, pool = block.replace("runs/b", str(tmp_path)), pools(3, "shm")
+    assert pool.run(run_learner_and_actors, block, updates=4)[0][0] == 4
+    weight, seen = pool.run(run_learner_and_actors, block, updates=7)[0]
+    assert weight == 7 and len(seen) == 3 and min(seen) == 4
+
+
+def test_the_gpus_pages_learner_trains_on_its_device(pools, device):  # noqa: F811
+    [block] = code_in("docs/gpus.md", "A learner on the GPU, and actors on the CPU")
+    results = pools(3, "shm").run(run_learner_and_actors, block, updates=20, learner_device=device)
+    weight, seen = results[0]
+    assert weight == len(seen) == 20 and max(seen) > 0
+
+
+def test_the_sweep_gives_all_ranks_each_trials_values_and_starts_them_once():
+    def train(lr):
+        assert omnidist.all_gather_object(lr) == [lr, lr]
+        return os.getpid() + lr
+
+    block = code_in("docs/launching.md", "Notebooks and sweeps")[-1]
+    exec(block, names := {"train": train})
+    trials = names["study"].trials
+    assert len({trial.params["lr"] for trial in trials}) == 20
+    assert len({round(trial.value - trial.params["lr"]) for trial in trials}) == 1
 
 
 def public_names():
@@ -187,7 +276,6 @@ def test_the_groups_pages_code_runs(pools):
 
 
 def test_the_vector_pages_code_runs():
-    import gymnasium
     from stable_baselines3.common.env_util import make_vec_env
 
     names = {"make_env": lambda: gymnasium.make("CartPole-v1"), "make_vec_env": make_vec_env}

@@ -1,9 +1,10 @@
-"""`replicate` in the real SAC of Tianshou and of TorchRL, on the right module and on wrong ones."""
+"""The advice of docs/libraries.md holds in the real Tianshou, TorchRL and skrl."""
 
 import copy
 import importlib.util
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -11,9 +12,11 @@ from torch import nn
 import omnidist as od
 from omnidist import DesyncError, get_rank
 from omnidist.testing import RankPool
+from support.docs import code_in
 from support.ranks import agreed, bits
 
 UPDATES, BATCH = 8, 16
+PAGE = "docs/libraries.md"
 
 pytestmark = pytest.mark.slow
 
@@ -100,7 +103,8 @@ def test_the_outermost_module_trains_one_model(ranks, make):
     def train(replicates):
         parts, update = make()
         whole, seen = parts["whole"], []
-        od.replicate(whole) if replicates else od.sync_params(whole)
+        names = {"od": od, "algorithm": whole, "loss_module": whole}
+        exec(line, names) if replicates else od.sync_params(whole)
         trainable = [param for param in whole.parameters() if param.requires_grad]
         before = copy.deepcopy(trainable)
         for _ in range(UPDATES):
@@ -108,6 +112,7 @@ def test_the_outermost_module_trains_one_model(ranks, make):
             seen.append(bits([*whole.parameters(), *whole.buffers()]))
         return seen, not any(map(torch.equal, before, trainable))
 
+    line = code_in(PAGE, "Tianshou" if make is tianshou_sac else "TorchRL")[0]
     assert agreed(ranks, train, True)[1]
     (first, _), (second, _) = ranks.run(train, False)  # The control: without it, the ranks diverge.
     assert first[-1] != second[-1]
@@ -131,3 +136,64 @@ def test_replicating_only_the_networks_is_an_error_within_three_updates(ranks, m
         return get_rank()
 
     assert ranks.run(run) == [0, 1]
+
+
+@installed(tianshou_sac)
+def test_pooling_tianshous_statistics_counts_each_sample_once(ranks):
+    def run(block):
+        from tianshou.env import DummyVectorEnv, VectorEnvNormObs
+
+        envs, seen = VectorEnvNormObs(DummyVectorEnv([lambda: gym.make("Pendulum-v1")] * 2)), []
+        envs.seed(od.seed_all(0))
+        for steps in 3 + get_rank(), 9 - 5 * get_rank():
+            for _ in range(steps):
+                envs.reset()
+                seen += [env.unwrapped._get_obs() for env in envs.get_env_attr("unwrapped")]
+            exec(block, {"od": od, "envs": envs})
+        return seen, envs.obs_rms.mean, envs.obs_rms.var
+
+    results = ranks.run(run, code_in(PAGE, "Tianshou")[1])
+    seen = np.concatenate([each[0] for each in results])
+    for _, mean, var in results:
+        np.testing.assert_allclose([mean, var], [seen.mean(0), seen.var(0)], atol=1e-5)
+
+
+@installed(torchrl_sac)
+def test_pooling_torchrls_normalisers_gives_the_statistics_of_all_samples(ranks):
+    def run(block):
+        from torchrl.envs import GymEnv, ObservationNorm, TransformedEnv, VecNormV2
+
+        fixed = ObservationNorm(in_keys=["observation"], out_keys=["fixed"])
+        running = VecNormV2(["observation"], ["running"], decay=1.0)
+        env = TransformedEnv(GymEnv("Pendulum-v1"), fixed)
+        env.set_seed(od.seed_all(0))
+        fixed.init_stats(20, key="observation")
+        own_loc, seen = fixed.loc.clone(), []
+        env.append_transform(running)
+        for _ in range(2):
+            seen += [env.reset()["observation"] for _ in range(10)]
+            exec(block, {"od": od, "observation_norm": fixed, "vec_norm": running})
+        return torch.stack(seen), running.loc["observation"], own_loc, fixed.loc
+
+    seen, means, own_locs, locs = zip(*ranks.run(run, code_in(PAGE, "TorchRL")[1]), strict=True)
+    for mean in means:
+        torch.testing.assert_close(mean, torch.cat(seen).mean(0))
+    assert bits(locs[0]) == bits(locs[1]) == bits(own_locs[0]) != bits(own_locs[1])
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("skrl"), reason="needs skrl")
+def test_skrl_steps_the_vector_as_it_does_gymnasiums_and_fails_in_a_rank(ranks):
+    def observations(block):
+        names = {"make_env": lambda: gym.make("Pendulum-v1")}
+        exec(block, names)
+        (env := names["env"]).unwrapped.reset(seed=0)
+        env.reset()
+        seen = [env.step(torch.ones(32, 1))[:4] for _ in range(3)]
+        env.close()
+        return bits(seen)
+
+    [block] = code_in(PAGE, "skrl")
+    synchronous = block.replace("ParallelVectorEnv(", "gymnasium.vector.SyncVectorEnv(")
+    assert observations(block) == observations("import gymnasium\n" + synchronous)
+    with pytest.raises(ValueError, match="default process group twice"):
+        ranks.run(lambda: importlib.import_module("skrl").__name__)
