@@ -18,7 +18,7 @@ from omnidist.runtime.identity import get_rank
 from omnidist.runtime.leaving import close_subgroups
 from omnidist.runtime.lifecycle import init, shutdown
 from omnidist.runtime.process import process
-from omnidist.system.arguments import MAX_RANKS, check_int
+from omnidist.system.arguments import MAX_RANKS, check_int, check_seconds
 from omnidist.system.devices import check_device
 
 __all__ = ["RankPool"]
@@ -57,9 +57,7 @@ class RankPool:
         timeout: float = 60,
     ):
         self.size = check_int("size", size, 1, MAX_RANKS)
-        if not timeout > 0:
-            raise ValueError(f"timeout must be above 0, not {timeout!r}")
-        self._timeout = timeout
+        self._timeout = check_seconds("timeout", timeout, allows_zero=False)
         self._device = check_device(device)
         command = tasks.command_for(_run_tasks_on_rank)
         self._supervisor = Supervisor(

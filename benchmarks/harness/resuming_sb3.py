@@ -2,7 +2,7 @@
 
     python -m harness.resuming_sb3 CHECKPOINT SEED
 
-It does not import omnidist. It has the speed-ups of sb3_ppo.py, and saves as often as `resumable`.
+It does not import omnidist. It has the speed-ups of sb3_ppo.py, and spends 1.5% of its time saving.
 """
 
 import os

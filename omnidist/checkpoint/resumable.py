@@ -23,8 +23,9 @@ from omnidist.system.signals import name_signal
 
 T = TypeVar("T")
 
-# The time between two saves, over the time of one. With the checks, that costs under 2% of a run.
-_INTERVAL_RATIO = 64
+# The time between two saves, over the time of one. The rest of the 2% is for the first save, the
+# last, the check after each round, and the cold caches after a save.
+_INTERVAL_RATIO = 80
 
 # The attempts of this job, by `restart_count()`, that are known to have made progress in any loop.
 _successful_attempts = {0}

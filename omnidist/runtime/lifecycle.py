@@ -16,6 +16,7 @@ from omnidist.cluster.roles import Role
 from omnidist.errors import OmnidistError
 from omnidist.runtime.process import process
 from omnidist.system import cpus
+from omnidist.system.arguments import check_seconds
 from omnidist.system.devices import check_device
 from omnidist.system.lazy import dist, import_torch, torch
 from omnidist.system.settings import Settings, read_settings
@@ -47,7 +48,9 @@ def init(
     wanted = None if device is None else check_device(device)
     settings = read_settings(os.environ)
     if timeout is not None:
-        settings = replace(settings, timeout=_check_timeout(timeout), is_timeout_set=True)
+        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        seconds = check_seconds("timeout", seconds, allows_zero=False)
+        settings = replace(settings, timeout=seconds, is_timeout_set=True)
     _join(wanted, settings, backend, with_default_group=True)
     process.is_parent = False
     if (world := process.world) and world.make_default_group and not dist.is_initialized():
@@ -126,13 +129,3 @@ def _join(
     from omnidist.runtime import joining, leaving  # noqa: F401
 
     joining.join(wanted, settings, backend, with_default_group)
-
-
-def _check_timeout(timeout: object) -> float:
-    if isinstance(timeout, timedelta):
-        timeout = timeout.total_seconds()
-    if isinstance(timeout, bool) or not isinstance(timeout, int | float):
-        raise TypeError(f"timeout must be seconds or a timedelta, not {timeout!r}")
-    if not timeout > 0:
-        raise ValueError(f"timeout must be above 0, not {timeout!r}")
-    return timeout

@@ -21,11 +21,11 @@ def check_int(
     return operator.index(value)
 
 
-def check_seconds(name: str, value: Any) -> float:
+def check_seconds(name: str, value: Any, allows_zero: bool = True) -> float:
     if isinstance(value, bool | str | bytes) or not hasattr(value, "__float__"):
-        raise TypeError(f"{name} must be a number of seconds or None, not {value!r}")
-    if not value >= 0:
-        raise ValueError(f"{name} must be 0 or more, not {value}")
+        raise TypeError(f"{name} must be a number of seconds, not {value!r}")
+    if not (value >= 0 if allows_zero else value > 0):
+        raise ValueError(f"{name} must be {'0 or more' if allows_zero else 'above 0'}, not {value}")
     return float(value)
 
 

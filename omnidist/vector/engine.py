@@ -13,7 +13,7 @@ import numpy as np
 
 from omnidist.errors import OmnidistError, WorkerLostError
 from omnidist.runtime.process import VECTOR_STEP, process
-from omnidist.system.arguments import check_int
+from omnidist.system.arguments import check_int, check_seconds
 from omnidist.system.signals import ctrl_c_deferred
 from omnidist.vector import options
 from omnidist.vector.arrays import Arrays, Layout, encode_step
@@ -60,7 +60,8 @@ class Engine:
         timeout: float | None,
     ):
         """Start the workers and build the environments, whose descriptions `lay_out` is given."""
-        factories, timeout = options.check_factories(env_fns), options.check_timeout(timeout)
+        factories = options.check_factories(env_fns)
+        timeout = None if timeout is None else check_seconds("timeout", timeout, allows_zero=False)
         self.indices, cores = range(len(factories)), CoreShare()
         self.restarts = Restarts(check_int("max_restarts", max_restarts, 0))
         wanted = options.count_workers(workers, cores.count, max_restarts, timeout)

@@ -1,6 +1,5 @@
 """Checks the arguments that both libraries' vectors take."""
 
-import numbers
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -16,16 +15,6 @@ def check_factories(env_fns: Any) -> list[Callable[[], Any]]:
         if not callable(each):
             raise TypeError(f"env_fns[{index}] must be a function that makes an env, not {each!r}")
     return factories
-
-
-def check_timeout(timeout: object) -> float | None:
-    if timeout is None:
-        return None
-    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
-        raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}")
-    if not float(timeout) > 0:
-        raise ValueError(f"timeout must be above 0, not {timeout}")
-    return float(timeout)
 
 
 def count_workers(workers: object, cores: int, max_restarts: int, timeout: float | None) -> int:

@@ -81,7 +81,7 @@ def test_it_saves_after_the_first_round_and_the_last_or_after_each(tmp_path):
 
 
 @pytest.mark.parametrize("save_seconds", [0.004, 0.3, 5])
-def test_saving_takes_a_little_under_2_percent_of_a_simulated_clock(tmp_path, save_seconds):
+def test_saving_takes_between_1_and_2_percent_of_a_simulated_clock(tmp_path, save_seconds):
     now, saves = [0.0], []
 
     def save(*_, **__):
@@ -95,7 +95,7 @@ def test_saving_takes_a_little_under_2_percent_of_a_simulated_clock(tmp_path, sa
     ):
         for _ in resumable(tmp_path / "c.pt", range(3000), {}):
             now[0] += 2 * save_seconds
-    assert 0.015 < len(saves) * save_seconds / now[0] < 0.02
+    assert 0.01 < len(saves) * save_seconds / now[0] < 0.02
 
 
 @pytest.mark.parametrize("fast_rank", [0, 1])
