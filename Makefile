@@ -62,6 +62,7 @@ bench-vector: .venv/bench.installed .venv/atari.installed .venv/vector-peers.ins
 	$(BIN)/python benchmarks/vector.py
 
 bench-failures: .venv/bench.installed .venv/rllib
+	$(BIN)/python benchmarks/resuming.py
 	$(BIN)/python benchmarks/failures.py --rllib .venv/rllib/bin/python
 
 time-to-result: .venv/bench.installed .venv/atari.installed

@@ -31,7 +31,6 @@ from harness.report import Row
 
 HERE = Path(__file__).resolve().parent
 FAULTS = ["segfault", "raise", "hang", "kill"]
-BARE = "2 ranks, no checkpoints"
 LONGEST_SECONDS = 600
 
 # These are the sizes of CleanRL's ppo.py, which the other libraries' scripts have too.
@@ -59,7 +58,6 @@ def contenders(seed: int, rllib: str | None) -> Iterator[Contender]:
     yield Contender("ParallelVectorEnv with restarts", vector, FAULTS[:3])
     ranks = [sys.executable, "-m", "harness.resuming_ppo", *flags, "--parallel=2"]
     yield Contender("2 ranks with resumable", [*ranks, "--checkpoint=checkpoint"], FAULTS)
-    yield Contender(BARE, ranks, [])
     arguments = ["checkpoint", str(seed)]
     sb3 = [sys.executable, "-m", "harness.resuming_sb3", *arguments]
     yield Contender("SB3 in a shell loop", [*SHELL_LOOP, *sb3], FAULTS)
@@ -76,7 +74,6 @@ class Run:
         self._lines: set[str] = set()
         self._updates: list[tuple[float, int]] = []  # the time and the steps of each
         self._recoveries: list[float] = []
-        self._saving_seconds = 0.0
         self._next_fault = float("inf")
 
     def measure(self, command: list[str], target: float) -> Row:
@@ -101,7 +98,6 @@ class Run:
             "steps/s": (steps - first_steps) / (last - first),
             "recoveries": self._recoveries,
             "steps lost": sum(int.from_bytes(each, sys.byteorder) for each in counts) - steps,
-            "saving": self._saving_seconds / (last - first),
         }
 
     @contextlib.contextmanager
@@ -141,9 +137,7 @@ class Run:
     def _read(self, line: str) -> bool:
         """Take in a line of the command's output, and return whether it shows a new update."""
         now, cells = time.monotonic(), line.split(",")
-        if cells[0] == "saving":
-            self._saving_seconds += float(cells[1])
-        elif cells[0].isdecimal() and line not in self._lines:  # A resumed run repeats its log.
+        if cells[0].isdecimal() and line not in self._lines:  # A resumed run repeats its log.
             self._lines.add(line)
             self._updates.append((now, int(cells[0])))
             faults = [float(path.name.split("-")[1]) for path in self._folder.glob("fault-*")]
@@ -187,7 +181,6 @@ def summarise(results: list[Row]) -> Iterator[Row]:
             "steps/s": own["steps/s"],
             "time a step, over undisturbed": undisturbed["steps/s"] / own["steps/s"],
             "start-up, s": own["start-up"],
-            "in resumable": median(run["saving"] for run in runs) or None,
         }
 
 
@@ -215,8 +208,7 @@ def main() -> None:
                 results.append({"by": name, "fault": fault, "seed": seed, **run})
     rows = list(summarise(results))
     formats = {"over undisturbed": ".2f", "time a step, over undisturbed": ".2f"}
-    text = report.table(rows, formats | {"in resumable": ".1%"})
-    report.write(options.out, text, {"rows": rows, "runs": results})
+    report.write(options.out, report.table(rows, formats), {"rows": rows, "runs": results})
 
 
 if __name__ == "__main__":

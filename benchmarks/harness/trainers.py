@@ -67,6 +67,9 @@ class Trainer:
             vars(ppo)["omnidist"] = omnidist
         return len(batch[0])
 
+    def state(self) -> dict[str, Any]:
+        return {"agent": self._agent, "optimizer": self._optimizer}
+
     def check(self) -> None:
         """Check that the ranks' parameters are equal, which shows that the backend did average."""
         if self.backend != CEILING:

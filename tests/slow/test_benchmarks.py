@@ -124,6 +124,11 @@ def test_failures(jobs):
     assert results["rows"][1]["over undisturbed"] == pytest.approx(ratio)
 
 
+def test_resuming(jobs):
+    [row] = results_of(jobs, "resuming", "--parallel 1 --updates 3 --runs 1")
+    assert row["slower by"] == pytest.approx(row["resumable, s"] / row["bare, s"] - 1)
+
+
 def test_lone(jobs):
     rows = results_of(jobs, "lone", "--seconds 0")
     assert "avg_grads(module)" in [row["call"] for row in rows]
