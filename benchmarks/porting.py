@@ -1,4 +1,4 @@
-"""Times the script of docs/tutorial.md before and after each step, as whole commands in turns.
+"""Times the script of docs/tutorial.md before and after its first two steps, as whole commands.
 
     python benchmarks/porting.py
 
@@ -26,7 +26,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=report.FOLDER / "porting")
     options, flags = parser.parse_known_args()
     env = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
-    field = [(name, script, env) for name, script in tutorial.scripts().items()]
+    field = [(name, script, env) for name, script in tutorial.scripts().items()][:3]
     field.insert(1, (f"{field[0][0]}, 1 thread", field[0][1], env | {"OMP_NUM_THREADS": "1"}))
     runs: dict[str, list[Run]] = {name: [] for name, _, _ in field}
     with tempfile.TemporaryDirectory() as folder:

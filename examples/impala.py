@@ -13,7 +13,7 @@ import math
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import takewhile
+from itertools import count, takewhile
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -172,39 +172,44 @@ def learn(
     batch_size = args.num_envs * args.horizon
     recent: deque[float] = deque(maxlen=100)
     rows: list[tuple[int, float, int]] = []
+    steps = 0
 
     def is_solved() -> bool:
         return len(recent) == 100 and fmean(recent) >= args.target_return
 
-    # Unlike a `break` at the target, the end of `updates` lets `resumable` save.
-    updates: Iterator[int] = takewhile(lambda _: not is_solved(), range(args.steps // batch_size))
+    def goes_on(update: int) -> bool:
+        return steps + batch_size <= args.steps and not is_solved()
+
+    updates: Iterator[int] = takewhile(goes_on, count())  # After a `break`, nothing would be saved.
     if args.checkpoint:
         state: dict[str, Any] = {"policy": policy, "critic": critic, "optimizer": optimizer}
         state |= {"rows": rows, "recent": recent}
         updates = omnidist.resumable(args.checkpoint, updates, state)
     params.publish()  # The actors wait for this version, which may come from the checkpoint.
+    steps = rows[-1][0] if rows else 0
 
     args.csv.parent.mkdir(parents=True, exist_ok=True)
     with args.csv.open("w", buffering=1, newline="") as file:
         log = csv.writer(file)
         log.writerows([("steps", "return_100", "staleness"), *rows])
-        for done, rollout in zip(updates, rollouts, strict=False):
+        for _, rollout in zip(updates, rollouts, strict=False):
             staleness = params.version - rollout.version  # the updates that its policy had missed
             for group, lr in zip(optimizer.param_groups, (args.lr, args.critic_lr), strict=True):
-                group["lr"] = lr * (1 - done * batch_size / args.steps)
+                group["lr"] = lr * (1 - steps / args.steps)
             update(policy, critic, optimizer, rollout.seen)
             params.publish()
 
+            steps += batch_size
             recent.extend(rollout.returns)
-            rows.append(((done + 1) * batch_size, fmean(recent) if recent else math.nan, staleness))
+            rows.append((steps, fmean(recent) if recent else math.nan, staleness))
             log.writerow(rows[-1])
             if len(rows) % 100 == 0:
                 print("{:9,} steps: return {:5.1f}, staleness {}".format(*rows[-1]))
     outcome = f"Reached {args.target_return:g}" if is_solved() else "Finished"
-    steps, scores, ages = zip(*rows, strict=True)
+    _, scores, ages = zip(*rows, strict=True)
     print(
         f"{outcome} on {args.env}: mean return {scores[-1]:.1f} over the last {len(recent)} "
-        f"episodes, after {steps[-1]:,} steps. The log is {args.csv}.\n"
+        f"episodes, after {steps:,} steps. The log is {args.csv}.\n"
         f"Staleness in updates: mean {fmean(ages):.2f}, most {max(ages)}."
     )
 

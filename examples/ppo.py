@@ -16,7 +16,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
-from itertools import takewhile
+from itertools import count, takewhile
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -150,11 +150,11 @@ class Collector:
     """This rank's environments. Their episodes carry on from one batch to the next."""
 
     def __init__(
-        self, name: str, count: int, gamma: float, vector: Any = gym.vector.SyncVectorEnv
+        self, name: str, size: int, gamma: float, vector: Any = gym.vector.SyncVectorEnv
     ) -> None:
         # With the default autoreset mode, each reset would add a step that is not a transition.
         self.envs: Any = vector(
-            [lambda: gym.make(name)] * count, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP
+            [lambda: gym.make(name)] * size, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP
         )
         self.gamma = gamma
 
@@ -255,11 +255,6 @@ def is_solved(recent: deque[float], target: float) -> bool:
     return len(recent) == recent.maxlen and fmean(recent) >= target
 
 
-def until_solved(updates: int, recent: deque[float], target: float) -> Iterator[int]:
-    """Count updates until the return is on target. Unlike `break`, that lets `resumable` save."""
-    return takewhile(lambda _: not is_solved(recent, target), range(updates))
-
-
 def print_outcome(recent: deque[float], progress: str, args: argparse.Namespace) -> None:
     solved, score = is_solved(recent, args.target_return), fmean(recent) if recent else math.nan
     outcome = f"Reached {args.target_return:g}" if solved else "Finished"
@@ -287,12 +282,17 @@ def main() -> None:
 
     rows: list[dict[str, float]] = []
     recent: deque[float] = deque(maxlen=100)  # The latest returns, from all ranks.
-    updates = until_solved(args.steps // batch_size, recent, args.target_return)
+    steps = 0
+
+    def goes_on(update: int) -> bool:
+        return steps + batch_size <= args.steps and not is_solved(recent, args.target_return)
+
+    updates: Iterator[int] = takewhile(goes_on, count())  # After a `break`, nothing would be saved.
     if args.checkpoint:
         state = {"agent": agent, "optimizer": optimizer, "rows": rows, "recent": recent}
         updates = omnidist.resumable(args.checkpoint, updates, state)
-    steps = len(rows) * batch_size
-    started = time.monotonic() - (rows[-1]["seconds"] if rows else 0)
+    steps, seconds = (int(rows[-1]["steps"]), rows[-1]["seconds"]) if rows else (0, 0)
+    started = time.monotonic() - seconds
     collector.reset(env_seed + steps)
 
     if omnidist.is_master():

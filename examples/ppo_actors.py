@@ -13,7 +13,7 @@ import math
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import count
+from itertools import count, takewhile
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
@@ -56,12 +56,17 @@ def learn(
     optimizer = torch.optim.Adam(agent.parameters(), args.lr, eps=1e-5, fused=True)
     recent: deque[float] = deque(maxlen=100)
     rows: list[list[float]] = []
-    updates = ppo.until_solved(args.steps // args.batch, recent, args.target_return)
+    steps = 0
+
+    def goes_on(update: int) -> bool:
+        return steps + args.batch <= args.steps and not ppo.is_solved(recent, args.target_return)
+
+    updates: Iterator[int] = takewhile(goes_on, count())
     if args.checkpoint:
         state = {"agent": agent, "optimizer": optimizer, "rows": rows, "recent": recent}
         updates = omnidist.resumable(args.checkpoint, updates, state)
     params.publish()  # The actors wait for this version, which may come from the checkpoint.
-    steps = rows[-1][0] if rows else 0
+    steps = int(rows[-1][0]) if rows else 0
     args.csv.parent.mkdir(parents=True, exist_ok=True)
     with args.csv.open("w", buffering=1, newline="") as file:
         log = csv.writer(file)

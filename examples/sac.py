@@ -14,6 +14,7 @@ import math
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import count, takewhile
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -180,7 +181,7 @@ def learn(
     learner = Learner(policy, args)
     recent: deque[float] = deque(maxlen=10)
     rows: list[tuple[int, int, float, float]] = []
-    rounds: Iterable[int] = range(1, math.ceil(args.steps / args.chunk) + 1)
+    rounds: Iterable[int] = takewhile(lambda _: learner.steps < args.steps, count(1))
     if args.checkpoint:
         state = {
             "policy": policy,
@@ -198,7 +199,7 @@ def learn(
     with args.csv.open("w", buffering=1, newline="") as file:
         log = csv.writer(file)
         log.writerows([("steps", "updates", "return_10", "temperature"), *rows])
-        for count, chunk in zip(rounds, chunks, strict=False):
+        for number, chunk in zip(rounds, chunks, strict=False):
             learner.add(chunk.rows[: args.steps - learner.steps])
             while learner.updates + 1 <= args.ratio * (learner.steps - args.warm_up):
                 learner.update()
@@ -208,7 +209,7 @@ def learn(
             score = fmean(recent) if recent else math.nan
             rows.append((learner.steps, learner.updates, score, learner.log_alpha.exp().item()))
             log.writerow(rows[-1])
-            if count % 20 == 0:
+            if number % 20 == 0:
                 print(f"{learner.steps:7,} steps, {learner.updates:7,} updates: return {score:.1f}")
 
 

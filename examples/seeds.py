@@ -35,7 +35,8 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     args, for_ppo = parser.parse_known_args()
     if not 1 <= args.seeds <= args.parallel or args.parallel % args.seeds:
         parser.error("--parallel must be a multiple of --seeds, and both at least 1")
-    ppo.parse_arguments(for_ppo)  # A bad flag is reported once, and before anything starts.
+    # A bad flag is reported once, and before anything starts.
+    args.job_restarts = ppo.parse_arguments(for_ppo).job_restarts
     return args, for_ppo
 
 
@@ -59,7 +60,7 @@ def train(seed: int, args: argparse.Namespace, for_ppo: list[str]) -> float | No
 
 def main() -> None:
     args, for_ppo = parse_arguments()
-    if omnidist.fork(args.parallel):
+    if omnidist.fork(args.parallel, max_restarts=args.job_restarts):
         sys.exit()
     if omnidist.world_size() % args.seeds:  # A launcher's number of ranks overrides --parallel.
         sys.exit(f"{omnidist.world_size()} ranks do not make {args.seeds} equal teams.")

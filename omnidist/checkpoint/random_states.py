@@ -45,5 +45,5 @@ def reseed(generators: Iterable[np.random.Generator], salt: int) -> None:
     np.random.seed([*np.random.randint(1 << 31, size=4), salt])
     torch.manual_seed(int(torch.randint(1 << 62, (), device="cpu")) + salt)
     for generator in generators:
-        bits = generator.bit_generator
-        bits.state = type(bits)([*bits.random_raw(2), salt]).state
+        bits: Any = generator.bit_generator
+        bits.__init__([*bits.random_raw(2), salt])  # Unlike a new state, this also changes `spawn`.

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+import math
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -95,6 +96,7 @@ class _Loop:
         self._path, self._rounds, self._parts = path, rounds, parts
         self._every, self._allow_pickle = every, allow_pickle
         self._run_id = job_run_id(process.identify()[1], process.run_id)
+        self._interval = math.inf if every is None else every  # the seconds between two saves
         self._rounds_done = self._rounds_saved = 0
         self._loaded_random_states: dict[str, Any] = {}
 
@@ -110,6 +112,8 @@ class _Loop:
             raise OmnidistError(f"cannot resume from {self._path}: resumable did not write it")
         details = saved[0][DETAILS]
         self._rounds_done = self._rounds_saved = details["rounds"]
+        if self._every is None:
+            self._interval = details["interval"]
         if details["run id"] == self._run_id:
             _successful_attempts.add(details["attempt"])
         # Skip first, since making a round may change the objects, as by drawing a random number.
@@ -121,19 +125,18 @@ class _Loop:
         if self._loaded_random_states:
             set_random_states(self._loaded_random_states)
         stop_signal, _ = agree_on_stop("resumable")
-        next_save, rounds_loaded = 0.0, self._rounds_done
+        rounds_loaded, self._saved_at = self._rounds_done, time.monotonic()
         for item in self._rounds:
             if is_first := self._rounds_done == rounds_loaded:
                 self._exit_on(stop_signal)
                 self._begin()
             yield item
             self._rounds_done += 1
-            stop_signal, is_due = agree_on_stop("resumable", time.monotonic() >= next_save)
-            if is_due or stop_signal:
-                # A restart's first save does not show that it has got past the crash, unless every
-                # round is saved. Otherwise a crash that repeats would use up all the restarts.
-                is_progress = not (is_first and rounds_loaded and self._every != 0)
-                next_save = self._save(is_progress)
+            is_due = time.monotonic() - self._saved_at >= self._interval
+            stop_signal, is_due = agree_on_stop("resumable", is_due)
+            if is_due or is_first or stop_signal:
+                # Until a save is due, a restart may not have got past the crash that caused it.
+                self._save(is_progress=is_due or not rounds_loaded)
             self._exit_on(stop_signal)
         if self._rounds_done > self._rounds_saved:
             self._save(is_progress=True)
@@ -184,17 +187,21 @@ class _Loop:
                 "streams. From here on, the run differs from an undisturbed one."
             )
 
-    def _save(self, is_progress: bool) -> float:
-        """Save the checkpoint, and return the time at which the next one is due."""
+    def _save(self, is_progress: bool) -> None:
         start = time.monotonic()
         if is_progress:
             _successful_attempts.add(restart_count())
         shared, local = (part.snapshot() for part in self._parts)
-        attempt = max(_successful_attempts)
-        shared[DETAILS] |= {"rounds": self._rounds_done, "run id": self._run_id, "attempt": attempt}
+        shared[DETAILS] |= {
+            "rounds": self._rounds_done,
+            "interval": self._interval,
+            "run id": self._run_id,
+            "attempt": max(_successful_attempts),
+        }
         save_checkpoint(self._path, shared, local, allow_pickle=self._allow_pickle)
-        self._rounds_saved, end = self._rounds_done, time.monotonic()
-        return end + (_INTERVAL_RATIO * (end - start) if self._every is None else self._every)
+        self._rounds_saved, self._saved_at = self._rounds_done, time.monotonic()
+        if self._every is None:
+            self._interval = _INTERVAL_RATIO * (self._saved_at - start)
 
     def _exit_on(self, stop_signal: int) -> None:
         if stop_signal:

@@ -36,6 +36,7 @@ class Outcome(NamedTuple):
     ranks: RankProcesses  # of the last attempt
     failure: Failure | None
     signal: int  # the signal that ended the job, or 0
+    is_parents_signal: bool = True  # False if it reached only the ranks
 
     def status_and_report(self) -> tuple[int, str]:
         """Return the status for the parent to exit with, and the last lines for it to print."""
@@ -138,7 +139,7 @@ class Supervisor:
             is_signalled = bool(teardown and teardown.signal_number)
             if not (is_signalled or (failure and not failure.is_secondary)):
                 failure = find_root_cause(ranks) or silent_ranks.check()
-            if failure:
+            if failure and not (failure.is_secondary and _are_ranks_still_stopping(ranks)):
                 teardown = teardown or Teardown(
                     ranks, self._settings.grace, self._signalled_directly
                 )
@@ -210,7 +211,15 @@ class Supervisor:
                 name = signals.name_signal(self._stop_signal)
                 hint = f"\nomnidist: this came after {name} asked the job to stop."
             failure = replace(failure, report=failure.report + hint)
-        return Outcome(ranks, failure, number)
+        return Outcome(ranks, failure, number, number != stop or stop in self._first_seen)
+
+
+def _are_ranks_still_stopping(ranks: RankProcesses) -> bool:
+    """Return whether `resumable` has stopped some ranks, while others may yet reach their save."""
+    running = [ranks.states[rank] for rank in ranks.running()]
+    return any(state.stopped_by for state in ranks.states.values()) and any(
+        state.uses_should_stop and not state.is_about_to_exit for state in running
+    )
 
 
 def _source_mtimes(job: Job) -> dict[str, object]:

@@ -168,19 +168,22 @@ def test_seeding_the_action_space_gives_each_rank_its_own_repeatable_actions(poo
     assert first == again and first[0] != first[1]
 
 
-def test_the_tutorials_vector_changes_no_result_and_its_ranks_learn(jobs):
+def test_the_tutorials_vector_changes_no_result_and_its_ranks_learn_and_resume(jobs):
     def train(script, updates):
         (jobs.folder / "train.py").write_text(script)
         flags = f"--env InvertedPendulum-v5 --num-envs 5 --horizon 200 --updates {updates}"
         result = jobs.start([sys.executable, "train.py", *flags.split()]).finish()
-        result.succeeded()
+        assert result.status == 0, result
         return [line.split(",") for line in result.stdout.splitlines()[1:]]
 
-    plain, with_vector, with_ranks = tutorial.scripts().values()
+    plain, with_vector, _, resuming = tutorial.scripts().values()
     assert "ParallelVectorEnv([" in with_vector and train(with_vector, 2) == train(plain, 2)
-    steps, returns = zip(*train(with_ranks, 10), strict=True)
+    steps, returns = zip(*train(resuming, 9), *train(resuming, 10), strict=True)
     assert list(map(int, steps)) == list(range(1000, 10_001, 1000))
     assert float(returns[-1]) > 2 * float(returns[0])
+    with pytest.warns(UserWarning, match="world size 2"):
+        saved, _ = omnidist.load_checkpoint(jobs.folder / "runs/train.pt")
+    assert saved["normalizers"]["reward"]["count"] == pytest.approx(10_000, abs=1)
 
 
 FAILURES_CONTEXT = """

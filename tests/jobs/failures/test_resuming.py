@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+import omnidist
 from support.jobs import TESTS, importing_from
 from support.resuming import rounds_in
 
@@ -24,11 +25,11 @@ TRAINING = """
 """
 
 
-@pytest.mark.parametrize("size", [1, 2])
-def test_each_kill_after_a_save_is_resumed_exactly(jobs, size):
+@pytest.mark.parametrize(("size", "every"), [(1, 1e-6), (2, 0)])
+def test_each_kill_after_a_save_is_resumed_exactly(jobs, size, every):
     fault = "if (restart_count(), number, get_rank()) in [(0, 7, 0), (1, 8, world_size() - 1)]:"
     fault += " os.kill(os.getpid(), 9)"
-    script = TRAINING.format(fork=f"{size}, max_restarts=2", every=0, fault=fault)
+    script = TRAINING.format(fork=f"{size}, max_restarts=2", every=every, fault=fault)
     result = jobs.run(script, env=ENV)
     assert result.status == 0 and result.reports == [[True, 2]] * size, result
     assert "at round 7," in result.stderr and "at round 8," in result.stderr
@@ -147,3 +148,41 @@ def test_a_learner_stops_under_alone_and_its_waiting_actor_is_no_failure(jobs):
     result = job.finish()
     assert result.status == 143 and "PeerLostError" not in result.stderr, result
     assert f"with {rounds_in(jobs.folder / 'c.pt')} rounds saved" in result.stderr
+
+
+def test_a_slow_team_reaches_its_save_although_a_waiting_rank_fails(jobs):
+    script = """
+        if fork(3):
+            sys.exit()
+        rank = get_rank()
+        should_stop()
+        with alone():
+            for number in resumable(f"{rank}.pt", range(5 * rank), {}, every=1000):
+                if number == 2:
+                    report("training")
+                    while not should_stop():
+                        time.sleep(0.01)
+                    time.sleep(3 * (rank == 2))
+        barrier()
+    """
+    job = jobs.start_script(script)
+    job.wait_for_reports(2)
+    job.process.send_signal(signal.SIGTERM)
+    result = job.finish()
+    assert result.status == 143, result
+    assert [rounds_in(jobs.folder / f"{rank}.pt") for rank in (1, 2)] == [3, 3]
+
+
+def test_a_signal_that_reached_only_a_rank_of_launch_is_not_raised_in_the_caller(tmp_path):
+    def train():
+        for _ in omnidist.resumable(path, range(5), {}):
+            os.kill(os.getpid(), signal.SIGUSR1)
+
+    received, path = [], tmp_path / "c.pt"
+    previous = signal.signal(signal.SIGUSR1, lambda number, _: received.append(number))
+    try:
+        with pytest.raises(omnidist.LaunchError, match="stopped by SIGUSR1"):
+            omnidist.launch(train, 1, max_restarts=1)
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert received == [] and rounds_in(path) == 1

@@ -145,6 +145,8 @@ def test_objects_inside_containers_are_restored_in_place_and_data_is_replaced(tm
             "frames": deque([first] * 3, maxlen=3),
             "best": dict(critics[0].state_dict()),  # These share the critic's memory, at first.
             "frozen": [np.broadcast_to(1, 2)],
+            "expanded": {"h": torch.zeros(1).expand(4)},
+            "inference": torch.inference_mode()(torch.zeros)(1),
             "counts": Counter(a=1),
             "lists": defaultdict(list),
         }
@@ -192,6 +194,58 @@ def test_other_classes_in_a_container_need_allow_pickle(tmp_path):
     )
     with pytest.raises(OmnidistError, match="allow_pickle"):
         fill()
+
+
+class Ring(list):
+    position = 0
+
+
+class Settings(dict):
+    __getattr__ = dict.__getitem__
+    __reduce_ex__ = lambda self, _: (Settings, (dict(self),))  # noqa: E731
+
+
+def test_awkward_objects_resume_as_in_an_undisturbed_run(tmp_path):
+    def run(name, rounds):
+        torch.manual_seed(0)
+        lazy, ring, rng = torch.nn.LazyLinear(1), Ring([0, 0]), np.random.default_rng(0)
+        optimizer, settings = torch.optim.Adam(lazy.parameters()), Settings(total=0)
+        state = {"nets": [Transition(lazy, 0)], "optimizer": optimizer, "ring": ring, "rng": rng}
+        loop = resumable(tmp_path / name, range(rounds), state, {"s": settings}, allow_pickle=True)
+        for _ in loop:
+            state["nets"][0].obs(torch.randn(3)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            ring[ring.position % 2] = np.random.default_rng(
+                rng.bit_generator._seed_seq.spawn(1)[0]
+            ).random()
+            ring.position += 1
+            settings["total"] += 1
+        return bits(lazy.state_dict()), list(ring), ring.position, settings.total
+
+    run("a.pt", 3)
+    assert run("a.pt", 6) == run("b.pt", 6)
+
+
+def test_a_list_may_begin_with_other_data_and_what_has_left_it_is_not_saved(tmp_path):
+    def run(lengths):
+        episodes = [{"obs": np.ones(length)} for length in lengths]
+        for _ in resumable(tmp_path / "c.pt", range(1), {"episodes": episodes}):
+            episodes.pop()
+        return [len(each["obs"]) for each in episodes]
+
+    assert run([3, 4, 1_000_000]) == run([5, 4]) == [3, 4]
+    assert (tmp_path / "c.pt").stat().st_size < 100_000
+
+
+def test_what_could_not_be_restored_is_refused_at_the_next_save(tmp_path):
+    state = {"obs": np.zeros(1), "later": {}}
+    with pytest.raises(ValueError, match=r"shared\['obs'\] was assigned after"):
+        for _ in resumable(tmp_path / "c.pt", range(2), state):
+            state["obs"] = state["obs"] + 1
+    with pytest.raises(TypeError, match="SGD must be there when resumable is called"):
+        for _ in resumable(tmp_path / "c.pt", range(2), state, allow_pickle=True):
+            state["later"]["optimizer"] = torch.optim.SGD([torch.zeros(1)])
 
 
 def objects(value, **changes):
@@ -273,10 +327,12 @@ def test_a_plain_checkpoint_is_refused_and_kept(tmp_path, shared):
         ({"shared": {"pair": (1, 2)}}, TypeError, "of type tuple"),
         ({"shared": {"policy": torch.nn.Linear}}, TypeError, "of type type"),
         ({"local": {"rng": random.Random()}}, TypeError, r"local\['rng'\] is of type Random"),
-        ({"local": {"x": np.broadcast_to(1, 2)}}, TypeError, "a writable array"),
+        ({"local": {"x": np.broadcast_to(1, 2)}}, TypeError, "a writable tensor or array"),
         ({"shared": torch.nn.Linear(1, 1)}, TypeError, "shared must be a dict"),
         ({"local": []}, TypeError, "local must be a dict"),
         ({"shared": {1: []}}, TypeError, "1 cannot be a name in shared"),
+        ({"shared": {"d": {"seen": [set()]}}}, TypeError, r"\['seen'\]\[0\] is of type set"),
+        ({"shared": {"d": [Config()]}, "allow_pickle": True}, TypeError, "of type Config"),
         ({"rounds": 10}, TypeError, r"such as range\(10\), not 10"),
         ({"every": "60"}, TypeError, "every must be a number of seconds"),
         ({"every": -1}, ValueError, "every must be 0 or more"),
