@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 import warnings
 from typing import Any
 
@@ -13,19 +12,16 @@ from torch import Tensor
 from omnidist.arrays.transfers import broadcast, gather_scatter
 from omnidist.calls.call import Call
 from omnidist.calls.modes import eager
-from omnidist.calls.serialize import gather_small
 from omnidist.checkpoint import archive
 from omnidist.checkpoint.codec import decode, encode
 from omnidist.checkpoint.emergency import save_with_fallback
 from omnidist.checkpoint.random_states import get_random_states, set_random_states
+from omnidist.checkpoint.shared_failure import SharedFailure
 from omnidist.checkpoint.torch_io import tree_from_bytes, tree_to_bytes
 from omnidist.control.supervisor_link import SAVE_IN_PROGRESS
 from omnidist.errors import OmnidistError, format_summary, warn_at_call_site
 from omnidist.rl.seeding import seed_all
 from omnidist.runtime.process import process
-
-# When torch's C++ code runs out of memory, it raises a plain RuntimeError with such a text.
-_NO_MEMORY = re.compile("DefaultCPUAllocator|Could not allocate|allocation failed|bad_alloc")
 
 
 @eager
@@ -66,16 +62,16 @@ def _save(path: Any, shared: Any, local: Any, allow_pickle: bool) -> tuple[Call,
         path = _check_path(path)
         _check_allow_pickle(allow_pickle)
         prefix = f"cannot save the checkpoint {path}{call.group.in_group_phrase}"
-        with _SharedFailure(call, prefix, (TypeError, ValueError)) as results:
+        with SharedFailure(call, prefix, (TypeError, ValueError)) as results:
             trees = encode({"shared": shared}, allow_pickle) if call.rank == 0 else {}
             own_values = {"local": local, "random": get_random_states()}
             own = tree_to_bytes(encode(own_values, allow_pickle))
             results.append((len(own), path))
         lengths, paths = map(list, zip(*results, strict=True))
-        with _SharedFailure(call, prefix):
+        with SharedFailure(call, prefix):
             ranks = [own, *map(_empty_bytes, lengths[1:] if call.rank == 0 else ())]
         gather_scatter(call, ranks[1:] if call.rank == 0 else ranks, lengths, 0, to_root=True)
-        with _SharedFailure(call, prefix):
+        with SharedFailure(call, prefix):
             if call.rank == 0:
                 _claim_path(path)
                 archive.write(path, {**trees, "ranks": ranks})
@@ -101,7 +97,7 @@ def load_checkpoint(
         prefix = f"cannot load the checkpoint {path}{call.group.in_group_phrase}"
         trees, ranks, messages = {}, [], []
         paths = [os.fsdecode(bytes(each)) for each in call.all_gather(os.fsencode(path))]
-        with _SharedFailure(call, prefix) as results:
+        with SharedFailure(call, prefix) as results:
             if call.rank == 0 and (content := archive.read(path)):
                 trees, ranks = content, content.pop("ranks")
                 same_size = len(ranks) == call.size
@@ -113,20 +109,20 @@ def load_checkpoint(
             _warn_if_paths_differ(call, paths)
             return None
         saved_size, seed, lengths = results[0]
-        with _SharedFailure(call, prefix):
+        with SharedFailure(call, prefix):
             if call.rank != 0:
                 messages = [_empty_bytes(lengths[at]) for at in (0, call.rank) if at < len(lengths)]
         broadcast(call, messages[:1], 0)
         if len(lengths) > 1:
             gather_scatter(call, messages[1:], lengths, 0, to_root=False)
-        with _SharedFailure(call, prefix):
+        with SharedFailure(call, prefix):
             trees = trees if call.rank == 0 else tree_from_bytes(messages[0])
             shared, own = decode(trees, allow_pickle)["shared"], {}
             if seed is None:
                 own_bytes = ranks[0] if call.rank == 0 else messages[1]
                 own = decode(tree_from_bytes(own_bytes), allow_pickle)
         # This comes last, so that no rank's random state changes if one rank cannot decode.
-        with _SharedFailure(call, prefix):
+        with SharedFailure(call, prefix):
             if seed is None:
                 set_random_states(own["random"])
             else:
@@ -139,46 +135,6 @@ def load_checkpoint(
             "random streams start afresh."
         )
     return shared, own.get("local")
-
-
-class _SharedFailure:
-    """A collective `with` block: if it raises on any rank, all ranks raise the same error.
-
-    The error's text starts with `prefix`. Its type is OmnidistError, unless it is one of
-    `kept_types`. Each rank's block gets a list, which afterwards holds what all ranks appended.
-    """
-
-    def __init__(self, call: Call, prefix: str, kept_types: tuple[type[Exception], ...] = ()):
-        self._call, self._prefix, self._kept_types = call, prefix, kept_types
-        self._results: list[Any] = []
-
-    def __enter__(self) -> list[Any]:
-        return self._results
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error and not isinstance(error, Exception):
-            return
-        own = self._error_for_all_ranks(error) if error else None
-        reports = gather_small(self._call, (own, self._results))
-        for rank, (problem, _) in enumerate(reports):
-            if problem:
-                raise problem from (error if rank == self._call.rank else None)
-        self._results[:] = [result for _, results in reports for result in results]
-
-    def _error_for_all_ranks(self, error: BaseException) -> Exception:
-        where = f"on rank {rank}, " if (rank := self._call.group.world_rank) else ""
-        if _is_out_of_memory(error):
-            return OmnidistError(f"{self._prefix}: {where}memory ran out")
-        kind = next((kind for kind in self._kept_types if isinstance(error, kind)), OmnidistError)
-        has_clear_message = isinstance(error, (OmnidistError, OSError, *self._kept_types))
-        return kind(f"{self._prefix}: {where}{error if has_clear_message else repr(error)}")
-
-
-def _is_out_of_memory(error: BaseException) -> bool:
-    if error.__cause__:
-        return _is_out_of_memory(error.__cause__)
-    from_torch = type(error) is RuntimeError and _NO_MEMORY.search(str(error))
-    return bool(from_torch) or isinstance(error, MemoryError)
 
 
 def _warn_if_paths_differ(call: Call, paths: list[str]) -> None:

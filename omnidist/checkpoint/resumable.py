@@ -9,12 +9,14 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
+from omnidist.calls.call import Call
 from omnidist.checkpoint.api import load_checkpoint, save_checkpoint
 from omnidist.checkpoint.random_states import get_random_states, reseed, set_random_states
+from omnidist.checkpoint.shared_failure import SharedFailure
 from omnidist.checkpoint.training_state import DETAILS, TrainingState
 from omnidist.cluster.run_id import job_run_id
 from omnidist.errors import OmnidistError, print_to_stderr
-from omnidist.ops.values import all_gather_object, broadcast_object
+from omnidist.ops.values import broadcast_object
 from omnidist.rl.stopping import agree_on_stop
 from omnidist.runtime.group import Group, get_group
 from omnidist.runtime.identity import is_master, restart_count
@@ -85,6 +87,8 @@ def _advanced_in(group: Group, items: Iterator[T]) -> Iterator[T]:
 
 
 class _Loop:
+    """Runs one `resumable` loop. Call `load`, and then iterate over `run`."""
+
     def __init__(
         self,
         path: str | os.PathLike[str],
@@ -98,6 +102,7 @@ class _Loop:
         self._run_id = job_run_id(process.identify()[1], process.run_id)
         self._interval = math.inf if every is None else every  # the seconds between two saves
         self._rounds_done = self._rounds_saved = 0
+        self._saved_at = 0.0  # the time of the latest save, or else of the loop's start
         self._loaded_random_states: dict[str, Any] = {}
 
     def load(self) -> None:
@@ -163,16 +168,16 @@ class _Loop:
 
     @contextlib.contextmanager
     def _failing_together(self) -> Iterator[None]:
-        """Raise OmnidistError on all ranks if the block raises ValueError on any."""
+        """Raise on all ranks if the block raises OmnidistError on any. The block runs outside the
+        `Call`, since an object's `load_state_dict` may make collectives of its own."""
         own = None
         try:
             yield
-        except ValueError as error:
+        except OmnidistError as error:
             own = error
-        for rank, problem in enumerate(all_gather_object(own and str(own))):
-            if problem:
-                where = f"on rank {rank}, " if rank else ""
-                raise OmnidistError(f"cannot resume from {self._path}: {where}{problem}") from own
+        with Call("resumable") as call, SharedFailure(call, f"cannot resume from {self._path}"):
+            if own:
+                raise own
 
     def _begin(self) -> None:
         """Say where the loop goes on, and change the random streams if a crash has repeated."""

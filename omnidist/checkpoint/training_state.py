@@ -15,20 +15,22 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from omnidist.errors import OmnidistError
+
 DETAILS = "omnidist.resumable"  # the key in a snapshot that holds all but the user's named values
 
 _CONTAINERS = list, dict, deque
 _WITH_STATE_DICT = "an object with a state_dict"
-# These need no restoring in place, since they cannot be written to. Nor can the tensors and arrays
-# that `_describe` rejects.
-_CONSTANTS = (
+# Items of a container that cannot be changed, so the script can have no stale reference to them.
+# Tensors and arrays count only if they are read-only, since `_describe` accepts the others first.
+_IMMUTABLE = (
     *(type(None), numbers.Number, str, bytes, tuple, frozenset, Enum, PurePath, type),
     *(np.generic, np.ndarray, Tensor, torch.dtype, torch.device),
 )
 
 
 class TrainingState:
-    """The objects of `resumable`'s `shared` or `local`, which is the `part`.
+    """Saves and restores the objects in one part of `resumable`'s state: `shared` or `local`.
 
     It also tracks the objects that are inside their lists and dicts to begin with, such as the
     modules in a list of critics, since the script may refer to those directly. Whatever is put in
@@ -38,20 +40,20 @@ class TrainingState:
     def __init__(self, part: str, named: Mapping[str, Any]):
         if not isinstance(named, Mapping):
             raise TypeError(f"{part} must be a dict of names and objects, not {named!r:.40}")
-        self._part, self._given, self._named = part, named, dict(named)
+        self._part, self._named = part, dict(named)
+        self._users_dict = named  # kept only to notice if the script assigns to it
         self._objects: dict[str, Any] = {}  # by location, such as "shared['critics'][0]"
+        # Each object is described now, as the next attempt will: a lazy module has no shapes yet.
+        self._kinds: dict[str, str] = {}
         self._in_lists: set[str] = set()  # the locations that lie inside a list
         for name, value in named.items():
             if not isinstance(name, str) or name == DETAILS:
                 raise TypeError(f"{name!r} cannot be a name in {part}; use a string of your own")
-            if not _describe(value):
-                raise _refusal(f"{part}[{name!r}]", value)
-            self._objects[f"{part}[{name!r}]"] = value
+            if not self._track(where := f"{part}[{name!r}]", value):
+                raise _refusal(where, value)
         seen = set(map(id, named.values()))
         for where, value in list(self._objects.items()):
             self._track_items(where, value, seen)
-        # Describe these now, as the next attempt will: a lazy module has no shapes yet.
-        self._kinds = {at: _describe(each) for at, each in self._objects.items()}
         self._stateful = {at: each for at, each in self._objects.items() if _is_stateful(each)}
 
     @property
@@ -64,8 +66,8 @@ class TrainingState:
 
     def snapshot(self) -> dict[str, Any]:
         """Return what to save: each named value, with state dicts in place of their objects."""
-        for name in self._given.keys() | self._named.keys():
-            if self._given.get(name) is not self._named.get(name):
+        for name in self._users_dict.keys() | self._named.keys():
+            if self._users_dict.get(name) is not self._named.get(name):
                 raise ValueError(
                     f"{self._part}[{name!r}] was assigned after resumable was called, so it could "
                     "not be restored. Change the object in place, or keep it in an inner dict."
@@ -81,17 +83,20 @@ class TrainingState:
         return named | {DETAILS: {"objects": objects}}
 
     def check(self, snapshot: dict[str, Any]) -> None:
-        """Raise ValueError if the snapshot has other names, or other kinds or shapes of objects."""
+        """Raise if the snapshot has other names, or other kinds or shapes of objects."""
         names, saved_names = sorted(self._named), sorted(snapshot.keys() - {DETAILS})
         if names != saved_names:
-            raise ValueError(f"{self._part} has the names {names}, but the file has {saved_names}")
+            raise OmnidistError(
+                f"{self._part} has the names {names}, but the file has {saved_names}"
+            )
         saved_kinds = {at: kind for at, (kind, _) in snapshot[DETAILS]["objects"].items()}
         for where in self._kinds | saved_kinds:
             kind, saved = self._kinds.get(where, "nothing"), saved_kinds.get(where, "nothing")
             # A container may begin with other data than it did before, but not with other models.
-            may_differ = where in self._in_lists or "nothing" in (kind, saved)
-            if kind != saved and (_WITH_STATE_DICT in kind + saved or not may_differ):
-                raise ValueError(f"{where} is {kind}, but the file has {saved}")
+            is_data = not any(each.startswith(_WITH_STATE_DICT) for each in (kind, saved))
+            may_differ = is_data and (where in self._in_lists or "nothing" in (kind, saved))
+            if kind != saved and not may_differ:
+                raise OmnidistError(f"{where} is {kind}, but the file has {saved}")
 
     def saved_state_dicts(self, snapshot: dict[str, Any]) -> dict[str, Any]:
         return {where: snapshot[DETAILS]["objects"][where][1] for where in self._stateful}
@@ -101,7 +106,7 @@ class TrainingState:
             try:
                 self._stateful[where].load_state_dict(state)
             except Exception as error:
-                raise ValueError(f"{where} cannot load its saved state: {error}") from error
+                raise OmnidistError(f"{where} cannot load its saved state: {error}") from error
 
     @torch.inference_mode()  # the only mode in which every kind of tensor can be written
     def restore_data(self, snapshot: dict[str, Any]) -> None:
@@ -126,6 +131,12 @@ class TrainingState:
             else:
                 _fill(each, saved, originals)
 
+    def _track(self, where: str, value: Any) -> bool:
+        """Track the value if it can be restored in place, and return whether it can."""
+        if kind := _describe(value):
+            self._objects[where], self._kinds[where] = value, kind
+        return bool(kind)
+
     def _track_items(self, where: str, container: Any, seen: set[int]) -> None:
         """Track what a list, tuple or dict holds. A deque holds only data that passes through."""
         if not isinstance(container, list | tuple | dict) or _is_stateful(container):
@@ -134,9 +145,7 @@ class TrainingState:
             if id(item) not in seen:
                 seen.add(id(item))
                 inner = f"{where}[{key!r}]"
-                if _describe(item):
-                    self._objects[inner] = item
-                elif not isinstance(item, _CONSTANTS):
+                if not self._track(inner, item) and not isinstance(item, _IMMUTABLE):
                     raise _refusal(inner, item)
                 if isinstance(container, list) or where in self._in_lists:
                     self._in_lists.add(inner)

@@ -5,6 +5,7 @@ import io
 import itertools
 import math
 import random
+import re
 import shutil
 import time
 from collections import Counter, defaultdict, deque, namedtuple
@@ -305,10 +306,25 @@ def test_a_misfit_on_one_rank_is_an_error_on_all_and_changes_nothing(pools, case
 
     name, make, message = MISFITS[case]
     kind, text = the_same(pools(2, "shm").run(run, name, make))
-    with pytest.raises(OmnidistError, match=message):
-        raise kind(text)
+    assert kind is OmnidistError and re.search(message, text), text
     assert text.startswith(f"cannot resume from {tmp_path / 'c.pt'}: on rank 1, local")
     assert rounds_in(tmp_path / "c.pt") == 1
+
+
+def test_an_objects_load_state_dict_may_make_collectives(pools, tmp_path):
+    class Pooled:
+        def state_dict(self):
+            return {"count": get_rank() + 1}
+
+        def load_state_dict(self, state):
+            self.total = omnidist.dist_sum(state["count"]).item()
+
+    def run():
+        finish(tmp_path / "c.pt", 1, {}, {"pooled": Pooled()})
+        finish(tmp_path / "c.pt", 2, {}, {"pooled": (pooled := Pooled())})
+        return pooled.total
+
+    assert pools(2, "shm").run(run) == [3, 3]
 
 
 @pytest.mark.parametrize("shared", [{"policy": 1}, torch.ones(3), None])
