@@ -36,7 +36,7 @@ class Outcome(NamedTuple):
     ranks: RankProcesses  # of the last attempt
     failure: Failure | None
     signal: int  # the signal that ended the job, or 0
-    is_parents_signal: bool = True  # False if it reached only the ranks
+    has_signal_reached_parent: bool = False  # A scheduler may have signalled only the ranks.
 
     def status_and_report(self) -> tuple[int, str]:
         """Return the status for the parent to exit with, and the last lines for it to print."""
@@ -191,12 +191,8 @@ class Supervisor:
             for stop_signal in self._first_seen.keys() & signals.STOP_SIGNALS:
                 self._stop_signal = stop_signal
                 process.signals.record(stop_signal)
-        # A rank has not failed if it died of a signal that the parent also received.
-        if failure and (fatal := failure.status - 128) in self._first_seen:
-            failure, number = None, number or fatal
-        stop = max(stop_signal_of(ranks, rank) for rank in ranks.processes)
-        if stop and (not failure or failure.is_secondary):  # as when an actor misses its learner
-            failure, number = None, number or stop
+        if signal_of_ranks := self._signal_that_ended(ranks, failure):
+            failure, number = None, number or signal_of_ranks
         if failure or number:
             for rank in ranks.processes:
                 for line in closing_log_lines(ranks, rank, failure, number):
@@ -211,7 +207,16 @@ class Supervisor:
                 name = signals.name_signal(self._stop_signal)
                 hint = f"\nomnidist: this came after {name} asked the job to stop."
             failure = replace(failure, report=failure.report + hint)
-        return Outcome(ranks, failure, number, number != stop or stop in self._first_seen)
+        return Outcome(ranks, failure, number, number in self._first_seen)
+
+    def _signal_that_ended(self, ranks: RankProcesses, failure: Failure | None) -> int:
+        """Return the signal that has ended the ranks, so that `failure` does not count; or 0."""
+        if failure and failure.status - 128 in self._first_seen:
+            return failure.status - 128  # The rank has died of a signal that the parent got too.
+        if failure and not failure.is_secondary:
+            return 0
+        # If `resumable` has stopped a learner, for example, its actors get secondary errors.
+        return max(stop_signal_of(ranks, rank) for rank in ranks.processes)
 
 
 def _are_ranks_still_stopping(ranks: RankProcesses) -> bool:
