@@ -39,9 +39,6 @@ def rings_bytes(size: int, /) -> int:
     """Return the length of the file for the rings among `size` ranks."""
 
 def slots_bytes(size: int, /) -> int: ...
-def open_slots(file: object, fd: int, rank: int, size: int, length: int, /) -> dict[str, Any]:
-    """Map the file and return the methods of `Slots`, which keep `file` and the mapping alive."""
-
 def post_counters(own: int, count: int, value: int, /) -> None:
     """Store the value in `count` counters from this address, advance them, and wake waiters."""
 

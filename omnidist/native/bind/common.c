@@ -81,17 +81,6 @@ char *map_file_start(int fd, uint64_t file_bytes, size_t bytes) {
     return mapping == MAP_FAILED ? (raise_errno(errno), NULL) : mapping;
 }
 
-PyObject *bind_methods(PyObject *capsule, PyMethodDef *methods) {
-    PyObject *bound = methods ? PyDict_New() : NULL;
-    for (; bound && methods->ml_name; methods++) {
-        PyObject *function = PyCFunction_NewEx(methods, capsule, NULL);
-        if (!function || PyDict_SetItemString(bound, methods->ml_name, function)) Py_CLEAR(bound);
-        Py_XDECREF(function);
-    }
-    Py_DECREF(capsule);
-    return bound;
-}
-
 void free_instance(void *instance) {
     PyTypeObject *type = Py_TYPE((PyObject *)instance);
     ((freefunc)PyType_GetSlot(type, Py_tp_free))(instance);

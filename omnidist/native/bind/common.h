@@ -52,7 +52,6 @@ void PyBuffer_Release(Py_buffer *view);
         if (thread) PyEval_RestoreThread(thread);                                \
     } while (0)
 
-
 PyObject *value_error(const char *why);
 PyObject *raise_errno(int error);
 
@@ -73,9 +72,6 @@ PyObject *spans_to_pairs(const Span *spans, size_t count);
 
 /* Maps the first `bytes` of a file, which must be `file_bytes` long. */
 char *map_file_start(int fd, uint64_t file_bytes, size_t bytes);
-
-/* Returns a dict of the methods, bound to the capsule, or NULL if `methods` is NULL. It always steals the capsule. */
-PyObject *bind_methods(PyObject *capsule, PyMethodDef *methods);
 
 /* Appends `new` and steals the reference. Returns false if `new` is NULL or the append fails. */
 bool append_new(PyObject *list, PyObject *new);
@@ -98,4 +94,4 @@ typedef struct {
 } Class;
 #define CLASS(name, bytes, ...) \
     {{"omnidist.native._native." name, bytes, 0, Py_TPFLAGS_BASETYPE, (PyType_Slot[]){__VA_ARGS__, {0, NULL}}}, NULL}
-extern Class channel_class, call_state_class, frame_class, matcher_class, request_class, context_class;
+extern Class channel_class, call_state_class, frame_class, matcher_class, request_class, context_class, slots_class;

@@ -27,7 +27,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     for (PyMethodDef **table = tables; module && *table; table++)
         if (PyModule_AddFunctions(module, *table)) Py_CLEAR(module);
     Class *classes[] = {&channel_class, &call_state_class, &frame_class, &matcher_class, &request_class,
-                        &context_class, NULL};
+                        &context_class, &slots_class, NULL};
     for (Class **class = classes; module && *class; class++)
         if (!((*class)->type = (PyTypeObject *)PyType_FromSpec(&(*class)->spec)) ||
             PyModule_AddType(module, (*class)->type))

@@ -1,26 +1,22 @@
-/* Exposes core/slots.c (the buffers behind `PublishedParams`) to Python, as `Slots` in transport/p2p/slots.py. */
+/* Defines the base class of `Slots` in transport/p2p/slots.py, which holds the versions of `PublishedParams`. */
 #include "common.h"
 
 #include <sys/mman.h>
 
 #include "../core/slots.h"
 
-#define CAPSULE "omnidist.slots"
-
 typedef struct {
+    PyObject_HEAD
     Slots slots;
     PyObject *file;
     bool is_busy;
 } SlotsHandle;
 
-static SlotsHandle *handle_of(PyObject *capsule) { return PyCapsule_GetPointer(capsule, CAPSULE); }
-
-static void free_handle(PyObject *capsule) {
-    SlotsHandle *handle = handle_of(capsule);
+static void free_handle(SlotsHandle *handle) {
     slots_unmap(&handle->slots);
     if (handle->slots.mapping) munmap(handle->slots.mapping, slots_mapped_bytes());
     Py_XDECREF(handle->file);
-    PyMem_Free(handle);
+    free_instance(handle);
 }
 
 /* Parses the spans of a version and sets `is_busy`. The caller frees the spans, and clears the flag. */
@@ -34,11 +30,10 @@ static Span *begin_copy(SlotsHandle *handle, PyObject *pairs) {
     return spans;
 }
 
-static PyObject *py_write(PyObject *capsule, PyObject *const *args, Py_ssize_t count) {
-    if (count != 3 || !PyBytes_Check(args[2])) return value_error("see _native.pyi");
+static PyObject *py_write(SlotsHandle *handle, PyObject *const *args, Py_ssize_t count) {
+    if (count != 3 || !PyBytes_Check(args[2])) return value_error("see `Slots`");
     uint64_t version = PyLong_AsUnsignedLongLong(args[1]);
     if (PyErr_Occurred()) return NULL;
-    SlotsHandle *handle = handle_of(capsule);
     Span extra = {PyBytes_AsString(args[2]), (size_t)PyBytes_Size(args[2])}, *spans = begin_copy(handle, args[0]);
     if (!spans) return NULL;
     int error;
@@ -55,8 +50,7 @@ static PyObject *py_write(PyObject *capsule, PyObject *const *args, Py_ssize_t c
     return readers;
 }
 
-static PyObject *py_read(PyObject *capsule, PyObject *pairs) {
-    SlotsHandle *handle = handle_of(capsule);
+static PyObject *py_read(SlotsHandle *handle, PyObject *pairs) {
     if (!slots_newest_version(&handle->slots)) return value_error("the slots are empty");
     Span extra, *spans = begin_copy(handle, pairs);
     if (!spans) return NULL;
@@ -76,47 +70,42 @@ static PyObject *py_read(PyObject *capsule, PyObject *pairs) {
     return bytes ? Py_BuildValue("KN", version, bytes) : NULL;
 }
 
-static PyObject *py_newest_version(PyObject *capsule, PyObject *Py_UNUSED(nothing)) {
-    return PyLong_FromUnsignedLongLong(slots_newest_version(&handle_of(capsule)->slots));
+static PyObject *py_newest_version(SlotsHandle *handle, PyObject *Py_UNUSED(nothing)) {
+    return PyLong_FromUnsignedLongLong(slots_newest_version(&handle->slots));
 }
 
-static PyObject *py_request_wakeup(PyObject *capsule, PyObject *Py_UNUSED(nothing)) {
-    slots_request_wakeup(&handle_of(capsule)->slots);
+static PyObject *py_request_wakeup(SlotsHandle *handle, PyObject *Py_UNUSED(nothing)) {
+    slots_request_wakeup(&handle->slots);
     Py_RETURN_NONE;
+}
+
+static int py_attach(SlotsHandle *handle, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    PyObject *file;
+    int fd, rank, size;
+    Py_ssize_t bytes;
+    if (!PyArg_ParseTuple(args, "OiiO&n", &file, &fd, &rank, parse_rank_count, &size, &bytes)) return -1;
+    if (rank < 0 || rank >= size || bytes < 0 || (uint64_t)bytes >> 39)
+        return value_error("the rank or the length is out of range"), -1;
+    handle->file = Py_NewRef(file);
+    handle->slots.fd = fd, handle->slots.rank = rank, handle->slots.size = size, handle->slots.bytes = (size_t)bytes;
+    handle->slots.mapping = map_file_start(fd, slots_file_bytes(size), slots_mapped_bytes());
+    return handle->slots.mapping ? 0 : -1;
 }
 
 static PyMethodDef methods[] = {
     {"write", FASTCALL(py_write)},
-    {"read", py_read, METH_O, NULL},
-    {"newest_version", py_newest_version, METH_NOARGS, NULL},
-    {"request_wakeup", py_request_wakeup, METH_NOARGS, NULL},
+    {"read", METHOD(py_read, METH_O)},
+    {"newest_version", METHOD(py_newest_version, METH_NOARGS)},
+    {"request_wakeup", METHOD(py_request_wakeup, METH_NOARGS)},
     {NULL, NULL, 0, NULL},
 };
 
-static PyObject *py_slots_bytes(PyObject *Py_UNUSED(module), PyObject *args) {
+Class slots_class = CLASS("SlotsBase", sizeof(SlotsHandle), {Py_tp_init, py_attach}, {Py_tp_dealloc, free_handle},
+                          {Py_tp_methods, methods});
+
+static PyObject *py_slots_bytes(PyObject *Py_UNUSED(module), PyObject *number) {
     int size;
-    if (!PyArg_ParseTuple(args, "O&", parse_rank_count, &size)) return NULL;
-    return PyLong_FromUnsignedLongLong(slots_file_bytes(size));
+    return parse_rank_count(number, &size) ? PyLong_FromUnsignedLongLong(slots_file_bytes(size)) : NULL;
 }
 
-static PyObject *py_open_slots(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *file;
-    int fd, rank, size;
-    Py_ssize_t bytes;
-    if (!PyArg_ParseTuple(args, "OiiO&n", &file, &fd, &rank, parse_rank_count, &size, &bytes)) return NULL;
-    if (rank < 0 || rank >= size || bytes < 0 || (uint64_t)bytes >> 39)
-        return value_error("the rank or the length is out of range");
-    SlotsHandle *handle = PyMem_Calloc(1, sizeof *handle);
-    PyObject *capsule = handle ? PyCapsule_New(handle, CAPSULE, free_handle) : PyErr_NoMemory();
-    if (!capsule) return PyMem_Free(handle), NULL;
-    handle->file = Py_NewRef(file);
-    handle->slots.fd = fd, handle->slots.rank = rank, handle->slots.size = size, handle->slots.bytes = (size_t)bytes;
-    handle->slots.mapping = map_file_start(fd, slots_file_bytes(size), slots_mapped_bytes());
-    return bind_methods(capsule, handle->slots.mapping ? methods : NULL);
-}
-
-PyMethodDef slot_functions[] = {
-    {"slots_bytes", py_slots_bytes, METH_VARARGS, NULL},
-    {"open_slots", py_open_slots, METH_VARARGS, NULL},
-    {NULL, NULL, 0, NULL},
-};
+PyMethodDef slot_functions[] = {{"slots_bytes", py_slots_bytes, METH_O, NULL}, {0}};

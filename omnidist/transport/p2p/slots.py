@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from omnidist.native import load_extension
+from omnidist.native import extension, load_extension
 from omnidist.system.shared_files import SharedFile
 from omnidist.transport.spans import Spans
 
 
-class Slots:
+class Slots(extension.SlotsBase if extension else object):  # type: ignore[misc]
     """Holds the newest version of the data that one rank writes, for readers on the same host.
 
     All versions have the same `length`, and each may come with any number of extra bytes.
@@ -21,8 +21,8 @@ class Slots:
 
     def __init__(self, file: SharedFile, rank: int, size: int, length: int):
         """Map the file, or raise OSError."""
-        for name, method in load_extension().open_slots(file, file.fd, rank, size, length).items():
-            setattr(self, name, method)
+        load_extension()
+        super().__init__(file, file.fd, rank, size, length)
 
     @staticmethod
     def create(size: int) -> SharedFile:
