@@ -26,8 +26,12 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=report.FOLDER / "porting")
     options, flags = parser.parse_known_args()
     env = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
-    field = [(name, script, env) for name, script in tutorial.scripts().items()][:3]
-    field.insert(1, (f"{field[0][0]}, 1 thread", field[0][1], env | {"OMP_NUM_THREADS": "1"}))
+    (plain, plain_script), with_vector, with_ranks, *_ = tutorial.scripts().items()
+    baselines = [
+        (plain, plain_script, env),
+        (f"{plain}, 1 thread", plain_script, env | {"OMP_NUM_THREADS": "1"}),
+    ]
+    field = [*baselines, (*with_vector, env), (*with_ranks, env)]
     runs: dict[str, list[Run]] = {name: [] for name, _, _ in field}
     with tempfile.TemporaryDirectory() as folder:
         for seed in options.seeds:
@@ -38,7 +42,7 @@ def main() -> None:
                 )
             run_in_turns([each[-1] for each in runs.values()])
     seconds = {name: median(run.seconds for run in each) for name, each in runs.items()}
-    baseline = min(list(seconds.values())[:2])
+    baseline = min(seconds[name] for name, _, _ in baselines)
     rows = [
         {
             "script": name,

@@ -211,6 +211,14 @@ def test_a_learner_resumes_from_its_checkpoint(pools, tmp_path, name, flags, lim
         assert after == train(second, "whole")
 
 
+@pytest.mark.parametrize("name", ["ppo", "ppo_actors"])
+def test_ppo_counts_its_steps_on_after_a_change_of_batch(pools, tmp_path, name):
+    flags = f"--num-envs 4 --minibatches 2 --epochs 1 --checkpoint {tmp_path / 'c.pt'}"
+    for sizes in "--batch 64 --steps 128", "--batch 128 --steps 400":
+        pools(2, "shm").run(run_main, name, f"{flags} {sizes}", tmp_path / "log.csv")
+    assert read_log(tmp_path / "log.csv")["steps"].tolist() == [64, 128, 256, 384]
+
+
 @pytest.mark.parametrize(("size", "ratio"), [(1, 1.5), (3, 0.25)])
 def test_sac_keeps_its_ratio_and_holds_the_actors_back(pools, size, ratio, tmp_path):
     def run():

@@ -144,7 +144,8 @@ train_one_epoch = barrier
 def test_the_rl_helpers_code_runs(tmp_path):
     def run(blocks):
         names = {"folder": tmp_path}
-        for block in [RL_CONTEXT, *blocks, *(b for b in blocks if "run/l" in b)]:
+        resuming = [each for each in blocks if "run/loop.pt" in each or "run/last.pt" in each]
+        for block in [RL_CONTEXT, *blocks, *resuming]:
             exec(block, names)
         assert names["counts"] == {"steps": 2000}  # The second time, the loop only restores it.
         return names["summaries"]["return"].mean, names["normalizer"].mean[0].item(), names["local"]

@@ -34,7 +34,7 @@ from omnidist.checkpoint.torch_io import tree_from_bytes
 from stress.chaos_messages import WAYS, Progress
 from stress.chaos_resuming import resuming_trial
 from stress.chaos_vectors import vector_trial
-from support.jobs import TESTS, Jobs, wait_until
+from support.jobs import TESTS, Jobs, find_rank, wait_until
 
 TIMEOUT = 5
 
@@ -117,20 +117,6 @@ def be_parent(jobs, size, script, arguments, env):
         status = end.code
     finally:
         os._exit(status)
-
-
-def find_rank(parent, rank):
-    found = []
-
-    def search():
-        for child in parent.children():
-            with contextlib.suppress(psutil.Error):
-                if child.environ().get("RANK") == str(rank):
-                    found.append(child)
-        return found
-
-    wait_until(search, 60)
-    return found[0]
 
 
 def wait_for_end(parent, folder, killed_during, bystanders=()):

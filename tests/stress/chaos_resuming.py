@@ -1,7 +1,6 @@
 """Kills a job that uses `resumable` at random moments, and compares its result with that of a job
 that was neither disturbed nor saved."""
 
-import contextlib
 import functools
 import random
 import sys
@@ -9,9 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-import psutil
-
-from support.jobs import TESTS, Jobs, importing_from, wait_until
+from support.jobs import TESTS, Jobs, find_rank, importing_from, wait_until
 
 ROUNDS = 150
 SCRIPT = f"""
@@ -51,19 +48,9 @@ def undisturbed(size, transport):
         return finish(jobs, start(jobs, size, transport, '"no checkpoints"')).succeeded()
 
 
-def find_rank(job, rank, attempt):
-    def search():
-        assert job.process.poll() is None, job.so_far()
-        for child in psutil.Process(job.process.pid).children():
-            with contextlib.suppress(psutil.Error):
-                env = child.environ()
-                if (env.get("RANK"), env.get("TORCHELASTIC_RESTART_COUNT")) == wanted:
-                    found.append(child)
-        return found
-
-    wanted, found = (str(rank), str(attempt)), []
-    wait_until(search, 60)
-    return found[0]
+def latest_round(folder):
+    """Return the number of the latest round that the first attempt has finished."""
+    return max(int(path.name.removeprefix("round-0-")) for path in folder.glob("round-0-*"))
 
 
 def resuming_trial(folder, seed):
@@ -71,17 +58,19 @@ def resuming_trial(folder, seed):
     rng, jobs = random.Random(seed), Jobs(folder)
     size, transport = rng.choice([(1, "shm"), (2, "shm"), (2, "shm"), (2, "gloo"), (3, "shm")])
     kind = rng.choice(["a rank", "a rank", "a starting rank", "a rank, twice", "the parent"])
+    kills = 2 if kind == "a rank, twice" else 1
     # A second kill changes the random streams unless a save lies between the two.
-    every = 0 if kind.endswith("twice") else rng.choice([0, 0.02, "null"])
-    first = rng.randrange(ROUNDS - 10 * kind.endswith("twice"))
+    every = 0 if kills == 2 else rng.choice([0, 0.02, "null"])
+    first = rng.randrange(ROUNDS - 10 if kills == 2 else ROUNDS)
     job = start(jobs, size, transport, every)
-    for attempt in range(1 + kind.endswith("twice")):
-        victim = find_rank(job, rng.randrange(size), attempt)
+    for attempt in range(kills):
+        victim = find_rank(job.process, rng.randrange(size), attempt)
         if kind == "a starting rank":
             time.sleep(rng.uniform(0, 2))
         else:
-            begun = max([first, *(int(path.name[8:]) for path in folder.glob("round-0-*"))])
-            number = rng.randrange(min(begun + 2, ROUNDS - 1), ROUNDS) if attempt else first
+            number = first
+            if attempt:
+                number = rng.randrange(min(latest_round(folder) + 2, ROUNDS - 1), ROUNDS)
             wait_until((folder / f"round-{attempt}-{number}").exists, 120)
             time.sleep(rng.uniform(0, 0.02))
         (job.process if kind == "the parent" else victim).kill()
@@ -93,7 +82,7 @@ def resuming_trial(folder, seed):
         victim.wait(60)
     result = finish(jobs, job)
     details = f"seed {seed}, {kind} of {size} on {transport}, every={every}: {result}"
-    restarts = {"the parent": 0, "a rank, twice": 2}.get(kind, 1)
+    restarts = 0 if kind == "the parent" else kills
     assert result.status == 0 and result.stderr.count("ranks again") == restarts, details
     assert result.reports == undisturbed(size, transport), details
     return f"resumed exactly after a kill of {kind}"

@@ -16,10 +16,9 @@ def test_short_soak(several, request):
 
 
 def test_short_chaos(jobs):
-    command = [sys.executable, "-m", "stress.chaos", "--faults=1", "--clean=1", "--signals=1"]
-    result = jobs.start([*command, "--vectors=1", "--resuming=1"], importing_from(TESTS)).finish(
-        170
-    )
+    flags = [f"--{kind}=1" for kind in ("faults", "clean", "signals", "vectors", "resuming")]
+    job = jobs.start([sys.executable, "-m", "stress.chaos", *flags], importing_from(TESTS))
+    result = job.finish(170)
     assert result.status == 0 and "5 passed" in result.stderr, result
 
 

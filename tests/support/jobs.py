@@ -174,6 +174,22 @@ def wait_until(condition, seconds):
         time.sleep(0.02)
 
 
+def find_rank(parent, rank, attempt=0):
+    """Return the rank's process, once `parent` has started it after `attempt` restarts."""
+
+    def search():
+        for child in psutil.Process(parent.pid).children():
+            with contextlib.suppress(psutil.Error):
+                env = child.environ()
+                if (env.get("RANK"), env.get("TORCHELASTIC_RESTART_COUNT")) == wanted:
+                    found.append(child)
+        return found
+
+    wanted, found = (str(rank), str(attempt)), []
+    wait_until(search, 60)
+    return found[0]
+
+
 def free_port():
     """Return a free port below the ephemeral range, whose ports another job could be given."""
     for port in random.SystemRandom().sample(range(15_000, 20_000), 100):
