@@ -48,7 +48,8 @@ def recv(
 
     Only the receiver calls it. `src=None` matches any sender, and `tag=None` matches any tag. With
     a `timeout`, it returns None if nothing arrives within that many seconds; `timeout=0` never
-    waits. Raises `PeerLostError` if no possible sender is left, or if one of them has failed.
+    waits. If it has no message to return, it raises `PeerLostError` once no possible sender is
+    left, or one of them has failed.
     """
     return _RECV.run(None, src, tag, timeout)
 
