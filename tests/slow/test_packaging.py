@@ -22,9 +22,10 @@ SOURCES = """
     CONTRIBUTING.md MANIFEST.in Makefile README.md pyproject.toml setup.cfg setup.py
 """
 TOUR = """
-import torch
+import gymnasium, torch
 from mpi4py import MPI
 from omnidist import Queue, dist_sum, get_rank, split
+from omnidist.vector import ParallelVectorEnv
 
 with split("both", key=-get_rank()):
     total = dist_sum(get_rank() + 1).item()
@@ -33,7 +34,9 @@ with Queue() as queue:
     items = sorted(queue.get().sum().item() for _ in range(2)) if get_rank() == 0 else None
 ranks = MPI.COMM_WORLD.gather(MPI.COMM_WORLD.allreduce([get_rank()]))
 if ranks:
-    print(total, items, ranks, MPI.get_vendor()[0])
+    envs = ParallelVectorEnv([lambda: gymnasium.make("CartPole-v1")] * 2, workers=1)
+    envs.reset()
+    print(total, items, ranks, MPI.get_vendor()[0], envs.step(envs.action_space.sample())[1])
 """
 # Builds as if Python were free-threaded, and prints the stable ABI's tag, if any.
 BUILD_FREE_THREADED = """
@@ -91,10 +94,10 @@ def install(folder, what, **variables):
 
 
 def tour(jobs, python, transport):
-    """Run a job that uses a group, a queue and mpi4py, and return its standard error."""
+    """Run a job that uses a group, a queue, mpi4py and a vector, and return its standard error."""
     command = [python, "-I", "-m", "omnidist", "mpirun", "-n", 2, python, "-c", TOUR]
     result = jobs.start(command, {"OMNIDIST_TRANSPORT": transport}).finish()
-    assert result.stdout == "3 [0.0, 2.0] [[0, 1], [0, 1]] omnidist\n", result.stderr
+    assert result.stdout == "3 [0.0, 2.0] [[0, 1], [0, 1]] omnidist [1. 1.]\n", result.stderr
     assert result.status == 0
     return result.stderr
 
