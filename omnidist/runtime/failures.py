@@ -1,5 +1,6 @@
 """Tracks whether this rank is failing, so that its peers never take a failure for a finish."""
 
+import queue
 import sys
 import threading
 from collections.abc import Callable, Container
@@ -77,8 +78,8 @@ class Failures:
     def settle_recovered(self) -> None:
         """Take threads that now handle no exception as recovered, unless the rank is failing."""
         if not self.may_be_failing():
-            handled = sys._current_exceptions()  # Before Python 3.12, each value is a tuple.
-            busy = {thread for thread, each in handled.items() if each not in (None, (None,) * 3)}
+            handled = sys._current_exceptions()
+            busy = {thread for thread, each in handled.items() if _may_be_failure(each)}
             # The main thread handles nothing while Python prints the exception that has ended it.
             busy.add(threading.main_thread().ident or 0)
             self.settle(has_recovered=True, except_in=busy - {threading.get_ident()})
@@ -91,3 +92,12 @@ class Failures:
                 self.pending.remove(failure)
                 if action := failure.if_recovered if has_recovered else failure.if_failed:
                     action()
+
+
+def _may_be_failure(handled: object) -> bool:
+    """Return whether a thread's entry in `sys._current_exceptions` may be its failure."""
+    error = handled[1] if isinstance(handled, tuple) else handled  # a tuple before Python 3.12
+    if isinstance(error, queue.Empty) and (caught_in := error.__traceback__):
+        # From Python 3.12 on, an executor's idle thread waits for work inside `except Empty`.
+        return caught_in.tb_frame.f_globals.get("__name__") != "concurrent.futures.thread"
+    return error is not None
