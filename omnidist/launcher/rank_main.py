@@ -12,12 +12,14 @@ import runpy
 import sys
 import zipimport
 from importlib.machinery import BuiltinImporter, SourceFileLoader
-from types import ModuleType, TracebackType
+from types import CodeType, ModuleType, TracebackType
 
 
 def run_program(main: ModuleType) -> None:
     run_module = runpy._run_module_as_main  # type: ignore[attr-defined]  # what Python calls too
-    vars(main).update(__builtins__=builtins, __annotations__={}, __loader__=BuiltinImporter)
+    vars(main).update(__builtins__=builtins, __loader__=BuiltinImporter)
+    if sys.version_info < (3, 14):
+        main.__annotations__ = {}
     del sys.orig_argv[-len(sys.argv)]
     del sys.argv[: 2 if sys.argv[1] == "--" else 1]
     # Unless a flag forbids it, Python has put this script's folder first on the path.
@@ -26,7 +28,7 @@ def run_program(main: ModuleType) -> None:
         del sys.path[0]
     if sys.argv[0] == "-c":
         sys.path[:0] = [] if is_path_safe else [""]
-        exec(compile(sys.argv.pop(1), "<string>", "exec"), vars(main))
+        exec(compile_command(sys.argv.pop(1)), vars(main))
     elif sys.argv[0] == "-m":
         sys.path[:0] = [] if is_path_safe else [os.getcwd()]
         run_module(sys.argv.pop(1))
@@ -36,10 +38,24 @@ def run_program(main: ModuleType) -> None:
     elif os.path.isfile(path) and not path.endswith(".pyc"):
         sys.path[:0] = [] if is_path_safe else [os.path.dirname(os.path.realpath(path))]
         loader = SourceFileLoader("__main__", path)
-        vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+        vars(main).update(__file__=path, __loader__=loader)
+        if sys.version_info < (3, 15):
+            vars(main).update(__cached__=None)
         exec(compile(loader.get_data(path), path, "exec"), vars(main))
     else:  # Leave it to Python, which also says what is wrong, if anything.
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+
+
+def compile_command(source: str) -> CodeType:
+    """Compile the code of `-c`. From Python 3.13 on, tracebacks must be able to show its lines."""
+    code = compile(source, "<string>", "exec")
+    if sys.version_info >= (3, 13):
+        import linecache
+
+        # The first releases of 3.13 keep the lines by the file's name.
+        key = code if hasattr(linecache, "_interactive_cache") else "<string>"
+        linecache._register_code(key, source, "<string>")
+    return code
 
 
 def absolute(path: str) -> str:
