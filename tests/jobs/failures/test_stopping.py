@@ -285,7 +285,8 @@ def test_a_save_in_finally_after_sigterm_has_killed_the_environments(jobs, trans
     job = jobs.start_script(
         FORK
         + """
-        import gymnasium
+        import gymnasium, multiprocessing
+        multiprocessing.set_start_method("fork")  # The script has no `__main__` guard.
         envs = gymnasium.make_vec("CartPole-v1", 2, vectorization_mode="async")
         envs.reset()
         should_stop()
@@ -310,6 +311,7 @@ def test_a_save_in_finally_after_sigterm_has_killed_the_environments(jobs, trans
 def test_a_data_loader_whose_workers_die_does_not_interrupt_the_save(jobs):
     script = """
         import multiprocessing
+        multiprocessing.set_start_method("fork")  # so that the worker is this process's child
         loader = iter(torch.utils.data.DataLoader(range(99), num_workers=1))
         (worker,) = multiprocessing.active_children()
         should_stop()
