@@ -178,7 +178,7 @@ def test_impala_goes_on_after_a_kill_and_saves_on_sigterm_to_all(jobs):
     job = jobs.start([sys.executable, EXAMPLES / "impala.py", *flags.split()])
     csv = jobs.folder / "runs" / "impala.csv"
     wait_until(lambda: rows() > 3, 120)
-    next(each for each in jobs.processes() if each.environ().get("RANK") == "0").kill()
+    job.find_rank(0).kill()
     wait_until(lambda: "resuming from c.pt" in job.so_far().stderr, 120)
     for each in jobs.processes():
         each.terminate()

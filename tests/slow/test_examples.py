@@ -14,7 +14,7 @@ import torch
 
 import omnidist
 from support.gpus import device  # noqa: F401 (a fixture)
-from support.jobs import REPOSITORY, find_rank, wait_until
+from support.jobs import REPOSITORY, wait_until
 from support.ranks import bits
 
 pytestmark = pytest.mark.timeout(600)
@@ -266,6 +266,6 @@ def test_each_team_of_seeds_ends_with_the_bits_of_a_job_of_its_own(jobs):
 
 def test_seeds_starts_its_teams_again_after_a_kill(jobs):
     job = start(jobs, "seeds", "--job-restarts 1 --steps 64 --batch 64 --num-envs 2 --epochs 1")
-    find_rank(job.process, 1).kill()
+    job.find_rank(1).kill()
     result = finish(job)
     assert "starting all ranks again (1 of 1)" in result.stderr and "seed 2: " in result.stdout

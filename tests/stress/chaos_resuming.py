@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from support.jobs import TESTS, Jobs, find_rank, importing_from, wait_until
+from support.jobs import TESTS, Jobs, importing_from, wait_until
 
 ROUNDS = 150
 SCRIPT = f"""
@@ -64,7 +64,7 @@ def resuming_trial(folder, seed):
     first = rng.randrange(ROUNDS - 10 if kills == 2 else ROUNDS)
     job = start(jobs, size, transport, every)
     for attempt in range(kills):
-        victim = find_rank(job.process, rng.randrange(size), attempt)
+        victim = job.find_rank(rng.randrange(size), attempt)
         if kind == "a starting rank":
             time.sleep(rng.uniform(0, 2))
         else:

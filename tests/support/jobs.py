@@ -83,6 +83,12 @@ class Running:
         wait_until(ready, 90)
         return self.so_far().reports
 
+    def find_rank(self, rank, attempt=0):
+        try:
+            return find_rank(self.process, rank, attempt)
+        except (AssertionError, psutil.NoSuchProcess) as error:
+            raise AssertionError(f"{error}: {self.so_far()}") from None
+
     def finish(self, timeout=120):
         try:
             self.process.wait(timeout)
@@ -178,14 +184,15 @@ def find_rank(parent, rank, attempt=0):
     """Return the rank's process, once `parent` has started it after `attempt` restarts."""
 
     def search():
-        for child in psutil.Process(parent.pid).children():
+        assert process.status() != psutil.STATUS_ZOMBIE, f"the job ended with no rank {rank}"
+        for child in process.children():
             with contextlib.suppress(psutil.Error):
                 env = child.environ()
                 if (env.get("RANK"), env.get("TORCHELASTIC_RESTART_COUNT")) == wanted:
                     found.append(child)
         return found
 
-    wanted, found = (str(rank), str(attempt)), []
+    process, wanted, found = psutil.Process(parent.pid), (str(rank), str(attempt)), []
     wait_until(search, 60)
     return found[0]
 
