@@ -311,6 +311,20 @@ def test_a_misfit_on_one_rank_is_an_error_on_all_and_changes_nothing(pools, case
     assert rounds_in(tmp_path / "c.pt") == 1
 
 
+def test_a_misfit_in_a_team_names_the_rank_in_the_world(pools, tmp_path):
+    def run():
+        world_rank = get_rank()
+        with omnidist.split(team := "pair" if world_rank else "single"):
+            finish(path := tmp_path / f"{team}.pt", 1, {}, {"x": torch.zeros(1)})
+            arguments = path, 2, {}, {"x": torch.zeros(2 if world_rank == 2 else 1)}
+            return error_of(finish, *arguments) if world_rank else finish(*arguments)
+
+    single, *pair = pools(3, "shm").run(run)
+    kind, text = the_same(pair)
+    assert single == [1] and kind is OmnidistError
+    assert text.startswith(f"cannot resume from {tmp_path / 'pair.pt'}: on rank 2, local['x']")
+
+
 def test_an_objects_load_state_dict_may_make_collectives(pools, tmp_path):
     class Pooled:
         def state_dict(self):
