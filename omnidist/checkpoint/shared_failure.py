@@ -12,7 +12,7 @@ _NO_MEMORY = re.compile("DefaultCPUAllocator|Could not allocate|allocation faile
 
 
 class SharedFailure:
-    """A collective `with` block: if it raises on any rank, all ranks raise the same error.
+    """Makes all ranks raise the same error if its `with` block raises on any of them.
 
     The error's text starts with `prefix`. Its type is OmnidistError, unless it is one of
     `kept_types`. Each rank's block gets a list, which afterwards holds what all ranks appended.

@@ -21,8 +21,8 @@ DETAILS = "omnidist.resumable"  # the key in a snapshot that holds all but the u
 
 _CONTAINERS = list, dict, deque
 _WITH_STATE_DICT = "an object with a state_dict"
-# Items of a container that cannot be changed, so the script can have no stale reference to them.
-# Tensors and arrays count only if they are read-only, since `_describe` accepts the others first.
+# An item of these types cannot change, so loading may replace it with a new object. Only read-only
+# tensors and arrays are compared with this list, since writable ones are restored in place.
 _IMMUTABLE = (
     *(type(None), numbers.Number, str, bytes, tuple, frozenset, Enum, PurePath, type),
     *(np.generic, np.ndarray, Tensor, torch.dtype, torch.device),

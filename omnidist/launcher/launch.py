@@ -58,10 +58,10 @@ def launch(
         notebook_output=True,
         log_dir=log_dir,
     )
-    ranks, failure, signal_number, has_signal_reached_us = supervisor.run_job(job)
+    ranks, failure, signal_number, has_signal_reached_parent = supervisor.run_job(job)
     if signal_number:
         # The ranks are gone, so let the signal have its usual effect, such as a KeyboardInterrupt.
-        if has_signal_reached_us:
+        if has_signal_reached_parent:
             signal.raise_signal(signal_number)
         raise LaunchError(f"the ranks were stopped by {name_signal(signal_number)}")
     results = [ranks.states[rank].result for rank in range(size)]

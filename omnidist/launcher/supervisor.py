@@ -210,7 +210,7 @@ class Supervisor:
         return Outcome(ranks, failure, number, number in self._first_seen)
 
     def _signal_that_ended(self, ranks: RankProcesses, failure: Failure | None) -> int:
-        """Return the signal that has ended the ranks, so that `failure` does not count; or 0."""
+        """Return the signal that ended the ranks, or 0 if they finished or really failed."""
         if failure and failure.status - 128 in self._first_seen:
             return failure.status - 128  # The rank has died of a signal that the parent got too.
         if failure and not failure.is_secondary:
