@@ -1,7 +1,7 @@
 """Keeps torch's idle threads from spinning on the workers' cores during a step.
 
-After each parallel operation, OpenMP's threads spin for some milliseconds, which can halve the
-speed of the workers. So they are paused as a step starts, and torch's next operation resumes them.
+After each parallel operation, OpenMP's threads spin for some milliseconds, which delays the
+workers. So they are paused as a step starts, and torch's next operation resumes them.
 Unlike a lower thread count, that keeps the order of torch's sums, and does not slow the updates.
 """
 
@@ -15,16 +15,17 @@ from omnidist.system.lazy import is_torch_imported
 from omnidist.system.settings import read_word
 
 _SECONDS_PER_THREAD = 80e-6  # what a pause costs: GNU's OpenMP ends each thread, and starts another
+_TIME_SLICE_SECONDS = 3e-3  # about how long the scheduler lets a spinning thread keep a core
 _SOFT_PAUSE = 1
 
 
 def pause_idle_threads(step_seconds: float) -> None:
-    """Pause this thread's OpenMP threads, unless that would take longer than the step itself."""
-    is_too_short = step_seconds <= 2 * _SECONDS_PER_THREAD  # even for the smallest pool, of two
-    if is_too_short or not is_torch_imported():
+    """Pause this thread's OpenMP threads, unless that would cost more than their spinning does."""
+    if not is_torch_imported() or not (openmp := _pausable_openmp(os.getpid())):
         return
-    openmp = _pausable_openmp(os.getpid())
-    if openmp and 1 < openmp.omp_get_max_threads() < step_seconds / _SECONDS_PER_THREAD:
+    # However short the step is, a worker may have to wait for a spinning thread's whole time slice.
+    delay = _TIME_SLICE_SECONDS + step_seconds
+    if 1 < openmp.omp_get_max_threads() < delay / _SECONDS_PER_THREAD:
         openmp.omp_pause_resource_all(_SOFT_PAUSE)
 
 

@@ -190,7 +190,7 @@ class Counter(gym.Env):
 
 
 class SlowCounter(Counter):
-    """Steps slowly enough that a vector pauses torch's idle threads for it."""
+    """Steps slowly enough that a vector pauses even 40 idle threads of torch for it."""
 
     def step(self, action):
         time.sleep(0.005)

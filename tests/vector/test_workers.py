@@ -427,28 +427,32 @@ def test_workers_divide_all_the_cores_so_that_jobs_need_not_share_any(monkeypatc
 
 
 @linux
-def test_torchs_idle_threads_are_paused_for_a_step_and_their_count_stays(jobs):
-    script = """
+@pytest.mark.parametrize(("threads", "slow_steps"), [(3, 0), (40, 1)])
+def test_torchs_idle_threads_are_paused_for_a_step_and_their_count_stays(jobs, threads, slow_steps):
+    """A few threads are paused even for a step that is expected to take no time."""
+    script = f"""
         import ctypes, psutil, torch
         from support.envs import SlowCounter
-        torch.set_num_threads(3)
+        torch.set_num_threads({threads})
         envs = ParallelVectorEnv([SlowCounter], workers=1)
         envs.reset()
         count = psutil.Process().num_threads
-        envs.step([0])
-        torch.ones(10**6).sum()
+        for _ in range({slow_steps}):
+            envs.step([0])
+        torch.ones(10**7).sum()
         before = count()
         envs.step([0])
         can_pause = hasattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all")
-        while can_pause and count() != before - 2:  # The system takes a moment to remove them.
-            time.sleep(0.01)
-        torch.ones(10**6).sum()
+        while can_pause and count() != before - {threads - 1}:
+            time.sleep(0.01)  # The system takes a moment to remove them.
+        torch.ones(10**7).sum()
         report([can_pause, count() - before, torch.get_num_threads()])
     """
     env = HELPERS | {"OMP_WAIT_POLICY": ""}
     result = jobs.start_script(IMPORTS + textwrap.dedent(script), env=env).finish(60)
-    [[can_pause, *threads]] = result.reports
-    assert threads == [0, 3] and ("Set OMP_WAIT_POLICY=passive" in result.stderr) != can_pause
+    [[can_pause, *counts]] = result.reports
+    assert counts == [0, threads]
+    assert ("Set OMP_WAIT_POLICY=passive" in result.stderr) != can_pause
 
 
 @linux
